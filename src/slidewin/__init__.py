@@ -1,0 +1,28 @@
+"""Pooling and depthwise convolution at the speed of memory, for NumPy, PyTorch and Dask."""
+
+from slidewin._api import (
+    adaptive_avg_pool,
+    adaptive_max_pool,
+    avg_pool,
+    depthwise_conv,
+    lp_pool,
+    max_pool,
+    max_unpool,
+    min_pool,
+)
+from slidewin._cpu import get_num_threads, set_num_threads
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "adaptive_avg_pool",
+    "adaptive_max_pool",
+    "avg_pool",
+    "depthwise_conv",
+    "get_num_threads",
+    "lp_pool",
+    "max_pool",
+    "max_unpool",
+    "min_pool",
+    "set_num_threads",
+]

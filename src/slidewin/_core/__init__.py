@@ -1,0 +1,1 @@
+"""What a call means, whatever the array kind or device: geometry, operations and argument checks."""

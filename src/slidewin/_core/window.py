@@ -1,0 +1,117 @@
+"""The geometry of a window, for every operation, rank and device."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+Shape = tuple[int, ...]
+Integers = NDArray[np.int64]
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, multiple: int) -> int:
+    return ceil_div(a, multiple) * multiple
+
+
+def with_sizes(shape: Shape, dims: Shape, sizes: Shape) -> Shape:
+    """`shape`, with each of `dims` resized."""
+    resized = dict(zip(dims, sizes, strict=True))
+    return tuple(resized.get(dim, size) for dim, size in enumerate(shape))
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A window sliding along one axis: tap t of output o reads input `start(o) + t * dilation`.
+
+    A fixed window starts at `o * stride - before`. An adaptive one spans floor(o L / O) to
+    ceil((o + 1) L / O), and its `size` is that of its longest span.
+    """
+
+    length: int
+    outputs: int
+    size: int = 1
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+    after: int = 0
+    adaptive: bool = False
+
+    @property
+    def extent(self) -> int:
+        """The distance from the first tap to the last, inclusive."""
+        return (self.size - 1) * self.dilation + 1
+
+    @property
+    def overhang(self) -> int:
+        """How far the last window reaches past the input's end: padding, and what `ceil_mode` adds."""
+        if self.adaptive:
+            return 0
+        return max(0, (self.outputs - 1) * self.stride + self.extent - self.before - self.length)
+
+    def starts(self, outputs: Integers) -> Integers:
+        """Where tap 0 of each of these outputs lies."""
+        if self.adaptive:
+            return outputs * self.length // self.outputs
+        return outputs * self.stride - self.before
+
+    def real_taps(self, outputs: Integers) -> tuple[Integers, Integers]:
+        """For each of these outputs, the first tap inside the input and how many are inside."""
+        starts = self.starts(outputs)
+        if self.adaptive:
+            return np.zeros_like(starts), -(-(outputs + 1) * self.length // self.outputs) - starts
+        first = np.clip(-(starts // self.dilation), 0, self.size)
+        end = np.clip(-((starts - self.length) // self.dilation), 0, self.size)
+        return first, end - first
+
+    def counted_taps(self, outputs: Integers, count_padding: bool) -> Integers:
+        """This axis's factor of an average's divisor. The ceil-mode overhang never counts."""
+        if self.adaptive or not count_padding:
+            return self.real_taps(outputs)[1]
+        return np.clip(-((self.starts(outputs) - self.length - self.after) // self.dilation), 0, self.size)
+
+
+def fixed_axis(length: int, size: int, stride: int, dilation: int, before: int, after: int, ceil_mode: bool) -> Axis:
+    """The axis of a fixed window. It has fewer than one output if the window does not fit."""
+    room = length + before + after - (size - 1) * dilation - 1
+    outputs = (ceil_div(room, stride) if ceil_mode else room // stride) + 1
+    if ceil_mode and (outputs - 1) * stride >= length + before:
+        outputs -= 1
+    # A step that is never taken may be of any size; 1 keeps all later arithmetic small.
+    return Axis(length, outputs, size, stride if outputs > 1 else 1, dilation if size > 1 else 1, before, after)
+
+
+def adaptive_axis(length: int, outputs: int) -> Axis:
+    """The axis of an adaptive window, which is a fixed one when the outputs divide the length."""
+    if length % outputs == 0:
+        return fixed_axis(length, length // outputs, length // outputs, 1, 0, 0, False)
+    longest = ceil_div(length + outputs - math.gcd(length, outputs), outputs)
+    return Axis(length, outputs, longest, adaptive=True)
+
+
+@dataclass(frozen=True)
+class Window:
+    """One to three axes of an array of `shape`: `axes[i]` slides along `dims[i]`, and `dims` ascend."""
+
+    shape: Shape
+    dims: Shape
+    axes: tuple[Axis, ...]
+
+    @cached_property
+    def out_shape(self) -> Shape:
+        return with_sizes(self.shape, self.dims, tuple(axis.outputs for axis in self.axes))
+
+    @property
+    def taps(self) -> int:
+        return math.prod([axis.size for axis in self.axes])
+
+    @property
+    def adaptive(self) -> bool:
+        return any(axis.adaptive for axis in self.axes)

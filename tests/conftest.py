@@ -1,0 +1,16 @@
+"""Keeps the tests out of the user's kernel cache. Workers and subprocesses inherit the one temporary directory."""
+
+import os
+import tempfile
+
+import pytest
+
+pytest.register_assert_rewrite("accuracy")
+
+
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):
+        return
+    directory = tempfile.TemporaryDirectory(prefix="slidewin-tests-", ignore_cleanup_errors=True)
+    config.add_cleanup(directory.cleanup)
+    os.environ["SLIDEWIN_CACHE_DIR"] = directory.name

@@ -1,0 +1,229 @@
+"""Seeded random calls: their shapes and options, their values, and how those lie in memory."""
+
+import math
+import os
+import zlib
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+import reference
+
+FLOATS = ("float32", "float64", "float16", "bfloat16")
+INTEGERS = ("int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64")
+POOL_DTYPES = {
+    "max_pool": (*FLOATS, *INTEGERS, "bool"),
+    "min_pool": (*FLOATS, *INTEGERS, "bool"),
+    "avg_pool": (*FLOATS, *INTEGERS),
+    "lp_pool": FLOATS,
+    "adaptive_max_pool": (*FLOATS, *INTEGERS, "bool"),
+    "adaptive_avg_pool": (*FLOATS, *INTEGERS),
+}
+TENSOR_LAYOUTS = ("dense", "permuted", "sliced", "stepped", "broadcast")
+LAYOUTS = (*TENSOR_LAYOUTS, "fortran", "reversed", "unaligned", "swapped")
+LANE_EDGES = tuple(sorted({lanes + offset for lanes in (4, 8, 16, 32, 64) for offset in (-1, 0, 1)}))
+
+
+def seeds(count):
+    """`count` seeds, times the environment's SLIDEWIN_TEST_SCALE."""
+    return range(math.ceil(count * float(os.environ.get("SLIDEWIN_TEST_SCALE", 1))))
+
+
+def generator(*key):
+    """A generator whose stream depends on all of `key`, and is the same on every run."""
+    return np.random.default_rng(zlib.crc32(repr(key).encode()))
+
+
+def pick(rng, choices):
+    return choices[rng.integers(len(choices))]
+
+
+def between(rng, low, high):
+    return int(rng.integers(low, high + 1))
+
+
+class Case(NamedTuple):
+    """An input's shape, and keyword arguments that both slidewin and the reference take."""
+
+    shape: tuple
+    options: dict
+
+
+class ConvCase(NamedTuple):
+    shape: tuple
+    weight_shape: tuple
+    options: dict
+
+
+def _shape(rng, rank, channels_last, elements):
+    """(N, C, *lengths) of about `elements` at most, whose innermost axis in memory is often at a lane's edge."""
+    small = (1, 2, 3, 5, 6, 7, 10, 14)
+    lengths = [pick(rng, small) for _ in range(rank - 1)] + [pick(rng, (*small, 28, *LANE_EDGES))]
+    sizes = [between(rng, 1, 3), pick(rng, (1, 2, 3, 6, *LANE_EDGES)), *lengths]
+    kept = 1 if channels_last else rank + 1
+    others = [dim for dim in range(len(sizes)) if dim != kept]
+    while math.prod(sizes) > max(elements, sizes[kept]):
+        largest = max(others, key=sizes.__getitem__)
+        sizes[largest] = (sizes[largest] + 1) // 2
+    return sizes
+
+
+def _fixed_axis(rng, length, largest, ceil_mode):
+    """The size, stride, padding and dilation of a window that fits `length`."""
+    while True:
+        size = pick(rng, (2, 3, 3, between(rng, 1, largest)))
+        stride = pick(rng, (1, 1, 2, 2, size, between(rng, 1, 5)))
+        dilation = pick(rng, (1, 1, 1, 1, 2, 3))
+        span = (size - 1) * dilation + 1
+        uneven = (between(rng, 0, span + 1), between(rng, 0, span + 1))
+        padding = pick(rng, (0, span // 2, uneven, pick(rng, ("valid", "same", "same_lower", "causal"))))
+        if reference.windows((length,), (size,), stride, (padding,), dilation, ceil_mode).outputs[0] > 0:
+            return size, stride, padding, dilation
+
+
+def _fixed_window(rng, lengths, ceil_mode=False):
+    largest = (11, 7, 4)[len(lengths) - 1]
+    columns = zip(*(_fixed_axis(rng, length, largest, ceil_mode) for length in lengths), strict=True)
+    return dict(zip(("kernel_size", "stride", "padding", "dilation"), columns, strict=True))
+
+
+def pool_case(rng, name, rank=None, channels_last=None, elements=6000):
+    """A call of the pool `name` on (N, C, *spatial) or (N, *spatial, C). `axes` is always given, in any order."""
+    rank = rank or pick(rng, (1, 2, 2, 3))
+    channels_last = rng.random() < 0.5 if channels_last is None else channels_last
+    batch, channels, *lengths = _shape(rng, rank, channels_last, elements)
+    shape = (batch, *lengths, channels) if channels_last else (batch, channels, *lengths)
+    axes = np.arange(rank) + (1 if channels_last else 2)
+    axes = tuple((rng.permutation(axes) if rng.random() < 0.25 else axes).tolist())
+    lengths = [shape[axis] for axis in axes]
+    if name.startswith("adaptive"):
+        sizes = [pick(rng, (1, None, between(rng, 1, n), between(rng, 1, n), between(rng, n, 2 * n))) for n in lengths]
+        return Case(shape, {"output_size": tuple(sizes), "axes": axes})
+    ceil_mode = bool(rng.random() < 0.3)
+    options = {**_fixed_window(rng, lengths, ceil_mode), "ceil_mode": ceil_mode, "axes": axes}
+    if name == "avg_pool":
+        options["count_include_pad"] = bool(rng.random() < 0.5)
+        options["divisor_override"] = pick(rng, (None, None, None, None, 1, 2, 7, -3))
+    if name == "lp_pool":
+        options["p"] = pick(rng, (1, 2, 2, 3, 0.5, 2.5, math.inf))
+    return Case(shape, options)
+
+
+def conv_case(rng, rank=None, channels_last=None, elements=6000):
+    rank = rank or pick(rng, (1, 2, 2, 3))
+    channels_last = rng.random() < 0.5 if channels_last is None else channels_last
+    batch, channels, *lengths = _shape(rng, rank, channels_last, elements)
+    shape = (batch, *lengths, channels) if channels_last else (batch, channels, *lengths)
+    options = _fixed_window(rng, lengths)
+    weight_shape = (channels * pick(rng, (1, 1, 1, 2, 3)), 1, *options.pop("kernel_size"))
+    options["activation"] = pick(rng, (None, None, None, *reference.ACTIVATIONS))
+    options["channel_axis"] = -1 if channels_last else None
+    return ConvCase(shape[1:] if rng.random() < 0.15 else shape, weight_shape, options)
+
+
+def dtype_of(name):
+    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+
+
+def values(rng, shape, dtype):
+    """Finite values: normal floats, or integers over their whole range."""
+    dtype = dtype_of(dtype)
+    if reference.is_float(dtype):
+        return rng.standard_normal(shape).astype(dtype)
+    if dtype.kind == "b":
+        return rng.random(shape) < pick(rng, (0.1, 0.5, 0.9))
+    return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
+
+
+def coarse_values(rng, shape, dtype):
+    """Quarters from -2 to 2. They tie often, and short sums of their products are exact in float32."""
+    return (rng.integers(-8, 9, shape) / 4).astype(dtype_of(dtype))
+
+
+def hard_values(rng, shape, dtype):
+    """Values with ties, and with a type's extremes: infinities, signed zeros and NaNs of either sign."""
+    x = values(rng, shape, dtype)
+    if x.dtype.kind == "b" or x.size == 0:
+        return x
+    if rng.random() < 0.5:
+        x = rng.choice(x.ravel()[:3], shape)
+    if x.dtype.kind in "iu":
+        extremes = [np.iinfo(x.dtype).min, np.iinfo(x.dtype).max, 0]
+    else:
+        extremes = [np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0]
+    for extreme in extremes:
+        x[rng.random(shape) < pick(rng, (0, 0, 0, 0.002, 0.01, 0.05))] = extreme
+    if rng.random() < 0.15:
+        x[rng.random(shape) < 0.9] = pick(rng, extremes)
+    return x
+
+
+def poisoned(shape, dtype):
+    """An array of a large odd value that no test computes, so that an unwritten or wrongly read element shows."""
+    array = np.empty(shape, dtype_of(dtype))
+    array.reshape(-1).view(np.uint8)[...] = 1 if array.dtype.kind == "b" else 0x6B
+    return array
+
+
+def arranged(rng, x, layout):
+    """`x` in one of LAYOUTS, with poison in any gaps. Only "broadcast" changes the values, by repeating a slice."""
+    if layout == "broadcast":
+        axis = between(rng, 0, x.ndim - 1)
+        return np.broadcast_to(x.take([0], axis), x.shape)
+    if layout == "swapped":
+        return x.copy() if x.dtype.name == "bfloat16" else x.astype(x.dtype.newbyteorder())
+    view = _STORAGE[layout](rng, x.shape, x.dtype)
+    view[...] = x
+    return view
+
+
+def _permuted(rng, shape, dtype):
+    order = rng.permutation(len(shape))
+    return poisoned([shape[dim] for dim in order], dtype).transpose(np.argsort(order))
+
+
+def _sliced(rng, shape, dtype, steps=(1,)):
+    cuts = [(between(rng, 0, 2), size, pick(rng, steps)) for size in shape]
+    whole = poisoned([start + size * step + between(rng, 0, 1) for start, size, step in cuts], dtype)
+    return whole[tuple(slice(start, start + size * step, step) for start, size, step in cuts)]
+
+
+def _reversed(rng, shape, dtype):
+    return np.flip(poisoned(shape, dtype), rng.permutation(len(shape))[: between(rng, 1, len(shape))].tolist())
+
+
+_STORAGE = {
+    "dense": lambda rng, shape, dtype: poisoned(shape, dtype),
+    "permuted": _permuted,
+    "sliced": _sliced,
+    "stepped": lambda rng, shape, dtype: _sliced(rng, shape, dtype, (1, 2)),
+    "fortran": lambda rng, shape, dtype: poisoned(shape[::-1], dtype).T,
+    "reversed": _reversed,
+    "unaligned": lambda rng, shape, dtype: np.ndarray(
+        shape, dtype, bytearray(math.prod(shape) * dtype.itemsize + 1), 1
+    ),
+}
+
+
+def to_tensor(array, device="cpu"):
+    """A tensor with the values and strides of an array in one of TENSOR_LAYOUTS, on memory of its own."""
+    import torch
+
+    strides = [stride // array.itemsize for stride in array.strides]
+    length = 1 + sum((size - 1) * stride for size, stride in zip(array.shape, strides, strict=True))
+    memory = np.lib.stride_tricks.as_strided(
+        array.view(f"i{array.itemsize}"), (length * (array.size > 0),), (array.itemsize,)
+    )
+    flat = torch.from_numpy(memory.copy()).view(getattr(torch, array.dtype.name))
+    return flat.to(device).as_strided(array.shape, strides).detach()
+
+
+def to_array(value):
+    """A tensor of any device and dtype as an array. Anything else goes through `numpy.asarray`."""
+    if not hasattr(value, "detach"):
+        return np.asarray(value)
+    import torch
+
+    bits = value.detach().cpu().view(getattr(torch, f"int{8 * value.element_size()}"))
+    return bits.numpy().view(dtype_of(str(value.dtype).removeprefix("torch.")))

@@ -36,7 +36,7 @@ def integer(name: str, item: Any, shape: Shape, least: int | None = None, whole:
     if isinstance(item, (bool, np.bool_)):
         raise TypeError(complaint(name, shown, shape, "must hold integers, not bool"))
     try:
-        number = operator.index(item)
+        number = item if type(item).__name__ == "SymInt" else operator.index(item)  # a graph's size stays symbolic
     except TypeError:
         raise TypeError(complaint(name, shown, shape, f"must hold integers, not {type(item).__name__}")) from None
     if least is not None and number < least:

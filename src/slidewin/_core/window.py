@@ -90,6 +90,8 @@ def fixed_axis(length: int, size: int, stride: int, dilation: int, before: int, 
 
 def adaptive_axis(length: int, outputs: int) -> Axis:
     """The axis of an adaptive window, which is a fixed one when the outputs divide the length."""
+    if not isinstance(length + outputs, int):  # symbolic, in a graph that must serve every size
+        return Axis(length, outputs, length // outputs + 2, adaptive=True)
     if length % outputs == 0:
         return fixed_axis(length, length // outputs, length // outputs, 1, 0, 0, False)
     longest = ceil_div(length + outputs - math.gcd(length, outputs), outputs)

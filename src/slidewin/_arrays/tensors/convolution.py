@@ -1,0 +1,59 @@
+"""Depthwise convolution of tensors, and its gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from slidewin._arrays.tensors import composed, devices
+from slidewin._arrays.tensors.kinds import backward_needs_standard_operators, hidden_from_dynamo
+from slidewin._arrays.tensors.results import Plan, deliver, destination
+from slidewin._core.operations import Conv
+
+
+def run(plan: Plan[Conv], x: Tensor, weight: Tensor, bias: Tensor | None, out: Any = None) -> Any:
+    if out is not None:
+        y = destination(plan, out, x, weight, bias)
+    elif torch.is_grad_enabled() and (
+        weight.requires_grad or x.requires_grad or (bias is not None and bias.requires_grad)
+    ):
+        return _Convolution.apply(x, weight, bias, plan)
+    else:
+        y = plan.result.allocate(x)
+    if not plan.result.is_empty:
+        devices.backend_for(x).conv(plan.op, x, weight, bias, y)
+    return y if out is None else deliver(y, out)
+
+
+def backward(
+    plan: Plan[Conv], x: Tensor, weight: Tensor, bias: Tensor | None, dy: Tensor, needed: Sequence[bool]
+) -> tuple[Tensor | None, ...]:
+    """The gradients of the input, the weight and the bias, each only if it is `needed`."""
+    fresh = torch.zeros_like if plan.result.is_empty else torch.empty_like
+    dx = plan.gradient.allocate(x) if needed[0] else None
+    dweight = fresh(weight) if needed[1] else None
+    dbias = weight.new_zeros(weight.shape[0]) if needed[2] else None
+    if not plan.result.is_empty:
+        devices.backend_for(x).conv_backward(plan.op, x, weight, bias, dy, dx, dweight, dbias)
+    return dx, dweight, dbias
+
+
+class _Convolution(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, plan: Plan[Conv]) -> Any:
+        ctx.plan = plan
+        ctx.save_for_backward(x, weight, bias)
+        return run(plan, x, weight, bias)
+
+    @staticmethod
+    @hidden_from_dynamo
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        plan, needed = ctx.plan, ctx.needs_input_grad[:3]
+        x, weight, bias = inputs = ctx.saved_tensors
+        if backward_needs_standard_operators(dy):
+            return *composed.gradients(partial(composed.conv, plan.op), inputs, needed, dy), None
+        return *backward(plan, x, weight, bias, dy.resolve_neg(), needed), None

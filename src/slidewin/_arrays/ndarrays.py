@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from slidewin import _cpu as cpu
 from slidewin._core import memory
+from slidewin._core.operations import Conv, Pool
 from slidewin._core.requests import ConvRequest, PoolRequest, UnpoolRequest, resolve
 from slidewin._core.window import Shape
 
@@ -23,9 +24,13 @@ _ALIGN_FROM = 1 << 16
 
 def pool(request: PoolRequest, x: Any, out: Any) -> Any:
     x = as_array("x", x)
-    op = resolve(request, x.shape, dtype_name(x.dtype))
+    return run_pool(resolve(request, x.shape, dtype_name(x.dtype)), request.return_indices, x, out)
+
+
+def run_pool(op: Pool, return_indices: bool, x: Array, out: Any = None) -> Any:
+    """`op` must have been checked against `x`."""
     y = _result(op.out_shape, x, out)
-    if not request.return_indices:
+    if not return_indices:
         cpu.plan_pool(op, x.strides, y.strides)(cpu.own_team(), x.ctypes.data, y.ctypes.data)
         return _deliver(y, out)
     indices = _empty_like(op.out_shape, _INT64, x)
@@ -52,20 +57,22 @@ def unpool(request: UnpoolRequest, x: Any, indices: Any, out: Any) -> Any:
 def conv(request: ConvRequest, x: Any, weight: Any, bias: Any, out: Any) -> Any:
     x = as_array("x", x)
     weight = as_parameter("weight", weight, x.dtype)
-    inputs: tuple[Array, ...] = (weight,)
-    bias_shape, bias_dtype, bias_stride, bias_pointer = None, None, None, 0
-    if bias is not None:
-        bias = as_parameter("bias", bias, x.dtype)
-        inputs = (weight, bias)
-        bias_shape, bias_dtype, bias_stride, bias_pointer = (
-            bias.shape,
-            dtype_name(bias.dtype),
-            bias.strides,
-            bias.ctypes.data,
-        )
-    op = resolve(request, x.shape, dtype_name(x.dtype), weight.shape, dtype_name(weight.dtype), bias_shape, bias_dtype)
-    y = _result(op.out_shape, x, out, *inputs)
-    run = cpu.plan_conv(op, x.strides, weight.strides, bias_stride, y.strides)
+    bias = None if bias is None else as_parameter("bias", bias, x.dtype)
+    return run_conv(resolve_conv(request, x, weight, bias), x, weight, bias, out)
+
+
+def resolve_conv(request: ConvRequest, x: Any, weight: Any, bias: Any) -> Conv:
+    shape, dtype = (None, None) if bias is None else (bias.shape, dtype_name(bias.dtype))
+    return resolve(request, x.shape, dtype_name(x.dtype), weight.shape, dtype_name(weight.dtype), shape, dtype)
+
+
+def run_conv(op: Conv, x: Array, weight: Array, bias: Array | None = None, out: Any = None) -> Any:
+    """`op` must have been checked against `x`, `weight` and `bias`."""
+    if bias is None:
+        y, bias_strides, bias_pointer = _result(op.out_shape, x, out, weight), None, 0
+    else:
+        y, bias_strides, bias_pointer = _result(op.out_shape, x, out, weight, bias), bias.strides, bias.ctypes.data
+    run = cpu.plan_conv(op, x.strides, weight.strides, bias_strides, y.strides)
     run(cpu.own_team(), x.ctypes.data, weight.ctypes.data, bias_pointer, y.ctypes.data)
     return _deliver(y, out)
 

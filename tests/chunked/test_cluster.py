@@ -1,0 +1,57 @@
+"""Two worker processes on loopback."""
+
+import threading
+
+import dask.array as da
+import numpy as np
+import pytest
+from distributed import Client, LocalCluster
+
+import accuracy
+import geometry
+import slidewin
+
+
+@pytest.fixture(scope="module")
+def client(tmp_path_factory):
+    cluster = LocalCluster(
+        n_workers=2,
+        threads_per_worker=1,
+        host="127.0.0.1",
+        dashboard_address=None,
+        scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+        local_directory=tmp_path_factory.mktemp("dask"),
+    )
+    with cluster, Client(cluster, set_as_default=False) as client:
+        yield client
+
+
+def test_results_equal_those_in_memory(client):
+    rng = geometry.generator("cluster")
+    x, weight = geometry.values(rng, (3, 21, 34, 45), "float32"), geometry.values(rng, (6, 1, 3, 3, 3), "float32")
+    lazy = da.from_array(x, (2, 8, 15, 16))
+    window = {"kernel_size": (3, 3, 3), "stride": 2, "padding": 1, "ceil_mode": True}
+    results = [
+        *slidewin.max_pool(lazy, **window, return_indices=True),
+        slidewin.avg_pool(lazy, **window),
+        slidewin.depthwise_conv(lazy, weight, padding="same"),
+    ]
+    largest, indices, means, correlated = client.compute(results, sync=True)
+    accuracy.check_pool("max_pool", x, window, largest, indices)
+    accuracy.check_pool("avg_pool", x, window, means)
+    accuracy.check_conv(x, weight, None, {"padding": "same"}, correlated)
+
+
+def test_workers_start_no_threads_of_ours(client):
+    def our_threads():
+        return sum(thread.name.startswith("slidewin") for thread in threading.enumerate())
+
+    def pool_one_chunk():
+        slidewin.max_pool(np.ones((2048, 2048)), 3, 1)
+
+    client.run(slidewin.set_num_threads, 4)
+    lazy = slidewin.max_pool(da.ones((4096, 4096), chunks=2048), 3, 1)
+    assert client.compute(lazy.min(), sync=True) == 1
+    assert set(client.run(our_threads).values()) == {0}
+    client.run(pool_one_chunk)  # the same work outside a Dask array does start some
+    assert min(client.run(our_threads).values()) > 0

@@ -1,0 +1,1 @@
+"""The benchmark: cases, peers, timing and reports. docs/benchmark.md describes the method."""

@@ -1,0 +1,106 @@
+"""The right answer to a problem, and how far a result may lie from it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from slidewin._bench.naive import naive
+from slidewin._bench.problem import Problem
+
+_EPSILON = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
+_KINKS = {"relu": (0,), "relu6": (0, 6), "hardswish": (-3, 3)}
+_PIECE = {"cuda": 1 << 26}
+
+
+class Answer:
+    """PyTorch's results, in float32 or better, for tensors; a naive sum in float64 for NumPy arrays."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        on_arrays = problem.storage.device == "numpy"
+        self.parts = _as_tuple(naive(problem.case, *problem.operands) if on_arrays else _from_pytorch(problem))
+        self.bounds = [self._bound(part, terms) for part, terms in zip(self.parts, self._terms(), strict=False)]
+
+    def fault(self, result: Any, slack: float = 1) -> str | None:
+        """What is wrong with `result`, if anything, when it is allowed `slack` times our own error."""
+        parts = _as_tuple(result)
+        if len(parts) != len(self.parts):
+            return f"gave {len(parts)} results instead of {len(self.parts)}"
+        for number, (part, right, bound) in enumerate(zip(parts, self.parts, self.bounds, strict=True)):
+            if part.ndim == right.ndim + 1 and part.shape[2] == 1:
+                part = part[:, :, 0]  # a 1-D problem was run as 2-D
+            if tuple(part.shape) != tuple(right.shape):
+                return f"result {number} has shape {tuple(part.shape)} instead of {tuple(right.shape)}"
+            error = self._largest_error(part, right)
+            if not error <= bound * slack:
+                return f"result {number} is off by {error:.3g}, where {bound * slack:.3g} is allowed"
+        return None
+
+    def _terms(self) -> list[int]:
+        """The length of the sums behind each part of the result; 0 where values are only moved."""
+        case = self.problem.case
+        taps = case.operation.window.taps * case.multiplier
+        forward = 0 if case.reduction in ("max", "min") else taps
+        per_channel = math.prod(case.out_shape) // case.out_shape[1]
+        backward = [taps, per_channel, per_channel]
+        return {"forward": [forward, 0], "backward": backward, "both": [forward, *backward]}[self.problem.direction]
+
+    def _bound(self, right: Any, terms: int) -> float:
+        """One rounding to the dtype and a random walk of roundings in the sum, at the scale of the largest value."""
+        if not terms:
+            return 0.0
+        dtype = self.problem.dtype
+        scale = max(float(right.max()), -float(right.min()))
+        summing = _EPSILON["float64" if dtype == "float64" else "float32"] * (16 + 4 * math.sqrt(terms)) * scale
+        return summing + (_EPSILON[dtype] * scale if dtype in _EPSILON else 0.5)
+
+    def _largest_error(self, part: Any, right: Any) -> float:
+        storage = self.problem.storage
+        if isinstance(part, np.ndarray) and not isinstance(right, np.ndarray):
+            right = right.numpy()
+        if right.ndim > 2:
+            part, right = storage.in_memory_order(part), storage.in_memory_order(right)
+        errors = [0.0]
+        for mine, theirs in _pieces(part, right, _PIECE.get(storage.device, 1 << 19)):
+            error = float(abs(mine - theirs).max())
+            if math.isnan(error):  # equal infinities, as in a window that holds only padding
+                error = float(abs(mine - theirs)[mine != theirs].sum())
+            errors.append(error)
+        return float(np.max(errors))
+
+
+def _pieces(a: Any, b: Any, most: int) -> Iterator[tuple[Any, Any]]:
+    """Matching parts of two arrays, small enough for their difference to stay in cache."""
+    row = math.prod(a.shape[1:])
+    step = max(1, most // row)
+    for start in range(0, len(a), step):
+        if row > most:
+            yield from _pieces(a[start], b[start], most)
+        else:
+            yield a[start : start + step], b[start : start + step]
+
+
+def _from_pytorch(problem: Problem) -> Any:
+    import torch
+
+    from slidewin._bench.peers.pytorch import function
+
+    def widened(tensor: Any) -> Any:
+        return tensor if tensor is None or tensor.dtype in (torch.float64, torch.int64) else tensor.float()
+
+    case, operands = problem.case, tuple(map(widened, problem.operands))
+    if problem.gradient is not None and case.activation in _KINKS:
+        # Rounding decides which side of a kink a sum falls on, so no gradient is sent through those near one.
+        sums = function(replace(case, activation=None))(*operands)
+        for kink in _KINKS[case.activation]:
+            problem.gradient.masked_fill_((sums - kink).abs() < 1e-3, 0)
+    return replace(problem, operands=operands, gradient=widened(problem.gradient)).timed_call(function(case))()
+
+
+def _as_tuple(result: Any) -> tuple[Any, ...]:
+    return tuple(result) if isinstance(result, tuple) else (result,)

@@ -1,0 +1,67 @@
+"""What no kernel can beat: a copy of the same bytes, and multiply-adds at the rate of a large matrix product."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+
+from slidewin._bench import probes
+from slidewin._bench.problem import Storage
+from slidewin._bench.results import COPY
+from slidewin._bench.timing import Contender
+
+_SMALL = 1 << 20  # bytes to write, below which one thread may be the quickest
+_LARGE = 1 << 22  # and from which memcpy's streaming stores may repay the waking of Python's threads
+
+
+def copies(total_bytes: int, device: str, threads: int) -> Iterator[Contender]:
+    """Ways to copy into an existing buffer that read and write `total_bytes` between them."""
+    size = max(1, total_bytes // 8)
+    source, target = (buffer[:size] for buffer in _buffers(device, 1 << (size - 1).bit_length()))
+    source[:], target[:] = 1, 0  # untouched pages would all be one page of zeros
+    if device != "numpy":
+        import torch
+
+        yield Contender(COPY, lambda: target.copy_(source), "pytorch")
+        if device == "cuda":  # copy_ is a memcpy node there, which a kernel can beat
+            yield Contender(COPY, lambda: torch.neg(source, out=target), "pytorch")
+            return
+    arrays = np.asarray(target), np.asarray(source)
+    if threads == 1 or 4 * size < (_LARGE if device == "numpy" else _SMALL):
+        yield Contender(COPY, lambda: np.copyto(*arrays))
+    if threads > 1 and 4 * size >= (_SMALL if device == "numpy" else _LARGE):
+        yield Contender(COPY, _threaded_copy(*arrays, threads), "copy")
+
+
+@cache
+def multiply_rate(dtype: str, threads: int) -> float:
+    """FLOP/s of NumPy's matrix product, in a process of its own: a BLAS reads its thread count as it loads."""
+    return probes.run(probes.matrix_product, "float64" if dtype == "float64" else "float32", threads=threads)
+
+
+def _threaded_copy(target: Any, source: Any, threads: int) -> Callable[[], None]:
+    mine, *others = zip(np.array_split(target, threads), np.array_split(source, threads), strict=True)
+    pool = _pool(threads - 1)
+
+    def copy() -> None:
+        futures = [pool.submit(np.copyto, *share) for share in others]
+        np.copyto(*mine)
+        for future in futures:
+            future.result()
+
+    return copy
+
+
+@lru_cache(maxsize=2)
+def _buffers(device: str, size: int) -> tuple[Any, Any]:
+    storage = Storage(device, "first")
+    return storage.empty((size,), "float32"), storage.empty((size,), "float32")
+
+
+@cache
+def _pool(workers: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(workers)

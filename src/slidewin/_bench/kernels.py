@@ -1,0 +1,99 @@
+"""Checking and timing one case: our calls, the peers' and the floor, side by side."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import slidewin
+from slidewin._bench import floor, peers
+from slidewin._bench.cases import Case
+from slidewin._bench.checking import Answer
+from slidewin._bench.problem import Problem, Storage, make_problem
+from slidewin._bench.results import MULTIPLY, OURS, OURS_OUT, Row
+from slidewin._bench.timing import Contender, race
+
+_PEER_SLACK = 16  # peers may sum in 16 bits, or keep running sums
+
+
+@dataclass(frozen=True)
+class Method:
+    device: str
+    """Where operands live: "numpy", "cpu" or "cuda"."""
+    threads: int
+    seconds: float
+    peers: Sequence[str]
+
+
+def measure_case(case: Case, layout: str, dtypes: Sequence[str], direction: str, method: Method) -> list[Row]:
+    """A row for each dtype. All dtypes share one race, so that their ratios are as steady as the leads."""
+    if "compile" in method.peers:
+        sys.modules["torch"].compiler.reset()  # or it would stop compiling a function that it has met too often
+    rows: list[Row] = []
+    entrants: list[Contender] = []
+    for dtype in dtypes:
+        moved = case.bytes_moved(dtype, direction)
+        row = Row(case.name, str(case), layout, dtype, direction, moved, case.flops(direction))
+        problem = make_problem(case, Storage(method.device, layout), dtype, direction, method.threads)
+        entrants += [replace(entrant, name=(len(rows), entrant.name)) for entrant in _entrants(problem, method, row)]
+        rows.append(row)
+    entrants.sort(key=lambda entrant: entrant.team or "")  # a change of team costs a pause
+    for (number, name), seconds in race(entrants, method.seconds).items():
+        rows[number].seconds[name] = seconds
+    for row in rows:
+        if row.flops and not row.failed and method.device != "cuda":
+            row.seconds[MULTIPLY] = row.flops / floor.multiply_rate(row.dtype, method.threads)
+    return rows
+
+
+def describe_error(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+
+
+def _entrants(problem: Problem, method: Method, row: Row) -> list[Contender]:
+    """Everything to be timed, already run once; nothing if our result is wrong.
+
+    A peer that fails is left out, and one whose result differs is timed all the same. `row` gets a note of either.
+    """
+    entrants = []
+    try:
+        answer = Answer(problem)
+        for ours in _ours(problem):
+            if fault := answer.fault(ours.call()):
+                row.notes[OURS] = f"wrong: {fault}"
+                return []
+            entrants.append(_ready(ours, problem, row))
+    except Exception as error:
+        row.notes[OURS] = describe_error(error)
+        return []
+    for name in method.peers:
+        is_reference = name == "torch" and problem.dtype in ("float32", "float64") and problem.case.rank > 1
+        try:
+            for peer in peers.contenders(name, problem):
+                if not is_reference and (fault := answer.fault(peer.call(), _PEER_SLACK)):
+                    row.notes[name] = f"timed, though {fault}"
+                entrants.append(_ready(peer, problem, row))
+        except Exception as error:
+            row.notes[name] = describe_error(error)
+    return entrants + [_ready(copy, problem, row) for copy in floor.copies(row.bytes, method.device, method.threads)]
+
+
+def _ours(problem: Problem) -> Iterator[Contender]:
+    function = partial(getattr(slidewin, problem.case.op), **problem.case.keywords)
+    team = "slidewin" if problem.storage.device == "numpy" else "pytorch"
+    yield Contender(OURS, problem.timed_call(function), team)
+    if problem.direction == "forward" and problem.storage.device != "cuda":  # a replayed graph allocates nothing
+        yield Contender(OURS_OUT, problem.timed_call(partial(function, out=problem.result_buffer())), team)
+
+
+def _ready(contender: Contender, problem: Problem, row: Row) -> Contender:
+    """On a GPU, capture the call and note what launching it costs."""
+    if problem.storage.device != "cuda":
+        return contender
+    from slidewin._bench import gpu
+
+    stopwatch, name = gpu.replay_stopwatch(contender.call), str(contender.name)
+    row.launch[name] = min(gpu.launch_cost(contender.call), row.launch.get(name, float("inf")))
+    return replace(contender, stopwatch=stopwatch)

@@ -1,0 +1,168 @@
+"""Whole torchvision models, with the drop-in off and on."""
+
+from __future__ import annotations
+
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from slidewin._bench.results import OURS, Row
+from slidewin._bench.timing import Contender, race
+
+_ROUNDS = 15
+_PROFILES = 3
+_FRAMES = 16
+_SIDES = {"inception_v3": 299}
+_OPTIONS = {name: {"init_weights": False, "aux_logits": False} for name in ("googlenet", "inception_v3")}
+# Of the norm. Gradients of a deep untrained network are that sensitive to the order of a sum.
+_TOLERANCE = {"output": 1e-3, "gradient": 5e-2}
+
+
+@dataclass(frozen=True)
+class ModelCase:
+    name: str
+    direction: str = "forward"
+    """Inference is "forward", and a training step is "both"."""
+    layout: str = "first"
+    batch: int | None = None
+    compiled: bool = False
+
+    @property
+    def samples(self) -> int:
+        return self.batch or (1 if self.direction == "forward" else 4)
+
+    def __str__(self) -> str:
+        work = "inference" if self.direction == "forward" else "training step"
+        return f"{work}, batch {self.samples}{', compiled' * self.compiled}"
+
+
+MODELS = (
+    ModelCase("googlenet"),
+    ModelCase("squeezenet1_1"),
+    ModelCase("shufflenet_v2_x1_0"),
+    ModelCase("resnet18"),
+    ModelCase("mobilenet_v2", "both"),
+    ModelCase("efficientnet_b0", "both"),
+    ModelCase("resnet50", layout="last"),
+    ModelCase("s3d"),
+)
+
+
+def measure_model(case: ModelCase, seconds: float) -> list[Row]:
+    import torch
+
+    import slidewin.torch
+
+    row = Row(case.name, str(case), case.layout, "float32", case.direction)
+    step = _step(case)
+    sides = [Contender("torch", step), Contender(OURS, step, setting=slidewin.torch.enabled)]
+    outcomes = []
+    for side in sides:
+        with side.setting():
+            torch.manual_seed(0)  # for the same dropout
+            outcomes.append({name: _flattened(value) for name, value in step().items()})
+    for name, right in outcomes[0].items():
+        error = float((outcomes[1][name] - right).norm() / right.norm().clamp_min(1e-30))
+        if not error <= _TOLERANCE[name]:
+            row.notes[OURS] = f"wrong: the {name} is off by {error:.3g} of its norm"
+            return [row]
+    row.seconds = race(sides, seconds, _ROUNDS)
+    profiles = [[_profile(side) for side in sides] for _ in range(_PROFILES)]
+    for kind in sorted({kind for pair in profiles for profile in pair for kind in profile}):
+        row.operators[kind] = [statistics.median(pair[side][kind] for pair in profiles) for side in (0, 1)]
+    return [row]
+
+
+def _step(case: ModelCase) -> Callable[[], dict[str, Any]]:
+    """One inference or training step, which returns its output and any gradients."""
+    import torch
+
+    model, x = _model_and_input(case)
+    if case.compiled:
+        torch.compiler.reset()
+    run = torch.compile(model) if case.compiled else model
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)  # does all the work of an update, and every step the same
+
+    def infer() -> dict[str, Any]:
+        with torch.inference_mode():
+            return {"output": run(x)}
+
+    def train() -> dict[str, Any]:
+        optimizer.zero_grad()
+        output = run(x)
+        torch.stack([(part - 1).square().mean() for part in _tensors(output)]).sum().backward()
+        optimizer.step()
+        return {"output": output, "gradient": [parameter.grad for parameter in model.parameters()]}
+
+    model.train(case.direction != "forward")
+    return infer if case.direction == "forward" else train
+
+
+def _model_and_input(case: ModelCase) -> tuple[Any, Any]:
+    """Random weights, so that nothing is downloaded, with batch statistics that keep the activations alive."""
+    import torch
+    from torchvision import models
+
+    torch.manual_seed(0)
+    builder = models.get_model_builder(case.name)
+    if case.name in models.list_models(models.optical_flow):
+        raise ValueError(f"{case.name} takes pairs of frames; only models of one input are supported")
+    has_backbone = case.name in models.list_models(models.detection) + models.list_models(models.segmentation)
+    model = builder(weights=None, **_OPTIONS.get(case.name, {}), **({"weights_backbone": None} if has_backbone else {}))
+    video = case.name in models.list_models(models.video)
+    side = _SIDES.get(case.name, 224)
+    x = torch.randn(max(2, case.samples), 3, *(_FRAMES,) * video, side, side)
+    model.eval()
+    for module in model.modules():
+        if isinstance(module, (torch.nn.BatchNorm2d, torch.nn.BatchNorm3d)):
+            module.train().momentum = 1.0
+    with torch.no_grad():
+        model(x)
+    last = torch.channels_last_3d if video else torch.channels_last
+    layout = last if case.layout == "last" else torch.contiguous_format
+    return model.to(memory_format=layout), x[: case.samples].clone(memory_format=layout)
+
+
+def _tensors(value: Any) -> Iterator[Any]:
+    if isinstance(value, (dict, list, tuple)):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors(item)
+    elif value is not None and value.is_floating_point():
+        yield value
+
+
+def _flattened(value: Any) -> Any:
+    import torch
+
+    return torch.cat([tensor.detach().flatten() for tensor in _tensors(value)])
+
+
+def _profile(side: Contender) -> dict[str, float]:
+    """Seconds of one step in each kind of operator that the drop-in sees, and in everything else."""
+    import torch
+
+    with side.setting(), torch.autograd.profiler.profile(record_shapes=True) as profile:
+        with torch.autograd.profiler.record_function("step"):
+            side.call()
+    step = next(event for event in profile.function_events if event.name == "step")
+    seconds: dict[str, float] = defaultdict(float)
+    for kind, event in _operators(step.cpu_children):
+        seconds[kind] += event.cpu_time_total / 1e6
+    seconds["the rest"] = step.cpu_time_total / 1e6 - sum(seconds.values())
+    return seconds
+
+
+def _operators(events: Iterable[Any]) -> Iterator[tuple[str, Any]]:
+    """The outermost pooling and convolution events, under names that are the same with the drop-in off and on."""
+    for event in events:
+        name = event.name.lower()
+        if name in ("aten::convolution", "aten::convolution_backward"):
+            backward = name.endswith("backward")
+            x, weight = event.input_shapes[backward : backward + 2]
+            yield f"{'depthwise' if weight[1] == 1 < x[1] else 'dense'} convolution{' backward' * backward}", event
+        elif "pool" in name:
+            yield "pooling backward" if "backward" in name else name.removeprefix("aten::"), event
+        else:
+            yield from _operators(event.cpu_children)

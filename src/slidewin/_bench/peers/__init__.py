@@ -1,0 +1,63 @@
+"""The libraries that we are compared with. Each has a module here, imported only if it is asked for."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator
+from importlib import import_module
+from importlib.util import find_spec
+from typing import NamedTuple
+
+from slidewin._bench.problem import Problem
+from slidewin._bench.timing import Contender
+
+
+class Peer(NamedTuple):
+    title: str
+    module: str
+    function: str
+    """Yields a call for each setting that is worth trying on a problem, or none if the peer has no such operator."""
+    needs: tuple[str, ...]
+    reuses_buffers: bool
+    """If so it meets our call with `out=`, runs only forward and only on the CPU."""
+
+
+PEERS = {
+    "torch": Peer("PyTorch", "pytorch", "eager", ("torch",), False),
+    "compile": Peer("torch.compile", "pytorch", "compiled", ("torch",), False),
+    "onnxruntime": Peer("ONNX Runtime", "onnx_runtime", "calls", ("onnxruntime", "onnx"), True),
+    "openvino": Peer("OpenVINO", "open_vino", "calls", ("openvino",), True),
+    "opencv": Peer("OpenCV", "filters", "opencv", ("cv2",), True),
+    "scipy": Peer("SciPy", "filters", "scipy", ("scipy",), True),
+}
+
+
+def prepare_environment() -> None:
+    """Settings that the peers read as they load."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # a pool of compilers would start up during timing
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    # Importing OpenVINO sends an event through this package. With its import made to fail, OpenVINO uses a stub.
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+
+
+def installed(name: str) -> bool:
+    return all(find_spec(module) for module in PEERS[name].needs)
+
+
+def version(name: str) -> str:
+    prepare_environment()
+    return str(import_module(PEERS[name].needs[0]).__version__).partition("-")[0]
+
+
+def contenders(name: str, problem: Problem) -> Iterator[Contender]:
+    """The peer's variants. A 1-D problem is also offered as 2-D, for which peers often have better kernels."""
+    peer = PEERS[name]
+    if peer.reuses_buffers and (problem.direction != "forward" or problem.storage.device == "cuda"):
+        return
+    prepare_environment()
+    calls = getattr(import_module(f"{__name__}.{peer.module}"), peer.function)
+    for form in [problem, problem.as_2d()] if problem.case.rank == 1 else [problem]:
+        for call in calls(form):
+            yield Contender(name, call, name if peer.reuses_buffers else "pytorch")

@@ -1,0 +1,46 @@
+"""What ONNX Runtime and OpenVINO share: the problems that they take, and the buffers that are bound to them."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from slidewin._bench.problem import Problem
+
+
+class Buffers(NamedTuple):
+    """NumPy views of a problem. A channels-last model takes and gives (N, *spatial, C), between two transposes."""
+
+    source: Any
+    target: Any
+    result: Any
+    """`target`, indexed (N, C, *spatial)."""
+    parameters: list[Any]
+    to_first: list[int] | None
+    to_last: list[int] | None
+
+
+def buffers(problem: Problem) -> Buffers | None:
+    """None for a problem that these runtimes cannot take as it stands."""
+    case, storage = problem.case, problem.storage
+    if problem.dtype not in ("float32", "float16") or case.op in ("min_pool", "max_unpool"):
+        return None
+    if case.return_indices or case.channels or (case.reduction in ("avg", "lp") and max(case.dilation) > 1):
+        return None
+    x, *parameters = map(np.asarray, problem.operands)
+    y = np.asarray(problem.result_buffer())
+    spatial = range(1, case.rank + 1)
+    last = storage.layout == "last"
+    to_first = [0, case.rank + 1, *spatial] if last else None
+    to_last = [0, *(dim + 1 for dim in spatial), 1] if last else None
+    return Buffers(storage.in_memory_order(x), storage.in_memory_order(y), y, parameters, to_first, to_last)
+
+
+def window_attributes(problem: Problem) -> tuple[list[int], list[int]]:
+    """Kernel and stride, which an adaptive pool has too if its windows are evenly spaced."""
+    case = problem.case
+    if case.slides:
+        return list(case.kernel), list(case.stride)
+    sizes = [axis.size for axis in case.operation.window.axes]
+    return sizes, sizes

@@ -1,0 +1,90 @@
+"""ONNX Runtime, on a model of one operator with bound buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+from onnx import helper, numpy_helper
+
+from slidewin._bench.peers.buffers import Buffers, buffers, window_attributes
+from slidewin._bench.problem import Problem
+
+_POOLS = {"max": "MaxPool", "avg": "AveragePool", "lp": "LpPool"}
+_OPSET, _IR_VERSION = 17, 8
+
+
+def calls(problem: Problem) -> Iterator[Callable[[], Any]]:
+    """With its blocked layout, which absorbs channels-last transposes and exists only in 2-D, and without."""
+    case, bound = problem.case, buffers(problem)
+    if bound is None or case.operation.window.adaptive or (case.op == "lp_pool" and (case.p % 1 or case.ceil_mode)):
+        return
+    ort.disable_telemetry_events()
+    model, levels = _model(problem, bound), ort.GraphOptimizationLevel
+    if case.rank == 2:
+        yield _bound_call(model, bound, levels.ORT_ENABLE_ALL, problem.threads)
+    yield _bound_call(model, bound, levels.ORT_ENABLE_EXTENDED, problem.threads)
+
+
+def _bound_call(model: bytes, bound: Buffers, level: Any, threads: int) -> Callable[[], Any]:
+    options = ort.SessionOptions()
+    options.intra_op_num_threads, options.graph_optimization_level, options.log_severity_level = threads, level, 3
+    session = ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    binding = session.io_binding()
+    for bind, name, array in ((binding.bind_input, "x", bound.source), (binding.bind_output, "y", bound.target)):
+        bind(name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
+
+    def call() -> Any:
+        session.run_with_iobinding(binding)
+        return bound.result
+
+    return call
+
+
+def _model(problem: Problem, bound: Buffers) -> bytes:
+    case = problem.case
+    nodes: list[Any] = []
+    constants: list[Any] = []
+
+    def add(op: str, *inputs: Any, **attributes: Any) -> str:
+        """Append a node, whose inputs are names or constant arrays, and return the name of its output."""
+        names = []
+        for value in inputs:
+            if not isinstance(value, str):
+                constants.append(numpy_helper.from_array(np.asarray(value, problem.dtype), f"c{len(constants)}"))
+            names.append(value if isinstance(value, str) else constants[-1].name)
+        nodes.append(helper.make_node(op, names, [f"v{len(nodes)}"], **attributes))
+        return nodes[-1].output[0]
+
+    kernel, stride = window_attributes(problem)
+    window: dict[str, Any] = {"kernel_shape": kernel, "strides": stride, "pads": list(case.padding) * 2}
+    y = add("Transpose", "x", perm=bound.to_first) if bound.to_first else "x"
+    if case.is_conv:
+        y = add("Conv", y, *bound.parameters, group=case.shape[1], dilations=case.dilation, **window)
+    elif not case.slides and max(case.kernel) == 1:
+        y = add(f"Global{_POOLS[case.reduction]}", y)
+    else:
+        own = {
+            "max": {"dilations": case.dilation, "ceil_mode": int(case.ceil_mode)},
+            "avg": {"count_include_pad": int(case.count_include_pad), "ceil_mode": int(case.ceil_mode)},
+        }.get(case.reduction) or {"p": int(case.p)}
+        y = add(_POOLS[case.reduction], y, **window, **own)  # type: ignore[arg-type]
+    if case.activation == "silu":
+        y = add("Mul", y, add("Sigmoid", y))
+    elif case.activation == "relu6":
+        y = add("Clip", y, 0, 6)
+    elif case.activation:
+        y = add({"relu": "Relu", "hardswish": "HardSwish"}[case.activation], y)
+    if bound.to_last:
+        add("Transpose", y, perm=bound.to_last)
+    nodes[-1].output[0] = "y"
+
+    element = helper.np_dtype_to_tensor_dtype(bound.source.dtype)
+    source = helper.make_tensor_value_info("x", element, bound.source.shape)
+    target = helper.make_tensor_value_info("y", element, bound.target.shape)
+    graph = helper.make_graph(nodes, case.name, [source], [target], constants)
+    return helper.make_model(
+        graph, opset_imports=[helper.make_opsetid("", _OPSET)], ir_version=_IR_VERSION
+    ).SerializeToString()

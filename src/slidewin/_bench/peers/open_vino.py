@@ -1,0 +1,86 @@
+"""OpenVINO, which brings oneDNN's kernels, on a model of one operator with bound buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any
+
+import numpy as np
+import openvino as ov
+import openvino.opset14 as ops
+
+from slidewin._bench.peers.buffers import Buffers, buffers, window_attributes
+from slidewin._bench.problem import Problem
+
+_SETTINGS = {
+    "PERFORMANCE_HINT": "LATENCY",
+    "NUM_STREAMS": "1",
+    "INFERENCE_PRECISION_HINT": "f32",  # the default is bfloat16 where the CPU has it
+    "ENABLE_HYPER_THREADING": True,  # or it would use fewer threads than it is given
+    "ENABLE_CPU_PINNING": False,  # nobody else's threads are pinned
+}
+_ACTIVATIONS: dict[str | None, Callable[[Any], Any]] = {
+    None: lambda y: y,
+    "relu": ops.relu,
+    "relu6": lambda y: ops.clamp(y, 0, 6),
+    "hardswish": ops.hswish,
+    "silu": ops.swish,
+}
+
+
+def calls(problem: Problem) -> Iterator[Callable[[], Any]]:
+    bound = buffers(problem)
+    if bound is None or problem.case.op == "lp_pool":
+        return
+    yield _bound_call(problem, bound, _convolve if problem.case.is_conv else _pool)
+    if not problem.case.slides and max(problem.case.kernel) == 1:
+        yield _bound_call(problem, bound, _reduce)
+
+
+def _bound_call(problem: Problem, bound: Buffers, operator: Callable[..., Any]) -> Callable[[], Any]:
+    source = ops.parameter(bound.source.shape, bound.source.dtype.type)
+    y = operator(problem, ops.transpose(source, bound.to_first) if bound.to_first else source, *bound.parameters)
+    model = ov.Model([ops.result(ops.transpose(y, bound.to_last) if bound.to_last else y)], [source])
+    settings = _SETTINGS | {"INFERENCE_NUM_THREADS": problem.threads}
+    request = _core().compile_model(model, "CPU", settings).create_infer_request()
+    request.set_input_tensor(ov.Tensor(bound.source, shared_memory=True))
+    request.set_output_tensor(ov.Tensor(bound.target, shared_memory=True))
+
+    def call() -> Any:
+        request.infer(share_outputs=True)
+        return bound.result
+
+    return call
+
+
+def _convolve(problem: Problem, x: Any, weight: Any, bias: Any = None) -> Any:
+    case = problem.case
+    filters = ops.constant(weight.reshape(case.shape[1], case.multiplier, 1, *case.kernel).copy())
+    y = ops.group_convolution(x, filters, *map(list, (case.stride, case.padding, case.padding, case.dilation)))
+    if bias is not None:
+        y = ops.add(y, ops.constant(bias.reshape(1, -1, *(1,) * case.rank)))
+    return _ACTIVATIONS[case.activation](y)
+
+
+def _pool(problem: Problem, x: Any) -> Any:
+    case = problem.case
+    if case.operation.window.adaptive:
+        return getattr(ops, case.op)(x, np.array(case.kernel, np.int32)).output(0)
+    kernel, stride = window_attributes(problem)
+    # Ceil mode is asked for only where it adds an output, since its two kinds differ only where it does not.
+    padding = list(case.padding)
+    rounding = "ceil" if any(axis.overhang > axis.after for axis in case.operation.window.axes) else "floor"
+    if case.reduction == "max":
+        return ops.max_pool(x, stride, list(case.dilation), padding, padding, kernel, rounding).output(0)
+    return ops.avg_pool(x, stride, padding, padding, kernel, not case.count_include_pad, rounding)
+
+
+def _reduce(problem: Problem, x: Any) -> Any:
+    reduce = ops.reduce_max if problem.case.reduction == "max" else ops.reduce_mean
+    return reduce(x, np.arange(2, 2 + problem.case.rank), keep_dims=True)
+
+
+@cache
+def _core() -> Any:
+    return ov.Core()

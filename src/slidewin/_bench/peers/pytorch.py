@@ -1,0 +1,52 @@
+"""PyTorch, eager and under torch.compile. Both allocate their results."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from slidewin._bench.cases import Case
+from slidewin._bench.problem import Problem
+
+
+def function(case: Case) -> Callable[..., Any]:
+    """The case as a user of PyTorch would write it, taking the operands."""
+    kernel, stride, padding, dilation = case.kernel, case.stride, case.padding, case.dilation
+    ceil_mode, indices, counts_padding, p = case.ceil_mode, case.return_indices, case.count_include_pad, case.p
+    name = {"depthwise_conv": "conv", "min_pool": "max_pool"}.get(case.op, case.op)
+    op = getattr(F, f"{name}{case.rank}d")
+    if case.is_conv:
+        groups = case.in_shape[1]
+        activate = getattr(F, case.activation) if case.activation else lambda y: y
+        return lambda x, weight, bias=None: activate(op(x, weight, bias, stride, padding, dilation, groups))
+    if case.op == "max_unpool":
+        cells = tuple(size // length for size, length in zip(kernel, case.shape[2:], strict=True))
+        return lambda x, places: op(x, places, cells, output_size=kernel)
+    if not case.slides:
+        return lambda x: op(x, kernel)
+    if case.op == "max_pool":
+        return lambda x: op(x, kernel, stride, padding, dilation, ceil_mode=ceil_mode, return_indices=indices)
+    if case.op == "min_pool" and not indices:
+        return lambda x: -op(-x, kernel, stride, padding, dilation, ceil_mode=ceil_mode)
+    if case.op == "avg_pool" and max(dilation) == 1:
+        return lambda x: op(x, kernel, stride, padding, ceil_mode, counts_padding)
+    if case.op == "lp_pool" and max(dilation) == 1 and not any(padding) and not ceil_mode:
+        size, step = (kernel, stride) if case.rank > 1 else (kernel[0], stride[0])
+        return lambda x: op(x if p % 2 == 0 else x.abs(), p, size, step)
+    raise NotImplementedError(f"PyTorch has no {case}; on NumPy arrays (--numpy) it is not needed")
+
+
+def eager(problem: Problem) -> Iterator[Callable[[], Any]]:
+    if problem.storage.device != "numpy":
+        yield problem.timed_call(function(problem.case))
+
+
+def compiled(problem: Problem) -> Iterator[Callable[[], Any]]:
+    if problem.storage.device != "numpy":
+        import torch._functorch.config as autograd_config
+
+        autograd_config.donated_buffer = False  # a backward pass that overwrites what was saved cannot be repeated
+        yield problem.timed_call(torch.compile(function(problem.case), fullgraph=True, dynamic=False))

@@ -1,0 +1,174 @@
+"""The tables that a run's results make."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from statistics import geometric_mean
+
+from slidewin._bench.peers import PEERS
+from slidewin._bench.results import OURS, OURS_OUT, Results, Row
+from slidewin._bench.table import Table
+
+VIEWS = ("all", "summary", "cases")
+PASSES = {"forward": "forward", "backward": "backward", "both": "forward plus backward"}
+
+_RANKED = 15
+_NOTICEABLE = 30e-6  # seconds of a peer's time, below which a call is mostly overhead
+
+
+def render(results: Results, markdown: bool = False, view: str = "all") -> str:
+    """The run's origin, then its cases and their summary, or one of the two. Failures are always shown."""
+    cases, summary = {"models": _models, "startup": _startup}.get(results.suite, _kernels)(results)
+    shown = {"all": cases + summary, "summary": summary, "cases": cases}[view]
+    tables = [table for table in [*shown, _notes(results)] if table.rows]
+    versions = ", ".join(f"{name} {version}" for name, version in results.versions.items())
+    origin = f"`{results.command}`" if markdown else results.command
+    return "\n\n".join(
+        [f"{origin} on {results.hardware}; {versions}.", *map(Table.markdown if markdown else Table.text, tables)]
+    )
+
+
+def figure(value: float | None, unit: str = "") -> str:
+    """Three significant digits, without an exponent."""
+    if value is None:
+        return ""
+    return f"{value:.0f}{unit}" if value >= 99.95 else f"{value:#.3g}{unit}" if value >= 1e-4 else f"{value:.6f}{unit}"
+
+
+def _kernels(results: Results) -> tuple[list[Table], list[Table]]:
+    rows = results.measured
+    in_float32 = {(row.label, row.direction): row.seconds[OURS] for row in rows if row.dtype == "float32"}
+
+    def gain(row: Row) -> float | None:
+        base = in_float32.get((row.label, row.direction))
+        return base / row.seconds[OURS] if base and row.dtype != "float32" else None
+
+    def line(row: Row, describe: bool) -> dict[str, str]:
+        leads = row.leads
+        return {
+            "case": row.name,
+            "call": row.what * describe,
+            "layout": row.layout,
+            "ms": _milliseconds(row.seconds[OURS]),
+            "out= ms": _milliseconds(row.seconds.get(OURS_OUT)),
+            "GB/s": figure(row.bytes / row.in_place / 1e9),
+            "GFLOP/s": figure(row.flops / row.in_place / 1e9 or None),
+            "floor": figure(row.in_place / row.floor, "x"),
+            "vs float32": figure(gain(row), "x"),
+            "PyTorch ms": _milliseconds(row.seconds.get("torch")),
+            **{f"vs {peer.title}": figure(leads.get(name), "x") for name, peer in PEERS.items()},
+            "vs fastest": figure(row.lead, "x") * several_peers,
+        }
+
+    several_peers = len({name for row in rows for name in row.leads}) > 1
+    cases = []
+    for title, group in _grouped(rows, lambda row: f"{row.dtype}, {PASSES[row.direction]}").items():
+        if results.suite == "sweep" and len(group) > 2 * _RANKED:
+            by_lead = sorted((row for row in group if row.lead), key=lambda row: row.lead or 0)
+            by_floor = sorted(group, key=lambda row: row.floor / row.in_place)
+            by_floor = [row for row in by_floor if row.in_place > _NOTICEABLE]
+            for ranking, ranked in (("smallest leads", by_lead), ("furthest from the floor, above 30 µs", by_floor)):
+                cases.append(Table(f"{title}, {ranking}", [line(row, True) for row in ranked[:_RANKED]]))
+        else:
+            cases.append(Table(title, [line(row, results.suite in ("sweep", "own")) for row in group]))
+        cases.append(Table(f"{title}, µs of launch cost", [_launch(row) for row in group if row.launch]))
+    groups = _grouped(rows, lambda row: f"{_family(row)}, {row.dtype}, {PASSES[row.direction]}")
+    means = [_means(title, group, map(gain, group), several_peers) for title, group in groups.items()]
+    losses = sorted((row for row in rows if (row.lead or 1) < 1), key=lambda row: row.lead or 0)
+    return cases, [Table("Geometric means", means), Table("Cases lost", [_loss(row) for row in losses])]
+
+
+def _means(title: str, rows: Sequence[Row], gains: Iterable[float | None], several_peers: bool) -> dict[str, str]:
+    def versus(leads: Iterable[float | None]) -> str:
+        known = [lead for lead in leads if lead]
+        lost = sum(lead < 1 for lead in known)
+        remarks = [f"{len(known)} cases"] * (len(known) < len(rows)) + [f"{lost} lost"] * (lost > 0)
+        return _mean(known) + (f" ({', '.join(remarks)})" if known and remarks else "")
+
+    allocates = any(OURS_OUT in row.seconds for row in rows)
+    lost = [row for row in rows if (row.lead or 1) < 1]
+    small = sum(min(row.seconds[name] for name in row.leads) <= _NOTICEABLE for row in lost)
+    return {
+        "group": title,
+        "cases": str(len(rows)),
+        "floor": _mean(row.in_place / row.floor for row in rows),
+        "floor, allocating": _mean(row.seconds[OURS] / row.floor for row in rows) * allocates,
+        "vs float32": _mean(gains),
+        **{f"vs {peer.title}": versus(row.leads.get(name) for row in rows) for name, peer in PEERS.items()},
+        "vs fastest": _mean(row.lead for row in rows) * several_peers,
+        "lost": (str(len(lost)) + f" ({small} under 30 µs)" * (small > 0)) * any(row.leads for row in rows),
+    }
+
+
+def _loss(row: Row) -> dict[str, str]:
+    winner = min(row.leads, key=row.leads.__getitem__)
+    return {
+        "case": row.label,
+        "call": row.what,
+        "dtype": row.dtype,
+        "pass": PASSES[row.direction],
+        "to": PEERS[winner].title,
+        "its ms": _milliseconds(row.seconds[winner]),
+        "lead": figure(row.lead, "x"),
+    }
+
+
+def _launch(row: Row) -> dict[str, str]:
+    return {"case": row.label} | {_title(name): figure(seconds * 1e6) for name, seconds in row.launch.items()}
+
+
+def _models(results: Results) -> tuple[list[Table], list[Table]]:
+    def line(row: Row, off: float, on: float, operator: str = "") -> dict[str, str]:
+        return {
+            "model": row.name,
+            "work": row.what,
+            "layout": row.layout,
+            "operator": operator,
+            "ms off": _milliseconds(off),
+            "ms on": _milliseconds(on),
+            "speed-up": figure(off / on if off and on else None, "x"),
+        }
+
+    rows = results.measured
+    operators = [line(row, off, on, kind) for row in rows for kind, (off, on) in row.operators.items()]
+    whole = [line(row, row.seconds["torch"], row.seconds[OURS]) for row in rows]
+    return [Table("Operators, under the profiler", operators)], [Table("Whole models, drop-in off and on", whole)]
+
+
+def _startup(results: Results) -> tuple[list[Table], list[Table]]:
+    rows = [{"case": row.name, "what": row.what, "ms": _milliseconds(row.seconds[OURS])} for row in results.measured]
+    return [], [Table("In a fresh process", rows)]
+
+
+def _notes(results: Results) -> Table:
+    rows = [
+        {"case": row.label, "dtype": row.dtype, "pass": PASSES.get(row.direction, ""), "of": _title(name), "note": note}
+        for row in results.rows
+        for name, note in row.notes.items()
+    ]
+    return Table("Failures and differences", rows)
+
+
+def _grouped(rows: Iterable[Row], title: Callable[[Row], str]) -> dict[str, list[Row]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[title(row)].append(row)
+    return groups
+
+
+def _family(row: Row) -> str:
+    return "convolution" if row.flops else "pooling"
+
+
+def _title(name: str) -> str:
+    return PEERS[name].title if name in PEERS else name
+
+
+def _mean(ratios: Iterable[float | None]) -> str:
+    known = [ratio for ratio in ratios if ratio]
+    return figure(geometric_mean(known), "x") if known else ""
+
+
+def _milliseconds(seconds: float | None) -> str:
+    return figure(seconds * 1e3 if seconds else None)

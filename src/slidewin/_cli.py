@@ -1,0 +1,195 @@
+"""The `slidewin` command: `bench`, `report` and `info`."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import platform
+import shlex
+import sys
+from collections.abc import Callable, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import slidewin
+from slidewin._bench import chart, documents, machine, peers, runner, suites
+from slidewin._bench.cases import OPERATORS, Case, parse_case
+from slidewin._bench.report import PASSES, render
+from slidewin._bench.results import Results
+
+_DTYPES = ("float32", "float64", "float16", "bfloat16", "uint8", "int8", "int16", "int32")
+_CHART_FORMATS = (".svg", ".png", ".pdf")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """The exit status: 1 if a result of ours was wrong or a page is stale, and 2 for a bad request."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    options = _parser().parse_args(arguments, argparse.Namespace(command=shlex.join(["slidewin", *arguments])))
+    peers.prepare_environment()
+    try:
+        return int(options.action(options))
+    except (ValueError, OSError) as error:
+        print(f"slidewin: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+def _bench(options: argparse.Namespace) -> int:
+    _check_outputs(options.chart, options.json)
+    own = _own_case(options)
+    implied = "own" if own else "models" if options.model else "workloads" if options.device == "cuda" else "stem"
+    suite = options.suite or implied
+    if (suite == "own") != bool(own):
+        raise ValueError("a case of your own needs --shape and --kernel, and no other suite")
+    if suite != "models" and (options.model or options.batch or options.compile):
+        raise ValueError("--model, --batch and --compile belong to the models suite")
+    device = _device(options, suite)
+    threads = options.threads or (1 if device == "cuda" else slidewin.get_num_threads())
+    choice = suites.Choice(
+        suite,
+        device,
+        threads,
+        own,
+        patterns=options.only,
+        layouts=options.layout,
+        dtypes=options.dtype,
+        directions=options.directions,
+        peers=options.peers,
+        seconds=options.time,
+        seed=options.seed,
+        models=options.model,
+        batch=options.batch,
+        compiled=options.compile,
+    )
+    results = runner.run(choice, suites.jobs(choice), options.command)
+    if options.json:
+        results.save(options.json)
+    print(render(results))
+    if options.chart:
+        chart.draw([results], options.chart)
+    return any(row.failed for row in results.rows)
+
+
+def _own_case(options: argparse.Namespace) -> Case | None:
+    texts = [options.shape, options.kernel, options.stride, options.padding, " ".join(options.options)]
+    if not (options.op or any(texts)):
+        return None
+    if not (options.shape and options.kernel):
+        raise ValueError("a case of your own needs --shape and --kernel")
+    return parse_case("own", options.op or "max_pool", *texts)
+
+
+def _device(options: argparse.Namespace, suite: str) -> str:
+    if options.device != "cuda":
+        return "numpy" if options.numpy or suite == "large" or not find_spec("torch") else "cpu"
+    if options.numpy:
+        raise ValueError("--numpy and --device cuda exclude each other")
+    if obstacle := machine.cuda_obstacle():
+        raise ValueError(f"--device cuda: {obstacle}")
+    return "cuda"
+
+
+def _check_outputs(chart_path: Path | None, json_path: Path | None = None) -> None:
+    """Refuse now what would otherwise fail after minutes of measuring."""
+    if chart_path and not find_spec("matplotlib"):
+        raise ValueError("--chart needs matplotlib")
+    if chart_path and chart_path.suffix not in _CHART_FORMATS:
+        raise ValueError(f"--chart {chart_path} must end in one of {', '.join(_CHART_FORMATS)}")
+    for path in filter(None, (chart_path, json_path)):
+        if path.is_dir() or not path.parent.is_dir():
+            raise ValueError(f"{path} must name a file in an existing folder")
+
+
+def _report(options: argparse.Namespace) -> int:
+    _check_outputs(options.chart)
+    runs = {path.stem: Results.load(path) for path in options.results}
+    stale = False
+    for path in options.update + options.check:
+        page = path.read_text(encoding="utf-8")
+        new_page = documents.refreshed(page, runs)
+        if new_page != page and path in options.update:
+            path.write_text(new_page, encoding="utf-8")
+        elif new_page != page:
+            print(f"{path} does not match the results", file=sys.stderr)
+            stale = True
+    if options.chart:
+        chart.draw(list(runs.values()), options.chart)
+    if not (options.update or options.check or options.chart):
+        print("\n\n".join(render(run, options.markdown) for run in runs.values()))
+    return stale
+
+
+def _info(options: argparse.Namespace) -> int:
+    from slidewin import _cpu
+
+    facts = {"slidewin": slidewin.__version__, "Python": platform.python_version(), "processor": machine.processor()}
+    facts |= _cpu.describe() if find_spec("llvmlite") else {"CPU kernels": "need llvmlite"}
+    facts |= {name: machine.package_version(name) for name in ("numpy", "llvmlite", "torch", "triton", "dask")}
+    facts["CUDA"] = machine.cuda_obstacle() or machine.gpu()
+    facts["peers"] = ", ".join(name for name in peers.PEERS if peers.installed(name)) or "none"
+    width = max(map(len, facts))
+    print("\n".join(f"{name:{width}}  {fact}" for name, fact in facts.items()))
+    return 0
+
+
+def _positive(kind: Callable[[str], Any]) -> Callable[[str], Any]:
+    def positive(text: str) -> Any:
+        if not 0 < kind(text) < math.inf:
+            raise ValueError(text)
+        return kind(text)
+
+    return positive
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="slidewin", description=slidewin.__doc__)
+    parser.add_argument("--version", action="version", version=slidewin.__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    many: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
+
+    bench = commands.add_parser(
+        "bench",
+        help="check and time the kernels beside the installed peers",
+        epilog="suites:\n" + "\n".join(f"  {name:10} {suite.about}" for name, suite in suites.SUITES.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    bench.set_defaults(action=_bench)
+    add = bench.add_argument
+    add("suite", nargs="?", choices=suites.SUITES, metavar="SUITE", help="one of those below")
+    add("-k", "--only", **many, metavar="NAME", help="cases by name, glob or part of a name")
+    add("--layout", **many, choices=("first", "last"), help="where the channels lie in memory")
+    add("--dtype", **many, choices=_DTYPES, metavar="DTYPE", help=f"of {', '.join(_DTYPES)}")
+    add("--pass", **many, choices=PASSES, dest="directions", help="both is forward plus backward")
+    add("--peers", **many, choices=(*peers.PEERS, "all", "none"), metavar="PEER", help="of %(choices)s")
+    add("--threads", type=_positive(int), help="for us and for every peer (default: all cores)")
+    add("--time", type=_positive(float), metavar="SECONDS", help="for each contender in each case")
+    add("--device", choices=("cpu", "cuda"), default="cpu")
+    add("--numpy", action="store_true", help="use NumPy arrays even though PyTorch is installed")
+    add("--seed", type=int, default=0, help="of the sweep")
+    add("--json", type=Path, metavar="FILE", help="save the results")
+    add("--chart", type=Path, metavar="FILE", help=f"draw the leads, as {', '.join(_CHART_FORMATS)}")
+    add = bench.add_argument_group("a case of your own").add_argument
+    add("--op", choices=OPERATORS, metavar="OP", help="of %(choices)s (default: max_pool)")
+    add("--shape", default="", help="NxC and 1 to 3 sizes, whatever the layout: 1x64x112x112")
+    add("--kernel", default="", help="3 or 3x5; the output size of an adaptive pool or an unpool")
+    add("--stride", default="", help="default: the kernel for a pool, 1 for a convolution")
+    add("--padding", default="", help="on both sides of each axis: 1 or 1x2")
+    add("--options", **many, metavar="NAME=VALUE", help="such as dilation=2 ceil_mode=True, or bias=True multiplier=2")
+    add = bench.add_argument_group("the models suite").add_argument
+    add("--model", **many, metavar="NAME", help="any of torchvision's; --pass both times a training step")
+    add("--batch", type=_positive(int), help="default: 1 for inference, 4 for training")
+    add("--compile", action="store_true", help="also time each model under torch.compile")
+
+    report = commands.add_parser("report", help="turn saved results into tables and a chart")
+    report.set_defaults(action=_report)
+    add = report.add_argument
+    add("results", nargs="+", type=Path, metavar="JSON", help="files written by bench --json")
+    add("--markdown", action="store_true", help="print Markdown")
+    add("--update", **many, type=Path, metavar="PAGE", help="rewrite the marked regions of these Markdown pages")
+    add("--check", **many, type=Path, metavar="PAGE", help="fail if --update would change these pages")
+    add("--chart", type=Path, metavar="FILE", help="draw the leads, with a panel for each file")
+
+    commands.add_parser("info", help="show the CPU target, threads, cache and back ends").set_defaults(action=_info)
+    return parser

@@ -1,0 +1,53 @@
+"""The suites hold what they should, and a case knows its work."""
+
+from collections import Counter
+
+import pytest
+
+from slidewin._bench import suites
+from slidewin._bench.cases import listed_cases, parse_case
+from slidewin._bench.sweep import sweep_cases
+
+
+def test_listed_suites_have_all_their_cases():
+    sizes = {suite: len(listed_cases(suite)) for suite in ("max", "pool", "depthwise", "options", "large")}
+    assert sizes == {"max": 8, "pool": 12, "depthwise": 20, "options": 8, "large": 8}
+
+
+def test_options_reach_the_case():
+    cases = {case.name: case for case in listed_cases("pool", "options", "depthwise")}
+    assert cases["squeeze-109"].keywords["ceil_mode"]
+    assert not cases["poolformer"].keywords["count_include_pad"]
+    assert cases["slice"].weight_shape == (48, 1, 3, 3)
+    assert cases["atrous"].out_shape == (2, 256, 65, 65)
+    assert cases["table-2"].out_shape == (1, 48, 721, 539)
+    assert cases["table-7"].on_gpu().shape == (1024, 384, 1, 928)
+    assert str(cases["fused"]) == "depthwise_conv 4x144x56x56 k3x3 s1 p1 activation=silu bias=True"
+
+
+def test_work_counts_what_is_read_and_written():
+    pool = parse_case("", "max_pool", "1x2x8x8", "2", "", "", "return_indices")
+    assert pool.bytes_moved("float16", "forward") == 128 * 2 + 32 * 2 + 32 * 8
+    assert pool.flops("forward") == 0
+    conv = parse_case("", "depthwise_conv", "1x2x8", "3", "", "1", "multiplier=2")
+    assert conv.bytes_moved("float32", "forward") == 4 * (16 + 12 + 32)
+    assert conv.bytes_moved("float32", "backward") == 4 * (2 * 16 + 2 * 12 + 32)
+    assert conv.flops("both") == 3 * 2 * 32 * 3
+
+
+def test_sweep_is_seeded_and_wide():
+    cases = sweep_cases()
+    assert len(cases) == 200
+    assert cases == sweep_cases() != sweep_cases(1)
+    kinds = Counter((case.is_conv, case.rank, *case.layouts) for case in cases)
+    assert len(kinds) == 12
+    assert {max(case.stride) for case in cases} == {1, 2, 3, 4}
+    assert {1, 2048} <= {case.shape[1] for case in cases}
+    sides = [side for case in cases if case.rank == 2 for side in case.shape[2:]]
+    assert min(sides) == 3 and max(sides) > 1500
+    assert any(max(case.dilation) > 1 for case in cases)
+
+
+@pytest.mark.parametrize(("pattern", "count"), [("table-1", 1), ("table-1*", 5), ("mobilenet", 2)])
+def test_filter_takes_a_name_a_glob_or_a_part(pattern, count):
+    assert len(suites.jobs(suites.Choice("depthwise", "cpu", 1, patterns=[pattern], layouts=["last"]))) == count

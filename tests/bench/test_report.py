@@ -1,0 +1,100 @@
+"""Figures, tables, pages and charts, from results made up for the purpose."""
+
+import pytest
+
+from slidewin import _cli
+from slidewin._bench.documents import refreshed
+from slidewin._bench.report import figure, render
+from slidewin._bench.results import Results, Row
+
+
+def row(name, torch, openvino, **fields):
+    seconds = {"slidewin": 2e-3, "slidewin out=": 1e-3, "copy": 5e-4, "torch": torch, "openvino": openvino}
+    return Row(name, "a call", "first", "float32", "forward", 4_000_000, seconds=seconds, **fields)
+
+
+@pytest.fixture
+def results():
+    rows = [row("won", 32e-3, 8e-3), row("beaten", 2e-3, 5e-4), Row("broken", "", notes={"slidewin": "wrong: off"})]
+    return Results("max", "slidewin bench max", "A CPU, 2 threads", {"slidewin": "0.1"}, rows)
+
+
+def test_each_peer_meets_the_like_call():
+    both = row("", 6e-3, 4e-3)
+    assert both.leads == pytest.approx({"torch": 3, "openvino": 4})
+    assert both.lead == pytest.approx(3)
+
+
+def test_the_floor_is_the_larger_bound():
+    bounded = row("", 1, 1)
+    assert bounded.floor == 5e-4
+    bounded.seconds["multiply"] = 8e-4
+    assert bounded.floor == 8e-4
+
+
+def test_tables_show_means_losses_and_failures(results):
+    lines = render(results, markdown=True).splitlines()
+    assert lines[0] == "`slidewin bench max` on A CPU, 2 threads; slidewin 0.1."
+    assert "| won | first | 2.00 | 1.00 | 4.00 | 2.00x | 32.0 | 16.0x | 8.00x | 8.00x |" in lines
+    assert "| pooling, float32, forward | 2 | 2.00x | 4.00x | 4.00x | 2.00x (1 lost) | 2.00x | 1 |" in lines
+    assert "| beaten first | a call | float32 | forward | OpenVINO | 0.500 | 0.500x |" in lines
+    assert "| broken | slidewin | wrong: off |" in lines
+
+
+def test_a_sweep_is_ranked(results):
+    results.suite, results.rows = "sweep", [row(f"case-{number}", 1 - number / 100, 9) for number in range(40)]
+    results.rows[7].seconds["copy"] = 1e-6
+    by_lead, by_floor = render(results).split("\n\n")[1:3]
+    assert by_lead.splitlines()[2].split()[0] == "case-39"
+    assert by_floor.splitlines()[2].split()[0] == "case-7"
+
+
+def test_figures_have_three_digits():
+    assert [figure(value) for value in (0.01234, 1, 9.996, 99.96, 12345.6)] == [
+        "0.0123",
+        "1.00",
+        "10.0",
+        "100",
+        "12346",
+    ]
+
+
+def test_results_survive_saving(results, tmp_path):
+    results.save(tmp_path / "max.json")
+    assert Results.load(tmp_path / "max.json") == results
+
+
+def test_pages_are_updated_and_checked(results, tmp_path):
+    saved, page = tmp_path / "max.json", tmp_path / "page.md"
+    results.save(saved)
+    page.write_text("before\n<!-- bench max summary -->\nstale\n<!-- /bench -->\nafter\n")
+    assert [_cli.main(["report", str(saved), verb, str(page)]) for verb in ("--check", "--update", "--check")] == [
+        1,
+        0,
+        0,
+    ]
+    text = page.read_text(encoding="utf-8")
+    assert text.startswith("before\n<!-- bench max summary -->\n") and text.endswith("<!-- /bench -->\nafter\n")
+    assert "| beaten first |" in text and "stale" not in text and "| won |" not in text
+    assert _cli.main(["report", str(page)]) == 2
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        "<!-- bench pool -->\n<!-- /bench -->",
+        "<!-- bench max everything -->\n<!-- /bench -->",
+        "<!-- bench max -->\nprose that must not be lost\n<!-- bench max -->\n<!-- /bench -->",
+    ],
+)
+def test_a_bad_region_is_refused(results, page):
+    with pytest.raises(ValueError, match="a region"):
+        refreshed(page, {"max": results})
+
+
+def test_the_chart_names_cases_peers_and_hardware(results, tmp_path):
+    pytest.importorskip("matplotlib")
+    results.save(tmp_path / "max.json")
+    assert _cli.main(["report", str(tmp_path / "max.json"), "--chart", str(tmp_path / "leads.svg")]) == 0
+    drawing = (tmp_path / "leads.svg").read_text(encoding="utf-8")
+    assert all(words in drawing for words in ("beaten first", "OpenVINO", "A CPU, 2 threads"))

@@ -63,8 +63,10 @@ def unpool_backward(op: Unpool, dy: Tensor, indices: Tensor) -> Tensor:
 def conv(op: Conv, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     axes = op.window.axes
     first = x.ndim - len(axes) - 1
-    padding = [side for axis in reversed(axes) for side in (axis.before, axis.after)]
+    padding = [side for axis in reversed(axes) for side in (axis.before, axis.overhang)]
     padded = functional.pad(_widened(x).movedim(op.channel_dim, first), padding)
+    for dim, axis in enumerate(axes, first + 1):  # an axis of one output has no stride to step over the rest
+        padded = padded.narrow(dim, 0, (axis.outputs - 1) * axis.stride + axis.extent)
     correlate = getattr(functional, f"conv{len(axes)}d")
     strides, dilations = [axis.stride for axis in axes], [axis.dilation for axis in axes]
     bias = None if bias is None else _widened(bias)

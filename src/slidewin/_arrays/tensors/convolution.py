@@ -17,26 +17,30 @@ from slidewin._core.operations import Conv
 
 def run(plan: Plan[Conv], x: Tensor, weight: Tensor, bias: Tensor | None, out: Any = None) -> Any:
     if out is not None:
-        y = destination(plan, out, x, weight, bias)
-    elif torch.is_grad_enabled() and (
+        return deliver(forward(plan, x, weight, bias, destination(plan, out, x, weight, bias)), out)
+    if torch.is_grad_enabled() and (
         weight.requires_grad or x.requires_grad or (bias is not None and bias.requires_grad)
     ):
         return _Convolution.apply(x, weight, bias, plan)
-    else:
+    return forward(plan, x, weight, bias)
+
+
+def forward(plan: Plan[Conv], x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor | None = None) -> Tensor:
+    if y is None:
         y = plan.result.allocate(x)
     if not plan.result.is_empty:
         devices.backend_for(x).conv(plan.op, x, weight, bias, y)
-    return y if out is None else deliver(y, out)
+    return y
 
 
 def backward(
     plan: Plan[Conv], x: Tensor, weight: Tensor, bias: Tensor | None, dy: Tensor, needed: Sequence[bool]
 ) -> tuple[Tensor | None, ...]:
     """The gradients of the input, the weight and the bias, each only if it is `needed`."""
-    fresh = torch.zeros_like if plan.result.is_empty else torch.empty_like
+    fresh = weight.new_zeros if plan.result.is_empty else weight.new_empty
     dx = plan.gradient.allocate(x) if needed[0] else None
-    dweight = fresh(weight) if needed[1] else None
-    dbias = weight.new_zeros(weight.shape[0]) if needed[2] else None
+    dweight = fresh(weight.shape) if needed[1] else None
+    dbias = fresh(weight.shape[0]) if needed[2] else None
     if not plan.result.is_empty:
         devices.backend_for(x).conv_backward(plan.op, x, weight, bias, dy, dx, dweight, dbias)
     return dx, dweight, dbias
@@ -47,7 +51,7 @@ class _Convolution(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, plan: Plan[Conv]) -> Any:
         ctx.plan = plan
         ctx.save_for_backward(x, weight, bias)
-        return run(plan, x, weight, bias)
+        return forward(plan, x, weight, bias)
 
     @staticmethod
     @hidden_from_dynamo

@@ -17,23 +17,21 @@ from slidewin._core.operations import Pool
 
 
 def run(plan: Plan[Pool], x: Tensor, out: Any = None, return_indices: bool = False) -> Any:
-    if out is not None:
-        y = destination(plan, out, x)
-    elif x.requires_grad and torch.is_grad_enabled():
+    if out is None and x.requires_grad and torch.is_grad_enabled():
         return _Pooling.apply(x, plan, return_indices)
-    else:
-        y = plan.result.allocate(x)
-    indices = plan.result.allocate(x, torch.int64) if return_indices else None
-    if not plan.result.is_empty:
-        devices.backend_for(x).pool(plan.op, x, y, indices)
+    y = None if out is None else destination(plan, out, x)
+    y, indices = forward(plan, x, torch.int64 if return_indices else None, y)
     if out is not None:
         y = deliver(y, out)
     return (y, indices) if return_indices else y
 
 
-def forward(plan: Plan[Pool], x: Tensor, mark_dtype: torch.dtype | None = None) -> tuple[Tensor, Any]:
+def forward(
+    plan: Plan[Pool], x: Tensor, mark_dtype: torch.dtype | None = None, y: Tensor | None = None
+) -> tuple[Tensor, Any]:
     """The result, and marks of `mark_dtype` if that is given."""
-    y = plan.result.allocate(x)
+    if y is None:
+        y = plan.result.allocate(x)
     marks = None if mark_dtype is None else plan.result.allocate(x, mark_dtype)
     if not plan.result.is_empty:
         devices.backend_for(x).pool(plan.op, x, y, marks)

@@ -10,7 +10,7 @@ from torch import Tensor
 from slidewin import _cpu
 from slidewin._arrays.tensors import composed, devices
 from slidewin._arrays.tensors.kinds import is_plain, is_unobserved
-from slidewin._arrays.tensors.results import Plan, deliver, destination
+from slidewin._arrays.tensors.results import Plan, deliver, destination, in_order
 from slidewin._core.operations import Unpool
 
 
@@ -47,10 +47,10 @@ def check_indices(op: Unpool, indices: Tensor) -> None:
 class _Unpooling(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, indices: Tensor, plan: Plan[Unpool]) -> Any:
-        ctx.op = plan.op
+        ctx.plan = plan
         ctx.save_for_backward(indices)
         return run(plan, x, indices)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
-        return composed.unpool_backward(ctx.op, dy, *ctx.saved_tensors), None, None
+        return in_order(composed.unpool_backward(ctx.plan.op, dy, *ctx.saved_tensors), ctx.plan.order), None, None

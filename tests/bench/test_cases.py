@@ -44,7 +44,7 @@ def test_sweep_is_seeded_and_wide():
     assert {max(case.stride) for case in cases} == {1, 2, 3, 4}
     assert {1, 2048} <= {case.shape[1] for case in cases}
     sides = [side for case in cases if case.rank == 2 for side in case.shape[2:]]
-    assert min(sides) == 3 and max(sides) > 1500
+    assert (min(sides), max(sides)) == (3, 2000)
     assert any(max(case.dilation) > 1 for case in cases)
 
 

@@ -6,7 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from slidewin._bench import gpu
+from slidewin._bench import gpu, machine
+from slidewin._bench.problem import Storage
 
 
 class ScriptedDevice:
@@ -30,22 +31,49 @@ class ScriptedDevice:
         graph = SimpleNamespace(kernels=[], replay=lambda: self.kernel(sum(graph.kernels)))
         return graph
 
-    def current_stream(self):
+    def Stream(self):
         return "side stream"
+
+    def set_stream(self, stream):
+        self.current_stream = lambda: stream
+
+    def synchronize(self):
+        assert self.capture is None
+
+    empty_cache = synchronize
 
     @contextmanager
     def graph(self, graph, stream):
+        assert stream == "side stream"
         self.capture = graph
         yield
         self.capture = None
 
 
-@pytest.mark.parametrize("milliseconds", [0.002, 0.3, 40])
-def test_a_replay_gives_the_time_of_one_call(monkeypatch, milliseconds):
+@pytest.fixture
+def device(monkeypatch):
     device = ScriptedDevice()
-    monkeypatch.setattr(gpu, "torch", SimpleNamespace(cuda=device))
+    monkeypatch.setattr(gpu, "torch", SimpleNamespace(cuda=device, backends=SimpleNamespace(cudnn=SimpleNamespace())))
+    return device
+
+
+@pytest.mark.parametrize("milliseconds", [0.002, 0.3, 40])
+def test_a_replay_gives_the_time_of_one_call(device, milliseconds):
+    gpu.prepare()
     stopwatch = gpu.replay_stopwatch(lambda: device.kernel(milliseconds))
     assert stopwatch() == pytest.approx(milliseconds / 1000)
+
+
+def test_the_command_runs_on_a_scripted_device(bench, device, monkeypatch):
+    adopt = Storage.adopt
+    monkeypatch.setattr(Storage, "adopt", lambda self, *values: adopt(Storage("cpu", self.layout), *values))
+    monkeypatch.setattr(machine, "cuda_obstacle", lambda: None)
+    monkeypatch.setattr(machine, "gpu", lambda: "a scripted device")
+    case = "--op depthwise_conv --shape 2x4x9 --kernel 3 --layout last"
+    status, rows, printed = bench(f"{case} --device cuda --dtype float32 float16 --pass forward backward --peers torch")
+    assert (status, len(rows)) == (0, 4)
+    assert all(row["seconds"].keys() == row["launch"].keys() == {"slidewin", "torch", "copy"} for row in rows)
+    assert "on a scripted device" in printed.out and "launch cost" in printed.out
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")

@@ -66,6 +66,10 @@ class Case:
         return self.op in _OPTIONS
 
     @property
+    def is_global(self) -> bool:
+        return self.op in ADAPTIVE_POOLS and max(self.kernel) == 1
+
+    @property
     def reduction(self) -> str:
         """A pool's "max", "min", "avg" or "lp". An unpool counts as "max"."""
         return self.op.removeprefix("adaptive_").partition("_")[0]

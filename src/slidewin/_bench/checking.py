@@ -14,7 +14,6 @@ from slidewin._bench.problem import Problem
 
 _EPSILON = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 _KINKS = {"relu": (0,), "relu6": (0, 6), "hardswish": (-3, 3)}
-_PIECE = {"cuda": 1 << 26}
 
 
 class Answer:
@@ -24,7 +23,7 @@ class Answer:
         self.problem = problem
         on_arrays = problem.storage.device == "numpy"
         self.parts = _as_tuple(naive(problem.case, *problem.operands) if on_arrays else _from_pytorch(problem))
-        self.bounds = [self._bound(part, terms) for part, terms in zip(self.parts, self._terms(), strict=False)]
+        self.bounds = [self._bound(part, *sums) for part, sums in zip(self.parts, self._sums(), strict=False)]
 
     def fault(self, result: Any, slack: float = 1) -> str | None:
         """What is wrong with `result`, if anything, when it is allowed `slack` times our own error."""
@@ -41,21 +40,25 @@ class Answer:
                 return f"result {number} is off by {error:.3g}, where {bound * slack:.3g} is allowed"
         return None
 
-    def _terms(self) -> list[int]:
-        """The length of the sums behind each part of the result; 0 where values are only moved."""
+    def _sums(self) -> list[tuple[int, float]]:
+        """For each part of the result, the length of its sums (0 if values are only moved) and their least scale.
+
+        The scale matters where a part has so few values that all may happen to be near zero.
+        """
         case = self.problem.case
         taps = case.operation.window.taps * case.multiplier
-        forward = 0 if case.reduction in ("max", "min") else taps
         per_channel = math.prod(case.out_shape) // case.out_shape[1]
-        backward = [taps, per_channel, per_channel]
-        return {"forward": [forward, 0], "backward": backward, "both": [forward, *backward]}[self.problem.direction]
+        forward = (0 if case.reduction in ("max", "min") else taps, taps**-0.5)
+        backward = [(taps, 0.0), *[(per_channel, per_channel**0.5)] * 2]
+        parts = {"forward": [forward, (0, 0.0)], "backward": backward, "both": [forward, *backward]}
+        return parts[self.problem.direction]
 
-    def _bound(self, right: Any, terms: int) -> float:
+    def _bound(self, right: Any, terms: int, least_scale: float) -> float:
         """One rounding to the dtype and a random walk of roundings in the sum, at the scale of the largest value."""
         if not terms:
             return 0.0
         dtype = self.problem.dtype
-        scale = max(float(right.max()), -float(right.min()))
+        scale = max(float(right.max()), -float(right.min()), least_scale)
         summing = _EPSILON["float64" if dtype == "float64" else "float32"] * (16 + 4 * math.sqrt(terms)) * scale
         return summing + (_EPSILON[dtype] * scale if dtype in _EPSILON else 0.5)
 
@@ -66,7 +69,7 @@ class Answer:
         if right.ndim > 2:
             part, right = storage.in_memory_order(part), storage.in_memory_order(right)
         errors = [0.0]
-        for mine, theirs in _pieces(part, right, _PIECE.get(storage.device, 1 << 19)):
+        for mine, theirs in _pieces(part, right, 1 << 26 if storage.device == "cuda" else 1 << 19):
             error = float(abs(mine - theirs).max())
             if math.isnan(error):  # equal infinities, as in a window that holds only padding
                 error = float(abs(mine - theirs)[mine != theirs].sum())
@@ -99,7 +102,12 @@ def _from_pytorch(problem: Problem) -> Any:
         sums = function(replace(case, activation=None))(*operands)
         for kink in _KINKS[case.activation]:
             problem.gradient.masked_fill_((sums - kink).abs() < 1e-3, 0)
-    return replace(problem, operands=operands, gradient=widened(problem.gradient)).timed_call(function(case))()
+    call = replace(problem, operands=operands, gradient=widened(problem.gradient)).timed_call
+    was_enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False  # its transforms lose digits
+    try:
+        return call(function(case))()
+    finally:
+        torch.backends.cudnn.enabled = was_enabled
 
 
 def _as_tuple(result: Any) -> tuple[Any, ...]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import sys
+import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -30,7 +30,9 @@ class Method:
 def measure_case(case: Case, layout: str, dtypes: Sequence[str], direction: str, method: Method) -> list[Row]:
     """A row for each dtype. All dtypes share one race, so that their ratios are as steady as the leads."""
     if "compile" in method.peers:
-        sys.modules["torch"].compiler.reset()  # or it would stop compiling a function that it has met too often
+        import torch
+
+        torch.compiler.reset()  # or it would stop compiling a function that it has met too often
     rows: list[Row] = []
     entrants: list[Contender] = []
     for dtype in dtypes:
@@ -48,10 +50,6 @@ def measure_case(case: Case, layout: str, dtypes: Sequence[str], direction: str,
     return rows
 
 
-def describe_error(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
-
-
 def _entrants(problem: Problem, method: Method, row: Row) -> list[Contender]:
     """Everything to be timed, already run once; nothing if our result is wrong.
 
@@ -66,17 +64,17 @@ def _entrants(problem: Problem, method: Method, row: Row) -> list[Contender]:
                 return []
             entrants.append(_ready(ours, problem, row))
     except Exception as error:
-        row.notes[OURS] = describe_error(error)
+        row.notes[OURS] = _described(error)
         return []
     for name in method.peers:
-        is_reference = name == "torch" and problem.dtype in ("float32", "float64") and problem.case.rank > 1
+        is_reference = (name, problem.dtype, method.device) == ("torch", "float32", "cpu") and problem.case.rank > 1
         try:
             for peer in peers.contenders(name, problem):
                 if not is_reference and (fault := answer.fault(peer.call(), _PEER_SLACK)):
                     row.notes[name] = f"timed, though {fault}"
                 entrants.append(_ready(peer, problem, row))
         except Exception as error:
-            row.notes[name] = describe_error(error)
+            row.notes[name] = _described(error)
     return entrants + [_ready(copy, problem, row) for copy in floor.copies(row.bytes, method.device, method.threads)]
 
 
@@ -97,3 +95,7 @@ def _ready(contender: Contender, problem: Problem, row: Row) -> Contender:
     stopwatch, name = gpu.replay_stopwatch(contender.call), str(contender.name)
     row.launch[name] = min(gpu.launch_cost(contender.call), row.launch.get(name, float("inf")))
     return replace(contender, stopwatch=stopwatch)
+
+
+def _described(error: Exception) -> str:
+    return textwrap.shorten(f"{type(error).__name__}: {error}", 300)

@@ -10,7 +10,7 @@ from slidewin._bench.cases import ADAPTIVE_POOLS, Case
 
 CALLS = 200
 
-_MOST_ELEMENTS = 2000 * 2000
+_MOST_ELEMENTS = 6 * 10**6
 _MOST_TAPS = 10**8  # over all outputs of a call, which keeps PyTorch's slowest paths to about a second
 _OPERATOR_ODDS = {"max_pool": 6, "avg_pool": 3, "adaptive_avg_pool": 2, "adaptive_max_pool": 1, "depthwise_conv": 8}
 _LONGEST = {1: 50_000, 2: 2000, 3: 96}
@@ -25,11 +25,12 @@ def sweep_cases(seed: int = 0) -> list[Case]:
 
 
 def _realistic(rng: random.Random, name: str) -> Case:
-    """Operator and rank are drawn once, so that redrawing oversized calls does not skew their shares."""
+    """Operator, rank and plane size are drawn once, so that redrawing oversized calls does not skew their shares."""
     (op,) = rng.choices(list(_OPERATOR_ODDS), list(_OPERATOR_ODDS.values()))
     (rank,) = rng.choices((1, 2, 3), (1, 4, 1))
+    side = _log_uniform(rng, 3, _LONGEST[rank])
     while True:
-        case = _draw(rng, name, op, rank)
+        case = _draw(rng, name, op, rank, side)
         spans = [(size - 1) * step + 1 for size, step in zip(case.kernel, case.dilation, strict=True)]
         fits = all(span <= length for span, length in zip(spans, case.shape[2:], strict=True))
         if not fits or math.prod(case.shape) > _MOST_ELEMENTS:
@@ -38,8 +39,7 @@ def _realistic(rng: random.Random, name: str) -> Case:
             return case
 
 
-def _draw(rng: random.Random, name: str, op: str, rank: int) -> Case:
-    side = _log_uniform(rng, 3, _LONGEST[rank])
+def _draw(rng: random.Random, name: str, op: str, rank: int, side: int) -> Case:
     sides = [side if rng.random() < 0.6 else _log_uniform(rng, side / 2, side * 2) for _ in range(rank)]
     channels = rng.choice(_CHANNELS) if rng.random() < 0.7 else _log_uniform(rng, 1, 2048)
     shape = (rng.choice((1, 1, 1, 2, 4, 8, 16, 32)), channels, *(min(max(3, size), _LONGEST[rank]) for size in sides))

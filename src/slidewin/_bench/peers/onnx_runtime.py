@@ -26,6 +26,8 @@ def calls(problem: Problem) -> Iterator[Callable[[], Any]]:
     if case.rank == 2:
         yield _bound_call(model, bound, levels.ORT_ENABLE_ALL, problem.threads)
     yield _bound_call(model, bound, levels.ORT_ENABLE_EXTENDED, problem.threads)
+    if case.is_global:  # it moves transposes through a reduction, where they cancel
+        yield _bound_call(_model(problem, bound, as_reduction=True), bound, levels.ORT_ENABLE_ALL, problem.threads)
 
 
 def _bound_call(model: bytes, bound: Buffers, level: Any, threads: int) -> Callable[[], Any]:
@@ -43,7 +45,7 @@ def _bound_call(model: bytes, bound: Buffers, level: Any, threads: int) -> Calla
     return call
 
 
-def _model(problem: Problem, bound: Buffers) -> bytes:
+def _model(problem: Problem, bound: Buffers, as_reduction: bool = False) -> bytes:
     case = problem.case
     nodes: list[Any] = []
     constants: list[Any] = []
@@ -63,14 +65,17 @@ def _model(problem: Problem, bound: Buffers) -> bytes:
     y = add("Transpose", "x", perm=bound.to_first) if bound.to_first else "x"
     if case.is_conv:
         y = add("Conv", y, *bound.parameters, group=case.shape[1], dilations=case.dilation, **window)
-    elif not case.slides and max(case.kernel) == 1:
+    elif as_reduction:
+        y = add("ReduceMax" if case.reduction == "max" else "ReduceMean", y, axes=list(range(2, 2 + case.rank)))
+    elif case.is_global:
         y = add(f"Global{_POOLS[case.reduction]}", y)
     else:
-        own = {
+        own: dict[str, Any] = {
             "max": {"dilations": case.dilation, "ceil_mode": int(case.ceil_mode)},
             "avg": {"count_include_pad": int(case.count_include_pad), "ceil_mode": int(case.ceil_mode)},
-        }.get(case.reduction) or {"p": int(case.p)}
-        y = add(_POOLS[case.reduction], y, **window, **own)  # type: ignore[arg-type]
+            "lp": {"p": int(case.p)},
+        }
+        y = add(_POOLS[case.reduction], y, **window, **own[case.reduction])
     if case.activation == "silu":
         y = add("Mul", y, add("Sigmoid", y))
     elif case.activation == "relu6":

@@ -34,7 +34,9 @@ def calls(problem: Problem) -> Iterator[Callable[[], Any]]:
     if bound is None or problem.case.op == "lp_pool":
         return
     yield _bound_call(problem, bound, _convolve if problem.case.is_conv else _pool)
-    if not problem.case.slides and max(problem.case.kernel) == 1:
+    if bound.to_first and not problem.case.is_conv:
+        yield _bound_call(problem, bound, _pool_behind_identity)
+    if problem.case.is_global:
         yield _bound_call(problem, bound, _reduce)
 
 
@@ -66,14 +68,27 @@ def _convolve(problem: Problem, x: Any, weight: Any, bias: Any = None) -> Any:
 def _pool(problem: Problem, x: Any) -> Any:
     case = problem.case
     if case.operation.window.adaptive:
-        return getattr(ops, case.op)(x, np.array(case.kernel, np.int32)).output(0)
+        sizes = np.array(case.kernel, np.int32)
+        if case.reduction == "max":
+            return ops.adaptive_max_pool(x, sizes, "i32").output(0)
+        return ops.adaptive_avg_pool(x, sizes)
     kernel, stride = window_attributes(problem)
-    # Ceil mode is asked for only where it adds an output, since its two kinds differ only where it does not.
     padding = list(case.padding)
+    # Its ceil mode keeps a last window that starts in the padding, so it is used only where ours adds an output.
     rounding = "ceil" if any(axis.overhang > axis.after for axis in case.operation.window.axes) else "floor"
     if case.reduction == "max":
         return ops.max_pool(x, stride, list(case.dilation), padding, padding, kernel, rounding).output(0)
     return ops.avg_pool(x, stride, padding, padding, kernel, not case.count_include_pad, rounding)
+
+
+def _pool_behind_identity(problem: Problem, x: Any) -> Any:
+    """OpenVINO folds the transposes round a convolution but not round a lone pool, which takes its input's layout.
+
+    A convolution that changes nothing therefore buys the channels-last pooling kernel, for less than transposing.
+    """
+    ones, zeros = [1] * problem.case.rank, [0] * problem.case.rank
+    identity = np.ones((problem.case.shape[1], 1, 1, *ones), problem.dtype)
+    return _pool(problem, ops.group_convolution(x, identity, ones, zeros, zeros, ones))
 
 
 def _reduce(problem: Problem, x: Any) -> Any:

@@ -1,0 +1,92 @@
+"""Run an unchanged PyTorch model's pooling and depthwise convolutions on slidewin's kernels."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from slidewin.torch import _compatibility, _report
+from slidewin.torch._report import Record, Report
+
+if TYPE_CHECKING:
+    from slidewin.torch._dispatch import Installation
+
+__all__ = ["Record", "Report", "disable", "enable", "enabled", "report"]
+
+_lock = threading.RLock()
+_installation: Installation | None = None
+
+
+def enable(*, force: bool = False, cuda: bool | None = None) -> None:
+    """Take PyTorch's pooling and depthwise convolution calls, on every thread, and start a new `report`.
+
+    `force` takes even calls that are too small to gain, and `cuda=True` takes calls on CUDA tensors too. Calling
+    it again replaces these settings. Raises RuntimeError, and changes nothing, if this PyTorch does not fit.
+
+    >>> import torch
+    >>> enable()
+    >>> y = torch.nn.MaxPool2d(3, 2, 1)(torch.zeros(1, 64, 112, 112))
+    >>> disable()
+    >>> report()
+    op          calls  ran on    reason
+    max_pool2d      1  slidewin
+    """
+    with _lock:
+        _switch((bool(force), bool(cuda)))
+        _report.counts.clear()
+
+
+def disable() -> None:
+    """Give every call back to PyTorch. The `report` stays readable.
+
+    >>> disable()
+    """
+    with _lock:
+        _switch(None)
+
+
+@contextmanager
+def enabled(*, force: bool = False, cuda: bool | None = None) -> Iterator[None]:
+    """`enable` for the length of a block, after which the earlier state returns.
+
+    >>> import torch
+    >>> with enabled(force=True):
+    ...     torch.nn.functional.avg_pool1d(torch.tensor([[1.0, 2.0, 4.0, 8.0]]), 2)
+    tensor([[1.5000, 6.0000]])
+    """
+    with _lock:
+        before = None if _installation is None else _installation.settings
+        enable(force=force, cuda=cuda)
+    try:
+        yield
+    finally:
+        with _lock:
+            _switch(before)
+
+
+def report() -> Report:
+    """Which calls ran on slidewin since the last `enable`, which went to PyTorch, and why. It prints as a table.
+
+    >>> import torch
+    >>> with enabled():
+    ...     y = torch.nn.Conv2d(3, 8, 3)(torch.zeros(1, 3, 8, 8))
+    >>> report()[0]
+    Record(op='convolution', ran=False, reason='not depthwise', count=1)
+    """
+    return _report.snapshot()
+
+
+def _switch(settings: tuple[bool, bool] | None) -> None:
+    global _installation
+    if _installation is not None:
+        if _installation.settings == settings:
+            return
+        _installation.remove()
+        _installation = None
+    if settings is not None:
+        _compatibility.check()
+        from slidewin.torch._dispatch import Installation  # needs the internals that were just checked
+
+        _installation = Installation(*settings)

@@ -1,0 +1,67 @@
+"""Whether this PyTorch has the internals and the conventions that the drop-in relies on."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from typing import TYPE_CHECKING
+
+import torch
+
+if TYPE_CHECKING:
+    from slidewin.torch._overrides import Override
+
+OLDEST = (2, 11)
+NEWEST_TESTED = (2, 14)
+
+_INTERNALS = (
+    "library.get_kernel",
+    "library.Library._destroy",
+    "ops.aten.max_pool2d.default._dispatch_cache",
+    "_C._select_conv_backend",
+    "_C._conv_determine_backend_memory_format",
+    "_C._get_mkldnn_enabled",
+    "_C._get_cudnn_enabled",
+)
+
+
+def check() -> None:
+    """Raise RuntimeError unless the overrides would compute what PyTorch does. None may be installed meanwhile."""
+    try:
+        problem = _problem()
+    except (AttributeError, ImportError) as error:
+        problem = f"an internal is missing: {error}"
+    if problem is not None:
+        raise RuntimeError(f"slidewin.torch cannot be enabled on PyTorch {torch.__version__}: {problem}")
+
+
+def _problem() -> str | None:
+    version = tuple(int(part) for part in torch.__version__.split(".")[:2])
+    if version < OLDEST:
+        return f"it needs {OLDEST[0]}.{OLDEST[1]} or later"
+    operator.attrgetter(*_INTERNALS)(torch)
+    from slidewin.torch._overrides import OVERRIDES
+
+    for override in OVERRIDES:
+        if not _takes_the_same_arguments(override):
+            return f"the arguments of {override.operator._schema} have changed"
+        if version > NEWEST_TESTED and not _gives_the_same_layout(override):
+            return f"the memory layout that aten::{override.name} returns has changed"
+    return None
+
+
+def _takes_the_same_arguments(override: Override) -> bool:
+    names = [argument.name for argument in override.operator._schema.arguments]
+    theirs = ["x" if name in ("self", "input") else name for name in names]
+    return theirs == list(inspect.signature(override.rule).parameters)
+
+
+def _gives_the_same_layout(override: Override) -> bool:
+    """Try a forward pool on a channels-last input. For convolutions, PyTorch is asked about each call."""
+    if "pool" not in override.name or "backward" in override.name:
+        return True
+    rank = next(int(letter) for letter in override.name if letter.isdigit())
+    x = torch.zeros(2, *[4] * rank, 3, dtype=torch.float32, device="cpu").movedim(-1, 1)
+    result = override.operator(x, [2] * rank)
+    y = result[0] if isinstance(result, tuple) else result
+    return y.stride() == override.rule(x, [2] * rank).result.strides

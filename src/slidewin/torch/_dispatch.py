@@ -1,0 +1,120 @@
+"""Our kernels in PyTorch's dispatcher: putting them there, taking them out, and what they do with a call."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from slidewin._arrays.tensors.kinds import hidden_from_dynamo, is_plain, is_unobserved
+from slidewin._arrays.tensors.results import Plan
+from slidewin.torch import _thresholds
+from slidewin.torch._overrides import OVERRIDES, Override
+from slidewin.torch._report import TAKEN, counts
+from slidewin.torch._rules import NOT_DEPTHWISE, Declined
+
+TOO_SMALL = "too small to gain"
+NOT_PLAIN = "an empty, fake, negated or subclassed tensor"
+OBSERVED = "under a trace, transform or dispatch mode"
+
+_MAX_DECISIONS = 1024
+_has_names = getattr(Tensor, "has_names", None)  # named tensors are gone from later versions
+
+
+class Installation:
+    """Every override, registered until `remove`."""
+
+    def __init__(self, force: bool, cuda: bool) -> None:
+        self.settings = force, cuda
+        # PyTorch's own kernels are fetched first: registering for a device changes what its autograd key finds.
+        kernels = [
+            (override.name, key, _kernel(override, torch.library.get_kernel(override.operator, key), force))
+            for override in OVERRIDES
+            for device in (("CPU", "CUDA") if cuda else ("CPU",))
+            for key in ((device, f"Autograd{device}") if override.composite else (device,))
+        ]
+        self._library = torch.library.Library("aten", "IMPL")
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+                for name, key, kernel in kernels:
+                    self._library.impl(name, kernel, key, with_keyset=True, allow_override=True)
+        except BaseException:
+            self.remove()
+            raise
+        _forget_routes()
+
+    def remove(self) -> None:
+        self._library._destroy()
+        _forget_routes()
+
+
+def _forget_routes() -> None:
+    """The compiler's dispatcher remembers which kernel serves each key. A stale entry loses gradients."""
+    for override in OVERRIDES:
+        override.operator._dispatch_cache.clear()
+
+
+def _kernel(override: Override, original: Any, force: bool) -> Callable[..., Any]:
+    name, run, composite, context = override.name.lstrip("_"), override.run, override.composite, override.context
+    pass_on, taken, dense = original.call_boxed, (name, TAKEN), (name, NOT_DEPTHWISE)
+    parameters = [argument.name for argument in override.operator._schema.arguments]
+    groups = parameters.index("groups") if "groups" in parameters else None
+    decisions: dict[Hashable, Plan[Any] | str] = {}
+
+    def decide(args: tuple[Any, ...]) -> Plan[Any] | str:
+        if composite and not is_unobserved():
+            return OBSERVED
+        signature = _signature(args)
+        if signature is None:
+            return NOT_PLAIN
+        key = signature, context and context(*args)
+        decision = decisions.get(key)
+        if decision is None:
+            if len(decisions) >= _MAX_DECISIONS:
+                decisions.clear()
+            decision = decisions[key] = _decide(override, args, force)
+        return decision
+
+    @hidden_from_dynamo
+    def kernel(keys: Any, *args: Any) -> Any:
+        if groups is not None and type(args[groups]) is int and args[groups] == 1:  # most convolutions of most models
+            counts[dense] += 1
+            return pass_on(keys, *args)
+        decision = decide(args)
+        if isinstance(decision, str):
+            counts[name, decision] += 1
+            return pass_on(keys, *args)
+        counts[taken] += 1
+        return run(decision, *args)
+
+    return kernel
+
+
+def _signature(args: tuple[Any, ...]) -> Hashable:
+    """All that a rule reads of its arguments, or None if a tensor among them is not plain."""
+    signature: list[Any] = []
+    for arg in args:
+        kind = type(arg)
+        if kind is list:
+            signature.append(tuple(arg))
+        elif kind is int or kind is bool or arg is None:
+            signature.append(arg)
+        elif is_plain(arg) and not (_has_names and _has_names(arg)):
+            signature += arg.shape, arg.stride(), arg.dtype, arg.get_device()
+        else:
+            return None
+    return tuple(signature)
+
+
+def _decide(override: Override, args: tuple[Any, ...], force: bool) -> Plan[Any] | str:
+    if len({arg.device for arg in args if isinstance(arg, Tensor)}) > 1:
+        return "tensors on different devices"
+    try:
+        plan = override.rule(*args)
+    except Declined as declined:
+        return str(declined)
+    return TOO_SMALL if not force and _thresholds.is_too_small(plan.op) else plan

@@ -1,0 +1,39 @@
+"""The order in which PyTorch lays out a result's axes."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from slidewin._core.window import Shape
+
+
+def order(ndim: int, channels_last: bool) -> Shape:
+    return (0, *range(2, ndim), 1) if channels_last else tuple(range(ndim))
+
+
+def looks_channels_last(x: Tensor) -> bool:
+    """PyTorch's guess from strides alone, which settles the cases that axes of size 1 leave open."""
+    if x.ndim not in (4, 5) or x.stride(1) == 0:
+        return False
+    covered = 0
+    for dim in reversed(order(x.ndim, True)):
+        if x.stride(dim) < covered or (dim == 0 and covered == x.stride(1)):
+            return False
+        covered = x.stride(dim) * x.shape[dim]
+    return True
+
+
+def convolves_channels_last(
+    x: Tensor, weight: Tensor, stride: list[int], padding: list[int], dilation: list[int]
+) -> bool:
+    """The answer depends on which of its own implementations PyTorch would pick, so PyTorch is asked."""
+    backend = torch._C._select_conv_backend(
+        x, weight, None, stride, padding, dilation, False, [0] * len(stride), x.shape[1]
+    )
+    return torch._C._conv_determine_backend_memory_format(x, weight, backend) != torch.contiguous_format  # type: ignore[attr-defined]
+
+
+def convolution_settings() -> tuple[bool, bool, bool]:
+    """What that choice depends on, besides the arguments."""
+    return torch._C._get_mkldnn_enabled(), torch._C._get_cudnn_enabled(), torch.get_num_threads() > 1

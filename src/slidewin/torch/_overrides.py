@@ -1,0 +1,98 @@
+"""The operators of PyTorch's that we take, each with its rule and the kernel that serves it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from slidewin._arrays.tensors import convolution, pooling
+from slidewin._arrays.tensors.results import Plan
+from slidewin.torch import _formats, _rules
+
+
+@dataclass(frozen=True)
+class Override:
+    """`rule(*args)` plans a call of `aten::name`, and `run(plan, *args)` makes it.
+
+    Most operators are taken below autograd, which then calls their backward operators as ever. A `composite` one
+    is taken above it too, because PyTorch would break it up into something slower or save more than we need.
+    `context(*args)` is what the rule reads besides shapes, strides, dtypes and the other arguments.
+    """
+
+    name: str
+    rule: Callable[..., Plan[Any]]
+    run: Callable[..., Any]
+    composite: bool = False
+    context: Callable[..., Hashable] | None = None
+
+    @property
+    def operator(self) -> Any:
+        return getattr(torch.ops.aten, self.name).default
+
+
+def _differentiable_pool(plan: Plan[Any], x: Tensor, *_: Any) -> Tensor:
+    return pooling.run(plan, x)
+
+
+def _pool(plan: Plan[Any], x: Tensor, *_: Any) -> Tensor:
+    return pooling.forward(plan, x)[0]
+
+
+def _pool_with_indices(plan: Plan[Any], x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return pooling.forward(plan, x, torch.int64)
+
+
+def _average_backward(plan: Plan[Any], dy: Tensor, *_: Any) -> Tensor:
+    return pooling.backward(plan, dy)
+
+
+def _maximum_backward(plan: Plan[Any], dy: Tensor, *args: Any) -> Tensor:
+    return pooling.backward(plan, dy, args[-1])
+
+
+def _convolution(plan: Plan[Any], x: Tensor, weight: Tensor, bias: Tensor | None, *_: Any) -> Tensor:
+    return convolution.forward(plan, x, weight, bias)
+
+
+def _convolution_backward(plan: Plan[Any], dy: Tensor, x: Tensor, weight: Tensor, *args: Any) -> Any:
+    return convolution.backward(plan, x, weight, None, dy, args[-1])
+
+
+def _needs_gradient(x: Tensor, *_: Any) -> bool:
+    return x.requires_grad and torch.is_grad_enabled()
+
+
+def _convolution_settings(*_: Any) -> Hashable:
+    return _formats.convolution_settings()
+
+
+_POOLS: list[tuple[str, Callable[..., Any], Callable[..., Any]]] = [
+    ("max_pool{}d", _rules.max_pool, _differentiable_pool),
+    ("max_pool{}d_with_indices", _rules.max_pool, _pool_with_indices),
+    ("max_pool{}d_with_indices_backward", _rules.max_pool_backward, _maximum_backward),
+    ("avg_pool{}d", _rules.avg_pool, _pool),
+    ("avg_pool{}d_backward", _rules.avg_pool_backward, _average_backward),
+    ("adaptive_avg_pool{}d", _rules.adaptive_or_global_avg_pool, _differentiable_pool),
+    ("_adaptive_avg_pool{}d", _rules.adaptive_avg_pool, _pool),
+    ("_adaptive_avg_pool{}d_backward", _rules.adaptive_avg_pool_backward, _average_backward),
+    ("adaptive_max_pool{}d", _rules.adaptive_max_pool, _pool_with_indices),
+    ("adaptive_max_pool{}d_backward", _rules.adaptive_max_pool_backward, _maximum_backward),
+]
+
+# PyTorch runs its other 1-D pools as 2-D ones. Taking `convolution` rather than `_convolution` would hide the
+# call from `jit.trace`.
+OVERRIDES = [
+    Override("max_pool1d", partial(_rules.max_pool, 1), _differentiable_pool, composite=True, context=_needs_gradient),
+    *(
+        Override(name.format(rank), partial(rule, rank), run, composite=run is _differentiable_pool)
+        for name, rule, run in _POOLS
+        for rank in (2, 3)
+    ),
+    Override("_convolution", _rules.convolution, _convolution, context=_convolution_settings),
+    Override("convolution_backward", _rules.convolution_backward, _convolution_backward, context=_convolution_settings),
+]

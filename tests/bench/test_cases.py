@@ -3,9 +3,11 @@
 from collections import Counter
 
 import pytest
+import torch
 
 from slidewin._bench import suites
 from slidewin._bench.cases import listed_cases, parse_case
+from slidewin._bench.peers.pytorch import function
 from slidewin._bench.sweep import sweep_cases
 
 
@@ -46,6 +48,12 @@ def test_sweep_is_seeded_and_wide():
     sides = [side for case in cases if case.rank == 2 for side in case.shape[2:]]
     assert (min(sides), max(sides)) == (3, 2000)
     assert any(max(case.dilation) > 1 for case in cases)
+
+
+def test_pytorch_takes_every_call_of_the_sweep():
+    for case in sweep_cases():
+        weights = [torch.empty(case.weight_shape)] * case.is_conv
+        assert function(case)(torch.empty(0, *case.shape[1:]), *weights).shape[1:] == case.out_shape[1:]
 
 
 @pytest.mark.parametrize(("pattern", "count"), [("table-1", 1), ("table-1*", 5), ("mobilenet", 2)])

@@ -107,6 +107,12 @@ def test_a_wrong_gradient_is_not_timed(bench, monkeypatch):
     assert "wrong: result 2 is off by" in printed.out
 
 
+def test_a_case_that_pytorch_refuses_points_to_numpy(bench):
+    status, _, printed = bench(f"{OWN} --padding 2")
+    assert status == 1 and "--numpy" in printed.out
+    assert bench(f"{OWN} --padding 2 --numpy --peers none")[0] == 0
+
+
 def test_a_model_is_timed_by_operator(bench):
     pytest.importorskip("torchvision")
     status, (row,), printed = bench("--model shufflenet_v2_x0_5")

@@ -35,7 +35,8 @@ class Answer:
                 part = part[:, :, 0]  # a 1-D problem was run as 2-D
             if tuple(part.shape) != tuple(right.shape):
                 return f"result {number} has shape {tuple(part.shape)} instead of {tuple(right.shape)}"
-            error = self._largest_error(part, right)
+            with np.errstate(invalid="ignore"):
+                error = self._largest_error(part, right)
             if not error <= bound * slack:
                 return f"result {number} is off by {error:.3g}, where {bound * slack:.3g} is allowed"
         return None

@@ -55,9 +55,13 @@ def _entrants(problem: Problem, method: Method, row: Row) -> list[Contender]:
 
     A peer that fails is left out, and one whose result differs is timed all the same. `row` gets a note of either.
     """
-    entrants = []
     try:
         answer = Answer(problem)
+    except RuntimeError as error:
+        row.notes[OURS] = f"not run, as PyTorch gave no answer to check by (--numpy needs none). {_described(error)}"
+        return []
+    entrants = []
+    try:
         for ours in _ours(problem):
             if fault := answer.fault(ours.call()):
                 row.notes[OURS] = f"wrong: {fault}"

@@ -37,6 +37,7 @@ def prepare_environment() -> None:
     """Settings that the peers read as they load."""
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # a pool of compilers would start up during timing
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # PyTorch's profiler would write over our progress
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     # Importing OpenVINO sends an event through this package. With its import made to fail, OpenVINO uses a stub.
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]

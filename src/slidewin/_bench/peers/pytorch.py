@@ -36,7 +36,7 @@ def function(case: Case) -> Callable[..., Any]:
     if case.op == "lp_pool" and max(dilation) == 1 and not any(padding) and not ceil_mode:
         size, step = (kernel, stride) if case.rank > 1 else (kernel[0], stride[0])
         return lambda x: op(x if p % 2 == 0 else x.abs(), p, size, step)
-    raise NotImplementedError(f"PyTorch has no {case}; on NumPy arrays (--numpy) it is not needed")
+    raise NotImplementedError(f"PyTorch has no {case}")
 
 
 def eager(problem: Problem) -> Iterator[Callable[[], Any]]:

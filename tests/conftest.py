@@ -5,7 +5,7 @@ import tempfile
 
 import pytest
 
-pytest.register_assert_rewrite("accuracy")
+pytest.register_assert_rewrite("accuracy", "trials")
 
 
 def pytest_configure(config):

@@ -91,11 +91,9 @@ def _fixed_window(rng, lengths, ceil_mode=False):
 def pool_case(rng, name, rank=None, channels_last=None, elements=6000):
     """A call of the pool `name` on (N, C, *spatial) or (N, *spatial, C). `axes` is always given, in any order."""
     rank = rank or pick(rng, (1, 2, 2, 3))
-    channels_last = rng.random() < 0.5 if channels_last is None else channels_last
-    batch, channels, *lengths = _shape(rng, rank, channels_last, elements)
-    shape = (batch, *lengths, channels) if channels_last else (batch, channels, *lengths)
-    axes = np.arange(rank) + (1 if channels_last else 2)
-    axes = tuple((rng.permutation(axes) if rng.random() < 0.25 else axes).tolist())
+    channels_last = bool(rng.random() < 0.5) if channels_last is None else channels_last
+    shape, axes = in_layout(_shape(rng, rank, channels_last, elements), channels_last)
+    axes = tuple(rng.permutation(axes).tolist()) if rng.random() < 0.25 else axes
     lengths = [shape[axis] for axis in axes]
     if name.startswith("adaptive"):
         sizes = [pick(rng, (1, None, between(rng, 1, n), between(rng, 1, n), between(rng, n, 2 * n))) for n in lengths]
@@ -112,14 +110,21 @@ def pool_case(rng, name, rank=None, channels_last=None, elements=6000):
 
 def conv_case(rng, rank=None, channels_last=None, elements=6000):
     rank = rank or pick(rng, (1, 2, 2, 3))
-    channels_last = rng.random() < 0.5 if channels_last is None else channels_last
-    batch, channels, *lengths = _shape(rng, rank, channels_last, elements)
-    shape = (batch, *lengths, channels) if channels_last else (batch, channels, *lengths)
+    channels_last = bool(rng.random() < 0.5) if channels_last is None else channels_last
+    _, channels, *lengths = sizes = _shape(rng, rank, channels_last, elements)
+    shape, _ = in_layout(sizes, channels_last)
     options = _fixed_window(rng, lengths)
     weight_shape = (channels * pick(rng, (1, 1, 1, 2, 3)), 1, *options.pop("kernel_size"))
     options["activation"] = pick(rng, (None, None, None, *reference.ACTIVATIONS))
     options["channel_axis"] = -1 if channels_last else None
     return ConvCase(shape[1:] if rng.random() < 0.15 else shape, weight_shape, options)
+
+
+def in_layout(shape, channels_last):
+    """The shape (N, C, *spatial), with its channels moved last if asked, and its window axes."""
+    batch, channels, *lengths = shape
+    axes = tuple(range(2 - channels_last, 2 - channels_last + len(lengths)))
+    return ((batch, *lengths, channels) if channels_last else tuple(shape)), axes
 
 
 def dtype_of(name):

@@ -125,6 +125,11 @@ def windows(
     return Windows.from_axes(shape, dims, list(map(_fixed_taps, lengths, *(_each(a, len(dims)) for a in arguments))))
 
 
+def pool_shape(shape, **options):
+    window = windows(shape, **options)
+    return tuple(window.outputs[window.dims.index(dim)] if dim in window.dims else n for dim, n in enumerate(shape))
+
+
 def _identity(dtype, largest):
     if dtype.kind == "f":
         return -np.inf if largest else np.inf

@@ -1,0 +1,211 @@
+"""No kernel touches memory outside its buffers. If one does, the process dies here of a segmentation fault.
+
+Every buffer, scratch included, lies against a protected page: at its start in one run and at its end in another.
+Inputs are write-protected as well. The back end is called directly, since it is handed the marks and gradients
+that the public functions would allocate.
+"""
+
+import ctypes
+import math
+import mmap
+import os
+import signal
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import accuracy
+import fresh
+import geometry
+import reference
+import slidewin
+from geometry import between, pick, to_array
+from slidewin._arrays.tensors import cpu as backend
+from slidewin._core.requests import ConvRequest, PoolRequest, UnpoolRequest
+from slidewin._cpu.jit import launch
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+
+MARGIN = 1 << 20
+"""Protected bytes on either side, enough to catch an access that is whole rows away."""
+SHAPES_PER_WINDOW = 4
+
+
+def protect(memory, access):
+    if ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data), ctypes.c_size_t(memory.size), access):
+        raise OSError("mprotect failed")
+
+
+class Fence:
+    """Makes buffers that touch a protected page at one end."""
+
+    def __init__(self, at_end):
+        self.at_end = at_end
+
+    def pages(self, size):
+        """Accessible pages, and `size` bytes at one end of them."""
+        room = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+        whole = np.frombuffer(mmap.mmap(-1, room + 2 * MARGIN), np.uint8)
+        protect(whole[:MARGIN], 0)
+        protect(whole[-MARGIN:], 0)
+        pages = whole[MARGIN:-MARGIN]
+        return pages, pages[room - size :] if self.at_end else pages[:size]
+
+    def array(self, x, writable=False):
+        """A copy of `x` with the same strides."""
+        spans = [(size - 1) * stride for size, stride in zip(x.shape, x.strides, strict=True)]
+        pages, memory = self.pages(sum(map(abs, spans)) + x.itemsize)
+        copy = np.ndarray(x.shape, x.dtype, memory, -sum(span for span in spans if span < 0), x.strides)
+        copy[...] = x
+        if not writable:
+            protect(pages, mmap.PROT_READ)
+        return copy
+
+    def tensor(self, x, writable=False):
+        bits = self.array(x, writable).view(f"i{x.itemsize}")
+        return torch.from_numpy(bits).view(getattr(torch, x.dtype.name))
+
+    def result(self, shape, dtype):
+        return self.tensor(geometry.poisoned(shape, dtype), writable=True)
+
+    def scratch(self, size):
+        pages, _ = self.pages(size)
+        return pages, pages.ctypes.data
+
+
+@pytest.fixture(params=[False, True], ids=["start", "end"])
+def fence(request, monkeypatch):
+    fence = Fence(request.param)
+    monkeypatch.setattr(launch, "aligned_buffer", fence.scratch)
+    monkeypatch.setattr(launch, "KEPT_SCRATCH", -1)
+    monkeypatch.setattr(launch, "_workspace", type(launch._workspace)())
+    return fence
+
+
+def sample(rng, shape, dtype, values=geometry.values, layouts=geometry.TENSOR_LAYOUTS):
+    return geometry.arranged(rng, values(rng, shape, dtype), pick(rng, ("dense", "dense", pick(rng, layouts))))
+
+
+def grown(rng, shape, dims):
+    """`shape`, then others that are longer in `dims`. They mostly share its kernels, and end at other lanes."""
+    yield shape
+    for _ in range(SHAPES_PER_WINDOW - 1):
+        dim = pick(rng, dims)
+        yield tuple(size + between(rng, 1, 9) * (at == dim) for at, size in enumerate(shape))
+
+
+def pool_op(name, shape, dtype, options):
+    options = dict(options)
+    size = options.pop("output_size" if "adaptive" in name else "kernel_size")
+    return PoolRequest(name.split("_")[-2], "adaptive" in name, size, **options).check(shape, dtype)
+
+
+def run_pool(fence, rng, name, shape, options, dtype):
+    op, x = pool_op(name, shape, dtype, options), fence.tensor(sample(rng, shape, dtype, geometry.hard_values))
+    mark_dtypes = (None, pick(rng, ("int64", op.mark_dtype))) if op.reduction in ("max", "min") else (None,)
+    for mark_dtype in mark_dtypes:
+        y, marks = fence.result(op.out_shape, dtype), mark_dtype and fence.result(op.out_shape, mark_dtype)
+        backend.pool(op, x, y, marks)
+        accuracy.check_pool(name, x, options, y)
+    if dtype in geometry.FLOATS and name != "lp_pool":  # whose gradient is composed of the others
+        dy, dx = fence.tensor(sample(rng, op.out_shape, dtype)), fence.result(shape, dtype)
+        backend.pool_backward(op, dy, None if marks is None else fence.tensor(to_array(marks)), dx)
+        accuracy.check_pool_backward(name, x, options, dy, dx)
+
+
+def run_conv(fence, rng, shape, weight_shape, options, dtype):
+    shapes = (shape, weight_shape, weight_shape[:1])
+    operands = [fence.tensor(sample(rng, size, dtype, geometry.coarse_values)) for size in shapes]
+    op = ConvRequest(**options).check(shape, dtype, weight_shape, dtype, weight_shape[:1], dtype)
+    y, dy = fence.result(op.out_shape, dtype), fence.tensor(sample(rng, op.out_shape, dtype))
+    gradients = [fence.result(size, dtype) for size in shapes]
+    backend.conv(op, *operands, y)
+    backend.conv_backward(op, *operands, dy, *gradients)
+    accuracy.check_conv(*operands, options, y)
+    accuracy.check_conv_backward(*operands, options, dy, *gradients)
+
+
+@pytest.mark.parametrize("name", geometry.POOL_DTYPES)
+@pytest.mark.parametrize("seed", geometry.seeds(8))
+def test_pools(fence, name, seed):
+    rng = geometry.generator("fence", name, seed)
+    shape, options = geometry.pool_case(rng, name, channels_last=seed % 2 == 1, elements=2000)
+    dtype = pick(rng, pick(rng, (geometry.FLOATS, geometry.POOL_DTYPES[name])))
+    for size in grown(rng, shape, range(1, len(shape))):
+        run_pool(fence, rng, name, size, options, dtype)
+
+
+@pytest.mark.parametrize("seed", geometry.seeds(12))
+def test_convolution(fence, seed):
+    rng = geometry.generator("fence", seed)
+    shape, weight_shape, options = geometry.conv_case(rng, channels_last=seed % 2 == 1, elements=2000)
+    end, dtype = len(shape) - seed % 2, pick(rng, geometry.FLOATS)
+    for size in grown(rng, shape, range(end - len(weight_shape) + 2, end)):
+        run_conv(fence, rng, size, weight_shape, options, dtype)
+
+
+@pytest.mark.parametrize("channels_last", [False, True], ids=["first", "last"])
+@pytest.mark.parametrize(
+    ("shape", "size", "stride"), [((1, 9, 30, 37), 15, 1), ((1, 3, 150, 203), 3, 2), ((1, 70, 41, 43), 3, 1)], ids=str
+)
+def test_large_windows_and_several_tasks(fence, channels_last, shape, size, stride):
+    rng, weight_shape = geometry.generator(shape), (shape[1], 1, size, size)
+    (shape, axes), window = geometry.in_layout(shape, channels_last), {"stride": stride, "padding": size // 2}
+    for name in ("max_pool", "avg_pool"):
+        run_pool(fence, rng, name, shape, {"kernel_size": size, "axes": axes, **window}, "float32")
+    run_conv(fence, rng, shape, weight_shape, {"channel_axis": -1 if channels_last else 1, **window}, "float32")
+
+
+@pytest.mark.parametrize("seed", geometry.seeds(12))
+def test_reversed_arrays(fence, seed):
+    rng, name = geometry.generator("reversed", seed), ("max_pool", "avg_pool")[seed % 2]
+    shape, options = geometry.pool_case(rng, name, elements=2000)
+    x = fence.array(geometry.arranged(rng, geometry.values(rng, shape, "float32"), "reversed"))
+    out = geometry.arranged(rng, geometry.poisoned(reference.pool_shape(shape, **options), "float32"), "reversed")
+    accuracy.check_pool(name, x, options, getattr(slidewin, name)(x, **options, out=fence.array(out, writable=True)))
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "bfloat16", "float32", "float64"])
+@pytest.mark.parametrize("seed", geometry.seeds(4))
+def test_unpooling(fence, dtype, seed):
+    rng = geometry.generator("unpool", dtype, seed)
+    shape, options = geometry.pool_case(rng, "adaptive_max_pool", elements=2000)
+    sizes, axes = tuple(shape[axis] + between(rng, 0, 5) for axis in options["axes"]), options["axes"]
+    op = UnpoolRequest(sizes, axes).check(shape, dtype, shape, "int64")
+    x, indices = sample(rng, shape, dtype), rng.integers(-1, math.prod(sizes), shape)
+    y = fence.result(op.out_shape, dtype)
+    backend.unpool(op, fence.tensor(x), fence.tensor(indices), y)
+    accuracy.assert_exact(y, reference.unpool(x, indices, sizes, axes))
+    for stray in (-2, math.prod(sizes)):
+        with pytest.raises(ValueError, match="indices"):
+            backend.unpool(op, fence.tensor(x), fence.tensor(np.full(shape, stray)), y)
+
+
+@pytest.mark.parametrize("channels_last", [False, True], ids=["first", "last"])
+@pytest.mark.parametrize("stray", [-2, 9 * 11, 2**32, -(2**63)])
+def test_marks_outside_the_plane_are_skipped(fence, channels_last, stray):
+    """The drop-in hands on indices that a user may have made up."""
+    shape, axes = geometry.in_layout((2, 9, 9, 11), channels_last)
+    op = pool_op("max_pool", shape, "float32", {"kernel_size": 3, "stride": 2, "axes": axes})
+    dy, dx = fence.tensor(np.ones(op.out_shape, np.float32)), fence.result(shape, "float32")
+    backend.pool_backward(op, dy, fence.tensor(np.full(op.out_shape, stray)), dx)
+    assert not dx.any()
+
+
+def overrun():
+    """How a child ends that pools one element more than its buffer holds."""
+    x = Fence(at_end=True).array(np.zeros(10, np.float32))
+    if os.fork() == 0:
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        signal.signal(signal.SIGSEGV, signal.SIG_DFL)
+        slidewin.max_pool(np.lib.stride_tricks.as_strided(x, (11,)), 11)
+        os._exit(0)
+    return os.waitstatus_to_exitcode(os.wait()[1])
+
+
+def test_the_fence_catches_one_element():
+    assert fresh.run(overrun) in (-signal.SIGSEGV, -signal.SIGBUS)

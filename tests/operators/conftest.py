@@ -1,0 +1,25 @@
+import pytest
+import torch
+
+import slidewin
+
+
+@pytest.fixture(autouse=True)
+def _poison_new_tensors():
+    """In this mode `torch.empty` fills with NaN or the largest integer, so an unwritten gradient shows."""
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture(autouse=True)
+def _restore_threads():
+    ours, theirs = slidewin.get_num_threads(), torch.get_num_threads()
+    yield
+    slidewin.set_num_threads(ours)
+    torch.set_num_threads(theirs)
+
+
+@pytest.fixture(params=[False, True], ids=["first", "last"])
+def channels_last(request):
+    return request.param

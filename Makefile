@@ -1,0 +1,32 @@
+# Each target first installs what it needs into .venv. ARGS goes to the benchmark or to pytest:
+#   make bench ARGS=--help
+#   make test ARGS="-k unpool"
+
+PYTHON ?= python3
+WORKERS ?= 2
+VENV := .venv
+BIN := $(VENV)/bin
+
+.PHONY: bench test lint clean
+
+bench: $(VENV)/bench.installed
+	$(BIN)/slidewin bench $(ARGS)
+
+test: $(VENV)/test.installed
+	$(BIN)/python -m pytest -n $(WORKERS) $(ARGS)
+
+lint: $(VENV)/test.installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+clean:
+	rm -rf $(VENV) dist .mypy_cache .pytest_cache .ruff_cache
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+# The stamp is named after the extra that was installed.
+$(VENV)/%.installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --disable-pip-version-check --editable '.[$*]'
+	touch $@

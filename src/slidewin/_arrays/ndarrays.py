@@ -49,7 +49,7 @@ def unpool(request: UnpoolRequest, x: Any, indices: Any, out: Any) -> Any:
     if out is not None and indices.size:
         cpu.check_indices(op, int(indices.min()), int(indices.max()))
     run = cpu.plan_unpool(op, x.strides, indices.strides, y.strides)
-    if run(cpu.own_team(), x.ctypes.data, indices.ctypes.data, y.ctypes.data):
+    if run(cpu.own_team(), x.ctypes.data, y.ctypes.data, indices.ctypes.data):
         cpu.check_indices(op, int(indices.min()), int(indices.max()))
     return _deliver(y, out)
 
@@ -73,7 +73,7 @@ def run_conv(op: Conv, x: Array, weight: Array, bias: Array | None = None, out: 
     else:
         y, bias_strides, bias_pointer = _result(op.out_shape, x, out, weight, bias), bias.strides, bias.ctypes.data
     run = cpu.plan_conv(op, x.strides, weight.strides, bias_strides, y.strides)
-    run(cpu.own_team(), x.ctypes.data, weight.ctypes.data, bias_pointer, y.ctypes.data)
+    run(cpu.own_team(), x.ctypes.data, y.ctypes.data, weight.ctypes.data, bias_pointer)
     return _deliver(y, out)
 
 

@@ -1,0 +1,142 @@
+"""The CPU back end for tensors: `_core.backend.Backend`, on PyTorch's own threads."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from slidewin import _cpu as cpu
+from slidewin._core import memory
+from slidewin._core.operations import Conv, Pool, Unpool
+from slidewin._core.window import Axis, Shape, Window
+
+_LIBRARY = torch._C.__file__
+_TEMPORARY_ELEMENTS = 1 << 21
+"""A backward pass that needs a temporary takes so much of the batch at a time, or one sample."""
+
+
+def pool(op: Pool, x: Tensor, y: Tensor, marks: Tensor | None) -> None:
+    if marks is None:
+        cpu.plan_pool(op, _strides(x), _strides(y))(_team(), x.data_ptr(), y.data_ptr())
+    else:
+        run = cpu.plan_pool(op, _strides(x), _strides(y), *_array(marks))
+        run(_team(), x.data_ptr(), y.data_ptr(), marks.data_ptr())
+
+
+def pool_backward(op: Pool, dy: Tensor, marks: Tensor | None, dx: Tensor) -> None:
+    if marks is None:
+        cpu.plan_avg_backward(op, _strides(dy), _strides(dx))(_team(), dy.data_ptr(), dx.data_ptr())
+    else:
+        run = cpu.plan_max_backward(op, _strides(dy), _strides(dx), *_array(marks))
+        run(_team(), dy.data_ptr(), dx.data_ptr(), marks.data_ptr())
+
+
+def unpool(op: Unpool, x: Tensor, indices: Tensor, y: Tensor) -> None:
+    run = cpu.plan_unpool(op, _strides(x), _strides(indices), _strides(y))
+    if run(_team(), x.data_ptr(), y.data_ptr(), indices.data_ptr()):
+        cpu.check_indices(op, int(indices.min()), int(indices.max()))
+
+
+def conv(op: Conv, x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor) -> None:
+    run = cpu.plan_conv(op, _strides(x), _strides(weight), None if bias is None else _strides(bias), _strides(y))
+    run(_team(), x.data_ptr(), y.data_ptr(), weight.data_ptr(), 0 if bias is None else bias.data_ptr())
+
+
+def conv_backward(
+    op: Conv,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    dy: Tensor,
+    dx: Tensor | None,
+    dweight: Tensor | None,
+    dbias: Tensor | None,
+) -> None:
+    pieces = [(op, x, dy, dx)]
+    if (op.activation is not None or (op.multiplier > 1 and dx is not None)) and x.ndim == weight.ndim:
+        step = max(1, _TEMPORARY_ELEMENTS // max(math.prod(op.out_shape[1:]), op.multiplier * math.prod(x.shape[1:])))
+        batches = [slice(start, min(start + step, len(x))) for start in range(0, len(x), step)]
+        pieces = [
+            (_with_batch(op, part.stop - part.start), x[part], dy[part], None if dx is None else dx[part])
+            for part in batches
+        ]
+    totals: Any = None
+    for op, x, dy, dx in pieces:
+        dz = dy if op.activation is None else _pull_back(op, x, weight, bias, dy)
+        if dx is not None:
+            _input_gradient(op, dz, weight, dx)
+        if dweight is not None or dbias is not None:
+            run = cpu.plan_weight_gradient(op, _strides(x), _array(dz), dweight is not None)
+            sums = torch.from_numpy(run(_team(), x.data_ptr(), dz.data_ptr()))
+            totals = sums if totals is None else totals.add_(sums)
+    if dweight is not None:
+        dweight.copy_(totals[:, 1:].view(dweight.shape))
+    if dbias is not None:
+        dbias.copy_(totals[:, 0])
+
+
+def _pull_back(op: Conv, x: Tensor, weight: Tensor, bias: Tensor | None, dy: Tensor) -> Tensor:
+    dz = _temporary(op.out_shape, x)
+    run = cpu.plan_pull_back(
+        op, _strides(x), _strides(weight), None if bias is None else _strides(bias), _array(dz), _strides(dy)
+    )
+    run(_team(), x.data_ptr(), dz.data_ptr(), weight.data_ptr(), 0 if bias is None else bias.data_ptr(), dy.data_ptr())
+    return dz
+
+
+def _input_gradient(op: Conv, dz: Tensor, weight: Tensor, dx: Tensor) -> None:
+    """With a multiplier, each output channel's share is computed apart, and the shares are then pooled."""
+    adding = None if op.multiplier == 1 else _sum_of_copies(op)
+    shares = dx if adding is None else _temporary(adding.window.shape, dx)
+    run = cpu.plan_input_gradient(op, _array(dz), _strides(weight), _array(shares))
+    run(_team(), dz.data_ptr(), shares.data_ptr(), weight.data_ptr(), 0)
+    if adding is not None:
+        total = dx if dx.dtype == shares.dtype else _temporary(op.window.shape, dx)
+        pool(adding, shares, total, None)
+        if total is not dx:
+            dx.copy_(total)
+
+
+@lru_cache(maxsize=256)
+def _sum_of_copies(op: Conv) -> Pool:
+    shape, dim, copies = op.window.shape, op.channel_dim, op.multiplier
+    axis = Axis(shape[dim] * copies, shape[dim], copies, copies if shape[dim] > 1 else 1)
+    window = Window((*shape[:dim], axis.length, *shape[dim + 1 :]), (dim,), (axis,))
+    return Pool(window, "float64" if op.dtype == "float64" else "float32", "avg", divisor=1)
+
+
+@lru_cache(maxsize=256)
+def _with_batch(op: Conv, batch: int) -> Conv:
+    return replace(op, window=replace(op.window, shape=(batch, *op.window.shape[1:])))
+
+
+def _temporary(shape: Shape, like: Tensor) -> Tensor:
+    strides = memory.strides_like(shape, tuple(like.shape), like.stride())
+    return torch.empty_strided(shape, strides, dtype=torch.promote_types(like.dtype, torch.float32), device=like.device)
+
+
+def _team() -> Any:
+    return cpu.openmp_team(_LIBRARY, torch.get_num_threads())
+
+
+def _array(tensor: Tensor) -> cpu.Array:
+    return cpu.Array(_dtype_name(tensor.dtype), _strides(tensor))
+
+
+def _strides(tensor: Tensor) -> Shape:
+    return _scaled(tensor.stride(), tensor.itemsize)
+
+
+@lru_cache(maxsize=4096)
+def _scaled(strides: Shape, itemsize: int) -> Shape:
+    return tuple(stride * itemsize for stride in strides)
+
+
+@lru_cache
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,0 +1,87 @@
+"""Plans for depthwise convolution. Strides are in bytes; a plan is called with a team and addresses."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from slidewin._core.dtypes import ITEMSIZE
+from slidewin._core.operations import Conv
+from slidewin._core.window import Shape
+from slidewin._cpu.jit.launch import Launch
+from slidewin._cpu.jit.numerics import arithmetic_type
+from slidewin._cpu.jit.target import host_target
+from slidewin._cpu.kernels import conv
+from slidewin._cpu.kernels.conv import CHANNEL, GRADIENT, Constants
+from slidewin._cpu.kernels.conv_weights import WeightGradient
+from slidewin._cpu.plans import remembered
+from slidewin._cpu.pooling import Nothing
+from slidewin._cpu.problem import Array, Loop, canonical, loops_of, slides_of
+from slidewin._cpu.stencil.planner import StencilPlan
+from slidewin._cpu.stencil.traversal import Needs
+
+_MOST_REPEATED = 8
+
+
+@remembered
+def plan_conv(op: Conv, x: Shape, weight: Shape, bias: Shape | None, y: Shape) -> Launch | Nothing:
+    """Takes the addresses of x, y, the weight and the bias (0 for none)."""
+    if 0 in op.out_shape:
+        return Nothing()
+    return _with_weights(op, _stencil(op, Array(op.dtype, x), Array(op.dtype, y)), weight, bias, op.activation)
+
+
+@remembered
+def plan_pull_back(op: Conv, x: Shape, weight: Shape, bias: Shape | None, dz: Array, dy: Shape) -> Launch:
+    """The gradient of the activation's input. Takes the addresses of x, dz, the weight, the bias and dy."""
+    plan = _stencil(op, Array(op.dtype, x), dz, gradient=Array(op.dtype, dy))
+    return _with_weights(op, plan, weight, bias, op.activation)
+
+
+@remembered
+def plan_input_gradient(op: Conv, dz: Array, weight: Shape, dx: Array) -> Launch:
+    """Takes the addresses of dz, dx and the weight. dx has a channel for each of the result's."""
+    return _with_weights(op, _stencil(op, dz, dx, backward=True), weight, None, None)
+
+
+@remembered
+def plan_weight_gradient(op: Conv, x: Shape, dz: Array, wants_weight: bool) -> WeightGradient:
+    return WeightGradient(
+        _stencil(op, Array(op.dtype, x), dz, follow_source=True), op.out_shape[op.channel_dim], wants_weight
+    )
+
+
+def _with_weights(op: Conv, plan: StencilPlan, weight: Shape, bias: Shape | None, activation: str | None) -> Launch:
+    shape = (op.out_shape[op.channel_dim], 1, *(axis.size for axis in op.window.axes))
+    return conv.plan_conv(plan, Constants(op.dtype, activation), shape, weight, op.window.dims, bias)
+
+
+def _stencil(
+    op: Conv,
+    source: Array,
+    target: Array,
+    *,
+    gradient: Array | None = None,
+    backward: bool = False,
+    follow_source: bool = False,
+) -> StencilPlan:
+    window, dim = op.window, op.channel_dim
+    numbers = Array("int64", tuple(int(other == dim) for other in range(len(window.shape))))
+    arrays: Sequence[Array] = [source, target, numbers, *([] if gradient is None else [numbers, gradient])]
+    loops = loops_of(window.shape, (*window.dims, dim), arrays)
+    channels, copies = Loop(op.out_shape[dim], tuple(array.strides[dim] for array in arrays)), op.multiplier
+    inner, repeat = None, 1
+    if backward or copies == 1:
+        loops.append(channels)
+    elif copies <= _MOST_REPEATED and window.shape[dim] > 1 and channels.strides[0] == ITEMSIZE[op.dtype]:
+        inner, repeat = channels, copies
+    else:
+        loops.append(
+            Loop(window.shape[dim], (channels.strides[0], *(stride * copies for stride in channels.strides[1:])))
+        )
+        loops.append(Loop(copies, (0, *channels.strides[1:])))
+    problem = canonical(
+        loops, slides_of(window, arrays), arrays, backward=backward, follow_source=follow_source, inner=inner
+    )
+    outlets = (1,) if gradient is None else (1, GRADIENT)
+    needs = Needs(arithmetic_type(op.dtype), outlets=outlets, weighted=True, channel=CHANNEL, repeat=repeat)
+    return StencilPlan(host_target(), problem, needs)

@@ -1,0 +1,103 @@
+"""A grid of tiles over a problem's dimensions, and how threads walk it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from slidewin._core.window import ceil_div
+from slidewin._cpu.jit.builder import Builder, tree_reduce
+from slidewin._cpu.jit.frame import Frame, quotient
+from slidewin._cpu.jit.values import Value
+from slidewin._cpu.problem import Loop
+
+PLANES, DEPTH, ROWS, COLUMNS, INNER = range(-5, 0)
+"""The last five dimensions of a grid. Any before them are outer loops, as PLANES is."""
+
+_CYCLES_PER_TASK = 12_000
+_MOST_TASKS = 4096
+
+
+class Dim(NamedTuple):
+    tiles: Any
+    size: Any
+    extent: Any
+    advances: tuple[Any, ...]
+    """Bytes from tile to tile in each array."""
+    strides: tuple[Any, ...]
+    """Bytes from element to element in each array."""
+
+    @classmethod
+    def cut(cls, loop: Loop, size: int = 1) -> Dim:
+        return cls(
+            ceil_div(loop.extent, size),
+            size,
+            loop.extent,
+            tuple(size * stride for stride in loop.strides),
+            loop.strides,
+        )
+
+
+class Grid(NamedTuple):
+    tasks: Any
+    tiles: Any
+    dims: tuple[Dim, ...]
+
+    @classmethod
+    def of(cls, dims: Sequence[Dim], cycles: float) -> Grid:
+        tiles = math.prod(dim.tiles for dim in dims)
+        return cls(max(1, min(tiles, _MOST_TASKS, int(cycles / _CYCLES_PER_TASK))), tiles, tuple(dims))
+
+
+class Place:
+    """A tile, by its index along each dimension."""
+
+    def __init__(self, k: Builder, dims: Sequence[Dim], indices: Sequence[Value]) -> None:
+        self.k, self.dims, self.indices = k, dims, indices
+
+    def origin(self, dim: int) -> Value:
+        return self.indices[dim] * self.dims[dim].size
+
+    def size(self, dim: int) -> Value:
+        return self.k.minimum(self.dims[dim].size, self.dims[dim].extent - self.origin(dim))
+
+    def offset(self, array: int) -> Value:
+        return tree_reduce(
+            Value.__add__, [index * dim.advances[array] for index, dim in zip(self.indices, self.dims, strict=True)]
+        )
+
+    def following(self, order: Sequence[int]) -> Place:
+        indices = list(self.indices)
+        carry = self.k.value(1)
+        for dim in reversed(order):
+            moved = indices[dim] + carry
+            wraps = moved.equals(self.dims[dim].tiles)
+            indices[dim], carry = self.k.select(wraps, 0, moved), wraps.to("int64")
+        return Place(self.k, self.dims, indices)
+
+
+class Tile(Place):
+    def __init__(self, place: Place, upcoming: Place, task: Value, left: Value) -> None:
+        super().__init__(place.k, place.dims, place.indices)
+        self.upcoming, self.task = upcoming, task
+        self.is_last_of_task = left.equals(1)
+
+
+@contextmanager
+def each_tile(k: Builder, frame: Frame, grid: Grid, order: Sequence[int] = ()) -> Iterator[Tile]:
+    """A task is a range of tiles that depends on the shape alone, so results never depend on the threads."""
+    order = order or range(len(grid.dims))
+    with frame.tasks(grid.tasks) as task:
+        first, end = (quotient(number * grid.tiles, grid.tasks) for number in (task, task + 1))
+        indices, rest = {}, first
+        for dim in reversed(order):
+            above = quotient(rest, grid.dims[dim].tiles)
+            indices[dim], rest = k.variable(rest - above * grid.dims[dim].tiles), above
+        with k.loop(end - first) as (done,):
+            place = Place(k, grid.dims, [indices[dim].value for dim in sorted(indices)])
+            upcoming = place.following(order)
+            yield Tile(place, upcoming, task, end - first - done)
+            for dim, index in indices.items():
+                index.value = upcoming.indices[dim]

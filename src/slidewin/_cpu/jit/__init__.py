@@ -1,0 +1,1 @@
+"""The vector vocabulary, the target, compiling, the disk cache and threads."""

@@ -1,0 +1,307 @@
+"""Builds one LLVM function as text: control flow, arithmetic, shuffles and whole-vector memory access.
+
+In a kernel, `with k.loop(...)` is a loop at run time, Python's `for` unrolls, and a list is a register tile.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import count as counter
+from typing import Any
+
+from slidewin._cpu.jit.target import Target
+from slidewin._cpu.jit.values import BITS, Operand, Pointer, Value, ir_literal, ir_suffix, ir_type, is_float, is_signed
+
+_ATTRIBUTES = 'nounwind "no-builtins" "no-stack-arg-probe" "min-legal-vector-width"="512" "prefer-vector-width"="512"'
+_METADATA = '!0 = !{}\n!1 = !{!"branch_weights", i32 200, i32 1}\n'
+
+
+class Variable:
+    """A register that changes in a loop or under a condition."""
+
+    def __init__(self, k: Builder, initial: Value) -> None:
+        self.k, self.dtype, self.lanes = k, initial.dtype, initial.lanes
+        self._slot = k.reserve(initial.type)
+        self.value = initial
+
+    @property
+    def value(self) -> Value:
+        return self.k.compute(f"load {ir_type(self.dtype, self.lanes)}, ptr {self._slot}", self.dtype, self.lanes)
+
+    @value.setter
+    def value(self, value: Operand) -> None:
+        self.k.emit(f"store {self.k.value(value, self.dtype, self.lanes)}, ptr {self._slot}")
+
+
+class Builder:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.frame = Pointer(Value(self, "%frame", "int64"), "int64")
+        self._entry: list[str] = []
+        self._lines: list[str] = []
+        self._declarations: dict[str, str] = {}
+        self._numbers = counter()
+
+    def module(self, name: str) -> str:
+        body = "\n".join([*self._entry, *self._lines, "ret void"])
+        declarations = "\n".join(self._declarations.values())
+        return f"define void @{name}(i64 %frame) {_ATTRIBUTES} {{\n{body}\n}}\n{declarations}\n{_METADATA}"
+
+    # Instructions
+
+    def emit(self, instruction: str) -> None:
+        self._lines.append(instruction)
+
+    def assign(self, instruction: str) -> str:
+        name = f"%v{next(self._numbers)}"
+        self._lines.append(f"{name} = {instruction}")
+        return name
+
+    def compute(self, instruction: str, dtype: str, lanes: int = 1) -> Value:
+        return Value(self, self.assign(instruction), dtype, lanes)
+
+    def reserve(self, type_: str) -> str:
+        name = f"%s{next(self._numbers)}"
+        self._entry.append(f"{name} = alloca {type_}")
+        return name
+
+    def call(self, result: str, name: str, *arguments: Any) -> str:
+        """The text of a call to an intrinsic, which is declared as a side effect."""
+        texts = [str(argument) for argument in arguments]
+        if name not in self._declarations:
+            types = ", ".join(re.findall(r"<[^>]*>|\S+", text)[0] for text in texts)
+            self._declarations[name] = f"declare {result} @llvm.{name}({types})"
+        return f"call {result} @llvm.{name}({', '.join(texts)})"
+
+    def intrinsic(self, name: str, *operands: Operand) -> Value:
+        values = self.unify(*operands)
+        like = values[0]
+        return self.compute(
+            self.call(like.type, f"{name}.{ir_suffix(like.dtype, like.lanes)}", *values), like.dtype, like.lanes
+        )
+
+    # Values
+
+    def value(self, operand: Operand, dtype: str = "int64", lanes: int = 1) -> Value:
+        """`operand` as `dtype`, and in every lane if it is a scalar."""
+        if not isinstance(operand, Value):
+            return self.constants([operand] * lanes, dtype)
+        operand = operand.to(dtype)
+        if operand.lanes == lanes or operand.lanes > 1:
+            return operand
+        first = self.compute(f"insertelement {ir_type(dtype, lanes)} poison, {operand}, i32 0", dtype, lanes)
+        return self.shuffle([first], [0] * lanes)
+
+    def constants(self, numbers: Sequence[float], dtype: str) -> Value:
+        if len(numbers) == 1:
+            return Value(self, ir_literal(numbers[0], dtype), dtype)
+        items = {number: f"{ir_type(dtype)} {ir_literal(number, dtype)}" for number in set(numbers)}
+        return Value(self, f"<{', '.join(items[number] for number in numbers)}>", dtype, len(numbers))
+
+    def unify(self, *operands: Operand) -> list[Value]:
+        """The operands in the type of the first one with the most lanes."""
+        values = [operand for operand in operands if isinstance(operand, Value)]
+        like = max(values, key=lambda value: value.lanes) if values else self.value(0)
+        return [self.value(operand, like.dtype, like.lanes) for operand in operands]
+
+    def variable(self, initial: Operand, dtype: str | None = None, lanes: int = 1) -> Variable:
+        return Variable(self, self.unify(initial)[0] if dtype is None else self.value(initial, dtype, lanes))
+
+    def opaque(self, pointer: Pointer) -> Pointer:
+        """The same pointer, hidden from the optimiser, which would else keep every row's address in a register."""
+        return Pointer(
+            self.compute(f'call i64 asm "", "=r,0"({pointer.address}) nounwind memory(none)', "int64"), pointer.dtype
+        )
+
+    # Arithmetic
+
+    def select(self, condition: Value, if_true: Operand, if_false: Operand) -> Value:
+        a, b = self.unify(if_true, if_false)
+        a, b = (self.value(side, a.dtype, condition.lanes) for side in (a, b))
+        return self.compute(f"select {condition}, {a}, {b}", a.dtype, a.lanes)
+
+    def maximum(self, a: Operand, b: Operand, keep_nan: bool = False) -> Value:
+        """The larger. A NaN in `b` always comes through; one in `a` does for certain only with `keep_nan`."""
+        return self._extreme("max", *self.unify(a, b), keep_nan=keep_nan)
+
+    def minimum(self, a: Operand, b: Operand, keep_nan: bool = False) -> Value:
+        return self._extreme("min", *self.unify(a, b), keep_nan=keep_nan)
+
+    def _extreme(self, which: str, a: Value, b: Value, keep_nan: bool) -> Value:
+        if not is_float(a.dtype):
+            return self.intrinsic(("s" if is_signed(a.dtype) else "u") + which, a, b)
+        if self.target.max_keeps_nan:
+            return self.intrinsic(which + "imum", a, b)
+        a, b = a.held(), b.held()
+        plain = self.select(a > b if which == "max" else a < b, a, b)
+        return self.select(a.is_nan(), a, plain) if keep_nan else plain
+
+    def clamp(self, value: Operand, low: Operand, high: Operand) -> Value:
+        return self.minimum(high, self.maximum(low, value))
+
+    def multiply_add(self, a: Operand, b: Operand, c: Operand) -> Value:
+        return self.intrinsic("fmuladd", a, b, c)
+
+    def add_where(self, condition: Value, total: Value, term: Value) -> Value:
+        if self.target.has_masks:
+            return self.select(condition, total + term, total)
+        return total + self.select(condition, term, 0)
+
+    # Lanes
+
+    def iota(self, lanes: int, dtype: str = "int32") -> Value:
+        return self.constants(range(lanes), dtype)
+
+    def first_lanes(self, count: Operand, lanes: int, dtype: str = "int32") -> Value:
+        """A mask of the first `count` lanes, 0 to `lanes`, for use on vectors of `dtype`."""
+        index = f"int{min(BITS[dtype], 32 if self.target.has_masks else 64)}"
+        return self.iota(lanes, index) < self.value(count, index, lanes)
+
+    def shuffle(self, vectors: Sequence[Value], indices: Sequence[int]) -> Value:
+        """Lanes picked from the vectors, laid end to end."""
+        lanes, dtype = vectors[0].lanes, vectors[0].dtype
+        used = sorted({index // lanes for index in indices})
+        indices = [used.index(index // lanes) * lanes + index % lanes for index in indices]
+        parts = [vectors[number] for number in used]
+        while len(parts) > 2:
+            parts = [self._pick(parts[i : i + 2], range(2 * parts[0].lanes)) for i in range(0, len(parts), 2)]
+        if len(indices) == 1:
+            return parts[0].lane(indices[0])
+        return self._pick(parts, indices).to(dtype)
+
+    def _pick(self, parts: Sequence[Value], indices: Sequence[int]) -> Value:
+        second = parts[1] if len(parts) > 1 else f"{parts[0].type} poison"
+        picks = self.constants(indices, "int32")
+        return self.compute(f"shufflevector {parts[0]}, {second}, {picks}", parts[0].dtype, len(indices))
+
+    def any(self, mask: Value) -> Value:
+        return self.compute(self.call("i1", f"vector.reduce.or.{ir_suffix('mask', mask.lanes)}", mask), "mask")
+
+    def reduce_each(self, combine: Callable[[Any, Any], Any], items: Sequence[tuple[Value, ...]]) -> tuple[Value, ...]:
+        """Lane i of the result combines all lanes of `items[i]`. Both counts are powers of two."""
+        wanted = len(items)
+        while len(items) > 1 or items[0][0].lanes > wanted:
+            pairs = [items[i : i + 2] for i in range(0, len(items), 2)]
+            width = items[0][0].lanes * len(pairs[0])
+            items = [
+                combine(
+                    *(
+                        tuple(self.shuffle(part, range(odd, width, 2)) for part in zip(*pair, strict=True))
+                        for odd in (0, 1)
+                    )
+                )
+                for pair in pairs
+            ]
+        return items[0]
+
+    # Memory
+
+    def load(self, pointer: Pointer, lanes: int = 1, constant: bool = False) -> Value:
+        note = ", !invariant.load !0" if constant else ""
+        return self.compute(f"load {ir_type(pointer.dtype, lanes)}, {pointer}, align 1{note}", pointer.dtype, lanes)
+
+    def store(self, pointer: Pointer, value: Value) -> None:
+        self.emit(f"store {value}, {pointer}, align 1")
+
+    def prefetch(self, pointer: Pointer) -> None:
+        """Ask for a line in the second-level cache. Any address is safe."""
+        self.emit(self.call("void", "prefetch.p0", pointer, "i32 0", "i32 2", "i32 1"))
+
+    def fetch_and_increment(self, pointer: Pointer) -> Value:
+        return self.compute(f"atomicrmw add {pointer}, i64 1 monotonic", "int64")
+
+    def spill(self, value: Value) -> Pointer:
+        """A copy of `value` on the stack."""
+        pointer = Pointer(self.compute(f"ptrtoint ptr {self.reserve(value.type)} to i64", "int64"), value.dtype)
+        self.store(pointer, value)
+        return pointer
+
+    # Control flow
+
+    def _labels(self, count: int) -> list[str]:
+        return [f"b{next(self._numbers)}" for _ in range(count)]
+
+    @contextmanager
+    def _block(self, label: str, then: str) -> Iterator[None]:
+        self.emit(f"{label}:")
+        yield
+        self.emit(f"br label %{then}")
+
+    @contextmanager
+    def either(self, condition: Value, likely: bool = False) -> Iterator[tuple[Any, Any]]:
+        """Two branches, each to be entered once with `with`."""
+        yes, no, done = self._labels(3)
+        self.emit(f"br {condition}, label %{yes}, label %{no}{', !prof !1' if likely else ''}")
+        yield self._block(yes, done), self._block(no, done)
+        self.emit(f"{done}:")
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        yes, done = self._labels(2)
+        self.emit(f"br {condition}, label %{yes}, label %{done}")
+        with self._block(yes, done):
+            yield
+        self.emit(f"{done}:")
+
+    def branch(
+        self, condition: Value, yes: Callable[[], Sequence[Value]], no: Callable[[], Sequence[Value]]
+    ) -> list[Value]:
+        """The values that `yes` computes where the condition holds, else those of `no`."""
+        with self.either(condition) as (then, otherwise):
+            with then:
+                results = [self.variable(value) for value in yes()]
+            with otherwise:
+                for result, value in zip(results, no(), strict=True):
+                    result.value = value
+        return [result.value for result in results]
+
+    @contextmanager
+    def repeat_while(self, condition: Callable[[], Value]) -> Iterator[None]:
+        body, done = self._labels(2)
+        self.emit(f"br {condition()}, label %{body}, label %{done}")
+        self.emit(f"{body}:")
+        yield
+        self.emit(f"br {condition()}, label %{body}, label %{done}")
+        self.emit(f"{done}:")
+
+    @contextmanager
+    def loop(self, count: Operand, *cursors: tuple[Any, Operand], step: Operand = 1) -> Iterator[list[Any]]:
+        """For index in range(0, count, step). Gives the index, then each (start, stride) cursor's position."""
+        count = self.value(count).held()
+        starts = [0, *(start for start, _ in cursors)]
+        positions = [self.variable(start.address if isinstance(start, Pointer) else start) for start in starts]
+        with self.repeat_while(lambda: positions[0].value < count):
+            values = [position.value for position in positions]
+            yield [
+                Pointer(value, start.dtype) if isinstance(start, Pointer) else value
+                for start, value in zip(starts, values, strict=True)
+            ]
+            for position, value, stride in zip(
+                positions, values, [step, *(stride for _, stride in cursors)], strict=True
+            ):
+                position.value = value + stride
+
+    @contextmanager
+    def nest(
+        self, starts: Sequence[Any], *levels: tuple[Operand, Sequence[Operand]]
+    ) -> Iterator[tuple[list[Value], list[Any]]]:
+        """Nested (count, strides) loops, outermost first. Gives their indices, and where `starts` have moved to."""
+        indices = []
+        with ExitStack() as stack:
+            for count, strides in levels:
+                if isinstance(count, int) and count == 1:
+                    indices.append(self.value(0))
+                    continue
+                index, *starts = stack.enter_context(self.loop(count, *zip(starts, strides, strict=True)))
+                indices.append(index)
+            yield indices, list(starts)
+
+
+def tree_reduce(combine: Callable[[Any, Any], Any], items: Sequence[Any]) -> Any:
+    """Combine neighbours, keeping their order, in the fewest dependent steps."""
+    if len(items) == 1:
+        return items[0]
+    half = (len(items) + 1) // 2
+    return combine(tree_reduce(combine, items[:half]), tree_reduce(combine, items[half:]))

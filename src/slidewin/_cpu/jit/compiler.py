@@ -1,0 +1,123 @@
+"""From a kernel's generator to machine code in this process."""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+import os
+import threading
+from collections.abc import Callable, Hashable
+from functools import cache
+from itertools import count
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import llvmlite.binding as llvm
+
+from slidewin._cpu.jit import cache as disk
+from slidewin._cpu.jit.builder import Builder
+from slidewin._cpu.jit.frame import Frame
+from slidewin._cpu.jit.target import Target
+
+ENTRY = "kernel"
+MAX_LOADED = 1024
+
+Generator = Callable[[Builder, Frame, Any, Any], None]
+"""Emits a kernel, given its schedule (constants) and its arguments (run-time values)."""
+
+
+class Source(NamedTuple):
+    """All that decides a kernel's code. Of the arguments only the structure does, which `signature` spells."""
+
+    target: Target
+    generator: Generator
+    schedule: Hashable
+    signature: str
+
+
+class Kernel:
+    """Loaded code. It is unmapped when the last reference goes, so a running call must hold one."""
+
+    def __init__(self, library: Any) -> None:
+        self._library = library
+        self.address: int = library[ENTRY]
+        self.call = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(self.address)
+
+
+_loaded: dict[Source, Kernel] = {}
+_library_numbers = count()
+_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):  # a fork waits for a compile, whose locks the child could never release
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+def load(source: Source, arguments: Any) -> Kernel:
+    with _lock:
+        kernel = _loaded.pop(source, None) or _link(_object_code(source, arguments))
+        _loaded[source] = kernel
+        if len(_loaded) > MAX_LOADED:
+            del _loaded[next(iter(_loaded))]
+        return kernel
+
+
+def build_module(source: Source, arguments: Any) -> Any:
+    """The kernel as an LLVM module, tidied but not vectorised or unrolled: the generator has done that."""
+    k = Builder(source.target)
+    frame = Frame(k)
+    source.generator(k, frame, source.schedule, frame.unpack(arguments))
+    machine = target_machine(source.target)
+    module = llvm.parse_assembly(k.module(ENTRY))
+    module.triple, module.data_layout = source.target.triple, str(machine.target_data)
+    module.verify()
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_new_gvn_pass()
+    passes.add_aggressive_dce_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return module
+
+
+@cache
+def target_machine(target: Target) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()
+    return llvm.Target.from_triple(target.triple).create_target_machine(target.cpu, target.features, 2, "pic", "small")
+
+
+def _object_code(source: Source, arguments: Any) -> bytes:
+    name = f"{source.generator.__module__}.{source.generator.__name__}"
+    key = repr((_generator_digest(), llvm.llvm_version_info, source.target, name, source.schedule, source.signature))
+    dump = os.environ.get("SLIDEWIN_DUMP_DIR")
+    code = None if dump else disk.read(key)
+    if code is None:
+        machine = target_machine(source.target)
+        module = build_module(source, arguments)
+        if dump:
+            stem = Path(dump, f"{source.generator.__name__}-{hashlib.sha256(key.encode()).hexdigest()[:8]}")
+            stem.parent.mkdir(parents=True, exist_ok=True)
+            stem.with_suffix(".ll").write_text(f"; {source.schedule}\n{module}")
+            stem.with_suffix(".s").write_text(machine.emit_assembly(module.clone()))
+        code = machine.emit_object(module)
+        disk.write(key, code)
+    return code
+
+
+def _link(code: bytes) -> Kernel:
+    builder = llvm.JITLibraryBuilder().add_object_img(code).export_symbol(ENTRY)
+    return Kernel(builder.link(_linker(), f"slidewin{next(_library_numbers)}"))
+
+
+@cache
+def _linker() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    linker = llvm.create_lljit_compiler(use_jit_link=os.name != "nt")
+    linker._owned = True  # never disposed of: at exit, kernels may outlive it or still be running
+    return linker
+
+
+@cache
+def _generator_digest() -> str:
+    package = Path(__file__).parents[1]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(package.rglob("*.py")))).hexdigest()

@@ -1,0 +1,120 @@
+"""Conversions and elementary functions, written out so that no kernel needs a symbol from a library."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from slidewin._cpu.jit.values import BITS, Operand, Value, is_float
+
+
+class _Format(NamedTuple):
+    integer: str
+    mantissa: int
+    bias: int
+    exp_terms: int
+
+
+_FORMATS = {"float32": _Format("int32", 23, 127, 8), "float64": _Format("int64", 52, 1023, 14)}
+_LN2_HIGH, _LN2_LOW = 0.693145751953125, 1.4286068203094173e-06
+
+
+def arithmetic_type(dtype: str) -> str:
+    """The type in which floats stored as `dtype` are summed."""
+    return "float64" if dtype == "float64" else "float32"
+
+
+def widen(value: Value, dtype: str) -> Value:
+    """A stored element as `dtype`."""
+    if value.dtype == "bfloat16":
+        value = (value.to("uint32") << 16).bits_as("float32")
+    elif value.dtype == "float16":
+        value = _from_float16(value)
+    elif is_float(dtype) and BITS[value.dtype] < 32:
+        value = value.to("int32")
+    return value.to(dtype)
+
+
+def narrow(value: Value, dtype: str) -> Value:
+    """`value` as it is stored in `dtype`. Floats round to nearest, ties to even."""
+    if dtype == "bfloat16":
+        value = value.to("float32")
+        bits = value.bits_as("uint32")
+        rounded = value.k.select(value.is_nan(), bits | 0x400000, bits + 0x7FFF + ((bits >> 16) & 1))
+        return (rounded >> 16).to(dtype)
+    if dtype == "float16":
+        return _to_float16(value.to("float32"))
+    if is_float(value.dtype) and BITS[dtype] < 32:
+        value = value.to("int32")
+    return value.to(dtype)
+
+
+def _half_type(lanes: int) -> str:
+    return "half" if lanes == 1 else f"<{lanes} x half>"
+
+
+def _from_float16(value: Value) -> Value:
+    k, half = value.k, _half_type(value.lanes)
+    if k.target.converts_float16:
+        halves = k.assign(f"bitcast {value} to {half}")
+        return k.compute(f"fpext {half} {halves} to {k.value(0, 'float32', value.lanes).type}", "float32", value.lanes)
+    bits = value.to("int32")
+    shifted = (bits & 0x7FFF) << 13
+    normal = shifted + k.select(shifted >= 0x7C00 << 13, k.value(224 << 23, "int32"), 112 << 23)
+    subnormal = ((bits & 0x3FF).to("float32") * 2.0**-24).bits_as("int32")
+    return (k.select(shifted < 0x400 << 13, subnormal, normal) | ((bits & 0x8000) << 16)).bits_as("float32")
+
+
+def _to_float16(value: Value) -> Value:
+    k, half = value.k, _half_type(value.lanes)
+    if k.target.converts_float16:
+        halves = k.assign(f"fptrunc {value} to {half}")
+        return k.compute(
+            f"bitcast {half} {halves} to {k.value(0, 'float16', value.lanes).type}", "float16", value.lanes
+        )
+    magnitude = abs(value)
+    bits = magnitude.bits_as("int32")
+    normal = k.minimum((bits - (112 << 23) + 0xFFF + ((bits >> 13) & 1)) >> 13, 0x7C00)
+    subnormal = (magnitude + 0.5).bits_as("int32") - (126 << 23)  # in [0.5, 1) a float32's last place is 2^-24
+    result = k.select(value.is_nan(), 0x7E00, k.select(magnitude < 2.0**-14, subnormal, normal))
+    return (result | ((value.bits_as("int32") >> 16) & 0x8000)).to("float16")
+
+
+def _rounding_constant(dtype: str) -> float:
+    return 1.5 * 2.0 ** _FORMATS[dtype].mantissa
+
+
+def round_even(value: Value) -> Value:
+    """To the nearest integer, for magnitudes below 2^22 in float32 and 2^51 in float64."""
+    return value + _rounding_constant(value.dtype) - _rounding_constant(value.dtype)
+
+
+def _polynomial(x: Value, coefficients: list[float]) -> Value:
+    total: Operand = coefficients[-1]
+    for coefficient in reversed(coefficients[:-1]):
+        total = x.k.multiply_add(x, total, coefficient)
+    return total
+
+
+def exp(x: Value) -> Value:
+    """e^x to about 2 units in the last place. It is 0 or inf in the lowest and highest half binade."""
+    k, form = x.k, _FORMATS[x.dtype]
+    x = k.clamp(x, -form.bias * math.log(2), (form.bias + 1) * math.log(2))
+    shifted = k.multiply_add(x, 1 / math.log(2), _rounding_constant(x.dtype))
+    power = shifted - _rounding_constant(x.dtype)
+    rest = k.multiply_add(power, -_LN2_LOW, k.multiply_add(power, -_LN2_HIGH, x))
+    scale = ((shifted.bits_as(form.integer) + form.bias) << form.mantissa).bits_as(x.dtype)
+    return _polynomial(rest, [1 / math.factorial(n) for n in range(form.exp_terms)]) * scale
+
+
+def power(x: Value, exponent: Operand) -> Value:
+    """x^exponent, for a float64 x that is not negative and a positive exponent."""
+    k = x.k
+    tiny = x < 2.0**-1000
+    bits = k.select(tiny, x * 2.0**100, x).bits_as("int64")
+    binade = (bits - k.value(math.sqrt(0.5), "float64").bits_as("int64")) >> 52
+    mantissa = (bits - (binade << 52)).bits_as("float64")
+    ratio = (mantissa - 1) / (mantissa + 1)
+    whole = binade.to("int32").to("float64") - k.select(tiny, k.value(100, "float64"), 0)
+    logarithm = k.multiply_add(whole, math.log(2), ratio * _polynomial(ratio * ratio, [2 / n for n in range(1, 23, 2)]))
+    return k.select((x > 0) & (x < math.inf), exp(logarithm * exponent), x)

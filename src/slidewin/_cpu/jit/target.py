@@ -1,0 +1,69 @@
+"""What the kernels need to know of a CPU. No other file names an instruction set."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, replace
+from functools import cache
+
+import llvmlite.binding as llvm
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    triple: str
+    cpu: str
+    features: str = ""
+    vector_bytes: int = 16
+    registers: int = 16
+    masked_load_from: int = 64
+    """The smallest element, in bytes, that has a fast masked load."""
+    has_masks: bool = False
+    converts_float16: bool = False
+    max_keeps_nan: bool = False
+    """Whether the floating-point max instruction propagates NaN."""
+
+
+_X86 = "x86_64-unknown-linux-gnu"
+TARGETS = {
+    "avx512": Target("avx512", _X86, "skylake-avx512", "", 64, 32, 1, has_masks=True, converts_float16=True),
+    # AVX2 has masked stores too, but they take tens of cycles on AMD.
+    "avx2": Target("avx2", _X86, "haswell", "", 32, 16, 4, converts_float16=True),
+    "sse2": Target("sse2", _X86, "x86-64"),
+    "neon": Target(
+        "neon",
+        "aarch64-unknown-linux-gnu",
+        "generic",
+        "+neon,-outline-atomics",
+        16,
+        32,
+        converts_float16=True,
+        max_keeps_nan=True,
+    ),
+}
+_X86_NEEDS = {
+    "avx512": ("avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512cd", "bmi2"),
+    "avx2": ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe"),
+    "sse2": (),
+}
+_ALIASES = {"baseline": "sse2", "x86-64": "sse2", "generic": "sse2"}
+
+
+@cache
+def host_target() -> Target:
+    """The best target that this CPU runs, no higher than SLIDEWIN_TARGET."""
+    cap = os.environ.get("SLIDEWIN_TARGET", "").strip().lower()
+    cap = _ALIASES.get(cap, cap)
+    if cap and cap not in TARGETS:
+        raise ValueError(f"SLIDEWIN_TARGET={cap!r} is not one of {', '.join(TARGETS)}")
+    triple = llvm.get_process_triple()
+    if triple.startswith(("aarch64", "arm64")):
+        return replace(TARGETS["neon"], triple=triple)
+    if not triple.startswith("x86_64"):
+        raise RuntimeError(f"slidewin runs on x86-64 and AArch64, not on {triple}")
+    features = llvm.get_host_cpu_features()
+    usable = [name for name, needs in _X86_NEEDS.items() if all(features.get(need) for need in needs)]
+    if cap in usable[1:]:
+        return replace(TARGETS[cap], triple=triple)
+    return replace(TARGETS[usable[0]], triple=triple, cpu=llvm.get_host_cpu_name(), features=features.flatten())

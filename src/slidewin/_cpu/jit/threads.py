@@ -1,0 +1,194 @@
+"""Who runs a kernel: PyTorch's OpenMP team for tensors, a pool of our own otherwise."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import math
+import operator
+import os
+import queue
+import threading
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from slidewin._cpu.jit.compiler import Kernel
+
+MAX_THREADS = 1024
+
+
+class Team(NamedTuple):
+    size: int
+    cycles_per_thread: int
+    """The least work for which one more thread is worth waking."""
+    parallel: ctypes._CFuncPtr | None = None
+    """GOMP_parallel, or None for our own pool."""
+    thread_number: int = 0
+    """The address of omp_get_thread_num."""
+
+
+_OWN_CYCLES = 150_000
+_OPENMP_CYCLES = 12_000
+
+
+class _State(threading.local):
+    alone = False
+
+
+_state = _State()
+_chosen: int | None = None
+_forked = False
+
+
+def set_num_threads(n: int) -> None:
+    """Use up to `n` threads for NumPy arrays. Tensors follow `torch.set_num_threads`.
+
+    >>> before = get_num_threads()
+    >>> set_num_threads(1)
+    >>> get_num_threads()
+    1
+    >>> set_num_threads(before)
+    """
+    global _chosen
+    if isinstance(n, bool) or not hasattr(n, "__index__"):
+        raise TypeError(f"n={n!r} must be an integer")
+    if not 1 <= operator.index(n) <= MAX_THREADS:
+        raise ValueError(f"n={n!r} must be from 1 to {MAX_THREADS}")
+    _chosen = operator.index(n)
+
+
+def get_num_threads() -> int:
+    """The most threads that a call on NumPy arrays uses.
+
+    It starts as the least of OMP_NUM_THREADS, the CPUs that the process may run on and its container's quota.
+
+    >>> get_num_threads() >= 1
+    True
+    """
+    return _chosen or _default_threads()
+
+
+@contextlib.contextmanager
+def single_threaded() -> Iterator[None]:
+    """Keep this thread's calls on this thread, for callers that are workers themselves."""
+    before, _state.alone = _state.alone, True
+    try:
+        yield
+    finally:
+        _state.alone = before
+
+
+def own_team() -> Team:
+    return _own_team(1 if _state.alone else _chosen or _default_threads())
+
+
+@cache
+def _own_team(size: int) -> Team:
+    return Team(size, _OWN_CYCLES)
+
+
+@cache
+def openmp_team(library: str, size: int) -> Team:
+    """The OpenMP team that `library` is linked to, or our own pool if it has none or a fork has broken it."""
+    size = min(size, MAX_THREADS)
+    if not _forked:
+        with contextlib.suppress(OSError, AttributeError):
+            runtime = ctypes.CDLL(library, mode=os.RTLD_NOLOAD)
+            parallel = runtime.GOMP_parallel
+            parallel.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint]
+            parallel.restype = None
+            return Team(
+                size, _OPENMP_CYCLES, parallel, ctypes.cast(runtime.omp_get_thread_num, ctypes.c_void_p).value or 0
+            )
+    return _own_team(size)
+
+
+@cache
+def _default_threads() -> int:
+    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, MAX_THREADS]
+    with contextlib.suppress(ValueError):
+        limits.append(int(os.environ.get("OMP_NUM_THREADS", "").split(",")[0]))
+    return min(limit for limit in [*limits, *cpu_quotas()] if limit > 0)
+
+
+def cpu_quotas(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> Iterator[int]:
+    """The CPU quotas of this process's control group and its ancestors, in whole cores."""
+    groups = {Path()}
+    with contextlib.suppress(OSError):
+        for line in membership.read_text().splitlines():
+            group = Path(line.split(":", 2)[-1].lstrip("/"))
+            groups.update([group, *group.parents])
+    for group in groups:
+        for files in (
+            [root / group / "cpu.max"],
+            [root / "cpu" / group / f"cpu.cfs_{name}_us" for name in ("quota", "period")],
+        ):
+            with contextlib.suppress(OSError, ValueError):
+                quota, period = map(int, " ".join(file.read_text() for file in files).split())
+                if quota > 0:
+                    yield math.ceil(quota / period)
+
+
+class _Offer:
+    """An invitation to join a call. Whoever holds its lock is in the kernel, or has withdrawn it."""
+
+    def __init__(self, kernel: Kernel, frame: bytes) -> None:
+        self.kernel, self.frame, self.lock, self.open = kernel, frame, threading.Lock(), True
+
+    def accept(self) -> None:
+        with self.lock:
+            if self.open:
+                self.kernel.call(self.frame)
+
+    def withdraw(self) -> None:
+        self.open = False
+        with self.lock:
+            pass
+
+
+_offers: queue.SimpleQueue[_Offer] = queue.SimpleQueue()
+_workers: list[threading.Thread] = []
+
+
+def run_on_pool(kernel: Kernel, frame: bytes, threads: int) -> None:
+    """The caller works too, and waits only for helpers that woke in time, so a busy pool never holds it up."""
+    with contextlib.suppress(RuntimeError):  # no thread can be started: those there are take over its share
+        while len(_workers) < threads - 1:
+            worker = threading.Thread(target=_serve, args=(_offers,), name="slidewin", daemon=True)
+            worker.start()
+            _workers.append(worker)
+    offers = [_Offer(kernel, frame) for _ in range(min(threads - 1, len(_workers)))]
+    try:
+        for offer in offers:
+            _offers.put(offer)
+        kernel.call(frame)
+    finally:
+        _withdraw(offers)
+
+
+def _withdraw(offers: list[_Offer]) -> None:
+    try:
+        for offer in offers:
+            offer.withdraw()
+    except BaseException:  # an interrupt must not free the arrays under a helper
+        _withdraw(offers)
+        raise
+
+
+def _serve(offers: queue.SimpleQueue[_Offer]) -> None:
+    while True:
+        offers.get().accept()
+
+
+def _after_fork() -> None:
+    global _forked, _offers
+    _forked, _offers = True, queue.SimpleQueue()
+    _workers.clear()
+    openmp_team.cache_clear()
+    _default_threads.cache_clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

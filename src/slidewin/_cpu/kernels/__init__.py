@@ -1,0 +1,1 @@
+"""One operation a file: its kernel, then the plan that feeds it."""

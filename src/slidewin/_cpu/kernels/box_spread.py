@@ -1,0 +1,117 @@
+"""The gradient of an average over boxes.
+
+    dx[i] = Σ dy[o] / divisor[o] over the windows o that hold i
+
+Along each axis, a cell is a stretch of inputs that the same windows hold, so a box of cells has one value.
+It is computed once and written all over the box. dx must be written once.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from slidewin._core.dtypes import ITEMSIZE
+from slidewin._core.operations import Pool
+from slidewin._cpu.grid import COLUMNS, INNER, Grid
+from slidewin._cpu.jit import access
+from slidewin._cpu.jit.builder import Builder
+from slidewin._cpu.jit.frame import Frame
+from slidewin._cpu.jit.launch import Launch
+from slidewin._cpu.jit.numerics import arithmetic_type, narrow, widen
+from slidewin._cpu.jit.target import Target
+from slidewin._cpu.kernels.boxes import box_grid, each_box, join_whole_axes, window_strides
+from slidewin._cpu.problem import Problem, fitted_lanes
+
+START, COUNT, FIRST_WINDOW, WINDOWS = range(4)
+
+
+class Schedule(NamedTuple):
+    dtype: str
+    spacings: tuple[access.Spacing, ...]
+    planar: bool
+    lanes: int
+    streams: int
+
+
+class Arguments(NamedTuple):
+    grid: Grid
+    tables: tuple[Any, ...]
+    divisors: tuple[Any, ...]
+
+
+def box_spread(k: Builder, frame: Frame, schedule: Schedule, args: Arguments) -> None:
+    dtype, spacings, planar, lanes, streams = schedule
+    compute, width = arithmetic_type(dtype), 1 if planar else lanes
+    lane_strides = args.grid.dims[COLUMNS if planar else INNER].strides
+    steps = [
+        access.step_of(spacing, stride, ITEMSIZE[dtype]) for spacing, stride in zip(spacings, lane_strides, strict=True)
+    ]
+    with each_box(k, frame, args.grid, args.tables, planar, streams * width) as box:
+
+        def walk(array: int, first: int, count: int) -> tuple[list[Any], list[Any]]:
+            strides = window_strides(args.grid, array)
+            start = sum(
+                (cell[first] * stride for cell, stride in zip(box.cells, strides, strict=True)), box.offsets[array]
+            )
+            return [frame.pointer(array, dtype) + start], [
+                (cell[count], (stride,)) for cell, stride in zip(box.cells, strides, strict=True)
+            ]
+
+        counts = [None if planar else k.clamp(box.left - stream * lanes, 0, lanes) for stream in range(streams)]
+        sums = [k.variable(0, compute, width) for _ in counts]
+        starts, levels = walk(0, FIRST_WINDOW, WINDOWS)
+        with k.nest(starts, *levels) as (indices, (place,)):
+            d, h, w = (
+                table[cell[FIRST_WINDOW] + index]
+                for table, cell, index in zip(args.divisors, box.cells, indices, strict=True)
+            )
+            for stream, (total, count) in enumerate(zip(sums, counts, strict=True)):
+                gradient = access.load(k, place + steps[0] * (stream * lanes), width, count, steps[0])
+                total.value += widen(gradient, compute) / (d * h * w).to(compute)
+        values = [narrow(k.value(total.value, compute, lanes), dtype) for total in sums]
+        starts, levels = walk(1, START, COUNT)
+        with k.nest(starts, *levels[: 2 if planar else 3]) as (_, (place,)):
+            if planar:
+                with k.loop(levels[2][0], (place, steps[1] * lanes), step=lanes) as (done, vector):
+                    access.store(k, vector, values[0], k.minimum(levels[2][0] - done, lanes), steps[1])
+            else:
+                for stream, (value, count) in enumerate(zip(values, counts, strict=True)):
+                    access.store(k, place + steps[1] * (stream * lanes), value, count, steps[1])
+
+
+def plan_box_spread(target: Target, problem: Problem, op: Pool) -> Launch:
+    """The windows must not be dilated."""
+    problem = join_whole_axes(problem)
+    slides, planar = problem.three_slides(), problem.planar
+    tables, divisors = [], []
+    for slide in slides:
+        axis, outputs = slide.axis, np.arange(slide.axis.outputs)
+        first, count = axis.real_taps(outputs)
+        starts = np.clip(axis.starts(outputs) + first, 0, axis.length)
+        edges = np.unique(np.concatenate([starts, starts + count, [0, axis.length]]))
+        first_window = np.searchsorted(starts + count, edges[:-1], side="right")
+        windows = np.searchsorted(starts, edges[:-1], side="right") - first_window
+        tables.append(np.stack([edges[:-1], np.diff(edges), first_window, windows], axis=1))
+        fixed = None if op.divisor is None else np.full(axis.outputs, 1 if divisors else op.divisor)
+        divisors.append(axis.counted_taps(outputs, op.count_include_pad) if fixed is None else fixed)
+    channels = problem.inner.extent
+    lanes = fitted_lanes(
+        target.vector_bytes, ITEMSIZE[arithmetic_type(op.dtype)], slides[2].axis.size if planar else channels
+    )
+    streams = 4 if channels >= 4 * lanes else 1
+    grid, cycles = box_grid(problem, [len(table) for table in tables], 1 if planar else streams * lanes)
+    spacings = tuple(
+        access.spacing_of(stride, ITEMSIZE[op.dtype]) for stride in grid.dims[COLUMNS if planar else INNER].strides
+    )
+    schedule = Schedule(op.dtype, spacings, planar, lanes, streams)
+    return Launch(
+        target,
+        box_spread,
+        schedule,
+        Arguments(grid, tuple(tables), tuple(divisors)),
+        scratch=0,
+        tasks=grid.tasks,
+        cycles=cycles,
+    )

@@ -1,0 +1,90 @@
+"""Windows that barely overlap (adaptive, global and block pooling), as boxes with run-time bounds.
+
+Nothing is staged, since no element is used often. Each axis is cut into cells, described by a table.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from slidewin._core.window import Axis, ceil_div
+from slidewin._cpu.grid import COLUMNS, DEPTH, INNER, PLANES, ROWS, Dim, Grid, each_tile
+from slidewin._cpu.jit.builder import Builder
+from slidewin._cpu.jit.frame import Frame
+from slidewin._cpu.jit.values import Operand, Pointer, Value
+from slidewin._cpu.problem import Loop, Problem, Slide
+
+CELL_WORDS = 4
+_ELEMENTS_PER_TILE = 1 << 13
+
+
+class Box(NamedTuple):
+    """One cell of each axis, for a run of planes (channels-first) or channels (channels-last)."""
+
+    offsets: list[Value]
+    """Of the run in each array."""
+    left: Value
+    """Planes or channels from the run's first to the tile's end."""
+    indices: list[Value]
+    cells: list[Pointer]
+
+
+@contextmanager
+def each_box(k: Builder, frame: Frame, grid: Grid, tables: Sequence[Any], planar: bool, run: int) -> Iterator[Box]:
+    across = PLANES if planar else INNER
+    strides = grid.dims[across].strides
+    with each_tile(k, frame, grid) as tile:
+        size = tile.size(across)
+        cursors = [(tile.offset(array), stride * run) for array, stride in enumerate(strides)]
+        with k.loop(size, *cursors, step=run) as (done, *offsets), k.loop(tile.size(COLUMNS)) as (column,):
+            indices = [tile.indices[DEPTH], tile.indices[ROWS], tile.origin(COLUMNS) + column]
+            yield Box(
+                offsets,
+                size - done,
+                indices,
+                [table.at(index * CELL_WORDS) for table, index in zip(tables, indices, strict=True)],
+            )
+
+
+def window_strides(grid: Grid, array: int) -> list[Operand]:
+    return [grid.dims[dim].strides[array] for dim in (DEPTH, ROWS, COLUMNS)]
+
+
+def box_grid(problem: Problem, cells: Sequence[int], run: int) -> tuple[Grid, float]:
+    """The grid over so many cells of each axis, and the cycles that it takes."""
+    slides = problem.three_slides()
+    outer = [problem.unit_loop()] * (2 - len(problem.outer)) + list(problem.outer)
+    elements = math.prod(max(slide.axis.length, slide.axis.outputs * slide.axis.size) for slide in slides)
+    per_cell = run * ceil_div(elements, math.prod(cells))
+    columns = min(cells[2], ceil_div(_ELEMENTS_PER_TILE, per_cell))
+    runs = run * ceil_div(_ELEMENTS_PER_TILE, per_cell * columns)
+    dims = [Dim.cut(loop) for loop in outer[:-1]] + [Dim.cut(outer[-1], runs if problem.planar else 1)]
+    for slide, count, size in zip(slides, cells, (1, 1, columns), strict=True):
+        dims.append(Dim.cut(Loop(count, slide.strides), size)._replace(advances=(0,) * len(slide.strides)))
+    dims.append(Dim.cut(problem.inner, problem.inner.extent))
+    if not problem.planar and math.prod(dim.tiles for dim in dims) < 64:
+        dims[-1] = Dim.cut(problem.inner, runs)
+    cycles = problem.planes * (elements / 2 + math.prod(cells) * (20 if problem.planar else 2))
+    return Grid.of(dims, cycles), cycles
+
+
+def join_whole_axes(problem: Problem) -> Problem:
+    """Global pooling over neighbouring axes, as one long axis."""
+    planes = int(problem.backward)
+    slides: list[Slide] = []
+    for slide in problem.slides:
+        if slides and _is_whole(slides[-1].axis) and _is_whole(slide.axis):
+            above, length = slides[-1], slide.axis.length
+            if (above.strides[planes], above.index_step) == (slide.strides[planes] * length, slide.index_step * length):
+                length *= slides.pop().axis.length
+                slide = slide._replace(axis=Axis(length, 1, length))
+        slides.append(slide)
+    return replace(problem, slides=tuple(slides))
+
+
+def _is_whole(axis: Axis) -> bool:
+    return axis == Axis(axis.length, 1, axis.length)

@@ -1,0 +1,158 @@
+"""The gradients of a depthwise convolution's weight and bias.
+
+    dweight[c, t] = Σ_o dy[c, o] * x[c // multiplier, o * stride + t * dilation - before]    dbias[c] = Σ_o dy[c, o]
+
+It must read x and dy once. A lane adds about a thousand terms in float32 before they go to its task's
+float64 totals. Tasks depend on the shape alone, and their totals are added in order.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slidewin._core.window import ceil_div, round_up
+from slidewin._cpu.grid import each_tile
+from slidewin._cpu.jit.builder import Builder, tree_reduce
+from slidewin._cpu.jit.frame import Frame
+from slidewin._cpu.jit.numerics import widen
+from slidewin._cpu.jit.threads import Team
+from slidewin._cpu.jit.values import Pointer, Value
+from slidewin._cpu.kernels.conv import CHANNEL, group_channels
+from slidewin._cpu.kernels.weighted import each_band
+from slidewin._cpu.stencil.blocks import Block, each_block
+from slidewin._cpu.stencil.planner import StencilPlan
+from slidewin._cpu.stencil.schedule import Arguments, Schedule
+from slidewin._cpu.stencil.staging import Stage
+
+_TOTALS = 2
+_TERMS_PER_FLUSH = 1024
+_MOST_TASKS = 128
+_CYCLES_PER_TASK = 100_000
+
+
+class Extra(NamedTuple):
+    sums: Any
+    """Per set of weights: one for each tap, and the bias's."""
+    start: Any
+    """Of the vectors of partial sums, in scratch."""
+    vectors: Any
+    totals: Any
+    """Per task."""
+    tiles_per_flush: Any
+
+
+def weight_gradient(
+    k: Builder, frame: Frame, constants: tuple[Schedule, bool], arguments: tuple[Arguments, Extra]
+) -> None:
+    (schedule, wants_weight), (args, extra) = constants, arguments
+    compute, lanes = schedule.compute, schedule.lanes
+    stage = Stage(k, frame, schedule, args, 0, compute, 0, lambda element, _: widen(element, compute), lambda x: x - x)
+    partials = frame.scratch.of(compute) + extra.start
+    with k.loop(extra.vectors) as (vector,):
+        k.store(partials.at(vector * lanes), k.value(0, compute, lanes))
+    unflushed = k.variable(0)
+    with each_tile(k, frame, args.grid, schedule.order) as tile:
+        has_nonfinite = stage.load(tile) if wants_weight else None
+        with each_block(k, frame, schedule, args, tile) as block:
+            gradients = [widen(gradient, compute) for gradient in block.load(0)]
+            sums = partials.at(block.channel_group * extra.sums * lanes)
+            k.store(sums, k.load(sums, lanes) + tree_reduce(Value.__add__, gradients))
+            if has_nonfinite is not None:
+                k.branch(
+                    has_nonfinite,
+                    *(
+                        lambda careful=careful: _correlate(block, gradients, sums.at(lanes), careful)
+                        for careful in (True, False)
+                    ),
+                )
+        unflushed.value += 1
+        with k.when(tile.is_last_of_task | (unflushed.value >= extra.tiles_per_flush)):
+            unflushed.value = 0
+            _flush(k, schedule, partials, extra.vectors, frame.pointer(_TOTALS, "float64").at(tile.task * extra.totals))
+
+
+def _correlate(block: Block, gradients: list[Value], sums: Pointer, careful: bool) -> list[Value]:
+    """Past the tile's edge dy is 0, which is enough unless x is infinite or NaN there."""
+    k, lanes = block.k, block.schedule.lanes
+    for places, rows in each_band(block, sums, lanes * sums.itemsize):
+        chains = 1 if len(places) > 4 else 2  # enough independent sums to hide the multiply-add's latency
+        totals: dict[tuple[int, int], Value] = {(tap, 0): k.load(place, lanes) for tap, place in enumerate(places)}
+        for row, uses in rows:
+            x = k.load(row, lanes)
+            for output, tap in uses:
+                term = k.select(k.first_lanes(block.count(output), lanes, x.dtype), x, 0) if careful else x
+                key = tap, output % chains
+                totals[key] = (
+                    k.multiply_add(term, gradients[output], totals[key]) if key in totals else term * gradients[output]
+                )
+        for tap, place in enumerate(places):
+            k.store(place, tree_reduce(Value.__add__, [total for key, total in totals.items() if key[0] == tap]))
+    return []
+
+
+def _flush(k: Builder, schedule: Schedule, partials: Pointer, vectors: Value, totals: Pointer) -> None:
+    """Move the partial sums to the totals. Where all lanes belong to one channel, they are added up first."""
+    lanes = schedule.lanes
+    taken = lanes if schedule.planar else 1
+    with k.loop(vectors, (partials, taken * lanes * partials.itemsize), (totals, 8 * lanes), step=taken) as (
+        _,
+        source,
+        total,
+    ):
+        sums = [k.load(source.at(vector * lanes), lanes) for vector in range(taken)]
+        for vector in range(taken):
+            k.store(source.at(vector * lanes), k.value(0, schedule.compute, lanes))
+        if schedule.planar:
+            sums = list(k.reduce_each(lambda a, b: (a[0] + b[0],), [(vector,) for vector in sums]))
+        k.store(total, k.load(total, lanes) + sums[0].to("float64"))
+
+
+class WeightGradient:
+    """Called with a team and the addresses of x and dy. Gives a float64 row per channel: dbias, then the taps."""
+
+    def __init__(self, plan: StencilPlan, channels: int, wants_weight: bool) -> None:
+        how, blocks = plan.traversal, plan.channel_blocks
+        wanted = ceil_div(min(_MOST_TASKS, 2 * ceil_div(int(plan.cycles), 2 * _CYCLES_PER_TASK)), blocks)
+        slots = min(plan.grid.tiles // blocks, wanted)
+        plan.grid = plan.grid._replace(tasks=blocks * slots)
+        columns = np.concatenate([[0], 1 + plan.number_taps([slide.tap_step for slide in how.slides])])
+        groups = group_channels(plan)
+        vectors = round_up(len(groups) * len(columns), how.lanes)
+        totals = vectors * groups.shape[1]
+        terms = plan.blocks_per_tile * how.height // len(groups)
+        extra = Extra(len(columns), plan.scratch_bytes, vectors, totals, max(1, _TERMS_PER_FLUSH // max(1, terms)))
+        self.launch = plan.launch(
+            weight_gradient, wants_weight, extra, vectors * how.lanes * how.itemsize, channels_first=True
+        )
+        self._totals_shape, self._shape = (blocks, slots, totals), (channels, len(columns))
+        self._places = _places(plan, groups, columns, channels, totals)
+        self.nbytes = self.launch.nbytes + self._places.nbytes
+
+    def __call__(self, team: Team, x: int, dy: int) -> NDArray[np.float64]:
+        totals = np.zeros(self._totals_shape)
+        self.launch(team, x, dy, totals.ctypes.data)
+        size = self._shape[0] * self._shape[1]
+        with np.errstate(invalid="ignore"):
+            sums = totals.sum(axis=1) if totals.shape[1] > 1 else totals
+        return np.bincount(self._places, sums.ravel(), size + 1)[:size].reshape(self._shape)
+
+
+def _places(plan: StencilPlan, groups: Any, columns: Any, channels: int, totals: int) -> NDArray[np.intp]:
+    """Where in the result each total of each block of channels belongs. Idle lanes go to one place past its end."""
+    real = np.ones((1, *groups.shape), bool)
+    channel = groups[None]
+    within = len(plan.sizes) - (5 if plan.problem.planar else 1)
+    for dim in plan.channel_dims:
+        origins = np.arange(plan.counts[dim])[:, None, None] * plan.sizes[dim]
+        stride = plan.strides[dim][CHANNEL]
+        inside = origins + (groups // stride if dim == within else 0 * groups) < plan.all_extents[dim]
+        real = (real[:, None] & inside).reshape(-1, *groups.shape)
+        channel = (channel[:, None] + origins * stride).reshape(-1, *groups.shape)
+    idle = channels * len(columns)
+    found = np.where(real[:, :, None], channel[:, :, None] * len(columns) + columns[:, None], idle).reshape(
+        len(real), -1
+    )
+    return np.pad(found, ((0, 0), (0, totals - found.shape[1])), constant_values=idle).ravel().astype(np.intp)

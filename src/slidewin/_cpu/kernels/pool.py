@@ -1,0 +1,225 @@
+"""Pooling over fixed windows, and the gradient of an average, which is the same sum run backwards.
+
+    y[o] = leave(combine(enter(x[o * stride + t * dilation - before]) for t in taps))
+
+It must read x and write y once. Rows are reduced first, and neighbouring outputs share them.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from slidewin._core.operations import Pool
+from slidewin._core.window import Axis, Integers
+from slidewin._cpu.grid import COLUMNS, each_tile
+from slidewin._cpu.jit.builder import Builder, tree_reduce
+from slidewin._cpu.jit.frame import Frame
+from slidewin._cpu.jit.values import Operand, Value
+from slidewin._cpu.kernels.reductions import Extreme, Reduction
+from slidewin._cpu.stencil.blocks import Block, each_block
+from slidewin._cpu.stencil.passes import run_passes
+from slidewin._cpu.stencil.planner import StencilPlan
+from slidewin._cpu.stencil.profiles import Profile, profile, read_profiles
+from slidewin._cpu.stencil.schedule import Arguments, Schedule
+from slidewin._cpu.stencil.staging import Position, Stage, same_width_integer
+
+MOST_MARK = 2**29
+"""The numbers of a window's taps stay below this, so that three times its negative fits in 32 bits."""
+
+Item = tuple[Value, ...]
+"""A vector of values, with their marks if these are wanted."""
+
+
+class Marks(NamedTuple):
+    """A tap's number is its offset in the plane for int64 marks, and its place in the window for narrow ones."""
+
+    entries: Any
+    row_step: Any
+    first_real: tuple[Profile, ...] | None
+    origin: Any
+    origin_steps: tuple[Any, ...]
+
+
+class Extra(NamedTuple):
+    parameter: Any
+    divisor: Any
+    divisors: tuple[Profile, ...] | None
+    marks: Marks | None
+
+
+def pool(
+    k: Builder, frame: Frame, constants: tuple[Schedule, tuple[Reduction, bool]], arguments: tuple[Arguments, Extra]
+) -> None:
+    schedule, (reduction, backward) = constants
+    args, extra = arguments
+
+    def divisor(position: Position, lanes: int) -> Value:
+        if extra.divisors is None:
+            return extra.divisor.to(reduction.compute)
+        depth, rows, columns = (
+            factor.to(reduction.compute) for factor in read_profiles(k, extra.divisors, position, lanes)
+        )
+        return depth * rows * columns
+
+    def enter(element: Value, position: Position) -> Value:
+        value = reduction.enter(element, extra.parameter)
+        return value / divisor(position, element.lanes if schedule.feeds[0].dense else 1) if backward else value
+
+    # A plain max is one instruction that may drop a NaN, so tiles that hold one take a careful path.
+    watches = reduction.loses_nan and (extra.marks is not None or not k.target.max_keeps_nan)
+    stage = Stage(
+        k,
+        frame,
+        schedule,
+        args,
+        0,
+        reduction.compute,
+        reduction.identity,
+        enter,
+        (lambda value: value) if watches else None,
+    )
+    with each_tile(k, frame, args.grid, schedule.order) as tile:
+        has_nan = stage.load(tile)
+
+        def by_care(emit: Callable[[bool], Sequence[Value]]) -> Sequence[Value]:
+            return emit(False) if has_nan is None else k.branch(has_nan, lambda: emit(True), lambda: emit(False))
+
+        def passes(careful: bool) -> list[Value]:
+            if args.passes is not None:
+                run_passes(k, stage.buffer, args.passes, schedule.lanes, partial(reduction.combine, careful=careful))
+            return []
+
+        by_care(passes)
+        with each_block(k, frame, schedule, args, tile) as block:
+            results = by_care(partial(_reduce_block, block, reduction, extra.marks))
+            totals = results[: schedule.height]
+            if extra.marks is not None:
+                block.store(1, _finish_marks(block, reduction, extra.marks, totals, results[schedule.height :]))
+            lanes = schedule.lanes if schedule.flat else 1
+            divisors = [
+                divisor(block.position(row), lanes) if reduction.divides else None for row in range(schedule.height)
+            ]
+            block.store(
+                0, [reduction.leave(total, by, extra.parameter) for total, by in zip(totals, divisors, strict=True)]
+            )
+
+
+def _reduce_block(block: Block, reduction: Reduction, marks: Marks | None, careful: bool) -> list[Value]:
+    """The block's values, followed by their taps' numbers if there are marks."""
+    k, schedule, band = block.k, block.schedule, block.schedule.bands[0]
+
+    def combine(earlier: Item, later: Item) -> Item:
+        if marks is None:
+            return (reduction.combine(earlier[0], later[0], careful),)
+        assert isinstance(reduction, Extreme)
+        wins = reduction.beats(later[0], earlier[0], careful)
+        return k.select(wins, later[0], earlier[0]), k.select(wins, later[1], earlier[1])
+
+    def numbered(item: Item, rows: int) -> Item:
+        return item if marks is None or band.size == 1 or not rows else (item[0], item[1] + marks.row_step * rows)
+
+    rows = {row: numbered(item, row) for row, item in _reduce_rows(block, marks, combine).items()}
+
+    @cache
+    def pair(members: tuple[int, ...]) -> Item:
+        return tree_reduce(combine, [rows[row] for row in members])
+
+    items = []
+    for output in range(schedule.height):
+        reads = [row for _, row in band.reads(output)]
+        pairs = [pair(tuple(row for row in reads if row // 2 == half)) for half in sorted({row // 2 for row in reads})]
+        item = (
+            tree_reduce(combine, pairs) if pairs else (k.value(reduction.identity, schedule.compute, schedule.lanes),)
+        )
+        items.append(numbered(item, -output * band.down))
+    return [value for part in zip(*items, strict=True) for value in part]
+
+
+def _reduce_rows(block: Block, marks: Marks | None, combine: Callable[[Item, Item], Item]) -> dict[int, Item]:
+    """Each staged row that the block reads, reduced over all entries."""
+    k, schedule, entries = block.k, block.schedule, block.args.entries[0]
+    rows = list(schedule.bands[0].uses(schedule.height))
+
+    def mark(entry: Operand) -> Item:
+        return () if marks is None else (k.value(marks.entries[entry], marks.entries.dtype, schedule.lanes),)
+
+    def column(entry: Operand) -> list[Item]:
+        number = mark(entry)
+        return [(k.load(place, schedule.lanes), *number) for place in block.rows(entries.offsets[entry], rows)]
+
+    if schedule.unrolled:
+        taps = [(entries.offsets[entry], mark(entry)) for entry in range(schedule.unrolled)]
+        return {
+            row: tree_reduce(combine, [(k.load(place + offset, schedule.lanes), *number) for offset, number in taps])
+            for row, place in zip(rows, block.rows(0, rows), strict=True)
+        }
+    totals = [[k.variable(value) for value in item] for item in column(0)]
+    with k.loop(entries.number - 1) as (entry,):
+        for total, item in zip(totals, column(entry + 1), strict=True):
+            for part, value in zip(total, combine(tuple(part.value for part in total), item), strict=True):
+                part.value = value
+    return {row: tuple(part.value for part in total) for row, total in zip(rows, totals, strict=True)}
+
+
+def _finish_marks(
+    block: Block, reduction: Reduction, marks: Marks, totals: Sequence[Value], taps: Sequence[Value]
+) -> list[Value]:
+    k, schedule = block.k, block.schedule
+    results = []
+    for row, (total, tap) in enumerate(zip(totals, taps, strict=True)):
+        position = block.position(row)
+        if marks.first_real is not None:  # padding ties with elements that equal the identity, and must lose
+            depth, rows, columns = read_profiles(k, marks.first_real, position, schedule.lanes if schedule.flat else 1)
+            tap = k.select(total.equals(reduction.identity), k.maximum(depth + rows + columns, -1), tap)
+        if schedule.outlets[1].dtype == "int64":
+            corner = (*position[:2], block.tile.origin(COLUMNS))
+            origin = sum((index * step for index, step in zip(corner, marks.origin_steps, strict=True)), marks.origin)
+            index = tap.to("int64") + (block.pixels(row, "int64") * marks.origin_steps[2] + origin)
+            tap = index if marks.first_real is None else k.select(tap < 0, -1, index)
+        results.append(tap)
+    return results
+
+
+def plan_pool(plan: StencilPlan, op: Pool, reduction: Reduction) -> Any:
+    how, backward = plan.traversal, plan.problem.backward
+    axes = [slide.axis for slide in how.slides]
+    spans_pixels = plan.feeds[0].dense if backward else how.flat
+
+    def profiles(values: Callable[[int, Integers], Integers], dtype: str) -> tuple[Profile, ...]:
+        repeats = (1, 1, plan.problem.inner.extent if spans_pixels else 1)
+        return tuple(profile(axis, partial(values, number), dtype, repeats[number]) for number, axis in enumerate(axes))
+
+    def counted(number: int, outputs: Integers) -> Integers:
+        return axes[number].counted_taps(outputs, op.count_include_pad)
+
+    divisors = None
+    if op.reduction == "avg" and op.divisor is None and any(_is_cut_short(axis, op.count_include_pad) for axis in axes):
+        divisors = profiles(counted, "int64" if reduction.compute == "int128" else reduction.compute)
+    marks = None
+    if plan.needs.marked:
+        flat = plan.problem.dtypes[2] == "int64"
+        steps = [slide.index_step * slide.axis.dilation if flat else slide.tap_step for slide in how.slides]
+        dtype = same_width_integer(reduction.compute)
+
+        def first_real(number: int, outputs: Integers) -> Integers:
+            first, real = axes[number].real_taps(outputs)
+            return np.where(real > 0, first * steps[number], -MOST_MARK)
+
+        marks = Marks(
+            plan.number_taps(steps, whole_bands=False).astype(dtype),
+            steps[1],
+            profiles(first_real, dtype) if any(axis.before or axis.overhang for axis in axes) else None,
+            -sum(slide.axis.before * slide.index_step for slide in how.slides),
+            tuple(slide.axis.stride * slide.index_step for slide in how.slides),
+        )
+    divisor = op.divisor or math.prod(axis.size for axis in axes)
+    return plan.launch(pool, (reduction, backward), Extra(op.p, divisor, divisors, marks))
+
+
+def _is_cut_short(axis: Axis, count_padding: bool) -> bool:
+    return axis.overhang > axis.after if count_padding else bool(axis.before or axis.overhang)

@@ -1,0 +1,45 @@
+"""The gradient of max or min pooling over small windows, as a gather that needs no atomics and no zeroing.
+
+    dx[i] = Σ dy[o] over the outputs o whose mark names the tap that lies on i
+
+It must read dy and a byte of mark per output, and write dx.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from slidewin._cpu.grid import each_tile
+from slidewin._cpu.jit.builder import Builder
+from slidewin._cpu.jit.frame import Frame
+from slidewin._cpu.jit.launch import Launch
+from slidewin._cpu.jit.numerics import widen
+from slidewin._cpu.kernels.weighted import each_band
+from slidewin._cpu.stencil.blocks import each_block
+from slidewin._cpu.stencil.planner import StencilPlan
+from slidewin._cpu.stencil.schedule import Arguments, Schedule
+from slidewin._cpu.stencil.staging import Stage, same_width_integer
+
+
+def route(k: Builder, frame: Frame, constants: tuple[Schedule, None], arguments: tuple[Arguments, Any]) -> None:
+    (schedule, _), (args, numbers) = constants, arguments
+    compute, lanes = schedule.compute, schedule.lanes
+    gradients = Stage(k, frame, schedule, args, 0, compute, 0, lambda element, _: widen(element, compute))
+    marks = Stage(k, frame, schedule, args, 1, numbers.dtype, 0, lambda element, _: element.to(numbers.dtype))
+    with each_tile(k, frame, args.grid, schedule.order) as tile:
+        gradients.load(tile)
+        marks.load(tile)
+        with each_block(k, frame, schedule, args, tile) as block:
+            sums = [k.variable(0, compute, lanes) for _ in range(schedule.height)]
+            for places, rows in each_band(block, numbers, numbers.itemsize):
+                taps = [k.value(k.load(place), numbers.dtype, lanes) for place in places]
+                for row, uses in rows:
+                    gradient, mark = k.load(row, lanes), k.load(row.of(numbers.dtype) + args.buffer_bytes, lanes)
+                    for output, tap in uses:
+                        sums[output].value = k.add_where(mark.equals(taps[tap]), sums[output].value, gradient)
+            block.store(0, [total.value for total in sums])
+
+
+def plan_route(plan: StencilPlan) -> Launch:
+    numbers = plan.number_taps([slide.tap_step for slide in plan.traversal.slides])
+    return plan.launch(route, None, numbers.astype(same_width_integer(plan.needs.compute)))

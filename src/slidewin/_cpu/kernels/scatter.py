@@ -1,0 +1,227 @@
+"""Values sent to the places that their marks name: unpooling, and the gradient of max or min over large windows.
+
+    y[index[o]] = x[o]    or    dx[index[o]] += dy[o]
+
+It must read the values and marks, and write the result, once. A plane is zeroed just ahead of the highest
+index met so far, so that a line is still in the cache when its value arrives. The same comparison catches
+every index outside the plane. One thread owns a plane, and goes through it in logical order.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from slidewin._core.dtypes import ITEMSIZE
+from slidewin._core.window import Integers, Shape, Window, ceil_div, round_up
+from slidewin._cpu.grid import INNER, Dim, Grid, each_tile
+from slidewin._cpu.jit import access
+from slidewin._cpu.jit.builder import Builder
+from slidewin._cpu.jit.frame import LINE, Frame
+from slidewin._cpu.jit.launch import Launch
+from slidewin._cpu.jit.numerics import arithmetic_type, narrow, widen
+from slidewin._cpu.jit.target import Target
+from slidewin._cpu.jit.threads import get_num_threads
+from slidewin._cpu.jit.values import Operand, Pointer, Value
+from slidewin._cpu.problem import Array, Loop, by_stride, loops_of, merged
+
+SOURCE, TARGET, MARKS = range(3)
+_ZEROED_AHEAD = 4096
+
+
+class Schedule(NamedTuple):
+    dtype: str
+    mark: str
+    adds: bool
+    planar: bool
+    direct: bool
+    """Values go straight to the result. Otherwise a plane is built in scratch, and then written out."""
+    packed: bool
+    """The tile's channels of neighbouring pixels are neighbours too."""
+    spacing: access.Spacing
+
+
+class Rows(NamedTuple):
+    """A plane in logical order: the offsets of its rows in some arrays, and the strides along a row."""
+
+    number: Any
+    offsets: tuple[Any, ...]
+    length: Any
+    strides: tuple[Any, ...]
+
+
+class Taps(NamedTuple):
+    """A narrow mark names the index `row_origins[row] + column_origins[column] + offsets[mark]`."""
+
+    row_origins: Any
+    column_origins: Any
+    offsets: Any
+
+
+class Arguments(NamedTuple):
+    grid: Grid
+    sources: Rows
+    targets: Rows
+    plane: Any
+    pixel_pitch: Any
+    ahead: Any
+    taps: Taps | None
+
+
+def scatter(k: Builder, frame: Frame, schedule: Schedule, args: Arguments) -> None:
+    compute = arithmetic_type(schedule.dtype) if schedule.adds else schedule.dtype
+    size, lanes = ITEMSIZE[compute], k.target.vector_bytes // ITEMSIZE[compute]
+    channel_strides = args.grid.dims[INNER].strides
+    with each_tile(k, frame, args.grid) as tile:
+        source, result, marks = (
+            frame.pointer(array, dtype) + tile.offset(array)
+            for array, dtype in enumerate((schedule.dtype, schedule.dtype, schedule.mark))
+        )
+        plane = result if schedule.direct else frame.scratch.of(compute)
+        channels = 1 if schedule.planar else tile.size(INNER)
+        pitch = size if schedule.planar else args.pixel_pitch.held()
+        zeroed = k.variable(0)
+
+        def zero_up_to(end: Value) -> None:
+            pixels = end - zeroed.value
+            runs, run = (1, pixels * pitch // size) if schedule.packed else (pixels, channels)
+            with k.nest([plane + zeroed.value * pitch], (runs, (pitch,))) as (_, (place,)):
+                _each_vector(
+                    k,
+                    run,
+                    lanes,
+                    lambda first, count: access.store(k, place.at(first), k.value(0, compute, lanes), count),
+                )
+            zeroed.value = end
+
+        def send(value: Pointer, index: Value, channel: Operand) -> None:
+            def is_zeroed() -> Value:
+                return index.to("uint64") < zeroed.value
+
+            def put() -> None:
+                place = (plane + index * pitch).at(channel)
+                k.store(place, k.load(place) + widen(k.load(value), compute) if schedule.adds else k.load(value))
+
+            with k.either(is_zeroed(), likely=True) as (usual, beyond):
+                with usual:
+                    put()
+                with beyond, k.either(index.to("uint64") < args.plane) as (inside, outside):
+                    with inside:
+                        zero_up_to(k.minimum(index + args.ahead, args.plane))
+                        put()
+                    with outside, k.when(index.differs(-1)):
+                        frame.fail()
+
+        rows = args.sources
+        with k.loop(rows.number) as (row,):
+            starts = [source + rows.offsets[0][row], marks + rows.offsets[1][row]]
+            levels = (
+                (rows.length, [stride.held() for stride in rows.strides]),
+                (channels, (channel_strides[SOURCE].held(), channel_strides[MARKS].held())),
+            )
+            with k.nest(starts, *levels) as ((column, channel), (value, mark)):
+                index = k.load(mark).to("int64")
+                if args.taps is not None:
+                    index = args.taps.offsets[index + 1] + args.taps.row_origins[row] + args.taps.column_origins[column]
+                send(value, index, channel)
+        zero_up_to(args.plane)
+        if not schedule.direct:
+            _write_out(k, schedule, args, plane, result, channels, lanes)
+
+
+def _each_vector(k: Builder, run: Operand, lanes: int, emit: Any) -> None:
+    whole = k.value(run) & -lanes
+    with k.loop(whole, step=lanes) as (first,):
+        emit(first, None)
+    with k.when(whole < run):
+        emit(whole, run - whole)
+
+
+def _write_out(
+    k: Builder, schedule: Schedule, args: Arguments, plane: Pointer, result: Pointer, channels: Operand, lanes: int
+) -> None:
+    rows = args.targets
+    runs, run = (1, rows.length) if schedule.planar else (rows.length, channels)
+    step = access.step_of(
+        schedule.spacing, rows.strides[0] if schedule.planar else args.grid.dims[INNER].strides[TARGET], result.itemsize
+    )
+    with k.loop(rows.number, (plane, rows.length * args.pixel_pitch)) as (row, built):
+        with k.nest([built, result + rows.offsets[0][row]], (runs, (args.pixel_pitch, rows.strides[0]))) as (
+            _,
+            (source, target),
+        ):
+
+            def move(first: Value, count: Operand) -> None:
+                access.store(
+                    k, target + first * step, narrow(k.load(source.at(first), lanes), schedule.dtype), count, step
+                )
+
+            _each_vector(k, run, lanes, move)
+
+
+def _sum_grid(parts: Sequence[Integers]) -> Integers:
+    total = np.zeros(1, np.int64)
+    for part in parts:
+        total = np.add.outer(total, part).ravel()
+    return total
+
+
+def _rows(loops: Sequence[Loop], arrays: int) -> Rows:
+    *above, last = loops or [Loop(1, (0,) * arrays)]
+    offsets = tuple(
+        _sum_grid([np.arange(loop.extent) * loop.strides[array] for loop in above]) for array in range(arrays)
+    )
+    return Rows(len(offsets[0]), offsets, last.extent, last.strides)
+
+
+def _taps(window: Window) -> Taps:
+    steps = [math.prod(later.length for later in window.axes[number + 1 :]) for number in range(len(window.axes))]
+    origins = [axis.starts(np.arange(axis.outputs)) * step for axis, step in zip(window.axes, steps, strict=True)]
+    offsets = np.full(max(257, window.taps + 1), -(2**62))  # a mark of all ones is 255, or -1
+    offsets[1 : window.taps + 1] = _sum_grid(
+        [np.arange(axis.size) * axis.dilation * step for axis, step in zip(window.axes, steps, strict=True)]
+    )
+    return Taps(_sum_grid(origins[:-1]), origins[-1], offsets)
+
+
+def plan_scatter(
+    target: Target, shape: Shape, dims: Shape, sizes: Shape, arrays: Sequence[Array], window: Window | None
+) -> Launch:
+    """`shape` is the values', and the result's `dims` have `sizes`. With a `window` they add up, as its gradient."""
+    adds, (dtype, strides) = window is not None, arrays[TARGET]
+    compute = arithmetic_type(dtype) if adds else f"uint{8 * ITEMSIZE[dtype]}"
+    size, plane = ITEMSIZE[compute], math.prod(sizes)
+    sources = [Loop(shape[dim], (arrays[SOURCE].strides[dim], arrays[MARKS].strides[dim])) for dim in dims]
+    taps = _taps(window) if window is not None and arrays[MARKS].dtype != "int64" else None
+    targets = _rows(merged([Loop(extent, (strides[dim],)) for dim, extent in zip(dims, sizes, strict=True)]), 1)
+
+    unit = Loop(1, (0, 0, 0))
+    outer = merged(sorted(loops_of(shape, dims, arrays), key=by_stride))
+    closest = min((abs(strides[dim]) for dim, extent in zip(dims, sizes, strict=True) if extent > 1), default=math.inf)
+    inner = outer.pop() if outer and abs(outer[-1].strides[TARGET]) < closest else unit
+    planar, planes = inner is unit, math.prod(loop.extent for loop in outer)
+    lane_stride = targets.strides[0] if planar else inner.strides[TARGET]
+    direct = ITEMSIZE[dtype] == size and targets.number == 1 and lane_stride == size
+    shares = ceil_div(2 * get_num_threads(), planes) if direct else ceil_div(plane * inner.extent * size, 1 << 18)
+    channels = min(inner.extent, round_up(ceil_div(inner.extent, shares), LINE // size))
+    pitch = targets.strides[0] if direct else channels * size
+
+    cycles = planes * inner.extent * (plane / 2 + 2 * math.prod(shape[dim] for dim in dims))
+    grid = Grid.of([*map(Dim.cut, [unit] * (2 - len(outer)) + outer), Dim.cut(inner, channels)], cycles)
+    packed = not direct or (pitch == channels * size and channels == inner.extent)
+    spacing = "unit" if direct else access.spacing_of(lane_stride, ITEMSIZE[dtype])
+    schedule = Schedule(dtype if adds else compute, arrays[MARKS].dtype, adds, planar, direct, packed, spacing)
+    rows = _rows(merged(sources) if taps is None else sources, 2)
+    arguments = Arguments(grid, rows, targets, plane, pitch, ceil_div(_ZEROED_AHEAD, channels * size), taps)
+    return Launch(
+        target,
+        scatter,
+        schedule,
+        arguments,
+        scratch=0 if direct else plane * pitch + LINE,
+        tasks=grid.tasks,
+        cycles=cycles,
+    )

@@ -1,0 +1,137 @@
+"""Which kernel runs a pooling call. Strides are in bytes; a plan is called with a team and addresses."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from slidewin._core.operations import Pool, Unpool
+from slidewin._core.window import Shape, ceil_div
+from slidewin._cpu.jit.launch import Launch
+from slidewin._cpu.jit.numerics import arithmetic_type
+from slidewin._cpu.jit.target import Target, host_target
+from slidewin._cpu.kernels import pool
+from slidewin._cpu.kernels.box_pool import plan_box_pool
+from slidewin._cpu.kernels.box_spread import plan_box_spread
+from slidewin._cpu.kernels.reductions import Reduction, reduction_for
+from slidewin._cpu.kernels.route import plan_route
+from slidewin._cpu.kernels.scatter import plan_scatter
+from slidewin._cpu.plans import remembered
+from slidewin._cpu.problem import Array, Loop, Problem, canonical, loops_of, slides_of
+from slidewin._cpu.stencil.planner import StencilPlan
+from slidewin._cpu.stencil.traversal import MOST_SHUFFLED_STRIDE, Needs
+
+_MOST_STAGED_BYTES = 32 << 20
+
+
+class Nothing:
+    """The plan for an empty result."""
+
+    nbytes = 0
+
+    def __call__(self, *arguments: Any) -> int:
+        return 0
+
+
+@remembered
+def plan_pool(op: Pool, x: Shape, y: Shape, mark_dtype: str | None = None, marks: Shape = ()) -> Launch | Nothing:
+    """Takes the addresses of x, y and, if there are any, the marks."""
+    if 0 in op.out_shape:
+        return Nothing()
+    arrays = [Array(op.dtype, x), Array(op.dtype, y), *([] if mark_dtype is None else [Array(mark_dtype, marks)])]
+    target, marked = host_target(), mark_dtype is not None
+    reduction = reduction_for(op, marked)
+    problem = _problem(op, arrays, backward=False)
+    boxes = problem if marked else _problem(op, arrays, backward=False, keep_identities=False)
+    numbered = sum(slide.index_step * (slide.axis.extent - 1) for slide in problem.slides) if marked else 0
+    if not (_prefers_boxes(target, boxes) or numbered >= pool.MOST_MARK):
+        needs = Needs(reduction.compute, outlets=tuple(range(1, len(arrays))), marked=marked, overlap=reduction.overlap)
+        plan = StencilPlan(target, problem, needs)
+        if _is_worth_staging(plan):
+            return pool.plan_pool(plan, op, reduction)
+    return plan_box_pool(target, boxes, op, reduction)
+
+
+@remembered
+def plan_avg_backward(op: Pool, dy: Shape, dx: Shape) -> Launch:
+    """Takes the addresses of dy and dx."""
+    arrays, target = [Array(op.dtype, dy), Array(op.dtype, dx)], host_target()
+    boxes = _problem(op, arrays, backward=True, keep_identities=False)
+    if _prefers_boxes(target, boxes) and all(axis.dilation == 1 for axis in op.window.axes):
+        return plan_box_spread(target, boxes, op)
+    total = Reduction(op.dtype)
+    return pool.plan_pool(StencilPlan(target, _problem(op, arrays, backward=True), Needs(total.compute)), op, total)
+
+
+@remembered
+def plan_max_backward(op: Pool, dy: Shape, dx: Shape, mark_dtype: str, marks: Shape) -> Launch:
+    """Takes the addresses of dy, dx and the marks."""
+    arrays, target, window = (
+        [Array(op.dtype, dy), Array(op.dtype, dx), Array(mark_dtype, marks)],
+        host_target(),
+        op.window,
+    )
+    if mark_dtype != "int64" and not window.adaptive:
+        # A gather compares every tap for a vector of inputs. A scatter takes a few cycles for each output.
+        strides = [axis.stride for axis in window.axes]
+        gather = window.taps / min(4, strides[0]) / (target.vector_bytes // 4)
+        if gather <= 0.25 + 3.5 / math.prod(strides) and max(strides) <= MOST_SHUFFLED_STRIDE:
+            plan = StencilPlan(
+                target,
+                _problem(op, arrays, backward=True),
+                Needs(arithmetic_type(op.dtype), feeds=(0, 2), weighted=True),
+            )
+            if _is_worth_staging(plan):
+                return plan_route(plan)
+    return plan_scatter(target, op.out_shape, window.dims, tuple(axis.length for axis in window.axes), arrays, window)
+
+
+@remembered
+def plan_unpool(op: Unpool, x: Shape, indices: Shape, y: Shape) -> Any:
+    """Takes the addresses of x, y and the int64 indices. It returns non-zero if one of them is out of range."""
+    if 0 in op.out_shape:
+        return Nothing()
+    arrays = [Array(op.dtype, x), Array(op.dtype, y), Array("int64", indices)]
+    return plan_scatter(host_target(), op.shape, op.dims, op.sizes, arrays, None)
+
+
+def check_indices(op: Unpool, lowest: int, highest: int) -> None:
+    plane = math.prod(op.sizes)
+    if lowest < -1 or highest >= plane:
+        raise ValueError(
+            f"indices holds {lowest if lowest < -1 else highest}, which is outside a plane of output_size={op.sizes}; "
+            f"an index is -1 or below {plane} (input shape {op.shape})"
+        )
+
+
+def _problem(op: Pool, arrays: Sequence[Array], backward: bool, keep_identities: bool = True) -> Problem:
+    loops, slides = loops_of(op.window.shape, op.window.dims, arrays), slides_of(op.window, arrays)
+    if not keep_identities:
+        loops += [Loop(slide.axis.length, slide.strides) for slide in slides if slide.is_identity]
+        slides = [slide for slide in slides if not slide.is_identity]
+    return canonical(loops, slides, arrays, backward=backward)
+
+
+def _prefers_boxes(target: Target, problem: Problem) -> bool:
+    """Boxes suit windows that share few elements, if they are large enough to pay for their bounds."""
+    axes = [slide.axis for slide in problem.slides]
+    if any(axis.adaptive for axis in axes):
+        return True
+    if not axes:
+        return False
+    sharing = math.prod(min(axis.outputs, ceil_div(axis.extent, axis.stride)) for axis in axes)
+    taps = math.prod(axis.size for axis in axes)
+    if problem.planar:
+        columns = axes[-1]
+        strided = columns.stride > MOST_SHUFFLED_STRIDE or (columns.outputs <= 2 and columns.size >= 4)
+        return (strided and sharing <= 16) or (sharing <= 2 and columns.size >= 8 and taps >= 32)
+    few_channels = (
+        problem.inner.extent * 8 < target.vector_bytes and axes[-1].stride <= MOST_SHUFFLED_STRIDE < axes[-1].outputs
+    )
+    return sharing <= 2 and taps >= 16 and not few_channels
+
+
+def _is_worth_staging(plan: StencilPlan) -> bool:
+    """A tile of a widely dilated window is mostly gaps."""
+    return plan.scratch_bytes <= _MOST_STAGED_BYTES or all(stencil.dilation == 1 for stencil in plan.traversal.stencils)

@@ -1,0 +1,166 @@
+"""Any call as one canonical problem: outer loops, three window axes (D, H, W) and an inner loop.
+
+Lanes run along the inner loop (channels-last), or along W when the inner loop has one element
+(channels-first). 1-D and 2-D windows get unit axes.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from slidewin._core.dtypes import ITEMSIZE
+from slidewin._core.window import Axis, Shape, Window
+
+
+class Array(NamedTuple):
+    dtype: str
+    strides: Shape
+    """In bytes."""
+
+
+class Loop(NamedTuple):
+    """An axis that no window slides along, with its stride in each array."""
+
+    extent: int
+    strides: Shape
+
+
+class Slide(NamedTuple):
+    """A window axis, with its stride in each array and its weight in row-major numberings."""
+
+    axis: Axis
+    strides: Shape
+    dim: int = -1
+    index_step: int = 0
+    """Of the elements of a plane."""
+    tap_step: int = 0
+    """Of the taps of the window."""
+
+    @property
+    def is_identity(self) -> bool:
+        axis = self.axis
+        return axis == Axis(axis.length, axis.length)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Array 0 is the first that is read and array 1 the first that is written."""
+
+    dtypes: tuple[str, ...]
+    outer: tuple[Loop, ...]
+    slides: tuple[Slide, ...]
+    """From the largest stride to the smallest."""
+    inner: Loop
+    backward: bool
+    """Whether array 0 has the shape of the window's outputs, and array 1 that of its input."""
+
+    @property
+    def planar(self) -> bool:
+        return self.inner.extent == 1
+
+    @property
+    def planes(self) -> int:
+        return math.prod(loop.extent for loop in self.outer) * self.inner.extent
+
+    def unit_loop(self) -> Loop:
+        return Loop(1, (0,) * len(self.dtypes))
+
+    def three_slides(self) -> tuple[Slide, ...]:
+        return (unit_slide(len(self.dtypes)),) * (3 - len(self.slides)) + self.slides
+
+
+def unit_slide(arrays: int) -> Slide:
+    return Slide(Axis(1, 1), (0,) * arrays)
+
+
+def loops_of(shape: Shape, dims: Shape, arrays: Sequence[Array]) -> list[Loop]:
+    """The axes of `shape` other than `dims`."""
+    return [
+        Loop(shape[dim], tuple(array.strides[dim] for array in arrays)) for dim in range(len(shape)) if dim not in dims
+    ]
+
+
+def slides_of(window: Window, arrays: Sequence[Array]) -> list[Slide]:
+    return [
+        Slide(
+            axis,
+            tuple(array.strides[dim] for array in arrays),
+            dim,
+            math.prod(later.length for later in window.axes[number + 1 :]),
+            math.prod(later.size for later in window.axes[number + 1 :]),
+        )
+        for number, (dim, axis) in enumerate(zip(window.dims, window.axes, strict=True))
+    ]
+
+
+def merged(loops: Sequence[Loop]) -> list[Loop]:
+    """Consecutive loops joined wherever every array steps through them as through one."""
+    result: list[Loop] = []
+    for loop in loops:
+        if loop.extent == 1:
+            continue
+        if result and result[-1].strides == tuple(stride * loop.extent for stride in loop.strides):
+            loop = Loop(result.pop().extent * loop.extent, loop.strides)
+        result.append(loop)
+    return result
+
+
+def by_stride(item: Loop | Slide) -> tuple[int, int]:
+    return -abs(item.strides[1]), -abs(item.strides[0])
+
+
+def canonical(
+    loops: Sequence[Loop],
+    slides: Sequence[Slide],
+    arrays: Sequence[Array],
+    *,
+    backward: bool = False,
+    follow_source: bool = False,
+    inner: Loop | None = None,
+) -> Problem:
+    """Order the axes by stride, and give the lanes to the one that is contiguous, unless `inner` names it."""
+    dtypes = tuple(array.dtype for array in arrays)
+    outer = merged(sorted(loops, key=by_stride))
+    kept = [slide for slide in slides if slide.axis != Axis(1, 1)]
+    kept.sort(key=lambda slide: (-abs(slide.strides[int(backward)]), slide.dim))
+    if inner is None:
+        lane = _lane_axis([*outer, *kept], ITEMSIZE[dtypes[1]], backward, follow_source)
+        inner = Loop(1, (0,) * len(arrays))
+        if isinstance(lane, Loop):
+            outer.remove(lane)
+            inner = lane
+        elif lane is not None:
+            kept.remove(lane)
+            kept.append(lane)
+    return Problem(dtypes, tuple(outer), tuple(kept), inner, backward)
+
+
+def _lane_axis(axes: Sequence[Loop | Slide], itemsize: int, backward: bool, follow_source: bool) -> Loop | Slide | None:
+    """The source's closest axis, unless the target is contiguous along another: gathering beats scattering."""
+
+    def extent(item: Loop | Slide, array: int) -> int:
+        if isinstance(item, Loop):
+            return item.extent
+        return item.axis.outputs if bool(array) != backward else item.axis.length
+
+    def closest(array: int) -> Loop | Slide | None:
+        moving = [item for item in axes if extent(item, array) > 1 and item.strides[array] != 0]
+        return min(moving, key=lambda item: abs(item.strides[array]), default=None)
+
+    source, target = closest(0), closest(1)
+    if source is None or target is None:
+        return source or target
+    if follow_source or extent(source, 1) == 1 or target.strides[1] != itemsize:
+        return source
+    return target
+
+
+def fitted_lanes(widest: int, itemsize: int, count: int) -> int:
+    """The narrowest vector of at least 16 bytes that holds `count` elements, or else the widest."""
+    lanes = max(2, widest // itemsize)
+    while lanes // 2 >= count and lanes * itemsize > 16 and lanes > 2:
+        lanes //= 2
+    return lanes

@@ -1,0 +1,296 @@
+"""From a problem to a stencil kernel's schedule and arguments."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from slidewin._core.window import Integers, ceil_div, round_up
+from slidewin._cpu.grid import Dim, Grid
+from slidewin._cpu.jit.compiler import Generator
+from slidewin._cpu.jit.launch import Launch
+from slidewin._cpu.jit.target import Target
+from slidewin._cpu.problem import Problem
+from slidewin._cpu.stencil import passes
+from slidewin._cpu.stencil.schedule import (
+    PASS_VECTORS,
+    PREFETCH_GROUP,
+    Arguments,
+    Entries,
+    Feed,
+    Reach,
+    Schedule,
+    Stream,
+)
+from slidewin._cpu.stencil.tiling import LINE, Costs, Tiling, candidates, estimate
+from slidewin._cpu.stencil.traversal import Needs, Traversal
+
+_BYTES_PER_CYCLE = 12
+_PREFETCH_FROM = 1 << 20
+_MOST_PREFETCHED = 256 << 10
+
+
+class StencilPlan:
+    """Tiles, scratch layout and tap tables for one problem. Its attributes serve the operation's own tables."""
+
+    def __init__(self, target: Target, problem: Problem, needs: Needs) -> None:
+        self.target, self.problem, self.needs = target, problem, needs
+        self.traversal = how = Traversal(target, problem, needs)
+        self.extents = [how.outer[-1].extent, *(stencil.outputs for stencil in how.stencils), problem.inner.extent]
+        self.tiling, cycles = self._choose_tiling()
+        self.sizes = [1] * (len(how.outer) - 1) + list(self.tiling.sizes)
+        self.counts = [ceil_div(extent, size) for extent, size in zip(self.all_extents, self.sizes, strict=True)]
+        self.cycles = cycles * math.prod(self.counts[:-5]) + self._traffic / _BYTES_PER_CYCLE
+        self.grid = Grid.of(self._dims(), self.cycles)
+
+    @cached_property
+    def all_extents(self) -> list[int]:
+        return [loop.extent for loop in self.traversal.outer[:-1]] + self.extents
+
+    @cached_property
+    def strides(self) -> list[tuple[int, ...]]:
+        how = self.traversal
+        return [item.strides for item in (*how.outer, *how.slides, self.problem.inner)]
+
+    @cached_property
+    def feeds(self) -> tuple[Feed, ...]:
+        return self.traversal.feeds(whole_pixels=self.counts[-1] == 1)
+
+    @cached_property
+    def _traffic(self) -> int:
+        how = self.traversal
+        read = math.prod(stencil.length for stencil in how.stencils) * sum(map(how.itemsize_of, self.needs.feeds))
+        written = math.prod(self.extents[1:4]) * sum(map(how.itemsize_of, self.needs.outlets))
+        return self.problem.planes * (read + written)
+
+    # Tiles
+
+    def _tiling(self, sizes: Sequence[Any]) -> Tiling:
+        how = self.traversal
+        return Tiling(sizes, how.stencils, how.itemsize, how.lanes, how.flat, how.row_multiple, how.row_spread)
+
+    def _choose_tiling(self) -> tuple[Tiling, float]:
+        how = self.traversal
+        limits = zip(self.extents, how.tile_units, how.tile_limits, strict=True)
+        options = [candidates(extent, unit, most) for extent, unit, most in limits]
+        grid = np.meshgrid(*(np.array(sizes, float) for sizes in options), indexing="ij", sparse=True)
+        per_vector, buffers = 1.5 * len(self.needs.feeds), float(len(self.needs.feeds))
+        if how.uses_passes:
+            program = passes.Program(
+                self._progressions(self._tiling([sizes[0] for sizes in options])), self.needs.overlap, 0, 0, 0
+            )
+            per_vector, buffers = per_vector + 0.75 * program.loads + program.stores, program.buffers + 0.1
+        costs = Costs(per_vector, how.block_cycles, buffers, *how.block_shape)
+        cycles = estimate(self._tiling(grid), self.extents, costs)
+        tiles = math.prod(ceil_div(extent, size) for extent, size in zip(self.extents, grid, strict=True))
+        tiles = tiles * math.prod(self.all_extents[:-5])
+        best = np.unravel_index(np.argmin(cycles * (1 + 1 / tiles)), cycles.shape)  # few tiles share out badly
+        return self._tiling([sizes[index] for sizes, index in zip(options, best, strict=True)]), float(cycles[best])
+
+    # Scratch
+
+    @cached_property
+    def origin(self) -> int:
+        """An offset that puts the first real element of each row at the start of a vector."""
+        how, columns = self.traversal, self.traversal.stencils[2]
+        width = how.lanes * how.itemsize
+        if self.tiling.phase_pitch <= LINE or not how.flat:
+            return 0
+        return -(max(0, columns.lead) // columns.split * self.tiling.pixel_pitch) % width
+
+    @cached_property
+    def staged_bytes(self) -> int:
+        how = self.traversal
+        return round_up(self.origin + self.tiling.nbytes + how.row_multiple * how.itemsize, 4 * LINE)
+
+    @cached_property
+    def buffer_bytes(self) -> int:
+        """With room for the reads of outputs that are computed and thrown away."""
+        how = self.traversal
+        rows = 0 if how.wide else (how.height - 1) * how.stencils[1].down + 1
+        return round_up(self.staged_bytes + rows * self.tiling.row_pitch + (PASS_VECTORS + 2) * 2 * LINE, 4 * LINE)
+
+    @cached_property
+    def _program(self) -> passes.Program | None:
+        if not self.traversal.uses_passes:
+            return None
+        axes = self._progressions(self.tiling)
+        return passes.Program(axes, self.needs.overlap, self.origin, self.tiling.nbytes, self.buffer_bytes)
+
+    @property
+    def scratch_bytes(self) -> int:
+        return self.buffer_bytes * (len(self.needs.feeds) if self._program is None else self._program.buffers)
+
+    # Taps
+
+    def _offsets(self, tiling: Tiling, axis: int, taps: Any) -> Any:
+        stencil = self.traversal.stencils[axis]
+        place = stencil.shift + taps * stencil.dilation
+        if axis == 2:
+            return place % stencil.split * tiling.phase_pitch + place // stencil.split * tiling.pixel_pitch
+        return place * (tiling.row_pitch if axis else tiling.slice_pitch)
+
+    def _progressions(self, tiling: Tiling) -> list[passes.Progressions]:
+        axes = []
+        for axis, stencil in enumerate(self.traversal.stencils):
+            period = stencil.split // math.gcd(stencil.split, stencil.dilation)
+            runs = [
+                (self._offsets(tiling, axis, tap), ceil_div(stencil.size - tap, period))
+                for tap in range(min(period, stencil.size))
+            ]
+            axes.append(passes.Progressions(runs, self._offsets(tiling, axis, period) - runs[0][0]))
+        return axes
+
+    @cached_property
+    def _entry_taps(self) -> list[Integers]:
+        """For each kind of band, the (D, H, W) taps at the top of its entries, in logical row-major order."""
+        how = self.traversal
+        order = sorted(range(3), key=lambda axis: how.slides[axis].dim)
+        grids = []
+        for tops in how.band_tops:
+            taps = [np.arange(how.stencils[0].size), np.array(tops), np.arange(how.stencils[2].size)]
+            grid = np.meshgrid(*(taps[axis] for axis in order), indexing="ij")
+            grids.append(np.stack([grid[order.index(axis)].ravel() for axis in range(3)]))
+        return grids
+
+    def number_taps(self, steps: Sequence[int], whole_bands: bool = True) -> Integers:
+        """Σ tap * step over D, H and W for every tap, in the order in which a block meets them."""
+        how = self.traversal
+        numbers = []
+        for band, tops in zip(how.bands, self._entry_taps, strict=True):
+            taps = tops[:, :, None] + np.array([0, 1, 0])[:, None, None] * np.arange(band.size if whole_bands else 1)
+            if self.problem.backward:
+                taps = np.array([stencil.size - 1 for stencil in how.stencils])[:, None, None] - taps
+            numbers.append(np.tensordot(np.array(steps), taps, 1).ravel())
+        return np.concatenate(numbers)
+
+    def _entries(self) -> tuple[Entries, ...]:
+        if self._program is not None:
+            return (Entries(len(self._program.final), np.array(self._program.final, np.int64)),)
+        axes = (0, 2) if self.traversal.bands[0].up > 1 else (0, 1, 2)
+        tables = [
+            self.origin + sum(self._offsets(self.tiling, axis, taps[axis]) for axis in axes)
+            for taps in self._entry_taps
+        ]
+        return tuple(Entries(len(table), table) for table in tables)
+
+    # Arguments
+
+    @cached_property
+    def channel_dims(self) -> list[int]:
+        """The dimensions along which the weights change."""
+        channel = self.needs.channel
+        return [dim for dim, strides in enumerate(self.strides) if channel is not None and strides[channel]]
+
+    @property
+    def channel_blocks(self) -> int:
+        return math.prod(self.counts[dim] for dim in self.channel_dims)
+
+    @property
+    def period(self) -> int:
+        how, channels = self.traversal, self.sizes[-1]
+        return channels // math.gcd(channels, how.lanes) if how.flat else ceil_div(channels, how.lanes)
+
+    @property
+    def blocks_per_tile(self) -> int:
+        planes, depth, rows, columns, inner = self.tiling.sizes
+        high, lanes = self.traversal.block_shape
+        across = ceil_div(columns * inner, lanes) if self.traversal.flat else columns * ceil_div(inner, lanes)
+        return planes * depth * ceil_div(rows, high) * across
+
+    def _pitches(self) -> tuple[int, ...]:
+        how, tiling = self.traversal, self.tiling
+        depth, rows, columns = how.stencils
+        return (
+            tiling.plane_pitch,
+            tiling.slice_pitch * depth.down,
+            tiling.row_pitch * (how.block_shape[0] * rows.down // how.bands[0].up),
+            tiling.pixel_pitch * columns.down,
+        )
+
+    def _dims(self) -> list[Dim]:
+        """A staged array's advances along the window axes are left to its `Reach`."""
+        dims, last = [], len(self.sizes) - 1
+        for dim, (size, strides) in enumerate(zip(self.sizes, self.strides, strict=True)):
+            advances = [size * stride for stride in strides]
+            for feed in self.needs.feeds:
+                advances[feed] = (
+                    advances[feed] // self.needs.repeat if dim == last else 0 if dim >= last - 3 else advances[feed]
+                )
+            block_step = math.prod(self.counts[later] for later in self.channel_dims if later > dim) * (
+                dim in self.channel_dims
+            )
+            dims.append(Dim(self.counts[dim], size, self.all_extents[dim], (*advances, block_step), strides))
+        return dims
+
+    def _reaches(self) -> tuple[Reach, ...]:
+        how, tiling = self.traversal, self.tiling
+        pitches = (
+            tiling.slice_pitch * how.stencils[0].up,
+            tiling.row_pitch * how.row_spread,
+            tiling.pixel_pitch * how.stencils[2].up,
+        )
+        return tuple(
+            Reach(stencil.length, size * stencil.down // stencil.up, stencil.lead // stencil.up, slots, pitch)
+            for stencil, size, slots, pitch in zip(how.stencils, tiling.sizes[1:4], tiling.slots, pitches, strict=True)
+        )
+
+    def _stream(self, array: int) -> Stream:
+        """Nothing is prefetched for arrays that stay in the cache, or for tiles that would not."""
+        how, box = self.traversal, list(self.tiling.sizes)
+        if array in self.needs.feeds:
+            box[1:4] = [
+                min(slots, stencil.length) for slots, stencil in zip(self.tiling.slots, how.stencils, strict=True)
+            ]
+            box[4] = ceil_div(box[4], self.needs.repeat)
+        if self._traffic < _PREFETCH_FROM or math.prod(box) * how.itemsize_of(array) > _MOST_PREFETCHED:
+            return Stream(0, np.zeros(0, np.int64))
+        lines = _lines(
+            [(size, strides[array]) for size, strides in zip(box, self.strides[-5:], strict=True)],
+            how.itemsize_of(array),
+        )
+        groups = ceil_div(len(lines), PREFETCH_GROUP * self.blocks_per_tile)
+        table = np.full(groups * PREFETCH_GROUP * self.blocks_per_tile, lines[-1])
+        table[: len(lines)] = lines
+        return Stream(groups, table)
+
+    def launch(
+        self, generator: Generator, constants: Hashable, extra: Any, scratch: int = 0, channels_first: bool = False
+    ) -> Launch:
+        """`generator` gets (schedule, `constants`) and (arguments, `extra`), and `scratch` bytes past the buffers."""
+        how, tiling = self.traversal, self.tiling
+        order = sorted(range(len(self.sizes)), key=lambda dim: not (channels_first and dim in self.channel_dims))
+        schedule = Schedule(
+            self.needs.compute, how.lanes, self.problem.planar, how.flat, how.height, how.wide, how.bands, how.unrolled,
+            how.stencils[2].split, how.stencils[2].up, self.feeds, how.outlets(), tuple(order),
+        )  # fmt: skip
+        arguments = Arguments(
+            self.grid, self._pitches(), self._reaches(), self.origin, self.buffer_bytes, self.staged_bytes,
+            tiling.row_pitch, tiling.phase_pitch, self.period, self._entries(),
+            tuple(map(self._stream, (*self.needs.feeds, *self.needs.outlets))),
+            None if self._program is None else self._program.arguments(),
+        )  # fmt: skip
+        return Launch(
+            self.target,
+            generator,
+            (schedule, constants),
+            (arguments, extra),
+            scratch=self.scratch_bytes + scratch,
+            tasks=self.grid.tasks,
+            cycles=self.cycles,
+        )
+
+
+def _lines(box: Sequence[tuple[int, int]], itemsize: int) -> Integers:
+    """An offset in each cache line of a box of (count, stride) axes."""
+    run, starts = itemsize, np.zeros(1, np.int64)
+    for count, stride in sorted(box, key=lambda axis: abs(axis[1])):
+        if 0 <= stride <= run + LINE and len(starts) == 1:
+            run += (count - 1) * stride
+        else:
+            starts = np.add.outer(np.arange(count) * stride, starts).ravel()
+    return np.add.outer(starts, np.arange(0, run, LINE)).ravel()

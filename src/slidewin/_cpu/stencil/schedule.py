@@ -1,0 +1,142 @@
+"""What a stencil kernel is compiled for, and the run-time arguments that it reads.
+
+Sizes, pitches and padding are arguments, so any stream of image sizes meets a bounded number of schedules.
+An argument is an int or a table when planned, and a run-time value or a pointer inside a kernel.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from slidewin._cpu.grid import Dim, Grid
+from slidewin._cpu.jit.access import Spacing
+
+
+class Band(NamedTuple):
+    """Vertical taps that are handled together in registers, so that neighbouring outputs share their loads."""
+
+    size: int
+    down: int = 1
+    up: int = 1
+    dilation: int = 1
+    shift: int = 0
+
+    def reads(self, output: int) -> list[tuple[int, int]]:
+        """The (tap, staged row) pairs of one row of a block."""
+        places = [output * self.down + self.shift + tap * self.dilation for tap in range(self.size)]
+        return [(tap, place // self.up) for tap, place in enumerate(places) if place % self.up == 0]
+
+    def uses(self, outputs: int) -> dict[int, list[tuple[int, int]]]:
+        """For each staged row that a block reads, from the top, the (output, tap) pairs that it serves."""
+        found: dict[int, list[tuple[int, int]]] = {}
+        for output in range(outputs):
+            for tap, row in self.reads(output):
+                found.setdefault(row, []).append((output, tap))
+        return dict(sorted(found.items()))
+
+
+class Feed(NamedTuple):
+    """How one array is staged."""
+
+    array: int
+    dtype: str
+    spacing: Spacing
+    lanes: int
+    dense: bool
+    """A row is one run of elements, rather than a run for each pixel."""
+    group: int = 1
+    """Elements per pixel, where a dense row's pixels are shuffled apart for a stride."""
+    repeat: int = 1
+    """Copies of each channel."""
+
+
+class Outlet(NamedTuple):
+    """How an array that is shaped like the result is reached."""
+
+    array: int
+    dtype: str
+    spacing: Spacing
+
+
+class Schedule(NamedTuple):
+    compute: str
+    lanes: int
+    planar: bool
+    flat: bool
+    """A row of pixels is one run of lanes. Otherwise each pixel has vectors of its own."""
+    height: int
+    """Vectors in a block."""
+    wide: bool
+    """They lie side by side in one row, rather than one above the other."""
+    bands: tuple[Band, ...]
+    unrolled: int
+    """The number of entries, if it is compiled in, or 0."""
+    split: int
+    """Stride phases of a staged row."""
+    spread: int
+    """Staged pixels per source pixel, all but the first zero: a stride, run backwards."""
+    feeds: tuple[Feed, ...]
+    outlets: tuple[Outlet, ...]
+    order: tuple[int, ...]
+    """The dimensions, from the one whose tiles change slowest."""
+
+
+class Reach(NamedTuple):
+    """Along a window axis, tile i stages `slots` source positions from `i * advance - lead`."""
+
+    length: Any
+    advance: Any
+    lead: Any
+    slots: Any
+    pitch: Any
+
+
+class Entries(NamedTuple):
+    """Where in scratch the top tap of each band lies, for the tile's first output."""
+
+    number: Any
+    offsets: Any
+
+
+class Stream(NamedTuple):
+    """The cache lines of one tile of one array, and how many groups of them each block prefetches."""
+
+    groups: Any
+    lines: Any
+
+
+class Passes(NamedTuple):
+    """Rows of (destination, bytes, first source, sources), and the sources' offsets."""
+
+    number: Any
+    table: Any
+    sources: Any
+
+
+class Arguments(NamedTuple):
+    grid: Grid
+    pitches: tuple[Any, ...]
+    """Bytes in scratch from one step of the block loops to the next, for planes, D, H and W."""
+    reaches: tuple[Reach, ...]
+    origin: Any
+    """Where the first feed's tile starts in scratch."""
+    buffer_bytes: Any
+    """From one feed's buffer to the next."""
+    staged_bytes: Any
+    row_pitch: Any
+    phase_pitch: Any
+    period: Any
+    """Columns after which a row's pattern of channels repeats."""
+    entries: tuple[Entries, ...]
+    streams: tuple[Stream, ...]
+    passes: Passes | None
+
+    @property
+    def dims(self) -> tuple[Dim, ...]:
+        return self.grid.dims
+
+
+CHANNEL_BLOCK = -1
+"""The last of a dimension's advances counts blocks of channels, each with weights of its own."""
+PREFETCH_GROUP = 4
+PASS_VECTORS = 8

@@ -1,0 +1,200 @@
+"""Copying a tile into scratch. This is the one place where borders are resolved."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from slidewin._cpu.grid import COLUMNS, DEPTH, INNER, PLANES, ROWS, Place
+from slidewin._cpu.jit import access
+from slidewin._cpu.jit.builder import Builder, Variable, tree_reduce
+from slidewin._cpu.jit.frame import Frame
+from slidewin._cpu.jit.values import BITS, Operand, Pointer, Value
+from slidewin._cpu.stencil.schedule import Arguments, Feed, Schedule
+
+Position = tuple[Value, Value, Value]
+"""Along D, H and W. W counts elements where a vector spans pixels, and pixels where it does not."""
+
+WINDOW_DIMS = (DEPTH, ROWS, COLUMNS)
+
+
+class Span(NamedTuple):
+    """The real part of a tile along one axis: `length` source positions from `start`, staged from slot `slot`."""
+
+    start: Value
+    slot: Value
+    length: Value
+
+
+def spans_of(k: Builder, args: Arguments, place: Place) -> list[Span]:
+    spans = []
+    for dim, reach in zip(WINDOW_DIMS, args.reaches, strict=True):
+        first = place.indices[dim] * reach.advance - reach.lead
+        start = k.maximum(first, 0)
+        spans.append(Span(start, start - first, k.minimum(first + reach.slots, reach.length) - start))
+    return spans
+
+
+def source_offset(k: Builder, args: Arguments, place: Place, array: int) -> Value:
+    """Bytes from the start of a staged array to a tile's first real element."""
+    spans = spans_of(k, args, place)
+    return sum(
+        (span.start * args.dims[dim].strides[array] for dim, span in zip(WINDOW_DIMS, spans, strict=True)),
+        place.offset(array),
+    )
+
+
+class Stage:
+    """The scratch buffer of one feed.
+
+    Whatever lies outside a tile's real elements holds `fill`. It is written again only when a tile leaves
+    uncovered some place that the one before wrote to.
+    """
+
+    def __init__(
+        self,
+        k: Builder,
+        frame: Frame,
+        schedule: Schedule,
+        args: Arguments,
+        number: int,
+        dtype: str,
+        fill: float,
+        convert: Callable[[Value, Position], Value],
+        watch: Callable[[Value], Value] | None = None,
+    ) -> None:
+        self.k, self.schedule, self.args = k, schedule, args
+        self.feed: Feed = schedule.feeds[number]
+        self.dtype, self.fill, self.convert, self.watch = dtype, fill, convert, watch
+        self.source = frame.pointer(self.feed.array, self.feed.dtype)
+        self.buffer = frame.scratch.of(dtype) + args.buffer_bytes * number
+        self._clear(args.buffer_bytes)
+        self._written = [k.variable(2**62) for _ in WINDOW_DIMS], [k.variable(-(2**62)) for _ in range(4)]
+        self._watched: Variable | None = None
+
+    def load(self, tile: Place) -> Value | None:
+        """Stage a tile. With `watch`, says whether that made a NaN of any element."""
+        k, args = self.k, self.args
+        depth, rows, columns = spans = spans_of(k, args, tile)
+        self._uncover([span.slot for span in spans], [*(span.slot + span.length for span in spans), tile.size(PLANES)])
+        if self.watch is not None:
+            self._watched = k.variable(0, self.dtype, self.feed.lanes)
+        source = self.source + source_offset(k, args, tile, self.feed.array)
+        slots = (depth.slot, rows.slot, columns.slot // self.schedule.split)
+        target = self.buffer + sum(
+            (slot * reach.pitch for slot, reach in zip(slots, args.reaches, strict=True)), args.origin
+        )
+        strides = [dim.strides[self.feed.array] for dim in args.dims]
+        levels = [
+            (tile.size(PLANES), (strides[PLANES], args.pitches[0])),
+            (depth.length, (strides[DEPTH], args.reaches[0].pitch)),
+            (rows.length, (strides[ROWS], args.reaches[1].pitch)),
+        ]
+        channels = args.dims[INNER].extent
+
+        @contextmanager
+        def each_run() -> Iterator[tuple[Pointer, Pointer, Position]]:
+            with k.nest([source, target], *levels) as ((_, d, h), (row, staged)):
+                d, h = depth.start + d, rows.start + h
+                if self.feed.dense:
+                    yield row, staged, (d, h, columns.start * channels)
+                    return
+                split = self.schedule.split
+                phases = (1 if split == 1 else k.minimum(split, columns.length), (strides[COLUMNS], args.phase_pitch))
+                with k.nest([row, staged], phases) as ((phase,), (row, staged)):
+                    cursors = (row, strides[COLUMNS] * split), (staged, args.reaches[2].pitch)
+                    with k.loop(columns.length - phase, *cursors, step=split) as (w, pixel, place):
+                        yield pixel, place, (d, h, columns.start + phase + w)
+
+        elements = k.maximum(columns.length, 0) * channels if self.feed.dense else tile.size(INNER)
+        lane_stride = strides[COLUMNS if self.schedule.planar else INNER]
+        self._copy(
+            each_run, elements // self.feed.repeat, access.step_of(self.feed.spacing, lane_stride, source.itemsize)
+        )
+        return None if self._watched is None else _any_nan(k, self._watched.value)
+
+    def _clear(self, size: Operand) -> None:
+        filler = self.k.value(self.fill, self.dtype, self.schedule.lanes)
+        width = filler.lanes * self.buffer.itemsize
+        with self.k.loop(size, step=4 * width) as (offset,):
+            for vector in range(4):
+                self.k.store(self.buffer + offset + vector * width, filler)
+
+    def _uncover(self, lows: Sequence[Value], highs: Sequence[Value]) -> None:
+        old_lows, old_highs = self._written
+        shrunk = [new > old.value for new, old in zip(lows, old_lows, strict=True)]
+        shrunk += [new < old.value for new, old in zip(highs, old_highs, strict=True)]
+        with self.k.when(tree_reduce(Value.__or__, shrunk)):
+            self._clear(self.args.staged_bytes)
+        for old, new in zip([*old_lows, *old_highs], [*lows, *highs], strict=True):
+            old.value = new
+
+    def _copy(self, each_run: Callable[[], Any], elements: Value, step: Operand) -> None:
+        """All runs' whole vectors, then all their tails, so that no loop tests for an edge."""
+        k, feed = self.k, self.feed
+        split, spread = (self.schedule.split, self.schedule.spread) if feed.dense else (1, 1)
+        taken = feed.lanes * feed.group * split
+        given = feed.lanes * feed.group * spread * feed.repeat
+        size = self.buffer.itemsize
+        whole = elements // taken * taken
+        if taken > 1:
+            with k.when(whole > 0), each_run() as (source, target, position):
+                with k.loop(whole, (source, step * taken), (target, given * size), step=taken) as (
+                    done,
+                    source,
+                    target,
+                ):
+                    self._move(source, target, step, position, done, None)
+        else:
+            whole = k.value(0)
+        with k.when(whole < elements), each_run() as (source, target, position):
+            self._move(
+                source + whole * step, target + whole // taken * given * size, step, position, whole, elements - whole
+            )
+
+    def _move(
+        self, source: Pointer, target: Pointer, step: Operand, position: Position, done: Value, left: Value | None
+    ) -> None:
+        k, feed, lanes = self.k, self.feed, self.feed.lanes
+        split, spread = (self.schedule.split, self.schedule.spread) if feed.dense else (1, 1)
+        vectors = []
+        for first in range(0, lanes * feed.group * split, lanes):
+            count = None if left is None else k.clamp(left - first, 0, lanes)
+            where = (*position[:2], position[2] + done + first) if feed.dense else position
+            vector = self.convert(access.load(k, source + step * first, lanes, count, step), where)
+            if self._watched is not None and self.watch is not None:
+                watched = self.watch(vector)
+                self._watched.value = k.select(watched.is_nan(), watched, self._watched.value)
+            if count is not None and feed.dense:
+                vector = k.select(k.first_lanes(count, lanes, self.dtype), vector, self.fill)
+            vectors.append(vector)
+        filler = k.value(self.fill, self.dtype, lanes)
+        for phase in range(split):
+            picks = _arrangement(lanes, feed.group, split, phase, spread, feed.repeat)
+            for first in range(0, len(picks), lanes):
+                vector = (
+                    vectors[0]
+                    if len(picks) == lanes * split == lanes
+                    else k.shuffle([*vectors, filler], picks[first : first + lanes])
+                )
+                # A dense row's last vector runs over into padding, with `fill`; a pixel's would hit its neighbour.
+                count = None if left is None or feed.dense else k.clamp(left * feed.repeat - first, 0, lanes)
+                access.store(k, (target + self.args.phase_pitch * phase).at(first), vector, count)
+
+
+def _arrangement(lanes: int, group: int, split: int, phase: int, spread: int, repeat: int) -> list[int]:
+    """For each staged element of one phase, the loaded element that it is, or one past them all for `fill`."""
+    picks: list[int] = []
+    for pixel in range(phase, lanes * split, split):
+        picks += [pixel * group + channel for channel in range(group) for _ in range(repeat)]
+        picks += [lanes * group * split] * (group * (spread - 1))
+    return picks
+
+
+def _any_nan(k: Builder, vector: Value) -> Value:
+    return vector.is_nan() if vector.lanes == 1 else k.any(vector.is_nan())
+
+
+def same_width_integer(dtype: str) -> str:
+    return f"int{BITS[dtype]}"

@@ -1,0 +1,234 @@
+"""How a stencil runs through its problem: which way the lanes lie, and the shape of a block in registers."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from slidewin._core.window import Axis, ceil_div
+from slidewin._cpu.jit.access import Spacing, spacing_of
+from slidewin._cpu.jit.target import Target
+from slidewin._cpu.jit.values import BITS
+from slidewin._cpu.problem import Problem, Slide, fitted_lanes, unit_slide
+from slidewin._cpu.stencil.schedule import Band, Feed, Outlet
+from slidewin._cpu.stencil.tiling import Stencil
+
+MOST_SHUFFLED_STRIDE = 8
+_MOST_SHUFFLED_CHANNELS = 4
+_HEIGHTS = (8, 7, 6, 4, 3, 2, 1)
+_MOST_BAND = 8
+_MOST_UNROLLED = 5
+_PASSES_FROM = 20
+"""Loads per output from which a window is cheaper in passes."""
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What an operation asks of the engine."""
+
+    compute: str
+    feeds: tuple[int, ...] = (0,)
+    """The arrays that are staged."""
+    outlets: tuple[int, ...] = (1,)
+    """The arrays that blocks write or read in place."""
+    weighted: bool = False
+    """Every tap has a value of its own. Otherwise rows are reduced first and shared between outputs."""
+    marked: bool = False
+    """The winning tap is tracked, so taps must be met in logical order."""
+    overlap: bool = False
+    """Meeting a tap twice does no harm."""
+    channel: int | None = None
+    """The array whose strides count channels, where the weights depend on them."""
+    repeat: int = 1
+    """Output channels per source channel, along the inner loop."""
+
+
+class Traversal:
+    def __init__(self, target: Target, problem: Problem, needs: Needs) -> None:
+        self._target, self._problem, self._needs = target, problem, needs
+        self.itemsize = BITS[needs.compute] // 8
+        self.outer = [problem.unit_loop()] * (2 - len(problem.outer)) + list(problem.outer)
+        self.flat = problem.planar or self._has_few_channels()
+        self.slides = self._place_slides()
+        self.stencils = [Stencil.of(slide.axis, problem.backward) for slide in self.slides]
+        columns, channels = self.stencils[2], problem.inner.extent
+        self._single_column = columns.down > max(64, min(2 * columns.extent, 4096))
+        if self.flat and not self._single_column:
+            self.stencils[2] = replace(columns, split=columns.down)
+        run = columns.outputs * channels if self.flat else channels
+        self.lanes = fitted_lanes(target.vector_bytes, self.itemsize, run)
+        same_weights = needs.channel is None or self.lanes % channels == 0
+        self.wide = (
+            self.flat
+            and same_weights
+            and self.stencils[1].outputs < min(4, run // self.lanes)
+            and self.stencils[1].up == 1
+        )
+        self.uses_passes = not (needs.weighted or needs.marked) and self._direct_loads() > _PASSES_FROM
+        self._shape_block(ceil_div(run, self.lanes) if self.wide else self.stencils[1].outputs)
+
+    def itemsize_of(self, array: int) -> int:
+        return BITS[self._problem.dtypes[array]] // 8
+
+    def _is_dense(self, array: int, columns: Slide, repeat: int = 1) -> bool:
+        inner = self._problem.inner
+        return self._problem.planar or columns.strides[array] * repeat == inner.extent * inner.strides[array]
+
+    def _has_few_channels(self) -> bool:
+        """Whether pixels would leave so many lanes idle that a row is better treated as one run."""
+        problem = self._problem
+        channels, lanes = problem.inner.extent, max(2, self._target.vector_bytes // self.itemsize)
+        if not problem.slides or not all(self._is_dense(array, problem.slides[-1]) for array in self._needs.outlets):
+            return False
+        busy = channels / (ceil_div(channels, lanes) * lanes)
+        return busy < (0.85 if problem.slides[-1].axis.stride == 1 else 0.6) and channels < 4 * lanes
+
+    def _place_slides(self) -> list[Slide]:
+        """A lone axis is H where lanes run across channels, and short 1-D rows are stacked to make an H."""
+        problem, unit = self._problem, unit_slide(len(self._problem.dtypes))
+        if len(problem.slides) == 1 and not self.flat:
+            return [unit, problem.slides[0], unit]
+        if len(problem.slides) == 1 and self._needs.channel is None and problem.slides[0].axis.length < 512:
+            rows = self.outer.pop()
+            self.outer.insert(0, problem.unit_loop())
+            return [unit, Slide(Axis(rows.extent, rows.extent), rows.strides), problem.slides[0]]
+        return list(problem.three_slides())
+
+    # The block
+
+    def _whole_band(self) -> Band | None:
+        """All vertical taps as one band, if that saves loads."""
+        depth, rows, columns = self.stencils
+        if self.wide or (
+            self._needs.marked
+            and (depth.size > 1 or rows.dilation > 1 or (columns.size > 1 and self.slides[1].dim > self.slides[2].dim))
+        ):
+            return None
+        if rows.up > 1:
+            return (
+                Band(rows.size, 1, rows.up, rows.dilation, rows.shift)
+                if rows.up <= 4 and rows.size < _MOST_BAND and rows.dilation <= 4
+                else None
+            )
+        band = Band(min(rows.size, _MOST_BAND), rows.down, 1, rows.dilation)
+        return band._replace(size=rows.size) if len(band.uses(4)) < 4 * band.size else None
+
+    def _direct_loads(self) -> float:
+        depth, rows, columns = self.stencils
+        band = self._whole_band()
+        if band is None or band.size > _MOST_BAND:
+            return depth.size * rows.size * columns.size / rows.down / columns.down
+        return (depth.size * columns.size * len(band.uses(8)) / 8 + band.size) / rows.down / columns.down
+
+    def _shape_block(self, vectors: int) -> None:
+        """Choose the bands, and the tallest block that fits the registers and wastes little at the tile's end."""
+        depth, rows, columns = self.stencils
+        needs, registers = self._needs, self._target.registers
+        band = None if self.uses_passes else self._whole_band()
+        if band is not None and band.size > _MOST_BAND and not needs.weighted:
+            band = None
+        band = band or Band(1, 1 if self.wide else rows.down)
+        if band.up == 1 and needs.weighted:
+            most = _MOST_BAND if registers > 16 else _MOST_BAND - 1
+            band = band._replace(size=ceil_div(band.size, ceil_div(band.size, most)))
+        full = rows.size // band.size
+        self.bands: tuple[Band, ...] = (band,)
+        self.band_tops = [range(0, full * band.size, band.size)]
+        if rows.size % band.size:
+            self.bands += (band._replace(size=rows.size % band.size),)
+            self.band_tops.append(range(full * band.size, full * band.size + 1))
+        entries = _MOST_UNROLLED if self.uses_passes else depth.size * full * columns.size
+        self.unrolled = entries if entries <= _MOST_UNROLLED and not (self.uses_passes or needs.weighted) else 0
+
+        def fits(height: int) -> bool:
+            if needs.weighted:
+                return height + band.size + 2 * len(needs.feeds) - 1 <= registers
+            live = height + band.size if self.unrolled else len(band.uses(height))
+            return live * (2 if needs.marked else 1) + 3 <= registers
+
+        def loads(height: int) -> float:
+            return ceil_div(vectors, height) * (len(band.uses(height)) + height + 4)
+
+        heights = [height for height in _HEIGHTS if height % band.up == 0 and (fits(height) or height == band.up)]
+        if rows.down > MOST_SHUFFLED_STRIDE and not self.wide:
+            heights = [1]
+        self.height = heights[0] if vectors > 64 else min(heights, key=loads)
+        work = self.height * band.size / band.up if needs.weighted else len(band.uses(self.height))
+        self.block_cycles = 20 + 2 * self.height + entries * work * (2 if needs.marked else 0.6)
+
+    @property
+    def block_shape(self) -> tuple[int, int]:
+        """Rows, and elements of a row."""
+        return (1, self.height * self.lanes) if self.wide else (self.height, self.lanes)
+
+    # Tiles
+
+    @property
+    def row_spread(self) -> int:
+        return self.stencils[1].up // self.bands[0].up
+
+    @property
+    def _shuffles(self) -> bool:
+        columns = self.stencils[2]
+        return (
+            self.flat
+            and 1 < columns.split * columns.up <= MOST_SHUFFLED_STRIDE
+            and self._problem.inner.extent <= _MOST_SHUFFLED_CHANNELS
+            and self._needs.repeat == 1
+        )
+
+    @property
+    def row_multiple(self) -> int:
+        return self.lanes * (self._problem.inner.extent * self.stencils[2].up if self._shuffles else self._needs.repeat)
+
+    @property
+    def tile_units(self) -> list[int]:
+        """What a tile's sizes are multiples of, unless it covers the whole dimension."""
+        depth, rows, columns = self.stencils
+        high, lanes = self.block_shape
+        channels = self._problem.inner.extent
+        across = math.lcm(columns.up, lanes // math.gcd(lanes, channels) if self.flat else 1)
+        inner = channels if self.flat else lanes * self._needs.repeat
+        return [1, depth.up, math.lcm(rows.up, high), 1 if self._single_column else across, inner]
+
+    @property
+    def tile_limits(self) -> list[int]:
+        channel = self._needs.channel
+        planes_share_weights = channel is None or self._problem.planar or not self.outer[-1].strides[channel]
+        depth, rows, columns = (max(1024, 8 * stencil.extent) for stencil in self.stencils)
+        if self._needs.marked:
+            columns = 1024  # keeps `Block.pixels` exact
+        return [64 if planes_share_weights else 1, depth, rows, 1 if self._single_column else 8 * columns, 4096]
+
+    # Arrays
+
+    def _spacing(self, array: int) -> Spacing:
+        lane = self.slides[2] if self._problem.planar else self._problem.inner
+        columns = self.stencils[2]
+        if self._problem.planar and (columns.length if array in self._needs.feeds else columns.outputs) == 1:
+            return "unit"
+        return spacing_of(lane.strides[array], self.itemsize_of(array))
+
+    def feeds(self, whole_pixels: bool) -> tuple[Feed, ...]:
+        columns, channels, repeat = self.stencils[2], self._problem.inner.extent, self._needs.repeat
+        packed = self.flat or (whole_pixels and channels % self.lanes == 0)
+        feeds = []
+        for array in self._needs.feeds:
+            dense = (
+                packed
+                and self._is_dense(array, self.slides[2], repeat)
+                and (self._shuffles or columns.split * columns.up == 1)
+            )
+            lanes = (
+                self.lanes
+                if dense
+                else 1
+                if channels == 1
+                else fitted_lanes(self.lanes * self.itemsize, self.itemsize, channels)
+            )
+            group = channels if dense and self._shuffles else 1
+            feeds.append(Feed(array, self._problem.dtypes[array], self._spacing(array), lanes, dense, group, repeat))
+        return tuple(feeds)
+
+    def outlets(self) -> tuple[Outlet, ...]:
+        return tuple(Outlet(array, self._problem.dtypes[array], self._spacing(array)) for array in self._needs.outlets)

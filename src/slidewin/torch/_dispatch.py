@@ -17,7 +17,7 @@ from slidewin.torch._report import TAKEN, counts
 from slidewin.torch._rules import NOT_DEPTHWISE, Declined
 
 TOO_SMALL = "too small to gain"
-NOT_PLAIN = "an empty, fake, negated or subclassed tensor"
+NOT_PLAIN = "an empty, meta, fake, negated or subclassed tensor"
 OBSERVED = "under a trace, transform or dispatch mode"
 
 _MAX_DECISIONS = 1024
@@ -29,12 +29,17 @@ class Installation:
 
     def __init__(self, force: bool, cuda: bool) -> None:
         self.settings = force, cuda
-        # PyTorch's own kernels are fetched first: registering for a device changes what its autograd key finds.
+        devices = ("CPU", "CUDA") if cuda else ("CPU",)
+        # A composite is replaced as a composite, for every device: given a kernel for one device, it would no
+        # longer be broken up by export or the compiler. Its original is the same under any device's key.
         kernels = [
-            (override.name, key, _kernel(override, torch.library.get_kernel(override.operator, key), force))
+            (
+                override.name,
+                "CompositeImplicitAutograd" if override.composite else device,
+                _kernel(override, torch.library.get_kernel(override.operator, device), force, cuda),
+            )
             for override in OVERRIDES
-            for device in (("CPU", "CUDA") if cuda else ("CPU",))
-            for key in ((device, f"Autograd{device}") if override.composite else (device,))
+            for device in (devices[:1] if override.composite else devices)
         ]
         self._library = torch.library.Library("aten", "IMPL")
         try:
@@ -58,7 +63,7 @@ def _forget_routes() -> None:
         override.operator._dispatch_cache.clear()
 
 
-def _kernel(override: Override, original: Any, force: bool) -> Callable[..., Any]:
+def _kernel(override: Override, original: Any, force: bool, cuda: bool) -> Callable[..., Any]:
     name, run, composite, context = override.name.lstrip("_"), override.run, override.composite, override.context
     pass_on, taken, dense = original.call_boxed, (name, TAKEN), (name, NOT_DEPTHWISE)
     parameters = [argument.name for argument in override.operator._schema.arguments]
@@ -76,7 +81,7 @@ def _kernel(override: Override, original: Any, force: bool) -> Callable[..., Any
         if decision is None:
             if len(decisions) >= _MAX_DECISIONS:
                 decisions.clear()
-            decision = decisions[key] = _decide(override, args, force)
+            decision = decisions[key] = _decide(override, args, force, cuda)
         return decision
 
     @hidden_from_dynamo
@@ -104,15 +109,17 @@ def _signature(args: tuple[Any, ...]) -> Hashable:
         elif kind is int or kind is bool or arg is None:
             signature.append(arg)
         elif is_plain(arg) and not (_has_names and _has_names(arg)):
-            signature += arg.shape, arg.stride(), arg.dtype, arg.get_device()
+            signature += arg.shape, arg.stride(), arg.dtype, arg.device
         else:
             return None
     return tuple(signature)
 
 
-def _decide(override: Override, args: tuple[Any, ...], force: bool) -> Plan[Any] | str:
+def _decide(override: Override, args: tuple[Any, ...], force: bool, cuda: bool) -> Plan[Any] | str:
     if len({arg.device for arg in args if isinstance(arg, Tensor)}) > 1:
         return "tensors on different devices"
+    if not (args[0].is_cpu or (args[0].is_cuda and cuda)):
+        return "CUDA, without enable(cuda=True)" if args[0].is_cuda else f"device {args[0].device.type}"
     try:
         plan = override.rule(*args)
     except Declined as declined:

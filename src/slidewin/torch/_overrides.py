@@ -12,6 +12,7 @@ from torch import Tensor
 
 from slidewin._arrays.tensors import convolution, pooling
 from slidewin._arrays.tensors.results import Plan
+from slidewin._core.memory import dense_strides
 from slidewin.torch import _formats, _rules
 
 
@@ -20,7 +21,7 @@ class Override:
     """`rule(*args)` plans a call of `aten::name`, and `run(plan, *args)` makes it.
 
     Most operators are taken below autograd, which then calls their backward operators as ever. A `composite` one
-    is taken above it too, because PyTorch would break it up into something slower or save more than we need.
+    is taken above it, because PyTorch would break it up into something slower or save more than we need.
     `context(*args)` is what the rule reads besides shapes, strides, dtypes and the other arguments.
     """
 
@@ -60,7 +61,10 @@ def _convolution(plan: Plan[Any], x: Tensor, weight: Tensor, bias: Tensor | None
 
 
 def _convolution_backward(plan: Plan[Any], dy: Tensor, x: Tensor, weight: Tensor, *args: Any) -> Any:
-    return convolution.backward(plan, x, weight, None, dy, args[-1])
+    dx, dweight, dbias = convolution.backward(plan, x, weight, None, dy, args[-1])
+    if dweight is not None and plan.order[1] != 1:  # channels-last changes only the stride of its axis of size 1
+        dweight.as_strided_(weight.shape, dense_strides(weight.shape, plan.order))
+    return dx, dweight, dbias
 
 
 def _needs_gradient(x: Tensor, *_: Any) -> bool:

@@ -202,8 +202,8 @@ def _adaptive_pool(reduction: str, rank: int, x: Tensor, output_size: Sizes) -> 
 
 
 def _pool_plan(op: Pool, x: Tensor, keeps_channels_last: bool) -> Plan[Pool]:
-    is_batched = x.ndim == len(op.window.axes) + 2
-    _require(is_batched or not _formats.looks_channels_last(x), AMBIGUOUS)  # PyTorch may take a volume for images
+    if x.ndim == 4 and len(op.window.axes) == 3:  # one volume, which PyTorch may read as channels-last in two ways
+        _require(not _formats.looks_channels_last(x) and (x.is_contiguous() or x.stride(0) != 1), AMBIGUOUS)
     return Plan(op, _formats.order(x.ndim, keeps_channels_last and _formats.looks_channels_last(x)))
 
 

@@ -37,6 +37,8 @@ def widen(value: Value, dtype: str) -> Value:
 
 def narrow(value: Value, dtype: str) -> Value:
     """`value` as it is stored in `dtype`. Floats round to nearest, ties to even."""
+    if value.dtype == dtype:
+        return value
     if dtype == "bfloat16":
         value = value.to("float32")
         bits = value.bits_as("uint32")

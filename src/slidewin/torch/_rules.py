@@ -143,9 +143,12 @@ def convolution(
     bias_form = (None, None) if bias is None else (tuple(bias.shape), DTYPE_NAMES[bias.dtype])
     op = _checked(ConvRequest(stride, padding, dilation), x, tuple(weight.shape), DTYPE_NAMES[weight.dtype], *bias_form)
     if rank == 1:  # PyTorch makes the input contiguous, and runs it as a 2-D convolution of one row
-        _require(not _formats.looks_channels_last(weight.detach().unsqueeze(2)), AMBIGUOUS)
+        unchanged = (x, weight) if x.is_contiguous() else (weight,)
+        _require(not any(_formats.looks_channels_last(each.detach().unsqueeze(2)) for each in unchanged), AMBIGUOUS)
         return Plan(op, _formats.order(x.ndim, False))
-    return Plan(op, _formats.order(x.ndim, _formats.convolves_channels_last(x, weight, stride, padding, dilation)))
+    channels_last = _formats.convolves_channels_last(x, weight, stride, padding, dilation)
+    _require(not channels_last or any(axis.outputs > 1 for axis in op.window.axes), AMBIGUOUS)
+    return Plan(op, _formats.order(x.ndim, channels_last))
 
 
 def convolution_backward(

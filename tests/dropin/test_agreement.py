@@ -1,0 +1,205 @@
+"""Values, dtypes, strides and errors equal PyTorch's in the cases that its own samples leave out."""
+
+import math
+from functools import partial
+
+import pytest
+
+pytest.importorskip("torch")
+
+import torch
+from torch.nn import functional as F
+from torch.testing import assert_close
+
+import geometry
+import slidewin.torch
+from dropin.on_and_off import assert_same_on_and_off, outcome, ran, reasons
+from slidewin._arrays.tensors import devices
+
+FAMILIES = ("max_pool", "avg_pool", "adaptive_max_pool", "adaptive_avg_pool", "conv")
+aten = torch.ops.aten
+
+
+def laid_out(rng, shape, dtype):
+    """Quarters, so that sums are exact, in a layout that axes of size 1 often make ambiguous."""
+    x = geometry.coarse_values(rng, shape, dtype)
+    layout = geometry.pick(rng, (*geometry.TENSOR_LAYOUTS, "channels_last", "channels_last"))
+    if layout == "channels_last":
+        order = (0, *range(2, len(shape)), 1)
+        return torch.empty_permuted(shape, order, dtype=getattr(torch, dtype)).copy_(geometry.to_tensor(x))
+    return geometry.to_tensor(geometry.arranged(rng, x, layout))
+
+
+def random_call(rng, family, rank, dtypes):
+    """A function of no arguments, which gives the results and then any gradients. PyTorch refuses some."""
+
+    def each(*choices):
+        return [geometry.pick(rng, choices) for _ in range(rank)]
+
+    dtype, channels = geometry.pick(rng, dtypes), geometry.pick(rng, (1, 2, 3, 11, 19))
+    batch = geometry.pick(rng, ((), (1,), (2,), (2,)))
+    inputs = [laid_out(rng, (*batch, channels, *each(1, 1, 3, 4, 7)), dtype)]
+    kernel = each(1, 2, 3, 3)
+    # With more padding than this, pools are refused, and some of PyTorch's convolutions crash.
+    options = {"stride": each(1, 2), "padding": [geometry.pick(rng, (0, size // 2)) for size in kernel]}
+    if family == "conv":
+        outputs = channels * geometry.pick(rng, (1, 1, 2))
+        inputs += [laid_out(rng, (outputs, 1, *kernel), dtype), torch.ones(outputs, dtype=inputs[0].dtype)]
+        options.update(dilation=each(1, 1, 2), groups=channels)
+    elif "adaptive" in family:
+        options = {"output_size": geometry.pick(rng, (1, each(1, 2, 5)))}
+    else:
+        options.update(kernel_size=kernel, ceil_mode=bool(rng.integers(2)))
+        options.update({"dilation": each(1, 1, 3)} if "max" in family else {"count_include_pad": bool(rng.integers(2))})
+    if "max" in family:
+        options["return_indices"] = bool(rng.integers(2))
+    # PyTorch's backward pass writes outside the gradient for a dilated window that lies wholly in padding.
+    training = bool(rng.integers(2)) and not (family == "max_pool" and 3 in options["dilation"])
+
+    def call():
+        result = getattr(F, f"{family}{rank}d")(*(tensor.requires_grad_(training) for tensor in inputs), **options)
+        results = result if isinstance(result, tuple) else (result,)
+        return results, torch.autograd.grad(results[0], inputs, results[0].detach()) if training else ()
+
+    return call
+
+
+def forms(tensors):
+    return [(tensor.dtype, tensor.shape, tensor.stride()) for tensor in tensors]
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_dtypes_strides_and_errors(family, rank, monkeypatch):
+    """No value is read, so no kernel runs, and many more calls can be tried."""
+
+    class Idle:
+        pool = pool_backward = conv = conv_backward = staticmethod(lambda *_: None)
+
+    monkeypatch.setattr(devices, "backend_for", lambda tensor: Idle)
+    calls = [
+        random_call(geometry.generator(family, rank, s), family, rank, geometry.FLOATS) for s in geometry.seeds(200)
+    ]
+    expectations = [outcome(call) for call in calls]
+    slidewin.torch.enable(force=True)
+    for seed, (call, expected) in enumerate(zip(calls, expectations, strict=True)):
+        found = outcome(call)
+        assert found is expected if isinstance(expected, type) else forms(found[0]) == forms(expected[0]), seed
+    assert sum(record.count for record in slidewin.torch.report() if record.ran) > len(calls) / 4
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_values_and_gradients(family, rank):
+    for seed in geometry.seeds(5):
+        call = random_call(geometry.generator("values", family, rank, seed), family, rank, ("float32", "float64"))
+        expected = outcome(call)
+        if not isinstance(expected, type):
+            with slidewin.torch.enabled(force=True):
+                assert_close(call(), expected)
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(
+    "pool", [partial(F.max_pool2d, kernel_size=3, stride=2, padding=1), torch.nn.AdaptiveMaxPool2d(4)]
+)
+def test_nan_infinities_and_ties(pool, memory_format):
+    choices = torch.tensor([math.nan, math.inf, 0, 0, 1, 1, *[-math.inf] * 14])
+    x = choices[torch.randint(len(choices), (2, 19, 9, 9))].contiguous(memory_format=memory_format).requires_grad_()
+    assert_same_on_and_off(lambda: (pool(x), torch.autograd.grad(pool(x).sum(), x)), rtol=0, atol=0)
+    assert ran()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_sixteen_bit_sums_are_rounded_once(dtype):
+    x, weight = (torch.randint(-8, 9, shape).div(4) for shape in [(2, 12, 9, 9), (12, 1, 3, 3)])
+    expected = F.conv2d(x, weight, groups=12).to(dtype), F.avg_pool2d(x, 2).to(dtype)
+    slidewin.torch.enable(force=True)
+    found = F.conv2d(x.to(dtype), weight.to(dtype), groups=12), F.avg_pool2d(x.to(dtype), 2)
+    assert_close(found, expected, rtol=0, atol=0)
+    assert ran() == {"convolution", "avg_pool2d"}
+
+
+X, WEIGHT = torch.arange(288.0).view(2, 4, 6, 6).sin(), torch.arange(36.0).view(4, 1, 3, 3).cos()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: aten.max_pool2d(X, [2], []),
+        lambda: aten.avg_pool2d(X, [3], [2], [1], False, False, 5),
+        lambda: F.conv2d(X, WEIGHT, stride=[2], padding=[1], dilation=[1], groups=4),
+        lambda: F.conv2d(X[0], WEIGHT, padding="same", groups=4),
+        lambda: F.conv2d(X, WEIGHT.to(memory_format=torch.channels_last), groups=4),
+        lambda: F.adaptive_avg_pool2d(X, (None, 4)),
+        lambda: F.lp_pool2d(X, 2, 2),
+        lambda: F.max_pool2d(torch._neg_view(X), 2),
+    ],
+)
+def test_other_spellings_are_taken(call):
+    assert_same_on_and_off(call)
+    assert ran()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("call", "reason"),
+    [
+        (lambda: F.conv2d(X, WEIGHT.view(2, 2, 3, 3), groups=2), "not depthwise"),
+        (lambda: F.conv_transpose2d(X, WEIGHT, groups=4), "a transposed convolution"),
+        (lambda: F.max_pool2d(X.to(torch.int32), 2), "dtype int32"),
+        (lambda: F.max_pool2d(torch.quantize_per_tensor(X, 0.1, 9, torch.quint8), 2).int_repr(), "dtype quint8"),
+        (lambda: F.max_pool2d(X[:0], 2), "empty"),
+        (lambda: F.conv2d(X[:0], WEIGHT, groups=4), "empty"),
+        (lambda: F.max_pool2d(X[..., :2, :2], 2, 1, 1, 3, return_indices=True), "wholly in padding"),
+    ],
+)
+def test_what_is_passed_on_says_why(call, reason):
+    assert_same_on_and_off(call)
+    assert not ran()
+    assert any(reason in given for given in reasons())
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: F.max_pool2d(X, 2, padding=2),
+        lambda: F.max_pool2d(X, 2, stride=0),
+        lambda: F.max_pool2d(X, 2, stride=2**40),
+        lambda: F.max_pool2d(X, (2, 2, 2)),
+        lambda: F.max_pool2d(X[0, 0], 2),
+        lambda: F.avg_pool2d(X, 7),
+        lambda: F.avg_pool2d(X, 2, divisor_override=0),
+        lambda: F.avg_pool3d(X, 5, padding=2),
+        lambda: F.adaptive_avg_pool2d(X, -1),
+        lambda: F.conv2d(X, WEIGHT.double(), groups=4),
+        lambda: F.conv2d(X, WEIGHT[:3], groups=4),
+        lambda: F.conv2d(X, WEIGHT, torch.ones(3), groups=4),
+        lambda: F.conv2d(X, WEIGHT, padding=-1, groups=4),
+        lambda: F.conv2d(X, WEIGHT, dilation=3, groups=4),
+        lambda: aten.avg_pool2d_backward(X, X, [2, 2], [2, 2], [0, 0], False, True, None),
+        lambda: aten.adaptive_max_pool2d_backward(X, X, X),
+    ],
+)
+def test_errors_are_pytorchs_own(call):
+    with pytest.raises(Exception) as off:
+        call()
+    slidewin.torch.enable(force=True)
+    with pytest.raises(Exception) as on:
+        call()
+    assert (on.type, str(on.value)) == (off.type, str(off.value))
+
+
+def test_the_layout_follows_pytorchs_choice_of_implementation(monkeypatch):
+    x, weight = torch.ones(2, 4, 5, 5, 5).to(memory_format=torch.channels_last_3d), torch.ones(4, 1, 3, 3, 3)
+
+    def strides():
+        for use_mkldnn in (True, False):
+            monkeypatch.setattr(torch.backends.mkldnn, "enabled", use_mkldnn)
+            yield F.conv3d(x, weight, groups=4).stride()
+
+    with torch.backends.__allow_nonbracketed_mutation():
+        expected = list(strides())
+        slidewin.torch.enable(force=True)
+        assert list(strides()) == expected
+        monkeypatch.undo()

@@ -1,0 +1,55 @@
+"""PyTorch's own samples and error inputs for the operators that we take."""
+
+from functools import partial
+
+import pytest
+
+pytest.importorskip("torch")
+pytest.importorskip("expecttest")
+
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+
+import geometry
+import slidewin.torch
+from dropin.on_and_off import assert_same_on_and_off, outcome, ran
+
+FAMILIES = ("max_pool", "avg_pool", "adaptive_max_pool", "adaptive_avg_pool", "conv")
+NAMES = {f"nn.functional.{family}{rank}d" for family in FAMILIES for rank in (1, 2, 3)}
+INFOS = [info for info in op_db if info.name in NAMES]
+assert len(INFOS) == len(NAMES)
+
+each_operator = pytest.mark.parametrize("info", INFOS, ids=lambda info: info.name.rpartition(".")[2])
+
+
+def call(info, sample):
+    return info(sample.input, *sample.args, **sample.kwargs)
+
+
+def results_and_gradients(info, sample):
+    result = call(info, sample)
+    y = result[0] if isinstance(result, tuple) else result
+    inputs = [value for value in (sample.input, *sample.args) if getattr(value, "requires_grad", False)]
+    dy = torch.linspace(-1, 1, y.numel(), dtype=y.dtype).view(y.shape)
+    return result, [gradient.flatten() for gradient in torch.autograd.grad(y, inputs, dy)]
+
+
+@each_operator
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_samples(info):
+    """Max pooling has thousands, each a kernel to compile, so a seeded choice is run. The test scale widens it."""
+    samples, taken = list(info.sample_inputs("cpu", torch.float64, requires_grad=True)), set()
+    count = len(geometry.seeds(12 if ".max_pool" in info.name else 100))
+    for place in geometry.generator(info.name).permutation(len(samples))[:count]:
+        assert_same_on_and_off(partial(results_and_gradients, info, samples[place]))
+        taken |= ran()
+    assert taken or "conv" in info.name  # few of those are depthwise
+
+
+@each_operator
+def test_error_inputs(info):
+    for error in info.error_inputs("cpu"):
+        expected = outcome(partial(call, info, error.sample_input))
+        with slidewin.torch.enabled(force=True):
+            assert outcome(partial(call, info, error.sample_input)) is expected
+        assert issubclass(expected, error.error_type)

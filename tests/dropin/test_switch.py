@@ -1,0 +1,131 @@
+"""enable, disable, enabled and report."""
+
+import pickle
+import threading
+
+import pytest
+
+pytest.importorskip("torch")
+
+import torch
+from torch.nn import functional as F
+
+import slidewin.torch
+from dropin.on_and_off import TRAINING, Block, assert_same_on_and_off, images, output_and_gradients, ran, reasons
+from slidewin.torch import Record, _compatibility, _formats, _overrides
+
+
+def small_pool():
+    return F.max_pool2d(torch.ones(1, 1, 4, 4), 2)
+
+
+def dispatch_tables():
+    return [torch._C._dispatch_dump_table(override.operator.name()) for override in _overrides.OVERRIDES]
+
+
+def test_a_model_runs_on_our_kernels_forward_and_backward():
+    model, x = Block(), images()
+    assert_same_on_and_off(lambda: output_and_gradients(model, x))
+    assert ran() == TRAINING
+    assert reasons() == {"not depthwise"}
+
+
+@pytest.mark.filterwarnings("error")
+def test_repeated_enables_and_one_disable_leave_no_trace():
+    model = Block()
+    tables, pickled = dispatch_tables(), pickle.dumps(model.pool)
+    for settings in [{}, {}, {"force": True, "cuda": True}]:
+        slidewin.torch.enable(**settings)
+    model(images())
+    assert dispatch_tables() != tables
+    assert pickle.dumps(model.pool) == pickled
+    slidewin.torch.disable()
+    records = slidewin.torch.report()
+    model(images())
+    assert dispatch_tables() == tables
+    assert slidewin.torch.report() == records
+
+
+@pytest.mark.parametrize("cuda", [None, False, True])
+def test_cuda_is_opt_in(cuda):
+    def cuda_entries():
+        return [line for line in torch._C._dispatch_dump_table("aten::_convolution").split("\n") if "CUDA:" in line]
+
+    before = cuda_entries()
+    slidewin.torch.enable(cuda=cuda)
+    assert (cuda_entries() != before) == bool(cuda)
+
+
+def test_enabled_restores_the_earlier_settings_even_after_an_error():
+    slidewin.torch.enable()
+    with pytest.raises(KeyError), slidewin.torch.enabled(force=True):
+        small_pool()
+        raise KeyError
+    small_pool()
+    assert slidewin.torch.report()[:2] == [
+        Record("max_pool2d", True, "", 1),
+        Record("max_pool2d", False, "too small to gain", 1),
+    ]
+
+
+def test_the_report_counts_since_the_last_enable_and_prints_as_a_table():
+    slidewin.torch.enable(force=True)
+    small_pool()
+    slidewin.torch.enable(force=True)
+    assert slidewin.torch.report() == []
+    for _ in range(3):
+        small_pool()
+    F.avg_pool2d(torch.ones(1, 4, 4, dtype=torch.int64), 2)
+    assert str(slidewin.torch.report()).splitlines() == [
+        "op          calls  ran on    reason",
+        "avg_pool2d      1  PyTorch   dtype int64",
+        "max_pool2d      3  slidewin",
+    ]
+
+
+def test_a_large_call_needs_no_force():
+    slidewin.torch.enable()
+    F.max_pool2d(torch.ones(1, 64, 112, 112), 3, 2, 1)
+    assert ran() == {"max_pool2d"}
+
+
+def test_other_threads_are_covered():
+    slidewin.torch.enable(force=True)
+    thread = threading.Thread(target=small_pool)
+    thread.start()
+    thread.join()
+    assert ran() == {"max_pool2d"}
+
+
+def changed_schema(monkeypatch):
+    changed = _overrides.Override("avg_pool2d", lambda x, kernel_size: None, print)
+    monkeypatch.setattr(_overrides, "OVERRIDES", [changed])
+
+
+def changed_layout(monkeypatch):
+    monkeypatch.setattr(_compatibility, "NEWEST_TESTED", (2, 0))
+    monkeypatch.setattr(_formats, "looks_channels_last", lambda x: False)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda monkeypatch: monkeypatch.setattr(torch, "__version__", "2.10.0"), "needs 2.11"),
+        (lambda monkeypatch: monkeypatch.delattr(torch.library, "get_kernel"), "get_kernel"),
+        (changed_schema, "arguments of aten::avg_pool2d"),
+        (changed_layout, "memory layout"),
+    ],
+)
+def test_a_pytorch_that_does_not_fit_is_refused(monkeypatch, spoil, message):
+    tables = dispatch_tables()
+    with monkeypatch.context() as patch:
+        spoil(patch)
+        with pytest.raises(RuntimeError, match=message):
+            slidewin.torch.enable()
+    assert dispatch_tables() == tables
+
+
+def test_a_newer_pytorch_that_fits_is_accepted(monkeypatch):
+    monkeypatch.setattr(_compatibility, "NEWEST_TESTED", (2, 0))
+    assert_same_on_and_off(small_pool)
+    assert ran() == {"max_pool2d"}

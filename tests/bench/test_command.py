@@ -11,7 +11,7 @@ import pytest
 
 import slidewin
 from slidewin import _cli
-from slidewin._bench import floor
+from slidewin._bench import floor, models
 
 RUNTIMES = {name for name in ("onnxruntime", "openvino") if find_spec(name)}
 OWN = "--shape 1x2x8x8 --kernel 2"
@@ -113,8 +113,9 @@ def test_a_case_that_pytorch_refuses_points_to_numpy(bench):
     assert bench(f"{OWN} --padding 2 --numpy --peers none")[0] == 0
 
 
-def test_a_model_is_timed_by_operator(bench):
+def test_a_model_is_timed_by_operator(bench, monkeypatch):
     pytest.importorskip("torchvision")
+    monkeypatch.setattr(models, "_PROFILES", 1)
     status, (row,), printed = bench("--model shufflenet_v2_x0_5")
     assert status == 0
     assert row["seconds"].keys() == {"torch", "slidewin"}

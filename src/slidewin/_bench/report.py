@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from statistics import geometric_mean
 
 from slidewin._bench.peers import PEERS
-from slidewin._bench.results import OURS, OURS_OUT, Results, Row
+from slidewin._bench.results import MULTIPLY, OURS, OURS_OUT, Results, Row
 from slidewin._bench.table import Table
 
 VIEWS = ("all", "summary", "cases")
@@ -76,14 +76,16 @@ def _kernels(results: Results) -> tuple[list[Table], list[Table]]:
     groups = _grouped(rows, lambda row: f"{_family(row)}, {row.dtype}, {PASSES[row.direction]}")
     means = [_means(title, group, map(gain, group), several_peers) for title, group in groups.items()]
     losses = sorted((row for row in rows if (row.lead or 1) < 1), key=lambda row: row.lead or 0)
-    return cases, [Table("Geometric means", means), Table("Cases lost", [_loss(row) for row in losses])]
+    rates = [row.flops / row.seconds[MULTIPLY] for row in rows if MULTIPLY in row.seconds]
+    basis = f" (the floor's matrix product ran at {figure(max(rates) / 1e9)} GFLOP/s)" if rates else ""
+    return cases, [Table(f"Geometric means{basis}", means), Table("Cases lost", [_loss(row) for row in losses])]
 
 
 def _means(title: str, rows: Sequence[Row], gains: Iterable[float | None], several_peers: bool) -> dict[str, str]:
     def versus(leads: Iterable[float | None]) -> str:
         known = [lead for lead in leads if lead]
         lost = sum(lead < 1 for lead in known)
-        remarks = [f"{len(known)} cases"] * (len(known) < len(rows)) + [f"{lost} lost"] * (lost > 0)
+        remarks = [f"in {len(known)}"] * (len(known) < len(rows)) + [f"{lost} lost"] * (lost > 0)
         return _mean(known) + (f" ({', '.join(remarks)})" if known and remarks else "")
 
     allocates = any(OURS_OUT in row.seconds for row in rows)

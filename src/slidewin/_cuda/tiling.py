@@ -1,0 +1,224 @@
+"""The schedule of the register-tiled kernels, worked out before compiling.
+
+A thread owns a tile of *targets*, some rows by some columns by a vector of channels, and reads each *source* under it
+once. Forward, the targets are outputs and the sources are inputs; backward it is the other way round. Either way the
+kernel receives tables that say which tap joins which source to which target, so that it holds no index arithmetic.
+Taps beyond those that are unrolled take further *rounds* of a run-time loop.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from slidewin._core.window import Axis, Shape, ceil_div
+from slidewin._cuda.frame import CHANNEL, HEIGHT, WIDTH, Frame, present
+from slidewin._cuda.lanes import Lanes
+from slidewin._cuda.launch import ACCESS_BYTES, WARP, fixed, power_of_two_above
+
+MAX_UNROLLED = 49
+MAX_UNROLLED_AXIS = 32
+MAX_PHASES = 4
+"""The largest stride whose pattern of taps a backward tile can hold."""
+SECTOR_BYTES = 32
+ENOUGH_THREADS = 132 * 8 * WARP
+"""Eight warps on each multiprocessor of an H100: smaller problems get smaller tiles."""
+
+
+class Sweep(NamedTuple):
+    """Along one axis, tile i has its sources around (i * step + origin + round * jump) / divisor, if that is whole."""
+
+    tile: Any
+    step: Any
+    origin: int
+    first_round: Any
+    end_round: Any
+    taps: Any
+    jump: Any
+    divisor: Any
+
+
+class Patch(NamedTuple):
+    """Elements around a corner: `rows` of (depth, height) offsets, each read as `runs` of (column, count).
+
+    Runs lie in blocks of `alignment` columns. A row that `is_contiguous` is written as one run.
+    """
+
+    lengths: Shape
+    rows: Any
+    runs: Any
+    alignment: Any
+    vector: Any
+    is_contiguous: bool = False
+
+
+class Tiling(NamedTuple):
+    """`row_taps[source row][target row]` is a row of the window, `column_sources[target column][tap]` is one of
+    the columns that a source row's runs hold, and either is -1 where there is none."""
+
+    sweeps: tuple[Sweep, ...]
+    source: Patch
+    target: Patch
+    row_taps: Any
+    column_sources: Any
+
+
+@dataclass(frozen=True)
+class Budget:
+    """What a thread may hold, in 32-bit registers: targets, and values that it keeps for each unrolled tap."""
+
+    targets: int
+    per_tap: int = 0
+    threads: int = ENOUGH_THREADS
+
+
+@dataclass(frozen=True)
+class Schedule:
+    tiling: Tiling
+    counts: Shape
+    vector: int
+    lanes: Lanes
+
+
+def unrolled_taps(axes: Sequence[Axis], backward: bool) -> Shape:
+    """How many taps of each axis one round covers: a divisor of its size, so that no tap needs a test."""
+    taps, room = [], MAX_UNROLLED
+    for axis in reversed(axes):
+        choices = [count for count in range(1, min(room, MAX_UNROLLED_AXIS) + 1) if axis.size % count == 0]
+        if backward:
+            in_phase = [count for count in choices if count == axis.size or count * axis.dilation % axis.stride == 0]
+            choices = in_phase if in_phase and axis.stride <= MAX_PHASES else [1]
+        taps.append(choices[-1])
+        room //= choices[-1]
+    return tuple(reversed(taps))
+
+
+def _phases(axis: Axis, taps: int, backward: bool) -> int:
+    """How many targets pass before the pattern of taps repeats, or 0 if each thread must test for itself."""
+    if not backward or axis.stride == 1:
+        return 1
+    repeats = taps == axis.size or taps * axis.dilation % axis.stride == 0
+    return axis.stride if repeats and axis.stride <= MAX_PHASES else 0
+
+
+def _useful_rounds(axis: Axis, taps: int) -> tuple[int, int]:
+    """The range of rounds with a tap that some output has inside the input."""
+    first = max(0, ceil_div(axis.before - (axis.outputs - 1) * axis.stride, axis.dilation))
+    end = min(axis.size, ceil_div(axis.before + axis.length, axis.dilation))
+    return first // taps, ceil_div(end, taps)
+
+
+def _sweep(
+    axis: Axis, tile: int, taps: int, backward: bool, alignment: int
+) -> tuple[Sweep, list[list[int | None]], int]:
+    """An axis's sweep, the source offset of each target and tap, and what is left of the sources' alignment."""
+    rounds, stride, dilation = axis.size // taps, axis.stride, axis.dilation
+    jump = taps * dilation if rounds > 1 else 0
+    offsets: list[list[int | None]]
+    if not backward:
+        step, divisor = tile * stride, 1
+        alignment = math.gcd(alignment, step, jump)
+        phase = -axis.before % alignment
+        origin = -axis.before - phase
+        offsets = [[phase + target * stride + tap * dilation for tap in range(taps)] for target in range(tile)]
+    elif _phases(axis, taps, backward):
+        step, jump, divisor = tile // stride, -jump // stride, 1
+        alignment = math.gcd(alignment, step, jump)
+        origin, phase = divmod(axis.before, stride * alignment)
+        origin *= alignment
+        distances = [[phase + target - tap * dilation for tap in range(taps)] for target in range(tile)]
+        offsets = [[None if distance % stride else distance // stride for distance in row] for row in distances]
+    else:
+        step, origin, jump, divisor, alignment, offsets = 1, axis.before, -jump, stride, 1, [[0]]
+    constants = fixed((taps, jump, divisor))
+    useful = fixed((0, 1)) if rounds == 1 else _useful_rounds(axis, taps)
+    return Sweep(fixed(tile), fixed(step), origin, *useful, *constants), offsets, alignment
+
+
+def _runs(columns: Sequence[int], alignment: int) -> tuple[tuple[int, int], ...]:
+    """The narrowest aligned access that covers the wanted columns of each aligned block."""
+    runs = []
+    for _, group in itertools.groupby(columns, lambda column: column // alignment):
+        wanted = list(group)
+        count = 1 << (wanted[0] ^ wanted[-1]).bit_length()
+        runs.append((wanted[0] // count * count, count))
+    return tuple(runs)
+
+
+def patch(lengths: Shape, offsets: Sequence[Sequence[int]], alignment: int, vector: int) -> Patch:
+    """The patch that holds every combination of the three axes' `offsets`."""
+    rows = tuple(itertools.product(*offsets[:WIDTH]))
+    return Patch(lengths[:3], *fixed((rows, _runs(offsets[WIDTH], alignment), alignment, vector)))
+
+
+def _tile(frame: Frame, taps: Shape, backward: bool, run: int, room: int) -> Shape:
+    """The shape of a tile with about `room` targets, whose columns can be moved `run` at a time."""
+    phases = [_phases(axis, count, backward) for axis, count in zip(frame.axes, taps, strict=True)]
+    extents = frame.in_shape if backward else frame.out_shape
+    tile = [max(1, count) for count in phases]
+
+    def grow(axis: int, most: int) -> None:
+        while phases[axis] and 2 * tile[axis] <= min(most, power_of_two_above(extents[axis])):
+            if 2 * math.prod(tile) > room:
+                return
+            tile[axis] *= 2
+
+    width = frame.axes[WIDTH]
+    shares_columns = width.dilation == 1 and taps[WIDTH] > width.stride
+    if frame.channels_last:
+        whole_sectors = frame.others[0] * frame.itemsize >= SECTOR_BYTES
+        grow(WIDTH, (4 if taps[WIDTH] > 3 else 2) if whole_sectors else 1)
+        grow(HEIGHT, 4 if taps[WIDTH] <= 8 or taps[HEIGHT] > 1 else 1)
+        grow(WIDTH, 16 if whole_sectors else 1)
+    else:
+        tile[WIDTH] = math.lcm(tile[WIDTH], run) if phases[WIDTH] in (1, 2, 4) else tile[WIDTH]
+        grow(WIDTH, (8 if taps[WIDTH] > 8 else 4 if taps[WIDTH] > 3 else 2) if shares_columns else 1)
+        if HEIGHT not in frame.order[:1] or WIDTH not in frame.order:
+            grow(HEIGHT, 8)
+    return tuple(tile)
+
+
+def schedule(frame: Frame, backward: bool, budget: Budget) -> Schedule:
+    """Tiles for a frame. The choice rests on a few thresholds, so that all sizes share a few variants."""
+    sides = [(frame.inputs, frame.in_shape), (frame.outputs, frame.out_shape)]
+    (sources, source_shape), (targets, target_shape) = reversed(sides) if backward else sides
+    taps = unrolled_taps(frame.axes, backward)
+    words = ceil_div(frame.itemsize, 4)
+    widest = ACCESS_BYTES // max(operand.dtype.itemsize for operand in present(sources))
+
+    vector = min(frame.channel_width(), widest)
+    while vector > 1 and vector * words * budget.per_tap * math.prod(taps) > 80:
+        vector //= 2
+    source_run, target_run = 1, 1
+    if not frame.channels_last:
+        source_run = min(frame.access_width(WIDTH, sources, source_shape), widest)
+        target_run = frame.access_width(WIDTH, targets, target_shape)
+
+    room = budget.targets // words
+    if math.prod(target_shape) < room * budget.threads:
+        room //= 2
+    run = max(target_run, source_run // (1 if backward else power_of_two_above(frame.axes[WIDTH].stride)))
+    tile = _tile(frame, taps, backward, run, max(1, room // vector))
+
+    alignments = (1, 1, source_run)
+    sweeps, offsets, alignments = zip(*map(_sweep, frame.axes, tile, taps, [backward] * 3, alignments), strict=True)
+    reached = [sorted({offset for row in table for offset in row if offset is not None}) for table in offsets]
+    source = patch(source_shape, reached, alignments[WIDTH], vector)
+    target = patch(target_shape, [range(size) for size in tile], math.gcd(target_run, tile[WIDTH]), vector)
+    unit_stride = not frame.channels_last and all(operand.strides[WIDTH] == 1 for operand in present(targets))
+    target = target._replace(is_contiguous=unit_stride and tile[WIDTH].bit_count() == 1)
+
+    def window_row(source_row: Shape, target_row: Shape) -> int:
+        rows = list(itertools.product(*(table[index] for table, index in zip(offsets, target_row, strict=False))))
+        return rows.index(source_row) if source_row in rows else -1
+
+    target_rows = list(itertools.product(*map(range, tile[:WIDTH])))
+    row_taps = tuple(tuple(window_row(row, to) for to in target_rows) for row in itertools.product(*reached[:WIDTH]))
+    held = [first + index for first, count in _runs(reached[WIDTH], alignments[WIDTH]) for index in range(count)]
+    columns = tuple(tuple(-1 if offset is None else held.index(offset) for offset in row) for row in offsets[WIDTH])
+    counts = tuple(map(ceil_div, target_shape[:CHANNEL], tile))
+    tiling = Tiling(sweeps, source, target, fixed(row_taps), fixed(columns))
+    return Schedule(tiling, counts, vector, frame.lanes(counts, vector))

@@ -1,0 +1,84 @@
+"""Arithmetic that every kernel shares."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+
+
+def worst_value(dtype: torch.dtype, reduction: str) -> float:
+    """What padding reads as, so that it never changes a result."""
+    if reduction not in ("max", "min"):
+        return 0
+    if dtype.is_floating_point:
+        lowest, highest = -math.inf, math.inf
+    else:
+        lowest, highest = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    return lowest if reduction == "max" else highest
+
+
+def sum_type(dtype: torch.dtype, is_long: bool = False) -> tl.dtype:
+    """The type in which a thread adds up values of `dtype`."""
+    if not dtype.is_floating_point:
+        return tl.int64
+    return tl.float64 if dtype == torch.float64 or is_long else tl.float32
+
+
+@triton.jit
+def widen(value: tl.tensor) -> tl.tensor:
+    """`value` in a type of at least 32 bits."""
+    if value.dtype.primitive_bitwidth < 32:
+        value = value.to(tl.float32 if value.dtype.is_floating() else tl.int32)
+    return value
+
+
+@triton.jit
+def narrow(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """`value` rounded to nearest. The GPUs before Hopper cannot turn float64 into bfloat16 in one step."""
+    if dtype == tl.bfloat16:
+        value = value.to(tl.float32)
+    return value.to(dtype)
+
+
+@triton.jit
+def multiply_add(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """One operation rather than two, which matters: Triton's compile time grows with the square of their number."""
+    return tl.fma(a.to(total.dtype), tl.broadcast_to(b.to(total.dtype), total.shape), total)
+
+
+@triton.jit
+def divide(dividend: tl.tensor, divisor: tl.tensor, reciprocal: tl.tensor) -> tl.tensor:
+    """The product with the reciprocal, corrected by its remainder: a true division's accuracy, with no branch."""
+    estimate = dividend * reciprocal
+    corrected = multiply_add(multiply_add(-estimate, divisor, dividend), reciprocal, estimate)
+    return tl.where(corrected == corrected, corrected, estimate)
+
+
+@triton.jit
+def rounded_quotient(total: tl.tensor, divisor: tl.tensor) -> tl.tensor:
+    """The integer nearest to total / divisor, ties to even. An empty window's 0 / 0 is 0."""
+    size, by = tl.abs(total), tl.maximum(tl.abs(divisor), 1)
+    quotient = size // by
+    quotient += (2 * (size - quotient * by) + (quotient & 1) > by).to(quotient.dtype)
+    return tl.where((total < 0) != (divisor < 0), -quotient, quotient)
+
+
+@triton.jit
+def extreme(a: tl.tensor, b: tl.tensor, reduction: tl.constexpr) -> tl.tensor:
+    """The larger or the smaller, or NaN if either is."""
+    if a.dtype != tl.float32:
+        result = tl.where(beats(b, a, reduction), b, a)
+    elif reduction == "max":
+        result = tl.maximum(a, b, tl.PropagateNan.ALL)
+    else:
+        result = tl.minimum(a, b, tl.PropagateNan.ALL)
+    return result
+
+
+@triton.jit
+def beats(later: tl.tensor, earlier: tl.tensor, reduction: tl.constexpr) -> tl.tensor:
+    """Whether a later element takes the mark: the first of equals keeps it, and the last NaN gets it."""
+    return (later > earlier if reduction == "max" else later < earlier) | (later != later)

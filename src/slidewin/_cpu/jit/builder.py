@@ -246,10 +246,14 @@ class Builder:
         self.emit(f"{done}:")
 
     def branch(
-        self, condition: Value, yes: Callable[[], Sequence[Value]], no: Callable[[], Sequence[Value]]
+        self,
+        condition: Value,
+        yes: Callable[[], Sequence[Value]],
+        no: Callable[[], Sequence[Value]],
+        likely: bool = False,
     ) -> list[Value]:
         """The values that `yes` computes where the condition holds, else those of `no`."""
-        with self.either(condition) as (then, otherwise):
+        with self.either(condition, likely) as (then, otherwise):
             with then:
                 results = [self.variable(value) for value in yes()]
             with otherwise:

@@ -12,12 +12,10 @@ from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import llvmlite.binding as llvm
-
 from slidewin._cpu.jit import cache as disk
 from slidewin._cpu.jit.builder import Builder
 from slidewin._cpu.jit.frame import Frame
-from slidewin._cpu.jit.target import Target
+from slidewin._cpu.jit.target import Target, binding
 
 ENTRY = "kernel"
 MAX_LOADED = 1024
@@ -62,12 +60,12 @@ def load(source: Source, arguments: Any) -> Kernel:
 
 def build_module(source: Source, arguments: Any) -> Any:
     """The kernel as an LLVM module, tidied but not vectorised or unrolled: the generator has done that."""
-    k = Builder(source.target)
+    llvm, k = binding(), Builder(source.target)
     frame = Frame(k)
     source.generator(k, frame, source.schedule, frame.unpack(arguments))
     machine = target_machine(source.target)
     module = llvm.parse_assembly(k.module(ENTRY))
-    module.triple, module.data_layout = source.target.triple, str(machine.target_data)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
@@ -79,15 +77,20 @@ def build_module(source: Source, arguments: Any) -> Any:
 
 @cache
 def target_machine(target: Target) -> Any:
+    llvm = binding()
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
-    return llvm.Target.from_triple(target.triple).create_target_machine(target.cpu, target.features, 2, "pic", "small")
+    # On Windows an ELF object keeps the calling convention, and needs no symbol from the C runtime.
+    triple = target.triple + ("-elf" if "windows" in target.triple else "")
+    return llvm.Target.from_triple(triple).create_target_machine(target.cpu, target.features, 2, "pic", "small")
 
 
 def _object_code(source: Source, arguments: Any) -> bytes:
     name = f"{source.generator.__module__}.{source.generator.__name__}"
-    key = repr((_generator_digest(), llvm.llvm_version_info, source.target, name, source.schedule, source.signature))
+    key = repr(
+        (_generator_digest(), binding().llvm_version_info, source.target, name, source.schedule, source.signature)
+    )
     dump = os.environ.get("SLIDEWIN_DUMP_DIR")
     code = None if dump else disk.read(key)
     if code is None:
@@ -104,12 +107,13 @@ def _object_code(source: Source, arguments: Any) -> bytes:
 
 
 def _link(code: bytes) -> Kernel:
-    builder = llvm.JITLibraryBuilder().add_object_img(code).export_symbol(ENTRY)
+    builder = binding().JITLibraryBuilder().add_object_img(code).export_symbol(ENTRY)
     return Kernel(builder.link(_linker(), f"slidewin{next(_library_numbers)}"))
 
 
 @cache
 def _linker() -> Any:
+    llvm = binding()
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     linker = llvm.create_lljit_compiler(use_jit_link=os.name != "nt")

@@ -5,8 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass, replace
 from functools import cache
-
-import llvmlite.binding as llvm
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -51,19 +50,27 @@ _ALIASES = {"baseline": "sse2", "x86-64": "sse2", "generic": "sse2"}
 
 
 @cache
+def binding() -> Any:
+    """llvmlite, imported at first use: CUDA tensors do without it."""
+    import llvmlite.binding
+
+    return llvmlite.binding
+
+
+@cache
 def host_target() -> Target:
     """The best target that this CPU runs, no higher than SLIDEWIN_TARGET."""
     cap = os.environ.get("SLIDEWIN_TARGET", "").strip().lower()
     cap = _ALIASES.get(cap, cap)
     if cap and cap not in TARGETS:
         raise ValueError(f"SLIDEWIN_TARGET={cap!r} is not one of {', '.join(TARGETS)}")
-    triple = llvm.get_process_triple()
+    triple = binding().get_process_triple()
     if triple.startswith(("aarch64", "arm64")):
         return replace(TARGETS["neon"], triple=triple)
     if not triple.startswith("x86_64"):
         raise RuntimeError(f"slidewin runs on x86-64 and AArch64, not on {triple}")
-    features = llvm.get_host_cpu_features()
+    features = binding().get_host_cpu_features()
     usable = [name for name, needs in _X86_NEEDS.items() if all(features.get(need) for need in needs)]
     if cap in usable[1:]:
         return replace(TARGETS[cap], triple=triple)
-    return replace(TARGETS[usable[0]], triple=triple, cpu=llvm.get_host_cpu_name(), features=features.flatten())
+    return replace(TARGETS[usable[0]], triple=triple, cpu=binding().get_host_cpu_name(), features=features.flatten())

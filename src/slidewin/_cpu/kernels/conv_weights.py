@@ -61,20 +61,18 @@ def weight_gradient(
             sums = partials.at(block.channel_group * extra.sums * lanes)
             k.store(sums, k.load(sums, lanes) + tree_reduce(Value.__add__, gradients))
             if has_nonfinite is not None:
-                k.branch(
-                    has_nonfinite,
-                    *(
-                        lambda careful=careful: _correlate(block, gradients, sums.at(lanes), careful)
-                        for careful in (True, False)
-                    ),
-                )
+                with k.either(~has_nonfinite, likely=True) as (usual, rare):
+                    with usual:
+                        _correlate(block, gradients, sums.at(lanes), careful=False)
+                    with rare:
+                        _correlate(block, gradients, sums.at(lanes), careful=True)
         unflushed.value += 1
         with k.when(tile.is_last_of_task | (unflushed.value >= extra.tiles_per_flush)):
             unflushed.value = 0
             _flush(k, schedule, partials, extra.vectors, frame.pointer(_TOTALS, "float64").at(tile.task * extra.totals))
 
 
-def _correlate(block: Block, gradients: list[Value], sums: Pointer, careful: bool) -> list[Value]:
+def _correlate(block: Block, gradients: list[Value], sums: Pointer, careful: bool) -> None:
     """Past the tile's edge dy is 0, which is enough unless x is infinite or NaN there."""
     k, lanes = block.k, block.schedule.lanes
     for places, rows in each_band(block, sums, lanes * sums.itemsize):
@@ -90,7 +88,6 @@ def _correlate(block: Block, gradients: list[Value], sums: Pointer, careful: boo
                 )
         for tap, place in enumerate(places):
             k.store(place, tree_reduce(Value.__add__, [total for key, total in totals.items() if key[0] == tap]))
-    return []
 
 
 def _flush(k: Builder, schedule: Schedule, partials: Pointer, vectors: Value, totals: Pointer) -> None:

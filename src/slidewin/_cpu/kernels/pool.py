@@ -87,7 +87,11 @@ def pool(
         has_nan = stage.load(tile)
 
         def by_care(emit: Callable[[bool], Sequence[Value]]) -> Sequence[Value]:
-            return emit(False) if has_nan is None else k.branch(has_nan, lambda: emit(True), lambda: emit(False))
+            return (
+                emit(False)
+                if has_nan is None
+                else k.branch(~has_nan, lambda: emit(False), lambda: emit(True), likely=True)
+            )
 
         def passes(careful: bool) -> list[Value]:
             if args.passes is not None:

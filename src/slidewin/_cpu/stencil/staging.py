@@ -148,10 +148,11 @@ class Stage:
                     self._move(source, target, step, position, done, None)
         else:
             whole = k.value(0)
-        with k.when(whole < elements), each_run() as (source, target, position):
-            self._move(
-                source + whole * step, target + whole // taken * given * size, step, position, whole, elements - whole
-            )
+        left = elements - whole
+        for first in range(0, taken, feed.lanes):  # computed here, the tail's masks stay out of its loops
+            k.first_lanes(k.clamp(left - first, 0, feed.lanes), feed.lanes, self.dtype)
+        with k.when(left > 0), each_run() as (source, target, position):
+            self._move(source + whole * step, target + whole // taken * given * size, step, position, whole, left)
 
     def _move(
         self, source: Pointer, target: Pointer, step: Operand, position: Position, done: Value, left: Value | None

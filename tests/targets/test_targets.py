@@ -1,0 +1,139 @@
+"""Every kernel family and dtype on every instruction set, whichever the host has."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import accuracy
+import geometry
+import reference
+import slidewin
+import trials
+from geometry import FLOATS, INTEGERS, to_tensor
+from slidewin._cpu.jit import compiler
+from slidewin._cpu.jit.target import TARGETS, host_target
+
+torch = pytest.importorskip("torch")
+
+FAMILIES = {"pool", "route", "box_pool", "box_spread", "scatter", "convolve", "weight_gradient"}
+STEM = {"kernel_size": (3, 3), "stride": 2, "padding": 1}
+LARGE = {"kernel_size": (9, 11), "stride": 1, "padding": "same"}
+ADAPTIVE = {"output_size": (2, 3)}
+CHANNELS = (19, 3, 37, 16)
+
+
+def _shape_and_axes(turn):
+    """Channels-first, channels-last, and channels-last with few channels, in turn."""
+    return geometry.in_layout((2, CHANNELS[turn // 2 % 4], 11, 21), turn % 2 == 1)
+
+
+def _forward(rng, name, options, dtype, turn, indices=False):
+    shape, axes = _shape_and_axes(turn)
+    x, options = geometry.hard_values(rng, shape, dtype), {**options, "axes": axes}
+    if not indices:
+        accuracy.check_pool(name, x, options, getattr(slidewin, name)(to_tensor(x), **options))
+        return
+    y, places = getattr(slidewin, name)(to_tensor(x), **options, return_indices=True)
+    accuracy.check_pool(name, x, options, y, places)
+    expected = reference.unpool(geometry.to_array(y), places.numpy(), (11, 21), axes)
+    accuracy.assert_exact(slidewin.max_unpool(y, places, (11, 21), axes=axes), expected)
+
+
+def exercise_floats(dtype):
+    rng, first = geometry.generator("targets", dtype), FLOATS.index(dtype)
+    _forward(rng, "min_pool", STEM, dtype, first)
+    _forward(rng, "max_pool", LARGE, dtype, first + 1)
+    _forward(rng, "max_pool", STEM, dtype, first + 2, indices=True)
+    _forward(rng, "lp_pool", {**STEM, "p": (2, 3)[first % 2]}, dtype, first + 3)
+    trained = [
+        ("max_pool", STEM),
+        ("avg_pool", {**STEM, "count_include_pad": False}),
+        ("adaptive_max_pool", ADAPTIVE),
+        ("adaptive_avg_pool", ADAPTIVE),
+    ]
+    for turn, (name, options) in enumerate(trained, first):
+        shape, axes = _shape_and_axes(turn)
+        x = to_tensor(geometry.values(rng, shape, dtype)).requires_grad_()
+        y = getattr(slidewin, name)(x, **options, axes=axes)
+        accuracy.check_pool(name, x, {**options, "axes": axes}, y)
+        dy = to_tensor(geometry.values(rng, y.shape, dtype))
+        y.backward(dy)
+        accuracy.check_pool_backward(name, x, {**options, "axes": axes}, dy, x.grad)
+    for turn, (size, stride, activation) in enumerate([(3, 2, "silu"), (9, 1, None)], first):
+        shape, axes = _shape_and_axes(turn)
+        channel = -1 if turn % 2 else 1
+        options = {"stride": stride, "padding": size // 2, "activation": activation, "channel_axis": channel}
+        trials.conv_backward(rng, shape, (shape[channel], 1, size, size), options, dtype, "dense")
+
+
+def exercise_integers():
+    for turn, dtype in enumerate((*INTEGERS, "bool")):
+        rng = geometry.generator("targets", dtype)
+        _forward(rng, ("max_pool", "min_pool")[turn % 2], STEM, dtype, turn // 2, indices=turn % 3 == 0)
+        if dtype != "bool":
+            _forward(rng, *[("avg_pool", STEM), ("adaptive_avg_pool", ADAPTIVE)][turn % 2], dtype, turn // 2 + 1)
+
+
+def exercise(kind):
+    exercise_integers() if kind == "integers" else exercise_floats(kind)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("kind", [*FLOATS, "integers"])
+@pytest.mark.parametrize(("name", "cpu"), [("neon", "neoverse-n1"), ("sse2", "qemu64")])
+def test_under_qemu(emulate, name, cpu, kind):
+    launches = emulate(TARGETS[name], cpu)
+    exercise(kind)
+    families = {launch.source.generator.__name__ for launch in launches}
+    assert families == ({"pool", "box_pool", "scatter"} if kind == "integers" else FAMILIES)
+
+
+@pytest.mark.parametrize("kind", ["float32", "bfloat16", "integers"])
+@pytest.mark.parametrize("name", ["avx512", "avx2"])
+def test_schedule_on_this_host(use_target, name, kind):
+    """LLVM splits vectors that are wider than the host's, so any CPU can check a schedule's logic."""
+    host = host_target()
+    if host.name == name:
+        pytest.skip("every other test runs this schedule")
+    use_target(
+        replace(
+            TARGETS[name],
+            triple=host.triple,
+            cpu=host.cpu,
+            features=host.features,
+            converts_float16=host.converts_float16,
+        )
+    )
+    exercise(kind)
+
+
+@pytest.mark.parametrize(
+    ("name", "triple"),
+    [
+        ("avx512", "x86_64-unknown-linux-gnu"),
+        ("neon", "arm64-apple-macosx11.0.0"),
+        ("avx2", "x86_64-apple-macosx11.0.0"),
+        ("sse2", "x86_64-pc-windows-msvc"),
+        ("neon", "aarch64-pc-windows-msvc"),
+    ],
+)
+def test_no_kernel_needs_a_symbol(compile_only, name, triple):
+    target = replace(TARGETS[name], triple=triple)
+    kernels = compile_only(target)
+    x = torch.zeros(2, 5, 11, 21, dtype=torch.float16, requires_grad=True)
+    weight = torch.zeros(5, 1, 3, 3, dtype=torch.float16, requires_grad=True)
+    slidewin.depthwise_conv(x, weight, activation="silu").sum().backward()
+    for y in (
+        slidewin.max_pool(x.bfloat16(), **STEM),
+        slidewin.adaptive_max_pool(x, 2),
+        slidewin.adaptive_avg_pool(x, 2),
+    ):
+        y.sum().backward()
+    slidewin.lp_pool(x.detach(), 2, p=3)
+    slidewin.avg_pool(np.zeros((9, 9), np.int64), 2)
+    assert {source.generator.__name__ for source in kernels} == FAMILIES
+    for source, arguments in kernels.items():
+        assembly = compiler.target_machine(target).emit_assembly(compiler.build_module(source, arguments))
+        assert not re.findall(r"^\s*(?:callq?|bl)\s+[\w.]+|_fltused|chkstk", assembly, re.MULTILINE)

@@ -31,8 +31,9 @@ __all__ = [
 
 def describe() -> dict[str, str]:
     target, files = host_target(), cache.entries()
+    megabytes = sum(size for _, size, _ in files) / 2**20
     return {
         "target": f"{target.name} ({target.cpu}; {target.registers} registers of {8 * target.vector_bytes} bits)",
         "threads": str(get_num_threads()),
-        "cache": f"{cache.directory()} ({len(files)} kernels, {sum(size for _, size, _ in files) / 2**20:.1f} of {cache.MAX_BYTES >> 20} MB)",
+        "cache": f"{cache.directory()} ({len(files)} kernels, {megabytes:.1f} of {cache.MAX_BYTES >> 20} MB)",
     }

@@ -39,6 +39,10 @@ class Slide(NamedTuple):
     tap_step: int = 0
     """Of the taps of the window."""
 
+    def mark_step(self, mark_dtype: str) -> int:
+        """From one tap's mark to the next's."""
+        return self.index_step * self.axis.dilation if mark_dtype == "int64" else self.tap_step
+
     @property
     def is_identity(self) -> bool:
         axis = self.axis

@@ -35,6 +35,30 @@ class Variable:
         self.k.emit(f"store {self.k.value(value, self.dtype, self.lanes)}, ptr {self._slot}")
 
 
+Item = tuple[Value, ...]
+"""Vectors that travel together through a reduction, such as values and the taps that they came from."""
+
+
+class Fold:
+    """Running reductions, side by side in registers."""
+
+    def __init__(self, k: Builder, combine: Callable[[Item, Item], Item], items: Sequence[Item]) -> None:
+        self._combine = combine
+        self._registers = [[k.variable(value) for value in item] for item in items]
+
+    @property
+    def items(self) -> list[Item]:
+        return [tuple(register.value for register in registers) for registers in self._registers]
+
+    def restart(self, items: Sequence[Item]) -> None:
+        for registers, item in zip(self._registers, items, strict=True):
+            for register, value in zip(registers, item, strict=True):
+                register.value = value
+
+    def add(self, items: Sequence[Item]) -> None:
+        self.restart([self._combine(total, item) for total, item in zip(self.items, items, strict=True)])
+
+
 class Builder:
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -124,12 +148,13 @@ class Builder:
 
     def maximum(self, a: Operand, b: Operand, keep_nan: bool = False) -> Value:
         """The larger. A NaN in `b` always comes through; one in `a` does for certain only with `keep_nan`."""
-        return self._extreme("max", *self.unify(a, b), keep_nan=keep_nan)
+        return self._extreme("max", a, b, keep_nan)
 
     def minimum(self, a: Operand, b: Operand, keep_nan: bool = False) -> Value:
-        return self._extreme("min", *self.unify(a, b), keep_nan=keep_nan)
+        return self._extreme("min", a, b, keep_nan)
 
-    def _extreme(self, which: str, a: Value, b: Value, keep_nan: bool) -> Value:
+    def _extreme(self, which: str, a: Operand, b: Operand, keep_nan: bool) -> Value:
+        a, b = self.unify(a, b)
         if not is_float(a.dtype):
             return self.intrinsic(("s" if is_signed(a.dtype) else "u") + which, a, b)
         if self.target.max_keeps_nan:

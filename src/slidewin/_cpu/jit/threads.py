@@ -12,7 +12,7 @@ import threading
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from slidewin._cpu.jit.compiler import Kernel
 
@@ -23,7 +23,7 @@ class Team(NamedTuple):
     size: int
     cycles_per_thread: int
     """The least work for which one more thread is worth waking."""
-    parallel: ctypes._CFuncPtr | None = None
+    parallel: Any = None
     """GOMP_parallel, or None for our own pool."""
     thread_number: int = 0
     """The address of omp_get_thread_num."""

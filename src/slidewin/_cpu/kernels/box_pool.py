@@ -12,24 +12,22 @@ import numpy as np
 
 from slidewin._core.dtypes import FLOATS, ITEMSIZE
 from slidewin._core.operations import Pool
-from slidewin._core.window import ceil_div
+from slidewin._core.window import Integers, ceil_div
 from slidewin._cpu.grid import INNER, PLANES, Grid
 from slidewin._cpu.jit import access
-from slidewin._cpu.jit.builder import Builder
+from slidewin._cpu.jit.builder import Builder, Fold, Item
 from slidewin._cpu.jit.frame import Frame
 from slidewin._cpu.jit.launch import Launch
 from slidewin._cpu.jit.numerics import narrow
 from slidewin._cpu.jit.target import Target
-from slidewin._cpu.jit.values import BITS, Operand, Pointer, Value, is_float
+from slidewin._cpu.jit.values import BITS, Operand, Pointer, Value
 from slidewin._cpu.kernels.boxes import Box, box_grid, each_box, join_whole_axes, window_strides
-from slidewin._cpu.kernels.reductions import Extreme, Reduction
+from slidewin._cpu.kernels.reductions import Reduction
 from slidewin._cpu.problem import Problem, fitted_lanes
 
 START, COUNT, FIRST_MARK, DIVISOR = range(4)
 _SHORT_SUM = 128
 _BLOCK = {"float32": 16, "float64": 1024}
-
-Item = tuple[Value, ...]
 
 
 class Schedule(NamedTuple):
@@ -61,7 +59,7 @@ def box_pool(k: Builder, frame: Frame, schedule: Schedule, args: Arguments) -> N
     with each_box(k, frame, args.grid, args.tables, planar, schedule.streams * (1 if planar else lanes)) as box:
         items = _reduce_box(k, frame.pointer(0, schedule.dtypes[0]), schedule, args, box)
         if planar:
-            items = [k.reduce_each(lambda a, b: _combine(reduction, a, b), items)]
+            items = [k.reduce_each(reduction.merge, items)]
         divisor = box.cells[0][DIVISOR] * box.cells[1][DIVISOR] * box.cells[2][DIVISOR]
         for stream, (total, *mark) in enumerate(items):
             results = [
@@ -77,25 +75,13 @@ def box_pool(k: Builder, frame: Frame, schedule: Schedule, args: Arguments) -> N
                 access.store(k, place + step * (stream * lanes), narrow(result, place.dtype), count, step)
 
 
-def _combine(reduction: Reduction, a: Item, b: Item) -> Item:
-    """In any order: a tie goes to the lower mark, and between NaNs to the higher."""
-    if len(a) == 1:
-        return (reduction.combine(a[0], b[0], True),)
-    assert isinstance(reduction, Extreme)
-    lower = b[1] < a[1]
-    wins = reduction.beats(b[0], a[0], False) | (b[0].equals(a[0]) & lower)
-    if is_float(a[0].dtype):
-        wins = wins | (b[0].is_nan() & ~(a[0].is_nan() & lower))
-    return a[0].k.select(wins, b[0], a[0]), a[0].k.select(wins, b[1], a[1])
-
-
 def _reduce_box(k: Builder, source: Pointer, schedule: Schedule, args: Arguments, box: Box) -> list[Item]:
     reduction, lanes, streams = schedule.reduction, schedule.lanes, range(schedule.streams)
     nothing = [
         k.value(reduction.identity, reduction.compute, lanes),
         *([k.value(-1, schedule.mark, lanes)] if schedule.mark else []),
     ]
-    running = [[k.variable(value) for value in nothing] for _ in streams]
+    running = Fold(k, reduction.merge, [tuple(nothing) for _ in streams])
     totals = [k.variable(0, "float64", lanes) for _ in streams]
     added = k.variable(0)
     source += box.offsets[0]
@@ -110,24 +96,23 @@ def _reduce_box(k: Builder, source: Pointer, schedule: Schedule, args: Arguments
     counts = [k.clamp(box.left - stream * lanes, 0, lanes) if schedule.ragged else None for stream in streams]
 
     def flush() -> None:
-        for total, (part,) in zip(totals, running, strict=True):
-            total.value, part.value = total.value + part.value.to("float64"), 0
+        for total, (part,) in zip(totals, running.items, strict=True):
+            total.value += part.to("float64")
+        running.restart([tuple(nothing) for _ in streams])
 
     def take(place: Pointer, first_mark: Value, tail: Operand = None) -> None:
-        marks = []
+        marks, items = [], []
         if schedule.mark:
             marks = [k.iota(lanes, schedule.mark) * (args.mark_steps[2] if schedule.planar else 0) + first_mark]
-        for parts, offset, count in zip(running, offsets, counts, strict=True):
+        for offset, count in zip(offsets, counts, strict=True):
             k.prefetch(place + offset + args.ahead)
             element = access.load(k, place + offset, lanes, count if tail is None else tail, step)
             item = [reduction.enter(element, args.parameter), *marks]
             if tail is not None:
                 real = k.first_lanes(tail, lanes, reduction.compute)
                 item = [k.select(real, value, empty) for value, empty in zip(item, nothing, strict=True)]
-            for part, value in zip(
-                parts, _combine(reduction, tuple(part.value for part in parts), tuple(item)), strict=True
-            ):
-                part.value = value
+            items.append(tuple(item))
+        running.add(items)
         if schedule.blocked:
             added.value += 1
             with k.when((added.value & (_BLOCK[reduction.compute] - 1)).equals(0)):
@@ -155,15 +140,15 @@ def _reduce_box(k: Builder, source: Pointer, schedule: Schedule, args: Arguments
     if schedule.blocked:
         flush()
         return [(total.value,) for total in totals]
-    return [tuple(part.value for part in parts) for parts in running]
+    return running.items
 
 
 def plan_box_pool(target: Target, problem: Problem, op: Pool, reduction: Reduction) -> Launch:
     problem = join_whole_axes(problem)
     slides, planar, marked = problem.three_slides(), problem.planar, len(problem.dtypes) > 2
     flat = problem.dtypes[-1] == "int64"
-    mark_steps = tuple(slide.index_step * slide.axis.dilation if flat else slide.tap_step for slide in slides)
-    tables = []
+    mark_steps = tuple(slide.mark_step(problem.dtypes[-1]) for slide in slides)
+    tables: list[Integers] = []
     for slide in slides:
         axis, outputs = slide.axis, np.arange(slide.axis.outputs)
         first, count = axis.real_taps(outputs)

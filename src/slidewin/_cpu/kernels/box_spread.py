@@ -14,6 +14,7 @@ import numpy as np
 
 from slidewin._core.dtypes import ITEMSIZE
 from slidewin._core.operations import Pool
+from slidewin._core.window import Integers
 from slidewin._cpu.grid import COLUMNS, INNER, Grid
 from slidewin._cpu.jit import access
 from slidewin._cpu.jit.builder import Builder
@@ -85,7 +86,8 @@ def plan_box_spread(target: Target, problem: Problem, op: Pool) -> Launch:
     """The windows must not be dilated."""
     problem = join_whole_axes(problem)
     slides, planar = problem.three_slides(), problem.planar
-    tables, divisors = [], []
+    tables: list[Integers] = []
+    divisors: list[Integers] = []
     for slide in slides:
         axis, outputs = slide.axis, np.arange(slide.axis.outputs)
         first, count = axis.real_taps(outputs)

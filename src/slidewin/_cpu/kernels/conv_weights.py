@@ -134,7 +134,8 @@ class WeightGradient:
         size = self._shape[0] * self._shape[1]
         with np.errstate(invalid="ignore"):
             sums = totals.sum(axis=1) if totals.shape[1] > 1 else totals
-        return np.bincount(self._places, sums.ravel(), size + 1)[:size].reshape(self._shape)
+        found: Any = np.bincount(self._places, sums.ravel(), size + 1)
+        return found[:size].reshape(self._shape)
 
 
 def _places(plan: StencilPlan, groups: Any, columns: Any, channels: int, totals: int) -> NDArray[np.intp]:

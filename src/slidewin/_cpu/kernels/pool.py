@@ -17,22 +17,19 @@ import numpy as np
 from slidewin._core.operations import Pool
 from slidewin._core.window import Axis, Integers
 from slidewin._cpu.grid import COLUMNS, each_tile
-from slidewin._cpu.jit.builder import Builder, tree_reduce
+from slidewin._cpu.jit.builder import Builder, Fold, Item, tree_reduce
 from slidewin._cpu.jit.frame import Frame
 from slidewin._cpu.jit.values import Operand, Value
-from slidewin._cpu.kernels.reductions import Extreme, Reduction
+from slidewin._cpu.kernels.reductions import Reduction
 from slidewin._cpu.stencil.blocks import Block, each_block
-from slidewin._cpu.stencil.passes import run_passes
+from slidewin._cpu.stencil.passes import read_piece, run_passes
 from slidewin._cpu.stencil.planner import StencilPlan
 from slidewin._cpu.stencil.profiles import Profile, profile, read_profiles
 from slidewin._cpu.stencil.schedule import Arguments, Schedule
-from slidewin._cpu.stencil.staging import Position, Stage, same_width_integer
+from slidewin._cpu.stencil.staging import Position, Stage, clear, same_width_integer
 
 MOST_MARK = 2**29
 """The numbers of a window's taps stay below this, so that three times its negative fits in 32 bits."""
-
-Item = tuple[Value, ...]
-"""A vector of values, with their marks if these are wanted."""
 
 
 class Marks(NamedTuple):
@@ -83,6 +80,9 @@ def pool(
         enter,
         (lambda value: value) if watches else None,
     )
+    mark = None if extra.marks is None else extra.marks.entries.dtype
+    if mark is not None and args.passes is not None:
+        clear(k, stage.buffer.of(mark) + args.passes.twin, args.buffer_bytes, 0)
     with each_tile(k, frame, args.grid, schedule.order) as tile:
         has_nan = stage.load(tile)
 
@@ -95,7 +95,9 @@ def pool(
 
         def passes(careful: bool) -> list[Value]:
             if args.passes is not None:
-                run_passes(k, stage.buffer, args.passes, schedule.lanes, partial(reduction.combine, careful=careful))
+                run_passes(
+                    k, stage.buffer, args.passes, schedule.lanes, mark, partial(reduction.merge, careful=careful)
+                )
             return []
 
         by_care(passes)
@@ -117,12 +119,7 @@ def _reduce_block(block: Block, reduction: Reduction, marks: Marks | None, caref
     """The block's values, followed by their taps' numbers if there are marks."""
     k, schedule, band = block.k, block.schedule, block.schedule.bands[0]
 
-    def combine(earlier: Item, later: Item) -> Item:
-        if marks is None:
-            return (reduction.combine(earlier[0], later[0], careful),)
-        assert isinstance(reduction, Extreme)
-        wins = reduction.beats(later[0], earlier[0], careful)
-        return k.select(wins, later[0], earlier[0]), k.select(wins, later[1], earlier[1])
+    combine = partial(reduction.merge, careful=careful, ordered=block.args.passes is None)
 
     def numbered(item: Item, rows: int) -> Item:
         return item if marks is None or band.size == 1 or not rows else (item[0], item[1] + marks.row_step * rows)
@@ -153,8 +150,12 @@ def _reduce_rows(block: Block, marks: Marks | None, combine: Callable[[Item, Ite
         return () if marks is None else (k.value(marks.entries[entry], marks.entries.dtype, schedule.lanes),)
 
     def column(entry: Operand) -> list[Item]:
-        number = mark(entry)
-        return [(k.load(place, schedule.lanes), *number) for place in block.rows(entries.offsets[entry], rows)]
+        number, places = mark(entry), block.rows(entries.offsets[entry], rows)
+        if number and block.args.passes is not None:
+            return [
+                read_piece(k, place, schedule.lanes, block.args.passes, number[0].dtype, *number) for place in places
+            ]
+        return [(k.load(place, schedule.lanes), *number) for place in places]
 
     if schedule.unrolled:
         taps = [(entries.offsets[entry], mark(entry)) for entry in range(schedule.unrolled)]
@@ -162,12 +163,10 @@ def _reduce_rows(block: Block, marks: Marks | None, combine: Callable[[Item, Ite
             row: tree_reduce(combine, [(k.load(place + offset, schedule.lanes), *number) for offset, number in taps])
             for row, place in zip(rows, block.rows(0, rows), strict=True)
         }
-    totals = [[k.variable(value) for value in item] for item in column(0)]
+    totals = Fold(k, combine, column(0))
     with k.loop(entries.number - 1) as (entry,):
-        for total, item in zip(totals, column(entry + 1), strict=True):
-            for part, value in zip(total, combine(tuple(part.value for part in total), item), strict=True):
-                part.value = value
-    return {row: tuple(part.value for part in total) for row, total in zip(rows, totals, strict=True)}
+        totals.add(column(entry + 1))
+    return dict(zip(rows, totals.items, strict=True))
 
 
 def _finish_marks(
@@ -206,16 +205,14 @@ def plan_pool(plan: StencilPlan, op: Pool, reduction: Reduction) -> Any:
         divisors = profiles(counted, "int64" if reduction.compute == "int128" else reduction.compute)
     marks = None
     if plan.needs.marked:
-        flat = plan.problem.dtypes[2] == "int64"
-        steps = [slide.index_step * slide.axis.dilation if flat else slide.tap_step for slide in how.slides]
-        dtype = same_width_integer(reduction.compute)
+        steps, dtype = plan.mark_steps, same_width_integer(reduction.compute)
 
         def first_real(number: int, outputs: Integers) -> Integers:
             first, real = axes[number].real_taps(outputs)
             return np.where(real > 0, first * steps[number], -MOST_MARK)
 
         marks = Marks(
-            plan.number_taps(steps, whole_bands=False).astype(dtype),
+            plan.entry_marks().astype(dtype),
             steps[1],
             profiles(first_real, dtype) if any(axis.before or axis.overhang for axis in axes) else None,
             -sum(slide.axis.before * slide.index_step for slide in how.slides),

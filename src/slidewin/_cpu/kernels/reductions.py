@@ -13,6 +13,7 @@ import numpy as np
 from slidewin._core.dtypes import FLOATS
 from slidewin._core.operations import Pool
 from slidewin._cpu.jit import numerics
+from slidewin._cpu.jit.builder import Item
 from slidewin._cpu.jit.values import BITS, Operand, Value, is_float
 
 
@@ -45,6 +46,10 @@ class Reduction:
     def combine(self, a: Value, b: Value, careful: bool) -> Value:
         return a + b
 
+    def merge(self, a: Item, b: Item, careful: bool = True, ordered: bool = False) -> Item:
+        """`combine`, for values that may carry marks."""
+        return (self.combine(a[0], b[0], careful),)
+
     def leave(self, total: Value, divisor: Operand, parameter: Value) -> Value:
         return total
 
@@ -75,10 +80,18 @@ class Extreme(Reduction):
     def combine(self, a: Value, b: Value, careful: bool) -> Value:
         return (a.k.maximum if self.largest else a.k.minimum)(a, b, careful)
 
-    def beats(self, later: Value, earlier: Value, careful: bool) -> Value:
-        """The first of equals wins, and the last NaN."""
-        better = later > earlier if self.largest else later < earlier
-        return better | later.is_nan() if careful and is_float(later.dtype) else better
+    def merge(self, a: Item, b: Item, careful: bool = True, ordered: bool = False) -> Item:
+        """Of equals the one with the lowest mark wins, and of NaNs the highest. `ordered` says that is `b`'s."""
+        if len(a) == 1:
+            return super().merge(a, b, careful)
+        wins, nans = b[0] > a[0] if self.largest else b[0] < a[0], careful and is_float(self.compute)
+        if ordered:
+            wins = wins | b[0].is_nan() if nans else wins
+        else:
+            lower = b[1] < a[1]
+            wins = wins | (b[0].equals(a[0]) & lower)
+            wins = wins | (b[0].is_nan() & ~(a[0].is_nan() & lower)) if nans else wins
+        return wins.k.select(wins, b[0], a[0]), wins.k.select(wins, b[1], a[1])
 
 
 @dataclass(frozen=True)

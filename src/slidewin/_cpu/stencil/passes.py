@@ -2,6 +2,7 @@
 
 Four taps make a window of 4, four of those a window of 16, and so on, one axis after another. Nothing is
 ever subtracted, so a NaN or a huge value reaches only the windows that hold it, and long sums are blocked.
+Where the winning tap is tracked, each buffer has a twin that holds its number within the partial window.
 """
 
 from __future__ import annotations
@@ -13,86 +14,102 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slidewin._cpu.jit.builder import Builder
-from slidewin._cpu.jit.values import Pointer, Value
+from slidewin._cpu.jit.builder import Builder, Fold, Item
+from slidewin._cpu.jit.values import Operand, Pointer
 from slidewin._cpu.stencil.schedule import PASS_VECTORS, Passes
 
 _RADIX = 4
 _FEW = 5
 
 
-class Progressions(NamedTuple):
-    """An axis's taps, as byte offsets: a (start, count) for each stride phase, with one step."""
+class Piece(NamedTuple):
+    """A partial window: where it lies for the tile's first output, and the number of its first tap."""
 
-    runs: Sequence[tuple[int, int]]
-    step: int
+    buffer: int
+    offset: int
+    number: int = 0
+
+    def moved(self, step: Piece, times: int = 1) -> Piece:
+        return Piece(self.buffer, self.offset + times * step.offset, self.number + times * step.number)
+
+
+class Progressions(NamedTuple):
+    """An axis's taps: the first of each stride phase with their count, and the step between them."""
+
+    runs: Sequence[tuple[Piece, int]]
+    step: Piece
 
 
 class Program:
-    """The passes that reduce these axes. The last few taps are left to the blocks, at the offsets `final`."""
+    """The passes that reduce these axes. The last few pieces, `final`, are left to the blocks."""
 
     def __init__(self, axes: Sequence[Progressions], overlap: bool, origin: int, size: int, buffer_bytes: int) -> None:
         self._overlap, self._buffer_bytes = overlap, buffer_bytes
         self._rows: list[tuple[int, int, int, int]] = []
-        self._sources: list[int] = []
+        self._sources: list[tuple[int, int]] = []
         self._ends = {0: origin + size}  # of the valid data in each live buffer
         self.buffers = 1
-        pieces = [(0, origin)]
+        self.final = [Piece(0, origin)]
         for axis in axes:
-            pieces = self._reduce(axis, *(pieces[0] if len(pieces) == 1 else self._add(pieces, keep=False)))
-        self.final = [self._address(piece) for piece in pieces]
-        self.loads = len(self._sources)
-        self.stores = len(self._rows)
+            self.final = self._reduce(axis, self.final[0] if len(self.final) == 1 else self._add(self.final, False))
+        self.loads, self.stores = len(self._sources), len(self._rows)
 
     def arguments(self) -> Passes:
-        return Passes(len(self._rows), np.array(self._rows, np.int64), np.array(self._sources, np.int64))
+        tables = np.array(self._rows, np.int64), np.array(self._sources, np.int64)
+        return Passes(len(self._rows), *tables, self.buffers * self._buffer_bytes)
 
-    def _address(self, piece: tuple[int, int]) -> int:
-        return piece[0] * self._buffer_bytes + piece[1]
+    def address(self, piece: Piece) -> int:
+        return piece.buffer * self._buffer_bytes + piece.offset
 
-    def _add(self, pieces: Sequence[tuple[int, int]], keep: bool) -> tuple[int, int]:
-        """Combine (buffer, offset) pieces into a free buffer. Buffer 0 keeps its padding for the next tile."""
+    def _add(self, pieces: Sequence[Piece], keep: bool) -> Piece:
+        """Combine pieces into a free buffer. Buffer 0 keeps its padding for the next tile."""
         buffer = next(number for number in count(1) if number not in self._ends)
-        size = min(self._ends[source] - offset for source, offset in pieces)
+        size = min(self._ends[piece.buffer] - piece.offset for piece in pieces)
         self._rows.append((buffer * self._buffer_bytes, size, len(self._sources), len(pieces)))
-        self._sources += map(self._address, pieces)
+        self._sources += [(self.address(piece), piece.number) for piece in pieces]
         self._ends = {**(self._ends if keep else {}), buffer: size}
         self.buffers = max(self.buffers, buffer + 1)
-        return buffer, 0
+        return Piece(buffer, 0)
 
-    def _reduce(self, axis: Progressions, buffer: int, base: int) -> list[tuple[int, int]]:
+    def _reduce(self, axis: Progressions, base: Piece) -> list[Piece]:
         longest = max(taps for _, taps in axis.runs)
-        levels = [(1, buffer, base)]
+        levels = [(1, base)]
         while longest > levels[-1][0] * (_FEW if len(axis.runs) == 1 else 3):
-            size, buffer, base = levels[-1]
+            size, base = levels[-1]
             radix = min(_RADIX, round(math.sqrt(longest / size)))
-            pieces = [(buffer, base + tap * size * axis.step) for tap in range(radix)]
-            levels.append((size * radix, *self._add(pieces, keep=not self._overlap)))
+            pieces = [base.moved(axis.step, tap * size) for tap in range(radix)]
+            levels.append((size * radix, self._add(pieces, keep=not self._overlap)))
         pieces = []
         for start, taps in axis.runs:
             done = 0
-            for size, buffer, base in reversed(levels):
+            for size, base in reversed(levels):
                 while done + size <= taps or (self._overlap and done < taps):
-                    pieces.append((buffer, base + start + min(done, taps - size) * axis.step))
+                    pieces.append(base.moved(start).moved(axis.step, min(done, taps - size)))
                     done += size
         return pieces
 
 
+def read_piece(k: Builder, place: Pointer, lanes: int, passes: Passes, mark: str | None, number: Operand) -> Item:
+    values = k.load(place, lanes)
+    return (values,) if mark is None else (values, k.load(place.of(mark) + passes.twin, lanes) + number)
+
+
 def run_passes(
-    k: Builder, scratch: Pointer, passes: Passes, lanes: int, combine: Callable[[Value, Value], Value]
+    k: Builder, scratch: Pointer, passes: Passes, lanes: int, mark: str | None, combine: Callable[[Item, Item], Item]
 ) -> None:
-    width = lanes * scratch.itemsize
+    width, vectors = lanes * scratch.itemsize, PASS_VECTORS // (1 if mark is None else 2)
     with k.loop(passes.number, (passes.table, 32)) as (_, row):
-        target, sources, more = scratch + row[0], passes.sources.at(row[2]), row[3] - 1
-        with k.loop(row[1], step=PASS_VECTORS * width) as (offset,):
+        target, first, more = scratch + row[0], passes.sources.at(2 * row[2]), row[3] - 1
+        with k.loop(row[1], step=vectors * width) as (offset,):
 
-            def read(source: Value) -> list[Value]:
-                start = scratch + offset + source
-                return [k.load(start + vector * width, lanes) for vector in range(PASS_VECTORS)]
+            def read(source: Pointer) -> list[Item]:
+                start, number = scratch + offset + source[0], source[1]
+                return [read_piece(k, start + vector * width, lanes, passes, mark, number) for vector in range(vectors)]
 
-            totals = [k.variable(vector) for vector in read(sources[0])]
-            with k.loop(more) as (number,):
-                for total, vector in zip(totals, read(sources[number + 1]), strict=True):
-                    total.value = combine(total.value, vector)
-            for number, total in enumerate(totals):
-                k.store(target + offset + number * width, total.value)
+            totals = Fold(k, combine, read(first))
+            with k.loop(more, (first.at(2), 16)) as (_, source):
+                totals.add(read(source))
+            for vector, (values, *marks) in enumerate(totals.items):
+                k.store(target + offset + vector * width, values)
+                for numbers in marks:
+                    k.store(target + offset + passes.twin + vector * width, numbers)

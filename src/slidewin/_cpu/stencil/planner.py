@@ -54,7 +54,11 @@ class StencilPlan:
     @cached_property
     def strides(self) -> list[tuple[int, ...]]:
         how = self.traversal
-        return [item.strides for item in (*how.outer, *how.slides, self.problem.inner)]
+        return [
+            *(loop.strides for loop in how.outer),
+            *(slide.strides for slide in how.slides),
+            self.problem.inner.strides,
+        ]
 
     @cached_property
     def feeds(self) -> tuple[Feed, ...]:
@@ -83,7 +87,8 @@ class StencilPlan:
             program = passes.Program(
                 self._progressions(self._tiling([sizes[0] for sizes in options])), self.needs.overlap, 0, 0, 0
             )
-            per_vector, buffers = per_vector + 0.75 * program.loads + program.stores, program.buffers + 0.1
+            per_vector += (0.75 * program.loads + program.stores) * (4 if self.needs.marked else 1)
+            buffers = program.buffers * (1 + self.needs.marked) + 0.1
         costs = Costs(per_vector, how.block_cycles, buffers, *how.block_shape)
         cycles = estimate(self._tiling(grid), self.extents, costs)
         tiles = math.prod(ceil_div(extent, size) for extent, size in zip(self.extents, grid, strict=True))
@@ -123,9 +128,19 @@ class StencilPlan:
 
     @property
     def scratch_bytes(self) -> int:
-        return self.buffer_bytes * (len(self.needs.feeds) if self._program is None else self._program.buffers)
+        twins = 1 + self.needs.marked
+        return self.buffer_bytes * (len(self.needs.feeds) if self._program is None else twins * self._program.buffers)
 
     # Taps
+
+    @cached_property
+    def mark_steps(self) -> list[int]:
+        return [slide.mark_step(self.problem.dtypes[-1]) for slide in self.traversal.slides]
+
+    def entry_marks(self) -> Integers:
+        if self._program is None:
+            return self.number_taps(self.mark_steps, whole_bands=False)
+        return np.array([piece.number for piece in self._program.final])
 
     def _offsets(self, tiling: Tiling, axis: int, taps: Any) -> Any:
         stencil = self.traversal.stencils[axis]
@@ -138,11 +153,18 @@ class StencilPlan:
         axes = []
         for axis, stencil in enumerate(self.traversal.stencils):
             period = stencil.split // math.gcd(stencil.split, stencil.dilation)
-            runs = [
-                (self._offsets(tiling, axis, tap), ceil_div(stencil.size - tap, period))
+            taps = [
+                passes.Piece(0, self._offsets(tiling, axis, tap), tap * self.mark_steps[axis])
                 for tap in range(min(period, stencil.size))
             ]
-            axes.append(passes.Progressions(runs, self._offsets(tiling, axis, period) - runs[0][0]))
+            step = passes.Piece(0, self._offsets(tiling, axis, period), period * self.mark_steps[axis]).moved(
+                taps[0], -1
+            )
+            axes.append(
+                passes.Progressions(
+                    [(tap, ceil_div(stencil.size - phase, period)) for phase, tap in enumerate(taps)], step
+                )
+            )
         return axes
 
     @cached_property
@@ -170,9 +192,9 @@ class StencilPlan:
 
     def _entries(self) -> tuple[Entries, ...]:
         if self._program is not None:
-            return (Entries(len(self._program.final), np.array(self._program.final, np.int64)),)
+            return (Entries(len(self._program.final), np.array([*map(self._program.address, self._program.final)])),)
         axes = (0, 2) if self.traversal.bands[0].up > 1 else (0, 1, 2)
-        tables = [
+        tables: list[Any] = [
             self.origin + sum(self._offsets(self.tiling, axis, taps[axis]) for axis in axes)
             for taps in self._entry_taps
         ]

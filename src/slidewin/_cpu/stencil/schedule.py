@@ -106,11 +106,13 @@ class Stream(NamedTuple):
 
 
 class Passes(NamedTuple):
-    """Rows of (destination, bytes, first source, sources), and the sources' offsets."""
+    """Rows of (destination, bytes, first source, sources), and of each source's (offset, number)."""
 
     number: Any
     table: Any
     sources: Any
+    twin: Any
+    """Bytes from a value to the number of its tap."""
 
 
 class Arguments(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -45,6 +46,14 @@ def source_offset(k: Builder, args: Arguments, place: Place, array: int) -> Valu
     )
 
 
+def clear(k: Builder, buffer: Pointer, size: Operand, fill: float) -> None:
+    """`size` is a multiple of four cache lines."""
+    width = k.target.vector_bytes
+    with k.loop(size, step=4 * width) as (offset,):
+        for vector in range(4):
+            k.store(buffer + offset + vector * width, k.value(fill, buffer.dtype, width // buffer.itemsize))
+
+
 class Stage:
     """The scratch buffer of one feed.
 
@@ -69,7 +78,7 @@ class Stage:
         self.dtype, self.fill, self.convert, self.watch = dtype, fill, convert, watch
         self.source = frame.pointer(self.feed.array, self.feed.dtype)
         self.buffer = frame.scratch.of(dtype) + args.buffer_bytes * number
-        self._clear(args.buffer_bytes)
+        clear(k, self.buffer, args.buffer_bytes, fill)
         self._written = [k.variable(2**62) for _ in WINDOW_DIMS], [k.variable(-(2**62)) for _ in range(4)]
         self._watched: Variable | None = None
 
@@ -114,19 +123,12 @@ class Stage:
         )
         return None if self._watched is None else _any_nan(k, self._watched.value)
 
-    def _clear(self, size: Operand) -> None:
-        filler = self.k.value(self.fill, self.dtype, self.schedule.lanes)
-        width = filler.lanes * self.buffer.itemsize
-        with self.k.loop(size, step=4 * width) as (offset,):
-            for vector in range(4):
-                self.k.store(self.buffer + offset + vector * width, filler)
-
     def _uncover(self, lows: Sequence[Value], highs: Sequence[Value]) -> None:
         old_lows, old_highs = self._written
         shrunk = [new > old.value for new, old in zip(lows, old_lows, strict=True)]
         shrunk += [new < old.value for new, old in zip(highs, old_highs, strict=True)]
-        with self.k.when(tree_reduce(Value.__or__, shrunk)):
-            self._clear(self.args.staged_bytes)
+        with self.k.when(tree_reduce(operator.or_, shrunk)):
+            clear(self.k, self.buffer, self.args.staged_bytes, self.fill)
         for old, new in zip([*old_lows, *old_highs], [*lows, *highs], strict=True):
             old.value = new
 

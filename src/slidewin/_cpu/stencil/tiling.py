@@ -124,7 +124,8 @@ class Costs:
 
 def candidates(extent: int, unit: int, most: int) -> list[int]:
     """Sizes, in multiples of `unit`, that cut `extent` into nearly equal parts."""
-    sizes, size = set(), unit
+    sizes: set[int] = set()
+    size = unit
     while size < extent and (size <= most or not sizes):
         sizes.add(min(extent, round_up(ceil_div(extent, ceil_div(extent, size)), unit)))
         size = round_up(size * 3 // 2 + (size < 2), unit)

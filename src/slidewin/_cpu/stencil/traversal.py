@@ -64,7 +64,7 @@ class Traversal:
             and self.stencils[1].outputs < min(4, run // self.lanes)
             and self.stencils[1].up == 1
         )
-        self.uses_passes = not (needs.weighted or needs.marked) and self._direct_loads() > _PASSES_FROM
+        self.uses_passes = not needs.weighted and self._direct_loads() > _PASSES_FROM * (1 + needs.marked)
         self._shape_block(ceil_div(run, self.lanes) if self.wide else self.stencils[1].outputs)
 
     def itemsize_of(self, array: int) -> int:

@@ -59,7 +59,7 @@ class Emulator:
         places = {buffer: append(ctypes.string_at(*buffer)) for buffer in used}
         moved = [pointer and places[buffers[pointer]] + pointer - buffers[pointer][0] for pointer in pointers]
         plan, scratch = append(launch.plan.tobytes()), append(b"\xff" * launch.scratch)
-        start = append(frame.frame_layout(1, len(moved)).pack(plan, 1, 0, scratch, launch.scratch, *moved))
+        start = append(frame.frame_layout(1, len(moved)).pack(plan, 0, 1, 0, 0, scratch, launch.scratch, *moved))
         words = [frame.PLAN, frame.SCRATCH, *range(frame.POINTERS, frame.POINTERS + len(moved))]
         header = np.array([len(image), start, *(start + 8 * word for word in words)], np.int64).tobytes()
         image[: len(header)] = header

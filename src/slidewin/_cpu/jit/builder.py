@@ -234,8 +234,12 @@ class Builder:
         """Ask for a line in the second-level cache. Any address is safe."""
         self.emit(self.call("void", "prefetch.p0", pointer, "i32 0", "i32 2", "i32 1"))
 
-    def fetch_and_increment(self, pointer: Pointer) -> Value:
-        return self.compute(f"atomicrmw add {pointer}, i64 1 monotonic", "int64")
+    def atomic(self, operation: str, pointer: Pointer, operand: Operand) -> Value:
+        """Apply "add", "sub" or "xchg" to a word that threads share, and give what it held."""
+        return self.compute(f"atomicrmw {operation} {pointer}, {self.value(operand)} acq_rel", "int64")
+
+    def load_shared(self, pointer: Pointer) -> Value:
+        return self.compute(f"load atomic i64, {pointer} acquire, align 8", "int64")
 
     def spill(self, value: Value) -> Pointer:
         """A copy of `value` on the stack."""
@@ -244,6 +248,12 @@ class Builder:
         return pointer
 
     # Control flow
+
+    def call_address(self, function: Value, argument: Value) -> None:
+        self.emit(f"call void {self.assign(f'inttoptr {function} to ptr')}({argument})")
+
+    def pause(self) -> None:
+        self.emit(self.call("void", *self.target.pause))
 
     def _labels(self, count: int) -> list[str]:
         return [f"b{next(self._numbers)}" for _ in range(count)]

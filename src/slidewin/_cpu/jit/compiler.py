@@ -18,6 +18,7 @@ from slidewin._cpu.jit.frame import Frame
 from slidewin._cpu.jit.target import Target, binding
 
 ENTRY = "kernel"
+FRAME = ctypes.c_char_p
 MAX_LOADED = 1024
 
 Generator = Callable[[Builder, Frame, Any, Any], None]
@@ -39,7 +40,7 @@ class Kernel:
     def __init__(self, library: Any) -> None:
         self._library = library
         self.address: int = library[ENTRY]
-        self.call = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(self.address)
+        self.call = ctypes.CFUNCTYPE(None, FRAME)(self.address)
 
 
 _loaded: dict[Source, Kernel] = {}
@@ -61,8 +62,8 @@ def load(source: Source, arguments: Any) -> Kernel:
 def build_module(source: Source, arguments: Any) -> Any:
     """The kernel as an LLVM module, tidied but not vectorised or unrolled: the generator has done that."""
     llvm, k = binding(), Builder(source.target)
-    frame = Frame(k)
-    source.generator(k, frame, source.schedule, frame.unpack(arguments))
+    frame: Any = None if arguments is None else Frame(k)  # the thread pool's own routines have no plan
+    source.generator(k, frame, source.schedule, frame and frame.unpack(arguments))
     machine = target_machine(source.target)
     module = llvm.parse_assembly(k.module(ENTRY))
     module.triple, module.data_layout = machine.triple, str(machine.target_data)

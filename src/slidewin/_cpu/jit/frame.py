@@ -20,8 +20,7 @@ from slidewin._cpu.jit.builder import Builder
 from slidewin._cpu.jit.values import Operand, Pointer, Value
 
 # The words of a frame. A counter of claimed tasks for each thread follows, one to a cache line.
-PLAN, THREADS, THREAD_NUMBER, SCRATCH, SCRATCH_BYTES, POINTERS = range(6)
-MAX_POINTERS = 6
+PLAN, KERNEL, THREADS, THREAD_NUMBER, MAILBOX, SCRATCH, SCRATCH_BYTES, POINTERS = range(8)
 STATUS, TICKET, COUNTERS = 14, 15, 24
 LINE = 64
 
@@ -74,7 +73,7 @@ class Frame:
         def from_team() -> list[Value]:
             return [k.compute(f"call i32 {k.assign(f'inttoptr {number} to ptr')}()", "int32").to("int64")]
 
-        self._thread = k.branch(number.differs(0), from_team, lambda: [k.fetch_and_increment(k.frame.at(TICKET))])[0]
+        self._thread = k.branch(number.differs(0), from_team, lambda: [k.atomic("add", k.frame.at(TICKET), 1)])[0]
         self.scratch = Pointer(k.frame[SCRATCH] + self._thread * k.frame[SCRATCH_BYTES], "uint8")
 
     def _word(self, base: Pointer, slot: int, dtype: str = "int64") -> Value:
@@ -116,10 +115,10 @@ class Frame:
             owner = k.select(owner >= threads, owner - threads, owner)
             first, end = (quotient(total * share, threads) for share in (owner, owner + 1))
             claimed = k.frame.at(COUNTERS) + owner * LINE
-            task = k.variable(first + k.fetch_and_increment(claimed))
+            task = k.variable(first + k.atomic("add", claimed, 1))
             with k.repeat_while(lambda: task.value < end):
                 yield task.value
-                task.value = first + k.fetch_and_increment(claimed)
+                task.value = first + k.atomic("add", claimed, 1)
 
 
 def quotient(a: Value, b: Value) -> Value:

@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from slidewin._core.window import round_up
 from slidewin._cpu.jit import compiler
 from slidewin._cpu.jit.frame import STATUS, frame_layout, pack
+from slidewin._cpu.jit.pool import shared_pool
 from slidewin._cpu.jit.target import Target
-from slidewin._cpu.jit.threads import Team, run_on_pool
+from slidewin._cpu.jit.threads import Team
 
 PAGE = 4096
 KEPT_SCRATCH = 4 << 20
@@ -65,14 +66,16 @@ class Launch:
             buffer, scratch = aligned_buffer(threads * self.scratch)
             if self.scratch <= KEPT_SCRATCH:
                 _workspace.kept = buffer, scratch, threads * self.scratch
+        pool = shared_pool() if threads > 1 and parallel is None else None
+        team_words = (1, 0, 0) if threads == 1 else (threads, thread_number, pool.mailbox if pool else 0)
         # The kernel writes to the frame, which is safe because these bytes are new and nobody else has them.
         frame = frame_layout(threads, len(pointers)).pack(
-            self._address, threads, thread_number if threads > 1 else 0, scratch, self.scratch, *pointers
+            self._address, self._kernel.address, *team_words, scratch, self.scratch, *pointers
         )
         if threads == 1:
             self._kernel.call(frame)
-        elif parallel is not None:
+        elif pool is None:
             parallel(self._kernel.address, frame, threads, 0)
         else:
-            run_on_pool(self._kernel, frame, threads)
+            pool.run(self._kernel, frame, threads)
         return frame[8 * STATUS]

@@ -22,6 +22,8 @@ class Target:
     converts_float16: bool = False
     max_keeps_nan: bool = False
     """Whether the floating-point max instruction propagates NaN."""
+    pause: tuple[str, ...] = ("x86.sse2.pause",)
+    """The intrinsic for a turn of a spin loop, and its arguments."""
 
 
 _X86 = "x86_64-unknown-linux-gnu"
@@ -39,6 +41,7 @@ TARGETS = {
         32,
         converts_float16=True,
         max_keeps_nan=True,
+        pause=("aarch64.isb", "i32 15"),
     ),
 }
 _X86_NEEDS = {

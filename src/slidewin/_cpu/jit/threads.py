@@ -7,14 +7,11 @@ import ctypes
 import math
 import operator
 import os
-import queue
 import threading
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
-
-from slidewin._cpu.jit.compiler import Kernel
 
 MAX_THREADS = 1024
 
@@ -29,7 +26,7 @@ class Team(NamedTuple):
     """The address of omp_get_thread_num."""
 
 
-_OWN_CYCLES = 150_000
+_OWN_CYCLES = 40_000
 _OPENMP_CYCLES = 12_000
 
 
@@ -131,61 +128,9 @@ def cpu_quotas(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/pr
                     yield math.ceil(quota / period)
 
 
-class _Offer:
-    """An invitation to join a call. Whoever holds its lock is in the kernel, or has withdrawn it."""
-
-    def __init__(self, kernel: Kernel, frame: bytes) -> None:
-        self.kernel, self.frame, self.lock, self.open = kernel, frame, threading.Lock(), True
-
-    def accept(self) -> None:
-        with self.lock:
-            if self.open:
-                self.kernel.call(self.frame)
-
-    def withdraw(self) -> None:
-        self.open = False
-        with self.lock:
-            pass
-
-
-_offers: queue.SimpleQueue[_Offer] = queue.SimpleQueue()
-_workers: list[threading.Thread] = []
-
-
-def run_on_pool(kernel: Kernel, frame: bytes, threads: int) -> None:
-    """The caller works too, and waits only for helpers that woke in time, so a busy pool never holds it up."""
-    with contextlib.suppress(RuntimeError):  # no thread can be started: those there are take over its share
-        while len(_workers) < threads - 1:
-            worker = threading.Thread(target=_serve, args=(_offers,), name="slidewin", daemon=True)
-            worker.start()
-            _workers.append(worker)
-    offers = [_Offer(kernel, frame) for _ in range(min(threads - 1, len(_workers)))]
-    try:
-        for offer in offers:
-            _offers.put(offer)
-        kernel.call(frame)
-    finally:
-        _withdraw(offers)
-
-
-def _withdraw(offers: list[_Offer]) -> None:
-    try:
-        for offer in offers:
-            offer.withdraw()
-    except BaseException:  # an interrupt must not free the arrays under a helper
-        _withdraw(offers)
-        raise
-
-
-def _serve(offers: queue.SimpleQueue[_Offer]) -> None:
-    while True:
-        offers.get().accept()
-
-
 def _after_fork() -> None:
-    global _forked, _offers
-    _forked, _offers = True, queue.SimpleQueue()
-    _workers.clear()
+    global _forked
+    _forked = True
     openmp_team.cache_clear()
     _default_threads.cache_clear()
 

@@ -73,7 +73,7 @@ def conv_kernel(
         dy_reader = aim(dy, dy_strides, tile, corner, live, tiling.target)
     for row in tl.static_range(len(sums)):
         if dy is None:
-            results = [activate(z, activation) for z in sums[row]]
+            results: tl.tuple = [activate(z, activation) for z in sums[row]]
         else:
             slopes = load_row(dy_reader, tiling.target.rows[row], tiling.target, 0)
             results = ()
@@ -89,10 +89,10 @@ def plan(
     """The launch, and whether it wants its weights with the channels last."""
     if backward:
         frame = conv_frame(op, [target], [source])
-        (target,), (source,) = frame.inputs, frame.outputs  # type: ignore[assignment]
+        strides = map(frame.strides, (frame.outputs[0], None, frame.inputs[0]))
     else:
         frame = conv_frame(op, [source], [target, dy])
-        (source,), (target, dy) = frame.inputs, frame.outputs  # type: ignore[assignment]
+        strides = map(frame.strides, (frame.inputs[0], frame.outputs[1], frame.outputs[0]))
     tiles = schedule(frame, backward, Budget(targets=32, per_tap=1))
     lanes, copies = tiles.lanes, fixed(1)
     if backward and op.multiplier > 1:
@@ -100,7 +100,7 @@ def plan(
         lanes, copies = lanes_over((*tiles.counts, *frame.others), order), op.multiplier
     parameter = Operand(getattr(torch, op.dtype), ())
     arguments = (
-        *map(frame.strides, (source, dy, target)),
+        *strides,
         lanes,
         tiles.tiling,
         filters_for(op, frame, tiles.tiling),

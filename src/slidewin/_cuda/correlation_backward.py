@@ -62,7 +62,7 @@ class Walk(NamedTuple):
 @triton.jit
 def _real_pairs(inputs_real: tl.tuple, slopes_real: tl.tuple, column_sources: tl.tuple) -> tl.tuple:
     """For each column of x and each tap, whether both x and the dy that it meets lie in their tensors."""
-    pairs = ()
+    pairs: tl.tuple = ()
     for column in tl.static_range(len(inputs_real)):
         pairs += ([inputs_real[column] & slopes_real[source] for source in column_sources[column]],)
     return pairs
@@ -78,7 +78,7 @@ def _weigh_row(
     column_sources: tl.tuple,
 ) -> tl.tuple:
     """Add x dy to one row of taps. Pairs outside a tensor are left out, since 0 times a NaN is not 0."""
-    updated = ()
+    updated: tl.tuple = ()
     for tap in tl.static_range(len(sums)):
         total = sums[tap]
         for column in tl.static_range(len(inputs)):
@@ -99,7 +99,7 @@ def _across_threads(sums: tl.tensor, across: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _weight_totals(weight_sums: tl.tuple, across: tl.constexpr, padded: tl.constexpr) -> tl.tensor:
     """The totals of all taps as (channels, `padded` taps), for a single store."""
-    totals = ()
+    totals: tl.tuple = ()
     for row in tl.static_range(len(weight_sums)):
         for column in tl.static_range(len(weight_sums[row])):
             totals += (_across_threads(weight_sums[row][column], across),)
@@ -158,7 +158,7 @@ def conv_backward_kernel(
                 dx_sums = correlate(dx_sums, slopes, weights, tiling.row_taps[row], tiling.column_sources)
             if weight_slots is not None:
                 row_real = row_inside(dy_reader, tiling.source.rows[row], tiling.source)
-                updated = ()
+                updated: tl.tuple = ()
                 for tap in tl.static_range(len(weight_sums)):
                     sums = weight_sums[tap]
                     for to in tl.static_range(len(inputs)):
@@ -222,7 +222,8 @@ def plan(
 ) -> tuple[Launch, int, bool]:
     """The launch, its number of slots, and whether it wants its weights with the channels last."""
     frame = conv_frame(op, [x, dx], [dy])
-    tiles = schedule(frame, True, Budget(targets=16, per_tap=1 + (dx is not None), threads=0))
+    targets = 16 if math.prod(unrolled_taps(frame.axes, backward=True)) <= 25 else 8
+    tiles = schedule(frame, True, Budget(targets, per_tap=1 + (dx is not None), threads=0))
     tiling, vector, channels = tiles.tiling, tiles.vector, frame.others[0]
 
     steps = [sweep.step.value for sweep in tiling.sweeps]

@@ -60,10 +60,10 @@ def load_weights(weight: tl.tensor, channel: tl.tensor, turns: tl.tuple, tiling:
     offset = channel * filters.channel_stride
     first = weight + offset if len(offset.shape) == 0 and vector == 1 else vector_at(weight, offset, vector)
     tap_stride = aligned(filters.tap_stride, vector)
-    rows = ()
+    rows: tl.tuple = ()
     for row in tl.static_range(tiling.sweeps[0].taps * tiling.sweeps[1].taps):
         start = first + tap_number(turns, row, 0, tiling, filters) * tap_stride
-        columns = ()
+        columns: tl.tuple = ()
         for column in tl.static_range(tiling.sweeps[2].taps):
             columns += (widen(tl.load(start + column * tap_stride)),)
         rows += (columns,)
@@ -72,7 +72,7 @@ def load_weights(weight: tl.tensor, channel: tl.tensor, turns: tl.tuple, tiling:
 
 @triton.jit
 def _correlate_row(sums: tl.tuple, sources: tl.tuple, weights: tl.tuple, column_sources: tl.tuple) -> tl.tuple:
-    updated = ()
+    updated: tl.tuple = ()
     for column in tl.static_range(len(sums)):
         total = sums[column]
         for tap in tl.static_range(len(weights)):
@@ -87,7 +87,7 @@ def correlate(
     sums: tl.tuple, sources: tl.tuple, weights: tl.tuple, row_taps: tl.tuple, column_sources: tl.tuple
 ) -> tl.tuple:
     """Add one source row's share to every row of the tile that it reaches."""
-    updated = ()
+    updated: tl.tuple = ()
     for row in tl.static_range(len(sums)):
         if row_taps[row] >= 0:
             updated += (_correlate_row(sums[row], sources, weights[row_taps[row]], column_sources),)

@@ -190,8 +190,10 @@ def pool_frame(window: Window, inputs: Sequence[Operand | None], outputs: Sequen
 def conv_frame(op: Conv, inputs: Sequence[Operand | None], outputs: Sequence[Operand | None]) -> Frame:
     """The output's channels become two axes, the input's channel and the multiplier; the batch comes last."""
     shape, channel = op.window.shape, op.channel_dim
-    batch = [(dim, size) for dim, size in enumerate(shape) if dim != channel and dim not in op.window.dims]
-    others = [(channel, shape[channel]), (channel, op.multiplier), *(batch or [(None, 1)])]
+    batch: list[tuple[int | None, int]] = [
+        (dim, size) for dim, size in enumerate(shape) if dim != channel and dim not in op.window.dims
+    ]
+    others = [(channel, shape[channel]), (channel, op.multiplier), batch[0] if batch else (None, 1)]
     frame = _frame(op.window, op.out_shape, others, inputs, outputs)
 
     def scaled(operand: Operand | None, per_channel: int, per_copy: int) -> Operand | None:

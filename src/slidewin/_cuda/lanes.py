@@ -9,21 +9,21 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from slidewin._cuda.launch import fixed
+from slidewin._cuda.launch import Integer, fixed
 
 
 class Digit(NamedTuple):
     """An extent, with what divides by it: n // extent is n * (2^31 + 2^30 + magic) >> shift for n below 2^31."""
 
-    extent: int
-    magic: int
-    shift: int
+    extent: Integer
+    magic: Integer
+    shift: Integer
 
 
 class Lanes(NamedTuple):
     """A box of `total` items. `places[axis]` is the digit that holds an axis, or -1 if it is always 0."""
 
-    total: int
+    total: Integer
     digits: tuple[Digit, ...]
     places: tuple[tl.constexpr, ...]
 
@@ -57,7 +57,7 @@ def _quotient(number: tl.tensor, by: Digit) -> tl.tensor:
 @triton.jit
 def unravel(number: tl.tensor, lanes: Lanes) -> tl.tuple:
     """The coordinates of item `number`. Past the total, the slowest one runs out of range."""
-    digits = ()
+    digits: tl.tuple = ()
     for place in tl.static_range(len(lanes.digits) - 1):
         rest = _quotient(number, lanes.digits[place])
         digits += (number - rest * lanes.digits[place].extent,)

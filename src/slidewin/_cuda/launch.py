@@ -18,6 +18,9 @@ from triton.compiler import ASTSource
 
 from slidewin._core.window import Shape
 
+Integer = Any
+"""An int on the host, and a scalar tensor in a kernel."""
+
 WARP = 32
 ACCESS_BYTES = 16
 """The widest load or store that a thread can make."""

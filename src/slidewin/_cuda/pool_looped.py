@@ -97,7 +97,9 @@ def pool_looped_kernel(
     piece = program_number(results.lanes) % pieces.count
     number = program_number(results.lanes) // pieces.count * block.outputs + tl.arange(0, block.outputs)[:, None]
     output, live = unravel(number, results.lanes), number < results.lanes.total
-    corner, counts, mark = (), (), number * 0
+    corner: tl.tuple = ()
+    counts: tl.tuple = ()
+    mark = number * 0
     for axis in tl.static_range(3):
         first, count = real_taps(output[axis], results.spans[axis])
         if axis == pieces.axis:
@@ -165,6 +167,19 @@ def _reducer(op: Pool, frame: Frame, terms: int) -> Reducer:
     return Reducer(op.reduction, first, second, fixed(worst_value(dtype, op.reduction)), marked, op.p, limits)
 
 
+def _block(frame: Frame, taps: list[int], outputs: int, vector: int) -> Block:
+    threads, row = WARPS * WARP, power_of_two_above(taps[WIDTH])
+    width = frame.axes[WIDTH]
+    if not frame.channels_last and (width.adaptive or width.stride > 1 or width.outputs == 1):
+        # Threads share a row, to coalesce, but few enough that each takes several steps before they are merged.
+        across = min(row, max(8, power_of_two_above(math.prod(taps)) // 8), BLOCK if outputs < WARP else BLOCK // 4)
+        return Block(across, min(BLOCK // across, threads), 1)
+    if outputs < WARP:
+        across = min(row, WARP)
+        return Block(across, min(BLOCK // (across * vector), threads), vector)
+    return Block(min(row, 4), threads, vector)
+
+
 class Plan(NamedTuple):
     """One launch, or with `merge` two, joined by `slots` partial results."""
 
@@ -187,22 +202,14 @@ def plan(op: Pool, frame: Frame) -> Plan:
     lanes = frame.lanes(frame.out_shape[:3], vector)
     taps = [min(axis.size, ceil_div(axis.length, axis.dilation)) for axis in frame.axes]
 
-    # Threads share a row where that coalesces: channels first, and the next output's window is not next in memory.
-    width = frame.axes[WIDTH]
-    shares_rows = not frame.channels_last and (width.adaptive or width.stride > 1 or width.outputs == 1)
-    few_outputs = lanes.total * vector < WARP
-    block_taps = min(power_of_two_above(taps[WIDTH]), BLOCK // WARP if few_outputs else 4)
-    if shares_rows:
-        block_taps = min(power_of_two_above(taps[WIDTH]), BLOCK if few_outputs else BLOCK // 4)
-    block_outputs = min(BLOCK // (block_taps * vector), WARPS * WARP)
-    block = fixed(Block(block_taps, block_outputs, vector))
-    programs = ceil_div(lanes.total, block_outputs)
+    block = _block(frame, taps, lanes.total, vector)
+    programs = ceil_div(lanes.total, block.outputs)
 
-    steps = [*taps[:WIDTH], ceil_div(taps[WIDTH], block_taps)]
+    steps = [*taps[:WIDTH], ceil_div(taps[WIDTH], block.taps)]
     longest = steps.index(max(steps))
     count = max(1, min(ENOUGH_PROGRAMS // programs, math.prod(steps) // SHORTEST_PIECE, steps[longest]))
     steps[longest] = ceil_div(steps[longest], count)
-    piece = min(taps[longest], steps[longest] * (block_taps if longest == WIDTH else 1))
+    piece = min(taps[longest], steps[longest] * (block.taps if longest == WIDTH else 1))
     count, taps[longest] = ceil_div(taps[longest], piece), piece
     bounds = tuple(fixed_if(size == 1, size) for size in taps)
     pieces = Pieces(fixed(longest), count, bounds) if count > 1 else Pieces(fixed(-1), fixed(1), bounds)
@@ -211,7 +218,7 @@ def plan(op: Pool, frame: Frame) -> Plan:
     divisor = divisor_for(op) if op.reduction == "avg" else None
     spans = spans_for(frame, marks, unrolled=False)
     results = Results(frame.strides(y), frame.strides(marks), lanes, spans, divisor, reducer)
-    arguments = (frame.strides(x), results, block, pieces)
+    arguments = (frame.strides(x), results, fixed(block), pieces)
     if count == 1:
         return Plan(Launch(pool_looped_kernel, (x, y, marks), arguments, programs, WARPS, frame.reach))
 

@@ -28,7 +28,7 @@ WARPS = 4
 def _merge(earlier: tl.tuple, later: tl.tuple, reduction: tl.constexpr) -> tl.tuple:
     """Two partial results as one. Each is (value,) or (value, mark)."""
     if reduction == "avg":
-        merged = (earlier[0] + later[0],)
+        merged: tl.tuple = (earlier[0] + later[0],)
     elif len(earlier) == 1:
         merged = (extreme(earlier[0], later[0], reduction),)
     else:
@@ -42,13 +42,17 @@ def _reduce_row(
     sources: tl.tuple, column_sources: tl.tuple, span: Span, reduction: tl.constexpr, marked: tl.constexpr
 ) -> tl.tuple:
     """Each target column's result over one source row. A mark here is relative to the row's first tap."""
-    partials = ()
+    partials: tl.tuple = ()
     for column in tl.static_range(len(column_sources)):
+        elements: tl.tuple = ()
         for tap in tl.static_range(len(column_sources[column])):
-            element = (sources[column_sources[column][tap]],)
+            element: tl.tuple = (sources[column_sources[column][tap]],)
             if marked:
                 element += (tap * span.mark_per_tap,)
-            partial = element if tap == 0 else _merge(partial, element, reduction)  # noqa: F821
+            elements += (element,)
+        partial = elements[0]
+        for tap in tl.static_range(1, len(elements)):
+            partial = _merge(partial, elements[tap], reduction)
         partials += (partial,)
     return partials
 
@@ -62,7 +66,7 @@ def _merge_row(
     span: Span,
     reduction: tl.constexpr,
 ) -> tl.tuple:
-    merged = ()
+    merged: tl.tuple = ()
     for column in tl.static_range(len(results)):
         partial = partials[column]
         if len(partial) == 2:
@@ -101,7 +105,7 @@ def pool_tiled_kernel(
     nothing = tl.full((threads, vector), worst, rows[0][0].dtype)
     for to in tl.static_range(len(tiling.target.rows)):
         depth, height = corner[0] + tiling.target.rows[to][0], corner[1] + tiling.target.rows[to][1]
-        results = ()
+        results: tl.tuple = ()
         for column in tl.static_range(tiling.sweeps[2].tile):
             if marks is None:
                 results += ((nothing,),)
@@ -113,7 +117,7 @@ def pool_tiled_kernel(
                 row_mark += mark_share(height, tiling.row_taps[row][to] % spans[1].size, spans[1])
                 results = _merge_row(results, partials[row], row_mark, corner[2], spans[2], reduction)
 
-        values = ()
+        values: tl.tuple = ()
         for column in tl.static_range(len(results)):
             if reduction == "avg":
                 values += (average(results[column][0], (depth, height, corner[2] + column), spans, divisor),)

@@ -25,7 +25,7 @@ WARPS = 4
 @triton.jit
 def _columns(first: tl.tensor, patch: Patch) -> tl.tuple:
     """The position of each column of a row."""
-    positions = ()
+    positions: tl.tuple = ()
     for run in tl.static_range(len(patch.runs)):
         for index in tl.static_range(patch.runs[run][1]):
             positions += (first + (patch.runs[run][0] + index),)
@@ -42,7 +42,7 @@ def _gather_row(
     column_sources: tl.tuple,
     span: Span,
 ) -> tl.tuple:
-    updated = ()
+    updated: tl.tuple = ()
     for column in tl.static_range(len(sums)):
         total = sums[column]
         for tap in tl.static_range(len(column_sources[column])):
@@ -86,7 +86,7 @@ def pool_tiled_backward_kernel(
         depth, height = around[0] + tiling.source.rows[row][0], around[1] + tiling.source.rows[row][1]
         slopes = load_row(reader, tiling.source.rows[row], tiling.source, 0)
         if marks is None:
-            shares = ()
+            shares: tl.tuple = ()
             for column in tl.static_range(len(slopes)):
                 shares += (
                     slopes[column] * reciprocal_of((depth, height, outputs[column]), spans, divisor, zero.dtype),
@@ -94,7 +94,7 @@ def pool_tiled_backward_kernel(
         else:
             found = load_row(mark_reader, tiling.source.rows[row], tiling.source, 0)
 
-        updated = ()
+        updated: tl.tuple = ()
         for to in tl.static_range(len(sums)):
             if tiling.row_taps[row][to] < 0:
                 updated += (sums[to],)

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from slidewin._core.operations import Pool
 from slidewin._cuda.frame import UNIT, Frame
-from slidewin._cuda.launch import Operand, fixed, fixed_if
+from slidewin._cuda.launch import Integer, Operand, fixed, fixed_if
 from slidewin._cuda.values import divide, rounded_quotient
 
 
@@ -33,7 +33,7 @@ class Divisor(NamedTuple):
     """What an average divides by. `rule` is "constant", or which taps count: "real" or "declared"."""
 
     rule: str
-    constant: int
+    constant: Integer
 
 
 def spans_for(frame: Frame, marks: Operand | None, unrolled: bool) -> tuple[Span, ...]:
@@ -42,9 +42,11 @@ def spans_for(frame: Frame, marks: Operand | None, unrolled: bool) -> tuple[Span
     as_index = marks is not None and marks.dtype == torch.int64
     later_taps = 1
     for axis, pitch in zip(reversed(frame.axes), reversed(frame.pitches), strict=True):
-        window = [fixed_if(unrolled or value == 1, value) for value in (axis.size, axis.stride, axis.dilation)]
+        size, stride, dilation = (
+            fixed_if(unrolled or value == 1, value) for value in (axis.size, axis.stride, axis.dilation)
+        )
         marking = (pitch, pitch * axis.dilation) if as_index else (fixed(0), fixed_if(unrolled, later_taps))
-        span = Span(axis.length, axis.outputs, *window, axis.before, axis.after, *marking, axis.adaptive)
+        span = Span(axis.length, axis.outputs, size, stride, dilation, axis.before, axis.after, *marking, axis.adaptive)
         spans.append(fixed(Span(1, 1, 1, 1, 1, 0, 0, 0, 0, False)) if axis == UNIT else span)
         later_taps *= axis.size
     return tuple(reversed(spans))

@@ -44,10 +44,10 @@ def target_corner(tile: tl.tuple, tiling: Tiling) -> tl.tuple:
 
 @triton.jit
 def filled(value: tl.tensor, rows: tl.constexpr, columns: tl.constexpr) -> tl.tuple:
-    row = ()
+    row: tl.tuple = ()
     for _ in tl.static_range(columns):
         row += (value,)
-    tile = ()
+    tile: tl.tuple = ()
     for _ in tl.static_range(rows):
         tile += (row,)
     return tile
@@ -56,10 +56,11 @@ def filled(value: tl.tensor, rows: tl.constexpr, columns: tl.constexpr) -> tl.tu
 @triton.jit
 def _unzip(run: tl.tensor) -> tl.tuple:
     """The columns of a (threads, count) tensor. Each thread holds a whole run, so no data moves."""
-    parts = (run,)
+    parts: tl.tuple = (run,)
     for _ in tl.static_range(4):
         if parts[0].shape[1] > 1:
-            evens, odds = (), ()
+            evens: tl.tuple = ()
+            odds: tl.tuple = ()
             for index in tl.static_range(len(parts)):
                 even, odd = tl.split(tl.reshape(parts[index], (run.shape[0], parts[index].shape[1] // 2, 2)))
                 evens += (even,)
@@ -73,7 +74,7 @@ def zip_columns(columns: tl.tuple) -> tl.tensor:
     """A power of two of columns as one tensor: the inverse of `_unzip`."""
     for _ in tl.static_range(6):
         if len(columns) > 1:
-            joined = ()
+            joined: tl.tuple = ()
             for index in tl.static_range(len(columns) // 2):
                 pairs = tl.join(columns[index], columns[index + len(columns) // 2])
                 joined += (tl.reshape(pairs, (pairs.shape[0], 2 * pairs.shape[1])),)
@@ -102,7 +103,7 @@ def row_inside(cursor: Cursor, row: tl.tuple, patch: Patch) -> tl.tensor:
 
 @triton.jit
 def columns_inside(cursor: Cursor, patch: Patch) -> tl.tuple:
-    columns = ()
+    columns: tl.tuple = ()
     for run in tl.static_range(len(patch.runs)):
         columns += filled(cursor.runs_inside[run], 1, patch.runs[run][1])[0]
     return columns
@@ -113,7 +114,7 @@ def load_row(cursor: Cursor, row: tl.tuple, patch: Patch, padding: tl.constexpr)
     """The columns of one row of a patch, widened for arithmetic, with `padding` outside the tensor."""
     start = cursor.origin + (row[0] * cursor.steps[0] + row[1] * cursor.steps[1])
     live = row_inside(cursor, row, patch)
-    columns = ()
+    columns: tl.tuple = ()
     for run in tl.static_range(len(patch.runs)):
         offsets = patch.runs[run][0] * cursor.steps[2] + tl.arange(0, patch.runs[run][1] * patch.vector)[None, :]
         values = widen(tl.load(start + offsets, live & cursor.runs_inside[run], padding))

@@ -23,6 +23,8 @@ MAX_UNROLLED = 49
 MAX_UNROLLED_AXIS = 32
 MAX_PHASES = 4
 """The largest stride whose pattern of taps a backward tile can hold."""
+TAP_REGISTERS = 80
+"""For weights and their gradients. A larger window gets a narrower vector of channels."""
 SECTOR_BYTES = 32
 ENOUGH_THREADS = 132 * 8 * WARP
 """Eight warps on each multiprocessor of an H100: smaller problems get smaller tiles."""
@@ -190,7 +192,7 @@ def schedule(frame: Frame, backward: bool, budget: Budget) -> Schedule:
     widest = ACCESS_BYTES // max(operand.dtype.itemsize for operand in present(sources))
 
     vector = min(frame.channel_width(), widest)
-    while vector > 1 and vector * words * budget.per_tap * math.prod(taps) > 80:
+    while vector > 1 and vector * words * budget.per_tap * math.prod(taps) > TAP_REGISTERS:
         vector //= 2
     source_run, target_run = 1, 1
     if not frame.channels_last:

@@ -1,0 +1,249 @@
+"""What the kernels compile to. This needs no GPU.
+
+Run as a script, it prints the figures of docs/cuda.md: `python tests/cuda/test_compilation.py [dtype [layer ...]]`.
+"""
+
+import contextlib
+import random
+import re
+import subprocess
+import sys
+import tempfile
+from collections import Counter, defaultdict
+from unittest import mock
+
+import pytest
+
+pytest.importorskip("torch")
+pytest.importorskip("triton", reason="the CUDA kernels need Triton")
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from slidewin import _cuda as cuda
+from slidewin._core.memory import strides_like
+from slidewin._core.requests import ConvRequest, PoolRequest
+from slidewin._cuda import correlation_backward
+from slidewin._cuda.launch import Launch
+
+pytestmark = pytest.mark.triton
+
+
+def input_of(shape, dtype, last):
+    x = torch.empty(shape, dtype=getattr(torch, dtype), device="meta")
+    return x.movedim(1, -1).contiguous().movedim(-1, 1) if last else x
+
+
+def result_like(x, shape, dtype=None):
+    return torch.empty_strided(shape, strides_like(shape, x.shape, x.stride()), dtype=dtype or x.dtype, device="meta")
+
+
+def launches_of(call, *arguments):
+    launches = []
+    with mock.patch.object(Launch, "__call__", lambda self, *tensors: launches.append(self)):
+        call(*arguments)
+    return launches
+
+
+def conv(shape, kernel, multiplier=1, **options):
+    def launches(dtype, last, training):
+        x = input_of(shape, dtype, last)
+        weight, bias = x.new_empty(shape[1] * multiplier, 1, *kernel), x.new_empty(shape[1] * multiplier)
+        op = ConvRequest(**options).check(shape, dtype, weight.shape, dtype, bias.shape, dtype)
+        y = result_like(x, op.out_shape)
+        if training:
+            return launches_of(cuda.conv_backward, op, x, weight, bias, y, x, weight, bias)
+        return launches_of(cuda.conv, op, x, weight, bias, y)
+
+    return launches
+
+
+def pool(reduction, shape, size, adaptive=False, **options):
+    def launches(dtype, last, training):
+        x = input_of(shape, dtype, last)
+        op = PoolRequest(reduction, adaptive, size, **options).check(shape, dtype)
+        y, marks = result_like(x, op.out_shape), None
+        if not training:
+            return launches_of(cuda.pool, op, x, y, None)
+        if reduction == "avg":
+            return launches_of(cuda.pool_backward, op, y, None, x)
+        marks = result_like(
+            x, op.out_shape, torch.int64 if options.get("return_indices") else getattr(torch, op.mark_dtype)
+        )
+        return launches_of(cuda.pool, op, x, y, marks) + launches_of(cuda.pool_backward, op, y, marks, x)
+
+    return launches
+
+
+LAYERS = {
+    "conv 3x3": conv((64, 128, 64, 84), (3, 3), padding=1),
+    "conv 3x3/2": conv((128, 96, 112, 112), (3, 3), stride=2, padding=1),
+    "conv 5x5": conv((96, 96, 112, 112), (5, 5), padding=2),
+    "conv 7x7": conv((128, 96, 56, 56), (7, 7), padding=3),
+    "conv 6x1, odd width": conv((4, 48, 720, 539), (6, 1), padding=(3, 0)),
+    "conv 31x31": conv((4, 3, 712, 542), (31, 31), padding=15),
+    "conv 4": conv((16, 1536, 2048), (4,), padding=3),
+    "conv 3x3x3": conv((32, 54, 16, 56, 56), (3, 3, 3), padding=1),
+    "conv 4, silu, multiplier": conv((64, 32, 500), (4,), 2, padding="causal", activation="silu"),
+    "conv 3x3, huge": conv((2, 8, 20000, 20000), (3, 3), padding=1),
+    "max 3x3/2": pool("max", (128, 64, 112, 112), (3, 3), stride=2, padding=1),
+    "max 3x3/2, indices": pool("max", (128, 64, 112, 112), (3, 3), stride=2, padding=1, return_indices=True),
+    "max 3x3/1": pool("max", (32, 56, 264, 264), (3, 3), stride=1),
+    "max 2x2/2": pool("max", (64, 128, 112, 112), (2, 2)),
+    "max 3x3x3": pool("max", (16, 192, 40, 28, 28), (3, 3, 3), stride=1, padding=1),
+    "avg 3x3/1": pool("avg", (256, 64, 56, 56), (3, 3), stride=1, padding=1, count_include_pad=False),
+    "avg global 7x7": pool("avg", (256, 2048, 7, 7), (1, 1), adaptive=True),
+    "avg global, huge": pool("avg", (1, 4, 30000, 30000), (1, 1), adaptive=True),
+    "max adaptive": pool("max", (64, 256, 38, 50), (7, 7), adaptive=True),
+    "max global 512x512": pool("max", (2, 8, 512, 512), (1, 1), adaptive=True),
+    "lp 3x3/2": pool("lp", (4, 64, 112, 112), (3, 3), stride=2, p=3),
+}
+
+
+def compiled(launch, capability=90):
+    return launch.compile(GPUTarget("cuda", capability, 32))
+
+
+def disassembled(kernel, option):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, option, file.name]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def resources(kernel):
+    """Registers, and bytes of stack, which is where spills go."""
+    return {name: int(count) for name, count in re.findall(r"(REG|STACK):(\d+)", disassembled(kernel, "-res-usage"))}
+
+
+def accesses(kernel, verb):
+    """How many of the PTX's global loads ("ld") or stores ("st") move each number of bytes."""
+    found = re.findall(rf"\b{verb}\.global\S*?(?:\.v(\d))?\.[bfsu](\d+)\b", kernel.asm["ptx"])
+    return Counter(int(count or 1) * int(bits) // 8 for count, bits in found)
+
+
+def targets_per_thread(launch):
+    tiling = next((item for item in launch.arguments if hasattr(item, "row_taps")), None)
+    return tiling and len(tiling.target.rows) * tiling.sweeps[2].tile.value * tiling.target.vector.value
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "last", "training", "capability"),
+    [
+        ("conv 3x3", "float32", False, False, 90),
+        ("conv 3x3/2", "bfloat16", True, False, 80),
+        ("conv 3x3", "float16", True, True, 90),
+        ("conv 3x3/2", "float32", False, True, 80),
+        ("conv 4, silu, multiplier", "float64", True, True, 80),
+        ("max 3x3/2", "float16", False, False, 80),
+        ("max 2x2/2", "bfloat16", True, True, 90),
+        ("max 2x2/2", "float32", False, True, 80),
+        *[("max global 512x512", "float32", last, True, 80 + 10 * last) for last in (False, True)],
+        *[("avg global, huge", "bfloat16", False, training, 80) for training in (False, True)],
+        ("max adaptive", "uint64", True, False, 90),
+        ("lp 3x3/2", "float16", True, False, 90),
+    ],
+)
+def test_kernels_compile_without_spills(name, dtype, last, training, capability):
+    """Every kernel, for each architecture. The script compiles far more variants."""
+    launches = LAYERS[name](dtype, last, training)
+    assert launches
+    for launch in launches:
+        assert resources(compiled(launch, capability))["STACK"] == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "last", "loads", "stores"),
+    [
+        ("conv 3x3", "float32", False, {16: 10, 4: 30}, {16: 8}),
+        ("max 3x3/2", "float32", True, {16: 25}, {16: 4}),
+    ],
+)
+def test_accesses_are_wide_and_rows_are_reused(name, dtype, last, loads, stores):
+    (launch,) = LAYERS[name](dtype, last, False)
+    kernel = compiled(launch)
+    assert (accesses(kernel, "ld"), accesses(kernel, "st"), kernel.metadata.shared) == (loads, stores, 0)
+
+
+def test_offsets_have_64_bits_only_where_needed():
+    for name, layer in LAYERS.items():
+        assert layer("float32", False, False)[0].wide == name.endswith("huge")
+
+
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize("training", [False, True])
+def test_a_stream_of_sizes_shares_a_few_variants(last, training):
+    sizes = random.Random(0)
+    variants = defaultdict(set)
+    for _ in range(60):
+        shape = (2, 16, sizes.randint(20, 900), sizes.randint(20, 900))
+        for layer in (conv(shape, (3, 3), padding=1), pool("max", shape, (3, 3), stride=2, padding=1)):
+            for launch in layer("float32", last, training):
+                variants[launch.kernel.__name__].add(launch.source().hash())
+    # The input's and the output's rows have three alignments each, and small problems have smaller tiles.
+    assert max(map(len, variants.values())) <= 3 * 3 * 2
+
+
+def test_the_weight_gradients_scratch_does_not_grow_with_the_batch():
+    for batch in (1, 100, 10_000):
+        launch = conv((batch, 32, 224, 224), (3, 3), padding=1)("float32", False, True)[0]
+        assert launch.programs <= correlation_backward.MAX_WARPS
+
+
+def test_a_launch_loads_each_variant_once_per_device(monkeypatch):
+    """With a mock for the driver: the kernel gets its grid, and its arguments in the order of its signature."""
+    kernel, current = mock.MagicMock(), [0]
+    monkeypatch.setattr("slidewin._cuda.launch._loaded", {})
+    monkeypatch.setattr(Launch, "compile", mock.Mock(return_value=kernel))
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: current[-1])
+
+    @contextlib.contextmanager
+    def switched(device):
+        current.append(device)
+        yield
+        current.pop()
+
+    monkeypatch.setattr(torch.cuda, "device", switched)
+    for height, device, compilations in ((40, 0, 1), (44, 0, 1), (44, 1, 2)):
+        (launch,) = pool("max", (2, 3, height, 32), (2, 2))("float32", False, False)
+        x = mock.Mock(get_device=mock.Mock(return_value=device))
+        launch(x, x, None)
+        assert Launch.compile.call_count == compilations
+        kernel.__getitem__.assert_called_with((launch.programs, 1, 1))
+        assert len(kernel[0].call_args.args) == len(launch.kernel.arg_names)
+
+
+def print_table(names, dtypes):
+    def listed(counts):
+        return " + ".join(f"{count} x {size}" for size, count in sorted(counts.items(), reverse=True))
+
+    print(
+        "| Layer | dtype | Channels | Kernel | Targets | Loads | Stores | Instructions | Registers | Stack | Shared |"
+    )
+    print("|---" * 11 + "|")
+    for name in names:
+        for dtype in dtypes:
+            for last in (False, True):
+                for launch in LAYERS[name](dtype, last, False) + LAYERS[name](dtype, last, True):
+                    if launch.kernel.__name__ == "add_slots_kernel":
+                        continue
+                    kernel = compiled(launch)
+                    cells = (
+                        name,
+                        dtype,
+                        "last" if last else "first",
+                        kernel.name.removesuffix("_kernel"),
+                        targets_per_thread(launch) or "",
+                        listed(accesses(kernel, "ld")),
+                        listed(accesses(kernel, "st")),
+                        len(re.findall(r"/\*[0-9a-f]{4,5}\*/ +(?!NOP)\S", disassembled(kernel, "-sass"))),
+                        *resources(kernel).values(),
+                        kernel.metadata.shared,
+                    )
+                    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+if __name__ == "__main__":
+    print_table(sys.argv[2:] or LAYERS, sys.argv[1:2] or ["float32", "float16"])

@@ -1,0 +1,127 @@
+"""The convolution kernels against the reference."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+
+pytest.importorskip("torch")
+pytest.importorskip("triton", reason="the CUDA kernels need Triton")
+
+import accuracy
+import geometry
+from slidewin import _cuda as cuda
+from slidewin._core.requests import ConvRequest
+from slidewin._cuda import correlation_backward, launch
+
+pytestmark = pytest.mark.triton
+
+
+@pytest.fixture
+def check(place, blank):
+    """Checks a convolution forward, and the gradients that are `wanted` of x, the weight and the bias."""
+
+    def checked(x, weight, bias, options, wanted=(True, True, True), offset=0, dy_layout=None, slopes=None):
+        rng, dtype = geometry.generator(x.shape), x.dtype.name
+        op = ConvRequest(**options).check(x.shape, dtype, weight.shape, dtype, None, None)
+        inputs = [place(array, offset) for array in (x, weight, bias)]
+        y = blank(op.out_shape, dtype, inputs[0])
+        cuda.conv(op, *inputs, y)
+        accuracy.check_conv(x, weight, bias, options, y)
+
+        slopes = geometry.values(rng, op.out_shape, dtype) if slopes is None else slopes
+        dy = place(geometry.arranged(rng, slopes, dy_layout)) if dy_layout else y.copy_(place(slopes))
+        results = (
+            blank(x.shape, dtype, inputs[0]),
+            blank(weight.shape, dtype, inputs[1]),
+            place(geometry.poisoned(len(weight), dtype)),
+        )
+        gradients = [result if needed else None for result, needed in zip(results, wanted, strict=True)]
+        cuda.conv_backward(op, *inputs, dy, *gradients)
+        accuracy.check_conv_backward(x, weight, bias, options, dy, *gradients)
+
+    return checked
+
+
+def operands(shape, weight_shape, dtype="float32", channels_last=False):
+    rng = geometry.generator(shape, weight_shape)
+    x, weight, bias = (geometry.coarse_values(rng, size, dtype) for size in (shape, weight_shape, weight_shape[:1]))
+    return np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1) if channels_last else x, weight, bias
+
+
+@pytest.mark.parametrize("seed", geometry.seeds(20))
+def test_random_geometry(check, seed):
+    rng = geometry.generator("cuda conv", seed)
+    channels_last = rng.random() < 0.5
+    shape, weight_shape, options = geometry.conv_case(rng, channels_last=channels_last, elements=100)
+    while math.prod(weight_shape) > 200:  # the interpreter's time goes with channels times taps
+        shape, weight_shape, options = geometry.conv_case(rng, channels_last=channels_last, elements=100)
+    dtype = geometry.pick(rng, geometry.FLOATS)
+    values = geometry.coarse_values if options["activation"] else geometry.values
+    x, weight, bias = (
+        geometry.arranged(rng, values(rng, size, dtype), geometry.pick(rng, ("dense", *geometry.TENSOR_LAYOUTS)))
+        for size in (shape, weight_shape, weight_shape[:1])
+    )
+    dy_layout = geometry.pick(rng, (None, geometry.pick(rng, geometry.TENSOR_LAYOUTS)))
+    bias = bias if rng.random() < 0.7 else None
+    check(x, weight, bias, options, offset=geometry.pick(rng, (0, 0, 1)), dy_layout=dy_layout)
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "kernel", "dtype", "options"),
+    [
+        ((2, 4, 9, 16), (3, 3), "float32", dict(padding=1)),
+        ((1, 8, 8, 16), (3, 3), "bfloat16", dict(stride=2, padding=1, activation="silu")),
+        ((1, 2, 6, 16), (5, 5), "float16", dict(padding=2)),
+        ((1, 2, 7, 8), (7, 7), "float32", dict(padding=3)),
+        ((1, 2, 2, 4), (11, 11), "float32", dict(padding=5)),
+        ((3, 8, 24), (4,), "float16", dict(padding=3)),
+        ((1, 2, 40), (34,), "float32", dict(stride=2, padding="causal")),
+        ((1, 2, 80), (64,), "float32", dict(stride=2, padding="same")),
+        ((1, 2, 3, 4, 8), (3, 3, 3), "float32", dict(padding=1)),
+        ((1, 2, 12, 12), (2, 2), "float64", dict(stride=6, padding=2)),
+    ],
+)
+def test_aligned_layers(check, shape, kernel, dtype, options, channels_last):
+    """Shapes that allow the widest accesses, and windows that take several rounds."""
+    check(*operands(shape, (shape[1], 1, *kernel), dtype, channels_last), options)
+
+
+@pytest.mark.parametrize("wanted", list(itertools.product([False, True], repeat=3))[1:])
+def test_any_choice_of_gradients(check, wanted):
+    check(*operands((2, 2, 12), (2, 1, 3)), dict(padding=4), wanted)
+
+
+@pytest.mark.parametrize("activation", ["relu", "relu6", "hardswish", "silu"])
+def test_activations_at_their_corners(check, activation):
+    x = np.arange(-8, 8, 0.5, np.float32)[None, None]
+    check(x, np.ones((1, 1, 1), np.float32), None, dict(activation=activation))
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("poisoned", ["x", "dy"])
+def test_a_nan_reaches_only_what_depends_on_it(check, poisoned, channels_last):
+    x, weight, bias = operands((1, 2, 5, 7), (2, 1, 3, 3), channels_last=channels_last)
+    padding = 0 if poisoned == "x" else 1
+    slopes = np.ones((1, 2, 3 + 2 * padding, 5 + 2 * padding), np.float32)
+    array = x if poisoned == "x" else slopes
+    array[0, 0, 0, 0] = array[0, 1, -1, -1] = np.nan
+    check(x, weight, bias, dict(padding=padding), slopes=slopes)
+
+
+def test_a_warp_walks_over_many_tiles(check, monkeypatch):
+    monkeypatch.setattr(correlation_backward, "MAX_WARPS", 2)
+    check(*operands((5, 1, 20, 36), (1, 1, 2, 2)), {})
+
+
+def test_more_slots_than_are_added_at_once(check, monkeypatch):
+    monkeypatch.setattr(correlation_backward, "SLOTS_AT_ONCE", 2)
+    correlation_backward.plan_addition.cache_clear()
+    check(*operands((1, 1, 601), (1, 1, 2)), {})
+
+
+def test_64_bit_offsets(check, monkeypatch):
+    monkeypatch.setattr(launch, "NARROW_LIMIT", 0)
+    check(*operands((2, 2, 6, 8), (4, 1, 3, 3)), dict(padding=1, stride=2))

@@ -1,0 +1,180 @@
+"""The pooling kernels against the reference."""
+
+import math
+
+import numpy as np
+import pytest
+
+pytest.importorskip("torch")
+pytest.importorskip("triton", reason="the CUDA kernels need Triton")
+
+import torch
+
+import accuracy
+import geometry
+import reference
+from slidewin import _cuda as cuda
+from slidewin._core.requests import PoolRequest, UnpoolRequest
+from slidewin._cuda import launch, pool_looped, pooling
+from slidewin._cuda.launch import describe
+
+pytestmark = pytest.mark.triton
+
+
+def operation(name, x, options):
+    options = dict(options)
+    size = options.pop("kernel_size", None) or options.pop("output_size")
+    return PoolRequest(name.split("_")[-2], name.startswith("adaptive"), size, **options).check(x.shape, x.dtype.name)
+
+
+@pytest.fixture
+def check(place, blank):
+    """Checks a pool forward, with marks of the given kind, and backward where it has a kernel for that."""
+
+    def checked(name, x, options, marking=None, offset=0, dy_layout=None):
+        rng = geometry.generator(name, x.shape)
+        op, source, dtype = operation(name, x, options), place(x, offset), x.dtype.name
+        y = blank(op.out_shape, dtype, source)
+        marks = marking and blank(op.out_shape, "int64" if marking == "index" else op.mark_dtype, source)
+        cuda.pool(op, source, y, marks)
+        accuracy.check_pool(name, x, options, y, marks if marking == "index" else None)
+        if reference.is_float(x.dtype) and (marking or op.reduction == "avg"):
+            slopes = geometry.values(rng, op.out_shape, dtype)
+            if dy_layout:
+                dy = place(geometry.arranged(rng, slopes, dy_layout))
+            else:
+                dy = torch.empty_like(y).copy_(place(slopes))
+            dx = blank(x.shape, dtype, source)
+            cuda.pool_backward(op, dy, marks, dx)
+            accuracy.check_pool_backward(name, x, options, dy, dx)
+        return y, marks
+
+    return checked
+
+
+@pytest.mark.parametrize("seed", geometry.seeds(12))
+@pytest.mark.parametrize("name", geometry.POOL_DTYPES)
+def test_random_geometry(check, name, seed):
+    rng = geometry.generator("cuda", name, seed)
+    shape, options = geometry.pool_case(rng, name, elements=600)
+    dtypes = [dtype for dtype in geometry.POOL_DTYPES[name] if "avg" not in name or "int64" not in dtype]
+    dtype = geometry.pick(rng, geometry.pick(rng, (dtypes, geometry.FLOATS)))
+    x = geometry.pick(rng, (geometry.values, geometry.hard_values))(rng, shape, dtype)
+    x = geometry.arranged(rng, x, geometry.pick(rng, ("dense", "dense", *geometry.TENSOR_LAYOUTS)))
+    marking = geometry.pick(rng, (None, "index", "tap")) if "max" in name or "min" in name else None
+    dy_layout = geometry.pick(rng, (None, geometry.pick(rng, geometry.TENSOR_LAYOUTS)))
+    check(name, x, options, marking, geometry.pick(rng, (0, 0, 0, 1, 2)), dy_layout)
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize(
+    ("name", "shape", "dtype", "options", "marking"),
+    [
+        ("max_pool", (2, 8, 10, 16), "float32", dict(kernel_size=(3, 3), stride=2, padding=1), "tap"),
+        ("max_pool", (1, 16, 6, 32), "bfloat16", dict(kernel_size=(2, 2)), "index"),
+        ("min_pool", (1, 16, 5, 24), "float16", dict(kernel_size=(3, 3), stride=1), "tap"),
+        ("max_pool", (1, 32, 4, 32), "uint8", dict(kernel_size=(3, 3), stride=1, padding=1), None),
+        ("max_pool", (3, 8, 48), "float32", dict(kernel_size=(3,)), "tap"),
+        ("max_pool", (1, 8, 18, 20), "float32", dict(kernel_size=(16, 16), stride=4, padding=2), "tap"),
+        ("avg_pool", (1, 8, 3, 4, 8), "float32", dict(kernel_size=(3, 3, 3), stride=1, padding=1), None),
+        ("avg_pool", (1, 8, 6, 8), "float16", dict(kernel_size=(3, 3), stride=2, padding=1, ceil_mode=True), None),
+        ("adaptive_avg_pool", (3, 16, 7, 7), "bfloat16", dict(output_size=(1, 1)), None),
+        ("adaptive_max_pool", (2, 8, 3, 4, 5), "float32", dict(output_size=(1, 1, 1)), "index"),
+    ],
+)
+def test_aligned_layers(check, name, shape, dtype, options, marking, channels_last):
+    """Shapes that allow the widest accesses, which random ones seldom do."""
+    x = geometry.hard_values(geometry.generator(name, shape), shape, dtype)
+    if channels_last:
+        x = np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1)
+    check(name, x, options, marking)
+
+
+@pytest.mark.parametrize("size", [2, 12], ids=["tiled", "looped"])
+@pytest.mark.parametrize("name", ["max_pool", "min_pool"])
+@pytest.mark.parametrize("dtype", geometry.POOL_DTYPES["max_pool"])
+def test_windows_of_padding_and_of_the_worst_value(check, name, dtype, size):
+    x = np.zeros((2, 5), geometry.dtype_of(dtype))
+    x[...] = reference.pool(name, x, kernel_size=(1,), padding=1)[0, 0]
+    x[1, 3] = x[1, 0] == 0
+    _, indices = check(name, x, dict(kernel_size=(size,), stride=2, padding=size + 1), "index")
+    assert indices[0, 0] == -1
+
+
+@pytest.mark.parametrize("size", [3, 40], ids=["tiled", "looped"])
+def test_the_first_zero_and_the_last_nan_win(check, size):
+    x = np.full((2, 2, size), -1, np.float32)
+    x[0, :, 1:] = [-0.0] + [0.0] * (size - 2)
+    x[1, :, :-1] = np.nan
+    y, indices = check("max_pool", x, dict(kernel_size=(size,), stride=1, padding=((0, 1),)), "index")
+    assert y[0].signbit().all()
+    assert (indices[1] == size - 2).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "options", "marking"),
+    [
+        ("adaptive_avg_pool", (2, 20000), dict(output_size=(1,)), None),
+        ("adaptive_max_pool", (1, 70, 40), dict(output_size=(1, 2)), "index"),
+        ("adaptive_max_pool", (50, 9, 4), dict(output_size=(1, 2), axes=(0, 1)), "tap"),
+        ("lp_pool", (40, 3, 3), dict(kernel_size=(39, 2, 2), stride=1, padding=1, p=3), None),
+    ],
+)
+def test_long_windows_are_cut_into_pieces(check, name, shape, options, marking):
+    x = geometry.coarse_values(geometry.generator(name), shape, "float32")
+    y, marks = check(name, x, options, marking)
+    op = operation(name, x, options)
+    plan = pooling.plan(op, describe(torch.from_numpy(x)), describe(y), None if marks is None else describe(marks))
+    assert plan.merge is not None
+
+
+def test_a_long_average_is_good_to_the_last_places(place, monkeypatch):
+    monkeypatch.setattr(pool_looped, "ENOUGH_PROGRAMS", 1)
+    x, y = np.full(200_000, 0.1, np.float32), place(np.zeros(1, np.float32))
+    cuda.pool(operation("adaptive_avg_pool", x, dict(output_size=1)), place(x), y, None)
+    assert y.item() == x[0]
+
+
+@pytest.mark.parametrize("p", [1, 2, 3, 100, 1e300, math.inf])
+@pytest.mark.parametrize("scale", [1e-30, 1e30])
+def test_norms_neither_overflow_nor_vanish(place, p, scale):
+    x, y = np.array([-4, 3, 0, 0], np.float32) * np.float32(scale), place(np.ones(2, np.float32))
+    cuda.pool(operation("lp_pool", x, dict(kernel_size=2, p=p)), place(x), y, None)
+    exact = np.array([-float(x[0]) * (1 + (float(x[1]) / -float(x[0])) ** p) ** (1 / p), 0])
+    accuracy.assert_rounded(y, exact, exact, 2 * accuracy.ELEMENTARY)
+
+
+def test_64_bit_offsets(check, monkeypatch):
+    monkeypatch.setattr(launch, "NARROW_LIMIT", 0)
+    x = geometry.values(geometry.generator("wide"), (2, 3, 9, 8), "float32")
+    check("max_pool", x, dict(kernel_size=(3, 3), stride=2, padding=1), "index")
+    check("adaptive_avg_pool", x, dict(output_size=(4, 3)))
+
+
+@pytest.mark.parametrize("dtype", ["int64", "uint64"])
+def test_averages_of_64_bit_integers_are_refused(place, dtype):
+    x = np.ones(4, dtype)
+    with pytest.raises(TypeError, match=f"dtype {dtype}.*up to 32 bits"):
+        cuda.pool(operation("avg_pool", x, dict(kernel_size=2)), place(x), place(x[:2]), None)
+
+
+@pytest.mark.parametrize("dtype", geometry.POOL_DTYPES["max_pool"])
+def test_unpool(place, blank, dtype):
+    rng = geometry.generator("unpool", dtype)
+    axes = tuple(rng.permutation(4)[: geometry.between(rng, 1, 4)].tolist())
+    sizes = tuple(geometry.between(rng, 1, 4) for _ in axes)
+    x = geometry.hard_values(rng, (2, 3, 4, 5), dtype)
+    x = geometry.arranged(rng, x, geometry.pick(rng, geometry.TENSOR_LAYOUTS))
+    indices = rng.integers(-1, math.prod(sizes), x.shape)
+    op = UnpoolRequest(sizes, axes).check(x.shape, dtype, x.shape, "int64")
+    y = blank(op.out_shape, dtype, place(x))
+    cuda.unpool(op, place(x), place(indices), y)
+    accuracy.assert_exact(y, reference.unpool(x, indices, sizes, axes))
+
+
+@pytest.mark.parametrize("index", [-2, 4])
+def test_unpool_refuses_an_index_outside_the_plane(place, index):
+    op, y = UnpoolRequest(4).check((2,), "float32", (2,), "int64"), place(np.full(4, 7, np.float32))
+    with pytest.raises(ValueError, match=f"indices holds {index}"):
+        cuda.unpool(op, place(np.ones(2, np.float32)), place(np.array([0, index])), y)
+    assert (y == 7).all()

@@ -9,6 +9,7 @@ import stat
 import sys
 from unittest import mock
 
+import llvmlite.binding
 import pytest
 
 import accuracy
@@ -59,10 +60,11 @@ def flip_a_bit(data):
     [lambda data: b"", lambda data: data[:-100], lambda data: data + b"\0", flip_a_bit],
     ids=["empty", "truncated", "extended", "flipped"],
 )
-def test_a_damaged_file_is_replaced(filled, damage):
+def test_a_damaged_file_is_replaced(template, filled, damage):
     file = min(filled.iterdir())
     file.write_bytes(damage(file.read_bytes()))
-    assert [compiles(filled), compiles(filled)] == [1, 0]
+    assert compiles(filled) == 1
+    assert file.read_bytes() == (template / file.name).read_bytes()
 
 
 def test_one_kernel_cannot_pass_for_another(filled):
@@ -85,7 +87,7 @@ def use_another_version():
 
 
 def use_another_llvm():
-    compiler.llvm.llvm_version_info = (1, 0, 0)
+    llvmlite.binding.llvm_version_info = (1, 0, 0)
     return use()
 
 
@@ -150,7 +152,7 @@ def test_a_full_disk_leaves_no_partial_file(tmp_path):
 
 def test_several_processes_fill_one_cache(tmp_path):
     directory = tmp_path / "cache"
-    processes = [fresh.start(use, SLIDEWIN_CACHE_DIR=directory) for _ in range(4)]
+    processes = [fresh.start(use, SLIDEWIN_CACHE_DIR=directory) for _ in range(3)]
     assert sum(map(fresh.finish, processes)) >= 2
     assert len(list(directory.iterdir())) == 2
     assert compiles(directory) == 0

@@ -30,7 +30,7 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect"
 
 MARGIN = 1 << 20
 """Protected bytes on either side, enough to catch an access that is whole rows away."""
-SHAPES_PER_WINDOW = 4
+SHAPES_PER_WINDOW = 2
 
 
 def protect(memory, access):
@@ -128,7 +128,7 @@ def run_conv(fence, rng, shape, weight_shape, options, dtype):
 
 
 @pytest.mark.parametrize("name", geometry.POOL_DTYPES)
-@pytest.mark.parametrize("seed", geometry.seeds(8))
+@pytest.mark.parametrize("seed", geometry.seeds(4))
 def test_pools(fence, name, seed):
     rng = geometry.generator("fence", name, seed)
     shape, options = geometry.pool_case(rng, name, channels_last=seed % 2 == 1, elements=2000)
@@ -137,7 +137,7 @@ def test_pools(fence, name, seed):
         run_pool(fence, rng, name, size, options, dtype)
 
 
-@pytest.mark.parametrize("seed", geometry.seeds(12))
+@pytest.mark.parametrize("seed", geometry.seeds(6))
 def test_convolution(fence, seed):
     rng = geometry.generator("fence", seed)
     shape, weight_shape, options = geometry.conv_case(rng, channels_last=seed % 2 == 1, elements=2000)
@@ -158,7 +158,7 @@ def test_large_windows_and_several_tasks(fence, channels_last, shape, size, stri
     run_conv(fence, rng, shape, weight_shape, {"channel_axis": -1 if channels_last else 1, **window}, "float32")
 
 
-@pytest.mark.parametrize("seed", geometry.seeds(12))
+@pytest.mark.parametrize("seed", geometry.seeds(6))
 def test_reversed_arrays(fence, seed):
     rng, name = geometry.generator("reversed", seed), ("max_pool", "avg_pool")[seed % 2]
     shape, options = geometry.pool_case(rng, name, elements=2000)

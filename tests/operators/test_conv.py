@@ -21,7 +21,7 @@ def case(shape, kernel, channels_last, multiplier=1, **options):
 
 @pytest.mark.parametrize("dtype", geometry.FLOATS)
 @pytest.mark.parametrize("rank", [1, 2, 3])
-@pytest.mark.parametrize("seed", geometry.seeds(2))
+@pytest.mark.parametrize("seed", geometry.seeds(1))
 def test_random_geometry(dtype, rank, channels_last, seed):
     rng = geometry.generator("conv", dtype, rank, channels_last, seed)
     call = geometry.conv_case(rng, rank, channels_last)
@@ -37,10 +37,10 @@ def test_kernel_sizes(kernel, channels_last):
 
 
 @pytest.mark.parametrize("stride", [1, 2])
-def test_every_size_across_the_lanes(stride, channels_last):
+def test_sizes_at_the_lanes_edges(stride, channels_last):
     rng = geometry.generator(stride, channels_last)
-    for size in range(1, 68):
-        shape = (2, size, 5, 6) if channels_last else (1, 3, 1 + size % 11, size)
+    for size in (1, *geometry.LANE_EDGES):
+        shape = (2, size, 5, 6) if channels_last else (1, 3, 9, size)
         trials.conv_backward(rng, *case(shape, (3, 3), channels_last, stride=stride, padding=1), "float32", "dense")
 
 

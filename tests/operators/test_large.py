@@ -41,10 +41,17 @@ LARGE_INPUTS = {
 LARGE = LARGE_WINDOWS | LARGE_INPUTS
 
 
+def alternating_layout(*numbers):
+    """Whether channels lie last. It flips with each number, so that two seeds cover both layouts of every case."""
+    return sum(numbers) % 2 == 1
+
+
 @pytest.mark.parametrize("name", ["max_pool", "avg_pool"])
 @pytest.mark.parametrize("case", LARGE)
-def test_pools(name, case, channels_last):
-    rng = geometry.generator(name, case, channels_last)
+@pytest.mark.parametrize("seed", geometry.seeds(1))
+def test_pools(name, case, seed):
+    rng = geometry.generator(name, case, seed)
+    channels_last = alternating_layout(list(LARGE).index(case), name == "max_pool", seed)
     shape, axes = geometry.in_layout(LARGE[case][0], channels_last)
     options = {**LARGE[case][1], "axes": axes}
     trials.pool(rng, name, shape, options, "float32", "dense", geometry.values)
@@ -61,7 +68,9 @@ def test_other_pools_and_dtypes(case, seed):
 
 
 @pytest.mark.parametrize("case", [case for case in LARGE if case != "blocks"])
-def test_convolution(case, channels_last):
+@pytest.mark.parametrize("seed", geometry.seeds(1))
+def test_convolution(case, seed):
+    channels_last = alternating_layout(list(LARGE).index(case), seed)
     shape, options = LARGE[case][0], {**LARGE[case][1], "channel_axis": -1 if channels_last else None}
     weight_shape = (shape[1], 1, *options.pop("kernel_size"))
     shape, _ = geometry.in_layout(shape, channels_last)

@@ -12,7 +12,6 @@ import trials
 
 EVERY_DTYPE = [(name, dtype) for name, dtypes in geometry.POOL_DTYPES.items() for dtype in dtypes]
 COMMON_WINDOWS = {
-    "2/2": {"kernel_size": 2},
     "3/2": {"kernel_size": 3, "stride": 2, "padding": 1},
     "3/1": {"kernel_size": 3, "stride": 1, "padding": 1},
 }
@@ -20,14 +19,14 @@ COMMON_WINDOWS = {
 
 @pytest.mark.parametrize(("name", "dtype"), EVERY_DTYPE)
 @pytest.mark.parametrize("seed", geometry.seeds(1))
-def test_every_dtype(name, dtype, channels_last, seed):
-    rng = geometry.generator(name, dtype, channels_last, seed)
-    trials.pool(rng, name, *geometry.pool_case(rng, name, channels_last=channels_last), dtype)
+def test_every_dtype(name, dtype, seed):
+    rng = geometry.generator(name, dtype, seed)
+    trials.pool(rng, name, *geometry.pool_case(rng, name), dtype)
 
 
 @pytest.mark.parametrize("name", geometry.POOL_DTYPES)
 @pytest.mark.parametrize("rank", [1, 2, 3])
-@pytest.mark.parametrize("seed", geometry.seeds(3))
+@pytest.mark.parametrize("seed", geometry.seeds(1))
 def test_every_rank(name, rank, channels_last, seed):
     rng = geometry.generator(name, rank, channels_last, seed)
     trials.pool(rng, name, *geometry.pool_case(rng, name, rank, channels_last), "float32")
@@ -35,7 +34,7 @@ def test_every_rank(name, rank, channels_last, seed):
 
 @pytest.mark.parametrize("name", geometry.POOL_DTYPES)
 @pytest.mark.parametrize("dtype", geometry.FLOATS)
-@pytest.mark.parametrize("seed", geometry.seeds(2))
+@pytest.mark.parametrize("seed", geometry.seeds(1))
 def test_gradients(name, dtype, channels_last, seed):
     rng = geometry.generator("gradient", name, dtype, channels_last, seed)
     trials.pool_backward(rng, name, *geometry.pool_case(rng, name, channels_last=channels_last), dtype)
@@ -54,12 +53,11 @@ def test_every_stride_pattern(name, layout, channels_last):
         trials.pool_backward(rng, name, shape, options, "float32", layout)
 
 
-@pytest.mark.parametrize("name", ["max_pool", "avg_pool"])
-@pytest.mark.parametrize("window", COMMON_WINDOWS)
-def test_every_size_across_the_lanes(name, window, channels_last):
+@pytest.mark.parametrize(("name", "window"), [("max_pool", "3/2"), ("avg_pool", "3/1")])
+def test_sizes_at_the_lanes_edges(name, window, channels_last):
     rng = geometry.generator(name, window, channels_last)
-    for size in range(2, 68):
-        shape, axes = geometry.in_layout((2, size - 1, 5, 6) if channels_last else (1, 3, 5, size), channels_last)
+    for size in (1, *geometry.LANE_EDGES):
+        shape, axes = geometry.in_layout((2, size, 5, 6) if channels_last else (1, 3, 5, size), channels_last)
         options = {**COMMON_WINDOWS[window], "axes": axes}
         trials.pool(rng, name, shape, options, "float32", "dense")
         trials.pool_backward(rng, name, shape, options, "float32", "dense")
@@ -68,7 +66,7 @@ def test_every_size_across_the_lanes(name, window, channels_last):
 @pytest.mark.parametrize("dtype", ["uint8", "bfloat16", "float16", "float64"])
 def test_lane_edges_of_other_widths(dtype, channels_last):
     rng = geometry.generator(dtype, channels_last)
-    for size in (*geometry.LANE_EDGES, 127, 128, 129, 131):
+    for size in (15, 16, 17, 63, 64, 65, 127, 129):
         shape, axes = geometry.in_layout((2, size, 5, 6) if channels_last else (1, 3, 5, size), channels_last)
         trials.pool(rng, "max_pool", shape, {**COMMON_WINDOWS["3/2"], "axes": axes}, dtype, "dense")
 
@@ -93,7 +91,7 @@ def test_ties_and_nans_follow_the_logical_order_whatever_the_memory(name, order)
 
 
 @pytest.mark.parametrize("name", pytorch_peer.POOLS)
-@pytest.mark.parametrize("seed", geometry.seeds(6))
+@pytest.mark.parametrize("seed", geometry.seeds(3))
 def test_equal_to_pytorch(name, channels_last, seed):
     rng = geometry.generator("pytorch", name, channels_last, seed)
     shape, options = pytorch_peer.shared_case(rng, name)

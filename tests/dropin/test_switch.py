@@ -53,7 +53,7 @@ def test_cuda_is_opt_in(cuda):
 
     before = cuda_entries()
     slidewin.torch.enable(cuda=cuda)
-    assert (cuda_entries() != before) == bool(cuda)
+    assert (cuda_entries() != before) == (bool(cuda) and torch.backends.cuda.is_built())
 
 
 def test_enabled_restores_the_earlier_settings_even_after_an_error():

@@ -91,6 +91,6 @@ def test_export_holds_standard_operators_and_keeps_gradients():
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit")
-def test_a_trace_follows_new_values():
-    traced, inputs = torch.jit.trace(network, network_inputs(2, 9, 10), check_trace=False), network_inputs(2, 9, 10)
+def test_a_trace_follows_new_values_and_batch_sizes():
+    traced, inputs = torch.jit.trace(network, network_inputs(2, 9, 10), check_trace=False), network_inputs(3, 9, 10)
     assert_close(traced(*inputs), network(*inputs))

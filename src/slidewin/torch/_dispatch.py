@@ -29,7 +29,7 @@ class Installation:
 
     def __init__(self, force: bool, cuda: bool) -> None:
         self.settings = force, cuda
-        devices = ("CPU", "CUDA") if cuda else ("CPU",)
+        devices = ("CPU", "CUDA") if cuda and torch.backends.cuda.is_built() else ("CPU",)
         # A composite is replaced as a composite, for every device: given a kernel for one device, it would no
         # longer be broken up by export or the compiler. Its original is the same under any device's key.
         kernels = [

@@ -210,7 +210,10 @@ def _take(x: Tensor, dims: Shape, indices: Tensor, missing: Any) -> Tensor:
     planes, flat = _planes(x, dims), _planes(indices, dims)
     if planes.shape[-1] == 0:
         planes = functional.pad(planes, (0, 1))
-    taken = torch.where(flat < 0, planes.new_full((), missing), planes.gather(-1, flat.clamp_min(0)))
+    fill = planes.new_full((), missing)
+    if x.dtype in (torch.uint16, torch.uint32, torch.uint64):  # not every version can gather these
+        planes, fill = planes.to(torch.int64), fill.to(torch.int64)
+    taken = torch.where(flat < 0, fill, planes.gather(-1, flat.clamp_min(0))).to(x.dtype)
     return _unflattened(taken, dims, [indices.shape[dim] for dim in dims])
 
 

@@ -80,7 +80,7 @@ def _plan(request: Any, tensors: tuple[Any, ...]) -> Plan[Any]:
     for tensor in tensors:
         arrays += (None, None) if tensor is None else (_shape(tensor), kinds.DTYPE_NAMES[tensor.dtype])
     x = tensors[0]
-    if all(type(tensor) in kinds.ORDINARY for tensor in tensors if tensor is not None) and kinds.is_unobserved():
+    if kinds.is_unobserved() and not isinstance(x, kinds.PLACEHOLDERS):
         return plan_for(resolve(request, *arrays), x.stride())
     # Symbolic sizes cannot be hashed, so nothing is remembered. Comparing them records the graph's guards.
     fields = {name: _concrete(value) for name, value in request._asdict().items() if name not in _MAY_STAY_SYMBOLIC}

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from slidewin import _cpu
 from slidewin._arrays.tensors import composed, devices
-from slidewin._arrays.tensors.kinds import is_plain, is_unobserved
+from slidewin._arrays.tensors.kinds import is_plain
 from slidewin._arrays.tensors.results import Plan, deliver, destination, in_order
 from slidewin._core.operations import Unpool
 
@@ -18,7 +18,7 @@ def run(plan: Plan[Unpool], x: Tensor, indices: Tensor, out: Any = None) -> Any:
     indices = as_int64(indices)
     if out is not None:
         y = destination(plan, out, x, indices)
-        if y is out and is_unobserved():
+        if y is out:
             check_indices(plan.op, indices)  # a kernel finds a bad one only when it has begun to write
     elif x.requires_grad and torch.is_grad_enabled():
         return _Unpooling.apply(x, indices, plan)

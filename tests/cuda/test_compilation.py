@@ -113,9 +113,20 @@ def disassembled(kernel, option):
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
-def resources(kernel):
-    """Registers, and bytes of stack, which is where spills go."""
-    return {name: int(count) for name, count in re.findall(r"(REG|STACK):(\d+)", disassembled(kernel, "-res-usage"))}
+def registers(kernel):
+    return int(re.search(r"REG:(\d+)", disassembled(kernel, "-res-usage"))[1])
+
+
+def instructions(kernel):
+    """How often each opcode occurs in the machine code."""
+    found = re.findall(r"/\*[0-9a-f]{4,}\*/ +(?:@\S+ )?([A-Z0-9]+)", disassembled(kernel, "-sass"))
+    return Counter(opcode for opcode in found if opcode != "NOP")
+
+
+def spills(opcodes):
+    """Loads and stores of local memory. The stack's size would also count frames that nothing uses."""
+    assert opcodes["LDG"] > 0
+    return opcodes["LDL"] + opcodes["STL"]
 
 
 def accesses(kernel, verb):
@@ -151,7 +162,7 @@ def test_kernels_compile_without_spills(name, dtype, last, training, capability)
     launches = LAYERS[name](dtype, last, training)
     assert launches
     for launch in launches:
-        assert resources(compiled(launch, capability))["STACK"] == 0
+        assert spills(instructions(compiled(launch, capability))) == 0
 
 
 @pytest.mark.parametrize(
@@ -220,7 +231,7 @@ def print_table(names, dtypes):
         return " + ".join(f"{count} x {size}" for size, count in sorted(counts.items(), reverse=True))
 
     print(
-        "| Layer | dtype | Channels | Kernel | Targets | Loads | Stores | Instructions | Registers | Stack | Shared |"
+        "| Layer | dtype | Channels | Kernel | Targets | Loads | Stores | Instructions | Registers | Spills | Shared |"
     )
     print("|---" * 11 + "|")
     for name in names:
@@ -230,6 +241,7 @@ def print_table(names, dtypes):
                     if launch.kernel.__name__ == "add_slots_kernel":
                         continue
                     kernel = compiled(launch)
+                    opcodes = instructions(kernel)
                     cells = (
                         name,
                         dtype,
@@ -238,8 +250,9 @@ def print_table(names, dtypes):
                         targets_per_thread(launch) or "",
                         listed(accesses(kernel, "ld")),
                         listed(accesses(kernel, "st")),
-                        len(re.findall(r"/\*[0-9a-f]{4,5}\*/ +(?!NOP)\S", disassembled(kernel, "-sass"))),
-                        *resources(kernel).values(),
+                        opcodes.total(),
+                        registers(kernel),
+                        spills(opcodes),
                         kernel.metadata.shared,
                     )
                     print("|", " | ".join(map(str, cells)), "|", flush=True)

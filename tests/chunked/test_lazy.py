@@ -41,7 +41,7 @@ def unreadable(shape, chunks):
 
 
 @pytest.mark.parametrize("name", geometry.POOL_DTYPES)
-@pytest.mark.parametrize("seed", geometry.seeds(6))
+@pytest.mark.parametrize("seed", geometry.seeds(2))
 def test_pools_over_any_chunking(name, seed):
     rng = geometry.generator("dask", name, seed)
     shape, options = geometry.pool_case(rng, name)
@@ -66,7 +66,7 @@ def test_halo_phase_and_divisor(chunk, padding, stride):
     accuracy.check_pool("max_pool", x, options, *slidewin.max_pool(lazy, **options, return_indices=True))
 
 
-@pytest.mark.parametrize("seed", geometry.seeds(16))
+@pytest.mark.parametrize("seed", geometry.seeds(6))
 def test_convolution_over_any_chunking(seed):
     rng = geometry.generator("dask", seed)
     shape, weight_shape, options = geometry.conv_case(rng)

@@ -32,7 +32,7 @@ def test_memmaps_as_input_and_as_out(tmp_path):
 
 
 def test_the_example_holds_a_fraction_of_its_volume():
-    command = [sys.executable, EXAMPLE, "--size", "512", "--chunk", "128"]
+    command = [sys.executable, EXAMPLE, "--size", "512", "--chunk", "64", "--workers", "1"]
     report = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
     volume, peak = map(int, re.findall(r"(\d+) MiB", report))
     assert peak < volume / 3

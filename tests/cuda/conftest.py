@@ -67,6 +67,8 @@ def interpret(launch, *tensors):
         patch.setattr(builder, "cast_impl", rounding_bfloat16(builder.cast_impl))
         mix_constants_as_compiled(patch)
         scope = interpreter._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+        # Triton 3.6 calls int() on a one-element array here, which recent NumPy refuses.
+        scope.set_attr(tl.tensor, "__index__", lambda self: self.handle.data.item())
         try:
             builder.set_grid_dim(launch.programs, 1, 1)
             for program in range(launch.programs):

@@ -18,7 +18,7 @@ from slidewin._core.requests import PoolRequest, UnpoolRequest
 from slidewin._cuda import launch, pool_looped, pooling
 from slidewin._cuda.launch import describe
 
-pytestmark = pytest.mark.triton
+pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore:All-NaN slice")]
 
 
 def operation(name, x, options):
@@ -114,7 +114,7 @@ def test_the_first_zero_and_the_last_nan_win(check, size):
 @pytest.mark.parametrize(
     ("name", "shape", "options", "marking"),
     [
-        ("adaptive_avg_pool", (2, 20000), dict(output_size=(1,)), None),
+        ("adaptive_avg_pool", (2, 40000), dict(output_size=(1,)), None),
         ("adaptive_max_pool", (1, 70, 40), dict(output_size=(1, 2)), "index"),
         ("adaptive_max_pool", (50, 9, 4), dict(output_size=(1, 2), axes=(0, 1)), "tap"),
         ("lp_pool", (40, 3, 3), dict(kernel_size=(39, 2, 2), stride=1, padding=1, p=3), None),

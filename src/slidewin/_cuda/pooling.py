@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from functools import lru_cache
 
 import torch
@@ -29,7 +28,7 @@ def _is_tiled(op: Pool, backward: bool) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def plan(op: Pool, x: Operand, y: Operand, marks: Operand | None) -> Callable[..., None]:
+def plan(op: Pool, x: Operand, y: Operand, marks: Operand | None) -> Launch | pool_looped.Plan:
     if op.reduction == "avg" and op.dtype in ("int64", "uint64"):
         raise TypeError(
             f"x has dtype {op.dtype}, but on CUDA averages take floats and integers of up to 32 bits "

@@ -45,8 +45,21 @@ def spans_for(frame: Frame, marks: Operand | None, unrolled: bool) -> tuple[Span
         size, stride, dilation = (
             fixed_if(unrolled or value == 1, value) for value in (axis.size, axis.stride, axis.dilation)
         )
-        marking = (pitch, pitch * axis.dilation) if as_index else (fixed(0), fixed_if(unrolled, later_taps))
-        span = Span(axis.length, axis.outputs, size, stride, dilation, axis.before, axis.after, *marking, axis.adaptive)
+        per_position, per_tap = (
+            (pitch, pitch * axis.dilation) if as_index else (fixed(0), fixed_if(unrolled, later_taps))
+        )
+        span = Span(
+            axis.length,
+            axis.outputs,
+            size,
+            stride,
+            dilation,
+            axis.before,
+            axis.after,
+            per_position,
+            per_tap,
+            axis.adaptive,
+        )
         spans.append(fixed(Span(1, 1, 1, 1, 1, 0, 0, 0, 0, False)) if axis == UNIT else span)
         later_taps *= axis.size
     return tuple(reversed(spans))

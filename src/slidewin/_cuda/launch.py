@@ -104,7 +104,9 @@ class Launch:
         types = [_POINTERS[operand.dtype] if operand else "constexpr" for operand in self.operands]
         types += map_leaves(lambda leaf: integer if type(leaf) is int else "constexpr", self.arguments)
         values = (*(0 if operand else fixed(None) for operand in self.operands), *self.arguments)
-        constants = {path: leaf.value for path, leaf in _leaves(values) if type(leaf) is not int}
+        # Deepest first: Triton 3.6 retypes a tuple as each constant is filled in, from what its inner tuples hold then.
+        leaves = sorted(_leaves(values), key=lambda item: -len(item[0]))
+        constants = {path: leaf.value for path, leaf in leaves if type(leaf) is not int}
         alignments = {
             (index,): [["tt.divisibility", operand.alignment]] for index, operand in enumerate(self.operands) if operand
         }

@@ -2,7 +2,7 @@
 
     dx[i] += weight[t] dy[o]        dweight[t] += x[i] dy[o]        and dbias is the sum of dy.
 
-Bytes: x, dy and dx, once each, when the window is unrolled and the multiplier is 1; otherwise dx is a pass of its own.
+Bytes: x, dy and dx, once each, when the window is small and the multiplier is 1; otherwise dx is a pass of its own.
 A warp walks over tiles of the same channels, keeps its sums in registers and leaves them in its own slot. A second
 kernel adds the slots in a fixed order. Before all this, an activation costs one pass that writes its input's gradient.
 """
@@ -36,7 +36,7 @@ from slidewin._cuda.tiles import (
     target_corner,
     zip_columns,
 )
-from slidewin._cuda.tiling import Budget, Patch, Tiling, patch, schedule, unrolled_taps
+from slidewin._cuda.tiling import TAP_REGISTERS, Budget, Patch, Tiling, patch, schedule, unrolled_taps
 from slidewin._cuda.values import multiply_add, sum_type
 
 MAX_WARPS = 4096
@@ -271,7 +271,9 @@ def plan_addition(shape: Shape, gradient: Operand, count: int) -> Launch:
 
 @lru_cache(maxsize=1024)
 def _fuses_dx(op: Conv) -> bool:
-    return op.multiplier == 1 and math.prod(unrolled_taps(op.window.axes, backward=True)) == op.window.taps
+    """Whether a thread can hold every weight beside its gradient."""
+    unrolled = math.prod(unrolled_taps(op.window.axes, backward=True))
+    return op.multiplier == 1 and unrolled == op.window.taps and 2 * unrolled <= TAP_REGISTERS
 
 
 def conv_backward(

@@ -58,10 +58,13 @@ def plan_avg_backward(op: Pool, dy: Shape, dx: Shape) -> Launch:
     """Takes the addresses of dy and dx."""
     arrays, target = [Array(op.dtype, dy), Array(op.dtype, dx)], host_target()
     boxes = _problem(op, arrays, backward=True, keep_identities=False)
-    if _prefers_boxes(target, boxes) and all(axis.dilation == 1 for axis in op.window.axes):
-        return plan_box_spread(target, boxes, op)
-    total = Reduction(op.dtype)
-    return pool.plan_pool(StencilPlan(target, _problem(op, arrays, backward=True), Needs(total.compute)), op, total)
+    undilated = all(axis.dilation == 1 for axis in op.window.axes)
+    if not (op.window.adaptive or (undilated and _prefers_boxes(target, boxes))):
+        total = Reduction(op.dtype)
+        plan = StencilPlan(target, _problem(op, arrays, backward=True), Needs(total.compute))
+        if not undilated or _is_worth_staging(plan):
+            return pool.plan_pool(plan, op, total)
+    return plan_box_spread(target, boxes, op)
 
 
 @remembered
@@ -133,5 +136,6 @@ def _prefers_boxes(target: Target, problem: Problem) -> bool:
 
 
 def _is_worth_staging(plan: StencilPlan) -> bool:
-    """A tile of a widely dilated window is mostly gaps."""
-    return plan.scratch_bytes <= _MOST_STAGED_BYTES or all(stencil.dilation == 1 for stencil in plan.traversal.stencils)
+    """A large tile is not, if it is mostly padding or the gaps of a dilation."""
+    stencils = plan.traversal.stencils
+    return plan.scratch_bytes <= _MOST_STAGED_BYTES or all(each.dilation == 1 and each.size <= each.length * each.up for each in stencils)

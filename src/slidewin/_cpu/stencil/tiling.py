@@ -16,6 +16,7 @@ LINE = 64
 
 # The cost model, in cycles. Only the ratios matter.
 _PER_TILE = 300
+_PER_CLEARED_VECTOR = 0.1
 _PER_STAGED_RUN = 3
 _PER_MEMORY_RUN = 12
 _FOOTPRINTS = np.log2([20 << 10, 48 << 10, 384 << 10, 2 << 20, 1 << 40])
@@ -152,6 +153,8 @@ def estimate(tiling: Tiling, extents: Sequence[int], costs: Costs) -> Any:
         + runs * _PER_STAGED_RUN
         + memory_runs * _PER_MEMORY_RUN
     )
+
+    staging = staging + tiling.nbytes / vector_bytes * _PER_CLEARED_VECTOR
 
     def blocks(dim: int, scale: Any, unit: int) -> Any:
         size = tiling.sizes[dim]

@@ -138,4 +138,6 @@ def _prefers_boxes(target: Target, problem: Problem) -> bool:
 def _is_worth_staging(plan: StencilPlan) -> bool:
     """A large tile is not, if it is mostly padding or the gaps of a dilation."""
     stencils = plan.traversal.stencils
-    return plan.scratch_bytes <= _MOST_STAGED_BYTES or all(each.dilation == 1 and each.size <= each.length * each.up for each in stencils)
+    return plan.scratch_bytes <= _MOST_STAGED_BYTES or all(
+        each.dilation == 1 and each.size <= each.length * each.up for each in stencils
+    )

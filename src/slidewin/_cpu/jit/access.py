@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Literal
 
 from slidewin._cpu.jit.builder import Builder
@@ -22,44 +23,56 @@ def step_of(spacing: Spacing, stride: Operand, itemsize: int) -> Operand:
 
 def load(k: Builder, pointer: Pointer, lanes: int, count: Operand = None, step: Operand = None) -> Value:
     """The first `count` lanes (0 to `lanes`; all if None), `step` bytes apart. The others are zero."""
-    if lanes == 1:
-        return k.load(pointer)
-    if step is not None and not (isinstance(step, int) and step == pointer.itemsize):
-        return _load_strided(k, pointer, lanes, count, step)
-    if count is None:
-        return k.load(pointer, lanes)
-    dtype = pointer.dtype
-    if pointer.itemsize < k.target.masked_load_from:
-        return k.branch(
-            count >= lanes, lambda: [k.load(pointer, lanes)], lambda: [_load_pieces(k, pointer, lanes, count)]
-        )[0]
-    mask, zeros = k.first_lanes(count, lanes, dtype), k.value(0, dtype, lanes)
-    return k.compute(
-        k.call(zeros.type, f"masked.load.{ir_suffix(dtype, lanes)}.p0", pointer, "i32 1", mask, zeros), dtype, lanes
-    )
+    return load_each(k, [pointer], lanes, count, step)[0]
 
 
 def store(k: Builder, pointer: Pointer, value: Value, count: Operand = None, step: Operand = None) -> None:
     """The first `count` lanes of `value`, `step` bytes apart."""
-    lanes = value.lanes
-    if lanes > 1 and step is not None and not (isinstance(step, int) and step == pointer.itemsize):
-        with k.loop(lanes if count is None else count, (k.spill(value), pointer.itemsize), (pointer, step)) as (
-            _,
-            lane,
-            place,
-        ):
-            k.store(place, k.load(lane))
+    store_each(k, [pointer], [value], count, step)
+
+
+def load_each(k: Builder, pointers: Sequence[Pointer], lanes: int, count: Operand, step: Operand) -> list[Value]:
+    """`load` from several places, which share the branches that a count may need."""
+
+    def whole() -> list[Value]:
+        return [k.load(pointer, lanes) for pointer in pointers]
+
+    if lanes > 1 and _is_strided(pointers[0], step):
+        return [_load_strided(k, pointer, lanes, count, step) for pointer in pointers]
+    if count is None or lanes == 1:
+        return whole()
+    dtype = pointers[0].dtype
+    if pointers[0].itemsize < k.target.masked_load_from:
+        return k.branch(count >= lanes, whole, lambda: _load_pieces(k, pointers, lanes, count))
+    mask, zeros = k.first_lanes(count, lanes, dtype), k.value(0, dtype, lanes)
+    name = f"masked.load.{ir_suffix(dtype, lanes)}.p0"
+    return [k.compute(k.call(zeros.type, name, pointer, "i32 1", mask, zeros), dtype, lanes) for pointer in pointers]
+
+
+def store_each(k: Builder, pointers: Sequence[Pointer], values: Sequence[Value], count: Operand, step: Operand) -> None:
+    lanes, pairs = values[0].lanes, list(zip(pointers, values, strict=True))
+    if lanes > 1 and _is_strided(pointers[0], step):
+        spilled = k.spill(values)
+        with k.loop(lanes if count is None else count) as (lane,):
+            for number, pointer in enumerate(pointers):
+                k.store(pointer + lane * step, spilled[lane + number * lanes])
     elif count is None or lanes == 1:
-        k.store(pointer, value)
+        for pointer, value in pairs:
+            k.store(pointer, value)
     elif k.target.has_masks:
         mask = k.first_lanes(count, lanes)
-        k.emit(k.call("void", f"masked.store.{ir_suffix(value.dtype, lanes)}.p0", value, pointer, "i32 1", mask))
+        for pointer, value in pairs:
+            k.emit(k.call("void", f"masked.store.{ir_suffix(value.dtype, lanes)}.p0", value, pointer, "i32 1", mask))
     else:
         with k.either(count >= lanes) as (whole, partial):
             with whole:
-                k.store(pointer, value)
+                store_each(k, pointers, values, None, step)
             with partial:
-                _store_pieces(k, pointer, value, count)
+                _store_pieces(k, pointers, values, count)
+
+
+def _is_strided(pointer: Pointer, step: Operand) -> bool:
+    return step is not None and not (isinstance(step, int) and step == pointer.itemsize)
 
 
 def gather(k: Builder, addresses: Value, dtype: str) -> Value:
@@ -84,17 +97,16 @@ def _load_strided(k: Builder, pointer: Pointer, lanes: int, count: Operand, step
     return k.select(k.first_lanes(count, lanes, pointer.dtype), some, 0)
 
 
-def _load_pieces(k: Builder, pointer: Pointer, lanes: int, count: Value) -> Value:
+def _load_pieces(k: Builder, pointers: Sequence[Pointer], lanes: int, count: Value) -> list[Value]:
     """Fewer than `lanes` elements, as a piece for each set bit of `count`, from the end backwards."""
-    tail = k.value(0, pointer.dtype, 1)
-    size = 1
-    while size < lanes:
-        zeros = k.value(0, pointer.dtype, size)
-        grown = k.variable(_joined(k, tail, zeros))
+    tails = [k.value(0, pointer.dtype) for pointer in pointers]
+    while (size := tails[0].lanes) < lanes:
+        grown = [k.variable(_joined(k, tail, k.value(0, tail.dtype, size))) for tail in tails]
         with k.when((count & size).differs(0)):
-            grown.value = _joined(k, k.load(pointer.at(count & -2 * size), size), tail)
-        tail, size = grown.value, 2 * size
-    return tail
+            for register, pointer, tail in zip(grown, pointers, tails, strict=True):
+                register.value = _joined(k, k.load(pointer.at(count & -2 * size), size), tail)
+        tails = [register.value for register in grown]
+    return tails
 
 
 def _joined(k: Builder, low: Value, high: Value) -> Value:
@@ -103,11 +115,11 @@ def _joined(k: Builder, low: Value, high: Value) -> Value:
     return k.compute(f"insertelement {k.value(low, low.dtype, 2)}, {high}, i32 1", low.dtype, 2)
 
 
-def _store_pieces(k: Builder, pointer: Pointer, value: Value, count: Value) -> None:
-    while value.lanes > 1:
-        size = value.lanes // 2
-        rest = k.variable(k.shuffle([value], range(size)))
+def _store_pieces(k: Builder, pointers: Sequence[Pointer], values: Sequence[Value], count: Value) -> None:
+    while size := values[0].lanes // 2:
+        rests = [k.variable(k.shuffle([value], range(size))) for value in values]
         with k.when((count & size).differs(0)):
-            k.store(pointer.at(count & -2 * size), rest.value)
-            rest.value = k.shuffle([value], range(size, 2 * size))
-        value = rest.value
+            for rest, pointer, value in zip(rests, pointers, values, strict=True):
+                k.store(pointer.at(count & -2 * size), rest.value)
+                rest.value = k.shuffle([value], range(size, 2 * size))
+        values = [rest.value for rest in rests]

@@ -133,11 +133,24 @@ class Builder:
     def variable(self, initial: Operand, dtype: str | None = None, lanes: int = 1) -> Variable:
         return Variable(self, self.unify(initial)[0] if dtype is None else self.value(initial, dtype, lanes))
 
-    def opaque(self, pointer: Pointer) -> Pointer:
-        """The same pointer, hidden from the optimiser, which would else keep every row's address in a register."""
-        return Pointer(
-            self.compute(f'call i64 asm "", "=r,0"({pointer.address}) nounwind memory(none)', "int64"), pointer.dtype
-        )
+    def opaque(self, value: Value) -> Value:
+        """The same integer, hidden from the optimiser."""
+        return self.compute(f'call i64 asm "", "=r,0"({value}) nounwind memory(none)', "int64")
+
+    def ladder(self, pointer: Pointer, pitch: Operand, rungs: Sequence[int]) -> Iterator[Pointer]:
+        """`pointer + rung * pitch` for ascending rungs. Four at a time share a base register and index the rest.
+
+        Left to itself, the optimiser would keep every rung's address, and spill them.
+        """
+        if isinstance(pitch, int):
+            yield from (pointer + rung * pitch for rung in rungs)
+            return
+        pitch, base = pitch.held(), 0
+        offsets = [0, pitch, pitch * 2, self.opaque(pitch * 3)]
+        for rung in rungs:
+            if rung - base >= len(offsets):
+                pointer, base = Pointer(self.opaque((pointer + pitch * (rung - base)).address), pointer.dtype), rung
+            yield pointer + offsets[rung - base]
 
     # Arithmetic
 
@@ -241,10 +254,12 @@ class Builder:
     def load_shared(self, pointer: Pointer) -> Value:
         return self.compute(f"load atomic i64, {pointer} acquire, align 8", "int64")
 
-    def spill(self, value: Value) -> Pointer:
-        """A copy of `value` on the stack."""
-        pointer = Pointer(self.compute(f"ptrtoint ptr {self.reserve(value.type)} to i64", "int64"), value.dtype)
-        self.store(pointer, value)
+    def spill(self, values: Sequence[Value]) -> Pointer:
+        """Copies of `values`, end to end on the stack."""
+        slot = self.reserve(f"[{len(values)} x {values[0].type}]")
+        pointer = Pointer(self.compute(f"ptrtoint ptr {slot} to i64", "int64"), values[0].dtype)
+        for number, value in enumerate(values):
+            self.store(pointer.at(number * value.lanes), value)
         return pointer
 
     # Control flow

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from slidewin._cpu.grid import COLUMNS, DEPTH, INNER, PLANES, ROWS, Tile
 from slidewin._cpu.jit import access
 from slidewin._cpu.jit.builder import Builder
-from slidewin._cpu.jit.frame import Frame
+from slidewin._cpu.jit.frame import LINE, Frame
 from slidewin._cpu.jit.numerics import narrow
 from slidewin._cpu.jit.values import BITS, Operand, Pointer, Value
 from slidewin._cpu.stencil.schedule import PREFETCH_GROUP, Arguments, Schedule
@@ -34,6 +34,7 @@ class Block:
     """Which vector of the pattern of channels the block starts on."""
     rows_left: Value
     lanes_left: Value
+    row_pitch: Value
 
     @property
     def channel_group(self) -> Value:
@@ -42,14 +43,8 @@ class Block:
 
     def rows(self, offset: Operand, rows: Sequence[int]) -> Iterator[Pointer]:
         """The addresses of these staged rows of the block, `offset` bytes on."""
-        pointer, at = self.staged + offset, 0
-        for row in rows:
-            if self.schedule.wide:
-                yield pointer.at(row * self.schedule.lanes)
-            else:
-                pointer = self.k.opaque(pointer + self.args.row_pitch * (row - at)) if row > at else pointer
-                at = row
-                yield pointer
+        pitch = self.schedule.lanes * self.staged.itemsize if self.schedule.wide else self.row_pitch
+        return self.k.ladder(self.staged + offset, pitch, rows)
 
     def position(self, vector: int) -> Position:
         """Where one of the block's vectors lies in the result."""
@@ -69,7 +64,7 @@ class Block:
             elements = ((elements.to("float32") + 0.5) * (1 / self.args.dims[INNER].extent.to("float32"))).to("int32")
         return elements.to(dtype)
 
-    def count(self, vector: int) -> Value:
+    def count(self, vector: Operand) -> Value:
         """How many lanes of one of the block's vectors are real outputs."""
         k, lanes = self.k, self.schedule.lanes
         if self.schedule.wide:
@@ -78,52 +73,54 @@ class Block:
 
     def load(self, outlet: int) -> list[Value]:
         """The block's part of an array, with zeros past the tile's edge."""
+        k, lanes, step, height = self.k, self.schedule.lanes, self._step(outlet), self.schedule.height
 
-        def read(counts: Sequence[Operand]) -> list[Value]:
-            places = self._places(outlet)
-            return [
-                access.load(self.k, place, self.schedule.lanes, count, self._step(outlet))
-                for place, count in zip(places, counts, strict=True)
-            ]
+        def one_by_one() -> list[Value]:
+            buffer = k.spill([k.value(0, self.outlets[outlet].dtype, lanes)] * height)
+            with self._each_vector(outlet) as (vector, place):
+                k.store(buffer.at(vector * lanes), access.load(k, place, lanes, self.count(vector), step))
+            return [k.load(buffer.at(vector * lanes), lanes) for vector in range(height)]
 
-        vectors = range(self.schedule.height)
-        return self.k.branch(
-            self._is_whole(),
-            lambda: read([None for _ in vectors]),
-            lambda: read([self.count(vector) for vector in vectors]),
-        )
+        def together() -> list[Value]:
+            return access.load_each(k, self._places(outlet), lanes, self._shared_count(), step)
+
+        return k.branch(self._is_regular(), together, one_by_one, likely=True)
 
     def store(self, outlet: int, vectors: Sequence[Value]) -> None:
         k, lanes, step = self.k, self.schedule.lanes, self._step(outlet)
         vectors = [narrow(vector, self.schedule.outlets[outlet].dtype) for vector in vectors]
-        with k.either(self._is_whole()) as (whole, partial):
-            with whole:
-                for place, vector in zip(self._places(outlet), vectors, strict=True):
-                    access.store(k, place, vector, None, step)
-            with partial, ExitStack() as inside:
-                for number, (place, vector) in enumerate(zip(self._places(outlet), vectors, strict=True)):
-                    left = self.lanes_left - number * lanes if self.schedule.wide else self.lanes_left
-                    if number:
-                        inside.enter_context(k.when(left > 0 if self.schedule.wide else self.rows_left > number))
-                    access.store(k, place, vector, k.minimum(left, lanes), step)
+        with k.either(self._is_regular(), likely=True) as (together, one_by_one):
+            with together:
+                access.store_each(k, self._places(outlet), vectors, self._shared_count(), step)
+            with one_by_one:
+                buffer = k.spill(vectors)
+                with self._each_vector(outlet) as (vector, place):
+                    access.store(k, place, k.load(buffer.at(vector * lanes), lanes), self.count(vector), step)
 
-    def _is_whole(self) -> Value:
+    def _is_regular(self) -> Value:
+        """Whether all the block's vectors have as many real lanes."""
         if self.schedule.wide:
             return self.lanes_left >= self.schedule.height * self.schedule.lanes
-        return (self.lanes_left >= self.schedule.lanes) & (self.rows_left >= self.schedule.height)
+        return self.rows_left >= self.schedule.height
+
+    def _shared_count(self) -> Value | None:
+        return None if self.schedule.wide else self.k.minimum(self.lanes_left, self.schedule.lanes)
 
     def _step(self, outlet: int) -> Operand:
         return _lane_step(self.schedule, self.args, outlet)
 
-    def _places(self, outlet: int) -> Iterator[Pointer]:
-        place = self.outlets[outlet]
-        yield place
-        for _ in range(self.schedule.height - 1):
-            if self.schedule.wide:
-                place = place + self._step(outlet) * self.schedule.lanes
-            else:
-                place = self.k.opaque(place + self.args.dims[ROWS].strides[self.schedule.outlets[outlet].array])
-            yield place
+    def _pitch(self, outlet: int) -> Operand:
+        if self.schedule.wide:
+            return self._step(outlet) * self.schedule.lanes
+        return self.args.dims[ROWS].strides[self.schedule.outlets[outlet].array]
+
+    def _places(self, outlet: int) -> list[Pointer]:
+        return list(self.k.ladder(self.outlets[outlet], self._pitch(outlet), range(self.schedule.height)))
+
+    def _each_vector(self, outlet: int) -> Any:
+        lanes = self.schedule.lanes
+        real = (self.lanes_left + (lanes - 1)) // lanes if self.schedule.wide else self.rows_left
+        return self.k.loop(real, (self.outlets[outlet], self._pitch(outlet)))
 
 
 def _lane_step(schedule: Schedule, args: Arguments, outlet: int) -> Operand:
@@ -166,10 +163,24 @@ def each_block(k: Builder, frame: Frame, schedule: Schedule, args: Arguments, ti
         column = k.variable(0)
         with k.loop(run, *zip(starts, steps, strict=True), step=lanes) as (element, staged, *outlets):
             for base, stream, line in zip(upcoming, args.streams, lines, strict=True):
-                with k.loop(stream.groups):
+                end = line.value + stream.step
+                with k.repeat_while(lambda line=line, end=end: line.value < end):
+                    first = base + Pointer(line.value, "int64")[0]
                     for number in range(PREFETCH_GROUP):
-                        k.prefetch(base + Pointer(line.value, "int64")[number])
-                    line.value += 8 * PREFETCH_GROUP
+                        k.prefetch(first + number * LINE)
+                    line.value += 8
             indices = (plane, d, h * high, w, element)
-            yield Block(k, schedule, args, tile, staged, outlets, indices, column.value, rows - h * high, run - element)
+            yield Block(
+                k,
+                schedule,
+                args,
+                tile,
+                staged,
+                outlets,
+                indices,
+                column.value,
+                rows - h * high,
+                run - element,
+                args.row_pitch.held(),
+            )
             column.value = k.select((column.value + 1).equals(args.period), 0, column.value + 1)

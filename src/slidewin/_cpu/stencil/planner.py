@@ -117,7 +117,9 @@ class StencilPlan:
         """With room for the reads of outputs that are computed and thrown away."""
         how = self.traversal
         rows = 0 if how.wide else (how.height - 1) * how.stencils[1].down + 1
-        return round_up(self.staged_bytes + rows * self.tiling.row_pitch + (PASS_VECTORS + 2) * 2 * LINE, 4 * LINE)
+        return round_up(
+            self.staged_bytes + rows * self.tiling.row_pitch + (max(PASS_VECTORS, how.height) + 2) * LINE, 4 * LINE
+        )
 
     @cached_property
     def _program(self) -> passes.Program | None:
@@ -275,10 +277,10 @@ class StencilPlan:
             [(size, strides[array]) for size, strides in zip(box, self.strides[-5:], strict=True)],
             how.itemsize_of(array),
         )
-        groups = ceil_div(len(lines), PREFETCH_GROUP * self.blocks_per_tile)
-        table = np.full(groups * PREFETCH_GROUP * self.blocks_per_tile, lines[-1])
+        groups = ceil_div(len(lines), self.blocks_per_tile)
+        table = np.full(groups * self.blocks_per_tile, lines[-1])
         table[: len(lines)] = lines
-        return Stream(groups, table)
+        return Stream(8 * groups, table)
 
     def launch(
         self, generator: Generator, constants: Hashable, extra: Any, scratch: int = 0, channels_first: bool = False
@@ -308,11 +310,11 @@ class StencilPlan:
 
 
 def _lines(box: Sequence[tuple[int, int]], itemsize: int) -> Integers:
-    """An offset in each cache line of a box of (count, stride) axes."""
+    """An offset in each group of cache lines of a box of (count, stride) axes."""
     run, starts = itemsize, np.zeros(1, np.int64)
     for count, stride in sorted(box, key=lambda axis: abs(axis[1])):
         if 0 <= stride <= run + LINE and len(starts) == 1:
             run += (count - 1) * stride
         else:
             starts = np.add.outer(np.arange(count) * stride, starts).ravel()
-    return np.add.outer(starts, np.arange(0, run, LINE)).ravel()
+    return np.add.outer(starts, np.arange(0, run, PREFETCH_GROUP * LINE)).ravel()

@@ -99,9 +99,9 @@ class Entries(NamedTuple):
 
 
 class Stream(NamedTuple):
-    """The cache lines of one tile of one array, and how many groups of them each block prefetches."""
+    """The offsets of one tile's groups of cache lines in one array, and the bytes of that table per block."""
 
-    groups: Any
+    step: Any
     lines: Any
 
 

@@ -18,6 +18,7 @@ Position = tuple[Value, Value, Value]
 """Along D, H and W. W counts elements where a vector spans pixels, and pixels where it does not."""
 
 WINDOW_DIMS = (DEPTH, ROWS, COLUMNS)
+_UNROLLED_VECTORS = 4
 
 
 class Span(NamedTuple):
@@ -142,12 +143,23 @@ class Stage:
         whole = elements // taken * taken
         if taken > 1:
             with k.when(whole > 0), each_run() as (source, target, position):
-                with k.loop(whole, (source, step * taken), (target, given * size), step=taken) as (
-                    done,
-                    source,
-                    target,
-                ):
-                    self._move(source, target, step, position, done, None)
+                together = max(1, _UNROLLED_VECTORS * feed.lanes // max(taken, given))
+                bulk = whole // (together * taken) * (together * taken) if together > 1 else 0
+                for start, end, times in ((0, bulk, together), (bulk, whole, 1))[together == 1 :]:
+                    cursors = (
+                        (source + start * step, step * taken * times),
+                        (target + start // taken * given * size, given * size * times),
+                    )
+                    with k.loop(end - start, *cursors, step=taken * times) as (done, read, written):
+                        for turn in range(times):
+                            self._move(
+                                read + step * (turn * taken),
+                                written.at(turn * given),
+                                step,
+                                position,
+                                done + start + turn * taken,
+                                None,
+                            )
         else:
             whole = k.value(0)
         left = elements - whole

@@ -15,7 +15,7 @@ from slidewin._cpu.stencil.tiling import Stencil
 
 MOST_SHUFFLED_STRIDE = 8
 _MOST_SHUFFLED_CHANNELS = 4
-_HEIGHTS = (8, 7, 6, 4, 3, 2, 1)
+_HEIGHTS = (14, 12, 10, 8, 7, 6, 4, 3, 2, 1)
 _MOST_BAND = 8
 _MOST_UNROLLED = 5
 _PASSES_FROM = 20

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from slidewin._core.dtypes import ITEMSIZE
@@ -20,6 +21,7 @@ from slidewin._cpu.stencil.planner import StencilPlan
 from slidewin._cpu.stencil.traversal import Needs
 
 _MOST_REPEATED = 8
+_MOST_CONVERSIONS = 3
 
 
 @remembered
@@ -83,5 +85,12 @@ def _stencil(
         loops, slides_of(window, arrays), arrays, backward=backward, follow_source=follow_source, inner=inner
     )
     outlets = (1,) if gradient is None else (1, GRADIENT)
-    needs = Needs(arithmetic_type(op.dtype), outlets=outlets, weighted=True, channel=CHANNEL, repeat=repeat)
+    needs = Needs(
+        arithmetic_type(op.dtype),
+        outlets=outlets,
+        weighted=True,
+        channel=CHANNEL,
+        repeat=repeat,
+        rereads=math.inf if op.dtype == arithmetic_type(op.dtype) else _MOST_CONVERSIONS,
+    )
     return StencilPlan(host_target(), problem, needs)

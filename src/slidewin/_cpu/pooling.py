@@ -46,7 +46,13 @@ def plan_pool(op: Pool, x: Shape, y: Shape, mark_dtype: str | None = None, marks
     boxes = problem if marked else _problem(op, arrays, backward=False, keep_identities=False)
     numbered = sum(slide.index_step * (slide.axis.extent - 1) for slide in problem.slides) if marked else 0
     if not (_prefers_boxes(target, boxes) or numbered >= pool.MOST_MARK):
-        needs = Needs(reduction.compute, outlets=tuple(range(1, len(arrays))), marked=marked, overlap=reduction.overlap)
+        needs = Needs(
+            reduction.compute,
+            outlets=tuple(range(1, len(arrays))),
+            marked=marked,
+            overlap=reduction.overlap,
+            rereads=_rereads(reduction, marked),
+        )
         plan = StencilPlan(target, problem, needs)
         if _is_worth_staging(plan):
             return pool.plan_pool(plan, op, reduction)
@@ -106,6 +112,10 @@ def check_indices(op: Unpool, lowest: int, highest: int) -> None:
             f"indices holds {lowest if lowest < -1 else highest}, which is outside a plane of output_size={op.sizes}; "
             f"an index is -1 or below {plane} (input shape {op.shape})"
         )
+
+
+def _rereads(reduction: Reduction, marked: bool) -> float:
+    return 0 if marked else math.inf if reduction.enters_cheaply else 1.5
 
 
 def _problem(op: Pool, arrays: Sequence[Array], backward: bool, keep_identities: bool = True) -> Problem:

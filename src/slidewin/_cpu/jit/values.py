@@ -102,6 +102,7 @@ class Value:
     __gt__ = _operator("fcmp ogt", "icmp sgt", "icmp ugt")
     __ge__ = _operator("fcmp oge", "icmp sge", "icmp uge")
     equals = _operator("fcmp oeq", "icmp eq")
+    is_ordered_with = _operator("fcmp ord", "")
     differs = _operator("fcmp une", "icmp ne")
 
     def __neg__(self) -> Value:

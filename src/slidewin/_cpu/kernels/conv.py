@@ -21,11 +21,10 @@ from slidewin._cpu.jit.launch import Launch
 from slidewin._cpu.jit.numerics import widen
 from slidewin._cpu.jit.values import Pointer, Value
 from slidewin._cpu.kernels.activations import activate, pull_back
-from slidewin._cpu.kernels.weighted import each_band
+from slidewin._cpu.kernels.weighted import each_band, summed_source
 from slidewin._cpu.stencil.blocks import each_block
 from slidewin._cpu.stencil.planner import StencilPlan
 from slidewin._cpu.stencil.schedule import CHANNEL_BLOCK, Arguments, Schedule
-from slidewin._cpu.stencil.staging import Stage
 
 # A call passes the source, the result, the weight, the bias and, to pull back through an activation, dy.
 # Among a problem's arrays, the weight's place holds the channels' numbers.
@@ -66,7 +65,7 @@ def convolve(
     (schedule, (weight_dtype, activation)), (args, extra) = constants, arguments
     compute, lanes = schedule.compute, schedule.lanes
     width = 1 if schedule.planar else lanes
-    stage = Stage(k, frame, schedule, args, 0, compute, 0, lambda element, _: widen(element, compute))
+    source = summed_source(k, frame, schedule, args)
 
     # Weights change between calls, so each thread packs a block of channels when it first meets it.
     is_packed = frame.scratch + extra.start
@@ -84,15 +83,15 @@ def convolve(
             for pointer, packing in ((WEIGHT, extra.weight), (BIAS, extra.bias)):
                 if packing is not None:
                     _pack(k, frame.pointer(pointer, weight_dtype), packing, tile.offset(CHANNEL), packed, lanes)
-        stage.load(tile)
-        with each_block(k, frame, schedule, args, tile) as block:
+        source.load(tile)
+        with each_block(frame, source, tile) as block:
             group = block.channel_group * width
             bias = 0 if extra.bias is None else read((packed + extra.bias.start).at(group))
             sums = [k.variable(bias, compute, lanes) for _ in range(schedule.height)]
             for places, rows in each_band(block, packed.at(group * extra.taps), width * packed.itemsize):
                 weights = [read(place) for place in places]
                 for row, uses in rows:
-                    x = k.load(row, lanes)
+                    x = source.read(block, row)
                     for output, tap in uses:
                         sums[output].value = k.multiply_add(x, weights[tap], sums[output].value)
             if len(schedule.outlets) == 1:

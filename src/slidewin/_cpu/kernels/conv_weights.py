@@ -21,11 +21,10 @@ from slidewin._cpu.jit.numerics import widen
 from slidewin._cpu.jit.threads import Team
 from slidewin._cpu.jit.values import Pointer, Value
 from slidewin._cpu.kernels.conv import CHANNEL, group_channels
-from slidewin._cpu.kernels.weighted import each_band
+from slidewin._cpu.kernels.weighted import each_band, summed_source
 from slidewin._cpu.stencil.blocks import Block, each_block
 from slidewin._cpu.stencil.planner import StencilPlan
 from slidewin._cpu.stencil.schedule import Arguments, Schedule
-from slidewin._cpu.stencil.staging import Stage
 
 _TOTALS = 2
 _TERMS_PER_FLUSH = 1024
@@ -49,39 +48,44 @@ def weight_gradient(
 ) -> None:
     (schedule, wants_weight), (args, extra) = constants, arguments
     compute, lanes = schedule.compute, schedule.lanes
-    stage = Stage(k, frame, schedule, args, 0, compute, 0, lambda element, _: widen(element, compute), lambda x: x - x)
+    source = summed_source(k, frame, schedule, args, lambda x: x - x)
     partials = frame.scratch.of(compute) + extra.start
     with k.loop(extra.vectors) as (vector,):
         k.store(partials.at(vector * lanes), k.value(0, compute, lanes))
     unflushed = k.variable(0)
     with each_tile(k, frame, args.grid, schedule.order) as tile:
-        has_nonfinite = stage.load(tile) if wants_weight else None
-        with each_block(k, frame, schedule, args, tile) as block:
+        has_nonfinite = source.load(tile) if wants_weight else None
+        with each_block(frame, source, tile) as block:
             gradients = [widen(gradient, compute) for gradient in block.load(0)]
             sums = partials.at(block.channel_group * extra.sums * lanes)
-            k.store(sums, k.load(sums, lanes) + tree_reduce(Value.__add__, gradients))
-            if has_nonfinite is not None:
-                with k.either(~has_nonfinite, likely=True) as (usual, rare):
-                    with usual:
-                        _correlate(block, gradients, sums.at(lanes), careful=False)
-                    with rare:
-                        _correlate(block, gradients, sums.at(lanes), careful=True)
+            needs_care = has_nonfinite if block.repeated is None else block.repeated > 0
+            if needs_care is None:
+                _correlate(block, gradients, sums, wants_weight, careful=False)
+            else:
+                with k.either(~needs_care, likely=True) as branches:
+                    for branch, careful in zip(branches, (False, True), strict=True):
+                        with branch:
+                            _correlate(block, gradients, sums, wants_weight, careful)
         unflushed.value += 1
         with k.when(tile.is_last_of_task | (unflushed.value >= extra.tiles_per_flush)):
             unflushed.value = 0
             _flush(k, schedule, partials, extra.vectors, frame.pointer(_TOTALS, "float64").at(tile.task * extra.totals))
 
 
-def _correlate(block: Block, gradients: list[Value], sums: Pointer, careful: bool) -> None:
-    """Past the tile's edge dy is 0, which is enough unless x is infinite or NaN there."""
+def _correlate(block: Block, gradients: list[Value], sums: Pointer, wants_weight: bool, careful: bool) -> None:
+    """Past the tile's edge dy is 0, which is enough unless x is infinite or NaN there, or rows repeat."""
     k, lanes = block.k, block.schedule.lanes
-    for places, rows in each_band(block, sums, lanes * sums.itemsize):
+    if careful:
+        real = [k.first_lanes(block.count(output), lanes, sums.dtype) for output in range(len(gradients))]
+        gradients = [k.select(mask, gradient, 0) for mask, gradient in zip(real, gradients, strict=True)]
+    k.store(sums, k.load(sums, lanes) + tree_reduce(Value.__add__, gradients))
+    for places, rows in each_band(block, sums.at(lanes), lanes * sums.itemsize) if wants_weight else ():
         chains = 1 if len(places) > 4 else 2  # enough independent sums to hide the multiply-add's latency
         totals: dict[tuple[int, int], Value] = {(tap, 0): k.load(place, lanes) for tap, place in enumerate(places)}
         for row, uses in rows:
-            x = k.load(row, lanes)
+            x = block.source.read(block, row)
             for output, tap in uses:
-                term = k.select(k.first_lanes(block.count(output), lanes, x.dtype), x, 0) if careful else x
+                term = k.select(real[output], x, 0) if careful else x
                 key = tap, output % chains
                 totals[key] = (
                     k.multiply_add(term, gradients[output], totals[key]) if key in totals else term * gradients[output]

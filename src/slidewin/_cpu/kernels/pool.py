@@ -8,8 +8,10 @@ It must read x and write y once. Rows are reduced first, and neighbouring output
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from functools import reduce as reduce_in_order
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,11 +19,12 @@ import numpy as np
 from slidewin._core.operations import Pool
 from slidewin._core.window import Axis, Integers
 from slidewin._cpu.grid import COLUMNS, each_tile
-from slidewin._cpu.jit.builder import Builder, Fold, Item, tree_reduce
+from slidewin._cpu.jit.builder import Builder, Fold, Item, Variable, tree_reduce
 from slidewin._cpu.jit.frame import Frame
 from slidewin._cpu.jit.values import Operand, Value
 from slidewin._cpu.kernels.reductions import Reduction
 from slidewin._cpu.stencil.blocks import Block, each_block
+from slidewin._cpu.stencil.in_place import InPlace
 from slidewin._cpu.stencil.passes import read_piece, run_passes
 from slidewin._cpu.stencil.planner import StencilPlan
 from slidewin._cpu.stencil.profiles import Profile, profile, read_profiles
@@ -69,22 +72,29 @@ def pool(
 
     # A plain max is one instruction that may drop a NaN, so tiles that hold one take a careful path.
     watches = reduction.loses_nan and (extra.marks is not None or not k.target.max_keeps_nan)
-    stage = Stage(
-        k,
-        frame,
-        schedule,
-        args,
-        0,
-        reduction.compute,
-        reduction.identity,
-        enter,
-        (lambda value: value) if watches else None,
-    )
+    source: Stage | InPlace
+    if schedule.borders is None:
+        source = Stage(
+            k,
+            frame,
+            schedule,
+            args,
+            0,
+            reduction.compute,
+            reduction.identity,
+            enter,
+            (lambda value: value) if watches else None,
+        )
+    else:
+        source = InPlace(
+            k, frame, schedule, args, reduction.padding(k), partial(reduction.enter, parameter=extra.parameter)
+        )
+    scratch = frame.scratch.of(reduction.compute)
     mark = None if extra.marks is None else extra.marks.entries.dtype
     if mark is not None and args.passes is not None:
-        clear(k, stage.buffer.of(mark) + args.passes.twin, args.buffer_bytes, 0)
+        clear(k, scratch.of(mark) + args.passes.twin, args.buffer_bytes, 0)
     with each_tile(k, frame, args.grid, schedule.order) as tile:
-        has_nan = stage.load(tile)
+        has_nan = source.load(tile)
 
         def by_care(emit: Callable[[bool], Sequence[Value]]) -> Sequence[Value]:
             return (
@@ -95,14 +105,13 @@ def pool(
 
         def passes(careful: bool) -> list[Value]:
             if args.passes is not None:
-                run_passes(
-                    k, stage.buffer, args.passes, schedule.lanes, mark, partial(reduction.merge, careful=careful)
-                )
+                run_passes(k, scratch, args.passes, schedule.lanes, mark, partial(reduction.merge, careful=careful))
             return []
 
         by_care(passes)
-        with each_block(k, frame, schedule, args, tile) as block:
-            results = by_care(partial(_reduce_block, block, reduction, extra.marks))
+        with each_block(frame, source, tile) as block:
+            reduce = partial(_reduce_block, block, reduction, extra.marks)
+            results = _retry_on_nan(block, reduce) if watches and schedule.borders else by_care(reduce)
             totals = results[: schedule.height]
             if extra.marks is not None:
                 block.store(1, _finish_marks(block, reduction, extra.marks, totals, results[schedule.height :]))
@@ -115,7 +124,17 @@ def pool(
             )
 
 
-def _reduce_block(block: Block, reduction: Reduction, marks: Marks | None, careful: bool) -> list[Value]:
+def _retry_on_nan(block: Block, reduce: Callable[..., list[Value]]) -> list[Value]:
+    """In place, nobody has looked for NaNs beforehand."""
+    k = block.k
+    seen = k.variable(0, block.schedule.compute, block.schedule.lanes)
+    hopeful = reduce(False, seen)
+    return k.branch(~k.any(seen.value.is_nan()), lambda: hopeful, lambda: reduce(True), likely=True)
+
+
+def _reduce_block(
+    block: Block, reduction: Reduction, marks: Marks | None, careful: bool, seen: Variable | None = None
+) -> list[Value]:
     """The block's values, followed by their taps' numbers if there are marks."""
     k, schedule, band = block.k, block.schedule, block.schedule.bands[0]
 
@@ -124,7 +143,14 @@ def _reduce_block(block: Block, reduction: Reduction, marks: Marks | None, caref
     def numbered(item: Item, rows: int) -> Item:
         return item if marks is None or band.size == 1 or not rows else (item[0], item[1] + marks.row_step * rows)
 
-    rows = {row: numbered(item, row) for row, item in _reduce_rows(block, marks, combine).items()}
+    reduced = (
+        _reduce_rows(block, marks, combine)
+        if schedule.borders is None
+        else _reduce_rows_in_place(block, reduction, combine, seen)
+    )
+    rows = {row: numbered(item, row) for row, item in reduced.items()}
+    # Repeated rows must come out the same in both blocks, so their sums cannot pair up by position.
+    span = 2 if reduction.overlap or schedule.borders is None else 1
 
     @cache
     def pair(members: tuple[int, ...]) -> Item:
@@ -133,7 +159,9 @@ def _reduce_block(block: Block, reduction: Reduction, marks: Marks | None, caref
     items = []
     for output in range(schedule.height):
         reads = [row for _, row in band.reads(output)]
-        pairs = [pair(tuple(row for row in reads if row // 2 == half)) for half in sorted({row // 2 for row in reads})]
+        pairs = [
+            pair(tuple(row for row in reads if row // span == half)) for half in sorted({row // span for row in reads})
+        ]
         item = (
             tree_reduce(combine, pairs) if pairs else (k.value(reduction.identity, schedule.compute, schedule.lanes),)
         )
@@ -166,6 +194,21 @@ def _reduce_rows(block: Block, marks: Marks | None, combine: Callable[[Item, Ite
     totals = Fold(k, combine, column(0))
     with k.loop(entries.number - 1) as (entry,):
         totals.add(column(entry + 1))
+    return dict(zip(rows, totals.items, strict=True))
+
+
+def _reduce_rows_in_place(
+    block: Block, reduction: Reduction, combine: Callable[[Item, Item], Item], seen: Variable | None
+) -> dict[int, Item]:
+    k, schedule = block.k, block.schedule
+    rows = schedule.bands[0].uses(schedule.height)
+    totals = Fold(k, combine, [(k.value(reduction.identity, schedule.compute, schedule.lanes),) for _ in rows])
+    with block.source.entries(block, 0) as (_, places):
+        values = [block.source.read(block, place) for place in places]
+        totals.add([(value,) for value in values])
+        if seen is not None:
+            ordered = [a.is_ordered_with(b) for a, b in zip(values[::2], [*values[1::2], values[-1]], strict=False)]
+            seen.value = k.select(reduce_in_order(operator.and_, ordered), seen.value, math.nan)
     return dict(zip(rows, totals.items, strict=True))
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from slidewin._core.dtypes import FLOATS
 from slidewin._core.operations import Pool
 from slidewin._cpu.jit import numerics
-from slidewin._cpu.jit.builder import Item
+from slidewin._cpu.jit.builder import Builder, Item
 from slidewin._cpu.jit.values import BITS, Operand, Value, is_float
 
 
@@ -26,6 +26,8 @@ class Reduction:
     overlap = False
     """Whether combining an element twice does no harm."""
     divides = False
+    enters_cheaply = True
+    """Whether an element may enter again for each window that holds it."""
 
     @property
     def compute(self) -> str:
@@ -39,6 +41,15 @@ class Reduction:
     def loses_nan(self) -> bool:
         """Whether `combine` may drop a NaN unless it is told to be careful."""
         return self.overlap and is_float(self.compute)
+
+    def padding(self, k: Builder) -> Value:
+        """A stored element that enters as `identity`."""
+        identity = k.value(self.identity, self.compute)
+        return (
+            numerics.narrow(self.leave(identity, None, identity), self.dtype)
+            if self.identity
+            else k.value(0, self.dtype)
+        )
 
     def enter(self, element: Value, parameter: Value) -> Value:
         return numerics.widen(element, self.compute)
@@ -110,6 +121,8 @@ class ShortFloatExtreme(Extreme):
     def identity(self) -> float:
         return -(2**15) if self.largest else 2**15 - 1
 
+    enters_cheaply = False
+
     @property
     def _rotation(self) -> int:
         nans = 0x3FF if self.dtype == "float16" else 0x7F
@@ -169,6 +182,8 @@ def _divide_wide(total: Value, divisor: Value) -> Value:
 class Norm(Reduction):
     p: int | None
     """1, 2, or None for any other, which is raised in float64."""
+
+    enters_cheaply = False
 
     @property
     def compute(self) -> str:

@@ -13,8 +13,7 @@ from slidewin._cpu.grid import each_tile
 from slidewin._cpu.jit.builder import Builder
 from slidewin._cpu.jit.frame import Frame
 from slidewin._cpu.jit.launch import Launch
-from slidewin._cpu.jit.numerics import widen
-from slidewin._cpu.kernels.weighted import each_band
+from slidewin._cpu.kernels.weighted import each_band, summed_source
 from slidewin._cpu.stencil.blocks import each_block
 from slidewin._cpu.stencil.planner import StencilPlan
 from slidewin._cpu.stencil.schedule import Arguments, Schedule
@@ -24,12 +23,12 @@ from slidewin._cpu.stencil.staging import Stage, same_width_integer
 def route(k: Builder, frame: Frame, constants: tuple[Schedule, None], arguments: tuple[Arguments, Any]) -> None:
     (schedule, _), (args, numbers) = constants, arguments
     compute, lanes = schedule.compute, schedule.lanes
-    gradients = Stage(k, frame, schedule, args, 0, compute, 0, lambda element, _: widen(element, compute))
+    gradients = summed_source(k, frame, schedule, args)
     marks = Stage(k, frame, schedule, args, 1, numbers.dtype, 0, lambda element, _: element.to(numbers.dtype))
     with each_tile(k, frame, args.grid, schedule.order) as tile:
         gradients.load(tile)
         marks.load(tile)
-        with each_block(k, frame, schedule, args, tile) as block:
+        with each_block(frame, gradients, tile) as block:
             sums = [k.variable(0, compute, lanes) for _ in range(schedule.height)]
             for places, rows in each_band(block, numbers, numbers.itemsize):
                 taps = [k.value(k.load(place), numbers.dtype, lanes) for place in places]

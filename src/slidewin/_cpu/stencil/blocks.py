@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from slidewin._cpu.grid import COLUMNS, DEPTH, INNER, PLANES, ROWS, Tile
 from slidewin._cpu.jit import access
-from slidewin._cpu.jit.builder import Builder
+from slidewin._cpu.jit.builder import Builder, Variable
 from slidewin._cpu.jit.frame import LINE, Frame
 from slidewin._cpu.jit.numerics import narrow
 from slidewin._cpu.jit.values import BITS, Operand, Pointer, Value
+from slidewin._cpu.stencil.in_place import InPlace
 from slidewin._cpu.stencil.schedule import PREFETCH_GROUP, Arguments, Schedule
-from slidewin._cpu.stencil.staging import Position, source_offset
+from slidewin._cpu.stencil.staging import Position, Stage, source_offset
 
 
 @dataclass
@@ -24,6 +25,7 @@ class Block:
     k: Builder
     schedule: Schedule
     args: Arguments
+    source: Stage | InPlace
     tile: Tile
     staged: Pointer
     """Add an entry's offset to reach its tap for the block's first output."""
@@ -35,6 +37,8 @@ class Block:
     rows_left: Value
     lanes_left: Value
     row_pitch: Value
+    repeated: Value | None
+    """In place, the last block moves up to end on the last row, and so repeats these many rows."""
 
     @property
     def channel_group(self) -> Value:
@@ -69,7 +73,8 @@ class Block:
         k, lanes = self.k, self.schedule.lanes
         if self.schedule.wide:
             return k.clamp(self.lanes_left - vector * lanes, 0, lanes)
-        return k.select(self.rows_left > vector, k.minimum(self.lanes_left, lanes), 0)
+        is_new = self.rows_left > vector if self.repeated is None else self.repeated <= vector
+        return k.select(is_new, k.minimum(self.lanes_left, lanes), 0)
 
     def load(self, outlet: int) -> list[Value]:
         """The block's part of an array, with zeros past the tile's edge."""
@@ -82,16 +87,21 @@ class Block:
             return [k.load(buffer.at(vector * lanes), lanes) for vector in range(height)]
 
         def together() -> list[Value]:
-            return access.load_each(k, self._places(outlet), lanes, self._shared_count(), step)
+            return access.load_each(k, self._places(outlet), lanes, self.shared_count(), step)
 
-        return k.branch(self._is_regular(), together, one_by_one, likely=True)
+        return (
+            together() if self.repeated is not None else k.branch(self._is_regular(), together, one_by_one, likely=True)
+        )
 
     def store(self, outlet: int, vectors: Sequence[Value]) -> None:
         k, lanes, step = self.k, self.schedule.lanes, self._step(outlet)
         vectors = [narrow(vector, self.schedule.outlets[outlet].dtype) for vector in vectors]
+        if self.repeated is not None:
+            access.store_each(k, self._places(outlet), vectors, self.shared_count(), step)
+            return
         with k.either(self._is_regular(), likely=True) as (together, one_by_one):
             with together:
-                access.store_each(k, self._places(outlet), vectors, self._shared_count(), step)
+                access.store_each(k, self._places(outlet), vectors, self.shared_count(), step)
             with one_by_one:
                 buffer = k.spill(vectors)
                 with self._each_vector(outlet) as (vector, place):
@@ -103,8 +113,12 @@ class Block:
             return self.lanes_left >= self.schedule.height * self.schedule.lanes
         return self.rows_left >= self.schedule.height
 
-    def _shared_count(self) -> Value | None:
-        return None if self.schedule.wide else self.k.minimum(self.lanes_left, self.schedule.lanes)
+    def shared_count(self) -> Value | None:
+        return (
+            self.k.minimum(self.lanes_left, self.schedule.lanes)
+            if self.schedule.ragged and not self.schedule.wide
+            else None
+        )
 
     def _step(self, outlet: int) -> Operand:
         return _lane_step(self.schedule, self.args, outlet)
@@ -128,10 +142,19 @@ def _lane_step(schedule: Schedule, args: Arguments, outlet: int) -> Operand:
     return access.step_of(spacing, args.dims[COLUMNS if schedule.planar else INNER].strides[array], BITS[dtype] // 8)
 
 
+def _prefetch(k: Builder, base: Pointer, cursor: Variable, step: Value) -> None:
+    end = cursor.value + step
+    with k.repeat_while(lambda: cursor.value < end):
+        first = base + Pointer(cursor.value, "int64")[0]
+        for line in range(PREFETCH_GROUP):
+            k.prefetch(first + line * LINE)
+        cursor.value += 8
+
+
 @contextmanager
-def each_block(k: Builder, frame: Frame, schedule: Schedule, args: Arguments, tile: Tile) -> Iterator[Block]:
+def each_block(frame: Frame, source: Stage | InPlace, tile: Tile) -> Iterator[Block]:
     """Between them, the blocks also prefetch the next tile, so that memory is busy while they compute."""
-    staged = frame.scratch.of(schedule.compute)
+    k, schedule, args, staged = source.k, source.schedule, source.args, source.start(tile)
     outlets = [frame.pointer(outlet.array, outlet.dtype) + tile.offset(outlet.array) for outlet in schedule.outlets]
     upcoming = [
         frame.pointer(feed.array, "uint8") + source_offset(k, args, tile.upcoming, feed.array)
@@ -159,28 +182,31 @@ def each_block(k: Builder, frame: Frame, schedule: Schedule, args: Arguments, ti
     ]
     lanes = schedule.lanes * across
     steps = [staged.itemsize * lanes, *(_lane_step(schedule, args, outlet) * lanes for outlet in range(len(outlets)))]
-    with k.nest([staged, *outlets], *levels) as ((plane, d, h, w), starts):
+    with k.nest([staged, *outlets], *levels[:3]) as ((plane, d, h), starts), ExitStack() as inside:
+        h, repeated = h * high, None
+        if schedule.borders is not None:
+            repeated = k.maximum(h + high - rows, 0)
+            pitches = [args.dims[ROWS].strides[array] for array, *_ in (*schedule.feeds, *schedule.outlets)]
+            pitches[0] *= schedule.bands[0].down
+            h, starts = h - repeated, [start + -repeated * pitch for start, pitch in zip(starts, pitches, strict=True)]
+        (w,), starts = inside.enter_context(k.nest(starts, levels[3]))
         column = k.variable(0)
         with k.loop(run, *zip(starts, steps, strict=True), step=lanes) as (element, staged, *outlets):
             for base, stream, line in zip(upcoming, args.streams, lines, strict=True):
-                end = line.value + stream.step
-                with k.repeat_while(lambda line=line, end=end: line.value < end):
-                    first = base + Pointer(line.value, "int64")[0]
-                    for number in range(PREFETCH_GROUP):
-                        k.prefetch(first + number * LINE)
-                    line.value += 8
-            indices = (plane, d, h * high, w, element)
+                _prefetch(k, base, line, stream.step)
+            left = rows - h, run - element
             yield Block(
                 k,
                 schedule,
                 args,
+                source,
                 tile,
                 staged,
                 outlets,
-                indices,
+                (plane, d, h, w, element),
                 column.value,
-                rows - h * high,
-                run - element,
+                *left,
                 args.row_pitch.held(),
+                repeated,
             )
             column.value = k.select((column.value + 1).equals(args.period), 0, column.value + 1)

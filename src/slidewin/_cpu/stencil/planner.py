@@ -79,6 +79,8 @@ class StencilPlan:
 
     def _choose_tiling(self) -> tuple[Tiling, float]:
         how = self.traversal
+        if how.in_place:
+            return self._tile_in_place()
         limits = zip(self.extents, how.tile_units, how.tile_limits, strict=True)
         options = [candidates(extent, unit, most) for extent, unit, most in limits]
         grid = np.meshgrid(*(np.array(sizes, float) for sizes in options), indexing="ij", sparse=True)
@@ -95,6 +97,13 @@ class StencilPlan:
         tiles = tiles * math.prod(self.all_extents[:-5])
         best = np.unravel_index(np.argmin(cycles * (1 + 1 / tiles)), cycles.shape)  # few tiles share out badly
         return self._tiling([sizes[index] for sizes, index in zip(options, best, strict=True)]), float(cycles[best])
+
+    def _tile_in_place(self) -> tuple[Tiling, float]:
+        how = self.traversal
+        rows, columns, channels = self.extents[2:]
+        sizes = [1, 1, min(rows, how.height), min(columns, 8), channels]
+        blocks = math.prod(self.extents[:2]) * ceil_div(rows, how.height) * columns * ceil_div(channels, how.lanes)
+        return self._tiling(sizes), blocks * how.block_cycles
 
     # Scratch
 
@@ -130,6 +139,8 @@ class StencilPlan:
 
     @property
     def scratch_bytes(self) -> int:
+        if self.traversal.in_place:
+            return LINE
         twins = 1 + self.needs.marked
         return self.buffer_bytes * (len(self.needs.feeds) if self._program is None else twins * self._program.buffers)
 
@@ -192,6 +203,10 @@ class StencilPlan:
             numbers.append(np.tensordot(np.array(steps), taps, 1).ravel())
         return np.concatenate(numbers)
 
+    def _entry_steps(self) -> tuple[int, ...]:
+        depth, _, columns = zip(self.traversal.slides, self.traversal.stencils, strict=True)
+        return (columns[1].size, 0, 1) if depth[0].dim <= columns[0].dim else (1, 0, depth[1].size)
+
     def _entries(self) -> tuple[Entries, ...]:
         if self._program is not None:
             return (Entries(len(self._program.final), np.array([*map(self._program.address, self._program.final)])),)
@@ -229,6 +244,11 @@ class StencilPlan:
     def _pitches(self) -> tuple[int, ...]:
         how, tiling = self.traversal, self.tiling
         depth, rows, columns = how.stencils
+        if how.in_place:
+            steps = (1, depth.down, rows.down * how.height, columns.down)
+            return tuple(
+                strides[self.needs.feeds[0]] * step for strides, step in zip(self.strides[-5:], steps, strict=False)
+            )
         return (
             tiling.plane_pitch,
             tiling.slice_pitch * depth.down,
@@ -288,13 +308,15 @@ class StencilPlan:
         """`generator` gets (schedule, `constants`) and (arguments, `extra`), and `scratch` bytes past the buffers."""
         how, tiling = self.traversal, self.tiling
         order = sorted(range(len(self.sizes)), key=lambda dim: not (channels_first and dim in self.channel_dims))
+        ragged = not how.in_place or self.extents[4] % how.lanes > 0
         schedule = Schedule(
             self.needs.compute, how.lanes, self.problem.planar, how.flat, how.height, how.wide, how.bands, how.unrolled,
-            how.stencils[2].split, how.stencils[2].up, self.feeds, how.outlets(), tuple(order),
+            how.stencils[2].split, how.stencils[2].up, self.feeds, how.outlets(), ragged, how.borders, tuple(order),
         )  # fmt: skip
         arguments = Arguments(
             self.grid, self._pitches(), self._reaches(), self.origin, self.buffer_bytes, self.staged_bytes,
             tiling.row_pitch, tiling.phase_pitch, self.period, self._entries(),
+            tuple(stencil.size for stencil in how.stencils), self._entry_steps(),
             tuple(map(self._stream, (*self.needs.feeds, *self.needs.outlets))),
             None if self._program is None else self._program.arguments(),
         )  # fmt: skip

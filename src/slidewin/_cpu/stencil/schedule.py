@@ -58,6 +58,21 @@ class Outlet(NamedTuple):
     spacing: Spacing
 
 
+class Steps(NamedTuple):
+    down: int
+    dilation: int
+
+
+class Borders(NamedTuple):
+    """What reading in place needs. An axis that has one tap and no padding has no steps."""
+
+    depth: Steps | None
+    columns: Steps | None
+    above: int
+    """Rows at the top of a block's reads that may lie in padding."""
+    below: int
+
+
 class Schedule(NamedTuple):
     compute: str
     lanes: int
@@ -77,6 +92,10 @@ class Schedule(NamedTuple):
     """Staged pixels per source pixel, all but the first zero: a stride, run backwards."""
     feeds: tuple[Feed, ...]
     outlets: tuple[Outlet, ...]
+    ragged: bool
+    """The last vector of a run may be partial."""
+    borders: Borders | None
+    """None where tiles are staged."""
     order: tuple[int, ...]
     """The dimensions, from the one whose tiles change slowest."""
 
@@ -130,6 +149,9 @@ class Arguments(NamedTuple):
     period: Any
     """Columns after which a row's pattern of channels repeats."""
     entries: tuple[Entries, ...]
+    tap_counts: tuple[Any, ...]
+    entry_steps: tuple[Any, ...]
+    """From one tap's entry to the next, along D, H and W."""
     streams: tuple[Stream, ...]
     passes: Passes | None
 

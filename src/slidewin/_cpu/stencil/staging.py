@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from slidewin._cpu.grid import COLUMNS, DEPTH, INNER, PLANES, ROWS, Place
 from slidewin._cpu.jit import access
@@ -13,6 +13,9 @@ from slidewin._cpu.jit.builder import Builder, Variable, tree_reduce
 from slidewin._cpu.jit.frame import Frame
 from slidewin._cpu.jit.values import BITS, Operand, Pointer, Value
 from slidewin._cpu.stencil.schedule import Arguments, Feed, Schedule
+
+if TYPE_CHECKING:
+    from slidewin._cpu.stencil.blocks import Block
 
 Position = tuple[Value, Value, Value]
 """Along D, H and W. W counts elements where a vector spans pixels, and pixels where it does not."""
@@ -48,7 +51,7 @@ def source_offset(k: Builder, args: Arguments, place: Place, array: int) -> Valu
 
 
 def clear(k: Builder, buffer: Pointer, size: Operand, fill: float) -> None:
-    """`size` is a multiple of four cache lines."""
+    """At least `size` bytes, and at most four vectors more."""
     width = k.target.vector_bytes
     with k.loop(size, step=4 * width) as (offset,):
         for vector in range(4):
@@ -124,12 +127,35 @@ class Stage:
         )
         return None if self._watched is None else _any_nan(k, self._watched.value)
 
+    def start(self, tile: Place) -> Pointer:
+        """What entries' offsets count from, for the tile's first output."""
+        return self.buffer
+
+    @contextmanager
+    def entries(self, block: Block, kind: int) -> Iterator[tuple[Value, Iterator[Pointer]]]:
+        """A loop over the bands of one kind: the entry's number, and the rows that the block reads for it."""
+        number, offsets = self.args.entries[kind]
+        with self.k.loop(number, (offsets, offsets.itemsize)) as (entry, offset):
+            yield entry, block.rows(offset[0], list(self.schedule.bands[kind].uses(self.schedule.height)))
+
+    def read(self, block: Block, place: Pointer) -> Value:
+        return self.k.load(place, self.schedule.lanes)
+
     def _uncover(self, lows: Sequence[Value], highs: Sequence[Value]) -> None:
-        old_lows, old_highs = self._written
-        shrunk = [new > old.value for new, old in zip(lows, old_lows, strict=True)]
-        shrunk += [new < old.value for new, old in zip(highs, old_highs, strict=True)]
-        with self.k.when(tree_reduce(operator.or_, shrunk)):
-            clear(self.k, self.buffer, self.args.staged_bytes, self.fill)
+        """The box is along D, H and W, and for `highs` also planes. Often only rows need filling."""
+        k, args, (old_lows, old_highs) = self.k, self.args, self._written
+        low = [new > old.value for new, old in zip(lows, old_lows, strict=True)]
+        high = [new < old.value for new, old in zip(highs, old_highs, strict=True)]
+        with k.either(tree_reduce(operator.or_, [low[0], low[2], high[0], *high[2:]])) as (everything, rows):
+            with everything:
+                clear(k, self.buffer, args.staged_bytes, self.fill)
+            with rows, k.when(low[1] | high[1]):
+                depth, (*_, slots, pitch) = args.reaches[:2]
+                top, bottom = k.minimum(lows[1], slots) * pitch, k.maximum(highs[1], 0) * pitch
+                levels = (highs[3], (args.pitches[0],)), (depth.slots, (depth.pitch,))
+                with k.nest([self.buffer + args.origin], *levels) as (_, (first_row,)):
+                    clear(k, first_row, top, self.fill)
+                    clear(k, first_row + bottom, slots * pitch - bottom, self.fill)
         for old, new in zip([*old_lows, *old_highs], [*lows, *highs], strict=True):
             old.value = new
 

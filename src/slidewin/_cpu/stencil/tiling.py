@@ -60,6 +60,10 @@ class Stencil:
     def shift(self) -> int:
         return self.lead - self.exact_lead
 
+    @property
+    def overhang(self) -> int:
+        return (self.outputs - 1) * self.down + self.extent - self.exact_lead - self.length * self.up
+
     def slots(self, outputs: Any) -> Any:
         """Source positions that a tile of so many outputs reads."""
         return round_up(ceil_div((outputs - 1) * self.down + self.shift + self.extent, self.up), self.split)

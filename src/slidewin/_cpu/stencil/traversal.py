@@ -10,12 +10,14 @@ from slidewin._cpu.jit.access import Spacing, spacing_of
 from slidewin._cpu.jit.target import Target
 from slidewin._cpu.jit.values import BITS
 from slidewin._cpu.problem import Problem, Slide, fitted_lanes, unit_slide
-from slidewin._cpu.stencil.schedule import Band, Feed, Outlet
+from slidewin._cpu.stencil.schedule import Band, Borders, Feed, Outlet, Steps
 from slidewin._cpu.stencil.tiling import Stencil
 
 MOST_SHUFFLED_STRIDE = 8
 _MOST_SHUFFLED_CHANNELS = 4
 _HEIGHTS = (14, 12, 10, 8, 7, 6, 4, 3, 2, 1)
+_MOST_STAGED_HEIGHT = 8
+"""Taller blocks need tiles that outgrow the first-level cache."""
 _MOST_BAND = 8
 _MOST_UNROLLED = 5
 _PASSES_FROM = 20
@@ -41,6 +43,8 @@ class Needs:
     """The array whose strides count channels, where the weights depend on them."""
     repeat: int = 1
     """Output channels per source channel, along the inner loop."""
+    rereads: float = 0
+    """How often an element may be read and converted where it lies, before staging it is cheaper."""
 
 
 class Traversal:
@@ -65,6 +69,7 @@ class Traversal:
             and self.stencils[1].up == 1
         )
         self.uses_passes = not needs.weighted and self._direct_loads() > _PASSES_FROM * (1 + needs.marked)
+        self.in_place = self._reads_in_place()
         self._shape_block(ceil_div(run, self.lanes) if self.wide else self.stencils[1].outputs)
 
     def itemsize_of(self, array: int) -> int:
@@ -84,15 +89,42 @@ class Traversal:
         return busy < (0.85 if problem.slides[-1].axis.stride == 1 else 0.6) and channels < 4 * lanes
 
     def _place_slides(self) -> list[Slide]:
-        """A lone axis is H where lanes run across channels, and short 1-D rows are stacked to make an H."""
+        """Where lanes run across channels, a block's rows are neighbouring pixels. Short 1-D rows are stacked."""
         problem, unit = self._problem, unit_slide(len(self._problem.dtypes))
-        if len(problem.slides) == 1 and not self.flat:
-            return [unit, problem.slides[0], unit]
+        if not self.flat and not (self._needs.marked and len(problem.slides) > 1):
+            depth, rows, columns = problem.three_slides()
+            return [depth, columns, rows]
         if len(problem.slides) == 1 and self._needs.channel is None and problem.slides[0].axis.length < 512:
             rows = self.outer.pop()
             self.outer.insert(0, problem.unit_loop())
             return [unit, Slide(Axis(rows.extent, rows.extent), rows.strides), problem.slides[0]]
         return list(problem.three_slides())
+
+    def _reads_in_place(self) -> bool:
+        depth, rows, columns = self.stencils
+        needs, feed = self._needs, self._needs.feeds[0]
+        if self.flat or self.uses_passes or needs.repeat > 1 or self._spacing(feed) != "unit":
+            return False
+        if self._problem.inner.extent % self.lanes and self.itemsize_of(feed) < self._target.masked_load_from:
+            return False
+        rereads = math.prod(ceil_div(stencil.size, stencil.down) for stencil in (depth, columns))
+        return rereads <= needs.rereads and rows.size <= self._most_band and all(each.up == 1 for each in self.stencils)
+
+    @property
+    def _most_band(self) -> int:
+        return _MOST_BAND if self._target.registers > 16 else _MOST_BAND - 1
+
+    @property
+    def borders(self) -> Borders | None:
+        if not self.in_place:
+            return None
+        depth, rows, columns = self.stencils
+        steps = [
+            None if each.size == 1 and max(each.lead, each.overhang) <= 0 else Steps(each.down, each.dilation)
+            for each in (depth, columns)
+        ]
+        reads = max(self.bands[0].uses(self.height)) + 1
+        return Borders(*steps, *(min(max(padding, 0), reads) for padding in (rows.lead, rows.overhang)))  # type: ignore[call-arg, arg-type]
 
     # The block
 
@@ -127,10 +159,11 @@ class Traversal:
         band = None if self.uses_passes else self._whole_band()
         if band is not None and band.size > _MOST_BAND and not needs.weighted:
             band = None
+        if self.in_place:
+            band = Band(rows.size, rows.down, 1, rows.dilation)
         band = band or Band(1, 1 if self.wide else rows.down)
         if band.up == 1 and needs.weighted:
-            most = _MOST_BAND if registers > 16 else _MOST_BAND - 1
-            band = band._replace(size=ceil_div(band.size, ceil_div(band.size, most)))
+            band = band._replace(size=ceil_div(band.size, ceil_div(band.size, self._most_band)))
         full = rows.size // band.size
         self.bands: tuple[Band, ...] = (band,)
         self.band_tops = [range(0, full * band.size, band.size)]
@@ -138,7 +171,9 @@ class Traversal:
             self.bands += (band._replace(size=rows.size % band.size),)
             self.band_tops.append(range(full * band.size, full * band.size + 1))
         entries = _MOST_UNROLLED if self.uses_passes else depth.size * full * columns.size
-        self.unrolled = entries if entries <= _MOST_UNROLLED and not (self.uses_passes or needs.weighted) else 0
+        self.unrolled = (
+            entries if entries <= _MOST_UNROLLED and not (self.uses_passes or needs.weighted or self.in_place) else 0
+        )
 
         def fits(height: int) -> bool:
             if needs.weighted:
@@ -150,6 +185,10 @@ class Traversal:
             return ceil_div(vectors, height) * (len(band.uses(height)) + height + 4)
 
         heights = [height for height in _HEIGHTS if height % band.up == 0 and (fits(height) or height == band.up)]
+        if self.in_place:
+            heights = [height for height in heights if height <= vectors] or [1]
+        elif self.flat and vectors > _HEIGHTS[0] and not (needs.weighted and rows.size * columns.size > 16):
+            heights = [height for height in heights if height <= _MOST_STAGED_HEIGHT]
         if rows.down > MOST_SHUFFLED_STRIDE and not self.wide:
             heights = [1]
         self.height = heights[0] if vectors > 64 else min(heights, key=loads)

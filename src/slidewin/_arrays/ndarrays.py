@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import sys
 from functools import lru_cache
 from typing import Any
@@ -12,36 +13,38 @@ from numpy.typing import NDArray
 from slidewin import _cpu as cpu
 from slidewin._core import memory
 from slidewin._core.operations import Conv, Pool
-from slidewin._core.requests import ConvRequest, PoolRequest, UnpoolRequest, resolve
+from slidewin._core.requests import ConvRequest, PoolRequest, UnpoolRequest, by_request, resolve
 from slidewin._core.window import Shape
 
 Array = NDArray[Any]
 
 _INT64 = np.dtype(np.int64)
+_HEADER = object.__basicsize__
+_word_at = ctypes.c_size_t.from_address
 _ALIGNMENT = 64
 _ALIGN_FROM = 1 << 16
 
 
 def pool(request: PoolRequest, x: Any, out: Any) -> Any:
     x = as_array("x", x)
-    return run_pool(resolve(request, x.shape, dtype_name(x.dtype)), request.return_indices, x, out)
+    return run_pool(_operation(request, x.shape, x.dtype), request.return_indices, x, out)
 
 
 def run_pool(op: Pool, return_indices: bool, x: Array, out: Any = None) -> Any:
     """`op` must have been checked against `x`."""
     y = _result(op.out_shape, x, out)
     if not return_indices:
-        cpu.plan_pool(op, x.strides, y.strides)(cpu.own_team(), x.ctypes.data, y.ctypes.data)
+        cpu.plan_pool(op, x.strides, y.strides)(cpu.own_team(), _address(x), _address(y))
         return _deliver(y, out)
     indices = _empty_like(op.out_shape, _INT64, x)
     run = cpu.plan_pool(op, x.strides, y.strides, "int64", indices.strides)
-    run(cpu.own_team(), x.ctypes.data, y.ctypes.data, indices.ctypes.data)
+    run(cpu.own_team(), _address(x), _address(y), _address(indices))
     return _deliver(y, out), indices
 
 
 def unpool(request: UnpoolRequest, x: Any, indices: Any, out: Any) -> Any:
     x, indices = as_array("x", x), as_array("indices", indices)
-    op = resolve(request, x.shape, dtype_name(x.dtype), indices.shape, dtype_name(indices.dtype))
+    op = _operation(request, x.shape, x.dtype, indices.shape, indices.dtype)
     if indices.dtype == np.uint64:
         indices = np.minimum(indices, np.uint64(2**63 - 1))  # so that none wraps round to -1
     indices = indices.astype(_INT64, copy=False)
@@ -49,7 +52,7 @@ def unpool(request: UnpoolRequest, x: Any, indices: Any, out: Any) -> Any:
     if out is not None and indices.size:
         cpu.check_indices(op, int(indices.min()), int(indices.max()))
     run = cpu.plan_unpool(op, x.strides, indices.strides, y.strides)
-    if run(cpu.own_team(), x.ctypes.data, y.ctypes.data, indices.ctypes.data):
+    if run(cpu.own_team(), _address(x), _address(y), _address(indices)):
         cpu.check_indices(op, int(indices.min()), int(indices.max()))
     return _deliver(y, out)
 
@@ -62,8 +65,8 @@ def conv(request: ConvRequest, x: Any, weight: Any, bias: Any, out: Any) -> Any:
 
 
 def resolve_conv(request: ConvRequest, x: Any, weight: Any, bias: Any) -> Conv:
-    shape, dtype = (None, None) if bias is None else (bias.shape, dtype_name(bias.dtype))
-    return resolve(request, x.shape, dtype_name(x.dtype), weight.shape, dtype_name(weight.dtype), shape, dtype)
+    shape, dtype = (None, None) if bias is None else (bias.shape, bias.dtype)
+    return _operation(request, x.shape, x.dtype, weight.shape, weight.dtype, shape, dtype)
 
 
 def run_conv(op: Conv, x: Array, weight: Array, bias: Array | None = None, out: Any = None) -> Any:
@@ -71,10 +74,20 @@ def run_conv(op: Conv, x: Array, weight: Array, bias: Array | None = None, out: 
     if bias is None:
         y, bias_strides, bias_pointer = _result(op.out_shape, x, out, weight), None, 0
     else:
-        y, bias_strides, bias_pointer = _result(op.out_shape, x, out, weight, bias), bias.strides, bias.ctypes.data
+        y, bias_strides, bias_pointer = _result(op.out_shape, x, out, weight, bias), bias.strides, _address(bias)
     run = cpu.plan_conv(op, x.strides, weight.strides, bias_strides, y.strides)
-    run(cpu.own_team(), x.ctypes.data, y.ctypes.data, weight.ctypes.data, bias_pointer)
+    run(cpu.own_team(), _address(x), _address(y), _address(weight), bias_pointer)
     return _deliver(y, out)
+
+
+@by_request
+def _operation(request: Any, *shapes_and_dtypes: Any) -> Any:
+    return resolve(request, *(dtype_name(item) if isinstance(item, np.dtype) else item for item in shapes_and_dtypes))
+
+
+def _address(array: Array) -> int:
+    """`array.ctypes.data` at a fifth of the cost: in NumPy's stable ABI the pointer follows the object's header."""
+    return _word_at(id(array) + _HEADER).value
 
 
 def as_array(name: str, value: Any) -> Array:
@@ -118,16 +131,17 @@ def _result(shape: Shape, x: Array, out: Any, *others: Array) -> Array:
             raise TypeError(f"out must be a NumPy array of shape {shape}, not {type(out).__name__}")
     if out.shape != shape:
         raise ValueError(f"out has shape {out.shape}, but the result has shape {shape} (input shape {x.shape})")
-    if dtype_name(out.dtype) != dtype_name(x.dtype):
+    if out.dtype is not x.dtype and dtype_name(out.dtype) != dtype_name(x.dtype):
         raise TypeError(f"out has dtype {out.dtype}, but the result has dtype {x.dtype} (input shape {x.shape})")
     flags = out.flags
     if not flags.writeable:
         raise ValueError(f"out, of shape {shape}, is read-only")
     if not flags.c_contiguous and _overlaps_itself(shape, out.strides, out.itemsize):
         raise ValueError(f"out, of shape {shape} and strides {out.strides}, has elements that share memory")
-    if out.dtype.isnative and not any(np.may_share_memory(out, array) for array in (x, *others)):
-        return out
-    return _empty_like(shape, x.dtype, x)
+    for array in (x, *others):
+        if np.may_share_memory(out, array):
+            return _empty_like(shape, x.dtype, x)
+    return out if out.dtype.isnative else _empty_like(shape, x.dtype, x)
 
 
 def _deliver(y: Array, out: Any) -> Any:
@@ -150,6 +164,6 @@ def _empty_like(shape: Shape, dtype: np.dtype[Any], x: Array) -> Array:
     """A result in the axis order of `x`. NumPy itself asks for huge pages for a large one."""
     strides, size = _layout(shape, dtype.itemsize, x.shape, x.strides)
     if size < _ALIGN_FROM:
-        return np.ndarray(shape, dtype, strides=strides if size else None)
+        return np.ndarray(shape, dtype, None, 0, strides if size else None)
     buffer = np.empty(size + _ALIGNMENT, np.uint8)  # NumPy aligns to 16 bytes, which splits every vector store
-    return np.ndarray(shape, dtype, buffer, -buffer.ctypes.data % _ALIGNMENT, strides)
+    return np.ndarray(shape, dtype, buffer, -_address(buffer) % _ALIGNMENT, strides)

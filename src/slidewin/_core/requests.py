@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import numbers
+from collections.abc import Callable
 from functools import lru_cache
+from operator import is_
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from slidewin._core import arguments as check
@@ -159,14 +161,43 @@ class Request(Protocol[Operation]):
 
 def resolve(request: Request[Operation], *arrays: Any) -> Operation:
     """`request.check(*arrays)`, remembered. `arrays` are the shape (a tuple) and dtype name of each array."""
-    fields: Any = request
-    if not _SCALARS.issuperset(map(type, fields)):
-        fields = [_frozen(field) if type(field) not in _SCALARS else field for field in fields]
-        if any(field is _UNCACHEABLE for field in fields):
-            return request.check(*arrays)
-    return _remembered(type(request), arrays, *fields)
+    fields = _exact_fields(request)
+    return request.check(*arrays) if fields is None else _remembered(type(request), arrays, *fields)
 
 
+def by_request(prepare: Callable[..., Any]) -> Callable[..., Any]:
+    """Remember `prepare(request, *hashables)`, at the least cost for a call that repeats the very same arguments."""
+    known: dict[tuple[Any, ...], tuple[Any, Any]] = {}
+
+    def find(*key: Any) -> Any:
+        request = key[0]
+        try:
+            earlier, prepared = known[key]
+            if all(map(is_, request, earlier)) or _same_types(request, earlier):
+                return prepared
+        except (KeyError, TypeError, ValueError):  # a new call, or an argument that is a list or an array
+            pass
+        prepared = prepare(*key)
+        if _exact_fields(request) == list(request):
+            if len(known) >= _MOST_REMEMBERED:
+                known.clear()
+            known[key] = request, prepared
+        return prepared
+
+    return find
+
+
+def _same_types(a: Any, b: Any) -> bool:
+    """Of equal values: 1, 1.0 and True are equal, but not all of them are good arguments."""
+    return a is b or (type(a) is type(b) and (not isinstance(a, tuple) or all(map(_same_types, a, b))))
+
+
+def _exact_fields(request: Any) -> list[Any] | None:
+    fields = [field if type(field) in _SCALARS else _frozen(field) for field in request]
+    return None if any(field is _UNCACHEABLE for field in fields) else fields
+
+
+_MOST_REMEMBERED = 1024
 _SCALARS = frozenset([int, bool, float, str, type(None)])
 _EXACT = frozenset([int, str, type(None)])
 _UNCACHEABLE = object()
@@ -184,6 +215,6 @@ def _frozen(value: Any) -> Any:
     return _UNCACHEABLE if _UNCACHEABLE in items else items
 
 
-@lru_cache(maxsize=1024, typed=True)
+@lru_cache(maxsize=_MOST_REMEMBERED, typed=True)
 def _remembered(kind: Any, arrays: tuple[Any, ...], *fields: Any) -> Any:
     return kind(*fields).check(*arrays)

@@ -20,10 +20,12 @@ def remembered(planner: Planner) -> Planner:
 
     @functools.wraps(planner)
     def find(*arguments: Any) -> Any:
-        plan = _plans.get((planner, arguments))
-        if plan is None:
-            plan = _plans[planner, arguments] = planner(*arguments)
-            _trim()
+        try:
+            return _plans[planner, arguments]
+        except KeyError:
+            pass
+        plan = _plans[planner, arguments] = planner(*arguments)
+        _trim()
         return plan
 
     return find  # type: ignore[return-value]

@@ -15,7 +15,7 @@ from slidewin._arrays.tensors import convolution, pooling, unpooling
 from slidewin._arrays.tensors.detour import detour
 from slidewin._arrays.tensors.kinds import DTYPE_NAMES, is_plain, is_unobserved
 from slidewin._arrays.tensors.results import plan_for
-from slidewin._core.requests import ConvRequest, PoolRequest, UnpoolRequest, resolve
+from slidewin._core.requests import ConvRequest, PoolRequest, UnpoolRequest, by_request, resolve
 
 _is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 
@@ -23,15 +23,13 @@ _is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 def pool(request: PoolRequest, x: Tensor, out: Any) -> Any:
     if not (is_unobserved() and is_plain(x)):
         return detour(request, out, x)
-    op = resolve(request, tuple(x.shape), DTYPE_NAMES[x.dtype])
-    return pooling.run(plan_for(op, x.stride()), x, out, request.return_indices)
+    return pooling.run(_plan(request, x.stride(), x.shape, x.dtype), x, out, request.return_indices)
 
 
 def unpool(request: UnpoolRequest, x: Tensor, indices: Any, out: Any) -> Any:
-    if not (is_unobserved() and is_plain(x) and is_plain(indices) and indices.device == x.device):
+    if not (is_unobserved() and is_plain(x) and is_plain(indices) and _share_device(x, indices)):
         return detour(request, out, x, indices)
-    op = resolve(request, tuple(x.shape), DTYPE_NAMES[x.dtype], tuple(indices.shape), DTYPE_NAMES[indices.dtype])
-    return unpooling.run(plan_for(op, x.stride()), x, indices, out)
+    return unpooling.run(_plan(request, x.stride(), x.shape, x.dtype, indices.shape, indices.dtype), x, indices, out)
 
 
 def conv(request: ConvRequest, x: Tensor, weight: Any, bias: Any, out: Any) -> Any:
@@ -39,12 +37,21 @@ def conv(request: ConvRequest, x: Tensor, weight: Any, bias: Any, out: Any) -> A
         is_unobserved()
         and is_plain(x)
         and is_plain(weight)
-        and weight.device == (device := x.device)
-        and (bias is None or (is_plain(bias) and bias.device == device))
+        and _share_device(x, weight)
+        and (bias is None or (is_plain(bias) and _share_device(x, bias)))
         and not _is_any_autocast_enabled()
     ):
         return detour(request, out, x, weight, bias)
-    bias_shape, bias_dtype = (None, None) if bias is None else (tuple(bias.shape), DTYPE_NAMES[bias.dtype])
-    weight_shape, weight_dtype = tuple(weight.shape), DTYPE_NAMES[weight.dtype]
-    op = resolve(request, tuple(x.shape), DTYPE_NAMES[x.dtype], weight_shape, weight_dtype, bias_shape, bias_dtype)
-    return convolution.run(plan_for(op, x.stride()), x, weight, bias, out)
+    bias_shape, bias_dtype = (None, None) if bias is None else (bias.shape, bias.dtype)
+    plan = _plan(request, x.stride(), x.shape, x.dtype, weight.shape, weight.dtype, bias_shape, bias_dtype)
+    return convolution.run(plan, x, weight, bias, out)
+
+
+def _share_device(a: Tensor, b: Tensor) -> bool:
+    return (a.is_cpu and b.is_cpu) or a.device == b.device
+
+
+@by_request
+def _plan(request: Any, strides: tuple[int, ...], *shapes_and_dtypes: Any) -> Any:
+    arrays = [tuple(item) if isinstance(item, torch.Size) else DTYPE_NAMES.get(item) for item in shapes_and_dtypes]
+    return plan_for(resolve(request, *arrays), strides)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from slidewin import _cpu as cpu
 from slidewin._core import memory
+from slidewin._core.dtypes import ITEMSIZE
 from slidewin._core.operations import Conv, Pool, Unpool
 from slidewin._core.window import Axis, Shape, Window
 
@@ -22,7 +23,7 @@ _TEMPORARY_ELEMENTS = 1 << 21
 
 def pool(op: Pool, x: Tensor, y: Tensor, marks: Tensor | None) -> None:
     if marks is None:
-        cpu.plan_pool(op, _strides(x), _strides(y))(_team(), x.data_ptr(), y.data_ptr())
+        _pool_plan(op, x.stride(), y.stride())(_team(), x.data_ptr(), y.data_ptr())
     else:
         run = cpu.plan_pool(op, _strides(x), _strides(y), *_array(marks))
         run(_team(), x.data_ptr(), y.data_ptr(), marks.data_ptr())
@@ -43,7 +44,7 @@ def unpool(op: Unpool, x: Tensor, indices: Tensor, y: Tensor) -> None:
 
 
 def conv(op: Conv, x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor) -> None:
-    run = cpu.plan_conv(op, _strides(x), _strides(weight), None if bias is None else _strides(bias), _strides(y))
+    run = _conv_plan(op, x.stride(), weight.stride(), None if bias is None else bias.stride(), y.stride())
     run(_team(), x.data_ptr(), y.data_ptr(), weight.data_ptr(), 0 if bias is None else bias.data_ptr())
 
 
@@ -100,6 +101,16 @@ def _input_gradient(op: Conv, dz: Tensor, weight: Tensor, dx: Tensor) -> None:
         pool(adding, shares, total, None)
         if total is not dx:
             dx.copy_(total)
+
+
+def _by_elements(planner: Any) -> Any:
+    """`planner` for strides that count elements, which spares the commonest calls their conversion."""
+    return cpu.remembered(
+        lambda op, *strides: planner(op, *(each and _scaled(each, ITEMSIZE[op.dtype]) for each in strides))
+    )
+
+
+_pool_plan, _conv_plan = _by_elements(cpu.plan_pool), _by_elements(cpu.plan_conv)
 
 
 @lru_cache(maxsize=256)

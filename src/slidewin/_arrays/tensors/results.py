@@ -38,7 +38,7 @@ class Layout:
             tensor = like.new_empty_strided(self.shape, self.strides)
         else:
             tensor = like.new_empty_strided(self.shape, self.strides, dtype=dtype)
-        if self.may_be_huge:
+        if self.may_be_huge and tensor.nbytes >= _HUGE_PAGES_FROM:
             advise_huge_pages(tensor)
         return tensor
 
@@ -86,25 +86,29 @@ def check_out(plan: Plan[Any], out: Any, x: Tensor, *others: Tensor | None) -> N
         raise ValueError(f"out has shape {tuple(out.shape)}, but the result has shape {shape} {_given(x)}")
     if out.dtype != x.dtype:
         raise TypeError(f"out has dtype {out.dtype}, but the result has dtype {x.dtype} {_given(x)}")
-    if out.device != x.device:
+    if not (out.is_cpu and x.is_cpu) and out.device != x.device:
         raise ValueError(f"out is on {out.device}, but x is on {x.device} {_given(x)}")
-    if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in (out, x, *others)):
-        raise ValueError(f"out cannot be used when a gradient is needed: drop it, or use torch.no_grad() {_given(x)}")
+    for tensor in (out, x, *others):
+        if tensor is not None and tensor.requires_grad and torch.is_grad_enabled():
+            raise ValueError(f"out cannot be used when a gradient is needed: drop it or use no_grad() {_given(x)}")
     if out.is_inference() and not torch.is_inference_mode_enabled():
         raise ValueError(f"out, of shape {shape}, is an inference tensor, which is read-only outside inference mode")
-    if not out.is_contiguous() and memory.may_overlap_itself(shape, out.stride()):
+    if (strides := out.stride()) != plan.result.strides and memory.may_overlap_itself(shape, strides):
         raise ValueError(f"out, of shape {shape} and strides {out.stride()}, has elements that share memory")
 
 
 def destination(plan: Plan[Any], out: Any, x: Tensor, *others: Tensor | None) -> Tensor:
     """Where the kernel writes: `out`, once checked, unless it is not plain or overlaps an input."""
     check_out(plan, out, x, *others)
-    if is_unobserved() and is_plain(out) and out.numel():
-        start, end = _span(out)
-        spans = [_span(tensor) for tensor in (x, *others) if tensor is not None]
-        if all(last <= start or end <= first for first, last in spans):
-            return out
-    return plan.result.allocate(x)
+    if plan.result.is_empty or not (is_unobserved() and is_plain(out)):
+        return plan.result.allocate(x)
+    start, end = _span(out)
+    for tensor in (x, *others):
+        if tensor is not None:
+            first, last = _span(tensor)
+            if first < end and start < last:
+                return plan.result.allocate(x)
+    return out
 
 
 def deliver(y: Tensor, out: Tensor) -> Tensor:
@@ -120,9 +124,9 @@ def _given(x: Tensor) -> str:
 
 def _span(tensor: Tensor) -> tuple[int, int]:
     start = tensor.data_ptr()
-    if tensor.is_contiguous():
-        return start, start + tensor.nbytes
-    return start, start + _reach(tensor.shape, tensor.stride())[1] * tensor.element_size()
+    return start, start + _reach(tensor.shape, tensor.stride(), tensor.itemsize)
 
 
-_reach = lru_cache(maxsize=256)(memory.reach)
+@lru_cache(maxsize=1024)
+def _reach(shape: Shape, strides: Shape, itemsize: int) -> int:
+    return memory.reach(shape, strides)[1] * itemsize

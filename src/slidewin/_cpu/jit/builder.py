@@ -137,6 +137,10 @@ class Builder:
         """The same integer, hidden from the optimiser."""
         return self.compute(f'call i64 asm "", "=r,0"({value}) nounwind memory(none)', "int64")
 
+    def keep_order(self) -> None:
+        """Stops the scheduler from gathering a block's loads ahead of their uses, which spills registers."""
+        self.emit('call void asm sideeffect "", "~{memory}"() nounwind')
+
     def ladder(self, pointer: Pointer, pitch: Operand, rungs: Sequence[int]) -> Iterator[Pointer]:
         """`pointer + rung * pitch` for ascending rungs. Four at a time share a base register and index the rest.
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Hashable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,13 +17,16 @@ from slidewin._cpu.jit.pool import shared_pool
 from slidewin._cpu.jit.target import Target
 from slidewin._cpu.jit.threads import Team
 
+_STATUS_BYTE = 8 * STATUS
 PAGE = 4096
 KEPT_SCRATCH = 4 << 20
 """The most scratch per thread that is kept between calls."""
 
 
 class _Workspace(threading.local):
-    kept: tuple[NDArray[np.uint8] | None, int, int] = (None, 0, 0)
+    buffer: NDArray[np.uint8] | None = None
+    room = (0, 0)
+    """The buffer's aligned address and size."""
 
 
 _workspace = _Workspace()
@@ -55,27 +59,39 @@ class Launch:
         self._kernel = compiler.load(self.source, arguments)
         self._address = self.plan.ctypes.data
         self._tasks, self._cycles = tasks, int(cycles)
+        self._ready: tuple[Any, ...] = (None,) * 5
 
     def __call__(self, team: Team, *pointers: int) -> int:
-        size, cycles_per_thread, parallel, thread_number = team
-        threads = min(size, self._tasks, self._cycles // cycles_per_thread) or 1
-        if parallel is not None and threads > 1:
-            threads = size  # libgomp ends the threads that a smaller team leaves out, and must start them again
-        buffer, scratch, room = _workspace.kept
-        if room < threads * self.scratch:
-            buffer, scratch = aligned_buffer(threads * self.scratch)
-            if self.scratch <= KEPT_SCRATCH:
-                _workspace.kept = buffer, scratch, threads * self.scratch
-        pool = shared_pool() if threads > 1 and parallel is None else None
-        team_words = (1, 0, 0) if threads == 1 else (threads, thread_number, pool.mailbox if pool else 0)
+        known_team, known_room, pack_frame, run, _ = self._ready
+        if team is not known_team or _workspace.room is not known_room:
+            _, _, pack_frame, run, _scratch = self._prepare(team, len(pointers))
         # The kernel writes to the frame, which is safe because these bytes are new and nobody else has them.
-        frame = frame_layout(threads, len(pointers)).pack(
-            self._address, self._kernel.address, *team_words, scratch, self.scratch, *pointers
-        )
-        if threads == 1:
-            self._kernel.call(frame)
-        elif pool is None:
-            parallel(self._kernel.address, frame, threads, 0)
-        else:
-            pool.run(self._kernel, frame, threads)
-        return frame[8 * STATUS]
+        frame = pack_frame(*pointers)
+        run(frame)
+        return frame[_STATUS_BYTE]
+
+    def _prepare(self, team: Team, pointers: int) -> tuple[Any, ...]:
+        """The last item is scratch that is too large to keep, which the caller must hold while it runs."""
+        size, cycles_per_thread, parallel, thread_number = team
+        kernel, address = self._kernel, self._kernel.address
+        threads = min(size, self._tasks, self._cycles // cycles_per_thread)
+        run: Any
+        if threads <= 1:
+            run, team_words = kernel.call, (1, 0, 0)
+        elif parallel is None:
+            pool = shared_pool()
+            run, team_words = partial(pool.run, kernel, threads), (threads, 0, pool.mailbox)
+        else:  # all of the team: libgomp ends the threads that a smaller one leaves out, and must start them again
+            run, team_words = (lambda frame: parallel(address, frame, size, 0)), (size, thread_number, 0)
+        needed, passing = team_words[0] * self.scratch, None
+        scratch, room = _workspace.room
+        if room < needed:
+            passing, scratch = aligned_buffer(needed)
+            if self.scratch <= KEPT_SCRATCH:
+                _workspace.buffer, _workspace.room, passing = passing, (scratch, needed), None
+        layout = frame_layout(team_words[0], pointers)
+        pack_frame = partial(layout.pack, self._address, address, *team_words, scratch, self.scratch)
+        ready = team, _workspace.room, pack_frame, run, passing
+        if passing is None:
+            self._ready = ready
+        return ready

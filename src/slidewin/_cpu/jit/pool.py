@@ -58,7 +58,7 @@ class Pool:
         self._helpers = 0
         self._asleep: list[queue.SimpleQueue[None]] = []
 
-    def run(self, kernel: compiler.Kernel, frame: bytes, threads: int) -> None:
+    def run(self, kernel: compiler.Kernel, threads: int, frame: bytes) -> None:
         """While another call has the helpers, this one does all its own work."""
         if self._busy.locked():
             kernel.call(frame)

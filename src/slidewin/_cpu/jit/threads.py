@@ -132,6 +132,7 @@ def _after_fork() -> None:
     global _forked
     _forked = True
     openmp_team.cache_clear()
+    _own_team.cache_clear()
     _default_threads.cache_clear()
 
 

@@ -9,12 +9,13 @@ from typing import Any
 
 from slidewin._cpu.grid import COLUMNS, DEPTH, INNER, PLANES, ROWS, Tile
 from slidewin._cpu.jit import access
-from slidewin._cpu.jit.builder import Builder, Variable
-from slidewin._cpu.jit.frame import LINE, Frame
+from slidewin._cpu.jit.builder import Builder
+from slidewin._cpu.jit.frame import Frame
 from slidewin._cpu.jit.numerics import narrow
 from slidewin._cpu.jit.values import BITS, Operand, Pointer, Value
 from slidewin._cpu.stencil.in_place import InPlace
-from slidewin._cpu.stencil.schedule import PREFETCH_GROUP, Arguments, Schedule
+from slidewin._cpu.stencil.prefetch import Prefetcher
+from slidewin._cpu.stencil.schedule import Arguments, Schedule
 from slidewin._cpu.stencil.staging import Position, Stage, source_offset
 
 
@@ -26,6 +27,7 @@ class Block:
     schedule: Schedule
     args: Arguments
     source: Stage | InPlace
+    prefetcher: Prefetcher
     tile: Tile
     staged: Pointer
     """Add an entry's offset to reach its tap for the block's first output."""
@@ -48,7 +50,7 @@ class Block:
     def rows(self, offset: Operand, rows: Sequence[int]) -> Iterator[Pointer]:
         """The addresses of these staged rows of the block, `offset` bytes on."""
         pitch = self.schedule.lanes * self.staged.itemsize if self.schedule.wide else self.row_pitch
-        return self.k.ladder(self.staged + offset, pitch, rows)
+        return self.prefetcher.between(self.k.ladder(self.staged + offset, pitch, rows), len(rows))
 
     def position(self, vector: int) -> Position:
         """Where one of the block's vectors lies in the result."""
@@ -142,15 +144,6 @@ def _lane_step(schedule: Schedule, args: Arguments, outlet: int) -> Operand:
     return access.step_of(spacing, args.dims[COLUMNS if schedule.planar else INNER].strides[array], BITS[dtype] // 8)
 
 
-def _prefetch(k: Builder, base: Pointer, cursor: Variable, step: Value) -> None:
-    end = cursor.value + step
-    with k.repeat_while(lambda: cursor.value < end):
-        first = base + Pointer(cursor.value, "int64")[0]
-        for line in range(PREFETCH_GROUP):
-            k.prefetch(first + line * LINE)
-        cursor.value += 8
-
-
 @contextmanager
 def each_block(frame: Frame, source: Stage | InPlace, tile: Tile) -> Iterator[Block]:
     """Between them, the blocks also prefetch the next tile, so that memory is busy while they compute."""
@@ -163,7 +156,7 @@ def each_block(frame: Frame, source: Stage | InPlace, tile: Tile) -> Iterator[Bl
     upcoming += [
         frame.pointer(outlet.array, "uint8") + tile.upcoming.offset(outlet.array) for outlet in schedule.outlets
     ]
-    lines = [k.variable(stream.lines.address) for stream in args.streams]
+    prefetcher = Prefetcher(k, upcoming, schedule.requests, args.prefetches)
 
     def level(dim: int, count: Operand, scale: int = 1) -> tuple[Operand, list[Any]]:
         return count, [
@@ -192,14 +185,13 @@ def each_block(frame: Frame, source: Stage | InPlace, tile: Tile) -> Iterator[Bl
         (w,), starts = inside.enter_context(k.nest(starts, levels[3]))
         column = k.variable(0)
         with k.loop(run, *zip(starts, steps, strict=True), step=lanes) as (element, staged, *outlets):
-            for base, stream, line in zip(upcoming, args.streams, lines, strict=True):
-                _prefetch(k, base, line, stream.step)
             left = rows - h, run - element
             yield Block(
                 k,
                 schedule,
                 args,
                 source,
+                prefetcher,
                 tile,
                 staged,
                 outlets,

@@ -74,7 +74,9 @@ class InPlace:
                 starts = [start + first * step for start, step in zip(starts, steps, strict=True)]
                 levels.append((end - first, steps))
         with k.nest(starts, *levels) as (_, (place, entry)):
-            places = k.ladder(place, self.args.dims[ROWS].strides[self.array], rows)
+            places = block.prefetcher.between(
+                k.ladder(place, self.args.dims[ROWS].strides[self.array], rows), len(rows)
+            )
             yield (
                 entry,
                 (

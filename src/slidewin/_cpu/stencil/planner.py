@@ -15,22 +15,21 @@ from slidewin._cpu.jit.compiler import Generator
 from slidewin._cpu.jit.launch import Launch
 from slidewin._cpu.jit.target import Target
 from slidewin._cpu.problem import Problem
-from slidewin._cpu.stencil import passes
+from slidewin._cpu.stencil import passes, prefetch
 from slidewin._cpu.stencil.schedule import (
     PASS_VECTORS,
-    PREFETCH_GROUP,
     Arguments,
     Entries,
     Feed,
     Reach,
     Schedule,
-    Stream,
 )
 from slidewin._cpu.stencil.tiling import LINE, Costs, Tiling, candidates, estimate
 from slidewin._cpu.stencil.traversal import Needs, Traversal
 
 _BYTES_PER_CYCLE = 12
-_PREFETCH_FROM = 1 << 20
+_CHANNEL_BYTES = 768
+_PREFETCH_FROM = 6 << 20
 _MOST_PREFETCHED = 256 << 10
 
 
@@ -101,7 +100,13 @@ class StencilPlan:
     def _tile_in_place(self) -> tuple[Tiling, float]:
         how = self.traversal
         rows, columns, channels = self.extents[2:]
-        sizes = [1, 1, min(rows, how.height), min(columns, 8), channels]
+        slices, lines = (1, 4) if how.stencils[0].size == 1 else (4, 8)
+        if columns == 1:
+            sizes = [1, 1, 2 * how.height, 1, 4 * _CHANNEL_BYTES]
+        else:
+            sizes = [1, slices, 2 * how.height, lines, _CHANNEL_BYTES]
+        sizes[4] = round_up(ceil_div(channels, ceil_div(channels * how.itemsize, sizes[4])), how.lanes)
+        sizes = [min(size, extent) for size, extent in zip(sizes, self.extents, strict=True)]
         blocks = math.prod(self.extents[:2]) * ceil_div(rows, how.height) * columns * ceil_div(channels, how.lanes)
         return self._tiling(sizes), blocks * how.block_cycles
 
@@ -283,24 +288,16 @@ class StencilPlan:
             for stencil, size, slots, pitch in zip(how.stencils, tiling.sizes[1:4], tiling.slots, pitches, strict=True)
         )
 
-    def _stream(self, array: int) -> Stream:
+    def _prefetched(self, array: int) -> Integers:
         """Nothing is prefetched for arrays that stay in the cache, or for tiles that would not."""
         how, box = self.traversal, list(self.tiling.sizes)
         if array in self.needs.feeds:
-            box[1:4] = [
-                min(slots, stencil.length) for slots, stencil in zip(self.tiling.slots, how.stencils, strict=True)
-            ]
+            box[1:4] = [min(slots, each.length) for slots, each in zip(self.tiling.slots, how.stencils, strict=True)]
             box[4] = ceil_div(box[4], self.needs.repeat)
         if self._traffic < _PREFETCH_FROM or math.prod(box) * how.itemsize_of(array) > _MOST_PREFETCHED:
-            return Stream(0, np.zeros(0, np.int64))
-        lines = _lines(
-            [(size, strides[array]) for size, strides in zip(box, self.strides[-5:], strict=True)],
-            how.itemsize_of(array),
-        )
-        groups = ceil_div(len(lines), self.blocks_per_tile)
-        table = np.full(groups * self.blocks_per_tile, lines[-1])
-        table[: len(lines)] = lines
-        return Stream(8 * groups, table)
+            return np.zeros(0, np.int64)
+        axes = [(size, strides[array]) for size, strides in zip(box, self.strides[-5:], strict=True)]
+        return prefetch.offsets_in(axes, how.itemsize_of(array))
 
     def launch(
         self, generator: Generator, constants: Hashable, extra: Any, scratch: int = 0, channels_first: bool = False
@@ -308,17 +305,20 @@ class StencilPlan:
         """`generator` gets (schedule, `constants`) and (arguments, `extra`), and `scratch` bytes past the buffers."""
         how, tiling = self.traversal, self.tiling
         order = sorted(range(len(self.sizes)), key=lambda dim: not (channels_first and dim in self.channel_dims))
+        entries = self._entries()
+        per_block = 1 if how.unrolled else sum(each.number for each in entries)
+        boxes = [self._prefetched(array) for array in (*self.needs.feeds, *self.needs.outlets)]
+        requests, prefetches = prefetch.plan_requests(boxes, self.blocks_per_tile * per_block)
         ragged = not how.in_place or self.extents[4] % how.lanes > 0
+        columns = how.stencils[2]
         schedule = Schedule(
             self.needs.compute, how.lanes, self.problem.planar, how.flat, how.height, how.wide, how.bands, how.unrolled,
-            how.stencils[2].split, how.stencils[2].up, self.feeds, how.outlets(), ragged, how.borders, tuple(order),
+            columns.split, columns.up, self.feeds, how.outlets(), ragged, how.borders, requests, tuple(order),
         )  # fmt: skip
         arguments = Arguments(
             self.grid, self._pitches(), self._reaches(), self.origin, self.buffer_bytes, self.staged_bytes,
-            tiling.row_pitch, tiling.phase_pitch, self.period, self._entries(),
-            tuple(stencil.size for stencil in how.stencils), self._entry_steps(),
-            tuple(map(self._stream, (*self.needs.feeds, *self.needs.outlets))),
-            None if self._program is None else self._program.arguments(),
+            tiling.row_pitch, tiling.phase_pitch, self.period, entries, tuple(each.size for each in how.stencils),
+            self._entry_steps(), prefetches, None if self._program is None else self._program.arguments(),
         )  # fmt: skip
         return Launch(
             self.target,
@@ -329,14 +329,3 @@ class StencilPlan:
             tasks=self.grid.tasks,
             cycles=self.cycles,
         )
-
-
-def _lines(box: Sequence[tuple[int, int]], itemsize: int) -> Integers:
-    """An offset in each group of cache lines of a box of (count, stride) axes."""
-    run, starts = itemsize, np.zeros(1, np.int64)
-    for count, stride in sorted(box, key=lambda axis: abs(axis[1])):
-        if 0 <= stride <= run + LINE and len(starts) == 1:
-            run += (count - 1) * stride
-        else:
-            starts = np.add.outer(np.arange(count) * stride, starts).ravel()
-    return np.add.outer(starts, np.arange(0, run, PREFETCH_GROUP * LINE)).ravel()

@@ -96,6 +96,8 @@ class Schedule(NamedTuple):
     """The last vector of a run may be partial."""
     borders: Borders | None
     """None where tiles are staged."""
+    requests: tuple[int, ...]
+    """Prefetches per entry, for each feed and outlet."""
     order: tuple[int, ...]
     """The dimensions, from the one whose tiles change slowest."""
 
@@ -115,13 +117,6 @@ class Entries(NamedTuple):
 
     number: Any
     offsets: Any
-
-
-class Stream(NamedTuple):
-    """The offsets of one tile's groups of cache lines in one array, and the bytes of that table per block."""
-
-    step: Any
-    lines: Any
 
 
 class Passes(NamedTuple):
@@ -152,7 +147,7 @@ class Arguments(NamedTuple):
     tap_counts: tuple[Any, ...]
     entry_steps: tuple[Any, ...]
     """From one tap's entry to the next, along D, H and W."""
-    streams: tuple[Stream, ...]
+    prefetches: Any
     passes: Passes | None
 
     @property
@@ -162,5 +157,4 @@ class Arguments(NamedTuple):
 
 CHANNEL_BLOCK = -1
 """The last of a dimension's advances counts blocks of channels, each with weights of its own."""
-PREFETCH_GROUP = 4
 PASS_VECTORS = 8

@@ -86,7 +86,7 @@ class Traversal:
         if not problem.slides or not all(self._is_dense(array, problem.slides[-1]) for array in self._needs.outlets):
             return False
         busy = channels / (ceil_div(channels, lanes) * lanes)
-        return busy < (0.85 if problem.slides[-1].axis.stride == 1 else 0.6) and channels < 4 * lanes
+        return busy < (0.7 if problem.slides[-1].axis.stride == 1 else 0.6) and channels < 4 * lanes
 
     def _place_slides(self) -> list[Slide]:
         """Where lanes run across channels, a block's rows are neighbouring pixels. Short 1-D rows are stacked."""

@@ -17,7 +17,7 @@ from slidewin._cpu.jit.target import TARGETS, host_target
 
 torch = pytest.importorskip("torch")
 
-FAMILIES = {"pool", "route", "box_pool", "box_spread", "scatter", "convolve", "weight_gradient"}
+FAMILIES = {"pool", "route", "box_pool", "box_spread", "scatter", "convolve", "weight_gradient", "collect"}
 STEM = {"kernel_size": (3, 3), "stride": 2, "padding": 1}
 LARGE = {"kernel_size": (9, 11), "stride": 1, "padding": "same"}
 ADAPTIVE = {"output_size": (2, 3)}

@@ -9,7 +9,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 
-from slidewin._core.window import Shape, Window, with_sizes
+from slidewin._core.dtypes import FLOATS
+from slidewin._core.window import Axis, Integers, Shape, Window, with_sizes
 
 ACTIVATIONS = ("relu", "relu6", "hardswish", "silu")
 
@@ -33,6 +34,11 @@ class Pool:
     @cached_property
     def out_shape(self) -> Shape:
         return self.window.out_shape
+
+    def counts(self, axis: Axis, outputs: Integers) -> Integers:
+        """One axis's factor of an average's divisor. For integers, no elements average to 0 rather than NaN."""
+        counts = axis.counted_taps(outputs, self.count_include_pad)
+        return counts if self.dtype in FLOATS else counts.clip(1)
 
     @cached_property
     def mark_dtype(self) -> str:

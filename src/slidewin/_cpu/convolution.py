@@ -46,10 +46,9 @@ def plan_input_gradient(op: Conv, dz: Array, weight: Shape, dx: Array) -> Launch
 
 
 @remembered
-def plan_weight_gradient(op: Conv, x: Shape, dz: Array, wants_weight: bool) -> WeightGradient:
-    return WeightGradient(
-        _stencil(op, Array(op.dtype, x), dz, follow_source=True), op.out_shape[op.channel_dim], wants_weight
-    )
+def plan_weight_gradient(op: Conv, x: Shape, dz: Array, dtype: str, weight: bool, bias: bool) -> WeightGradient:
+    """Takes the addresses of x, dz, dweight and dbias. The last two are dense, of `dtype`, and 0 if not wanted."""
+    return WeightGradient(_stencil(op, Array(op.dtype, x), dz, follow_source=True), dtype, weight, bias)
 
 
 def _with_weights(op: Conv, plan: StencilPlan, weight: Shape, bias: Shape | None, activation: str | None) -> Launch:

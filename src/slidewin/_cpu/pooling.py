@@ -115,7 +115,7 @@ def check_indices(op: Unpool, lowest: int, highest: int) -> None:
 
 
 def _rereads(reduction: Reduction, marked: bool) -> float:
-    return 0 if marked else math.inf if reduction.enters_cheaply else 1.5
+    return 0 if marked else math.inf if reduction.enters_cheaply else 2
 
 
 def _problem(op: Pool, arrays: Sequence[Array], backward: bool, keep_identities: bool = True) -> Problem:

@@ -45,7 +45,7 @@ def unpool(op: Unpool, x: Tensor, indices: Tensor, y: Tensor) -> None:
 
 def conv(op: Conv, x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor) -> None:
     run = _conv_plan(op, x.stride(), weight.stride(), None if bias is None else bias.stride(), y.stride())
-    run(_team(), x.data_ptr(), y.data_ptr(), weight.data_ptr(), 0 if bias is None else bias.data_ptr())
+    run(_team(), x.data_ptr(), y.data_ptr(), weight.data_ptr(), _address(bias))
 
 
 def conv_backward(
@@ -58,27 +58,52 @@ def conv_backward(
     dweight: Tensor | None,
     dbias: Tensor | None,
 ) -> None:
-    pieces = [(op, x, dy, dx)]
-    if (op.activation is not None or (op.multiplier > 1 and dx is not None)) and x.ndim == weight.ndim:
+    gradients = dweight, dbias
+    needs_temporary = op.activation is not None or (op.multiplier > 1 and dx is not None)
+    step = 0
+    if needs_temporary and x.ndim == weight.ndim:
         step = max(1, _TEMPORARY_ELEMENTS // max(math.prod(op.out_shape[1:]), op.multiplier * math.prod(x.shape[1:])))
-        batches = [slice(start, min(start + step, len(x))) for start in range(0, len(x), step)]
-        pieces = [
-            (_with_batch(op, part.stop - part.start), x[part], dy[part], None if dx is None else dx[part])
-            for part in batches
-        ]
-    totals: Any = None
-    for op, x, dy, dx in pieces:
-        dz = dy if op.activation is None else _pull_back(op, x, weight, bias, dy)
-        if dx is not None:
-            _input_gradient(op, dz, weight, dx)
-        if dweight is not None or dbias is not None:
-            run = cpu.plan_weight_gradient(op, _strides(x), _array(dz), dweight is not None)
-            sums = torch.from_numpy(run(_team(), x.data_ptr(), dz.data_ptr()))
-            totals = sums if totals is None else totals.add_(sums)
-    if dweight is not None:
-        dweight.copy_(totals[:, 1:].view(dweight.shape))
-    if dbias is not None:
-        dbias.copy_(totals[:, 0])
+    if not 0 < step < x.shape[0] and all(gradient is None or gradient.is_contiguous() for gradient in gradients):
+        _backward(op, x, weight, bias, dy, dx, dweight, dbias, op.dtype)
+        return
+    totals = [None if each is None else each.new_zeros(each.shape, dtype=torch.float64) for each in gradients]
+    shares = [None if total is None else total.clone() for total in totals]
+    for start in range(0, len(x), step or len(x)):
+        part = slice(start, start + (step or len(x)))
+        piece = _with_batch(op, len(x[part]))
+        _backward(
+            piece, x[part], weight, bias, dy[part], None if dx is None else dx[part], shares[0], shares[1], "float64"
+        )
+        for total, share in zip(totals, shares, strict=True):
+            if total is not None and share is not None:
+                total += share
+    for gradient, total in zip(gradients, totals, strict=True):
+        if gradient is not None and total is not None:
+            gradient.copy_(total)
+
+
+def _backward(
+    op: Conv,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    dy: Tensor,
+    dx: Tensor | None,
+    dweight: Tensor | None,
+    dbias: Tensor | None,
+    dtype: str,
+) -> None:
+    """`dweight` and `dbias` are contiguous and of `dtype`."""
+    dz = dy if op.activation is None else _pull_back(op, x, weight, bias, dy)
+    if dx is not None:
+        _input_gradient(op, dz, weight, dx)
+    if dweight is not None or dbias is not None:
+        run = cpu.plan_weight_gradient(op, _strides(x), _array(dz), dtype, dweight is not None, dbias is not None)
+        run(_team(), x.data_ptr(), dz.data_ptr(), _address(dweight), _address(dbias))
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
 
 
 def _pull_back(op: Conv, x: Tensor, weight: Tensor, bias: Tensor | None, dy: Tensor) -> Tensor:
@@ -86,7 +111,7 @@ def _pull_back(op: Conv, x: Tensor, weight: Tensor, bias: Tensor | None, dy: Ten
     run = cpu.plan_pull_back(
         op, _strides(x), _strides(weight), None if bias is None else _strides(bias), _array(dz), _strides(dy)
     )
-    run(_team(), x.data_ptr(), dz.data_ptr(), weight.data_ptr(), 0 if bias is None else bias.data_ptr(), dy.data_ptr())
+    run(_team(), x.data_ptr(), dz.data_ptr(), weight.data_ptr(), _address(bias), dy.data_ptr())
     return dz
 
 

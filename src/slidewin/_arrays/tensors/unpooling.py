@@ -11,6 +11,7 @@ from slidewin import _cpu
 from slidewin._arrays.tensors import composed, devices
 from slidewin._arrays.tensors.kinds import is_plain
 from slidewin._arrays.tensors.results import Plan, deliver, destination, in_order
+from slidewin._core import memory
 from slidewin._core.operations import Unpool
 
 
@@ -41,7 +42,7 @@ def as_int64(indices: Tensor) -> Tensor:
 def check_indices(op: Unpool, indices: Tensor) -> None:
     """Refuse an index outside the plane, if the values can be read."""
     if is_plain(indices) and indices.numel():
-        _cpu.check_indices(op, int(indices.min()), int(indices.max()))
+        _cpu.check_indices(op, *map(int, indices.permute(memory.axis_order(op.shape, indices.stride())).aminmax()))
 
 
 class _Unpooling(torch.autograd.Function):

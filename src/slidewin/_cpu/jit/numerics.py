@@ -87,8 +87,30 @@ def _rounding_constant(dtype: str) -> float:
 
 
 def round_even(value: Value) -> Value:
-    """To the nearest integer, for magnitudes below 2^22 in float32 and 2^51 in float64."""
-    return value + _rounding_constant(value.dtype) - _rounding_constant(value.dtype)
+    """The nearest integer, for magnitudes below 2^22 in float32 and 2^51 in float64."""
+    integer, constant = _FORMATS[value.dtype].integer, value.k.value(_rounding_constant(value.dtype), value.dtype)
+    return (value + constant).bits_as(integer) - constant.bits_as(integer)
+
+
+class Divisor(NamedTuple):
+    """With its reciprocal, to a few units in the last place, a division takes three multiplications."""
+
+    value: Value
+    reciprocal: Value | None = None
+    needs_no_correction: bool = False
+
+
+def divide(total: Value, divisor: Divisor, finite: bool = False) -> Value:
+    """Exact if the quotient can be, and otherwise rounded to nearest in all but rare near-ties."""
+    k = total.k
+    if divisor.reciprocal is None or not (k.target.has_fma or divisor.needs_no_correction):
+        return total / divisor.value
+    guess = total * divisor.reciprocal
+    if divisor.needs_no_correction:
+        return guess
+    error = k.multiply_add(guess, -divisor.value, total)
+    better = k.multiply_add(error, divisor.reciprocal, guess)
+    return better if finite else k.select(error.is_nan(), guess, better)
 
 
 def _polynomial(x: Value, coefficients: list[float]) -> Value:

@@ -20,6 +20,7 @@ class Target:
     """The smallest element, in bytes, that has a fast masked load."""
     has_masks: bool = False
     converts_float16: bool = False
+    has_fma: bool = True
     max_keeps_nan: bool = False
     """Whether the floating-point max instruction propagates NaN."""
     pause: tuple[str, ...] = ("x86.sse2.pause",)
@@ -31,7 +32,7 @@ TARGETS = {
     "avx512": Target("avx512", _X86, "skylake-avx512", "", 64, 32, 1, has_masks=True, converts_float16=True),
     # AVX2 has masked stores too, but they take tens of cycles on AMD.
     "avx2": Target("avx2", _X86, "haswell", "", 32, 16, 4, converts_float16=True),
-    "sse2": Target("sse2", _X86, "x86-64"),
+    "sse2": Target("sse2", _X86, "x86-64", has_fma=False),
     "neon": Target(
         "neon",
         "aarch64-unknown-linux-gnu",

@@ -18,7 +18,7 @@ from slidewin._cpu.jit import access
 from slidewin._cpu.jit.builder import Builder, Fold, Item
 from slidewin._cpu.jit.frame import Frame
 from slidewin._cpu.jit.launch import Launch
-from slidewin._cpu.jit.numerics import narrow
+from slidewin._cpu.jit.numerics import Divisor, narrow
 from slidewin._cpu.jit.target import Target
 from slidewin._cpu.jit.values import BITS, Operand, Pointer, Value
 from slidewin._cpu.kernels.boxes import Box, box_grid, each_box, join_whole_axes, window_strides
@@ -63,7 +63,11 @@ def box_pool(k: Builder, frame: Frame, schedule: Schedule, args: Arguments) -> N
         divisor = box.cells[0][DIVISOR] * box.cells[1][DIVISOR] * box.cells[2][DIVISOR]
         for stream, (total, *mark) in enumerate(items):
             results = [
-                reduction.leave(total, divisor.to(total.dtype), args.parameter),
+                reduction.leave(
+                    total,
+                    Divisor(divisor.to(total.dtype if schedule.blocked else reduction.divisor_type)),
+                    args.parameter,
+                ),
                 *(value.to(f"int{BITS[value.dtype]}") for value in mark),
             ]
             for array, result in enumerate(results, 1):
@@ -153,7 +157,7 @@ def plan_box_pool(target: Target, problem: Problem, op: Pool, reduction: Reducti
         axis, outputs = slide.axis, np.arange(slide.axis.outputs)
         first, count = axis.real_taps(outputs)
         start = axis.starts(outputs) + first * axis.dilation
-        divisor = axis.counted_taps(outputs, op.count_include_pad)
+        divisor = op.counts(axis, outputs)
         if op.divisor is not None:
             divisor = np.full(axis.outputs, 1 if tables else op.divisor)
         tables.append(
@@ -166,7 +170,7 @@ def plan_box_pool(target: Target, problem: Problem, op: Pool, reduction: Reducti
         op.dtype in FLOATS and not reduction.overlap and op.window.taps > _SHORT_SUM * (lanes if planar else 1) // 2
     )
     most = target.registers // (8 if marked or blocked else 4)
-    available = min(4, lanes, problem.outer[-1].extent if problem.outer else 1) if planar else ceil_div(channels, lanes)
+    available = min(8, lanes, problem.outer[-1].extent if problem.outer else 1) if planar else ceil_div(channels, lanes)
     streams = max(
         count
         for count in (1, 2, 4, 8)

@@ -15,7 +15,7 @@ import numpy as np
 from slidewin._core.dtypes import ITEMSIZE
 from slidewin._core.operations import Pool
 from slidewin._core.window import Integers
-from slidewin._cpu.grid import COLUMNS, INNER, Grid
+from slidewin._cpu.grid import COLUMNS, INNER, PLANES, Grid
 from slidewin._cpu.jit import access
 from slidewin._cpu.jit.builder import Builder
 from slidewin._cpu.jit.frame import Frame
@@ -44,12 +44,12 @@ class Arguments(NamedTuple):
 
 def box_spread(k: Builder, frame: Frame, schedule: Schedule, args: Arguments) -> None:
     dtype, spacings, planar, lanes, streams = schedule
-    compute, width = arithmetic_type(dtype), 1 if planar else lanes
-    lane_strides = args.grid.dims[COLUMNS if planar else INNER].strides
+    compute = arithmetic_type(dtype)
+    lane_strides = _lane_strides(args.grid, planar)
     steps = [
         access.step_of(spacing, stride, ITEMSIZE[dtype]) for spacing, stride in zip(spacings, lane_strides, strict=True)
     ]
-    with each_box(k, frame, args.grid, args.tables, planar, streams * width) as box:
+    with each_box(k, frame, args.grid, args.tables, planar, streams * lanes) as box:
 
         def walk(array: int, first: int, count: int) -> tuple[list[Any], list[Any]]:
             strides = window_strides(args.grid, array)
@@ -60,8 +60,8 @@ def box_spread(k: Builder, frame: Frame, schedule: Schedule, args: Arguments) ->
                 (cell[count], (stride,)) for cell, stride in zip(box.cells, strides, strict=True)
             ]
 
-        counts = [None if planar else k.clamp(box.left - stream * lanes, 0, lanes) for stream in range(streams)]
-        sums = [k.variable(0, compute, width) for _ in counts]
+        counts = [k.clamp(box.left - stream * lanes, 0, lanes) for stream in range(streams)]
+        sums = [k.variable(0, compute, lanes) for _ in counts]
         starts, levels = walk(0, FIRST_WINDOW, WINDOWS)
         with k.nest(starts, *levels) as (indices, (place,)):
             d, h, w = (
@@ -69,17 +69,27 @@ def box_spread(k: Builder, frame: Frame, schedule: Schedule, args: Arguments) ->
                 for table, cell, index in zip(args.divisors, box.cells, indices, strict=True)
             )
             for stream, (total, count) in enumerate(zip(sums, counts, strict=True)):
-                gradient = access.load(k, place + steps[0] * (stream * lanes), width, count, steps[0])
+                gradient = access.load(k, place + steps[0] * (stream * lanes), lanes, count, steps[0])
                 total.value += widen(gradient, compute) / (d * h * w).to(compute)
-        values = [narrow(k.value(total.value, compute, lanes), dtype) for total in sums]
+        values = [narrow(total.value, dtype) for total in sums]
         starts, levels = walk(1, START, COUNT)
-        with k.nest(starts, *levels[: 2 if planar else 3]) as (_, (place,)):
-            if planar:
-                with k.loop(levels[2][0], (place, steps[1] * lanes), step=lanes) as (done, vector):
-                    access.store(k, vector, values[0], k.minimum(levels[2][0] - done, lanes), steps[1])
-            else:
+        if planar:
+            planes = (counts[0], (args.grid.dims[PLANES].strides[1],))
+            spilled, width = k.spill(values), levels[2][0]
+            with k.nest(starts, planes, *levels[:2]) as ((plane, *_), (place,)):
+                value = k.value(spilled[plane], dtype, lanes)
+                with k.loop(width, (place, steps[1] * lanes), step=lanes) as (done, vector):
+                    access.store(k, vector, value, k.minimum(width - done, lanes), steps[1])
+        else:
+            with k.nest(starts, *levels) as (_, (place,)):
                 for stream, (value, count) in enumerate(zip(values, counts, strict=True)):
+                    k.prefetch(place + steps[1] * ((stream + streams) * lanes))
                     access.store(k, place + steps[1] * (stream * lanes), value, count, steps[1])
+
+
+def _lane_strides(grid: Grid, planar: bool) -> tuple[Any, Any]:
+    """Channels-first, dy's lanes run across planes and dx's along a row."""
+    return grid.dims[PLANES if planar else INNER].strides[0], grid.dims[COLUMNS if planar else INNER].strides[1]
 
 
 def plan_box_spread(target: Target, problem: Problem, op: Pool) -> Launch:
@@ -103,10 +113,8 @@ def plan_box_spread(target: Target, problem: Problem, op: Pool) -> Launch:
         target.vector_bytes, ITEMSIZE[arithmetic_type(op.dtype)], slides[2].axis.size if planar else channels
     )
     streams = 4 if channels >= 4 * lanes else 1
-    grid, cycles = box_grid(problem, [len(table) for table in tables], 1 if planar else streams * lanes)
-    spacings = tuple(
-        access.spacing_of(stride, ITEMSIZE[op.dtype]) for stride in grid.dims[COLUMNS if planar else INNER].strides
-    )
+    grid, cycles = box_grid(problem, [len(table) for table in tables], streams * lanes)
+    spacings = tuple(access.spacing_of(stride, ITEMSIZE[op.dtype]) for stride in _lane_strides(grid, planar))
     schedule = Schedule(op.dtype, spacings, planar, lanes, streams)
     return Launch(
         target,

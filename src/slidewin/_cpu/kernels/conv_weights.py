@@ -11,15 +11,15 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from slidewin._core.window import ceil_div, round_up
-from slidewin._cpu.grid import each_tile
+from slidewin._core.window import Integers, ceil_div, round_up
+from slidewin._cpu.grid import INNER, PLANES, each_tile
 from slidewin._cpu.jit.builder import Builder, tree_reduce
 from slidewin._cpu.jit.frame import Frame
 from slidewin._cpu.jit.numerics import widen
 from slidewin._cpu.jit.threads import Team
 from slidewin._cpu.jit.values import Pointer, Value
+from slidewin._cpu.kernels.collect import plan_collect
 from slidewin._cpu.kernels.conv import CHANNEL, group_channels
 from slidewin._cpu.kernels.weighted import each_band, summed_source
 from slidewin._cpu.stencil.blocks import Block, each_block
@@ -52,7 +52,7 @@ def weight_gradient(
     partials = frame.scratch.of(compute) + extra.start
     with k.loop(extra.vectors) as (vector,):
         k.store(partials.at(vector * lanes), k.value(0, compute, lanes))
-    unflushed = k.variable(0)
+    unflushed, is_first = k.variable(0), k.variable(1, "mask")
     with each_tile(k, frame, args.grid, schedule.order) as tile:
         has_nonfinite = source.load(tile) if wants_weight else None
         with each_block(frame, source, tile) as block:
@@ -69,7 +69,9 @@ def weight_gradient(
         unflushed.value += 1
         with k.when(tile.is_last_of_task | (unflushed.value >= extra.tiles_per_flush)):
             unflushed.value = 0
-            _flush(k, schedule, partials, extra.vectors, frame.pointer(_TOTALS, "float64").at(tile.task * extra.totals))
+            totals = frame.pointer(_TOTALS, "float64").at(tile.task * extra.totals)
+            _flush(k, schedule, partials, extra.vectors, totals, is_first.value)
+            is_first.value = tile.is_last_of_task
 
 
 def _correlate(block: Block, gradients: list[Value], sums: Pointer, wants_weight: bool, careful: bool) -> None:
@@ -94,7 +96,7 @@ def _correlate(block: Block, gradients: list[Value], sums: Pointer, wants_weight
             k.store(place, tree_reduce(Value.__add__, [total for key, total in totals.items() if key[0] == tap]))
 
 
-def _flush(k: Builder, schedule: Schedule, partials: Pointer, vectors: Value, totals: Pointer) -> None:
+def _flush(k: Builder, schedule: Schedule, partials: Pointer, vectors: Value, totals: Pointer, is_first: Value) -> None:
     """Move the partial sums to the totals. Where all lanes belong to one channel, they are added up first."""
     lanes = schedule.lanes
     taken = lanes if schedule.planar else 1
@@ -108,53 +110,53 @@ def _flush(k: Builder, schedule: Schedule, partials: Pointer, vectors: Value, to
             k.store(source.at(vector * lanes), k.value(0, schedule.compute, lanes))
         if schedule.planar:
             sums = list(k.reduce_each(lambda a, b: (a[0] + b[0],), [(vector,) for vector in sums]))
-        k.store(total, k.load(total, lanes) + sums[0].to("float64"))
+        k.store(total, k.select(is_first, 0, k.load(total, lanes)) + sums[0].to("float64"))
 
 
 class WeightGradient:
-    """Called with a team and the addresses of x and dy. Gives a float64 row per channel: dbias, then the taps."""
+    """Called with a team and the addresses of x, dy, and the dense dweight and dbias, which are of `dtype`."""
 
-    def __init__(self, plan: StencilPlan, channels: int, wants_weight: bool) -> None:
+    def __init__(self, plan: StencilPlan, dtype: str, wants_weight: bool, wants_bias: bool) -> None:
         how, blocks = plan.traversal, plan.channel_blocks
         wanted = ceil_div(min(_MOST_TASKS, 2 * ceil_div(int(plan.cycles), 2 * _CYCLES_PER_TASK)), blocks)
         slots = min(plan.grid.tiles // blocks, wanted)
         plan.grid = plan.grid._replace(tasks=blocks * slots)
-        columns = np.concatenate([[0], 1 + plan.number_taps([slide.tap_step for slide in how.slides])])
-        groups = group_channels(plan)
-        vectors = round_up(len(groups) * len(columns), how.lanes)
-        totals = vectors * groups.shape[1]
+        taps, groups = plan.number_taps([slide.tap_step for slide in how.slides]), group_channels(plan)
+        sums, width = len(taps) + 1, groups.shape[1]
+        vectors = round_up(len(groups) * sums, how.lanes)
         terms = plan.blocks_per_tile * how.height // len(groups)
-        extra = Extra(len(columns), plan.scratch_bytes, vectors, totals, max(1, _TERMS_PER_FLUSH // max(1, terms)))
-        self.launch = plan.launch(
+        extra = Extra(sums, plan.scratch_bytes, vectors, vectors * width, max(1, _TERMS_PER_FLUSH // max(1, terms)))
+        self._sum = plan.launch(
             weight_gradient, wants_weight, extra, vectors * how.lanes * how.itemsize, channels_first=True
         )
-        self._totals_shape, self._shape = (blocks, slots, totals), (channels, len(columns))
-        self._places = _places(plan, groups, columns, channels, totals)
-        self.nbytes = self.launch.nbytes + self._places.nbytes
+        self._totals = plan.grid.tasks * extra.totals
 
-    def __call__(self, team: Team, x: int, dy: int) -> NDArray[np.float64]:
-        totals = np.zeros(self._totals_shape)
-        self.launch(team, x, dy, totals.ctypes.data)
-        size = self._shape[0] * self._shape[1]
-        with np.errstate(invalid="ignore"):
-            sums = totals.sum(axis=1) if totals.shape[1] > 1 else totals
-        found: Any = np.bincount(self._places, sums.ravel(), size + 1)
-        return found[:size].reshape(self._shape)
+        biases = _bias_places(plan, groups, sums * width, slots * extra.totals)
+        weights = np.where(biases[:, :, None] < 0, -1, biases[:, :, None] + (1 + np.argsort(taps)) * width)
+        sources = [weights.reshape(len(biases), -1) if wants_weight else None, biases if wants_bias else None]
+        self._collect = plan_collect(plan.target, dtype, sources, slots, extra.totals)
+        self.nbytes = self._sum.nbytes + self._collect.nbytes
+
+    def __call__(self, team: Team, x: int, dy: int, dweight: int, dbias: int) -> None:
+        totals = np.empty(self._totals)
+        address = totals.ctypes.data
+        self._sum(team, x, dy, address)
+        self._collect(team, address, dweight, dbias)
 
 
-def _places(plan: StencilPlan, groups: Any, columns: Any, channels: int, totals: int) -> NDArray[np.intp]:
-    """Where in the result each total of each block of channels belongs. Idle lanes go to one place past its end."""
-    real = np.ones((1, *groups.shape), bool)
-    channel = groups[None]
-    within = len(plan.sizes) - (5 if plan.problem.planar else 1)
+def _bias_places(plan: StencilPlan, groups: Integers, group_pitch: int, block_pitch: int) -> Integers:
+    """Where the totals hold each channel's bias: a row for each lane that a channel may have, -1 if it has not."""
+    real, channel = np.ones((1, *groups.shape), bool), groups[None]
+    within = len(plan.sizes) + (PLANES if plan.problem.planar else INNER)
     for dim in plan.channel_dims:
-        origins = np.arange(plan.counts[dim])[:, None, None] * plan.sizes[dim]
-        stride = plan.strides[dim][CHANNEL]
-        inside = origins + (groups // stride if dim == within else 0 * groups) < plan.all_extents[dim]
+        origins, stride = np.arange(plan.counts[dim])[:, None, None] * plan.sizes[dim], plan.strides[dim][CHANNEL]
+        inside = origins + groups // stride * (dim == within) < plan.all_extents[dim]
         real = (real[:, None] & inside).reshape(-1, *groups.shape)
         channel = (channel[:, None] + origins * stride).reshape(-1, *groups.shape)
-    idle = channels * len(columns)
-    found = np.where(real[:, :, None], channel[:, :, None] * len(columns) + columns[:, None], idle).reshape(
-        len(real), -1
-    )
-    return np.pad(found, ((0, 0), (0, totals - found.shape[1])), constant_values=idle).ravel().astype(np.intp)
+    block, group, lane = np.nonzero(real)
+    order = np.argsort(channel[real], kind="stable")
+    channels = channel[real][order]
+    copy = np.arange(len(channels)) - np.searchsorted(channels, channels)
+    places = np.full((copy.max() + 1, channels[-1] + 1), -1)
+    places[copy, channels] = (block * block_pitch + group * group_pitch + lane)[order]
+    return places

@@ -16,12 +16,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from slidewin._core.dtypes import FLOATS
 from slidewin._core.operations import Pool
 from slidewin._core.window import Axis, Integers
 from slidewin._cpu.grid import COLUMNS, each_tile
 from slidewin._cpu.jit.builder import Builder, Fold, Item, Variable, tree_reduce
 from slidewin._cpu.jit.frame import Frame
-from slidewin._cpu.jit.values import Operand, Value
+from slidewin._cpu.jit.numerics import Divisor, divide
+from slidewin._cpu.jit.values import Operand, Value, is_float
 from slidewin._cpu.kernels.reductions import Reduction
 from slidewin._cpu.stencil.blocks import Block, each_block
 from slidewin._cpu.stencil.in_place import InPlace
@@ -48,27 +50,36 @@ class Marks(NamedTuple):
 class Extra(NamedTuple):
     parameter: Any
     divisor: Any
-    divisors: tuple[Profile, ...] | None
+    reciprocal: Any
+    divisors: tuple[tuple[Profile, ...], ...] | None
+    """Where the divisor varies: each axis's factor of it, and then their reciprocals."""
     marks: Marks | None
 
 
 def pool(
-    k: Builder, frame: Frame, constants: tuple[Schedule, tuple[Reduction, bool]], arguments: tuple[Arguments, Extra]
+    k: Builder,
+    frame: Frame,
+    constants: tuple[Schedule, tuple[Reduction, bool, bool]],
+    arguments: tuple[Arguments, Extra],
 ) -> None:
-    schedule, (reduction, backward) = constants
+    schedule, (reduction, backward, is_easy) = constants
     args, extra = arguments
 
-    def divisor(position: Position, lanes: int) -> Value:
+    def divisor(position: Position, lanes: int, down: int = 0) -> Divisor:
         if extra.divisors is None:
-            return extra.divisor.to(reduction.compute)
-        depth, rows, columns = (
-            factor.to(reduction.compute) for factor in read_profiles(k, extra.divisors, position, lanes)
-        )
-        return depth * rows * columns
+            value = extra.divisor.to(reduction.divisor_type)
+            return Divisor(value, extra.reciprocal.to(value.dtype) if is_float(value.dtype) else None, is_easy)
+        products = []
+        for profiles in extra.divisors:
+            depth, rows, columns = (
+                factor.to(reduction.divisor_type) for factor in read_profiles(k, profiles, position, lanes, down)
+            )
+            products.append(depth * columns * rows)
+        return Divisor(products[0], products[1] if products[1:] else None)
 
     def enter(element: Value, position: Position) -> Value:
         value = reduction.enter(element, extra.parameter)
-        return value / divisor(position, element.lanes if schedule.feeds[0].dense else 1) if backward else value
+        return divide(value, divisor(position, element.lanes if schedule.feeds[0].dense else 1)) if backward else value
 
     # A plain max is one instruction that may drop a NaN, so tiles that hold one take a careful path.
     watches = reduction.loses_nan and (extra.marks is not None or not k.target.max_keeps_nan)
@@ -115,9 +126,8 @@ def pool(
             totals = results[: schedule.height]
             if extra.marks is not None:
                 block.store(1, _finish_marks(block, reduction, extra.marks, totals, results[schedule.height :]))
-            lanes = schedule.lanes if schedule.flat else 1
             divisors = [
-                divisor(block.position(row), lanes) if reduction.divides else None for row in range(schedule.height)
+                divisor(*block.profile_place(row)) if reduction.divides else None for row in range(schedule.height)
             ]
             block.store(
                 0, [reduction.leave(total, by, extra.parameter) for total, by in zip(totals, divisors, strict=True)]
@@ -220,7 +230,7 @@ def _finish_marks(
     for row, (total, tap) in enumerate(zip(totals, taps, strict=True)):
         position = block.position(row)
         if marks.first_real is not None:  # padding ties with elements that equal the identity, and must lose
-            depth, rows, columns = read_profiles(k, marks.first_real, position, schedule.lanes if schedule.flat else 1)
+            depth, rows, columns = read_profiles(k, marks.first_real, *block.profile_place(row))
             tap = k.select(total.equals(reduction.identity), k.maximum(depth + rows + columns, -1), tap)
         if schedule.outlets[1].dtype == "int64":
             corner = (*position[:2], block.tile.origin(COLUMNS))
@@ -236,16 +246,19 @@ def plan_pool(plan: StencilPlan, op: Pool, reduction: Reduction) -> Any:
     axes = [slide.axis for slide in how.slides]
     spans_pixels = plan.feeds[0].dense if backward else how.flat
 
-    def profiles(values: Callable[[int, Integers], Integers], dtype: str) -> tuple[Profile, ...]:
+    def profiles(values: Callable[[int, Integers], Any], dtype: str) -> tuple[Profile, ...]:
         repeats = (1, 1, plan.problem.inner.extent if spans_pixels else 1)
         return tuple(profile(axis, partial(values, number), dtype, repeats[number]) for number, axis in enumerate(axes))
 
     def counted(number: int, outputs: Integers) -> Integers:
-        return axes[number].counted_taps(outputs, op.count_include_pad)
+        return op.counts(axes[number], outputs)
 
-    divisors = None
+    divisors: tuple[tuple[Profile, ...], ...] | None = None
     if op.reduction == "avg" and op.divisor is None and any(_is_cut_short(axis, op.count_include_pad) for axis in axes):
-        divisors = profiles(counted, "int64" if reduction.compute == "int128" else reduction.compute)
+        divisors = (profiles(counted, "int64" if reduction.compute == "int128" else reduction.divisor_type),)
+        if is_float(reduction.divisor_type) and not backward:
+            with np.errstate(divide="ignore"):
+                divisors += (profiles(lambda number, outputs: 1 / counted(number, outputs), reduction.divisor_type),)
     marks = None
     if plan.needs.marked:
         steps, dtype = plan.mark_steps, same_width_integer(reduction.compute)
@@ -262,7 +275,9 @@ def plan_pool(plan: StencilPlan, op: Pool, reduction: Reduction) -> Any:
             tuple(slide.axis.stride * slide.index_step for slide in how.slides),
         )
     divisor = op.divisor or math.prod(axis.size for axis in axes)
-    return plan.launch(pool, (reduction, backward), Extra(op.p, divisor, divisors, marks))
+    # A power of two has an exact reciprocal, and an integer over an odd number is never near a tie.
+    is_easy = op.reduction == "avg" and (divisor.bit_count() == 1 or (op.dtype not in FLOATS and divisor % 2 == 1))
+    return plan.launch(pool, (reduction, backward, is_easy), Extra(op.p, divisor, 1 / divisor, divisors, marks))
 
 
 def _is_cut_short(axis: Axis, count_padding: bool) -> bool:

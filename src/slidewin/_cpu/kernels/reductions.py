@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -14,12 +15,12 @@ from slidewin._core.dtypes import FLOATS
 from slidewin._core.operations import Pool
 from slidewin._cpu.jit import numerics
 from slidewin._cpu.jit.builder import Builder, Item
-from slidewin._cpu.jit.values import BITS, Operand, Value, is_float
+from slidewin._cpu.jit.values import BITS, Value, is_float
 
 
 @dataclass(frozen=True)
 class Reduction:
-    """A plain sum. `parameter` is a run-time float64: the p of a norm."""
+    """A plain sum. `parameter` is a run-time float64: the p of a norm. `divisor` is given if it `divides`."""
 
     dtype: str
 
@@ -32,6 +33,10 @@ class Reduction:
     @property
     def compute(self) -> str:
         return numerics.arithmetic_type(self.dtype)
+
+    @property
+    def divisor_type(self) -> str:
+        return self.compute
 
     @property
     def identity(self) -> float:
@@ -61,7 +66,7 @@ class Reduction:
         """`combine`, for values that may carry marks."""
         return (self.combine(a[0], b[0], careful),)
 
-    def leave(self, total: Value, divisor: Operand, parameter: Value) -> Value:
+    def leave(self, total: Value, divisor: Any, parameter: Value) -> Value:
         return total
 
 
@@ -131,7 +136,7 @@ class ShortFloatExtreme(Extreme):
     def enter(self, element: Value, parameter: Value) -> Value:
         return _flip_negative(element.to("int16")) + self._rotation
 
-    def leave(self, total: Value, divisor: Operand, parameter: Value) -> Value:
+    def leave(self, total: Value, divisor: Any, parameter: Value) -> Value:
         return _flip_negative(total - self._rotation).to(self.dtype)
 
 
@@ -143,13 +148,13 @@ def _flip_negative(bits: Value) -> Value:
 class Mean(Reduction):
     divides = True
 
-    def leave(self, total: Value, divisor: Operand, parameter: Value) -> Value:
-        return total / divisor
+    def leave(self, total: Value, divisor: Any, parameter: Value) -> Value:
+        return numerics.divide(total, divisor)
 
 
 @dataclass(frozen=True)
 class IntegerMean(Reduction):
-    """In a float with enough digits, the sum is exact and the quotient rounds to the right integer."""
+    """The sum is exact. In a float with enough digits, the quotient then rounds to the right integer."""
 
     accumulator: str
     saturates: bool
@@ -160,10 +165,16 @@ class IntegerMean(Reduction):
     def compute(self) -> str:
         return self.accumulator
 
-    def leave(self, total: Value, divisor: Operand, parameter: Value) -> Value:
+    @property
+    def divisor_type(self) -> str:
+        return "float32" if BITS[self.accumulator] == 16 else self.accumulator
+
+    def leave(self, total: Value, divisor: Any, parameter: Value) -> Value:
         k, limits = total.k, np.iinfo(self.dtype)
-        divisor = k.select(divisor.equals(0), 1, divisor)  # the sum of no elements is 0
-        mean = numerics.round_even(total / divisor) if is_float(total.dtype) else _divide_wide(total, divisor)
+        if self.accumulator == "int128":
+            mean = _divide_wide(total, divisor.value)
+        else:
+            mean = numerics.round_even(numerics.divide(numerics.widen(total, self.divisor_type), divisor, finite=True))
         return k.clamp(mean, int(limits.min), int(limits.max)) if self.saturates else mean
 
 
@@ -193,7 +204,7 @@ class Norm(Reduction):
         x = super().enter(element, parameter)
         return x * x if self.p == 2 else abs(x) if self.p == 1 else numerics.power(abs(x), parameter)
 
-    def leave(self, total: Value, divisor: Operand, parameter: Value) -> Value:
+    def leave(self, total: Value, divisor: Any, parameter: Value) -> Value:
         return (
             total.k.intrinsic("sqrt", total)
             if self.p == 2
@@ -223,6 +234,7 @@ def reduction_for(op: Pool, marked: bool) -> Reduction:
     if op.dtype in FLOATS:
         return Mean(op.dtype)
     digits = BITS[op.dtype] + max(op.window.taps, abs(op.divisor or 0)).bit_length()
-    return IntegerMean(
-        op.dtype, "float32" if digits <= 22 else "float64" if digits <= 51 else "int128", op.divisor is not None
-    )
+    accumulator = "float32" if digits <= 22 else "float64" if digits <= 51 else "int128"
+    if digits <= 16:
+        accumulator = op.dtype.replace("8", "16")
+    return IntegerMean(op.dtype, accumulator, op.divisor is not None)

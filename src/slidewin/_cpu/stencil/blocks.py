@@ -60,6 +60,11 @@ class Block:
         column = column * self.args.dims[INNER].extent + element + across if self.schedule.flat else column + w
         return self.tile.origin(DEPTH) + d, self.tile.origin(ROWS) + h + down, column
 
+    def profile_place(self, vector: int) -> tuple[Position, int, int]:
+        """The arguments of `read_profiles` for one of the block's vectors."""
+        lanes = self.schedule.lanes if self.schedule.flat else 1
+        return (self.position(vector), lanes, 0) if self.schedule.wide else (self.position(0), lanes, vector)
+
     def pixels(self, vector: int, dtype: str) -> Value:
         """For each lane of one of the block's vectors, the pixel that it belongs to, counted from the tile's left."""
         k, schedule = self.k, self.schedule
@@ -179,8 +184,8 @@ def each_block(frame: Frame, source: Stage | InPlace, tile: Tile) -> Iterator[Bl
         h, repeated = h * high, None
         if schedule.borders is not None:
             repeated = k.maximum(h + high - rows, 0)
-            pitches = [args.dims[ROWS].strides[array] for array, *_ in (*schedule.feeds, *schedule.outlets)]
-            pitches[0] *= schedule.bands[0].down
+            pitches = [args.dims[ROWS].strides[outlet.array] for outlet in schedule.outlets]
+            pitches.insert(0, args.dims[ROWS].strides[schedule.feeds[0].array] * schedule.bands[0].down)
             h, starts = h - repeated, [start + -repeated * pitch for start, pitch in zip(starts, pitches, strict=True)]
         (w,), starts = inside.enter_context(k.nest(starts, levels[3]))
         column = k.variable(0)

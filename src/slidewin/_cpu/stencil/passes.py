@@ -7,8 +7,8 @@ Where the winning tap is tracked, each buffer has a twin that holds its number w
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from itertools import count
 from typing import NamedTuple
 
@@ -18,8 +18,9 @@ from slidewin._cpu.jit.builder import Builder, Fold, Item
 from slidewin._cpu.jit.values import Operand, Pointer
 from slidewin._cpu.stencil.schedule import PASS_VECTORS, Passes
 
-_RADIX = 4
-_FEW = 5
+_RADICES = (2, 3, 4, 5, 6)
+_COST_OF_A_PASS = 3
+"""In loads."""
 
 
 class Piece(NamedTuple):
@@ -62,8 +63,9 @@ class Program:
         return piece.buffer * self._buffer_bytes + piece.offset
 
     def _add(self, pieces: Sequence[Piece], keep: bool) -> Piece:
-        """Combine pieces into a free buffer. Buffer 0 keeps its padding for the next tile."""
-        buffer = next(number for number in count(1) if number not in self._ends)
+        """Combine pieces into a free buffer, or over themselves. Buffer 0 keeps its padding for the next tile."""
+        free = (number for number in count(1) if number not in self._ends)
+        buffer = next(free) if keep or pieces[0].buffer == 0 else pieces[0].buffer
         size = min(self._ends[piece.buffer] - piece.offset for piece in pieces)
         self._rows.append((buffer * self._buffer_bytes, size, len(self._sources), len(pieces)))
         self._sources += [(self.address(piece), piece.number) for piece in pieces]
@@ -72,13 +74,18 @@ class Program:
         return Piece(buffer, 0)
 
     def _reduce(self, axis: Progressions, base: Piece) -> list[Piece]:
-        longest = max(taps for _, taps in axis.runs)
         levels = [(1, base)]
-        while longest > levels[-1][0] * (_FEW if len(axis.runs) == 1 else 3):
+        for radix in _cheapest(tuple(taps for _, taps in axis.runs), self._overlap)[1]:
             size, base = levels[-1]
-            radix = min(_RADIX, round(math.sqrt(longest / size)))
+            if size * radix > min(taps for _, taps in axis.runs):
+                break
             pieces = [base.moved(axis.step, tap * size) for tap in range(radix)]
-            levels.append((size * radix, self._add(pieces, keep=not self._overlap)))
+            levels.append(
+                (
+                    size * radix,
+                    self._add(pieces, keep=not self._overlap and any(taps % (size * radix) for _, taps in axis.runs)),
+                )
+            )
         pieces = []
         for start, taps in axis.runs:
             done = 0
@@ -87,6 +94,17 @@ class Program:
                     pieces.append(base.moved(start).moved(axis.step, min(done, taps - size)))
                     done += size
         return pieces
+
+
+@lru_cache(maxsize=4096)
+def _cheapest(counts: tuple[int, ...], overlap: bool) -> tuple[int, tuple[int, ...]]:
+    """The fewest loads that reduce runs of so many taps, and the radices of the passes that take them."""
+    best: tuple[int, tuple[int, ...]] = sum(counts), ()
+    for radix in (radix for radix in _RADICES if radix <= min(counts)):
+        loads, radices = _cheapest(tuple(-(-taps // radix) if overlap else taps // radix for taps in counts), overlap)
+        left_over = 0 if overlap else sum(taps % radix for taps in counts)
+        best = min(best, (loads + left_over + radix + _COST_OF_A_PASS, (radix, *radices)))
+    return best
 
 
 def read_piece(k: Builder, place: Pointer, lanes: int, passes: Passes, mark: str | None, number: Operand) -> Item:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from slidewin._core.window import Integers, ceil_div, round_up
-from slidewin._cpu.grid import Dim, Grid
+from slidewin._cpu.grid import DEPTH, Dim, Grid
 from slidewin._cpu.jit.compiler import Generator
 from slidewin._cpu.jit.launch import Launch
 from slidewin._cpu.jit.target import Target
@@ -28,6 +28,7 @@ from slidewin._cpu.stencil.tiling import LINE, Costs, Tiling, candidates, estima
 from slidewin._cpu.stencil.traversal import Needs, Traversal
 
 _BYTES_PER_CYCLE = 12
+_DEEP_HALO = 512 << 10
 _CHANNEL_BYTES = 768
 _PREFETCH_FROM = 6 << 20
 _MOST_PREFETCHED = 256 << 10
@@ -97,6 +98,13 @@ class StencilPlan:
         best = np.unravel_index(np.argmin(cycles * (1 + 1 / tiles)), cycles.shape)  # few tiles share out badly
         return self._tiling([sizes[index] for sizes, index in zip(options, best, strict=True)]), float(cycles[best])
 
+    @cached_property
+    def _has_deep_halo(self) -> bool:
+        """Whether, with all their channels, the lines under a window would leave the cache before their next use."""
+        how = self.traversal
+        pixels = how.stencils[1].slots(2 * how.height) * how.stencils[2].extent
+        return how.in_place and pixels * self.extents[4] * how.itemsize > _DEEP_HALO
+
     def _tile_in_place(self) -> tuple[Tiling, float]:
         how = self.traversal
         rows, columns, channels = self.extents[2:]
@@ -105,6 +113,8 @@ class StencilPlan:
             sizes = [1, 1, 2 * how.height, 1, 4 * _CHANNEL_BYTES]
         else:
             sizes = [1, slices, 2 * how.height, lines, _CHANNEL_BYTES]
+        if self._has_deep_halo:
+            sizes[2:] = rows, lines, _CHANNEL_BYTES // 3
         sizes[4] = round_up(ceil_div(channels, ceil_div(channels * how.itemsize, sizes[4])), how.lanes)
         sizes = [min(size, extent) for size, extent in zip(sizes, self.extents, strict=True)]
         blocks = math.prod(self.extents[:2]) * ceil_div(rows, how.height) * columns * ceil_div(channels, how.lanes)
@@ -192,7 +202,10 @@ class StencilPlan:
         order = sorted(range(3), key=lambda axis: how.slides[axis].dim)
         grids = []
         for tops in how.band_tops:
-            taps = [np.arange(how.stencils[0].size), np.array(tops), np.arange(how.stencils[2].size)]
+            taps = [
+                np.array(tops) if axis == how.band_axis else np.arange(each.size)
+                for axis, each in enumerate(how.stencils)
+            ]
             grid = np.meshgrid(*(taps[axis] for axis in order), indexing="ij")
             grids.append(np.stack([grid[order.index(axis)].ravel() for axis in range(3)]))
         return grids
@@ -200,9 +213,9 @@ class StencilPlan:
     def number_taps(self, steps: Sequence[int], whole_bands: bool = True) -> Integers:
         """Σ tap * step over D, H and W for every tap, in the order in which a block meets them."""
         how = self.traversal
-        numbers = []
+        numbers, within = [], (np.arange(3) == how.band_axis) * how.band_step
         for band, tops in zip(how.bands, self._entry_taps, strict=True):
-            taps = tops[:, :, None] + np.array([0, 1, 0])[:, None, None] * np.arange(band.size if whole_bands else 1)
+            taps = tops[:, :, None] + within[:, None, None] * np.arange(band.size if whole_bands else 1)
             if self.problem.backward:
                 taps = np.array([stencil.size - 1 for stencil in how.stencils])[:, None, None] - taps
             numbers.append(np.tensordot(np.array(steps), taps, 1).ravel())
@@ -304,7 +317,10 @@ class StencilPlan:
     ) -> Launch:
         """`generator` gets (schedule, `constants`) and (arguments, `extra`), and `scratch` bytes past the buffers."""
         how, tiling = self.traversal, self.tiling
-        order = sorted(range(len(self.sizes)), key=lambda dim: not (channels_first and dim in self.channel_dims))
+        order = list(range(len(self.sizes)))
+        if self._has_deep_halo:
+            order.insert(DEPTH + 1, order.pop())
+        order.sort(key=lambda dim: not (channels_first and dim in self.channel_dims))
         entries = self._entries()
         per_block = 1 if how.unrolled else sum(each.number for each in entries)
         boxes = [self._prefetched(array) for array in (*self.needs.feeds, *self.needs.outlets)]

@@ -24,7 +24,7 @@ class Profile(NamedTuple):
     last: Any
 
 
-def profile(axis: Axis, values: Callable[[Integers], Integers], dtype: str, repeat: int = 1) -> Profile:
+def profile(axis: Axis, values: Callable[[Integers], Any], dtype: str, repeat: int = 1) -> Profile:
     """`values` at each output of `axis`, each `repeat` times over."""
     head = min(axis.outputs, ceil_div(axis.before, axis.stride))
     tail = axis.outputs - ceil_div(axis.overhang, axis.stride)
@@ -33,14 +33,18 @@ def profile(axis: Axis, values: Callable[[Integers], Integers], dtype: str, repe
         head, tail, middle = axis.outputs, axis.outputs, 0
     outputs = np.concatenate([np.arange(head + middle), np.arange(tail, axis.outputs)])
     table = np.repeat(values(outputs), repeat)
-    padded = np.concatenate([table, np.ones(_MOST_LANES, np.int64)]).astype(dtype)
+    padded = np.concatenate([table, np.ones(_MOST_LANES, table.dtype)]).astype(dtype)
     return Profile(padded, head * repeat, (tail - middle) * repeat, table.size)
 
 
-def read_profiles(k: Builder, profiles: Sequence[Profile], position: Position, lanes: int) -> list[Value]:
-    """The D and H profiles' values at a position, and `lanes` of the W profile's."""
+def read_profiles(
+    k: Builder, profiles: Sequence[Profile], position: Position, lanes: int, down: int = 0
+) -> list[Value]:
+    """The D and H profiles' values at a position or a few rows `down` from it, and `lanes` of the W profile's."""
     values = []
-    for (table, head, tail, last), index, width in zip(profiles, position, (1, 1, lanes), strict=True):
+    for (table, head, tail, last), index, width, beyond in zip(
+        profiles, position, (1, 1, lanes), (0, down, 0), strict=True
+    ):
         entry = k.minimum(k.minimum(index, head) + k.maximum(index - tail, 0), last)
-        values.append(k.load(table.at(entry), width, constant=True))
+        values.append(k.load(table.at(entry).at(beyond), width, constant=True))
     return values

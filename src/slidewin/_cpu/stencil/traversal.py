@@ -18,6 +18,8 @@ _MOST_SHUFFLED_CHANNELS = 4
 _HEIGHTS = (14, 12, 10, 8, 7, 6, 4, 3, 2, 1)
 _MOST_STAGED_HEIGHT = 8
 """Taller blocks need tiles that outgrow the first-level cache."""
+_MOST_SPLIT_REREADS = 3
+"""Of vectors that straddle cache lines."""
 _MOST_BAND = 8
 _MOST_UNROLLED = 5
 _PASSES_FROM = 20
@@ -53,7 +55,14 @@ class Traversal:
         self.itemsize = BITS[needs.compute] // 8
         self.outer = [problem.unit_loop()] * (2 - len(problem.outer)) + list(problem.outer)
         self.flat = problem.planar or self._has_few_channels()
-        self.slides = self._place_slides()
+        self._lay_out(self._place_slides(along_pixels=not self.flat))
+        if not (self.flat or self.in_place) and len(problem.slides) > 1:
+            self._lay_out(self._place_slides(along_pixels=False))
+        run = self.stencils[2].outputs * problem.inner.extent
+        self._shape_block(ceil_div(run, self.lanes) if self.wide else self.stencils[1].outputs)
+
+    def _lay_out(self, slides: list[Slide]) -> None:
+        target, problem, needs, self.slides = self._target, self._problem, self._needs, slides
         self.stencils = [Stencil.of(slide.axis, problem.backward) for slide in self.slides]
         columns, channels = self.stencils[2], problem.inner.extent
         self._single_column = columns.down > max(64, min(2 * columns.extent, 4096))
@@ -70,7 +79,6 @@ class Traversal:
         )
         self.uses_passes = not needs.weighted and self._direct_loads() > _PASSES_FROM * (1 + needs.marked)
         self.in_place = self._reads_in_place()
-        self._shape_block(ceil_div(run, self.lanes) if self.wide else self.stencils[1].outputs)
 
     def itemsize_of(self, array: int) -> int:
         return BITS[self._problem.dtypes[array]] // 8
@@ -88,16 +96,16 @@ class Traversal:
         busy = channels / (ceil_div(channels, lanes) * lanes)
         return busy < (0.7 if problem.slides[-1].axis.stride == 1 else 0.6) and channels < 4 * lanes
 
-    def _place_slides(self) -> list[Slide]:
-        """Where lanes run across channels, a block's rows are neighbouring pixels. Short 1-D rows are stacked."""
+    def _place_slides(self, along_pixels: bool) -> list[Slide]:
+        """`along_pixels` makes a block's rows neighbouring pixels. Short 1-D rows are stacked to make an H."""
         problem, unit = self._problem, unit_slide(len(self._problem.dtypes))
-        if not self.flat and not (self._needs.marked and len(problem.slides) > 1):
+        if along_pixels:
             depth, rows, columns = problem.three_slides()
             return [depth, columns, rows]
         if len(problem.slides) == 1 and self._needs.channel is None and problem.slides[0].axis.length < 512:
-            rows = self.outer.pop()
+            stack = self.outer.pop()
             self.outer.insert(0, problem.unit_loop())
-            return [unit, Slide(Axis(rows.extent, rows.extent), rows.strides), problem.slides[0]]
+            return [unit, Slide(Axis(stack.extent, stack.extent), stack.strides), problem.slides[0]]
         return list(problem.three_slides())
 
     def _reads_in_place(self) -> bool:
@@ -108,6 +116,8 @@ class Traversal:
         if self._problem.inner.extent % self.lanes and self.itemsize_of(feed) < self._target.masked_load_from:
             return False
         rereads = math.prod(ceil_div(stencil.size, stencil.down) for stencil in (depth, columns))
+        if rereads > _MOST_SPLIT_REREADS and self.slides[1].strides[feed] % (self.lanes * self.itemsize_of(feed)):
+            return False
         return rereads <= needs.rereads and rows.size <= self._most_band and all(each.up == 1 for each in self.stencils)
 
     @property
@@ -152,6 +162,24 @@ class Traversal:
             return depth.size * rows.size * columns.size / rows.down / columns.down
         return (depth.size * columns.size * len(band.uses(8)) / 8 + band.size) / rows.down / columns.down
 
+    def _cut_bands(self, band: Band) -> None:
+        """Cut one axis's taps into bands. `band_tops` lists each size's first taps.
+
+        Along a long filter, taps that lie a whole vector apart share their loads as vertical ones do.
+        """
+        rows, columns = self.stencils[1:]
+        self.band_axis, self.band_step, size = 1, 1, rows.size
+        is_filter = self.wide and self._needs.weighted and self._problem.planar
+        if is_filter and columns.split * columns.dilation == 1 and columns.size > self.lanes:
+            self.band_axis, self.band_step, size = 2, self.lanes, columns.size
+            band = Band(min(size // self.lanes + 1, self._most_band))
+        step, span = self.band_step, band.size * self.band_step
+        tops: dict[int, list[int]] = {}
+        for top in (start + lane for start in range(0, size, span) for lane in range(min(step, size - start))):
+            tops.setdefault(min(band.size, ceil_div(size - top, step)), []).append(top)
+        self.bands = tuple(band._replace(size=taps) for taps in tops)
+        self.band_tops = list(tops.values())
+
     def _shape_block(self, vectors: int) -> None:
         """Choose the bands, and the tallest block that fits the registers and wastes little at the tile's end."""
         depth, rows, columns = self.stencils
@@ -164,13 +192,9 @@ class Traversal:
         band = band or Band(1, 1 if self.wide else rows.down)
         if band.up == 1 and needs.weighted:
             band = band._replace(size=ceil_div(band.size, ceil_div(band.size, self._most_band)))
-        full = rows.size // band.size
-        self.bands: tuple[Band, ...] = (band,)
-        self.band_tops = [range(0, full * band.size, band.size)]
-        if rows.size % band.size:
-            self.bands += (band._replace(size=rows.size % band.size),)
-            self.band_tops.append(range(full * band.size, full * band.size + 1))
-        entries = _MOST_UNROLLED if self.uses_passes else depth.size * full * columns.size
+        self._cut_bands(band)
+        band, tops = self.bands[0], sum(map(len, self.band_tops))
+        entries = _MOST_UNROLLED if self.uses_passes else depth.size * tops * self.stencils[3 - self.band_axis].size
         self.unrolled = (
             entries if entries <= _MOST_UNROLLED and not (self.uses_passes or needs.weighted or self.in_place) else 0
         )

@@ -14,9 +14,10 @@ from slidewin._cpu.jit.target import Target, host_target
 from slidewin._cpu.kernels import pool
 from slidewin._cpu.kernels.box_pool import plan_box_pool
 from slidewin._cpu.kernels.box_spread import plan_box_spread
+from slidewin._cpu.kernels.long_pool import plan_long_pool
 from slidewin._cpu.kernels.reductions import Reduction, reduction_for
 from slidewin._cpu.kernels.route import plan_route
-from slidewin._cpu.kernels.scatter import plan_scatter
+from slidewin._cpu.kernels.scatter import plan_scatter, scatter_cycles
 from slidewin._cpu.plans import remembered
 from slidewin._cpu.problem import Array, Loop, Problem, canonical, loops_of, slides_of
 from slidewin._cpu.stencil.planner import StencilPlan
@@ -35,7 +36,7 @@ class Nothing:
 
 
 @remembered
-def plan_pool(op: Pool, x: Shape, y: Shape, mark_dtype: str | None = None, marks: Shape = ()) -> Launch | Nothing:
+def plan_pool(op: Pool, x: Shape, y: Shape, mark_dtype: str | None = None, marks: Shape = ()) -> Any:
     """Takes the addresses of x, y and, if there are any, the marks."""
     if 0 in op.out_shape:
         return Nothing()
@@ -56,7 +57,8 @@ def plan_pool(op: Pool, x: Shape, y: Shape, mark_dtype: str | None = None, marks
         plan = StencilPlan(target, problem, needs)
         if _is_worth_staging(plan):
             return pool.plan_pool(plan, op, reduction)
-    return plan_box_pool(target, boxes, op, reduction)
+    long = None if marked else plan_long_pool(target, boxes, op, reduction)
+    return long or plan_box_pool(target, boxes, op, reduction)
 
 
 @remembered
@@ -76,23 +78,20 @@ def plan_avg_backward(op: Pool, dy: Shape, dx: Shape) -> Launch:
 @remembered
 def plan_max_backward(op: Pool, dy: Shape, dx: Shape, mark_dtype: str, marks: Shape) -> Launch:
     """Takes the addresses of dy, dx and the marks."""
-    arrays, target, window = (
-        [Array(op.dtype, dy), Array(op.dtype, dx), Array(mark_dtype, marks)],
-        host_target(),
-        op.window,
-    )
-    if mark_dtype != "int64" and not window.adaptive:
+    arrays = [Array(op.dtype, dy), Array(op.dtype, dx), Array(mark_dtype, marks)]
+    target, window = host_target(), op.window
+    if (
+        mark_dtype == "uint8"
+        and not window.adaptive
+        and all(axis.stride <= MOST_SHUFFLED_STRIDE for axis in window.axes)
+    ):
         # A gather compares every tap for a vector of inputs. A scatter takes a few cycles for each output.
-        strides = [axis.stride for axis in window.axes]
-        gather = window.taps / min(4, strides[0]) / (target.vector_bytes // 4)
-        if gather <= 0.25 + 3.5 / math.prod(strides) and max(strides) <= MOST_SHUFFLED_STRIDE:
-            plan = StencilPlan(
-                target,
-                _problem(op, arrays, backward=True),
-                Needs(arithmetic_type(op.dtype), feeds=(0, 2), weighted=True),
-            )
-            if _is_worth_staging(plan):
-                return plan_route(plan)
+        needs = Needs(arithmetic_type(op.dtype), feeds=(0, 2), weighted=True)
+        plan = StencilPlan(target, _problem(op, arrays, backward=True), needs)
+        if plan.busy_cycles < scatter_cycles(
+            math.prod(op.out_shape), math.prod(window.shape), op.dtype
+        ) and _is_worth_staging(plan):
+            return plan_route(plan)
     return plan_scatter(target, op.out_shape, window.dims, tuple(axis.length for axis in window.axes), arrays, window)
 
 

@@ -18,7 +18,7 @@ from slidewin._arrays.tensors.kinds import DTYPE_NAMES
 from slidewin._arrays.tensors.results import Plan
 from slidewin._core.dtypes import FLOATS
 from slidewin._core.operations import Conv, Pool
-from slidewin._core.requests import ConvRequest, PoolRequest
+from slidewin._core.requests import ConvRequest, PoolRequest, resolve
 from slidewin.torch import _formats
 
 NOT_DEPTHWISE = "not depthwise"
@@ -184,7 +184,7 @@ def _checked(request: PoolRequest | ConvRequest, x: Tensor, *others: Any) -> Any
     _require(dtype in FLOATS, f"dtype {dtype}")
     _require(x.numel() > 0, "an empty tensor")
     try:
-        return request.check(tuple(x.shape), dtype, *others)
+        return resolve(request, tuple(x.shape), dtype, *others)
     except (TypeError, ValueError):
         raise Declined(IRREGULAR) from None
 

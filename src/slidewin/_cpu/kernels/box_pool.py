@@ -27,6 +27,7 @@ from slidewin._cpu.problem import Problem, fitted_lanes
 
 START, COUNT, FIRST_MARK, DIVISOR = range(4)
 _SHORT_SUM = 128
+_LONG_ROW = 1024
 _BLOCK = {"float32": 16, "float64": 1024}
 
 
@@ -171,6 +172,8 @@ def plan_box_pool(target: Target, problem: Problem, op: Pool, reduction: Reducti
     )
     most = target.registers // (8 if marked or blocked else 4)
     available = min(8, lanes, problem.outer[-1].extent if problem.outer else 1) if planar else ceil_div(channels, lanes)
+    if planar and slides[2].axis.size > _LONG_ROW:  # more streams would only make fewer tasks
+        available = min(available, 2)
     streams = max(
         count
         for count in (1, 2, 4, 8)

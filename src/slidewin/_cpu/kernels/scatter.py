@@ -4,13 +4,15 @@
 
 It must read the values and marks, and write the result, once. A plane is zeroed just ahead of the highest
 index met so far, so that a line is still in the cache when its value arrives. The same comparison catches
-every index outside the plane. One thread owns a plane, and goes through it in logical order.
+every index outside the plane. One thread owns a plane, or a stretch of one, and goes through the values in
+logical order.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +31,8 @@ from slidewin._cpu.jit.values import Operand, Pointer, Value
 from slidewin._cpu.problem import Array, Loop, by_stride, loops_of, merged
 
 SOURCE, TARGET, MARKS = range(3)
+PIXELS = -2
+"""The dimension of the grid that cuts a plane."""
 _ZEROED_AHEAD = 4096
 
 
@@ -59,13 +63,15 @@ class Taps(NamedTuple):
     row_origins: Any
     column_origins: Any
     offsets: Any
+    lowest: Any
+    highest: Any
+    """Of a row's indices, from its origin."""
 
 
 class Arguments(NamedTuple):
     grid: Grid
     sources: Rows
     targets: Rows
-    plane: Any
     pixel_pitch: Any
     ahead: Any
     taps: Taps | None
@@ -80,14 +86,15 @@ def scatter(k: Builder, frame: Frame, schedule: Schedule, args: Arguments) -> No
             frame.pointer(array, dtype) + tile.offset(array)
             for array, dtype in enumerate((schedule.dtype, schedule.dtype, schedule.mark))
         )
+        first, pixels = tile.origin(PIXELS), tile.size(PIXELS)
         plane = result if schedule.direct else frame.scratch.of(compute)
         channels = 1 if schedule.planar else tile.size(INNER)
         pitch = size if schedule.planar else args.pixel_pitch.held()
         zeroed = k.variable(0)
 
         def zero_up_to(end: Value) -> None:
-            pixels = end - zeroed.value
-            runs, run = (1, pixels * pitch // size) if schedule.packed else (pixels, channels)
+            fresh = end - zeroed.value
+            runs, run = (1, fresh * pitch // size) if schedule.packed else (fresh, channels)
             with k.nest([plane + zeroed.value * pitch], (runs, (pitch,))) as (_, (place,)):
                 _each_vector(
                     k,
@@ -98,25 +105,28 @@ def scatter(k: Builder, frame: Frame, schedule: Schedule, args: Arguments) -> No
             zeroed.value = end
 
         def send(value: Pointer, index: Value, channel: Operand) -> None:
-            def is_zeroed() -> Value:
-                return index.to("uint64") < zeroed.value
+            """`index` counts from the tile's first pixel."""
 
             def put() -> None:
                 place = (plane + index * pitch).at(channel)
                 k.store(place, k.load(place) + widen(k.load(value), compute) if schedule.adds else k.load(value))
 
-            with k.either(is_zeroed(), likely=True) as (usual, beyond):
+            with k.either(index.to("uint64") < zeroed.value, likely=True) as (usual, beyond):
                 with usual:
                     put()
-                with beyond, k.either(index.to("uint64") < args.plane) as (inside, outside):
+                with beyond, k.either(index.to("uint64") < pixels) as (inside, outside):
                     with inside:
-                        zero_up_to(k.minimum(index + args.ahead, args.plane))
+                        zero_up_to(k.minimum(index + args.ahead, pixels))
                         put()
-                    with outside, k.when(index.differs(-1)):
+                    with outside, k.when((index + first + 1).to("uint64") > args.grid.dims[PIXELS].extent):
                         frame.fail()
 
         rows = args.sources
-        with k.loop(rows.number) as (row,):
+        with k.loop(rows.number) as (row,), ExitStack() as inside:
+            origin = -first
+            if args.taps is not None:
+                origin += args.taps.row_origins[row]
+                inside.enter_context(k.when((origin + args.taps.highest >= 0) & (origin + args.taps.lowest < pixels)))
             starts = [source + rows.offsets[0][row], marks + rows.offsets[1][row]]
             levels = (
                 (rows.length, [stride.held() for stride in rows.strides]),
@@ -125,9 +135,9 @@ def scatter(k: Builder, frame: Frame, schedule: Schedule, args: Arguments) -> No
             with k.nest(starts, *levels) as ((column, channel), (value, mark)):
                 index = k.load(mark).to("int64")
                 if args.taps is not None:
-                    index = args.taps.offsets[index + 1] + args.taps.row_origins[row] + args.taps.column_origins[column]
-                send(value, index, channel)
-        zero_up_to(args.plane)
+                    index = args.taps.offsets[index + 1] + args.taps.column_origins[column]
+                send(value, index + origin, channel)
+        zero_up_to(pixels)
         if not schedule.direct:
             _write_out(k, schedule, args, plane, result, channels, lanes)
 
@@ -184,7 +194,13 @@ def _taps(window: Window) -> Taps:
     offsets[1 : window.taps + 1] = _sum_grid(
         [np.arange(axis.size) * axis.dilation * step for axis, step in zip(window.axes, steps, strict=True)]
     )
-    return Taps(_sum_grid(origins[:-1]), origins[-1], offsets)
+    return Taps(
+        _sum_grid(origins[:-1]), origins[-1], offsets, int(origins[-1][0]), int(origins[-1][-1] + offsets.max())
+    )
+
+
+def scatter_cycles(values: int, places: int, dtype: str) -> float:
+    return 6 * values + places * (0.2 if dtype == arithmetic_type(dtype) else 0.45)
 
 
 def plan_scatter(
@@ -205,17 +221,25 @@ def plan_scatter(
     planar, planes = inner is unit, math.prod(loop.extent for loop in outer)
     lane_stride = targets.strides[0] if planar else inner.strides[TARGET]
     direct = ITEMSIZE[dtype] == size and targets.number == 1 and lane_stride == size
-    shares = ceil_div(2 * get_num_threads(), planes) if direct else ceil_div(plane * inner.extent * size, 1 << 18)
+    # Results do not depend on how a plane is shared out. Its stretches suit only values that are few, or whose
+    # rows are known to land nearby, since each stretch goes through the rest in vain.
+    values, wanted = math.prod(shape[dim] for dim in dims), ceil_div(2 * get_num_threads(), planes)
+    is_local = taps is not None and len(dims) > 1
+    stretches = (
+        min(wanted, ceil_div(plane * inner.extent, 1 << 14)) if direct and (is_local or 16 * values <= plane) else 1
+    )
+    shares = ceil_div(wanted, stretches) if direct else ceil_div(plane * inner.extent * size, 1 << 18)
     channels = min(inner.extent, round_up(ceil_div(inner.extent, shares), LINE // size))
     pitch = targets.strides[0] if direct else channels * size
 
-    cycles = planes * inner.extent * (plane / 2 + 2 * math.prod(shape[dim] for dim in dims))
-    grid = Grid.of([*map(Dim.cut, [unit] * (2 - len(outer)) + outer), Dim.cut(inner, channels)], cycles)
+    cycles = planes * inner.extent * (scatter_cycles(values, plane, dtype) + plane * size / 12)
+    cuts = Dim.cut(Loop(plane, (0, pitch, 0)), ceil_div(plane, stretches)), Dim.cut(inner, channels)
+    grid = Grid.of([*map(Dim.cut, [unit] * (2 - len(outer)) + outer), *cuts], cycles)
     packed = not direct or (pitch == channels * size and channels == inner.extent)
     spacing = "unit" if direct else access.spacing_of(lane_stride, ITEMSIZE[dtype])
     schedule = Schedule(dtype if adds else compute, arrays[MARKS].dtype, adds, planar, direct, packed, spacing)
     rows = _rows(merged(sources) if taps is None else sources, 2)
-    arguments = Arguments(grid, rows, targets, plane, pitch, ceil_div(_ZEROED_AHEAD, channels * size), taps)
+    arguments = Arguments(grid, rows, targets, pitch, ceil_div(_ZEROED_AHEAD, channels * size), taps)
     return Launch(
         target,
         scatter,

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from slidewin._core.window import Integers, ceil_div, round_up
-from slidewin._cpu.grid import DEPTH, Dim, Grid
+from slidewin._cpu.grid import Dim, Grid
 from slidewin._cpu.jit.compiler import Generator
 from slidewin._cpu.jit.launch import Launch
 from slidewin._cpu.jit.target import Target
@@ -28,7 +28,6 @@ from slidewin._cpu.stencil.tiling import LINE, Costs, Tiling, candidates, estima
 from slidewin._cpu.stencil.traversal import Needs, Traversal
 
 _BYTES_PER_CYCLE = 12
-_DEEP_HALO = 512 << 10
 _CHANNEL_BYTES = 768
 _PREFETCH_FROM = 6 << 20
 _MOST_PREFETCHED = 256 << 10
@@ -44,7 +43,8 @@ class StencilPlan:
         self.tiling, cycles = self._choose_tiling()
         self.sizes = [1] * (len(how.outer) - 1) + list(self.tiling.sizes)
         self.counts = [ceil_div(extent, size) for extent, size in zip(self.all_extents, self.sizes, strict=True)]
-        self.cycles = cycles * math.prod(self.counts[:-5]) + self._traffic / _BYTES_PER_CYCLE
+        self.busy_cycles = cycles * math.prod(self.counts[:-5])
+        self.cycles = self.busy_cycles + self._traffic / _BYTES_PER_CYCLE
         self.grid = Grid.of(self._dims(), self.cycles)
 
     @cached_property
@@ -98,13 +98,6 @@ class StencilPlan:
         best = np.unravel_index(np.argmin(cycles * (1 + 1 / tiles)), cycles.shape)  # few tiles share out badly
         return self._tiling([sizes[index] for sizes, index in zip(options, best, strict=True)]), float(cycles[best])
 
-    @cached_property
-    def _has_deep_halo(self) -> bool:
-        """Whether, with all their channels, the lines under a window would leave the cache before their next use."""
-        how = self.traversal
-        pixels = how.stencils[1].slots(2 * how.height) * how.stencils[2].extent
-        return how.in_place and pixels * self.extents[4] * how.itemsize > _DEEP_HALO
-
     def _tile_in_place(self) -> tuple[Tiling, float]:
         how = self.traversal
         rows, columns, channels = self.extents[2:]
@@ -113,8 +106,6 @@ class StencilPlan:
             sizes = [1, 1, 2 * how.height, 1, 4 * _CHANNEL_BYTES]
         else:
             sizes = [1, slices, 2 * how.height, lines, _CHANNEL_BYTES]
-        if self._has_deep_halo:
-            sizes[2:] = rows, lines, _CHANNEL_BYTES // 3
         sizes[4] = round_up(ceil_div(channels, ceil_div(channels * how.itemsize, sizes[4])), how.lanes)
         sizes = [min(size, extent) for size, extent in zip(sizes, self.extents, strict=True)]
         blocks = math.prod(self.extents[:2]) * ceil_div(rows, how.height) * columns * ceil_div(channels, how.lanes)
@@ -317,10 +308,7 @@ class StencilPlan:
     ) -> Launch:
         """`generator` gets (schedule, `constants`) and (arguments, `extra`), and `scratch` bytes past the buffers."""
         how, tiling = self.traversal, self.tiling
-        order = list(range(len(self.sizes)))
-        if self._has_deep_halo:
-            order.insert(DEPTH + 1, order.pop())
-        order.sort(key=lambda dim: not (channels_first and dim in self.channel_dims))
+        order = sorted(range(len(self.sizes)), key=lambda dim: not (channels_first and dim in self.channel_dims))
         entries = self._entries()
         per_block = 1 if how.unrolled else sum(each.number for each in entries)
         boxes = [self._prefetched(array) for array in (*self.needs.feeds, *self.needs.outlets)]

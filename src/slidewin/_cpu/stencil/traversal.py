@@ -217,7 +217,9 @@ class Traversal:
             heights = [1]
         self.height = heights[0] if vectors > 64 else min(heights, key=loads)
         work = self.height * band.size / band.up if needs.weighted else len(band.uses(self.height))
-        self.block_cycles = 20 + 2 * self.height + entries * work * (2 if needs.marked else 0.6)
+        self.block_cycles = (
+            20 + 2 * self.height + entries * work * (2 if needs.marked else 1.5 if len(needs.feeds) > 1 else 0.6)
+        )
 
     @property
     def block_shape(self) -> tuple[int, int]:

@@ -130,7 +130,7 @@ def plan_conv(
     steps = [
         weight_strides[2 + kernel_dims.index(slide.dim)] if slide.dim in kernel_dims else 0 for slide in how.slides
     ]
-    taps = plan.number_taps(steps)
+    taps = plan.taps.numbers(steps)
 
     def packing(start: int, offsets: Integers, shape: Shape, strides: Shape) -> Packing:
         table = np.zeros(round_up(offsets.size, how.lanes), np.int64)

@@ -121,7 +121,7 @@ class WeightGradient:
         wanted = ceil_div(min(_MOST_TASKS, 2 * ceil_div(int(plan.cycles), 2 * _CYCLES_PER_TASK)), blocks)
         slots = min(plan.grid.tiles // blocks, wanted)
         plan.grid = plan.grid._replace(tasks=blocks * slots)
-        taps, groups = plan.number_taps([slide.tap_step for slide in how.slides]), group_channels(plan)
+        taps, groups = plan.taps.numbers([slide.tap_step for slide in how.slides]), group_channels(plan)
         sums, width = len(taps) + 1, groups.shape[1]
         vectors = round_up(len(groups) * sums, how.lanes)
         terms = plan.blocks_per_tile * how.height // len(groups)

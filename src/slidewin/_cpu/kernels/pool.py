@@ -261,14 +261,14 @@ def plan_pool(plan: StencilPlan, op: Pool, reduction: Reduction) -> Any:
                 divisors += (profiles(lambda number, outputs: 1 / counted(number, outputs), reduction.divisor_type),)
     marks = None
     if plan.needs.marked:
-        steps, dtype = plan.mark_steps, same_width_integer(reduction.compute)
+        steps, dtype = plan.taps.mark_steps, same_width_integer(reduction.compute)
 
         def first_real(number: int, outputs: Integers) -> Integers:
             first, real = axes[number].real_taps(outputs)
             return np.where(real > 0, first * steps[number], -MOST_MARK)
 
         marks = Marks(
-            plan.entry_marks().astype(dtype),
+            plan.taps.entry_marks(plan.program).astype(dtype),
             steps[1],
             profiles(first_real, dtype) if any(axis.before or axis.overhang for axis in axes) else None,
             -sum(slide.axis.before * slide.index_step for slide in how.slides),

@@ -40,5 +40,5 @@ def route(k: Builder, frame: Frame, constants: tuple[Schedule, None], arguments:
 
 
 def plan_route(plan: StencilPlan) -> Launch:
-    numbers = plan.number_taps([slide.tap_step for slide in plan.traversal.slides])
+    numbers = plan.taps.numbers([slide.tap_step for slide in plan.traversal.slides])
     return plan.launch(route, None, numbers.astype(same_width_integer(plan.needs.compute)))

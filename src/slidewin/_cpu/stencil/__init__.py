@@ -1,8 +1,9 @@
 """The tile engine behind every fixed window.
 
-A tile of the input is staged in cache-resident scratch: converted, padded, and split by stride phase. In
-there every tap is a constant offset and no edge needs a test, whatever the rank, layout or dtype. Blocks of
-outputs, several rows high, are then computed in registers while the next tile is prefetched.
+Blocks of outputs, several vectors high, are computed in registers while the next tile is prefetched. They read
+from one of two sources. A `staging` source copies the tile to cache-resident scratch, converted, padded and
+split by stride phase, so that every tap is a constant offset and no edge needs a test. An `in_place` source
+serves vectors of channels, which no border cuts, straight from the input.
 
-`traversal`, `tiling` and `planner` run once per shape. `staging` and `blocks` emit code.
+`traversal`, `tiling`, `taps` and `planner` run once per shape. The others emit code.
 """

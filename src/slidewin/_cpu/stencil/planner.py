@@ -19,11 +19,11 @@ from slidewin._cpu.stencil import passes, prefetch
 from slidewin._cpu.stencil.schedule import (
     PASS_VECTORS,
     Arguments,
-    Entries,
     Feed,
     Reach,
     Schedule,
 )
+from slidewin._cpu.stencil.taps import Taps
 from slidewin._cpu.stencil.tiling import LINE, Costs, Tiling, candidates, estimate
 from slidewin._cpu.stencil.traversal import Needs, Traversal
 
@@ -39,6 +39,7 @@ class StencilPlan:
     def __init__(self, target: Target, problem: Problem, needs: Needs) -> None:
         self.target, self.problem, self.needs = target, problem, needs
         self.traversal = how = Traversal(target, problem, needs)
+        self.taps = Taps(how, problem)
         self.extents = [how.outer[-1].extent, *(stencil.outputs for stencil in how.stencils), problem.inner.extent]
         self.tiling, cycles = self._choose_tiling()
         self.sizes = [1] * (len(how.outer) - 1) + list(self.tiling.sizes)
@@ -87,7 +88,7 @@ class StencilPlan:
         per_vector, buffers = 1.5 * len(self.needs.feeds), float(len(self.needs.feeds))
         if how.uses_passes:
             program = passes.Program(
-                self._progressions(self._tiling([sizes[0] for sizes in options])), self.needs.overlap, 0, 0, 0
+                self.taps.progressions(self._tiling([sizes[0] for sizes in options])), self.needs.overlap, 0, 0, 0
             )
             per_vector += (0.75 * program.loads + program.stores) * (4 if self.needs.marked else 1)
             buffers = program.buffers * (1 + self.needs.marked) + 0.1
@@ -137,10 +138,10 @@ class StencilPlan:
         )
 
     @cached_property
-    def _program(self) -> passes.Program | None:
+    def program(self) -> passes.Program | None:
         if not self.traversal.uses_passes:
             return None
-        axes = self._progressions(self.tiling)
+        axes = self.taps.progressions(self.tiling)
         return passes.Program(axes, self.needs.overlap, self.origin, self.tiling.nbytes, self.buffer_bytes)
 
     @property
@@ -148,83 +149,7 @@ class StencilPlan:
         if self.traversal.in_place:
             return LINE
         twins = 1 + self.needs.marked
-        return self.buffer_bytes * (len(self.needs.feeds) if self._program is None else twins * self._program.buffers)
-
-    # Taps
-
-    @cached_property
-    def mark_steps(self) -> list[int]:
-        return [slide.mark_step(self.problem.dtypes[-1]) for slide in self.traversal.slides]
-
-    def entry_marks(self) -> Integers:
-        if self._program is None:
-            return self.number_taps(self.mark_steps, whole_bands=False)
-        return np.array([piece.number for piece in self._program.final])
-
-    def _offsets(self, tiling: Tiling, axis: int, taps: Any) -> Any:
-        stencil = self.traversal.stencils[axis]
-        place = stencil.shift + taps * stencil.dilation
-        if axis == 2:
-            return place % stencil.split * tiling.phase_pitch + place // stencil.split * tiling.pixel_pitch
-        return place * (tiling.row_pitch if axis else tiling.slice_pitch)
-
-    def _progressions(self, tiling: Tiling) -> list[passes.Progressions]:
-        axes = []
-        for axis, stencil in enumerate(self.traversal.stencils):
-            period = stencil.split // math.gcd(stencil.split, stencil.dilation)
-            taps = [
-                passes.Piece(0, self._offsets(tiling, axis, tap), tap * self.mark_steps[axis])
-                for tap in range(min(period, stencil.size))
-            ]
-            step = passes.Piece(0, self._offsets(tiling, axis, period), period * self.mark_steps[axis]).moved(
-                taps[0], -1
-            )
-            axes.append(
-                passes.Progressions(
-                    [(tap, ceil_div(stencil.size - phase, period)) for phase, tap in enumerate(taps)], step
-                )
-            )
-        return axes
-
-    @cached_property
-    def _entry_taps(self) -> list[Integers]:
-        """For each kind of band, the (D, H, W) taps at the top of its entries, in logical row-major order."""
-        how = self.traversal
-        order = sorted(range(3), key=lambda axis: how.slides[axis].dim)
-        grids = []
-        for tops in how.band_tops:
-            taps = [
-                np.array(tops) if axis == how.band_axis else np.arange(each.size)
-                for axis, each in enumerate(how.stencils)
-            ]
-            grid = np.meshgrid(*(taps[axis] for axis in order), indexing="ij")
-            grids.append(np.stack([grid[order.index(axis)].ravel() for axis in range(3)]))
-        return grids
-
-    def number_taps(self, steps: Sequence[int], whole_bands: bool = True) -> Integers:
-        """Σ tap * step over D, H and W for every tap, in the order in which a block meets them."""
-        how = self.traversal
-        numbers, within = [], (np.arange(3) == how.band_axis) * how.band_step
-        for band, tops in zip(how.bands, self._entry_taps, strict=True):
-            taps = tops[:, :, None] + within[:, None, None] * np.arange(band.size if whole_bands else 1)
-            if self.problem.backward:
-                taps = np.array([stencil.size - 1 for stencil in how.stencils])[:, None, None] - taps
-            numbers.append(np.tensordot(np.array(steps), taps, 1).ravel())
-        return np.concatenate(numbers)
-
-    def _entry_steps(self) -> tuple[int, ...]:
-        depth, _, columns = zip(self.traversal.slides, self.traversal.stencils, strict=True)
-        return (columns[1].size, 0, 1) if depth[0].dim <= columns[0].dim else (1, 0, depth[1].size)
-
-    def _entries(self) -> tuple[Entries, ...]:
-        if self._program is not None:
-            return (Entries(len(self._program.final), np.array([*map(self._program.address, self._program.final)])),)
-        axes = (0, 2) if self.traversal.bands[0].up > 1 else (0, 1, 2)
-        tables: list[Any] = [
-            self.origin + sum(self._offsets(self.tiling, axis, taps[axis]) for axis in axes)
-            for taps in self._entry_taps
-        ]
-        return tuple(Entries(len(table), table) for table in tables)
+        return self.buffer_bytes * (len(self.needs.feeds) if self.program is None else twins * self.program.buffers)
 
     # Arguments
 
@@ -309,7 +234,7 @@ class StencilPlan:
         """`generator` gets (schedule, `constants`) and (arguments, `extra`), and `scratch` bytes past the buffers."""
         how, tiling = self.traversal, self.tiling
         order = sorted(range(len(self.sizes)), key=lambda dim: not (channels_first and dim in self.channel_dims))
-        entries = self._entries()
+        entries = self.taps.entries(tiling, self.origin, self.program)
         per_block = 1 if how.unrolled else sum(each.number for each in entries)
         boxes = [self._prefetched(array) for array in (*self.needs.feeds, *self.needs.outlets)]
         requests, prefetches = prefetch.plan_requests(boxes, self.blocks_per_tile * per_block)
@@ -322,7 +247,7 @@ class StencilPlan:
         arguments = Arguments(
             self.grid, self._pitches(), self._reaches(), self.origin, self.buffer_bytes, self.staged_bytes,
             tiling.row_pitch, tiling.phase_pitch, self.period, entries, tuple(each.size for each in how.stencils),
-            self._entry_steps(), prefetches, None if self._program is None else self._program.arguments(),
+            self.taps.entry_steps(), prefetches, None if self.program is None else self.program.arguments(),
         )  # fmt: skip
         return Launch(
             self.target,

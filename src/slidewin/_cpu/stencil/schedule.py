@@ -36,7 +36,7 @@ class Band(NamedTuple):
 
 
 class Feed(NamedTuple):
-    """How one array is staged."""
+    """How one array is read through a window."""
 
     array: int
     dtype: str

@@ -1,4 +1,4 @@
-"""Copying a tile into scratch. This is the one place where borders are resolved."""
+"""Copying a tile into scratch, with its borders resolved."""
 
 from __future__ import annotations
 

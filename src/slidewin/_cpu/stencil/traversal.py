@@ -22,6 +22,7 @@ _MOST_SPLIT_REREADS = 3
 """Of vectors that straddle cache lines."""
 _MOST_BAND = 8
 _MOST_UNROLLED = 5
+_MOST_TAPS_IN_ONE_SUM = 512
 _PASSES_FROM = 20
 """Loads per output from which a window is cheaper in passes."""
 
@@ -77,7 +78,9 @@ class Traversal:
             and self.stencils[1].outputs < min(4, run // self.lanes)
             and self.stencils[1].up == 1
         )
-        self.uses_passes = not needs.weighted and self._direct_loads() > _PASSES_FROM * (1 + needs.marked)
+        is_long = math.prod(stencil.size for stencil in self.stencils) > _MOST_TAPS_IN_ONE_SUM
+        is_large = is_long or self._direct_loads() > _PASSES_FROM * (1 + needs.marked)
+        self.uses_passes = is_large and not needs.weighted
         self.in_place = self._reads_in_place()
 
     def itemsize_of(self, array: int) -> int:
@@ -129,12 +132,13 @@ class Traversal:
         if not self.in_place:
             return None
         depth, rows, columns = self.stencils
-        steps = [
+        slices, lines = (
             None if each.size == 1 and max(each.lead, each.overhang) <= 0 else Steps(each.down, each.dilation)
             for each in (depth, columns)
-        ]
+        )
         reads = max(self.bands[0].uses(self.height)) + 1
-        return Borders(*steps, *(min(max(padding, 0), reads) for padding in (rows.lead, rows.overhang)))  # type: ignore[call-arg, arg-type]
+        above, below = (min(max(padding, 0), reads) for padding in (rows.lead, rows.overhang))
+        return Borders(slices, lines, above, below)
 
     # The block
 

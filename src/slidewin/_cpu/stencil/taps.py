@@ -1,0 +1,95 @@
+"""A window's taps as tables: where they lie in scratch, and the order in which a block meets them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from slidewin._core.window import Integers, ceil_div
+from slidewin._cpu.problem import Problem
+from slidewin._cpu.stencil import passes
+from slidewin._cpu.stencil.schedule import Entries
+from slidewin._cpu.stencil.tiling import Tiling
+from slidewin._cpu.stencil.traversal import Traversal
+
+
+class Taps:
+    def __init__(self, traversal: Traversal, problem: Problem) -> None:
+        self._how, self._problem = traversal, problem
+
+    @cached_property
+    def mark_steps(self) -> list[int]:
+        return [slide.mark_step(self._problem.dtypes[-1]) for slide in self._how.slides]
+
+    def entry_marks(self, program: passes.Program | None) -> Integers:
+        if program is None:
+            return self.numbers(self.mark_steps, whole_bands=False)
+        return np.array([piece.number for piece in program.final])
+
+    def _offsets(self, tiling: Tiling, axis: int, taps: Any) -> Any:
+        stencil = self._how.stencils[axis]
+        place = stencil.shift + taps * stencil.dilation
+        if axis == 2:
+            return place % stencil.split * tiling.phase_pitch + place // stencil.split * tiling.pixel_pitch
+        return place * (tiling.row_pitch if axis else tiling.slice_pitch)
+
+    def progressions(self, tiling: Tiling) -> list[passes.Progressions]:
+        axes = []
+        for axis, stencil in enumerate(self._how.stencils):
+            period = stencil.split // math.gcd(stencil.split, stencil.dilation)
+            taps = [
+                passes.Piece(0, self._offsets(tiling, axis, tap), tap * self.mark_steps[axis])
+                for tap in range(min(period, stencil.size))
+            ]
+            step = passes.Piece(0, self._offsets(tiling, axis, period), period * self.mark_steps[axis]).moved(
+                taps[0], -1
+            )
+            axes.append(
+                passes.Progressions(
+                    [(tap, ceil_div(stencil.size - phase, period)) for phase, tap in enumerate(taps)], step
+                )
+            )
+        return axes
+
+    @cached_property
+    def _entry_taps(self) -> list[Integers]:
+        """For each kind of band, the (D, H, W) taps at the top of its entries, in logical row-major order."""
+        how = self._how
+        order = sorted(range(3), key=lambda axis: how.slides[axis].dim)
+        grids = []
+        for tops in how.band_tops:
+            taps = [
+                np.array(tops) if axis == how.band_axis else np.arange(each.size)
+                for axis, each in enumerate(how.stencils)
+            ]
+            grid = np.meshgrid(*(taps[axis] for axis in order), indexing="ij")
+            grids.append(np.stack([grid[order.index(axis)].ravel() for axis in range(3)]))
+        return grids
+
+    def numbers(self, steps: Sequence[int], whole_bands: bool = True) -> Integers:
+        """Σ tap * step over D, H and W for every tap, in the order in which a block meets them."""
+        how = self._how
+        numbers, within = [], (np.arange(3) == how.band_axis) * how.band_step
+        for band, tops in zip(how.bands, self._entry_taps, strict=True):
+            taps = tops[:, :, None] + within[:, None, None] * np.arange(band.size if whole_bands else 1)
+            if self._problem.backward:
+                taps = np.array([stencil.size - 1 for stencil in how.stencils])[:, None, None] - taps
+            numbers.append(np.tensordot(np.array(steps), taps, 1).ravel())
+        return np.concatenate(numbers)
+
+    def entry_steps(self) -> tuple[int, ...]:
+        depth, _, columns = zip(self._how.slides, self._how.stencils, strict=True)
+        return (columns[1].size, 0, 1) if depth[0].dim <= columns[0].dim else (1, 0, depth[1].size)
+
+    def entries(self, tiling: Tiling, origin: int, program: passes.Program | None) -> tuple[Entries, ...]:
+        if program is not None:
+            return (Entries(len(program.final), np.array([*map(program.address, program.final)])),)
+        axes = (0, 2) if self._how.bands[0].up > 1 else (0, 1, 2)
+        tables: list[Any] = [
+            origin + sum(self._offsets(tiling, axis, taps[axis]) for axis in axes) for taps in self._entry_taps
+        ]
+        return tuple(Entries(len(table), table) for table in tables)

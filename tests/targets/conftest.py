@@ -1,6 +1,7 @@
 """Makes the public functions plan and compile for another CPU, and run there under qemu."""
 
 import ctypes
+import math
 import platform
 import shutil
 import subprocess
@@ -20,6 +21,7 @@ def use_target(monkeypatch):
         for module in (pooling, convolution):
             monkeypatch.setattr(module, "host_target", lambda: target)
 
+    monkeypatch.setattr(pooling, "scatter_cycles", lambda *_: math.inf)  # or narrow vectors would skip the gather
     plans.clear()
     yield use
     plans.clear()

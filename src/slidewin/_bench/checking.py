@@ -104,11 +104,8 @@ def _from_pytorch(problem: Problem) -> Any:
         for kink in _KINKS[case.activation]:
             problem.gradient.masked_fill_((sums - kink).abs() < 1e-3, 0)
     call = replace(problem, operands=operands, gradient=widened(problem.gradient)).timed_call
-    was_enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False  # its transforms lose digits
-    try:
+    with torch.backends.cudnn.flags(enabled=False):  # its transforms lose digits
         return call(function(case))()
-    finally:
-        torch.backends.cudnn.enabled = was_enabled
 
 
 def _as_tuple(result: Any) -> tuple[Any, ...]:

@@ -42,7 +42,7 @@ def as_int64(indices: Tensor) -> Tensor:
 def check_indices(op: Unpool, indices: Tensor) -> None:
     """Refuse an index outside the plane, if the values can be read."""
     if is_plain(indices) and indices.numel():
-        _cpu.check_indices(op, *map(int, indices.permute(memory.axis_order(op.shape, indices.stride())).aminmax()))
+        _cpu.check_indices(op, *map(int, indices.permute(memory.axis_order(indices.shape, indices.stride())).aminmax()))
 
 
 class _Unpooling(torch.autograd.Function):

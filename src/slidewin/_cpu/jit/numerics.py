@@ -40,10 +40,9 @@ def narrow(value: Value, dtype: str) -> Value:
     if value.dtype == dtype:
         return value
     if dtype == "bfloat16":
-        value = value.to("float32")
-        bits = value.bits_as("uint32")
-        rounded = value.k.select(value.is_nan(), bits | 0x400000, bits + 0x7FFF + ((bits >> 16) & 1))
-        return (rounded >> 16).to(dtype)
+        # Every NaN here is a bfloat16's or the CPU's own. Its low bits are zero, so rounding leaves it a NaN.
+        bits = value.to("float32").bits_as("uint32")
+        return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(dtype)
     if dtype == "float16":
         return _to_float16(value.to("float32"))
     if is_float(value.dtype) and BITS[dtype] < 32:

@@ -168,7 +168,7 @@ def plan_box_pool(target: Target, problem: Problem, op: Pool, reduction: Reducti
     channels = problem.inner.extent
     lanes = fitted_lanes(target.vector_bytes, BITS[reduction.compute] // 8, slides[2].axis.size if planar else channels)
     blocked = (
-        op.dtype in FLOATS and not reduction.overlap and op.window.taps > _SHORT_SUM * (lanes if planar else 1) // 2
+        op.dtype in FLOATS and not reduction.overlap and op.window.taps > _SHORT_SUM * (lanes // 2 if planar else 1)
     )
     most = target.registers // (8 if marked or blocked else 4)
     available = min(8, lanes, problem.outer[-1].extent if problem.outer else 1) if planar else ceil_div(channels, lanes)

@@ -23,6 +23,7 @@ from slidewin._cpu.problem import Loop, Problem
 
 _MOST_PIECES = 64
 _LEAST_PIECE_BYTES = 64 << 10
+_LEAST_PIECE_TAPS = 64
 _MOST_TEMPORARY_BYTES = 1 << 20
 
 
@@ -74,6 +75,7 @@ def plan_long_pool(target: Target, problem: Problem, op: Pool, reduction: Reduct
         _MOST_PIECES,
         problem.slides[0].axis.length,
         box_bytes // _LEAST_PIECE_BYTES,
+        op.window.taps // _LEAST_PIECE_TAPS,
         _MOST_TEMPORARY_BYTES // (8 * problem.planes),
     )
     if min(limits) < 4 or (problem.planar and problem.planes >= 4 * _MOST_PIECES):

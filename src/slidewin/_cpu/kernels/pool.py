@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from functools import reduce as reduce_in_order
 from typing import Any, NamedTuple
@@ -29,6 +30,7 @@ from slidewin._cpu.stencil.blocks import Block, each_block
 from slidewin._cpu.stencil.in_place import InPlace
 from slidewin._cpu.stencil.passes import read_piece, run_passes
 from slidewin._cpu.stencil.planner import StencilPlan
+from slidewin._cpu.stencil.prefetch import Prefetcher
 from slidewin._cpu.stencil.profiles import Profile, profile, read_profiles
 from slidewin._cpu.stencil.schedule import Arguments, Schedule
 from slidewin._cpu.stencil.staging import Position, Stage, clear, same_width_integer
@@ -148,13 +150,15 @@ def _reduce_block(
     """The block's values, followed by their taps' numbers if there are marks."""
     k, schedule, band = block.k, block.schedule, block.schedule.bands[0]
 
+    if careful:  # the table of prefetches has room for one visit to each entry, and this may be a second
+        block = replace(block, prefetcher=Prefetcher(k, (), (), block.args.prefetches))
     combine = partial(reduction.merge, careful=careful, ordered=block.args.passes is None)
 
     def numbered(item: Item, rows: int) -> Item:
         return item if marks is None or band.size == 1 or not rows else (item[0], item[1] + marks.row_step * rows)
 
     reduced = (
-        _reduce_rows(block, marks, combine)
+        _reduce_rows(block, marks, combine, unroll=not careful)
         if schedule.borders is None
         else _reduce_rows_in_place(block, reduction, combine, seen)
     )
@@ -179,7 +183,9 @@ def _reduce_block(
     return [value for part in zip(*items, strict=True) for value in part]
 
 
-def _reduce_rows(block: Block, marks: Marks | None, combine: Callable[[Item, Item], Item]) -> dict[int, Item]:
+def _reduce_rows(
+    block: Block, marks: Marks | None, combine: Callable[[Item, Item], Item], unroll: bool
+) -> dict[int, Item]:
     """Each staged row that the block reads, reduced over all entries."""
     k, schedule, entries = block.k, block.schedule, block.args.entries[0]
     rows = list(schedule.bands[0].uses(schedule.height))
@@ -195,7 +201,7 @@ def _reduce_rows(block: Block, marks: Marks | None, combine: Callable[[Item, Ite
             ]
         return [(k.load(place, schedule.lanes), *number) for place in places]
 
-    if schedule.unrolled:
+    if schedule.unrolled and unroll:
         taps = [(entries.offsets[entry], mark(entry)) for entry in range(schedule.unrolled)]
         return {
             row: tree_reduce(combine, [(k.load(place + offset, schedule.lanes), *number) for offset, number in taps])

@@ -128,15 +128,13 @@ def scatter(k: Builder, frame: Frame, schedule: Schedule, args: Arguments) -> No
                 origin += args.taps.row_origins[row]
                 inside.enter_context(k.when((origin + args.taps.highest >= 0) & (origin + args.taps.lowest < pixels)))
             starts = [source + rows.offsets[0][row], marks + rows.offsets[1][row]]
-            levels = (
-                (rows.length, [stride.held() for stride in rows.strides]),
-                (channels, (channel_strides[SOURCE].held(), channel_strides[MARKS].held())),
-            )
-            with k.nest(starts, *levels) as ((column, channel), (value, mark)):
-                index = k.load(mark).to("int64")
-                if args.taps is not None:
-                    index = args.taps.offsets[index + 1] + args.taps.column_origins[column]
-                send(value, index + origin, channel)
+            across = channels, (channel_strides[SOURCE].held(), channel_strides[MARKS].held())
+            offsets = None if args.taps is None else args.taps.offsets.at(1)
+            with k.nest(starts, (rows.length, [stride.held() for stride in rows.strides])) as ((column,), pixel):
+                base = origin if args.taps is None else origin + args.taps.column_origins[column]
+                with k.nest(pixel, across) as ((channel,), (value, mark)):
+                    index = k.load(mark).to("int64")
+                    send(value, (index if offsets is None else offsets[index]) + base, channel)
         zero_up_to(pixels)
         if not schedule.direct:
             _write_out(k, schedule, args, plane, result, channels, lanes)
@@ -200,7 +198,7 @@ def _taps(window: Window) -> Taps:
 
 
 def scatter_cycles(values: int, places: int, dtype: str) -> float:
-    return 6 * values + places * (0.2 if dtype == arithmetic_type(dtype) else 0.45)
+    return 8 * values + places * (0.2 if dtype == arithmetic_type(dtype) else 0.45)
 
 
 def plan_scatter(

@@ -102,11 +102,12 @@ class StencilPlan:
     def _tile_in_place(self) -> tuple[Tiling, float]:
         how = self.traversal
         rows, columns, channels = self.extents[2:]
-        slices, lines = (1, 4) if how.stencils[0].size == 1 else (4, 8)
         if columns == 1:
             sizes = [1, 1, 2 * how.height, 1, 4 * _CHANNEL_BYTES]
+        elif how.stencils[0].size == 1:
+            sizes = [1, 1, 2 * how.height, 4, _CHANNEL_BYTES]
         else:
-            sizes = [1, slices, 2 * how.height, lines, _CHANNEL_BYTES]
+            sizes = [1, 4, how.height, 4, _CHANNEL_BYTES // 2]
         sizes[4] = round_up(ceil_div(channels, ceil_div(channels * how.itemsize, sizes[4])), how.lanes)
         sizes = [min(size, extent) for size, extent in zip(sizes, self.extents, strict=True)]
         blocks = math.prod(self.extents[:2]) * ceil_div(rows, how.height) * columns * ceil_div(channels, how.lanes)

@@ -16,6 +16,7 @@ from slidewin._cpu.stencil.tiling import Stencil
 MOST_SHUFFLED_STRIDE = 8
 _MOST_SHUFFLED_CHANNELS = 4
 _HEIGHTS = (14, 12, 10, 8, 7, 6, 4, 3, 2, 1)
+_FLAT_HEIGHTS = (8, 7, 4, 2, 1)
 _MOST_STAGED_HEIGHT = 8
 """Taller blocks need tiles that outgrow the first-level cache."""
 _MOST_SPLIT_REREADS = 3
@@ -217,6 +218,8 @@ class Traversal:
             heights = [height for height in heights if height <= vectors] or [1]
         elif self.flat and vectors > _HEIGHTS[0] and not (needs.weighted and rows.size * columns.size > 16):
             heights = [height for height in heights if height <= _MOST_STAGED_HEIGHT]
+        if self.flat:  # the fewer heights, the fewer kernels a stream of image sizes compiles
+            heights = [height for height in heights if height in _FLAT_HEIGHTS or height == heights[0]]
         if rows.down > MOST_SHUFFLED_STRIDE and not self.wide:
             heights = [1]
         self.height = heights[0] if vectors > 64 else min(heights, key=loads)

@@ -129,3 +129,12 @@ def test_a_newer_pytorch_that_fits_is_accepted(monkeypatch):
     monkeypatch.setattr(_compatibility, "NEWEST_TESTED", (2, 0))
     assert_same_on_and_off(small_pool)
     assert ran() == {"max_pool2d"}
+
+
+def test_a_slow_change_of_layout_is_left_to_pytorch():
+    x, weight = torch.randn(2, 16, 20, 20), torch.randn(16, 1, 3, 3).to(memory_format=torch.channels_last)
+    with slidewin.torch.enabled():
+        torch.conv2d(x, weight, groups=16)
+        torch.conv2d(x.to(memory_format=torch.channels_last), weight, groups=16)
+    assert {(record.ran, record.count) for record in slidewin.torch.report()} == {(True, 1), (False, 1)}
+    assert any("layout" in record.reason for record in slidewin.torch.report())

@@ -158,6 +158,20 @@ def test_large_windows_and_several_tasks(fence, channels_last, shape, size, stri
     run_conv(fence, rng, shape, weight_shape, {"channel_axis": -1 if channels_last else 1, **window}, "float32")
 
 
+@pytest.mark.parametrize("channels_last", [False, True], ids=["first", "last"])
+def test_blocks_that_meet_a_nan_stay_inside_their_plan(monkeypatch, channels_last):
+    """An input this large is prefetched, from a table at the end of the plan."""
+    pack = launch.pack
+
+    def fenced_pack(arguments):
+        plan, signature = pack(arguments)
+        return Fence(at_end=True).array(plan), signature
+
+    monkeypatch.setattr(launch, "pack", fenced_pack)
+    shape, axes = geometry.in_layout((1, 64, 131, 140), channels_last)
+    assert np.isnan(slidewin.max_pool(np.full(shape, np.nan, np.float32), 3, 1, 1, axes=axes)).all()
+
+
 @pytest.mark.parametrize("seed", geometry.seeds(6))
 def test_reversed_arrays(fence, seed):
     rng, name = geometry.generator("reversed", seed), ("max_pool", "avg_pool")[seed % 2]

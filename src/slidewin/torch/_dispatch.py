@@ -17,6 +17,7 @@ from slidewin.torch._report import TAKEN, counts
 from slidewin.torch._rules import NOT_DEPTHWISE, Declined
 
 TOO_SMALL = "too small to gain"
+RELAYOUT = "a change of layout that PyTorch makes faster"
 NOT_PLAIN = "an empty, meta, fake, negated or subclassed tensor"
 OBSERVED = "under a trace, transform or dispatch mode"
 
@@ -124,4 +125,9 @@ def _decide(override: Override, args: tuple[Any, ...], force: bool, cuda: bool) 
         plan = override.rule(*args)
     except Declined as declined:
         return str(declined)
-    return TOO_SMALL if not force and _thresholds.is_too_small(plan.op) else plan
+    if force:
+        return plan
+    if _thresholds.is_too_small(plan.op, plan.order[-1] == 1):
+        return TOO_SMALL
+    is_forward = not override.name.endswith("backward")
+    return RELAYOUT if is_forward and _thresholds.transposes_slowly(plan.op, args[0].stride(), plan.order) else plan

@@ -1,24 +1,36 @@
-"""Which calls are too small to gain. Work is the number of outputs times the taps of a window."""
+"""Which calls would not gain. Work is the number of outputs times the taps of a window."""
 
 from __future__ import annotations
 
 import math
 
 from slidewin._core.operations import Conv, Pool
+from slidewin._core.window import Shape
 
 MIN_MAX_POOL_WORK = 4_096
 MIN_AVG_POOL_WORK = 16_384
-MIN_GLOBAL_AVG_POOL_WORK = 262_144  # PyTorch runs this as `mean`, which is fast
+MIN_GLOBAL_AVG_POOL_WORK = 1_048_576  # PyTorch runs this as `mean`, which is fast
+MIN_CHANNELS_LAST_POOL_WORK = 131_072  # PyTorch vectorises these, and not the channels-first ones
 MIN_CONV_WORK = 4_096
 
 
-def is_too_small(op: Pool | Conv) -> bool:
-    return math.prod(op.out_shape) * op.window.taps < _least_work(op)
+def is_too_small(op: Pool | Conv, channels_last: bool) -> bool:
+    return math.prod(op.out_shape) * op.window.taps < _least_work(op, channels_last)
 
 
-def _least_work(op: Pool | Conv) -> int:
+def transposes_slowly(op: Pool | Conv, strides: Shape, order: Shape) -> bool:
+    """Across layouts we gather. That loses into a channels-last result, and to PyTorch's 1-D max pool."""
+    shape = op.window.shape
+    if len(shape) != len(op.window.dims) + 2 or shape[1] == 1 or (strides[1] == 1) == (order[-1] == 1):
+        return False
+    return order[-1] == 1 or (isinstance(op, Pool) and op.reduction == "max" and len(shape) == 3)
+
+
+def _least_work(op: Pool | Conv, channels_last: bool) -> int:
     if isinstance(op, Conv):
         return MIN_CONV_WORK
-    if op.reduction == "max":
-        return MIN_MAX_POOL_WORK
-    return MIN_GLOBAL_AVG_POOL_WORK if all(axis.outputs == 1 for axis in op.window.axes) else MIN_AVG_POOL_WORK
+    if op.reduction == "avg" and all(axis.outputs == 1 for axis in op.window.axes):
+        return MIN_GLOBAL_AVG_POOL_WORK
+    if channels_last:
+        return MIN_CHANNELS_LAST_POOL_WORK
+    return MIN_MAX_POOL_WORK if op.reduction == "max" else MIN_AVG_POOL_WORK

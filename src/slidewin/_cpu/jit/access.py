@@ -75,11 +75,13 @@ def _is_strided(pointer: Pointer, step: Operand) -> bool:
     return step is not None and not (isinstance(step, int) and step == pointer.itemsize)
 
 
-def gather(k: Builder, addresses: Value, dtype: str) -> Value:
-    lanes = addresses.lanes
-    pointers = f"<{lanes} x ptr> {k.assign(f'inttoptr {addresses} to <{lanes} x ptr>')}"
+def gather(k: Builder, base: Pointer, offsets: Value) -> Value:
+    """The elements at so many bytes from `base`. 32-bit offsets take half the instructions of 64-bit ones."""
+    lanes, dtype = offsets.lanes, base.dtype
+    pointers = f"<{lanes} x ptr> {k.assign(f'getelementptr i8, {base}, {offsets}')}"
     name, type_ = f"masked.gather.{ir_suffix(dtype, lanes)}.v{lanes}p0", ir_type(dtype, lanes)
-    return k.compute(k.call(type_, name, pointers, "i32 1", k.value(1, "mask", lanes), f"{type_} poison"), dtype, lanes)
+    everywhere = k.value(1, "mask", lanes)
+    return k.compute(k.call(type_, name, pointers, "i32 1", everywhere, f"{type_} poison"), dtype, lanes)
 
 
 def _load_strided(k: Builder, pointer: Pointer, lanes: int, count: Operand, step: Operand) -> Value:
@@ -87,9 +89,7 @@ def _load_strided(k: Builder, pointer: Pointer, lanes: int, count: Operand, step
         if isinstance(step, int) and step == 0:
             return k.value(k.load(pointer), pointer.dtype, lanes)
         index = k.iota(lanes, "int64")
-        return gather(
-            k, (index if count is None else k.minimum(index, count - 1)) * step + pointer.address, pointer.dtype
-        )
+        return gather(k, pointer, (index if count is None else k.minimum(index, count - 1)) * step)
 
     if count is None:
         return read()

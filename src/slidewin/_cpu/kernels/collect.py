@@ -45,9 +45,7 @@ def collect(k: Builder, frame: Frame, dtype: str, args: Arguments) -> None:
                 with k.loop(args.copies, (segment.sources.at(element), 8 * segment.pitch)) as (_, sources):
                     places = k.load(sources, lanes)
                     with k.loop(args.slots, (totals, 8 * args.slot_pitch)) as (_, slot):
-                        total.value += k.select(
-                            places < 0, 0, access.gather(k, k.maximum(places, 0) * 8 + slot.address, "float64")
-                        )
+                        total.value += k.select(places < 0, 0, access.gather(k, slot, k.maximum(places, 0) * 8))
                 count = k.minimum(segment.elements - element, lanes)
                 access.store(k, frame.pointer(number, dtype).at(element), narrow(total.value, dtype), count)
 

@@ -102,11 +102,12 @@ def convolve(
 
 
 def _pack(k: Builder, parameter: Pointer, packing: Packing, channel: Value, packed: Pointer, lanes: int) -> None:
+    offsets, start = Pointer(packing.offsets.address.held(), packing.offsets.dtype), channel * packing.channel_stride
+    first, target = Pointer((parameter + start).address.held(), parameter.dtype), packed + packing.start
+    lowest, highest = (k.value(end - start, offsets.dtype, lanes) for end in (packing.lowest, packing.highest))
     with k.loop(packing.size, step=lanes) as (index,):
-        offsets = k.load(packing.offsets.at(index), lanes) + channel * packing.channel_stride
-        inside = k.clamp(offsets, packing.lowest, packing.highest)  # the last block may have fewer channels
-        values = access.gather(k, inside + parameter.address, parameter.dtype)
-        k.store((packed + packing.start).at(index), widen(values, packed.dtype))
+        inside = k.clamp(k.load(offsets.at(index), lanes), lowest, highest)  # the last block may have fewer channels
+        k.store(target.at(index), widen(access.gather(k, first, inside), packed.dtype))
 
 
 def group_channels(plan: StencilPlan) -> Integers:
@@ -133,9 +134,11 @@ def plan_conv(
     taps = plan.taps.numbers(steps)
 
     def packing(start: int, offsets: Integers, shape: Shape, strides: Shape) -> Packing:
-        table = np.zeros(round_up(offsets.size, how.lanes), np.int64)
+        lowest, highest = reach(shape, strides, 0)
+        is_near = max(highest - lowest, np.abs(offsets).max()) < 2**31
+        table = np.zeros(round_up(offsets.size, how.lanes), np.int32 if is_near else np.int64)
         table[: offsets.size] = offsets.ravel()
-        return Packing(start, table.size, table, strides[0], *reach(shape, strides, 0))
+        return Packing(start, table.size, table, strides[0], lowest, highest)
 
     weight = packing(0, channels[:, None, :] * weight_strides[0] + taps[:, None], weight_shape, weight_strides)
     bias = (

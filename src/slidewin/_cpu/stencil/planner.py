@@ -29,6 +29,7 @@ from slidewin._cpu.stencil.traversal import Needs, Traversal
 
 _BYTES_PER_CYCLE = 12
 _CHANNEL_BYTES = 768
+_SMALL_PLANE = 256
 _PREFETCH_FROM = 6 << 20
 _MOST_PREFETCHED = 256 << 10
 
@@ -100,14 +101,19 @@ class StencilPlan:
         return self._tiling([sizes[index] for sizes, index in zip(options, best, strict=True)]), float(cycles[best])
 
     def _tile_in_place(self) -> tuple[Tiling, float]:
+        """Some tens of kilobytes, in runs long enough to stream. The last size starts out in bytes."""
         how = self.traversal
         rows, columns, channels = self.extents[2:]
         if columns == 1:
-            sizes = [1, 1, 2 * how.height, 1, 4 * _CHANNEL_BYTES]
-        elif how.stencils[0].size == 1:
-            sizes = [1, 1, 2 * how.height, 4, _CHANNEL_BYTES]
-        else:
+            sizes = [1, 1, 4 * how.height, 1, 4 * _CHANNEL_BYTES]
+        elif how.stencils[0].size > 1:
             sizes = [1, 4, how.height, 4, _CHANNEL_BYTES // 2]
+        elif how.is_vertical:
+            sizes = [1, 1, how.height, 32, _CHANNEL_BYTES // 2]
+        elif rows * columns <= _SMALL_PLANE:
+            sizes = [1, 1, rows, columns, _CHANNEL_BYTES // 4 * (_SMALL_PLANE // (rows * columns))]
+        else:
+            sizes = [1, 1, 2 * how.height, 4, _CHANNEL_BYTES]
         sizes[4] = round_up(ceil_div(channels, ceil_div(channels * how.itemsize, sizes[4])), how.lanes)
         sizes = [min(size, extent) for size, extent in zip(sizes, self.extents, strict=True)]
         blocks = math.prod(self.extents[:2]) * ceil_div(rows, how.height) * columns * ceil_div(channels, how.lanes)

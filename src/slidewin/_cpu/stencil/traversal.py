@@ -11,7 +11,7 @@ from slidewin._cpu.jit.target import Target
 from slidewin._cpu.jit.values import BITS
 from slidewin._cpu.problem import Problem, Slide, fitted_lanes, unit_slide
 from slidewin._cpu.stencil.schedule import Band, Borders, Feed, Outlet, Steps
-from slidewin._cpu.stencil.tiling import Stencil
+from slidewin._cpu.stencil.tiling import LINE, Stencil
 
 MOST_SHUFFLED_STRIDE = 8
 _MOST_SHUFFLED_CHANNELS = 4
@@ -57,7 +57,9 @@ class Traversal:
         self.itemsize = BITS[needs.compute] // 8
         self.outer = [problem.unit_loop()] * (2 - len(problem.outer)) + list(problem.outer)
         self.flat = problem.planar or self._has_few_channels()
-        self._lay_out(self._place_slides(along_pixels=not self.flat))
+        sizes = [slide.axis.size for slide in problem.slides]
+        self.is_vertical = len(sizes) > 1 and sizes[-1] == 1 < sizes[-2]
+        self._lay_out(self._place_slides(along_pixels=not self.flat and not self.is_vertical))
         if not (self.flat or self.in_place) and len(problem.slides) > 1:
             self._lay_out(self._place_slides(along_pixels=False))
         run = self.stencils[2].outputs * problem.inner.extent
@@ -261,16 +263,29 @@ class Traversal:
         channels = self._problem.inner.extent
         across = math.lcm(columns.up, lanes // math.gcd(lanes, channels) if self.flat else 1)
         inner = channels if self.flat else lanes * self._needs.repeat
-        return [1, depth.up, math.lcm(rows.up, high), 1 if self._single_column else across, inner]
+        units = [1, depth.up, math.lcm(rows.up, high), 1 if self._single_column else across]
+        feed = self._needs.feeds[0]
+        if self._spacing(feed) == "any" and not self._single_column:  # a gather must use all of the lines that it reads
+            line = LINE // self.itemsize_of(feed)
+            strides = [self.outer[-1].strides[feed], *(slide.strides[feed] for slide in self.slides)]
+            may_grow = (self._planes_share_weights, True, True, True)
+            units = [
+                math.lcm(unit, line) if may and stride * line == LINE else unit
+                for unit, stride, may in zip(units, strides, may_grow, strict=True)
+            ]
+        return [*units, inner]
+
+    @property
+    def _planes_share_weights(self) -> bool:
+        channel = self._needs.channel
+        return channel is None or self._problem.planar or not self.outer[-1].strides[channel]
 
     @property
     def tile_limits(self) -> list[int]:
-        channel = self._needs.channel
-        planes_share_weights = channel is None or self._problem.planar or not self.outer[-1].strides[channel]
         depth, rows, columns = (max(1024, 8 * stencil.extent) for stencil in self.stencils)
         if self._needs.marked:
             columns = 1024  # keeps `Block.pixels` exact
-        return [64 if planes_share_weights else 1, depth, rows, 1 if self._single_column else 8 * columns, 4096]
+        return [64 if self._planes_share_weights else 1, depth, rows, 1 if self._single_column else 8 * columns, 4096]
 
     # Arrays
 

@@ -34,6 +34,8 @@ SOURCE, TARGET, MARKS = range(3)
 PIXELS = -2
 """The dimension of the grid that cuts a plane."""
 _ZEROED_AHEAD = 4096
+_SENT = 8
+"""Values in a vector."""
 
 
 class Schedule(NamedTuple):
@@ -46,6 +48,8 @@ class Schedule(NamedTuple):
     packed: bool
     """The tile's channels of neighbouring pixels are neighbours too."""
     spacing: access.Spacing
+    in_vectors: bool
+    """Values and indices lie in runs, in which no two add to one place."""
 
 
 class Rows(NamedTuple):
@@ -90,7 +94,7 @@ def scatter(k: Builder, frame: Frame, schedule: Schedule, args: Arguments) -> No
         plane = result if schedule.direct else frame.scratch.of(compute)
         channels = 1 if schedule.planar else tile.size(INNER)
         pitch = size if schedule.planar else args.pixel_pitch.held()
-        zeroed = k.variable(0)
+        zeroed, ahead = k.variable(0), k.variable(0)
 
         def zero_up_to(end: Value) -> None:
             fresh = end - zeroed.value
@@ -102,7 +106,7 @@ def scatter(k: Builder, frame: Frame, schedule: Schedule, args: Arguments) -> No
                     lanes,
                     lambda first, count: access.store(k, place.at(first), k.value(0, compute, lanes), count),
                 )
-            zeroed.value = end
+            zeroed.value, ahead.value = end, 0
 
         def send(value: Pointer, index: Value, channel: Operand) -> None:
             """`index` counts from the tile's first pixel."""
@@ -121,6 +125,28 @@ def scatter(k: Builder, frame: Frame, schedule: Schedule, args: Arguments) -> No
                     with outside, k.when((index + first + 1).to("uint64") > args.grid.dims[PIXELS].extent):
                         frame.fail()
 
+        def send_run(values: Pointer, indices: Pointer, length: Value) -> None:
+            """A vector at a time wherever all its places are zeroed already, and else one by one."""
+            with k.loop(length, step=_SENT) as (done,):
+                left = k.variable(k.minimum(length - done, _SENT))
+                k.prefetch(plane + zeroed.value * pitch + ahead.value)
+                k.prefetch(plane + zeroed.value * pitch + ahead.value + LINE)
+                ahead.value += 2 * LINE
+                with k.when(left.value.equals(_SENT)):
+                    index = k.load(indices.at(done), _SENT) - first
+                    with k.when(~k.any(index.to("uint64") >= zeroed.value)):
+                        places = index * pitch + (0 if schedule.planar else (k.iota(_SENT, "int64") + done) * size)
+                        sent = k.load(values.at(done), _SENT)
+                        access.scatter(
+                            k,
+                            plane,
+                            places,
+                            access.gather(k, plane, places) + widen(sent, compute) if schedule.adds else sent,
+                        )
+                        left.value = 0
+                with k.loop(left.value) as (lane,):
+                    send(values.at(done + lane), indices[done + lane] - first, 0 if schedule.planar else done + lane)
+
         rows = args.sources
         with k.loop(rows.number) as (row,), ExitStack() as inside:
             origin = -first
@@ -128,13 +154,18 @@ def scatter(k: Builder, frame: Frame, schedule: Schedule, args: Arguments) -> No
                 origin += args.taps.row_origins[row]
                 inside.enter_context(k.when((origin + args.taps.highest >= 0) & (origin + args.taps.lowest < pixels)))
             starts = [source + rows.offsets[0][row], marks + rows.offsets[1][row]]
-            across = channels, (channel_strides[SOURCE].held(), channel_strides[MARKS].held())
-            offsets = None if args.taps is None else args.taps.offsets.at(1)
-            with k.nest(starts, (rows.length, [stride.held() for stride in rows.strides])) as ((column,), pixel):
-                base = origin if args.taps is None else origin + args.taps.column_origins[column]
-                with k.nest(pixel, across) as ((channel,), (value, mark)):
-                    index = k.load(mark).to("int64")
-                    send(value, (index if offsets is None else offsets[index]) + base, channel)
+            along = rows.length, [stride.held() for stride in rows.strides]
+            across = channels, [channel_strides[SOURCE].held(), channel_strides[MARKS].held()]
+            if schedule.in_vectors:
+                with k.nest(starts, (1, ()) if schedule.planar else along) as (_, run):
+                    send_run(*run, rows.length if schedule.planar else channels)
+            else:
+                offsets = None if args.taps is None else args.taps.offsets.at(1)
+                with k.nest(starts, along) as ((column,), pixel):
+                    base = origin if args.taps is None else origin + args.taps.column_origins[column]
+                    with k.nest(pixel, across) as ((channel,), (value, mark)):
+                        index = k.load(mark).to("int64")
+                        send(value, (index if offsets is None else offsets[index]) + base, channel)
         zero_up_to(pixels)
         if not schedule.direct:
             _write_out(k, schedule, args, plane, result, channels, lanes)
@@ -235,8 +266,12 @@ def plan_scatter(
     grid = Grid.of([*map(Dim.cut, [unit] * (2 - len(outer)) + outer), *cuts], cycles)
     packed = not direct or (pitch == channels * size and channels == inner.extent)
     spacing = "unit" if direct else access.spacing_of(lane_stride, ITEMSIZE[dtype])
-    schedule = Schedule(dtype if adds else compute, arrays[MARKS].dtype, adds, planar, direct, packed, spacing)
     rows = _rows(merged(sources) if taps is None else sources, 2)
+    steps = rows.strides if planar else (inner.strides[SOURCE], inner.strides[MARKS])
+    in_vectors = taps is None and steps == (ITEMSIZE[dtype], 8) and not (adds and planar)
+    schedule = Schedule(
+        dtype if adds else compute, arrays[MARKS].dtype, adds, planar, direct, packed, spacing, in_vectors
+    )
     arguments = Arguments(grid, rows, targets, pitch, ceil_div(_ZEROED_AHEAD, channels * size), taps)
     return Launch(
         target,

@@ -157,8 +157,8 @@ def scatter(k: Builder, frame: Frame, schedule: Schedule, args: Arguments) -> No
             along = rows.length, [stride.held() for stride in rows.strides]
             across = channels, [channel_strides[SOURCE].held(), channel_strides[MARKS].held()]
             if schedule.in_vectors:
-                with k.nest(starts, (1, ()) if schedule.planar else along) as (_, run):
-                    send_run(*run, rows.length if schedule.planar else channels)
+                with k.nest(starts, (1, ()) if schedule.planar else along) as (_, (values, indices)):
+                    send_run(values, indices, rows.length if schedule.planar else channels)
             else:
                 offsets = None if args.taps is None else args.taps.offsets.at(1)
                 with k.nest(starts, along) as ((column,), pixel):

@@ -125,7 +125,7 @@ def scatter(k: Builder, frame: Frame, schedule: Schedule, args: Arguments) -> No
                     with outside, k.when((index + first + 1).to("uint64") > args.grid.dims[PIXELS].extent):
                         frame.fail()
 
-        def send_run(values: Pointer, indices: Pointer, length: Value) -> None:
+        def send_run(values: Pointer, indices: Pointer, length: Operand) -> None:
             """A vector at a time wherever all its places are zeroed already, and else one by one."""
             with k.loop(length, step=_SENT) as (done,):
                 left = k.variable(k.minimum(length - done, _SENT))

@@ -7,14 +7,15 @@ import re
 import subprocess
 import sys
 from collections import Counter
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import numpy as np
 
 import slidewin
-from slidewin._cpu import convolution, pooling
+from slidewin._arrays import ndarrays
+from slidewin._core.program import Program
+from slidewin._cpu import lowering
 from slidewin._cpu.jit import compiler
-from slidewin._cpu.jit.launch import Launch
 from slidewin._cpu.jit.target import TARGETS
 
 ITERATIONS = 200
@@ -27,13 +28,17 @@ def cycles(assembly: str) -> float:
     return int(re.findall(r"Total Cycles:\s+(\d+)", report)[0]) / ITERATIONS
 
 
-def show_blocks(source: compiler.Source, arguments: object) -> None:
+def show_blocks(program: Program) -> Mock:
+    """Stands in for what would compile and run a program of one launch."""
+    ((plan, _),) = program.launches
+    source, arguments = compiler.Source(plan.target, plan.generator, plan.schedule, ""), plan.arguments
     print(f"  blocks of {source.schedule[0].height} vectors")
     assembly = compiler.target_machine(source.target).emit_assembly(compiler.build_module(source, arguments))
     for block in re.split(r"\.LBB\w+:|\n\s*(?:b\.?\w*|[ct]bn?z)\s[^\n]*\.LBB\w+", re.sub(r"\s*//.*", "", assembly)):
         counts = Counter(re.findall(r"^\s*(fmax|fmla|(?:ldr|str)(?=\sq))", block, re.MULTILINE))
         if counts.total() >= 7:
             print(f"  {cycles(block + chr(10)):5.1f} cycles: {dict(counts)}")
+    return Mock(nbytes=0)
 
 
 def zeros(*shape: int) -> np.ndarray:
@@ -51,12 +56,7 @@ CALLS = {
     ),
 }
 
-with (
-    patch.object(pooling, "host_target", lambda: TARGETS["neon"]),
-    patch.object(convolution, "host_target", lambda: TARGETS["neon"]),
-    patch.object(compiler, "load", show_blocks),
-    patch.object(Launch, "__call__", lambda *_: 0),
-):
+with patch.object(lowering, "host_target", lambda: TARGETS["neon"]), patch.object(ndarrays, "Executable", show_blocks):
     for name, call in CALLS.items():
         print(name)
         call()

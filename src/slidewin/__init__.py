@@ -10,7 +10,8 @@ from slidewin._api import (
     max_unpool,
     min_pool,
 )
-from slidewin._cpu import get_num_threads, set_num_threads
+from slidewin._core.reuse import get_reuse_limit, release_memory, set_reuse_limit
+from slidewin._cpu.jit.threads import get_num_threads, set_num_threads
 
 __version__ = "0.1.0"
 
@@ -20,9 +21,12 @@ __all__ = [
     "avg_pool",
     "depthwise_conv",
     "get_num_threads",
+    "get_reuse_limit",
     "lp_pool",
     "max_pool",
     "max_unpool",
     "min_pool",
+    "release_memory",
     "set_num_threads",
+    "set_reuse_limit",
 ]

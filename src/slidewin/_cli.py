@@ -17,6 +17,8 @@ from slidewin._bench import chart, documents, machine, peers, runner, suites
 from slidewin._bench.cases import OPERATORS, Case, parse_case
 from slidewin._bench.report import PASSES, render
 from slidewin._bench.results import Results
+from slidewin._cpu.jit import cache
+from slidewin._cpu.jit.target import host_target
 
 _DTYPES = ("float32", "float64", "float16", "bfloat16", "uint8", "int8", "int16", "int32")
 _CHART_FORMATS = (".svg", ".png", ".pdf")
@@ -122,16 +124,24 @@ def _report(options: argparse.Namespace) -> int:
 
 
 def _info(options: argparse.Namespace) -> int:
-    from slidewin import _cpu
-
     facts = {"slidewin": slidewin.__version__, "Python": platform.python_version(), "processor": machine.processor()}
-    facts |= _cpu.describe() if find_spec("llvmlite") else {"CPU kernels": "need llvmlite"}
+    facts |= describe_cpu() if find_spec("llvmlite") else {"CPU kernels": "need llvmlite"}
     facts |= {name: machine.package_version(name) for name in ("numpy", "llvmlite", "torch", "triton", "dask")}
     facts["CUDA"] = machine.cuda_obstacle() or machine.gpu()
     facts["peers"] = ", ".join(name for name in peers.PEERS if peers.installed(name)) or "none"
     width = max(map(len, facts))
     print("\n".join(f"{name:{width}}  {fact}" for name, fact in facts.items()))
     return 0
+
+
+def describe_cpu() -> dict[str, str]:
+    target, files = host_target(), cache.entries()
+    megabytes = sum(size for _, size, _ in files) / 2**20
+    return {
+        "target": f"{target.name} ({target.cpu}; {target.registers} registers of {8 * target.vector_bytes} bits)",
+        "threads": str(slidewin.get_num_threads()),
+        "cache": f"{cache.directory()} ({len(files)} kernels, {megabytes:.1f} of {cache.MAX_BYTES >> 20} MB)",
+    }
 
 
 def _positive(kind: Callable[[str], Any]) -> Callable[[str], Any]:

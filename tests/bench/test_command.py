@@ -178,6 +178,6 @@ def test_info_prepares_the_peers_and_describes_the_cpu(capsys, monkeypatch):
     monkeypatch.delenv("THP_MEM_ALLOC_ENABLE", raising=False)
     assert _cli.main(["info"]) == 0
     printed = capsys.readouterr().out
-    assert all(fact in printed for fact in (slidewin.__version__, *slidewin._cpu.describe().values()))
+    assert all(fact in printed for fact in (slidewin.__version__, *_cli.describe_cpu().values()))
     assert os.environ["THP_MEM_ALLOC_ENABLE"] == os.environ["ORT_DISABLE_TELEMETRY"] == "1"
     assert sys.modules["openvino_telemetry"] is None

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
@@ -14,7 +15,8 @@ from torch.testing import assert_close
 import geometry
 import slidewin.torch
 from dropin.on_and_off import assert_same_on_and_off, outcome, ran, reasons
-from slidewin._arrays.tensors import devices
+from slidewin._arrays.tensors import programs
+from slidewin._core import cache
 
 FAMILIES = ("max_pool", "avg_pool", "adaptive_max_pool", "adaptive_avg_pool", "conv")
 aten = torch.ops.aten
@@ -70,13 +72,12 @@ def forms(tensors):
 
 @pytest.mark.parametrize("rank", [1, 2, 3])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_dtypes_strides_and_errors(family, rank, monkeypatch):
+def test_dtypes_strides_and_errors(family, rank, monkeypatch, request):
     """No value is read, so no kernel runs, and many more calls can be tried."""
-
-    class Idle:
-        pool = pool_backward = conv = conv_backward = staticmethod(lambda *_: None)
-
-    monkeypatch.setattr(devices, "backend_for", lambda tensor: Idle)
+    idle = SimpleNamespace(nbytes=0, run=lambda team, addresses: 0)
+    monkeypatch.setattr(programs, "lower", lambda *_: None)
+    monkeypatch.setattr(programs, "Executable", lambda program: idle)
+    request.addfinalizer(cache.clear)
     calls = [
         random_call(geometry.generator(family, rank, s), family, rank, geometry.FLOATS) for s in geometry.seeds(200)
     ]

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 import slidewin.torch
 from dropin.on_and_off import TRAINING, Block, assert_same_on_and_off, images, output_and_gradients, ran, reasons
-from slidewin.torch import Record, _compatibility, _formats, _overrides
+from slidewin.torch import Record, _formats, _overrides, _version
 
 
 def small_pool():
@@ -98,12 +98,12 @@ def test_other_threads_are_covered():
 
 
 def changed_schema(monkeypatch):
-    changed = _overrides.Override("avg_pool2d", lambda x, kernel_size: None, print)
+    changed = _overrides.Override("avg_pool2d", lambda x, kernel_size: None)
     monkeypatch.setattr(_overrides, "OVERRIDES", [changed])
 
 
 def changed_layout(monkeypatch):
-    monkeypatch.setattr(_compatibility, "NEWEST_TESTED", (2, 0))
+    monkeypatch.setattr(_version, "NEWEST_TESTED", (2, 0))
     monkeypatch.setattr(_formats, "looks_channels_last", lambda x: False)
 
 
@@ -126,7 +126,7 @@ def test_a_pytorch_that_does_not_fit_is_refused(monkeypatch, spoil, message):
 
 
 def test_a_newer_pytorch_that_fits_is_accepted(monkeypatch):
-    monkeypatch.setattr(_compatibility, "NEWEST_TESTED", (2, 0))
+    monkeypatch.setattr(_version, "NEWEST_TESTED", (2, 0))
     assert_same_on_and_off(small_pool)
     assert ran() == {"max_pool2d"}
 

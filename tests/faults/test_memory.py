@@ -14,8 +14,8 @@ import pytest
 import fresh
 import geometry
 import slidewin
-from slidewin._cpu import single_threaded
 from slidewin._cpu.jit import cache
+from slidewin._cpu.jit.threads import single_threaded
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 

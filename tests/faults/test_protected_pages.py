@@ -1,7 +1,7 @@
 """No kernel touches memory outside its buffers. If one does, the process dies here of a segmentation fault.
 
 Every buffer, scratch included, lies against a protected page: at its start in one run and at its end in another.
-Inputs are write-protected as well. The back end is called directly, since it is handed the marks and gradients
+Inputs are write-protected as well. The back end is called directly, since it is handed the argmax and gradients
 that the public functions would allocate.
 """
 
@@ -11,6 +11,7 @@ import mmap
 import os
 import signal
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -22,9 +23,14 @@ import geometry
 import reference
 import slidewin
 from geometry import between, pick, to_array
-from slidewin._arrays.tensors import cpu as backend
-from slidewin._core.requests import ConvRequest, PoolRequest, UnpoolRequest
-from slidewin._cpu.jit import launch
+from operations import conv_op, pool_op, unpool_op
+from slidewin._arrays.tensors.kinds import layout_of
+from slidewin._core import cache, reuse
+from slidewin._cpu.jit import executable
+from slidewin._cpu.jit.threads import own_team
+from slidewin._cpu.lowering import lower
+from slidewin._ops.depthwise import DepthwiseGradient
+from slidewin._ops.pool import PoolGradient
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
 
@@ -71,16 +77,16 @@ class Fence:
         return self.tensor(geometry.poisoned(shape, dtype), writable=True)
 
     def scratch(self, size):
-        pages, _ = self.pages(size)
-        return pages, pages.ctypes.data
+        pages, _ = self.pages(max(size, 1))
+        return pages.ctypes.data, size, pages
 
 
 @pytest.fixture(params=[False, True], ids=["start", "end"])
 def fence(request, monkeypatch):
     fence = Fence(request.param)
-    monkeypatch.setattr(launch, "aligned_buffer", fence.scratch)
-    monkeypatch.setattr(launch, "KEPT_SCRATCH", -1)
-    monkeypatch.setattr(launch, "_workspace", type(launch._workspace)())
+    monkeypatch.setattr(reuse, "new_workspace", fence.scratch)
+    monkeypatch.setattr(reuse, "KEPT_WORKSPACE", -1)
+    slidewin.release_memory()
     return fence
 
 
@@ -96,33 +102,34 @@ def grown(rng, shape, dims):
         yield tuple(size + between(rng, 1, 9) * (at == dim) for at, size in enumerate(shape))
 
 
-def pool_op(name, shape, dtype, options):
-    options = dict(options)
-    size = options.pop("output_size" if "adaptive" in name else "kernel_size")
-    return PoolRequest(name.split("_")[-2], "adaptive" in name, size, **options).check(shape, dtype)
+def run(op, inputs, results):
+    """Returns whether a kernel met a bad index."""
+    program = lower(op, list(map(layout_of, inputs)), list(map(layout_of, results)))
+    return executable.Executable(program).run(own_team(), [tensor.data_ptr() for tensor in (*inputs, *results)])
 
 
 def run_pool(fence, rng, name, shape, options, dtype):
     op, x = pool_op(name, shape, dtype, options), fence.tensor(sample(rng, shape, dtype, geometry.hard_values))
-    mark_dtypes = (None, pick(rng, ("int64", op.mark_dtype))) if op.reduction in ("max", "min") else (None,)
-    for mark_dtype in mark_dtypes:
-        y, marks = fence.result(op.out_shape, dtype), mark_dtype and fence.result(op.out_shape, mark_dtype)
-        backend.pool(op, x, y, marks)
+    argmax_types = (None, pick(rng, ("int64", op.for_training().argmax))) if op.definition.selects else (None,)
+    for argmax_type in argmax_types:
+        op = replace(op, argmax=argmax_type)
+        y, *argmax = (fence.result(form.shape, form.dtype) for form in op.results())
+        run(op, [x], [y, *argmax])
         accuracy.check_pool(name, x, options, y)
     if dtype in geometry.FLOATS and name != "lp_pool":  # whose gradient is composed of the others
         dy, dx = fence.tensor(sample(rng, op.out_shape, dtype)), fence.result(shape, dtype)
-        backend.pool_backward(op, dy, None if marks is None else fence.tensor(to_array(marks)), dx)
+        run(PoolGradient(op), [dy, *(fence.tensor(to_array(each)) for each in argmax)], [dx])
         accuracy.check_pool_backward(name, x, options, dy, dx)
 
 
 def run_conv(fence, rng, shape, weight_shape, options, dtype):
     shapes = (shape, weight_shape, weight_shape[:1])
     operands = [fence.tensor(sample(rng, size, dtype, geometry.coarse_values)) for size in shapes]
-    op = ConvRequest(**options).check(shape, dtype, weight_shape, dtype, weight_shape[:1], dtype)
+    op = conv_op(shape, weight_shape, dtype, options)
     y, dy = fence.result(op.out_shape, dtype), fence.tensor(sample(rng, op.out_shape, dtype))
     gradients = [fence.result(size, dtype) for size in shapes]
-    backend.conv(op, *operands, y)
-    backend.conv_backward(op, *operands, dy, *gradients)
+    run(op, operands, [y])
+    run(DepthwiseGradient(op, True, True, True), [dy, *operands], gradients)
     accuracy.check_conv(*operands, options, y)
     accuracy.check_conv_backward(*operands, options, dy, *gradients)
 
@@ -168,13 +175,19 @@ def test_transposed_planes(fence, shape, dtype):
 @pytest.mark.parametrize("channels_last", [False, True], ids=["first", "last"])
 def test_blocks_that_meet_a_nan_stay_inside_their_plan(monkeypatch, channels_last):
     """An input this large is prefetched, from a table at the end of the plan."""
-    pack = launch.pack
 
-    def fenced_pack(arguments):
-        plan, signature = pack(arguments)
-        return Fence(at_end=True).array(plan), signature
+    class FencedImage:
+        def __init__(self, typecode, data):
+            self.words = Fence(at_end=True).array(np.frombuffer(data, np.int64))
 
-    monkeypatch.setattr(launch, "pack", fenced_pack)
+        def buffer_info(self):
+            return self.words.ctypes.data, len(self.words)
+
+        def __len__(self):
+            return len(self.words)
+
+    monkeypatch.setattr(executable, "array", FencedImage)
+    cache.clear()
     shape, axes = geometry.in_layout((1, 64, 171, 180), channels_last)
     assert np.isnan(slidewin.max_pool(np.full(shape, np.nan, np.float32), 3, 1, 1, axes=axes)).all()
 
@@ -194,24 +207,25 @@ def test_unpooling(fence, dtype, seed):
     rng = geometry.generator("unpool", dtype, seed)
     shape, options = geometry.pool_case(rng, "adaptive_max_pool", elements=2000)
     sizes, axes = tuple(shape[axis] + between(rng, 0, 5) for axis in options["axes"]), options["axes"]
-    op = UnpoolRequest(sizes, axes).check(shape, dtype, shape, "int64")
+    op = unpool_op(shape, dtype, sizes, axes)
     x, indices = sample(rng, shape, dtype), rng.integers(-1, math.prod(sizes), shape)
     y = fence.result(op.out_shape, dtype)
-    backend.unpool(op, fence.tensor(x), fence.tensor(indices), y)
+    assert not run(op, [fence.tensor(x), fence.tensor(indices)], [y])
     accuracy.assert_exact(y, reference.unpool(x, indices, sizes, axes))
     for stray in (-2, math.prod(sizes)):
-        with pytest.raises(ValueError, match="indices"):
-            backend.unpool(op, fence.tensor(x), fence.tensor(np.full(shape, stray)), y)
+        assert run(op, [fence.tensor(x), fence.tensor(np.full(shape, stray))], [y])
 
 
 @pytest.mark.parametrize("channels_last", [False, True], ids=["first", "last"])
-@pytest.mark.parametrize("stray", [-2, 9 * 11, 2**32, -(2**63)])
-def test_marks_outside_the_plane_are_skipped(fence, channels_last, stray):
-    """The drop-in hands on indices that a user may have made up."""
+@pytest.mark.parametrize(
+    "stray", [*np.array([-2, 9 * 11, 2**32, -(2**63)]), np.uint8(9), np.int16(300), np.int16(2**15 - 1), np.int16(-2)]
+)
+def test_an_argmax_outside_the_plane_is_skipped(fence, channels_last, stray):
+    """The drop-in hands on indices that a user may have made up, and a saved-tensor hook can change any argmax."""
     shape, axes = geometry.in_layout((2, 9, 9, 11), channels_last)
     op = pool_op("max_pool", shape, "float32", {"kernel_size": 3, "stride": 2, "axes": axes})
     dy, dx = fence.tensor(np.ones(op.out_shape, np.float32)), fence.result(shape, "float32")
-    backend.pool_backward(op, dy, fence.tensor(np.full(op.out_shape, stray)), dx)
+    run(PoolGradient(replace(op, argmax=stray.dtype.name)), [dy, fence.tensor(np.full(op.out_shape, stray))], [dx])
     assert not dx.any()
 
 

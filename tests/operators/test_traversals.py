@@ -9,18 +9,21 @@ import geometry
 import reference
 import slidewin
 import trials
-from slidewin._cpu import plans
-from slidewin._cpu.jit.launch import Launch
+from slidewin._core import cache
+from slidewin._core.program import Program
 
 
 @pytest.fixture
 def kernels(monkeypatch):
     """The names of the kernels that are planned from now on."""
-    names, create = [], Launch.__init__
-    monkeypatch.setattr(
-        Launch, "__init__", lambda self, job: (names.append(job.generator.__name__), create(self, job))[1]
-    )
-    plans.clear()
+    names, launch = [], Program.launch
+
+    def noted(program, plan, *operands):
+        names.append(plan.generator.__name__)
+        launch(program, plan, *operands)
+
+    monkeypatch.setattr(Program, "launch", noted)
+    cache.clear()
     return names
 
 
@@ -44,7 +47,7 @@ def test_narrow_planes(kernels, shape, dtype):
         rng, "avg_pool", shape, {"kernel_size": size, "count_include_pad": False, **window}, dtype, "dense"
     )
     trials.conv_backward(rng, shape, (shape[1], 1, *size), {**window, "activation": "relu"}, dtype, "dense")
-    assert set(kernels) == {"across", "collect"}
+    assert set(kernels) == {"transposed", "clear", "add_partial_sums"}
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
@@ -64,7 +67,7 @@ def test_a_change_of_layout(kernels, dtype, channels_last):
     x, options = geometry.values(geometry.generator(dtype), (2, 35, 9, 31), dtype), {"kernel_size": (2, 2), "stride": 1}
     out = laid_out(geometry.poisoned(reference.pool_shape(x.shape, **options), dtype), not channels_last)
     accuracy.check_pool("max_pool", x, options, slidewin.max_pool(laid_out(x, channels_last), **options, out=out))
-    assert kernels == ["across"]
+    assert kernels == ["transposed"]
 
 
 def test_transposed_planes_give_the_same_bits_on_any_threads():

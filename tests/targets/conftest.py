@@ -6,32 +6,41 @@ import platform
 import shutil
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from slidewin._cpu import convolution, plans, pooling
-from slidewin._cpu.jit import compiler, frame
-from slidewin._cpu.jit.launch import PAGE, Launch
-
-
-def forget_plans():
-    from slidewin._arrays.tensors import shortcuts
-
-    plans.clear()
-    shortcuts.clear()
+from slidewin._arrays import ndarrays
+from slidewin._core import cache
+from slidewin._core.memory import Layout
+from slidewin._core.reuse import PAGE
+from slidewin._cpu import lowering, pooling
+from slidewin._cpu.jit import compiler
+from slidewin._cpu.jit.frame import FRAME, pack
 
 
 @pytest.fixture
 def use_target(monkeypatch):
-    def use(target):
-        for module in (pooling, convolution):
-            monkeypatch.setattr(module, "host_target", lambda: target)
-
     monkeypatch.setattr(pooling, "scatter_cycles", lambda *_: math.inf)  # or narrow vectors would skip the gather
-    forget_plans()
-    yield use
-    forget_plans()
+    cache.clear()
+    yield lambda target: monkeypatch.setattr(lowering, "host_target", lambda: target)
+    cache.clear()
+
+
+def source_of(plan):
+    return compiler.Source(plan.target, plan.generator, plan.schedule, pack(plan.arguments)[1])
+
+
+def run_programs_with(monkeypatch, run):
+    """`run(program, addresses)` takes the place of this machine's native call."""
+    from slidewin._arrays.tensors import programs
+
+    def stand_in(program):
+        return SimpleNamespace(nbytes=0, run=lambda team, addresses: run(program, addresses))
+
+    for module in (ndarrays, programs):
+        monkeypatch.setattr(module, "Executable", stand_in)
 
 
 class Emulator:
@@ -55,8 +64,8 @@ class Emulator:
             self._programs[source] = program
         return self._programs[source]
 
-    def run(self, launch, pointers, buffers):
-        """`buffers` gives the start and size of the allocation that each pointer lies in."""
+    def run(self, program, addresses):
+        """Each launch in turn, on one image of all the arrays. Returns whether a kernel failed."""
         image = bytearray(PAGE)
 
         def append(data):
@@ -64,51 +73,46 @@ class Emulator:
             image.extend(data + bytes(-len(data) % PAGE))
             return start
 
-        used = dict.fromkeys(buffers[pointer] for pointer in pointers if pointer)
-        places = {buffer: append(ctypes.string_at(*buffer)) for buffer in used}
-        moved = [pointer and places[buffers[pointer]] + pointer - buffers[pointer][0] for pointer in pointers]
-        plan, scratch = append(launch.plan.tobytes()), append(b"\xff" * launch.scratch)
-        start = append(frame.frame_layout(1, len(moved)).pack(plan, 0, 1, 0, 0, scratch, launch.scratch, *moved))
-        words = [frame.PLAN, frame.SCRATCH, *range(frame.POINTERS, frame.POINTERS + len(moved))]
-        header = np.array([len(image), start, *(start + 8 * word for word in words)], np.int64).tobytes()
-        image[: len(header)] = header
-        command = [*self._qemu, self._programs[launch.source]]
-        after = subprocess.run(command, input=image, stdout=subprocess.PIPE, check=True).stdout
-        for (address, size), place in places.items():
-            ctypes.memmove(address, after[place : place + size], size)
-        return after[start + 8 * frame.STATUS]
+        sizes = [Layout(*buffer[1:4]).bounds[1] for buffer in (*program.inputs, *program.results)]
+        places = [append(ctypes.string_at(address, size)) for address, size in zip(addresses, sizes, strict=True)]
+        places += [append(b"\xff" * form.nbytes) for form in program.temporaries]
+        failed = append(bytes(8))
+        for plan, operands in program.launches:
+            pointers = {
+                FRAME.PLAN: append(pack(plan.arguments)[0]),
+                FRAME.COUNTERS: append(bytes(8)),
+                FRAME.SCRATCH: append(b"\xff" * plan.scratch),
+                FRAME.FAILED: failed,
+            }
+            for word, operand in enumerate(operands, FRAME.OPERANDS):
+                pointers[word] = places[operand.number] + operand.offset if operand else 0
+            frame = np.zeros(FRAME.OPERANDS + len(operands), np.int64)
+            frame[[FRAME.THREADS, *pointers]] = 1, *pointers.values()
+            start = append(frame.tobytes())
+            header = np.array([len(image), start, *(start + 8 * word for word in pointers), 0], np.int64).tobytes()
+            image[: len(header)] = header
+            command = [*self._qemu, self.load(source_of(plan), plan.arguments)]
+            image[:] = subprocess.run(command, input=image, stdout=subprocess.PIPE, check=True).stdout
+        for result in program.results:
+            place, size = places[result.number], sizes[result.number]
+            ctypes.memmove(addresses[result.number], bytes(image[place : place + size]), size)
+        return image[failed]
 
 
 @pytest.fixture
 def emulate(monkeypatch, use_target, tmp_path):
-    """Sends the kernels of calls on tensors to qemu. Gives the list of launches that ran there."""
-    torch = pytest.importorskip("torch")
-    buffers, launches = {}, []
-    data_ptr, zeros = torch.Tensor.data_ptr, np.zeros
-
-    def noted_data_ptr(tensor):
-        storage = tensor.untyped_storage()
-        buffers[data_ptr(tensor)] = storage.data_ptr(), storage.nbytes()
-        return data_ptr(tensor)
-
-    def noted_zeros(*args, **kwargs):  # the totals of a weight's gradient
-        array = zeros(*args, **kwargs)
-        buffers[array.ctypes.data] = array.ctypes.data, array.nbytes
-        return array
+    """Sends the kernels of calls on tensors to qemu. Gives the list of kernel plans that ran there."""
 
     def start(target, cpu):
-        emulator = Emulator(target.triple.split("-")[0], cpu, tmp_path)
+        emulator, plans = Emulator(target.triple.split("-")[0], cpu, tmp_path), []
 
-        def call(launch, team, *pointers):
-            launches.append(launch)
-            return emulator.run(launch, pointers, buffers)
+        def run(program, addresses):
+            plans.extend(plan for plan, _ in program.launches)
+            return emulator.run(program, addresses)
 
         use_target(target)
-        monkeypatch.setattr(compiler, "load", emulator.load)
-        monkeypatch.setattr(Launch, "__call__", call)
-        monkeypatch.setattr(torch.Tensor, "data_ptr", noted_data_ptr)
-        monkeypatch.setattr(np, "zeros", noted_zeros)
-        return launches
+        run_programs_with(monkeypatch, run)
+        return plans
 
     return start
 
@@ -119,9 +123,12 @@ def compile_only(monkeypatch, use_target):
 
     def start(target):
         kernels = {}
+
+        def record(program, addresses):
+            kernels.update({source_of(plan): plan.arguments for plan, _ in program.launches})
+
         use_target(target)
-        monkeypatch.setattr(compiler, "load", lambda source, arguments: kernels.setdefault(source, arguments))
-        monkeypatch.setattr(Launch, "__call__", lambda *_: 0)
+        run_programs_with(monkeypatch, record)
         return kernels
 
     return start

@@ -1,7 +1,6 @@
 """Every kernel family and dtype on every instruction set, whichever the host has."""
 
 import re
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -17,7 +16,8 @@ from slidewin._cpu.jit.target import TARGETS, host_target
 
 torch = pytest.importorskip("torch")
 
-FAMILIES = {"pool", "route", "box_pool", "box_spread", "scatter", "convolve", "weight_gradient", "collect", "across"}
+FAMILIES = {"pool", "max_backward", "box_pool", "box_backward", "scatter", "transposed"}
+FAMILIES |= {"convolve", "weight_gradient", "clear", "add_partial_sums"}
 STEM = {"kernel_size": (3, 3), "stride": 2, "padding": 1}
 LARGE = {"kernel_size": (9, 11), "stride": 1, "padding": "same"}
 ADAPTIVE = {"output_size": (2, 3)}
@@ -86,9 +86,9 @@ def exercise(kind):
 @pytest.mark.parametrize("kind", [*FLOATS, "integers"])
 @pytest.mark.parametrize(("name", "cpu"), [("neon", "neoverse-n1"), ("sse2", "qemu64")])
 def test_under_qemu(emulate, name, cpu, kind):
-    launches = emulate(TARGETS[name], cpu)
+    plans = emulate(TARGETS[name], cpu)
     exercise(kind)
-    families = {launch.source.generator.__name__ for launch in launches}
+    families = {plan.generator.__name__ for plan in plans}
     assert families >= ({"pool", "box_pool", "scatter"} if kind == "integers" else FAMILIES)
 
 
@@ -100,8 +100,7 @@ def test_schedule_on_this_host(use_target, name, kind):
     if host.name == name:
         pytest.skip("every other test runs this schedule")
     use_target(
-        replace(
-            TARGETS[name],
+        TARGETS[name]._replace(
             triple=host.triple,
             cpu=host.cpu,
             features=host.features,
@@ -122,7 +121,7 @@ def test_schedule_on_this_host(use_target, name, kind):
     ],
 )
 def test_no_kernel_needs_a_symbol(compile_only, name, triple):
-    target = replace(TARGETS[name], triple=triple)
+    target = TARGETS[name]._replace(triple=triple)
     kernels = compile_only(target)
     x = torch.zeros(2, 5, 11, 21, dtype=torch.float16, requires_grad=True)
     weight = torch.zeros(5, 1, 3, 3, dtype=torch.float16, requires_grad=True)

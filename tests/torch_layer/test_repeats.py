@@ -1,4 +1,4 @@
-"""A repeated call takes a shortcut. One that differs from it in any way must not."""
+"""A repeated call goes straight to its program. One that differs from it in any way must not."""
 
 import numpy as np
 import pytest
@@ -10,13 +10,14 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import slidewin
-from slidewin._arrays.tensors import devices, shortcuts
+from slidewin._arrays.tensors import programs
+from slidewin._core import cache
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-    shortcuts.clear()
+    cache.clear()
 
 
 def images():
@@ -39,7 +40,7 @@ def test_a_repeat_reaches_no_back_end_and_reads_the_new_values(monkeypatch):
         step(F.max_pool2d, lambda *operands: F.conv2d(*operands, groups=6))
         step(slidewin.max_pool, slidewin.depthwise_conv)
         assert_close(results[-1], results[-2])
-        monkeypatch.setattr(devices, "backend_for", None)
+        monkeypatch.setattr(programs, "lower", None)
 
 
 @pytest.mark.parametrize(
@@ -88,7 +89,7 @@ def test_the_strides_of_a_unit_axis_are_told_apart():
     x = torch.randn(2, 1, 6, 6)
     twin = x.as_strided(x.shape, (36, 1, 6, 1))
     expected = pool(twin).stride()
-    shortcuts.clear()
+    cache.clear()
     assert pool(x).stride() != expected == pool(twin).stride()
 
 
@@ -125,7 +126,7 @@ def test_observers_that_arrive_later():
     pool(x)
     with Watcher():
         pool(x)
-    assert "slidewin::pool" in seen
+    assert "slidewin::run" in seen
     with forward_ad.dual_level():
         assert_close(forward_ad.unpack_dual(pool(forward_ad.make_dual(x, tangent))).tangent, F.avg_pool2d(tangent, 2))
     assert_close(torch.func.vmap(pool)(torch.stack([x, tangent]))[1], F.avg_pool2d(tangent, 2))
@@ -167,8 +168,36 @@ def test_a_bad_index_is_found_the_second_time():
         slidewin.max_unpool(x, torch.full(x.shape, 16), 4)
 
 
-def test_shortcuts_are_bounded(monkeypatch):
-    monkeypatch.setattr(shortcuts, "MAX_SHORTCUTS", 5)
+def test_the_cache_is_bounded(monkeypatch):
+    monkeypatch.setattr(cache, "MAX_ENTRIES", 5)
     for batch in range(1, 20):
         pool(torch.ones(batch, 2, 4, 4))
-        assert 0 < len(shortcuts.known) <= 5
+        assert len(cache._entries) == min(batch, 5)
+
+
+def test_a_rotation_just_past_the_caches_size_mostly_hits(monkeypatch):
+    monkeypatch.setattr(cache, "MAX_ENTRIES", 100)
+    inputs, lowered, lower = [torch.ones(batch, 2, 4, 4) for batch in range(1, 111)], [], programs.lower
+    list(map(pool, inputs))
+    monkeypatch.setattr(programs, "lower", lambda *arguments: lowered.append(1) or lower(*arguments))
+    list(map(pool, inputs * 5))
+    assert 0 < len(lowered) < 5 * len(inputs) / 4
+
+
+@pytest.mark.parametrize("size", [torch.Size([2, 2]), np.int32(2), np.array([2, 2])], ids=repr)
+def test_other_spellings_of_an_argument_are_remembered_too(monkeypatch, size):
+    x = images()
+    expected = slidewin.max_pool(x, size)
+    monkeypatch.setattr(programs, "lower", None)
+    assert_close(slidewin.max_pool(x, size), expected)
+
+
+def test_an_inference_tensor_is_refused_as_out_each_time():
+    x = images()
+    pool(x, out=torch.zeros(2, 6, 3, 3))
+    with torch.inference_mode():
+        out = pool(x, out=torch.zeros(2, 6, 3, 3)).zero_()
+    for _ in range(2):
+        with pytest.raises(ValueError, match="inference"):
+            pool(x, out=out)
+    assert not out.any()

@@ -1,1 +1,1 @@
-"""What a call means, whatever the array kind or device: geometry, operations and argument checks."""
+"""What every operation, kind of array and device shares: geometry, programs, their cache, and reused memory."""

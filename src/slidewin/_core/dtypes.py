@@ -1,8 +1,23 @@
 """Element types, by the names that NumPy and PyTorch share."""
 
-ITEMSIZE = {
+from __future__ import annotations
+
+from typing import Literal
+
+DType = Literal[
+    "float16", "bfloat16", "float32", "float64", "bool",
+    "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
+]  # fmt: skip
+
+ITEMSIZE: dict[DType, int] = {
     "float16": 2, "bfloat16": 2, "float32": 4, "float64": 8, "bool": 1,
     "int8": 1, "int16": 2, "int32": 4, "int64": 8, "uint8": 1, "uint16": 2, "uint32": 4, "uint64": 8,
 }  # fmt: skip
-FLOATS = ("float16", "bfloat16", "float32", "float64")
-INTEGERS = tuple(name for name in ITEMSIZE if "int" in name)
+DTYPES = tuple(ITEMSIZE)
+FLOATS: tuple[DType, ...] = ("float16", "bfloat16", "float32", "float64")
+INTEGERS = tuple(name for name in DTYPES if "int" in name)
+
+
+def arithmetic_type(dtype: DType) -> DType:
+    """The type in which floats stored as `dtype` are summed."""
+    return "float64" if dtype == "float64" else "float32"

@@ -3,26 +3,68 @@
 from __future__ import annotations
 
 import ctypes
-from typing import Any
+import math
+from typing import NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
+from slidewin._core.dtypes import ITEMSIZE, DType
 from slidewin._core.window import Shape
+
+WIDEST_ALIGNMENT = 16
+"""No kernel is planned for more."""
 
 _HEADER = object.__basicsize__
 _word_at = ctypes.c_size_t.from_address
 
 
-def address_of(array: NDArray[Any]) -> int:
+class Layout(NamedTuple):
+    """All that a program may know of an array. The strides are in bytes."""
+
+    dtype: DType
+    shape: Shape
+    strides: Shape
+    alignment: int = WIDEST_ALIGNMENT
+    """Of the first element's address. Only CUDA kernels depend on it."""
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        """The lowest byte that it touches and the one past its highest, counted from its first element."""
+        return (0, 0) if 0 in self.shape else reach(self.shape, self.strides, ITEMSIZE[self.dtype])
+
+
+class Form(NamedTuple):
+    """An array that is expected or has yet to be made. `order` lists its axes, outermost in memory first."""
+
+    dtype: DType
+    shape: Shape
+    order: Shape
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * ITEMSIZE[self.dtype]
+
+    def layout(self) -> Layout:
+        return Layout(self.dtype, self.shape, dense_strides(self.shape, self.order, ITEMSIZE[self.dtype]))
+
+
+def contiguous(dtype: DType, shape: Shape) -> Form:
+    return Form(dtype, shape, tuple(range(len(shape))))
+
+
+def address_of(array: NDArray[np.generic]) -> int:
     """`array.ctypes.data` at a fifth of the cost: in NumPy's stable ABI the pointer follows the object's header."""
     return _word_at(id(array) + _HEADER).value
 
 
 def axis_order(shape: Shape, strides: Shape) -> Shape:
     """The axes from outermost to innermost. A broadcast axis keeps its logical place."""
-    movable = [dim for dim in range(len(shape)) if strides[dim] != 0]
-    ordered = iter(sorted(movable, key=lambda dim: (-abs(strides[dim]), shape[dim] == 1)))
-    return tuple(next(ordered) if dim in movable else dim for dim in range(len(shape)))
+    movable = [dim for dim, stride in enumerate(strides) if stride != 0]
+    ordered = sorted(movable, key=lambda dim: (-abs(strides[dim]), shape[dim] == 1))
+    if len(movable) == len(shape):
+        return tuple(ordered)
+    return tuple(ordered.pop(0) if dim in movable else dim for dim in range(len(shape)))
 
 
 def dense_strides(shape: Shape, order: Shape, itemsize: int = 1) -> Shape:
@@ -35,15 +77,21 @@ def dense_strides(shape: Shape, order: Shape, itemsize: int = 1) -> Shape:
     return tuple(strides)
 
 
-def strides_like(out_shape: Shape, shape: Shape, strides: Shape, itemsize: int = 1) -> Shape:
-    """Dense strides for a result that keeps its input's order of axes."""
-    return dense_strides(out_shape, axis_order(shape, strides), itemsize)
-
-
 def reach(shape: Shape, strides: Shape, itemsize: int = 1) -> tuple[int, int]:
     """The lowest offset that a non-empty array touches and the one past its highest, from its first element."""
-    spans = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
-    return sum(span for span in spans if span < 0), sum(span for span in spans if span > 0) + itemsize
+    lowest, end = 0, itemsize
+    for size, stride in zip(shape, strides, strict=True):
+        if stride < 0:
+            lowest += (size - 1) * stride
+        else:
+            end += (size - 1) * stride
+    return lowest, end
+
+
+def overlapping_distances(first: Layout, second: Layout) -> range:
+    """The distances from the address of `first` to that of `second` at which the two may share memory."""
+    (first_low, first_end), (second_low, second_end) = first.bounds, second.bounds
+    return range(first_low - second_end + 1, first_end - second_low)
 
 
 def may_overlap_itself(shape: Shape, strides: Shape, itemsize: int = 1) -> bool:

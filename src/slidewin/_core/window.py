@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,14 +21,24 @@ def round_up(a: int, multiple: int) -> int:
     return ceil_div(a, multiple) * multiple
 
 
-def with_sizes(shape: Shape, dims: Shape, sizes: Shape) -> Shape:
+def with_sizes(shape: Shape, dims: Shape, sizes: Sequence[int]) -> Shape:
     """`shape`, with each of `dims` resized."""
-    resized = dict(zip(dims, sizes, strict=True))
-    return tuple(resized.get(dim, size) for dim, size in enumerate(shape))
+    resized = list(shape)
+    for dim, size in zip(dims, sizes, strict=True):
+        resized[dim] = size
+    return tuple(resized)
 
 
-@dataclass(frozen=True)
-class Axis:
+def counting(start: int, stop: int | None = None, step: int = 1) -> Integers:
+    """`numpy.arange` in 64 bits. NumPy's default integer has only 32 on Windows before version 2."""
+    return np.arange(start, stop, step, dtype=np.int64)
+
+
+def integers(values: Sequence[int] | Sequence[Sequence[int]]) -> Integers:
+    return np.array(values, dtype=np.int64)
+
+
+class Axis(NamedTuple):
     """A window sliding along one axis: tap t of output o reads input `start(o) + t * dilation`.
 
     A fixed window starts at `o * stride - before`. An adaptive one spans floor(o L / O) to
@@ -98,17 +108,16 @@ def adaptive_axis(length: int, outputs: int) -> Axis:
     return Axis(length, outputs, longest, adaptive=True)
 
 
-@dataclass(frozen=True)
-class Window:
+class Window(NamedTuple):
     """One to three axes of an array of `shape`: `axes[i]` slides along `dims[i]`, and `dims` ascend."""
 
     shape: Shape
     dims: Shape
     axes: tuple[Axis, ...]
 
-    @cached_property
+    @property
     def out_shape(self) -> Shape:
-        return with_sizes(self.shape, self.dims, tuple(axis.outputs for axis in self.axes))
+        return with_sizes(self.shape, self.dims, [axis.outputs for axis in self.axes])
 
     @property
     def taps(self) -> int:
@@ -116,4 +125,4 @@ class Window:
 
     @property
     def adaptive(self) -> bool:
-        return any(axis.adaptive for axis in self.axes)
+        return any([axis.adaptive for axis in self.axes])

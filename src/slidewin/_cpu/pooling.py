@@ -1,176 +1,174 @@
-"""Which kernel runs a pooling call. Strides are in bytes; a plan is called with a team and addresses."""
+"""Which kernels run a pool, its gradient, and an unpooling."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
-from slidewin._core.operations import Pool, Unpool
-from slidewin._core.window import Shape, ceil_div
-from slidewin._cpu.jit.launch import Job, Launch
-from slidewin._cpu.jit.numerics import arithmetic_type
-from slidewin._cpu.jit.target import Target, host_target
-from slidewin._cpu.kernels import pool
-from slidewin._cpu.kernels.across import plan_across
+from slidewin._core.dtypes import arithmetic_type
+from slidewin._core.program import Buffer, Program
+from slidewin._core.window import ceil_div
+from slidewin._cpu.jit.kernel import KernelPlan
+from slidewin._cpu.jit.target import Target
+from slidewin._cpu.kernels.argmax import MOST_TAP_NUMBER
+from slidewin._cpu.kernels.box_backward import plan_box_backward
 from slidewin._cpu.kernels.box_pool import plan_box_pool
-from slidewin._cpu.kernels.box_spread import plan_box_spread
-from slidewin._cpu.kernels.long_pool import plan_long_pool
-from slidewin._cpu.kernels.marks import MOST_MARK
-from slidewin._cpu.kernels.route import plan_route
+from slidewin._cpu.kernels.long_pool import lower_long_pool, pieces_of_long_pool
+from slidewin._cpu.kernels.max_backward import plan_max_backward
+from slidewin._cpu.kernels.pool import plan_pool
 from slidewin._cpu.kernels.scatter import plan_scatter, scatter, scatter_cycles
+from slidewin._cpu.kernels.transposed import plan_transposed
 from slidewin._cpu.loops.groups import BUSY_LANES, grouped
 from slidewin._cpu.loops.problem import Array, Loop, Problem, canonical, loops_of, slides_of
-from slidewin._cpu.plans import Nothing, remembered
-from slidewin._cpu.reductions import Mean, Reduction, reduction_for
+from slidewin._cpu.reducers.base import Reducer
+from slidewin._cpu.reducers.choice import reducer_for
+from slidewin._cpu.reducers.means import Mean
 from slidewin._cpu.stencil.planner import StencilPlan
-from slidewin._cpu.stencil.traversal import MOST_SHUFFLED_STRIDE, Needs
+from slidewin._cpu.stencil.traversal import MOST_SHUFFLED_STRIDE, Requirements
+from slidewin._ops.pool import Pool, PoolGradient
+from slidewin._ops.unpool import Unpool
 
-_MOST_STAGED_BYTES = 32 << 20
-
-_MOST_MARKED_REREADS = 3
-Planner = Callable[[Target, Pool, Sequence[Array]], Job]
-
-
-@remembered
-def plan_pool(op: Pool, x: Shape, y: Shape, mark_dtype: str | None = None, marks: Shape = ()) -> Any:
-    """Takes the addresses of x, y and, if there are any, the marks."""
-    if 0 in op.out_shape:
-        return Nothing()
-    arrays = [Array(op.dtype, x), Array(op.dtype, y), *([] if mark_dtype is None else [Array(mark_dtype, marks)])]
-    if mark_dtype is None:
-        boxes = _problem(op, arrays, backward=False, keep_identities=False)
-        if long := plan_long_pool(host_target(), boxes, op, reduction_for(op, False)):
-            return long
-    return _launch(_forward, op, arrays, backward=False)
+_ALWAYS_STAGED_BYTES = 32 << 20
+_MOST_ARGMAX_REREADS = 3
+_MOST_MAPPED_REREADS = 2
+_CYCLES_PER_BOX = 20
+_CYCLES_PER_BOX_TAP = 0.25
 
 
-@remembered
-def plan_avg_backward(op: Pool, dy: Shape, dx: Shape) -> Launch:
-    """Takes the addresses of dy and dx."""
-    return _launch(_spread, op, [Array(op.dtype, dy), Array(op.dtype, dx)], backward=True)
+class PoolProblem:
+    """A pool or its gradient on these arrays: the one that is read, the one that is written, and any argmax."""
+
+    def __init__(self, op: Pool, arrays: Sequence[Array], backward: bool) -> None:
+        self.op, self.arrays, self.backward = op, arrays, backward
+        loops, slides = loops_of(op.window.shape, op.window.dims, arrays), slides_of(op.window, arrays)
+        self.whole = self.moving = canonical(loops, slides, arrays, backward=backward)
+        """In `moving`, an axis whose window does nothing is a loop."""
+        if idle := [slide for slide in slides if slide.is_identity]:
+            loops += [Loop(slide.axis.length, slide.strides) for slide in idle]
+            self.moving = canonical(loops, [slide for slide in slides if slide not in idle], arrays, backward=backward)
 
 
-@remembered
-def plan_max_backward(op: Pool, dy: Shape, dx: Shape, mark_dtype: str, marks: Shape) -> Launch:
-    """Takes the addresses of dy, dx and the marks."""
-    return _launch(_route, op, [Array(op.dtype, dy), Array(op.dtype, dx), Array(mark_dtype, marks)], backward=True)
+Planner = Callable[[Target, PoolProblem], KernelPlan]
 
 
-def _launch(planner: Planner, op: Pool, arrays: Sequence[Array], backward: bool) -> Launch:
-    target = host_target()
-    read, written = (op.out_shape, op.window.shape) if backward else (op.window.shape, op.out_shape)
-    shapes = [read, written, op.out_shape][: len(arrays)]
-    last = op.window.axes[-1]
-    run = written[op.window.dims[-1]]
-    if _prefers_boxes(target, _problem(op, arrays, backward, keep_identities=False)):
-        run = last.size if last.outputs > 1 else op.window.taps
-    is_light = not backward and (last.adaptive or last.size <= last.stride)  # so transposing weighs twice as much
-    groups = grouped(target, op.window, arrays, shapes, run, BUSY_LANES / (1 + is_light))
+def lower_pool(
+    program: Program[KernelPlan], target: Target, op: Pool, inputs: Sequence[Buffer], results: Sequence[Buffer]
+) -> None:
+    problem = PoolProblem(op, [*inputs, *results], backward=False)
+    if pieces := pieces_of_long_pool(problem.moving, op):
+        lower_long_pool(program, target, problem.moving, op, pieces, inputs[0], results[0])
+    else:
+        program.launch(_transposing_if_faster(_plan_forward, target, problem), *inputs, *results)
+
+
+def lower_pool_gradient(
+    program: Program[KernelPlan], target: Target, op: PoolGradient, inputs: Sequence[Buffer], results: Sequence[Buffer]
+) -> None:
+    (dy, *argmax), (dx,) = inputs, results
+    problem = PoolProblem(op.pool, [dy, dx, *argmax], backward=True)
+    planner = _plan_max_gradient if argmax else _plan_average_gradient
+    program.launch(_transposing_if_faster(planner, target, problem), dy, dx, *argmax)
+
+
+def lower_unpool(
+    program: Program[KernelPlan], target: Target, op: Unpool, inputs: Sequence[Buffer], results: Sequence[Buffer]
+) -> None:
+    """The kernel fails if an index is out of range."""
+    arrays = inputs[0], results[0], inputs[1]
+    program.launch(plan_scatter(target, op.shape, op.dims, op.sizes, arrays, None), *arrays)
+
+
+def _transposing_if_faster(planner: Planner, target: Target, problem: PoolProblem) -> KernelPlan:
+    window = problem.op.window
+    last = window.axes[-1]
+    run = problem.arrays[1].shape[window.dims[-1]]
+    if _prefers_boxes(target, problem.moving):
+        run = last.size if last.outputs > 1 else window.taps
+    is_light = not problem.backward and (last.adaptive or last.size <= last.stride)  # transposing weighs twice as much
+    groups = grouped(target, window, problem.arrays, run, BUSY_LANES / (1 + is_light))
     if groups is not None:
-        inner = planner(target, replace(op, window=groups.window), groups.arrays)
+        inner = planner(target, PoolProblem(replace(problem.op, window=groups.window), groups.arrays, problem.backward))
         if inner.generator is not scatter:  # it gains nothing from lanes, and groups that overlap would add twice
-            return Launch(plan_across(groups, inner, written=(1,) if backward else (1, 2)))
-    return Launch(planner(target, op, arrays))
+            return plan_transposed(groups, inner, written=(1,) if problem.backward else (1, 2))
+    return planner(target, problem)
 
 
-def _forward(target: Target, op: Pool, arrays: Sequence[Array]) -> Job:
-    marked = len(arrays) > 2
-    reduction = reduction_for(op, marked)
-    problem = _problem(op, arrays, backward=False)
-    boxes = problem if marked else _problem(op, arrays, backward=False, keep_identities=False)
-    numbered = sum(slide.index_step * (slide.axis.extent - 1) for slide in problem.slides) if marked else 0
-    if not (_prefers_boxes(target, boxes) or numbered >= MOST_MARK):
-        needs = Needs(
-            reduction.compute,
-            outlets=tuple(range(1, len(arrays))),
-            marked=marked,
-            overlap=reduction.overlap,
-            rereads=_rereads(reduction, marked),
+def _plan_forward(target: Target, problem: PoolProblem) -> KernelPlan:
+    op, with_argmax = problem.op, problem.op.argmax is not None
+    reducer = reducer_for(op)
+    boxes = problem.whole if with_argmax else problem.moving
+    last_tap = sum([slide.index_step * (slide.axis.extent - 1) for slide in boxes.slides]) if with_argmax else 0
+    if not _prefers_boxes(target, boxes) and last_tap < MOST_TAP_NUMBER:
+        requirements = Requirements(
+            reducer.compute,
+            outputs=(1, 2) if with_argmax else (1,),
+            with_argmax=with_argmax,
+            overlap=reducer.overlap,
+            rereads=_rereads(reducer, with_argmax),
         )
-        plan = StencilPlan(target, problem, needs)
-        if _is_worth_staging(plan):
-            return pool.plan_pool(plan, op, reduction)
-    return plan_box_pool(target, boxes, op, reduction)
+        plan = StencilPlan(target, problem.whole, requirements)
+        if _beats_boxes(plan):
+            return plan_pool(plan, op, reducer)
+    return plan_box_pool(target, boxes, op, reducer)
 
 
-def _spread(target: Target, op: Pool, arrays: Sequence[Array]) -> Job:
-    boxes = _problem(op, arrays, backward=True, keep_identities=False)
+def _plan_average_gradient(target: Target, problem: PoolProblem) -> KernelPlan:
+    op = problem.op
     undilated = all(axis.dilation == 1 for axis in op.window.axes)
-    if not (op.window.adaptive or (undilated and _prefers_boxes(target, boxes))):
-        needs = Needs(arithmetic_type(op.dtype), rereads=0 if op.divisor_varies else math.inf)
-        plan = StencilPlan(target, _problem(op, arrays, backward=True), needs)
-        if not undilated or _is_worth_staging(plan):  # staging divides each element; in place, the sums are divided
-            return pool.plan_pool(plan, op, (Mean if plan.traversal.in_place else Reduction)(op.dtype))
-    return plan_box_spread(target, boxes, op)
+    if not (op.window.adaptive or (undilated and _prefers_boxes(target, problem.moving))):
+        requirements = Requirements(arithmetic_type(op.dtype), rereads=0 if op.divisor_varies else math.inf)
+        plan = StencilPlan(target, problem.whole, requirements)
+        if not undilated or _beats_boxes(plan):  # staging divides each element; in place, the sums are divided
+            return plan_pool(plan, op, (Mean if plan.traversal.in_place else Reducer)(op.dtype))
+    return plan_box_backward(target, problem.moving, op)
 
 
-def _route(target: Target, op: Pool, arrays: Sequence[Array]) -> Job:
-    window = op.window
-    is_narrow = arrays[2].dtype == "uint8" and not window.adaptive
+def _plan_max_gradient(target: Target, problem: PoolProblem) -> KernelPlan:
+    op, window = problem.op, problem.op.window
+    is_narrow = op.argmax == "uint8" and not window.adaptive
     if is_narrow and all(axis.stride <= MOST_SHUFFLED_STRIDE for axis in window.axes):
         # A gather compares every tap for a vector of inputs. A scatter takes a few cycles for each output.
-        needs = Needs(arithmetic_type(op.dtype), feeds=(0, 2), weighted=True, rereads=math.inf)
-        plan = StencilPlan(target, _problem(op, arrays, backward=True), needs)
+        requirements = Requirements(arithmetic_type(op.dtype), inputs=(0, 2), weighted=True, rereads=math.inf)
+        plan = StencilPlan(target, problem.whole, requirements)
         is_cheaper = plan.busy_cycles < scatter_cycles(math.prod(op.out_shape), math.prod(window.shape), op.dtype)
-        if is_cheaper and _is_worth_staging(plan):
-            return plan_route(plan)
-    return plan_scatter(target, op.out_shape, window.dims, tuple(axis.length for axis in window.axes), arrays, window)
+        if is_cheaper and plan.scratch_bytes <= _ALWAYS_STAGED_BYTES:
+            return plan_max_backward(plan)
+    lengths = tuple(axis.length for axis in window.axes)
+    return plan_scatter(target, op.out_shape, window.dims, lengths, problem.arrays, window)
 
 
-@remembered
-def plan_unpool(op: Unpool, x: Shape, indices: Shape, y: Shape) -> Any:
-    """Takes the addresses of x, y and the int64 indices. It returns non-zero if one of them is out of range."""
-    if 0 in op.out_shape:
-        return Nothing()
-    arrays = [Array(op.dtype, x), Array(op.dtype, y), Array("int64", indices)]
-    return Launch(plan_scatter(host_target(), op.shape, op.dims, op.sizes, arrays, None))
-
-
-def check_indices(op: Unpool, lowest: int, highest: int) -> None:
-    plane = math.prod(op.sizes)
-    if lowest < -1 or highest >= plane:
-        raise ValueError(
-            f"indices holds {lowest if lowest < -1 else highest}, which is outside a plane of output_size={op.sizes}; "
-            f"an index is -1 or below {plane} (input shape {op.shape})"
-        )
-
-
-def _rereads(reduction: Reduction, marked: bool) -> float:
-    return _MOST_MARKED_REREADS if marked else math.inf if reduction.enters_cheaply else 2
-
-
-def _problem(op: Pool, arrays: Sequence[Array], backward: bool, keep_identities: bool = True) -> Problem:
-    loops, slides = loops_of(op.window.shape, op.window.dims, arrays), slides_of(op.window, arrays)
-    if not keep_identities:
-        loops += [Loop(slide.axis.length, slide.strides) for slide in slides if slide.is_identity]
-        slides = [slide for slide in slides if not slide.is_identity]
-    return canonical(loops, slides, arrays, backward=backward)
+def _rereads(reducer: Reducer, with_argmax: bool) -> float:
+    if with_argmax:
+        return _MOST_ARGMAX_REREADS
+    return math.inf if reducer.maps_cheaply else _MOST_MAPPED_REREADS
 
 
 def _prefers_boxes(target: Target, problem: Problem) -> bool:
     """Boxes suit windows that share few elements, if they are large enough to pay for their bounds."""
-    axes = [slide.axis for slide in problem.slides]
-    if any(axis.adaptive for axis in axes):
-        return True
-    if not axes:
+    sharing = taps = 1
+    for slide in problem.slides:
+        axis = slide.axis
+        if axis.adaptive:
+            return True
+        sharing *= min(axis.outputs, ceil_div(axis.extent, axis.stride))
+        taps *= axis.size
+    if not problem.slides:
         return False
-    sharing = math.prod(min(axis.outputs, ceil_div(axis.extent, axis.stride)) for axis in axes)
-    taps = math.prod(axis.size for axis in axes)
+    columns = problem.slides[-1].axis
     if problem.planar:
-        columns = axes[-1]
         strided = columns.stride > MOST_SHUFFLED_STRIDE or (columns.outputs <= 2 and columns.size >= 4)
         return (strided and sharing <= 16) or (sharing <= 2 and columns.size >= 8 and taps >= 32)
-    few_channels = (
-        problem.inner.extent * 8 < target.vector_bytes and axes[-1].stride <= MOST_SHUFFLED_STRIDE < axes[-1].outputs
-    )
+    is_shuffled = columns.stride <= MOST_SHUFFLED_STRIDE < columns.outputs
+    few_channels = problem.inner.extent * 8 < target.vector_bytes and is_shuffled
     return sharing <= 2 and taps >= 16 and not few_channels
 
 
-def _is_worth_staging(plan: StencilPlan) -> bool:
-    """A large tile is not, if it is mostly padding or the gaps of a dilation."""
-    stencils = plan.traversal.stencils
-    return plan.scratch_bytes <= _MOST_STAGED_BYTES or all(
-        each.dilation == 1 and each.size <= each.length * each.up for each in stencils
-    )
+def _beats_boxes(plan: StencilPlan) -> bool:
+    """A huge tile may be mostly padding or the gaps of a dilation, which boxes skip."""
+    if plan.scratch_bytes <= _ALWAYS_STAGED_BYTES:
+        return True
+    axes = [slide.axis for slide in plan.problem.slides]
+    boxes = plan.problem.planes * math.prod(axis.outputs for axis in axes)
+    real_taps = math.prod(min(axis.size, ceil_div(axis.length, axis.dilation)) for axis in axes)
+    return plan.busy_cycles < boxes * (_CYCLES_PER_BOX + real_taps * _CYCLES_PER_BOX_TAP)

@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
-import threading
+import atexit
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
 
+from slidewin._core.locks import fork_safe_lock
 from slidewin.torch import _compatibility, _report
+from slidewin.torch._dispatch import Installation
+from slidewin.torch._kernel import Settings
 from slidewin.torch._report import Record, Report
-
-if TYPE_CHECKING:
-    from slidewin.torch._dispatch import Installation
 
 __all__ = ["Record", "Report", "disable", "enable", "enabled", "report"]
 
-_lock = threading.RLock()
+
+@dataclass(eq=False)
+class _Block:
+    """An open `with enabled()`, on any thread."""
+
+    settings_after: Settings | None
+
+
+_lock = fork_safe_lock()
 _installation: Installation | None = None
+_blocks: list[_Block] = []
 
 
 def enable(*, force: bool = False, cuda: bool | None = None) -> None:
@@ -34,7 +43,7 @@ def enable(*, force: bool = False, cuda: bool | None = None) -> None:
     max_pool2d      1  slidewin
     """
     with _lock:
-        _switch((bool(force), bool(cuda)))
+        _switch(Settings(bool(force), bool(cuda)))
         report()  # empties the gates' own counts
         _report.counts.clear()
 
@@ -52,19 +61,27 @@ def disable() -> None:
 def enabled(*, force: bool = False, cuda: bool | None = None) -> Iterator[None]:
     """`enable` for the length of a block, after which the earlier state returns.
 
+    Of blocks that overlap, on several threads, the latest that is still open decides.
+
     >>> import torch
     >>> with enabled(force=True):
     ...     torch.nn.functional.avg_pool1d(torch.tensor([[1.0, 2.0, 4.0, 8.0]]), 2)
     tensor([[1.5000, 6.0000]])
     """
     with _lock:
-        before = None if _installation is None else _installation.settings
+        block = _Block(None if _installation is None else _installation.settings)
         enable(force=force, cuda=cuda)
+        _blocks.append(block)
     try:
         yield
     finally:
         with _lock:
-            _switch(before)
+            place = _blocks.index(block)
+            del _blocks[place]
+            if place < len(_blocks):
+                _blocks[place].settings_after = block.settings_after
+            else:
+                _switch(block.settings_after)
 
 
 def report() -> Report:
@@ -82,7 +99,7 @@ def report() -> Report:
         return _report.snapshot()
 
 
-def _switch(settings: tuple[bool, bool] | None) -> None:
+def _switch(settings: Settings | None) -> None:
     global _installation
     if _installation is not None:
         if _installation.settings == settings:
@@ -91,6 +108,7 @@ def _switch(settings: tuple[bool, bool] | None) -> None:
         _installation = None
     if settings is not None:
         _compatibility.check()
-        from slidewin.torch._dispatch import Installation  # needs the internals that were just checked
+        _installation = Installation(settings)
 
-        _installation = Installation(*settings)
+
+atexit.register(disable)  # a finaliser may still pool when our modules have been torn down

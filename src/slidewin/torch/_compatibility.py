@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import inspect
 import operator
-from typing import TYPE_CHECKING
 
 import torch
 
-if TYPE_CHECKING:
-    from slidewin.torch._overrides import Override
-
-OLDEST = (2, 11)
-NEWEST_TESTED = (2, 14)
+from slidewin._core.memory import dense_strides
+from slidewin.torch import _overrides, _version
+from slidewin.torch._overrides import Override
+from slidewin.torch._version import OLDEST, version
 
 _INTERNALS = (
     "library.get_kernel",
@@ -22,6 +20,10 @@ _INTERNALS = (
     "_C._conv_determine_backend_memory_format",
     "_C._get_mkldnn_enabled",
     "_C._get_cudnn_enabled",
+    "_C._autograd._top_saved_tensors_default_hooks",
+    "_C._len_torch_dispatch_stack",
+    "_C._DisableTorchDispatch",
+    "_C.DisableTorchFunction",
 )
 
 
@@ -35,20 +37,14 @@ def check() -> None:
         raise RuntimeError(f"slidewin.torch cannot be enabled on PyTorch {torch.__version__}: {problem}")
 
 
-def version() -> tuple[int, ...]:
-    return tuple(int(part) for part in torch.__version__.split(".")[:2])
-
-
 def _problem() -> str | None:
     if version() < OLDEST:
         return f"it needs {OLDEST[0]}.{OLDEST[1]} or later"
     operator.attrgetter(*_INTERNALS)(torch)
-    from slidewin.torch._overrides import OVERRIDES
-
-    for override in OVERRIDES:
+    for override in _overrides.OVERRIDES:
         if not _takes_the_same_arguments(override):
             return f"the arguments of {override.operator._schema} have changed"
-        if version() > NEWEST_TESTED and not _gives_the_same_layout(override):
+        if version() > _version.NEWEST_TESTED and not _gives_the_same_layout(override):
             return f"the memory layout that aten::{override.name} returns has changed"
     return None
 
@@ -66,4 +62,5 @@ def _gives_the_same_layout(override: Override) -> bool:
     x = torch.zeros(2, *[4] * rank, 3, dtype=torch.float32, device="cpu").movedim(-1, 1)
     result = override.operator(x, [2] * rank)
     y = result[0] if isinstance(result, tuple) else result
-    return y.stride() == override.rule(x, [2] * rank).result.strides
+    form = override.rule(x, [2] * rank).results()[0]
+    return y.stride() == dense_strides(form.shape, form.order)

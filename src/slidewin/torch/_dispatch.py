@@ -1,67 +1,97 @@
-"""Our kernels in PyTorch's dispatcher: putting them there, and taking them out."""
+"""Our kernels in PyTorch's dispatcher: putting them there, and taking them out.
+
+Other threads may be inside a kernel, or about to enter one, at any time. So kernels outlive their registrations.
+"""
 
 from __future__ import annotations
 
 import warnings
+from collections import deque
+from collections.abc import Callable
 from contextlib import ExitStack
-from functools import cache, partial
+from functools import cache
 
 import torch
 
-from slidewin.torch import _abi, _report
+from slidewin.torch import _abi, _kernel, _report
 from slidewin.torch._gate import Gate
-from slidewin.torch._kernel import kernel_for
+from slidewin.torch._kernel import Settings
 from slidewin.torch._overrides import OVERRIDES, Override
+
+_IDLE_KEYS = {"CPU": "PrivateUse2", "CUDA": "PrivateUse3"}
+_HELD_KERNELS = 256
 
 
 class Installation:
     """Every override, registered until `remove`."""
 
-    def __init__(self, force: bool, cuda: bool) -> None:
-        self.settings = force, cuda
-        self._gates: list[tuple[str, Gate]] = []
-        devices = ("CPU", "CUDA") if cuda and torch.backends.cuda.is_built() else ("CPU",)
-        with ExitStack() as undo, warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+    def __init__(self, settings: Settings) -> None:
+        self.settings = _kernel.settings = settings
+        devices = ("CPU", "CUDA") if settings.cuda and torch.backends.cuda.is_built() else ("CPU",)
+        gated = _abi.is_known()
+        self._replacements = [
+            _replacement(override, device, gated)
+            for override in OVERRIDES
+            for device in (devices[:1] if override.composite else devices)
+        ]
+        with ExitStack() as undo:
             undo.callback(_forget_routes)
-            library = torch.library.Library("aten", "IMPL")
-            undo.callback(library._destroy)
-            for override in OVERRIDES:
-                for device in devices[:1] if override.composite else devices:
-                    self._install(library, undo, override, device)
+            for replacement in self._replacements:
+                undo.callback(replacement.register(settings))
             self._undo = undo.pop_all()
         _forget_routes()
 
-    def _install(self, library: torch.library.Library, undo: ExitStack, override: Override, device: str) -> None:
-        # A composite is replaced as a composite, for every device: given a kernel for one device, it would no
-        # longer be broken up by export or the compiler. Its original is the same under any device's key.
-        key = "CompositeImplicitAutograd" if override.composite else device
-        original = torch.library.get_kernel(override.operator, device)
-        keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, device))  # a last kernel has no use for more
-        gate = _gate(override, device, self.settings) if _abi.is_known() else None
-        kernel = kernel_for(override, partial(original.call_boxed, keys), gate, *self.settings)
-        library.impl(override.name, kernel, key, allow_override=True)
-        if gate is not None:
-            self._gates.append((override.label, gate))
-            undo.callback(
-                gate.open(override.name, key, original, torch.library.get_kernel(override.operator, device)).remove
-            )
-
     def count(self) -> None:
         """Bring the report up to date with the calls that the gates have passed on."""
-        for name, gate in self._gates:
-            for reason, calls in gate.drain():
-                _report.counts[name, reason] += calls
+        for replacement in self._replacements:
+            for reason, calls in replacement.gate.drain() if replacement.gate else ():
+                _report.counts[replacement.override.label, reason] += calls
 
     def remove(self) -> None:
         self._undo.close()
         self.count()
 
 
-@cache
-def _gate(override: Override, device: str, settings: tuple[bool, bool]) -> Gate:
-    """Gates are never freed, since a call may still be inside one, and what they have learned stays true."""
-    return Gate(len(override.parameters), override.groups)
+class _Replacement:
+    """Our kernel for one operator and device, and any gate before it."""
+
+    def __init__(self, override: Override, device: str, gated: bool) -> None:
+        self.override, self._device = override, device
+        # A composite is replaced as a composite, for every device: given a kernel for one device, it would no
+        # longer be broken up by export or the compiler. Its original is the same under any device's key.
+        self._key = "CompositeImplicitAutograd" if override.composite else device
+        self._keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, device))  # a last kernel needs no more
+        self._held: deque[_abi.BoxedKernel] = deque(maxlen=_HELD_KERNELS)
+        self.gate = Gate(len(override.parameters), override.groups) if gated else None
+        on_declining = self.gate.pass_on_from_now if self.gate else lambda reason: None
+        self._kernel = _kernel.kernel_for(override, self._call_original, on_declining)
+        if self.gate:
+            # PyTorch rewrites an entry of its table word by word. A gate may meet any mixture of old and new words,
+            # and a Python kernel may not. So that one is registered under a key that no tensor has, only to be held.
+            undo = self._register_in_python(_IDLE_KEYS[device], _IDLE_KEYS[device])
+            undo()
+
+    def register(self, settings: Settings) -> Callable[[], None]:
+        """Returns what undoes it."""
+        self._original = torch.library.get_kernel(self.override.operator, self._device)
+        if self.gate is None:
+            return self._register_in_python(self._key, self._device)
+        self.gate.aim(self._original, self._held[0], salt=hash(settings))
+        return _abi.Registration("aten", self.override.name, self._key, self.gate.address).remove
+
+    def _call_original(self, *args: object) -> object:
+        return self._original.call_boxed(self._keys, *args)
+
+    def _register_in_python(self, key: str, device: str) -> Callable[[], None]:
+        library = torch.library.Library("aten", "IMPL")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            library.impl(self.override.name, self._kernel, key, allow_override=True)
+        self._held.append(torch.library.get_kernel(self.override.operator, device))
+        return library._destroy
+
+
+_replacement = cache(_Replacement)
 
 
 def _forget_routes() -> None:

@@ -34,6 +34,6 @@ def convolves_channels_last(
     return torch._C._conv_determine_backend_memory_format(x, weight, backend) != torch.contiguous_format  # type: ignore[attr-defined]
 
 
-def convolution_settings(_: Tensor) -> tuple[bool, bool, bool]:
+def convolution_settings() -> tuple[bool, bool, bool]:
     """What that choice depends on, besides the arguments."""
     return torch._C._get_mkldnn_enabled(), torch._C._get_cudnn_enabled(), torch.get_num_threads() > 1

@@ -10,7 +10,6 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Iterator
 from functools import cache, reduce
-from typing import Any
 
 import numpy as np
 import torch
@@ -23,7 +22,7 @@ from slidewin.torch import _abi
 from slidewin.torch._rules import NOT_DEPTHWISE
 
 # The words of a gate's state. A kernel takes two. So does each slot: a fingerprint, and the count of its calls.
-_ORIGINAL, _PYTHON, _ARGUMENTS, _GROUPS, _SLOTS = 0, 2, 4, 5, 6
+_ORIGINAL, _PYTHON, _ARGUMENTS, _GROUPS, _SALT, _SLOTS = 0, 2, 4, 5, 6, 8
 _SLOT_BITS = 11
 _DENSE = 1 << _SLOT_BITS
 """One more slot, which counts the convolutions of one group."""
@@ -32,7 +31,7 @@ _ORDINARY_KEYS = ("CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "ADInplaceOrView
 _QUERIES = ("aoti_torch_get_dim", "aoti_torch_get_dtype", "aoti_torch_get_sizes", "aoti_torch_get_strides")
 
 
-def gate(k: Builder, *_: Any) -> None:
+def gate(k: Builder, *_: None) -> None:
     operator, keys, stack = (k.parameter() for _ in range(3))
     state = Pointer(k.symbol("state"), "int64")
     end = Pointer(stack, "int64")[1]
@@ -50,7 +49,9 @@ def gate(k: Builder, *_: Any) -> None:
         with k.when(_tag(groups).equals(_abi.INT) & groups[0].equals(1)):
             pass_on(_DENSE)
     is_ordinary = (keys & ~_ordinary_keys()).equals(0)
-    (fingerprint,) = k.branch(is_ordinary, lambda: [_fingerprint(k, keys, first, end)], lambda: [k.value(0)])
+    (fingerprint,) = k.branch(
+        is_ordinary, lambda: [_fingerprint(k, keys ^ state[_SALT], first, end)], lambda: [k.value(0)]
+    )
     slot = (fingerprint.to("uint64") >> 64 - _SLOT_BITS).to("int64")
     with k.when(fingerprint.differs(0) & state[_SLOTS + 2 * slot].equals(fingerprint)):
         pass_on(slot)
@@ -62,9 +63,9 @@ def _tag(value: Pointer) -> Value:
     return (value.of("int32") + _abi.TAG_OFFSET)[0]
 
 
-def _fingerprint(k: Builder, keys: Value, first: Pointer, end: Value) -> Value:
+def _fingerprint(k: Builder, seed: Value, first: Pointer, end: Value) -> Value:
     """A hash of the shapes, strides, dtypes and numbers among the arguments, or 0 if there is anything else."""
-    total, is_readable = k.variable(keys), k.variable(1, "mask")
+    total, is_readable = k.variable(seed), k.variable(1, "mask")
 
     def mix(word: Value) -> None:
         mixed = (total.value ^ word.to("int64")) * _MULTIPLIER
@@ -132,11 +133,14 @@ class Gate:
         symbols |= {"state": self._state.ctypes.data, "undefined": _abi.address_of(_abi.UNDEFINED_TENSOR)}
         self._code = compiler.link(_object_code(), symbols)
 
-    def open(self, name: str, key: str, original: Any, python: Any) -> _abi.Registration:
-        """Stand before two results of `torch.library.get_kernel`."""
-        self._kernels = original, python
+    @property
+    def address(self) -> int:
+        return self._code.address
+
+    def aim(self, original: _abi.BoxedKernel, python: _abi.BoxedKernel, salt: int) -> None:
+        """Stand before two kernels, which the caller keeps alive. What is learned holds only for the same `salt`."""
         self._state[_ORIGINAL:_ARGUMENTS] = *_abi.boxed_call(original), *_abi.boxed_call(python)
-        return _abi.Registration(name, key, self._code.address)
+        self._state[_SALT] = salt
 
     def pass_on_from_now(self, reason: str) -> None:
         """Of calls like the one that this thread has just brought to Python."""

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
-from functools import partial
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from torch import Tensor
+import torch
+from torch import Tensor, is_grad_enabled
 
-from slidewin._arrays.tensors import shortcuts
-from slidewin._arrays.tensors.kinds import ORDINARY, hidden_from_dynamo, is_plain, is_unobserved
-from slidewin._arrays.tensors.results import Plan
-from slidewin._core.repeats import key_of
+from slidewin._arrays.tensors.internals import hidden_from_dynamo
+from slidewin._arrays.tensors.kinds import describe, is_observed
+from slidewin._arrays.tensors.programs import TensorProgram
+from slidewin._arrays.tensors.routes import finish
+from slidewin._core import cache
+from slidewin._ops.depthwise import DepthwiseGradient
 from slidewin.torch import _thresholds
-from slidewin.torch._gate import Gate
 from slidewin.torch._overrides import Override
 from slidewin.torch._report import TAKEN, counts
 from slidewin.torch._rules import (
     AMBIGUOUS,
+    HOOKED,
     MIXED_DEVICES,
     NOT_DEPTHWISE,
     NOT_PLAIN,
@@ -27,90 +29,95 @@ from slidewin.torch._rules import (
     Declined,
 )
 
-_MAX_DECISIONS = 1024
-_UNSEEN_BY_GATES = (AMBIGUOUS, RELAYOUT, MIXED_DEVICES, NOT_PLAIN, OBSERVED)
+_UNSEEN_BY_GATES = (AMBIGUOUS, RELAYOUT, MIXED_DEVICES, NOT_PLAIN, OBSERVED, HOOKED)
 """Reasons that rest on more than a fingerprint holds."""
 _has_names = getattr(Tensor, "has_names", None)  # named tensors are gone from later versions
 
 
-def kernel_for(
-    override: Override, pass_on: Callable[..., Any], gate: Gate | None, force: bool, cuda: bool
-) -> Callable[..., Any]:
-    name, context, groups = override.label, override.context, override.groups
-    leading, has_indices = override.leading_tensors, "indices" in override.parameters
-    taken, identity = (name, TAKEN), f"{override.name} {force} {cuda}"
-    decisions: dict[Hashable, Plan[Any] | str] = {}
+class Settings(NamedTuple):
+    force: bool
+    cuda: bool
 
-    def decide(args: tuple[Any, ...]) -> Plan[Any] | str:
-        if groups is not None and type(args[groups]) is int and args[groups] == 1:
-            return NOT_DEPTHWISE
-        if override.composite and not is_unobserved():
-            return OBSERVED
-        signature = _signature(args)
-        if signature is None:
-            return NOT_PLAIN
-        key = signature, context and context(args[0])
-        decision = decisions.get(key)
-        if decision is None:
-            if len(decisions) >= _MAX_DECISIONS:
-                decisions.clear()
-            decision = decisions[key] = _decide(override, args, force, cuda)
-        return decision
+
+settings = Settings(force=False, cuda=False)
+"""Those of the latest `enable`."""
+
+
+class PassedOn:
+    """What the cache holds for a call that is PyTorch's to run."""
+
+    __slots__ = ("reason",)
+    nbytes = 0
+
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+
+
+def kernel_for(
+    override: Override, original: Callable[..., object], on_declining: Callable[[str], None]
+) -> Callable[..., object]:
+    """`on_declining` hears the reason for passing a call on, if it holds for all with the same fingerprint."""
+    name, context, groups, composite = override.label, override.context, override.groups, override.composite
+    split, taken = override.splitter(), (name, TAKEN)
+
+    def pass_on(reason: str, args: tuple[object, ...]) -> object:
+        counts[name, reason] += 1
+        if reason not in _UNSEEN_BY_GATES:
+            on_declining(reason)
+        return original(*args)
 
     @hidden_from_dynamo
-    def kernel(*args: Any) -> Any:
-        x, key, tensors = args[0], None, args[:leading]
-        if has_indices:
-            tensors, settings = (*tensors, args[-1]), args[leading:-1]
-        else:
-            tensors, settings = tensors[:-1] if tensors[-1] is None else tensors, args[leading:]  # a bias is optional
-        if type(x) in ORDINARY:
-            key = identity, key_of(settings), x.numel(), len(tensors), context and context(x)
-            result = shortcuts.known[key](*tensors)
-            if result is not None:
-                counts[taken] += 1
-                return result
-        decision = decide(args)
-        if not isinstance(decision, str):
-            counts[taken] += 1
-            return shortcuts.learn(key, partial(override.run, decision, settings), *tensors)
-        counts[name, decision] += 1
-        if gate is not None and decision not in _UNSEEN_BY_GATES:
-            gate.pass_on_from_now(decision)
-        return pass_on(*args)
+    def kernel(*args: Any) -> object:
+        if groups is not None and type(args[groups]) is int and args[groups] == 1:
+            return pass_on(NOT_DEPTHWISE, args)
+        if composite and is_observed():
+            return pass_on(OBSERVED, args)
+        tensors, others = split(args)
+        described, literals = describe(tensors), cache.quick_key(others)
+        if described is None or literals is None or (_has_names and any(map(_has_names, tensors))):
+            return pass_on(NOT_PLAIN, args)
+        signature, addresses = described
+        chosen = settings
+        key = override, chosen, literals, signature, composite and is_grad_enabled(), context and context()
+        program = cache.find(key) or cache.find_or_add(key, lambda: _decide(override, chosen, args, tensors))
+        if type(program) is not TensorProgram:
+            return pass_on(program.reason, args)  # type: ignore[attr-defined]
+        if program.trains and _has_saved_tensor_hooks():
+            return pass_on(HOOKED, args)
+        counts[taken] += 1
+        if override.has_unread_tensor:
+            tensors, addresses = tensors[:-1], addresses[:-1]
+        if type(program.op) is DepthwiseGradient:
+            return program.op.arrange(program(tensors, addresses))
+        return finish(program, tensors, addresses)
 
     return kernel
 
 
-def _signature(args: tuple[Any, ...]) -> Hashable:
-    """All that a rule reads of its arguments, or None if a tensor among them is not plain."""
-    signature: list[Any] = []
-    for arg in args:
-        kind = type(arg)
-        if kind is list:
-            signature.append(tuple(arg))
-        elif kind is int or kind is bool or arg is None:
-            signature.append(arg)
-        elif is_plain(arg) and not (_has_names and _has_names(arg)):
-            signature += arg.shape, arg.stride(), arg.dtype, arg.device
-        else:
-            return None
-    return tuple(signature)
+def _has_saved_tensor_hooks() -> bool:
+    """Checkpointing matches saved tensors by position, between two passes of which only one may be ours."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
-def _decide(override: Override, args: tuple[Any, ...], force: bool, cuda: bool) -> Plan[Any] | str:
-    if len({arg.device for arg in args if isinstance(arg, Tensor)}) > 1:
-        return MIXED_DEVICES
-    if not (args[0].is_cpu or (args[0].is_cuda and cuda)):
-        return "CUDA, without enable(cuda=True)" if args[0].is_cuda else f"device {args[0].device.type}"
+def _decide(
+    override: Override, settings: Settings, args: tuple[object, ...], tensors: tuple[Tensor, ...]
+) -> TensorProgram | PassedOn:
+    first = tensors[0]
+    if len({tensor.device for tensor in tensors}) > 1:
+        return PassedOn(MIXED_DEVICES)
+    if not (first.is_cpu or (first.is_cuda and settings.cuda)):
+        return PassedOn("CUDA, without enable(cuda=True)" if first.is_cuda else f"device {first.device.type}")
+    if not all([tensor.numel() for tensor in tensors]):
+        return PassedOn(NOT_PLAIN)
     try:
-        plan = override.rule(*args)
+        op = override.rule(*args)
     except Declined as declined:
-        return str(declined)
-    if force:
-        return plan
-    is_backward = override.name.endswith("backward")
-    strides = (args[1] if is_backward else args[0]).stride()
-    if _thresholds.is_too_small(plan.op, strides):
-        return TOO_SMALL
-    return RELAYOUT if not is_backward and _thresholds.transposes_slowly(plan.op, strides, plan.order) else plan
+        return PassedOn(str(declined))
+    if not settings.force:
+        x_strides = args[override.is_backward].stride()  # type: ignore[attr-defined]
+        if _thresholds.is_too_small(op, x_strides):
+            return PassedOn(TOO_SMALL)
+        if _thresholds.transposes_slowly(op, x_strides):
+            return PassedOn(RELAYOUT)
+    trains = override.composite and is_grad_enabled() and first.requires_grad
+    return TensorProgram(op, tensors[:-1] if override.has_unread_tensor else tensors, trains=trains)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 
-from slidewin._core.operations import Conv, Pool
 from slidewin._core.window import Shape
 from slidewin._cpu.jit.transpose import MOST_SIDE
+from slidewin._ops.base import Operation
+from slidewin._ops.depthwise import Depthwise, DepthwiseGradient
+from slidewin._ops.pool import Pool, PoolGradient
 
 MIN_MAX_POOL_WORK = 4_096
 MIN_AVG_POOL_WORK = 16_384
@@ -17,14 +19,20 @@ MIN_CONV_WORK = 4_096
 MOST_TRANSPOSED_PLANE = 16_384
 
 
-def is_too_small(op: Pool | Conv, strides: Shape) -> bool:
+def is_too_small(op: Operation, strides: Shape) -> bool:
+    """`strides` are those of x. A gradient is judged as its forward pass is."""
+    if isinstance(op, (PoolGradient, DepthwiseGradient)):
+        op = op.pool if isinstance(op, PoolGradient) else op.conv
+    assert isinstance(op, (Pool, Depthwise))
     channels_last = len(strides) == len(op.window.dims) + 2 and strides[1] == 1 < op.window.shape[1]
     return math.prod(op.out_shape) * op.window.taps < _least_work(op, channels_last)
 
 
-def transposes_slowly(op: Pool | Conv, strides: Shape, order: Shape) -> bool:
+def transposes_slowly(op: Operation, strides: Shape) -> bool:
     """Across layouts we gather few or large planes. That loses into channels-last, and in a 1-D max pool."""
-    shape = op.window.shape
+    if not isinstance(op, (Pool, Depthwise)):
+        return False
+    shape, order = op.window.shape, op.order
     if len(shape) != len(op.window.dims) + 2 or shape[1] == 1 or (strides[1] == 1) == (order[-1] == 1):
         return False
     if shape[1] >= MOST_SIDE and math.prod(shape[2:]) <= MOST_TRANSPOSED_PLANE:
@@ -32,8 +40,8 @@ def transposes_slowly(op: Pool | Conv, strides: Shape, order: Shape) -> bool:
     return order[-1] == 1 or (isinstance(op, Pool) and op.reduction == "max" and len(shape) == 3)
 
 
-def _least_work(op: Pool | Conv, channels_last: bool) -> int:
-    if isinstance(op, Conv):
+def _least_work(op: Pool | Depthwise, channels_last: bool) -> int:
+    if isinstance(op, Depthwise):
         return MIN_CONV_WORK
     if op.reduction == "avg" and all(axis.outputs == 1 for axis in op.window.axes):
         return MIN_GLOBAL_AVG_POOL_WORK

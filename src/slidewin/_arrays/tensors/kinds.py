@@ -2,54 +2,96 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+import math
+from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _has_storage, _is_tracing, _len_torch_dispatch_stack
-from torch._C._dynamo import eval_frame
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.autograd import forward_ad
-from torch.compiler import is_dynamo_compiling
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+from slidewin._arrays.operands import BrokenOperandError
+from slidewin._arrays.tensors.internals import (
+    PLACEHOLDERS,
+    dispatch_modes,
+    forward_mode,
+    has_function_modes,
+    has_storage,
+    has_transforms,
+    is_before_dispatch,
+    is_tracing,
+    is_zero_tensor,
+)
+from slidewin._core.dtypes import DType
+from slidewin._core.memory import WIDEST_ALIGNMENT, Layout, reach
 
 DTYPE_NAMES = {
-    dtype: str(dtype).removeprefix("torch.") for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)
+    dtype: cast(DType, str(dtype).removeprefix("torch."))  # an operation's checks refuse the others
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype)
 }
 DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 
 ORDINARY = (Tensor, torch.nn.Parameter)
-PLACEHOLDERS = (FakeTensor, FunctionalTensor)
-"""What stands for a tensor while a graph is recorded."""
+
+Signature = tuple[object, ...]
 
 
-def is_plain(tensor: Any) -> bool:
-    """Whether this is a tensor whose values lie in memory just as its pointer and strides say."""
+def describe(tensors: Sequence[Tensor]) -> tuple[Signature, list[int]] | None:
+    """All that a program depends on, and the addresses; or None unless every tensor is plain.
+
+    A plain tensor's values lie in memory just as its address and strides say.
+    """
+    signature: list[object] = []
+    addresses = []
+    try:
+        for tensor in tensors:
+            if type(tensor) not in ORDINARY or tensor.is_neg():
+                return None
+            address = tensor.data_ptr()
+            if not address and (tensor.numel() or tensor.is_meta):
+                return None
+            place = tensor.is_cpu or (tensor.device, address % WIDEST_ALIGNMENT)
+            signature += tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad, place
+            addresses.append(address)
+    except RuntimeError:  # it has no storage, or no strides
+        return None
+    return tuple(signature), addresses
+
+
+def layout_of(tensor: Tensor, address: int = 0) -> Layout:
+    """Sizes may be symbolic. Under `jit.trace` they come as tensors."""
+    shape = tuple([int(size) if isinstance(size, Tensor) else size for size in tensor.shape])
+    itemsize = tensor.itemsize
+    strides = tuple([stride * itemsize for stride in tensor.stride()])
+    return Layout(DTYPE_NAMES[tensor.dtype], shape, strides, math.gcd(address, WIDEST_ALIGNMENT))
+
+
+def check_storage(tensor: Tensor) -> None:
+    """PyTorch lets a storage shrink under its tensors."""
+    if type(tensor) in ORDINARY and has_storage(tensor) and not tensor.is_meta and tensor.numel():
+        layout = layout_of(tensor)
+        needed = (
+            int(tensor.storage_offset()) * tensor.itemsize + reach(layout.shape, layout.strides, tensor.itemsize)[1]
+        )
+        if (held := tensor.untyped_storage().nbytes()) < needed:
+            raise BrokenOperandError(
+                f"a tensor of shape {layout.shape} needs {needed} bytes, but its storage has been resized to {held}"
+            )
+
+
+def is_transformed() -> bool:
+    """Whether a transform or a tracer is at work that would not understand an operator of ours."""
     return (
-        type(tensor) in ORDINARY
-        and _has_storage(tensor)
-        and not (tensor.is_nested or tensor.is_neg())
-        and tensor.data_ptr() != 0
+        has_transforms()
+        or forward_mode._current_level >= 0
+        or is_tracing()
+        or (has_function_modes() and is_before_dispatch())
     )
 
 
-def is_unobserved() -> bool:
-    """Whether nothing but reverse-mode autograd needs to know of a call."""
-    return not (
-        is_dynamo_compiling()
-        or _len_torch_dispatch_stack()
-        or _are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or _is_recording()
-    )
-
-
-def _is_recording() -> bool:
-    """Whether a tracer sits above the dispatcher's modes, as `jit.trace` and `make_fx(pre_dispatch=True)` do."""
-    return _is_tracing() or torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
+def is_observed() -> bool:
+    """Whether anything but reverse-mode autograd needs to know of a call."""
+    return dispatch_modes() > 0 or is_transformed()
 
 
 def is_wrapper(tensor: Tensor) -> bool:
@@ -57,33 +99,11 @@ def is_wrapper(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
-def needs_standard_operators(*tensors: Tensor | None) -> bool:
-    """Whether a transform, an export or one of `tensors` would not understand a kernel of ours."""
-    if _are_functorch_transforms_active() or forward_ad._current_level >= 0:
+def needs_standard_operators(tensors: Sequence[Tensor]) -> bool:
+    if is_transformed() or torch.compiler.is_exporting():
         return True
-    if _is_recording() or torch.compiler.is_exporting():
-        return True
-    return any(
-        is_wrapper(tensor) or not _has_storage(tensor) or tensor._is_zerotensor()
-        for tensor in tensors
-        if tensor is not None and not isinstance(tensor, PLACEHOLDERS)
-    )
-
-
-def backward_needs_standard_operators(dy: Tensor) -> bool:
-    """Whether a backward pass is itself being differentiated or batched."""
-    return torch.is_grad_enabled() or (not (is_unobserved() and is_plain(dy)) and needs_standard_operators(dy))
-
-
-def hidden_from_dynamo(function: Function) -> Function:
-    """`torch.compiler.disable` for a callback, without its cost per call or the import of the compiler."""
-    frames: Any = eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    return function
-
-
-def called_directly(function: Any) -> Any:
-    """For an autograd function: the engine calls its `backward` without two frames of checks, and unseen by Dynamo."""
-    function._backward_cls.apply = hidden_from_dynamo(function.backward)
-    return function
+    for tensor in tensors:
+        is_placeholder = type(tensor) not in ORDINARY and isinstance(tensor, PLACEHOLDERS)
+        if not is_placeholder and (is_wrapper(tensor) or not has_storage(tensor) or is_zero_tensor(tensor)):
+            return True
+    return False

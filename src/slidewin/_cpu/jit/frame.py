@@ -6,12 +6,13 @@ arguments, a nest of tuples whose leaves are ints, floats and tables, flattened 
 
 from __future__ import annotations
 
+import operator
 import struct
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import lru_cache
+from enum import IntEnum
 from itertools import count
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,47 +20,54 @@ from numpy.typing import NDArray
 from slidewin._cpu.jit.builder import Builder
 from slidewin._cpu.jit.values import Operand, Pointer, Value
 
-# The words of a frame. A counter of claimed tasks for each thread follows, one to a cache line.
-PLAN, KERNEL, THREADS, THREAD_NUMBER, MAILBOX, SCRATCH, SCRATCH_BYTES, POINTERS = range(8)
-STATUS, TICKET, COUNTERS = 14, 15, 24
+FRAME = IntEnum("FRAME", "PLAN THREADS THREAD COUNTERS COUNTER_PITCH SCRATCH FAILED OPERANDS", start=0)
+"""Its words. COUNTERS is the address of the first thread's count of claimed tasks, and FAILED that of a flag."""
+MOST_OPERANDS = 16
 LINE = 64
 
+Arguments = tuple[object, ...]
 
-@lru_cache(maxsize=256)
-def frame_layout(threads: int, pointers: int) -> struct.Struct:
-    """Packs the words up to the last pointer, and zeroes the rest."""
-    words = POINTERS + pointers
-    return struct.Struct(f"{words}Q{8 * (COUNTERS - words) + LINE * threads}x")
+# An argument is a number or an array when it is planned, and a run-time value or a pointer inside its kernel.
+Int = TypeVar("Int", int, Value)
+Float = TypeVar("Float", float, Value)
+Table = TypeVar("Table", NDArray[np.generic], Pointer)
 
 
-def pack(arguments: Any) -> tuple[NDArray[np.int64], str]:
+def pack(arguments: Arguments) -> tuple[bytes, str]:
     """The plan for these arguments, and a signature of their structure. It holds no address, so it can be moved."""
-    words: list[Any] = []
-    tables: list[tuple[int, NDArray[Any]]] = []
+    words: list[int] = []
+    tables: list[tuple[int, bytes]] = []
+    signature: list[str] = []
 
-    def walk(item: Any) -> str:
-        if isinstance(item, tuple):
-            return f"({''.join(map(walk, item))})"
-        if item is None:
-            return "-"
-        if isinstance(item, np.ndarray):
-            tables.append((len(words), item))
-            words.append(0)
-            return item.dtype.char
-        is_float = isinstance(item, float)
-        words.append(struct.unpack("q", struct.pack("d", item))[0] if is_float else item)
-        return "." if is_float else "#"
+    def walk(items: Arguments) -> None:
+        signature.append("(")
+        for item in items:
+            if type(item) is int:
+                words.append(item)
+                signature.append("#")
+            elif isinstance(item, tuple):
+                walk(item)
+            elif item is None:
+                signature.append("-")
+            elif isinstance(item, np.ndarray):
+                tables.append((len(words), item.tobytes()))
+                words.append(0)
+                signature.append(item.dtype.char)
+            elif isinstance(item, float):
+                words.append(struct.unpack("q", struct.pack("d", item))[0])
+                signature.append(".")
+            else:
+                words.append(operator.index(item))  # type: ignore[arg-type]
+                signature.append("#")
+        signature.append(")")
 
-    signature = walk(arguments)
-    size = len(words)
+    walk(arguments)
+    size, parts = 8 * len(words), []
     for slot, table in tables:
-        words[slot] = 8 * size
-        size += -(-table.nbytes // 8)
-    plan = np.zeros(size, np.int64)
-    plan[: len(words)] = words
-    for slot, table in tables:
-        plan[words[slot] // 8 :].view(table.dtype)[: table.size] = table.ravel()
-    return plan, signature
+        words[slot] = size
+        parts += table, bytes(-len(table) % 8)
+        size += len(table) + -len(table) % 8
+    return b"".join([struct.pack(f"{len(words)}q", *words), *parts]), "".join(signature)
 
 
 class Frame:
@@ -67,26 +75,20 @@ class Frame:
 
     def __init__(self, k: Builder) -> None:
         self.k = k
-        self._plan = Pointer(k.frame[PLAN], "int64")
-        number = k.frame[THREAD_NUMBER]
-
-        def from_team() -> list[Value]:
-            return [k.call_address(number).to("int32").to("int64")]
-
-        self._thread = k.branch(number.differs(0), from_team, lambda: [k.atomic("add", k.frame.at(TICKET), 1)])[0]
-        self.scratch = Pointer(k.frame[SCRATCH] + self._thread * k.frame[SCRATCH_BYTES], "uint8")
+        self._plan = Pointer(k.frame[FRAME.PLAN], "int64")
+        self.scratch = Pointer(k.frame[FRAME.SCRATCH], "uint8")
 
     def _word(self, base: Pointer, slot: int, dtype: str = "int64") -> Value:
         return Value(self.k, lambda: self.k.load(base.at(slot).of(dtype), constant=True), dtype)
 
     def pointer(self, number: int, dtype: str) -> Pointer:
-        return Pointer(self._word(self.k.frame, POINTERS + number), dtype)
+        return Pointer(self._word(self.k.frame, FRAME.OPERANDS + number), dtype)
 
-    def unpack(self, arguments: Any) -> Any:
+    def unpack(self, arguments: Arguments) -> object:
         """`arguments` with each leaf replaced by its run-time value: a table by a pointer."""
         slots = count()
 
-        def walk(item: Any) -> Any:
+        def walk(item: object) -> object:
             if isinstance(item, tuple):
                 items = [walk(part) for part in item]
                 return type(item)(*items) if hasattr(item, "_fields") else tuple(items)
@@ -105,7 +107,7 @@ class Frame:
 
     def fail(self) -> None:
         """Make the call return a non-zero status."""
-        self.k.frame[STATUS] = 1
+        Pointer(self.k.frame[FRAME.FAILED], "int64")[0] = 1
 
     @contextmanager
     def tasks(self, total: Operand) -> Iterator[Value]:
@@ -113,12 +115,12 @@ class Frame:
 
         A thread starts on its own share, whose data it probably still caches, and then helps the others.
         """
-        k, threads = self.k, self.k.frame[THREADS]
+        k, threads = self.k, self.k.frame[FRAME.THREADS]
         with k.loop(threads) as (turn,):
-            owner = self._thread + turn
+            owner = k.frame[FRAME.THREAD] + turn
             owner = k.select(owner >= threads, owner - threads, owner)
             first, end = (quotient(total * share, threads) for share in (owner, owner + 1))
-            claimed = k.frame.at(COUNTERS) + owner * LINE
+            claimed = Pointer(k.frame[FRAME.COUNTERS], "int64") + owner * k.frame[FRAME.COUNTER_PITCH]
             task = k.variable(first + k.atomic("add", claimed, 1))
             with k.repeat_while(lambda: task.value < end):
                 yield task.value

@@ -19,11 +19,6 @@ _FORMATS = {"float32": _Format("int32", 23, 127, 8), "float64": _Format("int64",
 _LN2_HIGH, _LN2_LOW = 0.693145751953125, 1.4286068203094173e-06
 
 
-def arithmetic_type(dtype: str) -> str:
-    """The type in which floats stored as `dtype` are summed."""
-    return "float64" if dtype == "float64" else "float32"
-
-
 def widen(value: Value, dtype: str) -> Value:
     """A stored element as `dtype`."""
     if value.dtype == "bfloat16":

@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 
-@dataclass(frozen=True)
-class Target:
+class FloatMode(NamedTuple):
+    """The intrinsics for the register that says how floats round, and whether denormals are flushed."""
+
+    read: str
+    write: str
+    through_memory: bool
+
+
+class Target(NamedTuple):
     name: str
     triple: str
     cpu: str
@@ -25,6 +31,7 @@ class Target:
     """Whether the floating-point max instruction propagates NaN."""
     pause: tuple[str, ...] = ("x86.sse2.pause",)
     """The intrinsic for a turn of a spin loop, and its arguments."""
+    float_mode: FloatMode = FloatMode("x86.sse.stmxcsr", "x86.sse.ldmxcsr", through_memory=True)
     string_fill: str | None = None
     """Assembly that takes an address, a number of bytes and their value. LLVM assembles only for the host."""
 
@@ -46,6 +53,7 @@ TARGETS = {
         converts_float16=True,
         max_keeps_nan=True,
         pause=("aarch64.isb", "i32 15"),
+        float_mode=FloatMode("aarch64.get.fpcr", "aarch64.set.fpcr", through_memory=False),
     ),
 }
 _X86_NEEDS = {
@@ -73,12 +81,12 @@ def host_target() -> Target:
         raise ValueError(f"SLIDEWIN_TARGET={cap!r} is not one of {', '.join(TARGETS)}")
     triple = binding().get_process_triple()
     if triple.startswith(("aarch64", "arm64")):
-        return replace(TARGETS["neon"], triple=triple)
+        return TARGETS["neon"]._replace(triple=triple)
     if not triple.startswith("x86_64"):
         raise RuntimeError(f"slidewin runs on x86-64 and AArch64, not on {triple}")
     features = binding().get_host_cpu_features()
     usable = [name for name, needs in _X86_NEEDS.items() if all(features.get(need) for need in needs)]
     if cap in usable[1:]:
-        return replace(TARGETS[cap], triple=triple)
+        return TARGETS[cap]._replace(triple=triple)
     cpu = binding().get_host_cpu_name()
-    return replace(TARGETS[usable[0]], triple=triple, cpu=cpu, features=features.flatten(), string_fill=_REP_STOSB)
+    return TARGETS[usable[0]]._replace(triple=triple, cpu=cpu, features=features.flatten(), string_fill=_REP_STOSB)

@@ -8,10 +8,10 @@ import math
 import operator
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 MAX_THREADS = 1024
 
@@ -20,7 +20,7 @@ class Team(NamedTuple):
     size: int
     cycles_per_thread: int
     """The least work for which one more thread is worth waking."""
-    parallel: Any = None
+    parallel: Callable[[int, bytes, int, int], None] | None = None
     """GOMP_parallel, or None for our own pool."""
     thread_number: int = 0
     """The address of omp_get_thread_num."""

@@ -8,7 +8,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from slidewin._core.window import Axis, ceil_div
@@ -35,10 +34,10 @@ class Box(NamedTuple):
 
 @contextmanager
 def each_box(k: Builder, frame: Frame, grid: Grid, tables: Sequence[Any], planar: bool, run: int) -> Iterator[Box]:
-    across = PLANES if planar else INNER
-    strides = grid.dims[across].strides
+    lane_dim = PLANES if planar else INNER
+    strides = grid.dims[lane_dim].strides
     with each_tile(k, frame, grid) as tile:
-        size = tile.size(across)
+        size = tile.size(lane_dim)
         cursors = [(tile.offset(array), stride * run) for array, stride in enumerate(strides)]
         with k.loop(size, *cursors, step=run) as (done, *offsets), k.loop(tile.size(COLUMNS)) as (column,):
             indices = [tile.indices[DEPTH], tile.indices[ROWS], tile.origin(COLUMNS) + column]
@@ -77,14 +76,14 @@ def join_whole_axes(problem: Problem) -> Problem:
     planes = int(problem.backward)
     slides: list[Slide] = []
     for slide in problem.slides:
-        if slides and _is_whole(slides[-1].axis) and _is_whole(slide.axis):
+        if slides and is_whole(slides[-1].axis) and is_whole(slide.axis):
             above, length = slides[-1], slide.axis.length
             if (above.strides[planes], above.index_step) == (slide.strides[planes] * length, slide.index_step * length):
                 length *= slides.pop().axis.length
                 slide = slide._replace(axis=Axis(length, 1, length))
         slides.append(slide)
-    return replace(problem, slides=tuple(slides))
+    return problem._replace(slides=tuple(slides))
 
 
-def _is_whole(axis: Axis) -> bool:
+def is_whole(axis: Axis) -> bool:
     return axis == Axis(axis.length, 1, axis.length)

@@ -12,29 +12,37 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from slidewin._core.memory import reach
-from slidewin._core.window import Integers, Shape, round_up
+from slidewin._core.window import Integers, Shape, counting, round_up
 from slidewin._cpu.jit import access
-from slidewin._cpu.jit.builder import Builder
+from slidewin._cpu.jit.builder import Builder, Variable
+from slidewin._cpu.jit.formulas import emit
 from slidewin._cpu.jit.frame import LINE, Frame
-from slidewin._cpu.jit.launch import Job
+from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.numerics import widen
 from slidewin._cpu.jit.values import Pointer, Value
-from slidewin._cpu.kernels.activations import activate, pull_back
 from slidewin._cpu.kernels.weighted import each_band, summed_source
 from slidewin._cpu.loops.grid import each_tile
+from slidewin._cpu.loops.problem import Array
 from slidewin._cpu.stencil.planner import StencilPlan
-from slidewin._cpu.stencil.schedule import CHANNEL_BLOCK, Arguments, Schedule
+from slidewin._cpu.stencil.schedule import CHANNEL_BLOCK, StencilArguments, StencilSchedule
 from slidewin._cpu.stencil.walk import each_block
+from slidewin._ops.depthwise import Depthwise
+from slidewin._ops.formulas import Formula
 
-# A call passes the source, the result, the weight, the bias and, to pull back through an activation, dy.
-# Among a problem's arrays, the weight's place holds the channels' numbers.
-CHANNEL = WEIGHT = 2
-BIAS, GRADIENT = 3, 4
+SOURCE, DESTINATION, WEIGHT, BIAS, GRADIENT = range(5)
+"""A launch's operands. The last is dy, where the epilogue is the gradient of an activation."""
+CHANNEL_NUMBERS = 2
+"""Among a problem's arrays, an imaginary one whose offsets count channels."""
+
+_LONG_SUM = 4096
+"""Taps, past which sums move to float64 totals in blocks."""
+_BANDS_PER_BLOCK = 32
 
 
-class Constants(NamedTuple):
+class ConvConstants(NamedTuple):
     weight_dtype: str
-    activation: str | None
+    epilogue: Formula | None
+    is_long: bool
 
 
 class Packing(NamedTuple):
@@ -48,7 +56,7 @@ class Packing(NamedTuple):
     highest: Any
 
 
-class Extra(NamedTuple):
+class ConvArguments(NamedTuple):
     weight: Packing
     bias: Packing | None
     taps: Any
@@ -60,9 +68,12 @@ class Extra(NamedTuple):
 
 
 def convolve(
-    k: Builder, frame: Frame, constants: tuple[Schedule, Constants], arguments: tuple[Arguments, Extra]
+    k: Builder,
+    frame: Frame,
+    constants: tuple[StencilSchedule, ConvConstants],
+    arguments: tuple[StencilArguments, ConvArguments],
 ) -> None:
-    (schedule, (weight_dtype, activation)), (args, extra) = constants, arguments
+    (schedule, (weight_dtype, epilogue, is_long)), (args, extra) = constants, arguments
     compute, lanes = schedule.compute, schedule.lanes
     width = 1 if schedule.planar else lanes
     source = summed_source(k, frame, schedule, args)
@@ -82,23 +93,51 @@ def convolve(
             is_packed[number] = 1
             for pointer, packing in ((WEIGHT, extra.weight), (BIAS, extra.bias)):
                 if packing is not None:
-                    _pack(k, frame.pointer(pointer, weight_dtype), packing, tile.offset(CHANNEL), packed, lanes)
+                    _pack(k, frame.pointer(pointer, weight_dtype), packing, tile.offset(CHANNEL_NUMBERS), packed, lanes)
         source.load(tile)
         with each_block(frame, source, tile) as block:
             group = block.channel_group * width
             bias = 0 if extra.bias is None else read((packed + extra.bias.start).at(group))
             sums = [k.variable(bias, compute, lanes) for _ in range(schedule.height)]
+            long_sums = _LongSums(k, sums) if is_long else None
             for places, rows in each_band(block, packed.at(group * extra.taps), width * packed.itemsize):
                 weights = [read(place) for place in places]
                 for row, uses in rows:
                     x = source.read(block, row)
                     for output, tap in uses:
                         sums[output].value = k.multiply_add(x, weights[tap], sums[output].value)
-            if len(schedule.outlets) == 1:
-                block.store(0, [activate(activation, total.value) for total in sums])
-            else:
+                if long_sums is not None:
+                    long_sums.count_band()
+            results = [total.value for total in sums] if long_sums is None else long_sums.finish()
+            if epilogue is not None and len(schedule.outputs) > 1:
                 gradients = [widen(gradient, compute) for gradient in block.load(1)]
-                block.store(0, [pull_back(activation, z.value, dy) for z, dy in zip(sums, gradients, strict=True)])
+                results = [emit(epilogue, x=z, dy=dy) for z, dy in zip(results, gradients, strict=True)]
+            elif epilogue is not None:
+                results = [emit(epilogue, x=z) for z in results]
+            block.store(0, results)
+
+
+class _LongSums:
+    """Empties a block's running sums into float64 totals every few bands, so that their error does not grow."""
+
+    def __init__(self, k: Builder, sums: list[Variable]) -> None:
+        self._k, self._sums, self._bands = k, sums, k.variable(0)
+        self._totals = k.spill([k.value(0, "float64", each.lanes) for each in sums])
+
+    def count_band(self) -> None:
+        k = self._k
+        self._bands.value += 1
+        with k.when((self._bands.value % _BANDS_PER_BLOCK).equals(0)):
+            for number, running in enumerate(self._sums):
+                k.store(self._totals.at(number * running.lanes), self._total(number))
+                running.value = 0
+
+    def finish(self) -> list[Value]:
+        return [self._total(number).to(running.dtype) for number, running in enumerate(self._sums)]
+
+    def _total(self, number: int) -> Value:
+        running = self._sums[number]
+        return self._k.load(self._totals.at(number * running.lanes), running.lanes) + running.value.to("float64")
 
 
 def _pack(k: Builder, parameter: Pointer, packing: Packing, channel: Value, packed: Pointer, lanes: int) -> None:
@@ -112,31 +151,30 @@ def _pack(k: Builder, parameter: Pointer, packing: Packing, channel: Value, pack
 
 def group_channels(plan: StencilPlan) -> Integers:
     """For each set of weights in a tile and each of its lanes, the channel, counted from the tile's first."""
-    how, inner = plan.traversal, plan.problem.inner
+    traversal, inner = plan.traversal, plan.problem.inner
     if plan.problem.planar:
-        return (np.arange(plan.tiling.sizes[0]) * how.outer[-1].strides[CHANNEL])[:, None]
-    elements = np.arange(plan.period * how.lanes).reshape(-1, how.lanes)
-    return (elements % inner.extent if how.flat else elements) * inner.strides[CHANNEL]
+        return (counting(plan.tiling.sizes[0]) * traversal.outer[-1].strides[CHANNEL_NUMBERS])[:, None]
+    elements = counting(plan.period * traversal.lanes).reshape(-1, traversal.lanes)
+    return (elements % inner.extent if traversal.flat else elements) * inner.strides[CHANNEL_NUMBERS]
 
 
 def plan_conv(
-    plan: StencilPlan,
-    constants: Constants,
-    weight_shape: Shape,
-    weight_strides: Shape,
-    kernel_dims: Shape,
-    bias_strides: Shape | None,
-) -> Job:
-    how, channels = plan.traversal, group_channels(plan)
+    plan: StencilPlan, op: Depthwise, epilogue: Formula | None, weight: Array, bias: Array | None
+) -> KernelPlan:
+    weight_shape, weight_strides, kernel_dims = op.weight_shape, weight.strides, op.window.dims
+    bias_strides = bias and bias.strides
+    constants = ConvConstants(op.dtype, epilogue, op.window.taps > _LONG_SUM)
+    traversal, channels = plan.traversal, group_channels(plan)
     steps = [
-        weight_strides[2 + kernel_dims.index(slide.dim)] if slide.dim in kernel_dims else 0 for slide in how.slides
+        weight_strides[2 + kernel_dims.index(slide.dim)] if slide.dim in kernel_dims else 0
+        for slide in traversal.slides
     ]
     taps = plan.taps.numbers(steps)
 
     def packing(start: int, offsets: Integers, shape: Shape, strides: Shape) -> Packing:
         lowest, highest = reach(shape, strides, 0)
         is_near = max(highest - lowest, np.abs(offsets).max()) < 2**31
-        table = np.zeros(round_up(offsets.size, how.lanes), np.int32 if is_near else np.int64)
+        table = np.zeros(round_up(offsets.size, traversal.lanes), np.int32 if is_near else np.int64)
         table[: offsets.size] = offsets.ravel()
         return Packing(start, table.size, table, strides[0], lowest, highest)
 
@@ -144,9 +182,9 @@ def plan_conv(
     bias = (
         None
         if bias_strides is None
-        else packing(weight.size * how.itemsize, channels * bias_strides[0], weight_shape[:1], bias_strides)
+        else packing(weight.size * traversal.itemsize, channels * bias_strides[0], weight_shape[:1], bias_strides)
     )
-    block_bytes = (weight.size + (0 if bias is None else bias.size)) * how.itemsize
+    block_bytes = (weight.size + (0 if bias is None else bias.size)) * traversal.itemsize
     flag_bytes = round_up(plan.channel_blocks, LINE)
-    extra = Extra(weight, bias, len(taps), plan.channel_blocks, block_bytes, plan.scratch_bytes, flag_bytes)
-    return plan.job(convolve, constants, extra, flag_bytes + plan.channel_blocks * block_bytes)
+    extra = ConvArguments(weight, bias, len(taps), plan.channel_blocks, block_bytes, plan.scratch_bytes, flag_bytes)
+    return plan.kernel_plan(convolve, constants, extra, flag_bytes + plan.channel_blocks * block_bytes)

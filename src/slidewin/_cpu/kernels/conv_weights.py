@@ -12,23 +12,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from slidewin._core.memory import address_of
-from slidewin._core.window import Integers, ceil_div, round_up
+from slidewin._core.window import Integers, ceil_div, counting, round_up
 from slidewin._cpu.jit.builder import Builder, tree_reduce
 from slidewin._cpu.jit.frame import Frame
-from slidewin._cpu.jit.launch import Job, Launch
+from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.numerics import widen
-from slidewin._cpu.jit.threads import Team
 from slidewin._cpu.jit.values import Pointer, Value
-from slidewin._cpu.kernels.across import plan_across
-from slidewin._cpu.kernels.collect import plan_collect
-from slidewin._cpu.kernels.conv import CHANNEL, group_channels
+from slidewin._cpu.kernels.conv import CHANNEL_NUMBERS, group_channels
+from slidewin._cpu.kernels.partial_sums import Terms
+from slidewin._cpu.kernels.transposed import plan_transposed
 from slidewin._cpu.kernels.weighted import each_band, summed_source
 from slidewin._cpu.loops.grid import INNER, PLANES, each_tile
 from slidewin._cpu.loops.groups import Groups
 from slidewin._cpu.stencil.blocks import Block
 from slidewin._cpu.stencil.planner import StencilPlan
-from slidewin._cpu.stencil.schedule import Arguments, Schedule
+from slidewin._cpu.stencil.schedule import StencilArguments, StencilSchedule
 from slidewin._cpu.stencil.walk import each_block
 
 _TOTALS = 2
@@ -39,7 +37,7 @@ _CYCLES_PER_TOTAL = 100
 """Of work in a task, so that clearing and collecting its totals stay a small part of it."""
 
 
-class Extra(NamedTuple):
+class SumArguments(NamedTuple):
     sums: Any
     """Per set of weights: one for each tap, and the bias's."""
     start: Any
@@ -51,7 +49,7 @@ class Extra(NamedTuple):
 
 
 def weight_gradient(
-    k: Builder, frame: Frame, constants: tuple[Schedule, bool], arguments: tuple[Arguments, Extra]
+    k: Builder, frame: Frame, constants: tuple[StencilSchedule, bool], arguments: tuple[StencilArguments, SumArguments]
 ) -> None:
     (schedule, wants_weight), (args, extra) = constants, arguments
     compute, lanes = schedule.compute, schedule.lanes
@@ -102,7 +100,7 @@ def _correlate(block: Block, gradients: list[Value], sums: Pointer, wants_weight
             k.store(place, tree_reduce(Value.__add__, [total for key, total in totals.items() if key[0] == tap]))
 
 
-def _flush(k: Builder, schedule: Schedule, partials: Pointer, vectors: Value, totals: Pointer) -> None:
+def _flush(k: Builder, schedule: StencilSchedule, partials: Pointer, vectors: Value, totals: Pointer) -> None:
     """Move the partial sums to the totals. Where all lanes belong to one channel, they are added up first."""
     lanes = schedule.lanes
     taken = lanes if schedule.planar else 1
@@ -120,9 +118,9 @@ def _flush(k: Builder, schedule: Schedule, partials: Pointer, vectors: Value, to
 
 
 class Sums(NamedTuple):
-    """A job that takes the addresses of x, dy and `size` totals, all zero, and where it leaves each term."""
+    """A kernel that takes the addresses of x, dy and `size` totals, all zero, and where it leaves each term."""
 
-    job: Job
+    kernel_plan: KernelPlan
     size: int
     biases: Integers
     """A row for each lane that a channel may have, with -1 where it has not."""
@@ -130,6 +128,11 @@ class Sums(NamedTuple):
     """From a bias's place to each of its weights'."""
     slots: int
     slot_pitch: int
+
+    def terms(self, wants_weight: bool, wants_bias: bool) -> Terms:
+        biases = self.biases[:, :, None]
+        weights = np.where(biases < 0, -1, biases + self.taps).reshape(len(biases), -1) if wants_weight else None
+        return Terms([weights, self.biases if wants_bias else None], self.slots, self.slot_pitch)
 
 
 def _slots(cycles: float, blocks: int, tiles: int, totals: int) -> int:
@@ -139,62 +142,51 @@ def _slots(cycles: float, blocks: int, tiles: int, totals: int) -> int:
 
 
 def plan_sums(plan: StencilPlan, wants_weight: bool, slots: int | None = None) -> Sums:
-    how, blocks = plan.traversal, plan.channel_blocks
-    taps, groups = plan.taps.numbers([slide.tap_step for slide in how.slides]), group_channels(plan)
+    traversal, blocks = plan.traversal, plan.channel_blocks
+    taps, groups = plan.taps.numbers([slide.tap_step for slide in traversal.slides]), group_channels(plan)
     sums, width = len(taps) + 1, groups.shape[1]
-    vectors = round_up(len(groups) * sums, how.lanes)
+    vectors = round_up(len(groups) * sums, traversal.lanes)
     terms = plan.blocks_per_tile * plan.block.height // len(groups)
-    extra = Extra(sums, plan.scratch_bytes, vectors, vectors * width, max(1, _TERMS_PER_FLUSH // max(1, terms)))
+    extra = SumArguments(sums, plan.scratch_bytes, vectors, vectors * width, max(1, _TERMS_PER_FLUSH // max(1, terms)))
     slots = slots or _slots(plan.cycles, blocks, plan.grid.tiles, extra.totals)
     plan.grid = plan.grid._replace(tasks=blocks * slots)
-    job = plan.job(weight_gradient, wants_weight, extra, vectors * how.lanes * how.itemsize, channels_first=True)
+    kernel_plan = plan.kernel_plan(
+        weight_gradient, wants_weight, extra, vectors * traversal.lanes * traversal.itemsize, channels_first=True
+    )
     biases = _bias_places(plan, groups, sums * width, slots * extra.totals)
-    return Sums(job, plan.grid.tasks * extra.totals, biases, (1 + np.argsort(taps)) * width, slots, extra.totals)
+    return Sums(
+        kernel_plan, plan.grid.tasks * extra.totals, biases, (1 + np.argsort(taps)) * width, slots, extra.totals
+    )
 
 
-def sums_across(groups: Groups, inner: Sums) -> Sums:
+def transposed_sums(groups: Groups, inner: Sums) -> Sums:
     """`inner`, which has one slot, for every group of planes."""
     origins = groups.origins
-    whole = plan_across(groups, inner.job, ())
+    whole = plan_transposed(groups, inner.kernel_plan, ())
     slots = _slots(whole.cycles, len(origins), whole.arguments.grid.tiles, inner.size)
     biases = np.empty((len(inner.biases), origins[-1] + inner.biases.shape[1]), np.int64)
     for number, origin in enumerate(origins):
         places = np.where(inner.biases < 0, -1, inner.biases + number * slots * inner.size)
         biases[:, origin : origin + places.shape[1]] = places
-    job = plan_across(groups, inner.job, (), slots, 8 * inner.size)
-    return Sums(job, job.tasks * inner.size, biases, inner.taps, slots, inner.size)
-
-
-class WeightGradient:
-    """Called with a team and the addresses of x, dy, and the dense dweight and dbias, which are of `dtype`."""
-
-    def __init__(self, sums: Sums, dtype: str, wants_weight: bool, wants_bias: bool) -> None:
-        biases = sums.biases
-        weights = np.where(biases[:, :, None] < 0, -1, biases[:, :, None] + sums.taps)
-        sources = [weights.reshape(len(biases), -1) if wants_weight else None, biases if wants_bias else None]
-        self._sum, self._totals = Launch(sums.job), sums.size
-        self._collect = Launch(plan_collect(sums.job.target, dtype, sources, sums.slots, sums.slot_pitch))
-        self.nbytes = self._sum.nbytes + self._collect.nbytes
-
-    def __call__(self, team: Team, x: int, dy: int, dweight: int, dbias: int) -> None:
-        totals = np.zeros(self._totals)
-        address = address_of(totals)
-        self._sum(team, x, dy, address)
-        self._collect(team, address, dweight, dbias)
+    kernel_plan = plan_transposed(groups, inner.kernel_plan, (), slots, 8 * inner.size)
+    return Sums(kernel_plan, kernel_plan.tasks * inner.size, biases, inner.taps, slots, inner.size)
 
 
 def _bias_places(plan: StencilPlan, groups: Integers, group_pitch: int, block_pitch: int) -> Integers:
     real, channel = np.ones((1, *groups.shape), bool), groups[None]
     within = len(plan.sizes) + (PLANES if plan.problem.planar else INNER)
     for dim in plan.channel_dims:
-        origins, stride = np.arange(plan.counts[dim])[:, None, None] * plan.sizes[dim], plan.strides[dim][CHANNEL]
+        origins, stride = (
+            counting(plan.counts[dim])[:, None, None] * plan.sizes[dim],
+            plan.strides[dim][CHANNEL_NUMBERS],
+        )
         inside = origins + groups // stride * (dim == within) < plan.all_extents[dim]
         real = (real[:, None] & inside).reshape(-1, *groups.shape)
         channel = (channel[:, None] + origins * stride).reshape(-1, *groups.shape)
     block, group, lane = np.nonzero(real)
     order = np.argsort(channel[real], kind="stable")
     channels = channel[real][order]
-    copy = np.arange(len(channels)) - np.searchsorted(channels, channels)
-    places = np.full((copy.max() + 1, channels[-1] + 1), -1)
+    copy = counting(len(channels)) - np.searchsorted(channels, channels)
+    places = np.full((copy.max() + 1, channels[-1] + 1), -1, np.int64)
     places[copy, channels] = (block * block_pitch + group * group_pitch + lane)[order]
     return places

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from slidewin._core.dtypes import FLOATS
-from slidewin._core.operations import Pool
 from slidewin._core.window import Integers
 from slidewin._cpu.jit.builder import Builder
 from slidewin._cpu.jit.numerics import Divisor
 from slidewin._cpu.jit.values import is_float
-from slidewin._cpu.reductions import Reduction
+from slidewin._cpu.reducers.base import Reducer
 from slidewin._cpu.stencil.planner import StencilPlan
 from slidewin._cpu.stencil.profiles import Profile, read_profiles
 from slidewin._cpu.stencil.schedule import Position
+from slidewin._ops.pool import Pool
 
 
 class Divisors(NamedTuple):
@@ -38,9 +38,9 @@ def divisor_at(
     return Divisor(products[0], products[1] if products[1:] else None)
 
 
-def plan_divisors(plan: StencilPlan, op: Pool, reduction: Reduction, on_entry: bool) -> tuple[Divisors, bool]:
+def plan_divisors(plan: StencilPlan, op: Pool, reducer: Reducer, on_entry: bool) -> tuple[Divisors, bool]:
     """Also says whether multiplying by the reciprocal needs no correction. Elements are divided `on_entry`, or sums."""
-    dtype, spans_pixels = reduction.divisor_type, plan.feeds[0].dense if on_entry else plan.traversal.flat
+    dtype, spans_pixels = reducer.divisor_type, plan.inputs[0].dense if on_entry else plan.traversal.flat
 
     def counted(number: int, outputs: Integers) -> Integers:
         return op.counts(plan.traversal.slides[number].axis, outputs)

@@ -1,6 +1,6 @@
 """Pooling over fixed windows, and the gradient of an average, which is the same sum run backwards.
 
-    y[o] = leave(combine(enter(x[o * stride + t * dilation - before]) for t in taps))
+    y[o] = finalize(combine(map(x[o * stride + t * dilation - before]) for t in taps))
 
 It must read x and write y once. Rows are reduced first, and neighbouring outputs share them.
 """
@@ -15,60 +15,62 @@ from functools import cache, partial
 from functools import reduce as reduce_in_order
 from typing import Any, NamedTuple
 
-from slidewin._core.operations import Pool
 from slidewin._cpu.jit.builder import Builder, Fold, Item, Variable, tree_reduce
 from slidewin._cpu.jit.frame import Frame
-from slidewin._cpu.jit.launch import Job
+from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.numerics import divide
 from slidewin._cpu.jit.values import Operand, Value
+from slidewin._cpu.kernels.argmax import Argmax, entry_argmax, finish_argmax, plan_argmax
 from slidewin._cpu.kernels.divisors import Divisors, divisor_at, plan_divisors
-from slidewin._cpu.kernels.marks import Marks, entry_mark, finish_marks, plan_marks
 from slidewin._cpu.loops.grid import each_tile
-from slidewin._cpu.reductions import Reduction
+from slidewin._cpu.reducers.base import Reducer
 from slidewin._cpu.stencil.blocks import Block
 from slidewin._cpu.stencil.in_place import InPlace
 from slidewin._cpu.stencil.passes import read_piece, run_passes
 from slidewin._cpu.stencil.planner import StencilPlan
 from slidewin._cpu.stencil.prefetch import Prefetcher
-from slidewin._cpu.stencil.schedule import Arguments, Schedule
+from slidewin._cpu.stencil.schedule import StencilArguments, StencilSchedule
 from slidewin._cpu.stencil.staging import Stage, clear
 from slidewin._cpu.stencil.walk import each_block
+from slidewin._ops.pool import Pool
 
 
-class Constants(NamedTuple):
-    reduction: Reduction
+class PoolConstants(NamedTuple):
+    reducer: Reducer
     divides_on_entry: bool
     """As the gradient of an average does, where it is staged."""
     is_easy: bool
 
 
-class Extra(NamedTuple):
+class PoolArguments(NamedTuple):
     parameter: Any
     divisors: Divisors | None
-    marks: Marks | None
+    argmax: Argmax | None
 
 
-def pool(k: Builder, frame: Frame, constants: tuple[Schedule, Constants], arguments: tuple[Arguments, Any]) -> None:
-    (schedule, (reduction, divides_on_entry, is_easy)), (args, extra) = constants, arguments
-    divisor = partial(divisor_at, k, extra.divisors, reduction.divisor_type, is_easy)
+def pool(
+    k: Builder, frame: Frame, constants: tuple[StencilSchedule, PoolConstants], arguments: tuple[StencilArguments, Any]
+) -> None:
+    (schedule, (reducer, divides_on_entry, is_easy)), (args, extra) = constants, arguments
+    divisor = partial(divisor_at, k, extra.divisors, reducer.divisor_type, is_easy)
 
-    def enter(element: Value, position: Any = None) -> Value:
-        value = reduction.enter(element, extra.parameter)
-        lanes = element.lanes if schedule.feeds[0].dense else 1
+    def mapped(element: Value, position: Any = None) -> Value:
+        value = reducer.map(element, extra.parameter)
+        lanes = element.lanes if schedule.inputs[0].dense else 1
         return divide(value, divisor(position, lanes)) if divides_on_entry else value
 
     # A plain max is one instruction that may drop a NaN, so tiles that hold one take a careful path.
-    watches = reduction.loses_nan and (extra.marks is not None or not k.target.max_keeps_nan)
+    watches = reducer.loses_nan and (extra.argmax is not None or not k.target.max_keeps_nan)
     source: Stage | InPlace
     if schedule.borders is None:
         watch = (lambda value: value) if watches else None
-        source = Stage(k, frame, schedule, args, 0, reduction.compute, reduction.identity, enter, watch)
+        source = Stage(k, frame, schedule, args, 0, reducer.compute, reducer.identity, mapped, watch)
     else:
-        source = InPlace(k, frame, schedule, args, 0, reduction.padding(k), enter)
-    scratch = frame.scratch.of(reduction.compute)
-    mark = None if extra.marks is None else extra.marks.entries.dtype
-    if mark is not None and args.passes is not None:
-        clear(k, scratch.of(mark) + args.passes.twin, args.buffer_bytes, 0)
+        source = InPlace(k, frame, schedule, args, 0, reducer.padding(k), mapped)
+    scratch = frame.scratch.of(reducer.compute)
+    argmax_type = None if extra.argmax is None else extra.argmax.entries.dtype
+    if argmax_type is not None and args.passes is not None:
+        clear(k, scratch.of(argmax_type) + args.passes.twin, args.buffer_bytes, 0)
     with each_tile(k, frame, args.grid, schedule.order) as tile:
         has_nan = source.load(tile)
 
@@ -81,21 +83,23 @@ def pool(k: Builder, frame: Frame, constants: tuple[Schedule, Constants], argume
 
         def passes(careful: bool) -> list[Value]:
             if args.passes is not None:
-                run_passes(k, scratch, args.passes, schedule.lanes, mark, partial(reduction.merge, careful=careful))
+                run_passes(
+                    k, scratch, args.passes, schedule.lanes, argmax_type, partial(reducer.merge, careful=careful)
+                )
             return []
 
         by_care(passes)
         with each_block(frame, source, tile) as block:
-            reduce = partial(_reduce_block, block, reduction, extra.marks)
+            reduce = partial(_reduce_block, block, reducer, extra.argmax)
             results = _retry_on_nan(block, reduce) if watches and schedule.borders else by_care(reduce)
             totals = results[: schedule.height]
-            if extra.marks is not None:
-                block.store(1, finish_marks(block, reduction, extra.marks, totals, results[schedule.height :]))
+            if extra.argmax is not None:
+                block.store(1, finish_argmax(block, reducer, extra.argmax, totals, results[schedule.height :]))
             divisors = [
-                divisor(*block.profile_place(row)) if reduction.divides else None for row in range(schedule.height)
+                divisor(*block.profile_place(row)) if reducer.divides else None for row in range(schedule.height)
             ]
             block.store(
-                0, [reduction.leave(total, by, extra.parameter) for total, by in zip(totals, divisors, strict=True)]
+                0, [reducer.finalize(total, by, extra.parameter) for total, by in zip(totals, divisors, strict=True)]
             )
 
 
@@ -108,26 +112,26 @@ def _retry_on_nan(block: Block, reduce: Callable[..., list[Value]]) -> list[Valu
 
 
 def _reduce_block(
-    block: Block, reduction: Reduction, marks: Marks | None, careful: bool, seen: Variable | None = None
+    block: Block, reducer: Reducer, argmax: Argmax | None, careful: bool, seen: Variable | None = None
 ) -> list[Value]:
-    """The block's values, followed by their taps' numbers if there are marks."""
+    """The block's values, followed by their taps' numbers if there is an argmax."""
     k, schedule, band = block.k, block.schedule, block.schedule.bands[0]
 
     if careful:  # the table of prefetches has room for one visit to each entry, and this may be a second
         block = replace(block, prefetcher=Prefetcher(k, (), (), block.args.prefetches))
-    combine = partial(reduction.merge, careful=careful, ordered=block.args.passes is None)
+    combine = partial(reducer.merge, careful=careful, ordered=block.args.passes is None)
 
     def numbered(item: Item, rows: int) -> Item:
-        return item if marks is None or band.size == 1 or not rows else (item[0], item[1] + marks.row_step * rows)
+        return item if argmax is None or band.size == 1 or not rows else (item[0], item[1] + argmax.row_step * rows)
 
     reduced = (
-        _reduce_rows(block, marks, combine, unroll=not careful)
+        _reduce_rows(block, argmax, combine, unroll=not careful)
         if schedule.borders is None
-        else _reduce_rows_in_place(block, reduction, marks, combine, seen)
+        else _reduce_rows_in_place(block, reducer, argmax, combine, seen)
     )
     rows = {row: numbered(item, row) for row, item in reduced.items()}
     # Repeated rows must come out the same in both blocks, so their sums cannot pair up by position.
-    span = 2 if reduction.overlap or schedule.borders is None else 1
+    span = 2 if reducer.overlap or schedule.borders is None else 1
 
     @cache
     def pair(members: tuple[int, ...]) -> Item:
@@ -139,24 +143,22 @@ def _reduce_block(
         pairs = [
             pair(tuple(row for row in reads if row // span == half)) for half in sorted({row // span for row in reads})
         ]
-        item = (
-            tree_reduce(combine, pairs) if pairs else (k.value(reduction.identity, schedule.compute, schedule.lanes),)
-        )
-        items.append(numbered(item, -output * band.down))
+        item = tree_reduce(combine, pairs) if pairs else (k.value(reducer.identity, schedule.compute, schedule.lanes),)
+        items.append(numbered(item, -output * band.stride))
     return [value for part in zip(*items, strict=True) for value in part]
 
 
 def _reduce_rows(
-    block: Block, marks: Marks | None, combine: Callable[[Item, Item], Item], unroll: bool
+    block: Block, argmax: Argmax | None, combine: Callable[[Item, Item], Item], unroll: bool
 ) -> dict[int, Item]:
     """Each staged row that the block reads, reduced over all entries."""
     k, schedule, entries = block.k, block.schedule, block.args.entries[0]
     rows = list(schedule.bands[0].uses(schedule.height))
 
-    mark = partial(entry_mark, block, marks)
+    number_of = partial(entry_argmax, block, argmax)
 
     def column(entry: Operand) -> list[Item]:
-        number, places = mark(entry), block.rows(entries.offsets[entry], rows)
+        number, places = number_of(entry), block.rows(entries.offsets[entry], rows)
         if number and block.args.passes is not None:
             return [
                 read_piece(k, place, schedule.lanes, block.args.passes, number[0].dtype, *number) for place in places
@@ -164,7 +166,7 @@ def _reduce_rows(
         return [(k.load(place, schedule.lanes), *number) for place in places]
 
     if schedule.unrolled and unroll:
-        taps = [(entries.offsets[entry], mark(entry)) for entry in range(schedule.unrolled)]
+        taps = [(entries.offsets[entry], number_of(entry)) for entry in range(schedule.unrolled)]
         return {
             row: tree_reduce(combine, [(k.load(place + offset, schedule.lanes), *number) for offset, number in taps])
             for row, place in zip(rows, block.rows(0, rows), strict=True)
@@ -177,26 +179,26 @@ def _reduce_rows(
 
 def _reduce_rows_in_place(
     block: Block,
-    reduction: Reduction,
-    marks: Marks | None,
+    reducer: Reducer,
+    argmax: Argmax | None,
     combine: Callable[[Item, Item], Item],
     seen: Variable | None,
 ) -> dict[int, Item]:
     k, schedule = block.k, block.schedule
     rows = schedule.bands[0].uses(schedule.height)
-    nothing = k.value(reduction.identity, schedule.compute, schedule.lanes), *entry_mark(block, marks, 0)
+    nothing = k.value(reducer.identity, schedule.compute, schedule.lanes), *entry_argmax(block, argmax, 0)
     totals = Fold(k, combine, [nothing] * len(rows))
     with block.source.entries(block, 0) as (entry, places):
-        values, mark = [block.source.read(block, place) for place in places], entry_mark(block, marks, entry)
-        totals.add([(value, *mark) for value in values])
+        values, number = [block.source.read(block, place) for place in places], entry_argmax(block, argmax, entry)
+        totals.add([(value, *number) for value in values])
         if seen is not None:
             ordered = [a.is_ordered_with(b) for a, b in zip(values[::2], [*values[1::2], values[-1]], strict=False)]
             seen.value = k.select(reduce_in_order(operator.and_, ordered), seen.value, math.nan)
     return dict(zip(rows, totals.items, strict=True))
 
 
-def plan_pool(plan: StencilPlan, op: Pool, reduction: Reduction) -> Job:
-    on_entry = plan.problem.backward and not reduction.divides
-    divisors, is_easy = plan_divisors(plan, op, reduction, on_entry) if on_entry or reduction.divides else (None, False)
-    extra = Extra(op.p, divisors, plan_marks(plan) if plan.needs.marked else None)
-    return plan.job(pool, Constants(reduction, on_entry, is_easy), extra)
+def plan_pool(plan: StencilPlan, op: Pool, reducer: Reducer) -> KernelPlan:
+    on_entry = plan.problem.backward and not reducer.divides
+    divisors, is_easy = plan_divisors(plan, op, reducer, on_entry) if on_entry or reducer.divides else (None, False)
+    extra = PoolArguments(op.p, divisors, plan_argmax(plan) if plan.requirements.with_argmax else None)
+    return plan.kernel_plan(pool, PoolConstants(reducer, on_entry, is_easy), extra)

@@ -1,8 +1,8 @@
-"""Values sent to the places that their marks name: unpooling, and the gradient of max or min over large windows.
+"""Values sent to the places that their argmax names: unpooling, and the gradient of max or min over large windows.
 
     y[index[o]] = x[o]    or    dx[index[o]] += dy[o]
 
-It must read the values and marks, and write the result, once. A plane is zeroed just ahead of the highest
+It must read the values and their argmax, and write the result, once. A plane is zeroed just ahead of the highest
 index met so far, so that a line is still in the cache when its value arrives. The same comparison catches
 every index outside the plane. One thread owns a plane, or a stretch of one, and goes through the values in
 logical order.
@@ -17,30 +17,32 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from slidewin._core.dtypes import ITEMSIZE
-from slidewin._core.window import Integers, Shape, Window, ceil_div, round_up
+from slidewin._core.dtypes import ITEMSIZE, arithmetic_type
+from slidewin._core.window import Integers, Shape, Window, ceil_div, counting, round_up
 from slidewin._cpu.jit import access
 from slidewin._cpu.jit.builder import Builder
 from slidewin._cpu.jit.frame import LINE, Frame
-from slidewin._cpu.jit.launch import Job
-from slidewin._cpu.jit.numerics import arithmetic_type, narrow, widen
+from slidewin._cpu.jit.kernel import KernelPlan
+from slidewin._cpu.jit.numerics import narrow, widen
 from slidewin._cpu.jit.target import Target
-from slidewin._cpu.jit.threads import get_num_threads
 from slidewin._cpu.jit.values import Operand, Pointer, Value
 from slidewin._cpu.loops.grid import INNER, Dim, Grid, each_tile
 from slidewin._cpu.loops.problem import Array, Loop, by_stride, loops_of, merged
 
-SOURCE, TARGET, MARKS = range(3)
+SOURCE, TARGET, ARGMAX = range(3)
 PIXELS = -2
 """The dimension of the grid that cuts a plane."""
 _ZEROED_AHEAD = 16384
 _SENT = 8
 """Values in a vector."""
+_LEAST_SHARES, _MOST_SHARES = 4, 32
+_CYCLES_PER_SHARE = 2_000_000
+"""A few planes are cut into shares for the threads. Each costs some locality, so only much work gets many."""
 
 
-class Schedule(NamedTuple):
+class ScatterSchedule(NamedTuple):
     dtype: str
-    mark: str
+    argmax_type: str
     adds: bool
     planar: bool
     direct: bool
@@ -52,7 +54,7 @@ class Schedule(NamedTuple):
     """Values and indices lie in runs, in which no two add to one place."""
 
 
-class Rows(NamedTuple):
+class PlaneRows(NamedTuple):
     """A plane in logical order: the offsets of its rows in some arrays, and the strides along a row."""
 
     number: Any
@@ -61,34 +63,36 @@ class Rows(NamedTuple):
     strides: tuple[Any, ...]
 
 
-class Taps(NamedTuple):
-    """A narrow mark names the index `row_origins[row] + column_origins[column] + offsets[mark]`."""
+class TapIndices(NamedTuple):
+    """A narrow argmax names the index `row_origins[row] + column_origins[column] + offsets[argmax]`."""
 
     row_origins: Any
     column_origins: Any
     offsets: Any
+    count: Any
+    """Of taps. Any other argmax takes the offset after theirs, which lies outside every plane."""
     lowest: Any
     highest: Any
     """Of a row's indices, from its origin."""
 
 
-class Arguments(NamedTuple):
+class ScatterArguments(NamedTuple):
     grid: Grid
-    sources: Rows
-    targets: Rows
+    sources: PlaneRows
+    targets: PlaneRows
     pixel_pitch: Any
     ahead: Any
-    taps: Taps | None
+    taps: TapIndices | None
 
 
-def scatter(k: Builder, frame: Frame, schedule: Schedule, args: Arguments) -> None:
+def scatter(k: Builder, frame: Frame, schedule: ScatterSchedule, args: ScatterArguments) -> None:
     compute = arithmetic_type(schedule.dtype) if schedule.adds else schedule.dtype
     size, lanes = ITEMSIZE[compute], k.target.vector_bytes // ITEMSIZE[compute]
     channel_strides = args.grid.dims[INNER].strides
     with each_tile(k, frame, args.grid) as tile:
-        source, result, marks = (
+        source, result, argmax = (
             frame.pointer(array, dtype) + tile.offset(array)
-            for array, dtype in enumerate((schedule.dtype, schedule.dtype, schedule.mark))
+            for array, dtype in enumerate((schedule.dtype, schedule.dtype, schedule.argmax_type))
         )
         first, pixels = tile.origin(PIXELS), tile.size(PIXELS)
         plane = result if schedule.direct else frame.scratch.of(compute)
@@ -148,26 +152,33 @@ def scatter(k: Builder, frame: Frame, schedule: Schedule, args: Arguments) -> No
             if args.taps is not None:
                 origin += args.taps.row_origins[row]
                 inside.enter_context(k.when((origin + args.taps.highest >= 0) & (origin + args.taps.lowest < pixels)))
-            starts = [source + rows.offsets[0][row], marks + rows.offsets[1][row]]
-            along = rows.length, [stride.held() for stride in rows.strides]
-            across = channels, [channel_strides[SOURCE].held(), channel_strides[MARKS].held()]
+            starts = [source + rows.offsets[0][row], argmax + rows.offsets[1][row]]
+            over_columns = rows.length, [stride.held() for stride in rows.strides]
+            over_channels = channels, [channel_strides[SOURCE].held(), channel_strides[ARGMAX].held()]
             if schedule.in_vectors:
-                with k.nest(starts, (1, ()) if schedule.planar else along) as (_, (values, indices)):
+                with k.nest(starts, (1, ()) if schedule.planar else over_columns) as (_, (values, indices)):
                     send_run(values, indices, rows.length if schedule.planar else channels)
             else:
-                offsets = None if args.taps is None else args.taps.offsets.at(1)
-                with k.nest(starts, along) as ((column,), pixel):
+                with k.nest(starts, over_columns) as ((column,), pixel):
                     base = origin if args.taps is None else origin + args.taps.column_origins[column]
-                    with k.nest(pixel, across) as ((channel,), (value, mark)):
-                        index = k.load(mark).to("int64")
-                        send(value, (index if offsets is None else offsets[index]) + base, channel)
+                    with k.nest(pixel, over_channels) as ((channel,), (value, place)):
+                        index = k.load(place).to("int64")
+                        if args.taps is not None:
+                            index = args.taps.offsets[k.minimum(index.to("uint64"), args.taps.count)]
+                        send(value, index + base, channel)
         zero_up_to(pixels)
         if not schedule.direct:
             _write_out(k, schedule, args, plane, result, channels, lanes)
 
 
 def _write_out(
-    k: Builder, schedule: Schedule, args: Arguments, plane: Pointer, result: Pointer, channels: Operand, lanes: int
+    k: Builder,
+    schedule: ScatterSchedule,
+    args: ScatterArguments,
+    plane: Pointer,
+    result: Pointer,
+    channels: Operand,
+    lanes: int,
 ) -> None:
     rows = args.targets
     runs, run = (1, rows.length) if schedule.planar else (rows.length, channels)
@@ -195,24 +206,22 @@ def _sum_grid(parts: Sequence[Integers]) -> Integers:
     return total
 
 
-def _rows(loops: Sequence[Loop], arrays: int) -> Rows:
+def _rows(loops: Sequence[Loop], arrays: int) -> PlaneRows:
     *above, last = loops or [Loop(1, (0,) * arrays)]
     offsets = tuple(
-        _sum_grid([np.arange(loop.extent) * loop.strides[array] for loop in above]) for array in range(arrays)
+        _sum_grid([counting(loop.extent) * loop.strides[array] for loop in above]) for array in range(arrays)
     )
-    return Rows(len(offsets[0]), offsets, last.extent, last.strides)
+    return PlaneRows(len(offsets[0]), offsets, last.extent, last.strides)
 
 
-def _taps(window: Window) -> Taps:
+def _taps(window: Window) -> TapIndices:
     steps = [math.prod(later.length for later in window.axes[number + 1 :]) for number in range(len(window.axes))]
-    origins = [axis.starts(np.arange(axis.outputs)) * step for axis, step in zip(window.axes, steps, strict=True)]
-    offsets = np.full(max(257, window.taps + 1), -(2**62))  # a mark of all ones is 255, or -1
-    offsets[1 : window.taps + 1] = _sum_grid(
-        [np.arange(axis.size) * axis.dilation * step for axis, step in zip(window.axes, steps, strict=True)]
+    origins = [axis.starts(counting(axis.outputs)) * step for axis, step in zip(window.axes, steps, strict=True)]
+    offsets = _sum_grid(
+        [counting(axis.size) * axis.dilation * step for axis, step in zip(window.axes, steps, strict=True)]
     )
-    return Taps(
-        _sum_grid(origins[:-1]), origins[-1], offsets, int(origins[-1][0]), int(origins[-1][-1] + offsets.max())
-    )
+    lowest, highest = int(origins[-1][0]), int(origins[-1][-1] + offsets.max())
+    return TapIndices(_sum_grid(origins[:-1]), origins[-1], np.append(offsets, -(2**62)), window.taps, lowest, highest)
 
 
 def scatter_cycles(values: int, places: int, dtype: str) -> float:
@@ -221,13 +230,13 @@ def scatter_cycles(values: int, places: int, dtype: str) -> float:
 
 def plan_scatter(
     target: Target, shape: Shape, dims: Shape, sizes: Shape, arrays: Sequence[Array], window: Window | None
-) -> Job:
+) -> KernelPlan:
     """`shape` is the values', and the result's `dims` have `sizes`. With a `window` they add up, as its gradient."""
-    adds, (dtype, strides) = window is not None, arrays[TARGET]
+    adds, dtype, strides = window is not None, arrays[TARGET].dtype, arrays[TARGET].strides
     compute = arithmetic_type(dtype) if adds else f"uint{8 * ITEMSIZE[dtype]}"
     size, plane = ITEMSIZE[compute], math.prod(sizes)
-    sources = [Loop(shape[dim], (arrays[SOURCE].strides[dim], arrays[MARKS].strides[dim])) for dim in dims]
-    taps = _taps(window) if window is not None and arrays[MARKS].dtype != "int64" else None
+    sources = [Loop(shape[dim], (arrays[SOURCE].strides[dim], arrays[ARGMAX].strides[dim])) for dim in dims]
+    taps = _taps(window) if window is not None and arrays[ARGMAX].dtype != "int64" else None
     targets = _rows(merged([Loop(extent, (strides[dim],)) for dim, extent in zip(dims, sizes, strict=True)]), 1)
 
     unit = Loop(1, (0, 0, 0))
@@ -239,7 +248,9 @@ def plan_scatter(
     direct = ITEMSIZE[dtype] == size and targets.number == 1 and lane_stride == size
     # Results do not depend on how a plane is shared out. Its stretches suit only values that are few, or whose
     # rows are known to land nearby, since each stretch goes through the rest in vain.
-    values, wanted = math.prod(shape[dim] for dim in dims), ceil_div(2 * get_num_threads(), planes)
+    values = math.prod(shape[dim] for dim in dims)
+    cycles = planes * inner.extent * (scatter_cycles(values, plane, dtype) + plane * size / 12)
+    wanted = ceil_div(min(_MOST_SHARES, max(_LEAST_SHARES, int(cycles / _CYCLES_PER_SHARE))), planes)
     is_local = taps is not None and len(dims) > 1
     stretches = (
         min(wanted, ceil_div(plane * inner.extent, 1 << 14)) if direct and (is_local or 16 * values <= plane) else 1
@@ -248,19 +259,18 @@ def plan_scatter(
     channels = min(inner.extent, round_up(ceil_div(inner.extent, shares), LINE // size))
     pitch = targets.strides[0] if direct else channels * size
 
-    cycles = planes * inner.extent * (scatter_cycles(values, plane, dtype) + plane * size / 12)
     cuts = Dim.cut(Loop(plane, (0, pitch, 0)), ceil_div(plane, stretches)), Dim.cut(inner, channels)
     grid = Grid.of([*map(Dim.cut, [unit] * (2 - len(outer)) + outer), *cuts], cycles)
     packed = not direct or (pitch == channels * size and channels == inner.extent)
     spacing = "unit" if direct else access.spacing_of(lane_stride, ITEMSIZE[dtype])
     rows = _rows(merged(sources) if taps is None else sources, 2)
-    steps = rows.strides if planar else (inner.strides[SOURCE], inner.strides[MARKS])
+    steps = rows.strides if planar else (inner.strides[SOURCE], inner.strides[ARGMAX])
     in_vectors = taps is None and steps == (ITEMSIZE[dtype], 8) and not (adds and planar)
-    schedule = Schedule(
-        dtype if adds else compute, arrays[MARKS].dtype, adds, planar, direct, packed, spacing, in_vectors
+    schedule = ScatterSchedule(
+        dtype if adds else compute, arrays[ARGMAX].dtype, adds, planar, direct, packed, spacing, in_vectors
     )
-    arguments = Arguments(grid, rows, targets, pitch, ceil_div(_ZEROED_AHEAD, channels * size), taps)
-    return Job(
+    arguments = ScatterArguments(grid, rows, targets, pitch, ceil_div(_ZEROED_AHEAD, channels * size), taps)
+    return KernelPlan(
         target,
         scatter,
         schedule,

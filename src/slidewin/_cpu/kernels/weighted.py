@@ -11,7 +11,7 @@ from slidewin._cpu.jit.numerics import widen
 from slidewin._cpu.jit.values import Pointer, Value
 from slidewin._cpu.stencil.blocks import Block
 from slidewin._cpu.stencil.in_place import InPlace
-from slidewin._cpu.stencil.schedule import Arguments, Schedule
+from slidewin._cpu.stencil.schedule import StencilArguments, StencilSchedule
 from slidewin._cpu.stencil.staging import Stage
 
 Rows = Iterator[tuple[Any, Sequence[tuple[int, int]]]]
@@ -30,17 +30,17 @@ def each_band(block: Block, values: Pointer, step: int) -> Iterator[tuple[list[P
 def summed_source(
     k: Builder,
     frame: Frame,
-    schedule: Schedule,
-    args: Arguments,
+    schedule: StencilSchedule,
+    args: StencilArguments,
     watch: Callable[[Value], Value] | None = None,
     number: int = 0,
     dtype: str | None = None,
 ) -> Any:
-    """A feed that is padded with zeros, in the type of the sums unless `dtype` is given."""
+    """An input that is padded with zeros, in the type of the sums unless `dtype` is given."""
 
     def convert(element: Value, *_: Any) -> Value:
         return widen(element, dtype or schedule.compute)
 
     if schedule.borders is not None:
-        return InPlace(k, frame, schedule, args, number, k.value(0, schedule.feeds[number].dtype), convert)
+        return InPlace(k, frame, schedule, args, number, k.value(0, schedule.inputs[number].dtype), convert)
     return Stage(k, frame, schedule, args, number, dtype or schedule.compute, 0, convert, watch)

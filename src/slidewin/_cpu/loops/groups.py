@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from slidewin._core.dtypes import ITEMSIZE
-from slidewin._core.memory import dense_strides
+from slidewin._core.memory import Layout, dense_strides
 from slidewin._core.window import Shape, Window, ceil_div, round_up
 from slidewin._cpu.jit.target import Target
 from slidewin._cpu.jit.transpose import MOST_SIDE
@@ -23,20 +23,20 @@ def grouped(
     target: Target,
     window: Window,
     arrays: Sequence[Array],
-    shapes: Sequence[Shape | None],
     run: int,
     busy: float = BUSY_LANES,
 ) -> Groups | None:
     """The call's groups, if they pay: where rows of `run` elements would idle many lanes, or layouts differ.
 
-    `arrays` are in the order of the kernel's pointers. `shapes` has None for a parameter, which has a stride only
-    along the channels.
+    `arrays` are in the order of the kernel's pointers. A parameter has no shape, and a stride only along the channels.
     """
     loops = merged(sorted(loops_of(window.shape, window.dims, arrays), key=by_stride))
     if not loops or loops[-1].extent < MOST_SIDE:
         return None
     strides = loops[-1].strides
-    planes = {number: tuple(shape[dim] for dim in window.dims) for number, shape in enumerate(shapes) if shape}
+    planes = {
+        number: tuple([array.shape[dim] for dim in window.dims]) for number, array in enumerate(arrays) if array.shape
+    }
     copied = [number for number in planes if strides[number] != ITEMSIZE[arrays[number].dtype]]
     lanes = target.vector_bytes // max(4, ITEMSIZE[arrays[0].dtype])
     changes_layout = any(math.prod(plane) > 1 for number, plane in planes.items() if number not in copied)
@@ -53,7 +53,9 @@ def grouped(
     if not is_possible:
         return None
     room = max(1, _GROUP_BYTES // (plane_bytes * MOST_SIDE))
-    return Groups(target, window, arrays, loops, {number: planes[number] for number in copied}, room, None in shapes)
+    return Groups(
+        target, window, arrays, loops, {number: planes[number] for number in copied}, room, len(planes) < len(arrays)
+    )
 
 
 class Groups:
@@ -79,12 +81,16 @@ class Groups:
         dims = tuple(range(2, 2 + len(window.dims)))
         self.window = Window((samples, channels, *(axis.length for axis in window.axes)), dims, window.axes)
 
-        def seen_by_kernel(number: int, dtype: str, strides: Shape) -> Shape:
+        def seen_by_kernel(number: int, array: Array) -> Layout:
+            shape = array.shape and (samples, channels, *[array.shape[dim] for dim in window.dims])
             if number in copied:
-                return dense_strides((samples, channels, *copied[number]), (0, *dims, 1), ITEMSIZE[dtype])
-            return self.samples.strides[number], self.channels.strides[number], *(strides[dim] for dim in window.dims)
+                return Layout(array.dtype, shape, dense_strides(shape, (0, *dims, 1), ITEMSIZE[array.dtype]))
+            within_plane = [array.strides[dim] for dim in window.dims]
+            return Layout(
+                array.dtype, shape, (self.samples.strides[number], self.channels.strides[number], *within_plane)
+            )
 
-        self.arrays = [Array(array.dtype, seen_by_kernel(number, *array)) for number, array in enumerate(arrays)]
+        self.arrays: list[Array] = [seen_by_kernel(number, array) for number, array in enumerate(arrays)]
 
     @property
     def origins(self) -> list[int]:

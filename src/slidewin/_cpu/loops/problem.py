@@ -8,17 +8,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from slidewin._core.dtypes import ITEMSIZE
+from slidewin._core.memory import Layout
+from slidewin._core.program import Buffer
 from slidewin._core.window import Axis, Shape, Window
 
-
-class Array(NamedTuple):
-    dtype: str
-    strides: Shape
-    """In bytes."""
+Array = Buffer | Layout
 
 
 class Loop(NamedTuple):
@@ -39,9 +36,9 @@ class Slide(NamedTuple):
     tap_step: int = 0
     """Of the taps of the window."""
 
-    def mark_step(self, mark_dtype: str) -> int:
-        """From one tap's mark to the next's."""
-        return self.index_step * self.axis.dilation if mark_dtype == "int64" else self.tap_step
+    def argmax_step(self, argmax_type: str) -> int:
+        """From one tap's argmax to the next's."""
+        return self.index_step * self.axis.dilation if argmax_type == "int64" else self.tap_step
 
     @property
     def is_identity(self) -> bool:
@@ -49,8 +46,7 @@ class Slide(NamedTuple):
         return axis == Axis(axis.length, axis.length)
 
 
-@dataclass(frozen=True)
-class Problem:
+class Problem(NamedTuple):
     """Array 0 is the first that is read and array 1 the first that is written."""
 
     dtypes: tuple[str, ...]

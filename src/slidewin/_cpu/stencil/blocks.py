@@ -12,7 +12,7 @@ from slidewin._cpu.jit.numerics import narrow
 from slidewin._cpu.jit.values import BITS, Operand, Pointer, Value
 from slidewin._cpu.loops.grid import COLUMNS, DEPTH, INNER, ROWS, Tile
 from slidewin._cpu.stencil.prefetch import Prefetcher
-from slidewin._cpu.stencil.schedule import Arguments, Position, Schedule
+from slidewin._cpu.stencil.schedule import Position, StencilArguments, StencilSchedule
 
 
 @dataclass
@@ -20,15 +20,15 @@ class Block:
     """`schedule.height` vectors of outputs. Those past the tile's edge are computed, and never stored."""
 
     k: Builder
-    schedule: Schedule
-    args: Arguments
+    schedule: StencilSchedule
+    args: StencilArguments
     source: Any
     """A `Stage` or an `InPlace`."""
     prefetcher: Prefetcher
     tile: Tile
     staged: Pointer
     """Add an entry's offset to reach its tap for the block's first output."""
-    outlets: list[Pointer]
+    outputs: list[Pointer]
     indices: tuple[Value, ...]
     """Within the tile: plane, slice, row, pixel, and element of the run."""
     column: Value
@@ -52,10 +52,10 @@ class Block:
     def position(self, vector: int) -> Position:
         """Where one of the block's vectors lies in the result."""
         _, d, h, w, element = self.indices
-        down, across = (0, vector * self.schedule.lanes) if self.schedule.wide else (vector, 0)
+        below, beyond = (0, vector * self.schedule.lanes) if self.schedule.wide else (vector, 0)
         column = self.tile.origin(COLUMNS)
-        column = column * self.args.dims[INNER].extent + element + across if self.schedule.flat else column + w
-        return self.tile.origin(DEPTH) + d, self.tile.origin(ROWS) + h + down, column
+        column = column * self.args.dims[INNER].extent + element + beyond if self.schedule.flat else column + w
+        return self.tile.origin(DEPTH) + d, self.tile.origin(ROWS) + h + below, column
 
     def profile_place(self, vector: int) -> tuple[Position, int, int, int]:
         """The arguments of `read_profiles` for one of the block's vectors."""
@@ -80,35 +80,35 @@ class Block:
         is_new = self.rows_left > vector if self.repeated is None else self.repeated <= vector
         return k.select(is_new, k.minimum(self.lanes_left, lanes), 0)
 
-    def load(self, outlet: int) -> list[Value]:
+    def load(self, output: int) -> list[Value]:
         """The block's part of an array, with zeros past the tile's edge."""
-        k, lanes, step, height = self.k, self.schedule.lanes, self._step(outlet), self.schedule.height
+        k, lanes, step, height = self.k, self.schedule.lanes, self._step(output), self.schedule.height
 
         def one_by_one() -> list[Value]:
-            buffer = k.spill([k.value(0, self.outlets[outlet].dtype, lanes)] * height)
-            with self._each_vector(outlet) as (vector, place):
+            buffer = k.spill([k.value(0, self.outputs[output].dtype, lanes)] * height)
+            with self._each_vector(output) as (vector, place):
                 k.store(buffer.at(vector * lanes), access.load(k, place, lanes, self.count(vector), step))
             return [k.load(buffer.at(vector * lanes), lanes) for vector in range(height)]
 
         def together() -> list[Value]:
-            return access.load_each(k, self._places(outlet), lanes, self.shared_count(), step)
+            return access.load_each(k, self._places(output), lanes, self.shared_count(), step)
 
         return (
             together() if self.repeated is not None else k.branch(self._is_regular(), together, one_by_one, likely=True)
         )
 
-    def store(self, outlet: int, vectors: Sequence[Value]) -> None:
-        k, lanes, step = self.k, self.schedule.lanes, self._step(outlet)
-        vectors = [narrow(vector, self.schedule.outlets[outlet].dtype) for vector in vectors]
-        if self.repeated is not None and self.schedule.bands[0].up == 1:
-            access.store_each(k, self._places(outlet), vectors, self.shared_count(), step)
+    def store(self, output: int, vectors: Sequence[Value]) -> None:
+        k, lanes, step = self.k, self.schedule.lanes, self._step(output)
+        vectors = [narrow(vector, self.schedule.outputs[output].dtype) for vector in vectors]
+        if self.repeated is not None and self.schedule.bands[0].upsampling == 1:
+            access.store_each(k, self._places(output), vectors, self.shared_count(), step)
             return
         with k.either(self._is_regular(), likely=True) as (together, one_by_one):
             with together:
-                access.store_each(k, self._places(outlet), vectors, self.shared_count(), step)
+                access.store_each(k, self._places(output), vectors, self.shared_count(), step)
             with one_by_one:
                 buffer = k.spill(vectors)
-                with self._each_vector(outlet) as (vector, place):
+                with self._each_vector(output) as (vector, place):
                     access.store(k, place, k.load(buffer.at(vector * lanes), lanes), self.count(vector), step)
 
     def _is_regular(self) -> Value:
@@ -124,23 +124,23 @@ class Block:
             else None
         )
 
-    def _step(self, outlet: int) -> Operand:
-        return lane_step(self.schedule, self.args, outlet)
+    def _step(self, output: int) -> Operand:
+        return lane_step(self.schedule, self.args, output)
 
-    def _pitch(self, outlet: int) -> Operand:
+    def _pitch(self, output: int) -> Operand:
         if self.schedule.wide:
-            return self._step(outlet) * self.schedule.lanes
-        return self.args.dims[ROWS].strides[self.schedule.outlets[outlet].array]
+            return self._step(output) * self.schedule.lanes
+        return self.args.dims[ROWS].strides[self.schedule.outputs[output].array]
 
-    def _places(self, outlet: int) -> list[Pointer]:
-        return list(self.k.ladder(self.outlets[outlet], self._pitch(outlet), range(self.schedule.height)))
+    def _places(self, output: int) -> list[Pointer]:
+        return list(self.k.ladder(self.outputs[output], self._pitch(output), range(self.schedule.height)))
 
-    def _each_vector(self, outlet: int) -> Any:
+    def _each_vector(self, output: int) -> Any:
         lanes = self.schedule.lanes
         real = (self.lanes_left + (lanes - 1)) // lanes if self.schedule.wide else self.rows_left
-        return self.k.loop(real, (self.outlets[outlet], self._pitch(outlet)))
+        return self.k.loop(real, (self.outputs[output], self._pitch(output)))
 
 
-def lane_step(schedule: Schedule, args: Arguments, outlet: int) -> Operand:
-    array, dtype, spacing = schedule.outlets[outlet]
+def lane_step(schedule: StencilSchedule, args: StencilArguments, output: int) -> Operand:
+    array, dtype, spacing = schedule.outputs[output]
     return access.step_of(spacing, args.dims[COLUMNS if schedule.planar else INNER].strides[array], BITS[dtype] // 8)

@@ -16,13 +16,13 @@ from slidewin._cpu.jit.frame import LINE, Frame
 from slidewin._cpu.jit.values import Pointer, Value
 from slidewin._cpu.loops.grid import COLUMNS, DEPTH, ROWS, Place
 from slidewin._cpu.stencil.blocks import Block
-from slidewin._cpu.stencil.schedule import Arguments, Borders, Schedule, Steps
+from slidewin._cpu.stencil.schedule import Borders, StencilArguments, StencilSchedule, Steps
 from slidewin._cpu.stencil.staging import WINDOW_DIMS
 
 
 class Row(NamedTuple):
     place: Pointer
-    """In the first feed."""
+    """In the first input."""
     is_real: Value | None
 
 
@@ -33,8 +33,8 @@ class InPlace:
         self,
         k: Builder,
         frame: Frame,
-        schedule: Schedule,
-        args: Arguments,
+        schedule: StencilSchedule,
+        args: StencilArguments,
         number: int,
         fill: Value,
         convert: Callable[[Value], Value],
@@ -42,8 +42,8 @@ class InPlace:
         assert schedule.borders is not None
         self.k, self.schedule, self.args, self.convert = k, schedule, args, convert
         self.borders: Borders = schedule.borders
-        self.array = schedule.feeds[0].array
-        self._first, self._own = (frame.pointer(*schedule.feeds[feed][:2]) for feed in (0, number))
+        self.array = schedule.inputs[0].array
+        self._first, self._own = (frame.pointer(*schedule.inputs[operand][:2]) for operand in (0, number))
         self._filler = frame.scratch.of(self._own.dtype) + number * LINE
         self._is_first = number == 0
         k.store(self._filler, k.value(fill, fill.dtype, schedule.lanes))
@@ -56,7 +56,7 @@ class InPlace:
         place = self._first + tile.offset(self.array)
         axes = self.borders.depth, None, self.borders.columns
         for dim, reach, axis in zip(WINDOW_DIMS, self.args.reaches, axes, strict=True):
-            if axis is None or axis.up == 1:
+            if axis is None or axis.upsampling == 1:
                 place += (tile.indices[dim] * reach.advance - reach.lead) * self.args.dims[dim].strides[self.array]
         return place
 
@@ -65,7 +65,7 @@ class InPlace:
         k, borders, band = self.k, self.borders, self.schedule.bands[kind]
         d, h, w = block.position(0)
         rows, reach = list(band.uses(self.schedule.height)), self.args.reaches[1]
-        top = h // band.up * band.down - reach.lead
+        top = h // band.upsampling * band.stride - reach.lead
         is_real = [
             (top + row).to("uint64") < reach.length if row < borders.above or row > rows[-1] - borders.below else None
             for row in rows
@@ -74,9 +74,9 @@ class InPlace:
         for dim, position, axis in ((DEPTH, d, borders.depth), (COLUMNS, w, borders.columns)):
             if axis is not None:
                 first, distance, count = self._real_taps(dim - DEPTH, position, axis)
-                stride, step = self.args.dims[dim].strides[self.array], self.args.entry_steps[dim - DEPTH]
-                place, entry = place + distance * stride, entry + first * step
-                levels.append((count, (stride * axis.dilation, step * axis.up)))
+                pitch, step = self.args.dims[dim].strides[self.array], self.args.entry_steps[dim - DEPTH]
+                place, entry = place + distance * pitch, entry + first * step
+                levels.append((count, (pitch * axis.dilation, step * axis.upsampling)))
         with k.nest([place, entry], *levels) as (_, (place, entry)):
             places = k.ladder(place, self.args.dims[ROWS].strides[self.array], rows)
             yield entry, map(Row, block.prefetcher.between(places, len(rows)), is_real)
@@ -84,11 +84,15 @@ class InPlace:
     def _real_taps(self, number: int, position: Value, axis: Steps) -> tuple[Value, Value, Value]:
         """The first tap that meets an element, how far that element is from `start`, and how many taps do."""
         k, reach, taps = self.k, self.args.reaches[number], self.args.tap_counts[number]
-        if axis.up > 1:
-            element = k.maximum((position + (axis.shift + axis.up - 1)) // axis.up - reach.lead, 0)
-            first = (element + reach.lead) * axis.up - position - axis.shift
-            return first, element, k.minimum((taps - first + (axis.up - 1)) // axis.up, reach.length - element)
-        element, rounding = position * axis.down - reach.lead, axis.dilation - 1
+        if axis.upsampling > 1:
+            element = k.maximum((position + (axis.shift + axis.upsampling - 1)) // axis.upsampling - reach.lead, 0)
+            first = (element + reach.lead) * axis.upsampling - position - axis.shift
+            return (
+                first,
+                element,
+                k.minimum((taps - first + (axis.upsampling - 1)) // axis.upsampling, reach.length - element),
+            )
+        element, rounding = position * axis.stride - reach.lead, axis.dilation - 1
         first = (k.maximum(-element, 0) + rounding) // axis.dilation
         end = k.minimum((k.maximum(reach.length - element, 0) + rounding) // axis.dilation, taps)
         return first, first * axis.dilation, end - first

@@ -41,7 +41,7 @@ class Progressions(NamedTuple):
     step: Piece
 
 
-class Program:
+class PassPlan:
     """The passes that reduce these axes. The last few pieces, `final`, are left to the blocks."""
 
     def __init__(self, axes: Sequence[Progressions], overlap: bool, origin: int, size: int, buffer_bytes: int) -> None:
@@ -107,27 +107,37 @@ def _cheapest(counts: tuple[int, ...], overlap: bool) -> tuple[int, tuple[int, .
     return best
 
 
-def read_piece(k: Builder, place: Pointer, lanes: int, passes: Passes, mark: str | None, number: Operand) -> Item:
+def read_piece(
+    k: Builder, place: Pointer, lanes: int, passes: Passes, argmax_type: str | None, number: Operand
+) -> Item:
     values = k.load(place, lanes)
-    return (values,) if mark is None else (values, k.load(place.of(mark) + passes.twin, lanes) + number)
+    return (values,) if argmax_type is None else (values, k.load(place.of(argmax_type) + passes.twin, lanes) + number)
 
 
 def run_passes(
-    k: Builder, scratch: Pointer, passes: Passes, lanes: int, mark: str | None, combine: Callable[[Item, Item], Item]
+    k: Builder,
+    scratch: Pointer,
+    passes: Passes,
+    lanes: int,
+    argmax_type: str | None,
+    combine: Callable[[Item, Item], Item],
 ) -> None:
-    width, vectors = lanes * scratch.itemsize, PASS_VECTORS // (1 if mark is None else 2)
+    width, vectors = lanes * scratch.itemsize, PASS_VECTORS // (1 if argmax_type is None else 2)
     with k.loop(passes.number, (passes.table, 32)) as (_, row):
         target, first, more = scratch + row[0], passes.sources.at(2 * row[2]), row[3] - 1
         with k.loop(row[1], step=vectors * width) as (offset,):
 
             def read(source: Pointer) -> list[Item]:
                 start, number = scratch + offset + source[0], source[1]
-                return [read_piece(k, start + vector * width, lanes, passes, mark, number) for vector in range(vectors)]
+                return [
+                    read_piece(k, start + vector * width, lanes, passes, argmax_type, number)
+                    for vector in range(vectors)
+                ]
 
             totals = Fold(k, combine, read(first))
             with k.loop(more, (first.at(2), 16)) as (_, source):
                 totals.add(read(source))
-            for vector, (values, *marks) in enumerate(totals.items):
+            for vector, (values, *argmax) in enumerate(totals.items):
                 k.store(target + offset + vector * width, values)
-                for numbers in marks:
+                for numbers in argmax:
                     k.store(target + offset + passes.twin + vector * width, numbers)

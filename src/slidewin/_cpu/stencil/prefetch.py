@@ -11,7 +11,7 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from slidewin._core.window import Integers, ceil_div
+from slidewin._core.window import Integers, ceil_div, counting
 from slidewin._cpu.jit.builder import Builder
 from slidewin._cpu.jit.frame import LINE
 from slidewin._cpu.jit.values import Pointer
@@ -47,7 +47,7 @@ def plan_requests(boxes: Sequence[Integers], entries: int) -> tuple[tuple[int, .
     columns = [np.zeros((entries if any(requests) else 0, 0), np.int64)]
     for box, count in zip(boxes, requests, strict=True):
         if slots := count * entries:
-            columns.append(box[np.arange(slots) * min(len(box), slots) // slots].reshape(entries, count))
+            columns.append(box[counting(slots) * min(len(box), slots) // slots].reshape(entries, count))
     return requests, np.concatenate(columns, axis=1).astype(np.int32)
 
 
@@ -58,5 +58,5 @@ def offsets_in(box: Sequence[tuple[int, int]], itemsize: int) -> Integers:
         if 0 <= stride <= run + LINE and len(starts) == 1:
             run += (count - 1) * stride
         else:
-            starts = np.add.outer(np.arange(count) * stride, starts).ravel()
-    return np.add.outer(starts, np.arange(0, run, LINE)).ravel()
+            starts = np.add.outer(counting(count) * stride, starts).ravel()
+    return np.add.outer(starts, counting(0, run, LINE)).ravel()

@@ -20,15 +20,15 @@ class Band(NamedTuple):
     """Vertical taps that are handled together in registers, so that neighbouring outputs share their loads."""
 
     size: int
-    down: int = 1
-    up: int = 1
+    stride: int = 1
+    upsampling: int = 1
     dilation: int = 1
     shift: int = 0
 
     def reads(self, output: int) -> list[tuple[int, int]]:
         """The (tap, staged row) pairs of one row of a block."""
-        places = [output * self.down + self.shift + tap * self.dilation for tap in range(self.size)]
-        return [(tap, place // self.up) for tap, place in enumerate(places) if place % self.up == 0]
+        places = [output * self.stride + self.shift + tap * self.dilation for tap in range(self.size)]
+        return [(tap, place // self.upsampling) for tap, place in enumerate(places) if place % self.upsampling == 0]
 
     def uses(self, outputs: int) -> dict[int, list[tuple[int, int]]]:
         """For each staged row that a block reads, from the top, the (output, tap) pairs that it serves."""
@@ -39,7 +39,7 @@ class Band(NamedTuple):
         return dict(sorted(found.items()))
 
 
-class Feed(NamedTuple):
+class Input(NamedTuple):
     """How one array is read through a window."""
 
     array: int
@@ -54,7 +54,7 @@ class Feed(NamedTuple):
     """Copies of each channel."""
 
 
-class Outlet(NamedTuple):
+class Output(NamedTuple):
     """How an array that is shaped like the result is reached."""
 
     array: int
@@ -65,9 +65,9 @@ class Outlet(NamedTuple):
 class Steps(NamedTuple):
     """As in `tiling.Stencil`. An axis that is run backwards through a stride is not dilated."""
 
-    down: int
+    stride: int
     dilation: int
-    up: int
+    upsampling: int
     shift: int
 
 
@@ -81,7 +81,7 @@ class Borders(NamedTuple):
     below: int
 
 
-class Schedule(NamedTuple):
+class StencilSchedule(NamedTuple):
     compute: str
     lanes: int
     planar: bool
@@ -96,16 +96,16 @@ class Schedule(NamedTuple):
     """The number of entries, if it is compiled in, or 0."""
     split: int
     """Stride phases of a staged row."""
-    spread: int
+    upsampling: int
     """Staged pixels per source pixel, all but the first zero: a stride, run backwards."""
-    feeds: tuple[Feed, ...]
-    outlets: tuple[Outlet, ...]
+    inputs: tuple[Input, ...]
+    outputs: tuple[Output, ...]
     ragged: bool
     """The last vector of a run may be partial."""
     borders: Borders | None
     """None where tiles are staged."""
     requests: tuple[int, ...]
-    """Prefetches per entry, for each feed and outlet."""
+    """Prefetches per entry, for each input and output."""
     order: tuple[int, ...]
     """The dimensions, from the one whose tiles change slowest."""
 
@@ -137,15 +137,15 @@ class Passes(NamedTuple):
     """Bytes from a value to the number of its tap."""
 
 
-class Arguments(NamedTuple):
+class StencilArguments(NamedTuple):
     grid: Grid
     pitches: tuple[Any, ...]
     """Bytes in scratch from one step of the block loops to the next, for planes, D, H and W."""
     reaches: tuple[Reach, ...]
     origin: Any
-    """Where the first feed's tile starts in scratch."""
+    """Where the first input's tile starts in scratch."""
     buffer_bytes: Any
-    """From one feed's buffer to the next."""
+    """From one input's buffer to the next."""
     staged_bytes: Any
     row_pitch: Any
     phase_pitch: Any

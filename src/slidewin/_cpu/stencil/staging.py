@@ -13,7 +13,7 @@ from slidewin._cpu.jit.frame import Frame
 from slidewin._cpu.jit.values import BITS, Operand, Pointer, Value
 from slidewin._cpu.loops.grid import COLUMNS, DEPTH, INNER, PLANES, ROWS, Place
 from slidewin._cpu.stencil.blocks import Block
-from slidewin._cpu.stencil.schedule import Arguments, Feed, Position, Schedule
+from slidewin._cpu.stencil.schedule import Input, Position, StencilArguments, StencilSchedule
 
 WINDOW_DIMS = (DEPTH, ROWS, COLUMNS)
 _UNROLLED_VECTORS = 4
@@ -21,7 +21,7 @@ _SHORT_RUN = 3
 """Steps in a run, up to which the loop over runs is better inside."""
 
 
-class Span(NamedTuple):
+class Stretch(NamedTuple):
     """The real part of a tile along one axis: `length` source positions from `start`, staged from slot `slot`."""
 
     start: Value
@@ -29,20 +29,20 @@ class Span(NamedTuple):
     length: Value
 
 
-def spans_of(k: Builder, args: Arguments, place: Place) -> list[Span]:
-    spans = []
+def stretches_of(k: Builder, args: StencilArguments, place: Place) -> list[Stretch]:
+    stretches = []
     for dim, reach in zip(WINDOW_DIMS, args.reaches, strict=True):
         first = place.indices[dim] * reach.advance - reach.lead
         start = k.maximum(first, 0)
-        spans.append(Span(start, start - first, k.minimum(first + reach.slots, reach.length) - start))
-    return spans
+        stretches.append(Stretch(start, start - first, k.minimum(first + reach.slots, reach.length) - start))
+    return stretches
 
 
-def source_offset(k: Builder, args: Arguments, place: Place, array: int) -> Value:
+def source_offset(k: Builder, args: StencilArguments, place: Place, array: int) -> Value:
     """Bytes from the start of a staged array to a tile's first real element."""
-    spans = spans_of(k, args, place)
+    stretches = stretches_of(k, args, place)
     return sum(
-        (span.start * args.dims[dim].strides[array] for dim, span in zip(WINDOW_DIMS, spans, strict=True)),
+        (stretch.start * args.dims[dim].strides[array] for dim, stretch in zip(WINDOW_DIMS, stretches, strict=True)),
         place.offset(array),
     )
 
@@ -56,7 +56,7 @@ def clear(k: Builder, buffer: Pointer, size: Operand, fill: float) -> None:
 
 
 class Stage:
-    """The scratch buffer of one feed.
+    """The scratch buffer of one input.
 
     Whatever lies outside a tile's real elements holds `fill`. It is written again only when a tile leaves
     uncovered some place that the one before wrote to.
@@ -66,8 +66,8 @@ class Stage:
         self,
         k: Builder,
         frame: Frame,
-        schedule: Schedule,
-        args: Arguments,
+        schedule: StencilSchedule,
+        args: StencilArguments,
         number: int,
         dtype: str,
         fill: float,
@@ -75,9 +75,9 @@ class Stage:
         watch: Callable[[Value], Value] | None = None,
     ) -> None:
         self.k, self.schedule, self.args = k, schedule, args
-        self.feed: Feed = schedule.feeds[number]
+        self.operand: Input = schedule.inputs[number]
         self.dtype, self.fill, self.convert, self.watch = dtype, fill, convert, watch
-        self.source = frame.pointer(self.feed.array, self.feed.dtype)
+        self.source = frame.pointer(self.operand.array, self.operand.dtype)
         self._distance = args.buffer_bytes * number if number else 0
         self.buffer = frame.scratch.of(dtype) + self._distance
         clear(k, self.buffer, args.buffer_bytes, fill)
@@ -87,16 +87,19 @@ class Stage:
     def load(self, tile: Place) -> Value | None:
         """Stage a tile. With `watch`, says whether that made a NaN of any element."""
         k, args = self.k, self.args
-        depth, rows, columns = spans = spans_of(k, args, tile)
-        self._uncover([span.slot for span in spans], [*(span.slot + span.length for span in spans), tile.size(PLANES)])
+        depth, rows, columns = stretches = stretches_of(k, args, tile)
+        self._uncover(
+            [stretch.slot for stretch in stretches],
+            [*(stretch.slot + stretch.length for stretch in stretches), tile.size(PLANES)],
+        )
         if self.watch is not None:
-            self._watched = k.variable(0, self.dtype, self.feed.lanes)
-        source = self.source + source_offset(k, args, tile, self.feed.array)
+            self._watched = k.variable(0, self.dtype, self.operand.lanes)
+        source = self.source + source_offset(k, args, tile, self.operand.array)
         slots = (depth.slot, rows.slot, columns.slot // self.schedule.split)
         target = self.buffer + sum(
             (slot * reach.pitch for slot, reach in zip(slots, args.reaches, strict=True)), args.origin
         )
-        strides = [dim.strides[self.feed.array] for dim in args.dims]
+        strides = [dim.strides[self.operand.array] for dim in args.dims]
         levels = [
             (tile.size(PLANES), (strides[PLANES], args.pitches[0])),
             (depth.length, (strides[DEPTH], args.reaches[0].pitch)),
@@ -108,7 +111,7 @@ class Stage:
         def each_run() -> Iterator[tuple[Pointer, Pointer, Position]]:
             with k.nest([source, target], *levels) as ((_, d, h), (row, staged)):
                 d, h = depth.start + d, rows.start + h
-                if self.feed.dense:
+                if self.operand.dense:
                     yield row, staged, (d, h, columns.start * channels)
                     return
                 split = self.schedule.split
@@ -118,10 +121,12 @@ class Stage:
                     with k.loop(columns.length - phase, *cursors, step=split) as (w, pixel, place):
                         yield pixel, place, (d, h, columns.start + phase + w)
 
-        elements = k.maximum(columns.length, 0) * channels if self.feed.dense else tile.size(INNER)
+        elements = k.maximum(columns.length, 0) * channels if self.operand.dense else tile.size(INNER)
         lane_stride = strides[COLUMNS if self.schedule.planar else INNER]
         self._copy(
-            each_run, elements // self.feed.repeat, access.step_of(self.feed.spacing, lane_stride, source.itemsize)
+            each_run,
+            elements // self.operand.repeat,
+            access.step_of(self.operand.spacing, lane_stride, source.itemsize),
         )
         return None if self._watched is None else _any_nan(k, self._watched.value)
 
@@ -137,7 +142,7 @@ class Stage:
             yield entry, block.rows(offset[0], list(self.schedule.bands[kind].uses(self.schedule.height)))
 
     def read(self, block: Block, row: Pointer) -> Value:
-        """`row` lies in the first feed's buffer."""
+        """`row` lies in the first input's buffer."""
         return self.k.load(row.of(self.dtype) + self._distance, self.schedule.lanes)
 
     def _uncover(self, lows: Sequence[Value], highs: Sequence[Value]) -> None:
@@ -160,16 +165,16 @@ class Stage:
 
     def _copy(self, each_run: Callable[[], Any], elements: Value, step: Operand) -> None:
         """All runs' whole vectors, then all their tails, so that no loop tests for an edge."""
-        k, feed = self.k, self.feed
-        split, spread = (self.schedule.split, self.schedule.spread) if feed.dense else (1, 1)
-        taken = feed.lanes * feed.group * split
-        given = feed.lanes * feed.group * spread * feed.repeat
+        k, operand = self.k, self.operand
+        split, upsampling = (self.schedule.split, self.schedule.upsampling) if operand.dense else (1, 1)
+        taken = operand.lanes * operand.group * split
+        given = operand.lanes * operand.group * upsampling * operand.repeat
         size = self.buffer.itemsize
         whole = k.value(0)
         if taken > 1:
             whole = k.select(elements > _SHORT_RUN * taken, elements // taken * taken, 0)
             with k.when(whole > 0), each_run() as (source, target, position):
-                together = max(1, _UNROLLED_VECTORS * feed.lanes // max(taken, given))
+                together = max(1, _UNROLLED_VECTORS * operand.lanes // max(taken, given))
                 bulk = whole // (together * taken) * (together * taken) if together > 1 else 0
                 for start, end, times in ((0, bulk, together), (bulk, whole, 1))[together == 1 :]:
                     cursors = (
@@ -182,30 +187,30 @@ class Stage:
                             self._move(*places, step, position, done + start + turn * taken, None)
         with k.loop(elements - whole, (whole, taken), step=taken) as (_, done):
             left = elements - done
-            for first in range(0, taken, feed.lanes):  # computed here, the masks stay out of the loops over runs
-                k.first_lanes(k.clamp(left - first, 0, feed.lanes), feed.lanes, self.dtype)
+            for first in range(0, taken, operand.lanes):  # computed here, the masks stay out of the loops over runs
+                k.first_lanes(k.clamp(left - first, 0, operand.lanes), operand.lanes, self.dtype)
             with each_run() as (source, target, position):
                 self._move(source + done * step, target + done // taken * given * size, step, position, done, left)
 
     def _move(
         self, source: Pointer, target: Pointer, step: Operand, position: Position, done: Value, left: Value | None
     ) -> None:
-        k, feed, lanes = self.k, self.feed, self.feed.lanes
-        split, spread = (self.schedule.split, self.schedule.spread) if feed.dense else (1, 1)
+        k, operand, lanes = self.k, self.operand, self.operand.lanes
+        split, upsampling = (self.schedule.split, self.schedule.upsampling) if operand.dense else (1, 1)
         vectors = []
-        for first in range(0, lanes * feed.group * split, lanes):
+        for first in range(0, lanes * operand.group * split, lanes):
             count = None if left is None else k.clamp(left - first, 0, lanes)
-            where = (*position[:2], position[2] + done + first) if feed.dense else position
+            where = (*position[:2], position[2] + done + first) if operand.dense else position
             vector = self.convert(access.load(k, source + step * first, lanes, count, step), where)
             if self._watched is not None and self.watch is not None:
                 watched = self.watch(vector)
                 self._watched.value = k.select(watched.is_nan(), watched, self._watched.value)
-            if count is not None and feed.dense:
+            if count is not None and operand.dense:
                 vector = k.select(k.first_lanes(count, lanes, self.dtype), vector, self.fill)
             vectors.append(vector)
         filler = k.value(self.fill, self.dtype, lanes)
         for phase in range(split):
-            picks = _arrangement(lanes, feed.group, split, phase, spread, feed.repeat)
+            picks = _arrangement(lanes, operand.group, split, phase, upsampling, operand.repeat)
             for first in range(0, len(picks), lanes):
                 vector = (
                     vectors[0]
@@ -213,16 +218,16 @@ class Stage:
                     else k.shuffle([*vectors, filler], picks[first : first + lanes])
                 )
                 # A dense row's last vector runs over into padding, with `fill`; a pixel's would hit its neighbour.
-                count = None if left is None or feed.dense else k.clamp(left * feed.repeat - first, 0, lanes)
+                count = None if left is None or operand.dense else k.clamp(left * operand.repeat - first, 0, lanes)
                 access.store(k, (target + self.args.phase_pitch * phase).at(first), vector, count)
 
 
-def _arrangement(lanes: int, group: int, split: int, phase: int, spread: int, repeat: int) -> list[int]:
+def _arrangement(lanes: int, group: int, split: int, phase: int, upsampling: int, repeat: int) -> list[int]:
     """For each staged element of one phase, the loaded element that it is, or one past them all for `fill`."""
     picks: list[int] = []
     for pixel in range(phase, lanes * split, split):
         picks += [pixel * group + channel for channel in range(group) for _ in range(repeat)]
-        picks += [lanes * group * split] * (group * (spread - 1))
+        picks += [lanes * group * split] * (group * (upsampling - 1))
     return picks
 
 

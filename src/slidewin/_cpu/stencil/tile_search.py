@@ -19,65 +19,81 @@ _CHANNEL_BYTES = 768
 _SMALL_PLANE = 256
 
 
-def choose_tiling(how: Traversal, block: Blocking, taps: Taps) -> tuple[Tiling, float]:
+def choose_tiling(traversal: Traversal, block: Blocking, taps: Taps) -> tuple[Tiling, float]:
     """The tiling, and the cycles that it takes for one step of the outer loops."""
-    return _in_place(how, block) if how.in_place else _cheapest_staged(how, block, taps)
+    return _in_place(traversal, block) if traversal.in_place else _cheapest_staged(traversal, block, taps)
 
 
-def _tiling(how: Traversal, block: Blocking, sizes: Sequence[Any]) -> Tiling:
-    return Tiling(sizes, how.stencils, how.itemsize, how.lanes, how.flat, how.row_multiple, block.row_spread)
+def _tiling(traversal: Traversal, block: Blocking, sizes: Sequence[Any]) -> Tiling:
+    return Tiling(
+        sizes,
+        traversal.stencils,
+        traversal.itemsize,
+        traversal.lanes,
+        traversal.flat,
+        traversal.row_multiple,
+        block.row_upsampling,
+    )
 
 
-def _in_place(how: Traversal, block: Blocking) -> tuple[Tiling, float]:
+def _in_place(traversal: Traversal, block: Blocking) -> tuple[Tiling, float]:
     """Some tens of kilobytes, in runs long enough to stream. The last size starts out in bytes."""
-    rows, columns, channels = how.extents[2:]
+    rows, columns, channels = traversal.extents[2:]
     if columns == 1:
         sizes = [1, 1, 4 * block.height, 1, 4 * _CHANNEL_BYTES]
-    elif how.stencils[0].size > 1:
+    elif traversal.stencils[0].size > 1:
         sizes = [1, 4, block.height, 4, _CHANNEL_BYTES // 2]
-    elif how.is_vertical:
+    elif traversal.is_vertical:
         sizes = [1, 1, block.height, 32, _CHANNEL_BYTES // 2]
     elif rows * columns <= _SMALL_PLANE:
         sizes = [1, 1, rows, columns, _CHANNEL_BYTES // 4 * (_SMALL_PLANE // (rows * columns))]
     else:
         sizes = [1, 1, 2 * block.height, 4, _CHANNEL_BYTES]
-    sizes[4] = round_up(ceil_div(channels, ceil_div(channels * how.itemsize, sizes[4])), how.lanes)
-    sizes[1:4] = [round_up(size, each.up) for size, each in zip(sizes[1:4], how.stencils, strict=True)]
-    sizes = [min(size, extent) for size, extent in zip(sizes, how.extents, strict=True)]
-    blocks = math.prod(how.extents[:2]) * ceil_div(rows, block.height) * columns * ceil_div(channels, how.lanes)
-    return _tiling(how, block, sizes), blocks * block.cycles
+    sizes[4] = round_up(ceil_div(channels, ceil_div(channels * traversal.itemsize, sizes[4])), traversal.lanes)
+    sizes[1:4] = [round_up(size, each.upsampling) for size, each in zip(sizes[1:4], traversal.stencils, strict=True)]
+    sizes = [min(size, extent) for size, extent in zip(sizes, traversal.extents, strict=True)]
+    blocks = (
+        math.prod(traversal.extents[:2]) * ceil_div(rows, block.height) * columns * ceil_div(channels, traversal.lanes)
+    )
+    return _tiling(traversal, block, sizes), blocks * block.cycles
 
 
-def _cheapest_staged(how: Traversal, block: Blocking, taps: Taps) -> tuple[Tiling, float]:
-    needs = how.needs
-    options = list(map(candidates, how.extents, _units(how, block), _limits(how)))
+def _cheapest_staged(traversal: Traversal, block: Blocking, taps: Taps) -> tuple[Tiling, float]:
+    requirements = traversal.requirements
+    options = list(map(candidates, traversal.extents, _units(traversal, block), _limits(traversal)))
     grid = np.meshgrid(*(np.array(sizes, float) for sizes in options), indexing="ij", sparse=True)
-    per_vector, buffers = 1.5 * len(needs.feeds), float(len(needs.feeds))
-    if how.uses_passes:
-        smallest = _tiling(how, block, [sizes[0] for sizes in options])
-        program = passes.Program(taps.progressions(smallest), needs.overlap, 0, 0, 0)
-        per_vector += (0.75 * program.loads + program.stores) * (4 if needs.marked else 1)
-        buffers = program.buffers * (1 + needs.marked) + 0.1
-    cycles = estimate(_tiling(how, block, grid), how.extents, Costs(per_vector, block.cycles, buffers, *block.shape))
-    tiles = math.prod(ceil_div(extent, size) for extent, size in zip(how.extents, grid, strict=True))
-    tiles = tiles * math.prod(loop.extent for loop in how.outer[:-1])
+    per_vector, buffers = 1.5 * len(requirements.inputs), float(len(requirements.inputs))
+    if traversal.uses_passes:
+        smallest = _tiling(traversal, block, [sizes[0] for sizes in options])
+        pass_plan = passes.PassPlan(taps.progressions(smallest), requirements.overlap, 0, 0, 0)
+        per_vector += (0.75 * pass_plan.loads + pass_plan.stores) * (4 if requirements.with_argmax else 1)
+        buffers = pass_plan.buffers * (1 + requirements.with_argmax) + 0.1
+    cycles = estimate(
+        _tiling(traversal, block, grid), traversal.extents, Costs(per_vector, block.cycles, buffers, *block.shape)
+    )
+    tiles = math.prod(ceil_div(extent, size) for extent, size in zip(traversal.extents, grid, strict=True))
+    tiles = tiles * math.prod(loop.extent for loop in traversal.outer[:-1])
     best = np.unravel_index(np.argmin(cycles * (1 + 1 / tiles)), cycles.shape)  # few tiles share out badly
-    return _tiling(how, block, [sizes[index] for sizes, index in zip(options, best, strict=True)]), float(cycles[best])
+    return _tiling(traversal, block, [sizes[index] for sizes, index in zip(options, best, strict=True)]), float(
+        cycles[best]
+    )
 
 
-def _units(how: Traversal, block: Blocking) -> list[int]:
+def _units(traversal: Traversal, block: Blocking) -> list[int]:
     """What a tile's sizes are multiples of, unless it covers the whole dimension."""
-    depth, rows, columns = how.stencils
+    depth, rows, columns = traversal.stencils
     high, lanes = block.shape
-    channels = how.problem.inner.extent
-    across = math.lcm(columns.up, lanes // math.gcd(lanes, channels) if how.flat else 1)
-    inner = channels if how.flat else lanes * how.needs.repeat
-    units = [1, depth.up, math.lcm(rows.up, high), 1 if how.single_column else across]
-    feed = how.needs.feeds[0]
-    if how.spacing(feed) == "any" and not how.single_column:  # a gather must use all of the lines that it reads
-        line = LINE // how.itemsize_of(feed)
-        strides = [how.outer[-1].strides[feed], *(slide.strides[feed] for slide in how.slides)]
-        may_grow = (_planes_share_weights(how), True, True, True)
+    channels = traversal.problem.inner.extent
+    width = math.lcm(columns.upsampling, lanes // math.gcd(lanes, channels) if traversal.flat else 1)
+    inner = channels if traversal.flat else lanes * traversal.requirements.repeat
+    units = [1, depth.upsampling, math.lcm(rows.upsampling, high), 1 if traversal.single_column else width]
+    operand = traversal.requirements.inputs[0]
+    if (
+        traversal.spacing(operand) == "any" and not traversal.single_column
+    ):  # a gather must use all of the lines that it reads
+        line = LINE // traversal.itemsize_of(operand)
+        strides = [traversal.outer[-1].strides[operand], *(slide.strides[operand] for slide in traversal.slides)]
+        may_grow = (_planes_share_weights(traversal), True, True, True)
         units = [
             math.lcm(unit, line) if may and stride * line == LINE else unit
             for unit, stride, may in zip(units, strides, may_grow, strict=True)
@@ -85,13 +101,19 @@ def _units(how: Traversal, block: Blocking) -> list[int]:
     return [*units, inner]
 
 
-def _planes_share_weights(how: Traversal) -> bool:
-    channel = how.needs.channel
-    return channel is None or how.problem.planar or not how.outer[-1].strides[channel]
+def _planes_share_weights(traversal: Traversal) -> bool:
+    channel = traversal.requirements.channel
+    return channel is None or traversal.problem.planar or not traversal.outer[-1].strides[channel]
 
 
-def _limits(how: Traversal) -> list[int]:
-    depth, rows, columns = (max(1024, 8 * stencil.extent) for stencil in how.stencils)
-    if how.needs.marked:
+def _limits(traversal: Traversal) -> list[int]:
+    depth, rows, columns = (max(1024, 8 * stencil.extent) for stencil in traversal.stencils)
+    if traversal.requirements.with_argmax:
         columns = 1024  # keeps `Block.pixels` exact
-    return [64 if _planes_share_weights(how) else 1, depth, rows, 1 if how.single_column else 8 * columns, 4096]
+    return [
+        64 if _planes_share_weights(traversal) else 1,
+        depth,
+        rows,
+        1 if traversal.single_column else 8 * columns,
+        4096,
+    ]

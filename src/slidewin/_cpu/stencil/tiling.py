@@ -25,9 +25,9 @@ _SLOWDOWNS = [1.0, 2.0, 2.3, 6.0, 12.0]
 
 @dataclass(frozen=True)
 class Stencil:
-    """Along one axis, tap t of output o reads position `o * down + t * dilation - lead`.
+    """Along one axis, tap t of output o reads position `o * stride + t * dilation - lead`.
 
-    Source element i lies at position `i * up`. So the gradient of a window is a stencil too, with its taps
+    Source element i lies at position `i * upsampling`. So the gradient of a window is a stencil too, with its taps
     reversed. `lead` is rounded up to whole source elements and stride phases, which `shift` undoes.
     """
 
@@ -35,8 +35,8 @@ class Stencil:
     outputs: int
     size: int
     dilation: int
-    down: int
-    up: int
+    stride: int
+    upsampling: int
     exact_lead: int
     split: int = 1
 
@@ -54,7 +54,7 @@ class Stencil:
 
     @property
     def lead(self) -> int:
-        return round_up(self.exact_lead, self.up * self.split)
+        return round_up(self.exact_lead, self.upsampling * self.split)
 
     @property
     def shift(self) -> int:
@@ -62,11 +62,11 @@ class Stencil:
 
     @property
     def overhang(self) -> int:
-        return (self.outputs - 1) * self.down + self.extent - self.exact_lead - self.length * self.up
+        return (self.outputs - 1) * self.stride + self.extent - self.exact_lead - self.length * self.upsampling
 
     def slots(self, outputs: Any) -> Any:
         """Source positions that a tile of so many outputs reads."""
-        return round_up(ceil_div((outputs - 1) * self.down + self.shift + self.extent, self.up), self.split)
+        return round_up(ceil_div((outputs - 1) * self.stride + self.shift + self.extent, self.upsampling), self.split)
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Tiling:
     flat: bool
     row_multiple: int
     """Elements that staging writes at a time."""
-    row_spread: int
+    row_upsampling: int
     """Staged rows per source row."""
 
     @cached_property
@@ -95,7 +95,7 @@ class Tiling:
     def phase_pitch(self) -> Any:
         columns = self.stencils[2]
         return round_up(
-            self.slots[2] // columns.split * columns.up * self.pixel_pitch, self.row_multiple * self.itemsize
+            self.slots[2] // columns.split * columns.upsampling * self.pixel_pitch, self.row_multiple * self.itemsize
         )
 
     @cached_property
@@ -105,11 +105,11 @@ class Tiling:
 
     @cached_property
     def slice_pitch(self) -> Any:
-        return self.row_pitch * self.slots[1] * self.row_spread
+        return self.row_pitch * self.slots[1] * self.row_upsampling
 
     @cached_property
     def plane_pitch(self) -> Any:
-        return self.slice_pitch * self.slots[0] * self.stencils[0].up
+        return self.slice_pitch * self.slots[0] * self.stencils[0].upsampling
 
     @cached_property
     def nbytes(self) -> Any:
@@ -145,7 +145,7 @@ def estimate(tiling: Tiling, extents: Sequence[int], costs: Costs) -> Any:
     real = [np.minimum(slots, stencil.length) for slots, stencil in zip(tiling.slots, tiling.stencils, strict=True)]
     staged_rows = planes * real[0] * real[1]
     vector_bytes = tiling.lanes * tiling.itemsize
-    vectors = staged_rows * ceil_div(real[2] * tiling.stencils[2].up * tiling.pixel_pitch, vector_bytes)
+    vectors = staged_rows * ceil_div(real[2] * tiling.stencils[2].upsampling * tiling.pixel_pitch, vector_bytes)
     if costs.buffers > 2:
         vectors = tiling.nbytes / vector_bytes
     slowdown = np.interp(np.log2(tiling.nbytes * costs.buffers), _FOOTPRINTS, _SLOWDOWNS)
@@ -166,6 +166,6 @@ def estimate(tiling: Tiling, extents: Sequence[int], costs: Costs) -> Any:
             (extents[dim] - (counts[dim] - 1) * size) * scale, unit
         )
 
-    across = blocks(3, inner, costs.block_lanes) if tiling.flat else extents[3] * blocks(4, 1, costs.block_lanes)
-    computing = float(extents[0] * extents[1]) * blocks(2, 1, costs.block_rows) * across * costs.per_block
+    in_a_row = blocks(3, inner, costs.block_lanes) if tiling.flat else extents[3] * blocks(4, 1, costs.block_lanes)
+    computing = float(extents[0] * extents[1]) * blocks(2, 1, costs.block_rows) * in_a_row * costs.per_block
     return tiles * staging + computing * (0.9 + 0.1 * slowdown)

@@ -19,23 +19,23 @@ from slidewin._cpu.stencil.staging import Stage, source_offset
 def each_block(frame: Frame, source: Stage | InPlace, tile: Tile) -> Iterator[Block]:
     """Between them, the blocks also prefetch the next tile, so that memory is busy while they compute."""
     k, schedule, args, staged = source.k, source.schedule, source.args, source.start(tile)
-    outlets = [frame.pointer(outlet.array, outlet.dtype) + tile.offset(outlet.array) for outlet in schedule.outlets]
+    outputs = [frame.pointer(output.array, output.dtype) + tile.offset(output.array) for output in schedule.outputs]
     upcoming = [
-        frame.pointer(feed.array, "uint8") + source_offset(k, args, tile.upcoming, feed.array)
-        for feed in schedule.feeds
+        frame.pointer(operand.array, "uint8") + source_offset(k, args, tile.upcoming, operand.array)
+        for operand in schedule.inputs
     ]
     upcoming += [
-        frame.pointer(outlet.array, "uint8") + tile.upcoming.offset(outlet.array) for outlet in schedule.outlets
+        frame.pointer(output.array, "uint8") + tile.upcoming.offset(output.array) for output in schedule.outputs
     ]
     prefetcher = Prefetcher(k, upcoming, schedule.requests, args.prefetches)
 
     def level(dim: int, count: Operand, scale: int = 1) -> tuple[Operand, list[Any]]:
         return count, [
             args.pitches[dim - PLANES],
-            *(args.dims[dim].strides[outlet.array] * scale for outlet in schedule.outlets),
+            *(args.dims[dim].strides[output.array] * scale for output in schedule.outputs),
         ]
 
-    high, across = (1, schedule.height) if schedule.wide else (schedule.height, 1)
+    high, wide = (1, schedule.height) if schedule.wide else (schedule.height, 1)
     rows = tile.size(ROWS)
     run = tile.size(COLUMNS) * args.dims[INNER].extent if schedule.flat else tile.size(INNER)
     levels = [
@@ -44,20 +44,20 @@ def each_block(frame: Frame, source: Stage | InPlace, tile: Tile) -> Iterator[Bl
         level(ROWS, (rows + (high - 1)) // high, high),
         level(COLUMNS, 1 if schedule.flat else tile.size(COLUMNS)),
     ]
-    lanes = schedule.lanes * across
-    steps = [staged.itemsize * lanes, *(lane_step(schedule, args, outlet) * lanes for outlet in range(len(outlets)))]
-    with k.nest([staged, *outlets], *levels[:3]) as ((plane, d, h), starts), ExitStack() as inside:
+    lanes = schedule.lanes * wide
+    steps = [staged.itemsize * lanes, *(lane_step(schedule, args, output) * lanes for output in range(len(outputs)))]
+    with k.nest([staged, *outputs], *levels[:3]) as ((plane, d, h), starts), ExitStack() as inside:
         h, repeated = h * high, None
         if schedule.borders is not None:
             band = schedule.bands[0]
-            repeated = k.maximum(h + high - rows, 0) // band.up * band.up
+            repeated = k.maximum(h + high - rows, 0) // band.upsampling * band.upsampling
             strides = args.dims[ROWS].strides
-            back = [repeated // band.up * band.down * strides[schedule.feeds[0].array]]
-            back += [repeated * strides[outlet.array] for outlet in schedule.outlets]
+            back = [repeated // band.upsampling * band.stride * strides[schedule.inputs[0].array]]
+            back += [repeated * strides[output.array] for output in schedule.outputs]
             h, starts = h - repeated, [start + -distance for start, distance in zip(starts, back, strict=True)]
         (w,), starts = inside.enter_context(k.nest(starts, levels[3]))
         column = k.variable(0)
-        with k.loop(run, *zip(starts, steps, strict=True), step=lanes) as (element, staged, *outlets):
+        with k.loop(run, *zip(starts, steps, strict=True), step=lanes) as (element, staged, *outputs):
             left = rows - h, run - element
             yield Block(
                 k,
@@ -67,7 +67,7 @@ def each_block(frame: Frame, source: Stage | InPlace, tile: Tile) -> Iterator[Bl
                 prefetcher,
                 tile,
                 staged,
-                outlets,
+                outputs,
                 (plane, d, h, w, element),
                 column.value,
                 *left,

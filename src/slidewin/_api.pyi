@@ -1,0 +1,187 @@
+"""The types of the public functions. A result is of its input's kind, and anything else gives a NumPy array."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, TypeAlias, TypedDict, TypeVar, Unpack, overload
+
+from dask.array import Array as DaskArray
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from slidewin._ops.activations import ActivationName
+
+Sizes: TypeAlias = int | Sequence[int]
+OutputSizes: TypeAlias = int | Sequence[int | None] | None
+PaddingName: TypeAlias = Literal["valid", "same", "same_lower", "causal"]
+Padding: TypeAlias = int | PaddingName | Sequence[int | PaddingName | Sequence[int]]
+
+_NumPy: TypeAlias = NDArray[Any]
+_Array = TypeVar("_Array", _NumPy, Tensor, DaskArray)
+
+class _Axes(TypedDict, total=False):
+    axes: Sizes | None
+    channel_axis: int | None
+
+class _Window(_Axes, total=False):
+    ceil_mode: bool
+
+class _Average(_Window, total=False):
+    count_include_pad: bool
+    divisor_override: int | None
+
+class _Norm(_Window, total=False):
+    p: float
+
+class _Convolution(TypedDict, total=False):
+    activation: ActivationName | None
+    channel_axis: int | None
+
+# fmt: off
+@overload
+def max_pool(
+    x: _Array, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0, dilation: Sizes = 1,
+    *, return_indices: Literal[False] = False, out: _Array | None = None, **options: Unpack[_Window],
+) -> _Array: ...
+@overload
+def max_pool(
+    x: _Array, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0, dilation: Sizes = 1,
+    *, return_indices: Literal[True], out: _Array | None = None, **options: Unpack[_Window],
+) -> tuple[_Array, _Array]: ...
+@overload
+def max_pool(
+    x: _Array, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0, dilation: Sizes = 1,
+    *, return_indices: bool, out: _Array | None = None, **options: Unpack[_Window],
+) -> _Array | tuple[_Array, _Array]: ...
+@overload
+def max_pool(
+    x: ArrayLike, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0, dilation: Sizes = 1,
+    *, return_indices: Literal[False] = False, out: _NumPy | None = None, **options: Unpack[_Window],
+) -> _NumPy: ...
+@overload
+def max_pool(
+    x: ArrayLike, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0, dilation: Sizes = 1,
+    *, return_indices: Literal[True], out: _NumPy | None = None, **options: Unpack[_Window],
+) -> tuple[_NumPy, _NumPy]: ...
+@overload
+def max_pool(
+    x: ArrayLike, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0, dilation: Sizes = 1,
+    *, return_indices: bool, out: _NumPy | None = None, **options: Unpack[_Window],
+) -> _NumPy | tuple[_NumPy, _NumPy]: ...
+
+@overload
+def min_pool(
+    x: _Array, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0, dilation: Sizes = 1,
+    *, return_indices: Literal[False] = False, out: _Array | None = None, **options: Unpack[_Window],
+) -> _Array: ...
+@overload
+def min_pool(
+    x: _Array, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0, dilation: Sizes = 1,
+    *, return_indices: Literal[True], out: _Array | None = None, **options: Unpack[_Window],
+) -> tuple[_Array, _Array]: ...
+@overload
+def min_pool(
+    x: _Array, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0, dilation: Sizes = 1,
+    *, return_indices: bool, out: _Array | None = None, **options: Unpack[_Window],
+) -> _Array | tuple[_Array, _Array]: ...
+@overload
+def min_pool(
+    x: ArrayLike, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0, dilation: Sizes = 1,
+    *, return_indices: Literal[False] = False, out: _NumPy | None = None, **options: Unpack[_Window],
+) -> _NumPy: ...
+@overload
+def min_pool(
+    x: ArrayLike, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0, dilation: Sizes = 1,
+    *, return_indices: Literal[True], out: _NumPy | None = None, **options: Unpack[_Window],
+) -> tuple[_NumPy, _NumPy]: ...
+@overload
+def min_pool(
+    x: ArrayLike, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0, dilation: Sizes = 1,
+    *, return_indices: bool, out: _NumPy | None = None, **options: Unpack[_Window],
+) -> _NumPy | tuple[_NumPy, _NumPy]: ...
+
+@overload
+def avg_pool(
+    x: _Array, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0, dilation: Sizes = 1,
+    *, out: _Array | None = None, **options: Unpack[_Average],
+) -> _Array: ...
+@overload
+def avg_pool(
+    x: ArrayLike, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0, dilation: Sizes = 1,
+    *, out: _NumPy | None = None, **options: Unpack[_Average],
+) -> _NumPy: ...
+
+@overload
+def lp_pool(
+    x: _Array, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0, dilation: Sizes = 1,
+    *, out: _Array | None = None, **options: Unpack[_Norm],
+) -> _Array: ...
+@overload
+def lp_pool(
+    x: ArrayLike, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0, dilation: Sizes = 1,
+    *, out: _NumPy | None = None, **options: Unpack[_Norm],
+) -> _NumPy: ...
+
+@overload
+def adaptive_max_pool(
+    x: _Array, output_size: OutputSizes,
+    *, return_indices: Literal[False] = False, out: _Array | None = None, **options: Unpack[_Axes],
+) -> _Array: ...
+@overload
+def adaptive_max_pool(
+    x: _Array, output_size: OutputSizes,
+    *, return_indices: Literal[True], out: _Array | None = None, **options: Unpack[_Axes],
+) -> tuple[_Array, _Array]: ...
+@overload
+def adaptive_max_pool(
+    x: _Array, output_size: OutputSizes,
+    *, return_indices: bool, out: _Array | None = None, **options: Unpack[_Axes],
+) -> _Array | tuple[_Array, _Array]: ...
+@overload
+def adaptive_max_pool(
+    x: ArrayLike, output_size: OutputSizes,
+    *, return_indices: Literal[False] = False, out: _NumPy | None = None, **options: Unpack[_Axes],
+) -> _NumPy: ...
+@overload
+def adaptive_max_pool(
+    x: ArrayLike, output_size: OutputSizes,
+    *, return_indices: Literal[True], out: _NumPy | None = None, **options: Unpack[_Axes],
+) -> tuple[_NumPy, _NumPy]: ...
+@overload
+def adaptive_max_pool(
+    x: ArrayLike, output_size: OutputSizes,
+    *, return_indices: bool, out: _NumPy | None = None, **options: Unpack[_Axes],
+) -> _NumPy | tuple[_NumPy, _NumPy]: ...
+
+@overload
+def adaptive_avg_pool(
+    x: _Array, output_size: OutputSizes,
+    *, out: _Array | None = None, **options: Unpack[_Axes],
+) -> _Array: ...
+@overload
+def adaptive_avg_pool(
+    x: ArrayLike, output_size: OutputSizes,
+    *, out: _NumPy | None = None, **options: Unpack[_Axes],
+) -> _NumPy: ...
+
+@overload
+def max_unpool(
+    x: _Array, indices: _Array | ArrayLike, output_size: Sizes,
+    *, out: _Array | None = None, **options: Unpack[_Axes],
+) -> _Array: ...
+@overload
+def max_unpool(
+    x: ArrayLike, indices: ArrayLike, output_size: Sizes,
+    *, out: _NumPy | None = None, **options: Unpack[_Axes],
+) -> _NumPy: ...
+
+@overload
+def depthwise_conv(
+    x: _Array, weight: _Array | ArrayLike, bias: _Array | ArrayLike | None = None,
+    stride: Sizes = 1, padding: Padding = 0, dilation: Sizes = 1,
+    *, out: _Array | None = None, **options: Unpack[_Convolution],
+) -> _Array: ...
+@overload
+def depthwise_conv(
+    x: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None,
+    stride: Sizes = 1, padding: Padding = 0, dilation: Sizes = 1,
+    *, out: _NumPy | None = None, **options: Unpack[_Convolution],
+) -> _NumPy: ...

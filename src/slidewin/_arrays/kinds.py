@@ -1,0 +1,31 @@
+"""Which kind of array a call is on. A framework is touched only if the user has imported it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from slidewin._arrays import ndarrays
+from slidewin._ops.base import Function
+
+Caller = Callable[[Function, tuple[object, ...], tuple[Any, ...], Any], Any]
+"""Takes a function, its other arguments, its operands and `out`."""
+
+
+def caller_for(x: object) -> Caller:
+    if type(x) is np.ndarray:
+        return ndarrays.call
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(x, torch.Tensor):
+        import slidewin._arrays.tensors.calls as tensors
+
+        return tensors.call
+    dask = sys.modules.get("dask.array")
+    if dask is not None and isinstance(x, dask.Array):
+        import slidewin._arrays.chunked as chunked
+
+        return chunked.call
+    return ndarrays.call

@@ -1,0 +1,35 @@
+"""The checks that stand between any array and a kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from slidewin._core.dtypes import ITEMSIZE
+from slidewin._core.memory import Layout, may_overlap_itself
+from slidewin._ops.base import Operation
+
+
+class BrokenOperandError(ValueError, RuntimeError):
+    """An array is not what it claims or was known to be. That is bad input, and for PyTorch a RuntimeError."""
+
+
+def check_inputs(op: Operation, inputs: Sequence[Layout]) -> None:
+    """For inputs that reach an operation after it was made, such as saved tensors and Dask's chunks."""
+    for form, layout in zip(op.inputs(), inputs, strict=True):
+        if (layout.dtype, layout.shape) != (form.dtype, form.shape):
+            raise BrokenOperandError(
+                f"an operand has shape {layout.shape} and dtype {layout.dtype}, where the operation was declared "
+                f"with {form.shape} and {form.dtype}; has it been changed or replaced since?"
+            )
+
+
+def check_out(op: Operation, out: Layout) -> None:
+    result, given = op.results()[0], f"(input shape {op.inputs()[0].shape})"
+    if out.shape != result.shape:
+        raise ValueError(f"out has shape {out.shape}, but the result has shape {result.shape} {given}")
+    if out.dtype != result.dtype:
+        raise TypeError(f"out has dtype {out.dtype}, but the result has dtype {result.dtype} {given}")
+    if may_overlap_itself(out.shape, out.strides, ITEMSIZE[out.dtype]):
+        raise ValueError(
+            f"out, of shape {out.shape} and strides {out.strides} in bytes, has elements that share memory"
+        )

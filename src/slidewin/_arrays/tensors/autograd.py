@@ -1,0 +1,72 @@
+"""Gradients for results that came from kernels: one autograd function, which follows each operation's own recipe."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor, is_grad_enabled
+
+from slidewin._arrays.tensors.internals import PLACEHOLDERS, dispatch_modes, hidden_from_dynamo
+from slidewin._arrays.tensors.kinds import ORDINARY, needs_standard_operators
+from slidewin._arrays.tensors.programs import run_program
+from slidewin._ops.base import Differentiable, Operation
+
+
+def run_kernels(op: Operation, *inputs: Tensor) -> list[Tensor]:
+    """By a cached program if nothing needs to see that, and else through our operator. Autograd sees neither."""
+    x = inputs[0]
+    if not (dispatch_modes() or x.is_meta or (type(x) not in ORDINARY and isinstance(x, PLACEHOLDERS))):
+        return run_program(op, inputs)
+    from slidewin._arrays.tensors.graph_operator import run_operator
+
+    with torch.no_grad():
+        return run_operator(op, inputs)
+
+
+def with_gradients(
+    op: Differentiable, inputs: Sequence[Tensor], results: list[Tensor], returned: int
+) -> Sequence[Tensor]:
+    """The first `returned` of the `results` of `op`, which is a training form, as autograd's functions of `inputs`."""
+    if torch.is_inference_mode_enabled():  # where `enable_grad` has no effect
+        return results[:returned]
+    return _record((op, results, returned), *inputs)
+
+
+class _Context(Protocol):
+    op: Differentiable
+    needs_input_grad: tuple[bool, ...]
+    saved_tensors: tuple[Tensor, ...]
+
+    def save_for_backward(self, *tensors: Tensor) -> None: ...
+
+    def set_materialize_grads(self, value: bool) -> None: ...
+
+
+class Slidewin(torch.autograd.Function):
+    """Its name shows in `grad_fn`. The results have been computed already."""
+
+    @staticmethod
+    def forward(ctx: _Context, call: tuple[Differentiable, list[Tensor], int], *inputs: Tensor) -> tuple[Tensor, ...]:
+        op, results, returned = call
+        ctx.op = op
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*op.saved(inputs, results))
+        return tuple(results[:returned])
+
+    @staticmethod
+    @hidden_from_dynamo
+    def backward(ctx: _Context, dy: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        if dy is None:
+            return (None,) * len(ctx.needs_input_grad)
+        needed, saved = ctx.needs_input_grad[1:], ctx.saved_tensors
+        if is_grad_enabled() or needs_standard_operators((dy, *saved)):
+            return None, *ctx.op.standard_gradients(needed, dy, *saved)
+        return None, *ctx.op.gradients(run_kernels, needed, dy, *saved)
+
+
+# `Function.apply` and the engine's `apply` each add frames of checks for transforms, which never get here.
+_record = super(torch.autograd.Function, Slidewin).apply  # type: ignore[misc]
+if hasattr(Slidewin, "_backward_cls"):
+    Slidewin._backward_cls.apply = Slidewin.backward

@@ -1,0 +1,122 @@
+"""The first route: plain tensors run a cached program."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from importlib import import_module
+
+import torch
+from torch import Tensor, get_num_threads
+
+from slidewin._arrays.operands import BrokenOperandError, check_inputs
+from slidewin._arrays.tensors.internals import empty_on_cpu, increment_version
+from slidewin._arrays.tensors.kinds import DTYPES, check_storage, describe, layout_of
+from slidewin._arrays.tensors.memory import empty_large
+from slidewin._core import cache
+from slidewin._core.dtypes import ITEMSIZE
+from slidewin._core.memory import Layout, dense_strides, overlapping_distances
+from slidewin._core.reuse import REUSED_FROM
+from slidewin._cpu.jit.executable import Executable
+from slidewin._cpu.jit.threads import openmp_team
+from slidewin._cpu.lowering import lower
+from slidewin._ops.base import Differentiable, Operation
+
+_LIBRARY = torch._C.__file__
+
+
+class TensorProgram:
+    """An operation's program, for tensors like these. With `has_out`, the last of them receives the first result.
+
+    With `trains`, it also gives what the backward pass needs, after the `returned` results that the caller sees.
+    """
+
+    __slots__ = ("_cuda", "_executable", "_fresh", "_overlaps", "_spans", "nbytes", "op", "returned", "trains")
+
+    def __init__(self, op: Operation, tensors: Sequence[Tensor], has_out: bool = False, trains: bool = False) -> None:
+        forms = op.results()
+        self.returned, self.trains = len(forms), trains
+        if trains and isinstance(op, Differentiable):
+            op = op.for_training()
+            forms = op.results()
+        self.op = op
+        layouts = [layout_of(tensor, tensor.data_ptr()) for tensor in tensors]
+        inputs, outs = (layouts[:-1], layouts[-1:]) if has_out else (layouts, [])
+        forms = forms[has_out:]
+        results = outs + [form.layout() for form in forms]
+        self._fresh = [
+            (form.shape, dense_strides(form.shape, form.order), DTYPES[form.dtype], form.nbytes) for form in forms
+        ]
+        self._spans = [(ITEMSIZE[layout.dtype], layout.bounds[1]) for layout in layouts]
+        self._overlaps = [overlapping_distances(layout, outs[0]) for layout in inputs] if has_out else None
+        self._cuda = not runs_on_cpu(tensors[0])
+        self._executable = (
+            _cuda_executable(op, inputs, results) if self._cuda else Executable(lower(op, inputs, results))
+        )
+        self.nbytes = self._executable.nbytes
+
+    def __call__(self, tensors: Sequence[Tensor], addresses: list[int]) -> list[Tensor]:
+        """`addresses` are those of `tensors`, and get those of the results appended."""
+        for tensor, (itemsize, span) in zip(tensors, self._spans):  # noqa: B905
+            if tensor.untyped_storage().nbytes() - tensor.storage_offset() * itemsize < span:
+                check_storage(tensor)
+        results, inputs = [], tensors
+        if self._overlaps is not None:
+            inputs, out = tensors[:-1], tensors[-1]
+            check_writable(out)
+            for address, overlapping in zip(addresses, self._overlaps):  # noqa: B905
+                if addresses[-1] - address in overlapping:
+                    y, *others = run_program(self.op, inputs)
+                    return [out.copy_(y), *others]
+            self.op.check_values(*inputs)  # a kernel finds a bad one only when it has begun to write
+            increment_version((out,))
+            results.append(out)
+        if self._cuda:
+            results += [inputs[0].new_empty_strided(*fresh[:2], dtype=fresh[2]) for fresh in self._fresh]
+            self._executable(*inputs, *results)
+            return results
+        for shape, strides, dtype, size in self._fresh:
+            result = (
+                empty_on_cpu(shape, strides, dtype) if size < REUSED_FROM else empty_large(shape, strides, dtype, size)
+            )
+            addresses.append(result.data_ptr())
+            results.append(result)
+        if self._executable.run(openmp_team(_LIBRARY, get_num_threads()), addresses):
+            self.op.check_values(*inputs)
+        return results
+
+
+def runs_on_cpu(x: Tensor) -> bool:
+    if not (x.is_cpu or x.is_cuda):
+        raise TypeError(f"x is on {x.device}, but must be on the CPU or CUDA (input shape {tuple(x.shape)})")
+    return x.is_cpu
+
+
+def _cuda_executable(op: Operation, inputs: Sequence[Layout], results: Sequence[Layout]) -> Executable:
+    cuda = import_module("slidewin._cuda")
+    return cuda.Executable(cuda.lower(op, inputs, results))
+
+
+def check_writable(out: Tensor) -> None:
+    if out.is_inference() and not torch.is_inference_mode_enabled():
+        shape = tuple(out.shape)
+        raise ValueError(f"out, of shape {shape}, is an inference tensor, which is read-only outside inference mode")
+
+
+def run_program(op: Operation, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """For an operation that was made before its inputs were, as a gradient is."""
+    described = describe(inputs)
+    if described is None:
+        inputs = [tensor.as_subclass(Tensor).resolve_neg() for tensor in inputs]
+        described = describe(inputs)
+    if described is None:
+        for tensor in inputs:
+            check_storage(tensor)
+        raise BrokenOperandError(f"an operand has no memory that could be read (input shape {op.inputs()[0].shape})")
+    key = op, described[0]
+    program = cache.find(key)
+    if type(program) is not TensorProgram:
+        check_inputs(op, [layout_of(tensor) for tensor in inputs])
+        if len(devices := {tensor.device for tensor in inputs}) > 1:
+            raise BrokenOperandError(f"the operands have been moved to different devices: {devices}")
+        program = cache.find_or_add(key, lambda: TensorProgram(op, inputs))
+    return program(inputs, described[1])

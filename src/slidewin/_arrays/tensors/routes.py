@@ -1,0 +1,150 @@
+"""A call that the cache does not know: its checks, and the choice among the three routes."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from slidewin._arrays.operands import check_out
+from slidewin._arrays.tensors import kinds
+from slidewin._arrays.tensors.autograd import run_kernels, with_gradients
+from slidewin._arrays.tensors.internals import PLACEHOLDERS
+from slidewin._arrays.tensors.programs import TensorProgram, check_writable
+from slidewin._core import cache
+from slidewin._core.dtypes import INTEGERS
+from slidewin._ops.base import Differentiable, Function
+from slidewin._ops.standard import in_order
+
+Returned = Tensor | tuple[Tensor, ...]
+
+_CONCRETE_TYPES = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+
+
+def route(function: Function, arguments: tuple[object, ...], out: Tensor | None, *operands: Tensor) -> Returned:
+    _check_kinds(function, operands)
+    subclasses = [tensor for tensor in (*operands, out) if _overrides_functions(tensor)]
+    if subclasses and torch.overrides.has_torch_function(subclasses):
+        return torch.overrides.handle_torch_function(route, subclasses, function, arguments, out, *operands)
+    inputs = [_prepared(function, name, tensor) for name, tensor in zip(function.operands, operands, strict=False)]
+    tensors = inputs if out is None else [*inputs, out]
+    trains = torch.is_grad_enabled() and any([tensor.requires_grad for tensor in inputs])
+
+    described = None if kinds.is_observed() else kinds.describe(tensors)
+    if described is not None:
+
+        def make() -> TensorProgram:
+            return TensorProgram(_checked(function, arguments, inputs, out), tensors, out is not None, trains)
+
+        literals = cache.exact_key(arguments)
+        key = literals and (function, literals, out is None, torch.is_grad_enabled(), described[0])
+        return finish(cache.find_or_add(key, make), tensors, described[1])
+
+    op = _checked(function, _specialised(function, arguments), inputs, out)
+    if out is not None:
+        check_writable(out)
+    for tensor in tensors:
+        kinds.check_storage(tensor)
+    y, *others = _standard(op, inputs) if kinds.needs_standard_operators(inputs) else _by_kernels(op, inputs, trains)
+    if out is not None:
+        y = out.copy_(y)
+    return (y, *others) if others else y
+
+
+def finish(program: TensorProgram, tensors: Sequence[Tensor], addresses: list[int]) -> Returned:
+    """Run a user's call by its program."""
+    results: Sequence[Tensor] = program(tensors, addresses)
+    if program.trains:
+        results = with_gradients(program.op, tensors, results, program.returned)  # type: ignore[arg-type]
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def _by_kernels(op: Differentiable, inputs: Sequence[Tensor], trains: bool) -> Sequence[Tensor]:
+    if not trains:
+        return run_kernels(op, *inputs)
+    training = op.for_training()
+    return with_gradients(training, inputs, run_kernels(training, *inputs), len(op.results()))
+
+
+def _standard(op: Differentiable, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    unwrapped = [torch.func.debug_unwrap(tensor) for tensor in inputs]
+    if kinds.describe(unwrapped) is not None:
+        op.check_values(*unwrapped)
+    return [in_order(result, form.order) for result, form in zip(op.standard(*inputs), op.results(), strict=True)]
+
+
+def _checked(
+    function: Function, arguments: tuple[object, ...], inputs: Sequence[Tensor], out: Tensor | None
+) -> Differentiable:
+    x = inputs[0]
+    op = function.check([kinds.layout_of(tensor) for tensor in inputs], *arguments)
+    if out is None:
+        return op
+    shape = op.results()[0].shape
+    if not isinstance(out, Tensor):
+        raise TypeError(f"out must be a tensor of shape {shape}, not {type(out).__name__}")
+    if out.is_nested or out.layout != torch.strided:
+        raise TypeError(f"out must be a dense tensor of shape {shape}, not a sparse or nested one")
+    check_out(op, kinds.layout_of(out))
+    if out.device != x.device:
+        raise ValueError(f"out is on {out.device}, but x is on {x.device} {_given(x)}")
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (out, *inputs)):
+        raise ValueError(f"out cannot be used when a gradient is needed: drop it or use no_grad() {_given(x)}")
+    return op
+
+
+def _check_kinds(function: Function, operands: Sequence[Tensor]) -> None:
+    x = operands[0]
+    for name, tensor in zip(function.operands, operands, strict=False):
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} must be a tensor, as x is, not {type(tensor).__name__} {_given(x)}")
+        if tensor.is_nested:
+            raise TypeError(f"{name} is a nested tensor; pass its parts one at a time")
+        if tensor.layout != torch.strided:
+            raise TypeError(f"{name} has layout {tensor.layout}, not a dense one; pass {name}.to_dense() {_given(x)}")
+        if tensor.device != x.device:
+            raise ValueError(f"{name} is on {tensor.device}, but x is on {x.device} {_given(x)}")
+        if isinstance(tensor, PLACEHOLDERS) != isinstance(x, PLACEHOLDERS) and not kinds.is_observed():
+            raise TypeError(f"one of x and {name} is a fake tensor, and the other is not {_given(x)}")
+
+
+def _given(x: Tensor) -> str:
+    return f"(input shape {tuple(x.shape)})"
+
+
+def _overrides_functions(value: object) -> bool:
+    return isinstance(value, Tensor) and type(value) not in kinds.ORDINARY and not kinds.is_wrapper(value)
+
+
+def _prepared(function: Function, name: str, tensor: Tensor) -> Tensor:
+    """An operand as its operation reads it."""
+    prepared = tensor.resolve_neg() if tensor.is_neg() else tensor
+    if name == "indices" and tensor.dtype != torch.int64 and kinds.DTYPE_NAMES[tensor.dtype] in INTEGERS:
+        kinds.check_storage(tensor)
+        prepared = prepared.to(torch.int64)
+        if tensor.dtype == torch.uint64:
+            prepared = prepared.masked_fill(prepared < 0, 2**63 - 1)  # so that none wraps round to -1
+    device = tensor.device.type
+    is_cast = (
+        function.follows_autocast and torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    )
+    if is_cast and tensor.dtype in (torch.float32, torch.float16, torch.bfloat16):
+        kinds.check_storage(tensor)
+        prepared = prepared.to(torch.get_autocast_dtype(device))
+    return prepared
+
+
+def _specialised(function: Function, arguments: tuple[object, ...]) -> tuple[object, ...]:
+    """Making a symbolic argument concrete records a guard of the graph."""
+
+    def concrete(value: object) -> object:
+        if isinstance(value, (tuple, list)):
+            items = [concrete(item) for item in value]
+            return items if isinstance(value, list) else tuple(items)
+        return _CONCRETE_TYPES[type(value)](value) if type(value) in _CONCRETE_TYPES else value
+
+    names = list(inspect.signature(function.check).parameters)[1:]
+    symbolic = [names.index(name) for name in function.symbolic]
+    return tuple(value if place in symbolic else concrete(value) for place, value in enumerate(arguments))

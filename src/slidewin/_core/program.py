@@ -1,0 +1,60 @@
+"""A program is what an operation lowers to: its results, its temporaries, and the kernels to launch, in order.
+
+It is plain data, and holds no address. Each device has its own kind of kernel, and its own way to run a program.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+from slidewin._core.dtypes import DType
+from slidewin._core.memory import WIDEST_ALIGNMENT, Form, Layout
+from slidewin._core.window import Shape
+
+Kernel = TypeVar("Kernel")
+
+
+class Buffer(NamedTuple):
+    """A `Layout` that starts `offset` bytes into one of a program's arrays.
+
+    The arrays are numbered: first the inputs, then the results, then the temporaries.
+    """
+
+    number: int
+    dtype: DType
+    shape: Shape
+    strides: Shape
+    alignment: int = WIDEST_ALIGNMENT
+    offset: int = 0
+
+    def samples(self, start: int, count: int) -> Buffer:
+        """A slice along the first axis."""
+        return self._replace(shape=(count, *self.shape[1:]), offset=self.offset + start * self.strides[0])
+
+
+class Launch(NamedTuple, Generic[Kernel]):
+    kernel: Kernel
+    operands: tuple[Buffer | None, ...]
+
+
+class Program(Generic[Kernel]):
+    """It writes every element of its results, which overlap neither themselves nor an input.
+
+    A launch sees all that earlier ones wrote. Sums are added in an order that the layouts alone decide.
+    """
+
+    def __init__(self, inputs: Sequence[Layout], results: Sequence[Layout]) -> None:
+        self.inputs = [Buffer(number, *layout) for number, layout in enumerate(inputs)]
+        self.results = [Buffer(number, *layout) for number, layout in enumerate(results, len(inputs))]
+        self.temporaries: list[Form] = []
+        self.launches: list[Launch[Kernel]] = []
+
+    def temporary(self, form: Form) -> Buffer:
+        """An array that lasts for one run, and starts out uninitialised."""
+        number = len(self.inputs) + len(self.results) + len(self.temporaries)
+        self.temporaries.append(form)
+        return Buffer(number, *form.layout())
+
+    def launch(self, kernel: Kernel, *operands: Buffer | None) -> None:
+        self.launches.append(Launch(kernel, operands))

@@ -1,0 +1,147 @@
+"""Memory that is kept between calls, because the page faults of a large fresh result cost more than its kernel.
+
+A result is made on a block that we hold too. Once nothing else refers to the block, it serves the next result of its
+size. A size is kept only from its second request on, so that a stream of new sizes leaves nothing behind.
+"""
+
+from __future__ import annotations
+
+import operator
+import sys
+from collections import deque
+from typing import Generic, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slidewin._core.locks import fork_safe_lock
+from slidewin._core.memory import address_of
+from slidewin._core.window import round_up
+
+REUSED_FROM = 2 << 20
+"""Bytes. The C library recycles smaller blocks well, and hands out the one that is likeliest to be in the cache."""
+DEFAULT_LIMIT = 512 << 20
+MOST_BLOCKS = 32
+PAGE = 4096
+KEPT_WORKSPACE = 2 << 20
+"""The largest workspace that waits for the next call, whatever size that needs."""
+
+Memory = TypeVar("Memory")
+Bytes = NDArray[np.uint8]
+
+
+class Block(Generic[Memory]):
+    """A subclass allocates `memory`, an object that every array on it refers to."""
+
+    memory: Memory
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+    def references(self) -> int:
+        return sys.getrefcount(self.memory)
+
+    def is_intact(self) -> bool:
+        """Whether its users have left it as it was allocated."""
+        return True
+
+
+class ArrayBlock(Block[Bytes]):
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+        self.memory = np.empty(size, np.uint8)  # NumPy itself asks for huge pages
+
+
+Workspace = tuple[int, int, Bytes]
+"""An address on a page's boundary, the bytes from there on, and what owns them."""
+
+workspaces: list[Workspace] = []
+"""Those that no call is using."""
+
+_kept: list[tuple[Block[object], int]] = []
+"""Each block with its `references` when idle, the least recently used first."""
+_recent_requests: deque[tuple[type, int]] = deque(maxlen=2 * MOST_BLOCKS)
+_limit = DEFAULT_LIMIT
+_lock = fork_safe_lock()
+
+
+def allocate(kind: type[Block[Memory]], size: int) -> Memory:
+    """Memory that nothing else refers to. It is not handed out again while the caller, or any array, holds it."""
+    with _lock:
+        for place in reversed(range(len(_kept))):
+            kept, idle = _kept[place]
+            if kept.size == size and isinstance(kept, kind) and kept.references() == idle and kept.is_intact():
+                memory = kept.memory
+                _kept.append(_kept.pop(place))
+                return memory
+        is_repeat = (kind, size) in _recent_requests
+        _recent_requests.append((kind, size))
+        _make_room(size if is_repeat and size <= _limit else 0)
+        block = kind(size)
+        if is_repeat and size <= _limit:
+            _kept.append((block, block.references()))  # type: ignore[arg-type]
+        return block.memory
+
+
+def allocate_bytes(size: int) -> Bytes:
+    """At least `size` bytes. Large sizes are rounded up by at most an eighth, so that similar ones share blocks."""
+    if size < REUSED_FROM:
+        return np.empty(size, np.uint8)
+    return allocate(ArrayBlock, round_up(size, 1 << (size.bit_length() - 4)))
+
+
+def new_workspace(size: int) -> Workspace:
+    memory = allocate_bytes(size + PAGE)
+    return round_up(address_of(memory), PAGE), size, memory
+
+
+def keep_workspace(workspace: Workspace) -> None:
+    if workspace[1] <= KEPT_WORKSPACE and _limit:
+        workspaces.append(workspace)
+
+
+def _make_room(size: int) -> None:
+    """A block that is forgotten while in use lives on with its users."""
+    _kept[:] = [(block, idle) for block, idle in _kept if block.is_intact()]
+    while _kept and (len(_kept) + bool(size) > MOST_BLOCKS or sum(block.size for block, _ in _kept) + size > _limit):
+        del _kept[0]
+
+
+def set_reuse_limit(nbytes: int) -> None:
+    """Keep at most `nbytes` of large results' memory for later calls. 0 switches reuse off.
+
+    >>> before = get_reuse_limit()
+    >>> set_reuse_limit(0)
+    >>> get_reuse_limit()
+    0
+    >>> set_reuse_limit(before)
+    """
+    global _limit
+    if isinstance(nbytes, bool) or not hasattr(nbytes, "__index__"):
+        raise TypeError(f"nbytes={nbytes!r} must be an integer")
+    if operator.index(nbytes) < 0:
+        raise ValueError(f"nbytes={nbytes!r} must not be negative")
+    with _lock:
+        _limit = operator.index(nbytes)
+        _make_room(0)
+        workspaces.clear()
+
+
+def get_reuse_limit() -> int:
+    """The most bytes that are kept for reuse. It starts at 512 MiB.
+
+    >>> get_reuse_limit() >= 0
+    True
+    """
+    return _limit
+
+
+def release_memory() -> None:
+    """Give up all memory that is kept for reuse. Results that are still in use stay valid.
+
+    >>> release_memory()
+    """
+    with _lock:
+        _kept.clear()
+        _recent_requests.clear()
+        workspaces.clear()

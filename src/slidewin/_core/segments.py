@@ -1,0 +1,47 @@
+"""Cuts a window's axis into segments of outputs, each of which can be computed from one stretch of the input."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from slidewin._core.window import Axis, ceil_div
+
+
+class Segment(NamedTuple):
+    """Over the `axis.length` inputs from `origin` on, `axis` gives the same values and divisors as the whole did."""
+
+    origin: int
+    axis: Axis
+
+
+def split(axis: Axis, boundaries: Sequence[int]) -> list[Segment]:
+    """Segments that follow these boundaries in the input, so that an aligned block reduction reads no neighbour.
+
+    An adaptive axis stays whole, and windows that lie wholly in padding stay with the nearest that do not.
+    """
+    cuts = {ceil_div(boundary, axis.stride) for boundary in boundaries}
+    cuts = {cut for cut in cuts if 0 < cut < axis.outputs and _start(axis, cut) < axis.length and _end(axis, cut) > 0}
+    if axis.adaptive or not cuts:
+        return [Segment(0, axis)]
+    return [_segment(axis, first, stop) for first, stop in pairwise([0, *sorted(cuts), axis.outputs])]
+
+
+def _start(axis: Axis, first: int) -> int:
+    """Where the outputs from `first` on begin to read."""
+    return first * axis.stride - axis.before
+
+
+def _end(axis: Axis, stop: int) -> int:
+    """Where the outputs before `stop` have finished reading."""
+    return _start(axis, stop - 1) + axis.extent
+
+
+def _segment(axis: Axis, first: int, stop: int) -> Segment:
+    start, end = _start(axis, first), _end(axis, stop)
+    low, high = max(start, 0), min(end, axis.length)
+    after = min(end - high, axis.after)  # the rest is ceil mode's overhang, which must not pass for padding
+    stride = axis.stride if stop - first > 1 else 1
+    part = axis._replace(length=high - low, outputs=stop - first, stride=stride, before=low - start, after=after)
+    return Segment(low, part)

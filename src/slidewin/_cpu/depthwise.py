@@ -1,0 +1,235 @@
+"""Which kernels run a depthwise convolution and its gradients."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from slidewin._core.dtypes import ITEMSIZE, DType, arithmetic_type
+from slidewin._core.memory import Form, Layout, contiguous
+from slidewin._core.program import Buffer, Program
+from slidewin._core.window import Axis, Window, ceil_div, with_sizes
+from slidewin._cpu.jit.kernel import KernelPlan
+from slidewin._cpu.jit.target import Target
+from slidewin._cpu.kernels.clear import lower_clear
+from slidewin._cpu.kernels.conv import CHANNEL_NUMBERS, GRADIENT, plan_conv
+from slidewin._cpu.kernels.conv_weights import Sums, plan_sums, transposed_sums
+from slidewin._cpu.kernels.partial_sums import plan_partial_sums
+from slidewin._cpu.kernels.transposed import plan_transposed
+from slidewin._cpu.loops.groups import Groups, grouped
+from slidewin._cpu.loops.problem import Array, Loop, canonical, loops_of, slides_of
+from slidewin._cpu.pooling import lower_pool
+from slidewin._cpu.stencil.planner import StencilPlan
+from slidewin._cpu.stencil.traversal import Requirements
+from slidewin._ops.activations import ACTIVATIONS
+from slidewin._ops.depthwise import Depthwise, DepthwiseGradient
+from slidewin._ops.pool import Pool
+
+_MOST_REPEATED = 8
+_MOST_CONVERSIONS = 3
+_TEMPORARY_ELEMENTS = 1 << 19
+"""A backward pass that needs temporaries takes so much of the batch at a time, or one sample."""
+
+
+def lower_depthwise(
+    program: Program[KernelPlan], target: Target, op: Depthwise, inputs: Sequence[Buffer], results: Sequence[Buffer]
+) -> None:
+    (x, *parameters), (y,) = inputs, results
+    program.launch(_plan_correlation(target, op, x, y, parameters), x, y, *parameters)
+
+
+def lower_depthwise_gradient(
+    program: Program[KernelPlan],
+    target: Target,
+    op: DepthwiseGradient,
+    inputs: Sequence[Buffer],
+    results: Sequence[Buffer],
+) -> None:
+    (dy, x, *parameters), (dx, dweight, dbias) = inputs, op.arrange(results)
+    if 0 in dy.shape:
+        for result in results:
+            lower_clear(program, target, result)
+        return
+    batch, step = x.shape[0], _samples_at_once(op)
+    first = _Backward(program, target, op, step, dy, x, parameters, dx)
+    pieces = [first]
+    for start in range(0, batch - step + 1, step):
+        first.launch(start)
+    if rest := batch % step:
+        pieces.append(_Backward(program, target, op, rest, dy, x, parameters, dx, first))
+        pieces[-1].launch(batch - rest)
+    if dweight or dbias:
+        terms = [piece.sums.terms(op.wants_weight, op.wants_bias) for piece in pieces]
+        program.launch(plan_partial_sums(target, x.dtype, terms), dweight, dbias, *[piece.totals for piece in pieces])
+
+
+def _samples_at_once(op: DepthwiseGradient) -> int:
+    """An input without a batch axis is one piece, whatever its first axis is."""
+    conv, shape = op.conv, op.conv.window.shape
+    has_batch = len(shape) == len(conv.window.dims) + 2
+    needs_temporary = conv.activation is not None or (conv.multiplier > 1 and op.wants_x)
+    if not (has_batch and needs_temporary):
+        return shape[0]
+    sample = max(math.prod(conv.out_shape[1:]), conv.multiplier * math.prod(shape[1:]))
+    return ceil_div(shape[0], ceil_div(shape[0], max(1, _TEMPORARY_ELEMENTS // sample)))
+
+
+class _Backward:
+    """The backward pass of so many samples at a time. Its kernels are planned once, and launched for each such piece.
+
+    `dz` is the gradient of the activation's input. With a multiplier, each output channel's share of dx is computed
+    apart, and the shares are then pooled. The gradients of the parameters add up in `totals`.
+    """
+
+    def __init__(
+        self,
+        program: Program[KernelPlan],
+        target: Target,
+        op: DepthwiseGradient,
+        samples: int,
+        dy: Buffer,
+        x: Buffer,
+        parameters: Sequence[Buffer],
+        dx: Buffer | None,
+        larger: _Backward | None = None,
+    ) -> None:
+        """A `larger` piece lends its temporaries."""
+        conv = op.conv
+        if samples < x.shape[0]:
+            conv = replace(conv, window=conv.window._replace(shape=(samples, *x.shape[1:])))
+            dy, x, dx = dy.samples(0, samples), x.samples(0, samples), dx and dx.samples(0, samples)
+        self._program, self._sliced = program, {buffer.number for buffer in (dy, x, dx) if buffer}
+        self._temporaries: list[Buffer] = []
+        self._lent = larger._temporaries if larger else []
+        self._piece: Program[KernelPlan] = Program((), ())
+        wide, dz = arithmetic_type(conv.dtype), dy
+        if conv.activation is not None:
+            dz = self._temporary(Form(wide, conv.out_shape, conv.order))
+            plan = _plan_correlation(target, conv, x, dz, parameters, dy)
+            self._piece.launch(plan, x, dz, parameters[0], parameters[1] if conv.has_bias else None, dy)
+        if dx is not None and conv.multiplier == 1:
+            self._correlate_backwards(target, conv, dz, parameters[0], dx)
+        elif dx is not None:
+            adding = _sum_of_shares(conv)
+            shares = self._temporary(adding.inputs()[0])
+            self._correlate_backwards(target, conv, dz, parameters[0], shares)
+            lower_pool(self._piece, target, adding, [shares], [dx])
+        if op.wants_weight or op.wants_bias:
+            self.sums = _plan_sums(target, conv, x, dz, op.wants_weight)
+            self.totals = program.temporary(contiguous("float64", (self.sums.size,)))
+            lower_clear(program, target, self.totals)
+            self._piece.launch(self.sums.kernel_plan, x, dz, self.totals)
+
+    def launch(self, first_sample: int) -> None:
+        def moved(buffer: Buffer | None) -> Buffer | None:
+            if buffer is None or buffer.number not in self._sliced:
+                return buffer
+            return buffer.samples(first_sample, buffer.shape[0])
+
+        for plan, operands in self._piece.launches:
+            self._program.launch(plan, *map(moved, operands))
+
+    def _correlate_backwards(self, target: Target, conv: Depthwise, dz: Buffer, weight: Buffer, dx: Buffer) -> None:
+        self._piece.launch(_plan_correlation(target, conv, dz, dx, [weight], backward=True), dz, dx, weight)
+
+    def _temporary(self, form: Form) -> Buffer:
+        if self._lent:
+            buffer = Buffer(self._lent[len(self._temporaries)].number, *form.layout())
+        else:
+            buffer = self._program.temporary(form)
+        self._temporaries.append(buffer)
+        return buffer
+
+
+def _sum_of_shares(op: Depthwise) -> Pool:
+    shape, dim, copies = op.window.shape, op.channel_dim, op.multiplier
+    axis = Axis(op.out_channels, shape[dim], copies, copies if shape[dim] > 1 else 1)
+    window = Window(with_sizes(shape, (dim,), (axis.length,)), (dim,), (axis,))
+    return Pool(window, arithmetic_type(op.dtype), op.order, "avg", divisor=1)
+
+
+def _plan_sums(target: Target, op: Depthwise, x: Array, dz: Array, wants_weight: bool) -> Sums:
+    groups = _groups(target, op, [x, dz, _per_channel(op, op.dtype, 1)])
+    if groups is None:
+        return plan_sums(_stencil(target, op, x, dz, follow_source=True), wants_weight)
+    inner = _stencil(target, _of_group(op, groups), *groups.arrays[:2], follow_source=True)
+    return transposed_sums(groups, plan_sums(inner, wants_weight, slots=1))
+
+
+def _plan_correlation(
+    target: Target,
+    op: Depthwise,
+    source: Array,
+    destination: Array,
+    parameters: Sequence[Array],
+    dy: Array | None = None,
+    backward: bool = False,
+) -> KernelPlan:
+    """The convolution; with `dy`, the gradient of its activation's input; or, `backward`, the gradient of x."""
+    weight, bias = parameters[0], parameters[1] if len(parameters) > 1 else None
+    arrays = [source, destination, _per_channel(op, op.dtype, weight.strides[0])]
+    arrays.append(_per_channel(op, op.dtype, bias.strides[0] if bias else 0))
+    if dy is not None:
+        arrays.append(dy)
+    groups = _groups(target, op, arrays)
+    if groups is not None:
+        op, arrays = _of_group(op, groups), groups.arrays
+    epilogue = None
+    if op.activation is not None and not backward:
+        activation = ACTIVATIONS[op.activation]
+        epilogue = activation.value if dy is None else activation.gradient
+    stencil = _stencil(target, op, *arrays[:2], *arrays[GRADIENT:], backward=backward)
+    plan = plan_conv(stencil, op, epilogue, weight, bias)
+    return plan if groups is None else plan_transposed(groups, plan, written=(1,))
+
+
+def _per_channel(op: Depthwise, dtype: DType, stride: int) -> Layout:
+    """A parameter, which has no shape here, and moves only with the channel."""
+    strides = [0] * len(op.window.shape)
+    strides[op.channel_dim] = stride
+    return Layout(dtype, (), tuple(strides))
+
+
+def _groups(target: Target, op: Depthwise, arrays: Sequence[Array]) -> Groups | None:
+    return grouped(target, op.window, arrays, arrays[1].shape[op.window.dims[-1]]) if op.multiplier == 1 else None
+
+
+def _of_group(op: Depthwise, groups: Groups) -> Depthwise:
+    return replace(op, window=groups.window, channel_dim=1)
+
+
+def _stencil(
+    target: Target,
+    op: Depthwise,
+    source: Array,
+    destination: Array,
+    dy: Array | None = None,
+    *,
+    backward: bool = False,
+    follow_source: bool = False,
+) -> StencilPlan:
+    window, dim, copies = op.window, op.channel_dim, op.multiplier
+    numbers = _per_channel(op, "int64", 1)
+    arrays = [source, destination, numbers] if dy is None else [source, destination, numbers, numbers, dy]
+    loops = loops_of(window.shape, (*window.dims, dim), arrays)
+    channels = Loop(op.out_channels, tuple([array.strides[dim] for array in arrays]))
+    inner, repeat = None, 1
+    if backward or copies == 1:
+        loops.append(channels)
+    elif copies <= _MOST_REPEATED and window.shape[dim] > 1 and channels.strides[0] == ITEMSIZE[op.dtype]:
+        inner, repeat = channels, copies
+    else:
+        per_input_channel = channels.strides[0], *(stride * copies for stride in channels.strides[1:])
+        loops += [Loop(window.shape[dim], per_input_channel), Loop(copies, (0, *channels.strides[1:]))]
+    slides = slides_of(window, arrays)
+    problem = canonical(loops, slides, arrays, backward=backward, follow_source=follow_source, inner=inner)
+    requirements = Requirements(
+        arithmetic_type(op.dtype),
+        outputs=(1,) if dy is None else (1, GRADIENT),
+        weighted=True,
+        channel=CHANNEL_NUMBERS,
+        repeat=repeat,
+        rereads=math.inf if op.dtype == arithmetic_type(op.dtype) else _MOST_CONVERSIONS,
+    )
+    return StencilPlan(target, problem, requirements)

@@ -1,0 +1,120 @@
+"""A program with its kernels compiled. Running it is one native call, on one team of threads."""
+
+from __future__ import annotations
+
+import struct
+from array import array
+from collections.abc import Sequence
+from functools import cache, lru_cache
+
+from slidewin._core import reuse
+from slidewin._core.program import Program
+from slidewin._core.reuse import PAGE, workspaces
+from slidewin._core.window import round_up
+from slidewin._cpu.jit import compiler
+from slidewin._cpu.jit.frame import LINE, pack
+from slidewin._cpu.jit.kernel import KernelPlan
+from slidewin._cpu.jit.target import host_target
+from slidewin._cpu.jit.thread_pool import shared_pool
+from slidewin._cpu.jit.threads import Team
+from slidewin._cpu.jit.worker import CALL, IMAGE, STEP, work
+
+_FAILED_BYTE = 8 * CALL.FAILED
+_WORKSPACE = 0
+"""Among a call's addresses. The temporaries lie there, and then each thread's scratch."""
+
+
+class Executable:
+    """It holds its kernels, whose code would else be unmapped when a cache evicts them."""
+
+    __slots__ = (
+        "_address", "_alone", "_arrays", "_cycles", "_image", "_kernels", "_pitch", "_scratch", "_tasks",
+        "_temporaries", "_worker", "nbytes",
+    )  # fmt: skip
+
+    def __init__(self, program: Program[KernelPlan]) -> None:
+        self._arrays = len(program.inputs) + len(program.results)
+        places = [(1 + number, 0) for number in range(self._arrays)]
+        self._temporaries = 0
+        for form in program.temporaries:
+            places.append((_WORKSPACE, self._temporaries))
+            self._temporaries += round_up(form.nbytes, PAGE)
+
+        launches = program.launches
+        steps: list[int] = []
+        plans = bytearray()
+        plans_start = 8 * (IMAGE.STEPS + sum([STEP.OPERANDS + 2 * len(launch.operands) for launch in launches]))
+        loaded: dict[int, tuple[compiler.Kernel, int]] = {}
+        scratch = self._tasks = self._cycles = 0
+        for plan, operands in launches:
+            if id(plan) not in loaded:
+                packed, signature = pack(plan.arguments)
+                source = compiler.Source(plan.target, plan.generator, plan.schedule, signature)
+                loaded[id(plan)] = compiler.load(source, plan.arguments), plans_start + len(plans)
+                plans += packed
+            kernel, plan_offset = loaded[id(plan)]
+            steps += kernel.address, plan_offset, len(operands)
+            for operand in operands:
+                address, offset = (_WORKSPACE, 0) if operand is None else places[operand.number]
+                steps += address, offset + (operand.offset if operand else 0)
+            scratch, self._tasks = max(scratch, plan.scratch), max(self._tasks, plan.tasks)
+            self._cycles += int(plan.cycles)
+
+        self._kernels = [kernel for kernel, _ in loaded.values()]
+        self._scratch, self._pitch = round_up(scratch, PAGE), round_up(8 * len(launches), LINE)
+        header = [len(launches), _counters_offset(self._arrays), self._pitch, self._temporaries, self._scratch]
+        self._image = array("q", struct.pack(f"{plans_start // 8}q", *header, *steps) + plans)
+        self._address = self._image.buffer_info()[0]
+        self._alone = _call_layout(self._arrays, self._pitch, 1)
+        self._worker = _worker()
+        self.nbytes = 8 * len(self._image)
+
+    def run(self, team: Team, addresses: Sequence[int]) -> int:
+        """Takes the addresses of the inputs and the results. Returns non-zero if a kernel met a bad index."""
+        size, cycles_per_thread, parallel, thread_number = team
+        threads = self._cycles // cycles_per_thread
+        if threads < 2 or size < 2 or self._tasks < 2:
+            threads = 1
+        elif parallel is None:
+            threads = min(threads, size, self._tasks)
+        else:  # all of the team: libgomp ends the threads that a smaller one leaves out, and must start them again
+            threads = size
+        needed = self._temporaries + threads * self._scratch
+        try:
+            workspace = workspaces.pop()
+        except IndexError:
+            workspace = reuse.new_workspace(needed)
+        if workspace[1] < needed:
+            workspace = reuse.new_workspace(needed)
+        # The worker writes to the call, which is safe because these bytes are new and nobody else has them.
+        worker = self._worker
+        if threads == 1:
+            call = self._alone.pack(self._address, 1, 0, 0, 0, workspace[0], *addresses)
+            worker.call(call)
+        elif parallel is None:
+            pool, layout = shared_pool(), _call_layout(self._arrays, self._pitch, threads)
+            call = layout.pack(self._address, threads, 0, worker.address, pool.mailbox, workspace[0], *addresses)
+            if not pool.run(threads, call):
+                return self.run(team._replace(size=1), addresses)
+        else:
+            layout = _call_layout(self._arrays, self._pitch, threads)
+            call = layout.pack(self._address, threads, thread_number, 0, 0, workspace[0], *addresses)
+            parallel(worker.address, call, threads, 0)
+        reuse.keep_workspace(workspace)
+        return call[_FAILED_BYTE]
+
+
+def _counters_offset(arrays: int) -> int:
+    return 8 * (CALL.ADDRESSES + 1 + arrays) + LINE
+
+
+@lru_cache(maxsize=256)
+def _call_layout(arrays: int, pitch: int, threads: int) -> struct.Struct:
+    """Packs a call's words from IMAGE to the last address, and zeroes the rest."""
+    words = CALL.ADDRESSES + 1 + arrays - CALL.IMAGE
+    return struct.Struct(f"{8 * CALL.IMAGE}x{words}Q{LINE + (1 + threads) * pitch}x")
+
+
+@cache
+def _worker() -> compiler.Kernel:
+    return compiler.load(compiler.Source(host_target(), work, None, ""), None)

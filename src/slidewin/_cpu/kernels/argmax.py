@@ -1,0 +1,71 @@
+"""Which tap won: the argmax that max and min pooling over fixed windows write beside their values."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from slidewin._core.window import Integers
+from slidewin._cpu.jit.builder import Item
+from slidewin._cpu.jit.values import Operand, Value
+from slidewin._cpu.loops.grid import COLUMNS
+from slidewin._cpu.reducers.base import Reducer
+from slidewin._cpu.stencil.blocks import Block
+from slidewin._cpu.stencil.planner import StencilPlan
+from slidewin._cpu.stencil.profiles import Profile, read_profiles
+from slidewin._cpu.stencil.staging import same_width_integer
+
+MOST_TAP_NUMBER = 2**29
+"""The numbers of a window's taps stay below this, so that three times its negative fits in 32 bits."""
+
+
+class Argmax(NamedTuple):
+    """A tap's number is its offset in the plane for an int64 argmax, and its place in the window for a narrow one."""
+
+    entries: Any
+    row_step: Any
+    first_real: tuple[Profile, ...] | None
+    origin: Any
+    origin_steps: tuple[Any, ...]
+
+
+def entry_argmax(block: Block, argmax: Argmax | None, entry: Operand) -> Item:
+    return () if argmax is None else (block.k.value(argmax.entries[entry], argmax.entries.dtype, block.schedule.lanes),)
+
+
+def finish_argmax(
+    block: Block, reducer: Reducer, argmax: Argmax, totals: Sequence[Value], taps: Sequence[Value]
+) -> list[Value]:
+    k, schedule = block.k, block.schedule
+    results = []
+    for row, (total, tap) in enumerate(zip(totals, taps, strict=True)):
+        position = block.position(row)
+        if argmax.first_real is not None:  # padding ties with elements that equal the identity, and must lose
+            depth, rows, columns = read_profiles(k, argmax.first_real, *block.profile_place(row))
+            tap = k.select(total.equals(reducer.identity), k.maximum(depth + rows + columns, -1), tap)
+        if schedule.outputs[1].dtype == "int64":
+            corner = (*position[:2], block.tile.origin(COLUMNS))
+            origin = sum((index * step for index, step in zip(corner, argmax.origin_steps, strict=True)), argmax.origin)
+            index = tap.to("int64") + (block.pixels(row, "int64") * argmax.origin_steps[2] + origin)
+            tap = index if argmax.first_real is None else k.select(tap < 0, -1, index)
+        results.append(tap)
+    return results
+
+
+def plan_argmax(plan: StencilPlan) -> Argmax:
+    slides, steps, dtype = plan.traversal.slides, plan.taps.argmax_steps, same_width_integer(plan.requirements.compute)
+
+    def first_real(number: int, outputs: Integers) -> Integers:
+        first, real = slides[number].axis.real_taps(outputs)
+        return np.where(real > 0, first * steps[number], -MOST_TAP_NUMBER)
+
+    is_padded = any(slide.axis.before or slide.axis.overhang for slide in slides)
+    return Argmax(
+        plan.taps.entry_numbers(plan.pass_plan).astype(dtype),
+        steps[1],
+        plan.profiles(first_real, dtype, plan.traversal.flat) if is_padded else None,
+        -sum(slide.axis.before * slide.index_step for slide in slides),
+        tuple(slide.axis.stride * slide.index_step for slide in slides),
+    )

@@ -1,0 +1,138 @@
+"""The gradient of an average over boxes.
+
+    dx[i] = Σ dy[o] / divisor[o] over the windows o that hold i
+
+Along each axis, a cell is a stretch of inputs that the same windows hold, so a box of cells has one value.
+It is computed once and written all over the box. dx must be written once.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from slidewin._core.dtypes import ITEMSIZE, arithmetic_type
+from slidewin._core.window import Integers, counting
+from slidewin._cpu.jit import access
+from slidewin._cpu.jit.builder import Builder
+from slidewin._cpu.jit.frame import Frame
+from slidewin._cpu.jit.kernel import KernelPlan
+from slidewin._cpu.jit.numerics import narrow, widen
+from slidewin._cpu.jit.target import Target
+from slidewin._cpu.kernels.boxes import box_grid, each_box, join_whole_axes, window_strides
+from slidewin._cpu.loops.grid import COLUMNS, INNER, PLANES, Grid
+from slidewin._cpu.loops.problem import Problem, fitted_lanes
+from slidewin._ops.pool import Pool
+
+START, COUNT, FIRST_WINDOW, WINDOWS = range(4)
+_MOST_CELL_ELEMENTS = 1 << 13
+
+
+class BoxBackwardSchedule(NamedTuple):
+    dtype: str
+    spacings: tuple[access.Spacing, ...]
+    planar: bool
+    lanes: int
+    streams: int
+
+
+class BoxBackwardArguments(NamedTuple):
+    grid: Grid
+    tables: tuple[Any, ...]
+    divisors: tuple[Any, ...]
+
+
+def box_backward(k: Builder, frame: Frame, schedule: BoxBackwardSchedule, args: BoxBackwardArguments) -> None:
+    dtype, spacings, planar, lanes, streams = schedule
+    compute = arithmetic_type(dtype)
+    lane_strides = _lane_strides(args.grid, planar)
+    steps = [
+        access.step_of(spacing, stride, ITEMSIZE[dtype]) for spacing, stride in zip(spacings, lane_strides, strict=True)
+    ]
+    with each_box(k, frame, args.grid, args.tables, planar, streams * lanes) as box:
+
+        def walk(array: int, first: int, count: int) -> tuple[list[Any], list[Any]]:
+            strides = window_strides(args.grid, array)
+            start = sum(
+                (cell[first] * stride for cell, stride in zip(box.cells, strides, strict=True)), box.offsets[array]
+            )
+            return [frame.pointer(array, dtype) + start], [
+                (cell[count], (stride,)) for cell, stride in zip(box.cells, strides, strict=True)
+            ]
+
+        counts = [k.clamp(box.left - stream * lanes, 0, lanes) for stream in range(streams)]
+        sums = [k.variable(0, compute, lanes) for _ in counts]
+        starts, levels = walk(0, FIRST_WINDOW, WINDOWS)
+        with k.nest(starts, *levels) as (indices, (place,)):
+            d, h, w = (
+                table[cell[FIRST_WINDOW] + index]
+                for table, cell, index in zip(args.divisors, box.cells, indices, strict=True)
+            )
+            for stream, (total, count) in enumerate(zip(sums, counts, strict=True)):
+                gradient = access.load(k, place + steps[0] * (stream * lanes), lanes, count, steps[0])
+                total.value += widen(gradient, compute) / (d * h * w).to(compute)
+        values = [narrow(total.value, dtype) for total in sums]
+        starts, levels = walk(1, START, COUNT)
+        if planar:
+            planes = (counts[0], (args.grid.dims[PLANES].strides[1],))
+            spilled, width = k.spill(values), levels[2][0]
+            with k.nest(starts, planes, *levels[:2]) as ((plane, *_), (place,)):
+                value = k.value(spilled[plane], dtype, lanes)
+                with k.loop(width, (place, steps[1] * lanes), step=lanes) as (done, vector):
+                    access.store(k, vector, value, k.minimum(width - done, lanes), steps[1])
+        else:
+            with k.nest(starts, *levels) as (_, (place,)):
+                for stream, (value, count) in enumerate(zip(values, counts, strict=True)):
+                    k.prefetch(place + steps[1] * ((stream + streams) * lanes))
+                    access.store(k, place + steps[1] * (stream * lanes), value, count, steps[1])
+
+
+def _lane_strides(grid: Grid, planar: bool) -> tuple[Any, Any]:
+    """Channels-first, dy's lanes run across planes and dx's along a row."""
+    return grid.dims[PLANES if planar else INNER].strides[0], grid.dims[COLUMNS if planar else INNER].strides[1]
+
+
+def _longest_cells(problem: Problem) -> list[int]:
+    """Along D, H and W. Large boxes are cut up, so that threads can share them and memory is written in order."""
+    room = max(1, _MOST_CELL_ELEMENTS // problem.inner.extent)
+    longest = []
+    for slide in reversed(problem.three_slides()):
+        longest.append(room if room < slide.axis.size else slide.axis.length)
+        room = max(1, room // slide.axis.size)
+    return longest[::-1]
+
+
+def plan_box_backward(target: Target, problem: Problem, op: Pool) -> KernelPlan:
+    """The windows must not be dilated."""
+    problem = join_whole_axes(problem)
+    slides, planar = problem.three_slides(), problem.planar
+    tables: list[Integers] = []
+    divisors: list[Integers] = []
+    for slide, longest in zip(slides, _longest_cells(problem), strict=True):
+        axis, outputs = slide.axis, counting(slide.axis.outputs)
+        first, count = axis.real_taps(outputs)
+        starts = np.clip(axis.starts(outputs) + first, 0, axis.length)
+        edges = np.unique(np.concatenate([starts, starts + count, counting(0, axis.length, longest), [axis.length]]))
+        first_window = np.searchsorted(starts + count, edges[:-1], side="right")
+        windows = np.searchsorted(starts, edges[:-1], side="right") - first_window
+        tables.append(np.stack([edges[:-1], np.diff(edges), first_window, windows], axis=1))
+        fixed = None if op.divisor is None else np.full(axis.outputs, 1 if divisors else op.divisor, np.int64)
+        divisors.append(axis.counted_taps(outputs, op.count_include_pad) if fixed is None else fixed)
+    channels = problem.inner.extent
+    lanes = fitted_lanes(
+        target.vector_bytes, ITEMSIZE[arithmetic_type(op.dtype)], slides[2].axis.size if planar else channels
+    )
+    streams = 4 if channels >= 4 * lanes else 1
+    grid, cycles = box_grid(problem, [len(table) for table in tables], streams * lanes)
+    spacings = tuple(access.spacing_of(stride, ITEMSIZE[op.dtype]) for stride in _lane_strides(grid, planar))
+    schedule = BoxBackwardSchedule(op.dtype, spacings, planar, lanes, streams)
+    return KernelPlan(
+        target,
+        box_backward,
+        schedule,
+        BoxBackwardArguments(grid, tuple(tables), tuple(divisors)),
+        scratch=0,
+        tasks=grid.tasks,
+        cycles=cycles,
+    )

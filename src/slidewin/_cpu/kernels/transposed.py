@@ -1,0 +1,117 @@
+"""Any kernel, with its lanes across planes.
+
+Channels-first, lanes run along a row, and short rows leave most of them idle. So a group of planes is transposed
+into scratch, a channels-last kernel runs there, and its results are transposed back. An array that is channels-last
+already is used where it lies, which also serves a change of layout.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from slidewin._core.dtypes import ITEMSIZE
+from slidewin._core.window import round_up
+from slidewin._cpu.jit.builder import Builder
+from slidewin._cpu.jit.compiler import Generator
+from slidewin._cpu.jit.frame import LINE, Frame
+from slidewin._cpu.jit.kernel import KernelPlan
+from slidewin._cpu.jit.transpose import square_side, transpose
+from slidewin._cpu.loops.grid import Dim, Grid, each_tile
+from slidewin._cpu.loops.groups import Groups
+
+SAMPLES, CHANNELS = -2, -1
+_CYCLES_PER_ELEMENT = 0.3
+
+
+class Copy(NamedTuple):
+    """An array that the kernel meets in scratch."""
+
+    array: int
+    dtype: str
+    side: int
+    is_written: bool
+
+
+class TransposedSchedule(NamedTuple):
+    generator: Generator
+    inner: Any
+    copies: tuple[Copy, ...]
+    order: tuple[int, ...]
+
+
+class TransposedArguments(NamedTuple):
+    grid: Grid
+    places: tuple[tuple[Any, Any], ...]
+    """Each copy's start in scratch, and the elements of its planes."""
+    slot_bytes: Any
+    inner_scratch: Any
+    inner: Any
+
+
+def transposed(k: Builder, frame: Frame, schedule: TransposedSchedule, args: TransposedArguments) -> None:
+    dims = args.grid.dims
+    samples, channels = dims[SAMPLES], dims[CHANNELS]
+    with each_tile(k, frame, args.grid, schedule.order) as tile:
+        # A last group moves back to end on the edge, and writes again the values that it shares.
+        origins = [k.minimum(tile.origin(number), dim.extent - dim.size) for number, dim in enumerate(dims)]
+        starts = [
+            sum(
+                (origin * dim.strides[array] for origin, dim in zip(origins, dims, strict=True)),
+                frame.pointer(array, "uint8"),
+            )
+            for array in range(len(channels.strides))
+        ]
+        if args.slot_bytes is not None:
+            starts[-1] = frame.pointer(len(starts) - 1, "uint8") + tile.task * args.slot_bytes
+
+        def move(writes: bool) -> None:
+            for (array, dtype, side, is_written), (place, pixels) in zip(schedule.copies, args.places, strict=True):
+                if is_written != writes:
+                    continue
+                pitch, stride = channels.size * ITEMSIZE[dtype], channels.strides[array]
+                cursors = (
+                    (starts[array].of(dtype), samples.strides[array]),
+                    (frame.scratch.of(dtype) + place, pixels * pitch),
+                )
+                with k.loop(samples.size, *cursors) as (_, planes, copy):
+                    upcoming = planes + channels.size * stride
+                    if writes:
+                        transpose(k, (copy, pitch), (planes, stride), (pixels, channels.size), side, upcoming)
+                    else:
+                        transpose(k, (planes, stride), (copy, pitch), (channels.size, pixels), side, upcoming)
+
+        move(writes=False)
+        pointers = dict(enumerate(starts))
+        pointers |= {
+            copy.array: frame.scratch + place for copy, (place, _) in zip(schedule.copies, args.places, strict=True)
+        }
+        schedule.generator(k, frame.nested(pointers, args.inner_scratch), schedule.inner, args.inner)
+        move(writes=True)
+
+
+def plan_transposed(
+    groups: Groups, inner: KernelPlan, written: Collection[int], slots: int = 0, slot_bytes: int | None = None
+) -> KernelPlan:
+    """`inner` for every group.
+
+    With `slots`, each group of channels has so many tasks, and each task its own `slot_bytes` of the last array.
+    """
+    samples, channels = groups.window.shape[:2]
+    copies, places, size, cycles = [], [], 0, inner.cycles
+    for number, plane in groups.copied.items():
+        itemsize, pixels = ITEMSIZE[groups.arrays[number].dtype], math.prod(plane)
+        side = square_side(groups.target, itemsize, pixels)
+        copies.append(Copy(number, f"uint{8 * itemsize}", side, number in written))
+        places.append((size, pixels))
+        size += round_up(samples * channels * pixels * itemsize, LINE)
+        cycles += samples * channels * pixels * _CYCLES_PER_ELEMENT
+    dims = [*map(Dim.cut, groups.outer), Dim.cut(groups.samples, samples), Dim.cut(groups.channels, channels)]
+    cycles *= math.prod(dim.tiles for dim in dims)
+    grid, order = Grid.of(dims, cycles), list(range(len(dims)))
+    if slots:
+        grid, order = grid._replace(tasks=slots * dims[CHANNELS].tiles), order[-1:] + order[:-1]
+    schedule = TransposedSchedule(inner.generator, inner.schedule, tuple(copies), tuple(order))
+    arguments = TransposedArguments(grid, tuple(places), slot_bytes, size, inner.arguments)
+    return KernelPlan(groups.target, transposed, schedule, arguments, size + inner.scratch, grid.tasks, cycles)

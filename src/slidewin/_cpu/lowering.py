@@ -1,0 +1,31 @@
+"""From an operation to its program."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from slidewin._core.memory import Layout
+from slidewin._core.program import Program
+from slidewin._cpu import depthwise, pooling
+from slidewin._cpu.jit.kernel import KernelPlan
+from slidewin._cpu.jit.target import host_target
+from slidewin._ops.base import Operation
+from slidewin._ops.depthwise import Depthwise, DepthwiseGradient
+from slidewin._ops.pool import Pool, PoolGradient
+from slidewin._ops.unpool import Unpool
+
+LOWERINGS: dict[type[Operation], Callable[..., None]] = {
+    Pool: pooling.lower_pool,
+    PoolGradient: pooling.lower_pool_gradient,
+    Unpool: pooling.lower_unpool,
+    Depthwise: depthwise.lower_depthwise,
+    DepthwiseGradient: depthwise.lower_depthwise_gradient,
+}
+"""Each takes a program, the target, the operation, its inputs and its results, and appends launches."""
+
+
+def lower(op: Operation, inputs: Sequence[Layout], results: Sequence[Layout]) -> Program[KernelPlan]:
+    program: Program[KernelPlan] = Program(inputs, results)
+    if any([0 not in result.shape for result in results]):
+        LOWERINGS[type(op)](program, host_target(), op, program.inputs, program.results)
+    return program

@@ -1,0 +1,70 @@
+"""What the kernels ask of a reduction."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from slidewin._core.dtypes import DType, arithmetic_type
+from slidewin._cpu.jit import numerics
+from slidewin._cpu.jit.builder import Builder, Item
+from slidewin._cpu.jit.values import Value, is_float
+
+
+@dataclass(frozen=True)
+class Reducer:
+    """A plain sum. `parameter` is a run-time float64: the p of a norm. `divisor` is given if it `divides`."""
+
+    dtype: DType
+
+    @property
+    def overlap(self) -> bool:
+        """Whether combining an element twice does no harm."""
+        return False
+
+    @property
+    def divides(self) -> bool:
+        return False
+
+    @property
+    def maps_cheaply(self) -> bool:
+        """Whether an element may be mapped again for each window that holds it."""
+        return True
+
+    @property
+    def compute(self) -> str:
+        return arithmetic_type(self.dtype)
+
+    @property
+    def divisor_type(self) -> str:
+        return self.compute
+
+    @property
+    def identity(self) -> float:
+        return 0
+
+    @property
+    def loses_nan(self) -> bool:
+        """Whether `combine` may drop a NaN unless it is told to be careful."""
+        return self.overlap and is_float(self.compute)
+
+    def padding(self, k: Builder) -> Value:
+        """A stored element that maps to `identity`."""
+        identity = k.value(self.identity, self.compute)
+        return (
+            numerics.narrow(self.finalize(identity, None, identity), self.dtype)
+            if self.identity
+            else k.value(0, self.dtype)
+        )
+
+    def map(self, element: Value, parameter: Value) -> Value:
+        return numerics.widen(element, self.compute)
+
+    def combine(self, a: Value, b: Value, careful: bool) -> Value:
+        return a + b
+
+    def merge(self, a: Item, b: Item, careful: bool = True, ordered: bool = False) -> Item:
+        """`combine`, for values that may carry an argmax."""
+        return (self.combine(a[0], b[0], careful),)
+
+    def finalize(self, total: Value, divisor: numerics.Divisor | None, parameter: Value) -> Value:
+        return total

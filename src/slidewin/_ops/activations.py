@@ -1,0 +1,42 @@
+"""The activations that an operation can fuse. Each is named after its function in `torch.nn.functional`."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+from slidewin._core.window import Shape
+from slidewin._ops.arguments import complaint
+from slidewin._ops.formulas import DY, Formula, X, at_least, at_most, exp, multiply_add, where
+
+ActivationName = Literal["relu", "relu6", "hardswish", "silu"]
+
+
+class Activation(NamedTuple):
+    value: Formula
+    gradient: Formula
+    """Of its input. At a kink it is PyTorch's."""
+
+
+def _relu6(x: Formula) -> Formula:
+    return at_most(at_least(x, 0), 6)
+
+
+_SIGMOID = 1 / (exp(-X) + 1)
+
+ACTIVATIONS: dict[ActivationName, Activation] = {
+    "relu": Activation(at_least(X, 0), where(X <= 0, 0, DY)),
+    "relu6": Activation(_relu6(X), where((X <= 0) | (X >= 6), 0, DY)),
+    "hardswish": Activation(
+        X * _relu6(X + 3) * (1 / 6), where(X <= -3, 0, where(X >= 3, DY, DY * multiply_add(X, 1 / 3, 0.5)))
+    ),
+    "silu": Activation(X / (exp(-X) + 1), DY * _SIGMOID * multiply_add(X, 1 - _SIGMOID, 1)),
+}
+
+
+def check_activation(activation: object, shape: Shape) -> ActivationName | None:
+    if activation is None:
+        return None
+    for name in ACTIVATIONS:
+        if isinstance(activation, str) and activation == name:
+            return name
+    raise ValueError(complaint("activation", activation, shape, f"is not None or in {tuple(ACTIVATIONS)}"))

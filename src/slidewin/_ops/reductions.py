@@ -1,0 +1,54 @@
+"""The mathematics of each pool, for every back end:  y = finalize(combine(map(x) for x in the window) / divisor)."""
+
+from __future__ import annotations
+
+import math
+from typing import Literal, NamedTuple
+
+from slidewin._core.dtypes import DTYPES, FLOATS, INTEGERS, DType
+from slidewin._ops.formulas import Formula, P, X, power, sqrt
+
+
+class Reduction(NamedTuple):
+    combine: Literal["sum", "max", "min"]
+    map: Formula = X
+    """It must take 0 to 0, which is what padding then adds."""
+    finalize: Formula = X
+    divides: bool = False
+    """By the number of taps, as an average counts them."""
+    dtypes: tuple[DType, ...] = FLOATS
+    """Only floats can have a `map` or a `finalize`."""
+    in_float64: bool = False
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it combines the elements as they are."""
+        return self.map is X and self.finalize is X
+
+    @property
+    def selects(self) -> bool:
+        """Whether the result is one of the elements, which an argmax can name. Padding is then the worst value."""
+        return self.is_plain and self.combine != "sum"
+
+
+REDUCTIONS = {
+    "max": Reduction("max", dtypes=DTYPES),
+    "min": Reduction("min", dtypes=DTYPES),
+    "avg": Reduction("sum", divides=True, dtypes=FLOATS + INTEGERS),
+    "lp": Reduction("sum", map=power(abs(X), P), finalize=power(X, 1 / P), in_float64=True),
+    "l1": Reduction("sum", map=abs(X)),
+    "l2": Reduction("sum", map=X * X, finalize=sqrt(X)),
+    "linf": Reduction("max", map=abs(X)),
+}
+NORMS = ("lp", "l1", "l2", "linf")
+
+
+def norm_name(p: float) -> str:
+    """The cheapest reduction that computes a p-norm."""
+    return {1: "l1", 2: "l2", math.inf: "linf"}.get(p, "lp")
+
+
+def reduction_named(name: str) -> Reduction:
+    if name not in REDUCTIONS:
+        raise ValueError(f"there is no reduction {name!r}, only {', '.join(REDUCTIONS)}")
+    return REDUCTIONS[name]

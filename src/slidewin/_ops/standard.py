@@ -1,0 +1,167 @@
+"""The pieces from which operations build their forms in standard operators. Importing this imports PyTorch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from slidewin._core.window import Axis, Integers, Shape, Window, counting
+from slidewin._ops import formulas
+
+
+def gradients_of(
+    function: Callable[..., Tensor], inputs: Sequence[Tensor], needed: Sequence[bool], dy: Tensor
+) -> list[Tensor | None]:
+    """The `needed` gradients of `function(*inputs)`, themselves differentiable if gradients are enabled."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # One input may be computed from another. Aliases keep that path out of these partial derivatives.
+        aliases = [tensor.view_as(tensor) if need else tensor for tensor, need in zip(inputs, needed, strict=True)]
+        wanted = [alias for alias, need in zip(aliases, needed, strict=True) if need]
+        found = iter(torch.autograd.grad(function(*aliases), wanted, dy, create_graph=create_graph))
+    return [next(found) if need else None for need in needed]
+
+
+def widened(x: Tensor) -> Tensor:
+    return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
+
+
+def limits(dtype: torch.dtype) -> tuple[float, float]:
+    if dtype == torch.bool:
+        return False, True
+    return (-math.inf, math.inf) if dtype.is_floating_point else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+
+
+def in_order(x: Tensor, order: Shape) -> Tensor:
+    """`x` with its axes in `order` in memory."""
+    return x.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
+
+
+# Formulas
+
+
+def _power(x: Tensor, exponent: float) -> Tensor:
+    """A power whose derivatives at zero are zero."""
+    is_zero = x == 0
+    return x.masked_fill(is_zero, 1).pow(exponent).masked_fill(is_zero, 0)
+
+
+_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
+    "where": torch.where,
+    "at_least": torch.clamp_min,
+    "at_most": torch.clamp_max,
+    "multiply_add": lambda a, b, c: a * b + c,
+    "exp": torch.exp,
+    "sqrt": lambda x: _power(x, 0.5),
+    "power": _power,
+}
+
+
+def evaluate(formula: formulas.Formula, **variables: Tensor | float) -> Tensor:
+    return formulas.evaluate(formula, _FUNCTIONS, **variables)
+
+
+# Windows
+
+
+def each_axis(window: Window) -> list[tuple[int, Axis, Integers]]:
+    """Each dimension with its axis, symbolic sizes made concrete, and its outputs. The innermost comes first."""
+    axes = [Axis._make(map(int, axis)) for axis in window.axes]
+    return [(dim, axis, counting(axis.outputs)) for dim, axis in zip(window.dims, axes, strict=True)][::-1]
+
+
+def along(table: NDArray[np.generic], dim: int, like: Tensor) -> Tensor:
+    """A table as a tensor that broadcasts against `like`, its first axis at `dim`."""
+    return torch.tensor(table.reshape(table.shape + (1,) * (like.ndim - dim - table.ndim)), device=like.device)
+
+
+def _patches(x: Tensor, dim: int, axis: Axis, outputs: Integers) -> Tensor:
+    """`x` with `dim` split into outputs and taps. Each window's real taps come first, and the last one repeats."""
+    first, count = axis.real_taps(outputs)
+    taps = first[:, None] + np.minimum(counting(max(1, count.max())), count[:, None] - 1)
+    positions = (axis.starts(outputs)[:, None] + taps * axis.dilation).clip(0, axis.length - 1)
+    return x.index_select(dim, torch.tensor(positions.ravel(), device=x.device)).unflatten(dim, positions.shape)
+
+
+def window_sums(window: Window, x: Tensor) -> Tensor:
+    for dim, axis, outputs in each_axis(window):
+        patches, count = _patches(x, dim, axis, outputs), axis.real_taps(outputs)[1]
+        is_real = counting(max(1, count.max())) < count[:, None]
+        x = torch.where(along(is_real, dim, patches), patches, 0).sum(dim + 1)
+    return x
+
+
+def window_argmax(window: Window, x: Tensor, largest: bool) -> Tensor:
+    """The index of each window's last NaN or else its first extreme, or -1 for a window wholly in padding."""
+    if x.dtype == torch.uint64:
+        x = x.to(torch.int64) ^ -(2**63)  # PyTorch cannot order wide unsigned integers; this keeps their order
+    elif not x.is_floating_point():
+        x = x.to(torch.int64)
+    indices = flat_positions(x, window.dims)
+    for dim, axis, outputs in each_axis(window):
+        patches, candidates = _patches(x, dim, axis, outputs), _patches(indices, dim, axis, outputs)
+        x = patches.amax(dim + 1) if largest else patches.amin(dim + 1)
+        first = torch.where(patches == x.unsqueeze(dim + 1), candidates, 2**62).amin(dim + 1)
+        last_nan = torch.where(patches.isnan(), candidates, -1).amax(dim + 1)
+        indices = torch.where(last_nan >= 0, last_nan, first)
+    for dim, axis, outputs in each_axis(window):
+        indices = torch.where(along(axis.real_taps(outputs)[1] > 0, dim, indices), indices, -1)
+    return indices
+
+
+def integer_means(window: Window, x: Tensor, divisor: Tensor | int) -> Tensor:
+    """Long division of each window's exact sum, which is held as two digits in base 2^32."""
+    base, wide = 2**32, x.to(torch.int64)
+    digits = (wide >> 32) & (base - 1) if x.dtype == torch.uint64 else wide >> 32, wide & (base - 1)
+    high, low = (window_sums(window, digit) for digit in digits)
+    divisor = divisor + torch.zeros_like(low)
+    high, low, divisor = high * divisor.sign(), low * divisor.sign(), divisor.abs().clamp_min(1)
+    high, low = high + (low >> 32), low & (base - 1)
+    high, low = high // divisor, high % divisor * base + low
+    low, remainder = low // divisor, low % divisor
+    low = low + (2 * remainder + (low & 1) > divisor)
+    high, low = high + (low >> 32), low & (base - 1)
+    mean = high * base + low
+    for limit, sign in zip(limits(x.dtype), (-1, 1), strict=True):
+        excess = torch.where(high == limit // base, low - limit % base, high - limit // base)
+        mean = mean.masked_fill(excess * sign > 0, limit if limit < 2**63 else -1)
+    return mean.to(x.dtype)
+
+
+# Planes
+
+
+def take(x: Tensor, dims: Shape, indices: Tensor, missing: float) -> Tensor:
+    """The elements of each plane at flat `indices`, with `missing` for -1."""
+    planes, flat = flat_planes(x, dims), flat_planes(indices, dims)
+    if planes.shape[-1] == 0:
+        planes = functional.pad(planes, (0, 1))
+    fill = planes.new_full((), missing)
+    if x.dtype in (torch.uint16, torch.uint32, torch.uint64):  # not every version can gather these
+        planes, fill = planes.to(torch.int64), fill.to(torch.int64)
+    taken = torch.where(flat < 0, fill, planes.gather(-1, flat.clamp_min(0))).to(x.dtype)
+    return unflattened(taken, dims, [indices.shape[dim] for dim in dims])
+
+
+def flat_positions(x: Tensor, dims: Shape) -> Tensor:
+    """Each element's index in its plane, broadcast over the other axes."""
+    shape = [size if dim in dims else 1 for dim, size in enumerate(x.shape)]
+    return torch.arange(math.prod(shape), device=x.device).view(shape)
+
+
+def flat_planes(x: Tensor, dims: Shape) -> Tensor:
+    """`x` with `dims` moved to the end and merged."""
+    outer = [dim for dim in range(x.ndim) if dim not in dims]
+    return x.permute(*outer, *dims).reshape(*[x.shape[dim] for dim in outer], math.prod([x.shape[dim] for dim in dims]))
+
+
+def unflattened(planes: Tensor, dims: Shape, sizes: Sequence[int]) -> Tensor:
+    x = planes.reshape(*planes.shape[:-1], *sizes)
+    order = [dim for dim in range(x.ndim) if dim not in dims] + list(dims)
+    return x.permute([order.index(dim) for dim in range(x.ndim)])

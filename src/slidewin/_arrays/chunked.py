@@ -223,9 +223,9 @@ def _check_chunk(name: str, chunk: object, shape: Shape, dtype: str) -> Array:
 
 
 def _run(op: Pool | Depthwise | Unpool, x: Array, *others: Array) -> list[Array]:
-    """On one thread, since the scheduler already runs a task on every core."""
+    """On one thread, since the scheduler runs a task on every core, and keeping no memory, which it must account for."""
     with single_threaded():
-        return ndarrays.run(replace(op, order=axis_order(x.shape, x.strides)), x, *others)
+        return ndarrays.run(replace(op, order=axis_order(x.shape, x.strides)), x, *others, reuses_memory=False)
 
 
 def _pool_block(op: Pool, window: Window, x: Array) -> Array:

@@ -45,7 +45,7 @@ class ArrayProgram:
         self._overlaps = None if out is None else [overlapping_distances(layout, out) for layout in inputs]
         self.nbytes = self._executable.nbytes
 
-    def __call__(self, inputs: Sequence[Array], out: Array | None) -> list[Array]:
+    def __call__(self, inputs: Sequence[Array], out: Array | None, reuses_memory: bool = True) -> list[Array]:
         addresses, results = list(map(address_of, inputs)), []
         if out is not None and self._overlaps is not None:
             if not out.flags.writeable:
@@ -61,7 +61,7 @@ class ArrayProgram:
             if size < _ALIGN_FROM:
                 result = np.ndarray(shape, dtype, None, 0, strides if size else None)
             else:  # NumPy aligns to 16 bytes, which would split every vector store
-                memory = reuse.allocate_bytes(size + _ALIGNMENT)
+                memory = (reuse.allocate_bytes if reuses_memory else reuse.fresh_bytes)(size + _ALIGNMENT)
                 result = np.ndarray(shape, dtype, memory, -address_of(memory) % _ALIGNMENT, strides)
             addresses.append(address_of(result))
             results.append(result)
@@ -81,7 +81,7 @@ def call(
     return results[0] if len(results) == 1 else tuple(results)
 
 
-def run(op: Operation, *inputs: Array) -> list[Array]:
+def run(op: Operation, *inputs: Array, reuses_memory: bool = True) -> list[Array]:
     """For an operation that was made before its inputs were."""
 
     def make() -> ArrayProgram:
@@ -89,7 +89,7 @@ def run(op: Operation, *inputs: Array) -> list[Array]:
         check_inputs(op, layouts)
         return ArrayProgram(op, layouts, inputs[0].dtype, None)
 
-    return cache.find_or_add((op, _signature(inputs, None)), make)(inputs, None)
+    return cache.find_or_add((op, _signature(inputs, None)), make)(inputs, None, reuses_memory)
 
 
 def _signature(operands: Sequence[object], out: object) -> tuple[object, ...] | None:

@@ -49,7 +49,7 @@ class Block(Generic[Memory]):
 class ArrayBlock(Block[Bytes]):
     def __init__(self, size: int) -> None:
         super().__init__(size)
-        self.memory = np.empty(size, np.uint8)  # NumPy itself asks for huge pages
+        self.memory = fresh_bytes(size)
 
 
 Workspace = tuple[int, int, Bytes]
@@ -83,10 +83,14 @@ def allocate(kind: type[Block[Memory]], size: int) -> Memory:
         return block.memory
 
 
+def fresh_bytes(size: int) -> Bytes:
+    return np.empty(size, np.uint8)  # NumPy itself asks for huge pages
+
+
 def allocate_bytes(size: int) -> Bytes:
     """At least `size` bytes. Large sizes are rounded up by at most an eighth, so that similar ones share blocks."""
     if size < REUSED_FROM:
-        return np.empty(size, np.uint8)
+        return fresh_bytes(size)
     return allocate(ArrayBlock, round_up(size, 1 << (size.bit_length() - 4)))
 
 

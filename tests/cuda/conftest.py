@@ -1,15 +1,23 @@
-"""Runs the CUDA kernels on a GPU if there is one, and otherwise on CPU tensors in Triton's interpreter.
+"""Runs the CUDA kernels on a GPU if there is one, and otherwise their compiled PTX on CPU tensors: see `ptx`."""
 
-TRITON_INTERPRET takes effect on import, for the whole process. These patches last for one test instead.
-"""
+import ctypes
+import os
+import sys
+from pathlib import Path
 
-import dataclasses
-import functools
-import types
-
-import ml_dtypes
 import numpy as np
 import pytest
+
+sys.path.append(str(Path(__file__).parent))  # for `ptx`
+
+
+@pytest.fixture(scope="session", autouse=True)
+def triton_cache(tmp_path_factory):
+    """Keeps compiled kernels out of the user's home. Set TRITON_CACHE_DIR to reuse them from run to run."""
+    with pytest.MonkeyPatch.context() as patch:
+        if "TRITON_CACHE_DIR" not in os.environ:
+            patch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("triton")))
+        yield
 
 
 @pytest.fixture
@@ -18,119 +26,42 @@ def device(monkeypatch):
     torch = pytest.importorskip("torch")
     if torch.cuda.is_available():
         return "cuda"
-    from triton.runtime import JITFunction
-
-    from slidewin._cuda.launch import Launch
-
-    monkeypatch.setattr(Launch, "__call__", interpret)
-    monkeypatch.setattr(JITFunction, "__call__", lambda self, *args, **kwargs: as_python(self.fn)(*args, **kwargs))
+    monkeypatch.setattr("slidewin._cuda.launch.Launch.__call__", launch_on_the_cpu)
     return "cpu"
 
 
-@functools.cache
-def as_python(function):
-    """The interpreter's form of a Triton function, on a copy of its globals, to which the interpreter adds."""
-    from triton.runtime.interpreter import InterpretedFunction
+def launch_on_the_cpu(launch, *tensors):
+    """Stands in for `Launch.__call__`. This is all that connects the executor to slidewin."""
+    import ptx
+    from triton.backends.compiler import GPUTarget
 
-    copy = types.FunctionType(function.__code__, dict(function.__globals__), argdefs=function.__defaults__)
-    return InterpretedFunction(copy).rewrite()
+    from slidewin._cuda.launch import WARP, _leaves
 
-
-def interpret(launch, *tensors):
-    import torch
-    import triton.language as tl
-    from triton.runtime import interpreter
-
-    from slidewin._cuda.launch import map_leaves
-
-    def scalar(value, dtype, kind):
-        return tl.tensor(interpreter.TensorHandle(np.array([value], dtype), kind), kind)
-
-    def argument(leaf):
-        if type(leaf) is not int:
-            return None if leaf.value is None else leaf
-        return scalar(leaf, np.int64, tl.int64) if launch.wide else scalar(leaf, np.int32, tl.int32)
-
-    pointers = []
-    for tensor, operand, kind in zip(tensors, launch.operands, launch.source().signature.values(), strict=False):
+    for tensor, operand in zip(tensors, launch.operands, strict=True):
         assert (tensor is None) == (operand is None)
         assert tensor is None or (tensor.dtype == operand.dtype and tensor.data_ptr() % operand.alignment == 0)
-        pointers.append(operand and scalar(tensor.data_ptr(), np.uint64, tl.str_to_ty(kind, None)))
-    arguments = map_leaves(argument, launch.arguments)
+    tensors = [tensor for tensor in tensors if tensor is not None]
 
-    builder = interpreter.interpreter_builder
-    with pytest.MonkeyPatch.context() as patch, np.errstate(all="ignore"):
-        tensors = [tensor for tensor in tensors if isinstance(tensor, torch.Tensor)]
-        patch.setattr(builder, "create_masked_load", within(tensors, builder.create_masked_load, mask_at=0))
-        patch.setattr(builder, "create_masked_store", within(tensors, builder.create_masked_store, mask_at=1))
-        patch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
-        patch.setattr(builder, "cast_impl", rounding_bfloat16(builder.cast_impl))
-        patch.setattr(builder, "create_fdiv", approximating_float32(builder.create_fdiv))
-        mix_constants_as_compiled(patch)
-        scope = interpreter._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
-        # Triton 3.6 calls int() on a one-element array here, which recent NumPy refuses.
-        scope.set_attr(tl.tensor, "__index__", lambda self: self.handle.data.item())
-        try:
-            builder.set_grid_dim(launch.programs, 1, 1)
-            for program in range(launch.programs):
-                builder.set_grid_idx(program, 0, 0)
-                as_python(launch.kernel.fn)(*pointers, *arguments)
-        finally:
-            scope.restore()
+    pointers = [tensor.data_ptr() for tensor in tensors]
+    integers = [leaf for _, leaf in _leaves(launch.arguments) if type(leaf) is int]
+    scratch = [0, 0]  # Triton appends two pointers of its own, which these kernels never follow
+    kernel = launch.compile(GPUTarget("cuda", 90, WARP))
+    ptx.run(
+        kernel.asm["ptx"],
+        pointers + integers + scratch,
+        [bytes_under(tensor) for tensor in tensors],
+        programs=launch.programs,
+        threads=launch.warps * WARP,
+        shared_bytes=kernel.metadata.shared,
+    )
 
 
-def mix_constants_as_compiled(patch):
-    """The compiler lets a constexpr meet a tensor or a loop's counter on either side. Plain Python does not."""
-    import triton.language as tl
-
-    def deferring(method):
-        return lambda self, other: NotImplemented if isinstance(other, tl.tensor) else method(self, other)
-
-    for name in ("__add__", "__sub__", "__mul__", "__floordiv__"):
-        patch.setattr(tl.constexpr, name, deferring(getattr(tl.constexpr, name)))
-    patch.setattr(tl.constexpr, "__rmod__", lambda self, other: other % self.value, raising=False)
-
-
-def within(tensors, access, mask_at):
-    """A load or store that fails, rather than corrupting memory, if it leaves the launch's tensors."""
+def bytes_under(tensor):
+    """A writable view of a CPU tensor's memory, from its first element to its last."""
     from slidewin._core.memory import reach
 
-    ranges = [(t.data_ptr(), t.data_ptr() + reach(t.shape, t.stride())[1] * t.element_size()) for t in tensors]
-
-    def checked(pointers, *rest):
-        used = pointers.data[np.broadcast_to(rest[mask_at].data.astype(bool), pointers.data.shape)]
-        assert used.size == 0 or any(start <= used.min() and used.max() < end for start, end in ranges)
-        return access(pointers, *rest)
-
-    return checked
-
-
-def rounding_bfloat16(cast):
-    """The interpreter truncates to bfloat16, where a GPU rounds to nearest."""
-    import triton.language as tl
-    from triton.runtime.interpreter import TensorHandle
-
-    def rounded(source, kind):
-        if kind.scalar == tl.bfloat16:
-            return TensorHandle(source.data.astype(ml_dtypes.bfloat16).view(np.uint16), tl.bfloat16)
-        if source.dtype.scalar == tl.bfloat16:
-            source = TensorHandle(source.data.view(ml_dtypes.bfloat16).astype(np.float32), tl.float32)
-        return cast(source, kind)
-
-    return rounded
-
-
-def approximating_float32(divide):
-    """The interpreter rounds a float32 `/` correctly, where a GPU multiplies by a scaled reciprocal."""
-    from triton.runtime.interpreter import TensorHandle
-
-    def approximate(dividend, divisor):
-        if dividend.data.dtype != np.float32:
-            return divide(dividend, divisor)
-        (top, top_exponent), (bottom, bottom_exponent) = np.frexp(dividend.data), np.frexp(divisor.data)
-        return TensorHandle(np.ldexp(top * (1 / bottom), top_exponent - bottom_exponent), dividend.dtype.scalar)
-
-    return approximate
+    size = reach(tensor.shape, tensor.stride())[1] * tensor.element_size()
+    return np.frombuffer((ctypes.c_uint8 * size).from_address(tensor.data_ptr()), np.uint8)
 
 
 @pytest.fixture

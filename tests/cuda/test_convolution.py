@@ -55,7 +55,7 @@ def test_random_geometry(check, seed):
     rng = geometry.generator("cuda conv", seed)
     channels_last = rng.random() < 0.5
     shape, weight_shape, options = geometry.conv_case(rng, channels_last=channels_last, elements=100)
-    while math.prod(weight_shape) > 200:  # the interpreter's time goes with channels times taps
+    while math.prod(weight_shape) > 200:  # the time to compile and execute grows with the taps
         shape, weight_shape, options = geometry.conv_case(rng, channels_last=channels_last, elements=100)
     dtype = geometry.pick(rng, geometry.FLOATS)
     values = geometry.coarse_values if options["activation"] else geometry.values

@@ -178,6 +178,14 @@ def test_accesses_are_wide_and_rows_are_reused(name, dtype, last, loads, stores)
     assert (accesses(kernel, "ld"), accesses(kernel, "st"), kernel.metadata.shared) == (loads, stores, 0)
 
 
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize("dtype", ["int8", "int16"])
+def test_narrow_integers_are_loaded_in_vectors(dtype, last):
+    """This is the layer of `test_padding_never_wins_in_the_widest_loads`, which relies on it."""
+    (launch,) = pool("max", (1, 16, 3, 16), (3, 3), stride=1, padding=1)(dtype, last, False)
+    assert max(accesses(compiled(launch), "ld")) >= 8 * getattr(torch, dtype).itemsize
+
+
 def test_offsets_have_64_bits_only_where_needed():
     for name, layer in LAYERS.items():
         assert layer("float32", False, False)[0].wide == name.endswith("huge")

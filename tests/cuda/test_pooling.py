@@ -101,6 +101,54 @@ def test_windows_of_padding_and_of_the_worst_value(check, name, dtype, size):
     assert indices[0, 0] == -1
 
 
+def far_from_padding(name, shape, dtype):
+    """Values that lose to the 0 or -1 of a spoilt padding: below them for a maximum, and above for a minimum."""
+    rng = geometry.generator(name, dtype)
+    if dtype == "bool":
+        return rng.random(shape) < (0.05 if name == "max_pool" else 0.95)
+    x = rng.integers(40, 60, shape)
+    if name == "max_pool":
+        x = x - 40 if dtype.startswith("uint") else -x
+    return x.astype(geometry.dtype_of(dtype))
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("size", [3, 11], ids=["tiled", "looped"])
+@pytest.mark.parametrize("name", ["max_pool", "min_pool"])
+@pytest.mark.parametrize("dtype", geometry.POOL_DTYPES["max_pool"])
+def test_padding_never_wins_in_the_widest_loads(check, dtype, name, size, channels_last):
+    """Rows and channels are whole multiples of 16 bytes, so a masked load fills several elements of a register."""
+    x = far_from_padding(name, (1, 16, 3, 16), dtype)
+    if channels_last:
+        x = np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1)
+    check(name, x, dict(kernel_size=(3, size), stride=1, padding=(1, size // 2)))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int16"])
+@pytest.mark.parametrize(
+    ("shape", "options", "marking", "offset"),
+    [
+        pytest.param((1, 4, 5, 16), dict(kernel_size=(3, 3), padding=1), None, 1, id="tiled, one at a time"),
+        pytest.param((1, 4, 5, 16), dict(kernel_size=(3, 3), padding=1), None, 2, id="tiled, in pairs"),
+        pytest.param((1, 4, 5, 16), dict(kernel_size=(3, 3), padding=1), "index", 0, id="tiled, with indices"),
+        pytest.param((1, 5, 12, 16), dict(kernel_size=(3, 11), padding=1, axes=(1, 2)), "index", 0, id="looped"),
+        pytest.param((700, 16), dict(kernel_size=(699,), padding=2, axes=(0,)), None, 0, id="long window"),
+    ],
+)
+def test_the_maximum_of_a_negative_constant(check, dtype, shape, options, marking, offset):
+    y, _ = check("max_pool", np.full(shape, -50, dtype), dict(options, stride=1), marking, offset)
+    assert (y == -50).all()
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("dtype", [dtype for dtype in geometry.INTEGERS if "64" not in dtype])
+def test_integer_averages_over_the_whole_range(check, dtype, channels_last):
+    x = geometry.values(geometry.generator(dtype), (1, 16, 3, 16), dtype)
+    if channels_last:
+        x = np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1)
+    check("avg_pool", x, dict(kernel_size=(3, 3), stride=1, padding=1))
+
+
 @pytest.mark.parametrize("size", [3, 40], ids=["tiled", "looped"])
 def test_the_first_zero_and_the_last_nan_win(check, size):
     x = np.full((2, 2, size), -1, np.float32)

@@ -19,9 +19,9 @@ from slidewin._core.window import ceil_div
 from slidewin._cuda.frame import WIDTH, Frame, present
 from slidewin._cuda.lanes import Lanes, aligned, element_at, locate, offset_at, program_number, unravel, vector_at
 from slidewin._cuda.launch import WARP, Launch, Operand, fixed, fixed_if, power_of_two_above
-from slidewin._cuda.reducers import Reducer, collapse, empty, merge, norm, single
+from slidewin._cuda.reducers import Reducer, collapse, empty, empty_second, merge, norm, single
 from slidewin._cuda.spans import Divisor, average, divisor_for, mark_share, real_taps, spans_for, start_of
-from slidewin._cuda.values import narrow, sum_type, worst_value
+from slidewin._cuda.values import masked_load, narrow, sum_type, worst_value
 
 WARPS = 4
 BLOCK = 1024
@@ -122,7 +122,7 @@ def pool_looped_kernel(
             for width in range(0, pieces.taps[2], block.taps):
                 tap = width + across
                 real = tap < row_taps[None, :, :]
-                value = tl.load(row + tap * aligned(steps[2], block.vector), real, results.reducer.worst)
+                value = masked_load(row + tap * aligned(steps[2], block.vector), real, results.reducer.worst)
                 tap_mark = row_mark[None, :, :] + tap * results.spans[2].mark_per_tap
                 partials = merge(partials, single(value, tap_mark, real, results.reducer), results.reducer)
 
@@ -147,12 +147,12 @@ def merge_pieces_kernel(
 ) -> None:
     output, live = locate(results.lanes, block.outputs)
     number = program_number(results.lanes) * block.outputs + tl.arange(0, block.outputs)[:, None]
-    nothing = empty((block.taps, block.outputs, block.vector), results.reducer)
     piece = tl.arange(0, block.taps)[:, None, None]
     slot = (piece * results.lanes.total + number[None, :, :]) * block.vector + tl.arange(0, block.vector)[None, None, :]
     real = (piece < count) & live[None, :, :]
-    partials = (tl.load(firsts + slot, real, nothing[0]), tl.load(seconds + slot, real, nothing[1]))
-    _write(y, marks, collapse(partials, results.reducer), output, live, results)
+    first = masked_load(firsts + slot, real, results.reducer.worst)
+    second = masked_load(seconds + slot, real, empty_second(results.reducer.reduction))
+    _write(y, marks, collapse((first, second), results.reducer), output, live, results)
 
 
 def _reducer(op: Pool, frame: Frame, terms: int) -> Reducer:

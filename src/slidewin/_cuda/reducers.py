@@ -33,9 +33,15 @@ class Reducer(NamedTuple):
     limits: Any
 
 
+@triton.constexpr_function
+def empty_second(reduction: str) -> int:
+    """The second half of the partial result of no elements. The first is the reducer's `worst`."""
+    return 0 if reduction == "lp" else -1
+
+
 @triton.jit
 def empty(shape: tl.constexpr, reducer: Reducer) -> tl.tuple:
-    second = tl.full(shape, 0 if reducer.reduction == "lp" else -1, reducer.second_type)
+    second = tl.full(shape, empty_second(reducer.reduction), reducer.second_type)
     return tl.full(shape, reducer.worst, reducer.first_type), second
 
 

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from slidewin._cuda.lanes import aligned, inside, offset_at
 from slidewin._cuda.tiling import Patch, Sweep, Tiling
-from slidewin._cuda.values import narrow, widen
+from slidewin._cuda.values import masked_load, narrow
 
 
 class Cursor(NamedTuple):
@@ -119,7 +119,7 @@ def load_row(cursor: Cursor, row: tl.tuple, patch: Patch, padding: tl.constexpr)
     columns: tl.tuple = ()
     for run in tl.static_range(len(patch.runs)):
         offsets = patch.runs[run][0] * cursor.steps[2] + tl.arange(0, patch.runs[run][1] * patch.vector)[None, :]
-        values = widen(tl.load(start + offsets, live & cursor.runs_inside[run], padding))
+        values = masked_load(start + offsets, live & cursor.runs_inside[run], padding)
         columns += (values,) if patch.runs[run][1] == 1 else _unzip(values)
     return columns
 

@@ -35,6 +35,30 @@ def widen(value: tl.tensor) -> tl.tensor:
     return value
 
 
+@triton.constexpr_function
+def _is_packed_wrongly(fill: float, dtype: tl.dtype) -> bool:
+    """Whether `tl.load` may spoil this `other`.
+
+    Triton packs copies of a narrow integer into a word by shifting and or-ing, after extending its top bit. That bit
+    then floods the copies above the first, which is harmless only if all their bits were ones already.
+    """
+    if dtype.is_floating() or dtype.primitive_bitwidth >= 32:
+        return False
+    all_ones = 2**dtype.primitive_bitwidth - 1
+    return all_ones // 2 < (int(fill) & all_ones) < all_ones
+
+
+@triton.jit
+def masked_load(pointers: tl.tensor, mask: tl.tensor, fill: tl.constexpr) -> tl.tensor:
+    """The values at `pointers`, widened, and `fill` where `mask` is false. Use this for every fill other than 0."""
+    if _is_packed_wrongly(fill, pointers.dtype.element_ty):
+        # Widening comes first, or Triton would fold the selection back into the load.
+        values = tl.where(mask, widen(tl.load(pointers, mask, 0)), fill)
+    else:
+        values = widen(tl.load(pointers, mask, fill))
+    return values
+
+
 @triton.jit
 def narrow(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """`value` rounded to nearest. The GPUs before Hopper cannot turn float64 into bfloat16 in one step."""

@@ -2,6 +2,7 @@
 
 import io
 import shutil
+from contextlib import nullcontext
 
 import pytest
 
@@ -12,12 +13,17 @@ from torch import func
 from torch._dynamo.backends.common import aot_autograd
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import forward_ad
+from torch.nn import functional as F
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import slidewin.torch
 from dropin.on_and_off import FORWARD, TRAINING, Block, assert_same_on_and_off, images, output_and_gradients, ran
+
+CHECKPOINTED = TRAINING - {"max_pool2d", "adaptive_avg_pool2d"}
+CHECKPOINTED |= {"max_pool2d_with_indices", "max_pool2d_with_indices_backward"}
+"""Under saved-tensor hooks, PyTorch breaks its composite operators up, and we take their parts."""
 
 
 @pytest.fixture
@@ -57,7 +63,42 @@ def test_gradient_checkpointing(model, x, reentrant):
         return [parameter.grad for parameter in model.parameters()]
 
     assert_same_on_and_off(step)
-    assert ran() == TRAINING
+    assert ran() == (TRAINING if reentrant else CHECKPOINTED)
+
+
+@pytest.mark.parametrize("change", ["on, then off", "off, then on", "a mode round the backward pass"])
+@pytest.mark.parametrize(
+    "pool",
+    [
+        lambda x: F.adaptive_avg_pool2d(x, 3),
+        lambda x: F.adaptive_avg_pool2d(x, 1),
+        lambda x: F.adaptive_avg_pool3d(x[None], 3),
+        lambda x: F.max_pool1d(x[0], 3),
+        lambda x: F.max_pool2d(x, 3, 2),
+        lambda x: F.max_pool3d(x[None], 3, 2),
+    ],
+)
+def test_a_checkpoint_that_is_recomputed_another_way(pool, change):
+    """It matches saved tensors by position, so both passes must save the same ones."""
+
+    def function(x):
+        return pool(x).sum() + (2 * x).sin().sum()
+
+    x = torch.randn(2, 16, 48, 48, requires_grad=True)
+    expected = torch.autograd.grad(function(x), x)
+    with nullcontext() if change == "off, then on" else slidewin.torch.enabled(force=True):
+        y = checkpoint(function, x, use_reentrant=False)
+    with nullcontext() if change == "on, then off" else slidewin.torch.enabled(force=True):
+        with FlopCounterMode(display=False) if "mode" in change else nullcontext():
+            assert_close(torch.autograd.grad(y, x), expected)
+
+
+def test_gradients_that_are_enabled_inside_inference_mode(x):
+    x.requires_grad_()
+    with torch.inference_mode(), torch.enable_grad():
+        assert_same_on_and_off(lambda: F.max_pool2d(x, 2))
+        assert ran() == {"max_pool2d"}
+        assert not slidewin.max_pool(x, 2).requires_grad
 
 
 def test_double_backward(model, x):

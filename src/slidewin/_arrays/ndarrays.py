@@ -48,8 +48,7 @@ class ArrayProgram:
     def __call__(self, inputs: Sequence[Array], out: Array | None, reuses_memory: bool = True) -> list[Array]:
         addresses, results = list(map(address_of, inputs)), []
         if out is not None and self._overlaps is not None:
-            if not out.flags.writeable:
-                raise ValueError(f"out, of shape {out.shape}, is read-only")
+            _check_writable(out)
             target = address_of(out)
             for address, overlapping in zip(addresses, self._overlaps):  # noqa: B905
                 if target - address in overlapping:
@@ -113,6 +112,7 @@ def _first_call(function: Function, arguments: tuple[object, ...], inputs: list[
             _refuse_lossy("out", out)
             if not isinstance(out, np.ndarray):
                 raise TypeError(f"out must be a NumPy array of shape {op.results()[0].shape}, not {type(out).__name__}")
+            _check_writable(out)
             check_out(op, layout_of(out))
         return op
 
@@ -126,6 +126,11 @@ def _first_call(function: Function, arguments: tuple[object, ...], inputs: list[
     literals = cache.exact_key(arguments)
     key = literals and (function, literals, _signature(inputs, plain_out))
     return cache.find_or_add(key, make)(inputs, cast(Array | None, out))
+
+
+def _check_writable(out: Array) -> None:
+    if not out.flags.writeable:
+        raise ValueError(f"out, of shape {out.shape}, is read-only")
 
 
 def _through_a_copy(op: Operation, inputs: Sequence[Array], out: Array) -> list[Array]:

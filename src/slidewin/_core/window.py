@@ -77,15 +77,17 @@ class Axis(NamedTuple):
         starts = self.starts(outputs)
         if self.adaptive:
             return np.zeros_like(starts), -(-(outputs + 1) * self.length // self.outputs) - starts
-        first = np.clip(-(starts // self.dilation), 0, self.size)
-        end = np.clip(-((starts - self.length) // self.dilation), 0, self.size)
-        return first, end - first
+        first = self._taps_before(0, starts)
+        return first, self._taps_before(self.length, starts) - first
+
+    def _taps_before(self, limit: int, starts: Integers) -> Integers:
+        return np.minimum(np.maximum(-((starts - limit) // self.dilation), 0), self.size)
 
     def counted_taps(self, outputs: Integers, count_padding: bool) -> Integers:
         """This axis's factor of an average's divisor. The ceil-mode overhang never counts."""
         if self.adaptive or not count_padding:
             return self.real_taps(outputs)[1]
-        return np.clip(-((self.starts(outputs) - self.length - self.after) // self.dilation), 0, self.size)
+        return self._taps_before(self.length + self.after, self.starts(outputs))
 
 
 def fixed_axis(length: int, size: int, stride: int, dilation: int, before: int, after: int, ceil_mode: bool) -> Axis:

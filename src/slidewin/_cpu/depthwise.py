@@ -153,7 +153,7 @@ def _plan_sums(target: Target, op: Depthwise, x: Array, dz: Array, wants_weight:
     groups = _groups(target, op, [x, dz, _per_channel(op, op.dtype, 1)])
     if groups is None:
         return plan_sums(_stencil(target, op, x, dz, follow_source=True), wants_weight)
-    inner = _stencil(target, _of_group(op, groups), *groups.arrays[:2], follow_source=True)
+    inner = _stencil(target, _of_group(op, groups), *groups.arrays[:2], follow_source=True, groups=groups.count)
     return transposed_sums(groups, plan_sums(inner, wants_weight, slots=1))
 
 
@@ -179,7 +179,9 @@ def _plan_correlation(
     if op.activation is not None and not backward:
         activation = ACTIVATIONS[op.activation]
         epilogue = activation.value if dy is None else activation.gradient
-    stencil = _stencil(target, op, *arrays[:2], *arrays[GRADIENT:], backward=backward)
+    stencil = _stencil(
+        target, op, *arrays[:2], *arrays[GRADIENT:], backward=backward, groups=groups.count if groups else 0
+    )
     plan = plan_conv(stencil, op, epilogue, weight, bias)
     return plan if groups is None else plan_transposed(groups, plan, written=(1,))
 
@@ -208,6 +210,7 @@ def _stencil(
     *,
     backward: bool = False,
     follow_source: bool = False,
+    groups: int = 0,
 ) -> StencilPlan:
     window, dim, copies = op.window, op.channel_dim, op.multiplier
     numbers = _per_channel(op, "int64", 1)
@@ -232,4 +235,4 @@ def _stencil(
         repeat=repeat,
         rereads=math.inf if op.dtype == arithmetic_type(op.dtype) else _MOST_CONVERSIONS,
     )
-    return StencilPlan(target, problem, requirements)
+    return StencilPlan(target, problem, requirements, groups)

@@ -39,8 +39,8 @@ _CYCLES_PER_BOX_TAP = 0.25
 class PoolProblem:
     """A pool or its gradient on these arrays: the one that is read, the one that is written, and any argmax."""
 
-    def __init__(self, op: Pool, arrays: Sequence[Array], backward: bool) -> None:
-        self.op, self.arrays, self.backward = op, arrays, backward
+    def __init__(self, op: Pool, arrays: Sequence[Array], backward: bool, groups: int = 0) -> None:
+        self.op, self.arrays, self.backward, self.groups = op, arrays, backward, groups
         loops, slides = loops_of(op.window.shape, op.window.dims, arrays), slides_of(op.window, arrays)
         self.whole = self.moving = canonical(loops, slides, arrays, backward=backward)
         """In `moving`, an axis whose window does nothing is a loop."""
@@ -88,7 +88,8 @@ def _transposing_if_faster(planner: Planner, target: Target, problem: PoolProble
     is_light = not problem.backward and (last.adaptive or last.size <= last.stride)  # transposing weighs twice as much
     groups = grouped(target, window, problem.arrays, run, BUSY_LANES / (1 + is_light))
     if groups is not None:
-        inner = planner(target, PoolProblem(replace(problem.op, window=groups.window), groups.arrays, problem.backward))
+        op = replace(problem.op, window=groups.window)
+        inner = planner(target, PoolProblem(op, groups.arrays, problem.backward, groups.count))
         if inner.generator is not scatter:  # it gains nothing from lanes, and groups that overlap would add twice
             return plan_transposed(groups, inner, written=(1,) if problem.backward else (1, 2))
     return planner(target, problem)
@@ -107,7 +108,7 @@ def _plan_forward(target: Target, problem: PoolProblem) -> KernelPlan:
             overlap=reducer.overlap,
             rereads=_rereads(reducer, with_argmax),
         )
-        plan = StencilPlan(target, problem.whole, requirements)
+        plan = StencilPlan(target, problem.whole, requirements, problem.groups)
         if _beats_boxes(plan):
             return plan_pool(plan, op, reducer)
     return plan_box_pool(target, boxes, op, reducer)
@@ -118,7 +119,7 @@ def _plan_average_gradient(target: Target, problem: PoolProblem) -> KernelPlan:
     undilated = all(axis.dilation == 1 for axis in op.window.axes)
     if not (op.window.adaptive or (undilated and _prefers_boxes(target, problem.moving))):
         requirements = Requirements(arithmetic_type(op.dtype), rereads=0 if op.divisor_varies else math.inf)
-        plan = StencilPlan(target, problem.whole, requirements)
+        plan = StencilPlan(target, problem.whole, requirements, problem.groups)
         if not undilated or _beats_boxes(plan):  # staging divides each element; in place, the sums are divided
             return plan_pool(plan, op, (Mean if plan.traversal.in_place else Reducer)(op.dtype))
     return plan_box_backward(target, problem.moving, op)
@@ -130,9 +131,9 @@ def _plan_max_gradient(target: Target, problem: PoolProblem) -> KernelPlan:
     if is_narrow and all(axis.stride <= MOST_SHUFFLED_STRIDE for axis in window.axes):
         # A gather compares every tap for a vector of inputs. A scatter takes a few cycles for each output.
         requirements = Requirements(arithmetic_type(op.dtype), inputs=(0, 2), weighted=True, rereads=math.inf)
-        plan = StencilPlan(target, problem.whole, requirements)
+        plan = StencilPlan(target, problem.whole, requirements, problem.groups)
         is_cheaper = plan.busy_cycles < scatter_cycles(math.prod(op.out_shape), math.prod(window.shape), op.dtype)
-        if is_cheaper and plan.scratch_bytes <= _ALWAYS_STAGED_BYTES:
+        if is_cheaper and plan.scratch.nbytes <= _ALWAYS_STAGED_BYTES:
             return plan_max_backward(plan)
     lengths = tuple(axis.length for axis in window.axes)
     return plan_scatter(target, op.out_shape, window.dims, lengths, problem.arrays, window)
@@ -166,7 +167,7 @@ def _prefers_boxes(target: Target, problem: Problem) -> bool:
 
 def _beats_boxes(plan: StencilPlan) -> bool:
     """A huge tile may be mostly padding or the gaps of a dilation, which boxes skip."""
-    if plan.scratch_bytes <= _ALWAYS_STAGED_BYTES:
+    if plan.scratch.nbytes <= _ALWAYS_STAGED_BYTES:
         return True
     axes = [slide.axis for slide in plan.problem.slides]
     boxes = plan.problem.planes * math.prod(axis.outputs for axis in axes)

@@ -1,6 +1,6 @@
 """Depthwise convolution.
 
-    y[c, o] = activation(bias[c] + Σ_t weight[c, t] x[c // multiplier, start(o) + t dilation])
+y[c, o] = activation(bias[c] + Σ_t weight[c, t] x[c // multiplier, start(o) + t dilation])
 """
 
 from __future__ import annotations

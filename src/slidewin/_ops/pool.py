@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from slidewin._core.dtypes import FLOATS, DType, arithmetic_type
 from slidewin._core.memory import Form, Layout, axis_order
 from slidewin._core.window import Axis, Integers, Shape, Window, adaptive_axis
@@ -52,7 +54,7 @@ class Pool(Differentiable):
     def counts(self, axis: Axis, outputs: Integers) -> Integers:
         """One axis's factor of an average's divisor. For integers, no elements average to 0 rather than NaN."""
         counts = axis.counted_taps(outputs, self.count_include_pad)
-        return counts if self.dtype in FLOATS else counts.clip(1)
+        return counts if self.dtype in FLOATS else np.maximum(counts, 1)
 
     @property
     def divisor_varies(self) -> bool:

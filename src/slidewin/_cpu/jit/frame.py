@@ -26,11 +26,12 @@ MOST_OPERANDS = 16
 LINE = 64
 
 Arguments = tuple[object, ...]
+Numbers = NDArray[np.generic]
 
 # An argument is a number or an array when it is planned, and a run-time value or a pointer inside its kernel.
 Int = TypeVar("Int", int, Value)
 Float = TypeVar("Float", float, Value)
-Table = TypeVar("Table", NDArray[np.generic], Pointer)
+Table = TypeVar("Table", Numbers, Pointer)
 
 
 def pack(arguments: Arguments) -> tuple[bytes, str]:

@@ -5,15 +5,18 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
-from slidewin._core.dtypes import ITEMSIZE
+from slidewin._core.dtypes import ITEMSIZE, DType
 
 if TYPE_CHECKING:
     from slidewin._cpu.jit.builder import Builder
 
 Operand = Any
 """A `Value`, or a Python number, which takes the type of the value that it meets."""
+
+Scalar = DType | Literal["mask", "int128"]
+"""The type of a lane."""
 
 BITS = {name: 8 * size for name, size in ITEMSIZE.items()} | {"mask": 1, "int128": 128}
 

@@ -7,15 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from slidewin._core.window import Integers
+from slidewin._core.window import Axis, Integers, integers
 from slidewin._cpu.jit.builder import Item
 from slidewin._cpu.jit.values import Operand, Value
 from slidewin._cpu.loops.grid import COLUMNS
 from slidewin._cpu.reducers.base import Reducer
 from slidewin._cpu.stencil.blocks import Block
 from slidewin._cpu.stencil.planner import StencilPlan
-from slidewin._cpu.stencil.profiles import Profile, read_profiles
+from slidewin._cpu.stencil.profiles import Profile, plan_profiles, read_profiles
 from slidewin._cpu.stencil.staging import same_width_integer
+from slidewin._cpu.stencil.taps import tap_numbers
 
 MOST_TAP_NUMBER = 2**29
 """The numbers of a window's taps stay below this, so that three times its negative fits in 32 bits."""
@@ -55,17 +56,21 @@ def finish_argmax(
 
 
 def plan_argmax(plan: StencilPlan) -> Argmax:
-    slides, steps, dtype = plan.traversal.slides, plan.taps.argmax_steps, same_width_integer(plan.requirements.compute)
+    slides, steps, dtype = plan.placement.slides, plan.argmax_steps, same_width_integer(plan.requirements.compute)
 
-    def first_real(number: int, outputs: Integers) -> Integers:
-        first, real = slides[number].axis.real_taps(outputs)
+    def first_real(number: int, axis: Axis, outputs: Integers) -> Integers:
+        first, real = axis.real_taps(outputs)
         return np.where(real > 0, first * steps[number], -MOST_TAP_NUMBER)
 
+    if (passes := plan.scratch.pass_plan) is None:
+        entries = tap_numbers(plan.traversal, steps, whole_bands=False)
+    else:
+        entries = integers([piece.number for piece in passes.final])
     is_padded = any(slide.axis.before or slide.axis.overhang for slide in slides)
     return Argmax(
-        plan.taps.entry_numbers(plan.pass_plan).astype(dtype),
+        entries.astype(dtype),
         steps[1],
-        plan.profiles(first_real, dtype, plan.traversal.flat) if is_padded else None,
+        plan_profiles(plan.placement, first_real, dtype, plan.traversal.flat) if is_padded else None,
         -sum(slide.axis.before * slide.index_step for slide in slides),
         tuple(slide.axis.stride * slide.index_step for slide in slides),
     )

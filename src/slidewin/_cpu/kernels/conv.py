@@ -7,6 +7,7 @@ It must read x and write y once, and do one multiply-add per tap and output.
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,10 +22,12 @@ from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.numerics import widen
 from slidewin._cpu.jit.values import Pointer, Value
 from slidewin._cpu.kernels.weighted import each_band, summed_source
-from slidewin._cpu.loops.grid import each_tile
+from slidewin._cpu.loops.grid import INNER, PLANES, each_tile
 from slidewin._cpu.loops.problem import Array
 from slidewin._cpu.stencil.planner import StencilPlan
 from slidewin._cpu.stencil.schedule import CHANNEL_BLOCK, StencilArguments, StencilSchedule
+from slidewin._cpu.stencil.taps import tap_numbers
+from slidewin._cpu.stencil.traversal import Traversal
 from slidewin._cpu.stencil.walk import each_block
 from slidewin._ops.depthwise import Depthwise
 from slidewin._ops.formulas import Formula
@@ -37,6 +40,7 @@ CHANNEL_NUMBERS = 2
 _LONG_SUM = 4096
 """Taps, past which sums move to float64 totals in blocks."""
 _BANDS_PER_BLOCK = 32
+_MOST_REMEMBERED_TAPS = 2048
 
 
 class ConvConstants(NamedTuple):
@@ -149,42 +153,57 @@ def _pack(k: Builder, parameter: Pointer, packing: Packing, channel: Value, pack
         k.store(target.at(index), widen(access.gather(k, first, inside), packed.dtype))
 
 
-def group_channels(plan: StencilPlan) -> Integers:
-    """For each set of weights in a tile and each of its lanes, the channel, counted from the tile's first."""
-    traversal, inner = plan.traversal, plan.problem.inner
-    if plan.problem.planar:
-        return (counting(plan.tiling.sizes[0]) * traversal.outer[-1].strides[CHANNEL_NUMBERS])[:, None]
-    elements = counting(plan.period * traversal.lanes).reshape(-1, traversal.lanes)
-    return (elements % inner.extent if traversal.flat else elements) * inner.strides[CHANNEL_NUMBERS]
+class ChannelSets(NamedTuple):
+    """A tile has `count` sets of weights: one for each plane, or for each vector of its pattern of channels."""
+
+    traversal: Traversal
+    count: int
+    step: int
+    """Channels from one plane, or one lane, to the next."""
+
+    @staticmethod
+    def of(plan: StencilPlan) -> ChannelSets:
+        if plan.traversal.planar:
+            return ChannelSets(plan.traversal, plan.sizes[PLANES], plan.strides[PLANES][CHANNEL_NUMBERS])
+        return ChannelSets(plan.traversal, plan.scratch.period, plan.strides[INNER][CHANNEL_NUMBERS])
+
+    def channels(self) -> Integers:
+        """For each set and each of its lanes, the channel, counted from the tile's first."""
+        traversal = self.traversal
+        if traversal.planar:
+            return counting(self.count)[:, None] * self.step
+        elements = counting(self.count * traversal.lanes).reshape(-1, traversal.lanes)
+        return (elements % traversal.channels if traversal.flat else elements) * self.step
 
 
 def plan_conv(
     plan: StencilPlan, op: Depthwise, epilogue: Formula | None, weight: Array, bias: Array | None
 ) -> KernelPlan:
-    weight_shape, weight_strides, kernel_dims = op.weight_shape, weight.strides, op.window.dims
-    bias_strides = bias and bias.strides
-    constants = ConvConstants(op.dtype, epilogue, op.window.taps > _LONG_SUM)
-    traversal, channels = plan.traversal, group_channels(plan)
-    steps = [
-        weight_strides[2 + kernel_dims.index(slide.dim)] if slide.dim in kernel_dims else 0
-        for slide in traversal.slides
-    ]
-    taps = plan.taps.numbers(steps)
+    sets, dims, taps = ChannelSets.of(plan), op.window.dims, op.window.taps
+    steps = tuple([weight.strides[2 + dims.index(dim)] if dim in dims else 0 for dim in plan.traversal.facts.dims])
+    plan_packing = _plan_packing if taps * sets.count > _MOST_REMEMBERED_TAPS else _remembered_packing
+    weights = plan_packing(sets, steps, weight.shape, weight.strides, 0)
+    size, biases = weights.size, None
+    if bias is not None:
+        biases = plan_packing(sets, None, bias.shape, bias.strides, size * plan.traversal.itemsize)
+        size += biases.size
+    blocks, block_bytes = plan.channel_blocks, size * plan.traversal.itemsize
+    flag_bytes = round_up(blocks, LINE)
+    extra = ConvArguments(weights, biases, taps, blocks, block_bytes, plan.scratch.nbytes, flag_bytes)
+    constants = ConvConstants(op.dtype, epilogue, taps > _LONG_SUM)
+    return plan.kernel_plan(convolve, constants, extra, flag_bytes + blocks * block_bytes)
 
-    def packing(start: int, offsets: Integers, shape: Shape, strides: Shape) -> Packing:
-        lowest, highest = reach(shape, strides, 0)
-        is_near = max(highest - lowest, np.abs(offsets).max()) < 2**31
-        table = np.zeros(round_up(offsets.size, traversal.lanes), np.int32 if is_near else np.int64)
-        table[: offsets.size] = offsets.ravel()
-        return Packing(start, table.size, table, strides[0], lowest, highest)
 
-    weight = packing(0, channels[:, None, :] * weight_strides[0] + taps[:, None], weight_shape, weight_strides)
-    bias = (
-        None
-        if bias_strides is None
-        else packing(weight.size * traversal.itemsize, channels * bias_strides[0], weight_shape[:1], bias_strides)
-    )
-    block_bytes = (weight.size + (0 if bias is None else bias.size)) * traversal.itemsize
-    flag_bytes = round_up(plan.channel_blocks, LINE)
-    extra = ConvArguments(weight, bias, len(taps), plan.channel_blocks, block_bytes, plan.scratch_bytes, flag_bytes)
-    return plan.kernel_plan(convolve, constants, extra, flag_bytes + plan.channel_blocks * block_bytes)
+def _plan_packing(sets: ChannelSets, tap_strides: Shape | None, shape: Shape, strides: Shape, start: int) -> Packing:
+    """Of a weight, with its strides along D, H and W, or of a bias."""
+    offsets = sets.channels() * strides[0]
+    if tap_strides is not None:
+        offsets = offsets[:, None, :] + tap_numbers(sets.traversal, tap_strides)[:, None]
+    lowest, highest = reach(shape, strides, 0)
+    is_near = max(highest - lowest, np.abs(offsets).max()) < 2**31
+    table = np.zeros(round_up(offsets.size, sets.traversal.lanes), np.int32 if is_near else np.int64)
+    table[: offsets.size] = offsets.ravel()
+    return Packing(start, table.size, table, strides[0], lowest, highest)
+
+
+_remembered_packing = lru_cache(maxsize=512)(_plan_packing)

@@ -18,7 +18,7 @@ from slidewin._cpu.jit.frame import Frame
 from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.numerics import widen
 from slidewin._cpu.jit.values import Pointer, Value
-from slidewin._cpu.kernels.conv import CHANNEL_NUMBERS, group_channels
+from slidewin._cpu.kernels.conv import CHANNEL_NUMBERS, ChannelSets
 from slidewin._cpu.kernels.partial_sums import Terms
 from slidewin._cpu.kernels.transposed import plan_transposed
 from slidewin._cpu.kernels.weighted import each_band, summed_source
@@ -27,6 +27,7 @@ from slidewin._cpu.loops.groups import Groups
 from slidewin._cpu.stencil.blocks import Block
 from slidewin._cpu.stencil.planner import StencilPlan
 from slidewin._cpu.stencil.schedule import StencilArguments, StencilSchedule
+from slidewin._cpu.stencil.taps import tap_numbers
 from slidewin._cpu.stencil.walk import each_block
 
 _TOTALS = 2
@@ -143,11 +144,14 @@ def _slots(cycles: float, blocks: int, tiles: int, totals: int) -> int:
 
 def plan_sums(plan: StencilPlan, wants_weight: bool, slots: int | None = None) -> Sums:
     traversal, blocks = plan.traversal, plan.channel_blocks
-    taps, groups = plan.taps.numbers([slide.tap_step for slide in traversal.slides]), group_channels(plan)
+    taps, groups = (
+        tap_numbers(traversal, tuple(slide.tap_step for slide in plan.placement.slides)),
+        ChannelSets.of(plan).channels(),
+    )
     sums, width = len(taps) + 1, groups.shape[1]
     vectors = round_up(len(groups) * sums, traversal.lanes)
     terms = plan.blocks_per_tile * plan.block.height // len(groups)
-    extra = SumArguments(sums, plan.scratch_bytes, vectors, vectors * width, max(1, _TERMS_PER_FLUSH // max(1, terms)))
+    extra = SumArguments(sums, plan.scratch.nbytes, vectors, vectors * width, max(1, _TERMS_PER_FLUSH // max(1, terms)))
     slots = slots or _slots(plan.cycles, blocks, plan.grid.tiles, extra.totals)
     plan.grid = plan.grid._replace(tasks=blocks * slots)
     kernel_plan = plan.kernel_plan(
@@ -180,7 +184,7 @@ def _bias_places(plan: StencilPlan, groups: Integers, group_pitch: int, block_pi
             counting(plan.counts[dim])[:, None, None] * plan.sizes[dim],
             plan.strides[dim][CHANNEL_NUMBERS],
         )
-        inside = origins + groups // stride * (dim == within) < plan.all_extents[dim]
+        inside = origins + groups // stride * (dim == within) < plan.extents[dim]
         real = (real[:, None] & inside).reshape(-1, *groups.shape)
         channel = (channel[:, None] + origins * stride).reshape(-1, *groups.shape)
     block, group, lane = np.nonzero(real)

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from slidewin._core.dtypes import FLOATS
-from slidewin._core.window import Integers
+from slidewin._core.window import Axis, Integers
 from slidewin._cpu.jit.builder import Builder
 from slidewin._cpu.jit.numerics import Divisor
 from slidewin._cpu.jit.values import is_float
 from slidewin._cpu.reducers.base import Reducer
 from slidewin._cpu.stencil.planner import StencilPlan
-from slidewin._cpu.stencil.profiles import Profile, read_profiles
+from slidewin._cpu.stencil.profiles import Profile, plan_profiles, read_profiles
 from slidewin._cpu.stencil.schedule import Position
 from slidewin._ops.pool import Pool
 
@@ -40,17 +40,17 @@ def divisor_at(
 
 def plan_divisors(plan: StencilPlan, op: Pool, reducer: Reducer, on_entry: bool) -> tuple[Divisors, bool]:
     """Also says whether multiplying by the reciprocal needs no correction. Elements are divided `on_entry`, or sums."""
-    dtype, spans_pixels = reducer.divisor_type, plan.inputs[0].dense if on_entry else plan.traversal.flat
+    dtype, spans_pixels = reducer.divisor_type, plan.scratch.inputs[0].dense if on_entry else plan.traversal.flat
 
-    def counted(number: int, outputs: Integers) -> Integers:
-        return op.counts(plan.traversal.slides[number].axis, outputs)
+    def counted(number: int, axis: Axis, outputs: Integers) -> Integers:
+        return op.counts(axis, outputs)
 
     factors: tuple[tuple[Profile, ...], ...] | None = None
     if op.divisor_varies:
-        factors = (plan.profiles(counted, "int64" if dtype == "int128" else dtype, spans_pixels),)
+        factors = (plan_profiles(plan.placement, counted, "int64" if dtype == "int128" else dtype, spans_pixels),)
         if is_float(dtype) and not on_entry:
             with np.errstate(divide="ignore"):
-                factors += (plan.profiles(lambda *place: 1 / counted(*place), dtype, spans_pixels),)
+                factors += (plan_profiles(plan.placement, lambda *place: 1 / counted(*place), dtype, spans_pixels),)
     value = op.divisor or op.window.taps
     # A power of two has an exact reciprocal, and an integer over an odd number is never near a tie.
     return Divisors(value, 1 / value, factors), value.bit_count() == 1 or (op.dtype not in FLOATS and value % 2 == 1)

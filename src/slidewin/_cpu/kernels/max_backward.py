@@ -17,6 +17,7 @@ from slidewin._cpu.loops.grid import each_tile
 from slidewin._cpu.stencil.planner import StencilPlan
 from slidewin._cpu.stencil.schedule import StencilArguments, StencilSchedule
 from slidewin._cpu.stencil.staging import same_width_integer
+from slidewin._cpu.stencil.taps import tap_numbers
 from slidewin._cpu.stencil.walk import each_block
 
 
@@ -42,5 +43,5 @@ def max_backward(
 
 
 def plan_max_backward(plan: StencilPlan) -> KernelPlan:
-    numbers = plan.taps.numbers([slide.tap_step for slide in plan.traversal.slides])
+    numbers = tap_numbers(plan.traversal, tuple(slide.tap_step for slide in plan.placement.slides))
     return plan.kernel_plan(max_backward, None, numbers.astype(same_width_integer(plan.requirements.compute)))

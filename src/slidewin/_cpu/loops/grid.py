@@ -5,56 +5,56 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple
 
 from slidewin._core.window import ceil_div
 from slidewin._cpu.jit.builder import Builder, tree_reduce
-from slidewin._cpu.jit.frame import Frame, quotient
+from slidewin._cpu.jit.frame import Frame, Int, quotient
 from slidewin._cpu.jit.values import Value
 from slidewin._cpu.loops.problem import Loop
 
 PLANES, DEPTH, ROWS, COLUMNS, INNER = range(-5, 0)
-"""The last five dimensions of a grid. Any before them are outer loops, as PLANES is."""
+"""The last five dimensions of a grid. Int before them are outer loops, as PLANES is."""
 
 _CYCLES_PER_TASK = 12_000
 _MOST_TASKS = 4096
 
 
-class Dim(NamedTuple):
-    tiles: Any
-    size: Any
-    extent: Any
-    advances: tuple[Any, ...]
+class Dim(NamedTuple, Generic[Int]):
+    tiles: Int
+    size: Int
+    extent: Int
+    advances: tuple[Int, ...]
     """Bytes from tile to tile in each array."""
-    strides: tuple[Any, ...]
+    strides: tuple[Int, ...]
     """Bytes from element to element in each array."""
 
-    @classmethod
-    def cut(cls, loop: Loop, size: int = 1) -> Dim:
-        return cls(
+    @staticmethod
+    def cut(loop: Loop, size: int = 1) -> Dim[int]:
+        return Dim(
             ceil_div(loop.extent, size),
             size,
             loop.extent,
-            tuple(size * stride for stride in loop.strides),
+            tuple([size * stride for stride in loop.strides]),
             loop.strides,
         )
 
 
-class Grid(NamedTuple):
-    tasks: Any
-    tiles: Any
-    dims: tuple[Dim, ...]
+class Grid(NamedTuple, Generic[Int]):
+    tasks: Int
+    tiles: Int
+    dims: tuple[Dim[Int], ...]
 
-    @classmethod
-    def of(cls, dims: Sequence[Dim], cycles: float) -> Grid:
-        tiles = math.prod(dim.tiles for dim in dims)
-        return cls(max(1, min(tiles, _MOST_TASKS, int(cycles / _CYCLES_PER_TASK))), tiles, tuple(dims))
+    @staticmethod
+    def of(dims: Sequence[Dim[int]], cycles: float) -> Grid[int]:
+        tiles = math.prod([dim.tiles for dim in dims])
+        return Grid(max(1, min(tiles, _MOST_TASKS, int(cycles / _CYCLES_PER_TASK))), tiles, tuple(dims))
 
 
 class Place:
     """A tile, by its index along each dimension."""
 
-    def __init__(self, k: Builder, dims: Sequence[Dim], indices: Sequence[Value]) -> None:
+    def __init__(self, k: Builder, dims: Sequence[Dim[Value]], indices: Sequence[Value]) -> None:
         self.k, self.dims, self.indices = k, dims, indices
 
     def origin(self, dim: int) -> Value:
@@ -86,7 +86,7 @@ class Tile(Place):
 
 
 @contextmanager
-def each_tile(k: Builder, frame: Frame, grid: Grid, order: Sequence[int] = ()) -> Iterator[Tile]:
+def each_tile(k: Builder, frame: Frame, grid: Grid[Value], order: Sequence[int] = ()) -> Iterator[Tile]:
     """A task is a range of tiles that depends on the shape alone, so results never depend on the threads."""
     order = order or range(len(grid.dims))
     with frame.tasks(grid.tasks) as task:

@@ -78,6 +78,7 @@ class Groups:
         samples = max(n for n in range(1, room + 1) if self.samples.extent % n == 0) if has_weights else 1
         count = ceil_div(self.channels.extent, room // samples * MOST_SIDE)
         channels = min(self.channels.extent, round_up(ceil_div(self.channels.extent, count), MOST_SIDE))
+        self.count = math.prod([loop.extent for loop in loops]) // (samples * channels)
         dims = tuple(range(2, 2 + len(window.dims)))
         self.window = Window((samples, channels, *(axis.length for axis in window.axes)), dims, window.axes)
 

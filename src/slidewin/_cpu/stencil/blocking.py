@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+from typing import Literal
+
 from slidewin._core.window import ceil_div
 from slidewin._cpu.stencil.schedule import Band, Borders, Steps
 from slidewin._cpu.stencil.traversal import MOST_BAND, MOST_SHUFFLED_STRIDE, Traversal
@@ -11,114 +14,134 @@ _FLAT_HEIGHTS = (8, 7, 4, 2, 1)
 _MOST_STAGED_HEIGHT = 8
 """Taller blocks need tiles that outgrow the first-level cache."""
 _MOST_UNROLLED = 5
+_MANY_VECTORS = 65
+"""From so many on, the tallest block wastes too little at the end to matter."""
+
+# A block's cycles. Only their ratios matter, to each other and to the costs in `tiling`.
+_PER_BLOCK = 20
+_PER_STORED_VECTOR = 2
+_PER_TAP = 0.6
+_PER_COMPARED_TAP = 1.5
+_PER_TRACKED_TAP = 2
+
+Effort = Literal["tailored", "common", "least"]
+"""How many heights there are to choose from. Each is a kernel to compile, which only a large call is worth."""
+
+
+class Bands:
+    """The taps along `axis`, cut into bands. `tops` lists the first taps of each of the `kinds`, which differ in size.
+
+    Along a long filter, taps that lie a whole vector apart share their loads as vertical ones do.
+    """
+
+    def __init__(self, traversal: Traversal) -> None:
+        depth, rows, columns = traversal.stencils
+        weighted, band = traversal.requirements.weighted, _vertical_band(traversal)
+        self.axis, self.step, size = 1, 1, rows.size
+        is_filter = traversal.wide and weighted and traversal.planar
+        if is_filter and columns.split * columns.dilation == 1 and columns.size > traversal.lanes:
+            self.axis, self.step, size = 2, traversal.lanes, columns.size
+            band = Band(min(size // traversal.lanes + 1, traversal.most_band))
+        tops: dict[int, list[int]] = {}
+        for start in range(0, size, band.size * self.step):
+            for top in range(start, min(start + self.step, size)):
+                tops.setdefault(min(band.size, ceil_div(size - top, self.step)), []).append(top)
+        self.kinds, self.tops = tuple(band._replace(size=taps) for taps in tops), list(tops.values())
+        self.entries = depth.size * sum(map(len, self.tops)) * traversal.stencils[3 - self.axis].size
+        if traversal.uses_passes:
+            self.entries = _MOST_UNROLLED
+        can_unroll = not (traversal.uses_passes or weighted or traversal.in_place)
+        self.unrolled = self.entries if can_unroll and self.entries <= _MOST_UNROLLED else 0
+
+
+def _vertical_band(traversal: Traversal) -> Band:
+    rows, weighted = traversal.stencils[1], traversal.requirements.weighted
+    band = None if traversal.uses_passes else traversal.whole_band()
+    if traversal.in_place:
+        band = Band(rows.size, rows.stride, rows.upsampling, rows.dilation, rows.shift)
+    elif band is None or (band.size > MOST_BAND and not weighted):
+        band = Band(1, 1 if traversal.wide else rows.stride)
+    if band.upsampling == 1 and weighted:
+        return band._replace(size=ceil_div(band.size, ceil_div(band.size, traversal.most_band)))
+    return band
 
 
 class Blocking:
-    def __init__(self, traversal: Traversal) -> None:
-        self._traversal = traversal
-        rows, columns = traversal.stencils[1:]
-        self._shape_block(
-            ceil_div(columns.outputs * traversal.problem.inner.extent, traversal.lanes)
-            if traversal.wide
-            else rows.outputs
-        )
-
-    def _cut_bands(self, band: Band) -> None:
-        """Cut one axis's taps into bands. `band_tops` lists each size's first taps.
-
-        Along a long filter, taps that lie a whole vector apart share their loads as vertical ones do.
-        """
-        traversal = self._traversal
-        rows, columns = traversal.stencils[1:]
-        self.band_axis, self.band_step, size = 1, 1, rows.size
-        is_filter = traversal.wide and traversal.requirements.weighted and traversal.problem.planar
-        if is_filter and columns.split * columns.dilation == 1 and columns.size > traversal.lanes:
-            self.band_axis, self.band_step, size = 2, traversal.lanes, columns.size
-            band = Band(min(size // traversal.lanes + 1, traversal.most_band))
-        step, span = self.band_step, band.size * self.band_step
-        tops: dict[int, list[int]] = {}
-        for top in (start + lane for start in range(0, size, span) for lane in range(min(step, size - start))):
-            tops.setdefault(min(band.size, ceil_div(size - top, step)), []).append(top)
-        self.bands = tuple(band._replace(size=taps) for taps in tops)
-        self.band_tops = list(tops.values())
-
-    def _shape_block(self, vectors: int) -> None:
-        """Choose the bands, and the tallest block that fits the registers and wastes little at the tile's end."""
-        traversal = self._traversal
-        depth, rows, columns = traversal.stencils
-        requirements, registers = traversal.requirements, traversal.target.registers
-        band = None if traversal.uses_passes else traversal.whole_band()
-        if band is not None and band.size > MOST_BAND and not requirements.weighted:
-            band = None
-        if traversal.in_place:
-            band = Band(rows.size, rows.stride, rows.upsampling, rows.dilation, rows.shift)
-        band = band or Band(1, 1 if traversal.wide else rows.stride)
-        if band.upsampling == 1 and requirements.weighted:
-            band = band._replace(size=ceil_div(band.size, ceil_div(band.size, traversal.most_band)))
-        self._cut_bands(band)
-        band, tops = self.bands[0], sum(map(len, self.band_tops))
-        entries = (
-            _MOST_UNROLLED if traversal.uses_passes else depth.size * tops * traversal.stencils[3 - self.band_axis].size
-        )
-        self.unrolled = (
-            entries
-            if entries <= _MOST_UNROLLED and not (traversal.uses_passes or requirements.weighted or traversal.in_place)
-            else 0
-        )
-
-        def fits(height: int) -> bool:
-            if requirements.weighted:
-                return height + band.size + 2 * len(requirements.inputs) - 1 <= registers
-            live = height + band.size if self.unrolled else len(band.uses(height))
-            return live * (2 if requirements.with_argmax else 1) + 3 <= registers
-
-        def loads(height: int) -> float:
-            return ceil_div(vectors, height) * (len(band.uses(height)) + height + 4)
-
-        heights = [
-            height
-            for height in _HEIGHTS
-            if height % band.upsampling == 0 and (fits(height) or height == band.upsampling)
-        ]
-        if traversal.in_place:
-            heights = [height for height in heights if height <= vectors] or [1]
-        elif traversal.flat and vectors > _HEIGHTS[0] and not (requirements.weighted and rows.size * columns.size > 16):
-            heights = [height for height in heights if height <= _MOST_STAGED_HEIGHT]
-        if traversal.flat:  # the fewer heights, the fewer kernels a stream of image sizes compiles
-            heights = [height for height in heights if height in _FLAT_HEIGHTS or height == heights[0]]
-        if rows.stride > MOST_SHUFFLED_STRIDE and not traversal.wide:
-            heights = [1]
-        self.height = heights[0] if vectors > 64 else min(heights, key=loads)
-        work = self.height * band.size / band.upsampling if requirements.weighted else len(band.uses(self.height))
-        self.cycles = (
-            20
-            + 2 * self.height
-            + entries * work * (2 if requirements.with_argmax else 1.5 if len(requirements.inputs) > 1 else 0.6)
-        )
-
-    @property
-    def shape(self) -> tuple[int, int]:
+    def __init__(self, traversal: Traversal, height: int) -> None:
+        self.traversal, self.height, self.bands = traversal, height, bands_of(traversal)
+        band, requirements = self.bands.kinds[0], traversal.requirements
+        self.shape = (1, height * traversal.lanes) if traversal.wide else (height, traversal.lanes)
         """Rows, and elements of a row."""
-        return (
-            (1, self.height * self._traversal.lanes) if self._traversal.wide else (self.height, self._traversal.lanes)
-        )
+        self.row_upsampling = traversal.stencils[1].upsampling // band.upsampling
+        """Staged rows per source row."""
+        self.borders = self._borders() if traversal.in_place else None
+        taps = height * band.size / band.upsampling if requirements.weighted else len(band.uses(height))
+        per_tap = _PER_COMPARED_TAP if len(requirements.inputs) > 1 else _PER_TAP
+        if requirements.with_argmax:
+            per_tap = _PER_TRACKED_TAP
+        self.cycles = _PER_BLOCK + _PER_STORED_VECTOR * height + self.bands.entries * taps * per_tap
 
-    @property
-    def row_upsampling(self) -> int:
-        return self._traversal.stencils[1].upsampling // self.bands[0].upsampling
-
-    @property
-    def borders(self) -> Borders | None:
-        if not self._traversal.in_place:
-            return None
-        depth, rows, columns = self._traversal.stencils
+    def _borders(self) -> Borders:
+        depth, rows, columns = self.traversal.stencils
         slices, lines = (
             None
             if each.size == each.upsampling == 1 and max(each.lead, each.overhang) <= 0
             else Steps(each.stride, each.dilation, each.upsampling, each.shift)
             for each in (depth, columns)
         )
-        reads = max(self.bands[0].uses(self.height)) + 1
-        beyond = ceil_div(rows.overhang + -rows.outputs % rows.upsampling, rows.upsampling)
+        reads = max(self.bands.kinds[0].uses(self.height)) + 1
+        beyond = ceil_div(rows.overhang + rows.upsampling - 1, rows.upsampling)
         above, below = (min(max(padding, 0), reads) for padding in (rows.lead // rows.upsampling, beyond))
         return Borders(slices, lines, above, below)
+
+
+bands_of = lru_cache(maxsize=256)(Bands)
+_blocking = lru_cache(maxsize=1024)(Blocking)
+
+
+def choose_blocking(traversal: Traversal, vectors: int, effort: Effort) -> Blocking:
+    """The tallest block that fits the registers, and wastes little at the end of so many vectors."""
+    heights, band = _heights(traversal, min(vectors, _MANY_VECTORS), effort), bands_of(traversal).kinds[0]
+    if vectors >= _MANY_VECTORS:
+        return _blocking(traversal, heights[0])
+    loads = [ceil_div(vectors, height) * (len(band.uses(height)) + height + 4) for height in heights]
+    return _blocking(traversal, heights[loads.index(min(loads))])
+
+
+@lru_cache(maxsize=4096)
+def _heights(traversal: Traversal, vectors: int, effort: Effort) -> list[int]:
+    rows, columns = traversal.stencils[1:]
+    if rows.stride > MOST_SHUFFLED_STRIDE and not traversal.wide:
+        return [1]
+    heights = _fitting_heights(traversal)
+    is_heavy = traversal.requirements.weighted and rows.size * columns.size > 16
+    if traversal.flat and not is_heavy and (vectors > _HEIGHTS[0] or effort != "tailored"):
+        heights = [height for height in heights if height <= _MOST_STAGED_HEIGHT]
+    if traversal.flat or (effort != "tailored" and not traversal.in_place):
+        heights = [height for height in heights if height in _FLAT_HEIGHTS or height == heights[0]]
+    common = heights[:2]
+    if traversal.in_place:
+        common = [height for height in heights if height in (7, 4) or (height == heights[0] and effort == "common")]
+        heights = [height for height in heights if height <= vectors] or [1]
+    if effort == "tailored" or vectors < 4:
+        return heights
+    return [height for height in heights if height in common] or heights
+
+
+@lru_cache(maxsize=256)
+def _fitting_heights(traversal: Traversal) -> list[int]:
+    bands, requirements = bands_of(traversal), traversal.requirements
+    band = bands.kinds[0]
+
+    def registers(height: int) -> int:
+        if requirements.weighted:
+            return height + band.size + 2 * len(requirements.inputs) - 1
+        live = height + band.size if bands.unrolled else len(band.uses(height))
+        return live * (2 if requirements.with_argmax else 1) + 3
+
+    return [
+        height
+        for height in _HEIGHTS
+        if height % band.upsampling == 0
+        and (registers(height) <= traversal.target.registers or height == band.upsampling)
+    ]

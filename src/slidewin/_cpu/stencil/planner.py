@@ -1,255 +1,185 @@
-"""From a problem to a stencil kernel's schedule and arguments."""
+"""From a problem to a stencil kernel's schedule and arguments.
+
+This runs for every new shape, so it only counts tiles. The choices and tables that it draws on serve many sizes.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable
-from functools import cached_property, partial
-from typing import Any
+from collections.abc import Hashable
 
-import numpy as np
-
-from slidewin._core.window import Integers, ceil_div, round_up
+from slidewin._core.window import Integers, Shape, ceil_div
 from slidewin._cpu.jit.compiler import Generator
 from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.target import Target
-from slidewin._cpu.loops.grid import Dim, Grid
+from slidewin._cpu.loops.grid import COLUMNS, DEPTH, INNER, PLANES, Dim, Grid
 from slidewin._cpu.loops.problem import Problem
-from slidewin._cpu.stencil import passes, prefetch
-from slidewin._cpu.stencil.blocking import Blocking
-from slidewin._cpu.stencil.profiles import Profile, profile
-from slidewin._cpu.stencil.schedule import (
-    PASS_VECTORS,
-    Input,
-    Reach,
-    StencilArguments,
-    StencilSchedule,
-)
-from slidewin._cpu.stencil.taps import Taps
-from slidewin._cpu.stencil.tile_search import choose_tiling
-from slidewin._cpu.stencil.tiling import LINE
-from slidewin._cpu.stencil.traversal import Requirements, Traversal
+from slidewin._cpu.stencil import prefetch
+from slidewin._cpu.stencil.blocking import Effort, choose_blocking
+from slidewin._cpu.stencil.schedule import Reach, StencilArguments, StencilSchedule
+from slidewin._cpu.stencil.scratch import scratch_for
+from slidewin._cpu.stencil.tile_search import choose_tile
+from slidewin._cpu.stencil.traversal import Requirements, traverse
 
 _BYTES_PER_CYCLE = 12
 _PREFETCH_FROM = 12 << 20
 _MOST_PREFETCHED = 256 << 10
+_TAILORED_FROM = 1 << 25
+"""Outputs times taps. Less takes a fraction of a millisecond, which a kernel of its own could hardly shorten."""
 
 
 class StencilPlan:
-    """Tiles, scratch layout and tap tables for one problem. Its attributes serve the operation's own tables."""
+    """Tiles for a problem, which may be one of so many transposed `groups`. Kernels build their tables from it."""
 
-    def __init__(self, target: Target, problem: Problem, requirements: Requirements) -> None:
+    def __init__(self, target: Target, problem: Problem, requirements: Requirements, groups: int = 0) -> None:
         self.target, self.problem, self.requirements = target, problem, requirements
-        self.traversal = traversal = Traversal(target, problem, requirements)
-        self.block = Blocking(traversal)
-        self.taps = Taps(traversal, self.block)
-        self.extents = traversal.extents
-        self.tiling, cycles = choose_tiling(traversal, self.block, self.taps)
-        self.sizes = [1] * (len(traversal.outer) - 1) + list(self.tiling.sizes)
-        self.counts = [ceil_div(extent, size) for extent, size in zip(self.all_extents, self.sizes, strict=True)]
-        self.busy_cycles = cycles * math.prod(self.counts[:-5])
+        self.traversal, self.placement = traversal, placement = traverse(target, problem, requirements)
+        outer, extents = placement.outer[:-1], placement.extents
+        outer_steps = math.prod([loop.extent for loop in outer])
+        outputs = outer_steps * math.prod(extents)
+
+        depth, rows, columns = traversal.stencils
+        self._effort: Effort = "least" if groups else "common"
+        if max(groups, 1) * outputs * depth.size * rows.size * columns.size >= _TAILORED_FROM:
+            self._effort = "tailored"
+        vectors = ceil_div(extents[COLUMNS] * extents[INNER], traversal.lanes) if traversal.wide else extents[2]
+        self.block = choose_blocking(traversal, vectors, self._effort)
+        tile, cycles = choose_tile(self.block, placement)
+        numbers_passes = traversal.uses_passes and requirements.with_argmax
+        self.scratch = scratch_for(self.block, tile, self.argmax_steps if numbers_passes else (0, 0, 0))
+
+        # By dimension of the grid
+        self.extents = [loop.extent for loop in outer] + list(extents)
+        self.sizes = [1] * len(outer) + list(tile)
+        self.counts = list(map(ceil_div, self.extents, self.sizes))
+        self.strides = [each.strides for each in (*placement.outer, *placement.slides, problem.inner)]
+        channel = requirements.channel
+        self.channel_dims = [] if channel is None else [dim for dim, each in enumerate(self.strides) if each[channel]]
+        """The dimensions along which the weights change."""
+
+        read = outer_steps * extents[0] * math.prod(placement.lengths) * extents[INNER]
+        self._traffic = read * traversal.input_bytes + outputs * traversal.output_bytes
+        self.busy_cycles = cycles * outer_steps
         self.cycles = self.busy_cycles + self._traffic / _BYTES_PER_CYCLE
         self.grid = Grid.of(self._dims(), self.cycles)
 
-    @cached_property
-    def all_extents(self) -> list[int]:
-        return [loop.extent for loop in self.traversal.outer[:-1]] + self.extents
-
-    @cached_property
-    def strides(self) -> list[tuple[int, ...]]:
-        traversal = self.traversal
-        return [
-            *(loop.strides for loop in traversal.outer),
-            *(slide.strides for slide in traversal.slides),
-            self.problem.inner.strides,
-        ]
-
-    @cached_property
-    def inputs(self) -> tuple[Input, ...]:
-        return self.traversal.inputs(whole_pixels=self.counts[-1] == 1)
-
-    @cached_property
-    def _traffic(self) -> int:
-        traversal = self.traversal
-        read = math.prod(stencil.length for stencil in traversal.stencils) * sum(
-            map(traversal.itemsize_of, self.requirements.inputs)
-        )
-        written = math.prod(self.extents[1:4]) * sum(map(traversal.itemsize_of, self.requirements.outputs))
-        return self.problem.planes * (read + written)
-
-    # Scratch
-
-    @cached_property
-    def origin(self) -> int:
-        """An offset that puts the first real element of each row at the start of a vector."""
-        traversal, columns = self.traversal, self.traversal.stencils[2]
-        width = traversal.lanes * traversal.itemsize
-        if self.tiling.phase_pitch <= LINE or not traversal.flat:
-            return 0
-        return -(max(0, columns.lead) // columns.split * self.tiling.pixel_pitch) % width
-
-    @cached_property
-    def staged_bytes(self) -> int:
-        traversal = self.traversal
-        return round_up(self.origin + self.tiling.nbytes + traversal.row_multiple * traversal.itemsize, 4 * LINE)
-
-    @cached_property
-    def buffer_bytes(self) -> int:
-        """With room for the reads of outputs that are computed and thrown away."""
-        traversal = self.traversal
-        rows = 0 if traversal.wide else (self.block.height - 1) * traversal.stencils[1].stride + 1
-        beyond = rows * self.tiling.row_pitch + (max(PASS_VECTORS, self.block.height) + 2) * LINE
-        return round_up(self.staged_bytes + beyond, 4 * LINE)
-
-    @cached_property
-    def pass_plan(self) -> passes.PassPlan | None:
-        if not self.traversal.uses_passes:
-            return None
-        axes = self.taps.progressions(self.tiling)
-        return passes.PassPlan(axes, self.requirements.overlap, self.origin, self.tiling.nbytes, self.buffer_bytes)
-
     @property
-    def scratch_bytes(self) -> int:
-        if self.traversal.in_place:
-            return LINE * len(self.requirements.inputs)
-        twins = 1 + self.requirements.with_argmax
-        return self.buffer_bytes * (
-            len(self.requirements.inputs) if self.pass_plan is None else twins * self.pass_plan.buffers
-        )
-
-    # Arguments
-
-    @cached_property
-    def channel_dims(self) -> list[int]:
-        """The dimensions along which the weights change."""
-        channel = self.requirements.channel
-        return [dim for dim, strides in enumerate(self.strides) if channel is not None and strides[channel]]
+    def argmax_steps(self) -> Shape:
+        return tuple([slide.argmax_step(self.problem.dtypes[-1]) for slide in self.placement.slides])
 
     @property
     def channel_blocks(self) -> int:
-        return math.prod(self.counts[dim] for dim in self.channel_dims)
-
-    @property
-    def period(self) -> int:
-        traversal, channels = self.traversal, self.sizes[-1]
-        return (
-            channels // math.gcd(channels, traversal.lanes) if traversal.flat else ceil_div(channels, traversal.lanes)
-        )
+        return math.prod([self.counts[dim] for dim in self.channel_dims])
 
     @property
     def blocks_per_tile(self) -> int:
-        planes, depth, rows, columns, inner = self.tiling.sizes
+        planes, depth, rows, columns, inner = self._largest_tile
         high, lanes = self.block.shape
-        across = ceil_div(columns * inner, lanes) if self.traversal.flat else columns * ceil_div(inner, lanes)
-        return planes * depth * ceil_div(rows, high) * across
+        in_a_row = ceil_div(columns * inner, lanes) if self.traversal.flat else columns * ceil_div(inner, lanes)
+        return planes * depth * ceil_div(rows, high) * in_a_row
 
-    def profiles(self, values: Callable[[int, Integers], Any], dtype: str, spans_pixels: bool) -> tuple[Profile, ...]:
-        """Tables of `values(axis number, outputs)`, for vectors that may span pixels."""
-        repeats = (1, 1, self.problem.inner.extent if spans_pixels else 1)
-        slides = enumerate(self.traversal.slides)
-        return tuple(profile(slide.axis, partial(values, number), dtype, repeats[number]) for number, slide in slides)
+    @property
+    def _largest_tile(self) -> list[int]:
+        return list(map(min, self.sizes[PLANES:], self.extents[PLANES:]))
 
-    def _pitches(self) -> tuple[int, ...]:
-        traversal, tiling = self.traversal, self.tiling
-        depth, rows, columns = traversal.stencils
-        if traversal.in_place:
-            steps = (
-                1,
-                depth.stride // depth.upsampling,
-                rows.stride * self.block.height // rows.upsampling,
-                columns.stride // columns.upsampling,
-            )
-            return tuple(
-                strides[self.requirements.inputs[0]] * step
-                for strides, step in zip(self.strides[-5:], steps, strict=False)
-            )
-        return (
-            tiling.plane_pitch,
-            tiling.slice_pitch * depth.stride,
-            tiling.row_pitch * (self.block.shape[0] * rows.stride // self.block.bands[0].upsampling),
-            tiling.pixel_pitch * columns.stride,
-        )
-
-    def _dims(self) -> list[Dim]:
-        """A staged array's advances along the window axes are left to its `Reach`."""
-        dims, last = [], len(self.sizes) - 1
-        for dim, (size, strides) in enumerate(zip(self.sizes, self.strides, strict=True)):
+    def _dims(self) -> list[Dim[int]]:
+        """The last advance of each counts blocks of channels. An input's along the window is left to its `Reach`."""
+        dims, block_step, inputs = [], 1, self.requirements.inputs
+        for dim in range(-1, -len(self.sizes) - 1, -1):
+            size, strides, count = self.sizes[dim], self.strides[dim], self.counts[dim]
             advances = [size * stride for stride in strides]
-            for operand in self.requirements.inputs:
-                advances[operand] = (
-                    advances[operand] // self.requirements.repeat
-                    if dim == last
-                    else 0
-                    if dim >= last - 3
-                    else advances[operand]
-                )
-            block_step = math.prod(self.counts[later] for later in self.channel_dims if later > dim) * (
-                dim in self.channel_dims
-            )
-            dims.append(Dim(self.counts[dim], size, self.all_extents[dim], (*advances, block_step), strides))
-        return dims
+            if dim >= DEPTH:
+                for array in inputs:
+                    advances[array] = advances[array] // self.requirements.repeat if dim == INNER else 0
+            changes_weights = dim + len(self.sizes) in self.channel_dims
+            dims.append(Dim(count, size, self.extents[dim], (*advances, block_step * changes_weights), strides))
+            if changes_weights:
+                block_step *= count
+        return dims[::-1]
 
-    def _reaches(self) -> tuple[Reach, ...]:
-        traversal, tiling = self.traversal, self.tiling
-        pitches = (
-            tiling.slice_pitch * traversal.stencils[0].upsampling,
-            tiling.row_pitch * self.block.row_upsampling,
-            tiling.pixel_pitch * traversal.stencils[2].upsampling,
-        )
-        return tuple(
-            Reach(
-                stencil.length,
-                size * stencil.stride // stencil.upsampling,
-                stencil.lead // stencil.upsampling,
-                slots,
-                pitch,
-            )
-            for stencil, size, slots, pitch in zip(
-                traversal.stencils, tiling.sizes[1:4], tiling.slots, pitches, strict=True
-            )
+    def _block_pitches(self) -> Shape:
+        if not self.traversal.in_place:
+            return self.scratch.block_pitches
+        depth, rows, columns = self.traversal.stencils
+        planes, slices, lines, pixels = [strides[self.requirements.inputs[0]] for strides in self.strides[PLANES:INNER]]
+        return (
+            planes,
+            slices * (depth.stride // depth.upsampling),
+            lines * (rows.stride * self.block.height // rows.upsampling),
+            pixels * (columns.stride // columns.upsampling),
         )
 
-    def _prefetched(self, array: int) -> Integers:
-        """Nothing is prefetched for arrays that stay in the cache, or for tiles that would not."""
-        traversal, box = self.traversal, list(self.tiling.sizes)
+    def _prefetches(self) -> tuple[Shape, Integers]:
+        """Nothing is prefetched for arrays that stay in the cache."""
+        arrays = *self.requirements.inputs, *self.requirements.outputs
+        if self._traffic < _PREFETCH_FROM:
+            return (0,) * len(arrays), prefetch.NO_REQUESTS
+        per_block = 1 if self.block.bands.unrolled else sum(each.number for each in self.scratch.entries)
+        return prefetch.plan_requests(list(map(self._lines_of_a_tile, arrays)), self.blocks_per_tile * per_block)
+
+    def _lines_of_a_tile(self, array: int) -> Integers:
+        """None, if the tile would not stay in the cache."""
+        box, itemsize = self._largest_tile, self.traversal.itemsize_of(array)
         if array in self.requirements.inputs:
-            box[1:4] = [
-                min(slots, each.length) for slots, each in zip(self.tiling.slots, traversal.stencils, strict=True)
-            ]
+            slots = [each.slots(size) for each, size in zip(self.traversal.stencils, box[1:4], strict=True)]
+            box[1:4] = map(min, slots, self.placement.lengths)
             box[4] = ceil_div(box[4], self.requirements.repeat)
-        if self._traffic < _PREFETCH_FROM or math.prod(box) * traversal.itemsize_of(array) > _MOST_PREFETCHED:
-            return np.zeros(0, np.int64)
-        axes = [(size, strides[array]) for size, strides in zip(box, self.strides[-5:], strict=True)]
-        return prefetch.offsets_in(axes, traversal.itemsize_of(array))
+        if math.prod(box) * itemsize > _MOST_PREFETCHED:
+            return prefetch.NO_REQUESTS
+        axes = [(size, strides[array]) for size, strides in zip(box, self.strides[PLANES:], strict=True)]
+        return prefetch.offsets_in(axes, itemsize)
 
     def kernel_plan(
-        self, generator: Generator, constants: Hashable, extra: Any, scratch: int = 0, channels_first: bool = False
+        self, generator: Generator, constants: Hashable, extra: object, scratch: int = 0, channels_first: bool = False
     ) -> KernelPlan:
         """`generator` gets (schedule, `constants`) and (arguments, `extra`), and `scratch` bytes past the buffers."""
-        traversal, tiling = self.traversal, self.tiling
-        order = sorted(range(len(self.sizes)), key=lambda dim: not (channels_first and dim in self.channel_dims))
-        entries = self.taps.entries(tiling, self.origin, self.pass_plan)
-        per_block = 1 if self.block.unrolled else sum(each.number for each in entries)
-        boxes = [self._prefetched(array) for array in (*self.requirements.inputs, *self.requirements.outputs)]
-        requests, prefetches = prefetch.plan_requests(boxes, self.blocks_per_tile * per_block)
-        ragged = not traversal.in_place or self.extents[4] % traversal.lanes > 0
-        columns = traversal.stencils[2]
-        block, inputs, outputs = self.block, self.inputs, traversal.outputs()
+        traversal, block, buffers = self.traversal, self.block, self.scratch
+        order = list(range(len(self.sizes)))
+        if channels_first:
+            order.sort(key=lambda dim: dim not in self.channel_dims)
+        requests, prefetches = self._prefetches()
+        masks_are_free = self.target.has_masks and self._effort == "common"
         schedule = StencilSchedule(
-            self.requirements.compute, traversal.lanes, self.problem.planar, traversal.flat, block.height, traversal.wide, block.bands,
-            block.unrolled, columns.split, columns.upsampling, inputs, outputs, ragged, block.borders, requests, tuple(order),
-        )  # fmt: skip
+            compute=self.requirements.compute,
+            lanes=traversal.lanes,
+            planar=traversal.planar,
+            flat=traversal.flat,
+            height=block.height,
+            wide=traversal.wide,
+            bands=block.bands.kinds,
+            unrolled=block.bands.unrolled,
+            split=traversal.stencils[2].split,
+            upsampling=traversal.stencils[2].upsampling,
+            inputs=buffers.inputs,
+            outputs=traversal.outputs,
+            ragged=masks_are_free or not traversal.in_place or traversal.channels % traversal.lanes > 0,
+            borders=block.borders,
+            requests=requests,
+            order=tuple(order),
+        )
+        reaches = [Reach(length, *reach) for length, reach in zip(self.placement.lengths, buffers.reaches, strict=True)]
         arguments = StencilArguments(
-            self.grid, self._pitches(), self._reaches(), self.origin, self.buffer_bytes, self.staged_bytes,
-            tiling.row_pitch, tiling.phase_pitch, self.period, entries, tuple(each.size for each in traversal.stencils),
-            self.taps.entry_steps(), prefetches, None if self.pass_plan is None else self.pass_plan.arguments(),
-        )  # fmt: skip
+            grid=self.grid,
+            pitches=self._block_pitches(),
+            reaches=tuple(reaches),
+            origin=buffers.origin,
+            buffer_bytes=buffers.buffer_bytes,
+            staged_bytes=buffers.staged_bytes,
+            row_pitch=buffers.tiling.row_pitch,
+            phase_pitch=buffers.tiling.phase_pitch,
+            period=buffers.period,
+            entries=buffers.entries,
+            tap_counts=buffers.tap_counts,
+            entry_steps=buffers.entry_steps,
+            prefetches=prefetches,
+            passes=buffers.passes,
+        )
         return KernelPlan(
             self.target,
             generator,
             (schedule, constants),
             (arguments, extra),
-            scratch=self.scratch_bytes + scratch,
+            scratch=buffers.nbytes + scratch,
             tasks=self.grid.tasks,
             cycles=self.cycles,
         )

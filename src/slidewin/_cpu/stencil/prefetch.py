@@ -5,6 +5,7 @@ The requests are spread between a block's rows. In bursts they would fill the li
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
@@ -16,7 +17,9 @@ from slidewin._cpu.jit.builder import Builder
 from slidewin._cpu.jit.frame import LINE
 from slidewin._cpu.jit.values import Pointer
 
-_MOST_REQUESTS = 32
+_REQUEST_COUNTS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 20, 24, 32)
+"""Each is compiled in, so there are few. A surplus asks for some lines twice."""
+NO_REQUESTS = np.zeros(0, np.int32)
 
 Row = TypeVar("Row")
 
@@ -43,7 +46,8 @@ class Prefetcher:
 
 def plan_requests(boxes: Sequence[Integers], entries: int) -> tuple[tuple[int, ...], NDArray[np.int32]]:
     """Requests per entry for each array, and their table, for a tile of so many entries in all."""
-    requests = tuple(min(_MOST_REQUESTS, ceil_div(len(box), entries + entries // 8)) for box in boxes)
+    needed = [min(_REQUEST_COUNTS[-1], ceil_div(len(box), entries + entries // 8)) for box in boxes]
+    requests = tuple(_REQUEST_COUNTS[bisect_left(_REQUEST_COUNTS, count)] for count in needed)
     columns = [np.zeros((entries if any(requests) else 0, 0), np.int64)]
     for box, count in zip(boxes, requests, strict=True):
         if slots := count * entries:

@@ -3,43 +3,64 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Generic, NamedTuple
 
 import numpy as np
 
 from slidewin._core.window import Axis, Integers, ceil_div, counting
 from slidewin._cpu.jit.builder import Builder
-from slidewin._cpu.jit.values import Value
+from slidewin._cpu.jit.frame import Int, Numbers, Table
+from slidewin._cpu.jit.values import Pointer, Scalar, Value
 from slidewin._cpu.stencil.schedule import Position
+from slidewin._cpu.stencil.traversal import Placement
 
 _MOST_RUN = 512
 """Elements in a row of a block."""
 
 
-class Profile(NamedTuple):
+class Profile(NamedTuple, Generic[Int, Table]):
     """The two ends of the axis, with one block's worth of the constant middle between them."""
 
-    table: Any
-    head: Any
-    tail: Any
-    last: Any
+    table: Table
+    head: Int
+    tail: Int
+    last: Int
 
 
-def profile(axis: Axis, values: Callable[[Integers], Any], dtype: str, repeat: int = 1) -> Profile:
+def plan_profiles(
+    placement: Placement, values: Callable[[int, Axis, Integers], Numbers], dtype: Scalar, spans_pixels: bool
+) -> tuple[Profile[int, Numbers], ...]:
+    """Tables of `values(number, axis, outputs)` along D, H and W, for vectors that may span pixels."""
+    repeats = (1, 1, placement.extents[-1] if spans_pixels else 1)
+    return tuple(
+        _profile(slide.axis, partial(values, number, slide.axis), dtype, repeats[number])
+        for number, slide in enumerate(placement.slides)
+    )
+
+
+def _profile(axis: Axis, values: Callable[[Integers], Numbers], dtype: Scalar, repeat: int) -> Profile[int, Numbers]:
     """`values` at each output of `axis`, each `repeat` times over."""
     head = min(axis.outputs, ceil_div(axis.before, axis.stride))
     tail = axis.outputs - ceil_div(axis.overhang, axis.stride)
     middle = ceil_div(_MOST_RUN, repeat)
     if tail - head <= middle:
         head, tail, middle = axis.outputs, axis.outputs, 0
-    outputs = np.concatenate([counting(head + middle), counting(tail, axis.outputs)])
-    table = np.repeat(values(outputs), repeat)
-    padded = np.concatenate([table, np.ones(_MOST_RUN, table.dtype)]).astype(dtype)
-    return Profile(padded, head * repeat, (tail - middle) * repeat, table.size)
+    outputs = counting(head + middle + axis.outputs - tail)
+    outputs[head + middle :] += tail - head - middle
+    size = len(outputs) * repeat
+    table = np.ones(size + _MOST_RUN, dtype)
+    table[:size] = values(outputs).repeat(repeat)
+    return Profile(table, head * repeat, (tail - middle) * repeat, size)
 
 
 def read_profiles(
-    k: Builder, profiles: Sequence[Profile], position: Position, lanes: int, below: int = 0, right: int = 0
+    k: Builder,
+    profiles: Sequence[Profile[Value, Pointer]],
+    position: Position,
+    lanes: int,
+    below: int = 0,
+    right: int = 0,
 ) -> list[Value]:
     """The D and H profiles' values, and `lanes` of the W profile's, within a block of a position."""
     values = []

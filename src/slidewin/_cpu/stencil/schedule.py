@@ -6,10 +6,12 @@ An argument is an int or a table when planned, and a run-time value or a pointer
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import Generic, NamedTuple
 
 from slidewin._cpu.jit.access import Spacing
-from slidewin._cpu.jit.values import Value
+from slidewin._cpu.jit.frame import Int, Table
+from slidewin._cpu.jit.values import Scalar, Value
 from slidewin._cpu.loops.grid import Dim, Grid
 
 Position = tuple[Value, Value, Value]
@@ -30,6 +32,7 @@ class Band(NamedTuple):
         places = [output * self.stride + self.shift + tap * self.dilation for tap in range(self.size)]
         return [(tap, place // self.upsampling) for tap, place in enumerate(places) if place % self.upsampling == 0]
 
+    @lru_cache(maxsize=1024)  # noqa: B019
     def uses(self, outputs: int) -> dict[int, list[tuple[int, int]]]:
         """For each staged row that a block reads, from the top, the (output, tap) pairs that it serves."""
         found: dict[int, list[tuple[int, int]]] = {}
@@ -43,7 +46,7 @@ class Input(NamedTuple):
     """How one array is read through a window."""
 
     array: int
-    dtype: str
+    dtype: Scalar
     spacing: Spacing
     lanes: int
     dense: bool
@@ -58,7 +61,7 @@ class Output(NamedTuple):
     """How an array that is shaped like the result is reached."""
 
     array: int
-    dtype: str
+    dtype: Scalar
     spacing: Spacing
 
 
@@ -82,7 +85,7 @@ class Borders(NamedTuple):
 
 
 class StencilSchedule(NamedTuple):
-    compute: str
+    compute: Scalar
     lanes: int
     planar: bool
     flat: bool
@@ -110,56 +113,56 @@ class StencilSchedule(NamedTuple):
     """The dimensions, from the one whose tiles change slowest."""
 
 
-class Reach(NamedTuple):
+class Reach(NamedTuple, Generic[Int]):
     """Along a window axis, tile i stages `slots` source positions from `i * advance - lead`."""
 
-    length: Any
-    advance: Any
-    lead: Any
-    slots: Any
-    pitch: Any
+    length: Int
+    advance: Int
+    lead: Int
+    slots: Int
+    pitch: Int
 
 
-class Entries(NamedTuple):
+class Entries(NamedTuple, Generic[Int, Table]):
     """Where in scratch the top tap of each band lies, for the tile's first output."""
 
-    number: Any
-    offsets: Any
+    number: Int
+    offsets: Table
 
 
-class Passes(NamedTuple):
+class Passes(NamedTuple, Generic[Int, Table]):
     """Rows of (destination, bytes, first source, sources), and of each source's (offset, number)."""
 
-    number: Any
-    table: Any
-    sources: Any
-    twin: Any
+    number: Int
+    table: Table
+    sources: Table
+    twin: Int
     """Bytes from a value to the number of its tap."""
 
 
-class StencilArguments(NamedTuple):
-    grid: Grid
-    pitches: tuple[Any, ...]
+class StencilArguments(NamedTuple, Generic[Int, Table]):
+    grid: Grid[Int]
+    pitches: tuple[Int, ...]
     """Bytes in scratch from one step of the block loops to the next, for planes, D, H and W."""
-    reaches: tuple[Reach, ...]
-    origin: Any
+    reaches: tuple[Reach[Int], ...]
+    origin: Int
     """Where the first input's tile starts in scratch."""
-    buffer_bytes: Any
+    buffer_bytes: Int
     """From one input's buffer to the next."""
-    staged_bytes: Any
-    row_pitch: Any
-    phase_pitch: Any
-    period: Any
+    staged_bytes: Int
+    row_pitch: Int
+    phase_pitch: Int
+    period: Int
     """Columns after which a row's pattern of channels repeats."""
-    entries: tuple[Entries, ...]
-    tap_counts: tuple[Any, ...]
-    entry_steps: tuple[Any, ...]
+    entries: tuple[Entries[Int, Table], ...]
+    tap_counts: tuple[Int, ...]
+    entry_steps: tuple[Int, ...]
     """From one tap's entry to the next, along D, H and W."""
-    prefetches: Any
-    passes: Passes | None
+    prefetches: Table
+    passes: Passes[Int, Table] | None
 
     @property
-    def dims(self) -> tuple[Dim, ...]:
+    def dims(self) -> tuple[Dim[Int], ...]:
         return self.grid.dims
 
 

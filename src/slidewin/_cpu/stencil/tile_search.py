@@ -1,119 +1,154 @@
-"""The choice of a tile's sizes."""
+"""The choice of a tile's sizes. One search serves a class of extents, and its tiles are then evened out for each."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
-from slidewin._core.window import ceil_div, round_up
-from slidewin._cpu.stencil import passes
+from slidewin._core.window import Shape, ceil_div, round_up
 from slidewin._cpu.stencil.blocking import Blocking
-from slidewin._cpu.stencil.taps import Taps
-from slidewin._cpu.stencil.tiling import LINE, Costs, Tiling, candidates, estimate
-from slidewin._cpu.stencil.traversal import Traversal
+from slidewin._cpu.stencil.passes import PassPlan
+from slidewin._cpu.stencil.taps import progressions
+from slidewin._cpu.stencil.tiling import LINE, Costs, Sizes, Tiling, candidates, estimate
+from slidewin._cpu.stencil.traversal import Placement, Traversal
 
 _CHANNEL_BYTES = 768
 _SMALL_PLANE = 256
+_MOST_PLANES = 64
+_MOST_CHANNELS = 4096
+_MOST_SIDE = 1024
+
+# Cycles for each vector of a tile.
+_PER_STAGED_INPUT = 1.5
+_PER_PASS_LOAD = 0.75
+_ARGMAX_PASS_FACTOR = 4
 
 
-def choose_tiling(traversal: Traversal, block: Blocking, taps: Taps) -> tuple[Tiling, float]:
-    """The tiling, and the cycles that it takes for one step of the outer loops."""
-    return _in_place(traversal, block) if traversal.in_place else _cheapest_staged(traversal, block, taps)
+class SizeClass(NamedTuple):
+    """All that a search may know of a placement. The sizes are rounded up, but for the inner loop's."""
+
+    extents: Shape
+    lengths: Shape
+    outer_steps: int
+    units: Shape
+    """What a tile's sizes are multiples of, unless it covers the whole dimension."""
+    most_planes: int
 
 
-def _tiling(traversal: Traversal, block: Blocking, sizes: Sequence[Any]) -> Tiling:
+def rounded(size: int) -> int:
+    """The next number that is 4, 5 or 7 times a power of two."""
+    shift = max(0, size.bit_length() - 3)
+    leading = ceil_div(size, 1 << shift)
+    return (7 if leading == 6 else leading) << shift
+
+
+def choose_tile(block: Blocking, placement: Placement) -> tuple[Shape, float]:
+    """A tile's sizes, which may exceed the extents, and the cycles for one step of the outer loops."""
+    traversal, extents = block.traversal, placement.extents
+    if traversal.in_place:
+        planes, depth, rows, columns, channels = extents
+        blocks = planes * depth * ceil_div(rows, block.height) * columns * ceil_div(channels, traversal.lanes)
+        return _tile_in_place(block, extents), blocks * block.cycles
+    size_class = _size_class(block, placement)
+    sizes, cycles = _cheapest_staged(block, size_class)
+    evened = [
+        min(round_up(ceil_div(extent, ceil_div(extent, size)), unit), most)
+        for extent, size, unit, most in zip(extents, sizes, size_class.units, size_class.extents, strict=True)
+    ]
+    return tuple(evened), cycles * math.prod(extents) / math.prod(size_class.extents)
+
+
+def tiling_of(block: Blocking, sizes: Sequence[Sizes]) -> Tiling[Sizes]:
+    traversal = block.traversal
     return Tiling(
         sizes,
         traversal.stencils,
-        traversal.itemsize,
-        traversal.lanes,
-        traversal.flat,
-        traversal.row_multiple,
-        block.row_upsampling,
+        itemsize=traversal.itemsize,
+        lanes=traversal.lanes,
+        flat=traversal.flat,
+        row_multiple=traversal.row_multiple,
+        row_upsampling=block.row_upsampling,
     )
 
 
-def _in_place(traversal: Traversal, block: Blocking) -> tuple[Tiling, float]:
-    """Some tens of kilobytes, in runs long enough to stream. The last size starts out in bytes."""
-    rows, columns, channels = traversal.extents[2:]
+def _tile_in_place(block: Blocking, extents: Shape) -> Shape:
+    """Some tens of kilobytes, in runs long enough to stream."""
+    traversal, (rows, columns, channels) = block.traversal, extents[2:]
     if columns == 1:
-        sizes = [1, 1, 4 * block.height, 1, 4 * _CHANNEL_BYTES]
+        sides, run_bytes = (1, 4 * block.height, 1), 4 * _CHANNEL_BYTES
     elif traversal.stencils[0].size > 1:
-        sizes = [1, 4, block.height, 4, _CHANNEL_BYTES // 2]
-    elif traversal.is_vertical:
-        sizes = [1, 1, block.height, 32, _CHANNEL_BYTES // 2]
+        sides, run_bytes = (4, block.height, 4), _CHANNEL_BYTES // 2
+    elif traversal.facts.is_vertical:
+        sides, run_bytes = (1, block.height, 32), _CHANNEL_BYTES // 2
     elif rows * columns <= _SMALL_PLANE:
-        sizes = [1, 1, rows, columns, _CHANNEL_BYTES // 4 * (_SMALL_PLANE // (rows * columns))]
+        sides, run_bytes = (1, _SMALL_PLANE, _SMALL_PLANE), _CHANNEL_BYTES // 4 * (_SMALL_PLANE // (rows * columns))
     else:
-        sizes = [1, 1, 2 * block.height, 4, _CHANNEL_BYTES]
-    sizes[4] = round_up(ceil_div(channels, ceil_div(channels * traversal.itemsize, sizes[4])), traversal.lanes)
-    sizes[1:4] = [round_up(size, each.upsampling) for size, each in zip(sizes[1:4], traversal.stencils, strict=True)]
-    sizes = [min(size, extent) for size, extent in zip(sizes, traversal.extents, strict=True)]
-    blocks = (
-        math.prod(traversal.extents[:2]) * ceil_div(rows, block.height) * columns * ceil_div(channels, traversal.lanes)
-    )
-    return _tiling(traversal, block, sizes), blocks * block.cycles
+        sides, run_bytes = (1, 2 * block.height, 4), _CHANNEL_BYTES
+    run = round_up(ceil_div(channels, ceil_div(channels * traversal.itemsize, run_bytes)), traversal.lanes)
+    whole_strides = [round_up(side, each.upsampling) for side, each in zip(sides, traversal.stencils, strict=True)]
+    return 1, *whole_strides, min(run, channels)
 
 
-def _cheapest_staged(traversal: Traversal, block: Blocking, taps: Taps) -> tuple[Tiling, float]:
-    requirements = traversal.requirements
-    options = list(map(candidates, traversal.extents, _units(traversal, block), _limits(traversal)))
-    grid = np.meshgrid(*(np.array(sizes, float) for sizes in options), indexing="ij", sparse=True)
-    per_vector, buffers = 1.5 * len(requirements.inputs), float(len(requirements.inputs))
-    if traversal.uses_passes:
-        smallest = _tiling(traversal, block, [sizes[0] for sizes in options])
-        pass_plan = passes.PassPlan(taps.progressions(smallest), requirements.overlap, 0, 0, 0)
-        per_vector += (0.75 * pass_plan.loads + pass_plan.stores) * (4 if requirements.with_argmax else 1)
-        buffers = pass_plan.buffers * (1 + requirements.with_argmax) + 0.1
-    cycles = estimate(
-        _tiling(traversal, block, grid), traversal.extents, Costs(per_vector, block.cycles, buffers, *block.shape)
-    )
-    tiles = math.prod(ceil_div(extent, size) for extent, size in zip(traversal.extents, grid, strict=True))
-    tiles = tiles * math.prod(loop.extent for loop in traversal.outer[:-1])
-    best = np.unravel_index(np.argmin(cycles * (1 + 1 / tiles)), cycles.shape)  # few tiles share out badly
-    return _tiling(traversal, block, [sizes[index] for sizes, index in zip(options, best, strict=True)]), float(
-        cycles[best]
+def _size_class(block: Blocking, placement: Placement) -> SizeClass:
+    traversal, channel = block.traversal, block.traversal.requirements.channel
+    planes_share_weights = channel is None or traversal.planar or not placement.outer[-1].strides[channel]
+    units, source = _units(block), traversal.requirements.inputs[0]
+    if traversal.facts.spacings[source] == "any" and not traversal.facts.single_column:
+        # A gather must use all of the lines that it reads.
+        itemsize = traversal.itemsize_of(source)
+        strides = [placement.outer[-1].strides[source] * planes_share_weights]
+        strides += [slide.strides[source] for slide in placement.slides]
+        filled = [
+            math.lcm(unit, LINE // itemsize) if stride == itemsize else unit
+            for unit, stride in zip(units, strides, strict=False)
+        ]
+        units = *filled, units[-1]
+    return SizeClass(
+        extents=(*map(rounded, placement.extents[:-1]), traversal.channels),
+        lengths=tuple(map(rounded, placement.lengths)),
+        outer_steps=rounded(math.prod([loop.extent for loop in placement.outer[:-1]])),
+        units=units,
+        most_planes=_MOST_PLANES if planes_share_weights else 1,
     )
 
 
-def _units(traversal: Traversal, block: Blocking) -> list[int]:
-    """What a tile's sizes are multiples of, unless it covers the whole dimension."""
-    depth, rows, columns = traversal.stencils
-    high, lanes = block.shape
-    channels = traversal.problem.inner.extent
+@lru_cache(maxsize=1024)
+def _units(block: Blocking) -> Shape:
+    traversal, (high, lanes) = block.traversal, block.shape
+    (depth, rows, columns), channels = traversal.stencils, traversal.channels
     width = math.lcm(columns.upsampling, lanes // math.gcd(lanes, channels) if traversal.flat else 1)
     inner = channels if traversal.flat else lanes * traversal.requirements.repeat
-    units = [1, depth.upsampling, math.lcm(rows.upsampling, high), 1 if traversal.single_column else width]
-    operand = traversal.requirements.inputs[0]
-    if (
-        traversal.spacing(operand) == "any" and not traversal.single_column
-    ):  # a gather must use all of the lines that it reads
-        line = LINE // traversal.itemsize_of(operand)
-        strides = [traversal.outer[-1].strides[operand], *(slide.strides[operand] for slide in traversal.slides)]
-        may_grow = (_planes_share_weights(traversal), True, True, True)
-        units = [
-            math.lcm(unit, line) if may and stride * line == LINE else unit
-            for unit, stride, may in zip(units, strides, may_grow, strict=True)
-        ]
-    return [*units, inner]
+    return 1, depth.upsampling, math.lcm(rows.upsampling, high), 1 if traversal.facts.single_column else width, inner
 
 
-def _planes_share_weights(traversal: Traversal) -> bool:
-    channel = traversal.requirements.channel
-    return channel is None or traversal.problem.planar or not traversal.outer[-1].strides[channel]
+@lru_cache(maxsize=2048)
+def _cheapest_staged(block: Blocking, size_class: SizeClass) -> tuple[Shape, float]:
+    traversal, extents = block.traversal, size_class.extents
+    requirements = traversal.requirements
+    limits = size_class.most_planes, *_most_sides(traversal), _MOST_CHANNELS
+    options = list(map(candidates, extents, size_class.units, limits))
+    grid = np.meshgrid(*(np.array(sizes, np.float64) for sizes in options), indexing="ij", sparse=True)
+    per_vector, buffers = _PER_STAGED_INPUT * len(requirements.inputs), float(len(requirements.inputs))
+    if traversal.uses_passes:
+        smallest = tiling_of(block, [sizes[0] for sizes in options])
+        passes = PassPlan(progressions(traversal, smallest, (0, 0, 0)), requirements.overlap, 0, 0, 0)
+        per_vector += (_PER_PASS_LOAD * passes.loads + passes.stores) * (
+            _ARGMAX_PASS_FACTOR if requirements.with_argmax else 1
+        )
+        buffers = passes.buffers * (1 + requirements.with_argmax) + 0.1
+    costs = Costs(per_vector, block.cycles, buffers, *block.shape)
+    cycles = estimate(tiling_of(block, grid), extents, size_class.lengths, costs)
+    tiles = math.prod(-(-extent // size) for extent, size in zip(extents, grid, strict=True)) * size_class.outer_steps
+    best = np.unravel_index(np.argmin(cycles * (1 + 1 / tiles)), cycles.shape)  # few tiles share out badly
+    return tuple(sizes[index] for sizes, index in zip(options, best, strict=True)), float(cycles[best])
 
 
-def _limits(traversal: Traversal) -> list[int]:
-    depth, rows, columns = (max(1024, 8 * stencil.extent) for stencil in traversal.stencils)
+def _most_sides(traversal: Traversal) -> Shape:
+    depth, rows, columns = (max(_MOST_SIDE, 8 * stencil.extent) for stencil in traversal.stencils)
     if traversal.requirements.with_argmax:
-        columns = 1024  # keeps `Block.pixels` exact
-    return [
-        64 if _planes_share_weights(traversal) else 1,
-        depth,
-        rows,
-        1 if traversal.single_column else 8 * columns,
-        4096,
-    ]
+        columns = _MOST_SIDE  # keeps `Block.pixels` exact
+    return depth, rows, 1 if traversal.facts.single_column else 8 * columns

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
-from slidewin._core.window import Axis, ceil_div, round_up
+from slidewin._core.window import Axis, Integers, ceil_div, round_up
 
 LINE = 64
 
@@ -22,102 +21,93 @@ _PER_MEMORY_RUN = 12
 _FOOTPRINTS = np.log2([20 << 10, 48 << 10, 384 << 10, 2 << 20, 1 << 40])
 _SLOWDOWNS = [1.0, 2.0, 2.3, 6.0, 12.0]
 
+Candidates = NDArray[np.float64]
+Sizes = TypeVar("Sizes", int, Candidates)
+"""One size, or a grid of candidates."""
+Taps = TypeVar("Taps", int, Integers)
 
-@dataclass(frozen=True)
-class Stencil:
-    """Along one axis, tap t of output o reads position `o * stride + t * dilation - lead`.
+
+class Stencil(NamedTuple):
+    """Along one axis, tap t of output o reads position `o * stride + shift + t * dilation - lead`.
 
     Source element i lies at position `i * upsampling`. So the gradient of a window is a stencil too, with its taps
     reversed. `lead` is rounded up to whole source elements and stride phases, which `shift` undoes.
     """
 
-    length: int
-    outputs: int
     size: int
     dilation: int
+    extent: int
     stride: int
     upsampling: int
-    exact_lead: int
-    split: int = 1
+    split: int
+    """Stride phases of a staged row."""
+    lead: int
+    shift: int
+    overhang: int
+    """The most that a window reaches past the source's end, whatever its length."""
 
-    @classmethod
-    def of(cls, axis: Axis, backward: bool) -> Stencil:
+    @staticmethod
+    def of(axis: Axis, backward: bool, split: int = 1) -> Stencil:
+        extent = axis.extent
         if backward:
-            return cls(
-                axis.outputs, axis.length, axis.size, axis.dilation, 1, axis.stride, axis.extent - 1 - axis.before
-            )
-        return cls(axis.length, axis.outputs, axis.size, axis.dilation, axis.stride, 1, axis.before)
+            stride, upsampling, padding = 1, axis.stride, extent - 1 - axis.before
+            overhang = max(extent - 1 - axis.after, axis.length + axis.before - axis.outputs * axis.stride)
+        else:
+            stride, upsampling, padding = axis.stride, 1, axis.before
+            overhang = max(axis.after, axis.overhang)
+        shift = -padding % (upsampling * split)
+        return Stencil(axis.size, axis.dilation, extent, stride, upsampling, split, padding + shift, shift, overhang)
 
-    @property
-    def extent(self) -> int:
-        return (self.size - 1) * self.dilation + 1
-
-    @property
-    def lead(self) -> int:
-        return round_up(self.exact_lead, self.upsampling * self.split)
-
-    @property
-    def shift(self) -> int:
-        return self.lead - self.exact_lead
-
-    @property
-    def overhang(self) -> int:
-        return (self.outputs - 1) * self.stride + self.extent - self.exact_lead - self.length * self.upsampling
-
-    def slots(self, outputs: Any) -> Any:
+    def slots(self, outputs: Sizes) -> Sizes:
         """Source positions that a tile of so many outputs reads."""
-        return round_up(ceil_div((outputs - 1) * self.stride + self.shift + self.extent, self.upsampling), self.split)
+        return _round_up(_ceil_div((outputs - 1) * self.stride + self.shift + self.extent, self.upsampling), self.split)
 
 
-@dataclass(frozen=True)
-class Tiling:
-    """A tile of `sizes` (planes, D, H, W, inner), in bytes of scratch. The sizes may be arrays of candidates."""
-
-    sizes: Sequence[Any]
-    stencils: Sequence[Stencil]
-    itemsize: int
-    lanes: int
-    flat: bool
-    row_multiple: int
-    """Elements that staging writes at a time."""
-    row_upsampling: int
-    """Staged rows per source row."""
-
-    @cached_property
-    def slots(self) -> list[Any]:
-        return [stencil.slots(size) for stencil, size in zip(self.stencils, self.sizes[1:4], strict=True)]
-
-    @cached_property
-    def pixel_pitch(self) -> Any:
-        return (self.sizes[4] if self.flat else round_up(self.sizes[4], self.lanes)) * self.itemsize
-
-    @cached_property
-    def phase_pitch(self) -> Any:
-        columns = self.stencils[2]
-        return round_up(
-            self.slots[2] // columns.split * columns.upsampling * self.pixel_pitch, self.row_multiple * self.itemsize
-        )
-
-    @cached_property
-    def row_pitch(self) -> Any:
-        pitch = self.phase_pitch * self.stencils[2].split
-        return pitch + (pitch % 1024 == 0) * LINE  # or a block's rows would share a few cache sets
-
-    @cached_property
-    def slice_pitch(self) -> Any:
-        return self.row_pitch * self.slots[1] * self.row_upsampling
-
-    @cached_property
-    def plane_pitch(self) -> Any:
-        return self.slice_pitch * self.slots[0] * self.stencils[0].upsampling
-
-    @cached_property
-    def nbytes(self) -> Any:
-        return self.plane_pitch * self.sizes[0]
+def _ceil_div(a: Sizes, b: Sizes | int) -> Sizes:
+    return -(-a // b)  # type: ignore[return-value]
 
 
-@dataclass(frozen=True)
-class Costs:
+def _round_up(a: Sizes, multiple: int) -> Sizes:
+    return _ceil_div(a, multiple) * multiple
+
+
+class Tiling(Generic[Sizes]):
+    """A tile of `sizes` (planes, D, H, W, inner), in bytes of scratch."""
+
+    def __init__(
+        self,
+        sizes: Sequence[Sizes],
+        stencils: Sequence[Stencil],
+        *,
+        itemsize: int,
+        lanes: int,
+        flat: bool,
+        row_multiple: int,
+        row_upsampling: int,
+    ) -> None:
+        depth, _, columns = self.stencils = stencils
+        self.sizes: Sequence[Sizes] = sizes
+        self.vector_bytes, self.flat = lanes * itemsize, flat
+        self.slots: list[Sizes] = [stencil.slots(size) for stencil, size in zip(stencils, sizes[1:4], strict=True)]
+        self.pixel_pitch: Sizes = (sizes[4] if flat else _round_up(sizes[4], lanes)) * itemsize
+        phase = self.slots[2] // columns.split * columns.upsampling * self.pixel_pitch
+        self.phase_pitch: Sizes = _round_up(phase, row_multiple * itemsize)
+        row = self.phase_pitch * columns.split
+        self.row_pitch: Sizes = row + (row % 1024 == 0) * LINE  # or a block's rows would share a few cache sets
+        self.slice_pitch: Sizes = self.row_pitch * self.slots[1] * row_upsampling
+        self.plane_pitch: Sizes = self.slice_pitch * self.slots[0] * depth.upsampling
+        self.nbytes: Sizes = self.plane_pitch * sizes[0]
+
+    def offset_of(self: Tiling[int], axis: int, taps: Taps) -> Taps:
+        """Of taps along D, H or W, for the tile's first output."""
+        stencil = self.stencils[axis]
+        place = stencil.shift + taps * stencil.dilation
+        if axis == 2:
+            return place % stencil.split * self.phase_pitch + place // stencil.split * self.pixel_pitch
+        return place * (self.row_pitch if axis else self.slice_pitch)
+
+
+class Costs(NamedTuple):
     """What the model needs to know of an operation."""
 
     per_staged_vector: float
@@ -137,15 +127,14 @@ def candidates(extent: int, unit: int, most: int) -> list[int]:
     return sorted(sizes | ({extent} if extent <= most or not sizes else set()))
 
 
-def estimate(tiling: Tiling, extents: Sequence[int], costs: Costs) -> Any:
+def estimate(tiling: Tiling[Candidates], extents: Sequence[int], lengths: Sequence[int], costs: Costs) -> Candidates:
     """Cycles for all tiles of one step of the outer loops, apart from the time that memory takes."""
-    planes, inner = tiling.sizes[0], tiling.sizes[4]
-    counts = [ceil_div(extent, size) for extent, size in zip(extents, tiling.sizes, strict=True)]
-    tiles = math.prod(counts, start=1.0)
-    real = [np.minimum(slots, stencil.length) for slots, stencil in zip(tiling.slots, tiling.stencils, strict=True)]
+    planes, inner, vector_bytes = tiling.sizes[0], tiling.sizes[4], tiling.vector_bytes
+    counts = [np.ceil(extent / size) for extent, size in zip(extents, tiling.sizes, strict=True)]
+    tiles = math.prod(counts)
+    real = [np.minimum(slots, length) for slots, length in zip(tiling.slots, lengths, strict=True)]
     staged_rows = planes * real[0] * real[1]
-    vector_bytes = tiling.lanes * tiling.itemsize
-    vectors = staged_rows * ceil_div(real[2] * tiling.stencils[2].upsampling * tiling.pixel_pitch, vector_bytes)
+    vectors = staged_rows * _ceil_div(real[2] * tiling.stencils[2].upsampling * tiling.pixel_pitch, vector_bytes)
     if costs.buffers > 2:
         vectors = tiling.nbytes / vector_bytes
     slowdown = np.interp(np.log2(tiling.nbytes * costs.buffers), _FOOTPRINTS, _SLOWDOWNS)
@@ -160,10 +149,10 @@ def estimate(tiling: Tiling, extents: Sequence[int], costs: Costs) -> Any:
 
     staging = staging + tiling.nbytes / vector_bytes * _PER_CLEARED_VECTOR
 
-    def blocks(dim: int, scale: Any, unit: int) -> Any:
-        size = tiling.sizes[dim]
-        return (counts[dim] - 1) * ceil_div(size * scale, unit) + ceil_div(
-            (extents[dim] - (counts[dim] - 1) * size) * scale, unit
+    def blocks(dim: int, scale: Candidates | int, unit: int) -> Candidates:
+        size, whole_tiles = tiling.sizes[dim], counts[dim] - 1
+        return whole_tiles * _ceil_div(size * scale, unit) + _ceil_div(
+            (extents[dim] - whole_tiles * size) * scale, unit
         )
 
     in_a_row = blocks(3, inner, costs.block_lanes) if tiling.flat else extents[3] * blocks(4, 1, costs.block_lanes)

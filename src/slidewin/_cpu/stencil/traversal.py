@@ -1,14 +1,20 @@
-"""How a stencil runs through its problem: which way the lanes lie, and whether tiles are staged."""
+"""How a stencil runs through its problem: which way the lanes lie, and whether tiles are staged.
+
+A `Traversal` knows no length and no stride, only `Facts` about them. So it serves every size with the same facts, and
+so does all that is planned from it alone.
+"""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import NamedTuple
 
+from slidewin._core.dtypes import ITEMSIZE
 from slidewin._core.window import Axis, ceil_div
 from slidewin._cpu.jit.access import Spacing, spacing_of
 from slidewin._cpu.jit.target import Target
-from slidewin._cpu.jit.values import BITS
+from slidewin._cpu.jit.values import BITS, Scalar
 from slidewin._cpu.loops.problem import Loop, Problem, Slide, fitted_lanes, unit_slide
 from slidewin._cpu.stencil.schedule import Band, Input, Output
 from slidewin._cpu.stencil.tiling import Stencil
@@ -22,15 +28,16 @@ _MOST_BAND_UPSAMPLING = 4
 _MOST_TAPS_IN_ONE_SUM = 512
 _PASSES_FROM = 20
 """Loads per output from which a window is cheaper in passes."""
+_SHORT_SERIES = 512
+_FEW_ROWS = 4
 
 
-@dataclass(frozen=True)
-class Requirements:
+class Requirements(NamedTuple):
     """What an operation asks of the engine."""
 
-    compute: str
+    compute: Scalar
     inputs: tuple[int, ...] = (0,)
-    """The arrays that are staged."""
+    """The arrays that are read through the window."""
     outputs: tuple[int, ...] = (1,)
     """The arrays that blocks write or read in place."""
     weighted: bool = False
@@ -47,108 +54,88 @@ class Requirements:
     """How often an element may be read and converted where it lies, before staging it is cheaper."""
 
 
-class Traversal:
-    def __init__(self, target: Target, problem: Problem, requirements: Requirements) -> None:
-        self.target, self.problem, self.requirements = target, problem, requirements
-        self.itemsize = BITS[requirements.compute] // 8
-        self.outer = [problem.unit_loop()] * (2 - len(problem.outer)) + list(problem.outer)
-        self.flat = problem.planar or self._has_few_channels()
-        sizes = [slide.axis.size for slide in problem.slides]
-        self.is_vertical = len(sizes) > 1 and sizes[-1] == 1 < sizes[-2]
-        self._lay_out(self._place_slides(along_pixels=not self.flat and not self.is_vertical))
-        if not (self.flat or self.in_place) and len(problem.slides) > 1:
-            self._lay_out(self._place_slides(along_pixels=False))
+class Placement(NamedTuple):
+    """A problem's axes in the roles that a traversal gives them, with their sizes and strides."""
 
-    def _lay_out(self, slides: list[Slide]) -> None:
-        target, problem, requirements, self.slides = self.target, self.problem, self.requirements, slides
-        self.stencils = [Stencil.of(slide.axis, problem.backward) for slide in self.slides]
-        columns, channels = self.stencils[2], problem.inner.extent
-        self.single_column = columns.stride > max(64, min(2 * columns.extent, 4096))
-        if self.flat and not self.single_column:
-            self.stencils[2] = replace(columns, split=columns.stride)
-        run = columns.outputs * channels if self.flat else channels
-        self.lanes = fitted_lanes(target.vector_bytes, self.itemsize, run)
-        same_weights = requirements.channel is None or self.lanes % channels == 0
-        self.wide = (
-            self.flat
-            and same_weights
-            and self.stencils[1].outputs < min(4, run // self.lanes)
-            and self.stencils[1].upsampling == 1
-        )
+    outer: tuple[Loop, ...]
+    """At least two. The last one counts planes."""
+    slides: tuple[Slide, ...]
+    """D, H and W."""
+    lengths: tuple[int, ...]
+    """Of the source, along each of them."""
+    extents: tuple[int, ...]
+    """Of the dimensions that tiles cut: planes, D, H, W and the inner loop."""
+
+
+class Facts(NamedTuple):
+    """All that a traversal may know of a placement."""
+
+    dtypes: tuple[Scalar, ...]
+    backward: bool
+    channels: int
+    stencils: tuple[Stencil, ...]
+    dims: tuple[int, ...]
+    """The dimensions of the user's array that D, H and W are."""
+    flat: bool
+    """A row of pixels is one run of lanes. Otherwise each pixel has vectors of its own."""
+    lanes: int
+    wide: bool
+    """There are so few rows that a block's vectors lie side by side."""
+    single_column: bool
+    """Windows lie so far apart that a tile holds one of them."""
+    is_vertical: bool
+    spacings: tuple[Spacing, ...]
+    """Of neighbouring lanes, in each array."""
+    dense_rows: bool
+    """In every input, a row's pixels follow each other without gaps."""
+    inputs_lie_alike: bool
+    rows_are_aligned: bool
+    """Each starts a whole number of vectors from the last."""
+    rows_hold_a_stride: bool
+
+
+class Traversal:
+    def __init__(self, target: Target, requirements: Requirements, facts: Facts) -> None:
+        self.target, self.requirements, self.facts = target, requirements, facts
+        self.stencils, self.channels, self.lanes = facts.stencils, facts.channels, facts.lanes
+        self.flat, self.wide, self.planar = facts.flat, facts.wide, facts.channels == 1
+        self.itemsize = BITS[requirements.compute] // 8
         is_long = math.prod(stencil.size for stencil in self.stencils) > _MOST_TAPS_IN_ONE_SUM
         is_large = is_long or self._direct_loads() > _PASSES_FROM * (1 + requirements.with_argmax)
         self.uses_passes = is_large and not requirements.weighted
         self.in_place = self._reads_in_place()
-
-    @property
-    def extents(self) -> list[int]:
-        """Of the dimensions that tiles cut: planes, D, H, W and the inner loop."""
-        return [self.outer[-1].extent, *(stencil.outputs for stencil in self.stencils), self.problem.inner.extent]
+        self.outputs = tuple(
+            Output(array, facts.dtypes[array], facts.spacings[array]) for array in requirements.outputs
+        )
+        self.input_bytes = sum(map(self.itemsize_of, requirements.inputs))
+        self.output_bytes = sum(map(self.itemsize_of, requirements.outputs))
 
     def itemsize_of(self, array: int) -> int:
-        return BITS[self.problem.dtypes[array]] // 8
-
-    def _is_dense(self, array: int, columns: Slide, repeat: int = 1) -> bool:
-        inner = self.problem.inner
-        return self.problem.planar or columns.strides[array] * repeat == inner.extent * inner.strides[array]
-
-    def _has_few_channels(self) -> bool:
-        """Whether pixels would leave so many lanes idle that a row is better treated as one run."""
-        problem = self.problem
-        channels, lanes = problem.inner.extent, max(2, self.target.vector_bytes // self.itemsize)
-        if not problem.slides or not all(
-            self._is_dense(array, problem.slides[-1]) for array in self.requirements.outputs
-        ):
-            return False
-        busy = channels / (ceil_div(channels, lanes) * lanes)
-        return busy < (0.7 if problem.slides[-1].axis.stride == 1 else 0.6) and channels < 4 * lanes
-
-    def _place_slides(self, along_pixels: bool) -> list[Slide]:
-        """`along_pixels` makes a block's rows neighbouring pixels. Short 1-D rows are stacked to make an H."""
-        problem, unit = self.problem, unit_slide(len(self.problem.dtypes))
-        if along_pixels:
-            depth, rows, columns = problem.three_slides()
-            return [depth, columns, rows]
-        if len(problem.slides) == 1 and self.requirements.channel is None and problem.slides[0].axis.length < 512:
-            stack = self.outer.pop()
-            self.outer.insert(0, problem.unit_loop())
-            return [unit, Slide(Axis(stack.extent, stack.extent), stack.strides), problem.slides[0]]
-        return list(problem.three_slides())
+        return BITS[self.facts.dtypes[array]] // 8
 
     def _reads_in_place(self) -> bool:
         depth, rows, columns = self.stencils
-        requirements, operand = self.requirements, self.requirements.inputs[0]
-        if self.flat or self.uses_passes or requirements.repeat > 1 or not self._inputs_lie_alike():
+        requirements, facts = self.requirements, self.facts
+        if self.flat or self.uses_passes or requirements.repeat > 1 or not facts.inputs_lie_alike:
             return False
         narrowest = min(map(self.itemsize_of, requirements.inputs))
-        if self.problem.inner.extent % self.lanes and narrowest < self.target.masked_load_from:
+        if self.channels % self.lanes and narrowest < self.target.masked_load_from:
             return False
-        if (requirements.with_argmax or rows.upsampling > 1) and not (
-            self._band_keeps_order and rows.upsampling <= min(_MOST_BAND_UPSAMPLING, rows.outputs)
-        ):
+        is_one_band = self._band_keeps_order and rows.upsampling <= _MOST_BAND_UPSAMPLING and facts.rows_hold_a_stride
+        if (requirements.with_argmax or rows.upsampling > 1) and not is_one_band:
             return False
         if any(each.upsampling > 1 and each.dilation > 1 for each in self.stencils):
             return False
         rereads = math.prod(ceil_div(stencil.size, stencil.stride) for stencil in (depth, columns))
-        if rereads > _MOST_SPLIT_REREADS and self.slides[1].strides[operand] % (self.lanes * self.itemsize_of(operand)):
+        if rereads > _MOST_SPLIT_REREADS and not facts.rows_are_aligned:
             return False
         return rereads <= requirements.rereads and rows.size <= self.most_band
-
-    def _inputs_lie_alike(self) -> bool:
-        """With their channels side by side, and with the same strides in elements."""
-        first, *others = self.requirements.inputs
-        axes: list[Loop | Slide] = [*self.outer, *self.slides]
-        return all(self.spacing(operand) == "unit" for operand in self.requirements.inputs) and all(
-            axis.strides[operand] * self.itemsize_of(first) == axis.strides[first] * self.itemsize_of(operand)
-            for operand in others
-            for axis in axes
-        )
 
     @property
     def _band_keeps_order(self) -> bool:
         """Whether meeting the vertical taps last leaves ties to the first tap in logical order."""
         depth, rows, columns = self.stencils
-        is_swapped = columns.size > 1 and self.slides[1].dim > self.slides[2].dim
+        is_swapped = columns.size > 1 and self.facts.dims[1] > self.facts.dims[2]
         return not (self.requirements.with_argmax and (depth.size > 1 or rows.dilation > 1 or is_swapped))
 
     @property
@@ -161,7 +148,7 @@ class Traversal:
         if self.wide or not self._band_keeps_order:
             return None
         if rows.upsampling > 1:  # weighted taps may be cut into bands, of whole strides so that all have one phase
-            if rows.upsampling > _MOST_BAND_UPSAMPLING or rows.dilation > _MOST_BAND_UPSAMPLING:
+            if max(rows.upsampling, rows.dilation) > _MOST_BAND_UPSAMPLING:
                 return None
             if rows.size < MOST_BAND or self.requirements.weighted:
                 size = rows.size if rows.size < MOST_BAND else self.most_band // rows.upsampling * rows.upsampling
@@ -184,45 +171,135 @@ class Traversal:
         return (
             self.flat
             and 1 < columns.split * columns.upsampling <= MOST_SHUFFLED_STRIDE
-            and self.problem.inner.extent <= _MOST_SHUFFLED_CHANNELS
+            and self.channels <= _MOST_SHUFFLED_CHANNELS
             and self.requirements.repeat == 1
         )
 
     @property
     def row_multiple(self) -> int:
+        """Elements that staging writes at a time."""
         return self.lanes * (
-            self.problem.inner.extent * self.stencils[2].upsampling if self._shuffles else self.requirements.repeat
+            self.channels * self.stencils[2].upsampling if self._shuffles else self.requirements.repeat
         )
-
-    def spacing(self, array: int) -> Spacing:
-        lane = self.slides[2] if self.problem.planar else self.problem.inner
-        columns = self.stencils[2]
-        if self.problem.planar and (columns.length if array in self.requirements.inputs else columns.outputs) == 1:
-            return "unit"
-        return spacing_of(lane.strides[array], self.itemsize_of(array))
 
     def inputs(self, whole_pixels: bool) -> tuple[Input, ...]:
-        columns, channels, repeat = self.stencils[2], self.problem.inner.extent, self.requirements.repeat
+        columns, channels, facts = self.stencils[2], self.channels, self.facts
         packed = self.flat or (whole_pixels and channels % self.lanes == 0)
-        inputs = []
-        for array in self.requirements.inputs:
-            dense = (
-                packed
-                and self._is_dense(array, self.slides[2], repeat)
-                and (self._shuffles or columns.split * columns.upsampling == 1)
-            )
-            lanes = (
-                self.lanes
-                if dense
-                else 1
-                if channels == 1
-                else fitted_lanes(self.lanes * self.itemsize, self.itemsize, channels)
-            )
-            group = channels if dense and self._shuffles else 1
-            inputs.append(Input(array, self.problem.dtypes[array], self.spacing(array), lanes, dense, group, repeat))
-        return tuple(inputs)
-
-    def outputs(self) -> tuple[Output, ...]:
+        dense = packed and facts.dense_rows and (self._shuffles or columns.split * columns.upsampling == 1)
+        lanes = self.lanes
+        if not dense:
+            lanes = 1 if self.planar else fitted_lanes(self.lanes * self.itemsize, self.itemsize, channels)
+        group = channels if dense and self._shuffles else 1
         return tuple(
-            Output(array, self.problem.dtypes[array], self.spacing(array)) for array in self.requirements.outputs
+            Input(array, facts.dtypes[array], facts.spacings[array], lanes, dense, group, self.requirements.repeat)
+            for array in self.requirements.inputs
         )
+
+
+_traversal = lru_cache(maxsize=512)(Traversal)
+
+
+def traverse(target: Target, problem: Problem, requirements: Requirements) -> tuple[Traversal, Placement]:
+    flat = problem.planar or _has_few_channels(target, problem, requirements)
+    slides = problem.slides
+    is_vertical = len(slides) > 1 and slides[-1].axis.size == 1 < slides[-2].axis.size
+
+    def placed(along_pixels: bool) -> tuple[Traversal, Placement]:
+        placement = _place(problem, requirements, along_pixels)
+        facts = _facts(target, problem, requirements, placement, flat, is_vertical)
+        return _traversal(target, requirements, facts), placement
+
+    if not (flat or is_vertical):
+        traversal, placement = placed(along_pixels=True)
+        if traversal.in_place or len(slides) <= 1:
+            return traversal, placement
+    return placed(along_pixels=False)
+
+
+def _is_dense(problem: Problem, columns: Slide, arrays: tuple[int, ...], repeat: int = 1) -> bool:
+    channels, strides = problem.inner
+    return channels == 1 or all([columns.strides[array] * repeat == channels * strides[array] for array in arrays])
+
+
+def _has_few_channels(target: Target, problem: Problem, requirements: Requirements) -> bool:
+    """Whether pixels would leave so many lanes idle that a row is better treated as one run."""
+    channels, lanes = problem.inner.extent, max(2, 8 * target.vector_bytes // BITS[requirements.compute])
+    if channels >= 4 * lanes or not problem.slides or not _is_dense(problem, problem.slides[-1], requirements.outputs):
+        return False
+    busy = channels / (ceil_div(channels, lanes) * lanes)
+    return busy < (0.7 if problem.slides[-1].axis.stride == 1 else 0.6)
+
+
+def _place(problem: Problem, requirements: Requirements, along_pixels: bool) -> Placement:
+    """`along_pixels` makes a block's rows neighbouring pixels. Short 1-D rows are stacked to make an H."""
+    outer, (depth, rows, columns) = problem.outer, problem.three_slides()
+    if along_pixels:
+        rows, columns = columns, rows
+    elif outer and len(problem.slides) == 1 and requirements.channel is None and columns.axis.length < _SHORT_SERIES:
+        outer, stack = outer[:-1], outer[-1]
+        depth, rows = unit_slide(len(problem.dtypes)), Slide(Axis(stack.extent, stack.extent), stack.strides)
+    outer = (problem.unit_loop(),) * (2 - len(outer)) + outer
+    read = depth.axis.length, rows.axis.length, columns.axis.length
+    written = depth.axis.outputs, rows.axis.outputs, columns.axis.outputs
+    if problem.backward:
+        read, written = written, read
+    return Placement(outer, (depth, rows, columns), read, (outer[-1].extent, *written, problem.inner.extent))
+
+
+def _facts(
+    target: Target, problem: Problem, requirements: Requirements, placement: Placement, flat: bool, is_vertical: bool
+) -> Facts:
+    depth, rows, columns = placement.slides
+    height, width, channels = placement.extents[2:]
+    backward, inputs = problem.backward, requirements.inputs
+    stride = 1 if backward else columns.axis.stride
+    single_column = stride > 64 and stride > min(2 * columns.axis.extent, 4096)
+    split = stride if flat and not single_column else 1
+    stencils = (
+        Stencil.of(depth.axis, backward),
+        Stencil.of(rows.axis, backward),
+        Stencil.of(columns.axis, backward, split),
+    )
+
+    run = width * channels if flat else channels
+    lanes = fitted_lanes(target.vector_bytes, BITS[requirements.compute] // 8, run)
+    same_weights = requirements.channel is None or lanes % channels == 0
+    wide = flat and same_weights and height < min(_FEW_ROWS, run // lanes) and stencils[1].upsampling == 1
+
+    itemsizes = [ITEMSIZE[dtype] for dtype in problem.dtypes]
+    spacings = list(map(spacing_of, columns.strides if channels == 1 else problem.inner.strides, itemsizes))
+    if channels == 1:  # a row of one element has any spacing that we like
+        for array in inputs if placement.lengths[2] == 1 else ():
+            spacings[array] = "unit"
+        for array in requirements.outputs if width == 1 else ():
+            spacings[array] = "unit"
+    return Facts(
+        dtypes=problem.dtypes,
+        backward=backward,
+        channels=channels,
+        stencils=stencils,
+        dims=(depth.dim, rows.dim, columns.dim),
+        flat=flat,
+        lanes=lanes,
+        wide=wide,
+        single_column=single_column,
+        is_vertical=is_vertical,
+        spacings=tuple(spacings),
+        dense_rows=_is_dense(problem, columns, inputs, requirements.repeat),
+        inputs_lie_alike=not flat and _lie_alike(placement, inputs, spacings, itemsizes),
+        rows_are_aligned=not flat and rows.strides[inputs[0]] % (lanes * itemsizes[inputs[0]]) == 0,
+        rows_hold_a_stride=stencils[1].upsampling <= height,
+    )
+
+
+def _lie_alike(placement: Placement, inputs: tuple[int, ...], spacings: list[Spacing], itemsizes: list[int]) -> bool:
+    """With their channels side by side, and with the same strides in elements."""
+    first, *others = inputs
+    axes: list[Loop | Slide] = [*placement.outer, *placement.slides]
+    return all([spacings[array] == "unit" for array in inputs]) and all(
+        [
+            axis.strides[other] * itemsizes[first] == axis.strides[first] * itemsizes[other]
+            for other in others
+            for axis in axes
+        ]
+    )

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import accuracy
+import fresh
 import geometry
 import slidewin
 
@@ -148,3 +149,26 @@ def test_a_chunk_that_belies_its_array_reaches_no_kernel(spoil):
         slidewin.max_pool(x.map_blocks(spoil, dtype=x.dtype), 2).compute()
     with pytest.raises(ValueError, match="a chunk of weight gave shape"):
         slidewin.depthwise_conv(x, weight.map_blocks(spoil, dtype=x.dtype)).compute()
+
+
+def with_query_planning():
+    """The number of results that agree with NumPy's, from an input that the planner would rewrite."""
+    assert type(da.zeros(1)).__module__ != "dask.array.core"
+    x = geometry.values(geometry.generator("planning"), (4, 20, 30), "float32")
+    weight = x[:, None, :3, :3]
+    calls = [
+        lambda x: [slidewin.avg_pool(x, (3, 3), 2, 1)],
+        lambda x: slidewin.max_pool(x, (3, 3), 2, 1, return_indices=True),
+        lambda x: [slidewin.depthwise_conv(x, weight, weight[:, 0, 0, 0], padding=1) * 2],
+        lambda x: [slidewin.max_unpool(*slidewin.adaptive_max_pool(x[:, :5, :7], (2, 2), return_indices=True), (5, 7))],
+    ]
+    lazy = (-da.from_array(-x, chunks=(2, 20, 30))).rechunk((2, 7, 11))
+    pairs = [pair for call in calls for pair in zip(call(lazy), call(x), strict=True)]
+    for found, expected in pairs:
+        assert isinstance(found, da.Array)
+        np.testing.assert_allclose(found.compute(), expected, atol=1e-5)
+    return len(pairs)
+
+
+def test_query_planning():
+    assert fresh.run(with_query_planning, DASK_ARRAY__QUERY_PLANNING=True) == 5

@@ -14,6 +14,7 @@ from typing import NamedTuple, TypeVar
 import dask.array as da
 import numpy as np
 from dask.base import tokenize
+from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph
 
 from slidewin._arrays import ndarrays
@@ -82,8 +83,10 @@ def _depthwise(op: Depthwise, dtype: DType, x: da.Array, parameters: list[da.Arr
     parameters = [array.rechunk((channels, *array.shape[1:])) for array in parameters]
     name = f"depthwise_conv-{tokenize(x, *parameters, repr(op))}"
 
+    sources = [(_name(array), array.ndim) for array in parameters]
+
     def work(block: _Block) -> tuple[object, ...]:
-        keys = [(array.name, block.place[op.channel_dim], *[0] * (array.ndim - 1)) for array in parameters]
+        keys = [(source, block.place[op.channel_dim], *[0] * (ndim - 1)) for source, ndim in sources]
         return (partial(_convolve_block, op, block.window), *keys)
 
     chunks = tuple(channels if dim == op.channel_dim else sizes for dim, sizes in enumerate(grid.chunks))
@@ -151,6 +154,7 @@ class _Grid:
     def graph(self, name: str, work: Callable[[_Block], tuple[object, ...]], *others: da.Array) -> HighLevelGraph:
         """`work(block)` is a function of the block's input, then the keys in `others` of its further arguments."""
         tasks: dict[object, object] = {}
+        source_name = _name(self._x)
         for index in np.ndindex(*map(len, self._segments)):
             block = self._block(index)
             keys, targets = [], []
@@ -159,7 +163,7 @@ class _Grid:
                 chunk, source, target = zip(*pieces, strict=True)
                 keys.append((f"piece-{name}", *index, *chunk))
                 targets.append(target)
-                tasks[keys[-1]] = (partial(_cut, source), (self._x.name, *chunk))
+                tasks[keys[-1]] = (partial(_cut, source), (source_name, *chunk))
             function, *arguments = work(block)
             run = partial(_run_block, function, block.window.shape, self._x.dtype, targets)
             tasks[(name, *index)] = (run, keys, *arguments)
@@ -175,8 +179,18 @@ def _meta(ndim: int, dtype: DType) -> Array:
     return np.empty((0,) * ndim, dtype)
 
 
+def _name(array: da.Array) -> str:
+    """What its blocks are called in its graph. With query planning that is not its `name`."""
+    return next(flatten(array.__dask_keys__()))[0]
+
+
 def _array(graph: HighLevelGraph, name: str, chunks: Chunks, dtype: DType) -> da.Array:
-    return da.Array(graph, name, chunks, meta=_meta(len(chunks), dtype))
+    meta = _meta(len(chunks), dtype)
+    if not da.array_expr_enabled():
+        return da.Array(graph, name, chunks, meta=meta)
+    # With query planning, a graph becomes an array only as a persisted one does.
+    from_graph, _ = da.zeros(0).__dask_postpersist__()
+    return from_graph(dict(graph), meta, chunks, [(name, *index) for index in np.ndindex(*map(len, chunks))], name)
 
 
 def _item(graph: HighLevelGraph, pairs: str, item: int, chunks: Chunks, dtype: DType) -> da.Array:

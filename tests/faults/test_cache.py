@@ -1,5 +1,6 @@
 """Whatever state the disk cache is in, results are right. Each use is a new process, with nothing in memory."""
 
+import compileall
 import errno
 import os
 import platform
@@ -7,6 +8,8 @@ import shutil
 import signal
 import stat
 import sys
+import tracemalloc
+from pathlib import Path
 from unittest import mock
 
 import llvmlite.binding
@@ -94,6 +97,35 @@ def use_another_llvm():
 @pytest.mark.parametrize("function", [use_another_version, use_another_llvm])
 def test_kernels_of_another_version_are_not_used(filled, function):
     assert compiles(filled, function) == 2
+
+
+def without_sources(folder, version, zipped):
+    """A copy of the package that claims to be `version`, in which no source file can be found. Gives its path."""
+    package = shutil.copytree(Path(slidewin.__file__).parent, folder / version / "slidewin")
+    (package / "_core" / "version.py").write_text(f"__version__ = {version!r}")
+    if zipped:
+        return shutil.make_archive(folder / version, "zip", folder / version)
+    compileall.compile_dir(package, quiet=1, legacy=True)
+    for source in list(package.rglob("*.py")):
+        source.unlink()
+    return folder / version
+
+
+@pytest.mark.parametrize("zipped", [True, False], ids=["zip", "pyc"])
+def test_versions_without_sources_are_told_apart(tmp_path, zipped):
+    old, new = (without_sources(tmp_path, version, zipped) for version in ("1.0", "1.1"))
+    assert [compiles(tmp_path / "cache", PYTHONPATH=path) for path in (old, old, new)] == [2, 0, 2]
+
+
+def test_reading_takes_memory_for_the_kernel_alone(tmp_path, monkeypatch):
+    monkeypatch.setenv("SLIDEWIN_CACHE_DIR", str(tmp_path))
+    cache.write("key", b"code")
+    tracemalloc.start()
+    try:
+        assert cache.read("key") == b"code"
+        assert tracemalloc.get_traced_memory()[1] < 1 << 20
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.skipif(platform.machine().lower() not in ("x86_64", "amd64"), reason="needs two targets that run here")

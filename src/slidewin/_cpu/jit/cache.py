@@ -29,9 +29,10 @@ def read(key: str) -> bytes | None:
         return None
     try:
         with open(os.open(path, os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)), "rb") as file:
-            if not _is_private(os.fstat(file.fileno())):
+            status = os.fstat(file.fileno())
+            if not _is_private(status) or status.st_size > MAX_BYTES:
                 return None
-            digest, code = file.read(_DIGEST_BYTES), file.read(MAX_BYTES)
+            digest, code = file.read(_DIGEST_BYTES), file.read(status.st_size)
     except OSError:
         return None
     return code if digest == _digest(key, code) else None

@@ -13,6 +13,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from slidewin._core.version import __version__
 from slidewin._cpu.jit import cache as disk
 from slidewin._cpu.jit.builder import Builder
 from slidewin._cpu.jit.frame import Frame
@@ -132,5 +133,8 @@ def _linker() -> Any:
 
 @cache
 def _generator_digest() -> str:
-    package = Path(__file__).parents[2]
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(package.rglob("*.py")))).hexdigest()
+    """Changes with the package's version and with its sources. A zipped, frozen or .pyc-only package shows none."""
+    digest = hashlib.sha256(__version__.encode())
+    for path in sorted(Path(__file__).parents[2].rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()

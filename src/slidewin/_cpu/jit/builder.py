@@ -14,7 +14,11 @@ from typing import Any
 from slidewin._cpu.jit.target import Target
 from slidewin._cpu.jit.values import BITS, Operand, Pointer, Value, ir_literal, ir_suffix, ir_type, is_float, is_signed
 
-_ATTRIBUTES = 'nounwind "no-builtins" "no-stack-arg-probe" "min-legal-vector-width"="512" "prefer-vector-width"="512"'
+_ATTRIBUTES = 'nounwind "no-builtins" "min-legal-vector-width"="512" "prefer-vector-width"="512"'
+# Windows grows a stack only when the page just below it is touched, so a large frame must touch each page in turn.
+# The step is half a page because on Arm LLVM leaves up to 1 KB of the frame above untouched.
+_STACK_PROBES = '"probe-stack"="inline-asm" "stack-probe-size"="2048"'
+_CALL_OF_AN_ADDRESS = re.compile(r"\bcall (?=\w+ %)")
 _METADATA = '!0 = !{}\n!1 = !{!"branch_weights", i32 200, i32 1}\n'
 
 
@@ -73,7 +77,13 @@ class Builder:
         body = "\n".join([*self._entry, *self._lines, "ret void"])
         declarations = "\n".join(self._declarations.values())
         parameters = ", ".join(map(str, self._parameters))
-        return f"define void @{name}({parameters}) {_ATTRIBUTES} {{\n{body}\n}}\n{declarations}\n{_METADATA}"
+        attributes, convention = _ATTRIBUTES, "ccc"
+        if "windows" in self.target.triple:
+            attributes += f" {_STACK_PROBES}"
+            if self.target.triple.startswith("x86_64"):  # on Arm, Windows calls as Linux does
+                convention = "win64cc"
+                body = _CALL_OF_AN_ADDRESS.sub("call win64cc ", body)
+        return f"define {convention} void @{name}({parameters}) {attributes} {{\n{body}\n}}\n{declarations}\n{_METADATA}"
 
     def parameter(self) -> Value:
         """One more word that the function takes, after the frame."""

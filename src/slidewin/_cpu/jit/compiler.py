@@ -84,9 +84,18 @@ def target_machine(target: Target) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
-    # On Windows an ELF object keeps the calling convention, and needs no symbol from the C runtime.
-    triple = target.triple + ("-elf" if "windows" in target.triple else "")
-    return llvm.Target.from_triple(triple).create_target_machine(target.cpu, target.features, 2, "pic", "small")
+    if "windows" not in target.triple:
+        return llvm.Target.from_triple(target.triple).create_target_machine(
+            target.cpu, target.features, 2, reloc="pic", codemodel="small"
+        )
+    # Code for Windows is compiled as for Linux, where it needs nothing from a C runtime, not even to probe the stack.
+    # `Builder.module` adds the calling convention. On Arm, Windows keeps the running thread's data in x18.
+    architecture = target.triple.partition("-")[0]
+    features = target.features if architecture == "x86_64" else f"{target.features},+reserve-x18"
+    # The linker used on Windows may put code and its constants any distance apart, so addresses take all 64 bits.
+    return llvm.Target.from_triple(f"{architecture}-unknown-linux-gnu").create_target_machine(
+        target.cpu, features, 2, reloc="static", codemodel="large"
+    )
 
 
 def compile_object(source: Source, arguments: Any, dump: Path | None = None) -> bytes:

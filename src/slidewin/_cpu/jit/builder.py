@@ -83,7 +83,9 @@ class Builder:
             if self.target.triple.startswith("x86_64"):  # on Arm, Windows calls as Linux does
                 convention = "win64cc"
                 body = _CALL_OF_AN_ADDRESS.sub("call win64cc ", body)
-        return f"define {convention} void @{name}({parameters}) {attributes} {{\n{body}\n}}\n{declarations}\n{_METADATA}"
+        return (
+            f"define {convention} void @{name}({parameters}) {attributes} {{\n{body}\n}}\n{declarations}\n{_METADATA}"
+        )
 
     def parameter(self) -> Value:
         """One more word that the function takes, after the frame."""

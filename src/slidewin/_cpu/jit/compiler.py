@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import hashlib
 import os
 import re
+import sys
 import threading
 from collections.abc import Callable, Hashable, Mapping
 from functools import cache
@@ -50,6 +52,30 @@ _library_numbers = count()
 _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):  # a fork waits for a compile, whose locks the child could never release
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+class _ExitGuard:
+    """Keeps daemon threads out of LLVM once the interpreter exits, since LLVM's globals are then destroyed.
+
+    The exiting thread waits for any compile and keeps the locks, under which its own finalizers can still compile.
+    That must come after the last exit handler, which may be waiting for a daemon's result, and before daemons are
+    stopped, perhaps with a lock in hand. `atexit` drops its handlers at just that moment.
+    """
+
+    is_exiting = False
+
+    def __call__(self) -> None:
+        self.is_exiting = True
+
+    def __del__(self) -> None:
+        if not self.is_exiting:  # a child of `multiprocessing` drops the handlers as it starts
+            return
+        _lock.acquire()
+        if "llvmlite.binding" in sys.modules:  # its own lock also covers querying the CPU and unloading a kernel
+            binding().ffi.lib._lock.__enter__()
+
+
+atexit.register(_ExitGuard())
 
 
 def load(source: Source, arguments: Any) -> Kernel:

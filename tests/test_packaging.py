@@ -9,6 +9,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 import fresh
 import slidewin
@@ -59,12 +60,36 @@ def git_url(source):
     return f"git+{source.as_uri()}"
 
 
+def requirements(wheel, system, machine, extra=""):
+    (distribution,) = importlib.metadata.distributions(path=[str(wheel)])
+    environment = {"sys_platform": system, "platform_machine": machine, "extra": extra}
+    declared = map(Requirement, distribution.requires)
+    return [each for each in declared if each.marker is None or each.marker.evaluate(environment)]
+
+
 def test_the_wheel_is_pure_and_typed_and_needs_little(wheel):
     assert wheel.name.endswith("-py3-none-any.whl")
     assert "slidewin/py.typed" in zipfile.ZipFile(wheel).namelist()
-    (distribution,) = importlib.metadata.distributions(path=[str(wheel)])
-    required = [line.partition(">")[0] for line in distribution.requires if "extra ==" not in line]
-    assert sorted(required) == sorted(DEPENDENCIES)
+    assert wheel.name.startswith(f"slidewin-{slidewin.__version__}-")
+    assert sorted(each.name for each in requirements(wheel, "linux", "x86_64")) == sorted(DEPENDENCIES)
+
+
+@pytest.mark.parametrize(
+    ("system", "machine", "has_new_llvmlite", "has_triton"),
+    [
+        ("linux", "x86_64", True, True),
+        ("linux", "aarch64", True, True),
+        ("darwin", "x86_64", False, False),
+        ("darwin", "arm64", True, False),
+        ("win32", "AMD64", True, False),
+    ],
+)
+def test_a_platform_is_asked_only_for_wheels_that_it_has(wheel, system, machine, has_new_llvmlite, has_triton):
+    needed = requirements(wheel, system, machine, extra="cuda")
+    llvmlite = [each.specifier for each in needed if each.name == "llvmlite"]
+    assert all("0.45.1" in versions for versions in llvmlite)
+    assert all("0.46.0" in versions for versions in llvmlite) == has_new_llvmlite
+    assert any(each.name == "triton" for each in needed) == has_triton
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git_url"])

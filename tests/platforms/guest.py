@@ -1,0 +1,172 @@
+"""What runs inside a foreign Python, which has no pytest.
+
+As a script it reads a call of one of these functions and prints the result, both as JSON.
+"""
+
+import ctypes
+import json
+import platform
+import sys
+import threading
+from pathlib import Path
+
+if __name__ == "__main__":
+    CALL = json.load(sys.stdin)
+    sys.path[:0] = CALL["path"]
+
+import numpy as np
+
+import accuracy
+import geometry
+import reference
+import slidewin
+import trials
+from slidewin._cpu.jit import compiler
+from slidewin._cpu.jit.target import host_target
+
+MEM_RESERVE, MEM_RELEASE, PAGE_NOACCESS = 0x2000, 0x8000, 1
+
+PLANE = (11, 21)
+STEM = {"kernel_size": (3, 3), "stride": 2, "padding": 1}
+LARGE = {"kernel_size": (9, 11), "stride": 1, "padding": "same"}
+ADAPTIVE = {"output_size": (2, 3)}
+POOLS = [
+    ("max_pool", STEM, "float32", "uint8"),
+    ("max_pool", LARGE, "int16", "float32"),
+    ("min_pool", STEM, "bool", "float16"),
+    ("avg_pool", {**STEM, "count_include_pad": False}, "float32", "int8"),
+    ("avg_pool", LARGE, "float64", "float32"),
+    ("lp_pool", {**STEM, "p": 3}, "float16", "float32"),
+    ("adaptive_max_pool", ADAPTIVE, "int64", "bfloat16"),
+    ("adaptive_avg_pool", ADAPTIVE, "bfloat16", "int32"),
+]
+"""Each with its dtype for channels-first and for channels-last."""
+CONVOLUTIONS = [
+    # channels, size, options, and the two dtypes
+    (3, 3, {"padding": 1}, "float32", "float32"),
+    (19, 3, {"stride": 2, "activation": "silu"}, "float16", "bfloat16"),
+    (5, 9, {"padding": "same", "activation": "relu6"}, "float32", "float64"),
+]
+
+
+def describe():
+    return {
+        "system": f"{platform.system()} {platform.machine()}",
+        "numpy": np.__version__,
+        "installed": Path(slidewin.__file__).parents[1].samefile(sys.path[0]),
+    }
+
+
+def check_every_function(channels_last):
+    """Returns the names of the functions that it checked."""
+    rng, checked = geometry.generator("platforms", channels_last), set()
+    shape, axes = geometry.in_layout((2, 19, *PLANE), channels_last)
+    for name, options, *dtypes in POOLS:
+        x, options = geometry.hard_values(rng, shape, dtypes[channels_last]), {**options, "axes": axes}
+        accuracy.check_pool(name, x, options, getattr(slidewin, name)(x, **options))
+        checked.add(name)
+
+    x = geometry.hard_values(rng, shape, "float32")
+    for name, options in [("adaptive_max_pool", ADAPTIVE), ("max_pool", STEM)]:
+        y, indices = getattr(slidewin, name)(x, **options, axes=axes, return_indices=True)
+        accuracy.check_pool(name, x, {**options, "axes": axes}, y, indices)
+    accuracy.assert_exact(slidewin.max_unpool(y, indices, PLANE, axes=axes), reference.unpool(y, indices, PLANE, axes))
+    checked.add("max_unpool")
+
+    for channels, size, options, *dtypes in CONVOLUTIONS:
+        shape, _ = geometry.in_layout((2, channels, 40, 40), channels_last)
+        shapes = [shape, (channels, 1, size, size), (channels,)]
+        operands = [geometry.values(rng, each, dtypes[channels_last]) for each in shapes]
+        options = {**options, "channel_axis": -1 if channels_last else 1}
+        accuracy.check_conv(*operands, options, slidewin.depthwise_conv(*operands, **options))
+    checked.add("depthwise_conv")
+    return sorted(checked)
+
+
+def check_gradients(channels_last):
+    """Needs PyTorch. Returns the names of the functions that it checked."""
+    rng = geometry.generator("gradients", channels_last)
+    for channels, size, options, *_ in CONVOLUTIONS:
+        shape, _ = geometry.in_layout((2, channels, 40, 40), channels_last)
+        options = {**options, "channel_axis": -1 if channels_last else 1}
+        shapes = [shape, (channels, 1, size, size), (channels,)]
+        operands = [
+            geometry.to_tensor(geometry.coarse_values(rng, each, "float32")).requires_grad_() for each in shapes
+        ]
+        y = slidewin.depthwise_conv(*operands, **options)
+        dy = geometry.to_tensor(geometry.values(rng, y.shape, "float32"))
+        y.backward(dy)
+        accuracy.check_conv_backward(*operands, options, dy, *(operand.grad for operand in operands))
+
+    shape, axes = geometry.in_layout((2, 19, *PLANE), channels_last)
+    for name, options, *_ in POOLS:
+        trials.pool_backward(rng, name, shape, {**options, "axes": axes}, "float32", "dense")
+    return sorted({"depthwise_conv", *(name for name, *_ in POOLS)})
+
+
+def check_thread_counts(counts):
+    """Every count must give the same bits. Returns how many threads the process had after each."""
+    rng = geometry.generator("threads")
+    x, weight = geometry.values(rng, (2, 16, 150, 150), "float32"), geometry.values(rng, (16, 1, 3, 3), "float32")
+    expected, alive = None, []
+    for count in counts:
+        slidewin.set_num_threads(count)
+        assert slidewin.get_num_threads() == count
+        for _ in range(5):
+            results = slidewin.avg_pool(x, **STEM), slidewin.depthwise_conv(x, weight)
+            expected = expected or results
+            for found, wanted in zip(results, expected, strict=True):
+                accuracy.assert_same_bits(found, wanted)
+        alive.append(threading.active_count())
+    accuracy.check_pool("avg_pool", x, STEM, expected[0])
+    accuracy.check_conv(x, weight, None, {}, expected[1])
+    return alive
+
+
+def check_one_kernel(p=3):
+    """It has constants, which lie in another section than its code."""
+    x, options = geometry.values(geometry.generator(), (3, *PLANE), "float32"), {**STEM, "p": p}
+    accuracy.check_pool("lp_pool", x, options, slidewin.lp_pool(x, **options))
+
+
+def look_up_on_the_stack(k, *_):
+    """Replaces the frame's first word by that entry of a table of squares, which takes 24 KB of stack."""
+    squares = k.spill([k.value(number**2) for number in range(3000)])
+    k.frame[0] = squares[k.frame[0]]
+
+
+def square_in_a_large_frame(number):
+    kernel = compiler.load(compiler.Source(host_target(), look_up_on_the_stack, None, ""), None)
+    word = ctypes.c_int64(number)
+    ctypes.CFUNCTYPE(None, ctypes.c_void_p)(kernel.address)(ctypes.byref(word))
+    return word.value
+
+
+def check_beside_a_huge_array():
+    """Leaves only one free block on this side of a 5 GB array, so that a kernel's two sections land far apart.
+
+    Windows hands out addresses in blocks of 64 KB. Returns the distance between the next two that are free.
+    """
+    allocate, free = ctypes.windll.kernel32.VirtualAlloc, ctypes.windll.kernel32.VirtualFree
+    allocate.restype, block = ctypes.c_size_t, 1 << 16
+
+    def reserve(size):
+        return allocate(None, ctypes.c_size_t(size), MEM_RESERVE, PAGE_NOACCESS)
+
+    def release(address):
+        free(ctypes.c_size_t(address), ctypes.c_size_t(0), MEM_RELEASE)
+
+    check_one_kernel(p=2)  # loads LLVM
+    near = reserve(block)
+    huge = np.empty(5 << 30, np.uint8)
+    for size in (block << 12, block << 8, block << 4, block):
+        while abs((far := reserve(size)) - near) < huge.size:
+            assert far, "no address is left"
+        release(far)
+    release(near)
+    check_one_kernel(p=3)
+    return abs(far - near)
+
+
+if __name__ == "__main__":
+    print(json.dumps(globals()[CALL["name"]](*CALL["arguments"])))

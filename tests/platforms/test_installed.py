@@ -1,0 +1,66 @@
+"""The installed package, with its compiler, linker, cache and threads, under Wine and under qemu."""
+
+import pytest
+
+import geometry
+import slidewin
+
+pytestmark = pytest.mark.emulated
+
+GUESTS = {
+    "windows-oldest": ("Windows AMD64", "1.26."),
+    "windows-newest": ("Windows AMD64", "2."),
+    "arm-newest": ("Linux aarch64", "2."),
+}
+everywhere = pytest.mark.parametrize("guest", GUESTS, indirect=True)
+on_windows = pytest.mark.parametrize("guest", ["windows-oldest", "windows-newest"], indirect=True)
+
+
+@everywhere
+def test_the_guest_is_what_its_name_says(guest):
+    facts, (system, numpy) = guest.run("describe"), GUESTS[guest.packages.name]
+    assert facts["system"] == system
+    assert facts["numpy"].startswith(numpy)
+    assert facts["installed"]
+
+
+@everywhere
+@pytest.mark.parametrize("channels_last", [False, True], ids=["first", "last"])
+def test_every_function(guest, channels_last):
+    checked = guest.run("check_every_function", channels_last)
+    assert {*checked, "get_num_threads", "set_num_threads"} == set(slidewin.__all__)
+
+
+@pytest.mark.parametrize("guest", ["windows-oldest"], indirect=True)
+@pytest.mark.parametrize("channels_last", [False, True], ids=["first", "last"])
+def test_gradients_where_numpys_default_integer_has_32_bits(guest, channels_last):
+    checked = guest.run("check_gradients", channels_last, also=["windows-torch"])
+    assert {"depthwise_conv", *geometry.POOL_DTYPES} == set(checked)
+
+
+@everywhere
+def test_threads_give_the_same_bits(guest):
+    assert guest.run("check_thread_counts", [1, 2, 4]) == [1, 2, 4]
+
+
+@everywhere
+def test_a_second_process_loads_from_the_cache(guest):
+    """Whatever is compiled is also written."""
+
+    def written():
+        return {file.name: file.stat().st_mtime_ns for file in (guest.folder / "cache").iterdir()}
+
+    guest.run("check_one_kernel")
+    first = written()
+    guest.run("check_one_kernel")
+    assert first and written() == first
+
+
+@on_windows
+def test_a_kernel_that_probes_its_stack_links_and_runs(guest):
+    assert guest.run("square_in_a_large_frame", 12) == 144
+
+
+@on_windows
+def test_a_kernel_is_linked_beside_a_huge_array(guest):
+    assert guest.run("check_beside_a_huge_array") >= 5 << 30

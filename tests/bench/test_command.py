@@ -124,6 +124,12 @@ def test_a_model_is_timed_by_operator(bench, monkeypatch):
     assert "speed-up" in printed.out
 
 
+def test_streams_set_fresh_results_beside_out(bench):
+    status, (row,), printed = bench("streams -k fresh-numpy-1")
+    assert status == 0 and row["seconds"].keys() == {"slidewin", "slidewin out="}
+    assert "times out=" in printed.out
+
+
 def test_startup_runs_in_fresh_processes(bench):
     status, (row,), printed = bench("startup -k first-call")
     assert status == 0 and row["seconds"]["slidewin"] > 0

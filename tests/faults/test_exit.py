@@ -78,7 +78,7 @@ def test_exit_does_not_wait_for_daemons_that_compile_for_ever(run):
 
 
 def test_exit_while_a_daemons_kernel_uses_its_scratch(run):
-    """Python frees a daemon's thread-local variables under it. Large scratch is then unmapped."""
+    """Its workspace must outlive all that Python frees under it."""
     script = """
         import slidewin
 

@@ -28,7 +28,8 @@ def test_the_guest_is_what_its_name_says(guest):
 @pytest.mark.parametrize("channels_last", [False, True], ids=["first", "last"])
 def test_every_function(guest, channels_last):
     checked = guest.run("check_every_function", channels_last)
-    assert {*checked, "get_num_threads", "set_num_threads"} == set(slidewin.__all__)
+    settings = {"get_num_threads", "set_num_threads", "get_reuse_limit", "set_reuse_limit", "release_memory"}
+    assert {*checked, *settings} == set(slidewin.__all__)
 
 
 @pytest.mark.parametrize("guest", ["windows-oldest"], indirect=True)

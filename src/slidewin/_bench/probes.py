@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import subprocess
 import sys
@@ -10,21 +11,24 @@ import time
 import timeit
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+Outcome = TypeVar("Outcome", float, list[float])
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 
 
-def run(probe: Callable[[str], float], argument: str, threads: int) -> float:
-    """`probe(argument)` in a new interpreter, whose kernel cache is empty."""
+def run(probe: Callable[[str], Outcome], argument: str, threads: int, cache: str | None = None) -> Outcome:
+    """`probe(argument)` in a new interpreter, whose kernel cache is empty unless one is given."""
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[2])]))
-    with tempfile.TemporaryDirectory() as cache:
-        settings = dict.fromkeys(_THREAD_VARIABLES, str(threads)) | {"SLIDEWIN_CACHE_DIR": cache, "PYTHONPATH": path}
+    with tempfile.TemporaryDirectory() as empty:
+        settings = dict.fromkeys(_THREAD_VARIABLES, str(threads))
+        settings |= {"SLIDEWIN_CACHE_DIR": cache or empty, "PYTHONPATH": path}
         command = [sys.executable, "-P", __file__, probe.__name__, argument]
         done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"{probe.__name__} failed with status {done.returncode}:\n{done.stderr}")
-    return float(done.stdout)
+    return json.loads(done.stdout)
 
 
 def matrix_product(dtype: str) -> float:
@@ -81,6 +85,36 @@ def call_overhead(kind: str) -> float:
     return min(timeit.repeat(lambda: slidewin.max_pool(x, 2), number=500, repeat=20)) / 500
 
 
+def model_on_new_sizes(argument: str) -> list[float]:
+    """Mean seconds a request, with the drop-in off and on, for a torchvision model, a layout and a seed.
+
+    oneDNN plans for each new shape too, and remembers. So each side has sizes of its own: the other's, transposed.
+    """
+    import random
+    from contextlib import nullcontext
+
+    import torch
+    from torchvision import models
+
+    import slidewin.torch
+
+    name, layout, seed = argument.split()
+    options = {"weights_backbone": None} if name in models.list_models(models.segmentation) else {}
+    memory_format = torch.channels_last if layout == "last" else torch.contiguous_format
+    model = models.get_model(name, **options).eval().to(memory_format=memory_format)
+    sizes, totals, requests = random.Random(int(seed)), [0.0, 0.0], 100
+    for request in range(-1, requests):  # the first is not timed, as it pays for what both sides import
+        height, width = sizes.randint(128, 520), sizes.randint(128, 520)
+        for is_on in (False, True) if request % 2 else (True, False):
+            shape = (height, width) if is_on else (width, height)
+            x = torch.randn(1, 3, *shape).contiguous(memory_format=memory_format)
+            with slidewin.torch.enabled() if is_on else nullcontext(), torch.inference_mode():
+                start = time.perf_counter()
+                model(x)
+                totals[is_on] += (time.perf_counter() - start) * (request >= 0)
+    return [total / requests for total in totals]
+
+
 def _ones(channels: int, height: int, width: int, layout: str) -> Any:
     import numpy as np
 
@@ -90,4 +124,4 @@ def _ones(channels: int, height: int, width: int, layout: str) -> Any:
 
 
 if __name__ == "__main__":
-    print(globals()[sys.argv[1]](sys.argv[2]))
+    print(json.dumps(globals()[sys.argv[1]](sys.argv[2])))

@@ -19,7 +19,7 @@ _NOTICEABLE = 30e-6  # seconds of a peer's time, below which a call is mostly ov
 
 def render(results: Results, markdown: bool = False, view: str = "all") -> str:
     """The run's origin, then its cases and their summary, or one of the two. Failures are always shown."""
-    cases, summary = {"models": _models, "startup": _startup}.get(results.suite, _kernels)(results)
+    cases, summary = {"models": _models, "startup": _startup, "streams": _streams}.get(results.suite, _kernels)(results)
     shown = {"all": cases + summary, "summary": summary, "cases": cases}[view]
     tables = [table for table in [*shown, _notes(results)] if table.rows]
     versions = ", ".join(f"{name} {version}" for name, version in results.versions.items())
@@ -141,6 +141,22 @@ def _models(results: Results) -> tuple[list[Table], list[Table]]:
 def _startup(results: Results) -> tuple[list[Table], list[Table]]:
     rows = [{"case": row.name, "what": row.what, "ms": _milliseconds(row.seconds[OURS])} for row in results.measured]
     return [], [Table("In a fresh process", rows)]
+
+
+def _streams(results: Results) -> tuple[list[Table], list[Table]]:
+    def line(row: Row) -> dict[str, str]:
+        ours, given_out = row.seconds[OURS], row.seconds.get(OURS_OUT)
+        return {
+            "case": row.label,
+            "what": row.what,
+            "ms": _milliseconds(ours),
+            "times out=": figure(given_out and ours / given_out, "x"),
+            "PyTorch ms": _milliseconds(row.seconds.get("torch")),
+            "vs PyTorch": figure(row.leads.get("torch"), "x"),
+            "kernels compiled": str(row.kernels or ""),
+        }
+
+    return [], [Table("For each call or request", [line(row) for row in results.measured])]
 
 
 def _notes(results: Results) -> Table:

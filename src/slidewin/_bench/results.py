@@ -31,6 +31,8 @@ class Row:
     """Seconds of the host's time in a call to a GPU."""
     operators: dict[str, list[float]] = field(default_factory=dict)
     """A model's seconds in each kind of operator, with the drop-in off and on."""
+    kernels: int = 0
+    """How many were compiled, from an empty cache."""
     notes: dict[str, str] = field(default_factory=dict)
     """Why a contender failed, or how its result differs."""
 

@@ -8,19 +8,22 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 from slidewin._bench import peers
 from slidewin._bench.cases import Case, listed_cases
 from slidewin._bench.kernels import Method, measure_case
 from slidewin._bench.models import MODELS, ModelCase, measure_model
 from slidewin._bench.results import Row
-from slidewin._bench.startup import measure_startup, startup_cases
+from slidewin._bench.startup import StartupCase, measure_startup, startup_cases
+from slidewin._bench.streams import StreamCase, measure_stream, stream_cases
 from slidewin._bench.sweep import sweep_cases
 
 _WORKLOADS = ("max", "pool", "depthwise", "options")
 _UNCOMPILED = ("torch", "onnxruntime", "openvino")
 _COMPILED = ("torch", "compile", "onnxruntime", "openvino")
+
+AnyCase = TypeVar("AnyCase", Case, ModelCase, StartupCase, StreamCase)
 
 
 class Suite(NamedTuple):
@@ -41,6 +44,7 @@ SUITES = {
     "sweep": Suite("200 seeded random calls, forward and backward", ("torch",), 0.02, ("forward", "backward")),
     "models": Suite("torchvision models, with the drop-in off and on", ("torch",), 6.0),
     "startup": Suite("importing, compiling and the overhead of a call"),
+    "streams": Suite("new shapes, many shapes in rotation, and results that are allocated"),
     "own": Suite("the case that --shape and its neighbours describe", (*_UNCOMPILED, "opencv", "scipy"), 0.5),
 }
 
@@ -72,11 +76,16 @@ class Job(NamedTuple):
 
 def jobs(choice: Choice) -> list[Job]:
     """The measurements to make, or ValueError if the choice cannot be met."""
-    if choice.suite in ("models", "startup", "large") and choice.device == "cuda":
+    if choice.suite in ("models", "startup", "streams", "large") and choice.device == "cuda":
         raise ValueError(f"the {choice.suite} suite runs only on the CPU")
     if choice.suite == "startup":
         cases = _matching(startup_cases(), choice.patterns)
         return [Job(case.name, partial(measure_startup, case, choice.threads)) for case in cases]
+    if choice.suite == "streams":
+        streams = _matching(stream_cases(), choice.patterns)
+        return [
+            Job(f"{case.name} {case.layout}".strip(), partial(measure_stream, case, choice.threads)) for case in streams
+        ]
     seconds = choice.seconds or SUITES[choice.suite].seconds
     return _model_jobs(choice, seconds) if choice.suite == "models" else _kernel_jobs(choice, seconds)
 
@@ -142,7 +151,7 @@ def _model_jobs(choice: Choice, seconds: float) -> list[Job]:
     return [Job(f"{case.name} {case.layout}, {case}", partial(measure_model, case, seconds)) for case in cases]
 
 
-def _matching(cases: Sequence[Any], patterns: Sequence[str]) -> list[Any]:
+def _matching(cases: Sequence[AnyCase], patterns: Sequence[str]) -> list[AnyCase]:
     """A pattern picks the names that it matches as a glob or, failing that, those that contain it."""
     names = [case.name for case in cases]
     picked = set() if patterns else set(names)

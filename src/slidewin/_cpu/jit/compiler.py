@@ -8,13 +8,13 @@ import hashlib
 import os
 import re
 import sys
-import threading
 from collections.abc import Callable, Hashable, Mapping
 from functools import cache
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from slidewin._core import locks
 from slidewin._core.version import __version__
 from slidewin._cpu.jit import cache as disk
 from slidewin._cpu.jit.builder import Builder
@@ -49,9 +49,7 @@ class Kernel:
 
 _loaded: dict[Source, Kernel] = {}
 _library_numbers = count()
-_lock = threading.RLock()
-if hasattr(os, "register_at_fork"):  # a fork waits for a compile, whose locks the child could never release
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
+_lock = locks.fork_safe_lock()  # a fork waits for a compile, whose locks in LLVM the child could never release
 
 
 class _ExitGuard:
@@ -70,7 +68,7 @@ class _ExitGuard:
     def __del__(self) -> None:
         if not self.is_exiting:  # a child of `multiprocessing` drops the handlers as it starts
             return
-        _lock.acquire()
+        locks.hold_all()
         if "llvmlite.binding" in sys.modules:  # its own lock also covers querying the CPU and unloading a kernel
             binding().ffi.lib._lock.__enter__()
 

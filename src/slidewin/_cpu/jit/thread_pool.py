@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import queue
+import sys
 import threading
 
 import numpy as np
@@ -61,7 +62,7 @@ class ThreadPool:
 
     def run(self, threads: int, call: bytes) -> bool:
         """Does nothing, and returns False, while another call has the helpers."""
-        if self._busy.locked():
+        if self._busy.locked() or sys.is_finalizing():  # Python 3.11 would wait for ever for a new thread
             return False
         with self._busy:
             while self._helpers - len(self._asleep) < threads - 1 and self._add_helper():

@@ -1,6 +1,7 @@
 """What docs/architecture.md says of the source: its layers, and how short a new operator is."""
 
 import ast
+import graphlib
 import re
 from pathlib import Path
 
@@ -9,8 +10,12 @@ import pytest
 
 import geometry
 import reference
+from slidewin._core.memory import contiguous
+from slidewin._ops.pool import fixed_pool
+from slidewin._ops.reductions import REDUCTIONS
 
 ROOT = Path(__file__).parents[1]
+SOURCES = sorted((ROOT / "src").rglob("*.py"))
 PAGE = (ROOT / "docs" / "architecture.md").read_text("utf-8")
 ROWS = [
     re.findall(r"`([\w/]+?)(?:\.py|/)`", row.split("|")[1])
@@ -36,12 +41,72 @@ def imports_of(path):
 def test_imports_point_down_the_table_of_layers():
     edges = [
         (".".join(path.relative_to(ROOT / "src").with_suffix("").parts), imported)
-        for path in (ROOT / "src").rglob("*.py")
+        for path in SOURCES
         for imported in imports_of(path)
         if imported.startswith("slidewin") and path.name != "__main__.py"
     ]
     assert len(edges) > len(LAYERS) > 8
     assert [edge for edge in edges if depth_of(edge[1]) < depth_of(edge[0])] == []
+
+
+def test_no_imports_form_a_circle():
+    modules = {".".join(path.relative_to(ROOT / "src").with_suffix("").parts): path for path in SOURCES}
+    modules = {name.removesuffix(".__init__"): path for name, path in modules.items()}
+
+    def module_of(name):
+        return name if name in modules else name.rpartition(".")[0]
+
+    graph = {name: {module_of(each) for each in imports_of(path)} & modules.keys() for name, path in modules.items()}
+    assert sum(map(len, graph.values())) > len(graph)
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_no_table_has_numpys_default_integer():
+    """It has 32 bits on Windows before NumPy 2, and kernels read 64."""
+    position_of_dtype = {"arange": 3, "array": 1, "full": 2, "asarray": 1, "fromiter": 1}
+    calls = [
+        (path.name, node)
+        for path in SOURCES
+        if {"_core", "_ops", "_cpu"} & set(path.parts)
+        for node in ast.walk(ast.parse(path.read_text("utf-8")))
+        if isinstance(node, ast.Call) and ast.unparse(node.func).removeprefix("np.") in position_of_dtype
+        if isinstance(node.func, ast.Attribute)
+    ]
+    untyped = [
+        (name, node.lineno)
+        for name, node in calls
+        if len(node.args) <= position_of_dtype[node.func.attr] and "dtype" not in [each.arg for each in node.keywords]
+    ]
+    assert calls
+    assert untyped == []
+
+
+@pytest.fixture
+def rms_pool(monkeypatch):
+    monkeypatch.setitem(REDUCTIONS, "rms", None)  # so that it is removed afterwards
+    names = {"__name__": __name__}
+    exec(re.search(r"## Adding a pooling operator.*?```python\n(.*?)```", PAGE, re.DOTALL)[1], names)
+    return names["rms_pool"]
+
+
+def test_the_new_operator_has_gradients_and_standard_operators(rms_pool):
+    import torch
+
+    def expected(x):
+        return torch.nn.functional.avg_pool2d(x * x, 3, 2).sqrt()
+
+    def ours(x):
+        return rms_pool(x, (3, 3), 2)
+
+    x = torch.randn(2, 3, 9, 8, requires_grad=True)
+    torch.testing.assert_close(torch.func.vmap(ours)(x), expected(x))
+    for function in (ours, torch.compile(ours, backend="aot_eager", fullgraph=True)):
+        torch.testing.assert_close(*(torch.autograd.grad(each(x).sum(), x) for each in (function, expected)))
+
+
+def test_an_unknown_reduction_is_an_error():
+    with pytest.raises(ValueError, match="no reduction 'median'"):
+        fixed_pool([contiguous("float32", (4,)).layout()], "median", 2)
 
 
 @pytest.mark.parametrize(
@@ -52,9 +117,7 @@ def test_imports_point_down_the_table_of_layers():
         ((3, 500), {"kernel_size": (101,), "stride": 1}),
     ],
 )
-def test_the_example_of_a_new_operator(shape, options):
-    names = {"__name__": __name__}
-    exec(re.search(r"## Adding a pooling operator.*?```python\n(.*?)```", PAGE, re.DOTALL)[1], names)
+def test_the_example_of_a_new_operator(rms_pool, shape, options):
     x = geometry.values(geometry.generator(shape), shape, "float32")
     expected = np.sqrt(reference.pool("avg_pool", x.astype(float) ** 2, **options))
-    np.testing.assert_allclose(names["rms_pool"](x, **options), expected, rtol=1e-5)
+    np.testing.assert_allclose(rms_pool(x, **options), expected, rtol=1e-5)

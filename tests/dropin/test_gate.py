@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import slidewin.torch
 from slidewin._cpu.jit import compiler
 from slidewin._cpu.jit.target import TARGETS
-from slidewin.torch import Record, _abi, _gate
+from slidewin.torch import Record, _abi, _gate, _version
 
 needs_gates = pytest.mark.skipif(not _abi.is_known(), reason="this PyTorch has no gates")
 
@@ -111,3 +111,21 @@ def test_enable_is_silent_even_if_pytorch_warns_always(capfd):
 def test_a_gate_leaves_by_a_jump_on_every_architecture(name, jump):
     module = compiler.build_module(compiler.Source(TARGETS[name], _gate.gate, None, ""), None)
     assert re.search(jump, compiler.target_machine(TARGETS[name]).emit_assembly(module))
+
+
+@needs_gates
+@pytest.mark.parametrize(
+    ("fact", "wrong"), [("VALUE_BYTES", 24), ("TAG_OFFSET", 0), ("INT", 4), ("LIST", 13), ("LIST_ITEMS_OFFSET", 8)]
+)
+def test_layouts_are_checked_before_a_gate_is_trusted(monkeypatch, request, fact, wrong):
+    expected = declined_calls()
+    monkeypatch.setattr(_abi, fact, wrong)
+    _abi._passes_trial.cache_clear()
+    request.addfinalizer(_abi._passes_trial.cache_clear)
+    slidewin.torch.enable()
+    assert_close(declined_calls(), expected)
+    assert trips_through_python(declined_calls) > 0
+
+
+def test_the_tested_versions_pass_the_trial():
+    assert _abi.is_known() == (sys.platform == "linux" and _version.version() <= _version.NEWEST_TESTED)

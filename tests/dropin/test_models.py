@@ -51,7 +51,8 @@ def test_float32_parameter_gradients_in_training_mode():
 
 
 def test_a_subclass_that_pads_for_itself():
-    layers = pytest.importorskip("timm.layers")
+    from timm import layers
+
     model = nn.Sequential(
         layers.Conv2dSame(12, 12, 3, stride=2, groups=12), layers.create_pool2d("max", 3, 2, padding="same")
     )
@@ -62,7 +63,9 @@ def test_a_subclass_that_pads_for_itself():
 
 @pytest.mark.network
 def test_real_weights_give_the_same_logits():
-    model = pytest.importorskip("timm").create_model("hf-hub:timm/resnet18.a1_in1k", pretrained=True).eval()
+    import timm
+
+    model = timm.create_model("hf-hub:timm/resnet18.a1_in1k", pretrained=True).eval()
     x = F.interpolate(torch.randn(2, 3, 14, 14), 224, mode="bicubic")
     with torch.no_grad():
         assert_same_on_and_off(lambda: model(x))

@@ -9,6 +9,7 @@ pytest.importorskip("expecttest")
 
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.opinfo.core import SampleInput
 
 import geometry
 import slidewin.torch
@@ -26,6 +27,20 @@ def call(info, sample):
     return info(sample.input, *sample.args, **sample.kwargs)
 
 
+def samples_of(info):
+    """Few of a convolution's samples are depthwise, so each comes a second time, made so."""
+    samples = list(info.sample_inputs("cpu", torch.float64, requires_grad=True))
+    return samples + [depthwise(sample) for sample in samples if "conv" in info.name]
+
+
+def depthwise(sample):
+    weight, bias = (*sample.args, None)[:2]
+    channels = sample.input.shape[1 - weight.ndim]
+    weight = torch.randn(2 * channels, 1, *weight.shape[2:], dtype=weight.dtype, requires_grad=True)
+    bias = None if bias is None else torch.randn(2 * channels, dtype=weight.dtype, requires_grad=True)
+    return SampleInput(sample.input, args=(weight, bias), kwargs={**sample.kwargs, "groups": channels})
+
+
 def results_and_gradients(info, sample):
     result = call(info, sample)
     y = result[0] if isinstance(result, tuple) else result
@@ -38,12 +53,12 @@ def results_and_gradients(info, sample):
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 def test_samples(info):
     """Max pooling has thousands, each a kernel to compile, so a seeded choice is run. The test scale widens it."""
-    samples, taken = list(info.sample_inputs("cpu", torch.float64, requires_grad=True)), set()
+    samples, taken = samples_of(info), set()
     count = len(geometry.seeds(12 if ".max_pool" in info.name else 100))
     for place in geometry.generator(info.name).permutation(len(samples))[:count]:
         assert_same_on_and_off(partial(results_and_gradients, info, samples[place]))
         taken |= ran()
-    assert taken or "conv" in info.name  # few of those are depthwise
+    assert taken
 
 
 @each_operator

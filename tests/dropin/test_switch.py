@@ -1,7 +1,12 @@
 """enable, disable, enabled and report."""
 
+import itertools
 import pickle
+import subprocess
+import sys
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -10,9 +15,10 @@ pytest.importorskip("torch")
 import torch
 from torch.nn import functional as F
 
+import fresh
 import slidewin.torch
 from dropin.on_and_off import TRAINING, Block, assert_same_on_and_off, images, output_and_gradients, ran, reasons
-from slidewin.torch import Record, _formats, _overrides, _version
+from slidewin.torch import Record, _abi, _formats, _overrides, _version
 
 
 def small_pool():
@@ -138,3 +144,65 @@ def test_a_slow_change_of_layout_is_left_to_pytorch():
         torch.conv2d(x.to(memory_format=torch.channels_last), weight, groups=8)
     assert {(record.ran, record.count) for record in slidewin.torch.report()} == {(True, 1), (False, 1)}
     assert any("layout" in record.reason for record in slidewin.torch.report())
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_blocks_that_overlap_end_in_any_order(order):
+    """As those of several threads do."""
+    tables, blocks = dispatch_tables(), [slidewin.torch.enabled(force=number == 1) for number in range(3)]
+    for block in blocks:
+        block.__enter__()
+    for number in order:
+        assert dispatch_tables() != tables
+        blocks[number].__exit__(None, None, None)
+    assert dispatch_tables() == tables
+
+
+def switch_while_models_run(gates):
+    if not gates:
+        _abi.is_known = lambda: False
+    sys.setswitchinterval(1e-4)
+    torch.set_num_threads(1)
+    model, x, tables, done = Block(), images(), dispatch_tables(), threading.Event()
+    expected = output_and_gradients(model, x)
+    with slidewin.torch.enabled(force=True):
+        output_and_gradients(model, x)
+
+    def run_models():
+        steps = 0
+        while not done.is_set():
+            torch.testing.assert_close(output_and_gradients(model, x), expected)
+            steps += 1
+        return steps
+
+    def switch(force):
+        for _ in range(60):
+            with slidewin.torch.enabled(force=force):
+                time.sleep(0.002)
+            time.sleep(0.002)
+
+    with ThreadPoolExecutor(4) as executor:
+        runners = [executor.submit(run_models) for _ in range(2)]
+        try:
+            list(executor.map(switch, [True, False]))
+        finally:
+            done.set()
+    return all(runner.result() for runner in runners) and dispatch_tables() == tables
+
+
+@pytest.mark.parametrize("gates", [True, False], ids=["gates", "python"])
+def test_switching_while_models_run(gates):
+    assert fresh.run(switch_while_models_run, gates)
+
+
+def test_pooling_from_a_finalizer_at_exit():
+    script = """if True:
+        import torch, slidewin.torch
+        class Late:
+            def __del__(self, pool=torch.max_pool2d, x=torch.ones(1, 1, 4, 4), print=print):
+                print(pool(x, [2, 2]).tolist())
+        late = slidewin.torch._kernel.late = Late()
+        slidewin.torch.enable(force=True)
+    """
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=fresh.PATIENCE)
+    assert (done.stdout, done.stderr) == ("[[[[1.0, 1.0], [1.0, 1.0]]]]\n", "")

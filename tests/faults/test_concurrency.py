@@ -169,3 +169,27 @@ def test_container_quotas(tmp_path, files, cores):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
     assert sorted(threads.cpu_quotas(tmp_path, tmp_path / "membership")) == cores
+
+
+def distinct_results_when_denormals_are_flushed(use_tensors):
+    """The other thread has started before the caller's mode changes, and so has not inherited it."""
+    import torch
+
+    torch.set_num_threads(2)
+    slidewin.set_num_threads(2)
+    x = np.full((1500, 1000), 1e-40, np.float32)
+
+    def count_zeros():
+        y = slidewin.avg_pool(torch.from_numpy(x) if use_tensors else x, 2, 1)
+        return float((np.asarray(y).view(np.int32) == 0).mean())
+
+    shares = [{count_zeros()}]
+    for flushes in (True, False):
+        if torch.set_flush_denormal(flushes):
+            shares.append({count_zeros() for _ in range(20)})
+    return list(map(sorted, shares))
+
+
+@pytest.mark.parametrize("use_tensors", [False, True], ids=["arrays", "tensors"])
+def test_every_thread_follows_the_callers_float_mode(use_tensors):
+    assert fresh.run(distinct_results_when_denormals_are_flushed, use_tensors) == [[0], [1], [0]]

@@ -5,7 +5,6 @@ import itertools
 import mmap
 import sys
 import tracemalloc
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -127,14 +126,24 @@ def test_ten_thousand_different_calls(tmp_path):
 
 
 def peak_bytes(function):
-    """Of arrays and Python objects, but not tensors. A new thread has no scratch left from earlier calls."""
+    """Of arrays and Python objects, with no scratch left from earlier calls."""
+    slidewin.release_memory()
     tracemalloc.start()
     try:
-        with ThreadPoolExecutor(1) as executor:
-            executor.submit(single_threaded()(function)).result()
+        single_threaded()(function)()
         return tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
+
+
+def tensor_bytes(function):
+    """All that PyTorch's allocator hands out meanwhile."""
+    import torch
+
+    slidewin.release_memory()
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        function()
+    return sum(max(0, event.nbytes()) for event in profile.kineto_results.events() if event.name() == "[memory]")
 
 
 STEPS = {
@@ -158,6 +167,24 @@ def test_scratch_does_not_grow_with_the_batch(step, channels_last):
 
     train(61), train(601)  # compiling takes memory too
     assert peak_bytes(lambda: train(600)) < peak_bytes(lambda: train(60)) + MIB / 4
+
+
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize("channels_last", [False, True], ids=["first", "last"])
+def test_a_training_step_allocates_no_tensor_but_its_results(step, channels_last):
+    import torch
+
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    x = torch.ones(200, 16, 40, 40).contiguous(memory_format=layout).requires_grad_()
+    weight, results = torch.ones(16, 1, 3, 3, requires_grad=True), []
+
+    def train():
+        y = STEPS[step](x, weight)
+        results.extend([y, *torch.autograd.grad(y, [x, weight][: 1 + (step == "conv")], y.detach())])
+
+    allocated = tensor_bytes(train)
+    needed = sum(result.nbytes for result in results) + results[0].numel() * (step == "max")  # and a byte of argmax
+    assert needed <= allocated < needed + MIB / 4
 
 
 @pytest.mark.parametrize("step", STEPS)

@@ -153,3 +153,8 @@ def test_bad_thread_count(count, error):
     with pytest.raises(error):
         slidewin.set_num_threads(count)
     assert slidewin.get_num_threads() == before
+
+
+def test_the_advice_for_an_ambiguous_window_covers_images():
+    with pytest.raises(ValueError, match=r"kernel_size=\(2, 2\) with channel_axis=-1"):
+        slidewin.max_pool(np.zeros((480, 640, 3), np.uint8), 2)

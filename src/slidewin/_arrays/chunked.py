@@ -6,7 +6,7 @@ import itertools
 import math
 import operator
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -16,6 +16,7 @@ import numpy as np
 from dask.base import tokenize
 from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph
+from dask.typing import Key
 
 from slidewin._arrays import ndarrays
 from slidewin._arrays.ndarrays import Array, dtype_name
@@ -33,6 +34,7 @@ Slices = tuple[slice, ...]
 Chunks = tuple[Shape, ...]
 DType = np.dtype[np.generic]
 Result = TypeVar("Result")
+_Task = tuple[Callable[..., object], *tuple[Key, ...]]
 
 
 def call(
@@ -85,7 +87,7 @@ def _depthwise(op: Depthwise, dtype: DType, x: da.Array, parameters: list[da.Arr
 
     sources = [(_name(array), array.ndim) for array in parameters]
 
-    def work(block: _Block) -> tuple[object, ...]:
+    def work(block: _Block) -> _Task:
         keys = [(source, block.place[op.channel_dim], *[0] * (ndim - 1)) for source, ndim in sources]
         return (partial(_convolve_block, op, block.window), *keys)
 
@@ -151,9 +153,9 @@ class _Grid:
         ]
         self.chunks = tuple(tuple(segment.axis.outputs for segment in segments) for segments in self._segments)
 
-    def graph(self, name: str, work: Callable[[_Block], tuple[object, ...]], *others: da.Array) -> HighLevelGraph:
+    def graph(self, name: str, work: Callable[[_Block], _Task], *others: da.Array) -> HighLevelGraph:
         """`work(block)` is a function of the block's input, then the keys in `others` of its further arguments."""
-        tasks: dict[object, object] = {}
+        tasks: dict[Key, object] = {}
         source_name = _name(self._x)
         for index in np.ndindex(*map(len, self._segments)):
             block = self._block(index)
@@ -167,7 +169,7 @@ class _Grid:
             function, *arguments = work(block)
             run = partial(_run_block, function, block.window.shape, self._x.dtype, targets)
             tasks[(name, *index)] = (run, keys, *arguments)
-        return HighLevelGraph.from_collections(name, tasks, [self._x, *others])
+        return HighLevelGraph.from_collections(name, tasks, [self._x, *others])  # type: ignore[list-item]
 
     def _block(self, index: Shape) -> _Block:
         origin, axes = zip(*(self._segments[dim][at] for dim, at in enumerate(index)), strict=True)
@@ -196,8 +198,10 @@ def _array(graph: HighLevelGraph, name: str, chunks: Chunks, dtype: DType) -> da
 def _item(graph: HighLevelGraph, pairs: str, item: int, chunks: Chunks, dtype: DType) -> da.Array:
     """One half of each block of the layer `pairs`."""
     name = f"{('values', 'indices')[item]}-{pairs}"
-    tasks = {(name, *index): (operator.getitem, (pairs, *index), item) for index in np.ndindex(*map(len, chunks))}
-    layers = {**graph.layers, name: tasks}
+    tasks: dict[Key, object] = {
+        (name, *index): (operator.getitem, (pairs, *index), item) for index in np.ndindex(*map(len, chunks))
+    }
+    layers: dict[str, Mapping[Key, object]] = {**graph.layers, name: tasks}
     return _array(HighLevelGraph(layers, {**graph.dependencies, name: {pairs}}), name, chunks, dtype)
 
 

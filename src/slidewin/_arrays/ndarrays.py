@@ -10,7 +10,7 @@ from typing import cast
 import numpy as np
 from numpy.typing import NDArray
 
-from slidewin._arrays.operands import check_inputs, check_out
+from slidewin._arrays.operands import check_forms, check_out
 from slidewin._core import cache, reuse
 from slidewin._core.dtypes import DType
 from slidewin._core.memory import Layout, address_of, overlapping_distances
@@ -85,7 +85,7 @@ def run(op: Operation, *inputs: Array, reuses_memory: bool = True) -> list[Array
 
     def make() -> ArrayProgram:
         layouts = list(map(layout_of, inputs))
-        check_inputs(op, layouts)
+        check_forms(op.inputs(), layouts)
         return ArrayProgram(op, layouts, inputs[0].dtype, None)
 
     return cache.find_or_add((op, _signature(inputs, None)), make)(inputs, None, reuses_memory)

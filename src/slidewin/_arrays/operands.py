@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from slidewin._core.dtypes import ITEMSIZE
-from slidewin._core.memory import Layout, may_overlap_itself
+from slidewin._core.memory import Form, Layout, may_overlap_itself
 from slidewin._ops.base import Operation
 
 
@@ -13,9 +13,9 @@ class BrokenOperandError(ValueError, RuntimeError):
     """An array is not what it claims or was known to be. That is bad input, and for PyTorch a RuntimeError."""
 
 
-def check_inputs(op: Operation, inputs: Sequence[Layout]) -> None:
+def check_forms(forms: Sequence[Form], inputs: Sequence[Layout]) -> None:
     """For inputs that reach an operation after it was made, such as saved tensors and Dask's chunks."""
-    for form, layout in zip(op.inputs(), inputs, strict=True):
+    for form, layout in zip(forms, inputs, strict=True):
         if (layout.dtype, layout.shape) != (form.dtype, form.shape):
             raise BrokenOperandError(
                 f"an operand has shape {layout.shape} and dtype {layout.dtype}, where the operation was declared "

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol, Self
+from typing import TYPE_CHECKING, Protocol, Self, TypeVar
 
 from slidewin._core.memory import Form
 
@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 
     Tensors = Sequence[Tensor]
     Gradients = Sequence[Tensor | None]
+
+Operand = TypeVar("Operand")
+"""A tensor, or its form."""
 
 OPERATIONS: dict[str, Callable[..., Operation]] = {}
 FUNCTIONS: dict[str, Function] = {}
@@ -62,9 +65,14 @@ class Differentiable(Operation):
         """The same work, with any further results that the backward pass needs."""
         return self
 
-    def saved(self, inputs: Tensors, results: Tensors) -> Tensors:
+    def saved(self, inputs: Sequence[Operand], results: Sequence[Operand]) -> Sequence[Operand]:
         """What the backward pass reads."""
         return inputs
+
+    @property
+    def has_gradient_kernel(self) -> bool:
+        """Whether `gradients` only hands dy and the saved tensors to `run`, as they are."""
+        return False
 
     def gradients(self, run: Runner, needed: Sequence[bool], dy: Tensor, *saved: Tensor) -> Gradients:
         """One for each input, as quickly as possible."""

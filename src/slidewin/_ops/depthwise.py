@@ -58,6 +58,10 @@ class Depthwise(Differentiable):
     def results(self) -> tuple[Form, ...]:
         return (Form(self.dtype, self.out_shape, self.order),)
 
+    @property
+    def has_gradient_kernel(self) -> bool:
+        return True
+
     def gradients(self, run: Runner, needed: Sequence[bool], dy: Tensor, *saved: Tensor) -> Gradients:
         op = DepthwiseGradient(self, needed[0], needed[1], self.has_bias and needed[2])
         return op.arrange(run(op, dy, *saved))[: len(needed)]

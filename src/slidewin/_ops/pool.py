@@ -14,7 +14,7 @@ from slidewin._core.dtypes import FLOATS, DType, arithmetic_type
 from slidewin._core.memory import Form, Layout, axis_order
 from slidewin._core.window import Axis, Integers, Shape, Window, adaptive_axis
 from slidewin._ops import arguments as check
-from slidewin._ops.base import Differentiable, Function, Operation, Runner
+from slidewin._ops.base import Differentiable, Function, Operand, Operation, Runner
 from slidewin._ops.reductions import NORMS, Reduction, norm_name, reduction_named
 
 if TYPE_CHECKING:
@@ -85,15 +85,15 @@ class Pool(Differentiable):
         return replace(self, argmax="uint8" if taps < 2**8 else "int16")
 
     @property
-    def _saves_input(self) -> bool:
-        """Max and min save their argmax instead, and an average saves nothing."""
-        return self.argmax is None and self.reduction != "avg"
+    def has_gradient_kernel(self) -> bool:
+        """Max and min then save their argmax, and an average nothing. Any other reduction saves its input."""
+        return self.argmax is not None or self.reduction == "avg"
 
-    def saved(self, inputs: Tensors, results: Tensors) -> Tensors:
-        return inputs if self._saves_input else results[1:]
+    def saved(self, inputs: Sequence[Operand], results: Sequence[Operand]) -> Sequence[Operand]:
+        return results[1:] if self.has_gradient_kernel else inputs
 
     def gradients(self, run: Runner, needed: Sequence[bool], dy: Tensor, *saved: Tensor) -> Gradients:
-        if not self._saves_input:
+        if self.has_gradient_kernel:
             return run(PoolGradient(self), dy, *saved)
         if self.reduction in NORMS:
             return [self._norm_gradient(run, dy, *saved)]
@@ -149,7 +149,7 @@ class Pool(Differentiable):
                 return self.standard(x)[0]
             return standard.take(standard.widened(x), self.window.dims, self._as_indices(*saved), 0).to(x.dtype)
 
-        if self._saves_input:
+        if not self.has_gradient_kernel:
             return standard.gradients_of(forward, saved, needed, dy)
         # The result is linear in x, so any x gives the same gradient.
         x = torch.zeros(self.window.shape, dtype=dy.dtype, device=dy.device, requires_grad=True)

@@ -14,7 +14,7 @@ from slidewin._core.dtypes import DTYPES, INTEGERS, DType
 from slidewin._core.memory import Form, Layout, axis_order
 from slidewin._core.window import Shape, with_sizes
 from slidewin._ops import arguments as check
-from slidewin._ops.base import Differentiable, Function
+from slidewin._ops.base import Differentiable, Function, Operand
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -56,7 +56,7 @@ class Unpool(Differentiable):
                 f"output_size={self.sizes}; an index is -1 or below {plane} (input shape {self.shape})"
             )
 
-    def saved(self, inputs: Tensors, results: Tensors) -> Tensors:
+    def saved(self, inputs: Sequence[Operand], results: Sequence[Operand]) -> Sequence[Operand]:
         return inputs[1:]
 
     def standard(self, *inputs: Tensor) -> Tensors:

@@ -43,7 +43,7 @@ def library() -> ctypes.CDLL:
 class BoxedKernel(Protocol):
     """What `torch.library.get_kernel` returns."""
 
-    def call_boxed(self, keys: torch._C.DispatchKeySet, *args: object) -> object: ...
+    def call_boxed(self, keys: torch._C.DispatchKeySet, /, *args: object) -> object: ...
 
 
 def is_known() -> bool:

@@ -8,8 +8,9 @@ from typing import Protocol
 import torch
 from torch import Tensor, is_grad_enabled
 
+from slidewin._arrays.operands import check_forms
 from slidewin._arrays.tensors.internals import PLACEHOLDERS, dispatch_modes, hidden_from_dynamo
-from slidewin._arrays.tensors.kinds import ORDINARY, needs_standard_operators
+from slidewin._arrays.tensors.kinds import ORDINARY, check_memory, layout_of, needs_standard_operators
 from slidewin._arrays.tensors.programs import run_program
 from slidewin._ops.base import Differentiable, Operation
 
@@ -61,9 +62,17 @@ class Slidewin(torch.autograd.Function):
         if dy is None:
             return (None,) * len(ctx.needs_input_grad)
         needed, saved = ctx.needs_input_grad[1:], ctx.saved_tensors
-        if is_grad_enabled() or needs_standard_operators((dy, *saved)):
+        is_standard = is_grad_enabled() or needs_standard_operators((dy, *saved))
+        if is_standard or not ctx.op.has_gradient_kernel:  # which would check them itself
+            _check_saved(ctx.op, dy, saved)
+        if is_standard:
             return None, *ctx.op.standard_gradients(needed, dy, *saved)
         return None, *ctx.op.gradients(run_kernels, needed, dy, *saved)
+
+
+def _check_saved(op: Differentiable, dy: Tensor, saved: Sequence[Tensor]) -> None:
+    check_forms(op.saved(op.inputs(), op.results()), [layout_of(tensor) for tensor in saved])
+    check_memory([dy, *saved])
 
 
 # `Function.apply` and the engine's `apply` each add frames of checks for transforms, which never get here.

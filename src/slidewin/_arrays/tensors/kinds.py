@@ -79,6 +79,14 @@ def check_storage(tensor: Tensor) -> None:
             )
 
 
+def check_memory(tensors: Sequence[Tensor]) -> None:
+    """For operands that may have been moved or resized since their operation was made."""
+    if len(devices := {tensor.device for tensor in tensors}) > 1:
+        raise BrokenOperandError(f"the operands have been moved to different devices: {devices}")
+    for tensor in tensors:
+        check_storage(tensor)
+
+
 def is_transformed() -> bool:
     """Whether a transform or a tracer is at work that would not understand an operator of ours."""
     return (

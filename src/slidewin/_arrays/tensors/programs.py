@@ -8,9 +8,9 @@ from importlib import import_module
 import torch
 from torch import Tensor, get_num_threads
 
-from slidewin._arrays.operands import BrokenOperandError, check_inputs
+from slidewin._arrays.operands import BrokenOperandError, check_forms
 from slidewin._arrays.tensors.internals import empty_on_cpu, increment_version
-from slidewin._arrays.tensors.kinds import DTYPES, check_storage, describe, layout_of
+from slidewin._arrays.tensors.kinds import DTYPES, check_memory, check_storage, describe, layout_of
 from slidewin._arrays.tensors.memory import empty_large
 from slidewin._core import cache
 from slidewin._core.dtypes import ITEMSIZE
@@ -109,14 +109,12 @@ def run_program(op: Operation, inputs: Sequence[Tensor]) -> list[Tensor]:
         inputs = [tensor.as_subclass(Tensor).resolve_neg() for tensor in inputs]
         described = describe(inputs)
     if described is None:
-        for tensor in inputs:
-            check_storage(tensor)
+        check_memory(inputs)
         raise BrokenOperandError(f"an operand has no memory that could be read (input shape {op.inputs()[0].shape})")
     key = op, described[0]
     program = cache.find(key)
     if type(program) is not TensorProgram:
-        check_inputs(op, [layout_of(tensor) for tensor in inputs])
-        if len(devices := {tensor.device for tensor in inputs}) > 1:
-            raise BrokenOperandError(f"the operands have been moved to different devices: {devices}")
+        check_forms(op.inputs(), [layout_of(tensor) for tensor in inputs])
+        check_memory(inputs)
         program = cache.find_or_add(key, lambda: TensorProgram(op, inputs))
     return program(inputs, described[1])

@@ -26,31 +26,33 @@ def device(monkeypatch):
     torch = pytest.importorskip("torch")
     if torch.cuda.is_available():
         return "cuda"
-    monkeypatch.setattr("slidewin._cuda.launch.Launch.__call__", launch_on_the_cpu)
+    monkeypatch.setattr("slidewin._cuda.launch.KernelCall.__call__", launch_on_the_cpu)
     return "cpu"
 
 
 def launch_on_the_cpu(launch, *tensors):
-    """Stands in for `Launch.__call__`. This is all that connects the executor to slidewin."""
+    """Stands in for `KernelCall.__call__`. This is all that connects the executor to slidewin."""
     import ptx
+    import torch
     from triton.backends.compiler import GPUTarget
 
-    from slidewin._cuda.launch import WARP, _leaves
+    from slidewin._cuda.launch import WARP
 
     for tensor, operand in zip(tensors, launch.operands, strict=True):
         assert (tensor is None) == (operand is None)
-        assert tensor is None or (tensor.dtype == operand.dtype and tensor.data_ptr() % operand.alignment == 0)
+        assert tensor is None or (
+            tensor.dtype == getattr(torch, operand.dtype) and tensor.data_ptr() % operand.alignment == 0
+        )
     tensors = [tensor for tensor in tensors if tensor is not None]
 
     pointers = [tensor.data_ptr() for tensor in tensors]
-    integers = [leaf for _, leaf in _leaves(launch.arguments) if type(leaf) is int]
     scratch = [0, 0]  # Triton appends two pointers of its own, which these kernels never follow
     kernel = launch.compile(GPUTarget("cuda", 90, WARP))
     ptx.run(
         kernel.asm["ptx"],
-        pointers + integers + scratch,
+        pointers + launch.integers + scratch,
         [bytes_under(tensor) for tensor in tensors],
-        programs=launch.programs,
+        programs=launch.blocks,
         threads=launch.warps * WARP,
         shared_bytes=kernel.metadata.shared,
     )
@@ -62,6 +64,26 @@ def bytes_under(tensor):
 
     size = reach(tensor.shape, tensor.stride())[1] * tensor.element_size()
     return np.frombuffer((ctypes.c_uint8 * size).from_address(tensor.data_ptr()), np.uint8)
+
+
+@pytest.fixture
+def run(device):
+    """Lowers an operation for these tensors, its inputs and then its results, runs the program, and returns it.
+
+    A tensor that is None is left out.
+    """
+    from slidewin._arrays.tensors.kinds import layout_of
+    from slidewin._cuda.executable import Executable
+    from slidewin._cuda.lowering import lower
+
+    def ran(op, *tensors):
+        tensors = [tensor for tensor in tensors if tensor is not None]
+        layouts = [layout_of(tensor, tensor.data_ptr()) for tensor in tensors]
+        program = lower(op, layouts[: len(op.inputs())], layouts[len(op.inputs()) :])
+        Executable(program)(*tensors)
+        return program
+
+    return ran
 
 
 @pytest.fixture

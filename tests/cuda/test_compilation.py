@@ -10,6 +10,8 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter, defaultdict
+from dataclasses import replace
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -21,57 +23,49 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from slidewin import _cuda as cuda
-from slidewin._core.memory import strides_like
-from slidewin._core.requests import ConvRequest, PoolRequest
+sys.path.append(str(Path(__file__).parents[1]))  # for `operations`, when this is run as a script
+
+from operations import conv_op, pool_op
 from slidewin._cuda import correlation_backward
-from slidewin._cuda.launch import Launch
+from slidewin._cuda.launch import KernelCall
+from slidewin._cuda.lowering import lower
+from slidewin._ops.depthwise import DepthwiseGradient
+from slidewin._ops.pool import PoolGradient
 
 pytestmark = pytest.mark.triton
 
 
-def input_of(shape, dtype, last):
-    x = torch.empty(shape, dtype=getattr(torch, dtype), device="meta")
-    return x.movedim(1, -1).contiguous().movedim(-1, 1) if last else x
+def with_layout(op, shape, last):
+    return replace(op, order=(0, *range(2, len(shape)), 1)) if last else op
 
 
-def result_like(x, shape, dtype=None):
-    return torch.empty_strided(shape, strides_like(shape, x.shape, x.stride()), dtype=dtype or x.dtype, device="meta")
-
-
-def launches_of(call, *arguments):
-    launches = []
-    with mock.patch.object(Launch, "__call__", lambda self, *tensors: launches.append(self)):
-        call(*arguments)
-    return launches
+def launches_of(op):
+    """The kernels of an operation on dense arrays, but for the copies that repack a weight."""
+    program = lower(op, [form.layout() for form in op.inputs()], [form.layout() for form in op.results()])
+    return [call for call, _ in program.launches if call.kernel.__name__ != "copy_kernel"]
 
 
 def conv(shape, kernel, multiplier=1, **options):
     def launches(dtype, last, training):
-        x = input_of(shape, dtype, last)
-        weight, bias = x.new_empty(shape[1] * multiplier, 1, *kernel), x.new_empty(shape[1] * multiplier)
-        op = ConvRequest(**options).check(shape, dtype, weight.shape, dtype, bias.shape, dtype)
-        y = result_like(x, op.out_shape)
-        if training:
-            return launches_of(cuda.conv_backward, op, x, weight, bias, y, x, weight, bias)
-        return launches_of(cuda.conv, op, x, weight, bias, y)
+        op = with_layout(conv_op(shape, (shape[1] * multiplier, 1, *kernel), dtype, options), shape, last)
+        return launches_of(DepthwiseGradient(op, True, True, True) if training else op)
 
     return launches
 
 
-def pool(reduction, shape, size, adaptive=False, **options):
+def pool(reduction, shape, size, adaptive=False, return_indices=False, **options):
     def launches(dtype, last, training):
-        x = input_of(shape, dtype, last)
-        op = PoolRequest(reduction, adaptive, size, **options).check(shape, dtype)
-        y, marks = result_like(x, op.out_shape), None
-        if not training:
-            return launches_of(cuda.pool, op, x, y, None)
+        if adaptive:
+            op = pool_op(f"adaptive_{reduction}_pool", shape, dtype, dict(options, output_size=size))
+        else:
+            op = pool_op(f"{reduction}_pool", shape, dtype, dict(options, kernel_size=size))
+        op = with_layout(op, shape, last)
+        if not training or reduction == "lp":
+            return launches_of(op)
         if reduction == "avg":
-            return launches_of(cuda.pool_backward, op, y, None, x)
-        marks = result_like(
-            x, op.out_shape, torch.int64 if options.get("return_indices") else getattr(torch, op.mark_dtype)
-        )
-        return launches_of(cuda.pool, op, x, y, marks) + launches_of(cuda.pool_backward, op, y, marks, x)
+            return launches_of(PoolGradient(op))
+        op = replace(op, argmax="int64") if return_indices else op.for_training()
+        return launches_of(op) + launches_of(PoolGradient(op))
 
     return launches
 
@@ -208,14 +202,14 @@ def test_a_stream_of_sizes_shares_a_few_variants(last, training):
 def test_the_weight_gradients_scratch_does_not_grow_with_the_batch():
     for batch in (1, 100, 10_000):
         launch = conv((batch, 32, 224, 224), (3, 3), padding=1)("float32", False, True)[0]
-        assert launch.programs <= correlation_backward.MAX_WARPS
+        assert launch.blocks <= correlation_backward.MAX_WARPS
 
 
 def test_a_launch_loads_each_variant_once_per_device(monkeypatch):
     """With a mock for the driver: the kernel gets its grid, and its arguments in the order of its signature."""
     kernel, current = mock.MagicMock(), [0]
     monkeypatch.setattr("slidewin._cuda.launch._loaded", {})
-    monkeypatch.setattr(Launch, "compile", mock.Mock(return_value=kernel))
+    monkeypatch.setattr(KernelCall, "compile", mock.Mock(return_value=kernel))
     monkeypatch.setattr(torch.cuda, "current_device", lambda: current[-1])
 
     @contextlib.contextmanager
@@ -229,8 +223,8 @@ def test_a_launch_loads_each_variant_once_per_device(monkeypatch):
         (launch,) = pool("max", (2, 3, height, 32), (2, 2))("float32", False, False)
         x = mock.Mock(get_device=mock.Mock(return_value=device))
         launch(x, x, None)
-        assert Launch.compile.call_count == compilations
-        kernel.__getitem__.assert_called_with((launch.programs, 1, 1))
+        assert KernelCall.compile.call_count == compilations
+        kernel.__getitem__.assert_called_with((launch.blocks, 1, 1))
         assert len(kernel[0].call_args.args) == len(launch.kernel.arg_names)
 
 

@@ -11,23 +11,23 @@ pytest.importorskip("triton", reason="the CUDA kernels need Triton")
 
 import accuracy
 import geometry
-from slidewin import _cuda as cuda
-from slidewin._core.requests import ConvRequest
+from operations import conv_op
 from slidewin._cuda import correlation_backward, launch, slots
+from slidewin._ops.depthwise import DepthwiseGradient
 
 pytestmark = pytest.mark.triton
 
 
 @pytest.fixture
-def check(place, blank):
+def check(run, place, blank):
     """Checks a convolution forward, and the gradients that are `wanted` of x, the weight and the bias."""
 
     def checked(x, weight, bias, options, wanted=(True, True, True), offset=0, dy_layout=None, slopes=None):
         rng, dtype = geometry.generator(x.shape), x.dtype.name
-        op = ConvRequest(**options).check(x.shape, dtype, weight.shape, dtype, None, None)
+        op = conv_op(x.shape, weight.shape, dtype, options, bias is not None)
         inputs = [place(array, offset) for array in (x, weight, bias)]
         y = blank(op.out_shape, dtype, inputs[0])
-        cuda.conv(op, *inputs, y)
+        run(op, *inputs, y)
         accuracy.check_conv(x, weight, bias, options, y)
 
         slopes = geometry.values(rng, op.out_shape, dtype) if slopes is None else slopes
@@ -38,7 +38,7 @@ def check(place, blank):
             place(geometry.poisoned(len(weight), dtype)),
         )
         gradients = [result if needed else None for result, needed in zip(results, wanted, strict=True)]
-        cuda.conv_backward(op, *inputs, dy, *gradients)
+        run(DepthwiseGradient(op, *wanted), dy, *inputs, *gradients)
         accuracy.check_conv_backward(x, weight, bias, options, dy, *gradients)
 
     return checked
@@ -118,24 +118,23 @@ def test_a_warp_walks_over_many_tiles(check, monkeypatch):
 
 def test_more_slots_than_are_added_at_once(check, monkeypatch):
     monkeypatch.setattr(slots, "SLOTS_AT_ONCE", 2)
-    slots.plan.cache_clear()
     check(*operands((1, 1, 601), (1, 1, 2)), {})
 
 
 @pytest.mark.parametrize(("far", "rows"), [("x", 2047), ("dy", 2049)])
-def test_padding_that_lies_2_to_the_31_elements_away(place, blank, far, rows):
+def test_padding_that_lies_2_to_the_31_elements_away(run, place, blank, far, rows):
     """The tensors are small, but a tile's corner is in the padding, thousands of long rows from its real sources."""
     x, weight, _ = operands((1, 1, 2, 4), (1, 1, 3, 1))
     spread = np.zeros((1, 1, 2, 2**20), np.float32)[..., :4]
     spread[...] = x
     options = dict(dilation=(rows, 1), padding=(rows, 0))
-    op = ConvRequest(**options).check(x.shape, "float32", weight.shape, "float32", None, None)
+    op = conv_op(x.shape, weight.shape, "float32", options, has_bias=False)
     result = blank(x.shape, "float32", place(x))
     if far == "x":
-        cuda.conv(op, place(spread), place(weight), None, result)
+        run(op, place(spread), place(weight), None, result)
         accuracy.check_conv(x, weight, None, options, result)
     else:
-        cuda.conv_backward(op, place(x), place(weight), None, place(spread), result, None, None)
+        run(DepthwiseGradient(op, True, False, False), place(spread), place(x), place(weight), result)
         accuracy.check_conv_backward(x, weight, None, options, x, result, None, None)
 
 

@@ -1,6 +1,7 @@
 """The pooling kernels against the reference."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,41 +14,44 @@ import torch
 import accuracy
 import geometry
 import reference
-from slidewin import _cuda as cuda
-from slidewin._core.requests import PoolRequest, UnpoolRequest
-from slidewin._cuda import launch, pool_looped, pooling
-from slidewin._cuda.launch import describe
+from operations import pool_op, unpool_op
+from slidewin._cuda import launch, pool_looped
+from slidewin._ops.formulas import Formula, P, X, power, sqrt
+from slidewin._ops.pool import PoolGradient
+from slidewin._ops.reductions import REDUCTIONS, Reduction
 
 pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore:All-NaN slice")]
 
 
-def operation(name, x, options):
-    options = dict(options)
-    size = options.pop("kernel_size", None) or options.pop("output_size")
-    return PoolRequest(name.split("_")[-2], name.startswith("adaptive"), size, **options).check(x.shape, x.dtype.name)
+def operation(name, x, options, argmax_kind=None):
+    """`argmax_kind` is "index" for the public indices, or "tap" for those that training saves."""
+    op = pool_op(name, x.shape, x.dtype.name, options)
+    if argmax_kind == "index":
+        return replace(op, argmax="int64")
+    return op.for_training() if argmax_kind == "tap" else op
 
 
 @pytest.fixture
-def check(place, blank):
-    """Checks a pool forward, with marks of the given kind, and backward where it has a kernel for that."""
+def check(run, place, blank):
+    """Checks a pool forward, with an argmax of the given kind, and backward where it has a kernel for that."""
 
-    def checked(name, x, options, marking=None, offset=0, dy_layout=None):
+    def checked(name, x, options, argmax_kind=None, offset=0, dy_layout=None):
         rng = geometry.generator(name, x.shape)
-        op, source, dtype = operation(name, x, options), place(x, offset), x.dtype.name
+        op, source, dtype = operation(name, x, options, argmax_kind), place(x, offset), x.dtype.name
         y = blank(op.out_shape, dtype, source)
-        marks = marking and blank(op.out_shape, "int64" if marking == "index" else op.mark_dtype, source)
-        cuda.pool(op, source, y, marks)
-        accuracy.check_pool(name, x, options, y, marks if marking == "index" else None)
-        if reference.is_float(x.dtype) and (marking or op.reduction == "avg"):
+        argmax = argmax_kind and blank(op.out_shape, op.argmax, source)
+        run(op, source, y, argmax)
+        accuracy.check_pool(name, x, options, y, argmax if argmax_kind == "index" else None)
+        if reference.is_float(x.dtype) and (argmax_kind or op.reduction == "avg"):
             slopes = geometry.values(rng, op.out_shape, dtype)
             if dy_layout:
                 dy = place(geometry.arranged(rng, slopes, dy_layout))
             else:
                 dy = torch.empty_like(y).copy_(place(slopes))
             dx = blank(x.shape, dtype, source)
-            cuda.pool_backward(op, dy, marks, dx)
+            run(PoolGradient(op), dy, argmax, dx)
             accuracy.check_pool_backward(name, x, options, dy, dx)
-        return y, marks
+        return y, argmax
 
     return checked
 
@@ -61,14 +65,14 @@ def test_random_geometry(check, name, seed):
     dtype = geometry.pick(rng, geometry.pick(rng, (dtypes, geometry.FLOATS)))
     x = geometry.pick(rng, (geometry.values, geometry.hard_values))(rng, shape, dtype)
     x = geometry.arranged(rng, x, geometry.pick(rng, ("dense", "dense", *geometry.TENSOR_LAYOUTS)))
-    marking = geometry.pick(rng, (None, "index", "tap")) if "max" in name or "min" in name else None
+    argmax_kind = geometry.pick(rng, (None, "index", "tap")) if "max" in name or "min" in name else None
     dy_layout = geometry.pick(rng, (None, geometry.pick(rng, geometry.TENSOR_LAYOUTS)))
-    check(name, x, options, marking, geometry.pick(rng, (0, 0, 0, 1, 2)), dy_layout)
+    check(name, x, options, argmax_kind, geometry.pick(rng, (0, 0, 0, 1, 2)), dy_layout)
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize(
-    ("name", "shape", "dtype", "options", "marking"),
+    ("name", "shape", "dtype", "options", "argmax_kind"),
     [
         ("max_pool", (2, 8, 10, 16), "float32", dict(kernel_size=(3, 3), stride=2, padding=1), "tap"),
         ("max_pool", (1, 16, 6, 32), "bfloat16", dict(kernel_size=(2, 2)), "index"),
@@ -82,12 +86,12 @@ def test_random_geometry(check, name, seed):
         ("adaptive_max_pool", (2, 8, 3, 4, 5), "float32", dict(output_size=(1, 1, 1)), "index"),
     ],
 )
-def test_aligned_layers(check, name, shape, dtype, options, marking, channels_last):
+def test_aligned_layers(check, name, shape, dtype, options, argmax_kind, channels_last):
     """Shapes that allow the widest accesses, which random ones seldom do."""
     x = geometry.hard_values(geometry.generator(name, shape), shape, dtype)
     if channels_last:
         x = np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1)
-    check(name, x, options, marking)
+    check(name, x, options, argmax_kind)
 
 
 @pytest.mark.parametrize("size", [2, 12], ids=["tiled", "looped"])
@@ -126,7 +130,7 @@ def test_padding_never_wins_in_the_widest_loads(check, dtype, name, size, channe
 
 @pytest.mark.parametrize("dtype", ["int8", "int16"])
 @pytest.mark.parametrize(
-    ("shape", "options", "marking", "offset"),
+    ("shape", "options", "argmax_kind", "offset"),
     [
         pytest.param((1, 4, 5, 16), dict(kernel_size=(3, 3), padding=1), None, 1, id="tiled, one at a time"),
         pytest.param((1, 4, 5, 16), dict(kernel_size=(3, 3), padding=1), None, 2, id="tiled, in pairs"),
@@ -135,8 +139,8 @@ def test_padding_never_wins_in_the_widest_loads(check, dtype, name, size, channe
         pytest.param((700, 16), dict(kernel_size=(699,), padding=2, axes=(0,)), None, 0, id="long window"),
     ],
 )
-def test_the_maximum_of_a_negative_constant(check, dtype, shape, options, marking, offset):
-    y, _ = check("max_pool", np.full(shape, -50, dtype), dict(options, stride=1), marking, offset)
+def test_the_maximum_of_a_negative_constant(check, dtype, shape, options, argmax_kind, offset):
+    y, _ = check("max_pool", np.full(shape, -50, dtype), dict(options, stride=1), argmax_kind, offset)
     assert (y == -50).all()
 
 
@@ -160,7 +164,7 @@ def test_the_first_zero_and_the_last_nan_win(check, size):
 
 
 @pytest.mark.parametrize(
-    ("name", "shape", "options", "marking"),
+    ("name", "shape", "options", "argmax_kind"),
     [
         ("adaptive_avg_pool", (2, 40000), dict(output_size=(1,)), None),
         ("adaptive_max_pool", (1, 70, 40), dict(output_size=(1, 2)), "index"),
@@ -168,36 +172,35 @@ def test_the_first_zero_and_the_last_nan_win(check, size):
         ("lp_pool", (40, 3, 3), dict(kernel_size=(39, 2, 2), stride=1, padding=1, p=3), None),
     ],
 )
-def test_long_windows_are_cut_into_pieces(check, name, shape, options, marking):
+def test_long_windows_are_cut_into_pieces(check, run, place, name, shape, options, argmax_kind):
     x = geometry.coarse_values(geometry.generator(name), shape, "float32")
-    y, marks = check(name, x, options, marking)
-    op = operation(name, x, options)
-    plan = pooling.plan(op, describe(torch.from_numpy(x)), describe(y), None if marks is None else describe(marks))
-    assert plan.merge is not None
+    y, argmax = check(name, x, options, argmax_kind)
+    program = run(operation(name, x, options, argmax_kind), place(x), y, argmax)
+    assert program.launches[-1].kernel.kernel is pool_looped.merge_pieces_kernel
 
 
-def test_a_long_average_is_good_to_the_last_places(place, monkeypatch):
-    monkeypatch.setattr(pool_looped, "ENOUGH_PROGRAMS", 1)
+def test_a_long_average_is_good_to_the_last_places(run, place, monkeypatch):
+    monkeypatch.setattr(pool_looped, "ENOUGH_BLOCKS", 1)
     x, y = np.full(200_000, 0.1, np.float32), place(np.zeros(1, np.float32))
-    cuda.pool(operation("adaptive_avg_pool", x, dict(output_size=1)), place(x), y, None)
+    run(operation("adaptive_avg_pool", x, dict(output_size=1)), place(x), y, None)
     assert y.item() == x[0]
 
 
 @pytest.mark.parametrize("p", [1, 2, 3, 100, 1e300, math.inf])
 @pytest.mark.parametrize("scale", [1e-30, 1e30])
-def test_norms_neither_overflow_nor_vanish(place, p, scale):
+def test_norms_neither_overflow_nor_vanish(run, place, p, scale):
     x, y = np.array([-4, 3, 0, 0], np.float32) * np.float32(scale), place(np.ones(2, np.float32))
-    cuda.pool(operation("lp_pool", x, dict(kernel_size=2, p=p)), place(x), y, None)
+    run(operation("lp_pool", x, dict(kernel_size=2, p=p)), place(x), y, None)
     exact = np.array([-float(x[0]) * (1 + (float(x[1]) / -float(x[0])) ** p) ** (1 / p), 0])
     accuracy.assert_rounded(y, exact, exact, 2 * accuracy.ELEMENTARY)
 
 
 @pytest.mark.parametrize("p", [2**20, 1e12, 1e300])
-def test_a_steep_norm_of_neighbouring_floats(place, p):
+def test_a_steep_norm_of_neighbouring_floats(run, place, p):
     """An approximate quotient of the two can be 1, and a `p` past float32's range times log(1) is NaN."""
     larger = np.linspace(1, 2, 64, dtype=np.float32)
     x, y = np.stack([np.nextafter(larger, np.float32(0)), larger], 1), place(np.zeros((64, 1), np.float32))
-    cuda.pool(operation("lp_pool", x, dict(kernel_size=(2,), p=p)), place(x), y, None)
+    run(operation("lp_pool", x, dict(kernel_size=(2,), p=p)), place(x), y, None)
     exact = larger[:, None] * (1 + (x[:, :1].astype(np.float64) / x[:, 1:]) ** p) ** (1 / p)
     accuracy.assert_rounded(y, exact, exact, 2 * accuracy.ELEMENTARY)
 
@@ -210,29 +213,69 @@ def test_64_bit_offsets(check, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", ["int64", "uint64"])
-def test_averages_of_64_bit_integers_are_refused(place, dtype):
+def test_averages_of_64_bit_integers_are_refused(run, place, dtype):
     x = np.ones(4, dtype)
     with pytest.raises(TypeError, match=f"dtype {dtype}.*up to 32 bits"):
-        cuda.pool(operation("avg_pool", x, dict(kernel_size=2)), place(x), place(x[:2]), None)
+        run(operation("avg_pool", x, dict(kernel_size=2)), place(x), place(x[:2]), None)
 
 
 @pytest.mark.parametrize("dtype", geometry.POOL_DTYPES["max_pool"])
-def test_unpool(place, blank, dtype):
+def test_unpool(run, place, blank, dtype):
     rng = geometry.generator("unpool", dtype)
     axes = tuple(rng.permutation(4)[: geometry.between(rng, 1, 4)].tolist())
     sizes = tuple(geometry.between(rng, 1, 4) for _ in axes)
     x = geometry.hard_values(rng, (2, 3, 4, 5), dtype)
     x = geometry.arranged(rng, x, geometry.pick(rng, geometry.TENSOR_LAYOUTS))
     indices = rng.integers(-1, math.prod(sizes), x.shape)
-    op = UnpoolRequest(sizes, axes).check(x.shape, dtype, x.shape, "int64")
+    op = unpool_op(x.shape, dtype, sizes, axes)
     y = blank(op.out_shape, dtype, place(x))
-    cuda.unpool(op, place(x), place(indices), y)
+    run(op, place(x), place(indices), y)
     accuracy.assert_exact(y, reference.unpool(x, indices, sizes, axes))
 
 
-@pytest.mark.parametrize("index", [-2, 4])
-def test_unpool_refuses_an_index_outside_the_plane(place, index):
-    op, y = UnpoolRequest(4).check((2,), "float32", (2,), "int64"), place(np.full(4, 7, np.float32))
-    with pytest.raises(ValueError, match=f"indices holds {index}"):
-        cuda.unpool(op, place(np.ones(2, np.float32)), place(np.array([0, index])), y)
-    assert (y == 7).all()
+def test_the_unpooling_kernels_skip_an_index_outside_the_plane(run, place):
+    """Nothing checks the indices while a graph is captured."""
+    x, y = place(np.arange(1, 6, dtype=np.float32)), place(np.full(4, 7, np.float32))
+    run(unpool_op((5,), "float32", 4), x, place(np.array([1, -2, 4, 2**32, -(2**63)])), y)
+    assert y.tolist() == [0, 1, 0, 0]
+
+
+def test_unpool_with_64_bit_offsets(run, place, blank, monkeypatch):
+    monkeypatch.setattr(launch, "NARROW_LIMIT", 0)
+    monkeypatch.setattr("slidewin._cuda.unpooling.NARROW_LIMIT", 0)
+    x, indices = np.arange(6, dtype=np.float32).reshape(2, 3), np.array([[3, 3, 0], [-1, 2, 1]])
+    y = blank((2, 4), "float32", place(x))
+    run(unpool_op(x.shape, "float32", (4,)), place(x), place(indices), y)
+    accuracy.assert_exact(y, reference.unpool(x, indices, (4,)))
+
+
+ADDED_REDUCTIONS = {
+    "rms": Reduction("sum", map=X * X, finalize=sqrt(X), divides=True),
+    "sum": Reduction("sum"),
+    "largest cube": Reduction("max", map=X * X * X),
+    "least magnitude": Reduction("min", map=abs(X), finalize=X * 2),
+    "power mean": Reduction("sum", map=power(abs(X), P), finalize=power(X, 1 / P), divides=True, in_float64=True),
+}
+
+
+@pytest.mark.parametrize("name", ADDED_REDUCTIONS)
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [((2, 5, 8), dict(kernel_size=(3, 3), stride=2, padding=(1, 4))), ((1, 40000), dict(kernel_size=(40000,)))],
+    ids=["padded", "in pieces"],
+)
+def test_an_added_reduction_needs_no_cuda_code(run, place, blank, monkeypatch, name, shape, options):
+    monkeypatch.setitem(REDUCTIONS, name, ADDED_REDUCTIONS[name])
+    x = geometry.coarse_values(geometry.generator(name), shape, "float32")
+    op = replace(operation("avg_pool", x, options), reduction=name, p=3.0)
+    y = blank(op.out_shape, "float32", place(x))
+    run(op, place(x), y)
+    torch.testing.assert_close(y.cpu(), op.standard(torch.from_numpy(x).double())[0].float())
+
+
+@pytest.mark.parametrize(("name", "message"), [("median", "no reduction 'median'"), ("odd", "uses 'tanh'")])
+def test_an_unknown_reduction_or_primitive_is_an_error(run, place, monkeypatch, name, message):
+    monkeypatch.setitem(REDUCTIONS, "odd", Reduction("sum", map=Formula("tanh", (X,))))
+    x = np.ones(4, np.float32)
+    with pytest.raises(ValueError, match=message):
+        run(replace(operation("avg_pool", x, dict(kernel_size=2)), reduction=name), place(x), place(x[:2]))

@@ -1,6 +1,8 @@
 """The public functions, with autograd, on the CUDA back end."""
 
+import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
@@ -13,19 +15,26 @@ import accuracy
 import geometry
 import reference
 import slidewin
-from slidewin import _cuda as cuda
-from slidewin._arrays.tensors.devices import backend_for
+from slidewin._arrays.tensors import programs
+from slidewin._core import cache
 
 pytestmark = pytest.mark.triton
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
+@pytest.fixture(autouse=True)
+def through_cuda(device, monkeypatch):
+    """Every tensor gets a CUDA program, even one on the CPU, and no such program outlives the test."""
+    monkeypatch.setattr(programs, "runs_on_cpu", lambda tensor: False)
+    monkeypatch.setattr(programs, "lower", mock.Mock(side_effect=AssertionError("lowered for the CPU")))
+    cache.clear()
+    yield
+    cache.clear()
+
+
 @pytest.fixture
-def leaf(place, monkeypatch):
-    """Makes tensors that need gradients, and that reach the CUDA back end even from the CPU."""
-    for name, module in list(sys.modules.items()):
-        if name.startswith("slidewin.") and vars(module).get("backend_for") is backend_for:
-            monkeypatch.setattr(module, "backend_for", lambda tensor: cuda)
+def leaf(place):
+    """Makes tensors that need gradients."""
     return lambda *shape: place(geometry.coarse_values(geometry.generator(shape), shape, "float32")).requires_grad_()
 
 
@@ -63,6 +72,57 @@ def test_depthwise_conv(leaf):
     y.sum().backward()
     accuracy.check_conv(x, weight, bias, options, y)
     accuracy.check_conv_backward(x, weight, bias, options, torch.ones_like(y), x.grad, weight.grad, bias.grad)
+
+
+def test_out(leaf):
+    x, options = leaf(1, 2, 5, 8).detach(), dict(kernel_size=(3, 3), stride=2, padding=1)
+    for _ in range(2):  # the second call finds its program in the cache
+        out = x.new_full((1, 2, 3, 8), torch.nan)[..., ::2]
+        assert slidewin.max_pool(x, **options, out=out) is out
+        accuracy.check_pool("max_pool", x, options, out)
+
+
+def test_an_empty_batch(leaf, device):
+    x, weight, bias = torch.empty(0, 2, 4, 8, device=device, requires_grad=True), leaf(2, 1, 3, 3), leaf(2)
+    y, indices = slidewin.max_pool(slidewin.depthwise_conv(x, weight, bias, activation="relu"), 2, return_indices=True)
+    restored = slidewin.max_unpool(y, indices, (2, 6))
+    restored.sum().backward()
+    assert (restored.shape, x.grad.shape) == ((0, 2, 2, 6), x.shape)
+    assert not weight.grad.any()
+    assert not bias.grad.any()
+
+
+@pytest.mark.parametrize("index", [-2, 4])
+def test_unpool_refuses_an_index_outside_the_plane(device, index):
+    x, indices = torch.ones(2, device=device), torch.tensor([0, index], device=device)
+    y = x.new_full((4,), 7)
+    for out in (None, y):
+        with pytest.raises(ValueError, match=f"indices holds {index}"):
+            slidewin.max_unpool(x, indices, 4, out=out)
+    assert (y == 7).all()
+
+
+@pytest.mark.parametrize("capturing", [False, True])
+def test_values_are_not_read_while_a_graph_is_captured(monkeypatch, capturing):
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: capturing)
+    op = mock.Mock()
+    programs._check_values(op, [mock.Mock(is_cuda=True)])
+    assert op.check_values.called != capturing
+
+
+def test_cuda_needs_no_llvmlite():
+    script = """
+import sys
+sys.modules["llvmlite"] = None
+import torch, slidewin
+from slidewin._arrays.tensors import programs
+from slidewin._cuda.launch import KernelCall
+programs.runs_on_cpu = lambda tensor: False
+KernelCall.__call__ = lambda call, *tensors: print(call.kernel.__name__)
+slidewin.max_pool(torch.ones(1, 1, 4, 4, requires_grad=True), 2).sum().backward()
+"""
+    finished = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert finished.stdout.split() == ["pool_tiled_kernel", "pool_tiled_backward_kernel"], finished.stderr
 
 
 @needs_gpu

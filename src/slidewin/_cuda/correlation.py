@@ -1,27 +1,31 @@
 """Depthwise correlation: y[k, o] = activation(bias[k] + sum over t of weight[k, t] x[k // m, o s - before + t d]).
 
-Bytes: x and y, once each. With the sweep reversed, the same kernel gathers dx from dy; given dy, it turns the
+Bytes: x and y, once each. With the sweep reversed, the same kernel gathers dx from dy; given dy, it rounds the
 activation's recomputed input into that input's gradient.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
 
-import torch
 import triton
 import triton.language as tl
 
-from slidewin._core.operations import Conv
-from slidewin._cuda.activations import activate, through_activation
+from slidewin._core.program import Buffer, Program
 from slidewin._cuda.filters import Filters, correlate, filters_for, load_weights, packed
-from slidewin._cuda.frame import MULTIPLIER, conv_frame
+from slidewin._cuda.formulas import evaluate, flattened
+from slidewin._cuda.geometry import MULTIPLIER, conv_geometry
 from slidewin._cuda.lanes import Lanes, lanes_over, locate, vector_at
-from slidewin._cuda.launch import Launch, Operand, describe, describe_optional, fixed
-from slidewin._cuda.tiles import aim, filled, load_row, source_corner, store_row, target_corner
-from slidewin._cuda.tiling import Budget, Tiling, schedule
+from slidewin._cuda.launch import (
+    KernelCall,
+    fixed,
+)
+from slidewin._cuda.tiles import cursor_at, filled, load_row, source_corner, store_row, target_corner
+from slidewin._cuda.tiling import Budget, RegisterTiling, choose_tiles
 from slidewin._cuda.values import sum_type
+from slidewin._ops.activations import ACTIVATIONS
+from slidewin._ops.depthwise import Depthwise
 
 LONG_SUM = 4096
 
@@ -37,10 +41,10 @@ def conv_kernel(
     dy_strides: tl.tuple,
     target_strides: tl.tuple,
     lanes: Lanes,
-    tiling: Tiling,
+    tiling: RegisterTiling,
     filters: Filters,
     copies: tl.tensor,
-    activation: tl.constexpr,
+    epilogue: tl.tuple,
     total_type: tl.constexpr,
     threads: tl.constexpr,
 ) -> None:
@@ -61,73 +65,69 @@ def conv_kernel(
                 for width in range(tiling.sweeps[2].first_round, tiling.sweeps[2].end_round):
                     weights = load_weights(weight, channel + copy, (depth, height, width), tiling, filters)
                     around = source_corner(tile, (depth, height, width), tiling)
-                    reader = aim(source, source_strides, plane, around, live, tiling.source)
+                    reader = cursor_at(source, source_strides, plane, around, live, tiling.source)
                     for row in tl.static_range(len(tiling.source.rows)):
                         sources = load_row(reader, tiling.source.rows[row], tiling.source, 0)
                         sums = correlate(sums, sources, weights, tiling.row_taps[row], tiling.column_sources)
 
     corner = target_corner(tile, tiling)
-    writer = aim(target, target_strides, tile, corner, live, tiling.target)
+    writer = cursor_at(target, target_strides, tile, corner, live, tiling.target)
     if dy is not None:
-        dy_reader = aim(dy, dy_strides, tile, corner, live, tiling.target)
+        dy_reader = cursor_at(dy, dy_strides, tile, corner, live, tiling.target)
     for row in tl.static_range(len(sums)):
         if dy is None:
-            results: tl.tuple = [activate(z, activation) for z in sums[row]]
+            results: tl.tuple = [evaluate(epilogue, z, None) for z in sums[row]]
         else:
-            slopes = load_row(dy_reader, tiling.target.rows[row], tiling.target, 0)
+            dy_row = load_row(dy_reader, tiling.target.rows[row], tiling.target, 0)
             results = ()
-            for column in tl.static_range(len(slopes)):
-                results += (through_activation(slopes[column], sums[row][column], activation),)
+            for column in tl.static_range(len(dy_row)):
+                results += (evaluate(epilogue, sums[row][column], dy_row[column]),)
         store_row(writer, tiling.target.rows[row], tiling.target, results)
 
 
-@lru_cache(maxsize=1024)
-def plan(
-    op: Conv, backward: bool, source: Operand, has_bias: bool, dy: Operand | None, target: Operand
-) -> tuple[Launch, bool]:
-    """The launch, and whether it wants its weights with the channels last."""
+def lower_correlation(
+    program: Program[KernelCall],
+    op: Depthwise,
+    source: Buffer,
+    parameters: Sequence[Buffer],
+    target: Buffer,
+    *,
+    dy: Buffer | None = None,
+    backward: bool = False,
+) -> None:
+    """The convolution; with `dy`, the gradient of its activation's input; or, `backward`, the gradient of x."""
     if backward:
-        frame = conv_frame(op, [target], [source])
-        strides = map(frame.strides, (frame.outputs[0], None, frame.inputs[0]))
+        geometry = conv_geometry(op, [target], [source])
+        strides = map(geometry.strides, (geometry.outputs[0], None, geometry.inputs[0]))
     else:
-        frame = conv_frame(op, [source], [target, dy])
-        strides = map(frame.strides, (frame.inputs[0], frame.outputs[1], frame.outputs[0]))
-    tiles = schedule(frame, backward, Budget(targets=32, per_tap=1))
+        geometry = conv_geometry(op, [source], [target, dy])
+        strides = map(geometry.strides, (geometry.inputs[0], geometry.outputs[1], geometry.outputs[0]))
+    tiles = choose_tiles(geometry, backward, Budget(targets=32, per_tap=1))
     lanes, copies = tiles.lanes, fixed(1)
     if backward and op.multiplier > 1:
-        order = [axis for axis in frame.order if axis != MULTIPLIER]
-        lanes, copies = lanes_over((*tiles.counts, *frame.others), order), op.multiplier
-    parameter = Operand(getattr(torch, op.dtype), ())
+        order = [axis for axis in geometry.order if axis != MULTIPLIER]
+        lanes, copies = lanes_over((*tiles.counts, *geometry.others), order), op.multiplier
+    epilogue = None
+    if op.activation is not None and not backward:
+        activation = ACTIVATIONS[op.activation]
+        epilogue = flattened(activation.value if dy is None else activation.gradient)
     arguments = (
         *strides,
         lanes,
         tiles.tiling,
-        filters_for(op, frame, tiles.tiling),
+        filters_for(op, geometry, tiles.tiling),
         copies,
-        None if backward else op.activation,
-        sum_type(parameter.dtype, op.window.taps > LONG_SUM),
+        epilogue,
+        sum_type(op.dtype, op.window.taps > LONG_SUM),
     )
-    operands = (source, parameter, parameter if has_bias else None, dy, target)
-    reach = max(tiles.reach, op.window.taps * op.out_shape[op.channel_dim])
-    return replace(tiles, lanes=lanes, reach=reach).launch(conv_kernel, operands, arguments), frame.channels_last
+    weight = packed(program, parameters[0], geometry.channels_last)
+    bias = packed(program, parameters[1]) if op.has_bias and not backward else None
+    reach = max(tiles.reach, op.window.taps * op.out_channels)
+    replace(tiles, lanes=lanes, reach=reach).launch(program, conv_kernel, (source, weight, bias, dy, target), arguments)
 
 
-def run_conv(
-    op: Conv,
-    source: torch.Tensor,
-    weight: torch.Tensor,
-    bias: torch.Tensor | None,
-    target: torch.Tensor,
-    *,
-    dy: torch.Tensor | None = None,
-    backward: bool = False,
+def lower_depthwise(
+    program: Program[KernelCall], op: Depthwise, inputs: Sequence[Buffer], results: Sequence[Buffer]
 ) -> None:
-    launch, channels_last = plan(
-        op, backward, describe(source), bias is not None, describe_optional(dy), describe(target)
-    )
-    launch(source, packed(weight, channels_last), None if bias is None else packed(bias), dy, target)
-
-
-def conv(op: Conv, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, y: torch.Tensor) -> None:
-    """Correlate, add the bias and apply the activation."""
-    run_conv(op, x, weight, bias, y)
+    (x, *parameters), (y,) = inputs, results
+    lower_correlation(program, op, x, parameters, y)

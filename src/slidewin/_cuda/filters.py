@@ -3,66 +3,81 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
-from slidewin._core.operations import Conv
-from slidewin._cuda.frame import Frame
+from slidewin._core.memory import Form
+from slidewin._core.program import Buffer, Program
+from slidewin._cuda.elementwise import lower_copy
+from slidewin._cuda.geometry import Geometry
 from slidewin._cuda.lanes import aligned, vector_at
-from slidewin._cuda.launch import ACCESS_BYTES, fixed, fixed_if
-from slidewin._cuda.tiling import Tiling
+from slidewin._cuda.launch import (
+    ACCESS_BYTES,
+    Integer,
+    KernelCall,
+    fixed,
+    fixed_if,
+)
+from slidewin._cuda.tiling import RegisterTiling
 from slidewin._cuda.values import multiply_add, widen
+from slidewin._ops.depthwise import Depthwise
 
 
 class Filters(NamedTuple):
     """Tap t, row-major over `sizes`, of output channel k is at k * channel_stride + t * tap_stride."""
 
-    sizes: Any
-    multiplier: Any
-    channel_stride: Any
-    tap_stride: Any
+    sizes: tuple[Integer, ...]
+    multiplier: Integer
+    channel_stride: Integer
+    tap_stride: Integer
 
 
-def filters_for(op: Conv, frame: Frame, tiling: Tiling) -> Filters:
+def filters_for(op: Depthwise, geometry: Geometry, tiling: RegisterTiling) -> Filters:
     """The layout that `packed` gives."""
-    unrolled = [sweep.taps.value == axis.size for sweep, axis in zip(tiling.sweeps, frame.axes, strict=True)]
-    sizes = tuple(fixed_if(known, axis.size) for known, axis in zip(unrolled, frame.axes, strict=True))
+    unrolled = [sweep.taps.value == axis.size for sweep, axis in zip(tiling.sweeps, geometry.axes, strict=True)]
+    sizes = tuple(fixed_if(known, axis.size) for known, axis in zip(unrolled, geometry.axes, strict=True))
     multiplier = fixed_if(op.multiplier == 1, op.multiplier)
-    if frame.channels_last:
+    if geometry.channels_last:
         return Filters(sizes, multiplier, fixed(1), op.out_shape[op.channel_dim])
-    return Filters(sizes, multiplier, math.prod(axis.size for axis in frame.axes), fixed(1))
+    return Filters(sizes, multiplier, math.prod(axis.size for axis in geometry.axes), fixed(1))
 
 
-def packed(parameter: torch.Tensor, channels_last: bool = False) -> torch.Tensor:
-    """A weight or bias, dense and aligned. Where a warp spans channels it needs them innermost, to coalesce."""
-    if channels_last:
-        parameter = parameter.movedim(0, -1)
-    if parameter.is_contiguous() and parameter.data_ptr() % ACCESS_BYTES == 0:
+def packed(program: Program[KernelCall], parameter: Buffer, channels_last: bool = False) -> Buffer:
+    """A weight or bias, copied unless it is dense and aligned. A warp that spans channels needs them innermost."""
+    dims = tuple(range(len(parameter.shape)))
+    form = Form(parameter.dtype, parameter.shape, (*dims[1:], 0) if channels_last else dims)
+    axes = zip(parameter.shape, parameter.strides, form.layout().strides, strict=True)
+    if parameter.alignment == ACCESS_BYTES and all(size == 1 or stride == dense for size, stride, dense in axes):
         return parameter
-    return parameter.clone(memory_format=torch.contiguous_format)
+    copy = program.temporary(form)
+    lower_copy(program, parameter, copy)
+    return copy
 
 
 @triton.jit
-def tap_number(turns: tl.tuple, row: tl.tensor, column: tl.tensor, tiling: Tiling, filters: Filters) -> tl.tensor:
+def tap_number(
+    rounds: tl.tuple, row: tl.tensor, column: tl.tensor, tiling: RegisterTiling, filters: Filters
+) -> tl.tensor:
     """The place in the whole window of an unrolled tap, in the given rounds."""
-    depth = turns[0] * tiling.sweeps[0].taps + row // tiling.sweeps[1].taps
-    height = turns[1] * tiling.sweeps[1].taps + row % tiling.sweeps[1].taps
-    return (depth * filters.sizes[1] + height) * filters.sizes[2] + turns[2] * tiling.sweeps[2].taps + column
+    depth = rounds[0] * tiling.sweeps[0].taps + row // tiling.sweeps[1].taps
+    height = rounds[1] * tiling.sweeps[1].taps + row % tiling.sweeps[1].taps
+    return (depth * filters.sizes[1] + height) * filters.sizes[2] + rounds[2] * tiling.sweeps[2].taps + column
 
 
 @triton.jit
-def load_weights(weight: tl.tensor, channel: tl.tensor, turns: tl.tuple, tiling: Tiling, filters: Filters) -> tl.tuple:
-    """One round's weights, by row and column. `channel` is a scalar if the whole program shares it."""
+def load_weights(
+    weight: tl.tensor, channel: tl.tensor, rounds: tl.tuple, tiling: RegisterTiling, filters: Filters
+) -> tl.tuple:
+    """One round's weights, by row and column. `channel` is a scalar if the whole thread block shares it."""
     vector: tl.constexpr = tiling.target.vector
     offset = channel * filters.channel_stride
     first = weight + offset if len(offset.shape) == 0 and vector == 1 else vector_at(weight, offset, vector)
     tap_stride = aligned(filters.tap_stride, vector)
     rows: tl.tuple = ()
     for row in tl.static_range(tiling.sweeps[0].taps * tiling.sweeps[1].taps):
-        start = first + tap_number(turns, row, 0, tiling, filters) * tap_stride
+        start = first + tap_number(rounds, row, 0, tiling, filters) * tap_stride
         columns: tl.tuple = ()
         for column in tl.static_range(tiling.sweeps[2].taps):
             columns += (widen(tl.load(start + column * tap_stride)),)

@@ -9,21 +9,23 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from slidewin._cuda.launch import Integer, fixed
+from slidewin._cuda.launch import (
+    fixed,
+)
 
 
 class Digit(NamedTuple):
     """An extent, with what divides by it: n // extent is n * (2^31 + 2^30 + magic) >> shift for n below 2^31."""
 
-    extent: Integer
-    magic: Integer
-    shift: Integer
+    extent: int
+    magic: int
+    shift: int
 
 
 class Lanes(NamedTuple):
     """A box of `total` items. `places[axis]` is the digit that holds an axis, or -1 if it is always 0."""
 
-    total: Integer
+    total: int
     digits: tuple[Digit, ...]
     places: tuple[tl.constexpr, ...]
 
@@ -49,8 +51,8 @@ def _quotient(number: tl.tensor, by: Digit) -> tl.tensor:
     if number.dtype == tl.int64:
         quotient = number // by.extent
     else:
-        multiplier = (by.magic.to(tl.uint32) + _MAGIC_BIAS).to(tl.uint64)
-        quotient = (number.to(tl.uint32).to(tl.uint64) * multiplier >> by.shift.to(tl.uint64)).to(tl.int32)
+        multiplier = (tl.cast(by.magic, tl.uint32) + _MAGIC_BIAS).to(tl.uint64)
+        quotient = (number.to(tl.uint32).to(tl.uint64) * multiplier >> tl.cast(by.shift, tl.uint64)).to(tl.int32)
     return quotient
 
 
@@ -67,16 +69,31 @@ def unravel(number: tl.tensor, lanes: Lanes) -> tl.tuple:
 
 
 @triton.jit
-def program_number(lanes: Lanes) -> tl.tensor:
-    """This program's number, in the integer type of the launch."""
-    return tl.program_id(0).to(lanes.total.dtype)
+def cast_like(value: tl.tensor, other: tl.tensor) -> tl.tensor:
+    """`value` in the type of `other`. In a kernel, a run-time `int` is a scalar of 32 or 64 bits."""
+    return value.to(other.dtype)
+
+
+@triton.jit
+def block_number(lanes: Lanes) -> tl.tensor:
+    """This thread block's number, in the integer type of the launch."""
+    return cast_like(tl.program_id(0), lanes.total)
 
 
 @triton.jit
 def locate(lanes: Lanes, count: tl.constexpr) -> tl.tuple:
-    """The coordinates of this program's `count` items, as columns, and which of the items exist."""
-    number = program_number(lanes) * count + tl.arange(0, count)[:, None]
+    """The coordinates of this thread block's `count` items, as columns, and which of the items exist."""
+    number = block_number(lanes) * count + tl.arange(0, count)[:, None]
     return unravel(number, lanes), number < lanes.total
+
+
+@triton.jit
+def dot(place: tl.tuple, strides: tl.tuple) -> tl.tensor:
+    """The offset of the element with these coordinates."""
+    offset = place[0] * strides[0]
+    for axis in tl.static_range(1, len(strides)):
+        offset += place[axis] * strides[axis]
+    return offset
 
 
 @triton.jit

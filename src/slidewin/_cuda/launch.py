@@ -7,60 +7,52 @@ everything else, `fixed` integers included, is compiled in.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TypeAlias, cast
 
 import torch
 import triton
 import triton.language as tl
-from triton.compiler import ASTSource
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, CompiledKernel
 
+from slidewin._core.dtypes import ITEMSIZE, DType
+from slidewin._core.program import Buffer, Program
 from slidewin._core.window import Shape
 
-Integer = Any
-"""An int on the host, and a scalar tensor in a kernel."""
+Integer: TypeAlias = int | tl.constexpr
+"""A kernel's argument: an `int` is passed at run time, and a constant is compiled in."""
 
 WARP = 32
 ACCESS_BYTES = 16
 """The widest load or store that a thread can make."""
 NARROW_LIMIT = 2**31 - 2**20
-"""Offsets below this are computed in 32 bits. The margin is for the idle lanes of a last program."""
+"""Offsets below this are computed in 32 bits. The margin is for the idle lanes of a last thread block."""
 
-_POINTERS = {
-    torch.float16: "*fp16", torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.float64: "*fp64",
-    torch.int8: "*i8", torch.int16: "*i16", torch.int32: "*i32", torch.int64: "*i64", torch.bool: "*u8",
-    torch.uint8: "*u8", torch.uint16: "*u16", torch.uint32: "*u32", torch.uint64: "*u64",
+_POINTERS: dict[DType, str] = {
+    "float16": "*fp16", "bfloat16": "*bf16", "float32": "*fp32", "float64": "*fp64",
+    "int8": "*i8", "int16": "*i16", "int32": "*i32", "int64": "*i64", "bool": "*u8",
+    "uint8": "*u8", "uint16": "*u16", "uint32": "*u32", "uint64": "*u64",
 }  # fmt: skip
 
-_loaded: dict[tuple[int, str, int], Any] = {}
+_loaded: dict[tuple[int, str, int], CompiledKernel] = {}
+"""By device, source and warps. Many programs share one variant."""
 
 
-class Operand(NamedTuple):
-    """All that a plan may know of a tensor, beside the shape that its operation implies."""
-
-    dtype: torch.dtype
-    strides: Shape
-    alignment: int = ACCESS_BYTES
+def element_strides(buffer: Buffer) -> Shape:
+    """A kernel counts elements, where a layout counts bytes."""
+    return tuple(stride // ITEMSIZE[buffer.dtype] for stride in buffer.strides)
 
 
-def describe(tensor: torch.Tensor) -> Operand:
-    return Operand(tensor.dtype, tensor.stride(), math.gcd(tensor.data_ptr(), ACCESS_BYTES))
-
-
-def describe_optional(tensor: torch.Tensor | None) -> Operand | None:
-    return None if tensor is None else describe(tensor)
-
-
-def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+def map_leaves(function: Callable[[object], object], value: object) -> object:
     """`value` with `function` applied to everything inside its nested tuples, named ones included."""
     if not isinstance(value, tuple):
         return function(value)
     items = [map_leaves(function, item) for item in value]
-    return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+    return value._make(items) if hasattr(value, "_make") else tuple(items)
 
 
-def _leaves(value: Any, path: Shape = ()) -> Iterator[tuple[Shape, Any]]:
+def _leaves(value: object, path: Shape = ()) -> Iterator[tuple[Shape, object]]:
     if isinstance(value, tuple):
         for index, item in enumerate(value):
             yield from _leaves(item, (*path, index))
@@ -68,69 +60,87 @@ def _leaves(value: Any, path: Shape = ()) -> Iterator[tuple[Shape, Any]]:
         yield path, value
 
 
-def fixed(value: Any) -> Any:
+def fixed(value: object) -> tl.constexpr:
     """`value`, or all of a nested tuple, as compile-time constants."""
     return map_leaves(tl.constexpr, value)
 
 
-def fixed_if(condition: bool, value: int) -> Any:
+def fixed_if(condition: bool, value: int) -> Integer:
     return fixed(value) if condition else value
 
 
-class Launch:
-    """`kernel(*pointers, *arguments)` over a number of programs. An absent operand's pointer is None.
+class KernelCall:
+    """`kernel(*pointers, *arguments)` over a number of thread blocks. An absent operand's pointer is None.
 
     `reach` bounds every offset and position that the kernel computes, and so decides between 32 and 64 bits.
     """
 
     def __init__(
         self,
-        kernel: Any,
-        operands: Sequence[Operand | None],
-        arguments: tuple[Any, ...],
-        programs: int,
+        kernel: triton.JITFunction,
+        operands: Sequence[Buffer | None],
+        arguments: tuple[object, ...],
+        blocks: int,
         warps: int,
         reach: int,
     ) -> None:
-        self.kernel, self.operands, self.programs, self.warps = kernel, tuple(operands), programs, warps
-        self.arguments = map_leaves(lambda leaf: leaf if type(leaf) is int else fixed(leaf), arguments)
-        largest = max(abs(leaf) for _, leaf in _leaves(self.arguments) if type(leaf) is int)
-        self.wide = max(reach, largest) >= NARROW_LIMIT
+        self.kernel, self.operands, self.blocks, self.warps = kernel, tuple(operands), blocks, warps
+        self.arguments = [
+            map_leaves(lambda leaf: leaf if type(leaf) is int else fixed(leaf), each) for each in arguments
+        ]
+        self.integers = [leaf for _, leaf in _leaves(tuple(self.arguments)) if type(leaf) is int]
+        self.wide = max(reach, *map(abs, self.integers)) >= NARROW_LIMIT
         self._starters: dict[int, Callable[..., None]] = {}
 
     def source(self) -> ASTSource:
         """What Triton compiles. Launches that differ only in run-time arguments have equal sources."""
         integer = "i64" if self.wide else "i32"
-        types = [_POINTERS[operand.dtype] if operand else "constexpr" for operand in self.operands]
-        types += map_leaves(lambda leaf: integer if type(leaf) is int else "constexpr", self.arguments)
+        types: list[object] = [_POINTERS[operand.dtype] if operand else "constexpr" for operand in self.operands]
+        types += [
+            map_leaves(lambda leaf: integer if type(leaf) is int else "constexpr", each) for each in self.arguments
+        ]
         values = (*(0 if operand else fixed(None) for operand in self.operands), *self.arguments)
         # Deepest first: Triton 3.6 retypes a tuple as each constant is filled in, from what its inner tuples hold then.
         leaves = sorted(_leaves(values), key=lambda item: -len(item[0]))
-        constants = {path: leaf.value for path, leaf in leaves if type(leaf) is not int}
+        constants = {path: leaf.value for path, leaf in leaves if isinstance(leaf, tl.constexpr)}
         alignments = {
             (index,): [["tt.divisibility", operand.alignment]] for index, operand in enumerate(self.operands) if operand
         }
         return ASTSource(self.kernel, dict(zip(self.kernel.arg_names, types, strict=True)), constants, alignments)
 
-    def compile(self, target: Any = None) -> Any:
+    def compile(self, target: GPUTarget | None = None) -> CompiledKernel:
         """The compiled kernel, for the current device unless a `GPUTarget` is given."""
         return triton.compile(
             self.source(), target, {"num_warps": self.warps, "num_stages": 1, "sanitize_overflow": False}
         )
 
-    def __call__(self, first: torch.Tensor, *others: torch.Tensor | None) -> None:
-        device = first.get_device()
+    def __call__(self, *tensors: torch.Tensor | None) -> None:
+        """Start it on the current stream of the first tensor's device. That one is never absent."""
+        device = cast(torch.Tensor, tensors[0]).get_device()
         if device != torch.cuda.current_device():
             with torch.cuda.device(device):
-                return self(first, *others)
+                return self(*tensors)
         start = self._starters.get(device) or self._load(device)
-        start(first, *others, *self.arguments)
+        start(*tensors, *self.arguments)
 
     def _load(self, device: int) -> Callable[..., None]:
         variant = (device, self.source().hash(), self.warps)
         if variant not in _loaded:
             _loaded.setdefault(variant, self.compile())
-        return self._starters.setdefault(device, _loaded[variant][self.programs, 1, 1])
+        return self._starters.setdefault(device, _loaded[variant][self.blocks, 1, 1])
+
+
+def add_launch(
+    program: Program[KernelCall],
+    kernel: triton.JITFunction,
+    operands: Sequence[Buffer | None],
+    arguments: tuple[object, ...],
+    blocks: int,
+    warps: int,
+    reach: int,
+) -> None:
+    """Append a `KernelCall` on these operands to a program."""
+    program.launch(KernelCall(kernel, operands, arguments, blocks, warps, reach), *operands)
 
 
 def power_of_two_above(value: int) -> int:

@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import math
-from functools import lru_cache
-
-import torch
+from collections.abc import Sequence
 
 from slidewin._core.dtypes import FLOATS
-from slidewin._core.operations import Pool
+from slidewin._core.program import Buffer, Program
 from slidewin._cuda import pool_looped, pool_looped_backward, pool_tiled, pool_tiled_backward
-from slidewin._cuda.frame import pool_frame
-from slidewin._cuda.launch import Launch, Operand, describe, describe_optional
+from slidewin._cuda.geometry import pool_geometry
+from slidewin._cuda.launch import (
+    KernelCall,
+)
 from slidewin._cuda.tiling import MAX_PHASES, unrolled_taps
+from slidewin._ops.pool import Pool, PoolGradient
 
 MAX_TILED_SIZE = 9
 
 
 def _is_tiled(op: Pool, backward: bool) -> bool:
-    window = op.window
-    if window.adaptive or op.reduction == "lp" or (op.reduction == "avg" and op.dtype not in FLOATS):
+    window, reduction = op.window, op.definition
+    sums_integers = reduction.combine == "sum" and op.dtype not in FLOATS
+    if window.adaptive or not reduction.is_plain or reduction.in_float64 or sums_integers:
         return False
     if all(axis.outputs == 1 for axis in window.axes):
         return False
@@ -27,28 +29,24 @@ def _is_tiled(op: Pool, backward: bool) -> bool:
     return small and math.prod(unrolled_taps(window.axes, backward)) == window.taps
 
 
-@lru_cache(maxsize=1024)
-def plan(op: Pool, x: Operand, y: Operand, marks: Operand | None) -> Launch | pool_looped.Plan:
-    if op.reduction == "avg" and op.dtype in ("int64", "uint64"):
+def lower_pool(program: Program[KernelCall], op: Pool, inputs: Sequence[Buffer], results: Sequence[Buffer]) -> None:
+    if op.definition.combine == "sum" and op.dtype in ("int64", "uint64"):
         raise TypeError(
             f"x has dtype {op.dtype}, but on CUDA averages take floats and integers of up to 32 bits "
             f"(input shape {op.window.shape})"
         )
-    frame = pool_frame(op.window, [x], [y, marks])
-    return pool_tiled.plan(op, frame) if _is_tiled(op, backward=False) else pool_looped.plan(op, frame)
+    (x,), y, argmax = inputs, results[0], results[1] if op.argmax else None
+    lower = pool_tiled.lower if _is_tiled(op, backward=False) else pool_looped.lower
+    lower(program, op, pool_geometry(op.window, [x], [y, argmax]), (x, y, argmax))
 
 
-@lru_cache(maxsize=1024)
-def plan_backward(op: Pool, dy: Operand, marks: Operand | None, dx: Operand) -> Launch:
-    kernel = pool_tiled_backward if _is_tiled(op, backward=True) else pool_looped_backward
-    return kernel.plan(op, pool_frame(op.window, [dx], [dy, marks]))
-
-
-def pool(op: Pool, x: torch.Tensor, y: torch.Tensor, marks: torch.Tensor | None) -> None:
-    """Reduce `x` into `y`, and mark where each extreme came from."""
-    plan(op, describe(x), describe(y), describe_optional(marks))(x, y, marks)
-
-
-def pool_backward(op: Pool, dy: torch.Tensor, marks: torch.Tensor | None, dx: torch.Tensor) -> None:
-    """The input's gradient: of max or min from `marks`, or of an average."""
-    plan_backward(op, describe(dy), describe_optional(marks), describe(dx))(dy, marks, dx)
+def lower_pool_gradient(
+    program: Program[KernelCall], op: PoolGradient, inputs: Sequence[Buffer], results: Sequence[Buffer]
+) -> None:
+    pool, reduction = op.pool, op.pool.definition
+    is_average = reduction.is_plain and reduction.combine == "sum" and reduction.divides
+    if pool.argmax is None and not is_average:
+        raise ValueError(f"the gradient of a {pool.reduction!r} pool has no kernel: it takes an argmax or an average")
+    dy, argmax, (dx,) = inputs[0], inputs[1] if pool.argmax else None, results
+    lower = pool_tiled_backward.lower if _is_tiled(pool, backward=True) else pool_looped_backward.lower
+    lower(program, pool, pool_geometry(pool.window, [dx], [dy, argmax]), (dy, argmax, dx))

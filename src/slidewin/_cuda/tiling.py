@@ -12,12 +12,25 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import triton
+import triton.language as tl
+
+from slidewin._core.dtypes import ITEMSIZE
+from slidewin._core.program import Buffer, Program
 from slidewin._core.window import Axis, Shape, ceil_div
-from slidewin._cuda.frame import CHANNEL, HEIGHT, WIDTH, Frame, present
+from slidewin._cuda.geometry import CHANNEL, HEIGHT, WIDTH, Geometry, View, present
 from slidewin._cuda.lanes import Lanes
-from slidewin._cuda.launch import ACCESS_BYTES, WARP, Launch, Operand, fixed, power_of_two_above
+from slidewin._cuda.launch import (
+    ACCESS_BYTES,
+    WARP,
+    Integer,
+    KernelCall,
+    add_launch,
+    fixed,
+    power_of_two_above,
+)
 
 WARPS = 4
 MAX_UNROLLED = 49
@@ -34,14 +47,14 @@ ENOUGH_THREADS = 132 * 8 * WARP
 class Sweep(NamedTuple):
     """Along one axis, tile i has its sources around (i * step + origin + round * jump) / divisor, if that is whole."""
 
-    tile: Any
-    step: Any
+    tile: tl.constexpr
+    step: tl.constexpr
     origin: int
-    first_round: Any
-    end_round: Any
-    taps: Any
-    jump: Any
-    divisor: Any
+    first_round: Integer
+    end_round: Integer
+    taps: tl.constexpr
+    jump: tl.constexpr
+    divisor: tl.constexpr
 
 
 class Patch(NamedTuple):
@@ -51,22 +64,22 @@ class Patch(NamedTuple):
     """
 
     lengths: Shape
-    rows: Any
-    runs: Any
-    alignment: Any
-    vector: Any
+    rows: tuple[tuple[tl.constexpr, ...], ...]
+    runs: tuple[tuple[tl.constexpr, ...], ...]
+    alignment: tl.constexpr
+    vector: tl.constexpr
     is_contiguous: bool = False
 
 
-class Tiling(NamedTuple):
+class RegisterTiling(NamedTuple):
     """`row_taps[source row][target row]` is a row of the window, `column_sources[target column][tap]` is one of
     the columns that a source row's runs hold, and either is -1 where there is none."""
 
     sweeps: tuple[Sweep, ...]
     source: Patch
     target: Patch
-    row_taps: Any
-    column_sources: Any
+    row_taps: tuple[tuple[tl.constexpr, ...], ...]
+    column_sources: tuple[tuple[tl.constexpr, ...], ...]
 
 
 @dataclass(frozen=True)
@@ -79,18 +92,26 @@ class Budget:
 
 
 @dataclass(frozen=True)
-class Schedule:
-    tiling: Tiling
+class TileGrid:
+    """The tiles that cover a problem: `counts` along each window axis, of `vector` channels each."""
+
+    tiling: RegisterTiling
     counts: Shape
     vector: int
     lanes: Lanes
     reach: int
 
-    def launch(self, kernel: Any, operands: Sequence[Operand | None], arguments: tuple[Any, ...]) -> Launch:
-        """A launch with one thread for each tile. The kernel's last parameter is a program's number of threads."""
+    def launch(
+        self,
+        program: Program[KernelCall],
+        kernel: triton.JITFunction,
+        operands: Sequence[Buffer | None],
+        arguments: tuple[object, ...],
+    ) -> None:
+        """A launch with one thread for each tile. The kernel's last parameter is a block's number of threads."""
         threads = WARPS * WARP
-        programs = ceil_div(self.lanes.total, threads)
-        return Launch(kernel, operands, (*arguments, fixed(threads)), programs, WARPS, self.reach)
+        blocks = ceil_div(self.lanes.total, threads)
+        add_launch(program, kernel, operands, (*arguments, fixed(threads)), blocks, WARPS, self.reach)
 
 
 def unrolled_taps(axes: Sequence[Axis], backward: bool) -> Shape:
@@ -164,10 +185,10 @@ def patch(lengths: Shape, offsets: Sequence[Sequence[int]], alignment: int, vect
     return Patch(lengths[:3], *fixed((rows, _runs(offsets[WIDTH], alignment), alignment, vector)))
 
 
-def _tile(frame: Frame, taps: Shape, backward: bool, run: int, room: int) -> Shape:
+def _tile(geometry: Geometry, taps: Shape, backward: bool, run: int, room: int) -> Shape:
     """The shape of a tile with about `room` targets, whose columns can be moved `run` at a time."""
-    phases = [_phases(axis, count, backward) for axis, count in zip(frame.axes, taps, strict=True)]
-    extents = frame.in_shape if backward else frame.out_shape
+    phases = [_phases(axis, count, backward) for axis, count in zip(geometry.axes, taps, strict=True)]
+    extents = geometry.in_shape if backward else geometry.out_shape
     tile = [max(1, count) for count in phases]
 
     def grow(axis: int, most: int) -> None:
@@ -176,61 +197,61 @@ def _tile(frame: Frame, taps: Shape, backward: bool, run: int, room: int) -> Sha
                 return
             tile[axis] *= 2
 
-    width = frame.axes[WIDTH]
+    width = geometry.axes[WIDTH]
     shares_columns = width.dilation == 1 and taps[WIDTH] > width.stride
-    if frame.channels_last:
-        whole_sectors = frame.others[0] * frame.itemsize >= SECTOR_BYTES
+    if geometry.channels_last:
+        whole_sectors = geometry.others[0] * geometry.itemsize >= SECTOR_BYTES
         grow(WIDTH, (4 if taps[WIDTH] > 3 else 2) if whole_sectors else 1)
         grow(HEIGHT, 4 if taps[WIDTH] <= 8 or taps[HEIGHT] > 1 else 1)
         grow(WIDTH, 16 if whole_sectors else 1)
     else:
         tile[WIDTH] = math.lcm(tile[WIDTH], run) if phases[WIDTH] in (1, 2, 4) else tile[WIDTH]
         grow(WIDTH, (8 if taps[WIDTH] > 8 else 4 if taps[WIDTH] > 3 else 2) if shares_columns else 1)
-        if HEIGHT not in frame.order[:1] or WIDTH not in frame.order:
+        if HEIGHT not in geometry.order[:1] or WIDTH not in geometry.order:
             grow(HEIGHT, 8)
     return tuple(tile)
 
 
-def _reach(frame: Frame, sources: Sequence[Operand | None]) -> int:
+def _reach(geometry: Geometry, sources: Sequence[View | None]) -> int:
     """A bound on every offset, those of a corner outside its tensor and of the steps from there included.
 
     The two are added to a pointer one after the other, so an overflow in one is not undone by the other.
     """
-    margins = [max(axis.before, axis.extent - 1) for axis in frame.axes]
-    return frame.reach + max(
+    margins = [max(axis.before, axis.extent - 1) for axis in geometry.axes]
+    return geometry.reach + max(
         sum(margin * stride for margin, stride in zip(margins, operand.strides, strict=False))
         for operand in present(sources)
     )
 
 
-def schedule(frame: Frame, backward: bool, budget: Budget) -> Schedule:
-    """Tiles for a frame. The choice rests on a few thresholds, so that all sizes share a few variants."""
-    sides = [(frame.inputs, frame.in_shape), (frame.outputs, frame.out_shape)]
+def choose_tiles(geometry: Geometry, backward: bool, budget: Budget) -> TileGrid:
+    """Tiles for a geometry. The choice rests on a few thresholds, so that all sizes share a few variants."""
+    sides = [(geometry.inputs, geometry.in_shape), (geometry.outputs, geometry.out_shape)]
     (sources, source_shape), (targets, target_shape) = reversed(sides) if backward else sides
-    taps = unrolled_taps(frame.axes, backward)
-    words = ceil_div(frame.itemsize, 4)
-    widest = ACCESS_BYTES // max(operand.dtype.itemsize for operand in present(sources))
+    taps = unrolled_taps(geometry.axes, backward)
+    words = ceil_div(geometry.itemsize, 4)
+    widest = ACCESS_BYTES // max(ITEMSIZE[operand.dtype] for operand in present(sources))
 
-    vector = min(frame.channel_width(), widest)
+    vector = min(geometry.channel_width(), widest)
     while vector > 1 and vector * words * budget.per_tap * math.prod(taps) > TAP_REGISTERS:
         vector //= 2
     source_run, target_run = 1, 1
-    if not frame.channels_last:
-        source_run = min(frame.access_width(WIDTH, sources, source_shape), widest)
-        target_run = frame.access_width(WIDTH, targets, target_shape)
+    if not geometry.channels_last:
+        source_run = min(geometry.access_width(WIDTH, sources, source_shape), widest)
+        target_run = geometry.access_width(WIDTH, targets, target_shape)
 
     room = budget.targets // words
     if math.prod(target_shape) < room * budget.threads:
         room //= 2
-    run = max(target_run, source_run // (1 if backward else power_of_two_above(frame.axes[WIDTH].stride)))
-    tile = _tile(frame, taps, backward, run, max(1, room // vector))
+    run = max(target_run, source_run // (1 if backward else power_of_two_above(geometry.axes[WIDTH].stride)))
+    tile = _tile(geometry, taps, backward, run, max(1, room // vector))
 
     alignments = (1, 1, source_run)
-    sweeps, offsets, alignments = zip(*map(_sweep, frame.axes, tile, taps, [backward] * 3, alignments), strict=True)
+    sweeps, offsets, alignments = zip(*map(_sweep, geometry.axes, tile, taps, [backward] * 3, alignments), strict=True)
     reached = [sorted({offset for row in table for offset in row if offset is not None}) for table in offsets]
     source = patch(source_shape, reached, alignments[WIDTH], vector)
     target = patch(target_shape, [range(size) for size in tile], math.gcd(target_run, tile[WIDTH]), vector)
-    unit_stride = not frame.channels_last and all(operand.strides[WIDTH] == 1 for operand in present(targets))
+    unit_stride = not geometry.channels_last and all(operand.strides[WIDTH] == 1 for operand in present(targets))
     target = target._replace(is_contiguous=unit_stride and tile[WIDTH].bit_count() == 1)
 
     def window_row(source_row: Shape, target_row: Shape) -> int:
@@ -242,5 +263,5 @@ def schedule(frame: Frame, backward: bool, budget: Budget) -> Schedule:
     held = [first + index for first, count in _runs(reached[WIDTH], alignments[WIDTH]) for index in range(count)]
     columns = tuple(tuple(-1 if offset is None else held.index(offset) for offset in row) for row in offsets[WIDTH])
     counts = tuple(map(ceil_div, target_shape[:CHANNEL], tile))
-    tiling = Tiling(sweeps, source, target, fixed(row_taps), fixed(columns))
-    return Schedule(tiling, counts, vector, frame.lanes(counts, vector), _reach(frame, sources))
+    tiling = RegisterTiling(sweeps, source, target, fixed(row_taps), fixed(columns))
+    return TileGrid(tiling, counts, vector, geometry.lanes(counts, vector), _reach(geometry, sources))

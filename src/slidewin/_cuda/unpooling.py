@@ -1,46 +1,95 @@
-"""Unpooling: y[j] = x[the last i with indices[i] = j], or 0. It is composed from PyTorch's operators.
+"""Unpooling: y[j] = x[the last i with indices[i] = j], or 0.
 
-Bytes: x, the indices and y, and an int64 per element of y that elects the last writer. A plain scatter would leave
-that to chance, while a maximum is the same in any order.
+Bytes: x, the indices and y once each, and three passes over `writers`, which holds that last i for each element of y.
+A plain scatter would leave the winner among duplicates to chance, while a maximum is the same in any order.
+An index outside the plane is skipped: it is `Unpool.check_values` that reports one.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
-import torch
+import triton
+import triton.language as tl
 
-from slidewin._core.operations import Unpool
+from slidewin._core.dtypes import DType
+from slidewin._core.memory import Form, dense_strides
+from slidewin._core.program import Buffer, Program
+from slidewin._core.window import with_sizes
+from slidewin._cuda.elementwise import launch_per_element, lower_fill
+from slidewin._cuda.lanes import Lanes, cast_like, dot, inside, lanes_over, locate, unravel
+from slidewin._cuda.launch import NARROW_LIMIT, KernelCall, element_strides
+from slidewin._ops.unpool import Unpool
 
-_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+@triton.jit
+def last_writers_kernel(
+    indices: tl.tensor,
+    writers: tl.tensor,
+    index_strides: tl.tuple,
+    plane_strides: tl.tuple,
+    pitches: tl.tuple,
+    plane_size: tl.tensor,
+    step: tl.tensor,
+    lanes: Lanes,
+    threads: tl.constexpr,
+) -> None:
+    """`plane_strides` lead to a plane of `writers`, whose elements are `step` apart. `pitches` give a flat position."""
+    place, live = locate(lanes, threads)
+    index = tl.load(indices + dot(place, index_strides), live, 0)
+    writer = writers + dot(place, plane_strides) + index * step
+    position = dot(place, pitches).to(writers.dtype.element_ty)
+    tl.atomic_max(writer, position, live & inside(index, plane_size), sem="relaxed")
 
 
-def _check_indices(op: Unpool, indices: torch.Tensor, plane: int) -> None:
-    """This waits for the device, which a graph capture forbids: there, bad indices are skipped instead."""
-    if indices.is_cuda and torch.cuda.is_current_stream_capturing():
+@triton.jit
+def unpool_kernel(
+    x: tl.tensor,
+    writers: tl.tensor,
+    y: tl.tensor,
+    plane_strides: tl.tuple,
+    x_strides: tl.tuple,
+    writer_strides: tl.tuple,
+    y_strides: tl.tuple,
+    plane: Lanes,
+    lanes: Lanes,
+    threads: tl.constexpr,
+) -> None:
+    """`plane_strides` lead to a plane of x, and `plane` unravels a flat position in it."""
+    place, live = locate(lanes, threads)
+    position = cast_like(tl.load(writers + dot(place, writer_strides), live, 0), lanes.total)
+    offset = dot(place, plane_strides) + dot(unravel(position, plane), x_strides)
+    tl.store(y + dot(place, y_strides), tl.load(x + offset, live & (position >= 0), 0), live)
+
+
+def _writers_form(op: Unpool, positions: int) -> Form:
+    """In the order of y, except that the unpooled axes lie together, so that a flat index has one stride."""
+    order: list[int] = []
+    for dim in op.order:
+        if dim == op.dims[-1]:
+            order += op.dims
+        elif dim not in op.dims:
+            order.append(dim)
+    dtype: DType = "int32" if positions < NARROW_LIMIT else "int64"
+    return Form(dtype, op.out_shape, tuple(order))
+
+
+def lower_unpool(program: Program[KernelCall], op: Unpool, inputs: Sequence[Buffer], results: Sequence[Buffer]) -> None:
+    (x, indices), (y,) = inputs, results
+    if 0 in x.shape:
+        lower_fill(program, y, 0)
         return
-    lowest, highest = torch.stack(torch.aminmax(indices)).tolist()
-    if lowest < -1 or highest >= plane:
-        raise ValueError(
-            f"indices holds {lowest if lowest < -1 else highest}, but must lie from -1 to {plane - 1} "
-            f"for output_size={op.sizes} (input shape {op.shape})"
-        )
+    plane = lanes_over(op.shape, op.dims[::-1])
+    writers = program.temporary(_writers_form(op, plane.total))
+    lower_fill(program, writers, -1)
 
+    x_strides, writer_strides = element_strides(x), element_strides(writers)
+    zeros, lengths = [0] * len(op.dims), tuple(op.shape[dim] for dim in op.dims)
+    pitches = with_sizes((0,) * len(op.shape), op.dims, dense_strides(lengths, tuple(range(len(lengths)))))
+    to_plane, step = with_sizes(writer_strides, op.dims, zeros), writer_strides[op.dims[-1]]
+    recording = element_strides(indices), to_plane, pitches, math.prod(op.sizes), step
+    launch_per_element(program, last_writers_kernel, (indices, writers), recording, over=indices)
 
-def unpool(op: Unpool, x: torch.Tensor, indices: torch.Tensor, y: torch.Tensor) -> None:
-    """Place `x` at `indices`, or raise ValueError if one is below -1 or outside the plane."""
-    if x.numel() == 0:
-        y.zero_()
-        return
-    plane = math.prod(op.sizes)
-    _check_indices(op, indices, plane)
-    last = tuple(range(-len(op.dims), 0))
-    bits = _BITS[x.element_size()]
-    values, targets = (item.movedim(op.dims, last).flatten(last[0]) for item in (x.view(bits), indices))
-    targets = targets.where((targets >= 0) & (targets < plane), plane)
-    writers = targets.new_full((*targets.shape[:-1], plane + 1), -1)
-    positions = torch.arange(targets.shape[-1], device=x.device).expand_as(targets)
-    writers = writers.scatter_reduce_(-1, targets, positions, "amax")[..., :plane]
-    unwritten = writers < 0
-    placed = values.gather(-1, writers.clamp_(min=0)).masked_fill_(unwritten, 0)
-    y.view(bits).movedim(op.dims, last).copy_(placed.unflatten(-1, op.sizes))
+    gathering = with_sizes(x_strides, op.dims, zeros), x_strides, writer_strides, element_strides(y), plane
+    launch_per_element(program, unpool_kernel, (x, writers, y), gathering, over=y)

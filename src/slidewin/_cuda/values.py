@@ -4,27 +4,36 @@ from __future__ import annotations
 
 import math
 
-import torch
+import numpy as np
 import triton
 import triton.language as tl
 
+from slidewin._core.dtypes import FLOATS, DType, arithmetic_type
 
-def worst_value(dtype: torch.dtype, reduction: str) -> float:
+
+def worst_value(dtype: DType, combine: str) -> float:
     """What padding reads as, so that it never changes a result."""
-    if reduction not in ("max", "min"):
+    if combine not in ("max", "min"):
         return 0
-    if dtype.is_floating_point:
+    if dtype in FLOATS:
         lowest, highest = -math.inf, math.inf
+    elif dtype == "bool":
+        lowest, highest = 0, 1
     else:
-        lowest, highest = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-    return lowest if reduction == "max" else highest
+        lowest, highest = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+    return lowest if combine == "max" else highest
 
 
-def sum_type(dtype: torch.dtype, is_long: bool = False) -> tl.dtype:
+def sum_dtype(dtype: DType, is_long: bool = False) -> DType:
     """The type in which a thread adds up values of `dtype`."""
-    if not dtype.is_floating_point:
-        return tl.int64
-    return tl.float64 if dtype == torch.float64 or is_long else tl.float32
+    if dtype not in FLOATS:
+        return "int64"
+    return "float64" if is_long else arithmetic_type(dtype)
+
+
+def sum_type(dtype: DType, is_long: bool = False) -> tl.dtype:
+    """`sum_dtype`, for a kernel."""
+    return getattr(tl, sum_dtype(dtype, is_long))
 
 
 @triton.jit
@@ -91,11 +100,11 @@ def rounded_quotient(total: tl.tensor, divisor: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def extreme(a: tl.tensor, b: tl.tensor, reduction: tl.constexpr) -> tl.tensor:
+def extreme(a: tl.tensor, b: tl.tensor, combine: tl.constexpr) -> tl.tensor:
     """The larger or the smaller, or NaN if either is."""
     if a.dtype != tl.float32:
-        result = tl.where(beats(b, a, reduction), b, a)
-    elif reduction == "max":
+        result = tl.where(beats(b, a, combine), b, a)
+    elif combine == "max":
         result = tl.maximum(a, b, tl.PropagateNan.ALL)
     else:
         result = tl.minimum(a, b, tl.PropagateNan.ALL)
@@ -103,6 +112,6 @@ def extreme(a: tl.tensor, b: tl.tensor, reduction: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def beats(later: tl.tensor, earlier: tl.tensor, reduction: tl.constexpr) -> tl.tensor:
-    """Whether a later element takes the mark: the first of equals keeps it, and the last NaN gets it."""
-    return (later > earlier if reduction == "max" else later < earlier) | (later != later)
+def beats(later: tl.tensor, earlier: tl.tensor, combine: tl.constexpr) -> tl.tensor:
+    """Whether a later element takes the argmax: the first of equals keeps it, and the last NaN gets it."""
+    return (later > earlier if combine == "max" else later < earlier) | (later != later)

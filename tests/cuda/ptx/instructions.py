@@ -211,6 +211,21 @@ def store(threads, instruction):
     threads.store(_space_of(instruction), threads.address(address), values)
 
 
+@executes(r"atom\.global\.gpu\.relaxed\.max\.s(32|64)")
+def atomic_maximum(threads, instruction):
+    """The threads take turns, in the order of their numbers."""
+    destination, address, source = instruction.operands
+    addresses, values = threads.address(address), threads.read(source, instruction.type)
+    found = threads.load("global", addresses, values.itemsize).view(values.dtype)[:, 0]
+    largest = {}
+    for thread in np.flatnonzero(threads.active):
+        found[thread] = largest.get(addresses[thread], found[thread])
+        largest[addresses[thread]] = max(found[thread], values[thread])
+    final = np.array([largest.get(at, 0) for at in addresses], values.dtype)
+    threads.store("global", addresses, final[:, None])
+    threads.write(destination, instruction.type, found)
+
+
 # Exchanges within a warp
 
 

@@ -67,12 +67,14 @@ class TensorProgram:
                 if addresses[-1] - address in overlapping:
                     y, *others = run_program(self.op, inputs)
                     return [out.copy_(y), *others]
-            self.op.check_values(*inputs)  # a kernel finds a bad one only when it has begun to write
+            _check_values(self.op, inputs)  # a kernel finds a bad one only when it has begun to write
             increment_version((out,))
             results.append(out)
         if self._cuda:
+            if self._overlaps is None:  # a CUDA kernel skips a bad value, and cannot report it
+                _check_values(self.op, inputs)
             results += [inputs[0].new_empty_strided(*fresh[:2], dtype=fresh[2]) for fresh in self._fresh]
-            self._executable(*inputs, *results)
+            self._executable(*inputs, *results)  # type: ignore[operator]
             return results
         for shape, strides, dtype, size in self._fresh:
             result = (
@@ -92,8 +94,14 @@ def runs_on_cpu(x: Tensor) -> bool:
 
 
 def _cuda_executable(op: Operation, inputs: Sequence[Layout], results: Sequence[Layout]) -> Executable:
-    cuda = import_module("slidewin._cuda")
-    return cuda.Executable(cuda.lower(op, inputs, results))
+    program = import_module("slidewin._cuda.lowering").lower(op, inputs, results)
+    return import_module("slidewin._cuda.executable").Executable(program)
+
+
+def _check_values(op: Operation, inputs: Sequence[Tensor]) -> None:
+    """Reading a value waits for the device, which the capture of a CUDA graph forbids."""
+    if not (inputs[0].is_cuda and torch.cuda.is_current_stream_capturing()):
+        op.check_values(*inputs)
 
 
 def check_writable(out: Tensor) -> None:

@@ -10,19 +10,35 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import NamedTuple
 
-from slidewin._core.operations import Conv
+from slidewin._core.dtypes import ITEMSIZE, DType
+from slidewin._core.program import Buffer
 from slidewin._core.window import Axis, Shape, Window, fixed_axis
 from slidewin._cuda.lanes import Lanes, lanes_over
-from slidewin._cuda.launch import ACCESS_BYTES, Operand, fixed, fixed_if
+from slidewin._cuda.launch import (
+    ACCESS_BYTES,
+    Integer,
+    element_strides,
+    fixed,
+    fixed_if,
+)
+from slidewin._ops.depthwise import Depthwise
 
 DEPTH, HEIGHT, WIDTH, CHANNEL, MULTIPLIER = range(5)
 UNIT = Axis(1, 1)
 
 
+class View(NamedTuple):
+    """An operand along the canonical axes. Its strides count elements."""
+
+    dtype: DType
+    strides: Shape
+    alignment: int
+
+
 @dataclass(frozen=True)
-class Frame:
+class Geometry:
     """`inputs` have the input's shape and `outputs` the output's; the first of each is always present.
 
     `others` are the extents from the channel on, and `pitches` are the window axes' steps in a flat index.
@@ -31,8 +47,8 @@ class Frame:
     axes: tuple[Axis, ...]
     others: Shape
     pitches: Shape
-    inputs: tuple[Operand | None, ...]
-    outputs: tuple[Operand | None, ...]
+    inputs: tuple[View | None, ...]
+    outputs: tuple[View | None, ...]
 
     @property
     def in_shape(self) -> Shape:
@@ -43,8 +59,12 @@ class Frame:
         return (*(axis.outputs for axis in self.axes), *self.others)
 
     @property
+    def dtype(self) -> DType:
+        return present(self.inputs)[0].dtype
+
+    @property
     def itemsize(self) -> int:
-        return present(self.inputs)[0].dtype.itemsize
+        return ITEMSIZE[self.dtype]
 
     @cached_property
     def order(self) -> Shape:
@@ -75,14 +95,14 @@ class Frame:
         items = math.prod(map(max, self.in_shape, self.out_shape))
         return max(*offsets, *positions, items, math.prod(axis.size for axis in self.axes))
 
-    def access_width(self, axis: int, operands: Sequence[Operand | None], shape: Shape) -> int:
+    def access_width(self, axis: int, operands: Sequence[View | None], shape: Shape) -> int:
         """How many neighbours along `axis` every one of `operands` can move in one aligned access."""
         width = math.gcd(shape[axis], ACCESS_BYTES // self.itemsize)
         for operand in present(operands):
             if operand.strides[axis] != 1:
                 return 1
             rest = [stride for other, stride in enumerate(operand.strides) if other != axis]
-            width = math.gcd(width, operand.alignment // operand.dtype.itemsize, *rest)
+            width = math.gcd(width, operand.alignment // ITEMSIZE[operand.dtype], *rest)
         return width
 
     def channel_width(self) -> int:
@@ -95,7 +115,7 @@ class Frame:
         """Lanes over `counts` items along the window axes, and vectors of channels."""
         return lanes_over((*counts, self.others[0] // vector, *self.others[1:]), self.order)
 
-    def strides(self, operand: Operand | None) -> tuple[Any, ...] | None:
+    def strides(self, operand: View | None) -> tuple[Integer, ...] | None:
         """An operand's strides as a kernel's argument, with the one between a thread's neighbours compiled in."""
         if operand is None:
             return None
@@ -105,12 +125,13 @@ class Frame:
             for axis, stride in enumerate(operand.strides)
         )
 
-    def regrouped(self, sources: Sequence[int | None], **changes: Any) -> Frame:
-        """A frame whose axis i has the strides of this one's axis `sources[i]`, or 0."""
-        inputs, outputs = _select(self.inputs, sources), _select(self.outputs, sources)
-        return replace(self, inputs=inputs, outputs=outputs, **changes)
+    def regrouped(
+        self, sources: Sequence[int | None], axes: tuple[Axis, ...], others: Shape, pitches: Shape
+    ) -> Geometry:
+        """A geometry whose axis i has the strides of this one's axis `sources[i]`, or 0."""
+        return Geometry(axes, others, pitches, _select(self.inputs, sources), _select(self.outputs, sources))
 
-    def with_batch_as_rows(self) -> Frame:
+    def with_batch_as_rows(self) -> Geometry:
         """Lend a 1-D problem its last batch axis as a height, so that a thread has several rows in flight."""
         last = len(self.in_shape) - 1
         if self.channels_last or self.axes[HEIGHT] != UNIT or last == CHANNEL:
@@ -123,7 +144,7 @@ class Frame:
             pitches=(self.pitches[DEPTH], 0, self.pitches[WIDTH]),
         )
 
-    def with_whole_axes_joined(self) -> Frame:
+    def with_whole_axes_joined(self) -> Geometry:
         """Join height to width while the window covers both entirely, as in global pooling."""
         depth, height, width = self.axes
         whole = all(axis.size == axis.length and axis.outputs == axis.dilation == 1 for axis in (height, width))
@@ -134,44 +155,49 @@ class Frame:
         return self.regrouped(
             (None, DEPTH, *range(WIDTH, len(self.in_shape))),
             axes=(UNIT, depth, fixed_axis(length, length, 1, 1, 0, 0, False)),
+            others=self.others,
             pitches=(0, self.pitches[DEPTH], self.pitches[WIDTH]),
         ).with_whole_axes_joined()
 
 
-def present(operands: Sequence[Operand | None]) -> list[Operand]:
+def present(operands: Sequence[View | None]) -> list[View]:
     return [operand for operand in operands if operand is not None]
 
 
+def _views(buffers: Sequence[Buffer | None]) -> list[View | None]:
+    return [buffer and View(buffer.dtype, element_strides(buffer), buffer.alignment) for buffer in buffers]
+
+
 def _select(
-    operands: Sequence[Operand | None], dims: Sequence[int | None], shape: Shape | None = None
-) -> tuple[Operand | None, ...]:
+    operands: Sequence[View | None], dims: Sequence[int | None], shape: Shape | None = None
+) -> tuple[View | None, ...]:
     """Each operand with the strides of `dims`. One that is never stepped along is 0."""
 
-    def stride(operand: Operand, dim: int | None) -> int:
+    def stride(operand: View, dim: int | None) -> int:
         return 0 if dim is None or (shape is not None and shape[dim] == 1) else operand.strides[dim]
 
     return tuple(item and item._replace(strides=tuple(stride(item, dim) for dim in dims)) for item in operands)
 
 
-def _frame(
+def _geometry(
     window: Window,
     out_shape: Shape,
     others: Sequence[tuple[int | None, int]],
-    inputs: Sequence[Operand | None],
-    outputs: Sequence[Operand | None],
-) -> Frame:
+    inputs: Sequence[View | None],
+    outputs: Sequence[View | None],
+) -> Geometry:
     """`others` has the dimension, or None, and the extent of each axis from the channel on."""
     missing = 3 - len(window.axes)
     axes = (*[UNIT] * missing, *window.axes)
     dims = (*[None] * missing, *window.dims, *(dim for dim, _ in others))
     pitches = (axes[HEIGHT].length * axes[WIDTH].length, axes[WIDTH].length, 1)
     extents = tuple(extent for _, extent in others)
-    return Frame(axes, extents, pitches, _select(inputs, dims, window.shape), _select(outputs, dims, out_shape))
+    return Geometry(axes, extents, pitches, _select(inputs, dims, window.shape), _select(outputs, dims, out_shape))
 
 
-def pool_frame(window: Window, inputs: Sequence[Operand | None], outputs: Sequence[Operand | None]) -> Frame:
+def pool_geometry(window: Window, inputs: Sequence[Buffer | None], outputs: Sequence[Buffer | None]) -> Geometry:
     """Axes outside the window merge wherever every operand allows."""
-    operands = present([*inputs, *outputs])
+    operands = present(_views([*inputs, *outputs]))
     leading = operands[0].strides
     free = [dim for dim, size in enumerate(window.shape) if dim not in window.dims and size > 1]
     others: list[tuple[int | None, int]] = []
@@ -184,26 +210,26 @@ def pool_frame(window: Window, inputs: Sequence[Operand | None], outputs: Sequen
     slowest = max((leading[dim] for dim in window.dims if window.shape[dim] > 1), default=0)
     if not any(0 < leading[dim] < slowest for dim in free):
         others.insert(0, (None, 1))
-    return _frame(window, window.out_shape, others, inputs, outputs)
+    return _geometry(window, window.out_shape, others, _views(inputs), _views(outputs))
 
 
-def conv_frame(op: Conv, inputs: Sequence[Operand | None], outputs: Sequence[Operand | None]) -> Frame:
+def conv_geometry(op: Depthwise, inputs: Sequence[Buffer | None], outputs: Sequence[Buffer | None]) -> Geometry:
     """The output's channels become two axes, the input's channel and the multiplier; the batch comes last."""
     shape, channel = op.window.shape, op.channel_dim
     batch: list[tuple[int | None, int]] = [
         (dim, size) for dim, size in enumerate(shape) if dim != channel and dim not in op.window.dims
     ]
     others = [(channel, shape[channel]), (channel, op.multiplier), batch[0] if batch else (None, 1)]
-    frame = _frame(op.window, op.out_shape, others, inputs, outputs)
+    geometry = _geometry(op.window, op.out_shape, others, _views(inputs), _views(outputs))
 
-    def scaled(operand: Operand | None, per_channel: int, per_copy: int) -> Operand | None:
+    def scaled(operand: View | None, per_channel: int, per_copy: int) -> View | None:
         if operand is None:
             return None
         *window, step, _, batch_step = operand.strides
         return operand._replace(strides=(*window, step * per_channel, step * per_copy, batch_step))
 
     return replace(
-        frame,
-        inputs=tuple(scaled(operand, 1, 0) for operand in frame.inputs),
-        outputs=tuple(scaled(operand, op.multiplier, int(op.multiplier > 1)) for operand in frame.outputs),
+        geometry,
+        inputs=tuple(scaled(operand, 1, 0) for operand in geometry.inputs),
+        outputs=tuple(scaled(operand, op.multiplier, int(op.multiplier > 1)) for operand in geometry.outputs),
     ).with_batch_as_rows()

@@ -8,11 +8,7 @@ import triton
 import triton.language as tl
 
 from slidewin._cuda.geometry import UNIT, Geometry, View
-from slidewin._cuda.launch import (
-    Integer,
-    fixed,
-    fixed_if,
-)
+from slidewin._cuda.launch import Integer, fixed, fixed_if
 from slidewin._cuda.values import divide, rounded_quotient
 from slidewin._ops.pool import Pool
 

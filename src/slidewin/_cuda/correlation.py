@@ -17,10 +17,7 @@ from slidewin._cuda.filters import Filters, correlate, filters_for, load_weights
 from slidewin._cuda.formulas import evaluate, flattened
 from slidewin._cuda.geometry import MULTIPLIER, conv_geometry
 from slidewin._cuda.lanes import Lanes, lanes_over, locate, vector_at
-from slidewin._cuda.launch import (
-    KernelCall,
-    fixed,
-)
+from slidewin._cuda.launch import KernelCall, fixed
 from slidewin._cuda.tiles import cursor_at, filled, load_row, source_corner, store_row, target_corner
 from slidewin._cuda.tiling import Budget, RegisterTiling, choose_tiles
 from slidewin._cuda.values import sum_type

@@ -25,13 +25,7 @@ from slidewin._cuda.elementwise import lower_fill
 from slidewin._cuda.filters import Filters, correlate, filters_for, load_weights, packed, tap_number
 from slidewin._cuda.geometry import CHANNEL, MULTIPLIER, conv_geometry
 from slidewin._cuda.lanes import Lanes, block_number, lanes_over, unravel
-from slidewin._cuda.launch import (
-    WARP,
-    KernelCall,
-    add_launch,
-    fixed,
-    power_of_two_above,
-)
+from slidewin._cuda.launch import WARP, KernelCall, add_launch, fixed, power_of_two_above
 from slidewin._cuda.slots import lower_add_slots
 from slidewin._cuda.tiles import (
     columns_inside,

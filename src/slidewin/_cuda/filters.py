@@ -13,13 +13,7 @@ from slidewin._core.program import Buffer, Program
 from slidewin._cuda.elementwise import lower_copy
 from slidewin._cuda.geometry import Geometry
 from slidewin._cuda.lanes import aligned, vector_at
-from slidewin._cuda.launch import (
-    ACCESS_BYTES,
-    Integer,
-    KernelCall,
-    fixed,
-    fixed_if,
-)
+from slidewin._cuda.launch import ACCESS_BYTES, Integer, KernelCall, fixed, fixed_if
 from slidewin._cuda.tiling import RegisterTiling
 from slidewin._cuda.values import multiply_add, widen
 from slidewin._ops.depthwise import Depthwise

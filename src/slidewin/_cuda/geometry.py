@@ -1,4 +1,4 @@
-"""Any operation as one canonical problem, over the axes (depth, height, width, channel, *batch).
+"""A pool or a convolution as one canonical problem, over the axes (depth, height, width, channel, *batch).
 
 Missing window axes have one element. "Channels last" means that the channel axis lies inside the width in memory;
 then a thread takes a vector of channels, and otherwise a run of columns.
@@ -16,13 +16,7 @@ from slidewin._core.dtypes import ITEMSIZE, DType
 from slidewin._core.program import Buffer
 from slidewin._core.window import Axis, Shape, Window, fixed_axis
 from slidewin._cuda.lanes import Lanes, lanes_over
-from slidewin._cuda.launch import (
-    ACCESS_BYTES,
-    Integer,
-    element_strides,
-    fixed,
-    fixed_if,
-)
+from slidewin._cuda.launch import ACCESS_BYTES, Integer, element_strides, fixed, fixed_if
 from slidewin._ops.depthwise import Depthwise
 
 DEPTH, HEIGHT, WIDTH, CHANNEL, MULTIPLIER = range(5)

@@ -9,9 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from slidewin._cuda.launch import (
-    fixed,
-)
+from slidewin._cuda.launch import fixed
 
 
 class Digit(NamedTuple):
@@ -120,7 +118,7 @@ def _log2(value: int) -> int:
 
 @triton.jit
 def aligned(offset: tl.tensor, width: tl.constexpr) -> tl.tensor:
-    """An offset that the plan knows to be a multiple of `width`, in a form that lets the compiler see it too."""
+    """An offset that the lowering knows to be a multiple of `width`, in a form that lets the compiler see it too."""
     return (offset >> _log2(width)) * width
 
 

@@ -1,7 +1,7 @@
 """A kernel with its planned arguments: compiled once per variant, then started on the current stream.
 
 Triton's own launcher compiles a new variant whenever an integer becomes 1 or a multiple of 16, which a stream of
-image sizes does in every combination. Here the plan alone decides: a plain `int` is a run-time argument, and
+image sizes does in every combination. Here the lowering decides: a plain `int` is a run-time argument, and
 everything else, `fixed` integers included, is compiled in.
 """
 

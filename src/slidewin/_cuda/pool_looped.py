@@ -32,15 +32,7 @@ from slidewin._cuda.axes import (
 from slidewin._cuda.formulas import evaluate, flattened
 from slidewin._cuda.geometry import WIDTH, Geometry
 from slidewin._cuda.lanes import Lanes, aligned, block_number, element_at, locate, offset_at, unravel, vector_at
-from slidewin._cuda.launch import (
-    WARP,
-    Integer,
-    KernelCall,
-    add_launch,
-    fixed,
-    fixed_if,
-    power_of_two_above,
-)
+from slidewin._cuda.launch import WARP, Integer, KernelCall, add_launch, fixed, fixed_if, power_of_two_above
 from slidewin._cuda.values import masked_load, narrow, sum_dtype, worst_value
 from slidewin._ops.pool import Pool
 from slidewin._ops.reductions import NORMS

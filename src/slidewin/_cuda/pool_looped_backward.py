@@ -25,13 +25,7 @@ from slidewin._cuda.axes import (
 )
 from slidewin._cuda.geometry import Geometry
 from slidewin._cuda.lanes import Lanes, element_at, locate
-from slidewin._cuda.launch import (
-    WARP,
-    KernelCall,
-    add_launch,
-    fixed,
-    fixed_if,
-)
+from slidewin._cuda.launch import WARP, KernelCall, add_launch, fixed, fixed_if
 from slidewin._cuda.values import narrow, sum_type
 from slidewin._ops.pool import Pool
 
@@ -54,7 +48,7 @@ def _windows_around(position: tl.tensor, axis: DeviceAxis) -> tl.tuple:
 
 @triton.jit
 def _visit(position: tl.tensor, windows: tl.tuple, step: tl.tensor, axis: DeviceAxis) -> tl.tuple:
-    """One of the outputs around `position`, whether a tap of it lies there, and that tap's term of the index."""
+    """One of the outputs around `position`, whether a tap of it lies there, and that tap's term of the argmax."""
     output = windows[0] + step
     distance = position - start_of(output, axis)
     hits = (output < windows[1]) & (distance % axis.dilation == 0)

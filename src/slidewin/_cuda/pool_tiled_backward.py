@@ -23,9 +23,7 @@ from slidewin._cuda.axes import (
 )
 from slidewin._cuda.geometry import Geometry
 from slidewin._cuda.lanes import Lanes, locate
-from slidewin._cuda.launch import (
-    KernelCall,
-)
+from slidewin._cuda.launch import KernelCall
 from slidewin._cuda.tiles import cursor_at, filled, load_row, source_corner, store_row, target_corner
 from slidewin._cuda.tiling import Budget, Patch, RegisterTiling, choose_tiles
 from slidewin._cuda.values import sum_type

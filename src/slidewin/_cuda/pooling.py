@@ -9,9 +9,7 @@ from slidewin._core.dtypes import FLOATS
 from slidewin._core.program import Buffer, Program
 from slidewin._cuda import pool_looped, pool_looped_backward, pool_tiled, pool_tiled_backward
 from slidewin._cuda.geometry import pool_geometry
-from slidewin._cuda.launch import (
-    KernelCall,
-)
+from slidewin._cuda.launch import KernelCall
 from slidewin._cuda.tiling import MAX_PHASES, unrolled_taps
 from slidewin._ops.pool import Pool, PoolGradient
 

@@ -22,15 +22,7 @@ from slidewin._core.program import Buffer, Program
 from slidewin._core.window import Axis, Shape, ceil_div
 from slidewin._cuda.geometry import CHANNEL, HEIGHT, WIDTH, Geometry, View, present
 from slidewin._cuda.lanes import Lanes
-from slidewin._cuda.launch import (
-    ACCESS_BYTES,
-    WARP,
-    Integer,
-    KernelCall,
-    add_launch,
-    fixed,
-    power_of_two_above,
-)
+from slidewin._cuda.launch import ACCESS_BYTES, WARP, Integer, KernelCall, add_launch, fixed, power_of_two_above
 
 WARPS = 4
 MAX_UNROLLED = 49

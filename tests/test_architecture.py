@@ -11,8 +11,9 @@ import pytest
 import geometry
 import reference
 from slidewin._core.memory import contiguous
+from slidewin._ops.formulas import X
 from slidewin._ops.pool import fixed_pool
-from slidewin._ops.reductions import REDUCTIONS
+from slidewin._ops.reductions import REDUCTIONS, Reduction
 
 ROOT = Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "src").rglob("*.py"))
@@ -30,8 +31,11 @@ def depth_of(module):
     return LAYERS[max(inside, key=len)] if inside else LAYERS["slidewin._api"]
 
 
-def imports_of(path):
-    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+def imports_of(path, at_run_time=False):
+    statements = ast.parse(path.read_text("utf-8")).body
+    if at_run_time:
+        statements = [each for each in statements if not ast.unparse(each).startswith("if TYPE_CHECKING")]
+    for node in ast.walk(ast.Module(statements, [])):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -56,7 +60,9 @@ def test_no_imports_form_a_circle():
     def module_of(name):
         return name if name in modules else name.rpartition(".")[0]
 
-    graph = {name: {module_of(each) for each in imports_of(path)} & modules.keys() for name, path in modules.items()}
+    graph = {
+        name: set(map(module_of, imports_of(path, at_run_time=True))) & modules.keys() for name, path in modules.items()
+    }
     assert sum(map(len, graph.values())) > len(graph)
     graphlib.TopologicalSorter(graph).prepare()
 
@@ -102,6 +108,13 @@ def test_the_new_operator_has_gradients_and_standard_operators(rms_pool):
     torch.testing.assert_close(torch.func.vmap(ours)(x), expected(x))
     for function in (ours, torch.compile(ours, backend="aot_eager", fullgraph=True)):
         torch.testing.assert_close(*(torch.autograd.grad(each(x).sum(), x) for each in (function, expected)))
+
+
+@pytest.mark.parametrize("reduction", [Reduction("min", abs(X)), Reduction("max", -X), Reduction("max", divides=True)])
+def test_a_reduction_that_padding_would_spoil_is_an_error(monkeypatch, reduction):
+    monkeypatch.setitem(REDUCTIONS, "odd", reduction)
+    with pytest.raises(ValueError, match="padding"):
+        fixed_pool([contiguous("float32", (4,)).layout()], "odd", 2)
 
 
 def test_an_unknown_reduction_is_an_error():

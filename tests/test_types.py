@@ -2,14 +2,15 @@
 
 import ast
 import inspect
+import subprocess
+import sys
 from pathlib import Path
-
-import mypy.api
 
 import slidewin
 
 ROOT = Path(__file__).parents[1]
 PROGRAM = """
+# mypy: warn-unused-ignores
 from typing import Any, assert_type
 
 import dask.array
@@ -28,17 +29,19 @@ def use(array: NDArray[np.float32], tensor: torch.Tensor, weight: torch.nn.Param
     assert_type(slidewin.max_pool(tensor, 2, return_indices=True), tuple[torch.Tensor, torch.Tensor])
     assert_type(slidewin.adaptive_max_pool([1], 1, return_indices=True), tuple[NDArray[Any], NDArray[Any]])
     assert_type(slidewin.max_unpool(array, [0, 1], 4), NDArray[Any])
-    slidewin.max_pool(array, 2, padding="sane")  # type: ignore[call-overload]
+    slidewin.max_pool(array, 2, padding="sane")  # type: ignore[arg-type]
     slidewin.depthwise_conv(tensor, weight, activation="rleu")  # type: ignore[call-overload]
     slidewin.avg_pool(array, 2, count_include_pads=False)  # type: ignore[call-overload]
     slidewin.avg_pool(array, 2, return_indices=True)  # type: ignore[call-overload]
 """
 
 
-def test_results_follow_the_input_and_misspelt_options_are_flagged():
-    settings = ["--config-file", str(ROOT / "pyproject.toml"), "--cache-dir", str(ROOT / ".mypy_cache")]
-    report, _, status = mypy.api.run([*settings, "--warn-unused-ignores", "--follow-imports=silent", "-c", PROGRAM])
-    assert status == 0, report
+def test_results_follow_the_input_and_misspelt_options_are_flagged(tmp_path):
+    (program := tmp_path / "program.py").write_text(PROGRAM)
+    settings = ["--config-file", ROOT / "pyproject.toml", "--cache-dir", ROOT / ".mypy_cache"]
+    command = [sys.executable, "-m", "mypy", *settings, program]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
 def test_the_stub_has_the_parameters_of_the_functions():

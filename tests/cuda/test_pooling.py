@@ -252,8 +252,7 @@ def test_unpool_with_64_bit_offsets(run, place, blank, monkeypatch):
 ADDED_REDUCTIONS = {
     "rms": Reduction("sum", map=X * X, finalize=sqrt(X), divides=True),
     "sum": Reduction("sum"),
-    "largest cube": Reduction("max", map=X * X * X),
-    "least magnitude": Reduction("min", map=abs(X), finalize=X * 2),
+    "largest cube": Reduction("max", map=abs(X * X * X), finalize=X * 2),
     "power mean": Reduction("sum", map=power(abs(X), P), finalize=power(X, 1 / P), divides=True, in_float64=True),
 }
 

@@ -201,7 +201,7 @@ def test_pooling_from_a_finalizer_at_exit():
         class Late:
             def __del__(self, pool=torch.max_pool2d, x=torch.ones(1, 1, 4, 4), print=print):
                 print(pool(x, [2, 2]).tolist())
-        late = slidewin.torch._kernel.late = Late()
+        late = Late()
         slidewin.torch.enable(force=True)
     """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=fresh.PATIENCE)

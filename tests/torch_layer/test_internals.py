@@ -16,6 +16,7 @@ ONLY_FOR_SPEED = [name for name in PRIVATE if re.search("_dynamo|Use_Count|_vers
 def check_without(names):
     """PyTorch needs its parts itself, so they are hidden only while slidewin looks them up."""
     import torch
+    import torch._dynamo
 
     look_up = operator.attrgetter
     operator.attrgetter = lambda *paths: look_up("nothing") if paths[0] in names else look_up(*paths)

@@ -72,8 +72,8 @@ class ArrayProgram:
 def call(
     function: Function, arguments: tuple[object, ...], operands: tuple[object, ...], out: object
 ) -> Array | tuple[Array, ...]:
-    program = cache.find((function, cache.quick_key(arguments), _signature(operands, out)))
-    if type(program) is ArrayProgram:
+    program: ArrayProgram | None = cache.find((function, cache.quick_key(arguments), _signature(operands, out)))
+    if program is not None:
         results = program(operands, out)  # type: ignore[arg-type]
     else:
         results = _first_call(function, arguments, as_operands(function, operands), out)

@@ -7,12 +7,13 @@ import math
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from importlib import resources
-from typing import Any
+from typing import Any, cast
 
-from slidewin._core.dtypes import ITEMSIZE
-from slidewin._core.operations import Conv, Pool
-from slidewin._core.requests import ConvRequest, PoolRequest
+from slidewin._core.dtypes import ITEMSIZE, DType
+from slidewin._core.memory import contiguous
 from slidewin._core.window import Shape
+from slidewin._ops import pool
+from slidewin._ops.depthwise import Depthwise, depthwise
 
 FIXED_POOLS = ("max_pool", "min_pool", "avg_pool", "lp_pool")
 ADAPTIVE_POOLS = ("adaptive_max_pool", "adaptive_avg_pool")
@@ -84,14 +85,16 @@ class Case:
         return (self.in_shape[1] * self.multiplier, 1, *self.kernel)
 
     @cached_property
-    def operation(self) -> Pool | Conv:
+    def operation(self) -> pool.Pool | Depthwise:
         """The checked geometry. An unpool has that of the adaptive pool with the same result shape."""
-        geometry: dict[str, Any] = {"stride": self.stride, "padding": self.padding, "dilation": self.dilation}
+        x, window = contiguous("float32", self.in_shape).layout(), (self.stride, self.padding, self.dilation)
         if self.is_conv:
-            request = ConvRequest(**geometry, activation=self.activation)
-            return request.check(self.in_shape, "float32", self.weight_shape, "float32", None, None)
-        pool = PoolRequest(self.reduction, not self.slides, self.kernel, ceil_mode=self.ceil_mode, p=self.p, **geometry)
-        return pool.check(self.in_shape, "float32")
+            return depthwise([x, contiguous("float32", self.weight_shape).layout()], *window, self.activation)
+        if not self.slides:
+            return pool.adaptive_pool([x], self.reduction, self.kernel)
+        if self.reduction == "lp":
+            return pool.lp_pool([x], self.p, self.kernel, *window, self.ceil_mode)
+        return pool.fixed_pool([x], self.reduction, self.kernel, *window, self.ceil_mode)
 
     @property
     def out_shape(self) -> Shape:
@@ -110,9 +113,10 @@ class Case:
         inputs, outputs = math.prod(self.in_shape), math.prod(self.out_shape)
         weights = math.prod(self.weight_shape) if self.is_conv else 0
         indices = 8 * (inputs if self.op == "max_unpool" else outputs * self.return_indices)
-        forward = (inputs + weights + outputs) * ITEMSIZE[dtype] + indices
+        itemsize = ITEMSIZE[cast(DType, dtype)]
+        forward = (inputs + weights + outputs) * itemsize + indices
         rereads = inputs + weights if self.op in ("depthwise_conv", "lp_pool") else 0
-        backward = forward + rereads * ITEMSIZE[dtype]
+        backward = forward + rereads * itemsize
         return {"forward": forward, "backward": backward, "both": forward + backward}[direction]
 
     def flops(self, direction: str) -> int:

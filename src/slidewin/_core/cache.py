@@ -8,7 +8,7 @@ from __future__ import annotations
 import marshal
 import random
 from collections.abc import Callable, Hashable
-from typing import Protocol, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 
 import numpy as np
 
@@ -32,8 +32,8 @@ _nbytes = 0
 _chance = random.Random(0)
 _lock = fork_safe_lock()
 
-find = cast(Callable[[Hashable], object], _entries.get)
-"""The entry under a key, or None."""
+find: Callable[[Hashable], Any] = _entries.get
+"""The entry under a key, or None. Each kind of key has its own type of entry."""
 
 
 def find_or_add(key: Hashable, make: Callable[[], Cached]) -> Cached:

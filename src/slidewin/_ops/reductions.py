@@ -23,7 +23,7 @@ class Reduction(NamedTuple):
     @property
     def is_plain(self) -> bool:
         """Whether it combines the elements as they are."""
-        return self.map is X and self.finalize is X
+        return self.map == X == self.finalize
 
     @property
     def selects(self) -> bool:
@@ -51,4 +51,8 @@ def norm_name(p: float) -> str:
 def reduction_named(name: str) -> Reduction:
     if name not in REDUCTIONS:
         raise ValueError(f"there is no reduction {name!r}, only {', '.join(REDUCTIONS)}")
-    return REDUCTIONS[name]
+    reduction = REDUCTIONS[name]
+    is_magnitude = reduction.combine == "max" and reduction.map.name == "abs"
+    if reduction.combine != "sum" and (reduction.divides or not (reduction.selects or is_magnitude)):
+        raise ValueError(f"{name!r} must be a sum, a plain extreme or a largest magnitude, for padding to do no harm")
+    return reduction

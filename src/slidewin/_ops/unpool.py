@@ -49,7 +49,10 @@ class Unpool(Differentiable):
         if isinstance(indices, np.ndarray):
             lowest, highest = int(indices.min()), int(indices.max())
         else:  # in the order of memory, or PyTorch would copy them
-            lowest, highest = map(int, indices.permute(axis_order(indices.shape, indices.stride())).aminmax())
+            import torch
+
+            in_order = indices.permute(axis_order(indices.shape, indices.stride()))
+            lowest, highest = torch.stack(in_order.aminmax()).tolist()
         if lowest < -1 or highest >= plane:
             raise ValueError(
                 f"indices holds {lowest if lowest < -1 else highest}, which is outside a plane of "

@@ -10,7 +10,7 @@ from torch import Tensor, is_grad_enabled
 
 from slidewin._arrays.tensors.internals import hidden_from_dynamo
 from slidewin._arrays.tensors.kinds import describe, is_observed
-from slidewin._arrays.tensors.programs import TensorProgram
+from slidewin._arrays.tensors.programs import TensorProgram, new_program
 from slidewin._arrays.tensors.routes import finish
 from slidewin._core import cache
 from slidewin._ops.depthwise import DepthwiseGradient
@@ -80,8 +80,8 @@ def kernel_for(
         chosen = settings
         key = override, chosen, literals, signature, composite and is_grad_enabled(), context and context()
         program = cache.find(key) or cache.find_or_add(key, lambda: _decide(override, chosen, args, tensors))
-        if type(program) is not TensorProgram:
-            return pass_on(program.reason, args)  # type: ignore[attr-defined]
+        if type(program) is PassedOn:
+            return pass_on(program.reason, args)
         if program.trains and _has_saved_tensor_hooks():
             return pass_on(HOOKED, args)
         counts[taken] += 1
@@ -120,4 +120,4 @@ def _decide(
         if _thresholds.transposes_slowly(op, x_strides):
             return PassedOn(RELAYOUT)
     trains = override.composite and is_grad_enabled() and first.requires_grad
-    return TensorProgram(op, tensors[:-1] if override.has_unread_tensor else tensors, trains=trains)
+    return new_program(op, tensors[:-1] if override.has_unread_tensor else tensors, trains=trains)

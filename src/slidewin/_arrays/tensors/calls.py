@@ -21,7 +21,9 @@ def call(function: Function, arguments: tuple[object, ...], inputs: tuple[Tensor
     if not (is_observed() or (function.follows_autocast and is_any_autocast_enabled())):
         tensors = inputs if out is None else (*inputs, out)
         if described := describe(tensors):
-            program = find((function, quick_key(arguments), out is None, is_grad_enabled(), described[0]))
-            if type(program) is TensorProgram:
+            program: TensorProgram | None = find(
+                (function, quick_key(arguments), out is None, is_grad_enabled(), described[0])
+            )
+            if program is not None:
                 return finish(program, tensors, described[1])
     return route(function, arguments, out, *inputs)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from importlib import import_module
 
 import torch
 from torch import Tensor, get_num_threads
@@ -24,15 +24,15 @@ from slidewin._ops.base import Differentiable, Operation
 _LIBRARY = torch._C.__file__
 
 
-class TensorProgram:
+class TensorProgram(ABC):
     """An operation's program, for tensors like these. With `has_out`, the last of them receives the first result.
 
     With `trains`, it also gives what the backward pass needs, after the `returned` results that the caller sees.
     """
 
-    __slots__ = ("_cuda", "_executable", "_fresh", "_overlaps", "_spans", "nbytes", "op", "returned", "trains")
+    __slots__ = ("_fresh", "_overlaps", "_spans", "nbytes", "op", "returned", "trains")
 
-    def __init__(self, op: Operation, tensors: Sequence[Tensor], has_out: bool = False, trains: bool = False) -> None:
+    def __init__(self, op: Operation, tensors: Sequence[Tensor], has_out: bool, trains: bool) -> None:
         forms = op.results()
         self.returned, self.trains = len(forms), trains
         if trains and isinstance(op, Differentiable):
@@ -42,49 +42,81 @@ class TensorProgram:
         layouts = [layout_of(tensor, tensor.data_ptr()) for tensor in tensors]
         inputs, outs = (layouts[:-1], layouts[-1:]) if has_out else (layouts, [])
         forms = forms[has_out:]
-        results = outs + [form.layout() for form in forms]
         self._fresh = [
             (form.shape, dense_strides(form.shape, form.order), DTYPES[form.dtype], form.nbytes) for form in forms
         ]
         self._spans = [(ITEMSIZE[layout.dtype], layout.bounds[1]) for layout in layouts]
         self._overlaps = [overlapping_distances(layout, outs[0]) for layout in inputs] if has_out else None
-        self._cuda = not runs_on_cpu(tensors[0])
-        self._executable = (
-            _cuda_executable(op, inputs, results) if self._cuda else Executable(lower(op, inputs, results))
-        )
-        self.nbytes = self._executable.nbytes
+        self.nbytes = self._lower(inputs, outs + [form.layout() for form in forms])
 
     def __call__(self, tensors: Sequence[Tensor], addresses: list[int]) -> list[Tensor]:
-        """`addresses` are those of `tensors`, and get those of the results appended."""
+        """`addresses` are those of `tensors`, and may get those of the results appended."""
         for tensor, (itemsize, span) in zip(tensors, self._spans):  # noqa: B905
             if tensor.untyped_storage().nbytes() - tensor.storage_offset() * itemsize < span:
                 check_storage(tensor)
-        results, inputs = [], tensors
-        if self._overlaps is not None:
-            inputs, out = tensors[:-1], tensors[-1]
-            check_writable(out)
-            for address, overlapping in zip(addresses, self._overlaps):  # noqa: B905
-                if addresses[-1] - address in overlapping:
-                    y, *others = run_program(self.op, inputs)
-                    return [out.copy_(y), *others]
-            _check_values(self.op, inputs)  # a kernel finds a bad one only when it has begun to write
-            increment_version((out,))
-            results.append(out)
-        if self._cuda:
-            if self._overlaps is None:  # a CUDA kernel skips a bad value, and cannot report it
-                _check_values(self.op, inputs)
-            results += [inputs[0].new_empty_strided(*fresh[:2], dtype=fresh[2]) for fresh in self._fresh]
-            self._executable(*inputs, *results)  # type: ignore[operator]
-            return results
+        if self._overlaps is None:
+            return self._run(tensors, [], addresses)
+        inputs, out = tensors[:-1], tensors[-1]
+        check_writable(out)
+        for address, overlapping in zip(addresses, self._overlaps):  # noqa: B905
+            if addresses[-1] - address in overlapping:
+                y, *others = run_program(self.op, inputs)
+                return [out.copy_(y), *others]
+        results = self._run(inputs, [out], addresses)
+        increment_version((out,))
+        return results
+
+    @abstractmethod
+    def _lower(self, inputs: Sequence[Layout], results: Sequence[Layout]) -> int:
+        """Returns the bytes that the program takes."""
+
+    @abstractmethod
+    def _run(self, inputs: Sequence[Tensor], results: list[Tensor], addresses: list[int]) -> list[Tensor]:
+        """`results` holds any `out`, and gets the fresh ones appended."""
+
+
+class _CpuProgram(TensorProgram):
+    __slots__ = ("_executable",)
+
+    def _lower(self, inputs: Sequence[Layout], results: Sequence[Layout]) -> int:
+        self._executable = Executable(lower(self.op, inputs, results))
+        return self._executable.nbytes
+
+    def _run(self, inputs: Sequence[Tensor], results: list[Tensor], addresses: list[int]) -> list[Tensor]:
+        if results:  # a kernel finds a bad value only when it has begun to write
+            self.op.check_values(*inputs)
         for shape, strides, dtype, size in self._fresh:
-            result = (
-                empty_on_cpu(shape, strides, dtype) if size < REUSED_FROM else empty_large(shape, strides, dtype, size)
-            )
+            if size < REUSED_FROM:
+                result = empty_on_cpu(shape, strides, dtype)
+            else:
+                result = empty_large(shape, strides, dtype, size)
             addresses.append(result.data_ptr())
             results.append(result)
         if self._executable.run(openmp_team(_LIBRARY, get_num_threads()), addresses):
             self.op.check_values(*inputs)
         return results
+
+
+class _CudaProgram(TensorProgram):
+    __slots__ = ("_executable",)
+
+    def _lower(self, inputs: Sequence[Layout], results: Sequence[Layout]) -> int:
+        from slidewin._cuda import executable, lowering  # which need Triton
+
+        self._executable = executable.Executable(lowering.lower(self.op, inputs, results))
+        return self._executable.nbytes
+
+    def _run(self, inputs: Sequence[Tensor], results: list[Tensor], addresses: list[int]) -> list[Tensor]:
+        check_values(self.op, inputs)  # a kernel skips a bad one, and cannot report it
+        results += [
+            inputs[0].new_empty_strided(shape, strides, dtype=dtype) for shape, strides, dtype, _ in self._fresh
+        ]
+        self._executable(*inputs, *results)
+        return results
+
+
+def new_program(op: Operation, tensors: Sequence[Tensor], has_out: bool = False, trains: bool = False) -> TensorProgram:
+    return (_CpuProgram if runs_on_cpu(tensors[0]) else _CudaProgram)(op, tensors, has_out, trains)
 
 
 def runs_on_cpu(x: Tensor) -> bool:
@@ -93,12 +125,7 @@ def runs_on_cpu(x: Tensor) -> bool:
     return x.is_cpu
 
 
-def _cuda_executable(op: Operation, inputs: Sequence[Layout], results: Sequence[Layout]) -> Executable:
-    program = import_module("slidewin._cuda.lowering").lower(op, inputs, results)
-    return import_module("slidewin._cuda.executable").Executable(program)
-
-
-def _check_values(op: Operation, inputs: Sequence[Tensor]) -> None:
+def check_values(op: Operation, inputs: Sequence[Tensor]) -> None:
     """Reading a value waits for the device, which the capture of a CUDA graph forbids."""
     if not (inputs[0].is_cuda and torch.cuda.is_current_stream_capturing()):
         op.check_values(*inputs)
@@ -120,9 +147,9 @@ def run_program(op: Operation, inputs: Sequence[Tensor]) -> list[Tensor]:
         check_memory(inputs)
         raise BrokenOperandError(f"an operand has no memory that could be read (input shape {op.inputs()[0].shape})")
     key = op, described[0]
-    program = cache.find(key)
-    if type(program) is not TensorProgram:
+    program: TensorProgram | None = cache.find(key)
+    if program is None:
         check_forms(op.inputs(), [layout_of(tensor) for tensor in inputs])
         check_memory(inputs)
-        program = cache.find_or_add(key, lambda: TensorProgram(op, inputs))
+        program = cache.find_or_add(key, lambda: new_program(op, inputs))
     return program(inputs, described[1])

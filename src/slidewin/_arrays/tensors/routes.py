@@ -12,7 +12,7 @@ from slidewin._arrays.operands import check_out
 from slidewin._arrays.tensors import kinds
 from slidewin._arrays.tensors.autograd import run_kernels, with_gradients
 from slidewin._arrays.tensors.internals import PLACEHOLDERS
-from slidewin._arrays.tensors.programs import TensorProgram, check_writable
+from slidewin._arrays.tensors.programs import TensorProgram, check_values, check_writable, new_program
 from slidewin._core import cache
 from slidewin._core.dtypes import INTEGERS
 from slidewin._ops.base import Differentiable, Function
@@ -36,7 +36,7 @@ def route(function: Function, arguments: tuple[object, ...], out: Tensor | None,
     if described is not None:
 
         def make() -> TensorProgram:
-            return TensorProgram(_checked(function, arguments, inputs, out), tensors, out is not None, trains)
+            return new_program(_checked(function, arguments, inputs, out), tensors, out is not None, trains)
 
         literals = cache.exact_key(arguments)
         key = literals and (function, literals, out is None, torch.is_grad_enabled(), described[0])
@@ -71,7 +71,7 @@ def _by_kernels(op: Differentiable, inputs: Sequence[Tensor], trains: bool) -> S
 def _standard(op: Differentiable, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     unwrapped = [torch.func.debug_unwrap(tensor) for tensor in inputs]
     if kinds.describe(unwrapped) is not None:
-        op.check_values(*unwrapped)
+        check_values(op, unwrapped)
     return [in_order(result, form.order) for result, form in zip(op.standard(*inputs), op.results(), strict=True)]
 
 

@@ -57,7 +57,7 @@ def lower_depthwise_gradient(
     for start in range(0, batch - step + 1, step):
         first.launch(start)
     if rest := batch % step:
-        pieces.append(_Backward(program, target, op, rest, dy, x, parameters, dx, first))
+        pieces.append(_Backward(program, target, op, rest, dy, x, parameters, dx, larger=first))
         pieces[-1].launch(batch - rest)
     if dweight or dbias:
         terms = [piece.sums.terms(op.wants_weight, op.wants_bias) for piece in pieces]
@@ -103,9 +103,9 @@ class _Backward:
         self._temporaries: list[Buffer] = []
         self._lent = larger._temporaries if larger else []
         self._piece: Program[KernelPlan] = Program((), ())
-        wide, dz = arithmetic_type(conv.dtype), dy
+        dz = dy
         if conv.activation is not None:
-            dz = self._temporary(Form(wide, conv.out_shape, conv.order))
+            dz = self._temporary(Form(arithmetic_type(conv.dtype), conv.out_shape, conv.order))
             plan = _plan_correlation(target, conv, x, dz, parameters, dy)
             self._piece.launch(plan, x, dz, parameters[0], parameters[1] if conv.has_bias else None, dy)
         if dx is not None and conv.multiplier == 1:
@@ -119,7 +119,7 @@ class _Backward:
             self.sums = _plan_sums(target, conv, x, dz, op.wants_weight)
             self.totals = program.temporary(contiguous("float64", (self.sums.size,)))
             lower_clear(program, target, self.totals)
-            self._piece.launch(self.sums.kernel_plan, x, dz, self.totals)
+            self._piece.launch(self.sums.kernel, x, dz, self.totals)
 
     def launch(self, first_sample: int) -> None:
         def moved(buffer: Buffer | None) -> Buffer | None:

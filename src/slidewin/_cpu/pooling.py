@@ -35,6 +35,13 @@ _MOST_MAPPED_REREADS = 2
 _CYCLES_PER_BOX = 20
 _CYCLES_PER_BOX_TAP = 0.25
 
+# Where boxes are preferred. "Sharing" is the number of windows that hold an element.
+_MOST_BOX_SHARING = 2
+_MOST_STRIDED_BOX_SHARING = 16
+_LEAST_BOX_TAPS = 16
+_LEAST_PLANAR_BOX_TAPS = 32
+_LEAST_PLANAR_BOX_WIDTH = 8
+
 
 class PoolProblem:
     """A pool or its gradient on these arrays: the one that is read, the one that is written, and any argmax."""
@@ -76,7 +83,7 @@ def lower_unpool(
 ) -> None:
     """The kernel fails if an index is out of range."""
     arrays = inputs[0], results[0], inputs[1]
-    program.launch(plan_scatter(target, op.shape, op.dims, op.sizes, arrays, None), *arrays)
+    program.launch(plan_scatter(target, op.shape, op.dims, op.sizes, arrays, window=None), *arrays)
 
 
 def _transposing_if_faster(planner: Planner, target: Target, problem: PoolProblem) -> KernelPlan:
@@ -159,10 +166,14 @@ def _prefers_boxes(target: Target, problem: Problem) -> bool:
     columns = problem.slides[-1].axis
     if problem.planar:
         strided = columns.stride > MOST_SHUFFLED_STRIDE or (columns.outputs <= 2 and columns.size >= 4)
-        return (strided and sharing <= 16) or (sharing <= 2 and columns.size >= 8 and taps >= 32)
+        if strided and sharing <= _MOST_STRIDED_BOX_SHARING:
+            return True
+        return (
+            sharing <= _MOST_BOX_SHARING and columns.size >= _LEAST_PLANAR_BOX_WIDTH and taps >= _LEAST_PLANAR_BOX_TAPS
+        )
     is_shuffled = columns.stride <= MOST_SHUFFLED_STRIDE < columns.outputs
     few_channels = problem.inner.extent * 8 < target.vector_bytes and is_shuffled
-    return sharing <= 2 and taps >= 16 and not few_channels
+    return sharing <= _MOST_BOX_SHARING and taps >= _LEAST_BOX_TAPS and not few_channels
 
 
 def _beats_boxes(plan: StencilPlan) -> bool:

@@ -31,7 +31,7 @@ _ORDINARY_KEYS = ("CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "ADInplaceOrView
 _QUERIES = ("aoti_torch_get_dim", "aoti_torch_get_dtype", "aoti_torch_get_sizes", "aoti_torch_get_strides")
 
 
-def gate(k: Builder, *_: None) -> None:
+def gate(k: Builder, *_: object) -> None:
     operator, keys, stack = (k.parameter() for _ in range(3))
     state = Pointer(k.symbol("state"), "int64")
     end = Pointer(stack, "int64")[1]

@@ -15,31 +15,37 @@ _LONG_FILL = 2048
 
 
 def spacing_of(stride: int, itemsize: int) -> Spacing:
-    return "unit" if stride == itemsize else "zero" if stride == 0 else "any"
+    if stride == itemsize:
+        return "unit"
+    return "zero" if stride == 0 else "any"
 
 
 def step_of(spacing: Spacing, stride: Operand, itemsize: int) -> Operand:
     """The stride in bytes: a constant where the spacing fixes it."""
-    return {"unit": itemsize, "zero": 0, "any": stride}[spacing]
+    if spacing == "any":
+        return stride
+    return itemsize if spacing == "unit" else 0
 
 
-def load(k: Builder, pointer: Pointer, lanes: int, count: Operand = None, step: Operand = None) -> Value:
+def load(k: Builder, pointer: Pointer, lanes: int, count: Value | None = None, step: Operand | None = None) -> Value:
     """The first `count` lanes (0 to `lanes`; all if None), `step` bytes apart. The others are zero."""
     return load_each(k, [pointer], lanes, count, step)[0]
 
 
-def store(k: Builder, pointer: Pointer, value: Value, count: Operand = None, step: Operand = None) -> None:
+def store(k: Builder, pointer: Pointer, value: Value, count: Value | None = None, step: Operand | None = None) -> None:
     """The first `count` lanes of `value`, `step` bytes apart."""
     store_each(k, [pointer], [value], count, step)
 
 
-def load_each(k: Builder, pointers: Sequence[Pointer], lanes: int, count: Operand, step: Operand) -> list[Value]:
+def load_each(
+    k: Builder, pointers: Sequence[Pointer], lanes: int, count: Value | None, step: Operand | None
+) -> list[Value]:
     """`load` from several places, which share the branches that a count may need."""
 
     def whole() -> list[Value]:
         return [k.load(pointer, lanes) for pointer in pointers]
 
-    if lanes > 1 and _is_strided(pointers[0], step):
+    if lanes > 1 and step is not None and _is_strided(pointers[0], step):
         return [_load_strided(k, pointer, lanes, count, step) for pointer in pointers]
     if count is None or lanes == 1:
         return whole()
@@ -51,9 +57,11 @@ def load_each(k: Builder, pointers: Sequence[Pointer], lanes: int, count: Operan
     return [k.compute(k.call(zeros.type, name, pointer, "i32 1", mask, zeros), dtype, lanes) for pointer in pointers]
 
 
-def store_each(k: Builder, pointers: Sequence[Pointer], values: Sequence[Value], count: Operand, step: Operand) -> None:
+def store_each(
+    k: Builder, pointers: Sequence[Pointer], values: Sequence[Value], count: Value | None, step: Operand | None
+) -> None:
     lanes, pairs = values[0].lanes, list(zip(pointers, values, strict=True))
-    if lanes > 1 and _is_strided(pointers[0], step):
+    if lanes > 1 and step is not None and _is_strided(pointers[0], step):
         spilled = k.spill(values)
         with k.loop(lanes if count is None else count) as (lane,):
             for number, pointer in enumerate(pointers):
@@ -94,7 +102,7 @@ def zero(k: Builder, pointer: Pointer, run: Operand) -> None:
 
 
 def _is_strided(pointer: Pointer, step: Operand) -> bool:
-    return step is not None and not (isinstance(step, int) and step == pointer.itemsize)
+    return not (isinstance(step, int) and step == pointer.itemsize)
 
 
 def gather(k: Builder, base: Pointer, offsets: Value) -> Value:
@@ -114,7 +122,7 @@ def scatter(k: Builder, base: Pointer, offsets: Value, values: Value) -> None:
     k.emit(k.call("void", name, values, pointers, "i32 1", k.value(1, "mask", lanes)))
 
 
-def _load_strided(k: Builder, pointer: Pointer, lanes: int, count: Operand, step: Operand) -> Value:
+def _load_strided(k: Builder, pointer: Pointer, lanes: int, count: Value | None, step: Operand) -> Value:
     def read() -> Value:
         if isinstance(step, int) and step == 0:
             return k.value(k.load(pointer), pointer.dtype, lanes)

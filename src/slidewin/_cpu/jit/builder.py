@@ -7,12 +7,24 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import count as counter
-from typing import Any
+from typing import Any, TypeVar, overload
 
 from slidewin._cpu.jit.target import Target
-from slidewin._cpu.jit.values import BITS, Operand, Pointer, Value, ir_literal, ir_suffix, ir_type, is_float, is_signed
+from slidewin._cpu.jit.values import (
+    BITS,
+    SIGNED,
+    Operand,
+    Pointer,
+    Scalar,
+    Value,
+    ir_literal,
+    ir_suffix,
+    ir_type,
+    is_float,
+    is_signed,
+)
 
 _ATTRIBUTES = 'nounwind "no-builtins" "min-legal-vector-width"="512" "prefer-vector-width"="512"'
 # Windows grows a stack only when the page just below it is touched, so a large frame must touch each page in turn.
@@ -41,6 +53,12 @@ class Variable:
 
 Item = tuple[Value, ...]
 """Vectors that travel together through a reduction, such as values and the taps that they came from."""
+Branch = AbstractContextManager[None]
+Level = tuple[Operand, Sequence[Operand]]
+"""One loop of a nest: its count, and the stride of each cursor."""
+Cursor = TypeVar("Cursor", Value, Pointer)
+OtherCursor = TypeVar("OtherCursor", Value, Pointer)
+Term = TypeVar("Term")
 
 
 class Fold:
@@ -107,7 +125,7 @@ class Builder:
         self._lines.append(f"{name} = {instruction}")
         return name
 
-    def compute(self, instruction: str, dtype: str, lanes: int = 1) -> Value:
+    def compute(self, instruction: str, dtype: Scalar, lanes: int = 1) -> Value:
         return Value(self, self.assign(instruction), dtype, lanes)
 
     def reserve(self, type_: str) -> str:
@@ -115,7 +133,7 @@ class Builder:
         self._entry.append(f"{name} = alloca {type_}")
         return name
 
-    def call(self, result: str, name: str, *arguments: Any) -> str:
+    def call(self, result: str, name: str, *arguments: Value | Pointer | str) -> str:
         """The text of a call to an intrinsic, which is declared as a side effect."""
         texts = [str(argument) for argument in arguments]
         if name not in self._declarations:
@@ -132,7 +150,7 @@ class Builder:
 
     # Values
 
-    def value(self, operand: Operand, dtype: str = "int64", lanes: int = 1) -> Value:
+    def value(self, operand: Operand, dtype: Scalar = "int64", lanes: int = 1) -> Value:
         """`operand` as `dtype`, and in every lane if it is a scalar."""
         if not isinstance(operand, Value):
             return self.constants([operand] * lanes, dtype)
@@ -142,7 +160,7 @@ class Builder:
         first = self.compute(f"insertelement {ir_type(dtype, lanes)} poison, {operand}, i32 0", dtype, lanes)
         return self.shuffle([first], [0] * lanes)
 
-    def constants(self, numbers: Sequence[float], dtype: str) -> Value:
+    def constants(self, numbers: Sequence[float], dtype: Scalar) -> Value:
         if len(numbers) == 1:
             return Value(self, ir_literal(numbers[0], dtype), dtype)
         items = {number: f"{ir_type(dtype)} {ir_literal(number, dtype)}" for number in set(numbers)}
@@ -154,7 +172,7 @@ class Builder:
         like = max(values, key=lambda value: value.lanes) if values else self.value(0)
         return [self.value(operand, like.dtype, like.lanes) for operand in operands]
 
-    def variable(self, initial: Operand, dtype: str | None = None, lanes: int = 1) -> Variable:
+    def variable(self, initial: Operand, dtype: Scalar | None = None, lanes: int = 1) -> Variable:
         return Variable(self, self.unify(initial)[0] if dtype is None else self.value(initial, dtype, lanes))
 
     def opaque(self, value: Value) -> Value:
@@ -170,11 +188,11 @@ class Builder:
 
         Left to itself, the optimiser would keep every rung's address, and spill them.
         """
-        if isinstance(pitch, int):
+        if not isinstance(pitch, Value):
             yield from (pointer + rung * pitch for rung in rungs)
             return
         pitch, base = pitch.held(), 0
-        offsets = [0, pitch, pitch * 2, self.opaque(pitch * 3)]
+        offsets: list[Operand] = [0, pitch, pitch * 2, self.opaque(pitch * 3)]
         for rung in rungs:
             if rung - base >= len(offsets):
                 pointer, base = Pointer(self.opaque((pointer + pitch * (rung - base)).address), pointer.dtype), rung
@@ -217,12 +235,12 @@ class Builder:
 
     # Lanes
 
-    def iota(self, lanes: int, dtype: str = "int32") -> Value:
+    def iota(self, lanes: int, dtype: Scalar = "int32") -> Value:
         return self.constants(range(lanes), dtype)
 
-    def first_lanes(self, count: Operand, lanes: int, dtype: str = "int32") -> Value:
+    def first_lanes(self, count: Operand, lanes: int, dtype: Scalar = "int32") -> Value:
         """A mask of the first `count` lanes, 0 to `lanes`, for use on vectors of `dtype`."""
-        index = f"int{min(BITS[dtype], 32 if self.target.has_masks else 64)}"
+        index = SIGNED[min(BITS[dtype], 32 if self.target.has_masks else 64)]
         return self.iota(lanes, index) < self.value(count, index, lanes)
 
     def shuffle(self, vectors: Sequence[Value], indices: Sequence[int]) -> Value:
@@ -245,21 +263,17 @@ class Builder:
     def any(self, mask: Value) -> Value:
         return self.compute(self.call("i1", f"vector.reduce.or.{ir_suffix('mask', mask.lanes)}", mask), "mask")
 
-    def reduce_each(self, combine: Callable[[Any, Any], Any], items: Sequence[tuple[Value, ...]]) -> tuple[Value, ...]:
+    def reduce_each(self, combine: Callable[[Item, Item], Item], items: Sequence[Item]) -> Item:
         """Lane i of the result combines all lanes of `items[i]`. Both counts are powers of two."""
         wanted = len(items)
+
+        def every_other(pair: Sequence[Item], first: int, width: int) -> Item:
+            return tuple(self.shuffle(part, range(first, width, 2)) for part in zip(*pair, strict=True))
+
         while len(items) > 1 or items[0][0].lanes > wanted:
             pairs = [items[i : i + 2] for i in range(0, len(items), 2)]
             width = items[0][0].lanes * len(pairs[0])
-            items = [
-                combine(
-                    *(
-                        tuple(self.shuffle(part, range(odd, width, 2)) for part in zip(*pair, strict=True))
-                        for odd in (0, 1)
-                    )
-                )
-                for pair in pairs
-            ]
+            items = [combine(every_other(pair, 0, width), every_other(pair, 1, width)) for pair in pairs]
         return items[0]
 
     # Memory
@@ -316,7 +330,7 @@ class Builder:
         self.emit(f"br label %{then}")
 
     @contextmanager
-    def either(self, condition: Value, likely: bool = False) -> Iterator[tuple[Any, Any]]:
+    def either(self, condition: Value, likely: bool = False) -> Iterator[tuple[Branch, Branch]]:
         """Two branches, each to be entered once with `with`."""
         yes, no, done = self._labels(3)
         self.emit(f"br {condition}, label %{yes}, label %{no}{', !prof !1' if likely else ''}")
@@ -356,27 +370,52 @@ class Builder:
         self.emit(f"br {condition()}, label %{body}, label %{done}")
         self.emit(f"{done}:")
 
+    @overload
+    def loop(self, count: Operand, /, *, step: Operand = 1) -> AbstractContextManager[tuple[Value]]: ...
+    @overload
+    def loop(
+        self, count: Operand, cursor: tuple[Cursor, Operand], /, *, step: Operand = 1
+    ) -> AbstractContextManager[tuple[Value, Cursor]]: ...
+    @overload
+    def loop(
+        self,
+        count: Operand,
+        cursor: tuple[Cursor, Operand],
+        other: tuple[OtherCursor, Operand],
+        /,
+        *,
+        step: Operand = 1,
+    ) -> AbstractContextManager[tuple[Value, Cursor, OtherCursor]]: ...
+    @overload
+    def loop(
+        self, count: Operand, /, *cursors: tuple[Value | Pointer, Operand], step: Operand = 1
+    ) -> AbstractContextManager[tuple[Any, ...]]: ...
     @contextmanager
-    def loop(self, count: Operand, *cursors: tuple[Any, Operand], step: Operand = 1) -> Iterator[list[Any]]:
+    def loop(self, count: Operand, /, *cursors: tuple[Value | Pointer, Operand], step: Operand = 1) -> Iterator[Any]:
         """For index in range(0, count, step). Gives the index, then each (start, stride) cursor's position."""
         count = self.value(count).held()
-        starts = [0, *(start for start, _ in cursors)]
+        starts = [self.value(0), *(start for start, _ in cursors)]
+        strides = [step, *(stride for _, stride in cursors)]
         positions = [self.variable(start.address if isinstance(start, Pointer) else start) for start in starts]
         with self.repeat_while(lambda: positions[0].value < count):
             values = [position.value for position in positions]
-            yield [
+            yield tuple(
                 Pointer(value, start.dtype) if isinstance(start, Pointer) else value
                 for start, value in zip(starts, values, strict=True)
-            ]
-            for position, value, stride in zip(
-                positions, values, [step, *(stride for _, stride in cursors)], strict=True
-            ):
+            )
+            for position, value, stride in zip(positions, values, strides, strict=True):
                 position.value = value + stride
 
-    @contextmanager
+    @overload
     def nest(
-        self, starts: Sequence[Any], *levels: tuple[Operand, Sequence[Operand]]
-    ) -> Iterator[tuple[list[Value], list[Any]]]:
+        self, starts: Sequence[Pointer], *levels: Level
+    ) -> AbstractContextManager[tuple[list[Value], list[Pointer]]]: ...
+    @overload
+    def nest(
+        self, starts: Sequence[Value | Pointer], *levels: Level
+    ) -> AbstractContextManager[tuple[list[Value], list[Any]]]: ...
+    @contextmanager
+    def nest(self, starts: Sequence[Value | Pointer], *levels: Level) -> Iterator[Any]:
         """Nested (count, strides) loops, outermost first. Gives their indices, and where `starts` have moved to."""
         indices = []
         with ExitStack() as stack:
@@ -389,7 +428,7 @@ class Builder:
             yield indices, list(starts)
 
 
-def tree_reduce(combine: Callable[[Any, Any], Any], items: Sequence[Any]) -> Any:
+def tree_reduce(combine: Callable[[Term, Term], Term], items: Sequence[Term]) -> Term:
     """Combine neighbours, keeping their order, in the fewest dependent steps."""
     if len(items) == 1:
         return items[0]

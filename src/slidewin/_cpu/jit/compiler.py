@@ -12,17 +12,17 @@ from collections.abc import Callable, Hashable, Mapping
 from functools import cache
 from itertools import count
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from slidewin._core import locks
 from slidewin._core.version import __version__
 from slidewin._cpu.jit import cache as disk
 from slidewin._cpu.jit.builder import Builder
-from slidewin._cpu.jit.frame import Frame
+from slidewin._cpu.jit.frame import Arguments, Frame
 from slidewin._cpu.jit.target import Target, binding
 
 ENTRY = "kernel"
-FRAME = ctypes.c_char_p
+FRAME_POINTER = ctypes.c_char_p
 MAX_LOADED = 1024
 
 Generator = Callable[[Builder, Frame, Any, Any], None]
@@ -44,7 +44,7 @@ class Kernel:
     def __init__(self, library: Any) -> None:
         self._library = library
         self.address: int = library[ENTRY]
-        self.call = ctypes.CFUNCTYPE(None, FRAME)(self.address)
+        self.call = ctypes.CFUNCTYPE(None, FRAME_POINTER)(self.address)
 
 
 _loaded: dict[Source, Kernel] = {}
@@ -76,7 +76,7 @@ class _ExitGuard:
 atexit.register(_ExitGuard())
 
 
-def load(source: Source, arguments: Any) -> Kernel:
+def load(source: Source, arguments: Arguments | None) -> Kernel:
     with _lock:
         kernel = _loaded.pop(source, None) or link(_cached_object(source, arguments), {})
         _loaded[source] = kernel
@@ -85,11 +85,14 @@ def load(source: Source, arguments: Any) -> Kernel:
         return kernel
 
 
-def build_module(source: Source, arguments: Any) -> Any:
+def build_module(source: Source, arguments: Arguments | None) -> Any:
     """The kernel as an LLVM module, tidied but not vectorised or unrolled: the generator has done that."""
     llvm, k = binding(), Builder(source.target)
-    frame: Any = None if arguments is None else Frame(k)  # the thread pool's own routines have no plan
-    source.generator(k, frame, source.schedule, frame and frame.unpack(arguments))
+    if arguments is None:  # the thread pool's own routines have no plan, and take only the builder
+        source.generator(k, cast(Frame, None), source.schedule, None)
+    else:
+        frame = Frame(k)
+        source.generator(k, frame, source.schedule, frame.unpack(arguments))
     machine = target_machine(source.target)
     module = llvm.parse_assembly(k.module(ENTRY))
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
@@ -122,7 +125,7 @@ def target_machine(target: Target) -> Any:
     )
 
 
-def compile_object(source: Source, arguments: Any, dump: Path | None = None) -> bytes:
+def compile_object(source: Source, arguments: Arguments | None, dump: Path | None = None) -> bytes:
     """Object code. Its IR and assembly are also written beside `dump`, if that is given."""
     with _lock:
         machine, module = target_machine(source.target), build_module(source, arguments)
@@ -133,7 +136,7 @@ def compile_object(source: Source, arguments: Any, dump: Path | None = None) -> 
         return machine.emit_object(module)
 
 
-def _cached_object(source: Source, arguments: Any) -> bytes:
+def _cached_object(source: Source, arguments: Arguments | None) -> bytes:
     name = f"{source.generator.__module__}.{source.generator.__name__}"
     schedule = re.sub(" at 0x[0-9a-fA-F]+", "", repr(source.schedule))  # it may name another generator
     key = repr((_generator_digest(), binding().llvm_version_info, source.target, name, schedule, source.signature))

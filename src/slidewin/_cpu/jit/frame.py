@@ -12,13 +12,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from enum import IntEnum
 from itertools import count
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from slidewin._cpu.jit.builder import Builder
-from slidewin._cpu.jit.values import Operand, Pointer, Value
+from slidewin._cpu.jit.values import Operand, Pointer, Scalar, Value
 
 FRAME = IntEnum("FRAME", "PLAN THREADS THREAD COUNTERS COUNTER_PITCH SCRATCH FAILED OPERANDS", start=0)
 """Its words. COUNTERS is the address of the first thread's count of claimed tasks, and FAILED that of a flag."""
@@ -63,7 +63,8 @@ def pack(arguments: Arguments) -> tuple[bytes, str]:
         signature.append(")")
 
     walk(arguments)
-    size, parts = 8 * len(words), []
+    size = 8 * len(words)
+    parts: list[bytes] = []
     for slot, table in tables:
         words[slot] = size
         parts += table, bytes(-len(table) % 8)
@@ -79,10 +80,10 @@ class Frame:
         self._plan = Pointer(k.frame[FRAME.PLAN], "int64")
         self.scratch = Pointer(k.frame[FRAME.SCRATCH], "uint8")
 
-    def _word(self, base: Pointer, slot: int, dtype: str = "int64") -> Value:
+    def _word(self, base: Pointer, slot: int, dtype: Scalar = "int64") -> Value:
         return Value(self.k, lambda: self.k.load(base.at(slot).of(dtype), constant=True), dtype)
 
-    def pointer(self, number: int, dtype: str) -> Pointer:
+    def pointer(self, number: int, dtype: Scalar) -> Pointer:
         return Pointer(self._word(self.k.frame, FRAME.OPERANDS + number), dtype)
 
     def unpack(self, arguments: Arguments) -> object:
@@ -92,12 +93,12 @@ class Frame:
         def walk(item: object) -> object:
             if isinstance(item, tuple):
                 items = [walk(part) for part in item]
-                return type(item)(*items) if hasattr(item, "_fields") else tuple(items)
+                return item._make(items) if hasattr(item, "_make") else tuple(items)
             if item is None:
                 return None
             word = self._word(self._plan, next(slots), "float64" if isinstance(item, float) else "int64")
             if isinstance(item, np.ndarray):
-                return Pointer(Value(self.k, lambda: self._plan.address + word, "int64"), item.dtype.name)
+                return Pointer(Value(self.k, lambda: self._plan.address + word, "int64"), cast(Scalar, item.dtype.name))
             return word
 
         return walk(arguments)
@@ -132,7 +133,7 @@ class _NestedFrame(Frame):
     def __init__(self, k: Builder, pointers: Mapping[int, Pointer], scratch: Pointer) -> None:
         self.k, self.scratch, self._pointers = k, scratch, pointers
 
-    def pointer(self, number: int, dtype: str) -> Pointer:
+    def pointer(self, number: int, dtype: Scalar) -> Pointer:
         return self._pointers[number].of(dtype)
 
     @contextmanager

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from slidewin._cpu.jit.values import BITS, Operand, Value, is_float
+from slidewin._cpu.jit.values import BITS, Operand, Scalar, Value, is_float
 
 
 class _Format(NamedTuple):
-    integer: str
+    integer: Scalar
     mantissa: int
     bias: int
     exp_terms: int
@@ -19,7 +19,7 @@ _FORMATS = {"float32": _Format("int32", 23, 127, 8), "float64": _Format("int64",
 _LN2_HIGH, _LN2_LOW = 0.693145751953125, 1.4286068203094173e-06
 
 
-def widen(value: Value, dtype: str) -> Value:
+def widen(value: Value, dtype: Scalar) -> Value:
     """A stored element as `dtype`."""
     if value.dtype == "bfloat16":
         value = (value.to("uint32") << 16).bits_as("float32")
@@ -30,7 +30,7 @@ def widen(value: Value, dtype: str) -> Value:
     return value.to(dtype)
 
 
-def narrow(value: Value, dtype: str) -> Value:
+def narrow(value: Value, dtype: Scalar) -> Value:
     """`value` as it is stored in `dtype`. Floats round to nearest, ties to even."""
     if value.dtype == dtype:
         return value
@@ -76,7 +76,7 @@ def _to_float16(value: Value) -> Value:
     return (result | ((value.bits_as("int32") >> 16) & 0x8000)).to("float16")
 
 
-def _rounding_constant(dtype: str) -> float:
+def _rounding_constant(dtype: Scalar) -> float:
     return 1.5 * 2.0 ** _FORMATS[dtype].mantissa
 
 
@@ -108,7 +108,7 @@ def divide(total: Value, divisor: Divisor, finite: bool = False) -> Value:
 
 
 def _polynomial(x: Value, coefficients: list[float]) -> Value:
-    total: Operand = coefficients[-1]
+    total = x.k.value(coefficients[-1], x.dtype, x.lanes)
     for coefficient in reversed(coefficients[:-1]):
         total = x.k.multiply_add(x, total, coefficient)
     return total

@@ -24,7 +24,7 @@ _SEATS, _CALL, _FINISHED = 0, 1, 16  # words of the mailbox
 _SPINS = 2000
 
 
-def lead(k: Builder, *_: None) -> None:
+def lead(k: Builder, *_: object) -> None:
     mailbox, seats = Pointer(k.frame[CALL.MAILBOX], "int64"), k.frame[CALL.THREADS] - 1
     mailbox[_CALL], mailbox[_FINISHED] = k.frame.address, 0
     k.atomic("xchg", mailbox.at(_SEATS), seats)
@@ -34,7 +34,7 @@ def lead(k: Builder, *_: None) -> None:
         k.pause()
 
 
-def serve(k: Builder, *_: None) -> None:
+def serve(k: Builder, *_: object) -> None:
     """Its frame is the mailbox."""
     mailbox, idle = k.frame, k.variable(0)
     with k.repeat_while(lambda: idle.value < _SPINS):
@@ -83,7 +83,7 @@ class ThreadPool:
     def _help(self) -> None:
         alarm: queue.SimpleQueue[None] = queue.SimpleQueue()
         while True:
-            self._serve.call(self._mailbox.ctypes.data_as(compiler.FRAME))
+            self._serve.call(self._mailbox.ctypes.data_as(compiler.FRAME_POINTER))
             self._asleep.append(alarm)
             alarm.get()
 

@@ -22,7 +22,7 @@ def square_side(target: Target, itemsize: int, least_extent: int) -> int:
 def transpose(
     k: Builder,
     source: tuple[Pointer, Operand],
-    target: tuple[Pointer, Operand],
+    destination: tuple[Pointer, Operand],
     shape: tuple[Value, Value],
     side: int,
     upcoming: Pointer,
@@ -31,7 +31,8 @@ def transpose(
 
     The last square of each axis moves back to end on the edge.
     """
-    (rows, columns), cursor = (extent.held() for extent in shape), k.variable(upcoming.address)
+    cursor = k.variable(upcoming.address)
+    rows, columns = (extent.held() for extent in shape)
     square_bytes = side * side * source[0].itemsize
     with k.loop(rows, step=side) as (top,), k.loop(columns, step=side) as (left,):
         top, left = k.minimum(top, rows - side), k.minimum(left, columns - side)
@@ -41,7 +42,7 @@ def transpose(
             if row * LINE < square_bytes:
                 k.prefetch(Pointer(cursor.value, "uint8") + row * LINE)
         cursor.value += square_bytes
-        places = k.ladder((target[0] + left * target[1]).at(top), target[1], range(side))
+        places = k.ladder((destination[0] + left * destination[1]).at(top), destination[1], range(side))
         for place, vector in zip(places, _transposed(k, vectors), strict=True):
             k.store(place, vector)
 

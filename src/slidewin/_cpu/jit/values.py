@@ -5,44 +5,49 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from slidewin._core.dtypes import ITEMSIZE, DType
 
 if TYPE_CHECKING:
     from slidewin._cpu.jit.builder import Builder
 
-Operand = Any
-"""A `Value`, or a Python number, which takes the type of the value that it meets."""
-
 Scalar = DType | Literal["mask", "int128"]
 """The type of a lane."""
 
-BITS = {name: 8 * size for name, size in ITEMSIZE.items()} | {"mask": 1, "int128": 128}
+BITS: dict[Scalar, int] = {"mask": 1, "int128": 128, **{name: 8 * size for name, size in ITEMSIZE.items()}}
+SIGNED: dict[int, DType] = {8: "int8", 16: "int16", 32: "int32", 64: "int64"}
+UNSIGNED: dict[int, DType] = {8: "uint8", 16: "uint16", 32: "uint32", 64: "uint64"}
+"""The integers, by their bits."""
 
 # The 16-bit floats are only ever held as bits; `numerics` converts them.
 _FLOAT_TYPES = {"float32": "float", "float64": "double"}
 
 
-def is_float(dtype: str) -> bool:
+def is_float(dtype: Scalar) -> bool:
     return dtype in _FLOAT_TYPES
 
 
-def is_signed(dtype: str) -> bool:
+def is_signed(dtype: Scalar) -> bool:
     return dtype.startswith("int")
 
 
-def ir_type(dtype: str, lanes: int = 1) -> str:
+def same_width_integer(dtype: Scalar) -> DType:
+    return SIGNED[BITS[dtype]]
+
+
+def ir_type(dtype: Scalar, lanes: int = 1) -> str:
     scalar = _FLOAT_TYPES.get(dtype) or f"i{BITS[dtype]}"
     return scalar if lanes == 1 else f"<{lanes} x {scalar}>"
 
 
-def ir_suffix(dtype: str, lanes: int) -> str:
+def ir_suffix(dtype: Scalar, lanes: int) -> str:
     """How a type is spelled in the name of an intrinsic."""
-    return f"{f'v{lanes}' if lanes > 1 else ''}{'f' if is_float(dtype) else 'i'}{BITS[dtype]}"
+    scalar = f"{'f' if is_float(dtype) else 'i'}{BITS[dtype]}"
+    return scalar if lanes == 1 else f"v{lanes}{scalar}"
 
 
-def ir_literal(number: float, dtype: str) -> str:
+def ir_literal(number: float, dtype: Scalar) -> str:
     if not is_float(dtype):
         return str(int(number))
     if dtype == "float32":
@@ -55,7 +60,8 @@ def _operator(
 ) -> Callable[[Value, Operand], Value]:
     def apply(self: Value, other: Operand) -> Value:
         a, b = self.k.unify(*((other, self) if swap else (self, other)))
-        name = on_float if is_float(a.dtype) else on_signed if is_signed(a.dtype) else on_unsigned or on_signed
+        on_integer = on_signed if is_signed(a.dtype) else on_unsigned or on_signed
+        name = on_float if is_float(a.dtype) else on_integer
         return self.k.compute(f"{name} {a}, {b.ref}", "mask" if "cmp" in name else a.dtype, a.lanes)
 
     return apply
@@ -64,7 +70,7 @@ def _operator(
 class Value:
     """A scalar, or a vector of `lanes` elements. Integer `//` and `%` truncate, as in C."""
 
-    def __init__(self, k: Builder, ref: str | Callable[[], Value], dtype: str, lanes: int = 1) -> None:
+    def __init__(self, k: Builder, ref: str | Callable[[], Value], dtype: Scalar, lanes: int = 1) -> None:
         self.k, self._ref, self.dtype, self.lanes = k, ref, dtype, lanes
 
     @property
@@ -120,20 +126,24 @@ class Value:
     def is_nan(self) -> Value:
         return self.k.compute(f"fcmp uno {self}, zeroinitializer", "mask", self.lanes)
 
-    def to(self, dtype: str) -> Value:
+    def to(self, dtype: Scalar) -> Value:
         """The same number in another type."""
         wider = BITS[dtype] > BITS[self.dtype]
         if ir_type(dtype) == ir_type(self.dtype):
             return Value(self.k, self._ref, dtype, self.lanes)
-        if is_float(self.dtype):
-            name = ("fpext" if wider else "fptrunc") if is_float(dtype) else "fptosi" if is_signed(dtype) else "fptoui"
+        if is_float(self.dtype) and is_float(dtype):
+            name = "fpext" if wider else "fptrunc"
+        elif is_float(self.dtype):
+            name = "fptosi" if is_signed(dtype) else "fptoui"
         elif is_float(dtype):
             name = "sitofp" if is_signed(self.dtype) else "uitofp"
+        elif wider:
+            name = "sext" if is_signed(self.dtype) else "zext"
         else:
-            name = ("sext" if is_signed(self.dtype) else "zext") if wider else "trunc"
+            name = "trunc"
         return self.k.compute(f"{name} {self} to {ir_type(dtype, self.lanes)}", dtype, self.lanes)
 
-    def bits_as(self, dtype: str) -> Value:
+    def bits_as(self, dtype: Scalar) -> Value:
         """The same bits as another type; the number of lanes follows."""
         lanes = self.lanes * BITS[self.dtype] // BITS[dtype]
         return self.k.compute(f"bitcast {self} to {ir_type(dtype, lanes)}", dtype, lanes)
@@ -142,12 +152,16 @@ class Value:
         return self if self.lanes == 1 else self.k.compute(f"extractelement {self}, i32 {index}", self.dtype)
 
 
+Operand = Value | int | float
+"""A Python number takes the type of the value that it meets."""
+
+
 @dataclass(frozen=True)
 class Pointer:
     """The address of an element of `dtype`. `+` moves it by bytes, `at` by elements."""
 
     address: Value
-    dtype: str
+    dtype: Scalar
 
     @property
     def itemsize(self) -> int:
@@ -159,7 +173,7 @@ class Pointer:
     def at(self, index: Operand) -> Pointer:
         return self + index * self.itemsize
 
-    def of(self, dtype: str) -> Pointer:
+    def of(self, dtype: Scalar) -> Pointer:
         return Pointer(self.address, dtype)
 
     def __str__(self) -> str:

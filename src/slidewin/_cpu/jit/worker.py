@@ -28,7 +28,7 @@ STEP = IntEnum("STEP", "KERNEL PLAN OPERAND_COUNT OPERANDS", start=0)
 _PUBLISHED = 1 << 62
 
 
-def work(k: Builder, *_: None) -> None:
+def work(k: Builder, *_: object) -> None:
     """Takes the call and, in our own pool, the thread's number."""
     call, seat = k.frame, k.parameter()
     image, threads, ask_openmp = Pointer(call[CALL.IMAGE], "int64"), call[CALL.THREADS], call[CALL.THREAD_NUMBER]

@@ -1,1 +1,1 @@
-"""One operation a file: its kernel, then the plan that feeds it."""
+"""One operation a file: its kernel, then the function that plans it."""

@@ -3,41 +3,41 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple
 
 import numpy as np
 
 from slidewin._core.window import Axis, Integers, integers
 from slidewin._cpu.jit.builder import Item
-from slidewin._cpu.jit.values import Operand, Value
+from slidewin._cpu.jit.frame import Int, Numbers, Table
+from slidewin._cpu.jit.values import Operand, Pointer, Value, same_width_integer
 from slidewin._cpu.loops.grid import COLUMNS
 from slidewin._cpu.reducers.base import Reducer
 from slidewin._cpu.stencil.blocks import Block
 from slidewin._cpu.stencil.planner import StencilPlan
 from slidewin._cpu.stencil.profiles import Profile, plan_profiles, read_profiles
-from slidewin._cpu.stencil.staging import same_width_integer
 from slidewin._cpu.stencil.taps import tap_numbers
 
 MOST_TAP_NUMBER = 2**29
 """The numbers of a window's taps stay below this, so that three times its negative fits in 32 bits."""
 
 
-class Argmax(NamedTuple):
+class Argmax(NamedTuple, Generic[Int, Table]):
     """A tap's number is its offset in the plane for an int64 argmax, and its place in the window for a narrow one."""
 
-    entries: Any
-    row_step: Any
-    first_real: tuple[Profile, ...] | None
-    origin: Any
-    origin_steps: tuple[Any, ...]
+    entries: Table
+    row_step: Int
+    first_real: tuple[Profile[Int, Table], ...] | None
+    origin: Int
+    origin_steps: tuple[Int, ...]
 
 
-def entry_argmax(block: Block, argmax: Argmax | None, entry: Operand) -> Item:
+def entry_argmax(block: Block, argmax: Argmax[Value, Pointer] | None, entry: Operand) -> Item:
     return () if argmax is None else (block.k.value(argmax.entries[entry], argmax.entries.dtype, block.schedule.lanes),)
 
 
 def finish_argmax(
-    block: Block, reducer: Reducer, argmax: Argmax, totals: Sequence[Value], taps: Sequence[Value]
+    block: Block, reducer: Reducer, argmax: Argmax[Value, Pointer], totals: Sequence[Value], taps: Sequence[Value]
 ) -> list[Value]:
     k, schedule = block.k, block.schedule
     results = []
@@ -55,7 +55,7 @@ def finish_argmax(
     return results
 
 
-def plan_argmax(plan: StencilPlan) -> Argmax:
+def plan_argmax(plan: StencilPlan) -> Argmax[int, Numbers]:
     slides, steps, dtype = plan.placement.slides, plan.argmax_steps, same_width_integer(plan.requirements.compute)
 
     def first_real(number: int, axis: Axis, outputs: Integers) -> Integers:
@@ -68,9 +68,9 @@ def plan_argmax(plan: StencilPlan) -> Argmax:
         entries = integers([piece.number for piece in passes.final])
     is_padded = any(slide.axis.before or slide.axis.overhang for slide in slides)
     return Argmax(
-        entries.astype(dtype),
-        steps[1],
-        plan_profiles(plan.placement, first_real, dtype, plan.traversal.flat) if is_padded else None,
-        -sum(slide.axis.before * slide.index_step for slide in slides),
-        tuple(slide.axis.stride * slide.index_step for slide in slides),
+        entries=entries.astype(dtype),
+        row_step=steps[1],
+        first_real=plan_profiles(plan.placement, first_real, dtype, plan.traversal.flat) if is_padded else None,
+        origin=-sum(slide.axis.before * slide.index_step for slide in slides),
+        origin_steps=tuple(slide.axis.stride * slide.index_step for slide in slides),
     )

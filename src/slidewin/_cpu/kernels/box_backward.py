@@ -8,18 +8,19 @@ It is computed once and written all over the box. dx must be written once.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple
 
 import numpy as np
 
-from slidewin._core.dtypes import ITEMSIZE, arithmetic_type
-from slidewin._core.window import Integers, counting
+from slidewin._core.dtypes import ITEMSIZE, DType, arithmetic_type
+from slidewin._core.window import counting
 from slidewin._cpu.jit import access
 from slidewin._cpu.jit.builder import Builder
-from slidewin._cpu.jit.frame import Frame
+from slidewin._cpu.jit.frame import Frame, Int, Numbers, Table
 from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.numerics import narrow, widen
 from slidewin._cpu.jit.target import Target
+from slidewin._cpu.jit.values import Pointer, Value
 from slidewin._cpu.kernels.boxes import box_grid, each_box, join_whole_axes, window_strides
 from slidewin._cpu.loops.grid import COLUMNS, INNER, PLANES, Grid
 from slidewin._cpu.loops.problem import Problem, fitted_lanes
@@ -30,20 +31,22 @@ _MOST_CELL_ELEMENTS = 1 << 13
 
 
 class BoxBackwardSchedule(NamedTuple):
-    dtype: str
+    dtype: DType
     spacings: tuple[access.Spacing, ...]
     planar: bool
     lanes: int
     streams: int
 
 
-class BoxBackwardArguments(NamedTuple):
-    grid: Grid
-    tables: tuple[Any, ...]
-    divisors: tuple[Any, ...]
+class BoxBackwardArguments(NamedTuple, Generic[Int, Table]):
+    grid: Grid[Int]
+    tables: tuple[Table, ...]
+    divisors: tuple[Table, ...]
 
 
-def box_backward(k: Builder, frame: Frame, schedule: BoxBackwardSchedule, args: BoxBackwardArguments) -> None:
+def box_backward(
+    k: Builder, frame: Frame, schedule: BoxBackwardSchedule, args: BoxBackwardArguments[Value, Pointer]
+) -> None:
     dtype, spacings, planar, lanes, streams = schedule
     compute = arithmetic_type(dtype)
     lane_strides = _lane_strides(args.grid, planar)
@@ -52,7 +55,7 @@ def box_backward(k: Builder, frame: Frame, schedule: BoxBackwardSchedule, args: 
     ]
     with each_box(k, frame, args.grid, args.tables, planar, streams * lanes) as box:
 
-        def walk(array: int, first: int, count: int) -> tuple[list[Any], list[Any]]:
+        def walk(array: int, first: int, count: int) -> tuple[list[Pointer], list[tuple[Value, tuple[Value]]]]:
             strides = window_strides(args.grid, array)
             start = sum(
                 (cell[first] * stride for cell, stride in zip(box.cells, strides, strict=True)), box.offsets[array]
@@ -88,7 +91,7 @@ def box_backward(k: Builder, frame: Frame, schedule: BoxBackwardSchedule, args: 
                     access.store(k, place + steps[1] * (stream * lanes), value, count, steps[1])
 
 
-def _lane_strides(grid: Grid, planar: bool) -> tuple[Any, Any]:
+def _lane_strides(grid: Grid[Int], planar: bool) -> tuple[Int, Int]:
     """Channels-first, dy's lanes run across planes and dx's along a row."""
     return grid.dims[PLANES if planar else INNER].strides[0], grid.dims[COLUMNS if planar else INNER].strides[1]
 
@@ -107,8 +110,8 @@ def plan_box_backward(target: Target, problem: Problem, op: Pool) -> KernelPlan:
     """The windows must not be dilated."""
     problem = join_whole_axes(problem)
     slides, planar = problem.three_slides(), problem.planar
-    tables: list[Integers] = []
-    divisors: list[Integers] = []
+    tables: list[Numbers] = []
+    divisors: list[Numbers] = []
     for slide, longest in zip(slides, _longest_cells(problem), strict=True):
         axis, outputs = slide.axis, counting(slide.axis.outputs)
         first, count = axis.real_taps(outputs)
@@ -117,8 +120,10 @@ def plan_box_backward(target: Target, problem: Problem, op: Pool) -> KernelPlan:
         first_window = np.searchsorted(starts + count, edges[:-1], side="right")
         windows = np.searchsorted(starts, edges[:-1], side="right") - first_window
         tables.append(np.stack([edges[:-1], np.diff(edges), first_window, windows], axis=1))
-        fixed = None if op.divisor is None else np.full(axis.outputs, 1 if divisors else op.divisor, np.int64)
-        divisors.append(axis.counted_taps(outputs, op.count_include_pad) if fixed is None else fixed)
+        if op.divisor is None:
+            divisors.append(axis.counted_taps(outputs, op.count_include_pad))
+        else:  # all of it is the first axis's factor
+            divisors.append(np.full(axis.outputs, 1 if divisors else op.divisor, np.int64))
     channels = problem.inner.extent
     lanes = fitted_lanes(
         target.vector_bytes, ITEMSIZE[arithmetic_type(op.dtype)], slides[2].axis.size if planar else channels
@@ -127,12 +132,5 @@ def plan_box_backward(target: Target, problem: Problem, op: Pool) -> KernelPlan:
     grid, cycles = box_grid(problem, [len(table) for table in tables], streams * lanes)
     spacings = tuple(access.spacing_of(stride, ITEMSIZE[op.dtype]) for stride in _lane_strides(grid, planar))
     schedule = BoxBackwardSchedule(op.dtype, spacings, planar, lanes, streams)
-    return KernelPlan(
-        target,
-        box_backward,
-        schedule,
-        BoxBackwardArguments(grid, tuple(tables), tuple(divisors)),
-        scratch=0,
-        tasks=grid.tasks,
-        cycles=cycles,
-    )
+    arguments = BoxBackwardArguments(grid, tuple(tables), tuple(divisors))
+    return KernelPlan(target, box_backward, schedule, arguments, scratch=0, tasks=grid.tasks, cycles=cycles)

@@ -6,19 +6,19 @@ end, for a few planes at a time. Long sums move from their lanes to float64 tota
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple
 
 import numpy as np
 
-from slidewin._core.dtypes import FLOATS, ITEMSIZE
-from slidewin._core.window import Integers, ceil_div, counting
+from slidewin._core.dtypes import FLOATS, ITEMSIZE, DType
+from slidewin._core.window import ceil_div, counting
 from slidewin._cpu.jit import access
 from slidewin._cpu.jit.builder import Builder, Fold, Item
-from slidewin._cpu.jit.frame import Frame
+from slidewin._cpu.jit.frame import Float, Frame, Int, Numbers, Table
 from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.numerics import Divisor, narrow
 from slidewin._cpu.jit.target import Target
-from slidewin._cpu.jit.values import BITS, Operand, Pointer, Value
+from slidewin._cpu.jit.values import BITS, Operand, Pointer, Scalar, Value, same_width_integer
 from slidewin._cpu.kernels.boxes import Box, box_grid, each_box, join_whole_axes, window_strides
 from slidewin._cpu.loops.grid import INNER, PLANES, Grid
 from slidewin._cpu.loops.problem import Problem, fitted_lanes
@@ -28,12 +28,15 @@ from slidewin._ops.pool import Pool
 START, COUNT, FIRST_TAP, DIVISOR = range(4)
 _SHORT_SUM = 128
 _LONG_ROW = 1024
+_SMALL_PLANE_BYTES = 16 << 10
+_BYTES_AHEAD = 2048
+_PIXELS_AHEAD = 8
 _BLOCK = {"float32": 16, "float64": 1024}
 
 
 class BoxSchedule(NamedTuple):
     reducer: Reducer
-    dtypes: tuple[str, ...]
+    dtypes: tuple[DType, ...]
     spacings: tuple[access.Spacing, ...]
     planar: bool
     lanes: int
@@ -42,19 +45,19 @@ class BoxSchedule(NamedTuple):
     ragged: bool
     """The channels do not fill the last run's vectors."""
     blocked: bool
-    argmax_type: str | None
+    argmax_type: Scalar | None
 
 
-class BoxArguments(NamedTuple):
-    grid: Grid
-    tables: tuple[Any, ...]
-    tap_strides: tuple[Any, ...]
-    argmax_steps: tuple[Any, ...]
-    ahead: Any
-    parameter: Any
+class BoxArguments(NamedTuple, Generic[Int, Float, Table]):
+    grid: Grid[Int]
+    tables: tuple[Table, ...]
+    tap_strides: tuple[Int, ...]
+    argmax_steps: tuple[Int, ...]
+    prefetch_distance: Int
+    parameter: Float
 
 
-def box_pool(k: Builder, frame: Frame, schedule: BoxSchedule, args: BoxArguments) -> None:
+def box_pool(k: Builder, frame: Frame, schedule: BoxSchedule, args: BoxArguments[Value, Value, Pointer]) -> None:
     planar, lanes, reducer = schedule.planar, schedule.lanes, schedule.reducer
     strides = args.grid.dims[PLANES if planar else INNER].strides
     with each_box(k, frame, args.grid, args.tables, planar, schedule.streams * (1 if planar else lanes)) as box:
@@ -63,14 +66,9 @@ def box_pool(k: Builder, frame: Frame, schedule: BoxSchedule, args: BoxArguments
             items = [k.reduce_each(reducer.merge, items)]
         divisor = box.cells[0][DIVISOR] * box.cells[1][DIVISOR] * box.cells[2][DIVISOR]
         for stream, (total, *argmax) in enumerate(items):
-            results = [
-                reducer.finalize(
-                    total,
-                    Divisor(divisor.to(total.dtype if schedule.blocked else reducer.divisor_type)),
-                    args.parameter,
-                ),
-                *(value.to(f"int{BITS[value.dtype]}") for value in argmax),
-            ]
+            by = Divisor(divisor.to(total.dtype if schedule.blocked else reducer.divisor_type))
+            results = [reducer.finalize(total, by, args.parameter)]
+            results += [value.to(same_width_integer(value.dtype)) for value in argmax]
             for array, result in enumerate(results, 1):
                 place = frame.pointer(array, schedule.dtypes[array]) + box.offsets[array]
                 for index, stride in zip(box.indices, window_strides(args.grid, array), strict=True):
@@ -80,12 +78,13 @@ def box_pool(k: Builder, frame: Frame, schedule: BoxSchedule, args: BoxArguments
                 access.store(k, place + step * (stream * lanes), narrow(result, place.dtype), count, step)
 
 
-def _reduce_box(k: Builder, source: Pointer, schedule: BoxSchedule, args: BoxArguments, box: Box) -> list[Item]:
+def _reduce_box(
+    k: Builder, source: Pointer, schedule: BoxSchedule, args: BoxArguments[Value, Value, Pointer], box: Box
+) -> list[Item]:
     reducer, lanes, streams = schedule.reducer, schedule.lanes, range(schedule.streams)
-    nothing = [
-        k.value(reducer.identity, reducer.compute, lanes),
-        *([k.value(-1, schedule.argmax_type, lanes)] if schedule.argmax_type else []),
-    ]
+    nothing = [k.value(reducer.identity, reducer.compute, lanes)]
+    if schedule.argmax_type:
+        nothing.append(k.value(-1, schedule.argmax_type, lanes))
     running = Fold(k, reducer.merge, [tuple(nothing) for _ in streams])
     totals = [k.variable(0, "float64", lanes) for _ in streams]
     added = k.variable(0)
@@ -94,6 +93,7 @@ def _reduce_box(k: Builder, source: Pointer, schedule: BoxSchedule, args: BoxArg
         source += cell[START] * stride
     lane_stride = args.tap_strides[2] if schedule.planar else args.grid.dims[INNER].strides[0]
     step = access.step_of(schedule.spacings[0], lane_stride, source.itemsize)
+    offsets: list[Operand]
     if schedule.planar:  # past the last plane, streams repeat it
         offsets = [k.minimum(box.left - 1, stream) * args.grid.dims[PLANES].strides[0] for stream in streams]
     else:
@@ -105,14 +105,14 @@ def _reduce_box(k: Builder, source: Pointer, schedule: BoxSchedule, args: BoxArg
             total.value += part.to("float64")
         running.restart([tuple(nothing) for _ in streams])
 
-    def take(place: Pointer, first_tap: Value, tail: Operand = None) -> None:
+    def take(place: Pointer, first_tap: Value, tail: Value | None = None) -> None:
         argmax, items = [], []
         if schedule.argmax_type:
             argmax = [
                 k.iota(lanes, schedule.argmax_type) * (args.argmax_steps[2] if schedule.planar else 0) + first_tap
             ]
         for offset, count in zip(offsets, counts, strict=True):
-            k.prefetch(place + offset + args.ahead)
+            k.prefetch(place + offset + args.prefetch_distance)
             element = access.load(k, place + offset, lanes, count if tail is None else tail, step)
             item = [reducer.map(element, args.parameter), *argmax]
             if tail is not None:
@@ -134,11 +134,8 @@ def _reduce_box(k: Builder, source: Pointer, schedule: BoxSchedule, args: BoxArg
         if schedule.planar:
             width = levels[2][0]
             whole = width & -lanes
-            with k.loop(whole, (place, step * lanes), (tap, args.argmax_steps[2] * lanes), step=lanes) as (
-                _,
-                vector,
-                vector_tap,
-            ):
+            cursors = (place, step * lanes), (tap, args.argmax_steps[2] * lanes)
+            with k.loop(whole, *cursors, step=lanes) as (_, vector, vector_tap):
                 take(vector, vector_tap)
             with k.when(whole < width):
                 take(place + whole * step, tap + whole * args.argmax_steps[2], width - whole)
@@ -153,9 +150,9 @@ def _reduce_box(k: Builder, source: Pointer, schedule: BoxSchedule, args: BoxArg
 def plan_box_pool(target: Target, problem: Problem, op: Pool, reducer: Reducer) -> KernelPlan:
     problem = join_whole_axes(problem)
     slides, planar, with_argmax = problem.three_slides(), problem.planar, len(problem.dtypes) > 2
-    flat = problem.dtypes[-1] == "int64"
+    wants_indices = problem.dtypes[-1] == "int64"
     argmax_steps = tuple(slide.argmax_step(problem.dtypes[-1]) for slide in slides)
-    tables: list[Integers] = []
+    tables: list[Numbers] = []
     for slide in slides:
         axis, outputs = slide.axis, counting(slide.axis.outputs)
         first, count = axis.real_taps(outputs)
@@ -164,16 +161,21 @@ def plan_box_pool(target: Target, problem: Problem, op: Pool, reducer: Reducer) 
         if op.divisor is not None:
             divisor = np.full(axis.outputs, 1 if tables else op.divisor, np.int64)
         tables.append(
-            np.stack([start, count, start * slide.index_step if flat else first * slide.tap_step, divisor], axis=1)
+            np.stack(
+                [start, count, start * slide.index_step if wants_indices else first * slide.tap_step, divisor], axis=1
+            )
         )
 
     channels = problem.inner.extent
     lanes = fitted_lanes(target.vector_bytes, BITS[reducer.compute] // 8, slides[2].axis.size if planar else channels)
     blocked = op.dtype in FLOATS and not reducer.overlap and op.window.taps > _SHORT_SUM * (lanes // 2 if planar else 1)
     most = target.registers // (8 if with_argmax or blocked else 4)
-    available = min(8, lanes, problem.outer[-1].extent if problem.outer else 1) if planar else ceil_div(channels, lanes)
-    if planar and slides[2].axis.size > _LONG_ROW:  # more streams would only make fewer tasks
-        available = min(available, 2)
+    if planar:
+        available = min(8, lanes, problem.outer[-1].extent if problem.outer else 1)
+        if slides[2].axis.size > _LONG_ROW:  # more streams would only make fewer tasks
+            available = min(available, 2)
+    else:
+        available = ceil_div(channels, lanes)
     streams = max(
         count
         for count in (1, 2, 4, 8)
@@ -188,26 +190,28 @@ def plan_box_pool(target: Target, problem: Problem, op: Pool, reducer: Reducer) 
     spacings = tuple(
         access.spacing_of(stride, ITEMSIZE[dtype]) for stride, dtype in zip(lane_strides, problem.dtypes, strict=True)
     )
-    argmax_type = (
-        None
-        if not with_argmax
-        else "uint32"
-        if max(slide.index_step * slide.axis.length for slide in slides) < 2**31
-        else "uint64"
-    )
+    argmax_type: Scalar | None = None
+    if with_argmax:
+        plane = max(slide.index_step * slide.axis.length for slide in slides)
+        argmax_type = "uint32" if plane < 2**31 else "uint64"
     schedule = BoxSchedule(
-        reducer,
-        problem.dtypes,
-        spacings,
-        planar,
-        lanes,
-        streams,
-        not planar and channels % run > 0,
-        blocked,
-        argmax_type,
+        reducer=reducer,
+        dtypes=problem.dtypes,
+        spacings=spacings,
+        planar=planar,
+        lanes=lanes,
+        streams=streams,
+        ragged=not planar and channels % run > 0,
+        blocked=blocked,
+        argmax_type=argmax_type,
     )
     arguments = BoxArguments(
-        grid, tuple(tables), tap_strides, argmax_steps, _prefetch_distance(problem, run, strides[0]), op.p
+        grid=grid,
+        tables=tuple(tables),
+        tap_strides=tap_strides,
+        argmax_steps=argmax_steps,
+        prefetch_distance=_prefetch_distance(problem, run, strides[0]),
+        parameter=op.p,
     )
     return KernelPlan(target, box_pool, schedule, arguments, scratch=0, tasks=grid.tasks, cycles=cycles)
 
@@ -216,7 +220,7 @@ def _prefetch_distance(problem: Problem, run: int, stride: int) -> int:
     """Bytes from an element to the one that takes its place in the next run, row of boxes or page."""
     rows, columns = problem.three_slides()[1:]
     if problem.planar:
-        if abs(stride) <= 1 << 14 and stride:
+        if abs(stride) <= _SMALL_PLANE_BYTES and stride:
             return run * stride
-        return rows.axis.size * rows.strides[0] or 2048
-    return run * stride if run < problem.inner.extent else 8 * columns.strides[0]
+        return rows.axis.size * rows.strides[0] or _BYTES_AHEAD
+    return run * stride if run < problem.inner.extent else _PIXELS_AHEAD * columns.strides[0]

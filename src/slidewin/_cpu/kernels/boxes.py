@@ -8,17 +8,22 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from slidewin._core.window import Axis, ceil_div
 from slidewin._cpu.jit.builder import Builder
 from slidewin._cpu.jit.frame import Frame
-from slidewin._cpu.jit.values import Operand, Pointer, Value
+from slidewin._cpu.jit.values import Pointer, Value
 from slidewin._cpu.loops.grid import COLUMNS, DEPTH, INNER, PLANES, ROWS, Dim, Grid, each_tile
 from slidewin._cpu.loops.problem import Loop, Problem, Slide
 
 CELL_WORDS = 4
 _ELEMENTS_PER_TILE = 1 << 13
+_FEW_TILES = 64
+"""Below so many, the channels are cut too, so that threads can share the work."""
+_ELEMENTS_PER_CYCLE = 2
+_CYCLES_PER_PLANAR_BOX = 20
+_CYCLES_PER_CHANNEL_OF_A_BOX = 2
 
 
 class Box(NamedTuple):
@@ -33,7 +38,9 @@ class Box(NamedTuple):
 
 
 @contextmanager
-def each_box(k: Builder, frame: Frame, grid: Grid, tables: Sequence[Any], planar: bool, run: int) -> Iterator[Box]:
+def each_box(
+    k: Builder, frame: Frame, grid: Grid[Value], tables: Sequence[Pointer], planar: bool, run: int
+) -> Iterator[Box]:
     lane_dim = PLANES if planar else INNER
     strides = grid.dims[lane_dim].strides
     with each_tile(k, frame, grid) as tile:
@@ -49,11 +56,11 @@ def each_box(k: Builder, frame: Frame, grid: Grid, tables: Sequence[Any], planar
             )
 
 
-def window_strides(grid: Grid, array: int) -> list[Operand]:
+def window_strides(grid: Grid[Value], array: int) -> list[Value]:
     return [grid.dims[dim].strides[array] for dim in (DEPTH, ROWS, COLUMNS)]
 
 
-def box_grid(problem: Problem, cells: Sequence[int], run: int) -> tuple[Grid, float]:
+def box_grid(problem: Problem, cells: Sequence[int], run: int) -> tuple[Grid[int], float]:
     """The grid over so many cells of each axis, and the cycles that it takes."""
     slides = problem.three_slides()
     outer = [problem.unit_loop()] * (2 - len(problem.outer)) + list(problem.outer)
@@ -65,20 +72,21 @@ def box_grid(problem: Problem, cells: Sequence[int], run: int) -> tuple[Grid, fl
     for slide, count, size in zip(slides, cells, (1, 1, columns), strict=True):
         dims.append(Dim.cut(Loop(count, slide.strides), size)._replace(advances=(0,) * len(slide.strides)))
     dims.append(Dim.cut(problem.inner, problem.inner.extent))
-    if not problem.planar and math.prod(dim.tiles for dim in dims) < 64:
+    if not problem.planar and math.prod(dim.tiles for dim in dims) < _FEW_TILES:
         dims[-1] = Dim.cut(problem.inner, runs)
-    cycles = problem.planes * (elements / 2 + math.prod(cells) * (20 if problem.planar else 2))
+    per_box = _CYCLES_PER_PLANAR_BOX if problem.planar else _CYCLES_PER_CHANNEL_OF_A_BOX
+    cycles = problem.planes * (elements / _ELEMENTS_PER_CYCLE + math.prod(cells) * per_box)
     return Grid.of(dims, cycles), cycles
 
 
 def join_whole_axes(problem: Problem) -> Problem:
     """Global pooling over neighbouring axes, as one long axis."""
-    planes = int(problem.backward)
+    pooled = int(problem.backward)  # the array that the windows lie on
     slides: list[Slide] = []
     for slide in problem.slides:
         if slides and is_whole(slides[-1].axis) and is_whole(slide.axis):
             above, length = slides[-1], slide.axis.length
-            if (above.strides[planes], above.index_step) == (slide.strides[planes] * length, slide.index_step * length):
+            if (above.strides[pooled], above.index_step) == (slide.strides[pooled] * length, slide.index_step * length):
                 length *= slides.pop().axis.length
                 slide = slide._replace(axis=Axis(length, 1, length))
         slides.append(slide)

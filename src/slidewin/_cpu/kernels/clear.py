@@ -34,5 +34,5 @@ def lower_clear(program: Program[KernelPlan], target: Target, buffer: Buffer) ->
     if 0 not in buffer.shape:
         nbytes = reach(buffer.shape, buffer.strides, ITEMSIZE[buffer.dtype])[1]
         tasks = ceil_div(nbytes, _BYTES_PER_TASK)
-        plan = KernelPlan(target, clear, None, ClearArguments(tasks, nbytes), 0, tasks, nbytes / _BYTES_PER_CYCLE)
-        program.launch(plan, buffer)
+        arguments, cycles = ClearArguments(tasks, nbytes), nbytes / _BYTES_PER_CYCLE
+        program.launch(KernelPlan(target, clear, None, arguments, scratch=0, tasks=tasks, cycles=cycles), buffer)

@@ -8,7 +8,7 @@ It must read x and write y once, and do one multiply-add per tap and output.
 from __future__ import annotations
 
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple
 
 import numpy as np
 
@@ -17,10 +17,10 @@ from slidewin._core.window import Integers, Shape, counting, round_up
 from slidewin._cpu.jit import access
 from slidewin._cpu.jit.builder import Builder, Variable
 from slidewin._cpu.jit.formulas import emit
-from slidewin._cpu.jit.frame import LINE, Frame
+from slidewin._cpu.jit.frame import LINE, Frame, Int, Numbers, Table
 from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.numerics import widen
-from slidewin._cpu.jit.values import Pointer, Value
+from slidewin._cpu.jit.values import Pointer, Scalar, Value
 from slidewin._cpu.kernels.weighted import each_band, summed_source
 from slidewin._cpu.loops.grid import INNER, PLANES, each_tile
 from slidewin._cpu.loops.problem import Array
@@ -44,38 +44,38 @@ _MOST_REMEMBERED_TAPS = 2048
 
 
 class ConvConstants(NamedTuple):
-    weight_dtype: str
+    weight_dtype: Scalar
     epilogue: Formula | None
     is_long: bool
 
 
-class Packing(NamedTuple):
+class Packing(NamedTuple, Generic[Int, Table]):
     """Where in a parameter each packed value of a block of channels comes from."""
 
-    start: Any
-    size: Any
-    offsets: Any
-    channel_stride: Any
-    lowest: Any
-    highest: Any
+    start: Int
+    size: Int
+    offsets: Table
+    channel_stride: Int
+    lowest: Int
+    highest: Int
 
 
-class ConvArguments(NamedTuple):
-    weight: Packing
-    bias: Packing | None
-    taps: Any
-    blocks: Any
-    block_bytes: Any
-    start: Any
+class ConvArguments(NamedTuple, Generic[Int, Table]):
+    weight: Packing[Int, Table]
+    bias: Packing[Int, Table] | None
+    taps: Int
+    blocks: Int
+    block_bytes: Int
+    start: Int
     """Of a flag for each block of channels, in scratch. The packed blocks follow."""
-    flag_bytes: Any
+    flag_bytes: Int
 
 
 def convolve(
     k: Builder,
     frame: Frame,
     constants: tuple[StencilSchedule, ConvConstants],
-    arguments: tuple[StencilArguments, ConvArguments],
+    arguments: tuple[StencilArguments[Value, Pointer], ConvArguments[Value, Pointer]],
 ) -> None:
     (schedule, (weight_dtype, epilogue, is_long)), (args, extra) = constants, arguments
     compute, lanes = schedule.compute, schedule.lanes
@@ -95,9 +95,9 @@ def convolve(
         packed = (is_packed + extra.flag_bytes + number * extra.block_bytes).of(compute)
         with k.when(is_packed[number].equals(0)):
             is_packed[number] = 1
-            for pointer, packing in ((WEIGHT, extra.weight), (BIAS, extra.bias)):
+            for array, packing in ((WEIGHT, extra.weight), (BIAS, extra.bias)):
                 if packing is not None:
-                    _pack(k, frame.pointer(pointer, weight_dtype), packing, tile.offset(CHANNEL_NUMBERS), packed, lanes)
+                    _pack(k, frame.pointer(array, weight_dtype), packing, tile.offset(CHANNEL_NUMBERS), packed, lanes)
         source.load(tile)
         with each_block(frame, source, tile) as block:
             group = block.channel_group * width
@@ -144,20 +144,22 @@ class _LongSums:
         return self._k.load(self._totals.at(number * running.lanes), running.lanes) + running.value.to("float64")
 
 
-def _pack(k: Builder, parameter: Pointer, packing: Packing, channel: Value, packed: Pointer, lanes: int) -> None:
+def _pack(
+    k: Builder, parameter: Pointer, packing: Packing[Value, Pointer], channel: Value, packed: Pointer, lanes: int
+) -> None:
     offsets, start = Pointer(packing.offsets.address.held(), packing.offsets.dtype), channel * packing.channel_stride
-    first, target = Pointer((parameter + start).address.held(), parameter.dtype), packed + packing.start
+    first, destination = Pointer((parameter + start).address.held(), parameter.dtype), packed + packing.start
     lowest, highest = (k.value(end - start, offsets.dtype, lanes) for end in (packing.lowest, packing.highest))
     with k.loop(packing.size, step=lanes) as (index,):
         inside = k.clamp(k.load(offsets.at(index), lanes), lowest, highest)  # the last block may have fewer channels
-        k.store(target.at(index), widen(access.gather(k, first, inside), packed.dtype))
+        k.store(destination.at(index), widen(access.gather(k, first, inside), packed.dtype))
 
 
 class ChannelSets(NamedTuple):
-    """A tile has `count` sets of weights: one for each plane, or for each vector of its pattern of channels."""
+    """A tile has a `number` of sets of weights: one for each plane, or for each vector of its pattern of channels."""
 
     traversal: Traversal
-    count: int
+    number: int
     step: int
     """Channels from one plane, or one lane, to the next."""
 
@@ -171,8 +173,8 @@ class ChannelSets(NamedTuple):
         """For each set and each of its lanes, the channel, counted from the tile's first."""
         traversal = self.traversal
         if traversal.planar:
-            return counting(self.count)[:, None] * self.step
-        elements = counting(self.count * traversal.lanes).reshape(-1, traversal.lanes)
+            return counting(self.number)[:, None] * self.step
+        elements = counting(self.number * traversal.lanes).reshape(-1, traversal.lanes)
         return (elements % traversal.channels if traversal.flat else elements) * self.step
 
 
@@ -181,7 +183,7 @@ def plan_conv(
 ) -> KernelPlan:
     sets, dims, taps = ChannelSets.of(plan), op.window.dims, op.window.taps
     steps = tuple([weight.strides[2 + dims.index(dim)] if dim in dims else 0 for dim in plan.traversal.facts.dims])
-    plan_packing = _plan_packing if taps * sets.count > _MOST_REMEMBERED_TAPS else _remembered_packing
+    plan_packing = _plan_packing if taps * sets.number > _MOST_REMEMBERED_TAPS else _remembered_packing
     weights = plan_packing(sets, steps, weight.shape, weight.strides, 0)
     size, biases = weights.size, None
     if bias is not None:
@@ -189,12 +191,22 @@ def plan_conv(
         size += biases.size
     blocks, block_bytes = plan.channel_blocks, size * plan.traversal.itemsize
     flag_bytes = round_up(blocks, LINE)
-    extra = ConvArguments(weights, biases, taps, blocks, block_bytes, plan.scratch.nbytes, flag_bytes)
+    extra = ConvArguments(
+        weights,
+        biases,
+        taps=taps,
+        blocks=blocks,
+        block_bytes=block_bytes,
+        start=plan.scratch.nbytes,
+        flag_bytes=flag_bytes,
+    )
     constants = ConvConstants(op.dtype, epilogue, taps > _LONG_SUM)
-    return plan.kernel_plan(convolve, constants, extra, flag_bytes + blocks * block_bytes)
+    return plan.with_kernel(convolve, constants, extra, flag_bytes + blocks * block_bytes)
 
 
-def _plan_packing(sets: ChannelSets, tap_strides: Shape | None, shape: Shape, strides: Shape, start: int) -> Packing:
+def _plan_packing(
+    sets: ChannelSets, tap_strides: Shape | None, shape: Shape, strides: Shape, start: int
+) -> Packing[int, Numbers]:
     """Of a weight, with its strides along D, H and W, or of a bias."""
     offsets = sets.channels() * strides[0]
     if tap_strides is not None:
@@ -203,7 +215,7 @@ def _plan_packing(sets: ChannelSets, tap_strides: Shape | None, shape: Shape, st
     is_near = max(highest - lowest, np.abs(offsets).max()) < 2**31
     table = np.zeros(round_up(offsets.size, sets.traversal.lanes), np.int32 if is_near else np.int64)
     table[: offsets.size] = offsets.ravel()
-    return Packing(start, table.size, table, strides[0], lowest, highest)
+    return Packing(start, size=table.size, offsets=table, channel_stride=strides[0], lowest=lowest, highest=highest)
 
 
 _remembered_packing = lru_cache(maxsize=512)(_plan_packing)

@@ -8,19 +8,19 @@ float64 totals. Tasks depend on the shape alone, and their totals are added in o
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple
 
 import numpy as np
 
 from slidewin._core.window import Integers, ceil_div, counting, round_up
 from slidewin._cpu.jit.builder import Builder, tree_reduce
-from slidewin._cpu.jit.frame import Frame
+from slidewin._cpu.jit.frame import Frame, Int
 from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.numerics import widen
 from slidewin._cpu.jit.values import Pointer, Value
 from slidewin._cpu.kernels.conv import CHANNEL_NUMBERS, ChannelSets
 from slidewin._cpu.kernels.partial_sums import Terms
-from slidewin._cpu.kernels.transposed import plan_transposed
+from slidewin._cpu.kernels.transposed import TransposedArguments, plan_transposed
 from slidewin._cpu.kernels.weighted import each_band, summed_source
 from slidewin._cpu.loops.grid import INNER, PLANES, each_tile
 from slidewin._cpu.loops.groups import Groups
@@ -35,22 +35,25 @@ _TERMS_PER_FLUSH = 1024
 _MOST_TASKS = 128
 _CYCLES_PER_TASK = 100_000
 _CYCLES_PER_TOTAL = 100
-"""Of work in a task, so that clearing and collecting its totals stay a small part of it."""
+"""Of work in a task, so that clearing and adding up its totals stay a small part of it."""
 
 
-class SumArguments(NamedTuple):
-    sums: Any
+class SumArguments(NamedTuple, Generic[Int]):
+    sums: Int
     """Per set of weights: one for each tap, and the bias's."""
-    start: Any
+    start: Int
     """Of the vectors of partial sums, in scratch."""
-    vectors: Any
-    totals: Any
+    vectors: Int
+    totals: Int
     """Per task."""
-    tiles_per_flush: Any
+    tiles_per_flush: Int
 
 
 def weight_gradient(
-    k: Builder, frame: Frame, constants: tuple[StencilSchedule, bool], arguments: tuple[StencilArguments, SumArguments]
+    k: Builder,
+    frame: Frame,
+    constants: tuple[StencilSchedule, bool],
+    arguments: tuple[StencilArguments[Value, Pointer], SumArguments[Value]],
 ) -> None:
     (schedule, wants_weight), (args, extra) = constants, arguments
     compute, lanes = schedule.compute, schedule.lanes
@@ -86,7 +89,9 @@ def _correlate(block: Block, gradients: list[Value], sums: Pointer, wants_weight
         real = [k.first_lanes(block.count(output), lanes, sums.dtype) for output in range(len(gradients))]
         gradients = [k.select(mask, gradient, 0) for mask, gradient in zip(real, gradients, strict=True)]
     k.store(sums, k.load(sums, lanes) + tree_reduce(Value.__add__, gradients))
-    for places, rows in each_band(block, sums.at(lanes), lanes * sums.itemsize) if wants_weight else ():
+    if not wants_weight:
+        return
+    for places, rows in each_band(block, sums.at(lanes), lanes * sums.itemsize):
         chains = 1 if len(places) > 4 else 2  # enough independent sums to hide the multiply-add's latency
         totals: dict[tuple[int, int], Value] = {(tap, 0): k.load(place, lanes) for tap, place in enumerate(places)}
         for row, uses in rows:
@@ -105,11 +110,8 @@ def _flush(k: Builder, schedule: StencilSchedule, partials: Pointer, vectors: Va
     """Move the partial sums to the totals. Where all lanes belong to one channel, they are added up first."""
     lanes = schedule.lanes
     taken = lanes if schedule.planar else 1
-    with k.loop(vectors, (partials, taken * lanes * partials.itemsize), (totals, 8 * lanes), step=taken) as (
-        _,
-        source,
-        total,
-    ):
+    cursors = (partials, taken * lanes * partials.itemsize), (totals, 8 * lanes)
+    with k.loop(vectors, *cursors, step=taken) as (_, source, total):
         sums = [k.load(source.at(vector * lanes), lanes) for vector in range(taken)]
         for vector in range(taken):
             k.store(source.at(vector * lanes), k.value(0, schedule.compute, lanes))
@@ -121,7 +123,7 @@ def _flush(k: Builder, schedule: StencilSchedule, partials: Pointer, vectors: Va
 class Sums(NamedTuple):
     """A kernel that takes the addresses of x, dy and `size` totals, all zero, and where it leaves each term."""
 
-    kernel_plan: KernelPlan
+    kernel: KernelPlan
     size: int
     biases: Integers
     """A row for each lane that a channel may have, with -1 where it has not."""
@@ -144,53 +146,58 @@ def _slots(cycles: float, blocks: int, tiles: int, totals: int) -> int:
 
 def plan_sums(plan: StencilPlan, wants_weight: bool, slots: int | None = None) -> Sums:
     traversal, blocks = plan.traversal, plan.channel_blocks
-    taps, groups = (
-        tap_numbers(traversal, tuple(slide.tap_step for slide in plan.placement.slides)),
-        ChannelSets.of(plan).channels(),
+    taps = tap_numbers(traversal, tuple(slide.tap_step for slide in plan.placement.slides))
+    sets = ChannelSets.of(plan).channels()
+    sums, width = len(taps) + 1, sets.shape[1]
+    vectors = round_up(len(sets) * sums, traversal.lanes)
+    terms = plan.blocks_per_tile * plan.blocking.height // len(sets)
+    extra = SumArguments(
+        sums=sums,
+        start=plan.scratch.nbytes,
+        vectors=vectors,
+        totals=vectors * width,
+        tiles_per_flush=max(1, _TERMS_PER_FLUSH // max(1, terms)),
     )
-    sums, width = len(taps) + 1, groups.shape[1]
-    vectors = round_up(len(groups) * sums, traversal.lanes)
-    terms = plan.blocks_per_tile * plan.block.height // len(groups)
-    extra = SumArguments(sums, plan.scratch.nbytes, vectors, vectors * width, max(1, _TERMS_PER_FLUSH // max(1, terms)))
     slots = slots or _slots(plan.cycles, blocks, plan.grid.tiles, extra.totals)
     plan.grid = plan.grid._replace(tasks=blocks * slots)
-    kernel_plan = plan.kernel_plan(
-        weight_gradient, wants_weight, extra, vectors * traversal.lanes * traversal.itemsize, channels_first=True
-    )
-    biases = _bias_places(plan, groups, sums * width, slots * extra.totals)
+    scratch = vectors * traversal.lanes * traversal.itemsize
     return Sums(
-        kernel_plan, plan.grid.tasks * extra.totals, biases, (1 + np.argsort(taps)) * width, slots, extra.totals
+        kernel=plan.with_kernel(weight_gradient, wants_weight, extra, scratch, channels_first=True),
+        size=plan.grid.tasks * extra.totals,
+        biases=_bias_places(plan, sets, sums * width, slots * extra.totals),
+        taps=(1 + np.argsort(taps)) * width,
+        slots=slots,
+        slot_pitch=extra.totals,
     )
 
 
 def transposed_sums(groups: Groups, inner: Sums) -> Sums:
     """`inner`, which has one slot, for every group of planes."""
     origins = groups.origins
-    whole = plan_transposed(groups, inner.kernel_plan, ())
+    whole = plan_transposed(groups, inner.kernel, written=())
+    assert isinstance(whole.arguments, TransposedArguments)
     slots = _slots(whole.cycles, len(origins), whole.arguments.grid.tiles, inner.size)
     biases = np.empty((len(inner.biases), origins[-1] + inner.biases.shape[1]), np.int64)
     for number, origin in enumerate(origins):
         places = np.where(inner.biases < 0, -1, inner.biases + number * slots * inner.size)
         biases[:, origin : origin + places.shape[1]] = places
-    kernel_plan = plan_transposed(groups, inner.kernel_plan, (), slots, 8 * inner.size)
-    return Sums(kernel_plan, kernel_plan.tasks * inner.size, biases, inner.taps, slots, inner.size)
+    kernel = plan_transposed(groups, inner.kernel, written=(), slots=slots, slot_bytes=8 * inner.size)
+    return Sums(kernel, kernel.tasks * inner.size, biases, inner.taps, slots=slots, slot_pitch=inner.size)
 
 
-def _bias_places(plan: StencilPlan, groups: Integers, group_pitch: int, block_pitch: int) -> Integers:
-    real, channel = np.ones((1, *groups.shape), bool), groups[None]
+def _bias_places(plan: StencilPlan, sets: Integers, set_pitch: int, block_pitch: int) -> Integers:
+    real, channel = np.ones((1, *sets.shape), bool), sets[None]
     within = len(plan.sizes) + (PLANES if plan.problem.planar else INNER)
     for dim in plan.channel_dims:
-        origins, stride = (
-            counting(plan.counts[dim])[:, None, None] * plan.sizes[dim],
-            plan.strides[dim][CHANNEL_NUMBERS],
-        )
-        inside = origins + groups // stride * (dim == within) < plan.extents[dim]
-        real = (real[:, None] & inside).reshape(-1, *groups.shape)
-        channel = (channel[:, None] + origins * stride).reshape(-1, *groups.shape)
-    block, group, lane = np.nonzero(real)
+        origins = counting(plan.counts[dim])[:, None, None] * plan.sizes[dim]
+        stride = plan.strides[dim][CHANNEL_NUMBERS]
+        inside = origins + sets // stride * (dim == within) < plan.extents[dim]
+        real = (real[:, None] & inside).reshape(-1, *sets.shape)
+        channel = (channel[:, None] + origins * stride).reshape(-1, *sets.shape)
+    block, number, lane = np.nonzero(real)
     order = np.argsort(channel[real], kind="stable")
     channels = channel[real][order]
     copy = counting(len(channels)) - np.searchsorted(channels, channels)
     places = np.full((copy.max() + 1, channels[-1] + 1), -1, np.int64)
-    places[copy, channels] = (block * block_pitch + group * group_pitch + lane)[order]
+    places[copy, channels] = (block * block_pitch + number * set_pitch + lane)[order]
     return places

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple
 
 import numpy as np
 
 from slidewin._core.dtypes import FLOATS
 from slidewin._core.window import Axis, Integers
 from slidewin._cpu.jit.builder import Builder
+from slidewin._cpu.jit.frame import Float, Int, Numbers, Table
 from slidewin._cpu.jit.numerics import Divisor
-from slidewin._cpu.jit.values import is_float
+from slidewin._cpu.jit.values import Pointer, Scalar, Value, is_float
 from slidewin._cpu.reducers.base import Reducer
 from slidewin._cpu.stencil.planner import StencilPlan
 from slidewin._cpu.stencil.profiles import Profile, plan_profiles, read_profiles
@@ -18,37 +19,48 @@ from slidewin._cpu.stencil.schedule import Position
 from slidewin._ops.pool import Pool
 
 
-class Divisors(NamedTuple):
-    value: Any
-    reciprocal: Any
-    factors: tuple[tuple[Profile, ...], ...] | None
+class Divisors(NamedTuple, Generic[Int, Float, Table]):
+    value: Int
+    reciprocal: Float
+    factors: tuple[tuple[Profile[Int, Table], ...], ...] | None
     """Where the divisor varies: each axis's factor of it, and then their reciprocals."""
 
 
 def divisor_at(
-    k: Builder, divisors: Divisors, dtype: str, is_easy: bool, position: Position, lanes: int, *within: int
+    k: Builder,
+    divisors: Divisors[Value, Value, Pointer],
+    dtype: Scalar,
+    needs_no_correction: bool,
+    position: Position,
+    lanes: int,
+    *within: int,
 ) -> Divisor:
     """The last arguments are those of `read_profiles`."""
     if divisors.factors is None:
-        return Divisor(divisors.value.to(dtype), divisors.reciprocal.to(dtype) if is_float(dtype) else None, is_easy)
+        value = divisors.value.to(dtype)
+        reciprocal = divisors.reciprocal.to(dtype) if is_float(dtype) else None
+        return Divisor(value, reciprocal, needs_no_correction)
     products = []
     for profiles in divisors.factors:
         depth, rows, columns = (factor.to(dtype) for factor in read_profiles(k, profiles, position, lanes, *within))
         products.append(depth * columns * rows)
-    return Divisor(products[0], products[1] if products[1:] else None)
+    return Divisor(products[0], products[1] if len(products) > 1 else None)
 
 
-def plan_divisors(plan: StencilPlan, op: Pool, reducer: Reducer, on_entry: bool) -> tuple[Divisors, bool]:
-    """Also says whether multiplying by the reciprocal needs no correction. Elements are divided `on_entry`, or sums."""
-    dtype, spans_pixels = reducer.divisor_type, plan.scratch.inputs[0].dense if on_entry else plan.traversal.flat
+def plan_divisors(
+    plan: StencilPlan, op: Pool, reducer: Reducer, divides_elements: bool
+) -> tuple[Divisors[int, float, Numbers], bool]:
+    """For dividing elements as they are staged, or else sums. Also says if the reciprocal needs no correction."""
+    dtype = reducer.divisor_type
+    spans_pixels = plan.scratch.inputs[0].dense if divides_elements else plan.traversal.flat
 
     def counted(number: int, axis: Axis, outputs: Integers) -> Integers:
         return op.counts(axis, outputs)
 
-    factors: tuple[tuple[Profile, ...], ...] | None = None
+    factors: tuple[tuple[Profile[int, Numbers], ...], ...] | None = None
     if op.divisor_varies:
         factors = (plan_profiles(plan.placement, counted, "int64" if dtype == "int128" else dtype, spans_pixels),)
-        if is_float(dtype) and not on_entry:
+        if is_float(dtype) and not divides_elements:
             with np.errstate(divide="ignore"):
                 factors += (plan_profiles(plan.placement, lambda *place: 1 / counted(*place), dtype, spans_pixels),)
     value = op.divisor or op.window.taps

@@ -7,22 +7,23 @@ It must read dy and a byte of argmax per output, and write dx.
 
 from __future__ import annotations
 
-from typing import Any
-
 from slidewin._cpu.jit.builder import Builder
 from slidewin._cpu.jit.frame import Frame
 from slidewin._cpu.jit.kernel import KernelPlan
+from slidewin._cpu.jit.values import Pointer, Value, same_width_integer
 from slidewin._cpu.kernels.weighted import each_band, summed_source
 from slidewin._cpu.loops.grid import each_tile
 from slidewin._cpu.stencil.planner import StencilPlan
 from slidewin._cpu.stencil.schedule import StencilArguments, StencilSchedule
-from slidewin._cpu.stencil.staging import same_width_integer
 from slidewin._cpu.stencil.taps import tap_numbers
 from slidewin._cpu.stencil.walk import each_block
 
 
 def max_backward(
-    k: Builder, frame: Frame, constants: tuple[StencilSchedule, None], arguments: tuple[StencilArguments, Any]
+    k: Builder,
+    frame: Frame,
+    constants: tuple[StencilSchedule, None],
+    arguments: tuple[StencilArguments[Value, Pointer], Pointer],
 ) -> None:
     (schedule, _), (args, numbers) = constants, arguments
     compute, lanes = schedule.compute, schedule.lanes
@@ -44,4 +45,4 @@ def max_backward(
 
 def plan_max_backward(plan: StencilPlan) -> KernelPlan:
     numbers = tap_numbers(plan.traversal, tuple(slide.tap_step for slide in plan.placement.slides))
-    return plan.kernel_plan(max_backward, None, numbers.astype(same_width_integer(plan.requirements.compute)))
+    return plan.with_kernel(max_backward, None, numbers.astype(same_width_integer(plan.requirements.compute)))

@@ -11,7 +11,7 @@ from slidewin._core.dtypes import DType
 from slidewin._core.window import Integers, ceil_div, round_up
 from slidewin._cpu.jit import access
 from slidewin._cpu.jit.builder import Builder
-from slidewin._cpu.jit.frame import Frame, Int, Table
+from slidewin._cpu.jit.frame import Frame, Int, Numbers, Table
 from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.numerics import narrow
 from slidewin._cpu.jit.target import Target
@@ -73,7 +73,7 @@ def add_partial_sums(k: Builder, frame: Frame, dtype: DType, args: PartialSumArg
 
 def plan_partial_sums(target: Target, dtype: DType, sources: Sequence[Terms]) -> KernelPlan:
     """Its operands are the dense results, and then the totals that each of `sources` describes."""
-    destinations: list[Destination[int, Integers] | None] = []
+    destinations: list[Destination[int, Numbers] | None] = []
     tasks = cycles = 0
     for tables in zip(*(source.places for source in sources), strict=True):
         terms = tuple(
@@ -83,12 +83,11 @@ def plan_partial_sums(target: Target, dtype: DType, sources: Sequence[Terms]) ->
         destinations.append(Destination(elements, terms) if terms else None)
         tasks = max(tasks, ceil_div(elements, _ELEMENTS_PER_TASK))
         cycles += sum(_CYCLES_PER_TERM * elements * each.rows * each.slots for each in terms)
-    return KernelPlan(
-        target, add_partial_sums, dtype, PartialSumArguments(tasks, tuple(destinations)), 0, tasks, cycles
-    )
+    arguments = PartialSumArguments(tasks, tuple(destinations))
+    return KernelPlan(target, add_partial_sums, dtype, arguments, scratch=0, tasks=tasks, cycles=cycles)
 
 
-def _term_table(places: Integers, source: Terms) -> TermTable[int, Integers]:
+def _term_table(places: Integers, source: Terms) -> TermTable[int, Numbers]:
     rows, elements = places.shape
     padded = np.full((rows, round_up(elements, _MOST_LANES)), -1, np.int64)
     padded[:, :elements] = places

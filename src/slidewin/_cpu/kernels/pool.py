@@ -13,79 +13,83 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from functools import reduce as reduce_in_order
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple
 
 from slidewin._cpu.jit.builder import Builder, Fold, Item, Variable, tree_reduce
-from slidewin._cpu.jit.frame import Frame
+from slidewin._cpu.jit.frame import Float, Frame, Int, Table
 from slidewin._cpu.jit.kernel import KernelPlan
-from slidewin._cpu.jit.numerics import divide
-from slidewin._cpu.jit.values import Operand, Value
+from slidewin._cpu.jit.numerics import Divisor, divide
+from slidewin._cpu.jit.values import Operand, Pointer, Value
 from slidewin._cpu.kernels.argmax import Argmax, entry_argmax, finish_argmax, plan_argmax
 from slidewin._cpu.kernels.divisors import Divisors, divisor_at, plan_divisors
 from slidewin._cpu.loops.grid import each_tile
 from slidewin._cpu.reducers.base import Reducer
-from slidewin._cpu.stencil.blocks import Block
+from slidewin._cpu.stencil.blocks import Block, TapSource
 from slidewin._cpu.stencil.in_place import InPlace
 from slidewin._cpu.stencil.passes import read_piece, run_passes
 from slidewin._cpu.stencil.planner import StencilPlan
 from slidewin._cpu.stencil.prefetch import Prefetcher
-from slidewin._cpu.stencil.schedule import StencilArguments, StencilSchedule
-from slidewin._cpu.stencil.staging import Stage, clear
+from slidewin._cpu.stencil.schedule import Position, StencilArguments, StencilSchedule
+from slidewin._cpu.stencil.staging import Stage, fill_buffer
 from slidewin._cpu.stencil.walk import each_block
 from slidewin._ops.pool import Pool
 
 
 class PoolConstants(NamedTuple):
     reducer: Reducer
-    divides_on_entry: bool
+    divides_elements: bool
     """As the gradient of an average does, where it is staged."""
-    is_easy: bool
+    needs_no_correction: bool
 
 
-class PoolArguments(NamedTuple):
-    parameter: Any
-    divisors: Divisors | None
-    argmax: Argmax | None
+class PoolArguments(NamedTuple, Generic[Int, Float, Table]):
+    parameter: Float
+    divisors: Divisors[Int, Float, Table] | None
+    argmax: Argmax[Int, Table] | None
 
 
 def pool(
-    k: Builder, frame: Frame, constants: tuple[StencilSchedule, PoolConstants], arguments: tuple[StencilArguments, Any]
+    k: Builder,
+    frame: Frame,
+    constants: tuple[StencilSchedule, PoolConstants],
+    arguments: tuple[StencilArguments[Value, Pointer], PoolArguments[Value, Value, Pointer]],
 ) -> None:
-    (schedule, (reducer, divides_on_entry, is_easy)), (args, extra) = constants, arguments
-    divisor = partial(divisor_at, k, extra.divisors, reducer.divisor_type, is_easy)
+    (schedule, (reducer, divides_elements, needs_no_correction)), (args, extra) = constants, arguments
 
-    def mapped(element: Value, position: Any = None) -> Value:
-        value = reducer.map(element, extra.parameter)
+    def divisor(position: Position, lanes: int, *within: int) -> Divisor:
+        assert extra.divisors is not None
+        return divisor_at(k, extra.divisors, reducer.divisor_type, needs_no_correction, position, lanes, *within)
+
+    def mapped(element: Value) -> Value:
+        return reducer.map(element, extra.parameter)
+
+    def staged(element: Value, position: Position) -> Value:
         lanes = element.lanes if schedule.inputs[0].dense else 1
-        return divide(value, divisor(position, lanes)) if divides_on_entry else value
+        return divide(mapped(element), divisor(position, lanes)) if divides_elements else mapped(element)
 
     # A plain max is one instruction that may drop a NaN, so tiles that hold one take a careful path.
     watches = reducer.loses_nan and (extra.argmax is not None or not k.target.max_keeps_nan)
-    source: Stage | InPlace
+    source: TapSource
     if schedule.borders is None:
         watch = (lambda value: value) if watches else None
-        source = Stage(k, frame, schedule, args, 0, reducer.compute, reducer.identity, mapped, watch)
+        source = Stage(k, frame, schedule, args, 0, reducer.compute, fill=reducer.identity, convert=staged, watch=watch)
     else:
-        source = InPlace(k, frame, schedule, args, 0, reducer.padding(k), mapped)
+        source = InPlace(k, frame, schedule, args, 0, fill=reducer.padding(k), convert=mapped)
     scratch = frame.scratch.of(reducer.compute)
-    argmax_type = None if extra.argmax is None else extra.argmax.entries.dtype
-    if argmax_type is not None and args.passes is not None:
-        clear(k, scratch.of(argmax_type) + args.passes.twin, args.buffer_bytes, 0)
+    tap_type = None if extra.argmax is None else extra.argmax.entries.dtype
+    if tap_type is not None and args.passes is not None:
+        fill_buffer(k, scratch.of(tap_type) + args.passes.twin, args.buffer_bytes, 0)
     with each_tile(k, frame, args.grid, schedule.order) as tile:
         has_nan = source.load(tile)
 
         def by_care(emit: Callable[[bool], Sequence[Value]]) -> Sequence[Value]:
-            return (
-                emit(False)
-                if has_nan is None
-                else k.branch(~has_nan, lambda: emit(False), lambda: emit(True), likely=True)
-            )
+            if has_nan is None:
+                return emit(False)
+            return k.branch(~has_nan, lambda: emit(False), lambda: emit(True), likely=True)
 
         def passes(careful: bool) -> list[Value]:
             if args.passes is not None:
-                run_passes(
-                    k, scratch, args.passes, schedule.lanes, argmax_type, partial(reducer.merge, careful=careful)
-                )
+                run_passes(k, scratch, args.passes, schedule.lanes, tap_type, partial(reducer.merge, careful=careful))
             return []
 
         by_care(passes)
@@ -112,7 +116,7 @@ def _retry_on_nan(block: Block, reduce: Callable[..., list[Value]]) -> list[Valu
 
 
 def _reduce_block(
-    block: Block, reducer: Reducer, argmax: Argmax | None, careful: bool, seen: Variable | None = None
+    block: Block, reducer: Reducer, argmax: Argmax[Value, Pointer] | None, careful: bool, seen: Variable | None = None
 ) -> list[Value]:
     """The block's values, followed by their taps' numbers if there is an argmax."""
     k, schedule, band = block.k, block.schedule, block.schedule.bands[0]
@@ -124,11 +128,10 @@ def _reduce_block(
     def numbered(item: Item, rows: int) -> Item:
         return item if argmax is None or band.size == 1 or not rows else (item[0], item[1] + argmax.row_step * rows)
 
-    reduced = (
-        _reduce_rows(block, argmax, combine, unroll=not careful)
-        if schedule.borders is None
-        else _reduce_rows_in_place(block, reducer, argmax, combine, seen)
-    )
+    if schedule.borders is None:
+        reduced = _reduce_rows(block, argmax, combine, unroll=not careful)
+    else:
+        reduced = _reduce_rows_in_place(block, reducer, argmax, combine, seen)
     rows = {row: numbered(item, row) for row, item in reduced.items()}
     # Repeated rows must come out the same in both blocks, so their sums cannot pair up by position.
     span = 2 if reducer.overlap or schedule.borders is None else 1
@@ -149,7 +152,7 @@ def _reduce_block(
 
 
 def _reduce_rows(
-    block: Block, argmax: Argmax | None, combine: Callable[[Item, Item], Item], unroll: bool
+    block: Block, argmax: Argmax[Value, Pointer] | None, combine: Callable[[Item, Item], Item], unroll: bool
 ) -> dict[int, Item]:
     """Each staged row that the block reads, reduced over all entries."""
     k, schedule, entries = block.k, block.schedule, block.args.entries[0]
@@ -180,7 +183,7 @@ def _reduce_rows(
 def _reduce_rows_in_place(
     block: Block,
     reducer: Reducer,
-    argmax: Argmax | None,
+    argmax: Argmax[Value, Pointer] | None,
     combine: Callable[[Item, Item], Item],
     seen: Variable | None,
 ) -> dict[int, Item]:
@@ -198,7 +201,9 @@ def _reduce_rows_in_place(
 
 
 def plan_pool(plan: StencilPlan, op: Pool, reducer: Reducer) -> KernelPlan:
-    on_entry = plan.problem.backward and not reducer.divides
-    divisors, is_easy = plan_divisors(plan, op, reducer, on_entry) if on_entry or reducer.divides else (None, False)
+    divides_elements = plan.problem.backward and not reducer.divides
+    divisors, needs_no_correction = None, False
+    if divides_elements or reducer.divides:
+        divisors, needs_no_correction = plan_divisors(plan, op, reducer, divides_elements)
     extra = PoolArguments(op.p, divisors, plan_argmax(plan) if plan.requirements.with_argmax else None)
-    return plan.kernel_plan(pool, PoolConstants(reducer, on_entry, is_easy), extra)
+    return plan.with_kernel(pool, PoolConstants(reducer, divides_elements, needs_no_correction), extra)

@@ -13,23 +13,23 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple
 
 import numpy as np
 
-from slidewin._core.dtypes import ITEMSIZE, arithmetic_type
+from slidewin._core.dtypes import ITEMSIZE, DType, arithmetic_type
 from slidewin._core.window import Integers, Shape, Window, ceil_div, counting, round_up
 from slidewin._cpu.jit import access
 from slidewin._cpu.jit.builder import Builder
-from slidewin._cpu.jit.frame import LINE, Frame
+from slidewin._cpu.jit.frame import LINE, Frame, Int, Numbers, Table
 from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.numerics import narrow, widen
 from slidewin._cpu.jit.target import Target
-from slidewin._cpu.jit.values import Operand, Pointer, Value
+from slidewin._cpu.jit.values import UNSIGNED, Operand, Pointer, Value
 from slidewin._cpu.loops.grid import INNER, Dim, Grid, each_tile
 from slidewin._cpu.loops.problem import Array, Loop, by_stride, loops_of, merged
 
-SOURCE, TARGET, ARGMAX = range(3)
+SOURCE, DESTINATION, ARGMAX = range(3)
 PIXELS = -2
 """The dimension of the grid that cuts a plane."""
 _ZEROED_AHEAD = 16384
@@ -38,11 +38,21 @@ _SENT = 8
 _LEAST_SHARES, _MOST_SHARES = 4, 32
 _CYCLES_PER_SHARE = 2_000_000
 """A few planes are cut into shares for the threads. Each costs some locality, so only much work gets many."""
+_LEAST_STRETCH = 1 << 14
+_SPARSE_FROM = 16
+"""Places per value."""
+_SCRATCH_BYTES = 256 << 10
+"""What a tile that is built in scratch aims at."""
+
+_CYCLES_PER_VALUE = 8
+_CYCLES_PER_PLACE = 0.2
+_CYCLES_PER_CONVERTED_PLACE = 0.45
+_BYTES_PER_CYCLE = 12
 
 
 class ScatterSchedule(NamedTuple):
-    dtype: str
-    argmax_type: str
+    dtype: DType
+    argmax_type: DType
     adds: bool
     planar: bool
     direct: bool
@@ -54,38 +64,38 @@ class ScatterSchedule(NamedTuple):
     """Values and indices lie in runs, in which no two add to one place."""
 
 
-class PlaneRows(NamedTuple):
+class PlaneRows(NamedTuple, Generic[Int, Table]):
     """A plane in logical order: the offsets of its rows in some arrays, and the strides along a row."""
 
-    number: Any
-    offsets: tuple[Any, ...]
-    length: Any
-    strides: tuple[Any, ...]
+    number: Int
+    offsets: tuple[Table, ...]
+    length: Int
+    strides: tuple[Int, ...]
 
 
-class TapIndices(NamedTuple):
+class TapIndices(NamedTuple, Generic[Int, Table]):
     """A narrow argmax names the index `row_origins[row] + column_origins[column] + offsets[argmax]`."""
 
-    row_origins: Any
-    column_origins: Any
-    offsets: Any
-    count: Any
+    row_origins: Table
+    column_origins: Table
+    offsets: Table
+    number: Int
     """Of taps. Any other argmax takes the offset after theirs, which lies outside every plane."""
-    lowest: Any
-    highest: Any
+    lowest: Int
+    highest: Int
     """Of a row's indices, from its origin."""
 
 
-class ScatterArguments(NamedTuple):
-    grid: Grid
-    sources: PlaneRows
-    targets: PlaneRows
-    pixel_pitch: Any
-    ahead: Any
-    taps: TapIndices | None
+class ScatterArguments(NamedTuple, Generic[Int, Table]):
+    grid: Grid[Int]
+    sources: PlaneRows[Int, Table]
+    destinations: PlaneRows[Int, Table]
+    pixel_pitch: Int
+    ahead: Int
+    taps: TapIndices[Int, Table] | None
 
 
-def scatter(k: Builder, frame: Frame, schedule: ScatterSchedule, args: ScatterArguments) -> None:
+def scatter(k: Builder, frame: Frame, schedule: ScatterSchedule, args: ScatterArguments[Value, Pointer]) -> None:
     compute = arithmetic_type(schedule.dtype) if schedule.adds else schedule.dtype
     size, lanes = ITEMSIZE[compute], k.target.vector_bytes // ITEMSIZE[compute]
     channel_strides = args.grid.dims[INNER].strides
@@ -136,12 +146,9 @@ def scatter(k: Builder, frame: Frame, schedule: ScatterSchedule, args: ScatterAr
                     with k.when(~k.any(index.to("uint64") >= zeroed.value)):
                         places = index * pitch + (0 if schedule.planar else (k.iota(_SENT, "int64") + done) * size)
                         sent = k.load(values.at(done), _SENT)
-                        access.scatter(
-                            k,
-                            plane,
-                            places,
-                            access.gather(k, plane, places) + widen(sent, compute) if schedule.adds else sent,
-                        )
+                        if schedule.adds:
+                            sent = access.gather(k, plane, places) + widen(sent, compute)
+                        access.scatter(k, plane, places, sent)
                         left.value = 0
                 with k.loop(left.value) as (lane,):
                     send(values.at(done + lane), indices[done + lane] - first, 0 if schedule.planar else done + lane)
@@ -164,7 +171,7 @@ def scatter(k: Builder, frame: Frame, schedule: ScatterSchedule, args: ScatterAr
                     with k.nest(pixel, over_channels) as ((channel,), (value, place)):
                         index = k.load(place).to("int64")
                         if args.taps is not None:
-                            index = args.taps.offsets[k.minimum(index.to("uint64"), args.taps.count)]
+                            index = args.taps.offsets[k.minimum(index.to("uint64"), args.taps.number)]
                         send(value, index + base, channel)
         zero_up_to(pixels)
         if not schedule.direct:
@@ -174,26 +181,26 @@ def scatter(k: Builder, frame: Frame, schedule: ScatterSchedule, args: ScatterAr
 def _write_out(
     k: Builder,
     schedule: ScatterSchedule,
-    args: ScatterArguments,
+    args: ScatterArguments[Value, Pointer],
     plane: Pointer,
     result: Pointer,
     channels: Operand,
     lanes: int,
 ) -> None:
-    rows = args.targets
+    rows = args.destinations
     runs, run = (1, rows.length) if schedule.planar else (rows.length, channels)
     step = access.step_of(
-        schedule.spacing, rows.strides[0] if schedule.planar else args.grid.dims[INNER].strides[TARGET], result.itemsize
+        schedule.spacing,
+        rows.strides[0] if schedule.planar else args.grid.dims[INNER].strides[DESTINATION],
+        result.itemsize,
     )
     with k.loop(rows.number, (plane, rows.length * args.pixel_pitch)) as (row, built):
-        with k.nest([built, result + rows.offsets[0][row]], (runs, (args.pixel_pitch, rows.strides[0]))) as (
-            _,
-            (source, target),
-        ):
+        starts = [built, result + rows.offsets[0][row]]
+        with k.nest(starts, (runs, (args.pixel_pitch, rows.strides[0]))) as (_, (source, destination)):
 
-            def move(first: Value, count: Operand) -> None:
+            def move(first: Value, count: Value | None) -> None:
                 access.store(
-                    k, target + first * step, narrow(k.load(source.at(first), lanes), schedule.dtype), count, step
+                    k, destination + first * step, narrow(k.load(source.at(first), lanes), schedule.dtype), count, step
                 )
 
             access.each_vector(k, run, lanes, move)
@@ -206,7 +213,7 @@ def _sum_grid(parts: Sequence[Integers]) -> Integers:
     return total
 
 
-def _rows(loops: Sequence[Loop], arrays: int) -> PlaneRows:
+def _rows(loops: Sequence[Loop], arrays: int) -> PlaneRows[int, Numbers]:
     *above, last = loops or [Loop(1, (0,) * arrays)]
     offsets = tuple(
         _sum_grid([counting(loop.extent) * loop.strides[array] for loop in above]) for array in range(arrays)
@@ -214,50 +221,58 @@ def _rows(loops: Sequence[Loop], arrays: int) -> PlaneRows:
     return PlaneRows(len(offsets[0]), offsets, last.extent, last.strides)
 
 
-def _taps(window: Window) -> TapIndices:
+def _taps(window: Window) -> TapIndices[int, Numbers]:
     steps = [math.prod(later.length for later in window.axes[number + 1 :]) for number in range(len(window.axes))]
     origins = [axis.starts(counting(axis.outputs)) * step for axis, step in zip(window.axes, steps, strict=True)]
     offsets = _sum_grid(
         [counting(axis.size) * axis.dilation * step for axis, step in zip(window.axes, steps, strict=True)]
     )
     lowest, highest = int(origins[-1][0]), int(origins[-1][-1] + offsets.max())
-    return TapIndices(_sum_grid(origins[:-1]), origins[-1], np.append(offsets, -(2**62)), window.taps, lowest, highest)
+    return TapIndices(
+        row_origins=_sum_grid(origins[:-1]),
+        column_origins=origins[-1],
+        offsets=np.append(offsets, -(2**62)),
+        number=window.taps,
+        lowest=lowest,
+        highest=highest,
+    )
 
 
-def scatter_cycles(values: int, places: int, dtype: str) -> float:
-    return 8 * values + places * (0.2 if dtype == arithmetic_type(dtype) else 0.45)
+def scatter_cycles(values: int, places: int, dtype: DType) -> float:
+    per_place = _CYCLES_PER_PLACE if dtype == arithmetic_type(dtype) else _CYCLES_PER_CONVERTED_PLACE
+    return _CYCLES_PER_VALUE * values + places * per_place
 
 
 def plan_scatter(
     target: Target, shape: Shape, dims: Shape, sizes: Shape, arrays: Sequence[Array], window: Window | None
 ) -> KernelPlan:
     """`shape` is the values', and the result's `dims` have `sizes`. With a `window` they add up, as its gradient."""
-    adds, dtype, strides = window is not None, arrays[TARGET].dtype, arrays[TARGET].strides
-    compute = arithmetic_type(dtype) if adds else f"uint{8 * ITEMSIZE[dtype]}"
+    adds, dtype, strides = window is not None, arrays[DESTINATION].dtype, arrays[DESTINATION].strides
+    compute = arithmetic_type(dtype) if adds else UNSIGNED[8 * ITEMSIZE[dtype]]
     size, plane = ITEMSIZE[compute], math.prod(sizes)
     sources = [Loop(shape[dim], (arrays[SOURCE].strides[dim], arrays[ARGMAX].strides[dim])) for dim in dims]
     taps = _taps(window) if window is not None and arrays[ARGMAX].dtype != "int64" else None
-    targets = _rows(merged([Loop(extent, (strides[dim],)) for dim, extent in zip(dims, sizes, strict=True)]), 1)
+    destinations = _rows(merged([Loop(extent, (strides[dim],)) for dim, extent in zip(dims, sizes, strict=True)]), 1)
 
     unit = Loop(1, (0, 0, 0))
     outer = merged(sorted(loops_of(shape, dims, arrays), key=by_stride))
     closest = min((abs(strides[dim]) for dim, extent in zip(dims, sizes, strict=True) if extent > 1), default=math.inf)
-    inner = outer.pop() if outer and abs(outer[-1].strides[TARGET]) < closest else unit
+    inner = outer.pop() if outer and abs(outer[-1].strides[DESTINATION]) < closest else unit
     planar, planes = inner is unit, math.prod(loop.extent for loop in outer)
-    lane_stride = targets.strides[0] if planar else inner.strides[TARGET]
-    direct = ITEMSIZE[dtype] == size and targets.number == 1 and lane_stride == size
+    lane_stride = destinations.strides[0] if planar else inner.strides[DESTINATION]
+    direct = ITEMSIZE[dtype] == size and destinations.number == 1 and lane_stride == size
     # Results do not depend on how a plane is shared out. Its stretches suit only values that are few, or whose
     # rows are known to land nearby, since each stretch goes through the rest in vain.
     values = math.prod(shape[dim] for dim in dims)
-    cycles = planes * inner.extent * (scatter_cycles(values, plane, dtype) + plane * size / 12)
+    cycles = planes * inner.extent * (scatter_cycles(values, plane, dtype) + plane * size / _BYTES_PER_CYCLE)
     wanted = ceil_div(min(_MOST_SHARES, max(_LEAST_SHARES, int(cycles / _CYCLES_PER_SHARE))), planes)
     is_local = taps is not None and len(dims) > 1
-    stretches = (
-        min(wanted, ceil_div(plane * inner.extent, 1 << 14)) if direct and (is_local or 16 * values <= plane) else 1
-    )
-    shares = ceil_div(wanted, stretches) if direct else ceil_div(plane * inner.extent * size, 1 << 18)
+    stretches = 1
+    if direct and (is_local or _SPARSE_FROM * values <= plane):
+        stretches = min(wanted, ceil_div(plane * inner.extent, _LEAST_STRETCH))
+    shares = ceil_div(wanted, stretches) if direct else ceil_div(plane * inner.extent * size, _SCRATCH_BYTES)
     channels = min(inner.extent, round_up(ceil_div(inner.extent, shares), LINE // size))
-    pitch = targets.strides[0] if direct else channels * size
+    pitch = destinations.strides[0] if direct else channels * size
 
     cuts = Dim.cut(Loop(plane, (0, pitch, 0)), ceil_div(plane, stretches)), Dim.cut(inner, channels)
     grid = Grid.of([*map(Dim.cut, [unit] * (2 - len(outer)) + outer), *cuts], cycles)
@@ -267,9 +282,23 @@ def plan_scatter(
     steps = rows.strides if planar else (inner.strides[SOURCE], inner.strides[ARGMAX])
     in_vectors = taps is None and steps == (ITEMSIZE[dtype], 8) and not (adds and planar)
     schedule = ScatterSchedule(
-        dtype if adds else compute, arrays[ARGMAX].dtype, adds, planar, direct, packed, spacing, in_vectors
+        dtype=dtype if adds else compute,
+        argmax_type=arrays[ARGMAX].dtype,
+        adds=adds,
+        planar=planar,
+        direct=direct,
+        packed=packed,
+        spacing=spacing,
+        in_vectors=in_vectors,
     )
-    arguments = ScatterArguments(grid, rows, targets, pitch, ceil_div(_ZEROED_AHEAD, channels * size), taps)
+    arguments = ScatterArguments(
+        grid=grid,
+        sources=rows,
+        destinations=destinations,
+        pixel_pitch=pitch,
+        ahead=ceil_div(_ZEROED_AHEAD, channels * size),
+        taps=taps,
+    )
     return KernelPlan(
         target,
         scatter,

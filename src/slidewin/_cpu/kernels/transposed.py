@@ -8,16 +8,17 @@ already is used where it lies, which also serves a change of layout.
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
-from typing import Any, NamedTuple
+from collections.abc import Collection, Hashable
+from typing import Generic, NamedTuple
 
-from slidewin._core.dtypes import ITEMSIZE
+from slidewin._core.dtypes import ITEMSIZE, DType
 from slidewin._core.window import round_up
 from slidewin._cpu.jit.builder import Builder
 from slidewin._cpu.jit.compiler import Generator
-from slidewin._cpu.jit.frame import LINE, Frame
+from slidewin._cpu.jit.frame import LINE, Arguments, Frame, Int
 from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.transpose import square_side, transpose
+from slidewin._cpu.jit.values import UNSIGNED, Value
 from slidewin._cpu.loops.grid import Dim, Grid, each_tile
 from slidewin._cpu.loops.groups import Groups
 
@@ -29,40 +30,37 @@ class Copy(NamedTuple):
     """An array that the kernel meets in scratch."""
 
     array: int
-    dtype: str
+    dtype: DType
     side: int
     is_written: bool
 
 
 class TransposedSchedule(NamedTuple):
     generator: Generator
-    inner: Any
+    inner: Hashable
     copies: tuple[Copy, ...]
     order: tuple[int, ...]
 
 
-class TransposedArguments(NamedTuple):
-    grid: Grid
-    places: tuple[tuple[Any, Any], ...]
+class TransposedArguments(NamedTuple, Generic[Int]):
+    grid: Grid[Int]
+    places: tuple[tuple[Int, Int], ...]
     """Each copy's start in scratch, and the elements of its planes."""
-    slot_bytes: Any
-    inner_scratch: Any
-    inner: Any
+    slot_bytes: Int | None
+    inner_scratch: Int
+    inner: Arguments
 
 
-def transposed(k: Builder, frame: Frame, schedule: TransposedSchedule, args: TransposedArguments) -> None:
+def transposed(k: Builder, frame: Frame, schedule: TransposedSchedule, args: TransposedArguments[Value]) -> None:
     dims = args.grid.dims
     samples, channels = dims[SAMPLES], dims[CHANNELS]
     with each_tile(k, frame, args.grid, schedule.order) as tile:
         # A last group moves back to end on the edge, and writes again the values that it shares.
         origins = [k.minimum(tile.origin(number), dim.extent - dim.size) for number, dim in enumerate(dims)]
-        starts = [
-            sum(
-                (origin * dim.strides[array] for origin, dim in zip(origins, dims, strict=True)),
-                frame.pointer(array, "uint8"),
-            )
-            for array in range(len(channels.strides))
-        ]
+        starts = [frame.pointer(array, "uint8") for array in range(len(channels.strides))]
+        for array in range(len(starts)):
+            for origin, dim in zip(origins, dims, strict=True):
+                starts[array] += origin * dim.strides[array]
         if args.slot_bytes is not None:
             starts[-1] = frame.pointer(len(starts) - 1, "uint8") + tile.task * args.slot_bytes
 
@@ -103,7 +101,7 @@ def plan_transposed(
     for number, plane in groups.copied.items():
         itemsize, pixels = ITEMSIZE[groups.arrays[number].dtype], math.prod(plane)
         side = square_side(groups.target, itemsize, pixels)
-        copies.append(Copy(number, f"uint{8 * itemsize}", side, number in written))
+        copies.append(Copy(number, UNSIGNED[8 * itemsize], side, is_written=number in written))
         places.append((size, pixels))
         size += round_up(samples * channels * pixels * itemsize, LINE)
         cycles += samples * channels * pixels * _CYCLES_PER_ELEMENT
@@ -113,5 +111,7 @@ def plan_transposed(
     if slots:
         grid, order = grid._replace(tasks=slots * dims[CHANNELS].tiles), order[-1:] + order[:-1]
     schedule = TransposedSchedule(inner.generator, inner.schedule, tuple(copies), tuple(order))
-    arguments = TransposedArguments(grid, tuple(places), slot_bytes, size, inner.arguments)
-    return KernelPlan(groups.target, transposed, schedule, arguments, size + inner.scratch, grid.tasks, cycles)
+    arguments = TransposedArguments(grid, tuple(places), slot_bytes, inner_scratch=size, inner=inner.arguments)
+    return KernelPlan(
+        groups.target, transposed, schedule, arguments, scratch=size + inner.scratch, tasks=grid.tasks, cycles=cycles
+    )

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 from slidewin._cpu.jit.builder import Builder
 from slidewin._cpu.jit.frame import Frame
 from slidewin._cpu.jit.numerics import widen
-from slidewin._cpu.jit.values import Pointer, Value
-from slidewin._cpu.stencil.blocks import Block
+from slidewin._cpu.jit.values import Pointer, Scalar, Value
+from slidewin._cpu.stencil.blocks import Block, Row, TapSource
 from slidewin._cpu.stencil.in_place import InPlace
-from slidewin._cpu.stencil.schedule import StencilArguments, StencilSchedule
+from slidewin._cpu.stencil.schedule import Position, StencilArguments, StencilSchedule
 from slidewin._cpu.stencil.staging import Stage
 
-Rows = Iterator[tuple[Any, Sequence[tuple[int, int]]]]
+Rows = Iterator[tuple[Row, Sequence[tuple[int, int]]]]
 """Each row, for a source to `read`, with the (output, tap) pairs that it serves."""
 
 
@@ -31,14 +30,14 @@ def summed_source(
     k: Builder,
     frame: Frame,
     schedule: StencilSchedule,
-    args: StencilArguments,
+    args: StencilArguments[Value, Pointer],
     watch: Callable[[Value], Value] | None = None,
     number: int = 0,
-    dtype: str | None = None,
-) -> Any:
+    dtype: Scalar | None = None,
+) -> TapSource:
     """An input that is padded with zeros, in the type of the sums unless `dtype` is given."""
 
-    def convert(element: Value, *_: Any) -> Value:
+    def convert(element: Value, *_: Position) -> Value:
         return widen(element, dtype or schedule.compute)
 
     if schedule.borders is not None:

@@ -14,7 +14,7 @@ from slidewin._cpu.jit.values import Value
 from slidewin._cpu.loops.problem import Loop
 
 PLANES, DEPTH, ROWS, COLUMNS, INNER = range(-5, 0)
-"""The last five dimensions of a grid. Int before them are outer loops, as PLANES is."""
+"""The last five dimensions of a grid. All before them are outer loops, as PLANES is."""
 
 _CYCLES_PER_TASK = 12_000
 _MOST_TASKS = 4096
@@ -31,13 +31,8 @@ class Dim(NamedTuple, Generic[Int]):
 
     @staticmethod
     def cut(loop: Loop, size: int = 1) -> Dim[int]:
-        return Dim(
-            ceil_div(loop.extent, size),
-            size,
-            loop.extent,
-            tuple([size * stride for stride in loop.strides]),
-            loop.strides,
-        )
+        advances = tuple([size * stride for stride in loop.strides])
+        return Dim(ceil_div(loop.extent, size), size, loop.extent, advances, loop.strides)
 
 
 class Grid(NamedTuple, Generic[Int]):

@@ -53,9 +53,8 @@ def grouped(
     if not is_possible:
         return None
     room = max(1, _GROUP_BYTES // (plane_bytes * MOST_SIDE))
-    return Groups(
-        target, window, arrays, loops, {number: planes[number] for number in copied}, room, len(planes) < len(arrays)
-    )
+    copied_planes = {number: planes[number] for number in copied}
+    return Groups(target, window, arrays, loops, copied_planes, room=room, has_weights=len(planes) < len(arrays))
 
 
 class Groups:

@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from slidewin._core.dtypes import ITEMSIZE
+from slidewin._core.dtypes import ITEMSIZE, DType
 from slidewin._core.memory import Layout
 from slidewin._core.program import Buffer
 from slidewin._core.window import Axis, Shape, Window
@@ -36,7 +36,7 @@ class Slide(NamedTuple):
     tap_step: int = 0
     """Of the taps of the window."""
 
-    def argmax_step(self, argmax_type: str) -> int:
+    def argmax_step(self, argmax_type: DType) -> int:
         """From one tap's argmax to the next's."""
         return self.index_step * self.axis.dilation if argmax_type == "int64" else self.tap_step
 
@@ -49,7 +49,7 @@ class Slide(NamedTuple):
 class Problem(NamedTuple):
     """Array 0 is the first that is read and array 1 the first that is written."""
 
-    dtypes: tuple[str, ...]
+    dtypes: tuple[DType, ...]
     outer: tuple[Loop, ...]
     slides: tuple[Slide, ...]
     """From the largest stride to the smallest."""
@@ -139,7 +139,7 @@ def canonical(
 
 
 def _lane_axis(axes: Sequence[Loop | Slide], itemsize: int, backward: bool, follow_source: bool) -> Loop | Slide | None:
-    """The source's closest axis, unless the target is contiguous along another: gathering beats scattering."""
+    """The source's closest axis, unless the destination is contiguous along another: gathering beats scattering."""
 
     def extent(item: Loop | Slide, array: int) -> int:
         if isinstance(item, Loop):
@@ -150,12 +150,12 @@ def _lane_axis(axes: Sequence[Loop | Slide], itemsize: int, backward: bool, foll
         moving = [item for item in axes if extent(item, array) > 1 and item.strides[array] != 0]
         return min(moving, key=lambda item: abs(item.strides[array]), default=None)
 
-    source, target = closest(0), closest(1)
-    if source is None or target is None:
-        return source or target
-    if follow_source or extent(source, 1) == 1 or target.strides[1] != itemsize:
+    source, destination = closest(0), closest(1)
+    if source is None or destination is None:
+        return source or destination
+    if follow_source or extent(source, 1) == 1 or destination.strides[1] != itemsize:
         return source
-    return target
+    return destination
 
 
 def fitted_lanes(widest: int, itemsize: int, count: int) -> int:

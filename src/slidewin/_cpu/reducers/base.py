@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from slidewin._core.dtypes import DType, arithmetic_type
 from slidewin._cpu.jit import numerics
 from slidewin._cpu.jit.builder import Builder, Item
-from slidewin._cpu.jit.values import Value, is_float
+from slidewin._cpu.jit.values import Scalar, Value, is_float
 
 
 @dataclass(frozen=True)
@@ -31,11 +31,11 @@ class Reducer:
         return True
 
     @property
-    def compute(self) -> str:
+    def compute(self) -> Scalar:
         return arithmetic_type(self.dtype)
 
     @property
-    def divisor_type(self) -> str:
+    def divisor_type(self) -> Scalar:
         return self.compute
 
     @property
@@ -49,12 +49,10 @@ class Reducer:
 
     def padding(self, k: Builder) -> Value:
         """A stored element that maps to `identity`."""
+        if not self.identity:
+            return k.value(0, self.dtype)
         identity = k.value(self.identity, self.compute)
-        return (
-            numerics.narrow(self.finalize(identity, None, identity), self.dtype)
-            if self.identity
-            else k.value(0, self.dtype)
-        )
+        return numerics.narrow(self.finalize(identity, None, identity), self.dtype)
 
     def map(self, element: Value, parameter: Value) -> Value:
         return numerics.widen(element, self.compute)

@@ -10,7 +10,7 @@ import numpy as np
 from slidewin._core.dtypes import FLOATS
 from slidewin._cpu.jit.builder import Item
 from slidewin._cpu.jit.numerics import Divisor
-from slidewin._cpu.jit.values import BITS, Value, is_float
+from slidewin._cpu.jit.values import BITS, Scalar, Value, is_float
 from slidewin._cpu.reducers.base import Reducer
 
 
@@ -22,12 +22,12 @@ class Extreme(Reducer):
     overlap = True
 
     @property
-    def compute(self) -> str:
+    def compute(self) -> Scalar:
         if self.dtype in FLOATS:
             return super().compute
-        return (
-            "int32" if self.with_argmax and BITS[self.dtype] < 32 else "uint8" if self.dtype == "bool" else self.dtype
-        )
+        if self.with_argmax and BITS[self.dtype] < 32:
+            return "int32"
+        return "uint8" if self.dtype == "bool" else self.dtype
 
     @property
     def identity(self) -> float:
@@ -46,13 +46,15 @@ class Extreme(Reducer):
         """Of equals the one with the lowest argmax wins, and of NaNs the highest. `ordered` says that is `b`'s."""
         if len(a) == 1:
             return super().merge(a, b, careful)
-        wins, nans = b[0] > a[0] if self.largest else b[0] < a[0], careful and is_float(self.compute)
-        if ordered:
-            wins = wins | b[0].is_nan() if nans else wins
-        else:
+        wins = b[0] > a[0] if self.largest else b[0] < a[0]
+        minds_nan = careful and is_float(self.compute)
+        if not ordered:
             lower = b[1] < a[1]
-            wins = wins | (b[0].equals(a[0]) & lower)
-            wins = wins | (b[0].is_nan() & ~(a[0].is_nan() & lower)) if nans else wins
+            wins |= b[0].equals(a[0]) & lower
+            if minds_nan:
+                wins |= b[0].is_nan() & ~(a[0].is_nan() & lower)
+        elif minds_nan:
+            wins |= b[0].is_nan()
         return wins.k.select(wins, b[0], a[0]), wins.k.select(wins, b[1], a[1])
 
 
@@ -65,7 +67,7 @@ class ShortFloatExtreme(Extreme):
     """
 
     @property
-    def compute(self) -> str:
+    def compute(self) -> Scalar:
         return "int16"
 
     @property

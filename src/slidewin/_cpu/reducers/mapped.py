@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from slidewin._core.dtypes import DType
 from slidewin._cpu.jit.formulas import emit
 from slidewin._cpu.jit.numerics import Divisor, divide
-from slidewin._cpu.jit.values import Value
+from slidewin._cpu.jit.values import Scalar, Value
 from slidewin._cpu.reducers.base import Reducer
 from slidewin._ops.reductions import Reduction
 
@@ -29,7 +28,7 @@ class Mapped(Reducer):
         return self.overlap
 
     @property
-    def compute(self) -> DType:
+    def compute(self) -> Scalar:
         return "float64" if self.reduction.in_float64 else super().compute
 
     def map(self, element: Value, parameter: Value) -> Value:

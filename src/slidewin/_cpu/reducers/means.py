@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from slidewin._cpu.jit import numerics
-from slidewin._cpu.jit.values import BITS, Value
+from slidewin._cpu.jit.values import BITS, Scalar, Value
 from slidewin._cpu.reducers.base import Reducer
 from slidewin._ops.pool import Pool
+
+_ROUNDED_DIGITS_IN_FLOAT32, _ROUNDED_DIGITS_IN_FLOAT64 = 22, 51
+"""The binary digits up to which `numerics.round_even` holds."""
 
 
 @dataclass(frozen=True)
 class Mean(Reducer):
     divides = True
 
-    def finalize(self, total: Value, divisor: Any, parameter: Value) -> Value:
+    def finalize(self, total: Value, divisor: numerics.Divisor | None, parameter: Value) -> Value:
+        assert divisor is not None
         return numerics.divide(total, divisor)
 
 
@@ -25,20 +28,21 @@ class Mean(Reducer):
 class IntegerMean(Reducer):
     """The sum is exact. In a float with enough digits, the quotient then rounds to the right integer."""
 
-    accumulator: str
+    accumulator: Scalar
     saturates: bool
 
     divides = True
 
     @property
-    def compute(self) -> str:
+    def compute(self) -> Scalar:
         return self.accumulator
 
     @property
-    def divisor_type(self) -> str:
+    def divisor_type(self) -> Scalar:
         return "float32" if BITS[self.accumulator] == 16 else self.accumulator
 
-    def finalize(self, total: Value, divisor: Any, parameter: Value) -> Value:
+    def finalize(self, total: Value, divisor: numerics.Divisor | None, parameter: Value) -> Value:
+        assert divisor is not None
         k, limits = total.k, np.iinfo(self.dtype)
         if self.accumulator == "int128":
             mean = _divide_wide(total, divisor.value)
@@ -60,7 +64,13 @@ def _divide_wide(total: Value, divisor: Value) -> Value:
 
 def integer_mean(op: Pool) -> IntegerMean:
     digits = BITS[op.dtype] + max(op.window.taps, abs(op.divisor or 0)).bit_length()
-    accumulator = "float32" if digits <= 22 else "float64" if digits <= 51 else "int128"
+    accumulator: Scalar
     if digits <= 16:
-        accumulator = op.dtype.replace("8", "16")
+        accumulator = "int16" if op.dtype == "int8" else "uint16"
+    elif digits <= _ROUNDED_DIGITS_IN_FLOAT32:
+        accumulator = "float32"
+    elif digits <= _ROUNDED_DIGITS_IN_FLOAT64:
+        accumulator = "float64"
+    else:
+        accumulator = "int128"
     return IntegerMean(op.dtype, accumulator, op.divisor is not None)

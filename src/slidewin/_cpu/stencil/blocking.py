@@ -7,6 +7,7 @@ from typing import Literal
 
 from slidewin._core.window import ceil_div
 from slidewin._cpu.stencil.schedule import Band, Borders, Steps
+from slidewin._cpu.stencil.tiling import Stencil
 from slidewin._cpu.stencil.traversal import MOST_BAND, MOST_SHUFFLED_STRIDE, Traversal
 
 _HEIGHTS = (14, 12, 10, 8, 7, 6, 4, 3, 2, 1)
@@ -14,6 +15,9 @@ _FLAT_HEIGHTS = (8, 7, 4, 2, 1)
 _MOST_STAGED_HEIGHT = 8
 """Taller blocks need tiles that outgrow the first-level cache."""
 _MOST_UNROLLED = 5
+_MOST_LIGHT_TAPS = 16
+_LOADS_PER_BLOCK = 4
+"""A block's overhead, where heights are compared by their loads and stores."""
 _MANY_VECTORS = 65
 """From so many on, the tallest block wastes too little at the end to matter."""
 
@@ -83,16 +87,16 @@ class Blocking:
 
     def _borders(self) -> Borders:
         depth, rows, columns = self.traversal.stencils
-        slices, lines = (
-            None
-            if each.size == each.upsampling == 1 and max(each.lead, each.overhang) <= 0
-            else Steps(each.stride, each.dilation, each.upsampling, each.shift)
-            for each in (depth, columns)
-        )
         reads = max(self.bands.kinds[0].uses(self.height)) + 1
         beyond = ceil_div(rows.overhang + rows.upsampling - 1, rows.upsampling)
         above, below = (min(max(padding, 0), reads) for padding in (rows.lead // rows.upsampling, beyond))
-        return Borders(slices, lines, above, below)
+        return Borders(_steps(depth), _steps(columns), above, below)
+
+
+def _steps(stencil: Stencil) -> Steps | None:
+    if stencil.size == stencil.upsampling == 1 and max(stencil.lead, stencil.overhang) <= 0:
+        return None
+    return Steps(stencil.stride, stencil.dilation, stencil.upsampling, stencil.shift)
 
 
 bands_of = lru_cache(maxsize=256)(Bands)
@@ -104,7 +108,7 @@ def choose_blocking(traversal: Traversal, vectors: int, effort: Effort) -> Block
     heights, band = _heights(traversal, min(vectors, _MANY_VECTORS), effort), bands_of(traversal).kinds[0]
     if vectors >= _MANY_VECTORS:
         return _blocking(traversal, heights[0])
-    loads = [ceil_div(vectors, height) * (len(band.uses(height)) + height + 4) for height in heights]
+    loads = [ceil_div(vectors, height) * (len(band.uses(height)) + height + _LOADS_PER_BLOCK) for height in heights]
     return _blocking(traversal, heights[loads.index(min(loads))])
 
 
@@ -114,7 +118,7 @@ def _heights(traversal: Traversal, vectors: int, effort: Effort) -> list[int]:
     if rows.stride > MOST_SHUFFLED_STRIDE and not traversal.wide:
         return [1]
     heights = _fitting_heights(traversal)
-    is_heavy = traversal.requirements.weighted and rows.size * columns.size > 16
+    is_heavy = traversal.requirements.weighted and rows.size * columns.size > _MOST_LIGHT_TAPS
     if traversal.flat and not is_heavy and (vectors > _HEIGHTS[0] or effort != "tailored"):
         heights = [height for height in heights if height <= _MOST_STAGED_HEIGHT]
     if traversal.flat or (effort != "tailored" and not traversal.in_place):

@@ -3,16 +3,46 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple, Protocol
 
 from slidewin._cpu.jit import access
 from slidewin._cpu.jit.builder import Builder
 from slidewin._cpu.jit.numerics import narrow
-from slidewin._cpu.jit.values import BITS, Operand, Pointer, Value
-from slidewin._cpu.loops.grid import COLUMNS, DEPTH, INNER, ROWS, Tile
+from slidewin._cpu.jit.values import BITS, Operand, Pointer, Scalar, Value
+from slidewin._cpu.loops.grid import COLUMNS, DEPTH, INNER, ROWS, Place, Tile
 from slidewin._cpu.stencil.prefetch import Prefetcher
 from slidewin._cpu.stencil.schedule import Position, StencilArguments, StencilSchedule
+
+
+class Row(NamedTuple):
+    """One vector that a block reads."""
+
+    place: Pointer
+    """In the first input, or in its buffer."""
+    is_real: Value | None = None
+    """Given where it may lie in padding that is not staged."""
+
+
+class TapSource(Protocol):
+    """Where blocks read one input: a `Stage` or an `InPlace`."""
+
+    k: Builder
+    schedule: StencilSchedule
+    args: StencilArguments[Value, Pointer]
+
+    def load(self, tile: Place) -> Value | None:
+        """Make a tile ready. A source that watches for NaNs says whether it met one."""
+
+    def start(self, tile: Place) -> Pointer:
+        """What entries' offsets count from, for the tile's first output."""
+
+    def entries(self, block: Block, kind: int) -> AbstractContextManager[tuple[Value, Iterator[Row]]]:
+        """A loop over the bands of one kind: the entry's number, and the rows that the block reads for it."""
+
+    def read(self, block: Block, row: Row) -> Value:
+        """A row's elements, converted."""
 
 
 @dataclass
@@ -21,9 +51,8 @@ class Block:
 
     k: Builder
     schedule: StencilSchedule
-    args: StencilArguments
-    source: Any
-    """A `Stage` or an `InPlace`."""
+    args: StencilArguments[Value, Pointer]
+    source: TapSource
     prefetcher: Prefetcher
     tile: Tile
     staged: Pointer
@@ -62,7 +91,7 @@ class Block:
         lanes = self.schedule.lanes if self.schedule.flat else 1
         return self.position(0), lanes, *((0, vector * lanes) if self.schedule.wide else (vector, 0))
 
-    def pixels(self, vector: int, dtype: str) -> Value:
+    def pixels(self, vector: int, dtype: Scalar) -> Value:
         """For each lane of one of the block's vectors, the pixel that it belongs to, counted from the tile's left."""
         k, schedule = self.k, self.schedule
         if not schedule.flat:
@@ -72,7 +101,7 @@ class Block:
             elements = ((elements.to("float32") + 0.5) * (1 / self.args.dims[INNER].extent.to("float32"))).to("int32")
         return elements.to(dtype)
 
-    def count(self, vector: Operand) -> Value:
+    def count(self, vector: Value | int) -> Value:
         """How many lanes of one of the block's vectors are real outputs."""
         k, lanes = self.k, self.schedule.lanes
         if self.schedule.wide:
@@ -93,9 +122,9 @@ class Block:
         def together() -> list[Value]:
             return access.load_each(k, self._places(output), lanes, self.shared_count(), step)
 
-        return (
-            together() if self.repeated is not None else k.branch(self._is_regular(), together, one_by_one, likely=True)
-        )
+        if self.repeated is not None:
+            return together()
+        return k.branch(self._is_regular(), together, one_by_one, likely=True)
 
     def store(self, output: int, vectors: Sequence[Value]) -> None:
         k, lanes, step = self.k, self.schedule.lanes, self._step(output)
@@ -118,11 +147,9 @@ class Block:
         return self.rows_left >= self.schedule.height
 
     def shared_count(self) -> Value | None:
-        return (
-            self.k.minimum(self.lanes_left, self.schedule.lanes)
-            if self.schedule.ragged and not self.schedule.wide
-            else None
-        )
+        if self.schedule.wide or not self.schedule.ragged:
+            return None
+        return self.k.minimum(self.lanes_left, self.schedule.lanes)
 
     def _step(self, output: int) -> Operand:
         return lane_step(self.schedule, self.args, output)
@@ -135,12 +162,12 @@ class Block:
     def _places(self, output: int) -> list[Pointer]:
         return list(self.k.ladder(self.outputs[output], self._pitch(output), range(self.schedule.height)))
 
-    def _each_vector(self, output: int) -> Any:
+    def _each_vector(self, output: int) -> AbstractContextManager[tuple[Value, Pointer]]:
         lanes = self.schedule.lanes
         real = (self.lanes_left + (lanes - 1)) // lanes if self.schedule.wide else self.rows_left
         return self.k.loop(real, (self.outputs[output], self._pitch(output)))
 
 
-def lane_step(schedule: StencilSchedule, args: StencilArguments, output: int) -> Operand:
+def lane_step(schedule: StencilSchedule, args: StencilArguments[Value, Pointer], output: int) -> Operand:
     array, dtype, spacing = schedule.outputs[output]
     return access.step_of(spacing, args.dims[COLUMNS if schedule.planar else INNER].strides[array], BITS[dtype] // 8)

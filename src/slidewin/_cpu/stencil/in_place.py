@@ -8,33 +8,26 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 
 from slidewin._cpu.jit import access
-from slidewin._cpu.jit.builder import Builder
+from slidewin._cpu.jit.builder import Builder, Level
 from slidewin._cpu.jit.frame import LINE, Frame
 from slidewin._cpu.jit.values import Pointer, Value
 from slidewin._cpu.loops.grid import COLUMNS, DEPTH, ROWS, Place
-from slidewin._cpu.stencil.blocks import Block
+from slidewin._cpu.stencil.blocks import Block, Row
 from slidewin._cpu.stencil.schedule import Borders, StencilArguments, StencilSchedule, Steps
 from slidewin._cpu.stencil.staging import WINDOW_DIMS
 
 
-class Row(NamedTuple):
-    place: Pointer
-    """In the first input."""
-    is_real: Value | None
-
-
 class InPlace:
-    """A source with the methods of `Stage`, that copies nothing. `fill` is a stored element."""
+    """A `TapSource` that copies nothing. `fill` is a stored element."""
 
     def __init__(
         self,
         k: Builder,
         frame: Frame,
         schedule: StencilSchedule,
-        args: StencilArguments,
+        args: StencilArguments[Value, Pointer],
         number: int,
         fill: Value,
         convert: Callable[[Value], Value],
@@ -43,7 +36,9 @@ class InPlace:
         self.k, self.schedule, self.args, self.convert = k, schedule, args, convert
         self.borders: Borders = schedule.borders
         self.array = schedule.inputs[0].array
-        self._first, self._own = (frame.pointer(*schedule.inputs[operand][:2]) for operand in (0, number))
+        self._first, self._own = (
+            frame.pointer(each.array, each.dtype) for each in (schedule.inputs[0], schedule.inputs[number])
+        )
         self._filler = frame.scratch.of(self._own.dtype) + number * LINE
         self._is_first = number == 0
         k.store(self._filler, k.value(fill, fill.dtype, schedule.lanes))
@@ -70,7 +65,8 @@ class InPlace:
             (top + row).to("uint64") < reach.length if row < borders.above or row > rows[-1] - borders.below else None
             for row in rows
         ]
-        place, entry, levels = block.staged, k.value(0), []
+        place, entry = block.staged, k.value(0)
+        levels: list[Level] = []
         for dim, position, axis in ((DEPTH, d, borders.depth), (COLUMNS, w, borders.columns)):
             if axis is not None:
                 first, distance, count = self._real_taps(dim - DEPTH, position, axis)
@@ -87,11 +83,8 @@ class InPlace:
         if axis.upsampling > 1:
             element = k.maximum((position + (axis.shift + axis.upsampling - 1)) // axis.upsampling - reach.lead, 0)
             first = (element + reach.lead) * axis.upsampling - position - axis.shift
-            return (
-                first,
-                element,
-                k.minimum((taps - first + (axis.upsampling - 1)) // axis.upsampling, reach.length - element),
-            )
+            count = k.minimum((taps - first + (axis.upsampling - 1)) // axis.upsampling, reach.length - element)
+            return first, element, count
         element, rounding = position * axis.stride - reach.lead, axis.dilation - 1
         first = (k.maximum(-element, 0) + rounding) // axis.dilation
         end = k.minimum((k.maximum(reach.length - element, 0) + rounding) // axis.dilation, taps)

@@ -15,7 +15,8 @@ from typing import NamedTuple
 import numpy as np
 
 from slidewin._cpu.jit.builder import Builder, Fold, Item
-from slidewin._cpu.jit.values import Operand, Pointer
+from slidewin._cpu.jit.frame import Numbers
+from slidewin._cpu.jit.values import Operand, Pointer, Scalar, Value
 from slidewin._cpu.stencil.schedule import PASS_VECTORS, Passes
 
 _RADICES = (2, 3, 4, 5, 6)
@@ -52,10 +53,12 @@ class PassPlan:
         self.buffers = 1
         self.final = [Piece(0, origin)]
         for axis in axes:
-            self.final = self._reduce(axis, self.final[0] if len(self.final) == 1 else self._add(self.final, False))
+            self.final = self._reduce(
+                axis, self.final[0] if len(self.final) == 1 else self._add(self.final, keep=False)
+            )
         self.loads, self.stores = len(self._sources), len(self._rows)
 
-    def arguments(self) -> Passes:
+    def arguments(self) -> Passes[int, Numbers]:
         tables = np.array(self._rows, np.int64), np.array(self._sources, np.int64)
         return Passes(len(self._rows), *tables, self.buffers * self._buffer_bytes)
 
@@ -80,12 +83,8 @@ class PassPlan:
             if size * radix > min(taps for _, taps in axis.runs):
                 break
             pieces = [base.moved(axis.step, tap * size) for tap in range(radix)]
-            levels.append(
-                (
-                    size * radix,
-                    self._add(pieces, keep=not self._overlap and any(taps % (size * radix) for _, taps in axis.runs)),
-                )
-            )
+            is_needed_later = not self._overlap and any(taps % (size * radix) for _, taps in axis.runs)
+            levels.append((size * radix, self._add(pieces, keep=is_needed_later)))
         pieces = []
         for start, taps in axis.runs:
             done = 0
@@ -108,36 +107,35 @@ def _cheapest(counts: tuple[int, ...], overlap: bool) -> tuple[int, tuple[int, .
 
 
 def read_piece(
-    k: Builder, place: Pointer, lanes: int, passes: Passes, argmax_type: str | None, number: Operand
+    k: Builder, place: Pointer, lanes: int, passes: Passes[Value, Pointer], tap_type: Scalar | None, number: Operand
 ) -> Item:
     values = k.load(place, lanes)
-    return (values,) if argmax_type is None else (values, k.load(place.of(argmax_type) + passes.twin, lanes) + number)
+    return (values,) if tap_type is None else (values, k.load(place.of(tap_type) + passes.twin, lanes) + number)
 
 
 def run_passes(
     k: Builder,
     scratch: Pointer,
-    passes: Passes,
+    passes: Passes[Value, Pointer],
     lanes: int,
-    argmax_type: str | None,
+    tap_type: Scalar | None,
     combine: Callable[[Item, Item], Item],
 ) -> None:
-    width, vectors = lanes * scratch.itemsize, PASS_VECTORS // (1 if argmax_type is None else 2)
+    width, vectors = lanes * scratch.itemsize, PASS_VECTORS // (1 if tap_type is None else 2)
     with k.loop(passes.number, (passes.table, 32)) as (_, row):
-        target, first, more = scratch + row[0], passes.sources.at(2 * row[2]), row[3] - 1
+        destination, first, more = scratch + row[0], passes.sources.at(2 * row[2]), row[3] - 1
         with k.loop(row[1], step=vectors * width) as (offset,):
 
             def read(source: Pointer) -> list[Item]:
                 start, number = scratch + offset + source[0], source[1]
                 return [
-                    read_piece(k, start + vector * width, lanes, passes, argmax_type, number)
-                    for vector in range(vectors)
+                    read_piece(k, start + vector * width, lanes, passes, tap_type, number) for vector in range(vectors)
                 ]
 
             totals = Fold(k, combine, read(first))
             with k.loop(more, (first.at(2), 16)) as (_, source):
                 totals.add(read(source))
-            for vector, (values, *argmax) in enumerate(totals.items):
-                k.store(target + offset + vector * width, values)
-                for numbers in argmax:
-                    k.store(target + offset + passes.twin + vector * width, numbers)
+            for vector, (values, *taps) in enumerate(totals.items):
+                k.store(destination + offset + vector * width, values)
+                for numbers in taps:
+                    k.store(destination + offset + passes.twin + vector * width, numbers)

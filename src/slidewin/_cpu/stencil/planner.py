@@ -10,10 +10,11 @@ from collections.abc import Hashable
 
 from slidewin._core.window import Integers, Shape, ceil_div
 from slidewin._cpu.jit.compiler import Generator
+from slidewin._cpu.jit.frame import Numbers
 from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.target import Target
 from slidewin._cpu.loops.grid import COLUMNS, DEPTH, INNER, PLANES, Dim, Grid
-from slidewin._cpu.loops.problem import Problem
+from slidewin._cpu.loops.problem import Loop, Problem, Slide
 from slidewin._cpu.stencil import prefetch
 from slidewin._cpu.stencil.blocking import Effort, choose_blocking
 from slidewin._cpu.stencil.schedule import Reach, StencilArguments, StencilSchedule
@@ -43,16 +44,17 @@ class StencilPlan:
         if max(groups, 1) * outputs * depth.size * rows.size * columns.size >= _TAILORED_FROM:
             self._effort = "tailored"
         vectors = ceil_div(extents[COLUMNS] * extents[INNER], traversal.lanes) if traversal.wide else extents[2]
-        self.block = choose_blocking(traversal, vectors, self._effort)
-        tile, cycles = choose_tile(self.block, placement)
+        self.blocking = choose_blocking(traversal, vectors, self._effort)
+        tile, cycles = choose_tile(self.blocking, placement)
         numbers_passes = traversal.uses_passes and requirements.with_argmax
-        self.scratch = scratch_for(self.block, tile, self.argmax_steps if numbers_passes else (0, 0, 0))
+        self.scratch = scratch_for(self.blocking, tile, self.argmax_steps if numbers_passes else (0, 0, 0))
 
         # By dimension of the grid
         self.extents = [loop.extent for loop in outer] + list(extents)
         self.sizes = [1] * len(outer) + list(tile)
         self.counts = list(map(ceil_div, self.extents, self.sizes))
-        self.strides = [each.strides for each in (*placement.outer, *placement.slides, problem.inner)]
+        axes: tuple[Loop | Slide, ...] = *placement.outer, *placement.slides, problem.inner
+        self.strides = [axis.strides for axis in axes]
         channel = requirements.channel
         self.channel_dims = [] if channel is None else [dim for dim, each in enumerate(self.strides) if each[channel]]
         """The dimensions along which the weights change."""
@@ -74,7 +76,7 @@ class StencilPlan:
     @property
     def blocks_per_tile(self) -> int:
         planes, depth, rows, columns, inner = self._largest_tile
-        high, lanes = self.block.shape
+        high, lanes = self.blocking.shape
         in_a_row = ceil_div(columns * inner, lanes) if self.traversal.flat else columns * ceil_div(inner, lanes)
         return planes * depth * ceil_div(rows, high) * in_a_row
 
@@ -105,35 +107,35 @@ class StencilPlan:
         return (
             planes,
             slices * (depth.stride // depth.upsampling),
-            lines * (rows.stride * self.block.height // rows.upsampling),
+            lines * (rows.stride * self.blocking.height // rows.upsampling),
             pixels * (columns.stride // columns.upsampling),
         )
 
-    def _prefetches(self) -> tuple[Shape, Integers]:
+    def _prefetches(self) -> tuple[Shape, Numbers]:
         """Nothing is prefetched for arrays that stay in the cache."""
         arrays = *self.requirements.inputs, *self.requirements.outputs
         if self._traffic < _PREFETCH_FROM:
             return (0,) * len(arrays), prefetch.NO_REQUESTS
-        per_block = 1 if self.block.bands.unrolled else sum(each.number for each in self.scratch.entries)
+        per_block = 1 if self.blocking.bands.unrolled else sum(each.number for each in self.scratch.entries)
         return prefetch.plan_requests(list(map(self._lines_of_a_tile, arrays)), self.blocks_per_tile * per_block)
 
     def _lines_of_a_tile(self, array: int) -> Integers:
-        """None, if the tile would not stay in the cache."""
+        """No lines, if the tile would not stay in the cache."""
         box, itemsize = self._largest_tile, self.traversal.itemsize_of(array)
         if array in self.requirements.inputs:
             slots = [each.slots(size) for each, size in zip(self.traversal.stencils, box[1:4], strict=True)]
             box[1:4] = map(min, slots, self.placement.lengths)
             box[4] = ceil_div(box[4], self.requirements.repeat)
         if math.prod(box) * itemsize > _MOST_PREFETCHED:
-            return prefetch.NO_REQUESTS
+            return prefetch.NO_LINES
         axes = [(size, strides[array]) for size, strides in zip(box, self.strides[PLANES:], strict=True)]
         return prefetch.offsets_in(axes, itemsize)
 
-    def kernel_plan(
+    def with_kernel(
         self, generator: Generator, constants: Hashable, extra: object, scratch: int = 0, channels_first: bool = False
     ) -> KernelPlan:
         """`generator` gets (schedule, `constants`) and (arguments, `extra`), and `scratch` bytes past the buffers."""
-        traversal, block, buffers = self.traversal, self.block, self.scratch
+        traversal, blocking, buffers = self.traversal, self.blocking, self.scratch
         order = list(range(len(self.sizes)))
         if channels_first:
             order.sort(key=lambda dim: dim not in self.channel_dims)
@@ -144,21 +146,21 @@ class StencilPlan:
             lanes=traversal.lanes,
             planar=traversal.planar,
             flat=traversal.flat,
-            height=block.height,
+            height=blocking.height,
             wide=traversal.wide,
-            bands=block.bands.kinds,
-            unrolled=block.bands.unrolled,
+            bands=blocking.bands.kinds,
+            unrolled=blocking.bands.unrolled,
             split=traversal.stencils[2].split,
             upsampling=traversal.stencils[2].upsampling,
             inputs=buffers.inputs,
             outputs=traversal.outputs,
             ragged=masks_are_free or not traversal.in_place or traversal.channels % traversal.lanes > 0,
-            borders=block.borders,
+            borders=blocking.borders,
             requests=requests,
             order=tuple(order),
         )
         reaches = [Reach(length, *reach) for length, reach in zip(self.placement.lengths, buffers.reaches, strict=True)]
-        arguments = StencilArguments(
+        arguments: StencilArguments[int, Numbers] = StencilArguments(
             grid=self.grid,
             pitches=self._block_pitches(),
             reaches=tuple(reaches),

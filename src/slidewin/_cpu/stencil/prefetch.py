@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,8 +19,7 @@ from slidewin._cpu.jit.values import Pointer
 _REQUEST_COUNTS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 20, 24, 32)
 """Each is compiled in, so there are few. A surplus asks for some lines twice."""
 NO_REQUESTS = np.zeros(0, np.int32)
-
-Row = TypeVar("Row")
+NO_LINES = np.zeros(0, np.int64)
 
 
 class Prefetcher:
@@ -32,7 +30,7 @@ class Prefetcher:
         self._bases = [base for base, count in zip(bases, requests, strict=True) for _ in range(count)]
         self._cursor = k.variable(table.address)
 
-    def between(self, rows: Iterator[Row], count: int) -> Iterator[Row]:
+    def between(self, rows: Iterator[Pointer], count: int) -> Iterator[Pointer]:
         """The `count` rows of one entry, with its requests among them."""
         k, bases = self.k, self._bases
         offsets = Pointer(self._cursor.value, self._dtype)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from functools import lru_cache
 
-from slidewin._core.window import Integers, Shape, ceil_div, integers, round_up
+from slidewin._core.window import Shape, ceil_div, integers, round_up
+from slidewin._cpu.jit.frame import LINE, Numbers
 from slidewin._cpu.stencil.blocking import Blocking
 from slidewin._cpu.stencil.passes import PassPlan
 from slidewin._cpu.stencil.schedule import PASS_VECTORS, Entries
 from slidewin._cpu.stencil.taps import entry_offsets, entry_steps, progressions
 from slidewin._cpu.stencil.tile_search import tiling_of
-from slidewin._cpu.stencil.tiling import LINE
 
 _BUFFER_MULTIPLE = 4 * LINE
 
@@ -19,10 +19,10 @@ _BUFFER_MULTIPLE = 4 * LINE
 class Scratch:
     """`argmax_steps` number the taps along D, H and W, where passes track the winner."""
 
-    def __init__(self, block: Blocking, sizes: Shape, argmax_steps: Shape) -> None:
-        traversal = block.traversal
+    def __init__(self, blocking: Blocking, sizes: Shape, argmax_steps: Shape) -> None:
+        traversal = blocking.traversal
         requirements, (depth, rows, columns) = traversal.requirements, traversal.stencils
-        self.tiling = tiling = tiling_of(block, (1, 1, 1, 1, sizes[4]) if traversal.in_place else sizes)
+        self.tiling = tiling = tiling_of(blocking, (1, 1, 1, 1, sizes[4]) if traversal.in_place else sizes)
 
         self.origin = 0
         """An offset that puts the first real element of each row at the start of a vector."""
@@ -33,8 +33,8 @@ class Scratch:
         self.staged_bytes = round_up(self.origin + tiling.nbytes + last_write, _BUFFER_MULTIPLE)
 
         # Outputs past a tile's edge are computed and thrown away, and their reads need room.
-        spare_rows = 0 if traversal.wide else (block.height - 1) * rows.stride + 1
-        spare = spare_rows * tiling.row_pitch + (max(PASS_VECTORS, block.height) + 2) * LINE
+        spare_rows = 0 if traversal.wide else (blocking.height - 1) * rows.stride + 1
+        spare = spare_rows * tiling.row_pitch + (max(PASS_VECTORS, blocking.height) + 2) * LINE
         self.buffer_bytes = round_up(self.staged_bytes + spare, _BUFFER_MULTIPLE)
 
         self.pass_plan: PassPlan | None = None
@@ -47,8 +47,8 @@ class Scratch:
         else:
             tables = [self.origin + offsets for offsets in entry_offsets(traversal, tiling)]
         self.nbytes = buffers * (LINE if traversal.in_place else self.buffer_bytes)
-        self.passes = self.pass_plan and self.pass_plan.arguments()
-        self.entries: tuple[Entries[int, Integers], ...] = tuple(Entries(len(table), table) for table in tables)
+        self.passes = None if self.pass_plan is None else self.pass_plan.arguments()
+        self.entries: tuple[Entries[int, Numbers], ...] = tuple(Entries(len(table), table) for table in tables)
         self.entry_steps = entry_steps(traversal)
         self.tap_counts = depth.size, rows.size, columns.size
 
@@ -59,12 +59,12 @@ class Scratch:
         self.block_pitches = (
             tiling.plane_pitch,
             tiling.slice_pitch * depth.stride,
-            tiling.row_pitch * (block.shape[0] * rows.stride // block.bands.kinds[0].upsampling),
+            tiling.row_pitch * (blocking.shape[0] * rows.stride // blocking.bands.kinds[0].upsampling),
             tiling.pixel_pitch * columns.stride,
         )
         source_pitches = (
             tiling.slice_pitch * depth.upsampling,
-            tiling.row_pitch * block.row_upsampling,
+            tiling.row_pitch * blocking.row_upsampling,
             tiling.pixel_pitch * columns.upsampling,
         )
         self.reaches = [

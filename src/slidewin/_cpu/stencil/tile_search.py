@@ -10,22 +10,26 @@ from typing import NamedTuple
 import numpy as np
 
 from slidewin._core.window import Shape, ceil_div, round_up
+from slidewin._cpu.jit.frame import LINE
 from slidewin._cpu.stencil.blocking import Blocking
 from slidewin._cpu.stencil.passes import PassPlan
 from slidewin._cpu.stencil.taps import progressions
-from slidewin._cpu.stencil.tiling import LINE, Costs, Sizes, Tiling, candidates, estimate
+from slidewin._cpu.stencil.tiling import Costs, Sizes, Tiling, candidates, estimate
 from slidewin._cpu.stencil.traversal import Placement, Traversal
 
 _CHANNEL_BYTES = 768
 _SMALL_PLANE = 256
 _MOST_PLANES = 64
 _MOST_CHANNELS = 4096
-_MOST_SIDE = 1024
+_MOST_TILE_SIDE = 1024
 
 # Cycles for each vector of a tile.
 _PER_STAGED_INPUT = 1.5
 _PER_PASS_LOAD = 0.75
 _ARGMAX_PASS_FACTOR = 4
+
+_SPARE_PASS_BUFFERS = 0.1
+"""Lifts passes in two buffers above the count past which `estimate` charges for padding too."""
 
 
 class SizeClass(NamedTuple):
@@ -46,15 +50,15 @@ def rounded(size: int) -> int:
     return (7 if leading == 6 else leading) << shift
 
 
-def choose_tile(block: Blocking, placement: Placement) -> tuple[Shape, float]:
+def choose_tile(blocking: Blocking, placement: Placement) -> tuple[Shape, float]:
     """A tile's sizes, which may exceed the extents, and the cycles for one step of the outer loops."""
-    traversal, extents = block.traversal, placement.extents
+    traversal, extents = blocking.traversal, placement.extents
     if traversal.in_place:
         planes, depth, rows, columns, channels = extents
-        blocks = planes * depth * ceil_div(rows, block.height) * columns * ceil_div(channels, traversal.lanes)
-        return _tile_in_place(block, extents), blocks * block.cycles
-    size_class = _size_class(block, placement)
-    sizes, cycles = _cheapest_staged(block, size_class)
+        blocks = planes * depth * ceil_div(rows, blocking.height) * columns * ceil_div(channels, traversal.lanes)
+        return _tile_in_place(blocking, extents), blocks * blocking.cycles
+    size_class = _size_class(blocking, placement)
+    sizes, cycles = _cheapest_staged(blocking, size_class)
     evened = [
         min(round_up(ceil_div(extent, ceil_div(extent, size)), unit), most)
         for extent, size, unit, most in zip(extents, sizes, size_class.units, size_class.extents, strict=True)
@@ -62,8 +66,8 @@ def choose_tile(block: Blocking, placement: Placement) -> tuple[Shape, float]:
     return tuple(evened), cycles * math.prod(extents) / math.prod(size_class.extents)
 
 
-def tiling_of(block: Blocking, sizes: Sequence[Sizes]) -> Tiling[Sizes]:
-    traversal = block.traversal
+def tiling_of(blocking: Blocking, sizes: Sequence[Sizes]) -> Tiling[Sizes]:
+    traversal = blocking.traversal
     return Tiling(
         sizes,
         traversal.stencils,
@@ -71,32 +75,32 @@ def tiling_of(block: Blocking, sizes: Sequence[Sizes]) -> Tiling[Sizes]:
         lanes=traversal.lanes,
         flat=traversal.flat,
         row_multiple=traversal.row_multiple,
-        row_upsampling=block.row_upsampling,
+        row_upsampling=blocking.row_upsampling,
     )
 
 
-def _tile_in_place(block: Blocking, extents: Shape) -> Shape:
+def _tile_in_place(blocking: Blocking, extents: Shape) -> Shape:
     """Some tens of kilobytes, in runs long enough to stream."""
-    traversal, (rows, columns, channels) = block.traversal, extents[2:]
+    traversal, (rows, columns, channels) = blocking.traversal, extents[2:]
     if columns == 1:
-        sides, run_bytes = (1, 4 * block.height, 1), 4 * _CHANNEL_BYTES
+        sides, run_bytes = (1, 4 * blocking.height, 1), 4 * _CHANNEL_BYTES
     elif traversal.stencils[0].size > 1:
-        sides, run_bytes = (4, block.height, 4), _CHANNEL_BYTES // 2
+        sides, run_bytes = (4, blocking.height, 4), _CHANNEL_BYTES // 2
     elif traversal.facts.is_vertical:
-        sides, run_bytes = (1, block.height, 32), _CHANNEL_BYTES // 2
+        sides, run_bytes = (1, blocking.height, 32), _CHANNEL_BYTES // 2
     elif rows * columns <= _SMALL_PLANE:
         sides, run_bytes = (1, _SMALL_PLANE, _SMALL_PLANE), _CHANNEL_BYTES // 4 * (_SMALL_PLANE // (rows * columns))
     else:
-        sides, run_bytes = (1, 2 * block.height, 4), _CHANNEL_BYTES
+        sides, run_bytes = (1, 2 * blocking.height, 4), _CHANNEL_BYTES
     run = round_up(ceil_div(channels, ceil_div(channels * traversal.itemsize, run_bytes)), traversal.lanes)
     whole_strides = [round_up(side, each.upsampling) for side, each in zip(sides, traversal.stencils, strict=True)]
     return 1, *whole_strides, min(run, channels)
 
 
-def _size_class(block: Blocking, placement: Placement) -> SizeClass:
-    traversal, channel = block.traversal, block.traversal.requirements.channel
+def _size_class(blocking: Blocking, placement: Placement) -> SizeClass:
+    traversal, channel = blocking.traversal, blocking.traversal.requirements.channel
     planes_share_weights = channel is None or traversal.planar or not placement.outer[-1].strides[channel]
-    units, source = _units(block), traversal.requirements.inputs[0]
+    units, source = _units(blocking), traversal.requirements.inputs[0]
     if traversal.facts.spacings[source] == "any" and not traversal.facts.single_column:
         # A gather must use all of the lines that it reads.
         itemsize = traversal.itemsize_of(source)
@@ -117,8 +121,8 @@ def _size_class(block: Blocking, placement: Placement) -> SizeClass:
 
 
 @lru_cache(maxsize=1024)
-def _units(block: Blocking) -> Shape:
-    traversal, (high, lanes) = block.traversal, block.shape
+def _units(blocking: Blocking) -> Shape:
+    traversal, (high, lanes) = blocking.traversal, blocking.shape
     (depth, rows, columns), channels = traversal.stencils, traversal.channels
     width = math.lcm(columns.upsampling, lanes // math.gcd(lanes, channels) if traversal.flat else 1)
     inner = channels if traversal.flat else lanes * traversal.requirements.repeat
@@ -126,29 +130,30 @@ def _units(block: Blocking) -> Shape:
 
 
 @lru_cache(maxsize=2048)
-def _cheapest_staged(block: Blocking, size_class: SizeClass) -> tuple[Shape, float]:
-    traversal, extents = block.traversal, size_class.extents
+def _cheapest_staged(blocking: Blocking, size_class: SizeClass) -> tuple[Shape, float]:
+    traversal, extents = blocking.traversal, size_class.extents
     requirements = traversal.requirements
     limits = size_class.most_planes, *_most_sides(traversal), _MOST_CHANNELS
     options = list(map(candidates, extents, size_class.units, limits))
     grid = np.meshgrid(*(np.array(sizes, np.float64) for sizes in options), indexing="ij", sparse=True)
     per_vector, buffers = _PER_STAGED_INPUT * len(requirements.inputs), float(len(requirements.inputs))
     if traversal.uses_passes:
-        smallest = tiling_of(block, [sizes[0] for sizes in options])
-        passes = PassPlan(progressions(traversal, smallest, (0, 0, 0)), requirements.overlap, 0, 0, 0)
-        per_vector += (_PER_PASS_LOAD * passes.loads + passes.stores) * (
-            _ARGMAX_PASS_FACTOR if requirements.with_argmax else 1
+        smallest = tiling_of(blocking, [sizes[0] for sizes in options])
+        passes = PassPlan(
+            progressions(traversal, smallest, (0, 0, 0)), requirements.overlap, origin=0, size=0, buffer_bytes=0
         )
-        buffers = passes.buffers * (1 + requirements.with_argmax) + 0.1
-    costs = Costs(per_vector, block.cycles, buffers, *block.shape)
-    cycles = estimate(tiling_of(block, grid), extents, size_class.lengths, costs)
+        factor = _ARGMAX_PASS_FACTOR if requirements.with_argmax else 1
+        per_vector += (_PER_PASS_LOAD * passes.loads + passes.stores) * factor
+        buffers = passes.buffers * (1 + requirements.with_argmax) + _SPARE_PASS_BUFFERS
+    costs = Costs(per_vector, blocking.cycles, buffers, *blocking.shape)
+    cycles = estimate(tiling_of(blocking, grid), extents, size_class.lengths, costs)
     tiles = math.prod(-(-extent // size) for extent, size in zip(extents, grid, strict=True)) * size_class.outer_steps
     best = np.unravel_index(np.argmin(cycles * (1 + 1 / tiles)), cycles.shape)  # few tiles share out badly
     return tuple(sizes[index] for sizes, index in zip(options, best, strict=True)), float(cycles[best])
 
 
 def _most_sides(traversal: Traversal) -> Shape:
-    depth, rows, columns = (max(_MOST_SIDE, 8 * stencil.extent) for stencil in traversal.stencils)
+    depth, rows, columns = (max(_MOST_TILE_SIDE, 8 * stencil.extent) for stencil in traversal.stencils)
     if traversal.requirements.with_argmax:
-        columns = _MOST_SIDE  # keeps `Block.pixels` exact
+        columns = _MOST_TILE_SIDE  # keeps `Block.pixels` exact
     return depth, rows, 1 if traversal.facts.single_column else 8 * columns

@@ -10,14 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slidewin._core.window import Axis, Integers, ceil_div, round_up
-
-LINE = 64
+from slidewin._cpu.jit.frame import LINE
 
 # The cost model, in cycles. Only the ratios matter.
 _PER_TILE = 300
 _PER_CLEARED_VECTOR = 0.1
 _PER_STAGED_RUN = 3
 _PER_MEMORY_RUN = 12
+_COMPUTING_SLOWED = 0.1
+"""The share of a block's time that grows with the slowdown of a large tile."""
 _FOOTPRINTS = np.log2([20 << 10, 48 << 10, 384 << 10, 2 << 20, 1 << 40])
 _SLOWDOWNS = [1.0, 2.0, 2.3, 6.0, 12.0]
 
@@ -151,10 +152,9 @@ def estimate(tiling: Tiling[Candidates], extents: Sequence[int], lengths: Sequen
 
     def blocks(dim: int, scale: Candidates | int, unit: int) -> Candidates:
         size, whole_tiles = tiling.sizes[dim], counts[dim] - 1
-        return whole_tiles * _ceil_div(size * scale, unit) + _ceil_div(
-            (extents[dim] - whole_tiles * size) * scale, unit
-        )
+        last = extents[dim] - whole_tiles * size
+        return whole_tiles * _ceil_div(size * scale, unit) + _ceil_div(last * scale, unit)
 
     in_a_row = blocks(3, inner, costs.block_lanes) if tiling.flat else extents[3] * blocks(4, 1, costs.block_lanes)
     computing = float(extents[0] * extents[1]) * blocks(2, 1, costs.block_rows) * in_a_row * costs.per_block
-    return tiles * staging + computing * (0.9 + 0.1 * slowdown)
+    return tiles * staging + computing * (1 - _COMPUTING_SLOWED + _COMPUTING_SLOWED * slowdown)

@@ -10,7 +10,7 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
-from slidewin._core.dtypes import ITEMSIZE
+from slidewin._core.dtypes import ITEMSIZE, DType
 from slidewin._core.window import Axis, ceil_div
 from slidewin._cpu.jit.access import Spacing, spacing_of
 from slidewin._cpu.jit.target import Target
@@ -30,6 +30,10 @@ _PASSES_FROM = 20
 """Loads per output from which a window is cheaper in passes."""
 _SHORT_SERIES = 512
 _FEW_ROWS = 4
+_FLAT_BELOW, _STRIDED_FLAT_BELOW = 0.7, 0.6
+"""The share of lanes that a pixel's channels fill, below which a row is one run."""
+_FAR_STRIDE = 64
+_MOST_STRIDE_PHASES = 4096
 
 
 class Requirements(NamedTuple):
@@ -70,7 +74,7 @@ class Placement(NamedTuple):
 class Facts(NamedTuple):
     """All that a traversal may know of a placement."""
 
-    dtypes: tuple[Scalar, ...]
+    dtypes: tuple[DType, ...]
     backward: bool
     channels: int
     stencils: tuple[Stencil, ...]
@@ -227,7 +231,7 @@ def _has_few_channels(target: Target, problem: Problem, requirements: Requiremen
     if channels >= 4 * lanes or not problem.slides or not _is_dense(problem, problem.slides[-1], requirements.outputs):
         return False
     busy = channels / (ceil_div(channels, lanes) * lanes)
-    return busy < (0.7 if problem.slides[-1].axis.stride == 1 else 0.6)
+    return busy < (_FLAT_BELOW if problem.slides[-1].axis.stride == 1 else _STRIDED_FLAT_BELOW)
 
 
 def _place(problem: Problem, requirements: Requirements, along_pixels: bool) -> Placement:
@@ -253,7 +257,7 @@ def _facts(
     height, width, channels = placement.extents[2:]
     backward, inputs = problem.backward, requirements.inputs
     stride = 1 if backward else columns.axis.stride
-    single_column = stride > 64 and stride > min(2 * columns.axis.extent, 4096)
+    single_column = stride > _FAR_STRIDE and stride > min(2 * columns.axis.extent, _MOST_STRIDE_PHASES)
     split = stride if flat and not single_column else 1
     stencils = (
         Stencil.of(depth.axis, backward),
@@ -269,10 +273,12 @@ def _facts(
     itemsizes = [ITEMSIZE[dtype] for dtype in problem.dtypes]
     spacings = list(map(spacing_of, columns.strides if channels == 1 else problem.inner.strides, itemsizes))
     if channels == 1:  # a row of one element has any spacing that we like
-        for array in inputs if placement.lengths[2] == 1 else ():
-            spacings[array] = "unit"
-        for array in requirements.outputs if width == 1 else ():
-            spacings[array] = "unit"
+        if placement.lengths[2] == 1:
+            for array in inputs:
+                spacings[array] = "unit"
+        if width == 1:
+            for array in requirements.outputs:
+                spacings[array] = "unit"
     return Facts(
         dtypes=problem.dtypes,
         backward=backward,

@@ -4,38 +4,37 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
+from slidewin._cpu.jit.builder import Level
 from slidewin._cpu.jit.frame import Frame
 from slidewin._cpu.jit.values import Operand
 from slidewin._cpu.loops.grid import COLUMNS, DEPTH, INNER, PLANES, ROWS, Tile
-from slidewin._cpu.stencil.blocks import Block, lane_step
-from slidewin._cpu.stencil.in_place import InPlace
+from slidewin._cpu.stencil.blocks import Block, TapSource, lane_step
 from slidewin._cpu.stencil.prefetch import Prefetcher
-from slidewin._cpu.stencil.staging import Stage, source_offset
+from slidewin._cpu.stencil.staging import source_offset
 
 
 @contextmanager
-def each_block(frame: Frame, source: Stage | InPlace, tile: Tile) -> Iterator[Block]:
+def each_block(frame: Frame, source: TapSource, tile: Tile) -> Iterator[Block]:
     """Between them, the blocks also prefetch the next tile, so that memory is busy while they compute."""
     k, schedule, args, staged = source.k, source.schedule, source.args, source.start(tile)
     outputs = [frame.pointer(output.array, output.dtype) + tile.offset(output.array) for output in schedule.outputs]
     upcoming = [
-        frame.pointer(operand.array, "uint8") + source_offset(k, args, tile.upcoming, operand.array)
-        for operand in schedule.inputs
+        frame.pointer(each.array, "uint8") + source_offset(k, args, tile.upcoming, each.array)
+        for each in schedule.inputs
     ]
     upcoming += [
         frame.pointer(output.array, "uint8") + tile.upcoming.offset(output.array) for output in schedule.outputs
     ]
     prefetcher = Prefetcher(k, upcoming, schedule.requests, args.prefetches)
 
-    def level(dim: int, count: Operand, scale: int = 1) -> tuple[Operand, list[Any]]:
+    def level(dim: int, count: Operand, scale: int = 1) -> Level:
         return count, [
             args.pitches[dim - PLANES],
             *(args.dims[dim].strides[output.array] * scale for output in schedule.outputs),
         ]
 
-    high, wide = (1, schedule.height) if schedule.wide else (schedule.height, 1)
+    high, side_by_side = (1, schedule.height) if schedule.wide else (schedule.height, 1)
     rows = tile.size(ROWS)
     run = tile.size(COLUMNS) * args.dims[INNER].extent if schedule.flat else tile.size(INNER)
     levels = [
@@ -44,7 +43,7 @@ def each_block(frame: Frame, source: Stage | InPlace, tile: Tile) -> Iterator[Bl
         level(ROWS, (rows + (high - 1)) // high, high),
         level(COLUMNS, 1 if schedule.flat else tile.size(COLUMNS)),
     ]
-    lanes = schedule.lanes * wide
+    lanes = schedule.lanes * side_by_side
     steps = [staged.itemsize * lanes, *(lane_step(schedule, args, output) * lanes for output in range(len(outputs)))]
     with k.nest([staged, *outputs], *levels[:3]) as ((plane, d, h), starts), ExitStack() as inside:
         h, repeated = h * high, None
@@ -58,7 +57,7 @@ def each_block(frame: Frame, source: Stage | InPlace, tile: Tile) -> Iterator[Bl
         (w,), starts = inside.enter_context(k.nest(starts, levels[3]))
         column = k.variable(0)
         with k.loop(run, *zip(starts, steps, strict=True), step=lanes) as (element, staged, *outputs):
-            left = rows - h, run - element
+            rows_left, lanes_left = rows - h, run - element
             yield Block(
                 k,
                 schedule,
@@ -66,12 +65,13 @@ def each_block(frame: Frame, source: Stage | InPlace, tile: Tile) -> Iterator[Bl
                 source,
                 prefetcher,
                 tile,
-                staged,
-                outputs,
-                (plane, d, h, w, element),
-                column.value,
-                *left,
-                args.row_pitch.held(),
-                repeated,
+                staged=staged,
+                outputs=outputs,
+                indices=(plane, d, h, w, element),
+                column=column.value,
+                rows_left=rows_left,
+                lanes_left=lanes_left,
+                row_pitch=args.row_pitch.held(),
+                repeated=repeated,
             )
             column.value = k.select((column.value + 1).equals(args.period), 0, column.value + 1)

@@ -1,7 +1,6 @@
 """What Windows asks of machine code and Wine does not, read from the assembly."""
 
 import re
-from dataclasses import replace
 
 import pytest
 
@@ -9,8 +8,8 @@ from slidewin._cpu.jit import compiler
 from slidewin._cpu.jit.target import TARGETS
 
 PAGE = 4096
-X86 = replace(TARGETS["avx2"], triple="x86_64-pc-windows-msvc")
-ARM = replace(TARGETS["neon"], triple="aarch64-pc-windows-msvc")
+X86 = TARGETS["avx2"]._replace(triple="x86_64-pc-windows-msvc")
+ARM = TARGETS["neon"]._replace(triple="aarch64-pc-windows-msvc")
 on_both = pytest.mark.parametrize("target", [X86, ARM], ids=["x86-64", "arm"])
 
 

@@ -12,7 +12,7 @@ from slidewin._core.program import Program
 from slidewin._core.reuse import PAGE, workspaces
 from slidewin._core.window import round_up
 from slidewin._cpu.jit import compiler
-from slidewin._cpu.jit.frame import LINE, pack
+from slidewin._cpu.jit.frame import LINE, MOST_OPERANDS, pack
 from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.target import host_target
 from slidewin._cpu.jit.thread_pool import shared_pool
@@ -47,6 +47,7 @@ class Executable:
         loaded: dict[int, tuple[compiler.Kernel, int]] = {}
         scratch = self._tasks = self._cycles = 0
         for plan, operands in launches:
+            assert len(operands) <= MOST_OPERANDS
             if id(plan) not in loaded:
                 packed, signature = pack(plan.arguments)
                 source = compiler.Source(plan.target, plan.generator, plan.schedule, signature)
@@ -95,6 +96,7 @@ class Executable:
             pool, layout = shared_pool(), _call_layout(self._arrays, self._pitch, threads)
             call = layout.pack(self._address, threads, 0, worker.address, pool.mailbox, workspace[0], *addresses)
             if not pool.run(threads, call):
+                reuse.keep_workspace(workspace)
                 return self.run(team._replace(size=1), addresses)
         else:
             layout = _call_layout(self._arrays, self._pitch, threads)

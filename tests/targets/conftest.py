@@ -17,7 +17,7 @@ from slidewin._core.memory import Layout
 from slidewin._core.reuse import PAGE
 from slidewin._cpu import lowering, pooling
 from slidewin._cpu.jit import compiler
-from slidewin._cpu.jit.frame import FRAME, pack
+from slidewin._cpu.jit.frame import FrameWord, pack
 
 
 @pytest.fixture
@@ -79,15 +79,15 @@ class Emulator:
         failed = append(bytes(8))
         for plan, operands in program.launches:
             pointers = {
-                FRAME.PLAN: append(pack(plan.arguments)[0]),
-                FRAME.COUNTERS: append(bytes(8)),
-                FRAME.SCRATCH: append(b"\xff" * plan.scratch),
-                FRAME.FAILED: failed,
+                FrameWord.PLAN: append(pack(plan.arguments)[0]),
+                FrameWord.COUNTERS: append(bytes(8)),
+                FrameWord.SCRATCH: append(b"\xff" * plan.scratch),
+                FrameWord.FAILED: failed,
             }
-            for word, operand in enumerate(operands, FRAME.OPERANDS):
+            for word, operand in enumerate(operands, FrameWord.OPERANDS):
                 pointers[word] = places[operand.number] + operand.offset if operand else 0
-            frame = np.zeros(FRAME.OPERANDS + len(operands), np.int64)
-            frame[[FRAME.THREADS, *pointers]] = 1, *pointers.values()
+            frame = np.zeros(FrameWord.OPERANDS + len(operands), np.int64)
+            frame[[FrameWord.THREADS, *pointers]] = 1, *pointers.values()
             start = append(frame.tobytes())
             header = np.array([len(image), start, *(start + 8 * word for word in pointers), 0], np.int64).tobytes()
             image[: len(header)] = header

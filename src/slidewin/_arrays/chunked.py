@@ -88,7 +88,7 @@ def _depthwise(op: Depthwise, dtype: DType, x: da.Array, parameters: list[da.Arr
     sources = [(_name(array), array.ndim) for array in parameters]
 
     def work(block: _Block) -> _Task:
-        keys = [(source, block.place[op.channel_dim], *[0] * (ndim - 1)) for source, ndim in sources]
+        keys: list[Key] = [(source, block.place[op.channel_dim], *[0] * (ndim - 1)) for source, ndim in sources]
         return (partial(_convolve_block, op, block.window), *keys)
 
     chunks = tuple(channels if dim == op.channel_dim else sizes for dim, sizes in enumerate(grid.chunks))
@@ -241,7 +241,7 @@ def _check_chunk(name: str, chunk: object, shape: Shape, dtype: str) -> Array:
 
 
 def _run(op: Pool | Depthwise | Unpool, x: Array, *others: Array) -> list[Array]:
-    """On one thread, since the scheduler runs a task on every core, and keeping no memory, which it must account for."""
+    """The scheduler runs a task on every core, and accounts for memory. So this takes one thread, and keeps none."""
     with single_threaded():
         return ndarrays.run(replace(op, order=axis_order(x.shape, x.strides)), x, *others, reuses_memory=False)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -20,12 +21,21 @@ def caller_for(x: object) -> Caller:
         return ndarrays.call
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(x, torch.Tensor):
-        import slidewin._arrays.tensors.calls as tensors
+        if torch.compiler.is_dynamo_compiling():
+            from slidewin._arrays.tensors.dynamo import call_in_graph
 
-        return tensors.call
+            return call_in_graph
+        return _tensor_caller()
     dask = sys.modules.get("dask.array")
     if dask is not None and isinstance(x, dask.Array):
         import slidewin._arrays.chunked as chunked
 
         return chunked.call
     return ndarrays.call
+
+
+@cache
+def _tensor_caller() -> Caller:
+    from slidewin._arrays.tensors.calls import call
+
+    return call

@@ -99,9 +99,8 @@ def new_workspace(size: int) -> Workspace:
     return round_up(address_of(memory), PAGE), size, memory
 
 
-def keep_workspace(workspace: Workspace) -> None:
-    if workspace[1] <= KEPT_WORKSPACE and _limit:
-        workspaces.append(workspace)
+def is_worth_keeping(workspace: Workspace) -> bool:
+    return workspace[1] <= KEPT_WORKSPACE and _limit > 0
 
 
 def _make_room(size: int) -> None:

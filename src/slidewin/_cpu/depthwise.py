@@ -18,7 +18,7 @@ from slidewin._cpu.kernels.conv_weights import Sums, plan_sums, transposed_sums
 from slidewin._cpu.kernels.partial_sums import plan_partial_sums
 from slidewin._cpu.kernels.transposed import plan_transposed
 from slidewin._cpu.loops.groups import Groups, grouped
-from slidewin._cpu.loops.problem import Array, Loop, canonical, loops_of, slides_of
+from slidewin._cpu.loops.problem import Array, Loop, axes_of, canonical
 from slidewin._cpu.pooling import lower_pool
 from slidewin._cpu.stencil.planner import StencilPlan
 from slidewin._cpu.stencil.traversal import Requirements
@@ -215,8 +215,9 @@ def _stencil(
     window, dim, copies = op.window, op.channel_dim, op.multiplier
     numbers = _per_channel(op, "int64", 1)
     arrays = [source, destination, numbers] if dy is None else [source, destination, numbers, numbers, dy]
-    loops = loops_of(window.shape, (*window.dims, dim), arrays)
-    channels = Loop(op.out_channels, tuple([array.strides[dim] for array in arrays]))
+    by_dim, slides = axes_of(window, arrays)
+    channels = Loop(op.out_channels, by_dim.pop(dim).strides)
+    loops = list(by_dim.values())
     inner, repeat = None, 1
     if backward or copies == 1:
         loops.append(channels)
@@ -225,7 +226,6 @@ def _stencil(
     else:
         per_input_channel = channels.strides[0], *(stride * copies for stride in channels.strides[1:])
         loops += [Loop(window.shape[dim], per_input_channel), Loop(copies, (0, *channels.strides[1:]))]
-    slides = slides_of(window, arrays)
     problem = canonical(loops, slides, arrays, backward=backward, follow_source=follow_source, inner=inner)
     requirements = Requirements(
         arithmetic_type(op.dtype),

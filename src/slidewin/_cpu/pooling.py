@@ -20,7 +20,7 @@ from slidewin._cpu.kernels.pool import plan_pool
 from slidewin._cpu.kernels.scatter import plan_scatter, scatter, scatter_cycles
 from slidewin._cpu.kernels.transposed import plan_transposed
 from slidewin._cpu.loops.groups import BUSY_LANES, grouped
-from slidewin._cpu.loops.problem import Array, Loop, Problem, canonical, loops_of, slides_of
+from slidewin._cpu.loops.problem import Array, Loop, Problem, axes_of, canonical
 from slidewin._cpu.reducers.base import Reducer
 from slidewin._cpu.reducers.choice import reducer_for
 from slidewin._cpu.reducers.means import Mean
@@ -48,12 +48,13 @@ class PoolProblem:
 
     def __init__(self, op: Pool, arrays: Sequence[Array], backward: bool, groups: int = 0) -> None:
         self.op, self.arrays, self.backward, self.groups = op, arrays, backward, groups
-        loops, slides = loops_of(op.window.shape, op.window.dims, arrays), slides_of(op.window, arrays)
-        self.whole = self.moving = canonical(loops, slides, arrays, backward=backward)
+        loops, slides = axes_of(op.window, arrays)
+        self.whole = self.moving = canonical(loops.values(), slides, arrays, backward=backward)
         """In `moving`, an axis whose window does nothing is a loop."""
         if idle := [slide for slide in slides if slide.is_identity]:
-            loops += [Loop(slide.axis.length, slide.strides) for slide in idle]
-            self.moving = canonical(loops, [slide for slide in slides if slide not in idle], arrays, backward=backward)
+            loops |= {slide.dim: Loop(slide.axis.length, slide.strides) for slide in idle}
+            moving = [slide for slide in slides if slide not in idle]
+            self.moving = canonical(loops.values(), moving, arrays, backward=backward)
 
 
 Planner = Callable[[Target, PoolProblem], KernelPlan]

@@ -70,6 +70,8 @@ def per_axis(name: str, value: object, rank: int, shape: Shape) -> list[object]:
 
 
 def positive_per_axis(name: str, value: object, rank: int, shape: Shape) -> list[int]:
+    if type(value) is int and value >= 1:
+        return [value] * rank
     return [integer(name, item, shape, 1, value) for item in per_axis(name, value, rank, shape)]
 
 
@@ -125,6 +127,8 @@ def _implied_dims(name: str, size: object, channel: int | None, shape: Shape) ->
 
 
 def _padding_pair(item: object, whole: object, length: int, extent: int, stride: int, shape: Shape) -> tuple[int, int]:
+    if type(item) is int and 0 <= item <= MAX_PADDING:
+        return item, item
     if isinstance(item, str):
         if item not in NAMED_PADDING:
             raise ValueError(complaint("padding", whole, shape, f"is not one of {NAMED_PADDING}"))
@@ -165,7 +169,7 @@ def fixed_window(
         window = f"{label[0]}{label[1]!r} with dilation={dilation!r} and padding={padding!r}"
         return ValueError(f"{window} {problem} (input shape {shape})")
 
-    if any(axis.extent > axis.length for axis in axes) and math.prod([axis.extent for axis in axes]) > MAX_WINDOW:
+    if math.prod([axis.extent for axis in axes]) > MAX_WINDOW and any(axis.extent > axis.length for axis in axes):
         raise refuse(f"is larger than the input and exceeds the limit of {MAX_WINDOW} elements")
     for dim, axis in zip(dims, axes, strict=True):
         if axis.outputs < 1:
@@ -175,6 +179,8 @@ def fixed_window(
 
 def sorted_window(shape: Shape, dims: Shape, axes: Sequence[Axis]) -> Window:
     ascending = tuple(sorted(dims))
+    if ascending == dims:
+        return Window(shape, dims, tuple(axes))
     return Window(shape, ascending, tuple([axes[dims.index(dim)] for dim in ascending]))
 
 

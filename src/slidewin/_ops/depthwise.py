@@ -45,7 +45,8 @@ class Depthwise(Differentiable):
 
     @property
     def out_shape(self) -> Shape:
-        return with_sizes(self.window.out_shape, (self.channel_dim,), (self.out_channels,))
+        shape = self.window.out_shape
+        return shape if self.multiplier == 1 else with_sizes(shape, (self.channel_dim,), (self.out_channels,))
 
     @property
     def weight_shape(self) -> Shape:

@@ -80,7 +80,7 @@ def kernel_for(
         chosen = settings
         key = override, chosen, literals, signature, composite and is_grad_enabled(), context and context()
         program = cache.find(key) or cache.find_or_add(key, lambda: _decide(override, chosen, args, tensors))
-        if type(program) is PassedOn:
+        if isinstance(program, PassedOn):
             return pass_on(program.reason, args)
         if program.trains and _has_saved_tensor_hooks():
             return pass_on(HOOKED, args)
@@ -107,8 +107,10 @@ def _decide(
         return PassedOn(MIXED_DEVICES)
     if not (first.is_cpu or (first.is_cuda and settings.cuda)):
         return PassedOn("CUDA, without enable(cuda=True)" if first.is_cuda else f"device {first.device.type}")
-    if not all([tensor.numel() for tensor in tensors]):
+    if not all(map(Tensor.numel, tensors)):
         return PassedOn(NOT_PLAIN)
+    if not settings.force and _thresholds.is_small_global_average(override.name, first, args[1:]):
+        return PassedOn(TOO_SMALL)
     try:
         op = override.rule(*args)
     except Declined as declined:

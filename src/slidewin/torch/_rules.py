@@ -159,7 +159,7 @@ def convolution(
     _require(x.ndim == weight.ndim and 3 <= x.ndim <= 5)
     _require(groups == x.shape[1] and weight.shape[1] == 1, NOT_DEPTHWISE)
     rank = x.ndim - 2
-    stride, padding, dilation = (_per_axis(sizes, rank) for sizes in (stride, padding, dilation))
+    stride, padding, dilation = _per_axis(stride, rank), _per_axis(padding, rank), _per_axis(dilation, rank)
     _require(not any(_per_axis(output_padding, rank)))
     op = _checked(depthwise, [x, weight] if bias is None else [x, weight, bias], stride, padding, dilation)
     if rank == 1:  # PyTorch makes the input contiguous, and runs it as a 2-D convolution of one row
@@ -196,7 +196,7 @@ def _require(condition: bool, reason: str = IRREGULAR) -> None:
 
 
 def _per_axis(sizes: Sizes, rank: int) -> list[int]:
-    _require(len(sizes) in (1, rank) and all(size < 2**31 for size in sizes))
+    _require(len(sizes) in (1, rank) and max(sizes) < 2**31)
     return list(sizes) * (rank // len(sizes))
 
 

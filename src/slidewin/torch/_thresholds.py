@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+from torch import Tensor
+
 from slidewin._core.window import Shape
 from slidewin._cpu.jit.transpose import MOST_SIDE
 from slidewin._ops.base import Operation
@@ -17,6 +19,12 @@ MIN_CHANNELS_LAST_MAX_POOL_WORK = 262_144  # PyTorch vectorises these, and not t
 MIN_CHANNELS_LAST_AVG_POOL_WORK = 2_097_152
 MIN_CONV_WORK = 4_096
 MOST_TRANSPOSED_PLANE = 16_384
+
+
+def is_small_global_average(operator: str, x: Tensor, others: tuple[object, ...]) -> bool:
+    """Known without checking the call. Squeeze-and-excite makes many such, each of a new shape for a new image size."""
+    is_global = operator == "adaptive_avg_pool2d" and others == ([1, 1],)
+    return is_global and x.is_floating_point() and x.numel() < MIN_GLOBAL_AVG_POOL_WORK
 
 
 def is_too_small(op: Operation, strides: Shape) -> bool:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from torch import Tensor, is_grad_enabled
-from torch.compiler import is_dynamo_compiling
 
-from slidewin._arrays.tensors.internals import is_any_autocast_enabled
+from slidewin._arrays.tensors.internals import hidden_from_dynamo, is_any_autocast_enabled
 from slidewin._arrays.tensors.kinds import describe, is_observed
 from slidewin._arrays.tensors.programs import TensorProgram
 from slidewin._arrays.tensors.routes import Returned, finish, route
@@ -13,11 +12,8 @@ from slidewin._core.cache import find, quick_key
 from slidewin._ops.base import Function
 
 
+@hidden_from_dynamo
 def call(function: Function, arguments: tuple[object, ...], inputs: tuple[Tensor, ...], out: Tensor | None) -> Returned:
-    if is_dynamo_compiling():
-        from slidewin._arrays.tensors.dynamo import call_in_graph
-
-        return call_in_graph(function, arguments, inputs, out)
     if not (is_observed() or (function.follows_autocast and is_any_autocast_enabled())):
         tensors = inputs if out is None else (*inputs, out)
         if described := describe(tensors):

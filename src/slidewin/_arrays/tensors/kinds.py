@@ -60,8 +60,9 @@ def describe(tensors: Sequence[Tensor]) -> tuple[Signature, list[int]] | None:
 
 def layout_of(tensor: Tensor, address: int = 0) -> Layout:
     """Sizes may be symbolic. Under `jit.trace` they come as tensors."""
-    shape = tuple([int(size) if isinstance(size, Tensor) else size for size in tensor.shape])
-    itemsize = tensor.itemsize
+    shape, itemsize = tuple(tensor.shape), tensor.itemsize
+    if shape and isinstance(shape[0], Tensor):
+        shape = tuple(map(int, shape))
     strides = tuple([stride * itemsize for stride in tensor.stride()])
     return Layout(DTYPE_NAMES[tensor.dtype], shape, strides, math.gcd(address, WIDEST_ALIGNMENT))
 
@@ -87,19 +88,15 @@ def check_memory(tensors: Sequence[Tensor]) -> None:
         check_storage(tensor)
 
 
-def is_transformed() -> bool:
-    """Whether a transform or a tracer is at work that would not understand an operator of ours."""
-    return (
-        has_transforms()
+def is_observed(by_modes: bool = True) -> bool:
+    """Whether a transform, a tracer or a dispatch mode needs to know of a call. Only modes understand our operator."""
+    return bool(
+        (by_modes and dispatch_modes())
+        or has_transforms()
         or forward_mode._current_level >= 0
         or is_tracing()
         or (has_function_modes() and is_before_dispatch())
     )
-
-
-def is_observed() -> bool:
-    """Whether anything but reverse-mode autograd needs to know of a call."""
-    return dispatch_modes() > 0 or is_transformed()
 
 
 def is_wrapper(tensor: Tensor) -> bool:
@@ -108,7 +105,7 @@ def is_wrapper(tensor: Tensor) -> bool:
 
 
 def needs_standard_operators(tensors: Sequence[Tensor]) -> bool:
-    if is_transformed() or torch.compiler.is_exporting():
+    if is_observed(by_modes=False) or torch.compiler.is_exporting():
         return True
     for tensor in tensors:
         is_placeholder = type(tensor) not in ORDINARY and isinstance(tensor, PLACEHOLDERS)

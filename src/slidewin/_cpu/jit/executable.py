@@ -17,11 +17,12 @@ from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.target import host_target
 from slidewin._cpu.jit.thread_pool import shared_pool
 from slidewin._cpu.jit.threads import Team
-from slidewin._cpu.jit.worker import CALL, IMAGE, STEP, work
+from slidewin._cpu.jit.worker import CallWord, ImageWord, StepWord, work
 
-_FAILED_BYTE = 8 * CALL.FAILED
+_FAILED_BYTE = 8 * CallWord.FAILED
 _WORKSPACE = 0
 """Among a call's addresses. The temporaries lie there, and then each thread's scratch."""
+_NO_WORKSPACE: reuse.Workspace = (0, -1, reuse.fresh_bytes(0))
 
 
 class Executable:
@@ -43,7 +44,7 @@ class Executable:
         launches = program.launches
         steps: list[int] = []
         plans = bytearray()
-        plans_start = 8 * (IMAGE.STEPS + sum([STEP.OPERANDS + 2 * len(launch.operands) for launch in launches]))
+        plans_start = 8 * (ImageWord.STEPS + sum([StepWord.OPERANDS + 2 * len(launch.operands) for launch in launches]))
         loaded: dict[int, tuple[compiler.Kernel, int]] = {}
         scratch = self._tasks = self._cycles = 0
         for plan, operands in launches:
@@ -84,8 +85,9 @@ class Executable:
         try:
             workspace = workspaces.pop()
         except IndexError:
-            workspace = reuse.new_workspace(needed)
-        if workspace[1] < needed:
+            workspace = _NO_WORKSPACE
+        is_new = workspace[1] < needed
+        if is_new:
             workspace = reuse.new_workspace(needed)
         # The worker writes to the call, which is safe because these bytes are new and nobody else has them.
         worker = self._worker
@@ -96,25 +98,26 @@ class Executable:
             pool, layout = shared_pool(), _call_layout(self._arrays, self._pitch, threads)
             call = layout.pack(self._address, threads, 0, worker.address, pool.mailbox, workspace[0], *addresses)
             if not pool.run(threads, call):
-                reuse.keep_workspace(workspace)
-                return self.run(team._replace(size=1), addresses)
+                call = self._alone.pack(self._address, 1, 0, 0, 0, workspace[0], *addresses)
+                worker.call(call)
         else:
             layout = _call_layout(self._arrays, self._pitch, threads)
             call = layout.pack(self._address, threads, thread_number, 0, 0, workspace[0], *addresses)
             parallel(worker.address, call, threads, 0)
-        reuse.keep_workspace(workspace)
+        if not is_new or reuse.is_worth_keeping(workspace):
+            workspaces.append(workspace)
         return call[_FAILED_BYTE]
 
 
 def _counters_offset(arrays: int) -> int:
-    return 8 * (CALL.ADDRESSES + 1 + arrays) + LINE
+    return 8 * (CallWord.ADDRESSES + 1 + arrays) + LINE
 
 
 @lru_cache(maxsize=256)
 def _call_layout(arrays: int, pitch: int, threads: int) -> struct.Struct:
     """Packs a call's words from IMAGE to the last address, and zeroes the rest."""
-    words = CALL.ADDRESSES + 1 + arrays - CALL.IMAGE
-    return struct.Struct(f"{8 * CALL.IMAGE}x{words}Q{LINE + (1 + threads) * pitch}x")
+    words = CallWord.ADDRESSES + 1 + arrays - CallWord.IMAGE
+    return struct.Struct(f"{8 * CallWord.IMAGE}x{words}Q{LINE + (1 + threads) * pitch}x")
 
 
 @cache

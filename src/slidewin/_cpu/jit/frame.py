@@ -10,7 +10,6 @@ import operator
 import struct
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from enum import IntEnum
 from itertools import count
 from typing import TypeVar, cast
 
@@ -20,10 +19,16 @@ from numpy.typing import NDArray
 from slidewin._cpu.jit.builder import Builder
 from slidewin._cpu.jit.values import Operand, Pointer, Scalar, Value
 
-FRAME = IntEnum("FRAME", "PLAN THREADS THREAD COUNTERS COUNTER_PITCH SCRATCH FAILED OPERANDS", start=0)
-"""Its words. COUNTERS is the address of the first thread's count of claimed tasks, and FAILED that of a flag."""
+
+class FrameWord:
+    """Its words. COUNTERS is the address of the first thread's count of claimed tasks, and FAILED that of a flag."""
+
+    PLAN, THREADS, THREAD, COUNTERS, COUNTER_PITCH, SCRATCH, FAILED, OPERANDS = range(8)
+
+
 MOST_OPERANDS = 16
 LINE = 64
+_INTS = frozenset([int])
 
 Arguments = tuple[object, ...]
 Numbers = NDArray[np.generic]
@@ -41,6 +46,10 @@ def pack(arguments: Arguments) -> tuple[bytes, str]:
     signature: list[str] = []
 
     def walk(items: Arguments) -> None:
+        if _INTS.issuperset(map(type, items)):  # as most are
+            words.extend(items)  # type: ignore[arg-type]
+            signature.append(f"({'#' * len(items)})")
+            return
         signature.append("(")
         for item in items:
             if type(item) is int:
@@ -77,14 +86,14 @@ class Frame:
 
     def __init__(self, k: Builder) -> None:
         self.k = k
-        self._plan = Pointer(k.frame[FRAME.PLAN], "int64")
-        self.scratch = Pointer(k.frame[FRAME.SCRATCH], "uint8")
+        self._plan = Pointer(k.frame[FrameWord.PLAN], "int64")
+        self.scratch = Pointer(k.frame[FrameWord.SCRATCH], "uint8")
 
     def _word(self, base: Pointer, slot: int, dtype: Scalar = "int64") -> Value:
         return Value(self.k, lambda: self.k.load(base.at(slot).of(dtype), constant=True), dtype)
 
     def pointer(self, number: int, dtype: Scalar) -> Pointer:
-        return Pointer(self._word(self.k.frame, FRAME.OPERANDS + number), dtype)
+        return Pointer(self._word(self.k.frame, FrameWord.OPERANDS + number), dtype)
 
     def unpack(self, arguments: Arguments) -> object:
         """`arguments` with each leaf replaced by its run-time value: a table by a pointer."""
@@ -109,7 +118,7 @@ class Frame:
 
     def fail(self) -> None:
         """Make the call return a non-zero status."""
-        Pointer(self.k.frame[FRAME.FAILED], "int64")[0] = 1
+        Pointer(self.k.frame[FrameWord.FAILED], "int64")[0] = 1
 
     @contextmanager
     def tasks(self, total: Operand) -> Iterator[Value]:
@@ -117,12 +126,12 @@ class Frame:
 
         A thread starts on its own share, whose data it probably still caches, and then helps the others.
         """
-        k, threads = self.k, self.k.frame[FRAME.THREADS]
+        k, threads = self.k, self.k.frame[FrameWord.THREADS]
         with k.loop(threads) as (turn,):
-            owner = k.frame[FRAME.THREAD] + turn
+            owner = k.frame[FrameWord.THREAD] + turn
             owner = k.select(owner >= threads, owner - threads, owner)
             first, end = (quotient(total * share, threads) for share in (owner, owner + 1))
-            claimed = Pointer(k.frame[FRAME.COUNTERS], "int64") + owner * k.frame[FRAME.COUNTER_PITCH]
+            claimed = Pointer(k.frame[FrameWord.COUNTERS], "int64") + owner * k.frame[FrameWord.COUNTER_PITCH]
             task = k.variable(first + k.atomic("add", claimed, 1))
             with k.repeat_while(lambda: task.value < end):
                 yield task.value

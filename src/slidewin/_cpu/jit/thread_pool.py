@@ -18,17 +18,17 @@ from slidewin._cpu.jit import compiler
 from slidewin._cpu.jit.builder import Builder
 from slidewin._cpu.jit.target import host_target
 from slidewin._cpu.jit.values import Pointer
-from slidewin._cpu.jit.worker import CALL
+from slidewin._cpu.jit.worker import CallWord
 
 _SEATS, _CALL, _FINISHED = 0, 1, 16  # words of the mailbox
 _SPINS = 2000
 
 
 def lead(k: Builder, *_: object) -> None:
-    mailbox, seats = Pointer(k.frame[CALL.MAILBOX], "int64"), k.frame[CALL.THREADS] - 1
+    mailbox, seats = Pointer(k.frame[CallWord.MAILBOX], "int64"), k.frame[CallWord.THREADS] - 1
     mailbox[_CALL], mailbox[_FINISHED] = k.frame.address, 0
     k.atomic("xchg", mailbox.at(_SEATS), seats)
-    k.call_address(k.frame[CALL.WORKER], k.frame.address, k.value(0))
+    k.call_address(k.frame[CallWord.WORKER], k.frame.address, k.value(0))
     taken = seats - k.maximum(k.atomic("xchg", mailbox.at(_SEATS), 0), 0)
     with k.repeat_while(lambda: k.load_shared(mailbox.at(_FINISHED)) < taken):
         k.pause()
@@ -44,7 +44,7 @@ def serve(k: Builder, *_: object) -> None:
             seat = k.atomic("sub", mailbox.at(_SEATS), 1)
             with k.when(seat > 0):
                 call = Pointer(mailbox[_CALL], "int64")
-                k.call_address(call[CALL.WORKER], call.address, seat)
+                k.call_address(call[CallWord.WORKER], call.address, seat)
                 k.atomic("add", mailbox.at(_FINISHED), 1)
                 idle.value = 0
 

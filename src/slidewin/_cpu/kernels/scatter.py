@@ -255,7 +255,7 @@ def plan_scatter(
     destinations = _rows(merged([Loop(extent, (strides[dim],)) for dim, extent in zip(dims, sizes, strict=True)]), 1)
 
     unit = Loop(1, (0, 0, 0))
-    outer = merged(sorted(loops_of(shape, dims, arrays), key=by_stride))
+    outer = merged(sorted(loops_of(shape, dims, arrays).values(), key=by_stride))
     closest = min((abs(strides[dim]) for dim, extent in zip(dims, sizes, strict=True) if extent > 1), default=math.inf)
     inner = outer.pop() if outer and abs(outer[-1].strides[DESTINATION]) < closest else unit
     planar, planes = inner is unit, math.prod(loop.extent for loop in outer)

@@ -30,7 +30,12 @@ def grouped(
 
     `arrays` are in the order of the kernel's pointers. A parameter has no shape, and a stride only along the channels.
     """
-    loops = merged(sorted(loops_of(window.shape, window.dims, arrays), key=by_stride))
+    lanes = target.vector_bytes // max(4, ITEMSIZE[arrays[0].dtype])
+    is_short = run <= busy * round_up(run, lanes)
+    inner_dim, *others = {_contiguous_dim(array) for array in arrays if array.shape}
+    if inner_dim is not None and not others and not (is_short and inner_dim in window.dims):
+        return None
+    loops = merged(sorted(loops_of(window.shape, window.dims, arrays).values(), key=by_stride))
     if not loops or loops[-1].extent < MOST_SIDE:
         return None
     strides = loops[-1].strides
@@ -38,9 +43,8 @@ def grouped(
         number: tuple([array.shape[dim] for dim in window.dims]) for number, array in enumerate(arrays) if array.shape
     }
     copied = [number for number in planes if strides[number] != ITEMSIZE[arrays[number].dtype]]
-    lanes = target.vector_bytes // max(4, ITEMSIZE[arrays[0].dtype])
     changes_layout = any(math.prod(plane) > 1 for number, plane in planes.items() if number not in copied)
-    if not copied or not (changes_layout or run <= busy * round_up(run, lanes)):
+    if not copied or not (changes_layout or is_short):
         return None
     plane_bytes = sum(math.prod(plane) * ITEMSIZE[arrays[number].dtype] for number, plane in planes.items())
     is_possible = (
@@ -55,6 +59,12 @@ def grouped(
     room = max(1, _GROUP_BYTES // (plane_bytes * MOST_SIDE))
     copied_planes = {number: planes[number] for number in copied}
     return Groups(target, window, arrays, loops, copied_planes, room=room, has_weights=len(planes) < len(arrays))
+
+
+def _contiguous_dim(array: Array) -> int | None:
+    itemsize = ITEMSIZE[array.dtype]
+    dim = array.strides.index(itemsize) if itemsize in array.strides else None
+    return dim if dim is not None and array.shape[dim] > 1 else None
 
 
 class Groups:

@@ -7,7 +7,8 @@ Lanes run along the inner loop (channels-last), or along W when the inner loop h
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import NamedTuple
 
 from slidewin._core.dtypes import ITEMSIZE, DType
@@ -16,6 +17,8 @@ from slidewin._core.program import Buffer
 from slidewin._core.window import Axis, Shape, Window
 
 Array = Buffer | Layout
+
+_UNIT_AXIS = Axis(1, 1)
 
 
 class Loop(NamedTuple):
@@ -43,7 +46,7 @@ class Slide(NamedTuple):
     @property
     def is_identity(self) -> bool:
         axis = self.axis
-        return axis == Axis(axis.length, axis.length)
+        return axis.size == 1 and axis == Axis(axis.length, axis.length)
 
 
 class Problem(NamedTuple):
@@ -72,28 +75,25 @@ class Problem(NamedTuple):
         return (unit_slide(len(self.dtypes)),) * (3 - len(self.slides)) + self.slides
 
 
+@cache
 def unit_slide(arrays: int) -> Slide:
-    return Slide(Axis(1, 1), (0,) * arrays)
+    return Slide(_UNIT_AXIS, (0,) * arrays)
 
 
-def loops_of(shape: Shape, dims: Shape, arrays: Sequence[Array]) -> list[Loop]:
-    """The axes of `shape` other than `dims`."""
-    return [
-        Loop(shape[dim], tuple(array.strides[dim] for array in arrays)) for dim in range(len(shape)) if dim not in dims
-    ]
+def axes_of(window: Window, arrays: Sequence[Array]) -> tuple[dict[int, Loop], list[Slide]]:
+    """A loop for each dimension outside the window, and a slide for each inside."""
+    loops, slides, index_step, tap_step = loops_of(window.shape, (), arrays), [], 1, 1
+    for dim, axis in zip(window.dims[::-1], window.axes[::-1], strict=True):
+        slides.append(Slide(axis, loops.pop(dim).strides, dim, index_step, tap_step))
+        index_step *= axis.length
+        tap_step *= axis.size
+    return loops, slides[::-1]
 
 
-def slides_of(window: Window, arrays: Sequence[Array]) -> list[Slide]:
-    return [
-        Slide(
-            axis,
-            tuple(array.strides[dim] for array in arrays),
-            dim,
-            math.prod(later.length for later in window.axes[number + 1 :]),
-            math.prod(later.size for later in window.axes[number + 1 :]),
-        )
-        for number, (dim, axis) in enumerate(zip(window.dims, window.axes, strict=True))
-    ]
+def loops_of(shape: Shape, dims: Shape, arrays: Sequence[Array]) -> dict[int, Loop]:
+    """The axes of `shape` other than `dims`, by dimension."""
+    strides = zip(*[array.strides for array in arrays], strict=True)
+    return {dim: Loop(shape[dim], each) for dim, each in enumerate(strides) if dim not in dims}
 
 
 def merged(loops: Sequence[Loop]) -> list[Loop]:
@@ -102,7 +102,7 @@ def merged(loops: Sequence[Loop]) -> list[Loop]:
     for loop in loops:
         if loop.extent == 1:
             continue
-        if result and result[-1].strides == tuple(stride * loop.extent for stride in loop.strides):
+        if result and result[-1].strides == tuple([stride * loop.extent for stride in loop.strides]):
             loop = Loop(result.pop().extent * loop.extent, loop.strides)
         result.append(loop)
     return result
@@ -113,7 +113,7 @@ def by_stride(item: Loop | Slide) -> tuple[int, int]:
 
 
 def canonical(
-    loops: Sequence[Loop],
+    loops: Iterable[Loop],
     slides: Sequence[Slide],
     arrays: Sequence[Array],
     *,
@@ -122,9 +122,9 @@ def canonical(
     inner: Loop | None = None,
 ) -> Problem:
     """Order the axes by stride, and give the lanes to the one that is contiguous, unless `inner` names it."""
-    dtypes = tuple(array.dtype for array in arrays)
+    dtypes = tuple([array.dtype for array in arrays])
     outer = merged(sorted(loops, key=by_stride))
-    kept = [slide for slide in slides if slide.axis != Axis(1, 1)]
+    kept = [slide for slide in slides if slide.axis != _UNIT_AXIS]
     kept.sort(key=lambda slide: (-abs(slide.strides[int(backward)]), slide.dim))
     if inner is None:
         lane = _lane_axis([*outer, *kept], ITEMSIZE[dtypes[1]], backward, follow_source)
@@ -140,20 +140,24 @@ def canonical(
 
 def _lane_axis(axes: Sequence[Loop | Slide], itemsize: int, backward: bool, follow_source: bool) -> Loop | Slide | None:
     """The source's closest axis, unless the destination is contiguous along another: gathering beats scattering."""
-
-    def extent(item: Loop | Slide, array: int) -> int:
+    source: Loop | Slide | None = None
+    destination: Loop | Slide | None = None
+    source_moves_in_both = False
+    for item in axes:
+        read_stride, written_stride = abs(item.strides[0]), abs(item.strides[1])
         if isinstance(item, Loop):
-            return item.extent
-        return item.axis.outputs if bool(array) != backward else item.axis.length
-
-    def closest(array: int) -> Loop | Slide | None:
-        moving = [item for item in axes if extent(item, array) > 1 and item.strides[array] != 0]
-        return min(moving, key=lambda item: abs(item.strides[array]), default=None)
-
-    source, destination = closest(0), closest(1)
+            read = written = item.extent
+        else:
+            read, written = item.axis.length, item.axis.outputs
+            if backward:
+                read, written = written, read
+        if read > 1 and read_stride and (source is None or read_stride < abs(source.strides[0])):
+            source, source_moves_in_both = item, written != 1
+        if written > 1 and written_stride and (destination is None or written_stride < abs(destination.strides[1])):
+            destination = item
     if source is None or destination is None:
         return source or destination
-    if follow_source or extent(source, 1) == 1 or destination.strides[1] != itemsize:
+    if follow_source or not source_moves_in_both or destination.strides[1] != itemsize:
         return source
     return destination
 

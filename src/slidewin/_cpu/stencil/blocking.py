@@ -105,14 +105,18 @@ _blocking = lru_cache(maxsize=1024)(Blocking)
 
 def choose_blocking(traversal: Traversal, vectors: int, effort: Effort) -> Blocking:
     """The tallest block that fits the registers, and wastes little at the end of so many vectors."""
-    heights, band = _heights(traversal, min(vectors, _MANY_VECTORS), effort), bands_of(traversal).kinds[0]
+    return _best_blocking(traversal, min(vectors, _MANY_VECTORS), effort)
+
+
+@lru_cache(maxsize=4096)
+def _best_blocking(traversal: Traversal, vectors: int, effort: Effort) -> Blocking:
+    heights, band = _heights(traversal, vectors, effort), bands_of(traversal).kinds[0]
     if vectors >= _MANY_VECTORS:
         return _blocking(traversal, heights[0])
     loads = [ceil_div(vectors, height) * (len(band.uses(height)) + height + _LOADS_PER_BLOCK) for height in heights]
     return _blocking(traversal, heights[loads.index(min(loads))])
 
 
-@lru_cache(maxsize=4096)
 def _heights(traversal: Traversal, vectors: int, effort: Effort) -> list[int]:
     rows, columns = traversal.stencils[1:]
     if rows.stride > MOST_SHUFFLED_STRIDE and not traversal.wide:

@@ -43,11 +43,13 @@ class SizeClass(NamedTuple):
     most_planes: int
 
 
+@lru_cache(maxsize=4096)
 def rounded(size: int) -> int:
-    """The next number that is 4, 5 or 7 times a power of two."""
-    shift = max(0, size.bit_length() - 3)
-    leading = ceil_div(size, 1 << shift)
-    return (7 if leading == 6 else leading) << shift
+    """The next number that is 5 or 7 times a power of two, or itself if it is at most 5."""
+    if size <= 5:
+        return size
+    shift = (size - 1).bit_length() - 3
+    return next(step << shift for step in (5, 7, 10) if size <= step << shift)
 
 
 def choose_tile(blocking: Blocking, placement: Placement) -> tuple[Shape, float]:

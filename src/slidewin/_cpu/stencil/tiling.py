@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -48,6 +49,7 @@ class Stencil(NamedTuple):
     """The most that a window reaches past the source's end, whatever its length."""
 
     @staticmethod
+    @lru_cache(maxsize=4096)
     def of(axis: Axis, backward: bool, split: int = 1) -> Stencil:
         extent = axis.extent
         if backward:

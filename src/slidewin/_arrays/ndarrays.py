@@ -10,10 +10,10 @@ from typing import cast
 import numpy as np
 from numpy.typing import NDArray
 
-from slidewin._arrays.operands import check_forms, check_out
+from slidewin._arrays.operands import check_forms, check_out, overlaps_with
 from slidewin._core import cache, reuse
 from slidewin._core.dtypes import DType
-from slidewin._core.memory import Layout, address_of, overlapping_distances
+from slidewin._core.memory import Layout, address_of
 from slidewin._cpu.jit.executable import Executable
 from slidewin._cpu.jit.threads import own_team
 from slidewin._cpu.lowering import lower
@@ -42,16 +42,16 @@ class ArrayProgram:
             (form.shape, dtype if form.dtype == inputs[0].dtype else np.dtype(form.dtype), layout.strides, form.nbytes)
             for form, layout in zip(forms, fresh, strict=True)
         ]
-        self._overlaps = None if out is None else [overlapping_distances(layout, out) for layout in inputs]
+        self._overlaps = None if out is None else overlaps_with(out, inputs)
         self.nbytes = self._executable.nbytes
 
-    def __call__(self, inputs: Sequence[Array], out: Array | None, reuses_memory: bool = True) -> list[Array]:
+    def run(self, inputs: Sequence[Array], out: Array | None, reuses_memory: bool = True) -> list[Array]:
         addresses, results = list(map(address_of, inputs)), []
         if out is not None and self._overlaps is not None:
             _check_writable(out)
             target = address_of(out)
-            for address, overlapping in zip(addresses, self._overlaps):  # noqa: B905
-                if target - address in overlapping:
+            for number, overlapping in self._overlaps:
+                if target - addresses[number] in overlapping:
                     return _through_a_copy(self.op, inputs, out)
             self.op.check_values(*inputs)  # a kernel finds a bad one only when it has begun to write
             addresses.append(target)
@@ -74,7 +74,7 @@ def call(
 ) -> Array | tuple[Array, ...]:
     program: ArrayProgram | None = cache.find((function, cache.quick_key(arguments), _signature(operands, out)))
     if program is not None:
-        results = program(operands, out)  # type: ignore[arg-type]
+        results = program.run(operands, out)  # type: ignore[arg-type]
     else:
         results = _first_call(function, arguments, as_operands(function, operands), out)
     return results[0] if len(results) == 1 else tuple(results)
@@ -88,7 +88,7 @@ def run(op: Operation, *inputs: Array, reuses_memory: bool = True) -> list[Array
         check_forms(op.inputs(), layouts)
         return ArrayProgram(op, layouts, inputs[0].dtype, None)
 
-    return cache.find_or_add((op, _signature(inputs, None)), make)(inputs, None, reuses_memory)
+    return cache.find_or_add((op, _signature(inputs, None)), make).run(inputs, None, reuses_memory)
 
 
 def _signature(operands: Sequence[object], out: object) -> tuple[object, ...] | None:
@@ -125,7 +125,7 @@ def _first_call(function: Function, arguments: tuple[object, ...], inputs: list[
 
     literals = cache.exact_key(arguments)
     key = literals and (function, literals, _signature(inputs, plain_out))
-    return cache.find_or_add(key, make)(inputs, cast(Array | None, out))
+    return cache.find_or_add(key, make).run(inputs, cast(Array | None, out))
 
 
 def _check_writable(out: Array) -> None:

@@ -33,3 +33,9 @@ def check_out(op: Operation, out: Layout) -> None:
         raise ValueError(
             f"out, of shape {out.shape} and strides {out.strides} in bytes, has elements that share memory"
         )
+
+
+def overlaps_with(out: Layout, inputs: Sequence[Layout]) -> list[tuple[int, range]]:
+    """Each input's number, and the distances from its address to that of `out` at which they may share memory."""
+    low, end = out.bounds
+    return [(number, range(each.bounds[0] - end + 1, each.bounds[1] - low)) for number, each in enumerate(inputs)]

@@ -88,12 +88,6 @@ def reach(shape: Shape, strides: Shape, itemsize: int = 1) -> tuple[int, int]:
     return lowest, end
 
 
-def overlapping_distances(first: Layout, second: Layout) -> range:
-    """The distances from the address of `first` to that of `second` at which the two may share memory."""
-    (first_low, first_end), (second_low, second_end) = first.bounds, second.bounds
-    return range(first_low - second_end + 1, first_end - second_low)
-
-
 def may_overlap_itself(shape: Shape, strides: Shape, itemsize: int = 1) -> bool:
     """Whether two elements could share memory, as they do in a broadcast array."""
     covered = itemsize

@@ -152,8 +152,8 @@ def _sum_of_shares(op: Depthwise) -> Pool:
 def _plan_sums(target: Target, op: Depthwise, x: Array, dz: Array, wants_weight: bool) -> Sums:
     groups = _groups(target, op, [x, dz, _per_channel(op, op.dtype, 1)])
     if groups is None:
-        return plan_sums(_stencil(target, op, x, dz, follow_source=True), wants_weight)
-    inner = _stencil(target, _of_group(op, groups), *groups.arrays[:2], follow_source=True, groups=groups.count)
+        return plan_sums(_stencil(target, op, x, dz, for_weights=True), wants_weight)
+    inner = _stencil(target, _of_group(op, groups), *groups.arrays[:2], for_weights=True, groups=groups.count)
     return transposed_sums(groups, plan_sums(inner, wants_weight, slots=1))
 
 
@@ -209,7 +209,7 @@ def _stencil(
     dy: Array | None = None,
     *,
     backward: bool = False,
-    follow_source: bool = False,
+    for_weights: bool = False,
     groups: int = 0,
 ) -> StencilPlan:
     window, dim, copies = op.window, op.channel_dim, op.multiplier
@@ -226,11 +226,12 @@ def _stencil(
     else:
         per_input_channel = channels.strides[0], *(stride * copies for stride in channels.strides[1:])
         loops += [Loop(window.shape[dim], per_input_channel), Loop(copies, (0, *channels.strides[1:]))]
-    problem = canonical(loops, slides, arrays, backward=backward, follow_source=follow_source, inner=inner)
+    problem = canonical(loops, slides, arrays, backward=backward, follow_source=for_weights, inner=inner)
     requirements = Requirements(
         arithmetic_type(op.dtype),
         outputs=(1,) if dy is None else (1, GRADIENT),
         weighted=True,
+        sums_outputs=for_weights,
         channel=CHANNEL_NUMBERS,
         repeat=repeat,
         rereads=math.inf if op.dtype == arithmetic_type(op.dtype) else _MOST_CONVERSIONS,

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from slidewin._arrays.tensors.internals import hidden_from_dynamo
-from slidewin._arrays.tensors.kinds import describe, is_observed
+from slidewin._arrays.tensors.kinds import is_observed
+from slidewin._arrays.tensors.lookup import look_up, recall
 from slidewin._arrays.tensors.programs import TensorProgram, new_program
 from slidewin._arrays.tensors.routes import finish
 from slidewin._core import cache
@@ -46,7 +47,7 @@ settings = Settings(force=False, cuda=False)
 class PassedOn:
     """What the cache holds for a call that is PyTorch's to run."""
 
-    __slots__ = ("reason",)
+    __slots__ = ("__weakref__", "reason")
     nbytes = 0
 
     def __init__(self, reason: str) -> None:
@@ -73,13 +74,14 @@ def kernel_for(
         if composite and is_observed():
             return pass_on(OBSERVED, args)
         tensors, others = split(args)
-        described, literals = describe(tensors), cache.quick_key(others)
-        if described is None or literals is None or (_has_names and any(map(_has_names, tensors))):
+        chosen, literals = settings, cache.quick_key(others)
+        label = override, chosen, literals, composite and is_grad_enabled(), context and context()
+        found = recall(label, tensors)
+        if found is None and literals is not None and not (_has_names and any(map(_has_names, tensors))):
+            found = look_up(label, tensors, lambda: _decide(override, chosen, args, tensors))
+        if found is None:
             return pass_on(NOT_PLAIN, args)
-        signature, addresses = described
-        chosen = settings
-        key = override, chosen, literals, signature, composite and is_grad_enabled(), context and context()
-        program = cache.find(key) or cache.find_or_add(key, lambda: _decide(override, chosen, args, tensors))
+        program, addresses = found
         if isinstance(program, PassedOn):
             return pass_on(program.reason, args)
         if program.trains and _has_saved_tensor_hooks():
@@ -88,7 +90,7 @@ def kernel_for(
         if override.has_unread_tensor:
             tensors, addresses = tensors[:-1], addresses[:-1]
         if type(program.op) is DepthwiseGradient:
-            return program.op.arrange(program(tensors, addresses))
+            return program.op.arrange(program.run(tensors, addresses))
         return finish(program, tensors, addresses)
 
     return kernel

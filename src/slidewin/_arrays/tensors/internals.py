@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -54,6 +54,7 @@ is_any_autocast_enabled: Callable[[], bool] = _private("_C._is_any_autocast_enab
 is_zero_tensor: Callable[[Tensor], bool] = _private("Tensor._is_zerotensor", lambda tensor: tensor.data_ptr() == 0)
 has_storage: Callable[[Tensor], bool] = _private("_C._has_storage", _has_storage)
 empty_on_cpu = _private("_C._dynamo.guards._empty_strided_cpu", _empty_strided)
+TensorGuards: Any = _private("_C._dynamo.guards.TensorGuards", None)
 increment_version = _private("_C._increment_version", torch.autograd.graph.increment_version)
 storage_use_count: Callable[[int], int] | None = _private("_C._storage_Use_Count", None)
 if not hasattr(torch.UntypedStorage, "_cdata"):  # which is what that takes

@@ -23,6 +23,7 @@ from slidewin._arrays.tensors.internals import (
 )
 from slidewin._core.dtypes import DType
 from slidewin._core.memory import WIDEST_ALIGNMENT, Layout, reach
+from slidewin._core.window import Shape
 
 DTYPE_NAMES = {
     dtype: cast(DType, str(dtype).removeprefix("torch."))  # an operation's checks refuse the others
@@ -58,25 +59,33 @@ def describe(tensors: Sequence[Tensor]) -> tuple[Signature, list[int]] | None:
     return tuple(signature), addresses
 
 
-def layout_of(tensor: Tensor, address: int = 0) -> Layout:
+def _shape_of(tensor: Tensor) -> Shape:
     """Sizes may be symbolic. Under `jit.trace` they come as tensors."""
-    shape, itemsize = tuple(tensor.shape), tensor.itemsize
-    if shape and isinstance(shape[0], Tensor):
-        shape = tuple(map(int, shape))
+    shape = tuple(tensor.shape)
+    return tuple(map(int, shape)) if shape and isinstance(shape[0], Tensor) else shape
+
+
+def layout_of(tensor: Tensor, address: int = 0) -> Layout:
+    shape, itemsize = _shape_of(tensor), tensor.itemsize
     strides = tuple([stride * itemsize for stride in tensor.stride()])
     return Layout(DTYPE_NAMES[tensor.dtype], shape, strides, math.gcd(address, WIDEST_ALIGNMENT))
 
 
+def span_of(tensor: Tensor) -> int:
+    """The bytes from its first element to the end of its last."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    return reach(_shape_of(tensor), tensor.stride())[1] * tensor.itemsize
+
+
 def check_storage(tensor: Tensor) -> None:
     """PyTorch lets a storage shrink under its tensors."""
-    if type(tensor) in ORDINARY and has_storage(tensor) and not tensor.is_meta and tensor.numel():
-        layout = layout_of(tensor)
-        needed = (
-            int(tensor.storage_offset()) * tensor.itemsize + reach(layout.shape, layout.strides, tensor.itemsize)[1]
-        )
-        if (held := tensor.untyped_storage().nbytes()) < needed:
+    if type(tensor) in ORDINARY and has_storage(tensor) and not tensor.is_meta:
+        needed = int(tensor.storage_offset()) * tensor.itemsize + span_of(tensor)
+        held = tensor.untyped_storage().nbytes()
+        if held < needed and 0 not in _shape_of(tensor):
             raise BrokenOperandError(
-                f"a tensor of shape {layout.shape} needs {needed} bytes, but its storage has been resized to {held}"
+                f"a tensor of shape {tuple(tensor.shape)} needs {needed} bytes, but its storage holds only {held}"
             )
 
 
@@ -108,7 +117,11 @@ def needs_standard_operators(tensors: Sequence[Tensor]) -> bool:
     if is_observed(by_modes=False) or torch.compiler.is_exporting():
         return True
     for tensor in tensors:
-        is_placeholder = type(tensor) not in ORDINARY and isinstance(tensor, PLACEHOLDERS)
-        if not is_placeholder and (is_wrapper(tensor) or not has_storage(tensor) or is_zero_tensor(tensor)):
+        if type(tensor) not in ORDINARY:
+            if isinstance(tensor, PLACEHOLDERS):
+                continue
+            if is_wrapper(tensor):
+                return True
+        if not has_storage(tensor) or is_zero_tensor(tensor):
             return True
     return False

@@ -8,13 +8,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, get_num_threads
 
-from slidewin._arrays.operands import BrokenOperandError, check_forms
+from slidewin._arrays.operands import BrokenOperandError, check_forms, overlaps_with
 from slidewin._arrays.tensors.internals import empty_on_cpu, increment_version
-from slidewin._arrays.tensors.kinds import DTYPES, check_memory, check_storage, describe, layout_of
+from slidewin._arrays.tensors.kinds import DTYPES, ORDINARY, check_memory, layout_of
+from slidewin._arrays.tensors.lookup import look_up, recall
 from slidewin._arrays.tensors.memory import empty_large
-from slidewin._core import cache
-from slidewin._core.dtypes import ITEMSIZE
-from slidewin._core.memory import Layout, dense_strides, overlapping_distances
+from slidewin._core.memory import Layout, dense_strides
 from slidewin._core.reuse import REUSED_FROM
 from slidewin._cpu.jit.executable import Executable
 from slidewin._cpu.jit.threads import openmp_team
@@ -30,7 +29,7 @@ class TensorProgram(ABC):
     With `trains`, it also gives what the backward pass needs, after the `returned` results that the caller sees.
     """
 
-    __slots__ = ("_fresh", "_overlaps", "_spans", "nbytes", "op", "returned", "trains")
+    __slots__ = ("__weakref__", "_fresh", "_overlaps", "nbytes", "op", "returned", "trains")
 
     def __init__(self, op: Operation, tensors: Sequence[Tensor], has_out: bool, trains: bool) -> None:
         forms = op.results()
@@ -45,24 +44,20 @@ class TensorProgram(ABC):
         self._fresh = [
             (form.shape, dense_strides(form.shape, form.order), DTYPES[form.dtype], form.nbytes) for form in forms
         ]
-        self._spans = [(ITEMSIZE[layout.dtype], layout.bounds[1]) for layout in layouts]
-        self._overlaps = [overlapping_distances(layout, outs[0]) for layout in inputs] if has_out else None
+        self._overlaps = overlaps_with(outs[0], inputs) if has_out else None
         self.nbytes = self._lower(inputs, outs + [form.layout() for form in forms])
 
-    def __call__(self, tensors: Sequence[Tensor], addresses: list[int]) -> list[Tensor]:
-        """`addresses` are those of `tensors`, and may get those of the results appended."""
-        for tensor, (itemsize, span) in zip(tensors, self._spans):  # noqa: B905
-            if tensor.untyped_storage().nbytes() - tensor.storage_offset() * itemsize < span:
-                check_storage(tensor)
+    def run(self, tensors: Sequence[Tensor], addresses: list[int]) -> list[Tensor]:
+        """`addresses` are those that the lookup gave for `tensors`, and may get those of the results appended."""
         if self._overlaps is None:
-            return self._run(tensors, [], addresses)
+            return self._launch(tensors, [], addresses)
         inputs, out = tensors[:-1], tensors[-1]
         check_writable(out)
-        for address, overlapping in zip(addresses, self._overlaps):  # noqa: B905
-            if addresses[-1] - address in overlapping:
+        for number, overlapping in self._overlaps:
+            if addresses[-1] - addresses[number] in overlapping:
                 y, *others = run_program(self.op, inputs)
                 return [out.copy_(y), *others]
-        results = self._run(inputs, [out], addresses)
+        results = self._launch(inputs, [out], addresses)
         increment_version((out,))
         return results
 
@@ -71,7 +66,7 @@ class TensorProgram(ABC):
         """Returns the bytes that the program takes."""
 
     @abstractmethod
-    def _run(self, inputs: Sequence[Tensor], results: list[Tensor], addresses: list[int]) -> list[Tensor]:
+    def _launch(self, inputs: Sequence[Tensor], results: list[Tensor], addresses: list[int]) -> list[Tensor]:
         """`results` holds any `out`, and gets the fresh ones appended."""
 
 
@@ -82,7 +77,7 @@ class _CpuProgram(TensorProgram):
         self._executable = Executable(lower(self.op, inputs, results))
         return self._executable.nbytes
 
-    def _run(self, inputs: Sequence[Tensor], results: list[Tensor], addresses: list[int]) -> list[Tensor]:
+    def _launch(self, inputs: Sequence[Tensor], results: list[Tensor], addresses: list[int]) -> list[Tensor]:
         if results:  # a kernel finds a bad value only when it has begun to write
             self.op.check_values(*inputs)
         for shape, strides, dtype, size in self._fresh:
@@ -106,7 +101,7 @@ class _CudaProgram(TensorProgram):
         self._executable = executable.Executable(lowering.lower(self.op, inputs, results))
         return self._executable.nbytes
 
-    def _run(self, inputs: Sequence[Tensor], results: list[Tensor], addresses: list[int]) -> list[Tensor]:
+    def _launch(self, inputs: Sequence[Tensor], results: list[Tensor], addresses: list[int]) -> list[Tensor]:
         check_values(self.op, inputs)  # a kernel skips a bad one, and cannot report it
         results += [
             inputs[0].new_empty_strided(shape, strides, dtype=dtype) for shape, strides, dtype, _ in self._fresh
@@ -139,17 +134,17 @@ def check_writable(out: Tensor) -> None:
 
 def run_program(op: Operation, inputs: Sequence[Tensor]) -> list[Tensor]:
     """For an operation that was made before its inputs were, as a gradient is."""
-    described = describe(inputs)
-    if described is None:
-        inputs = [tensor.as_subclass(Tensor).resolve_neg() for tensor in inputs]
-        described = describe(inputs)
-    if described is None:
+    found = recall(op, inputs)
+    if found is None:
+        inputs = [tensor if type(tensor) in ORDINARY else tensor.as_subclass(Tensor) for tensor in inputs]
+        inputs = [tensor.resolve_neg() if tensor.is_neg() else tensor for tensor in inputs]
         check_memory(inputs)
+
+        def make() -> TensorProgram:
+            check_forms(op.inputs(), [layout_of(tensor) for tensor in inputs])
+            return new_program(op, inputs)
+
+        found = look_up(op, inputs, make)
+    if found is None:
         raise BrokenOperandError(f"an operand has no memory that could be read (input shape {op.inputs()[0].shape})")
-    key = op, described[0]
-    program: TensorProgram | None = cache.find(key)
-    if program is None:
-        check_forms(op.inputs(), [layout_of(tensor) for tensor in inputs])
-        check_memory(inputs)
-        program = cache.find_or_add(key, lambda: new_program(op, inputs))
-    return program(inputs, described[1])
+    return found[0].run(inputs, found[1])

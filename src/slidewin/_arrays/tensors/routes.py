@@ -12,6 +12,7 @@ from slidewin._arrays.operands import check_out
 from slidewin._arrays.tensors import kinds
 from slidewin._arrays.tensors.autograd import run_kernels, with_gradients
 from slidewin._arrays.tensors.internals import PLACEHOLDERS
+from slidewin._arrays.tensors.lookup import look_up
 from slidewin._arrays.tensors.programs import TensorProgram, check_values, check_writable, new_program
 from slidewin._core import cache
 from slidewin._core.dtypes import INTEGERS
@@ -32,15 +33,13 @@ def route(function: Function, arguments: tuple[object, ...], out: Tensor | None,
     tensors = inputs if out is None else [*inputs, out]
     trains = torch.is_grad_enabled() and any([tensor.requires_grad for tensor in inputs])
 
-    described = None if kinds.is_observed() else kinds.describe(tensors)
-    if described is not None:
+    def make() -> TensorProgram:
+        return new_program(_checked(function, arguments, inputs, out), tensors, out is not None, trains)
 
-        def make() -> TensorProgram:
-            return new_program(_checked(function, arguments, inputs, out), tensors, out is not None, trains)
-
+    if not kinds.is_observed():
         literals = cache.exact_key(arguments)
-        key = literals and (function, literals, out is None, torch.is_grad_enabled(), described[0])
-        return finish(cache.find_or_add(key, make), tensors, described[1])
+        if found := look_up(literals and (function, literals, out is None, torch.is_grad_enabled()), tensors, make):
+            return finish(found[0], tensors, found[1])
 
     op = _checked(function, _specialised(function, arguments), inputs, out)
     if out is not None:
@@ -55,7 +54,7 @@ def route(function: Function, arguments: tuple[object, ...], out: Tensor | None,
 
 def finish(program: TensorProgram, tensors: Sequence[Tensor], addresses: list[int]) -> Returned:
     """Run a user's call by its program."""
-    results: Sequence[Tensor] = program(tensors, addresses)
+    results: Sequence[Tensor] = program.run(tensors, addresses)
     if program.trains:
         results = with_gradients(program.op, tensors, results, program.returned)  # type: ignore[arg-type]
     return results[0] if len(results) == 1 else tuple(results)

@@ -77,7 +77,7 @@ class Executable:
         threads = self._cycles // cycles_per_thread
         if threads < 2 or size < 2 or self._tasks < 2:
             threads = 1
-        elif parallel is None:
+        elif not parallel:
             threads = min(threads, size, self._tasks)
         else:  # all of the team: libgomp ends the threads that a smaller one leaves out, and must start them again
             threads = size
@@ -90,20 +90,18 @@ class Executable:
         if is_new:
             workspace = reuse.new_workspace(needed)
         # The worker writes to the call, which is safe because these bytes are new and nobody else has them.
-        worker = self._worker
-        if threads == 1:
+        worker, call = self._worker, None
+        if threads > 1:
+            pack_call = _call_layout(self._arrays, self._pitch, threads).pack
+            team_word = parallel or shared_pool().mailbox
+            call = pack_call(self._address, threads, thread_number, worker.address, team_word, workspace[0], *addresses)
+            if parallel:
+                worker.call(call)
+            elif not shared_pool().run(threads, call):
+                call = None
+        if call is None:
             call = self._alone.pack(self._address, 1, 0, 0, 0, workspace[0], *addresses)
             worker.call(call)
-        elif parallel is None:
-            pool, layout = shared_pool(), _call_layout(self._arrays, self._pitch, threads)
-            call = layout.pack(self._address, threads, 0, worker.address, pool.mailbox, workspace[0], *addresses)
-            if not pool.run(threads, call):
-                call = self._alone.pack(self._address, 1, 0, 0, 0, workspace[0], *addresses)
-                worker.call(call)
-        else:
-            layout = _call_layout(self._arrays, self._pitch, threads)
-            call = layout.pack(self._address, threads, thread_number, 0, 0, workspace[0], *addresses)
-            parallel(worker.address, call, threads, 0)
         if not is_new or reuse.is_worth_keeping(workspace):
             workspaces.append(workspace)
         return call[_FAILED_BYTE]

@@ -18,14 +18,15 @@ from slidewin._cpu.jit import compiler
 from slidewin._cpu.jit.builder import Builder
 from slidewin._cpu.jit.target import host_target
 from slidewin._cpu.jit.values import Pointer
-from slidewin._cpu.jit.worker import CallWord
+from slidewin._cpu.jit.worker import CallWord, publish_float_mode
 
 _SEATS, _CALL, _FINISHED = 0, 1, 16  # words of the mailbox
 _SPINS = 2000
 
 
 def lead(k: Builder, *_: object) -> None:
-    mailbox, seats = Pointer(k.frame[CallWord.MAILBOX], "int64"), k.frame[CallWord.THREADS] - 1
+    mailbox, seats = Pointer(k.frame[CallWord.TEAM], "int64"), k.frame[CallWord.THREADS] - 1
+    publish_float_mode(k, k.frame)
     mailbox[_CALL], mailbox[_FINISHED] = k.frame.address, 0
     k.atomic("xchg", mailbox.at(_SEATS), seats)
     k.call_address(k.frame[CallWord.WORKER], k.frame.address, k.value(0))

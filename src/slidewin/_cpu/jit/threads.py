@@ -8,7 +8,7 @@ import math
 import operator
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -20,8 +20,8 @@ class Team(NamedTuple):
     size: int
     cycles_per_thread: int
     """The least work for which one more thread is worth waking."""
-    parallel: Callable[[int, bytes, int, int], None] | None = None
-    """GOMP_parallel, or None for our own pool."""
+    parallel: int = 0
+    """The address of GOMP_parallel, or 0 for our own pool."""
     thread_number: int = 0
     """The address of omp_get_thread_num."""
 
@@ -93,12 +93,8 @@ def openmp_team(library: str, size: int) -> Team:
     if not _forked:
         with contextlib.suppress(OSError, AttributeError):
             runtime = ctypes.CDLL(library, mode=os.RTLD_NOLOAD)
-            parallel = runtime.GOMP_parallel
-            parallel.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint]
-            parallel.restype = None
-            return Team(
-                size, _OPENMP_CYCLES, parallel, ctypes.cast(runtime.omp_get_thread_num, ctypes.c_void_p).value or 0
-            )
+            functions = runtime.GOMP_parallel, runtime.omp_get_thread_num
+            return Team(size, _OPENMP_CYCLES, *(ctypes.cast(each, ctypes.c_void_p).value or 0 for each in functions))
     return _own_team(size)
 
 

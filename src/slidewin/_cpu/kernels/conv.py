@@ -22,7 +22,7 @@ from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.numerics import widen
 from slidewin._cpu.jit.values import Pointer, Scalar, Value
 from slidewin._cpu.kernels.weighted import each_band, summed_source
-from slidewin._cpu.loops.grid import INNER, PLANES, each_tile
+from slidewin._cpu.loops.grid import INNER, PLANES, Tile, each_tile
 from slidewin._cpu.loops.problem import Array
 from slidewin._cpu.stencil.planner import StencilPlan
 from slidewin._cpu.stencil.schedule import CHANNEL_BLOCK, StencilArguments, StencilSchedule
@@ -54,6 +54,7 @@ class Packing(NamedTuple, Generic[Int, Table]):
 
     start: Int
     size: Int
+    set_size: Int
     offsets: Table
     channel_stride: Int
     lowest: Int
@@ -97,7 +98,7 @@ def convolve(
             is_packed[number] = 1
             for array, packing in ((WEIGHT, extra.weight), (BIAS, extra.bias)):
                 if packing is not None:
-                    _pack(k, frame.pointer(array, weight_dtype), packing, tile.offset(CHANNEL_NUMBERS), packed, lanes)
+                    _pack(k, frame.pointer(array, weight_dtype), packing, tile, packed, schedule)
         source.load(tile)
         with each_block(frame, source, tile) as block:
             group = block.channel_group * width
@@ -145,13 +146,24 @@ class _LongSums:
 
 
 def _pack(
-    k: Builder, parameter: Pointer, packing: Packing[Value, Pointer], channel: Value, packed: Pointer, lanes: int
+    k: Builder,
+    parameter: Pointer,
+    packing: Packing[Value, Pointer],
+    tile: Tile,
+    packed: Pointer,
+    schedule: StencilSchedule,
 ) -> None:
-    offsets, start = Pointer(packing.offsets.address.held(), packing.offsets.dtype), channel * packing.channel_stride
+    offsets, lanes = Pointer(packing.offsets.address.held(), packing.offsets.dtype), schedule.lanes
+    start = tile.offset(CHANNEL_NUMBERS) * packing.channel_stride
     first, destination = Pointer((parameter + start).address.held(), parameter.dtype), packed + packing.start
     lowest, highest = (k.value(end - start, offsets.dtype, lanes) for end in (packing.lowest, packing.highest))
     with k.loop(packing.size, step=lanes) as (index,):
-        inside = k.clamp(k.load(offsets.at(index), lanes), lowest, highest)  # the last block may have fewer channels
+        places = k.load(offsets.at(index), lanes)
+        if schedule.steps_back:  # and so does the set of weights for the last vector
+            channels = tile.size(INNER)
+            back = (-channels & (lanes - 1)) * tile.dims[INNER].strides[CHANNEL_NUMBERS] * packing.channel_stride
+            places -= k.select(index >= channels // lanes * packing.set_size, back, 0)
+        inside = k.clamp(places, lowest, highest)  # the last block may have fewer channels
         k.store(destination.at(index), widen(access.gather(k, first, inside), packed.dtype))
 
 
@@ -215,7 +227,15 @@ def _plan_packing(
     is_near = max(highest - lowest, np.abs(offsets).max()) < 2**31
     table = np.zeros(round_up(offsets.size, sets.traversal.lanes), np.int32 if is_near else np.int64)
     table[: offsets.size] = offsets.ravel()
-    return Packing(start, size=table.size, offsets=table, channel_stride=strides[0], lowest=lowest, highest=highest)
+    return Packing(
+        start,
+        size=table.size,
+        set_size=offsets[0].size,
+        offsets=table,
+        channel_stride=strides[0],
+        lowest=lowest,
+        highest=highest,
+    )
 
 
 _remembered_packing = lru_cache(maxsize=512)(_plan_packing)

@@ -20,13 +20,15 @@ from slidewin._cpu.stencil.blocking import Effort, choose_blocking
 from slidewin._cpu.stencil.schedule import Reach, StencilArguments, StencilSchedule
 from slidewin._cpu.stencil.scratch import scratch_for
 from slidewin._cpu.stencil.tile_search import choose_tile
-from slidewin._cpu.stencil.traversal import Requirements, traverse
+from slidewin._cpu.stencil.traversal import Requirements, Traversal, traverse
 
 _BYTES_PER_CYCLE = 12
 _PREFETCH_FROM = 12 << 20
 _MOST_PREFETCHED = 256 << 10
 _TAILORED_FROM = 1 << 25
 """Outputs times taps. Less takes a fraction of a millisecond, which a kernel of its own could hardly shorten."""
+_SEARCHED_FROM = 1 << 22
+"""Outputs, from which a search for these very sizes takes a small part of the first call."""
 
 
 class StencilPlan:
@@ -39,13 +41,10 @@ class StencilPlan:
         outer_steps = math.prod([loop.extent for loop in outer])
         outputs = outer_steps * math.prod(extents)
 
-        depth, rows, columns = traversal.stencils
-        self._effort: Effort = "least" if groups else "common"
-        if max(groups, 1) * outputs * depth.size * rows.size * columns.size >= _TAILORED_FROM:
-            self._effort = "tailored"
+        self._effort = _effort(traversal, outputs, groups)
         vectors = ceil_div(extents[COLUMNS] * extents[INNER], traversal.lanes) if traversal.wide else extents[2]
         self.blocking = choose_blocking(traversal, vectors, self._effort)
-        tile, cycles = choose_tile(self.blocking, placement)
+        tile, cycles = choose_tile(self.blocking, placement, exact=outputs >= _SEARCHED_FROM)
         numbers_passes = traversal.uses_passes and requirements.with_argmax
         self.scratch = scratch_for(self.blocking, tile, self.argmax_steps if numbers_passes else (0, 0, 0))
 
@@ -117,7 +116,10 @@ class StencilPlan:
         if self._traffic < _PREFETCH_FROM:
             return (0,) * len(arrays), prefetch.NO_REQUESTS
         per_block = 1 if self.blocking.bands.unrolled else sum(each.number for each in self.scratch.entries)
-        return prefetch.plan_requests(list(map(self._lines_of_a_tile, arrays)), self.blocks_per_tile * per_block)
+        varies_with_size = not self.traversal.in_place and self._effort != "tailored"
+        return prefetch.plan_requests(
+            list(map(self._lines_of_a_tile, arrays)), self.blocks_per_tile * per_block, coarse=varies_with_size
+        )
 
     def _lines_of_a_tile(self, array: int) -> Integers:
         """No lines, if the tile would not stay in the cache."""
@@ -140,7 +142,6 @@ class StencilPlan:
         if channels_first:
             order.sort(key=lambda dim: dim not in self.channel_dims)
         requests, prefetches = self._prefetches()
-        masks_are_free = self.target.has_masks and self._effort == "common"
         schedule = StencilSchedule(
             compute=self.requirements.compute,
             lanes=traversal.lanes,
@@ -154,7 +155,8 @@ class StencilPlan:
             upsampling=traversal.stencils[2].upsampling,
             inputs=buffers.inputs,
             outputs=traversal.outputs,
-            ragged=masks_are_free or not traversal.in_place or traversal.channels % traversal.lanes > 0,
+            ragged=not traversal.steps_back and (not traversal.in_place or traversal.channels % traversal.lanes > 0),
+            steps_back=traversal.steps_back,
             borders=blocking.borders,
             requests=requests,
             order=tuple(order),
@@ -185,3 +187,12 @@ class StencilPlan:
             tasks=self.grid.tasks,
             cycles=self.cycles,
         )
+
+
+def _effort(traversal: Traversal, outputs: int, groups: int) -> Effort:
+    """A network has many kinds of convolution, and few of pool."""
+    depth, rows, columns = traversal.stencils
+    work = max(groups, 1) * outputs * depth.size * rows.size * columns.size
+    if traversal.requirements.channel is None or work >= _TAILORED_FROM:
+        return "tailored"
+    return "least" if groups else "common"

@@ -16,8 +16,9 @@ from slidewin._cpu.jit.builder import Builder
 from slidewin._cpu.jit.frame import LINE
 from slidewin._cpu.jit.values import Pointer
 
-_REQUEST_COUNTS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 20, 24, 32)
-"""Each is compiled in, so there are few. A surplus asks for some lines twice."""
+_MOST_REQUESTS = 32
+_COARSE_REQUESTS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, _MOST_REQUESTS)
+"""The number is compiled in, so a stream of sizes rounds it up. A surplus asks for some lines twice."""
 NO_REQUESTS = np.zeros(0, np.int32)
 NO_LINES = np.zeros(0, np.int64)
 
@@ -42,10 +43,11 @@ class Prefetcher:
         self._cursor.value = offsets.at(len(bases)).address
 
 
-def plan_requests(boxes: Sequence[Integers], entries: int) -> tuple[tuple[int, ...], NDArray[np.int32]]:
+def plan_requests(boxes: Sequence[Integers], entries: int, coarse: bool) -> tuple[tuple[int, ...], NDArray[np.int32]]:
     """Requests per entry for each array, and their table, for a tile of so many entries in all."""
-    needed = [min(_REQUEST_COUNTS[-1], ceil_div(len(box), entries + entries // 8)) for box in boxes]
-    requests = tuple(_REQUEST_COUNTS[bisect_left(_REQUEST_COUNTS, count)] for count in needed)
+    requests = tuple(min(_MOST_REQUESTS, ceil_div(len(box), entries + entries // 8)) for box in boxes)
+    if coarse:
+        requests = tuple(_COARSE_REQUESTS[bisect_left(_COARSE_REQUESTS, count)] for count in requests)
     columns = [np.zeros((entries if any(requests) else 0, 0), np.int64)]
     for box, count in zip(boxes, requests, strict=True):
         if slots := count * entries:

@@ -105,6 +105,8 @@ class StencilSchedule(NamedTuple):
     outputs: tuple[Output, ...]
     ragged: bool
     """The last vector of a run may be partial."""
+    steps_back: bool
+    """Instead, it moves back to end on the last channel. Masks can cost half as much again as the whole block."""
     borders: Borders | None
     """None where tiles are staged."""
     requests: tuple[int, ...]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -52,14 +52,14 @@ def rounded(size: int) -> int:
     return next(step << shift for step in (5, 7, 10) if size <= step << shift)
 
 
-def choose_tile(blocking: Blocking, placement: Placement) -> tuple[Shape, float]:
+def choose_tile(blocking: Blocking, placement: Placement, exact: bool) -> tuple[Shape, float]:
     """A tile's sizes, which may exceed the extents, and the cycles for one step of the outer loops."""
     traversal, extents = blocking.traversal, placement.extents
     if traversal.in_place:
         planes, depth, rows, columns, channels = extents
         blocks = planes * depth * ceil_div(rows, blocking.height) * columns * ceil_div(channels, traversal.lanes)
         return _tile_in_place(blocking, extents), blocks * blocking.cycles
-    size_class = _size_class(blocking, placement)
+    size_class = _size_class(blocking, placement, int if exact else rounded)
     sizes, cycles = _cheapest_staged(blocking, size_class)
     evened = [
         min(round_up(ceil_div(extent, ceil_div(extent, size)), unit), most)
@@ -99,7 +99,7 @@ def _tile_in_place(blocking: Blocking, extents: Shape) -> Shape:
     return 1, *whole_strides, min(run, channels)
 
 
-def _size_class(blocking: Blocking, placement: Placement) -> SizeClass:
+def _size_class(blocking: Blocking, placement: Placement, round_size: Callable[[int], int]) -> SizeClass:
     traversal, channel = blocking.traversal, blocking.traversal.requirements.channel
     planes_share_weights = channel is None or traversal.planar or not placement.outer[-1].strides[channel]
     units, source = _units(blocking), traversal.requirements.inputs[0]
@@ -114,9 +114,9 @@ def _size_class(blocking: Blocking, placement: Placement) -> SizeClass:
         ]
         units = *filled, units[-1]
     return SizeClass(
-        extents=(*map(rounded, placement.extents[:-1]), traversal.channels),
-        lengths=tuple(map(rounded, placement.lengths)),
-        outer_steps=rounded(math.prod([loop.extent for loop in placement.outer[:-1]])),
+        extents=(*map(round_size, placement.extents[:-1]), traversal.channels),
+        lengths=tuple(map(round_size, placement.lengths)),
+        outer_steps=round_size(math.prod([loop.extent for loop in placement.outer[:-1]])),
         units=units,
         most_planes=_MOST_PLANES if planes_share_weights else 1,
     )

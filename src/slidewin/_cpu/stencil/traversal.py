@@ -50,6 +50,8 @@ class Requirements(NamedTuple):
     """The winning tap is tracked, so taps must be met in logical order."""
     overlap: bool = False
     """Meeting a tap twice does no harm."""
+    sums_outputs: bool = False
+    """Blocks add up what they read of the outputs, so none may meet a channel twice."""
     channel: int | None = None
     """The array whose strides count channels, where the weights depend on them."""
     repeat: int = 1
@@ -108,6 +110,7 @@ class Traversal:
         is_large = is_long or self._direct_loads() > _PASSES_FROM * (1 + requirements.with_argmax)
         self.uses_passes = is_large and not requirements.weighted
         self.in_place = self._reads_in_place()
+        self.steps_back = self.in_place and self.channels >= self.lanes and not requirements.sums_outputs
         self.outputs = tuple(
             Output(array, facts.dtypes[array], facts.spacings[array]) for array in requirements.outputs
         )

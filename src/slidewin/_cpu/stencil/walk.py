@@ -44,7 +44,7 @@ def each_block(frame: Frame, source: TapSource, tile: Tile) -> Iterator[Block]:
         level(COLUMNS, 1 if schedule.flat else tile.size(COLUMNS)),
     ]
     lanes = schedule.lanes * side_by_side
-    steps = [staged.itemsize * lanes, *(lane_step(schedule, args, output) * lanes for output in range(len(outputs)))]
+    lane_steps = [staged.itemsize, *(lane_step(schedule, args, output) for output in range(len(outputs)))]
     with k.nest([staged, *outputs], *levels[:3]) as ((plane, d, h), starts), ExitStack() as inside:
         h, repeated = h * high, None
         if schedule.borders is not None:
@@ -56,7 +56,11 @@ def each_block(frame: Frame, source: TapSource, tile: Tile) -> Iterator[Block]:
             h, starts = h - repeated, [start + -distance for start, distance in zip(starts, back, strict=True)]
         (w,), starts = inside.enter_context(k.nest(starts, levels[3]))
         column = k.variable(0)
-        with k.loop(run, *zip(starts, steps, strict=True), step=lanes) as (element, staged, *outputs):
+        cursors = [(start, step * lanes) for start, step in zip(starts, lane_steps, strict=True)]
+        with k.loop(run, *cursors, step=lanes) as (element, staged, *outputs):
+            if schedule.steps_back:
+                element = k.minimum(element, run - lanes)
+                staged, *outputs = (start + element * step for start, step in zip(starts, lane_steps, strict=True))
             rows_left, lanes_left = rows - h, run - element
             yield Block(
                 k,

@@ -1,0 +1,90 @@
+"""Finding the program for some tensors in the cache. A `label` tells apart all else about a call.
+
+Asking each tensor for its shape, strides and dtype costs more than a small kernel. So a call that comes a second time
+leaves a guard of PyTorch's, which checks all that at once, and also which transforms and tracers are active.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from slidewin._arrays.tensors import internals
+from slidewin._arrays.tensors.kinds import ORDINARY, check_storage, describe, span_of
+from slidewin._core import cache
+from slidewin._core.cache import Cached, find
+
+_MOST_GUARDS = 8
+"""For calls of one label whose first tensors have as many elements."""
+
+
+class _Guard(NamedTuple):
+    fits: Callable[..., bool]
+    extents: list[tuple[int, int, int]]
+    """Each tensor's number, its item size, and the bytes that its storage must hold from its offset on."""
+    entry: Callable[[], cache.Entry | None]
+    """A weak reference, so that the cache alone decides what is kept."""
+
+
+class _Guards:
+    __slots__ = ("newest_first",)
+    nbytes = 0
+
+    def __init__(self) -> None:
+        self.newest_first: tuple[_Guard, ...] = ()
+
+
+def recall(label: Hashable, tensors: Sequence[Tensor]) -> tuple[Any, list[int]] | None:
+    """What `look_up` would give, if a guard recognises the call. It does not see dispatch modes or forward mode."""
+    addresses = []
+    try:
+        for tensor in tensors:
+            if type(tensor) not in ORDINARY or tensor.is_nested:  # a guard aborts on a tensor without strides
+                return None
+            addresses.append(tensor.data_ptr())
+    except RuntimeError:  # it has no storage
+        return None
+    guards: _Guards | None = find((label, len(tensors), tensors[0].numel()))
+    if guards is None:
+        return None
+    for fits, extents, entry in guards.newest_first:
+        if fits(*tensors) and (found := entry()) is not None:
+            for number, itemsize, span in extents:
+                tensor = tensors[number]
+                if tensor.untyped_storage().nbytes() - tensor.storage_offset() * itemsize < span:
+                    return None
+            return found, addresses
+    return None
+
+
+def look_up(label: Hashable, tensors: Sequence[Tensor], make: Callable[[], Cached]) -> tuple[Cached, list[int]] | None:
+    """The cache's entry and the tensors' addresses, or None unless they are plain. A label of None is not kept."""
+    described = describe(tensors)
+    if described is None:
+        return None
+    for tensor in tensors:
+        check_storage(tensor)
+    signature, addresses = described
+    key = label and (label, signature)
+    entry: Cached | None = find(key)
+    if entry is None:
+        return cache.find_or_add(key, make), addresses
+    if internals.TensorGuards is not None and all([tensor.is_cpu for tensor in tensors]) and all(addresses):
+        _leave_guard(label, tensors, entry)  # which cannot check the alignment that a CUDA program depends on
+    return entry, addresses
+
+
+def _leave_guard(label: Hashable, tensors: Sequence[Tensor], entry: cache.Entry) -> None:
+    if recall(label, tensors) is not None:  # the call had to be prepared first
+        return
+    try:
+        fits = internals.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    except (AttributeError, TypeError):  # its interface has changed
+        return
+    extents = [(number, tensor.itemsize, span_of(tensor)) for number, tensor in enumerate(tensors)]
+    guard = _Guard(fits, extents, weakref.ref(entry))
+    guards = cache.find_or_add((label, len(tensors), tensors[0].numel()), _Guards)
+    guards.newest_first = guard, *guards.newest_first[: _MOST_GUARDS - 1]

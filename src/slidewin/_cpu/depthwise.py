@@ -9,7 +9,7 @@ from dataclasses import replace
 from slidewin._core.dtypes import ITEMSIZE, DType, arithmetic_type
 from slidewin._core.memory import Form, Layout, contiguous
 from slidewin._core.program import Buffer, Program
-from slidewin._core.window import Axis, Window, ceil_div, with_sizes
+from slidewin._core.window import Axis, Window, with_sizes
 from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.target import Target
 from slidewin._cpu.kernels.clear import lower_clear
@@ -28,7 +28,7 @@ from slidewin._ops.pool import Pool
 
 _MOST_REPEATED = 8
 _MOST_CONVERSIONS = 3
-_TEMPORARY_ELEMENTS = 1 << 19
+_TEMPORARY_ELEMENTS = 1 << 20
 """A backward pass that needs temporaries takes so much of the batch at a time, or one sample."""
 
 
@@ -72,7 +72,7 @@ def _samples_at_once(op: DepthwiseGradient) -> int:
     if not (has_batch and needs_temporary):
         return shape[0]
     sample = max(math.prod(conv.out_shape[1:]), conv.multiplier * math.prod(shape[1:]))
-    return ceil_div(shape[0], ceil_div(shape[0], max(1, _TEMPORARY_ELEMENTS // sample)))
+    return min(shape[0], max(1, _TEMPORARY_ELEMENTS // sample))
 
 
 class _Backward:
@@ -95,7 +95,7 @@ class _Backward:
         larger: _Backward | None = None,
     ) -> None:
         """A `larger` piece lends its temporaries."""
-        conv = op.conv
+        conv, self._pieces = op.conv, x.shape[0] // samples
         if samples < x.shape[0]:
             conv = replace(conv, window=conv.window._replace(shape=(samples, *x.shape[1:])))
             dy, x, dx = dy.samples(0, samples), x.samples(0, samples), dx and dx.samples(0, samples)
@@ -106,7 +106,7 @@ class _Backward:
         dz = dy
         if conv.activation is not None:
             dz = self._temporary(Form(arithmetic_type(conv.dtype), conv.out_shape, conv.order))
-            plan = _plan_correlation(target, conv, x, dz, parameters, dy)
+            plan = _plan_correlation(target, conv, x, dz, parameters, dy, pieces=self._pieces)
             self._piece.launch(plan, x, dz, parameters[0], parameters[1] if conv.has_bias else None, dy)
         if dx is not None and conv.multiplier == 1:
             self._correlate_backwards(target, conv, dz, parameters[0], dx)
@@ -116,7 +116,7 @@ class _Backward:
             self._correlate_backwards(target, conv, dz, parameters[0], shares)
             lower_pool(self._piece, target, adding, [shares], [dx])
         if op.wants_weight or op.wants_bias:
-            self.sums = _plan_sums(target, conv, x, dz, op.wants_weight)
+            self.sums = _plan_sums(target, conv, x, dz, op.wants_weight, self._pieces)
             self.totals = program.temporary(contiguous("float64", (self.sums.size,)))
             lower_clear(program, target, self.totals)
             self._piece.launch(self.sums.kernel, x, dz, self.totals)
@@ -131,7 +131,8 @@ class _Backward:
             self._program.launch(plan, *map(moved, operands))
 
     def _correlate_backwards(self, target: Target, conv: Depthwise, dz: Buffer, weight: Buffer, dx: Buffer) -> None:
-        self._piece.launch(_plan_correlation(target, conv, dz, dx, [weight], backward=True), dz, dx, weight)
+        plan = _plan_correlation(target, conv, dz, dx, [weight], backward=True, pieces=self._pieces)
+        self._piece.launch(plan, dz, dx, weight)
 
     def _temporary(self, form: Form) -> Buffer:
         if self._lent:
@@ -149,11 +150,18 @@ def _sum_of_shares(op: Depthwise) -> Pool:
     return Pool(window, arithmetic_type(op.dtype), op.order, "avg", divisor=1)
 
 
-def _plan_sums(target: Target, op: Depthwise, x: Array, dz: Array, wants_weight: bool) -> Sums:
+def _plan_sums(target: Target, op: Depthwise, x: Array, dz: Array, wants_weight: bool, pieces: int) -> Sums:
     groups = _groups(target, op, [x, dz, _per_channel(op, op.dtype, 1)])
     if groups is None:
-        return plan_sums(_stencil(target, op, x, dz, for_weights=True), wants_weight)
-    inner = _stencil(target, _of_group(op, groups), *groups.arrays[:2], for_weights=True, groups=groups.count)
+        return plan_sums(_stencil(target, op, x, dz, for_weights=True, pieces=pieces), wants_weight)
+    inner = _stencil(
+        target,
+        _of_group(op, groups),
+        *groups.arrays[:2],
+        for_weights=True,
+        pieces=pieces * groups.count,
+        is_transposed=True,
+    )
     return transposed_sums(groups, plan_sums(inner, wants_weight, slots=1))
 
 
@@ -165,6 +173,7 @@ def _plan_correlation(
     parameters: Sequence[Array],
     dy: Array | None = None,
     backward: bool = False,
+    pieces: int = 1,
 ) -> KernelPlan:
     """The convolution; with `dy`, the gradient of its activation's input; or, `backward`, the gradient of x."""
     weight, bias = parameters[0], parameters[1] if len(parameters) > 1 else None
@@ -174,13 +183,13 @@ def _plan_correlation(
         arrays.append(dy)
     groups = _groups(target, op, arrays)
     if groups is not None:
-        op, arrays = _of_group(op, groups), groups.arrays
+        op, arrays, pieces = _of_group(op, groups), groups.arrays, pieces * groups.count
     epilogue = None
     if op.activation is not None and not backward:
         activation = ACTIVATIONS[op.activation]
         epilogue = activation.value if dy is None else activation.gradient
     stencil = _stencil(
-        target, op, *arrays[:2], *arrays[GRADIENT:], backward=backward, groups=groups.count if groups else 0
+        target, op, *arrays[:2], *arrays[GRADIENT:], backward=backward, pieces=pieces, is_transposed=groups is not None
     )
     plan = plan_conv(stencil, op, epilogue, weight, bias)
     return plan if groups is None else plan_transposed(groups, plan, written=(1,))
@@ -210,7 +219,8 @@ def _stencil(
     *,
     backward: bool = False,
     for_weights: bool = False,
-    groups: int = 0,
+    pieces: int = 1,
+    is_transposed: bool = False,
 ) -> StencilPlan:
     window, dim, copies = op.window, op.channel_dim, op.multiplier
     numbers = _per_channel(op, "int64", 1)
@@ -236,4 +246,4 @@ def _stencil(
         repeat=repeat,
         rereads=math.inf if op.dtype == arithmetic_type(op.dtype) else _MOST_CONVERSIONS,
     )
-    return StencilPlan(target, problem, requirements, groups)
+    return StencilPlan(target, problem, requirements, pieces, is_transposed)

@@ -46,8 +46,8 @@ _LEAST_PLANAR_BOX_WIDTH = 8
 class PoolProblem:
     """A pool or its gradient on these arrays: the one that is read, the one that is written, and any argmax."""
 
-    def __init__(self, op: Pool, arrays: Sequence[Array], backward: bool, groups: int = 0) -> None:
-        self.op, self.arrays, self.backward, self.groups = op, arrays, backward, groups
+    def __init__(self, op: Pool, arrays: Sequence[Array], backward: bool) -> None:
+        self.op, self.arrays, self.backward = op, arrays, backward
         loops, slides = axes_of(op.window, arrays)
         self.whole = self.moving = canonical(loops.values(), slides, arrays, backward=backward)
         """In `moving`, an axis whose window does nothing is a loop."""
@@ -97,7 +97,7 @@ def _transposing_if_faster(planner: Planner, target: Target, problem: PoolProble
     groups = grouped(target, window, problem.arrays, run, BUSY_LANES / (1 + is_light))
     if groups is not None:
         op = replace(problem.op, window=groups.window)
-        inner = planner(target, PoolProblem(op, groups.arrays, problem.backward, groups.count))
+        inner = planner(target, PoolProblem(op, groups.arrays, problem.backward))
         if inner.generator is not scatter:  # it gains nothing from lanes, and groups that overlap would add twice
             return plan_transposed(groups, inner, written=(1,) if problem.backward else (1, 2))
     return planner(target, problem)
@@ -116,7 +116,7 @@ def _plan_forward(target: Target, problem: PoolProblem) -> KernelPlan:
             overlap=reducer.overlap,
             rereads=_rereads(reducer, with_argmax),
         )
-        plan = StencilPlan(target, problem.whole, requirements, problem.groups)
+        plan = StencilPlan(target, problem.whole, requirements)
         if _beats_boxes(plan):
             return plan_pool(plan, op, reducer)
     return plan_box_pool(target, boxes, op, reducer)
@@ -127,7 +127,7 @@ def _plan_average_gradient(target: Target, problem: PoolProblem) -> KernelPlan:
     undilated = all(axis.dilation == 1 for axis in op.window.axes)
     if not (op.window.adaptive or (undilated and _prefers_boxes(target, problem.moving))):
         requirements = Requirements(arithmetic_type(op.dtype), rereads=0 if op.divisor_varies else math.inf)
-        plan = StencilPlan(target, problem.whole, requirements, problem.groups)
+        plan = StencilPlan(target, problem.whole, requirements)
         if not undilated or _beats_boxes(plan):  # staging divides each element; in place, the sums are divided
             return plan_pool(plan, op, (Mean if plan.traversal.in_place else Reducer)(op.dtype))
     return plan_box_backward(target, problem.moving, op)
@@ -139,7 +139,7 @@ def _plan_max_gradient(target: Target, problem: PoolProblem) -> KernelPlan:
     if is_narrow and all(axis.stride <= MOST_SHUFFLED_STRIDE for axis in window.axes):
         # A gather compares every tap for a vector of inputs. A scatter takes a few cycles for each output.
         requirements = Requirements(arithmetic_type(op.dtype), inputs=(0, 2), weighted=True, rereads=math.inf)
-        plan = StencilPlan(target, problem.whole, requirements, problem.groups)
+        plan = StencilPlan(target, problem.whole, requirements)
         is_cheaper = plan.busy_cycles < scatter_cycles(math.prod(op.out_shape), math.prod(window.shape), op.dtype)
         if is_cheaper and plan.scratch.nbytes <= _ALWAYS_STAGED_BYTES:
             return plan_max_backward(plan)

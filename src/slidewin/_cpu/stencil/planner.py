@@ -32,16 +32,18 @@ _SEARCHED_FROM = 1 << 22
 
 
 class StencilPlan:
-    """Tiles for a problem, which may be one of so many transposed `groups`. Kernels build their tables from it."""
+    """Tiles for a problem, which may be one of so many `pieces` of a call. Kernels build their tables from it."""
 
-    def __init__(self, target: Target, problem: Problem, requirements: Requirements, groups: int = 0) -> None:
+    def __init__(
+        self, target: Target, problem: Problem, requirements: Requirements, pieces: int = 1, is_transposed: bool = False
+    ) -> None:
         self.target, self.problem, self.requirements = target, problem, requirements
         self.traversal, self.placement = traversal, placement = traverse(target, problem, requirements)
         outer, extents = placement.outer[:-1], placement.extents
         outer_steps = math.prod([loop.extent for loop in outer])
         outputs = outer_steps * math.prod(extents)
 
-        self._effort = _effort(traversal, outputs, groups)
+        self._effort = _effort(traversal, pieces * outputs, is_transposed)
         vectors = ceil_div(extents[COLUMNS] * extents[INNER], traversal.lanes) if traversal.wide else extents[2]
         self.blocking = choose_blocking(traversal, vectors, self._effort)
         tile, cycles = choose_tile(self.blocking, placement, exact=outputs >= _SEARCHED_FROM)
@@ -59,9 +61,10 @@ class StencilPlan:
         """The dimensions along which the weights change."""
 
         read = outer_steps * extents[0] * math.prod(placement.lengths) * extents[INNER]
-        self._traffic = read * traversal.input_bytes + outputs * traversal.output_bytes
+        traffic = read * traversal.input_bytes + outputs * traversal.output_bytes
         self.busy_cycles = cycles * outer_steps
-        self.cycles = self.busy_cycles + self._traffic / _BYTES_PER_CYCLE
+        self.cycles = self.busy_cycles + traffic / _BYTES_PER_CYCLE
+        self._stays_in_cache = traffic * (1 if is_transposed else pieces) < _PREFETCH_FROM
         self.grid = Grid.of(self._dims(), self.cycles)
 
     @property
@@ -113,7 +116,7 @@ class StencilPlan:
     def _prefetches(self) -> tuple[Shape, Numbers]:
         """Nothing is prefetched for arrays that stay in the cache."""
         arrays = *self.requirements.inputs, *self.requirements.outputs
-        if self._traffic < _PREFETCH_FROM:
+        if self._stays_in_cache:
             return (0,) * len(arrays), prefetch.NO_REQUESTS
         per_block = 1 if self.blocking.bands.unrolled else sum(each.number for each in self.scratch.entries)
         varies_with_size = not self.traversal.in_place and self._effort != "tailored"
@@ -189,10 +192,10 @@ class StencilPlan:
         )
 
 
-def _effort(traversal: Traversal, outputs: int, groups: int) -> Effort:
+def _effort(traversal: Traversal, outputs: int, is_transposed: bool) -> Effort:
     """A network has many kinds of convolution, and few of pool."""
     depth, rows, columns = traversal.stencils
-    work = max(groups, 1) * outputs * depth.size * rows.size * columns.size
+    work = outputs * depth.size * rows.size * columns.size
     if traversal.requirements.channel is None or work >= _TAILORED_FROM:
         return "tailored"
-    return "least" if groups else "common"
+    return "least" if is_transposed else "common"

@@ -25,6 +25,8 @@ from slidewin._cpu.stencil.traversal import Requirements, Traversal, traverse
 _BYTES_PER_CYCLE = 12
 _PREFETCH_FROM = 12 << 20
 _MOST_PREFETCHED = 256 << 10
+_MOST_COMMON_TAPS = 49
+"""Larger windows are rare enough to have kernels of their own."""
 _TAILORED_FROM = 1 << 25
 """Outputs times taps. Less takes a fraction of a millisecond, which a kernel of its own could hardly shorten."""
 _SEARCHED_FROM = 1 << 22
@@ -195,7 +197,7 @@ class StencilPlan:
 def _effort(traversal: Traversal, outputs: int, is_transposed: bool) -> Effort:
     """A network has many kinds of convolution, and few of pool."""
     depth, rows, columns = traversal.stencils
-    work = outputs * depth.size * rows.size * columns.size
-    if traversal.requirements.channel is None or work >= _TAILORED_FROM:
+    taps = depth.size * rows.size * columns.size
+    if traversal.requirements.channel is None or taps > _MOST_COMMON_TAPS or outputs * taps >= _TAILORED_FROM:
         return "tailored"
     return "least" if is_transposed else "common"

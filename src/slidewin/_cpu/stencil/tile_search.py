@@ -45,8 +45,8 @@ class SizeClass(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def rounded(size: int) -> int:
-    """The next number that is 5 or 7 times a power of two, or itself if it is at most 5."""
-    if size <= 5:
+    """The next number that is 5 or 7 times a power of two, or itself if it is at most 8."""
+    if size <= 8:
         return size
     shift = (size - 1).bit_length() - 3
     return next(step << shift for step in (5, 7, 10) if size <= step << shift)
@@ -65,7 +65,8 @@ def choose_tile(blocking: Blocking, placement: Placement, exact: bool) -> tuple[
         min(round_up(ceil_div(extent, ceil_div(extent, size)), unit), most)
         for extent, size, unit, most in zip(extents, sizes, size_class.units, size_class.extents, strict=True)
     ]
-    return tuple(evened), cycles * math.prod(extents) / math.prod(size_class.extents)
+    computed, searched = (math.prod(map(round_up, each, size_class.units)) for each in (extents, size_class.extents))
+    return tuple(evened), cycles * computed / searched
 
 
 def tiling_of(blocking: Blocking, sizes: Sequence[Sizes]) -> Tiling[Sizes]:
@@ -113,8 +114,12 @@ def _size_class(blocking: Blocking, placement: Placement, round_size: Callable[[
             for unit, stride in zip(units, strides, strict=False)
         ]
         units = *filled, units[-1]
+    extents = [
+        min(round_size(extent), round_size(ceil_div(extent, unit)) * unit)
+        for extent, unit in zip(placement.extents[:-1], units, strict=False)
+    ]
     return SizeClass(
-        extents=(*map(round_size, placement.extents[:-1]), traversal.channels),
+        extents=(*extents, traversal.channels),
         lengths=tuple(map(round_size, placement.lengths)),
         outer_steps=round_size(math.prod([loop.extent for loop in placement.outer[:-1]])),
         units=units,

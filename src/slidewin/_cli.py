@@ -44,7 +44,7 @@ def _bench(options: argparse.Namespace) -> int:
     implied = "own" if own else "models" if options.model else "workloads" if options.device == "cuda" else "stem"
     suite = options.suite or implied
     if (suite == "own") != bool(own):
-        raise ValueError("a case of your own needs --shape and --kernel, and no other suite")
+        raise ValueError("a case of your own needs --shape, and no other suite")
     if suite != "models" and (options.model or options.batch or options.compile):
         raise ValueError("--model, --batch and --compile belong to the models suite")
     device = _device(options, suite)
@@ -78,8 +78,8 @@ def _own_case(options: argparse.Namespace) -> Case | None:
     texts = [options.shape, options.kernel, options.stride, options.padding, " ".join(options.options)]
     if not (options.op or any(texts)):
         return None
-    if not (options.shape and options.kernel):
-        raise ValueError("a case of your own needs --shape and --kernel")
+    if not options.shape:
+        raise ValueError("a case of your own needs --shape")
     return parse_case("own", options.op or "max_pool", *texts)
 
 
@@ -182,11 +182,21 @@ def _parser() -> argparse.ArgumentParser:
     add("--chart", type=Path, metavar="FILE", help=f"draw the leads, as {', '.join(_CHART_FORMATS)}")
     add = bench.add_argument_group("a case of your own").add_argument
     add("--op", choices=OPERATORS, metavar="OP", help="of %(choices)s (default: max_pool)")
-    add("--shape", default="", help="NxC and 1 to 3 sizes, whatever the layout: 1x64x112x112")
-    add("--kernel", default="", help="3 or 3x5; the output size of an adaptive pool or an unpool")
+    add("--shape", default="", help="NxC and 1 to 3 sizes (a norm: 0 to 3), whatever the layout: 1x64x112x112")
+    add(
+        "--kernel",
+        default="",
+        help="3 or 3x5; the output size of an adaptive pool or an unpool; none for a norm or a shuffle",
+    )
     add("--stride", default="", help="default: the kernel for a pool, 1 for a convolution")
     add("--padding", default="", help="on both sides of each axis: 1 or 1x2")
-    add("--options", **many, metavar="NAME=VALUE", help="such as dilation=2 ceil_mode=True, or bias=True multiplier=2")
+    add(
+        "--options",
+        **many,
+        metavar="NAME=VALUE",
+        help="such as dilation=2 ceil_mode=True, bias=True multiplier=2, training=True activation=gelu, "
+        "num_groups=32, groups=2 or factor=2",
+    )
     add = bench.add_argument_group("the models suite").add_argument
     add("--model", **many, metavar="NAME", help="any of torchvision's; --pass both times a training step")
     add("--batch", type=_positive(int), help="default: 1 for inference, 4 for training")

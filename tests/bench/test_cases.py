@@ -16,6 +16,26 @@ def test_listed_suites_have_all_their_cases():
     assert sizes == {"max": 8, "pool": 12, "depthwise": 20, "options": 8, "large": 8}
 
 
+def test_norms_and_shuffles_are_listed_without_a_window():
+    cases = {case.name: case for case in listed_cases("norm", "shuffle")}
+    assert Counter(case.family for case in cases.values()) == {"norm": 8, "shuffle": 4}
+    assert not any(hasattr(case, "kernel") for case in cases.values())
+    assert str(cases["batch-train-silu"]) == "batch_norm 8x96x56x56 training=True activation=silu"
+    assert str(cases["channel"]) == "channel_shuffle 8x116x28x28 groups=2"
+    assert cases["pixel-rgb"].out_shape == cases["unshuffle-rgb"].shape == (1, 3, 1080, 1920)
+    assert cases["unshuffle-rgb"].out_shape == cases["pixel-rgb"].shape
+
+
+@pytest.mark.parametrize(
+    ("op", "options", "arrays"), [("group_norm", "num_groups=2", [2, 3, 5]), ("pixel_shuffle", "factor=2", [2, 2, 4])]
+)
+def test_a_floor_without_a_window_counts_whole_arrays(op, options, arrays):
+    case = parse_case("", op, "1x4x5x5", "", "", "", options)
+    moved = [case.bytes_moved("float16", direction) for direction in ("forward", "backward", "both")]
+    assert moved == [200 * count for count in arrays]
+    assert case.flops("both") == 0
+
+
 def test_options_reach_the_case():
     cases = {case.name: case for case in listed_cases("pool", "options", "depthwise")}
     assert cases["squeeze-109"].keywords["ceil_mode"]

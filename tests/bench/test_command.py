@@ -32,6 +32,7 @@ CASES = {
     "depthwise_conv --shape 2x16x9x8 --kernel 2x3 --padding 1 --options bias activation=silu": RUNTIMES,
     "depthwise_conv --shape 2x3x20 --kernel 4 --stride 2 --options multiplier=2 dilation=2 activation=relu6": RUNTIMES,
     "depthwise_conv --shape 2x8x6x6 --kernel 3 --options channels=2:5": set(),
+    "depthwise_conv --shape 2x16x9x8 --kernel 3 --options bias activation=gelu": RUNTIMES,
 }
 
 
@@ -155,6 +156,18 @@ def test_every_copy_moves_the_bytes_asked_for(device, total):
         ("--shape 1x2x8x8 --kernel 2x2x2", "has 3 entries"),
         (f"{OWN} --options bias", "no option 'bias'"),
         (f"{OWN} --options ceil_mode=perhaps", "not a value"),
+        ("--op batch_norm", "needs --shape"),
+        (f"--op batch_norm {OWN}", "has no window"),
+        ("--op batch_norm --shape 8", "must be NxC"),
+        ("--op batch_norm --shape 1x8 --options training", "more than one value per channel"),
+        ("--op batch_norm --shape 2x8 --options activation=tanh", "tanh"),
+        ("--op group_norm --shape 2x8", "needs a positive num_groups"),
+        ("--op group_norm --shape 2x8 --options num_groups=3", "does not divide"),
+        ("--op channel_shuffle --shape 2x8x3 --options groups=0", "needs a positive groups"),
+        ("--op channel_shuffle --shape 2x8x3 --options groups=3", "does not divide"),
+        ("--op pixel_shuffle --shape 2x8x3 --options factor=2", "NxCxHxW"),
+        ("--op pixel_shuffle --shape 2x6x3x3 --options factor=2", "does not divide"),
+        ("--op pixel_unshuffle --shape 2x8x4x3 --options factor=2", "does not divide"),
         (f"max {OWN}", "no other suite"),
         ("max -k nothing", "no case matches"),
         ("max --batch 2", "models suite"),

@@ -41,6 +41,13 @@ def test_tables_show_means_losses_and_failures(results):
     assert "| broken | slidewin | wrong: off |" in lines
 
 
+def test_means_are_grouped_by_family(results):
+    results.rows = [row("a", 1, 1, family="norm"), row("b", 1, 1, family="shuffle")]
+    results.rows += [row("older pool", 1, 1), row("older convolution", 1, 1, flops=9)]
+    text = render(results, markdown=True)
+    assert all(f"| {name}, float32, forward | 1 |" in text for name in ("norm", "shuffle", "pooling", "convolution"))
+
+
 def test_a_sweep_is_ranked(results):
     results.suite, results.rows = "sweep", [row(f"case-{number}", 1 - number / 100, 9) for number in range(40)]
     results.rows[7].seconds["copy"] = 1e-6

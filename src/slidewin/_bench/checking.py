@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from slidewin._bench.cases import Case, NormCase, WindowCase
 from slidewin._bench.naive import naive
 from slidewin._bench.problem import Problem
 
@@ -17,12 +18,11 @@ _KINKS = {"relu": (0,), "relu6": (0, 6), "hardswish": (-3, 3)}
 
 
 class Answer:
-    """PyTorch's results, in float32 or better, for tensors; a naive sum in float64 for NumPy arrays."""
+    """PyTorch's results for tensors, in float32 or better (a norm's in float64); naive ones in float64 for arrays."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem[Case]) -> None:
         self.problem = problem
-        on_arrays = problem.storage.device == "numpy"
-        self.parts = _as_tuple(naive(problem.case, *problem.operands) if on_arrays else _from_pytorch(problem))
+        self.parts = _as_tuple(_reference(problem))
         self.bounds = [self._bound(part, *sums) for part, sums in zip(self.parts, self._sums(), strict=False)]
 
     def fault(self, result: Any, slack: float = 1) -> str | None:
@@ -41,16 +41,36 @@ class Answer:
                 return f"result {number} is off by {error:.3g}, where {bound * slack:.3g} is allowed"
         return None
 
+    def statistics_fault(self, forward: Callable[..., object]) -> str | None:
+        """What is wrong, if anything, with the running statistics that one call of `forward` leaves."""
+        problem = self.problem
+        if not (isinstance(problem.case, NormCase) and problem.statistics):
+            return None
+        statistics = problem.copy_statistics()
+        forward(*problem.operands, **statistics)
+        for name, right in _statistics_after_a_call(problem).items():
+            error = self._largest_error(statistics[name], right)
+            bound = self._bound(right, problem.case.values_per_statistic if problem.case.training else 0, 1.0)
+            if not error <= bound:
+                return f"{name} is off by {error:.3g}, where {bound:.3g} is allowed"
+        return None
+
     def _sums(self) -> list[tuple[int, float]]:
         """For each part of the result, the length of its sums (0 if values are only moved) and their least scale.
 
         The scale matters where a part has so few values that all may happen to be near zero.
         """
         case = self.problem.case
-        taps = case.operation.window.taps * case.multiplier
+        if isinstance(case, WindowCase):
+            taps = case.operation.window.taps * case.multiplier
+            forward = (0 if case.reduction in ("max", "min") else taps, taps**-0.5)
+            input_gradient = (taps, 0.0)
+        elif isinstance(case, NormCase):
+            forward = input_gradient = (case.values_per_statistic, 1.0)
+        else:
+            forward = input_gradient = (0, 0.0)
         per_channel = math.prod(case.out_shape) // case.out_shape[1]
-        forward = (0 if case.reduction in ("max", "min") else taps, taps**-0.5)
-        backward = [(taps, 0.0), *[(per_channel, per_channel**0.5)] * 2]
+        backward = [input_gradient, *[(per_channel, per_channel**0.5)] * 2]
         parts = {"forward": [forward, (0, 0.0)], "backward": backward, "both": [forward, *backward]}
         return parts[self.problem.direction]
 
@@ -89,21 +109,50 @@ def _pieces(a: Any, b: Any, most: int) -> Iterator[tuple[Any, Any]]:
             yield a[start : start + step], b[start : start + step]
 
 
-def _from_pytorch(problem: Problem) -> Any:
+def _reference(problem: Problem[Case]) -> Any:
+    if problem.storage.device == "numpy":
+        return naive(problem.case, *problem.operands, **_in_float64(problem.statistics))
+    return _from_pytorch(problem)
+
+
+def _statistics_after_a_call(problem: Problem[Case]) -> dict[str, Any]:
+    statistics = _in_float64(problem.statistics)
+    if problem.storage.device == "numpy":
+        naive(problem.case, *problem.operands, **statistics)
+    else:
+        from slidewin._bench.peers.pytorch import function
+
+        function(problem.case)(*(operand.double() for operand in problem.operands), **statistics)
+    return statistics
+
+
+def _in_float64(statistics: dict[str, Any]) -> dict[str, Any]:
+    """Copies, which may be updated."""
+    return {
+        name: array.astype(np.float64) if isinstance(array, np.ndarray) else array.double().clone()
+        for name, array in statistics.items()
+    }
+
+
+def _from_pytorch(problem: Problem[Case]) -> Any:
     import torch
 
     from slidewin._bench.peers.pytorch import function
 
-    def widened(tensor: Any) -> Any:
-        return tensor if tensor is None or tensor.dtype in (torch.float64, torch.int64) else tensor.float()
+    case = problem.case
+    wide = torch.float64 if isinstance(case, NormCase) else torch.float32  # its float32 norms lose digits
 
-    case, operands = problem.case, tuple(map(widened, problem.operands))
+    def widened(tensor: Any) -> Any:
+        return tensor if tensor is None or tensor.dtype in (torch.float64, torch.int64) else tensor.to(wide)
+
+    operands = tuple(map(widened, problem.operands))
     if problem.gradient is not None and case.activation in _KINKS:
         # Rounding decides which side of a kink a sum falls on, so no gradient is sent through those near one.
-        sums = function(replace(case, activation=None))(*operands)
+        sums = function(replace(case, activation=None))(*operands, **_in_float64(problem.statistics))
         for kink in _KINKS[case.activation]:
             problem.gradient.masked_fill_((sums - kink).abs() < 1e-3, 0)
-    call = replace(problem, operands=operands, gradient=widened(problem.gradient)).timed_call
+    gradient, statistics = widened(problem.gradient), _in_float64(problem.statistics)
+    call = replace(problem, operands=operands, gradient=gradient, statistics=statistics).timed_call
     with torch.backends.cudnn.flags(enabled=False):  # its transforms lose digits
         return call(function(case))()
 

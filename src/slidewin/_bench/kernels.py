@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 import slidewin
 from slidewin._bench import floor, peers
-from slidewin._bench.cases import Case
+from slidewin._bench.cases import Case, NormCase
 from slidewin._bench.checking import Answer
 from slidewin._bench.problem import Problem, Storage, make_problem
 from slidewin._bench.results import MULTIPLY, OURS, OURS_OUT, Row
@@ -37,7 +37,7 @@ def measure_case(case: Case, layout: str, dtypes: Sequence[str], direction: str,
     entrants: list[Contender] = []
     for dtype in dtypes:
         moved = case.bytes_moved(dtype, direction)
-        row = Row(case.name, str(case), layout, dtype, direction, moved, case.flops(direction))
+        row = Row(case.name, str(case), layout, dtype, direction, moved, case.flops(direction), family=case.family)
         problem = make_problem(case, Storage(method.device, layout), dtype, direction, method.threads)
         entrants += [replace(entrant, name=(len(rows), entrant.name)) for entrant in _entrants(problem, method, row)]
         rows.append(row)
@@ -50,18 +50,21 @@ def measure_case(case: Case, layout: str, dtypes: Sequence[str], direction: str,
     return rows
 
 
-def _entrants(problem: Problem, method: Method, row: Row) -> list[Contender]:
+def _entrants(problem: Problem[Case], method: Method, row: Row) -> list[Contender]:
     """Everything to be timed, already run once; nothing if our result is wrong.
 
     A peer that fails is left out, and one whose result differs is timed all the same. `row` gets a note of either.
     """
     try:
         answer = Answer(problem)
-    except RuntimeError as error:
+    except (RuntimeError, ValueError) as error:
         row.notes[OURS] = f"not run, as PyTorch gave no answer to check by (--numpy needs none). {_described(error)}"
         return []
     entrants = []
     try:
+        if fault := answer.statistics_fault(_our_function(problem.case)):
+            row.notes[OURS] = f"wrong: {fault}"
+            return []
         for ours in _ours(problem):
             if fault := answer.fault(ours.call()):
                 row.notes[OURS] = f"wrong: {fault}"
@@ -70,8 +73,9 @@ def _entrants(problem: Problem, method: Method, row: Row) -> list[Contender]:
     except Exception as error:
         row.notes[OURS] = _described(error)
         return []
+    in_float32 = (problem.dtype, method.device) == ("float32", "cpu") and not isinstance(problem.case, NormCase)
     for name in method.peers:
-        is_reference = (name, problem.dtype, method.device) == ("torch", "float32", "cpu") and problem.case.rank > 1
+        is_reference = name == "torch" and in_float32 and problem.case.rank > 1
         try:
             for peer in peers.contenders(name, problem):
                 if not is_reference and (fault := answer.fault(peer.call(), _PEER_SLACK)):
@@ -82,15 +86,23 @@ def _entrants(problem: Problem, method: Method, row: Row) -> list[Contender]:
     return entrants + [_ready(copy, problem, row) for copy in floor.copies(row.bytes, method.device, method.threads)]
 
 
-def _ours(problem: Problem) -> Iterator[Contender]:
-    function = partial(getattr(slidewin, problem.case.op), **problem.case.keywords)
+def _our_function(case: Case) -> Callable[..., object]:
+    """slidewin's function, taking the operands by position."""
+    function = partial(getattr(slidewin, case.op), **case.keywords)
+    if isinstance(case, NormCase):
+        return lambda x, weight, bias, **others: function(x, weight=weight, bias=bias, **others)
+    return function
+
+
+def _ours(problem: Problem[Case]) -> Iterator[Contender]:
+    function = _our_function(problem.case)
     team = "slidewin" if problem.storage.device == "numpy" else "pytorch"
     yield Contender(OURS, problem.timed_call(function), team)
     if problem.direction == "forward" and problem.storage.device != "cuda":  # a replayed graph allocates nothing
         yield Contender(OURS_OUT, problem.timed_call(partial(function, out=problem.result_buffer())), team)
 
 
-def _ready(contender: Contender, problem: Problem, row: Row) -> Contender:
+def _ready(contender: Contender, problem: Problem[Case], row: Row) -> Contender:
     """On a GPU, capture the call and note what launching it costs."""
     if problem.storage.device != "cuda":
         return contender

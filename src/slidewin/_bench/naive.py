@@ -9,10 +9,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from slidewin._bench.cases import Case
+from slidewin._bench.cases import Case, NormCase, ShuffleCase, WindowCase
 from slidewin._core.window import Axis
 
+Floats = NDArray[np.float64]
+
+_EPS, _MOMENTUM = 1e-5, 0.1  # the norms' defaults
 _COMBINERS = {"max": (np.maximum, -np.inf), "min": (np.minimum, np.inf), "avg": (np.add, 0.0), "lp": (np.add, 0.0)}
 _ACTIVATIONS = {
     None: lambda y: y,
@@ -20,11 +24,52 @@ _ACTIVATIONS = {
     "relu6": lambda y: np.clip(y, 0, 6),
     "hardswish": lambda y: y * np.clip(y + 3, 0, 6) / 6,
     "silu": lambda y: y / (1 + np.exp(-y)),
+    "gelu": lambda y: y * np.vectorize(math.erfc)(-y / math.sqrt(2)) / 2,
 }
 
 
-def naive(case: Case, x: Any, *others: Any) -> Any:
+def naive(case: Case, x: Any, *others: Any, **statistics: Floats) -> Any:
+    """The result of the call. A batch norm in training updates `statistics` in place."""
     x = x.astype(np.float64)
+    if isinstance(case, NormCase):
+        weight, bias = (other.astype(np.float64) for other in others)
+        return _norm(case, x, weight, bias, statistics)
+    if isinstance(case, ShuffleCase):
+        return _shuffle(case, x)
+    assert isinstance(case, WindowCase)
+    return _windowed(case, x, *others)
+
+
+def _norm(case: NormCase, x: Floats, weight: Floats, bias: Floats, statistics: dict[str, Floats]) -> Floats:
+    batch, channels = case.shape[:2]
+    if case.op == "group_norm":
+        rows = x.reshape(batch, case.num_groups, -1)
+        mean, variance = rows.mean(axis=2), rows.var(axis=2)
+    else:
+        rows = x.reshape(batch, channels, -1)
+        mean, variance = running_mean, running_var = statistics["running_mean"], statistics["running_var"]
+        if case.training:
+            mean, variance = rows.mean(axis=(0, 2)), rows.var(axis=(0, 2))
+            running_mean += _MOMENTUM * (mean - running_mean)
+            running_var += _MOMENTUM * (rows.var(axis=(0, 2), ddof=1) - running_var)
+    normal = (rows - mean[..., None]) / np.sqrt(variance[..., None] + _EPS)
+    y = normal.reshape(batch, channels, -1) * weight[:, None] + bias[:, None]
+    return _ACTIVATIONS[case.activation](y).reshape(case.shape)
+
+
+def _shuffle(case: ShuffleCase, x: Floats) -> Floats:
+    (batch, channels, *spatial), factor = case.shape, case.factor
+    if case.op == "channel_shuffle":
+        moved = x.reshape(batch, factor, channels // factor, -1).swapaxes(1, 2)
+    elif case.op == "pixel_shuffle":
+        moved = np.einsum("ncijhw->nchiwj", x.reshape(batch, -1, factor, factor, *spatial))
+    else:
+        height, width = case.out_shape[2:]
+        moved = np.einsum("nchiwj->ncijhw", x.reshape(batch, channels, height, factor, width, factor))
+    return moved.reshape(case.out_shape)
+
+
+def _windowed(case: WindowCase, x: Floats, *others: Any) -> Any:
     if case.is_conv:
         return _conv(case, x, *(other.astype(np.float64) for other in others))
     if case.op == "max_unpool":
@@ -39,7 +84,7 @@ def naive(case: Case, x: Any, *others: Any) -> Any:
     return (y, _first_indices(case, x, y)) if case.return_indices else y
 
 
-def _pool(case: Case, reduction: str, x: Any) -> Any:
+def _pool(case: WindowCase, reduction: str, x: Any) -> Any:
     for dim, axis in enumerate(case.operation.window.axes, start=2):
         x = _reduce_rows(np.moveaxis(x, dim, -1), axis, *_COMBINERS[reduction])
         if reduction == "avg":
@@ -65,7 +110,7 @@ def _reduce_rows(x: Any, axis: Axis, combine: Any, fill: float) -> Any:
     return y
 
 
-def _conv(case: Case, x: Any, weight: Any, bias: Any = None) -> Any:
+def _conv(case: WindowCase, x: Any, weight: Any, bias: Any = None) -> Any:
     per_channel = (-1, *(1,) * case.rank)
     y = np.zeros(case.out_shape)
     taps = _taps(case, np.repeat(x, case.multiplier, axis=1), 0)
@@ -74,13 +119,13 @@ def _conv(case: Case, x: Any, weight: Any, bias: Any = None) -> Any:
     return _ACTIVATIONS[case.activation](y if bias is None else y + bias.reshape(per_channel))
 
 
-def _first_indices(case: Case, x: Any, y: Any) -> Any:
+def _first_indices(case: WindowCase, x: Any, y: Any) -> Any:
     places = np.arange(math.prod(x.shape[2:])).reshape(1, 1, *x.shape[2:])
     taps = zip(_taps(case, x, np.nan), _taps(case, places, -1), strict=True)
     return functools.reduce(lambda found, tap: np.where((found < 0) & (tap[0] == y), tap[1], found), taps, np.array(-1))
 
 
-def _taps(case: Case, x: Any, fill: float) -> Iterator[Any]:
+def _taps(case: WindowCase, x: Any, fill: float) -> Iterator[Any]:
     """What each tap reads for every output, in row-major order of the taps."""
     axes = case.operation.window.axes
     padded: Any = np.pad(x, [(0, 0), (0, 0), *((axis.before, axis.overhang) for axis in axes)], constant_values=fill)

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import cache
-from typing import Any
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from slidewin._bench.cases import Case
+from slidewin._bench.cases import Case, NormCase, WindowCase
 from slidewin._core.dtypes import FLOATS
 from slidewin._core.window import Shape
 
 # Operands repeat a block of random numbers, which is far quicker than drawing them all. Prime lengths,
 # one for each role, keep the repeats out of step with rows, planes and one another.
-_PERIODS = {"input": 1_000_003, "gradient": 999_983, "weight": 100_003, "bias": 10_007}
+_PERIODS = {"input": 1_000_003, "gradient": 999_983, "weight": 100_003, "bias": 10_007, "mean": 10_009, "var": 10_037}
+
+CaseT = TypeVar("CaseT", bound=Case, covariant=True)
 
 
 @dataclass(frozen=True)
@@ -39,9 +41,9 @@ class Storage:
     def empty(self, shape: Shape, dtype: str) -> Any:
         return self._shaped(self._flat(math.prod(shape), dtype), shape)
 
-    def random(self, shape: Shape, dtype: str, role: str, scale: float = 1) -> Any:
+    def random(self, shape: Shape, dtype: str, role: str, scale: float = 1, mean: float = 0) -> Any:
         flat = self._flat(math.prod(shape), dtype)
-        values = _normal(role)[: len(flat)] * scale
+        values = _normal(role)[: len(flat)] * scale + mean
         if dtype not in FLOATS:
             values = np.floor(values * 1000) % (256 if dtype == "uint8" else 128)
         block = self.adopt(values, dtype)
@@ -75,8 +77,8 @@ class Storage:
 
 
 @dataclass(frozen=True)
-class Problem:
-    case: Case
+class Problem(Generic[CaseT]):
+    case: CaseT
     storage: Storage
     dtype: str
     direction: str
@@ -85,11 +87,18 @@ class Problem:
     operands: tuple[Any, ...]
     """The input, then the weight and any bias, or the indices."""
     gradient: Any
+    statistics: dict[str, Any] = field(default_factory=dict)
+    """A batch norm's `running_mean` and `running_var`. They have no gradients, and are passed by keyword."""
+
+    def copy_statistics(self) -> dict[str, Any]:
+        """Training updates them in place, so each contender gets its own."""
+        on_arrays = self.storage.device == "numpy"
+        return {name: array.copy() if on_arrays else array.clone() for name, array in self.statistics.items()}
 
     def result_buffer(self) -> Any:
         return self.storage.empty(self.case.out_shape, self.dtype)
 
-    def as_2d(self) -> Problem:
+    def as_2d(self) -> Problem[CaseT]:
         """A 1-D problem as planes of one row, on the same memory."""
 
         def lift(array: Any) -> Any:
@@ -101,13 +110,15 @@ class Problem:
     def timed_call(self, forward: Callable[..., Any]) -> Callable[[], Any]:
         """`forward` on the operands, or its gradients with or without it, as a call that returns what it computed."""
         operands = self.operands
+        if self.statistics:
+            forward = partial(forward, **self.copy_statistics())
         if self.direction == "forward":
             return lambda: forward(*operands)
         import torch
 
         operands = tuple(operand.detach().requires_grad_(operand.is_floating_point()) for operand in operands)
         leaves = [operand for operand in operands if operand.requires_grad]
-        gradient, has_indices = self.gradient, self.case.return_indices
+        gradient, has_indices = self.gradient, isinstance(self.case, WindowCase) and self.case.return_indices
 
         def values() -> Any:
             return forward(*operands)[0] if has_indices else forward(*operands)
@@ -122,7 +133,30 @@ class Problem:
         return lambda: torch.autograd.grad(kept, leaves, gradient, retain_graph=True)
 
 
-def make_problem(case: Case, storage: Storage, dtype: str, direction: str, threads: int) -> Problem:
+def make_problem(case: Case, storage: Storage, dtype: str, direction: str, threads: int) -> Problem[Case]:
+    statistics: dict[str, Any] = {}
+    if isinstance(case, WindowCase):
+        operands = _window_operands(case, storage, dtype)
+    elif isinstance(case, NormCase):
+        operands, statistics = _norm_operands(case, storage, dtype)
+    else:
+        operands = [storage.random(case.shape, dtype, "input")]
+    gradient = None if direction == "forward" else storage.random(case.out_shape, dtype, "gradient")
+    return Problem(case, storage, dtype, direction, threads, tuple(operands), gradient, statistics)
+
+
+def _norm_operands(case: NormCase, storage: Storage, dtype: str) -> tuple[list[Any], dict[str, Any]]:
+    """The operands and the running statistics. The input is not already normal, or a wrong norm might pass."""
+    per_channel = partial(replace(storage, layout="first").random, case.shape[1:2], dtype)
+    x = storage.random(case.shape, dtype, "input", scale=2, mean=1)
+    operands = [x, per_channel("weight", scale=0.25, mean=1), per_channel("bias")]
+    if case.op == "group_norm":
+        return operands, {}
+    mean, variance = per_channel("mean", scale=0.5), per_channel("var", scale=0.25, mean=3)
+    return operands, {"running_mean": mean, "running_var": variance}
+
+
+def _window_operands(case: WindowCase, storage: Storage, dtype: str) -> list[Any]:
     x = storage.random(case.shape, dtype, "input")
     operands = [x[:, slice(*case.channels)] if case.channels else x]
     plain = replace(storage, layout="first")
@@ -133,11 +167,10 @@ def make_problem(case: Case, storage: Storage, dtype: str, direction: str, threa
     if case.op == "max_unpool":
         operands.append(storage.empty(case.shape, "int64"))
         operands[-1][...] = storage.adopt(_pooled_indices(case), "int64")
-    gradient = None if direction == "forward" else storage.random(case.out_shape, dtype, "gradient")
-    return Problem(case, storage, dtype, direction, threads, tuple(operands), gradient)
+    return operands
 
 
-def _pooled_indices(case: Case) -> Any:
+def _pooled_indices(case: WindowCase) -> Any:
     """A random place in each cell of the result, as a max pool without overlap would give."""
     rng = np.random.default_rng(0)
     grid = np.indices(case.shape[2:], sparse=True)

@@ -176,7 +176,7 @@ def _grouped(rows: Iterable[Row], title: Callable[[Row], str]) -> dict[str, list
 
 
 def _family(row: Row) -> str:
-    return "convolution" if row.flops else "pooling"
+    return row.family or ("convolution" if row.flops else "pooling")
 
 
 def _title(name: str) -> str:

@@ -35,6 +35,8 @@ class Row:
     """How many were compiled, from an empty cache."""
     notes: dict[str, str] = field(default_factory=dict)
     """Why a contender failed, or how its result differs."""
+    family: str = ""
+    """The group that a kernel's row is averaged in. Older files, which hold only pools and convolutions, have none."""
 
     @property
     def failed(self) -> bool:

@@ -40,6 +40,8 @@ SUITES = {
     "depthwise": Suite("depthwise convolution", _UNCOMPILED, 0.15),
     "options": Suite("indices, unpooling, dilation, multipliers, activations and slices", _UNCOMPILED),
     "workloads": Suite("max, pool, depthwise and options together (the default on a GPU)", _COMPILED),
+    "norm": Suite("batch norm and group norm", ("torch",)),
+    "shuffle": Suite("channel shuffle and the pixel shuffles", ("torch",)),
     "large": Suite("large windows on NumPy arrays, beside OpenCV and SciPy", ("opencv", "scipy"), 0.3),
     "sweep": Suite("200 seeded random calls, forward and backward", ("torch",), 0.02, ("forward", "backward")),
     "models": Suite("torchvision models, with the drop-in off and on", ("torch",), 6.0),
@@ -108,7 +110,7 @@ def _kernel_jobs(choice: Choice, seconds: float) -> list[Job]:
     return found
 
 
-def _cases(choice: Choice) -> list[Case]:
+def _cases(choice: Choice) -> Sequence[Case]:
     if choice.own:
         return [choice.own]
     if choice.suite == "sweep":

@@ -6,7 +6,7 @@ import math
 import random
 from dataclasses import replace
 
-from slidewin._bench.cases import ADAPTIVE_POOLS, Case
+from slidewin._bench.cases.window import ADAPTIVE_POOLS, WindowCase
 
 CALLS = 200
 
@@ -19,12 +19,12 @@ _CONV_KERNELS = {1: (3, 4, 5, 7, 9, 15, 31), 2: (2, 3, 3, 3, 3, 5, 5, 7, 7, 9, 1
 _POOL_KERNELS = {1: (2, 3, 4, 5, 8), 2: (2, 2, 3, 3, 3, 4, 5, 7, 9), 3: (2, 3)}
 
 
-def sweep_cases(seed: int = 0) -> list[Case]:
+def sweep_cases(seed: int = 0) -> list[WindowCase]:
     rng = random.Random(seed)
     return [_realistic(rng, f"sweep-{number}") for number in range(CALLS)]
 
 
-def _realistic(rng: random.Random, name: str) -> Case:
+def _realistic(rng: random.Random, name: str) -> WindowCase:
     """Operator, rank and plane size are drawn once, so that redrawing oversized calls does not skew their shares."""
     (op,) = rng.choices(list(_OPERATOR_ODDS), list(_OPERATOR_ODDS.values()))
     (rank,) = rng.choices((1, 2, 3), (1, 4, 1))
@@ -39,12 +39,12 @@ def _realistic(rng: random.Random, name: str) -> Case:
             return case
 
 
-def _draw(rng: random.Random, name: str, op: str, rank: int, side: int) -> Case:
+def _draw(rng: random.Random, name: str, op: str, rank: int, side: int) -> WindowCase:
     sides = [side if rng.random() < 0.6 else _log_uniform(rng, side / 2, side * 2) for _ in range(rank)]
     channels = rng.choice(_CHANNELS) if rng.random() < 0.7 else _log_uniform(rng, 1, 2048)
     shape = (rng.choice((1, 1, 1, 2, 4, 8, 16, 32)), channels, *(min(max(3, size), _LONGEST[rank]) for size in sides))
     ones, zeros = (1,) * rank, (0,) * rank
-    case = Case(name, op, shape, ones, ones, zeros, ones, layouts=(rng.choice(("first", "last")),))
+    case = WindowCase(name, op, shape, ones, ones, zeros, ones, layouts=(rng.choice(("first", "last")),))
     if op in ADAPTIVE_POOLS:
         return replace(case, kernel=(rng.choice((1, 1, 1, 2, 3, 6, 7, 14)),) * rank)
 

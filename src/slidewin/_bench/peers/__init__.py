@@ -9,6 +9,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import NamedTuple
 
+from slidewin._bench.cases import Case, WindowCase
 from slidewin._bench.problem import Problem
 from slidewin._bench.timing import Contender
 
@@ -52,11 +53,13 @@ def version(name: str) -> str:
     return str(import_module(PEERS[name].needs[0]).__version__).partition("-")[0]
 
 
-def contenders(name: str, problem: Problem) -> Iterator[Contender]:
+def contenders(name: str, problem: Problem[Case]) -> Iterator[Contender]:
     """The peer's variants. A 1-D problem is also offered as 2-D, for which peers often have better kernels."""
     peer = PEERS[name]
     if peer.reuses_buffers and (problem.direction != "forward" or problem.storage.device == "cuda"):
         return
+    if peer.module != "pytorch" and not isinstance(problem.case, WindowCase):
+        return  # the other peers are written only for windows
     prepare_environment()
     calls = getattr(import_module(f"{__name__}.{peer.module}"), peer.function)
     for form in [problem, problem.as_2d()] if problem.case.rank == 1 else [problem]:

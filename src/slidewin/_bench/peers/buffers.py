@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from slidewin._bench.cases import WindowCase
 from slidewin._bench.problem import Problem
 
 
@@ -21,7 +22,7 @@ class Buffers(NamedTuple):
     to_last: list[int] | None
 
 
-def buffers(problem: Problem) -> Buffers | None:
+def buffers(problem: Problem[WindowCase]) -> Buffers | None:
     """None for a problem that these runtimes cannot take as it stands."""
     case, storage = problem.case, problem.storage
     if problem.dtype not in ("float32", "float16") or case.op in ("min_pool", "max_unpool"):
@@ -37,7 +38,7 @@ def buffers(problem: Problem) -> Buffers | None:
     return Buffers(storage.in_memory_order(x), storage.in_memory_order(y), y, parameters, to_first, to_last)
 
 
-def window_attributes(problem: Problem) -> tuple[list[int], list[int]]:
+def window_attributes(problem: Problem[WindowCase]) -> tuple[list[int], list[int]]:
     """Kernel and stride, which an adaptive pool has too if its windows are evenly spaced."""
     case = problem.case
     if case.slides:

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from slidewin._bench.cases import WindowCase
 from slidewin._bench.problem import Problem
 
 
-def opencv(problem: Problem) -> Iterator[Callable[[], Any]]:
+def opencv(problem: Problem[WindowCase]) -> Iterator[Callable[[], Any]]:
     case = problem.case
     if not _is_filter(problem) or case.rank != 2 or case.shape[2] == 1:
         return
@@ -24,7 +25,7 @@ def opencv(problem: Problem) -> Iterator[Callable[[], Any]]:
         yield _into_buffer(problem, lambda x, y: morph(x, element, y))
 
 
-def scipy(problem: Problem) -> Iterator[Callable[[], Any]]:
+def scipy(problem: Problem[WindowCase]) -> Iterator[Callable[[], Any]]:
     case = problem.case
     if not _is_filter(problem) or case.rank != 1 or case.op == "avg_pool":
         return
@@ -34,7 +35,7 @@ def scipy(problem: Problem) -> Iterator[Callable[[], Any]]:
     yield _into_buffer(problem, lambda x, y: running(x, case.kernel[0], output=y, mode="nearest"))
 
 
-def _is_filter(problem: Problem) -> bool:
+def _is_filter(problem: Problem[WindowCase]) -> bool:
     """Whether a centred window visits every element of a single plane."""
     case = problem.case
     return (
@@ -48,7 +49,7 @@ def _is_filter(problem: Problem) -> bool:
     )
 
 
-def _into_buffer(problem: Problem, apply: Callable[[Any, Any], Any]) -> Callable[[], Any]:
+def _into_buffer(problem: Problem[WindowCase], apply: Callable[[Any, Any], Any]) -> Callable[[], Any]:
     result = np.asarray(problem.result_buffer())
     x, y = np.asarray(problem.operands[0])[0, 0], result[0, 0]
 

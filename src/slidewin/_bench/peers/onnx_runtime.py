@@ -9,6 +9,7 @@ import numpy as np
 import onnxruntime as ort
 from onnx import helper, numpy_helper
 
+from slidewin._bench.cases import WindowCase
 from slidewin._bench.peers.buffers import Buffers, buffers, window_attributes
 from slidewin._bench.problem import Problem
 
@@ -16,7 +17,7 @@ _POOLS = {"max": "MaxPool", "avg": "AveragePool", "lp": "LpPool"}
 _OPSET, _IR_VERSION = 17, 8
 
 
-def calls(problem: Problem) -> Iterator[Callable[[], Any]]:
+def calls(problem: Problem[WindowCase]) -> Iterator[Callable[[], Any]]:
     """With its blocked layout, which absorbs channels-last transposes and exists only in 2-D, and without."""
     case, bound = problem.case, buffers(problem)
     if bound is None or case.operation.window.adaptive or (case.op == "lp_pool" and (case.p % 1 or case.ceil_mode)):
@@ -45,7 +46,7 @@ def _bound_call(model: bytes, bound: Buffers, level: Any, threads: int) -> Calla
     return call
 
 
-def _model(problem: Problem, bound: Buffers, as_reduction: bool = False) -> bytes:
+def _model(problem: Problem[WindowCase], bound: Buffers, as_reduction: bool = False) -> bytes:
     case = problem.case
     nodes: list[Any] = []
     constants: list[Any] = []
@@ -78,6 +79,8 @@ def _model(problem: Problem, bound: Buffers, as_reduction: bool = False) -> byte
         y = add(_POOLS[case.reduction], y, **window, **own[case.reduction])
     if case.activation == "silu":
         y = add("Mul", y, add("Sigmoid", y))
+    elif case.activation == "gelu":  # as PyTorch exports it, which is the pattern that is fused
+        y = add("Mul", add("Mul", y, add("Add", add("Erf", add("Div", y, 2**0.5)), 1)), 0.5)
     elif case.activation == "relu6":
         y = add("Clip", y, 0, 6)
     elif case.activation:

@@ -10,6 +10,7 @@ import numpy as np
 import openvino as ov
 import openvino.opset14 as ops
 
+from slidewin._bench.cases import WindowCase
 from slidewin._bench.peers.buffers import Buffers, buffers, window_attributes
 from slidewin._bench.problem import Problem
 
@@ -26,10 +27,11 @@ _ACTIVATIONS: dict[str | None, Callable[[Any], Any]] = {
     "relu6": lambda y: ops.clamp(y, 0, 6),
     "hardswish": ops.hswish,
     "silu": ops.swish,
+    "gelu": lambda y: ops.gelu(y, "erf"),
 }
 
 
-def calls(problem: Problem) -> Iterator[Callable[[], Any]]:
+def calls(problem: Problem[WindowCase]) -> Iterator[Callable[[], Any]]:
     bound = buffers(problem)
     if bound is None or problem.case.op == "lp_pool":
         return
@@ -40,7 +42,7 @@ def calls(problem: Problem) -> Iterator[Callable[[], Any]]:
         yield _bound_call(problem, bound, _reduce)
 
 
-def _bound_call(problem: Problem, bound: Buffers, operator: Callable[..., Any]) -> Callable[[], Any]:
+def _bound_call(problem: Problem[WindowCase], bound: Buffers, operator: Callable[..., Any]) -> Callable[[], Any]:
     source = ops.parameter(bound.source.shape, bound.source.dtype.type)
     y = operator(problem, ops.transpose(source, bound.to_first) if bound.to_first else source, *bound.parameters)
     model = ov.Model([ops.result(ops.transpose(y, bound.to_last) if bound.to_last else y)], [source])
@@ -56,7 +58,7 @@ def _bound_call(problem: Problem, bound: Buffers, operator: Callable[..., Any]) 
     return call
 
 
-def _convolve(problem: Problem, x: Any, weight: Any, bias: Any = None) -> Any:
+def _convolve(problem: Problem[WindowCase], x: Any, weight: Any, bias: Any = None) -> Any:
     case = problem.case
     filters = ops.constant(weight.reshape(case.shape[1], case.multiplier, 1, *case.kernel).copy())
     y = ops.group_convolution(x, filters, *map(list, (case.stride, case.padding, case.padding, case.dilation)))
@@ -65,7 +67,7 @@ def _convolve(problem: Problem, x: Any, weight: Any, bias: Any = None) -> Any:
     return _ACTIVATIONS[case.activation](y)
 
 
-def _pool(problem: Problem, x: Any) -> Any:
+def _pool(problem: Problem[WindowCase], x: Any) -> Any:
     case = problem.case
     if case.operation.window.adaptive:
         sizes = np.array(case.kernel, np.int32)
@@ -81,7 +83,7 @@ def _pool(problem: Problem, x: Any) -> Any:
     return ops.avg_pool(x, stride, padding, padding, kernel, not case.count_include_pad, rounding)
 
 
-def _pool_behind_identity(problem: Problem, x: Any) -> Any:
+def _pool_behind_identity(problem: Problem[WindowCase], x: Any) -> Any:
     """OpenVINO folds the transposes round a convolution but not round a lone pool, which takes its input's layout.
 
     A convolution that changes nothing therefore buys the channels-last pooling kernel, for less than transposing.
@@ -91,7 +93,7 @@ def _pool_behind_identity(problem: Problem, x: Any) -> Any:
     return _pool(problem, ops.group_convolution(x, identity, ones, zeros, zeros, ones))
 
 
-def _reduce(problem: Problem, x: Any) -> Any:
+def _reduce(problem: Problem[WindowCase], x: Any) -> Any:
     reduce = ops.reduce_max if problem.case.reduction == "max" else ops.reduce_mean
     return reduce(x, np.arange(2, 2 + problem.case.rank), keep_dims=True)
 

@@ -8,19 +8,41 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from slidewin._bench.cases import Case
+from slidewin._bench.cases import Case, NormCase, ShuffleCase, WindowCase
 from slidewin._bench.problem import Problem
 
 
 def function(case: Case) -> Callable[..., Any]:
-    """The case as a user of PyTorch would write it, taking the operands."""
+    """The case as a user of PyTorch would write it, taking the operands and any running statistics."""
+    if isinstance(case, NormCase):
+        return _norm(case)
+    if isinstance(case, ShuffleCase):
+        shuffle, factor = getattr(F, case.op), case.factor
+        return lambda x: shuffle(x, factor)
+    assert isinstance(case, WindowCase)
+    return _windowed(case)
+
+
+def _activation(case: Case) -> Callable[[torch.Tensor], torch.Tensor]:
+    return getattr(F, case.activation) if case.activation else lambda y: y
+
+
+def _norm(case: NormCase) -> Callable[..., torch.Tensor]:
+    activate, groups, training = _activation(case), case.num_groups, case.training
+    if case.op == "group_norm":
+        return lambda x, weight, bias: activate(F.group_norm(x, groups, weight, bias))
+    return lambda x, weight, bias, running_mean, running_var: activate(
+        F.batch_norm(x, running_mean, running_var, weight, bias, training)
+    )
+
+
+def _windowed(case: WindowCase) -> Callable[..., Any]:
     kernel, stride, padding, dilation = case.kernel, case.stride, case.padding, case.dilation
     ceil_mode, indices, counts_padding, p = case.ceil_mode, case.return_indices, case.count_include_pad, case.p
     name = {"depthwise_conv": "conv", "min_pool": "max_pool"}.get(case.op, case.op)
     op = getattr(F, f"{name}{case.rank}d")
     if case.is_conv:
-        groups = case.in_shape[1]
-        activate = getattr(F, case.activation) if case.activation else lambda y: y
+        groups, activate = case.in_shape[1], _activation(case)
         return lambda x, weight, bias=None: activate(op(x, weight, bias, stride, padding, dilation, groups))
     if case.op == "max_unpool":
         cells = tuple(size // length for size, length in zip(kernel, case.shape[2:], strict=True))
@@ -39,12 +61,12 @@ def function(case: Case) -> Callable[..., Any]:
     raise NotImplementedError(f"PyTorch has no {case}")
 
 
-def eager(problem: Problem) -> Iterator[Callable[[], Any]]:
+def eager(problem: Problem[Case]) -> Iterator[Callable[[], Any]]:
     if problem.storage.device != "numpy":
         yield problem.timed_call(function(problem.case))
 
 
-def compiled(problem: Problem) -> Iterator[Callable[[], Any]]:
+def compiled(problem: Problem[Case]) -> Iterator[Callable[[], Any]]:
     if problem.storage.device != "numpy":
         import torch._functorch.config as autograd_config
 

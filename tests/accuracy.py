@@ -11,6 +11,7 @@ import numpy as np
 
 import reference
 from geometry import to_array
+from norm_reference import Norm
 
 ELEMENTARY = 8
 """The roundings allowed for one exp, log or pow of an argument of modest size."""
@@ -113,3 +114,38 @@ def check_conv_backward(x, weight, bias, options, dy, dx=None, dweight=None, dbi
         if actual is not None:
             roundings = 1.5 * (count + 2 * ELEMENTARY) if options.get("activation") else count + 1
             assert_rounded(actual, wanted, magnitude, roundings, x.dtype)
+
+
+def norm_of(operands, options):
+    """The reference for a norm of these arrays or tensors, which are given by name."""
+    with np.errstate(all="ignore"):
+        return Norm(**{name: to_array(operand) for name, operand in operands.items()}, **options)
+
+
+def _check_normalised(norm, actual, wanted, dtype):
+    """Statistics are as good as float64's, so only a float64 result may be worse for a longer sum."""
+    roundings = 8 + (ELEMENTARY if norm.activation else 0)
+    if dtype == np.float64:
+        roundings += math.sqrt(math.prod(norm.shape)) / 4
+    assert_rounded(actual, *wanted, roundings, dtype)
+
+
+def check_norm(operands, options, y, updated=None):
+    """`operands` are as they were before the call, and `updated` holds the running statistics after it."""
+    norm = norm_of(operands, options)
+    _check_normalised(norm, y, norm.result(), to_array(operands["x"]).dtype)
+    if updated is None or "running_mean" not in operands:
+        return
+    for name, wanted in zip(("running_mean", "running_var"), norm.running_statistics(), strict=True):
+        if options.get("training"):
+            _check_normalised(norm, updated[name], wanted, to_array(operands[name]).dtype)
+        else:
+            assert_same_bits(updated[name], operands[name])
+
+
+def check_norm_backward(operands, options, dy, gradients):
+    """`gradients` are given by their operands' names."""
+    norm = norm_of(operands, options)
+    for name, wanted in zip(("x", "weight", "bias"), norm.gradients(to_array(dy)), strict=True):
+        if name in gradients:
+            _check_normalised(norm, gradients[name], wanted, to_array(operands[name]).dtype)

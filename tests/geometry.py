@@ -22,6 +22,7 @@ POOL_DTYPES = {
 }
 TENSOR_LAYOUTS = ("dense", "permuted", "sliced", "stepped", "broadcast")
 LAYOUTS = (*TENSOR_LAYOUTS, "fortran", "reversed", "unaligned", "swapped")
+NORM_PARAMETERS = ("running_mean", "running_var", "weight", "bias")
 LANE_EDGES = tuple(sorted({lanes + offset for lanes in (4, 8, 16, 32, 64) for offset in (-1, 0, 1)}))
 
 
@@ -162,6 +163,33 @@ def hard_values(rng, shape, dtype):
     if rng.random() < 0.15:
         x[rng.random(shape) < 0.9] = pick(rng, extremes)
     return x
+
+
+def norm_operands(rng, shape, dtype, channel_axis=1, given=NORM_PARAMETERS, parameter_dtype=None):
+    """By name. Each channel and each sample has a mean and a scale of its own, so that mixing them up shows."""
+    varying = [size if dim in (0, channel_axis % len(shape)) else 1 for dim, size in enumerate(shape)]
+    x = rng.standard_normal(shape) * rng.uniform(0.5, 2, varying) + rng.uniform(-3, 3, varying)
+    parameters = {name: 2 * rng.standard_normal(shape[channel_axis]) for name in given}
+    if "running_var" in given:
+        parameters["running_var"] = abs(parameters["running_var"]) + 0.25
+    parameter_dtype = dtype_of(parameter_dtype or dtype)
+    return {"x": x.astype(dtype_of(dtype))} | {name: each.astype(parameter_dtype) for name, each in parameters.items()}
+
+
+def hard_norms():
+    """The inputs whose statistics PyTorch loses: (x, options), with the channels at axis 1. Each gives -1 and 1."""
+
+    def alternating(shape, pair, period):
+        """Channels-last, changing every `period` elements of memory."""
+        x = np.resize(np.repeat(np.float32(pair), period), in_layout(shape, True)[0])
+        return np.moveaxis(x, -1, 1)
+
+    return {
+        "group of a large mean": (alternating((1, 4, 2, 2), [9999, 10001], 1), {"num_groups": 1}),
+        "batch of a large mean": (alternating((8, 2, 128, 128), [999.75, 1000.5], 2), {"training": True}),
+        "squares that overflow": (np.float32([[-1e25], [1e25]]), {"training": True}),
+        "mean between bfloat16s": (np.array([[3], [3.046875]]).astype(dtype_of("bfloat16")), {"training": True}),
+    }
 
 
 def poisoned(shape, dtype):

@@ -37,3 +37,12 @@ def conv(x, weight, bias, padding_pairs, stride=1, dilation=1, activation=None):
     padded = functional.pad(x, [side for pair in reversed(padding_pairs) for side in pair])
     z = getattr(torch, f"conv{x.ndim - 2}d")(padded, weight, bias, stride, 0, dilation, x.shape[1])
     return z if activation is None else getattr(functional, activation)(z)
+
+
+def norm(x, running_mean=None, running_var=None, *, num_groups=None, activation=None, **others):
+    """With slidewin's arguments, for channels at axis 1."""
+    if num_groups is None:
+        z = functional.batch_norm(x, running_mean, running_var, **others)
+    else:
+        z = functional.group_norm(x, num_groups, **others)
+    return z if activation is None else getattr(functional, activation)(z)

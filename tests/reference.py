@@ -231,6 +231,10 @@ def _sigmoid(z):
     return 1 / (1 + np.exp(-z))
 
 
+def _normal_cdf(z):
+    return np.vectorize(math.erfc, [float])(-z / math.sqrt(2)) / 2
+
+
 # Each activation with its derivative, which at a corner is PyTorch's.
 ACTIVATIONS = {
     None: (lambda z: z, np.ones_like),
@@ -241,6 +245,7 @@ ACTIVATIONS = {
         lambda z: np.where(z <= -3, 0, np.where(z < 3, z / 3 + 0.5, 1)),
     ),
     "silu": (lambda z: z * _sigmoid(z), lambda z: _sigmoid(z) * (1 + z * _sigmoid(-z))),
+    "gelu": (lambda z: z * _normal_cdf(z), lambda z: _normal_cdf(z) + z * np.exp(-z * z / 2) / math.sqrt(math.tau)),
 }
 
 
@@ -276,3 +281,21 @@ def conv_backward(x, weight, bias, dy, *, activation=None, **options):
     summed = (*range(op.first), -2)
     dweight = np.where(op.window.real, dz * op.taps, 0).sum(summed).reshape(weight.shape)
     return np.moveaxis(dx.sum(op.first + 1), op.first, op.channel), dweight, dz.sum(summed).ravel()
+
+
+def shuffle(name, x, number, channel_axis=None):
+    """`number` is the groups or the factor. Each element is fetched by its coordinates."""
+    if name == "channel_shuffle":
+        axis = 1 if channel_axis is None else channel_axis
+        channel = np.arange(x.shape[axis])
+        return x.take(channel % number * (len(channel) // number) + channel // number, axis)
+    axis = -3 if channel_axis is None else channel_axis
+    x = np.moveaxis(x, axis, -3)
+    channels, height, width = x.shape[-3:]
+    if name == "pixel_shuffle":
+        channel, row, column = np.ogrid[: channels // number**2, : height * number, : width * number]
+        y = x[..., (channel * number + row % number) * number + column % number, row // number, column // number]
+    else:
+        channel, row, column = np.ogrid[: channels * number**2, : height // number, : width // number]
+        y = x[..., channel // number**2, row * number + channel // number % number, column * number + channel % number]
+    return np.moveaxis(y, -3, axis)

@@ -10,6 +10,7 @@ import accuracy
 import geometry
 import pytorch_peer
 import reference
+import trials
 from geometry import to_array, to_tensor
 
 
@@ -53,6 +54,21 @@ def test_convolution_and_its_gradients():
         dy = to_tensor(geometry.values(rng, y.shape, "float64"))
         accuracy.check_conv(*operands, options, y)
         accuracy.check_conv_backward(*operands, options, dy, *torch.autograd.grad(y, operands, dy))
+
+
+@pytest.mark.parametrize("options", [{}, {"training": True, "momentum": 0.3}, {"num_groups": 2, "eps": 0.5}], ids=str)
+@pytest.mark.parametrize("activation", reference.ACTIVATIONS)
+def test_batch_and_group_norms_and_their_gradients(options, activation):
+    rng, options = geometry.generator(options, activation), {**options, "activation": activation}
+    for shape in [(5, 6), (3, 4, 7), (2, 6, 3, 5)]:
+        operands, dy = trials.norm_operands(rng, shape, options, "float64"), geometry.values(rng, shape, "float64")
+        trials.norm_step(operands, options, dy, function=pytorch_peer.norm)
+
+
+@pytest.mark.parametrize("name", ["channel_shuffle", "pixel_shuffle", "pixel_unshuffle"])
+def test_shuffles(name):
+    x = torch.arange(2 * 18 * 6 * 9).view(2, 18, 6, 9)
+    accuracy.assert_exact(reference.shuffle(name, x.numpy(), 3), getattr(torch, name)(x, 3))
 
 
 def test_unpooling_and_its_gradient():

@@ -29,6 +29,14 @@ def use(array: NDArray[np.float32], tensor: torch.Tensor, weight: torch.nn.Param
     assert_type(slidewin.max_pool(tensor, 2, return_indices=True), tuple[torch.Tensor, torch.Tensor])
     assert_type(slidewin.adaptive_max_pool([1], 1, return_indices=True), tuple[NDArray[Any], NDArray[Any]])
     assert_type(slidewin.max_unpool(array, [0, 1], 4), NDArray[Any])
+    assert_type(slidewin.batch_norm(tensor, weight=weight, training=True, activation="gelu"), torch.Tensor)
+    assert_type(slidewin.batch_norm(lazy, array, array, channel_axis=-1), dask.array.Array)
+    assert_type(slidewin.group_norm(array, 2, eps=1e-3, out=array), NDArray[Any])
+    assert_type(slidewin.channel_shuffle(weight, 2), torch.Tensor)
+    assert_type(slidewin.pixel_shuffle(lazy, 2), dask.array.Array)
+    assert_type(slidewin.pixel_unshuffle(array, factor=2, channel_axis=-1), NDArray[Any])
+    slidewin.group_norm(tensor, 2, activation="gleu")  # type: ignore[call-overload]
+    slidewin.pixel_shuffle(array, 2, axes=(0, 1))  # type: ignore[call-overload]
     slidewin.max_pool(array, 2, padding="sane")  # type: ignore[arg-type]
     slidewin.depthwise_conv(tensor, weight, activation="rleu")  # type: ignore[call-overload]
     slidewin.avg_pool(array, 2, count_include_pads=False)  # type: ignore[call-overload]

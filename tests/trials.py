@@ -87,3 +87,77 @@ def conv_backward(rng, shape, weight_shape, options, dtype, layout=None, wanted=
     y.backward(dy)
     assert all(operand is None or (operand.grad is not None) == operand.requires_grad for operand in operands)
     accuracy.check_conv_backward(*operands, options, dy, *(getattr(operand, "grad", None) for operand in operands))
+
+
+def norm_function(options):
+    return slidewin.group_norm if "num_groups" in options else slidewin.batch_norm
+
+
+def norm_operands(rng, shape, options, dtype, given=geometry.NORM_PARAMETERS, parameter_dtype=None):
+    given = [name for name in given if "num_groups" not in options or "running" not in name]
+    return geometry.norm_operands(rng, shape, dtype, options.get("channel_axis", 1), given, parameter_dtype)
+
+
+def _norm_laid_out(rng, operands, options, layout, choices):
+    """Statistics that are updated cannot be broadcast."""
+    laid_out = {name: _laid_out(rng, array, layout, choices) for name, array in operands.items()}
+    for name, array in laid_out.items():
+        if "running" in name and options.get("training") and not array.flags.writeable:
+            laid_out[name] = array.copy()
+    return laid_out
+
+
+def norm(rng, shape, options, dtype, layout=None, **choices):
+    """`choices` are those of `norm_operands`."""
+    operands = norm_operands(rng, shape, options, dtype, **choices)
+    operands = _norm_laid_out(rng, operands, options, layout, geometry.LAYOUTS)
+    before = {name: array.astype(array.dtype.newbyteorder("=")) for name, array in operands.items()}
+    out_layout = "dense" if layout == "broadcast" else layout
+    y = _written_to_poison(
+        rng, lambda out: norm_function(options)(**operands, **options, out=out), shape, dtype, out_layout
+    )
+    after = {name: array.astype(array.dtype.newbyteorder("=")) for name, array in operands.items()}
+    accuracy.check_norm(before, options, y, after)
+
+
+def norm_backward(rng, shape, options, dtype, layout=None, wanted=("x", "weight", "bias"), **choices):
+    operands = norm_operands(rng, shape, options, dtype, **choices)
+    operands = _norm_laid_out(rng, operands, options, layout, geometry.TENSOR_LAYOUTS)
+    dy = _laid_out(rng, geometry.values(rng, shape, dtype), layout, geometry.TENSOR_LAYOUTS)
+    norm_step(operands, options, dy, wanted)
+
+
+def norm_step(operands, options, dy, wanted=("x", "weight", "bias"), function=None, tensor=to_tensor):
+    """Forward and backward, on tensors like these arrays. Returns the result."""
+    if options.get("activation") in ("relu", "relu6", "hardswish"):
+        dy = dy.copy()
+        dy[accuracy.norm_of(operands, options).near_a_corner()] = 0
+    tensors = {name: tensor(array).requires_grad_(name in wanted) for name, array in operands.items()}
+    y = (function or norm_function(options))(**tensors, **options)
+    accuracy.check_norm(operands, options, y, tensors)
+    y.backward(tensor(dy))
+    accuracy.check_norm_backward(
+        operands, options, dy, {name: tensors[name].grad for name in wanted if name in tensors}
+    )
+    return y
+
+
+def shuffle(rng, name, shape, number, dtype, layout=None, **options):
+    x = _laid_out(rng, geometry.hard_values(rng, shape, dtype), layout, geometry.LAYOUTS)
+    expected = reference.shuffle(name, x, number, **options).astype(geometry.dtype_of(dtype))
+    out_layout = "dense" if layout == "broadcast" else layout
+    y = _written_to_poison(
+        rng, lambda out: getattr(slidewin, name)(x, number, **options, out=out), expected.shape, dtype, out_layout
+    )
+    accuracy.assert_same_bits(y, expected)
+
+
+def shuffle_backward(rng, name, shape, number, dtype, layout=None, tensor=to_tensor, **options):
+    """The gradient of a permutation is that which, permuted, gives `dy`."""
+    x = _laid_out(rng, geometry.hard_values(rng, shape, dtype), layout, geometry.TENSOR_LAYOUTS)
+    leaf = tensor(x).requires_grad_()
+    y = getattr(slidewin, name)(leaf, number, **options)
+    accuracy.assert_same_bits(y, reference.shuffle(name, x, number, **options))
+    dy = _laid_out(rng, geometry.values(rng, y.shape, dtype), layout, geometry.TENSOR_LAYOUTS)
+    y.backward(tensor(dy))
+    accuracy.assert_same_bits(reference.shuffle(name, geometry.to_array(leaf.grad), number, **options), dy)

@@ -8,7 +8,9 @@ import pytest
 import accuracy
 import fresh
 import geometry
+import reference
 import slidewin
+import trials
 
 
 @pytest.fixture(autouse=True)
@@ -172,3 +174,57 @@ def with_query_planning():
 
 def test_query_planning():
     assert fresh.run(with_query_planning, DASK_ARRAY__QUERY_PLANNING=True) == 5
+
+
+@pytest.mark.parametrize(
+    ("options", "whole"),
+    [
+        ({}, ()),
+        ({"channel_axis": -1, "activation": "relu"}, ()),
+        ({"training": True}, (0, 2, 3)),
+        ({"training": True, "channel_axis": -1}, (0, 1, 2)),
+        ({"num_groups": 3}, (1, 2, 3)),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("seed", geometry.seeds(2))
+def test_norms_whose_sums_stay_within_a_chunk(options, whole, seed):
+    rng, function = geometry.generator("dask", options, seed), trials.norm_function(options)
+    given = ("weight", "bias") if options.get("training") else geometry.NORM_PARAMETERS
+    operands = trials.norm_operands(rng, (5, 6, 4, 9), options, "float32", given)
+    lazy = {**operands, "x": chunked(rng, operands["x"], whole)}
+    if seed % 2:
+        lazy["weight"] = chunked(rng, operands["weight"])
+    accuracy.check_norm(operands, options, computed(function(**lazy, **options)))
+
+
+@pytest.mark.parametrize("name", ["channel_shuffle", "pixel_shuffle", "pixel_unshuffle"])
+@pytest.mark.parametrize("seed", geometry.seeds(4))
+def test_shuffles_over_any_chunking(name, seed):
+    rng, axis = geometry.generator("dask", name, seed), -1 if seed % 2 else None
+    x = geometry.values(rng, (2, 12, 6, 8), "float32")
+    lazy = getattr(slidewin, name)(chunked(rng, x), 2, channel_axis=axis)
+    accuracy.assert_same_bits(computed(lazy), reference.shuffle(name, x, 2, axis))
+
+
+def test_norms_and_shuffles_compute_nothing_early():
+    x, ones = unreadable((4, 8, 6, 6), 3), np.ones(8)
+    results = [
+        slidewin.batch_norm(x, ones, ones),
+        slidewin.batch_norm(x.rechunk((-1, 3, -1, -1)), training=True),
+        slidewin.group_norm(x.rechunk((3, -1, -1, -1)), 2),
+        slidewin.channel_shuffle(x, 2),
+        slidewin.pixel_unshuffle(slidewin.pixel_shuffle(x, 2), 2),
+    ]
+    assert all(isinstance(y, da.Array) and y.shape == x.shape for y in results)
+
+
+def test_norms_that_cannot_be_lazy():
+    for axis in range(3):
+        x = unreadable((4, 4, 4), tuple(2 if dim == axis else 4 for dim in range(3)))
+        for options, free_axis in [({"training": True}, 1), ({"num_groups": 2}, 0)]:
+            if axis != free_axis:
+                with pytest.raises(ValueError, match="rechunk"):
+                    trials.norm_function(options)(x, **options)
+    with pytest.raises(ValueError, match="running"):
+        slidewin.batch_norm(unreadable((4, 4), -1), np.zeros(4), np.ones(4), training=True)

@@ -94,7 +94,7 @@ def test_any_choice_of_gradients(check, wanted):
     check(*operands((2, 2, 12), (2, 1, 3)), dict(padding=4), wanted)
 
 
-@pytest.mark.parametrize("activation", ["relu", "relu6", "hardswish", "silu"])
+@pytest.mark.parametrize("activation", ["relu", "relu6", "hardswish", "silu", "gelu"])
 def test_activations_at_their_corners(check, activation):
     x = np.arange(-8, 8, 0.5, np.float32)[None, None]
     check(x, np.ones((1, 1, 1), np.float32), None, dict(activation=activation))

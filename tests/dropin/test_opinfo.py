@@ -10,6 +10,7 @@ pytest.importorskip("expecttest")
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.opinfo.core import SampleInput
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import geometry
 import slidewin.torch
@@ -68,3 +69,52 @@ def test_error_inputs(info):
         with slidewin.torch.enabled(force=True):
             assert outcome(partial(call, info, error.sample_input)) is expected
         assert issubclass(expected, error.error_type)
+
+
+NORMS_AND_SHUFFLES = {
+    "native_batch_norm": {"native_batch_norm", "native_batch_norm_backward"},
+    "_native_batch_norm_legit": {"native_batch_norm_legit", "native_batch_norm_backward"},
+    "native_group_norm": {"native_group_norm", "native_group_norm_backward"},
+    "nn.functional.batch_norm": {"native_batch_norm", "native_batch_norm_backward"},
+    "nn.functional.group_norm": {"native_group_norm", "native_group_norm_backward"},
+    "nn.functional.instance_norm": {"instance_norm"},
+    "nn.functional.channel_shuffle": {"channel_shuffle"},
+    "nn.functional.pixel_shuffle": {"pixel_shuffle"},
+    "nn.functional.pixel_unshuffle": {"pixel_unshuffle"},
+}
+"""With the operators that each must run on slidewin."""
+each_norm_and_shuffle = pytest.mark.parametrize(
+    "info",
+    [info for info in op_db if info.name in NORMS_AND_SHUFFLES and not info.variant_test_name],
+    ids=lambda info: info.name.rpartition(".")[2],
+)
+
+
+def results_gradients_and_operands(info, sample):
+    """On copies of the operands, which show any update of running statistics."""
+    args, kwargs = tree_map_only(
+        torch.Tensor,
+        lambda tensor: tensor.detach().clone().requires_grad_(tensor.requires_grad),
+        ((sample.input, *sample.args), sample.kwargs),
+    )
+    operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    result = info(*args, **kwargs)
+    y = result[0] if isinstance(result, tuple) else result
+    dy = torch.linspace(-1, 1, y.numel(), dtype=y.dtype).view(y.shape)
+    inputs = [operand for operand in operands if operand.requires_grad]
+    return result, torch.autograd.grad(y, inputs, dy, allow_unused=True), operands
+
+
+@each_norm_and_shuffle
+def test_samples_of_norms_and_shuffles(info):
+    taken = set()
+    for sample in info.sample_inputs("cpu", torch.float64, requires_grad=True):
+        assert_same_on_and_off(partial(results_gradients_and_operands, info, sample))
+        taken |= ran()
+    assert taken >= NORMS_AND_SHUFFLES[info.name]
+
+
+def test_error_inputs_of_norms_and_shuffles():
+    for info in op_db:
+        if info.name in NORMS_AND_SHUFFLES and info.error_inputs_func is not None:
+            test_error_inputs(info)

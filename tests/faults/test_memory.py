@@ -151,6 +151,9 @@ STEPS = {
     "box": lambda x, weight: slidewin.avg_pool(x, 15, 1, "same"),
     "adaptive": lambda x, weight: slidewin.adaptive_avg_pool(x, 7),
     "conv": lambda x, weight: slidewin.depthwise_conv(x, weight, padding=1, activation="relu"),
+    "batch norm": lambda x, weight: slidewin.batch_norm(x, training=True, activation="relu"),
+    "group norm": lambda x, weight: slidewin.group_norm(x, 2, activation="relu"),
+    "shuffle": lambda x, weight: slidewin.pixel_shuffle(x, 2),
 }
 
 

@@ -22,8 +22,10 @@ import fresh
 import geometry
 import reference
 import slidewin
+import trials
 from geometry import between, pick, to_array
 from operations import conv_op, pool_op, unpool_op
+from slidewin._arrays.tensors import programs
 from slidewin._arrays.tensors.kinds import layout_of
 from slidewin._core import cache, reuse
 from slidewin._cpu.jit import executable
@@ -227,6 +229,45 @@ def test_an_argmax_outside_the_plane_is_skipped(fence, channels_last, stray):
     dy, dx = fence.tensor(np.ones(op.out_shape, np.float32)), fence.result(shape, "float32")
     run(PoolGradient(replace(op, argmax=stray.dtype.name)), [dy, fence.tensor(np.full(op.out_shape, stray))], [dx])
     assert not dx.any()
+
+
+@pytest.fixture
+def fenced_results(fence, monkeypatch):
+    """Fences what the public functions allocate: results, gradients and saved statistics."""
+
+    def empty(shape, strides, dtype):
+        flat = fence.result((math.prod(shape),), str(dtype).removeprefix("torch."))
+        return flat.as_strided(shape, strides).detach()
+
+    monkeypatch.setattr(programs, "empty_on_cpu", empty)
+    monkeypatch.setattr(programs, "REUSED_FROM", 2**63)
+
+
+@pytest.mark.usefixtures("fenced_results")
+@pytest.mark.parametrize("channels_last", [False, True], ids=["first", "last"])
+@pytest.mark.parametrize("options", [{}, {"training": True}, {"num_groups": 1}, {"num_groups": 3}], ids=str)
+def test_norms(fence, options, channels_last):
+    rng, options = geometry.generator("fence", options), {**options, "channel_axis": -1 if channels_last else 1}
+
+    def tensor(array):
+        return fence.tensor(array, writable=array.ndim == 1 and "training" in options).detach()
+
+    for shape in [(5, 3), (3, 33), (2, 3, 1), (2, 3, 5), (2, 21, 3), (1, 69, 7, 7), (3, 6, 35), (2, 3, 150, 203)]:
+        shape, dtype = geometry.in_layout(shape, channels_last)[0], pick(rng, ("float32", "bfloat16"))
+        operands = trials.norm_operands(rng, shape, options, dtype)
+        trials.norm_step(operands, options, geometry.values(rng, shape, dtype), tensor=tensor)
+
+
+@pytest.mark.usefixtures("fenced_results")
+@pytest.mark.parametrize("channels_last", [False, True], ids=["first", "last"])
+@pytest.mark.parametrize(("number", "dtype"), [(2, "float32"), (3, "bfloat16")])
+def test_shuffles(fence, number, dtype, channels_last):
+    """The gradient of a pixel shuffle is an unshuffle."""
+    rng, axis = geometry.generator("fence", number), -1 if channels_last else 1
+    for name in ("channel_shuffle", "pixel_shuffle"):
+        for channels, width in [(1, 1), (1, 19), (3, 7), (17, 3), (5, 33)]:
+            shape = geometry.in_layout((2, channels * number**2, 3, width), channels_last)[0]
+            trials.shuffle_backward(rng, name, shape, number, dtype, "dense", fence.tensor, channel_axis=axis)
 
 
 def overrun():

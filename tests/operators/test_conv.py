@@ -75,6 +75,17 @@ def test_activations_far_from_zero_and_at_nan(activation, dtype):
     accuracy.check_conv(x, weight, None, options, slidewin.depthwise_conv(x, weight, **options))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_gelu_and_its_slope_over_a_wide_range(dtype):
+    """The approximation by tanh is off by thousands of these roundings."""
+    magnitudes = np.concatenate([np.linspace(0, 10, 4001), np.geomspace(1e-35, 1e38, 2000)])
+    x = torch.from_numpy(np.concatenate([magnitudes, -magnitudes]).astype(dtype)[None]).requires_grad_()
+    y = slidewin.depthwise_conv(x, x.new_ones(1, 1, 1), activation="gelu")
+    z, (gelu, slope) = geometry.to_array(x).astype(float), reference.ACTIVATIONS["gelu"]
+    accuracy.assert_rounded(y, gelu(z), z, accuracy.ELEMENTARY, dtype)
+    accuracy.assert_rounded(*torch.autograd.grad(y.sum(), x), slope(z), np.ones_like(z), accuracy.ELEMENTARY, dtype)
+
+
 @pytest.mark.parametrize(
     "wanted", [flags for flags in itertools.product([False, True], repeat=3) if any(flags)], ids=str
 )

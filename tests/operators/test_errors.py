@@ -48,7 +48,7 @@ BAD_ARGUMENTS = [
     ("lp_pool", "p", "2", TypeError),
     *((name, "output_size", 0, ValueError) for name in ("adaptive_max_pool", "adaptive_avg_pool", "max_unpool")),
     ("adaptive_avg_pool", "output_size", (3, 4.0), TypeError),
-    ("depthwise_conv", "activation", "gelu", ValueError),
+    ("depthwise_conv", "activation", "tanh", ValueError),
     ("depthwise_conv", "channel_axis", 2, ValueError),
 ]
 

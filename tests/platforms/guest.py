@@ -47,6 +47,8 @@ CONVOLUTIONS = [
     (19, 3, {"stride": 2, "activation": "silu"}, "float16", "bfloat16"),
     (5, 9, {"padding": "same", "activation": "relu6"}, "float32", "float64"),
 ]
+NORMS = [({"training": True}, "float32", "float16"), ({"num_groups": 4, "activation": "gelu"}, "bfloat16", "float32")]
+SHUFFLES = {"channel_shuffle": "uint8", "pixel_shuffle": "float32", "pixel_unshuffle": "int16"}
 
 
 def describe():
@@ -80,6 +82,14 @@ def check_every_function(channels_last):
         options = {**options, "channel_axis": -1 if channels_last else 1}
         accuracy.check_conv(*operands, options, slidewin.depthwise_conv(*operands, **options))
     checked.add("depthwise_conv")
+
+    shape, axis = geometry.in_layout((2, 20, 6, 22), channels_last)[0], -1 if channels_last else 1
+    for options, *dtypes in NORMS:
+        trials.norm(rng, shape, {**options, "channel_axis": axis}, dtypes[channels_last], "dense")
+        checked.add(trials.norm_function(options).__name__)
+    for name, dtype in SHUFFLES.items():
+        trials.shuffle(rng, name, shape, 2, dtype, "dense", channel_axis=axis)
+        checked.add(name)
     return sorted(checked)
 
 

@@ -78,6 +78,16 @@ def exercise_integers():
             _forward(rng, *[("avg_pool", STEM), ("adaptive_avg_pool", ADAPTIVE)][turn % 2], dtype, turn // 2 + 1)
 
 
+def exercise_norms_and_shuffles(dtype):
+    rng = geometry.generator("targets", "norms", dtype)
+    calls = [((2, 19, 5, 7), {"training": True, "activation": "gelu"}), ((2, 6, 11, 21), {"num_groups": 2})]
+    for turn, (shape, options) in enumerate(calls, FLOATS.index(dtype)):
+        shape, axis = geometry.in_layout(shape, turn % 2 == 1)[0], -1 if turn % 2 else 1
+        trials.norm_backward(rng, shape, {**options, "channel_axis": axis}, dtype, "dense", given=("weight", "bias"))
+    trials.shuffle_backward(rng, "pixel_shuffle", (2, 8, 3, 21), 2, dtype, "dense")
+    trials.shuffle_backward(rng, "channel_shuffle", (2, 5, 57), 3, dtype, "dense", channel_axis=-1)
+
+
 def exercise(kind):
     exercise_integers() if kind == "integers" else exercise_floats(kind)
 
@@ -90,6 +100,14 @@ def test_under_qemu(emulate, name, cpu, kind):
     exercise(kind)
     families = {plan.generator.__name__ for plan in plans}
     assert families >= ({"pool", "box_pool", "scatter"} if kind == "integers" else FAMILIES)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize(("name", "cpu", "dtype"), [("neon", "neoverse-n1", "float32"), ("sse2", "qemu64", "bfloat16")])
+def test_norms_and_shuffles_under_qemu(emulate, name, cpu, dtype):
+    plans = emulate(TARGETS[name], cpu)
+    exercise_norms_and_shuffles(dtype)
+    assert plans
 
 
 @pytest.mark.parametrize("kind", ["float32", "bfloat16", "integers"])
@@ -108,6 +126,8 @@ def test_schedule_on_this_host(use_target, name, kind):
         )
     )
     exercise(kind)
+    if kind == "float32":
+        exercise_norms_and_shuffles(kind)
 
 
 @pytest.mark.parametrize(
@@ -136,6 +156,7 @@ def test_no_kernel_needs_a_symbol(compile_only, name, triple):
     slidewin.max_pool(torch.zeros(20, 8, 1), (2, 1), 1)
     slidewin.avg_pool(np.zeros((9, 9), np.int64), 2)
     assert {source.generator.__name__ for source in kernels} == FAMILIES
+    slidewin.pixel_shuffle(slidewin.group_norm(x[:, :4], 2, activation="gelu"), 2).sum().backward()
     for source, arguments in kernels.items():
         assembly = compiler.target_machine(target).emit_assembly(compiler.build_module(source, arguments))
         assert not re.findall(r"^\s*(?:callq?|bl)\s+[\w.]+|_fltused|chkstk", assembly, re.MULTILINE)

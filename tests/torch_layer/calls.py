@@ -23,6 +23,12 @@ class Call(NamedTuple):
         return tuple(torch.randn(shape, generator=generator).to(dtype).requires_grad_() for shape in self.shapes)
 
 
+def _normalised(x, dims):
+    """Spelt out, so that every transform applies."""
+    centred = x - x.mean(dims, keepdim=True)
+    return centred / (centred.square().mean(dims, keepdim=True) + 1e-5).sqrt()
+
+
 CALLS = {
     "max": Call(lambda x: slidewin.max_pool(x, 3, 2, 1), lambda x: F.max_pool2d(x, 3, 2, 1)),
     "min": Call(lambda x: slidewin.min_pool(x, 3, 2, 1), lambda x: -F.max_pool2d(-x, 3, 2, 1)),
@@ -45,6 +51,28 @@ CALLS = {
         lambda x, weight, bias: slidewin.depthwise_conv(x, weight, bias, (2, 1), 1, activation="silu"),
         lambda x, weight, bias: F.silu(F.conv2d(x, weight, bias, (2, 1), 1, groups=2)),
         (SHAPE, (4, 1, 3, 2), (4,)),
+    ),
+    "batch_norm": Call(
+        lambda x, weight, bias: slidewin.batch_norm(x, None, None, weight, bias, True, activation="gelu"),
+        lambda x, weight, bias: F.gelu(_normalised(x, (0, 2, 3)) * weight[:, None, None] + bias[:, None, None]),
+        (SHAPE, (2,), (2,)),
+    ),
+    "frozen_norm": Call(
+        lambda x, weight: slidewin.batch_norm(x, x.new_ones(2), x.new_full((2,), 3), weight, eps=1),
+        lambda x, weight: (x - 1) / 2 * weight[:, None, None],
+        (SHAPE, (2,)),
+    ),
+    "group_norm": Call(
+        lambda x, weight, bias: slidewin.group_norm(x, 1, weight, bias),
+        lambda x, weight, bias: _normalised(x, (1, 2, 3)) * weight[:, None, None] + bias[:, None, None],
+        (SHAPE, (2,), (2,)),
+    ),
+    "channel_shuffle": Call(
+        lambda x: slidewin.channel_shuffle(x, 2), lambda x: x[:, [0, 3, 1, 4, 2, 5]], ((2, 6, 2, 3),)
+    ),
+    "pixel_shuffle": Call(lambda x: slidewin.pixel_shuffle(x, 2), lambda x: F.pixel_shuffle(x, 2), ((2, 8, 2, 3),)),
+    "pixel_unshuffle": Call(
+        lambda x: slidewin.pixel_unshuffle(x, 2), lambda x: F.pixel_unshuffle(x, 2), ((2, 2, 4, 6),)
     ),
 }
 

@@ -38,7 +38,7 @@ def test_second_derivatives(call):
     assert torch.autograd.gradgradcheck(call.ours, call.inputs(), check_fwd_over_rev=True, fast_mode=True)
 
 
-@pytest.mark.parametrize("name", ["max", "avg", "l2", "unpool", "conv"])
+@pytest.mark.parametrize("name", ["max", "avg", "l2", "unpool", "conv", "batch_norm", "group_norm", "pixel_shuffle"])
 @pytest.mark.parametrize("kind", ["expanded", "channels_last", "negated"])
 def test_any_incoming_gradient(name, kind):
     call, inputs = CALLS[name], CALLS[name].inputs()

@@ -43,7 +43,7 @@ def test_transforms_match_pytorch(call, transform):
     assert_close(transform(call.ours)(*call.inputs()), transform(call.theirs)(*call.inputs()))
 
 
-@pytest.mark.parametrize("name", ["max", "avg", "l2", "unpool", "conv"])
+@pytest.mark.parametrize("name", ["max", "avg", "l2", "unpool", "conv", "batch_norm", "group_norm", "pixel_shuffle"])
 def test_vmap_over_the_backward_pass_of_an_ordinary_call(name):
     def rows(function):
         inputs = CALLS[name].inputs()

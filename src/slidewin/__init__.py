@@ -1,14 +1,19 @@
-"""Pooling and depthwise convolution at the speed of memory, for NumPy, PyTorch and Dask."""
+"""Pooling, depthwise convolution, norms and shuffles at the speed of memory, for NumPy, PyTorch and Dask."""
 
 from slidewin._api import (
     adaptive_avg_pool,
     adaptive_max_pool,
     avg_pool,
+    batch_norm,
+    channel_shuffle,
     depthwise_conv,
+    group_norm,
     lp_pool,
     max_pool,
     max_unpool,
     min_pool,
+    pixel_shuffle,
+    pixel_unshuffle,
 )
 from slidewin._core.reuse import get_reuse_limit, release_memory, set_reuse_limit
 from slidewin._core.version import __version__ as __version__
@@ -18,13 +23,18 @@ __all__ = [
     "adaptive_avg_pool",
     "adaptive_max_pool",
     "avg_pool",
+    "batch_norm",
+    "channel_shuffle",
     "depthwise_conv",
     "get_num_threads",
     "get_reuse_limit",
+    "group_norm",
     "lp_pool",
     "max_pool",
     "max_unpool",
     "min_pool",
+    "pixel_shuffle",
+    "pixel_unshuffle",
     "release_memory",
     "set_num_threads",
     "set_reuse_limit",

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 
 from slidewin._arrays.kinds import caller_for
 from slidewin._ops.depthwise import DEPTHWISE
+from slidewin._ops.norm import BATCH_NORM, GROUP_NORM
 from slidewin._ops.pool import ADAPTIVE_POOL, AVG_POOL, FIXED_POOL, LP_POOL
+from slidewin._ops.shuffle import CHANNEL_SHUFFLE, PIXEL_SHUFFLE, PIXEL_UNSHUFFLE
 from slidewin._ops.unpool import UNPOOL
 
 Sizes = int | Sequence[int]
@@ -174,10 +176,88 @@ def depthwise_conv(
     """Correlate each channel with its own kernels, then add `bias` and apply `activation`.
 
     `x` is (N, C, *spatial) or (C, *spatial), or has its channels last with `channel_axis=-1`. `weight` is
-    (C * multiplier, 1, *kernel). `activation` is None, "relu", "relu6", "hardswish" or "silu".
+    (C * multiplier, 1, *kernel). `activation` is None, "relu", "relu6", "hardswish", "silu" or "gelu".
 
     >>> depthwise_conv([[1.0, 2.0, 4.0, 8.0]], [[[-1.0, 1.0]]], padding="causal")
     array([[1., 1., 2., 4.]])
     """
     operands = (x, weight) if bias is None else (x, weight, bias)
     return caller_for(x)(DEPTHWISE, (stride, padding, dilation, activation, channel_axis), operands, out)
+
+
+def batch_norm(
+    x: object,
+    running_mean: object = None,
+    running_var: object = None,
+    weight: object = None,
+    bias: object = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    activation: str | None = None,
+    channel_axis: int | None = None,
+    out: object = None,
+) -> object:
+    """Normalise each channel, then apply `weight`, `bias` and `activation`.
+
+    With `training` the mean and the variance are those of `x`, and any running ones are updated in place.
+
+    >>> batch_norm([[9999.0], [10001.0]], training=True, eps=0)
+    array([[-1.],
+           [ 1.]])
+    """
+    function = BATCH_NORM[running_mean is not None, running_var is not None, weight is not None, bias is not None]
+    operands = x, *[each for each in (running_mean, running_var, weight, bias) if each is not None]
+    return caller_for(x)(function, (training, momentum, eps, activation, channel_axis), operands, out)
+
+
+def group_norm(
+    x: object,
+    num_groups: int,
+    weight: object = None,
+    bias: object = None,
+    eps: float = 1e-5,
+    *,
+    activation: str | None = None,
+    channel_axis: int | None = None,
+    out: object = None,
+) -> object:
+    """Normalise each group of channels of each sample, then apply each channel's `weight` and `bias`, and `activation`.
+
+    A group for each channel is instance norm.
+
+    >>> group_norm([[1.0, 3.0, 20.0, 10.0]], 2, eps=0)
+    array([[-1.,  1.,  1., -1.]])
+    """
+    function = GROUP_NORM[weight is not None, bias is not None]
+    operands = x, *[each for each in (weight, bias) if each is not None]
+    return caller_for(x)(function, (num_groups, eps, activation, channel_axis), operands, out)
+
+
+def channel_shuffle(x: object, groups: int, *, channel_axis: int | None = None, out: object = None) -> object:
+    """Cut the channels into `groups`, and take one from each in turn.
+
+    >>> channel_shuffle([[0, 1, 2, 3, 4, 5]], 2)
+    array([[0, 3, 1, 4, 2, 5]])
+    """
+    return caller_for(x)(CHANNEL_SHUFFLE, (groups, channel_axis), (x,), out)
+
+
+def pixel_shuffle(x: object, factor: int, *, channel_axis: int | None = None, out: object = None) -> object:
+    """(..., C * factor², H, W) becomes (..., C, H * factor, W * factor): channels turn into squares of pixels.
+
+    >>> pixel_shuffle([[[0]], [[1]], [[2]], [[3]]], 2)
+    array([[[0, 1],
+            [2, 3]]])
+    """
+    return caller_for(x)(PIXEL_SHUFFLE, (factor, channel_axis), (x,), out)
+
+
+def pixel_unshuffle(x: object, factor: int, *, channel_axis: int | None = None, out: object = None) -> object:
+    """The inverse of `pixel_shuffle`.
+
+    >>> pixel_unshuffle([[[0], [1]], [[2], [3]]], 2, channel_axis=-1)
+    array([[[0, 1, 2, 3]]])
+    """
+    return caller_for(x)(PIXEL_UNSHUFFLE, (factor, channel_axis), (x,), out)

@@ -28,12 +28,14 @@ class _Average(_Window, total=False):
     count_include_pad: bool
     divisor_override: int | None
 
-class _Norm(_Window, total=False):
+class _Lp(_Window, total=False):
     p: float
 
-class _Convolution(TypedDict, total=False):
-    activation: ActivationName | None
+class _Channels(TypedDict, total=False):
     channel_axis: int | None
+
+class _Activated(_Channels, total=False):
+    activation: ActivationName | None
 
 # fmt: off
 @overload
@@ -112,12 +114,12 @@ def avg_pool(
 @overload
 def lp_pool(
     x: _Array, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0, dilation: Sizes = 1,
-    *, out: _Array | None = None, **options: Unpack[_Norm],
+    *, out: _Array | None = None, **options: Unpack[_Lp],
 ) -> _Array: ...
 @overload
 def lp_pool(
     x: ArrayLike, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0, dilation: Sizes = 1,
-    *, out: _NumPy | None = None, **options: Unpack[_Norm],
+    *, out: _NumPy | None = None, **options: Unpack[_Lp],
 ) -> _NumPy: ...
 
 @overload
@@ -177,11 +179,72 @@ def max_unpool(
 def depthwise_conv(
     x: _Array, weight: _Array | ArrayLike, bias: _Array | ArrayLike | None = None,
     stride: Sizes = 1, padding: Padding = 0, dilation: Sizes = 1,
-    *, out: _Array | None = None, **options: Unpack[_Convolution],
+    *, out: _Array | None = None, **options: Unpack[_Activated],
 ) -> _Array: ...
 @overload
 def depthwise_conv(
     x: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None,
     stride: Sizes = 1, padding: Padding = 0, dilation: Sizes = 1,
-    *, out: _NumPy | None = None, **options: Unpack[_Convolution],
+    *, out: _NumPy | None = None, **options: Unpack[_Activated],
+) -> _NumPy: ...
+
+@overload
+def batch_norm(
+    x: _Array, running_mean: _Array | ArrayLike | None = None, running_var: _Array | ArrayLike | None = None,
+    weight: _Array | ArrayLike | None = None, bias: _Array | ArrayLike | None = None,
+    training: bool = False, momentum: float = 0.1, eps: float = 1e-5,
+    *, out: _Array | None = None, **options: Unpack[_Activated],
+) -> _Array: ...
+@overload
+def batch_norm(
+    x: ArrayLike, running_mean: ArrayLike | None = None, running_var: ArrayLike | None = None,
+    weight: ArrayLike | None = None, bias: ArrayLike | None = None,
+    training: bool = False, momentum: float = 0.1, eps: float = 1e-5,
+    *, out: _NumPy | None = None, **options: Unpack[_Activated],
+) -> _NumPy: ...
+
+@overload
+def group_norm(
+    x: _Array, num_groups: int, weight: _Array | ArrayLike | None = None, bias: _Array | ArrayLike | None = None,
+    eps: float = 1e-5,
+    *, out: _Array | None = None, **options: Unpack[_Activated],
+) -> _Array: ...
+@overload
+def group_norm(
+    x: ArrayLike, num_groups: int, weight: ArrayLike | None = None, bias: ArrayLike | None = None,
+    eps: float = 1e-5,
+    *, out: _NumPy | None = None, **options: Unpack[_Activated],
+) -> _NumPy: ...
+
+@overload
+def channel_shuffle(
+    x: _Array, groups: int,
+    *, out: _Array | None = None, **options: Unpack[_Channels],
+) -> _Array: ...
+@overload
+def channel_shuffle(
+    x: ArrayLike, groups: int,
+    *, out: _NumPy | None = None, **options: Unpack[_Channels],
+) -> _NumPy: ...
+
+@overload
+def pixel_shuffle(
+    x: _Array, factor: int,
+    *, out: _Array | None = None, **options: Unpack[_Channels],
+) -> _Array: ...
+@overload
+def pixel_shuffle(
+    x: ArrayLike, factor: int,
+    *, out: _NumPy | None = None, **options: Unpack[_Channels],
+) -> _NumPy: ...
+
+@overload
+def pixel_unshuffle(
+    x: _Array, factor: int,
+    *, out: _Array | None = None, **options: Unpack[_Channels],
+) -> _Array: ...
+@overload
+def pixel_unshuffle(
+    x: ArrayLike, factor: int,
+    *, out: _NumPy | None = None, **options: Unpack[_Channels],
 ) -> _NumPy: ...

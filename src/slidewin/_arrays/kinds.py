@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from functools import cache
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,14 @@ from slidewin._ops.base import Function
 Caller = Callable[[Function, tuple[object, ...], tuple[Any, ...], Any], Any]
 """Takes a function, its other arguments, its operands and `out`."""
 
+_seen: dict[str, ModuleType] = {}
+"""For finalisers at exit, when `sys.modules` has been emptied."""
+
 
 def caller_for(x: object) -> Caller:
     if type(x) is np.ndarray:
         return ndarrays.call
-    torch = sys.modules.get("torch")
+    torch = sys.modules.get("torch") or _seen.get("torch")
     if torch is not None and isinstance(x, torch.Tensor):
         if torch.compiler.is_dynamo_compiling():
             from slidewin._arrays.tensors.dynamo import call_in_graph
@@ -38,4 +42,5 @@ def caller_for(x: object) -> Caller:
 def _tensor_caller() -> Caller:
     from slidewin._arrays.tensors.calls import call
 
+    _seen["torch"] = sys.modules["torch"]
     return call

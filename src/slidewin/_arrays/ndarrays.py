@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from slidewin._arrays.operands import check_forms, check_out, overlaps_with
 from slidewin._core import cache, reuse
-from slidewin._core.dtypes import DType
+from slidewin._core.dtypes import DTYPES, DType, register
 from slidewin._core.memory import Layout, address_of
 from slidewin._cpu.jit.executable import Executable
 from slidewin._cpu.jit.threads import own_team
@@ -28,18 +28,15 @@ _ALIGN_FROM = 1 << 16
 class ArrayProgram:
     """An operation's program, for arrays of these layouts. Given that of `out`, it writes its first result there."""
 
-    __slots__ = ("_executable", "_fresh", "_overlaps", "nbytes", "op")
+    __slots__ = ("_executable", "_fresh", "_overlaps", "nbytes", "op", "updated")
 
-    def __init__(
-        self, op: Operation, inputs: Sequence[Layout], dtype: np.dtype[np.generic], out: Layout | None
-    ) -> None:
-        """`dtype` is that of the first input. NumPy does not know bfloat16 by its name alone."""
-        forms = op.results()[out is not None :]
+    def __init__(self, op: Operation, inputs: Sequence[Layout], out: Layout | None) -> None:
+        forms = op.results() if out is None else op.results()[1:]
         fresh = [form.layout() for form in forms]
-        self.op = op
+        self.op, self.updated = op, op.updated
         self._executable = Executable(lower(op, inputs, fresh if out is None else [out, *fresh]))
         self._fresh = [
-            (form.shape, dtype if form.dtype == inputs[0].dtype else np.dtype(form.dtype), layout.strides, form.nbytes)
+            (form.shape, _dtype_or_input(form.dtype, inputs), layout.strides, form.nbytes)
             for form, layout in zip(forms, fresh, strict=True)
         ]
         self._overlaps = None if out is None else overlaps_with(out, inputs)
@@ -48,15 +45,16 @@ class ArrayProgram:
     def run(self, inputs: Sequence[Array], out: Array | None, reuses_memory: bool = True) -> list[Array]:
         addresses, results = list(map(address_of, inputs)), []
         if out is not None and self._overlaps is not None:
-            _check_writable(out)
+            _check_writable("out", out)
             target = address_of(out)
             for number, overlapping in self._overlaps:
                 if target - addresses[number] in overlapping:
-                    return _through_a_copy(self.op, inputs, out)
+                    return _copied_into(out, run(self.op, *inputs))
             self.op.check_values(*inputs)  # a kernel finds a bad one only when it has begun to write
             addresses.append(target)
             results.append(out)
-        for shape, dtype, strides, size in self._fresh:
+        for shape, like, strides, size in self._fresh:
+            dtype = inputs[like].dtype if isinstance(like, int) else like
             if size < _ALIGN_FROM:
                 result = np.ndarray(shape, dtype, None, 0, strides if size else None)
             else:  # NumPy aligns to 16 bytes, which would split every vector store
@@ -69,14 +67,29 @@ class ArrayProgram:
         return results
 
 
+def _dtype_or_input(name: DType, inputs: Sequence[Layout]) -> np.dtype[np.generic] | int:
+    """The number of an input of that type, if there is one. NumPy does not know bfloat16 by its name alone."""
+    names = [layout.dtype for layout in inputs]
+    return names.index(name) if name in names else np.dtype(name)
+
+
 def call(
-    function: Function, arguments: tuple[object, ...], operands: tuple[object, ...], out: object
+    function: Function, arguments: tuple[object, ...], operands: tuple[Array, ...], out: Array | None
 ) -> Array | tuple[Array, ...]:
+    """Until a program has been found for them, `operands` and `out` may be anything."""
     program: ArrayProgram | None = cache.find((function, cache.quick_key(arguments), _signature(operands, out)))
-    if program is not None:
-        results = program.run(operands, out)  # type: ignore[arg-type]
-    else:
-        results = _first_call(function, arguments, as_operands(function, operands), out)
+    inputs: Sequence[Array] = operands
+    target = out
+    if program is None:
+        inputs, target = as_operands(function, operands), out if _kernels_can_write(out) else None
+        program = _program_for(function, arguments, inputs, out, target)
+    for number in program.updated:
+        _check_updatable(function.operands[number], operands[number])
+    results = program.run(inputs, target)
+    if out is not target:
+        results = _copied_into(cast(Array, out), results)
+    for number in reversed(program.updated):
+        operands[number][...] = results.pop()
     return results[0] if len(results) == 1 else tuple(results)
 
 
@@ -86,7 +99,7 @@ def run(op: Operation, *inputs: Array, reuses_memory: bool = True) -> list[Array
     def make() -> ArrayProgram:
         layouts = list(map(layout_of, inputs))
         check_forms(op.inputs(), layouts)
-        return ArrayProgram(op, layouts, inputs[0].dtype, None)
+        return ArrayProgram(op, layouts, None)
 
     return cache.find_or_add((op, _signature(inputs, None)), make).run(inputs, None, reuses_memory)
 
@@ -103,40 +116,51 @@ def _signature(operands: Sequence[object], out: object) -> tuple[object, ...] | 
     return (*signature, "out", out.shape, out.strides, out.dtype) if type(out) is np.ndarray else None
 
 
-def _first_call(function: Function, arguments: tuple[object, ...], inputs: list[Array], out: object) -> list[Array]:
+def _kernels_can_write(out: object) -> bool:
+    return type(out) in (np.ndarray, np.memmap) and cast(Array, out).dtype.isnative
+
+
+def _program_for(
+    function: Function, arguments: tuple[object, ...], inputs: Sequence[Array], out: object, target: Array | None
+) -> ArrayProgram:
+    """It writes to `target`, which is `out` or None."""
     layouts = list(map(layout_of, inputs))
-
-    def checked() -> Operation:
-        op = function.check(layouts, *arguments)
-        if out is not None:
-            _refuse_lossy("out", out)
-            if not isinstance(out, np.ndarray):
-                raise TypeError(f"out must be a NumPy array of shape {op.results()[0].shape}, not {type(out).__name__}")
-            _check_writable(out)
-            check_out(op, layout_of(out))
-        return op
-
-    plain_out = np.asarray(out) if isinstance(out, np.ndarray) else None
-    if out is not None and (type(out) not in (np.ndarray, np.memmap) or not cast(Array, out).dtype.isnative):
-        return _through_a_copy(checked(), inputs, cast(Array, out))
+    plain_target = None if target is None else np.asarray(target)
 
     def make() -> ArrayProgram:
-        return ArrayProgram(checked(), layouts, inputs[0].dtype, None if plain_out is None else layout_of(plain_out))
+        op = function.check(layouts, *arguments)
+        _check_out(op, target)
+        return ArrayProgram(op, layouts, None if plain_target is None else layout_of(plain_target))
 
+    if out is not target:
+        _check_out(function.check(layouts, *arguments), out)
     literals = cache.exact_key(arguments)
-    key = literals and (function, literals, _signature(inputs, plain_out))
-    return cache.find_or_add(key, make).run(inputs, cast(Array | None, out))
+    return cache.find_or_add(literals and (function, literals, _signature(inputs, plain_target)), make)
 
 
-def _check_writable(out: Array) -> None:
-    if not out.flags.writeable:
-        raise ValueError(f"out, of shape {out.shape}, is read-only")
+def _check_out(op: Operation, out: object) -> None:
+    if out is not None:
+        _refuse_lossy("out", out)
+        if not isinstance(out, np.ndarray):
+            raise TypeError(f"out must be a NumPy array of shape {op.results()[0].shape}, not {type(out).__name__}")
+        _check_writable("out", out)
+        check_out(op, layout_of(out))
 
 
-def _through_a_copy(op: Operation, inputs: Sequence[Array], out: Array) -> list[Array]:
-    y, *others = run(op, *inputs)
-    out[...] = y
-    return [out, *others]
+def _check_updatable(name: str, operand: object) -> None:
+    if not isinstance(operand, np.ndarray):
+        raise TypeError(f"{name} is to be updated in place, and must be a NumPy array, not {type(operand).__name__}")
+    _check_writable(name, operand)
+
+
+def _check_writable(name: str, array: Array) -> None:
+    if not array.flags.writeable:
+        raise ValueError(f"{name}, of shape {array.shape}, is read-only")
+
+
+def _copied_into(out: Array, results: Sequence[Array]) -> list[Array]:
+    out[...] = results[0]
+    return [out, *results[1:]]
 
 
 def layout_of(array: Array) -> Layout:
@@ -145,8 +169,10 @@ def layout_of(array: Array) -> Layout:
 
 @lru_cache(maxsize=64)
 def dtype_name(dtype: np.dtype[np.generic]) -> DType:
-    """An operation's checks refuse any name that is not a `DType`."""
-    return cast(DType, dtype.name)
+    """An operation's checks refuse the names that it cannot take."""
+    if dtype.name in DTYPES or dtype.hasobject:
+        return cast(DType, "object" if dtype.hasobject else dtype.name)
+    return register(dtype.name if dtype.fields is None else str(dtype), dtype.itemsize)
 
 
 def as_operands(function: Function, operands: Sequence[object]) -> list[Array]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Literal, cast
 
 DType = Literal[
     "float16", "bfloat16", "float32", "float64", "bool",
@@ -16,6 +16,13 @@ ITEMSIZE: dict[DType, int] = {
 DTYPES = tuple(ITEMSIZE)
 FLOATS: tuple[DType, ...] = ("float16", "bfloat16", "float32", "float64")
 INTEGERS = tuple(name for name in DTYPES if "int" in name)
+
+
+def register(name: str, itemsize: int) -> DType:
+    """Any type whose elements are plain bytes. Those that are not a `DType` can be moved, but not computed with."""
+    dtype = cast(DType, name)
+    ITEMSIZE[dtype] = itemsize
+    return dtype
 
 
 def arithmetic_type(dtype: DType) -> DType:

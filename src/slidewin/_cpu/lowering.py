@@ -6,12 +6,14 @@ from collections.abc import Callable, Sequence
 
 from slidewin._core.memory import Layout
 from slidewin._core.program import Program
-from slidewin._cpu import depthwise, pooling
+from slidewin._cpu import depthwise, norms, pooling, shuffling
 from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.target import host_target
 from slidewin._ops.base import Operation
 from slidewin._ops.depthwise import Depthwise, DepthwiseGradient
+from slidewin._ops.norm import Norm, NormGradient
 from slidewin._ops.pool import Pool, PoolGradient
+from slidewin._ops.shuffle import Shuffle
 from slidewin._ops.unpool import Unpool
 
 LOWERINGS: dict[type[Operation], Callable[..., None]] = {
@@ -20,6 +22,9 @@ LOWERINGS: dict[type[Operation], Callable[..., None]] = {
     Unpool: pooling.lower_unpool,
     Depthwise: depthwise.lower_depthwise,
     DepthwiseGradient: depthwise.lower_depthwise_gradient,
+    Norm: norms.lower_norm,
+    NormGradient: norms.lower_norm_gradient,
+    Shuffle: shuffling.lower_shuffle,
 }
 """Each takes a program, the target, the operation, its inputs and its results, and appends launches."""
 

@@ -18,7 +18,7 @@ FlatFormula = tuple[tuple[tl.constexpr, ...], ...]
 
 _PRIMITIVES = frozenset([
     "dy", "neg", "abs", "exp", "sqrt", "add", "sub", "mul", "truediv", "le", "ge", "or_", "at_least", "at_most",
-    "power", "where", "multiply_add",
+    "power", "where", "multiply_add", "normal_cdf",
 ])  # fmt: skip
 
 
@@ -60,6 +60,8 @@ def _apply(name: tl.constexpr, terms: tl.tuple) -> tl.tensor:
         value = tl.exp(terms[0])
     elif name == "sqrt":
         value = square_root(terms[0])
+    elif name == "normal_cdf":
+        value = 0.5 + 0.5 * tl.erf(terms[0] * tl.full(terms[0].shape, 0.5**0.5, terms[0].dtype))
     elif name == "add":
         value = terms[0] + terms[1]
     elif name == "sub":

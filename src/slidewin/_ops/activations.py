@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from typing import Literal, NamedTuple
 
 from slidewin._core.window import Shape
 from slidewin._ops.arguments import complaint
-from slidewin._ops.formulas import DY, Formula, X, at_least, at_most, exp, multiply_add, where
+from slidewin._ops.formulas import DY, Formula, X, at_least, at_most, exp, multiply_add, normal_cdf, where
 
-ActivationName = Literal["relu", "relu6", "hardswish", "silu"]
+ActivationName = Literal["relu", "relu6", "hardswish", "silu", "gelu"]
 
 
 class Activation(NamedTuple):
@@ -22,6 +23,7 @@ def _relu6(x: Formula) -> Formula:
 
 
 _SIGMOID = 1 / (exp(-X) + 1)
+_NORMAL_DENSITY = exp(X * X * -0.5) * (1 / math.sqrt(2 * math.pi))
 
 ACTIVATIONS: dict[ActivationName, Activation] = {
     "relu": Activation(at_least(X, 0), where(X <= 0, 0, DY)),
@@ -30,6 +32,7 @@ ACTIVATIONS: dict[ActivationName, Activation] = {
         X * _relu6(X + 3) * (1 / 6), where(X <= -3, 0, where(X >= 3, DY, DY * multiply_add(X, 1 / 3, 0.5)))
     ),
     "silu": Activation(X / (exp(-X) + 1), DY * _SIGMOID * multiply_add(X, 1 - _SIGMOID, 1)),
+    "gelu": Activation(X * normal_cdf(X), DY * multiply_add(X, _NORMAL_DENSITY, normal_cdf(X))),
 }
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 import operator
 from collections.abc import Sequence
 from typing import SupportsIndex, TypeGuard, cast
@@ -49,6 +50,24 @@ def integer(name: str, item: object, shape: Shape, least: int | None = None, who
     return number
 
 
+def real(name: str, value: object, shape: Shape, least: float = -math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(complaint(name, value, shape, f"must be a number, not {type(value).__name__}"))
+    number = float(value)
+    if not math.isfinite(number) or number < least:
+        raise ValueError(
+            complaint(name, value, shape, f"must be at least {least}" if number < least else "is not finite")
+        )
+    return number
+
+
+def divisor(name: str, value: object, channels: int, shape: Shape) -> int:
+    count = integer(name, value, shape, least=1)
+    if channels % count:
+        raise ValueError(complaint(name, value, shape, f"does not divide the {channels} channels"))
+    return count
+
+
 def dtype_among(allowed: tuple[DType, ...], x: Layout, function: str) -> None:
     if x.dtype not in allowed:
         raise TypeError(f"x has dtype {x.dtype}, but {function} takes {', '.join(allowed)} (input shape {x.shape})")
@@ -80,6 +99,16 @@ def dimension(name: str, item: object, shape: Shape, whole: object = None) -> in
     if not -len(shape) <= dim < len(shape):
         raise ValueError(complaint(name, item if whole is None else whole, shape, "is out of range"))
     return dim % len(shape)
+
+
+def channel_dimension(channel_axis: object, shape: Shape) -> int:
+    if channel_axis is not None:
+        return dimension("channel_axis", channel_axis, shape)
+    if len(shape) < 2:
+        raise ValueError(
+            f"x must be (N, C, ...), unless channel_axis says where its channels are (input shape {shape})"
+        )
+    return 1
 
 
 def window_dims(

@@ -5,9 +5,10 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import compress, product
 from typing import TYPE_CHECKING, Protocol, Self, TypeVar
 
-from slidewin._core.memory import Form
+from slidewin._core.memory import Form, Layout
 
 if TYPE_CHECKING:
     import numpy as np
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 Operand = TypeVar("Operand")
 """A tensor, or its form."""
+Result = TypeVar("Result")
 
 OPERATIONS: dict[str, Callable[..., Operation]] = {}
 FUNCTIONS: dict[str, Function] = {}
@@ -40,8 +42,28 @@ class Operation(ABC):
     @abstractmethod
     def results(self) -> tuple[Form, ...]: ...
 
+    @property
+    def updated(self) -> tuple[int, ...]:
+        """The numbers of the inputs into which its last results are copied. A user's call does not return those."""
+        return ()
+
     def check_values(self, *inputs: NDArray[np.generic] | Tensor) -> None:  # noqa: B027
         """Raise ValueError for elements, such as indices, that would make a kernel fail."""
+
+
+class ParameterGradients(Operation):
+    """Gives those of the gradients of x, a weight and a bias that are wanted."""
+
+    __slots__ = ()
+
+    wants_x: bool
+    wants_weight: bool
+    wants_bias: bool
+
+    def arrange(self, results: Sequence[Result]) -> tuple[Result | None, ...]:
+        """All three, with None for each that is not wanted."""
+        given = iter(results)
+        return tuple([next(given) if wanted else None for wanted in (self.wants_x, self.wants_weight, self.wants_bias)])
 
 
 class Runner(Protocol):
@@ -62,7 +84,7 @@ class Differentiable(Operation):
         """
 
     def for_training(self) -> Self:
-        """The same work, with any further results that the backward pass needs."""
+        """The same work, with any further results that the backward pass needs. They go before the updates."""
         return self
 
     def saved(self, inputs: Sequence[Operand], results: Sequence[Operand]) -> Sequence[Operand]:
@@ -95,10 +117,30 @@ class Function:
     symbolic: tuple[str, ...] = ()
     """The arguments that may follow the sizes in a graph. The graph is specialised for the others."""
     follows_autocast: bool = False
+    constants: tuple[str, ...] = ()
+    """The operands that can have no gradient."""
+    on_cuda: bool = True
+    """Whether it has kernels there. If not, CUDA tensors take standard operators."""
 
     def __post_init__(self) -> None:
         FUNCTIONS[self.name] = self
 
     @property
     def name(self) -> str:
-        return self.check.__name__
+        return f"{self.check.__name__}({', '.join(self.operands)})"
+
+
+def with_optional_operands(
+    check: Callable[..., Differentiable], optional: tuple[str, ...], constants: tuple[str, ...] = (), *, on_cuda: bool
+) -> dict[tuple[bool, ...], Function]:
+    """A function of x for each choice among the `optional` operands. `check` gets their layouts by name."""
+
+    def function(names: tuple[str, ...]) -> Function:
+        def by_name(layouts: Sequence[Layout], *arguments: object) -> Differentiable:
+            return check(dict(zip(names, layouts, strict=True)), *arguments)
+
+        by_name.__name__ = check.__name__
+        return Function(by_name, names, constants=constants, on_cuda=on_cuda)
+
+    choices = product((False, True), repeat=len(optional))
+    return {given: function(("x", *compress(optional, given))) for given in choices}

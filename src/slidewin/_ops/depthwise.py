@@ -9,21 +9,19 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import compress
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from slidewin._core.dtypes import FLOATS, DType
 from slidewin._core.memory import Form, Layout, axis_order, contiguous
 from slidewin._core.window import Shape, Window, with_sizes
 from slidewin._ops import arguments as check
 from slidewin._ops.activations import ActivationName, check_activation
-from slidewin._ops.base import Differentiable, Function, Operation, Runner
+from slidewin._ops.base import Differentiable, Function, ParameterGradients, Runner
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from slidewin._ops.base import Gradients, Tensors
-
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,7 +91,7 @@ class Depthwise(Differentiable):
 
 
 @dataclass(frozen=True, slots=True)
-class DepthwiseGradient(Operation):
+class DepthwiseGradient(ParameterGradients):
     """Reads dy and the inputs of `conv`, and gives the gradients that are wanted. The weight's is contiguous."""
 
     conv: Depthwise
@@ -110,14 +108,6 @@ class DepthwiseGradient(Operation):
         x, weight = self.conv.inputs()[:2]
         forms = x, weight._replace(order=self.weight_order or weight.order), contiguous(x.dtype, weight.shape[:1])
         return tuple(compress(forms, (self.wants_x, self.wants_weight, self.wants_bias)))
-
-    def arrange(self, results: Sequence[Result]) -> tuple[Result | None, Result | None, Result | None]:
-        """The gradients of x, the weight and the bias, with None for each that is not wanted."""
-        return (
-            results[0] if self.wants_x else None,
-            results[self.wants_x] if self.wants_weight else None,
-            results[-1] if self.wants_bias else None,
-        )
 
 
 def depthwise(

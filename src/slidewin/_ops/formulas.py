@@ -10,7 +10,7 @@ from typing import Literal, TypeVar
 Variable = Literal["x", "dy", "p"]
 Operator = Literal["add", "sub", "mul", "truediv", "neg", "abs", "le", "ge", "or_"]
 """Named as in Python's `operator`."""
-Function = Literal["where", "at_least", "at_most", "multiply_add", "exp", "sqrt", "power"]
+Function = Literal["where", "at_least", "at_most", "multiply_add", "exp", "sqrt", "power", "normal_cdf"]
 Element = TypeVar("Element")
 
 
@@ -77,6 +77,11 @@ def sqrt(x: Formula) -> Formula:
 def power(base: Formula, exponent: Term) -> Formula:
     """For a float64 base that is not negative, and a positive exponent."""
     return Formula("power", (base, exponent))
+
+
+def normal_cdf(x: Formula) -> Formula:
+    """The probability that a standard normal variable is below x."""
+    return Formula("normal_cdf", (x,))
 
 
 def evaluate(

@@ -60,6 +60,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "exp": torch.exp,
     "sqrt": lambda x: _power(x, 0.5),
     "power": _power,
+    "normal_cdf": torch.special.ndtr,
 }
 
 

@@ -71,14 +71,16 @@ def kernel_for(
     def kernel(*args: Any) -> object:
         if groups is not None and type(args[groups]) is int and args[groups] == 1:
             return pass_on(NOT_DEPTHWISE, args)
-        if composite and is_observed():
-            return pass_on(OBSERVED, args)
         tensors, others = split(args)
+        if composite and is_observed(tensors):
+            return pass_on(OBSERVED, args)
         chosen, literals = settings, cache.quick_key(others)
         label = override, chosen, literals, composite and is_grad_enabled(), context and context()
         found = recall(label, tensors)
         if found is None and literals is not None and not (_has_names and any(map(_has_names, tensors))):
-            found = look_up(label, tensors, lambda: _decide(override, chosen, args, tensors))
+            found = look_up(
+                label, tensors, lambda: _decide(override, chosen, args, tensors), override.has_unread_tensor
+            )
         if found is None:
             return pass_on(NOT_PLAIN, args)
         program, addresses = found

@@ -63,7 +63,7 @@ class Slidewin(torch.autograd.Function):
             return (None,) * len(ctx.needs_input_grad)
         needed, saved = ctx.needs_input_grad[1:], ctx.saved_tensors
         is_standard = is_grad_enabled() or needs_standard_operators((dy, *saved))
-        if is_standard or not ctx.op.has_gradient_kernel:  # which would check them itself
+        if is_standard or not ctx.op.has_gradient_kernel:  # a kernel's lookup makes the same checks
             _check_saved(ctx.op, dy, saved)
         if is_standard:
             return None, *ctx.op.standard_gradients(needed, dy, *saved)

@@ -73,6 +73,13 @@ _is_key_included: Callable[[object], bool] = _private("_C._dispatch_tls_is_dispa
 _PRE_DISPATCH = _private("_C.DispatchKey.PreDispatch", None)
 
 
+def has_tangent(tensor: object) -> bool:
+    """An open level of forward mode must change no other call: checkpointing may repeat it after the level has closed."""
+    if forward_mode is _UnknownForwardMode or not isinstance(tensor, Tensor):
+        return True
+    return torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
+
+
 def is_before_dispatch() -> bool:
     """Whether a tracer sits above the dispatcher, as `make_fx(pre_dispatch=True)` does. It has a function mode too."""
     return _PRE_DISPATCH is None or _is_key_included(_PRE_DISPATCH)

@@ -16,20 +16,24 @@ from slidewin._arrays.tensors.internals import (
     forward_mode,
     has_function_modes,
     has_storage,
+    has_tangent,
     has_transforms,
     is_before_dispatch,
     is_tracing,
     is_zero_tensor,
 )
-from slidewin._core.dtypes import DType
+from slidewin._core.dtypes import DType, register
 from slidewin._core.memory import WIDEST_ALIGNMENT, Layout, reach
 from slidewin._core.window import Shape
 
-DTYPE_NAMES = {
-    dtype: cast(DType, str(dtype).removeprefix("torch."))  # an operation's checks refuse the others
-    for dtype in vars(torch).values()
-    if isinstance(dtype, torch.dtype)
-}
+
+def _name_of(dtype: torch.dtype) -> DType:
+    """An operation's checks refuse the names that it cannot take. A quantized tensor is more than its bytes."""
+    name = str(dtype).removeprefix("torch.")
+    return cast(DType, name) if name.startswith("q") else register(name, dtype.itemsize)
+
+
+DTYPE_NAMES = {dtype: _name_of(dtype) for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 
 ORDINARY = (Tensor, torch.nn.Parameter)
@@ -46,7 +50,7 @@ def describe(tensors: Sequence[Tensor]) -> tuple[Signature, list[int]] | None:
     addresses = []
     try:
         for tensor in tensors:
-            if type(tensor) not in ORDINARY or tensor.is_neg():
+            if type(tensor) not in ORDINARY or tensor.is_neg() or tensor.is_conj():
                 return None
             address = tensor.data_ptr()
             if not address and (tensor.numel() or tensor.is_meta):
@@ -80,13 +84,23 @@ def span_of(tensor: Tensor) -> int:
 
 def check_storage(tensor: Tensor) -> None:
     """PyTorch lets a storage shrink under its tensors."""
-    if type(tensor) in ORDINARY and has_storage(tensor) and not tensor.is_meta:
+    if has_transforms():
+        tensor = torch.func.debug_unwrap(tensor)
+    if has_storage(tensor) and not (is_wrapper(tensor) or tensor.is_meta):
         needed = int(tensor.storage_offset()) * tensor.itemsize + span_of(tensor)
         held = tensor.untyped_storage().nbytes()
         if held < needed and 0 not in _shape_of(tensor):
             raise BrokenOperandError(
                 f"a tensor of shape {tuple(tensor.shape)} needs {needed} bytes, but its storage holds only {held}"
             )
+
+
+def resolved(tensor: Tensor) -> Tensor:
+    """With any pending negation or conjugation carried out."""
+    if not (tensor.is_neg() or tensor.is_conj()):
+        return tensor
+    check_storage(tensor)
+    return tensor.resolve_conj().resolve_neg()
 
 
 def check_memory(tensors: Sequence[Tensor]) -> None:
@@ -97,14 +111,14 @@ def check_memory(tensors: Sequence[Tensor]) -> None:
         check_storage(tensor)
 
 
-def is_observed(by_modes: bool = True) -> bool:
+def is_observed(tensors: Sequence[Tensor], by_modes: bool = True) -> bool:
     """Whether a transform, a tracer or a dispatch mode needs to know of a call. Only modes understand our operator."""
     return bool(
         (by_modes and dispatch_modes())
         or has_transforms()
-        or forward_mode._current_level >= 0
         or is_tracing()
         or (has_function_modes() and is_before_dispatch())
+        or (forward_mode._current_level >= 0 and any(map(has_tangent, tensors)))
     )
 
 
@@ -114,7 +128,7 @@ def is_wrapper(tensor: Tensor) -> bool:
 
 
 def needs_standard_operators(tensors: Sequence[Tensor]) -> bool:
-    if is_observed(by_modes=False) or torch.compiler.is_exporting():
+    if is_observed(tensors, by_modes=False) or torch.compiler.is_exporting():
         return True
     for tensor in tensors:
         if type(tensor) not in ORDINARY:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -15,10 +16,10 @@ from torch import Tensor
 from slidewin._arrays.tensors import internals
 from slidewin._arrays.tensors.kinds import ORDINARY, check_storage, describe, span_of
 from slidewin._core import cache
-from slidewin._core.cache import Cached, find
+from slidewin._core.cache import Cached
 
 _MOST_GUARDS = 8
-"""For calls of one label whose first tensors have as many elements."""
+"""For calls of one label whose first tensors have as many elements. Further ones are described each time."""
 
 
 class _Guard(NamedTuple):
@@ -29,12 +30,8 @@ class _Guard(NamedTuple):
     """A weak reference, so that the cache alone decides what is kept."""
 
 
-class _Guards:
-    __slots__ = ("newest_first",)
-    nbytes = 0
-
-    def __init__(self) -> None:
-        self.newest_first: tuple[_Guard, ...] = ()
+_guards: dict[Hashable, list[_Guard]] = {}
+"""The newest first. A list is replaced and never changed, since other threads may be reading it."""
 
 
 def recall(label: Hashable, tensors: Sequence[Tensor]) -> tuple[Any, list[int]] | None:
@@ -47,10 +44,7 @@ def recall(label: Hashable, tensors: Sequence[Tensor]) -> tuple[Any, list[int]] 
             addresses.append(tensor.data_ptr())
     except RuntimeError:  # it has no storage
         return None
-    guards: _Guards | None = find((label, len(tensors), tensors[0].numel()))
-    if guards is None:
-        return None
-    for fits, extents, entry in guards.newest_first:
+    for fits, extents, entry in _guards.get((label, len(tensors), tensors[0].numel()), ()):
         if fits(*tensors) and (found := entry()) is not None:
             for number, itemsize, span in extents:
                 tensor = tensors[number]
@@ -60,31 +54,44 @@ def recall(label: Hashable, tensors: Sequence[Tensor]) -> tuple[Any, list[int]] 
     return None
 
 
-def look_up(label: Hashable, tensors: Sequence[Tensor], make: Callable[[], Cached]) -> tuple[Cached, list[int]] | None:
-    """The cache's entry and the tensors' addresses, or None unless they are plain. A label of None is not kept."""
+def look_up(
+    label: Hashable, tensors: Sequence[Tensor], make: Callable[[], Cached], unread: int = 0
+) -> tuple[Cached, list[int]] | None:
+    """The cache's entry and the tensors' addresses, or None unless they are plain. A label of None is not kept.
+
+    The last `unread` tensors count only for their layouts, and may have lost their memory.
+    """
+    read = tensors[: len(tensors) - unread]
     described = describe(tensors)
     if described is None:
         return None
-    for tensor in tensors:
+    for tensor in read:
         check_storage(tensor)
     signature, addresses = described
     key = label and (label, signature)
-    entry: Cached | None = find(key)
+    entry: Cached | None = cache.find(key)
     if entry is None:
         return cache.find_or_add(key, make), addresses
     if internals.TensorGuards is not None and all([tensor.is_cpu for tensor in tensors]) and all(addresses):
-        _leave_guard(label, tensors, entry)  # which cannot check the alignment that a CUDA program depends on
+        _leave_guard(label, tensors, read, entry)  # which cannot check the alignment that a CUDA program depends on
     return entry, addresses
 
 
-def _leave_guard(label: Hashable, tensors: Sequence[Tensor], entry: cache.Entry) -> None:
-    if recall(label, tensors) is not None:  # the call had to be prepared first
+def _leave_guard(label: Hashable, tensors: Sequence[Tensor], read: Sequence[Tensor], entry: cache.Entry) -> None:
+    key = label, len(tensors), tensors[0].numel()
+    others = _guards.get(key, [])
+    has_duplicates = len(set(map(id, tensors))) < len(tensors)  # which a guard never accepts
+    if len(others) >= _MOST_GUARDS or has_duplicates or recall(label, tensors) is not None:
         return
     try:
         fits = internals.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
     except (AttributeError, TypeError):  # its interface has changed
         return
-    extents = [(number, tensor.itemsize, span_of(tensor)) for number, tensor in enumerate(tensors)]
-    guard = _Guard(fits, extents, weakref.ref(entry))
-    guards = cache.find_or_add((label, len(tensors), tensors[0].numel()), _Guards)
-    guards.newest_first = guard, *guards.newest_first[: _MOST_GUARDS - 1]
+    extents = [(number, tensor.itemsize, span_of(tensor)) for number, tensor in enumerate(read)]
+    guard = _Guard(fits, extents, weakref.ref(entry, partial(_drop_orphans, _guards, key)))
+    _guards[key] = [guard, *_guards.get(key, [])]
+
+
+def _drop_orphans(guards: dict[Hashable, list[_Guard]], key: Hashable, _: object) -> None:
+    if alive := [guard for guard in guards.pop(key, []) if guard.entry() is not None]:
+        guards[key] = alive

@@ -10,7 +10,7 @@ from torch import Tensor, get_num_threads
 
 from slidewin._arrays.operands import BrokenOperandError, check_forms, overlaps_with
 from slidewin._arrays.tensors.internals import empty_on_cpu, increment_version
-from slidewin._arrays.tensors.kinds import DTYPES, ORDINARY, check_memory, layout_of
+from slidewin._arrays.tensors.kinds import DTYPES, ORDINARY, check_memory, layout_of, resolved
 from slidewin._arrays.tensors.lookup import look_up, recall
 from slidewin._arrays.tensors.memory import empty_large
 from slidewin._core.memory import Layout, dense_strides
@@ -27,20 +27,22 @@ class TensorProgram(ABC):
     """An operation's program, for tensors like these. With `has_out`, the last of them receives the first result.
 
     With `trains`, it also gives what the backward pass needs, after the `returned` results that the caller sees.
+    The new values of any `updated` inputs come last.
     """
 
-    __slots__ = ("__weakref__", "_fresh", "_overlaps", "nbytes", "op", "returned", "trains")
+    __slots__ = ("__weakref__", "_fresh", "_overlaps", "nbytes", "op", "returned", "trains", "updated")
 
     def __init__(self, op: Operation, tensors: Sequence[Tensor], has_out: bool, trains: bool) -> None:
         forms = op.results()
-        self.returned, self.trains = len(forms), trains
+        self.trains, self.updated = trains, op.updated
+        self.returned = len(forms) - len(self.updated)
         if trains and isinstance(op, Differentiable):
             op = op.for_training()
             forms = op.results()
         self.op = op
         layouts = [layout_of(tensor, tensor.data_ptr()) for tensor in tensors]
         inputs, outs = (layouts[:-1], layouts[-1:]) if has_out else (layouts, [])
-        forms = forms[has_out:]
+        forms = forms[len(outs) :]
         self._fresh = [
             (form.shape, dense_strides(form.shape, form.order), DTYPES[form.dtype], form.nbytes) for form in forms
         ]
@@ -52,7 +54,7 @@ class TensorProgram(ABC):
         if self._overlaps is None:
             return self._launch(tensors, [], addresses)
         inputs, out = tensors[:-1], tensors[-1]
-        check_writable(out)
+        check_writable("out", out)
         for number, overlapping in self._overlaps:
             if addresses[-1] - addresses[number] in overlapping:
                 y, *others = run_program(self.op, inputs)
@@ -126,10 +128,10 @@ def check_values(op: Operation, inputs: Sequence[Tensor]) -> None:
         op.check_values(*inputs)
 
 
-def check_writable(out: Tensor) -> None:
-    if out.is_inference() and not torch.is_inference_mode_enabled():
-        shape = tuple(out.shape)
-        raise ValueError(f"out, of shape {shape}, is an inference tensor, which is read-only outside inference mode")
+def check_writable(name: str, tensor: Tensor) -> None:
+    if tensor.is_inference() and not torch.is_inference_mode_enabled():
+        shape = tuple(tensor.shape)
+        raise ValueError(f"{name}, of shape {shape}, is an inference tensor, which is read-only outside inference mode")
 
 
 def run_program(op: Operation, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -137,8 +139,8 @@ def run_program(op: Operation, inputs: Sequence[Tensor]) -> list[Tensor]:
     found = recall(op, inputs)
     if found is None:
         inputs = [tensor if type(tensor) in ORDINARY else tensor.as_subclass(Tensor) for tensor in inputs]
-        inputs = [tensor.resolve_neg() if tensor.is_neg() else tensor for tensor in inputs]
         check_memory(inputs)
+        inputs = list(map(resolved, inputs))
 
         def make() -> TensorProgram:
             check_forms(op.inputs(), [layout_of(tensor) for tensor in inputs])

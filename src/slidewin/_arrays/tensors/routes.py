@@ -36,17 +36,20 @@ def route(function: Function, arguments: tuple[object, ...], out: Tensor | None,
     def make() -> TensorProgram:
         return new_program(_checked(function, arguments, inputs, out), tensors, out is not None, trains)
 
-    if not kinds.is_observed():
+    has_kernels = function.on_cuda or not inputs[0].is_cuda
+    if has_kernels and not kinds.is_observed(tensors):
         literals = cache.exact_key(arguments)
         if found := look_up(literals and (function, literals, out is None, torch.is_grad_enabled()), tensors, make):
             return finish(found[0], tensors, found[1])
 
     op = _checked(function, _specialised(function, arguments), inputs, out)
     if out is not None:
-        check_writable(out)
+        check_writable("out", out)
+    _check_updatable(op.updated, inputs)
     for tensor in tensors:
         kinds.check_storage(tensor)
-    y, *others = _standard(op, inputs) if kinds.needs_standard_operators(inputs) else _by_kernels(op, inputs, trains)
+    by_kernels = has_kernels and not kinds.needs_standard_operators(inputs)
+    y, *others = _by_kernels(op, inputs, trains) if by_kernels else _standard(op, inputs)
     if out is not None:
         y = out.copy_(y)
     return (y, *others) if others else y
@@ -54,24 +57,41 @@ def route(function: Function, arguments: tuple[object, ...], out: Tensor | None,
 
 def finish(program: TensorProgram, tensors: Sequence[Tensor], addresses: list[int]) -> Returned:
     """Run a user's call by its program."""
-    results: Sequence[Tensor] = program.run(tensors, addresses)
+    results: Sequence[Tensor]
+    if program.updated:
+        _check_updatable(program.updated, tensors)
+        results = store_updates(program.updated, tensors, program.run(tensors, addresses))
+    else:
+        results = program.run(tensors, addresses)
     if program.trains:
         results = with_gradients(program.op, tensors, results, program.returned)  # type: ignore[arg-type]
     return results[0] if len(results) == 1 else tuple(results)
 
 
+def store_updates(updated: Sequence[int], inputs: Sequence[Tensor], results: list[Tensor]) -> list[Tensor]:
+    """Copies the last results into the `updated` inputs, and gives the others."""
+    for number in reversed(updated):
+        inputs[number].copy_(results.pop())
+    return results
+
+
+def _check_updatable(updated: Sequence[int], inputs: Sequence[Tensor]) -> None:
+    for number in updated:
+        check_writable("a running statistic", inputs[number])
+
+
 def _by_kernels(op: Differentiable, inputs: Sequence[Tensor], trains: bool) -> Sequence[Tensor]:
-    if not trains:
-        return run_kernels(op, *inputs)
-    training = op.for_training()
-    return with_gradients(training, inputs, run_kernels(training, *inputs), len(op.results()))
+    running = op.for_training() if trains else op
+    results = store_updates(op.updated, inputs, run_kernels(running, *inputs))
+    return with_gradients(running, inputs, results, len(op.results()) - len(op.updated)) if trains else results
 
 
 def _standard(op: Differentiable, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     unwrapped = [torch.func.debug_unwrap(tensor) for tensor in inputs]
     if kinds.describe(unwrapped) is not None:
         check_values(op, unwrapped)
-    return [in_order(result, form.order) for result, form in zip(op.standard(*inputs), op.results(), strict=True)]
+    results = [in_order(result, form.order) for result, form in zip(op.standard(*inputs), op.results(), strict=True)]
+    return store_updates(op.updated, inputs, results)
 
 
 def _checked(
@@ -79,6 +99,9 @@ def _checked(
 ) -> Differentiable:
     x = inputs[0]
     op = function.check([kinds.layout_of(tensor) for tensor in inputs], *arguments)
+    for name, tensor in zip(function.operands, inputs, strict=False):
+        if name in function.constants and tensor.requires_grad and torch.is_grad_enabled():
+            raise ValueError(f"{name} requires a gradient, but cannot have one; pass {name}.detach() {_given(x)}")
     if out is None:
         return op
     shape = op.results()[0].shape
@@ -105,7 +128,7 @@ def _check_kinds(function: Function, operands: Sequence[Tensor]) -> None:
             raise TypeError(f"{name} has layout {tensor.layout}, not a dense one; pass {name}.to_dense() {_given(x)}")
         if tensor.device != x.device:
             raise ValueError(f"{name} is on {tensor.device}, but x is on {x.device} {_given(x)}")
-        if isinstance(tensor, PLACEHOLDERS) != isinstance(x, PLACEHOLDERS) and not kinds.is_observed():
+        if isinstance(tensor, PLACEHOLDERS) != isinstance(x, PLACEHOLDERS) and not kinds.is_observed(()):
             raise TypeError(f"one of x and {name} is a fake tensor, and the other is not {_given(x)}")
 
 
@@ -119,7 +142,9 @@ def _overrides_functions(value: object) -> bool:
 
 def _prepared(function: Function, name: str, tensor: Tensor) -> Tensor:
     """An operand as its operation reads it."""
-    prepared = tensor.resolve_neg() if tensor.is_neg() else tensor
+    if name in function.constants:  # which may be updated, and so must not be copied
+        return tensor
+    prepared = kinds.resolved(tensor)
     if name == "indices" and tensor.dtype != torch.int64 and kinds.DTYPE_NAMES[tensor.dtype] in INTEGERS:
         kinds.check_storage(tensor)
         prepared = prepared.to(torch.int64)

@@ -16,6 +16,7 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "exp": numerics.exp,
     "sqrt": lambda x: x.k.intrinsic("sqrt", x),
     "power": numerics.power,
+    "normal_cdf": numerics.normal_cdf,
 }
 
 

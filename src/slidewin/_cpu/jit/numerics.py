@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import math
+from fractions import Fraction
 from typing import NamedTuple
+
+import numpy as np
 
 from slidewin._cpu.jit.values import BITS, Operand, Scalar, Value, is_float
 
@@ -13,9 +16,11 @@ class _Format(NamedTuple):
     mantissa: int
     bias: int
     exp_terms: int
+    tail_terms: int
 
 
-_FORMATS = {"float32": _Format("int32", 23, 127, 8), "float64": _Format("int64", 52, 1023, 14)}
+_FORMATS = {"float32": _Format("int32", 23, 127, 8, 10), "float64": _Format("int64", 52, 1023, 14, 23)}
+_TAIL_KNEE, _TAIL_END = 4.0, 37.0
 _LN2_HIGH, _LN2_LOW = 0.693145751953125, 1.4286068203094173e-06
 
 
@@ -123,6 +128,29 @@ def exp(x: Value) -> Value:
     rest = k.multiply_add(power, -_LN2_LOW, k.multiply_add(power, -_LN2_HIGH, x))
     scale = ((shifted.bits_as(form.integer) + form.bias) << form.mantissa).bits_as(x.dtype)
     return _polynomial(rest, [1 / math.factorial(n) for n in range(form.exp_terms)]) * scale
+
+
+def normal_cdf(x: Value) -> Value:
+    """The tail beyond |x| is exp(-x² / 2) times a smooth function of t = 1 / (|x| + knee), so it is precise far out."""
+    k, t = x.k, 1 / (abs(x) + _TAIL_KNEE)
+    factor = _polynomial(k.multiply_add(t, 2 * _TAIL_KNEE, -1), _tail_coefficients(_FORMATS[x.dtype].tail_terms))
+    tail = exp(x * x * -0.5) * (factor * t)
+    return k.select(x > 0, 1 - tail, tail)
+
+
+def _tail_coefficients(terms: int) -> list[float]:
+    """Of that function over t, as a polynomial in 2 knee t - 1, fitted at Chebyshev's points."""
+
+    def factor(point: float) -> float:
+        t = (point + 1) / (2 * _TAIL_KNEE)
+        z = (1 / t - _TAIL_KNEE) / math.sqrt(2)
+        lost_in_squaring = float(Fraction(z) ** 2 - Fraction(z * z))
+        return math.erfc(z) / 2 * math.exp(z * z) * (1 + lost_in_squaring) / t
+
+    lowest = 2 * _TAIL_KNEE / (_TAIL_END + _TAIL_KNEE) - 1
+    points = [lowest + (1 - lowest) * math.sin(math.pi * (n + 0.5) / (8 * terms)) ** 2 for n in range(4 * terms)]
+    fitted = np.polynomial.Chebyshev.fit(points, list(map(factor, points)), terms - 1, domain=[lowest, 1])
+    return list(fitted.convert(kind=np.polynomial.Polynomial, domain=[-1, 1]).coef)
 
 
 def power(x: Value, exponent: Operand) -> Value:

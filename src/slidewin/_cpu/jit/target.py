@@ -35,6 +35,13 @@ class Target(NamedTuple):
     string_fill: str | None = None
     """Assembly that takes an address, a number of bytes and their value. LLVM assembles only for the host."""
 
+    def shuffle_bytes(self, itemsize: int) -> int:
+        """The widest vectors whose lanes of this size can be rearranged at will, in a few instructions."""
+        has_byte_permutes = "+avx512vbmi" in self.features.split(",")
+        if itemsize >= 4 or (self.has_masks and (itemsize == 2 or has_byte_permutes)):
+            return self.vector_bytes
+        return 16
+
 
 _X86 = "x86_64-unknown-linux-gnu"
 _REP_STOSB = '{i64, i64} asm sideeffect "rep stosb", "={di},={cx},0,1,{ax},~{memory}"'

@@ -1,0 +1,109 @@
+"""Batch and group norm:  y = activation((x - mean) / sqrt(variance + eps) * weight + bias).
+
+It must read x and write y. In training it first reads x for the statistics, which are summed in float64.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from slidewin._cpu.jit import formulas
+from slidewin._cpu.jit.builder import Builder
+from slidewin._cpu.jit.frame import Frame
+from slidewin._cpu.jit.values import Value
+from slidewin._cpu.kernels.norm_block import NormArguments, NormSchedule, Operands, Task, normalised
+from slidewin._cpu.loops.sweep import Vectors
+from slidewin._cpu.loops.tables import Tables
+from slidewin._ops.activations import ACTIVATIONS
+
+_BITS_TO_SPARE = {"float64": 3, "float32": 14, "float16": 14, "bfloat16": 14}
+"""How many bits of a float64 variance may be lost to cancellation."""
+
+
+def norm(k: Builder, frame: Frame, schedule: NormSchedule, args: NormArguments[Value, Value]) -> None:
+    def output(vectors: Vectors, coefficients: Vectors) -> Value:
+        y = normalised(vectors[0], coefficients)
+        return y if schedule.activation is None else formulas.emit(ACTIVATIONS[schedule.activation].value, x=y)
+
+    with frame.tasks(args.launch.tasks) as number, (task := Task(k, frame, schedule, args, number)).each_sample():
+        if schedule.training:
+            moments = task.partial_sums(3)
+            with k.when(args.launch.sums > 0):
+                _measure(task, moments.moved(task.part * task.next_part))
+        with k.when(args.launch.writes > 0):
+            statistics = _merge(task, moments) if schedule.training else task.given_statistics()
+            with k.when(task.part.equals(0)):
+                _keep(task, statistics)
+            coefficients = task.coefficients(task.for_each_channel(statistics))
+            sweep = task.sweep(schedule.writing, args.writing, task.channels)
+            sweep.write([Operands.X], Operands.RESULT, [sweep.expanded(coefficients)], output)
+
+
+def _measure(task: Task, moments: Tables) -> None:
+    """Each group's count, mean and sum of squared deviations, over this task's part.
+
+    One pass over x and its squares is enough unless the mean dwarfs the deviation. Such groups are summed again, about
+    the mean that the first pass found.
+    """
+    k, space = task.k, task.space
+    sweep = task.sweep(task.schedule.summing, task.args.summing, task.groups)
+    count = k.value(sweep.positions, "float64", space.lanes)
+    share = k.value(1 / sweep.positions.to("float64"), "float64", space.lanes)
+
+    def add(vectors: Vectors, pivot: Vectors, sums: Vectors) -> Sequence[Value]:
+        deviation = vectors[0].to("float64") - pivot[0] if pivot else vectors[0].to("float64")
+        return sums[0] + deviation, k.multiply_add(deviation, deviation, sums[1])
+
+    sums, pivots = sweep.sums([Operands.X], [], 2, "float64", add), space.new(1)
+    is_poor = k.variable(0, "mask")
+    with space.each_vector(task.groups) as (entry,):
+        total, squares = sums.load(entry)
+        mean = total * share
+        about_mean = squares - total * mean
+        moments.store(entry, [count, mean, about_mean])
+        is_good = about_mean >= squares * 2.0 ** -_BITS_TO_SPARE[task.schedule.dtype]
+        pivots.store(entry, [k.select(is_good, 0, mean)])
+        is_poor.value |= k.any(~is_good & k.first_lanes(k.minimum(task.groups - entry, space.lanes), space.lanes))
+    with k.when(is_poor.value):
+        sums = sweep.sums([Operands.X], [sweep.expanded(pivots)], 2, "float64", add)
+        with space.each_vector(task.groups) as (entry,):
+            (total, squares), (pivot,) = sums.load(entry), pivots.load(entry)
+            moments.store(entry, [count, pivot + total * share, k.maximum(0, squares - total * (total * share))])
+
+
+def _merge(task: Task, moments: Tables) -> Tables:
+    """Each group's mean and inverse deviation, from the moments of all parts. This updates the running statistics."""
+    k, space, args = task.k, task.space, task.args
+    statistics, share = space.new(2), 1 / args.count
+    with space.each_vector(task.groups) as (entry,):
+        pivot = moments.load(entry)[1]
+        total, squares = (k.variable(0, "float64", space.lanes) for _ in range(2))
+        with task.each_part(moments) as part:
+            count, part_mean, _ = part.load(entry)
+            total.value += count * (part_mean - pivot)
+        mean = pivot + total.value * share
+        with task.each_part(moments) as part:
+            count, part_mean, part_squares = part.load(entry)
+            squares.value += part_squares + count * (part_mean - mean) * (part_mean - mean)
+        statistics.store(entry, [mean, task.inverse_deviation(squares.value * share)])
+        if task.has(Operands.NEW_MEAN):
+            with k.when(task.part.equals(0)):
+                _update(task, entry, Operands.MEAN, Operands.NEW_MEAN, mean)
+                _update(task, entry, Operands.SPREAD, Operands.NEW_VARIANCE, squares.value / (args.count - 1))
+    return statistics
+
+
+def _update(task: Task, entry: Value, old: Operands, new: Operands, found: Value) -> None:
+    momentum = task.args.momentum
+    running = task.statistic(old, entry) * (1 - momentum) + found * momentum
+    task.store(new, task.first_group + entry, task.groups - entry, running)
+
+
+def _keep(task: Task, statistics: Tables) -> None:
+    """For the backward pass."""
+    if task.has(Operands.USED_MEAN):
+        first = task.sample * task.args.blocks.groups + task.first_group
+        with task.space.each_vector(task.groups) as (entry,):
+            mean, inverse_deviation = statistics.load(entry)
+            task.store(Operands.USED_MEAN, first + entry, task.groups - entry, mean)
+            task.store(Operands.USED_INVERSE_DEVIATION, first + entry, task.groups - entry, inverse_deviation)

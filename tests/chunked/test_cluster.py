@@ -9,7 +9,9 @@ from distributed import Client, LocalCluster
 
 import accuracy
 import geometry
+import reference
 import slidewin
+import trials
 
 
 @pytest.fixture(scope="module")
@@ -40,6 +42,22 @@ def test_results_equal_those_in_memory(client):
     accuracy.check_pool("max_pool", x, window, largest, indices)
     accuracy.check_pool("avg_pool", x, window, means)
     accuracy.check_conv(x, weight, None, {"padding": "same"}, correlated)
+
+
+@pytest.mark.parametrize("options", [{}, {"training": True}, {"num_groups": 4}], ids=str)
+def test_norms_equal_those_in_memory(client, options):
+    given = ("weight", "bias") if options else geometry.NORM_PARAMETERS
+    operands = trials.norm_operands(geometry.generator("cluster"), (3, 8, 5), options, "float32", given)
+    lazy = {**operands, "x": da.from_array(operands["x"], (3, 2, 5)), "bias": da.from_array(operands["bias"], 3)}
+    y = client.compute(trials.norm_function(options)(**lazy, **options), sync=True)
+    accuracy.check_norm(operands, options, y)
+
+
+@pytest.mark.parametrize("name", ["channel_shuffle", "pixel_shuffle", "pixel_unshuffle"])
+def test_shuffles_of_a_dtype_that_is_new_to_the_workers(client, name):
+    x = np.arange(2 * 12 * 4 * 6).reshape(2, 12, 4, 6).astype("S3")
+    y = client.compute(getattr(slidewin, name)(da.from_array(x, (1, 5, 3, 6)), 2), sync=True)
+    np.testing.assert_array_equal(y, reference.shuffle(name, x, 2))
 
 
 def test_workers_start_no_threads_of_ours(client):

@@ -1,9 +1,14 @@
 """Dask arrays give what the reference gives, however they are chunked, and compute nothing early."""
 
+import ast
+import pickle
+import re
+
 import dask
 import dask.array as da
 import numpy as np
 import pytest
+from dask.core import flatten
 
 import accuracy
 import fresh
@@ -29,7 +34,7 @@ def chunked(rng, x, whole=()):
 
 def computed(lazy):
     """The array, once each block has shown the shape and dtype that was declared for it."""
-    (blocks,) = dask.compute(lazy.to_delayed().ravel().tolist())
+    blocks = dask.get(lazy.__dask_graph__(), list(flatten(lazy.__dask_keys__())))
     for index, block in zip(np.ndindex(lazy.numblocks), blocks, strict=True):
         assert block.shape == tuple(sizes[at] for sizes, at in zip(lazy.chunks, index, strict=True))
         assert block.dtype == lazy.dtype
@@ -144,13 +149,34 @@ def test_refusals_come_before_any_work(call, error, message):
         call(unreadable((8, 8), 4))
 
 
-@pytest.mark.parametrize("spoil", [lambda block: block[:1], lambda block: block.astype(np.float16)])
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda block: block[:1],
+        lambda block: np.concatenate([block, block]),
+        lambda block: block[0],
+        lambda block: block.astype(np.float16),
+    ],
+    ids=["short", "long", "fewer axes", "dtype"],
+)
 def test_a_chunk_that_belies_its_array_reaches_no_kernel(spoil):
-    x, weight = da.ones((4, 64), chunks=(4, 32)), da.ones((4, 1, 3))
-    with pytest.raises(ValueError, match="a chunk of x gave shape"):
-        slidewin.max_pool(x.map_blocks(spoil, dtype=x.dtype), 2).compute()
-    with pytest.raises(ValueError, match="a chunk of weight gave shape"):
-        slidewin.depthwise_conv(x, weight.map_blocks(spoil, dtype=x.dtype)).compute()
+    def spoilt(shape, chunks):
+        return da.ones(shape, chunks=chunks).map_blocks(spoil, meta=np.empty((0,) * len(shape)))
+
+    x, bad, ones = da.ones((4, 4, 4), chunks=(2, 4, 4)), spoilt((4, 4, 4), (2, 4, 4)), np.ones(4)
+    for name, lazy in [
+        ("x", slidewin.max_pool(bad, (2, 2))),
+        ("x", slidewin.batch_norm(bad, ones, ones)),
+        ("x", slidewin.group_norm(bad, 2)),
+        ("x", slidewin.channel_shuffle(bad, 2, channel_axis=0)),
+        ("x", slidewin.pixel_shuffle(bad, 2)),
+        ("x", slidewin.pixel_unshuffle(bad, 2)),
+        ("weight", slidewin.depthwise_conv(x, spoilt((4, 1, 3), -1))),
+        ("running_var", slidewin.batch_norm(x, ones, spoilt((4,), 2))),
+        ("bias", slidewin.group_norm(x, 2, bias=spoilt((4,), -1))),
+    ]:
+        with pytest.raises(ValueError, match=f"a chunk of {name} gave shape"):
+            lazy.compute()
 
 
 def with_query_planning():
@@ -163,6 +189,11 @@ def with_query_planning():
         lambda x: slidewin.max_pool(x, (3, 3), 2, 1, return_indices=True),
         lambda x: [slidewin.depthwise_conv(x, weight, weight[:, 0, 0, 0], padding=1) * 2],
         lambda x: [slidewin.max_unpool(*slidewin.adaptive_max_pool(x[:, :5, :7], (2, 2), return_indices=True), (5, 7))],
+        lambda x: [slidewin.batch_norm(x, x[0, :, 0], abs(x[1, :, 0]), [2] * 20) * 2],
+        lambda x: [slidewin.batch_norm(x[:2, :, :11], bias=x[0, :, 0], training=True)],
+        lambda x: [slidewin.group_norm(x[:, :7, :11], 7, x[0, :7, 0])],
+        lambda x: [slidewin.channel_shuffle(x, 4), slidewin.channel_shuffle(x[:0], 4)],
+        lambda x: [slidewin.pixel_shuffle(x, 2), slidewin.pixel_unshuffle(x, 5)],
     ]
     lazy = (-da.from_array(-x, chunks=(2, 20, 30))).rechunk((2, 7, 11))
     pairs = [pair for call in calls for pair in zip(call(lazy), call(x), strict=True)]
@@ -173,7 +204,7 @@ def with_query_planning():
 
 
 def test_query_planning():
-    assert fresh.run(with_query_planning, DASK_ARRAY__QUERY_PLANNING=True) == 5
+    assert fresh.run(with_query_planning, DASK_ARRAY__QUERY_PLANNING=True) == 12
 
 
 @pytest.mark.parametrize(
@@ -211,6 +242,7 @@ def test_norms_and_shuffles_compute_nothing_early():
     x, ones = unreadable((4, 8, 6, 6), 3), np.ones(8)
     results = [
         slidewin.batch_norm(x, ones, ones),
+        slidewin.batch_norm(x, *[unreadable((8,), 5)] * 4),
         slidewin.batch_norm(x.rechunk((-1, 3, -1, -1)), training=True),
         slidewin.group_norm(x.rechunk((3, -1, -1, -1)), 2),
         slidewin.channel_shuffle(x, 2),
@@ -222,9 +254,118 @@ def test_norms_and_shuffles_compute_nothing_early():
 def test_norms_that_cannot_be_lazy():
     for axis in range(3):
         x = unreadable((4, 4, 4), tuple(2 if dim == axis else 4 for dim in range(3)))
-        for options, free_axis in [({"training": True}, 1), ({"num_groups": 2}, 0)]:
+        for options, free_axis in [({"training": True}, 1), ({"num_groups": 1}, 0)]:
             if axis != free_axis:
                 with pytest.raises(ValueError, match="rechunk"):
                     trials.norm_function(options)(x, **options)
-    with pytest.raises(ValueError, match="running"):
+    with pytest.raises(ValueError, match="cannot update the running statistics"):
         slidewin.batch_norm(unreadable((4, 4), -1), np.zeros(4), np.ones(4), training=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "chunks", "advice"),
+    [
+        ({"training": True}, (2, 5, 6), {0: -1}),
+        ({"training": True, "channel_axis": -1}, (2, 5, 1), {0: -1, 1: -1}),
+        ({"num_groups": 4}, (1, 7, 6), {1: 6}),
+        ({"num_groups": 4}, (1, 2, 3), {1: 3, 2: -1}),
+        ({"num_groups": 2, "channel_axis": 0}, (2, 5, 6), {1: -1}),
+    ],
+    ids=str,
+)
+def test_the_rechunk_that_an_error_names_is_enough(options, chunks, advice):
+    operands = trials.norm_operands(geometry.generator(), (4, 12, 6), options, "float32", ("weight", "bias"))
+    function, x = trials.norm_function(options), da.from_array(operands["x"], chunks)
+    with pytest.raises(ValueError, match="lazily") as error:
+        function(x, **options)
+    assert ast.literal_eval(re.search(r"x\.rechunk\((.*?)\)", str(error.value))[1]) == advice
+    accuracy.check_norm(operands, options, computed(function(**{**operands, "x": x.rechunk(advice)}, **options)))
+
+
+@pytest.mark.parametrize("options", [{}, {"training": True}, {"num_groups": 4, "activation": "gelu"}], ids=str)
+def test_empty_chunks_cut_no_sum(options):
+    given = ("weight", "bias") if options else geometry.NORM_PARAMETERS
+    operands = trials.norm_operands(geometry.generator(), (3, 8, 5), options, "float32", given)
+    lazy = {name: da.from_array(array, ((3, 0, 5),)) for name, array in operands.items() if name != "x"}
+    x = da.from_array(operands["x"], ((0, 3), (2, 0, 6, 0), (0, 5, 0)))
+    y = trials.norm_function(options)(x, **lazy, **options)
+    assert y.chunks == ((3,), (2, 6), (5,))
+    accuracy.check_norm(operands, options, computed(y))
+
+
+@pytest.mark.parametrize("shape", [(0, 4, 2, 2), (2, 0, 2, 2), (2, 4, 0, 2), (0, 0, 0, 0)], ids=str)
+def test_empty_norms_and_shuffles(shape):
+    ones = np.ones(shape[1])
+    for call in [
+        lambda x: slidewin.batch_norm(x, ones, ones, ones),
+        lambda x: slidewin.batch_norm(x, ones, ones, training=True),  # which updates nothing
+        lambda x: slidewin.group_norm(x, 2, ones),
+        lambda x: slidewin.channel_shuffle(x, 2),
+        lambda x: slidewin.pixel_shuffle(x, 2),
+        lambda x: slidewin.pixel_unshuffle(x, 2),
+    ]:
+        accuracy.assert_same_bits(computed(call(da.zeros(shape, chunks=1))), call(np.zeros(shape)))
+
+
+@pytest.mark.parametrize(("dtype", "parameter_dtype"), [("float16", "float32"), ("float16", None), (">f4", None)])
+def test_the_dtypes_of_a_norm(dtype, parameter_dtype):
+    x = geometry.values(geometry.generator(), (2, 4, 6), "float32").astype(dtype)
+    mean, variance = [1, 2, 3, 4], [4.0, 3.0, 2.0, 1.0]
+    if parameter_dtype is not None:
+        mean, variance = np.array([mean, variance], parameter_dtype)
+    lazy = slidewin.batch_norm(da.from_array(x, 3), mean, variance)
+    accuracy.assert_same_bits(computed(lazy), slidewin.batch_norm(x, mean, variance))
+
+
+@pytest.mark.parametrize("name", ["channel_shuffle", "pixel_shuffle", "pixel_unshuffle"])
+@pytest.mark.parametrize("dtype", ["bool", ">i2", "complex128", "M8[s]", "S3", "U5", "u1,>f4"])
+def test_shuffles_move_any_plain_dtype(name, dtype):
+    rng = geometry.generator(name, dtype)
+    x = rng.integers(0, 99, (18, 6, 3)).astype(dtype)
+    y = computed(getattr(slidewin, name)(chunked(rng, x), 3))
+    assert y.dtype == x.dtype.newbyteorder("=")
+    np.testing.assert_array_equal(y, reference.shuffle(name, x, 3).astype(y.dtype))
+
+
+def test_shuffles_refuse_objects():
+    with pytest.raises(TypeError, match="dtype object"):
+        slidewin.channel_shuffle(unreadable((2, 4), 2).astype(object), 2)
+
+
+def test_a_shuffle_moves_only_the_edges_that_it_must():
+    x = da.zeros((3, 16, 6, 6), chunks=((2, 1), (4, 6, 6), (2, 4), (3, 3)))
+    assert slidewin.channel_shuffle(x, 2).chunks == x.chunks
+    assert slidewin.channel_shuffle(x, 4).chunks == ((2, 1), (4, 8, 4), (2, 4), (3, 3))
+    assert slidewin.pixel_shuffle(x, 2).chunks == ((2, 1), (1, 2, 1), (4, 8), (6, 6))
+    assert slidewin.pixel_unshuffle(x, 2).chunks == ((2, 1), (16, 24, 24), (1, 2), (2, 1))
+
+
+def test_a_channel_shuffle_reads_only_the_chunks_that_hold_its_channels():
+    x = da.concatenate([da.arange(2.0), unreadable((2,), 2), da.arange(4.0, 6.0), unreadable((2,), 2)])
+    assert slidewin.channel_shuffle(x, 2, channel_axis=0)[:4].compute().tolist() == [0, 4, 1, 5]
+
+
+def test_norms_and_shuffles_are_named_by_their_arguments_and_can_be_pickled():
+    def calls(x):
+        ones, twos = [1] * 4, [2] * 4
+        return [
+            slidewin.batch_norm(x, ones, twos),
+            slidewin.batch_norm(x, twos, ones),
+            slidewin.batch_norm(x, ones, twos, eps=1),
+            slidewin.batch_norm(x, ones, twos, weight=twos),
+            slidewin.batch_norm(x, ones, twos, bias=twos),
+            slidewin.batch_norm(x, training=True),
+            slidewin.group_norm(x, 2),
+            slidewin.group_norm(x, 4),
+            slidewin.group_norm(x, 4, activation="relu"),
+            slidewin.channel_shuffle(x, 2),
+            slidewin.channel_shuffle(x, 2, channel_axis=-1),
+            slidewin.pixel_shuffle(x, 2),
+            slidewin.pixel_unshuffle(x, 2),
+        ]
+
+    x = geometry.values(geometry.generator(), (2, 4, 2, 4), "float64")
+    first, second = (calls(da.from_array(x, (2, 2, 2, 4))) for _ in range(2))
+    assert [set(y.__dask_graph__()) for y in first] == [set(y.__dask_graph__()) for y in second]
+    for found, expected in zip(dask.compute(*pickle.loads(pickle.dumps(first))), calls(x), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-12)

@@ -1,0 +1,64 @@
+"""Checks a call from what its Dask arrays declare, without computing any of them."""
+
+from __future__ import annotations
+
+import math
+
+import dask.array as da
+
+from slidewin._arrays import ndarrays
+from slidewin._arrays.chunked import norms, shuffles, windows
+from slidewin._arrays.chunked.graphs import NumPyDType, native
+from slidewin._core.memory import Layout, dense_strides
+from slidewin._ops.base import Function
+from slidewin._ops.depthwise import Depthwise
+from slidewin._ops.norm import Norm
+from slidewin._ops.pool import ADAPTIVE_POOL, Pool
+from slidewin._ops.shuffle import Shuffle
+from slidewin._ops.unpool import Unpool
+
+
+def call(
+    function: Function, arguments: tuple[object, ...], operands: tuple[da.Array, ...], out: object
+) -> da.Array | tuple[da.Array, da.Array]:
+    x = operands[0]
+    _check_known("x", x)
+    if out is not None:
+        raise TypeError(
+            "the result for a Dask array is lazy and cannot be written to out; "
+            f"pass the result to dask.array.store (input shape {x.shape})"
+        )
+    named = zip(function.operands[1:], operands[1:], strict=False)
+    others = {name: _as_lazy(name, each, native(x.dtype)) for name, each in named}
+    op = function.check([_dense_layout(each) for each in (x, *others.values())], *arguments)
+    if isinstance(op, Norm):
+        return norms.norm(function.check.__name__, op, x, others)
+    if isinstance(op, Shuffle):
+        return shuffles.shuffle(function.check.__name__, op, x)
+    if isinstance(op, Unpool):
+        return windows.unpool(op, x, others["indices"])
+    if isinstance(op, Depthwise):
+        return windows.depthwise(op, x, others)
+    assert isinstance(op, Pool)
+    if function is ADAPTIVE_POOL:
+        windows.check_whole_planes(f"adaptive_{op.reduction}_pool", x, op.window.dims)
+    return windows.pool(op, x)
+
+
+def _check_known(name: str, array: da.Array) -> None:
+    ndarrays.as_array(name, array._meta)
+    if any(math.isnan(size) for size in array.shape):
+        raise ValueError(f"{name} has unknown chunk sizes, in shape {array.shape}; call {name}.compute_chunk_sizes()")
+
+
+def _as_lazy(name: str, value: object, dtype: NumPyDType) -> da.Array:
+    if not isinstance(value, da.Array):
+        return da.from_array(ndarrays.as_operand(name, value, dtype), chunks=-1)
+    _check_known(name, value)
+    return value
+
+
+def _dense_layout(array: da.Array) -> Layout:
+    """A stand-in, since only chunks have strides."""
+    strides = dense_strides(array.shape, tuple(range(array.ndim)), array.dtype.itemsize)
+    return Layout(ndarrays.dtype_name(native(array.dtype)), array.shape, strides)

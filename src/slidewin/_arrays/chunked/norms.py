@@ -1,0 +1,52 @@
+"""Batch norm and group norm. Each chunk is normalised on its own, so it must hold all that its statistics sum."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+
+import dask.array as da
+from dask.base import tokenize
+
+from slidewin._arrays.chunked.blocks import Parameters, Work, consecutive, graph_of, in_units, run
+from slidewin._arrays.chunked.graphs import array_of
+from slidewin._arrays.ndarrays import Array
+from slidewin._core.window import Shape
+from slidewin._ops.norm import Norm
+
+
+def norm(function: str, op: Norm, x: da.Array, named: dict[str, da.Array]) -> da.Array:
+    if op.updated:
+        raise ValueError(
+            f"{function} of a Dask array is lazy, and cannot update the running statistics in place; "
+            f"leave out running_mean and running_var, or pass x.compute() (input shape {x.shape})"
+        )
+    group_size = op.channels // op.groups if op.channels else 1
+    if op.training and x.size:
+        _check_whole_sums(function, op, x, group_size)
+    channels = tuple(groups * group_size for groups in in_units(x.chunks[op.channel_dim], group_size))
+    chunks = tuple(channels if dim == op.channel_dim else in_units(sizes) for dim, sizes in enumerate(x.chunks))
+    parameters = Parameters(named, channels)
+    name = f"{function}-{tokenize(x, *named.values(), repr(op))}"
+
+    def work(index: Shape) -> Work:
+        return (partial(_normalise_block, op, group_size), *parameters.keys(index[op.channel_dim]))
+
+    graph = graph_of(name, x, list(map(consecutive, chunks)), work, parameters.arrays)
+    return array_of(graph, name, chunks, x.dtype)
+
+
+def _check_whole_sums(function: str, op: Norm, x: da.Array, group_size: int) -> None:
+    needed = {dim: -1 for dim in op.position_dims if max(x.chunks[dim]) < x.shape[dim]}
+    channels = x.chunks[op.channel_dim]
+    if any(size % group_size for size in channels):
+        needed[op.channel_dim] = max(1, max(channels) // group_size) * group_size
+    if needed:
+        raise ValueError(
+            f"{function} cannot be done lazily where a mean and a variance span several chunks of a Dask array; pass "
+            f"x.rechunk({dict(sorted(needed.items()))}) or x.compute() (input shape {x.shape}, blocks {x.numblocks})"
+        )
+
+
+def _normalise_block(op: Norm, group_size: int, x: Array, *parameters: Array) -> Array:
+    return run(replace(op, shape=x.shape, groups=x.shape[op.channel_dim] // group_size), x, *parameters)[0]

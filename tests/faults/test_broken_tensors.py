@@ -68,7 +68,8 @@ def at_an_offset(*shape):
 ROUTES = {
     "program": (nullcontext, slidewin.depthwise_conv),
     "operator": (lambda: FlopCounterMode(display=False), slidewin.depthwise_conv),
-    "standard": (torch.autograd.forward_ad.dual_level, slidewin.depthwise_conv),
+    "standard": (nullcontext, torch.func.vmap(slidewin.depthwise_conv, (0, None, None))),
+    "negated": (nullcontext, lambda *operands: slidewin.depthwise_conv(*map(torch._neg_view, operands))),
     "autocast": (lambda: torch.autocast("cpu"), slidewin.depthwise_conv),
     "drop-in": (lambda: slidewin.torch.enabled(force=True), lambda *operands: F.conv2d(*operands, groups=8)),
 }
@@ -85,6 +86,19 @@ def test_a_storage_that_is_too_small(setting, convolve, shrunk, left):
     storage.resize_(left and storage.nbytes() + left)
     with setting(), pytest.raises(RuntimeError, match="storage"):
         convolve(*operands)
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+def test_a_storage_that_is_too_small_for_a_subclass():
+    x, out = torch.ones(2, 8, 8, 8), at_an_offset(2, 8, 4, 4).as_subclass(Tagged)
+    out.untyped_storage().resize_(8)
+    with pytest.raises(ValueError, match="storage"):
+        slidewin.max_pool(x, 2, out=out)
+    with pytest.raises(ValueError, match="storage"):
+        slidewin.max_pool(out, 2)
 
 
 def test_a_storage_that_is_too_small_for_out_or_shrinks_once_saved():

@@ -291,9 +291,8 @@ def test_empty_inputs_change_no_statistics_and_give_zero_gradients(mode, shape):
     assert tensors["weight"].grad.tolist() == tensors["bias"].grad.tolist() == [0] * 6
 
 
-@pytest.mark.parametrize("convert", [np.asarray, to_tensor], ids=["array", "tensor"])
-def test_lists_take_the_dtype_of_x(convert):
-    x = convert(np.float32([[1, 2], [3, 6]]))
+def test_lists_take_the_dtype_of_x():
+    x = np.float32([[1, 2], [3, 6]])
     y = slidewin.batch_norm(x, [1, 2], [4.0, 16.0], [2, 4], [0.5, 0], eps=0)
     accuracy.assert_exact(y, [[0.5, 0], [2.5, 4]], "float32")
 

@@ -8,6 +8,7 @@ pytest.importorskip("torch")
 
 import torch
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import slidewin
 from torch_layer.calls import CALLS, value_and_gradients
@@ -123,3 +124,16 @@ def test_changing_a_saved_input_is_an_error():
     x.zero_()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_checkpointing_begun_in_an_open_level_of_forward_mode(name):
+    """The level has closed when the forward pass is repeated, and both passes must save the same tensors."""
+    call, inputs = CALLS[name], CALLS[name].inputs()
+
+    def loss(*inputs):
+        return call.ours(*inputs).sin().sum() + (2 * inputs[0]).sin().sum()
+
+    with torch.autograd.forward_ad.dual_level():
+        total = checkpoint(loss, *inputs, use_reentrant=False)
+    assert_close(torch.autograd.grad(total, inputs), torch.autograd.grad(loss(*inputs), inputs))

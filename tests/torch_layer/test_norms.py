@@ -6,7 +6,6 @@ pytest.importorskip("torch")
 
 import torch
 from torch import func
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn import functional as F
 from torch.testing import assert_close
 
@@ -52,10 +51,9 @@ def assert_same_steps(ours, sizes, training=True):
 
 @pytest.mark.parametrize("training", [False, True])
 def test_one_dynamic_graph_serves_every_size(training):
-    counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(Network(slidewin).train(training), fullgraph=True, dynamic=True, backend=counter)
-    assert_same_steps(compiled, [(2, 3, 5), (4, 7, 6), (3, 2, 9)], training)
-    assert counter.frame_count == 1
+    compiled = torch.compile(Network(slidewin).train(training), fullgraph=True, dynamic=True, backend="aot_eager")
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        assert_same_steps(compiled, [(2, 3, 5), (4, 7, 6), (3, 2, 9)], training)
 
 
 def test_a_graph_updates_statistics_although_the_result_is_unused():

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import slidewin
-from slidewin._arrays.tensors import programs
+from slidewin._arrays.tensors import lookup, programs
 from slidewin._core import cache
 
 
@@ -173,6 +173,17 @@ def test_the_cache_is_bounded(monkeypatch):
     for batch in range(1, 20):
         pool(torch.ones(batch, 2, 4, 4))
         assert len(cache._entries) == min(batch, 5)
+
+
+def test_guards_take_no_room_from_programs_and_leave_with_them(monkeypatch):
+    monkeypatch.setattr(cache, "MAX_ENTRIES", 5)
+    inputs, before = [torch.ones(batch, 2, 4, 4) for batch in range(1, 6)], len(lookup._guards)
+    list(map(pool, inputs))
+    monkeypatch.setattr(programs, "lower", None)
+    list(map(pool, inputs * 3))
+    assert len(lookup._guards) == before + 5
+    cache.clear()
+    assert len(lookup._guards) == before
 
 
 def test_a_rotation_just_past_the_caches_size_mostly_hits(monkeypatch):

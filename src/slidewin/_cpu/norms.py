@@ -220,7 +220,7 @@ def _launch(
             blocks,
             tuple(sample_strides),
             tuple(channel_strides),
-            count=float(op.positions * group_size),
+            values=float(op.positions * group_size),
             eps=op.eps,
             momentum=op.momentum,
             summing=summing and summing.arguments,

@@ -105,7 +105,7 @@ class Norm(Differentiable):
         return dx, *[None] * (2 * self.has_running), *compress(parameters, (self.has_weight, self.has_bias))
 
     def standard(self, *inputs: Tensor) -> Tensors:
-        x, parameters = inputs[0], inputs[1 + 2 * self.has_running :]
+        x, parameters = self._grouped(inputs[0]), inputs[1 + 2 * self.has_running :]
         if not self.training:
             mean, variance = (self._along_channels(running) for running in inputs[1:3])
             return (self._normalised(x, mean, (variance + self.eps).rsqrt(), parameters),)
@@ -125,7 +125,8 @@ class Norm(Differentiable):
         def forward(x: Tensor, *parameters: Tensor) -> Tensor:
             if self.training:
                 return replace(self, has_running=False).standard(x, *parameters)[0]
-            return self._normalised(x, self._along_channels(saved[1]), self._along_channels(saved[2]), parameters)
+            mean, inverse_deviation = map(self._along_channels, saved[1:3])
+            return self._normalised(self._grouped(x), mean, inverse_deviation, parameters)
 
         running = 2 * self.has_running
         dx, *others = gradients_of(forward, [saved[0], *saved[3:]], [needed[0], *needed[1 + running :]], dy)
@@ -139,23 +140,22 @@ class Norm(Differentiable):
         later = len(self.shape) - 1 - self.channel_dim
         return self._grouped(parameter.reshape(*[1] * self.channel_dim, self.channels, *[1] * later))
 
-    def _moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        grouped = self._grouped(x)
+    def _moments(self, grouped: Tensor) -> tuple[Tensor, Tensor]:
         dims = [dim for dim in range(self.per_sample, grouped.ndim) if dim != self.channel_dim]
         mean = grouped.mean(dims, keepdim=True)
         return mean, (grouped - mean).square().mean(dims, keepdim=True)
 
-    def _normalised(self, x: Tensor, mean: Tensor, inverse_deviation: Tensor, parameters: Tensors) -> Tensor:
-        from torch.nn import functional
+    def _normalised(self, grouped: Tensor, mean: Tensor, inverse_deviation: Tensor, parameters: Tensors) -> Tensor:
+        import torch
 
-        y = (self._grouped(x) - mean) * inverse_deviation
+        y = (grouped - mean) * inverse_deviation
         if self.has_weight:
             y = y * self._along_channels(parameters[0])
         if self.has_bias:
             y = y + self._along_channels(parameters[-1])
         if self.activation is not None:
-            y = getattr(functional, self.activation)(y)
-        return y.flatten(self.channel_dim, self.channel_dim + 1).to(x.dtype)
+            y = getattr(torch.nn.functional, self.activation)(y)
+        return y.flatten(self.channel_dim, self.channel_dim + 1).to(getattr(torch, self.dtype))
 
 
 @dataclass(frozen=True, slots=True)

@@ -105,7 +105,7 @@ def _pixel_arguments(shape: Shape, factor: object, channel_axis: object) -> tupl
 def _channels_to_pixels(x: Layout, divided: dict[int, int], size: int, channel: int, plane: Shape) -> Shuffle:
     row, column = len(x.shape), len(x.shape) + 1
     factors = *[divided.get(dim, extent) for dim, extent in enumerate(x.shape)], size, size
-    pixels = {dim: (dim, factor) for dim, factor in zip(plane, (row, column), strict=True)}
+    pixels: dict[int, Shape] = {dim: (dim, factor) for dim, factor in zip(plane, (row, column), strict=True)}
     return _shuffle(x, factors, {channel: (channel, row, column)}, pixels)
 
 

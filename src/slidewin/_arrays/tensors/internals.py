@@ -74,7 +74,7 @@ _PRE_DISPATCH = _private("_C.DispatchKey.PreDispatch", None)
 
 
 def has_tangent(tensor: object) -> bool:
-    """An open level of forward mode must change no other call: checkpointing may repeat it after the level has closed."""
+    """An open level of forward mode must change no other call, which checkpointing may repeat once it has closed."""
     if forward_mode is _UnknownForwardMode or not isinstance(tensor, Tensor):
         return True
     return torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None

@@ -74,7 +74,7 @@ def _measure(task: Task, moments: Tables) -> None:
 def _merge(task: Task, moments: Tables) -> Tables:
     """Each group's mean and inverse deviation, from the moments of all parts. This updates the running statistics."""
     k, space, args = task.k, task.space, task.args
-    statistics, share = space.new(2), 1 / args.count
+    statistics, share = space.new(2), 1 / args.values
     with space.each_vector(task.groups) as (entry,):
         pivot = moments.load(entry)[1]
         total, squares = (k.variable(0, "float64", space.lanes) for _ in range(2))
@@ -89,7 +89,7 @@ def _merge(task: Task, moments: Tables) -> Tables:
         if task.has(Operands.NEW_MEAN):
             with k.when(task.part.equals(0)):
                 _update(task, entry, Operands.MEAN, Operands.NEW_MEAN, mean)
-                _update(task, entry, Operands.SPREAD, Operands.NEW_VARIANCE, squares.value / (args.count - 1))
+                _update(task, entry, Operands.SPREAD, Operands.NEW_VARIANCE, squares.value / (args.values - 1))
     return statistics
 
 

@@ -15,7 +15,7 @@ from slidewin._core.dtypes import arithmetic_type
 from slidewin._cpu.jit import access, formulas
 from slidewin._cpu.jit.builder import Builder
 from slidewin._cpu.jit.frame import Frame
-from slidewin._cpu.jit.values import Value
+from slidewin._cpu.jit.values import Operand, Value
 from slidewin._cpu.kernels.norm_block import (
     Normaliser,
     NormArguments,
@@ -43,14 +43,14 @@ def norm_backward(k: Builder, frame: Frame, schedule: NormSchedule, args: NormAr
 
     def add(vectors: Vectors, coefficients: Vectors, sums: Vectors) -> Sequence[Value]:
         dz, u = gradient_of_z(vectors, coefficients), centred(vectors[0], coefficients)
-        products = (dz, 1), (dz, u), (u, 1), (u, u)
+        products: list[tuple[Value, Operand]] = [(dz, 1), (dz, u), (u, 1), (u, u)]
         return [k.multiply_add(a, b, total) for (a, b), total in zip(products, sums, strict=False)]
 
     def gradient_of_x(vectors: Vectors, coefficients: Vectors) -> Value:
-        dz, (of_dz, of_u, constant) = gradient_of_z(vectors, coefficients), coefficients[4:]
+        dz, (unit, *_, of_dz, of_u, constant) = gradient_of_z(vectors, coefficients), coefficients
         if not schedule.training:
-            return dz * of_dz
-        return k.multiply_add(dz, of_dz, k.multiply_add(centred(vectors[0], coefficients), of_u, constant))
+            return dz * of_dz * unit
+        return k.multiply_add(dz, of_dz, k.multiply_add(centred(vectors[0], coefficients), of_u, constant)) * unit
 
     with frame.tasks(args.launch.tasks) as number:
         task = Task(k, frame, schedule, args, number)
@@ -86,20 +86,20 @@ def _sums_needed(task: Task) -> int:
 
 
 def _factors(task: Task, statistics: Tables, partial_sums: Tables | None, totals: Tables) -> Tables:
-    """For each channel, dx as a sum of multiples of dz, u and 1. This also adds to the totals of dweight and dbias."""
+    """For each channel, dx / unit as a sum of multiples of dz, u and 1. This adds to dweight and dbias too."""
     space, training = task.space, task.schedule.training
     factors = space.new(3, arithmetic_type(task.schedule.dtype))
     sums = space.zeros(2, task.channels) if partial_sums is None else _merged(task, partial_sums)
     group_means = _group_means(task, sums) if training else None
     with space.each_vector(task.channels) as (entry,):
-        unit, _, residue, ratio = normaliser = task.normaliser(*statistics.load(entry))
+        _, _, residue, ratio = normaliser = task.normaliser(*statistics.load(entry))
         of_u = constant = task.k.value(0, "float64", space.lanes)
         if group_means is not None:
             mean_dz, mean_dz_u, *moments = group_means.load(entry)
             residue, ratio = _restored(task, normaliser, moments)
-            of_u = -(unit * ratio) * ratio * ratio * (mean_dz_u - residue * mean_dz)
-            constant = -(unit * ratio) * mean_dz - of_u * residue
-        factors.store(entry, [unit * ratio * task.parameter(Operands.WEIGHT, entry), of_u, constant])
+            of_u = -ratio * ratio * ratio * (mean_dz_u - residue * mean_dz)
+            constant = -ratio * mean_dz - of_u * residue
+        factors.store(entry, [ratio * task.parameter(Operands.WEIGHT, entry), of_u, constant])
         sum_dz, sum_dz_u = sums.load(entry)[:2]
         totals.add(entry, [ratio * (sum_dz_u - residue * sum_dz), sum_dz])
     return factors
@@ -114,7 +114,7 @@ def _merged(task: Task, partial_sums: Tables) -> Tables:
 
 def _group_means(task: Task, sums: Tables) -> Tables:
     """For each channel, the means over its group. The terms with dz are weighted."""
-    space, share = task.space, 1 / task.args.count
+    space, share = task.space, 1 / task.args.values
     terms = space.new(sums.count)
     with space.each_vector(task.channels) as (entry,):
         weight, (dz, dz_u, *moments) = task.parameter(Operands.WEIGHT, entry), sums.load(entry)

@@ -80,8 +80,8 @@ class NormArguments(NamedTuple, Generic[Int, Float]):
     """In the `ARRAYS` and the `VECTORS`."""
     channel_strides: tuple[Int, ...]
     """In the same. In statistics they go from group to group."""
-    count: Float
-    """The values in a group."""
+    values: Float
+    """How many there are in a group."""
     eps: Float
     momentum: Float
     summing: SweepArguments[Int] | None

@@ -107,6 +107,7 @@ def test_a_barrier_waits_for_the_threads_that_loop_longest():
         ("bfi.b32 %r1, 0x1AB, 0x11111111, 8, 8;", 0x1111AB11),
         ("prmt.b32 %r1, 0x0000CE01, 0x7F, 0x9410U;", 0xFF7FCE01),
         ("cvt.s32.s8 %r1, 0xCE;", -50),
+        ("cvt.rni.f32.f32 %r1, 0f40200000;", 0x40000000),
         ("max.f32 %r1, 0f80000000, 0f00000000;", 0),
         ("max.f32 %r1, 0f7FC00000, 0f3F800000;", 0x3F800000),
         ("abs.f16x2 %r1, 0xBC004000;", 0x3C004000),

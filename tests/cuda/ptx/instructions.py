@@ -100,6 +100,12 @@ def convert(threads, instruction):
     threads.write(destination, instruction.parts[-2], threads.read(source, instruction.type))
 
 
+@executes(r"cvt\.rni\.(f32\.f32|f64\.f64)")
+def round_to_integer(threads, instruction):
+    destination, source = instruction.operands
+    threads.write(destination, instruction.type, np.rint(threads.read(source, instruction.type)))
+
+
 @executes(r"cvt\.rn\.b?f16x2\.f32")
 def convert_pair(threads, instruction):
     destination, high, low = instruction.operands

@@ -13,8 +13,11 @@ import pytest
 import fresh
 import geometry
 import slidewin
+from operations import conv_op, pool_op
+from slidewin._core import reuse
 from slidewin._cpu.jit import cache
 from slidewin._cpu.jit.threads import single_threaded
+from slidewin._cpu.lowering import lower
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -123,6 +126,61 @@ def test_ten_thousand_different_calls(tmp_path):
     growth, kernels = fresh.run(growth_over_different_calls, SLIDEWIN_CACHE_DIR=tmp_path)
     assert growth < 4 * MIB  # about 500 bytes a call, which is less than any plan
     assert kernels <= 24
+
+
+def lowered(op):
+    return lower(op, *([form.layout() for form in forms] for forms in (op.inputs(), op.results())))
+
+
+HUGE_WINDOWS = {
+    "filter": lambda more: conv_op((1, 1, 200_000), (1, 1, 100_000 + more), "float32", {}),
+    "square": lambda more: conv_op((1, 1, 400, 400), (1, 1, 300, 300 + more), "float32", {}),
+    "column": lambda more: conv_op((1, 1, 200_000, 20), (1, 1, 100_000 + more, 1), "float32", {}),
+    "pool": lambda more: pool_op(
+        "max_pool", (200_000, 20), "float32", {"kernel_size": (99_000 + more, 2), "stride": 1}
+    ),
+}
+
+
+@pytest.mark.parametrize("op", HUGE_WINDOWS.values(), ids=HUGE_WINDOWS)
+def test_planning_keeps_no_table_of_a_huge_window(op):
+    lowered(op(0))
+    tracemalloc.start()
+    try:
+        for more in range(1, 9):
+            lowered(op(more))
+        gc.collect()
+        assert tracemalloc.get_traced_memory()[0] < MIB / 2
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("kind", ["numpy", "tensor"])
+def test_only_threads_that_can_get_a_task_have_scratch(monkeypatch, kind):
+    import torch
+
+    x, options = np.ones((500, 600), np.float32), {"kernel_size": (301, 301), "stride": 1, "padding": "same"}
+    ((plan, _),) = lowered(pool_op("max_pool", x.shape, "float32", options)).launches
+    sizes, margin = [], 16 * plan.scratch
+    memory = np.zeros(plan.tasks * plan.scratch + MIB + margin, np.uint8)
+
+    def new_workspace(size):
+        sizes.append(size)
+        return -(-memory.ctypes.data // reuse.PAGE) * reuse.PAGE, size, memory
+
+    monkeypatch.setattr(reuse, "new_workspace", new_workspace)
+    threads = torch if kind == "tensor" else slidewin
+    before = threads.get_num_threads()
+    slidewin.release_memory()
+    try:
+        threads.set_num_threads(16)
+        assert slidewin.max_pool(torch.from_numpy(x) if kind == "tensor" else x, **options).all()
+    finally:
+        threads.set_num_threads(before)
+        slidewin.release_memory()
+    assert 1 < plan.tasks < 16
+    assert sizes == [pytest.approx(plan.tasks * plan.scratch, abs=plan.tasks * reuse.PAGE)]
+    assert not memory[-margin:].any()
 
 
 def peak_bytes(function):

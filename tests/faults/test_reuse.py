@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +12,7 @@ import torch
 
 import slidewin
 from slidewin._core import reuse
+from slidewin._cpu.jit import executable
 
 SHAPE = (1100, 1024)
 SIZE = 4 * 1100 * 1024
@@ -78,6 +80,32 @@ def test_a_weak_reference_to_a_storage_never_sees_another_result():
     assert filled(torch.from_numpy, 2).untyped_storage() is not storage()
 
 
+def test_a_weak_reference_to_a_base_never_sees_another_result():
+    base = weakref.ref(kept_result(np.asarray).base)
+    assert filled(np.asarray, 2).base is not base()
+
+
+SPOILED_BASES = {
+    "read-only": lambda base: base.setflags(write=False),
+    "shrunk": lambda base: base.resize(8, refcheck=False),
+    "grown": lambda base: base.resize(2 * SIZE, refcheck=False),
+    "reshaped": lambda base: base.resize((2, base.size // 2), refcheck=False),
+}
+
+
+@pytest.mark.parametrize("spoil", SPOILED_BASES.values(), ids=SPOILED_BASES)
+def test_a_base_that_was_changed_is_not_reused(spoil):
+    base = kept_result(np.asarray).base
+    shape = base.shape
+    spoil(base)
+    del base
+    y = filled(np.asarray, 2)
+    y += 1
+    assert y.base.shape == shape
+    assert (y == 3).all()
+    assert kept_bytes() <= y.base.size
+
+
 @pytest.mark.parametrize(
     "spoil",
     [lambda y: y.untyped_storage().resize_(8), lambda y: y.resize_(2 * SIZE), torch.Tensor.share_memory_, np.asarray],
@@ -125,6 +153,19 @@ def test_reuse_can_be_switched_off(kind):
     slidewin.set_reuse_limit(0)
     assert (kept_result(kind, 5) == 5).all()
     assert (kept_bytes(), reuse.workspaces) == (0, [])
+
+
+@pytest.mark.parametrize("give_up", [slidewin.release_memory, lambda: slidewin.set_reuse_limit(0)], ids=["once", "off"])
+@pytest.mark.parametrize("earlier_calls", [0, 1])
+def test_a_call_under_way_keeps_nothing_that_was_given_up(monkeypatch, give_up, earlier_calls):
+    x, worker = np.ones((9, 9), np.float32), executable._worker()
+    for _ in range(earlier_calls):
+        slidewin.max_pool(x, 2)
+    assert len(reuse.workspaces) == earlier_calls
+    call, meanwhile = worker.call, threading.Thread(target=give_up)
+    monkeypatch.setattr(worker, "call", lambda words: (meanwhile.start(), meanwhile.join(), call(words)))
+    assert slidewin.max_pool(x, 2).all()
+    assert reuse.workspaces == []
 
 
 def test_a_stream_of_new_sizes_keeps_nothing():

@@ -114,3 +114,13 @@ def test_image_filters(dtype, size):
         accuracy.assert_exact(blurred, np.rint(sums / size**2), dtype)
     else:
         accuracy.assert_rounded(blurred, sums / size**2, separably("avg_pool", abs(x)), size**2, dtype)
+
+
+def test_a_window_too_large_for_one_tile():
+    x = geometry.values(geometry.generator(), (1000, 2000), "uint8")
+    sums, counts = x.astype(np.int64), np.ones(x.shape, np.int64)
+    for axis, length in enumerate(x.shape):
+        starts, ends = (np.clip(np.arange(length) + shift, 0, length) for shift in (-500, 501))
+        totals = (np.insert(each.cumsum(axis), 0, 0, axis) for each in (sums, counts))
+        sums, counts = (each.take(ends, axis) - each.take(starts, axis) for each in totals)
+    accuracy.assert_exact(slidewin.avg_pool(x, 1001, **SAME, count_include_pad=False), np.rint(sums / counts), "uint8")

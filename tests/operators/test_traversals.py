@@ -1,4 +1,6 @@
-"""The shapes that take a way of their own through the kernels: transposed planes, and strides run backwards."""
+"""The shapes that take a way of their own through the kernels: transposed planes, reversed strides, single axes."""
+
+import math
 
 import numpy as np
 import pytest
@@ -11,6 +13,8 @@ import slidewin
 import trials
 from slidewin._core import cache
 from slidewin._core.program import Program
+from slidewin._cpu import pooling
+from slidewin._cpu.kernels import separable
 
 
 @pytest.fixture
@@ -99,3 +103,76 @@ def test_a_stride_run_backwards_in_place(size, stride, padding):
 def test_a_strided_gradient_in_bands(size, stride, dilation):
     options = {"stride": stride, "padding": 5, "dilation": dilation}
     trials.conv_backward(geometry.generator(size), (1, 2, 41, 37), (2, 1, size, 3), options, "float32", "dense")
+
+
+@pytest.fixture
+def one_axis_at_a_time(monkeypatch, kernels):
+    """Small windows go the way of huge ones, a few planes at a time. Gives the names of the kernels."""
+    monkeypatch.setattr(pooling, "MOST_SCRATCH", 0)
+    monkeypatch.setattr(pooling, "_MOST_TEMPORARIES_PER_SCRATCH", math.inf)
+    monkeypatch.setattr(pooling, "_beats_boxes", lambda plan: True)
+    monkeypatch.setattr(separable, "_PIECE_BYTES", 8000)
+    yield kernels
+    cache.clear()
+
+
+UNEVEN = {
+    "kernel_size": (9, 24),
+    "stride": (2, 1),
+    "dilation": (1, 2),
+    "padding": ((12, 3), (20, 9)),
+    "ceil_mode": True,
+}
+"""Its first row of windows lies wholly in padding."""
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "options"),
+    [
+        ("max_pool", "float32", {}),
+        ("min_pool", "bfloat16", {}),
+        ("max_pool", "bool", {}),
+        ("avg_pool", "float32", {}),
+        ("avg_pool", "float16", {"count_include_pad": False}),
+        ("avg_pool", "uint8", {"count_include_pad": False}),
+        ("avg_pool", "int8", {"divisor_override": -7}),
+        ("avg_pool", "int32", {}),
+        ("avg_pool", "uint64", {"count_include_pad": False}),
+        ("lp_pool", "float16", {"p": 2}),
+        ("lp_pool", "float32", {"p": 3}),
+        ("lp_pool", "bfloat16", {"p": math.inf}),
+    ],
+    ids=str,
+)
+def test_a_pool_by_axes(one_axis_at_a_time, channels_last, name, dtype, options):
+    shape, axes = geometry.in_layout((2, 7, 13, 37), channels_last)
+    trials.pool(geometry.generator(name, dtype), name, shape, {**UNEVEN, **options, "axes": axes}, dtype)
+    assert one_axis_at_a_time.count("pool") >= 2 + trials.has_indices(name)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((2, 7, 13, 37), UNEVEN),
+        ((1, 17, 6, 7, 20), {"kernel_size": (7, 5, 11), "stride": 1, "padding": ((1, 0), (2, 2), (8, 8))}),
+        ((3, 2, 9, 4, 20), {"kernel_size": (5, 1, 6), "stride": (3, 1, 2), "padding": (2, 0, 3)}),
+    ],
+    ids=["uneven", "one output deep", "an idle axis"],
+)
+def test_an_average_and_its_gradient_by_axes(one_axis_at_a_time, channels_last, shape, options, dtype):
+    shape, axes = geometry.in_layout(shape, channels_last)
+    options = {**options, "count_include_pad": False, "axes": axes}
+    trials.pool_backward(geometry.generator(shape, dtype), "avg_pool", shape, options, dtype)
+    assert set(one_axis_at_a_time) == {"pool"}
+    assert len(one_axis_at_a_time) >= 4
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "int8"])
+def test_nothing_is_rounded_between_axes(one_axis_at_a_time, dtype):
+    """Every row's sum and mean is a number that `dtype` cannot hold, and all but a little cancels."""
+    x = np.zeros((2, 64), geometry.dtype_of(dtype))
+    x[0], x[1], x[0, 0] = 127, -127, 126
+    y = slidewin.avg_pool(x, (2, 40), 1, divisor_override=1)
+    assert y.astype(float).tolist() == [[-1] + [0] * 24]
+    assert one_axis_at_a_time == ["pool", "pool"]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import operator
 import sys
+import weakref
 from collections import deque
 from typing import Generic, TypeVar
 
@@ -39,7 +40,7 @@ class Block(Generic[Memory]):
         self.size = size
 
     def references(self) -> int:
-        return sys.getrefcount(self.memory)
+        return sys.getrefcount(self.memory) + weakref.getweakrefcount(self.memory)
 
     def is_intact(self) -> bool:
         """Whether its users have left it as it was allocated."""
@@ -51,12 +52,17 @@ class ArrayBlock(Block[Bytes]):
         super().__init__(size)
         self.memory = fresh_bytes(size)
 
+    def is_intact(self) -> bool:
+        """It is a result's `base`, which can be made read-only, resized, or given another shape, strides or dtype."""
+        array = self.memory
+        return array.flags.writeable and (array.shape, array.strides, array.dtype) == ((self.size,), (1,), np.uint8)
+
 
 Workspace = tuple[int, int, Bytes]
 """An address on a page's boundary, the bytes from there on, and what owns them."""
 
 workspaces: list[Workspace] = []
-"""Those that no call is using."""
+"""Those that no call is using. A call returns its own to the list that it began with, which may be gone by then."""
 
 _kept: list[tuple[Block[object], int]] = []
 """Each block with its `references` when idle, the least recently used first."""
@@ -110,6 +116,13 @@ def _make_room(size: int) -> None:
         del _kept[0]
 
 
+def _drop_workspaces() -> None:
+    """Those of calls that are under way too."""
+    global workspaces
+    dropped, workspaces = workspaces, []
+    dropped.clear()
+
+
 def set_reuse_limit(nbytes: int) -> None:
     """Keep at most `nbytes` of large results' memory for later calls. 0 switches reuse off.
 
@@ -127,7 +140,7 @@ def set_reuse_limit(nbytes: int) -> None:
     with _lock:
         _limit = operator.index(nbytes)
         _make_room(0)
-        workspaces.clear()
+        _drop_workspaces()
 
 
 def get_reuse_limit() -> int:
@@ -147,4 +160,4 @@ def release_memory() -> None:
     with _lock:
         _kept.clear()
         _recent_requests.clear()
-        workspaces.clear()
+        _drop_workspaces()

@@ -18,6 +18,7 @@ from slidewin._cpu.kernels.long_pool import lower_long_pool, pieces_of_long_pool
 from slidewin._cpu.kernels.max_backward import plan_max_backward
 from slidewin._cpu.kernels.pool import plan_pool
 from slidewin._cpu.kernels.scatter import plan_scatter, scatter, scatter_cycles
+from slidewin._cpu.kernels.separable import SeparablePool
 from slidewin._cpu.kernels.transposed import plan_transposed
 from slidewin._cpu.loops.groups import BUSY_LANES, grouped
 from slidewin._cpu.loops.problem import Array, Loop, Problem, axes_of, canonical
@@ -25,11 +26,13 @@ from slidewin._cpu.reducers.base import Reducer
 from slidewin._cpu.reducers.choice import reducer_for
 from slidewin._cpu.reducers.means import Mean
 from slidewin._cpu.stencil.planner import StencilPlan
+from slidewin._cpu.stencil.tile_search import MOST_SCRATCH
 from slidewin._cpu.stencil.traversal import MOST_SHUFFLED_STRIDE, Requirements
 from slidewin._ops.pool import Pool, PoolGradient
 from slidewin._ops.unpool import Unpool
 
-_ALWAYS_STAGED_BYTES = 32 << 20
+_MOST_TEMPORARIES_PER_SCRATCH = 8
+"""One axis at a time must take less memory than so many threads' tiles, which for a vast plane it does not."""
 _MOST_ARGMAX_REREADS = 3
 _MOST_MAPPED_REREADS = 2
 _CYCLES_PER_BOX = 20
@@ -67,7 +70,7 @@ def lower_pool(
     if pieces := pieces_of_long_pool(problem.moving, op):
         lower_long_pool(program, target, problem.moving, op, pieces, inputs[0], results[0])
     else:
-        program.launch(_transposing_if_faster(_plan_forward, target, problem), *inputs, *results)
+        _launch_in_bounded_scratch(program, target, _plan_forward, problem, [*inputs, *results])
 
 
 def lower_pool_gradient(
@@ -76,7 +79,7 @@ def lower_pool_gradient(
     (dy, *argmax), (dx,) = inputs, results
     problem = PoolProblem(op.pool, [dy, dx, *argmax], backward=True)
     planner = _plan_max_gradient if argmax else _plan_average_gradient
-    program.launch(_transposing_if_faster(planner, target, problem), dy, dx, *argmax)
+    _launch_in_bounded_scratch(program, target, planner, problem, [dy, dx, *argmax])
 
 
 def lower_unpool(
@@ -85,6 +88,18 @@ def lower_unpool(
     """The kernel fails if an index is out of range."""
     arrays = inputs[0], results[0], inputs[1]
     program.launch(plan_scatter(target, op.shape, op.dims, op.sizes, arrays, window=None), *arrays)
+
+
+def _launch_in_bounded_scratch(
+    program: Program[KernelPlan], target: Target, planner: Planner, problem: PoolProblem, operands: Sequence[Buffer]
+) -> None:
+    plan = _transposing_if_faster(planner, target, problem)
+    if plan.scratch > MOST_SCRATCH and problem.op.argmax is None and len(problem.moving.slides) > 1:
+        separable = SeparablePool(target, problem.whole, problem.op)
+        if separable.temporary_bytes <= _MOST_TEMPORARIES_PER_SCRATCH * plan.scratch:
+            separable.lower(program, *operands)
+            return
+    program.launch(plan, *operands)
 
 
 def _transposing_if_faster(planner: Planner, target: Target, problem: PoolProblem) -> KernelPlan:
@@ -129,7 +144,9 @@ def _plan_average_gradient(target: Target, problem: PoolProblem) -> KernelPlan:
         requirements = Requirements(arithmetic_type(op.dtype), rereads=0 if op.divisor_varies else math.inf)
         plan = StencilPlan(target, problem.whole, requirements)
         if not undilated or _beats_boxes(plan):  # staging divides each element; in place, the sums are divided
-            return plan_pool(plan, op, (Mean if plan.traversal.in_place else Reducer)(op.dtype))
+            if plan.traversal.in_place:
+                return plan_pool(plan, op, Mean(op.dtype))
+            return plan_pool(plan, op, Reducer(op.dtype), divides_elements=True)
     return plan_box_backward(target, problem.moving, op)
 
 
@@ -141,7 +158,7 @@ def _plan_max_gradient(target: Target, problem: PoolProblem) -> KernelPlan:
         requirements = Requirements(arithmetic_type(op.dtype), inputs=(0, 2), weighted=True, rereads=math.inf)
         plan = StencilPlan(target, problem.whole, requirements)
         is_cheaper = plan.busy_cycles < scatter_cycles(math.prod(op.out_shape), math.prod(window.shape), op.dtype)
-        if is_cheaper and plan.scratch.nbytes <= _ALWAYS_STAGED_BYTES:
+        if is_cheaper and plan.scratch.nbytes <= MOST_SCRATCH:
             return plan_max_backward(plan)
     lengths = tuple(axis.length for axis in window.axes)
     return plan_scatter(target, op.out_shape, window.dims, lengths, problem.arrays, window)
@@ -179,7 +196,7 @@ def _prefers_boxes(target: Target, problem: Problem) -> bool:
 
 def _beats_boxes(plan: StencilPlan) -> bool:
     """A huge tile may be mostly padding or the gaps of a dilation, which boxes skip."""
-    if plan.scratch.nbytes <= _ALWAYS_STAGED_BYTES:
+    if plan.scratch.nbytes <= MOST_SCRATCH:
         return True
     axes = [slide.axis for slide in plan.problem.slides]
     boxes = plan.problem.planes * math.prod(axis.outputs for axis in axes)

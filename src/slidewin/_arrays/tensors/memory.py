@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import mmap
-import weakref
 from collections.abc import Callable
 from functools import cache
 
@@ -31,7 +30,7 @@ class StorageBlock(reuse.Block[UntypedStorage]):
         """From Python, and from tensors."""
         assert internals.storage_use_count is not None
         tensors = internals.storage_use_count(self.memory._cdata)
-        return super().references() + weakref.getweakrefcount(self.memory) + tensors
+        return super().references() + tensors
 
     def is_intact(self) -> bool:
         """A storage can be resized or moved to shared memory, and `numpy()` fixes its size for ever."""

@@ -9,7 +9,7 @@ from functools import cache, lru_cache
 
 from slidewin._core import reuse
 from slidewin._core.program import Program
-from slidewin._core.reuse import PAGE, workspaces
+from slidewin._core.reuse import PAGE
 from slidewin._core.window import round_up
 from slidewin._cpu.jit import compiler
 from slidewin._cpu.jit.frame import LINE, MOST_OPERANDS, pack
@@ -21,7 +21,7 @@ from slidewin._cpu.jit.worker import CallWord, ImageWord, StepWord, work
 
 _FAILED_BYTE = 8 * CallWord.FAILED
 _WORKSPACE = 0
-"""Among a call's addresses. The temporaries lie there, and then each thread's scratch."""
+"""Among a call's addresses. The temporaries lie there, and then the scratch of each thread that can get a task."""
 _NO_WORKSPACE: reuse.Workspace = (0, -1, reuse.fresh_bytes(0))
 
 
@@ -46,7 +46,7 @@ class Executable:
         plans = bytearray()
         plans_start = 8 * (ImageWord.STEPS + sum([StepWord.OPERANDS + 2 * len(launch.operands) for launch in launches]))
         loaded: dict[int, tuple[compiler.Kernel, int]] = {}
-        scratch = self._tasks = self._cycles = 0
+        scratch, self._tasks, self._cycles = 0, 1, 0
         for plan, operands in launches:
             assert len(operands) <= MOST_OPERANDS
             if id(plan) not in loaded:
@@ -64,7 +64,8 @@ class Executable:
 
         self._kernels = [kernel for kernel, _ in loaded.values()]
         self._scratch, self._pitch = round_up(scratch, PAGE), round_up(8 * len(launches), LINE)
-        header = [len(launches), _counters_offset(self._arrays), self._pitch, self._temporaries, self._scratch]
+        counters = _counters_offset(self._arrays)
+        header = [len(launches), self._tasks, counters, self._pitch, self._temporaries, self._scratch]
         self._image = array("q", struct.pack(f"{plans_start // 8}q", *header, *steps) + plans)
         self._address = self._image.buffer_info()[0]
         self._alone = _call_layout(self._arrays, self._pitch, 1)
@@ -76,12 +77,13 @@ class Executable:
         size, cycles_per_thread, parallel, thread_number = team
         threads = self._cycles // cycles_per_thread
         if threads < 2 or size < 2 or self._tasks < 2:
-            threads = 1
+            threads = busy_threads = 1
         elif not parallel:
-            threads = min(threads, size, self._tasks)
+            threads = busy_threads = min(threads, size, self._tasks)
         else:  # all of the team: libgomp ends the threads that a smaller one leaves out, and must start them again
-            threads = size
-        needed = self._temporaries + threads * self._scratch
+            threads, busy_threads = size, min(size, self._tasks)
+        needed = self._temporaries + busy_threads * self._scratch
+        workspaces = reuse.workspaces
         try:
             workspace = workspaces.pop()
         except IndexError:

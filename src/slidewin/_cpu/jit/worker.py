@@ -25,9 +25,9 @@ class CallWord:
 
 
 class ImageWord:
-    """COUNTERS is an offset in the call, and SCRATCH one in the workspace."""
+    """TASKS is the most that a launch has. COUNTERS is an offset in the call, and SCRATCH one in the workspace."""
 
-    LAUNCHES, COUNTERS, COUNTER_PITCH, SCRATCH, SCRATCH_BYTES, STEPS = range(6)
+    LAUNCHES, TASKS, COUNTERS, COUNTER_PITCH, SCRATCH, SCRATCH_BYTES, STEPS = range(7)
 
 
 class StepWord:
@@ -59,14 +59,15 @@ def _run_launches(k: Builder, call: Pointer, seat: Value) -> None:
         lambda: [k.call_address(ask_openmp).to("int32").to("int64")],
         lambda: [k.select(threads > 1, seat, 0)],
     )
+    busy_threads = k.minimum(threads, image[ImageWord.TASKS])
     frame = k.spill([k.value(0)] * (FrameWord.OPERANDS + MOST_OPERANDS))
-    frame[FrameWord.THREADS], frame[FrameWord.THREAD] = threads, thread
+    frame[FrameWord.THREADS], frame[FrameWord.THREAD] = busy_threads, thread
     frame[FrameWord.FAILED] = call.at(CallWord.FAILED).address
     frame[FrameWord.COUNTER_PITCH] = image[ImageWord.COUNTER_PITCH]
     scratch = call[CallWord.ADDRESSES] + image[ImageWord.SCRATCH]
     frame[FrameWord.SCRATCH] = scratch + thread * image[ImageWord.SCRATCH_BYTES]
     cursor = k.variable(image.at(ImageWord.STEPS).address)
-    launches = image[ImageWord.LAUNCHES]
+    launches = k.select(thread < busy_threads, image[ImageWord.LAUNCHES], 0)  # the others have no scratch
     with k.loop(launches, (call + image[ImageWord.COUNTERS], 8)) as (launch, inside):
         step = Pointer(cursor.value, "int64")
         frame[FrameWord.PLAN] = image.address + step[StepWord.PLAN]

@@ -200,10 +200,13 @@ def _reduce_rows_in_place(
     return dict(zip(rows, totals.items, strict=True))
 
 
-def plan_pool(plan: StencilPlan, op: Pool, reducer: Reducer) -> KernelPlan:
-    divides_elements = plan.problem.backward and not reducer.divides
+def plan_pool(
+    plan: StencilPlan, op: Pool, reducer: Reducer, divides_elements: bool = False, is_one_axis: bool = False
+) -> KernelPlan:
+    """`is_one_axis` says that the plan slides along just one of the window's axes. The divisor is still the whole's."""
     divisors, needs_no_correction = None, False
     if divides_elements or reducer.divides:
-        divisors, needs_no_correction = plan_divisors(plan, op, reducer, divides_elements)
+        counted = plan.with_axes_of(op.window) if is_one_axis else plan
+        divisors, needs_no_correction = plan_divisors(counted, op, reducer, divides_elements)
     extra = PoolArguments(op.p, divisors, plan_argmax(plan) if plan.requirements.with_argmax else None)
     return plan.with_kernel(pool, PoolConstants(reducer, divides_elements, needs_no_correction), extra)

@@ -5,6 +5,6 @@ from one of two sources. A `staging` source copies the tile to cache-resident sc
 split by stride phase, so that every tap is a constant offset and no edge needs a test. An `in_place` source
 serves vectors of channels, which no border cuts, straight from the input.
 
-`traversal`, `blocking`, `tile_search`, `taps` and `scratch` plan for whole classes of sizes. `planner` draws on them
-once per shape, and gives a `schedule` and its arguments. The others emit code.
+`traversal`, `blocking`, `tile_search`, `taps` and `scratch` plan for whole classes of sizes, and `remembering` keeps
+what they find. `planner` draws on them once per shape, and gives a `schedule` and its arguments. The others emit code.
 """

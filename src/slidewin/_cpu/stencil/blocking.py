@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
 from typing import Literal
 
-from slidewin._core.window import ceil_div
+import numpy as np
+
+from slidewin._core.window import ceil_div, counting
+from slidewin._cpu.stencil.remembering import remembered
 from slidewin._cpu.stencil.schedule import Band, Borders, Steps
 from slidewin._cpu.stencil.tiling import Stencil
 from slidewin._cpu.stencil.traversal import MOST_BAND, MOST_SHUFFLED_STRIDE, Traversal
@@ -41,16 +43,16 @@ class Bands:
     def __init__(self, traversal: Traversal) -> None:
         depth, rows, columns = traversal.stencils
         weighted, band = traversal.requirements.weighted, _vertical_band(traversal)
-        self.axis, self.step, size = 1, 1, rows.size
+        self.axis, self.step, size = 1, 1, 1 if traversal.uses_passes else rows.size
         is_filter = traversal.wide and weighted and traversal.planar
         if is_filter and columns.split * columns.dilation == 1 and columns.size > traversal.lanes:
             self.axis, self.step, size = 2, traversal.lanes, columns.size
             band = Band(min(size // traversal.lanes + 1, traversal.most_band))
-        tops: dict[int, list[int]] = {}
-        for start in range(0, size, band.size * self.step):
-            for top in range(start, min(start + self.step, size)):
-                tops.setdefault(min(band.size, ceil_div(size - top, self.step)), []).append(top)
-        self.kinds, self.tops = tuple(band._replace(size=taps) for taps in tops), list(tops.values())
+        tops = (counting(0, size, band.size * self.step)[:, None] + counting(self.step)).ravel()
+        taps = np.minimum(-((tops - size) // self.step), band.size)
+        sizes = sorted(set(taps[taps > 0].tolist()), reverse=True)
+        self.kinds = tuple(band._replace(size=each) for each in sizes)
+        self.tops = [tops[taps == each] for each in sizes]
         self.entries = depth.size * sum(map(len, self.tops)) * traversal.stencils[3 - self.axis].size
         if traversal.uses_passes:
             self.entries = _MOST_UNROLLED
@@ -73,11 +75,14 @@ def _vertical_band(traversal: Traversal) -> Band:
 class Blocking:
     def __init__(self, traversal: Traversal, height: int) -> None:
         self.traversal, self.height, self.bands = traversal, height, bands_of(traversal)
+        self.listed_taps = traversal.listed_taps
         band, requirements = self.bands.kinds[0], traversal.requirements
         self.shape = (1, height * traversal.lanes) if traversal.wide else (height, traversal.lanes)
         """Rows, and elements of a row."""
         self.row_upsampling = traversal.stencils[1].upsampling // band.upsampling
         """Staged rows per source row."""
+        self.spare_rows = 0 if traversal.wide else (height - 1) * traversal.stencils[1].stride + 1
+        """Outputs past a tile's edge are computed and thrown away, and their reads need room."""
         self.borders = self._borders() if traversal.in_place else None
         taps = height * band.size / band.upsampling if requirements.weighted else len(band.uses(height))
         per_tap = _PER_COMPARED_TAP if len(requirements.inputs) > 1 else _PER_TAP
@@ -99,8 +104,8 @@ def _steps(stencil: Stencil) -> Steps | None:
     return Steps(stencil.stride, stencil.dilation, stencil.upsampling, stencil.shift)
 
 
-bands_of = lru_cache(maxsize=256)(Bands)
-_blocking = lru_cache(maxsize=1024)(Blocking)
+bands_of = remembered(256)(Bands)
+_blocking = remembered(1024)(Blocking)
 
 
 def choose_blocking(traversal: Traversal, vectors: int, effort: Effort) -> Blocking:
@@ -108,7 +113,7 @@ def choose_blocking(traversal: Traversal, vectors: int, effort: Effort) -> Block
     return _best_blocking(traversal, min(vectors, _MANY_VECTORS), effort)
 
 
-@lru_cache(maxsize=4096)
+@remembered(4096)
 def _best_blocking(traversal: Traversal, vectors: int, effort: Effort) -> Blocking:
     heights, band = _heights(traversal, vectors, effort), bands_of(traversal).kinds[0]
     if vectors >= _MANY_VECTORS:
@@ -136,7 +141,7 @@ def _heights(traversal: Traversal, vectors: int, effort: Effort) -> list[int]:
     return [height for height in heights if height in common] or heights
 
 
-@lru_cache(maxsize=256)
+@remembered(256)
 def _fitting_heights(traversal: Traversal) -> list[int]:
     bands, requirements = bands_of(traversal), traversal.requirements
     band = bands.kinds[0]

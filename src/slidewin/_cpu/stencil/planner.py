@@ -5,10 +5,11 @@ This runs for every new shape, so it only counts tiles. The choices and tables t
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Hashable
 
-from slidewin._core.window import Integers, Shape, ceil_div
+from slidewin._core.window import Integers, Shape, Window, ceil_div
 from slidewin._cpu.jit.compiler import Generator
 from slidewin._cpu.jit.frame import Numbers
 from slidewin._cpu.jit.kernel import KernelPlan
@@ -68,6 +69,13 @@ class StencilPlan:
         self.cycles = self.busy_cycles + traffic / _BYTES_PER_CYCLE
         self._stays_in_cache = traffic * (1 if is_transposed else pieces) < _PREFETCH_FROM
         self.grid = Grid.of(self._dims(), self.cycles)
+
+    def with_axes_of(self, window: Window) -> StencilPlan:
+        """A copy whose placement has these axes in its slides. It serves to plan profiles, and not to run."""
+        axes, plan = dict(zip(window.dims, window.axes, strict=True)), copy.copy(self)
+        slides = [slide._replace(axis=axes.get(slide.dim, slide.axis)) for slide in self.placement.slides]
+        plan.placement = self.placement._replace(slides=tuple(slides))
+        return plan
 
     @property
     def argmax_steps(self) -> Shape:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from functools import lru_cache
 
 from slidewin._core.window import Shape, ceil_div, integers, round_up
 from slidewin._cpu.jit.frame import LINE, Numbers
 from slidewin._cpu.stencil.blocking import Blocking
 from slidewin._cpu.stencil.passes import PassPlan
+from slidewin._cpu.stencil.remembering import remembered
 from slidewin._cpu.stencil.schedule import PASS_VECTORS, Entries
 from slidewin._cpu.stencil.taps import entry_offsets, entry_steps, progressions
 from slidewin._cpu.stencil.tile_search import tiling_of
@@ -32,9 +32,7 @@ class Scratch:
         last_write = traversal.row_multiple * traversal.itemsize
         self.staged_bytes = round_up(self.origin + tiling.nbytes + last_write, _BUFFER_MULTIPLE)
 
-        # Outputs past a tile's edge are computed and thrown away, and their reads need room.
-        spare_rows = 0 if traversal.wide else (blocking.height - 1) * rows.stride + 1
-        spare = spare_rows * tiling.row_pitch + (max(PASS_VECTORS, blocking.height) + 2) * LINE
+        spare = blocking.spare_rows * tiling.row_pitch + (max(PASS_VECTORS, blocking.height) + 2) * LINE
         self.buffer_bytes = round_up(self.staged_bytes + spare, _BUFFER_MULTIPLE)
 
         self.pass_plan: PassPlan | None = None
@@ -76,4 +74,4 @@ class Scratch:
         """Each axis's `Reach`, but for its length."""
 
 
-scratch_for = lru_cache(maxsize=512)(Scratch)
+scratch_for = remembered(512)(Scratch)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from functools import lru_cache
 
 import numpy as np
 
 from slidewin._core.window import Integers, Shape, ceil_div, counting, integers
 from slidewin._cpu.stencil.blocking import bands_of
 from slidewin._cpu.stencil.passes import Piece, Progressions
+from slidewin._cpu.stencil.remembering import remembered
 from slidewin._cpu.stencil.tiling import Tiling
 from slidewin._cpu.stencil.traversal import Traversal
 
@@ -28,16 +28,13 @@ def progressions(traversal: Traversal, tiling: Tiling[int], argmax_steps: Shape)
     return axes
 
 
-@lru_cache(maxsize=64)
+@remembered(64)
 def _entry_taps(traversal: Traversal) -> list[Integers]:
     """For each kind of band, the (D, H, W) taps at the top of its entries, in logical row-major order."""
     bands, order = bands_of(traversal), sorted(range(3), key=traversal.facts.dims.__getitem__)
     grids = []
     for tops in bands.tops:
-        taps = [
-            integers(tops) if axis == bands.axis else counting(each.size)
-            for axis, each in enumerate(traversal.stencils)
-        ]
+        taps = [tops if axis == bands.axis else counting(each.size) for axis, each in enumerate(traversal.stencils)]
         grid = np.meshgrid(*(taps[axis] for axis in order), indexing="ij")
         grids.append(np.stack([grid[order.index(axis)].ravel() for axis in range(3)]))
     return grids
@@ -48,7 +45,7 @@ def tap_numbers(traversal: Traversal, steps: Shape, whole_bands: bool = True) ->
     return integers(steps) @ _ordered_taps(traversal, whole_bands)
 
 
-@lru_cache(maxsize=64)
+@remembered(64)
 def _ordered_taps(traversal: Traversal, whole_bands: bool) -> Integers:
     bands = bands_of(traversal)
     within = (counting(3) == bands.axis) * bands.step

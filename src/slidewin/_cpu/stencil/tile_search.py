@@ -13,10 +13,13 @@ from slidewin._core.window import Shape, ceil_div, round_up
 from slidewin._cpu.jit.frame import LINE
 from slidewin._cpu.stencil.blocking import Blocking
 from slidewin._cpu.stencil.passes import PassPlan
+from slidewin._cpu.stencil.remembering import remembered
 from slidewin._cpu.stencil.taps import progressions
 from slidewin._cpu.stencil.tiling import Costs, Sizes, Tiling, candidates, estimate
 from slidewin._cpu.stencil.traversal import Placement, Traversal
 
+MOST_SCRATCH = 32 << 20
+"""Bytes for each thread, past which a window is better reduced in some other way."""
 _CHANNEL_BYTES = 768
 _SMALL_PLANE = 256
 _MOST_PLANES = 64
@@ -28,6 +31,8 @@ _PER_STAGED_INPUT = 1.5
 _PER_PASS_LOAD = 0.75
 _ARGMAX_PASS_FACTOR = 4
 
+_OVERSIZE_FACTOR = 2
+"""The slowdown that is worth keeping within `MOST_SCRATCH`, where a window has one axis and cannot be taken apart."""
 _SPARE_PASS_BUFFERS = 0.1
 """Lifts passes in two buffers above the count past which `estimate` charges for padding too."""
 
@@ -127,7 +132,7 @@ def _size_class(blocking: Blocking, placement: Placement, round_size: Callable[[
     )
 
 
-@lru_cache(maxsize=1024)
+@remembered(1024)
 def _units(blocking: Blocking) -> Shape:
     traversal, (high, lanes) = blocking.traversal, blocking.shape
     (depth, rows, columns), channels = traversal.stencils, traversal.channels
@@ -136,7 +141,7 @@ def _units(blocking: Blocking) -> Shape:
     return 1, depth.upsampling, math.lcm(rows.upsampling, high), 1 if traversal.facts.single_column else width, inner
 
 
-@lru_cache(maxsize=2048)
+@remembered(2048)
 def _cheapest_staged(blocking: Blocking, size_class: SizeClass) -> tuple[Shape, float]:
     traversal, extents = blocking.traversal, size_class.extents
     requirements = traversal.requirements
@@ -153,9 +158,14 @@ def _cheapest_staged(blocking: Blocking, size_class: SizeClass) -> tuple[Shape, 
         per_vector += (_PER_PASS_LOAD * passes.loads + passes.stores) * factor
         buffers = passes.buffers * (1 + requirements.with_argmax) + _SPARE_PASS_BUFFERS
     costs = Costs(per_vector, blocking.cycles, buffers, *blocking.shape)
-    cycles = estimate(tiling_of(blocking, grid), extents, size_class.lengths, costs)
+    tiling = tiling_of(blocking, grid)
+    cycles = estimate(tiling, extents, size_class.lengths, costs)
     tiles = math.prod(-(-extent // size) for extent, size in zip(extents, grid, strict=True)) * size_class.outer_steps
-    best = np.unravel_index(np.argmin(cycles * (1 + 1 / tiles)), cycles.shape)  # few tiles share out badly
+    scores = cycles * (1 + 1 / tiles)  # few tiles share out badly
+    if sum([stencil.size > 1 for stencil in traversal.stencils]) == 1:
+        scratch = (tiling.nbytes + blocking.spare_rows * tiling.row_pitch) * buffers
+        scores *= np.where(scratch > MOST_SCRATCH, _OVERSIZE_FACTOR, 1)
+    best = np.unravel_index(np.argmin(scores), scores.shape)
     return tuple(sizes[index] for sizes, index in zip(options, best, strict=True)), float(cycles[best])
 
 

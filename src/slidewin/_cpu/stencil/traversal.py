@@ -28,6 +28,8 @@ _MOST_BAND_UPSAMPLING = 4
 _MOST_TAPS_IN_ONE_SUM = 512
 _PASSES_FROM = 20
 """Loads per output from which a window is cheaper in passes."""
+_TAPS_LEFT_BY_PASSES = 16
+"""About the most, in each phase of a stride."""
 _SHORT_SERIES = 512
 _FEW_ROWS = 4
 _FLAT_BELOW, _STRIDED_FLAT_BELOW = 0.7, 0.6
@@ -106,9 +108,11 @@ class Traversal:
         self.stencils, self.channels, self.lanes = facts.stencils, facts.channels, facts.lanes
         self.flat, self.wide, self.planar = facts.flat, facts.wide, facts.channels == 1
         self.itemsize = BITS[requirements.compute] // 8
-        is_long = math.prod(stencil.size for stencil in self.stencils) > _MOST_TAPS_IN_ONE_SUM
-        is_large = is_long or self._direct_loads() > _PASSES_FROM * (1 + requirements.with_argmax)
+        taps = math.prod(stencil.size for stencil in self.stencils)
+        is_large = taps > _MOST_TAPS_IN_ONE_SUM or self._direct_loads() > _PASSES_FROM * (1 + requirements.with_argmax)
         self.uses_passes = is_large and not requirements.weighted
+        self.listed_taps = min(taps, _TAPS_LEFT_BY_PASSES * self.stencils[2].split) if self.uses_passes else taps
+        """What the size of its tables follows."""
         self.in_place = self._reads_in_place()
         self.steps_back = self.in_place and self.channels >= self.lanes and not requirements.sums_outputs
         self.outputs = tuple(

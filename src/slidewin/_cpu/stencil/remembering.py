@@ -1,0 +1,30 @@
+"""Caches for planning. Their entries are counted and not weighed, so none may hold the tables of a huge window."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from functools import lru_cache
+from typing import Any, Protocol, TypeVar, cast
+
+_MOST_LISTED_TAPS = 1024
+
+
+class HasTaps(Hashable, Protocol):
+    listed_taps: int
+
+
+Function = TypeVar("Function", bound=Callable[..., object])
+
+
+def remembered(entries: int) -> Callable[[Function], Function]:
+    """`lru_cache`, but for calls whose first argument lists many taps. Their kernels take far longer than planning."""
+
+    def decorate(function: Function) -> Function:
+        cached = lru_cache(maxsize=entries)(function)
+
+        def call(first: HasTaps, *others: Any) -> object:
+            return (cached if first.listed_taps <= _MOST_LISTED_TAPS else function)(first, *others)
+
+        return cast(Function, call)
+
+    return decorate

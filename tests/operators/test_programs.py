@@ -17,8 +17,11 @@ from slidewin._cpu import depthwise
 from slidewin._cpu.jit.frame import pack
 from slidewin._cpu.lowering import lower
 from slidewin._cpu.stencil import planner
+from slidewin._cpu.stencil.tile_search import MOST_SCRATCH
 from slidewin._ops.depthwise import DepthwiseGradient
+from slidewin._ops.formulas import Formula, P, X, exp, power, sqrt, where
 from slidewin._ops.pool import PoolGradient
+from slidewin._ops.reductions import REDUCTIONS, Reduction, reduction_named
 
 
 @pytest.fixture(autouse=True)
@@ -28,12 +31,16 @@ def _no_programs_from_other_settings():
     cache.clear()
 
 
-def plans_of(op, channels_last=False):
+def program_of(op, channels_last=False):
     def laid_out(form):
         is_activation = channels_last and len(form.shape) == 4 and form.shape[1] > 1
         return (Form(form.dtype, form.shape, (0, 2, 3, 1)) if is_activation else form).layout()
 
-    return [plan for plan, _ in lower(op, [*map(laid_out, op.inputs())], [*map(laid_out, op.results())]).launches]
+    return lower(op, [*map(laid_out, op.inputs())], [*map(laid_out, op.results())])
+
+
+def plans_of(op, channels_last=False):
+    return [plan for plan, _ in program_of(op, channels_last).launches]
 
 
 @pytest.mark.parametrize(
@@ -44,14 +51,58 @@ def plans_of(op, channels_last=False):
         ("avg_pool", (600, 4000), 1501, 1),
         ("max_pool", (4096, 4096), 501, 2),
         ("min_pool", (3000, 3000), 301, 5),
+        ("avg_pool", (8000, 8000), 2001, 2),
+        ("lp_pool", (4096, 4096), 2001, 2),
+        ("max_pool", (400, 400, 400), 255, 1),
     ],
 )
-def test_a_huge_window_is_still_reduced_in_passes(name, shape, size, dilation):
+def test_a_huge_window_is_reduced_in_passes_and_in_bounded_scratch(name, shape, size, dilation):
     options = {"kernel_size": (size,) * len(shape), "stride": 1, "padding": "same", "dilation": dilation}
     op = pool_op(name, shape, "float32", options)
     for each in [op, PoolGradient(op)] if name == "avg_pool" else [op]:
-        (plan,) = plans_of(each)
-        assert plan.arguments[0].passes is not None
+        program = program_of(each)
+        assert all(plan.arguments[0].passes is not None for plan, _ in program.launches)
+        assert all(plan.scratch <= MOST_SCRATCH for plan, _ in program.launches)
+        assert sum(form.nbytes for form in program.temporaries) <= (len(shape) - 1) * op.inputs()[0].nbytes
+
+
+def test_the_workspace_of_a_huge_window_does_not_grow_with_the_batch(channels_last):
+    options = {"kernel_size": (1001, 1001), "stride": 1, "padding": "same"}
+    few, many = (
+        program_of(pool_op("avg_pool", (n, 32, 1000, 2000), "float32", options), channels_last) for n in (2, 9)
+    )
+    assert few.temporaries == many.temporaries != []
+    assert all(plan.scratch <= MOST_SCRATCH for plan, _ in many.launches)
+
+
+@pytest.mark.parametrize(("shape", "size"), [((4096, 4096), 127), ((40_000, 40_000), 401)])
+def test_one_launch_where_temporaries_would_save_no_memory(shape, size):
+    assert len(plans_of(pool_op("avg_pool", shape, "float32", {"kernel_size": size, "stride": 1}))) == 1
+
+
+@pytest.mark.parametrize(
+    ("reduction", "message"),
+    [
+        (Reduction("product"), "combine='product'"),
+        (Reduction("sum", map=exp(X)), "0 to 0"),
+        (Reduction("sum", map=X / X), "0 to 0"),
+        (Reduction("sum", map=sqrt(X - 1)), "0 to 0"),
+        (Reduction("sum", map=power(abs(X) + 1, P)), "0 to 0"),
+        (Reduction("sum", map=X + P - 1), "0 to 0"),
+        (Reduction("max", map=abs(X - 1)), "0 to 0"),
+        (Reduction("sum", map=Formula("tanh", (X,))), "uses 'tanh'"),
+    ],
+)
+def test_a_reduction_that_no_kernel_could_compute_is_refused(monkeypatch, reduction, message):
+    monkeypatch.setitem(REDUCTIONS, "odd", reduction)
+    with pytest.raises(ValueError, match=message):
+        reduction_named("odd")
+
+
+@pytest.mark.parametrize("formula", [exp(X) - 1, where(X <= 0, 0, 1 / X), X * P])
+def test_any_map_that_keeps_zero_is_accepted(monkeypatch, formula):
+    monkeypatch.setitem(REDUCTIONS, "odd", Reduction("sum", map=formula))
+    assert reduction_named("odd").map is formula
 
 
 def test_a_window_longer_than_its_axis_in_passes():

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from functools import cache
 from typing import Literal, NamedTuple
 
 from slidewin._core.dtypes import DTYPES, FLOATS, INTEGERS, DType
-from slidewin._ops.formulas import Formula, P, X, power, sqrt
+from slidewin._ops.formulas import Formula, P, X, evaluate, power, sqrt
 
 
 class Reduction(NamedTuple):
@@ -42,6 +44,20 @@ REDUCTIONS = {
 }
 NORMS = ("lp", "l1", "l2", "linf")
 
+_SOME_POWERS = (0.5, 1.0, 3.0)
+_ON_FLOATS: dict[str, Callable[..., float]] = {
+    "truediv": lambda a, b: a / b if b else a * math.copysign(math.inf, b),
+    "where": lambda condition, if_true, if_false: if_true if condition else if_false,
+    "at_least": max,
+    "at_most": min,
+    "multiply_add": lambda a, b, c: a * b + c,
+    "exp": lambda x: math.inf if x > 709 else math.exp(x),
+    "sqrt": lambda x: math.sqrt(x) if x >= 0 else math.nan,
+    "power": lambda base, exponent: base**exponent if base > 0 else base,
+    "normal_cdf": lambda x: math.erfc(-x / math.sqrt(2)) / 2,
+}
+"""As in a kernel, they give an infinity or a NaN where Python would raise."""
+
 
 def norm_name(p: float) -> str:
     """The cheapest reduction that computes a p-norm."""
@@ -52,7 +68,19 @@ def reduction_named(name: str) -> Reduction:
     if name not in REDUCTIONS:
         raise ValueError(f"there is no reduction {name!r}, only {', '.join(REDUCTIONS)}")
     reduction = REDUCTIONS[name]
+    if reduction.combine not in ("sum", "max", "min"):
+        raise ValueError(f"{name!r} has combine={reduction.combine!r}, which must be 'sum', 'max' or 'min'")
     is_magnitude = reduction.combine == "max" and reduction.map.name == "abs"
     if reduction.combine != "sum" and (reduction.divides or not (reduction.selects or is_magnitude)):
         raise ValueError(f"{name!r} must be a sum, a plain extreme or a largest magnitude, for padding to do no harm")
+    if reduction.map.name != "x" and not _keeps_zero(name, reduction.map):
+        raise ValueError(f"the map of {name!r} must take 0 to 0, for padding to do no harm")
     return reduction
+
+
+@cache
+def _keeps_zero(name: str, formula: Formula) -> bool:
+    try:
+        return all([evaluate(formula, _ON_FLOATS, x=0.0, p=p) == 0 for p in _SOME_POWERS])
+    except AttributeError as error:
+        raise ValueError(f"the map of {name!r} uses {error.name!r}, which a reduction cannot") from None

@@ -23,6 +23,10 @@ from slidewin._cpu.jit import cache, compiler
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX permissions and limits")
 
+WORKER = 1
+ALL = WORKER + 2
+"""The kernels of `use`: the one that runs every program, and one for each pool."""
+
 
 def use(names=("max_pool", "min_pool")):
     """Checks some pools, and returns how many kernels had to be compiled."""
@@ -40,7 +44,7 @@ def compiles(directory, function=use, *arguments, **environment):
 @pytest.fixture(scope="module")
 def template(tmp_path_factory):
     directory = tmp_path_factory.mktemp("cache")
-    assert compiles(directory) == len(list(directory.iterdir())) == 2
+    assert compiles(directory) == len(list(directory.iterdir())) == ALL
     return directory
 
 
@@ -71,7 +75,7 @@ def test_a_damaged_file_is_replaced(template, filled, damage):
 
 
 def test_one_kernel_cannot_pass_for_another(filled):
-    shutil.copy(*filled.iterdir())
+    shutil.copy(*sorted(filled.iterdir())[:2])
     assert compiles(filled) == 1
 
 
@@ -96,7 +100,7 @@ def use_another_llvm():
 
 @pytest.mark.parametrize("function", [use_another_version, use_another_llvm])
 def test_kernels_of_another_version_are_not_used(filled, function):
-    assert compiles(filled, function) == 2
+    assert compiles(filled, function) == ALL
 
 
 def without_sources(folder, version, zipped):
@@ -114,7 +118,7 @@ def without_sources(folder, version, zipped):
 @pytest.mark.parametrize("zipped", [True, False], ids=["zip", "pyc"])
 def test_versions_without_sources_are_told_apart(tmp_path, zipped):
     old, new = (without_sources(tmp_path, version, zipped) for version in ("1.0", "1.1"))
-    assert [compiles(tmp_path / "cache", PYTHONPATH=path) for path in (old, old, new)] == [2, 0, 2]
+    assert [compiles(tmp_path / "cache", PYTHONPATH=path) for path in (old, old, new)] == [ALL, 0, ALL]
 
 
 def test_reading_takes_memory_for_the_kernel_alone(tmp_path, monkeypatch):
@@ -130,8 +134,8 @@ def test_reading_takes_memory_for_the_kernel_alone(tmp_path, monkeypatch):
 
 @pytest.mark.skipif(platform.machine().lower() not in ("x86_64", "amd64"), reason="needs two targets that run here")
 def test_kernels_of_another_cpu_are_not_used(tmp_path):
-    assert compiles(tmp_path, SLIDEWIN_TARGET="sse2") == 2
-    assert compiles(tmp_path, SLIDEWIN_TARGET=None) == 2
+    assert compiles(tmp_path, SLIDEWIN_TARGET="sse2") == ALL
+    assert compiles(tmp_path, SLIDEWIN_TARGET=None) == ALL
 
 
 def use_after_removal():
@@ -142,12 +146,12 @@ def use_after_removal():
 
 def test_a_missing_directory_is_made_and_made_again(tmp_path):
     assert compiles(tmp_path / "a" / "b", use_after_removal) == 1
-    assert compiles(tmp_path / "a" / "b") == 1
+    assert compiles(tmp_path / "a" / "b") == WORKER + 1
 
 
 def test_a_directory_that_cannot_be_made(tmp_path):
     (tmp_path / "file").touch()
-    assert compiles(tmp_path / "file" / "cache") == 2
+    assert compiles(tmp_path / "file" / "cache") == ALL
 
 
 def use_read_only():
@@ -165,7 +169,7 @@ def use_read_only():
 
 def test_a_read_only_cache_is_still_read(filled):
     assert compiles(filled, use_read_only) == 1
-    assert len(list(filled.iterdir())) == 2
+    assert len(list(filled.iterdir())) == ALL
 
 
 def use_a_full_disk():
@@ -178,15 +182,15 @@ def use_a_full_disk():
 
 @posix_only
 def test_a_full_disk_leaves_no_partial_file(tmp_path):
-    assert compiles(tmp_path, use_a_full_disk, PYTHONDONTWRITEBYTECODE=1) == 2
+    assert compiles(tmp_path, use_a_full_disk, PYTHONDONTWRITEBYTECODE=1) == ALL
     assert list(tmp_path.iterdir()) == []
 
 
 def test_several_processes_fill_one_cache(tmp_path):
     directory = tmp_path / "cache"
     processes = [fresh.start(use, SLIDEWIN_CACHE_DIR=directory) for _ in range(3)]
-    assert sum(map(fresh.finish, processes)) >= 2
-    assert len(list(directory.iterdir())) == 2
+    assert sum(map(fresh.finish, processes)) >= ALL
+    assert len(list(directory.iterdir())) == ALL
     assert compiles(directory) == 0
 
 
@@ -197,9 +201,9 @@ def use_without_a_umask():
 
 @posix_only
 def test_the_default_cache_is_private(tmp_path):
-    assert compiles(None, use_without_a_umask, HOME=tmp_path, XDG_CACHE_HOME=None) == 2
+    assert compiles(None, use_without_a_umask, HOME=tmp_path, XDG_CACHE_HOME=None) == ALL
     (directory,) = tmp_path.rglob("slidewin")
-    assert [stat.S_IMODE(path.stat().st_mode) for path in (directory, *directory.iterdir())] == [0o700, 0o600, 0o600]
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (directory, *directory.iterdir())] == [0o700] + [0o600] * ALL
 
 
 @posix_only
@@ -216,7 +220,7 @@ def use_as_another_user():
 
 @posix_only
 def test_another_users_file_is_not_run(filled):
-    assert compiles(filled, use_as_another_user) == 2
+    assert compiles(filled, use_as_another_user) == ALL
 
 
 def test_the_oldest_kernels_make_room_and_nothing_else_does(filled):

@@ -29,7 +29,7 @@ import llvmlite.binding
 inside, emit = threading.Event(), llvmlite.binding.TargetMachine.emit_object
 
 def emit_slowly(machine, module):
-    if threading.current_thread().daemon:
+    if threading.current_thread().daemon and not inside.is_set():
         with llvmlite.binding.ffi.lib._lock:
             inside.set()
             for _ in range(20):
@@ -41,7 +41,7 @@ llvmlite.binding.TargetMachine.emit_object = emit_slowly
 threading.Thread(target=pool, args=[2], daemon=True).start()
 inside.wait()
 """
-"""Leaves a daemon thread in the middle of a long compile."""
+"""Leaves a daemon thread in the middle of a long compile, the first of the two that its call needs."""
 
 
 @pytest.fixture

@@ -1,7 +1,5 @@
 """Every kernel family and dtype on every instruction set, whichever the host has."""
 
-import re
-
 import numpy as np
 import pytest
 
@@ -11,13 +9,15 @@ import reference
 import slidewin
 import trials
 from geometry import FLOATS, INTEGERS, to_tensor
-from slidewin._cpu.jit import compiler
+from slidewin._cpu.jit import compiler, thread_pool, worker
 from slidewin._cpu.jit.target import TARGETS, host_target
+from targets.symbols import undefined_symbols
 
 torch = pytest.importorskip("torch")
 
 FAMILIES = {"pool", "max_backward", "box_pool", "box_backward", "scatter", "transposed"}
 FAMILIES |= {"convolve", "weight_gradient", "clear", "add_partial_sums"}
+NORMS_AND_SHUFFLES = {"norm", "norm_backward", "copy"}
 STEM = {"kernel_size": (3, 3), "stride": 2, "padding": 1}
 LARGE = {"kernel_size": (9, 11), "stride": 1, "padding": "same"}
 ADAPTIVE = {"output_size": (2, 3)}
@@ -130,7 +130,7 @@ def test_schedule_on_this_host(use_target, name, kind):
         exercise_norms_and_shuffles(kind)
 
 
-@pytest.mark.parametrize(
+on_every_system = pytest.mark.parametrize(
     ("name", "triple"),
     [
         ("avx512", "x86_64-unknown-linux-gnu"),
@@ -140,6 +140,31 @@ def test_schedule_on_this_host(use_target, name, kind):
         ("neon", "aarch64-pc-windows-msvc"),
     ],
 )
+
+
+def symbols_needed(source, arguments=None):
+    return undefined_symbols(compiler.compile_object(source, arguments))
+
+
+def taking_a_sine(k, *_):
+    """LLVM leaves that to the C library."""
+    values = k.frame.of("float64")
+    values[0] = k.intrinsic("sin", values[0])
+
+
+@on_every_system
+def test_a_call_to_a_library_is_seen(name, triple):
+    source = compiler.Source(TARGETS[name]._replace(triple=triple), taking_a_sine, None, "")
+    assert symbols_needed(source) == ["_sin" if "apple" in triple else "sin"]
+
+
+@on_every_system
+@pytest.mark.parametrize("generator", [worker.work, thread_pool.lead, thread_pool.serve])
+def test_the_threads_need_no_symbol(name, triple, generator):
+    assert symbols_needed(compiler.Source(TARGETS[name]._replace(triple=triple), generator, None, "")) == []
+
+
+@on_every_system
 def test_no_kernel_needs_a_symbol(compile_only, name, triple):
     target = TARGETS[name]._replace(triple=triple)
     kernels = compile_only(target)
@@ -157,6 +182,10 @@ def test_no_kernel_needs_a_symbol(compile_only, name, triple):
     slidewin.avg_pool(np.zeros((9, 9), np.int64), 2)
     assert {source.generator.__name__ for source in kernels} == FAMILIES
     slidewin.pixel_shuffle(slidewin.group_norm(x[:, :4], 2, activation="gelu"), 2).sum().backward()
+    statistics = torch.zeros(21), torch.ones(21)
+    for training in (True, False):
+        slidewin.batch_norm(x, *statistics, training=training, activation="silu", channel_axis=-1).sum().backward()
+    slidewin.channel_shuffle(x.detach(), 3, channel_axis=-1)
+    assert {source.generator.__name__ for source in kernels} == FAMILIES | NORMS_AND_SHUFFLES
     for source, arguments in kernels.items():
-        assembly = compiler.target_machine(target).emit_assembly(compiler.build_module(source, arguments))
-        assert not re.findall(r"^\s*(?:callq?|bl)\s+[\w.]+|_fltused|chkstk", assembly, re.MULTILINE)
+        assert symbols_needed(source, arguments) == [], source

@@ -70,14 +70,18 @@ def forms(tensors):
     return [(tensor.dtype, tensor.shape, tensor.stride()) for tensor in tensors]
 
 
-@pytest.mark.parametrize("rank", [1, 2, 3])
-@pytest.mark.parametrize("family", FAMILIES)
-def test_dtypes_strides_and_errors(family, rank, monkeypatch, request):
+@pytest.fixture
+def idle_kernels(monkeypatch, request):
     """No value is read, so no kernel runs, and many more calls can be tried."""
     idle = SimpleNamespace(nbytes=0, run=lambda team, addresses: 0)
     monkeypatch.setattr(programs, "lower", lambda *_: None)
     monkeypatch.setattr(programs, "Executable", lambda program: idle)
     request.addfinalizer(cache.clear)
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_dtypes_strides_and_errors(family, rank, idle_kernels):
     calls = [
         random_call(geometry.generator(family, rank, s), family, rank, geometry.FLOATS) for s in geometry.seeds(200)
     ]
@@ -87,6 +91,50 @@ def test_dtypes_strides_and_errors(family, rank, monkeypatch, request):
         found = outcome(call)
         assert found is expected if isinstance(expected, type) else forms(found[0]) == forms(expected[0]), seed
     assert sum(record.count for record in slidewin.torch.report() if record.ran) > len(calls) / 4
+
+
+def random_norm_or_shuffle(rng, operator):
+    """A function of no arguments, which gives the results and the gradients. PyTorch refuses some."""
+    dtype, channels = geometry.pick(rng, geometry.FLOATS), geometry.pick(rng, (1, 4, 4, 8))
+    positions = [geometry.pick(rng, (1, 2, 2, 4)) for _ in range(geometry.pick(rng, (0, 1, 2, 2, 2, 3)))]
+    x = laid_out(rng, (geometry.pick(rng, (1, 2)), channels, *positions), dtype).requires_grad_()
+    parameter_dtype, number = geometry.pick(rng, (x.dtype, x.dtype, torch.float32)), geometry.pick(rng, (1, 2))
+
+    def parameter():
+        return torch.ones(2 * channels, dtype=parameter_dtype)[:: geometry.pick(rng, (1, 1, 1, 2))][:channels]
+
+    affine = [parameter().requires_grad_() if rng.integers(3) else None for _ in range(2)]
+    training = bool(rng.integers(2))
+    running = [None, None] if training and rng.integers(2) else [parameter(), parameter()]
+    args = {
+        "native_batch_norm": (*affine, *running, training, 0.1, 1e-5),
+        "native_group_norm": (*affine, *x.shape[:2], math.prod(positions), number, 1e-5),
+        "instance_norm": (*affine, None, None, True, 0.1, 1e-5, False),
+    }.get(operator, (number,))
+    inputs, seed = [each for each in (x, *args) if getattr(each, "requires_grad", False)], int(rng.integers(2**31))
+
+    def call():
+        result = getattr(torch, operator)(x, *args)
+        results = result if isinstance(result, tuple) else (result,)
+        dy = laid_out(geometry.generator(seed), tuple(results[0].shape), dtype)
+        gradients = outcome(lambda: forms(torch.autograd.grad(results[0], inputs, dy)))
+        return forms(results), gradients
+
+    return call
+
+
+@pytest.mark.parametrize(
+    "operator",
+    ["native_batch_norm", "native_group_norm", "instance_norm", "channel_shuffle", "pixel_shuffle", "pixel_unshuffle"],
+)
+def test_dtypes_strides_and_errors_of_norms_and_shuffles(operator, idle_kernels):
+    calls = [random_norm_or_shuffle(geometry.generator(operator, seed), operator) for seed in geometry.seeds(300)]
+    expectations = [outcome(call) for call in calls]
+    slidewin.torch.enable(force=True)
+    for seed, (call, expected) in enumerate(zip(calls, expectations, strict=True)):
+        assert outcome(call) == expected, seed
+    taken = [record.count for record in slidewin.torch.report() if record.ran and record.op == operator]
+    assert sum(taken) > len(calls) / 4
 
 
 @pytest.mark.parametrize("rank", [1, 2, 3])
@@ -189,6 +237,35 @@ def test_errors_are_pytorchs_own(call):
     with pytest.raises(Exception) as on:
         call()
     assert (on.type, str(on.value)) == (off.type, str(off.value))
+
+
+@pytest.mark.parametrize("left", [0, 16], ids=["freed", "shrunk"])
+@pytest.mark.parametrize(
+    ("operator", "arguments"),
+    [
+        ("avg_pool2d_backward", lambda indices: ([2, 2], [2, 2], [0, 0], False, True, None)),
+        ("max_pool2d_with_indices_backward", lambda indices: ([2, 2], [2, 2], [0, 0], [1, 1], False, indices)),
+        ("_adaptive_avg_pool2d_backward", lambda indices: ()),
+        ("adaptive_max_pool2d_backward", lambda indices: (indices,)),
+    ],
+)
+def test_a_pools_gradient_needs_no_memory_of_x(operator, arguments, left):
+    """Memory savers free the storage of a saved tensor that they know to be unread."""
+    x = X.clone()
+    dy, indices = F.max_pool2d(x, 2, return_indices=True)
+    call = partial(getattr(aten, operator), dy, x, *arguments(indices))
+    expected = call()
+    slidewin.torch.enable(force=True)
+    for is_known in (False, True):
+        cache.clear()
+        x.untyped_storage().resize_(X.nbytes)
+        for _ in range(2 * is_known):  # the second call leaves a guard
+            call()
+        x.untyped_storage().resize_(left)
+        for _ in range(3):
+            assert_close(call(), expected)
+    assert ran() == {operator.lstrip("_")}
+    assert not (left and reasons())  # without an address, x is not plain
 
 
 def test_the_layout_follows_pytorchs_choice_of_implementation(monkeypatch):

@@ -27,6 +27,8 @@ def declined_calls():
         F.conv2d(x, torch.ones(3, 4, 3, 3)),
         F.conv2d(x, torch.ones(4, 2, 3, 3), groups=2),
         F.adaptive_avg_pool2d(x, 1),
+        F.batch_norm(x, torch.zeros(4), torch.ones(4)),
+        F.group_norm(x, 2),
     )
 
 
@@ -60,6 +62,8 @@ def test_every_call_is_counted(with_and_without_gates):
     assert slidewin.torch.report() == [
         Record("adaptive_avg_pool2d", False, "too small to gain", 4),
         Record("convolution", False, "not depthwise", 8),
+        Record("native_batch_norm", False, "too small to gain", 4),
+        Record("native_group_norm", False, "too small to gain", 4),
     ]
 
 
@@ -80,6 +84,14 @@ def test_a_call_that_differs_from_a_declined_one_is_judged_afresh(with_and_witho
     slidewin.torch.enable(force=True)
     F.avg_pool2d(x, 2)
     assert slidewin.torch.report() == [Record("avg_pool2d", True, "", 1)]
+
+
+def test_calls_that_differ_only_in_a_float_are_told_apart(with_and_without_gates):
+    x = torch.randn(2, 8, 4, 4)
+    slidewin.torch.enable(force=True)
+    for eps in (0.0, 0.0, 0.5, 0.0):
+        torch.native_batch_norm(x, None, None, None, None, True, 0.1, eps)
+    assert {record.ran: record.count for record in slidewin.torch.report()} == {True: 1, False: 3}
 
 
 @pytest.mark.parametrize(
@@ -115,7 +127,8 @@ def test_a_gate_leaves_by_a_jump_on_every_architecture(name, jump):
 
 @needs_gates
 @pytest.mark.parametrize(
-    ("fact", "wrong"), [("VALUE_BYTES", 24), ("TAG_OFFSET", 0), ("INT", 4), ("LIST", 13), ("LIST_ITEMS_OFFSET", 8)]
+    ("fact", "wrong"),
+    [("VALUE_BYTES", 24), ("TAG_OFFSET", 0), ("INT", 4), ("DOUBLE", 2), ("LIST", 13), ("LIST_ITEMS_OFFSET", 8)],
 )
 def test_layouts_are_checked_before_a_gate_is_trusted(monkeypatch, request, fact, wrong):
     expected = declined_calls()

@@ -1,6 +1,7 @@
 """Norms and shuffles under the drop-in: PyTorch's strides, dtypes, errors and statistics, and our accuracy."""
 
 import copy
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -16,7 +17,7 @@ import geometry
 import pytorch_peer
 import slidewin.torch
 import trials
-from dropin.on_and_off import assert_same_on_and_off, outcome, ran
+from dropin.on_and_off import assert_same_on_and_off, outcome, ran, reasons
 
 BATCH = {"native_batch_norm", "native_batch_norm_backward"}
 GROUP = {"native_group_norm", "native_group_norm_backward"}
@@ -139,6 +140,135 @@ def test_second_derivatives_and_a_switch_between_the_passes(name):
 
     assert_same_on_and_off(partial(step, module, x, call=penalty))
     torch.testing.assert_close(step(module, x, call=switched), step(module, x))
+
+
+@pytest.mark.parametrize("momentum", [0.1, None])
+def test_several_forward_passes_before_one_backward(momentum):
+    """Each pass saves the running statistics that the next one updates."""
+    batches = torch.randn(3, 3, 8, 4, 6).double()
+
+    def train():
+        module = nn.BatchNorm2d(8, momentum=momentum).double()
+        sum(module(x).sin().sum() for x in batches).backward()
+        return module.weight.grad, list(module.buffers()), module.running_mean._version, module.running_var._version
+
+    assert_same_on_and_off(train)
+    assert ran() == BATCH
+
+
+@pytest.mark.parametrize("made_in", [nullcontext, torch.inference_mode])
+@pytest.mark.parametrize("run_in", [nullcontext, torch.no_grad, torch.inference_mode])
+def test_statistics_are_updated_in_any_mode(made_in, run_in):
+    x = torch.randn(3, 8, 4, 6)
+
+    def update():
+        with made_in():
+            running = torch.ones(8, 2)
+        with run_in():
+            F.batch_norm(x, running[:, 0], running[:, 1], training=True)
+        return running, running.is_inference() or running._version
+
+    assert_same_on_and_off(update)
+    assert ran() == {"native_batch_norm"}
+
+
+def test_a_lone_weight_is_not_taken_for_a_lone_bias():
+    x, parameter = torch.randn(3, 8, 4, 6), torch.rand(8)
+    norms = (
+        partial(F.batch_norm, x, None, None, training=True),
+        partial(F.group_norm, x, 2),
+        partial(F.instance_norm, x),
+    )
+    assert_same_on_and_off(lambda: [norm(**{name: parameter}) for norm in norms for name in ["weight", "bias"] * 3])
+    assert not reasons()
+
+
+def test_what_pytorchs_instance_norm_copies_may_change_before_the_backward_pass():
+    x = LAYOUTS["last"](torch.randn(3, 8, 4, 6).double())
+
+    def call(module, x):
+        x = x.clone()
+        x += module(x)
+        with torch.no_grad():
+            module.weight += 1
+            module.bias += 1
+        return x
+
+    assert_same_on_and_off(partial(step, nn.InstanceNorm2d(8, affine=True).double(), x, call=call))
+    assert ran() == {"instance_norm"}
+
+
+def test_an_instance_norm_of_which_only_the_parameters_train():
+    module, x = nn.InstanceNorm2d(8, affine=True).double(), torch.randn(3, 8, 4, 6).double()
+    assert_same_on_and_off(lambda: torch.autograd.grad(module(x).sin().sum(), list(module.parameters())))
+    assert ran() == {"instance_norm"}
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int64, torch.complex128, torch.uint16], ids=str)
+def test_shuffles_of_other_dtypes(dtype):
+    x = torch.randint(2, (2, 8, 4, 6)).to(dtype)
+    for shuffle in (F.channel_shuffle, F.pixel_shuffle, F.pixel_unshuffle):
+        call = partial(outcome, lambda shuffle=shuffle: shuffle(x, 2).tolist())
+        expected = call()
+        with slidewin.torch.enabled(force=True):
+            assert call() == expected
+        assert bool(ran()) == (dtype != torch.uint16)
+
+
+def test_a_channel_shuffle_of_one_group_is_no_dense_convolution():
+    assert_same_on_and_off(partial(F.channel_shuffle, torch.randn(2, 8, 4, 6), 1))
+    assert ran() == {"channel_shuffle"}
+
+
+@each_layer
+def test_only_large_calls_are_taken_without_force(name):
+    module = layer(name)
+    with slidewin.torch.enabled():
+        step(module, torch.randn(2, 8, 2, 2))
+        assert not ran()
+        step(module, torch.randn(8, 8, 256, 256))
+        assert ran() >= LAYERS[name][1]
+
+
+@pytest.mark.parametrize(
+    ("name", "operator"),
+    [
+        ("batch", "native_batch_norm_legit"),
+        ("batch, eval", "native_batch_norm_legit"),
+        ("batch, bare", "native_batch_norm_legit"),
+        ("instance", "native_batch_norm_legit"),
+        ("group", "native_group_norm"),
+        ("pixel_shuffle", "pixel_shuffle"),
+    ],
+)
+def test_compiled(name, operator):
+    def compiled(module, x):
+        torch.compiler.reset()
+        return torch.compile(module, fullgraph=True, dynamic=True, backend="aot_eager")(x)
+
+    assert_same_on_and_off(partial(step, layer(name).double(), torch.randn(3, 8, 4, 6).double(), call=compiled))
+    assert operator in ran()
+
+
+@pytest.mark.parametrize("name", ["batch, eval", "batch, bare", "group", "instance", "channel_shuffle"])
+def test_transforms(name):
+    module, x = layer(name).double(), torch.randn(3, 8, 4, 6).double()
+    per_sample = torch.func.vmap(torch.func.grad(lambda image: module(image[None]).sin().sum()))
+    assert_same_on_and_off(lambda: (per_sample(x), torch.func.jvp(module, (x,), (x.cos(),))))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
+def test_export_and_trace_give_the_same_graphs():
+    model, x = nn.Sequential(*map(layer, LAYERS)).eval(), torch.randn(3, 8, 4, 6)
+
+    def graphs():
+        program, traced = torch.export.export(model, (x,)), torch.jit.trace(model, x)
+        exported = [[node.target for node in each.graph.nodes] for each in (program, program.run_decompositions())]
+        return exported, [node.kind() for node in traced.inlined_graph.nodes()]
+
+    expected = graphs()
+    slidewin.torch.enable(force=True)
+    assert graphs() == expected
 
 
 @pytest.mark.parametrize("name", geometry.hard_norms())

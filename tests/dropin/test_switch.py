@@ -18,7 +18,7 @@ from torch.nn import functional as F
 import fresh
 import slidewin.torch
 from dropin.on_and_off import TRAINING, Block, assert_same_on_and_off, images, output_and_gradients, ran, reasons
-from slidewin.torch import Record, _abi, _formats, _overrides, _version
+from slidewin.torch import Record, _abi, _dispatch, _formats, _overrides, _version
 
 
 def small_pool():
@@ -60,6 +60,17 @@ def test_cuda_is_opt_in(cuda):
     before = cuda_entries()
     slidewin.torch.enable(cuda=cuda)
     assert (cuda_entries() != before) == (bool(cuda) and torch.backends.cuda.is_built())
+
+
+def test_norms_and_shuffles_keep_pytorchs_cuda_kernels():
+    def cuda_entries():
+        names = "native_batch_norm", "native_group_norm_backward", "channel_shuffle", "pixel_shuffle"
+        tables = "".join(torch._C._dispatch_dump_table(f"aten::{name}") for name in names)
+        return [line for line in tables.split("\n") if line.startswith("CUDA:")]
+
+    before = cuda_entries()
+    slidewin.torch.enable(cuda=True)
+    assert cuda_entries() == before
 
 
 def test_enabled_restores_the_earlier_settings_even_after_an_error():
@@ -131,6 +142,31 @@ def test_a_pytorch_that_does_not_fit_is_refused(monkeypatch, spoil, message):
     assert dispatch_tables() == tables
 
 
+def test_new_settings_need_no_second_check(monkeypatch):
+    slidewin.torch.enable()
+    changed_schema(monkeypatch)
+    slidewin.torch.enable(force=True)
+    small_pool()
+    assert ran() == {"max_pool2d"}
+
+
+def test_settings_that_pytorch_refuses_leave_the_earlier_ones(monkeypatch):
+    register = _dispatch._Replacement.register
+
+    def refusing(replacement, settings):
+        if not settings.force and replacement.override.name == "_convolution":
+            raise RuntimeError("refused")
+        return register(replacement, settings)
+
+    monkeypatch.setattr(_dispatch._Replacement, "register", refusing)
+    slidewin.torch.enable(force=True)
+    small_pool()
+    with pytest.raises(RuntimeError, match="refused"):
+        slidewin.torch.enable()
+    small_pool()
+    assert slidewin.torch.report() == [Record("max_pool2d", True, "", 2)]
+
+
 def test_a_newer_pytorch_that_fits_is_accepted(monkeypatch):
     monkeypatch.setattr(_version, "NEWEST_TESTED", (2, 0))
     assert_same_on_and_off(small_pool)
@@ -147,13 +183,21 @@ def test_a_slow_change_of_layout_is_left_to_pytorch():
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
-def test_blocks_that_overlap_end_in_any_order(order):
-    """As those of several threads do."""
-    tables, blocks = dispatch_tables(), [slidewin.torch.enabled(force=number == 1) for number in range(3)]
+@pytest.mark.parametrize("forcing", range(3))
+def test_blocks_that_overlap_end_in_any_order(order, forcing):
+    """As those of several threads do. The latest that is still open decides."""
+
+    def is_forced():
+        before = [record for record in slidewin.torch.report() if record.ran]
+        small_pool()
+        return [record for record in slidewin.torch.report() if record.ran] != before
+
+    tables, blocks = dispatch_tables(), [slidewin.torch.enabled(force=number == forcing) for number in range(3)]
     for block in blocks:
         block.__enter__()
-    for number in order:
+    for step, number in enumerate(order):
         assert dispatch_tables() != tables
+        assert is_forced() == (max(order[step:]) == forcing)
         blocks[number].__exit__(None, None, None)
     assert dispatch_tables() == tables
 

@@ -1,4 +1,4 @@
-"""Run an unchanged PyTorch model's pooling and depthwise convolutions on slidewin's kernels."""
+"""Run an unchanged PyTorch model's pooling, depthwise convolutions, norms and shuffles on slidewin's kernels."""
 
 from __future__ import annotations
 
@@ -29,10 +29,11 @@ _blocks: list[_Block] = []
 
 
 def enable(*, force: bool = False, cuda: bool | None = None) -> None:
-    """Take PyTorch's pooling and depthwise convolution calls, on every thread, and start a new `report`.
+    """Take PyTorch's pooling, depthwise convolution, norm and shuffle calls, on every thread, and start a new `report`.
 
-    `force` takes even calls that are too small to gain, and `cuda=True` takes calls on CUDA tensors too. Calling
-    it again replaces these settings. Raises RuntimeError, and changes nothing, if this PyTorch does not fit.
+    `force` takes even calls that are too small to gain, and `cuda=True` takes pools and convolutions on CUDA tensors
+    too. Calling it again replaces these settings. Raises RuntimeError, and changes nothing, if this PyTorch does not
+    fit.
 
     >>> import torch
     >>> enable()
@@ -101,14 +102,22 @@ def report() -> Report:
 
 def _switch(settings: Settings | None) -> None:
     global _installation
-    if _installation is not None:
-        if _installation.settings == settings:
-            return
-        _installation.remove()
+    earlier = _installation
+    if settings == (None if earlier is None else earlier.settings):
+        return
+    if earlier is None:
+        _compatibility.check()  # which holds for as long as the drop-in stays on
+    else:
+        earlier.remove()
         _installation = None
-    if settings is not None:
-        _compatibility.check()
+    if settings is None:
+        return
+    try:
         _installation = Installation(settings)
+    except RuntimeError:
+        if earlier is not None:
+            _installation = Installation(earlier.settings)
+        raise
 
 
 atexit.register(disable)  # a finaliser may still pool when our modules have been torn down

@@ -19,7 +19,7 @@ from slidewin.torch._version import NEWEST_TESTED, version
 
 # A `c10::IValue` is a payload and a 32-bit tag. A tensor's address is that of the value that holds it.
 VALUE_BYTES, TAG_OFFSET = 16, 8
-NONE, TENSOR, INT, BOOL, LIST = 0, 1, 5, 10, 14
+NONE, TENSOR, DOUBLE, INT, BOOL, LIST = 0, 1, 3, 5, 10, 14
 LIST_ITEMS_OFFSET = 16
 """Of the vector in a `ListImpl`. A vector, such as the stack of arguments, starts with its begin and end."""
 UNDEFINED_TENSOR = "_ZN3c1019UndefinedTensorImpl10_singletonE"
@@ -59,7 +59,7 @@ def _passes_trial() -> bool:
         return False
     owner = torch.library.Library("slidewin", "FRAGMENT")
     try:
-        owner.define("trial(Tensor x, Tensor? absent, int[] sizes, bool flag, int groups) -> ()")
+        owner.define("trial(Tensor x, Tensor? absent, int[] sizes, bool flag, int groups, float eps) -> ()")
         owner.impl("trial", lambda *_: None, "CompositeExplicitAutograd")
         operator = torch.ops.slidewin.trial.default
         functor, function = boxed_call(torch.library.get_kernel(operator, "CPU"))
@@ -81,10 +81,11 @@ def _reads_a_call(operator: torch._ops.OpOverload) -> bool:
     registration = Registration("slidewin", "trial", "CPU", ctypes.cast(look, ctypes.c_void_p).value or 0)
     try:
         with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-            operator(x, None, [3, 5], True, 7)
+            operator(x, None, [3, 5], True, 7, 0.1)
     finally:
         registration.remove()
-    return seen == [[(TENSOR, x._cdata), (NONE, None), (LIST, [(INT, 3), (INT, 5)]), (BOOL, 1), (INT, 7)]]
+    sizes, (eps,) = [(INT, 3), (INT, 5)], struct.unpack("Q", struct.pack("d", 0.1))
+    return seen == [[(TENSOR, x._cdata), (NONE, None), (LIST, sizes), (BOOL, 1), (INT, 7), (DOUBLE, eps)]]
 
 
 def _values_in(vector: int) -> list[tuple[int, object]]:

@@ -7,9 +7,10 @@ import operator
 
 import torch
 
+from slidewin._arrays.tensors.kinds import DTYPES
 from slidewin._core.memory import dense_strides
 from slidewin.torch import _overrides, _version
-from slidewin.torch._overrides import Override
+from slidewin.torch._overrides import Arguments, Override
 from slidewin.torch._version import OLDEST, version
 
 _INTERNALS = (
@@ -24,6 +25,7 @@ _INTERNALS = (
     "_C._len_torch_dispatch_stack",
     "_C._DisableTorchDispatch",
     "_C.DisableTorchFunction",
+    "_C._AutoDispatchBelowADInplaceOrView",
 )
 
 
@@ -50,17 +52,32 @@ def _problem() -> str | None:
 
 
 def _takes_the_same_arguments(override: Override) -> bool:
-    theirs = ["x" if name in ("self", "input") else name for name in override.parameters]
-    return theirs == list(inspect.signature(override.rule).parameters)
+    return override.parameters == list(inspect.signature(override.rule).parameters)
 
 
 def _gives_the_same_layout(override: Override) -> bool:
-    """Try a forward pool on a channels-last input. For convolutions, PyTorch is asked about each call."""
-    if "pool" not in override.name or "backward" in override.name:
+    """Try a forward operator on a channels-last input. For convolutions, PyTorch is asked about each call."""
+    if "convolution" in override.name or "backward" in override.name:
         return True
-    rank = next(int(letter) for letter in override.name if letter.isdigit())
-    x = torch.zeros(2, *[4] * rank, 3, dtype=torch.float32, device="cpu").movedim(-1, 1)
-    result = override.operator(x, [2] * rank)
-    y = result[0] if isinstance(result, tuple) else result
-    form = override.rule(x, [2] * rank).results()[0]
-    return y.stride() == dense_strides(form.shape, form.order)
+    args = _trial_arguments(override)
+    returned = override.operator(*args)
+    results = returned if isinstance(returned, tuple) else (returned,)
+    return all(
+        (result.dtype, result.shape, result.stride())
+        == (DTYPES[form.dtype], form.shape, dense_strides(form.shape, form.order))
+        for result, form in zip(results, override.rule(*args).results(), strict=False)
+    )
+
+
+def _trial_arguments(override: Override) -> Arguments:
+    rank = next((int(letter) for letter in override.name if letter.isdigit()), 2)
+    x = torch.zeros(2, *[4] * rank, 8, dtype=torch.float32, device="cpu").movedim(-1, 1)
+    if "pool" in override.name:
+        return x, [2] * rank
+    if "shuffle" in override.name:
+        return x, 2
+    known: dict[str, object] = {"x": x, "N": 2, "C": 8, "HxW": 16, "group": 2, "momentum": 0.1, "eps": 1e-5}
+    known |= dict.fromkeys(("training", "use_input_stats", "cudnn_enabled"), True)
+    if override.name == "_native_batch_norm_legit":  # which cannot do without them
+        known |= {"running_mean": x.new_zeros(8), "running_var": x.new_ones(8)}
+    return tuple([known.get(name) for name in override.parameters])

@@ -20,6 +20,7 @@ from slidewin.torch._overrides import OVERRIDES, Override
 
 _IDLE_KEYS = {"CPU": "PrivateUse2", "CUDA": "PrivateUse3"}
 _HELD_KERNELS = 256
+"""The switches that a thread may sleep through inside a Python kernel which has no gate."""
 
 
 class Installation:
@@ -27,13 +28,11 @@ class Installation:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = _kernel.settings = settings
-        devices = ("CPU", "CUDA") if settings.cuda and torch.backends.cuda.is_built() else ("CPU",)
         gated = _abi.is_known()
-        self._replacements = [
-            _replacement(override, device, gated)
-            for override in OVERRIDES
-            for device in (devices[:1] if override.composite else devices)
-        ]
+        self._replacements = [_replacement(override, "CPU", gated) for override in OVERRIDES]
+        if settings.cuda and torch.backends.cuda.is_built():
+            on_cuda = [override for override in OVERRIDES if override.on_cuda and not override.composite]
+            self._replacements += [_replacement(override, "CUDA", gated) for override in on_cuda]
         with ExitStack() as undo:
             undo.callback(_forget_routes)
             for replacement in self._replacements:
@@ -61,6 +60,8 @@ class _Replacement:
         # longer be broken up by export or the compiler. Its original is the same under any device's key.
         self._key = "CompositeImplicitAutograd" if override.composite else device
         self._keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, device))  # a last kernel needs no more
+        # Each registration wraps our Python kernel in a new C++ object, which PyTorch frees on removing it, even if
+        # a thread is still inside. These handles keep the latest ones alive. With a gate there is only ever one.
         self._held: deque[_abi.BoxedKernel] = deque(maxlen=_HELD_KERNELS)
         self.gate = Gate(len(override.parameters), override.groups) if gated else None
         on_declining = self.gate.pass_on_from_now if self.gate else lambda reason: None

@@ -24,6 +24,20 @@ def looks_channels_last(x: Tensor) -> bool:
     return True
 
 
+def is_dense(x: Tensor, channels_last: bool | None = None) -> bool:
+    """Whether it is contiguous in that format, or else in either. Axes of size 1 do not count."""
+    if channels_last is None:
+        return is_dense(x, False) or is_dense(x, True)
+    if not channels_last:
+        return x.is_contiguous()
+    return x.is_contiguous(memory_format=torch.channels_last if x.ndim == 4 else torch.channels_last_3d)
+
+
+def is_only_channels_last(x: Tensor) -> bool:
+    """Batch norm's reading of a dense tensor. One that fits both formats is channels-first, whatever it looks like."""
+    return is_dense(x, channels_last=True) and not x.is_contiguous()
+
+
 def convolves_channels_last(
     x: Tensor, weight: Tensor, stride: list[int], padding: list[int], dilation: list[int]
 ) -> bool:

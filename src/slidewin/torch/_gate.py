@@ -73,8 +73,9 @@ def _fingerprint(k: Builder, seed: Value, first: Pointer, end: Value) -> Value:
 
     def mix_number(value: Pointer) -> None:
         tag = _tag(value)
-        is_readable.value &= tag.equals(_abi.INT) | tag.equals(_abi.BOOL) | tag.equals(_abi.NONE)
-        mix(k.select(tag.equals(_abi.INT), value[0], value[0] & 1))
+        fills_its_word = tag.equals(_abi.INT) | tag.equals(_abi.DOUBLE)
+        is_readable.value &= fills_its_word | tag.equals(_abi.BOOL) | tag.equals(_abi.NONE)
+        mix(k.select(fills_its_word, value[0], value[0] & 1))
 
     def mix_tensor(value: Pointer) -> None:
         answers = k.spill([k.value(0)] * len(_QUERIES))
@@ -122,7 +123,7 @@ def _object_code() -> bytes:
 
 
 class Gate:
-    """The gate of one operator and key. `groups` is the place of that argument, if the operator has it."""
+    """The gate of one operator and key. For a convolution, `groups` is the place of that argument."""
 
     def __init__(self, arguments: int, groups: int | None) -> None:
         self._state = np.zeros(_SLOTS + 2 * (_DENSE + 1), np.int64)

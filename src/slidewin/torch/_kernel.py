@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,11 +12,9 @@ from slidewin._arrays.tensors.internals import hidden_from_dynamo
 from slidewin._arrays.tensors.kinds import is_observed
 from slidewin._arrays.tensors.lookup import look_up, recall
 from slidewin._arrays.tensors.programs import TensorProgram, new_program
-from slidewin._arrays.tensors.routes import finish
 from slidewin._core import cache
-from slidewin._ops.depthwise import DepthwiseGradient
 from slidewin.torch import _thresholds
-from slidewin.torch._overrides import Override
+from slidewin.torch._overrides import Arguments, Override
 from slidewin.torch._report import TAKEN, counts
 from slidewin.torch._rules import (
     AMBIGUOUS,
@@ -30,8 +28,8 @@ from slidewin.torch._rules import (
     Declined,
 )
 
-_UNSEEN_BY_GATES = (AMBIGUOUS, RELAYOUT, MIXED_DEVICES, NOT_PLAIN, OBSERVED, HOOKED)
-"""Reasons that rest on more than a fingerprint holds."""
+_UNSEEN_BY_GATES = (RELAYOUT, MIXED_DEVICES, NOT_PLAIN, OBSERVED, HOOKED)
+"""Reasons that rest on more than a fingerprint holds. So does `AMBIGUOUS`, where an override has a context."""
 _has_names = getattr(Tensor, "has_names", None)  # named tensors are gone from later versions
 
 
@@ -59,11 +57,13 @@ def kernel_for(
 ) -> Callable[..., object]:
     """`on_declining` hears the reason for passing a call on, if it holds for all with the same fingerprint."""
     name, context, groups, composite = override.label, override.context, override.groups, override.composite
-    split, taken = override.splitter(), (name, TAKEN)
+    pick, others, unread, run = override.tensor_picker(), override.literals, len(override.unread), override.run
+    unseen_by_gates = _UNSEEN_BY_GATES if context is None else (*_UNSEEN_BY_GATES, AMBIGUOUS)
+    taken = name, TAKEN
 
-    def pass_on(reason: str, args: tuple[object, ...]) -> object:
+    def pass_on(reason: str, args: Arguments) -> object:
         counts[name, reason] += 1
-        if reason not in _UNSEEN_BY_GATES:
+        if reason not in unseen_by_gates:
             on_declining(reason)
         return original(*args)
 
@@ -71,16 +71,14 @@ def kernel_for(
     def kernel(*args: Any) -> object:
         if groups is not None and type(args[groups]) is int and args[groups] == 1:
             return pass_on(NOT_DEPTHWISE, args)
-        tensors, others = split(args)
+        tensors, absent = _given(pick(args))
         if composite and is_observed(tensors):
             return pass_on(OBSERVED, args)
-        chosen, literals = settings, cache.quick_key(others)
-        label = override, chosen, literals, composite and is_grad_enabled(), context and context()
+        chosen, literals = settings, cache.quick_key(args[others])
+        label = override, chosen, absent, literals, composite and is_grad_enabled(), context and context()
         found = recall(label, tensors)
         if found is None and literals is not None and not (_has_names and any(map(_has_names, tensors))):
-            found = look_up(
-                label, tensors, lambda: _decide(override, chosen, args, tensors), override.has_unread_tensor
-            )
+            found = look_up(label, tensors, lambda: _decide(override, chosen, args, tensors), unread)
         if found is None:
             return pass_on(NOT_PLAIN, args)
         program, addresses = found
@@ -89,13 +87,23 @@ def kernel_for(
         if program.trains and _has_saved_tensor_hooks():
             return pass_on(HOOKED, args)
         counts[taken] += 1
-        if override.has_unread_tensor:
-            tensors, addresses = tensors[:-1], addresses[:-1]
-        if type(program.op) is DepthwiseGradient:
-            return program.op.arrange(program.run(tensors, addresses))
-        return finish(program, tensors, addresses)
+        if unread:
+            return run(program, tensors[:-unread], addresses[:-unread])
+        return run(program, tensors, addresses)
 
     return kernel
+
+
+def _given(optional: Sequence[Tensor | None]) -> tuple[list[Tensor], tuple[int, ...]]:
+    """The tensors, and the places of the absent ones. Only those tell a lone weight from a lone bias."""
+    tensors: list[Tensor] = []
+    absent: tuple[int, ...] = ()
+    for tensor in optional:
+        if tensor is None:
+            absent += (len(tensors) + len(absent),)
+        else:
+            tensors.append(tensor)
+    return tensors, absent
 
 
 def _has_saved_tensor_hooks() -> bool:
@@ -104,26 +112,28 @@ def _has_saved_tensor_hooks() -> bool:
 
 
 def _decide(
-    override: Override, settings: Settings, args: tuple[object, ...], tensors: tuple[Tensor, ...]
+    override: Override, settings: Settings, args: Arguments, tensors: Sequence[Tensor]
 ) -> TensorProgram | PassedOn:
-    first = tensors[0]
+    x: Tensor = args[override.parameters.index("x")]
     if len({tensor.device for tensor in tensors}) > 1:
         return PassedOn(MIXED_DEVICES)
-    if not (first.is_cpu or (first.is_cuda and settings.cuda)):
-        return PassedOn("CUDA, without enable(cuda=True)" if first.is_cuda else f"device {first.device.type}")
+    if not (x.is_cpu or (x.is_cuda and override.on_cuda)):
+        return PassedOn(f"device {x.device.type}")
+    if x.is_cuda and not settings.cuda:
+        return PassedOn("CUDA, without enable(cuda=True)")
     if not all(map(Tensor.numel, tensors)):
         return PassedOn(NOT_PLAIN)
-    if not settings.force and _thresholds.is_small_global_average(override.name, first, args[1:]):
+    if not settings.force and _thresholds.is_small_global_average(override.name, x, args[1:]):
         return PassedOn(TOO_SMALL)
     try:
         op = override.rule(*args)
     except Declined as declined:
         return PassedOn(str(declined))
     if not settings.force:
-        x_strides = args[override.is_backward].stride()  # type: ignore[attr-defined]
-        if _thresholds.is_too_small(op, x_strides):
+        if _thresholds.is_too_small(op, x):
             return PassedOn(TOO_SMALL)
-        if _thresholds.transposes_slowly(op, x_strides):
+        if _thresholds.transposes_slowly(op, x.stride()):
             return PassedOn(RELAYOUT)
-    trains = override.composite and is_grad_enabled() and first.requires_grad
-    return new_program(op, tensors[:-1] if override.has_unread_tensor else tensors, trains=trains)
+    inputs = tensors[: len(tensors) - len(override.unread)]
+    trains = override.composite and is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
+    return new_program(op, inputs, trains=trains)

@@ -2,94 +2,151 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from slidewin._arrays.tensors.routes import finish
 from slidewin._ops.base import Operation
-from slidewin.torch import _formats, _rules
+from slidewin.torch import _formats, _norm_rules, _runners, _window_rules
 
-Splitter = Callable[[tuple[Any, ...]], tuple[tuple[Tensor, ...], tuple[object, ...]]]
+Arguments = tuple[Any, ...]
+Names = tuple[str, ...]
+Picker = Callable[[Arguments], tuple[Tensor | None, ...]]
 
 
 @dataclass(frozen=True, eq=False)
 class Override:
-    """`rule(*args)` is the operation for a call of `aten::name`.
-
-    Most operators are taken below autograd, which then calls their backward operators as ever. A `composite` one
-    is taken above it, because PyTorch would break it up into something slower or save more than we need.
-    `context()` is what the rule reads besides shapes, strides, dtypes and the other arguments.
-    """
+    """How a call of `aten::name` becomes an operation, and that operation's results the call's."""
 
     name: str
+    """With a dot and the overload, unless that is the default."""
     rule: Callable[..., Operation]
+    """Takes the call's arguments."""
+    inputs: Names = ("x",)
+    """The arguments that the operation reads, in its order. Those that a call leaves None are skipped."""
+    eval_inputs: Names | None = None
+    """Those that it reads instead when the argument `train` is false."""
+    unread: Names = ()
+    """Further tensors that the rule looks at. Their memory may be gone."""
+    run: _runners.Runner = finish
     composite: bool = False
+    """Whether it is taken above autograd, because PyTorch would break it up into something slower or save more than
+    we need. The others are taken below, and autograd calls their backward operators as ever."""
+    on_cuda: bool = True
+    """Whether the operation has kernels there."""
     context: Callable[[], Hashable] | None = None
+    """Gives what the rule reads besides shapes, strides, dtypes and the other arguments."""
+    dense_if_one: str | None = None
+    """The argument that makes it a dense convolution if it is 1. Such calls are passed on at once."""
 
     @property
     def operator(self) -> torch._ops.OpOverload:
-        return getattr(torch.ops.aten, self.name).default
+        name, _, overload = self.name.partition(".")
+        return getattr(getattr(torch.ops.aten, name), overload or "default")
 
-    @property
+    @cached_property
     def parameters(self) -> list[str]:
-        return [argument.name for argument in self.operator._schema.arguments]
+        """The names in its schema, with the input called x."""
+        names = [argument.name for argument in self.operator._schema.arguments]
+        return ["x" if name in ("self", "input") else name for name in names]
 
     @property
     def label(self) -> str:
         """Its name in the report."""
-        return self.name.lstrip("_")
+        return self.name.partition(".")[0].lstrip("_")
 
     @property
     def groups(self) -> int | None:
-        """The place of that argument."""
-        return self.parameters.index("groups") if "groups" in self.parameters else None
+        """The place of `dense_if_one`."""
+        return None if self.dense_if_one is None else self.parameters.index(self.dense_if_one)
 
     @property
-    def is_backward(self) -> bool:
-        return self.name.endswith("backward")
+    def literals(self) -> slice:
+        """The arguments that are not tensors, which every schema has side by side."""
+        schema = self.operator._schema
+        places = [place for place, argument in enumerate(schema.arguments) if "Tensor" not in str(argument.type)]
+        return slice(places[0], places[-1] + 1) if places else slice(0)
 
-    @cached_property
-    def has_unread_tensor(self) -> bool:
-        """A pool's backward operator takes x only for its layout."""
-        return self.is_backward and "pool" in self.name
+    def tensor_picker(self) -> Picker:
+        """A function from a call's arguments to its inputs, followed by the unread tensors."""
+        pick = self._picker(self.inputs)
+        if self.eval_inputs is None:
+            return pick
+        train, pick_for_eval = self.parameters.index("train"), self._picker(self.eval_inputs)
+        return lambda args: pick(args) if args[train] else pick_for_eval(args)
 
-    def splitter(self) -> Splitter:
-        """Parts a call's arguments into the operation's inputs, followed by any unread tensor, and the others."""
-        if "indices" in self.parameters:
-            return lambda args: ((args[0], args[-1], args[1]), args[2:-1])
-        if "bias" in self.parameters:
-            return lambda args: (args[:2] if args[2] is None else args[:3], args[3:])
-        count = len([name for name in self.parameters if name in ("grad_output", "self", "input", "weight")])
-        return lambda args: (args[:count], args[count:])
+    def _picker(self, inputs: Names) -> Picker:
+        places = [self.parameters.index(name) for name in (*inputs, *self.unread)]
+        if len(places) == 1:  # for which `itemgetter` would give no tuple
+            return itemgetter(slice(places[0], places[0] + 1))
+        return itemgetter(*places)
 
 
-_POOLS: dict[str, Callable[..., Operation]] = {
-    "max_pool{}d": _rules.max_pool,
-    "max_pool{}d_with_indices": _rules.max_pool_with_indices,
-    "max_pool{}d_with_indices_backward": _rules.max_pool_backward,
-    "avg_pool{}d": _rules.avg_pool,
-    "avg_pool{}d_backward": _rules.avg_pool_backward,
-    "adaptive_avg_pool{}d": _rules.adaptive_or_global_avg_pool,
-    "_adaptive_avg_pool{}d": _rules.adaptive_avg_pool,
-    "_adaptive_avg_pool{}d_backward": _rules.adaptive_avg_pool_backward,
-    "adaptive_max_pool{}d": _rules.adaptive_max_pool,
-    "adaptive_max_pool{}d_backward": _rules.adaptive_max_pool_backward,
-}
-_COMPOSITES = ("max_pool{}d", "adaptive_avg_pool{}d")
+def _pools(rank: int) -> Iterator[Override]:
+    def forward(name: str, rule: Callable[..., Operation], composite: bool = False) -> Override:
+        return Override(name, partial(rule, rank), composite=composite)
 
-# PyTorch runs its other 1-D pools as 2-D ones. Taking `convolution` rather than `_convolution` would hide the
-# call from `jit.trace`.
+    def backward(name: str, rule: Callable[..., Operation], *saved: str) -> Override:
+        return Override(name, partial(rule, rank), ("grad_output", *saved), unread=("x",))
+
+    rules = _window_rules
+    yield forward(f"max_pool{rank}d", rules.max_pool, composite=True)
+    if rank == 1:  # PyTorch runs its other 1-D pools as 2-D ones
+        return
+    yield forward(f"max_pool{rank}d_with_indices", rules.max_pool_with_indices)
+    yield backward(f"max_pool{rank}d_with_indices_backward", rules.max_pool_backward, "indices")
+    yield forward(f"avg_pool{rank}d", rules.avg_pool)
+    yield backward(f"avg_pool{rank}d_backward", rules.avg_pool_backward)
+    yield forward(f"adaptive_avg_pool{rank}d", rules.adaptive_or_global_avg_pool, composite=True)
+    yield forward(f"_adaptive_avg_pool{rank}d", rules.adaptive_avg_pool)
+    yield backward(f"_adaptive_avg_pool{rank}d_backward", rules.adaptive_avg_pool_backward)
+    yield forward(f"adaptive_max_pool{rank}d", rules.adaptive_max_pool)
+    yield backward(f"adaptive_max_pool{rank}d_backward", rules.adaptive_max_pool_backward, "indices")
+
+
+_convolution = partial(Override, context=_formats.convolution_settings, dense_if_one="groups")
+_on_cpu = partial(Override, on_cuda=False)
+_RUNNING = ("running_mean", "running_var")
+_AFFINE = ("x", "weight", "bias")
+_TRACKED = ("x", *_RUNNING, "weight", "bias")
+
 OVERRIDES = [
-    Override("max_pool1d", partial(_rules.max_pool, 1), composite=True),
-    *(
-        Override(name.format(rank), partial(rule, rank), composite=name in _COMPOSITES)
-        for name, rule in _POOLS.items()
-        for rank in (2, 3)
+    *(override for rank in (1, 2, 3) for override in _pools(rank)),
+    # Taking `convolution` rather than `_convolution` would hide the call from `jit.trace`.
+    _convolution("_convolution", _window_rules.convolution, _AFFINE),
+    _convolution(
+        "convolution_backward",
+        _window_rules.convolution_backward,
+        ("grad_output", "x", "weight"),
+        run=_runners.gradients,
     ),
-    Override("_convolution", _rules.convolution, context=_formats.convolution_settings),
-    Override("convolution_backward", _rules.convolution_backward, context=_formats.convolution_settings),
+    # Eager code reaches the first of these, and compiled code the other two.
+    _on_cpu("native_batch_norm", _norm_rules.batch_norm, _TRACKED, run=_runners.batch_norm),
+    _on_cpu("_native_batch_norm_legit", _norm_rules.batch_norm, _TRACKED, run=_runners.batch_norm),
+    _on_cpu("_native_batch_norm_legit.no_stats", _norm_rules.untracked_batch_norm, _AFFINE, run=_runners.batch_norm),
+    _on_cpu(
+        "native_batch_norm_backward",
+        _norm_rules.batch_norm_backward,
+        ("grad_out", "x", "save_mean", "save_invstd", "weight"),
+        eval_inputs=("grad_out", "x", *_RUNNING, "weight"),
+        run=_runners.gradients,
+    ),
+    _on_cpu("native_group_norm", _norm_rules.group_norm, _AFFINE),
+    _on_cpu(
+        "native_group_norm_backward",
+        _norm_rules.group_norm_backward,
+        ("grad_out", "x", "mean", "rstd", "weight"),
+        run=_runners.gradients,
+    ),
+    _on_cpu("instance_norm", _norm_rules.instance_norm, _TRACKED, run=_runners.instance_norm, composite=True),
+    # The gradient of each shuffle is another of them.
+    _on_cpu("channel_shuffle", _norm_rules.channel_shuffle),
+    _on_cpu("pixel_shuffle", _norm_rules.pixel_shuffle),
+    _on_cpu("pixel_unshuffle", _norm_rules.pixel_unshuffle),
 ]

@@ -26,7 +26,7 @@ class Report(list[Record]):
 
     def __repr__(self) -> str:
         if not self:
-            return "no pooling or convolution calls since enable()"
+            return "no pooling, convolution, norm or shuffle calls since enable()"
         rows = [("op", "calls", "ran on", "reason")]
         rows += [(each.op, str(each.count), "slidewin" if each.ran else "PyTorch", each.reason) for each in self]
         op_width, count_width = (max(len(row[column]) for row in rows) for column in (0, 1))

@@ -1,4 +1,4 @@
-"""Which calls would not gain. Work is the number of outputs times the taps of a window."""
+"""Which calls would not gain. Work is the number of outputs times the taps of a window, and size the elements of x."""
 
 from __future__ import annotations
 
@@ -10,7 +10,9 @@ from slidewin._core.window import Shape
 from slidewin._cpu.jit.transpose import MOST_SIDE
 from slidewin._ops.base import Operation
 from slidewin._ops.depthwise import Depthwise, DepthwiseGradient
+from slidewin._ops.norm import Norm, NormGradient
 from slidewin._ops.pool import Pool, PoolGradient
+from slidewin._ops.shuffle import Shuffle
 
 MIN_MAX_POOL_WORK = 4_096
 MIN_AVG_POOL_WORK = 16_384
@@ -20,6 +22,15 @@ MIN_CHANNELS_LAST_AVG_POOL_WORK = 2_097_152
 MIN_CONV_WORK = 4_096
 MOST_TRANSPOSED_PLANE = 16_384
 
+MIN_EVAL_BATCH_NORM_SIZE = 4_096
+MIN_TRAINING_BATCH_NORM_SIZE = 4_096
+MIN_GROUP_NORM_SIZE = 4_096  # instance norm is one
+MIN_SHUFFLE_SIZE = 4_096
+MIN_CHANNELS_LAST_EVAL_BATCH_NORM_SIZE = 4_096  # an (N, C) input is channels-last
+MIN_CHANNELS_LAST_TRAINING_BATCH_NORM_SIZE = 4_096
+MIN_CHANNELS_LAST_GROUP_NORM_SIZE = 4_096
+MIN_CHANNELS_LAST_SHUFFLE_SIZE = 4_096
+
 
 def is_small_global_average(operator: str, x: Tensor, others: tuple[object, ...]) -> bool:
     """Known without checking the call. Squeeze-and-excite makes many such, each of a new shape for a new image size."""
@@ -27,13 +38,15 @@ def is_small_global_average(operator: str, x: Tensor, others: tuple[object, ...]
     return is_global and x.is_floating_point() and x.numel() < MIN_GLOBAL_AVG_POOL_WORK
 
 
-def is_too_small(op: Operation, strides: Shape) -> bool:
-    """`strides` are those of x. A gradient is judged as its forward pass is."""
-    if isinstance(op, (PoolGradient, DepthwiseGradient)):
-        op = op.pool if isinstance(op, PoolGradient) else op.conv
+def is_too_small(op: Operation, x: Tensor) -> bool:
+    """A gradient is judged as its forward pass is."""
+    op = _forward_of(op)
+    channels_last = x.stride(1) == 1 < x.shape[1]
+    if isinstance(op, (Norm, Shuffle)):
+        return x.numel() < _least_size(op, channels_last)
     assert isinstance(op, (Pool, Depthwise))
-    channels_last = len(strides) == len(op.window.dims) + 2 and strides[1] == 1 < op.window.shape[1]
-    return math.prod(op.out_shape) * op.window.taps < _least_work(op, channels_last)
+    is_batched = x.ndim == len(op.window.dims) + 2
+    return math.prod(op.out_shape) * op.window.taps < _least_work(op, is_batched and channels_last)
 
 
 def transposes_slowly(op: Operation, strides: Shape) -> bool:
@@ -46,6 +59,24 @@ def transposes_slowly(op: Operation, strides: Shape) -> bool:
     if shape[1] >= MOST_SIDE and math.prod(shape[2:]) <= MOST_TRANSPOSED_PLANE:
         return False
     return order[-1] == 1 or (isinstance(op, Pool) and op.reduction == "max" and len(shape) == 3)
+
+
+def _forward_of(op: Operation) -> Operation:
+    if isinstance(op, PoolGradient):
+        return op.pool
+    if isinstance(op, DepthwiseGradient):
+        return op.conv
+    return op.norm if isinstance(op, NormGradient) else op
+
+
+def _least_size(op: Norm | Shuffle, channels_last: bool) -> int:
+    if isinstance(op, Shuffle):
+        return MIN_CHANNELS_LAST_SHUFFLE_SIZE if channels_last else MIN_SHUFFLE_SIZE
+    if op.per_sample:
+        return MIN_CHANNELS_LAST_GROUP_NORM_SIZE if channels_last else MIN_GROUP_NORM_SIZE
+    if op.training:
+        return MIN_CHANNELS_LAST_TRAINING_BATCH_NORM_SIZE if channels_last else MIN_TRAINING_BATCH_NORM_SIZE
+    return MIN_CHANNELS_LAST_EVAL_BATCH_NORM_SIZE if channels_last else MIN_EVAL_BATCH_NORM_SIZE
 
 
 def _least_work(op: Pool | Depthwise, channels_last: bool) -> int:

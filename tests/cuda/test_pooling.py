@@ -274,7 +274,7 @@ def test_an_added_reduction_needs_no_cuda_code(run, place, blank, monkeypatch, n
 
 @pytest.mark.parametrize(("name", "message"), [("median", "no reduction 'median'"), ("odd", "uses 'tanh'")])
 def test_an_unknown_reduction_or_primitive_is_an_error(run, place, monkeypatch, name, message):
-    monkeypatch.setitem(REDUCTIONS, "odd", Reduction("sum", map=Formula("tanh", (X,))))
+    monkeypatch.setitem(REDUCTIONS, "odd", Reduction("sum", finalize=Formula("tanh", (X,))))
     x = np.ones(4, np.float32)
     with pytest.raises(ValueError, match=message):
         run(replace(operation("avg_pool", x, dict(kernel_size=2)), reduction=name), place(x), place(x[:2]))

@@ -149,9 +149,9 @@ def _tail_coefficients(terms: int) -> list[float]:
 
     lowest = 2 * _TAIL_KNEE / (_TAIL_END + _TAIL_KNEE) - 1
     points = [lowest + (1 - lowest) * math.sin(math.pi * (n + 0.5) / (8 * terms)) ** 2 for n in range(4 * terms)]
-    polynomial = np.polynomial.Polynomial(0)
+    wanted, polynomial = np.array(list(map(factor, points)), np.float64), np.polynomial.Polynomial([0.0])
     for _ in range(2):  # the second fit takes up what the first lost to rounding
-        missing = list(map(factor, points)) - polynomial(np.array(points))
+        missing = wanted - polynomial(np.array(points, np.float64))
         fitted = np.polynomial.Chebyshev.fit(points, missing, terms - 1, domain=[lowest, 1])
         polynomial += fitted.convert(kind=np.polynomial.Polynomial, domain=[-1, 1])
     return list(polynomial.coef)

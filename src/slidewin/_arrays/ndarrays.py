@@ -26,12 +26,17 @@ _ALIGN_FROM = 1 << 16
 
 
 class ArrayProgram:
-    """An operation's program, for arrays of these layouts. Given that of `out`, it writes its first result there."""
+    """An operation's program, for arrays of these layouts. Given that of `out`, it writes its first result there.
+
+    It also writes to the `updated` inputs.
+    """
 
     __slots__ = ("_executable", "_fresh", "_overlaps", "nbytes", "op", "updated")
 
     def __init__(self, op: Operation, inputs: Sequence[Layout], out: Layout | None) -> None:
-        forms = op.results() if out is None else op.results()[1:]
+        forms = op.results()[: len(op.results()) - len(op.updated)]
+        if out is not None:
+            forms = forms[1:]
         fresh = [form.layout() for form in forms]
         self.op, self.updated = op, op.updated
         self._executable = Executable(lower(op, inputs, fresh if out is None else [out, *fresh]))
@@ -88,8 +93,9 @@ def call(
     results = program.run(inputs, target)
     if out is not target:
         results = _copied_into(cast(Array, out), results)
-    for number in reversed(program.updated):
-        operands[number][...] = results.pop()
+    if inputs is not operands:
+        for number in program.updated:  # which may have been converted
+            operands[number][...] = inputs[number]
     return results[0] if len(results) == 1 else tuple(results)
 
 

@@ -41,6 +41,8 @@ class Launch(NamedTuple, Generic[Kernel]):
 class Program(Generic[Kernel]):
     """It writes every element of its results, which overlap neither themselves nor an input.
 
+    Its last launches may update inputs, which the others have then read.
+
     A launch sees all that earlier ones wrote. Sums are added in an order that the layouts alone decide.
     """
 

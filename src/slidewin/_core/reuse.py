@@ -31,6 +31,11 @@ Memory = TypeVar("Memory")
 Bytes = NDArray[np.uint8]
 
 
+def references_to(value: object) -> int:
+    """Strong and weak ones, and a constant number that counting them takes."""
+    return sys.getrefcount(value) + weakref.getweakrefcount(value)
+
+
 class Block(Generic[Memory]):
     """A subclass allocates `memory`, an object that every array on it refers to."""
 
@@ -40,7 +45,7 @@ class Block(Generic[Memory]):
         self.size = size
 
     def references(self) -> int:
-        return sys.getrefcount(self.memory) + weakref.getweakrefcount(self.memory)
+        return references_to(self.memory)
 
     def is_intact(self) -> bool:
         """Whether its users have left it as it was allocated."""

@@ -9,6 +9,7 @@ from slidewin._core.program import Program
 from slidewin._cpu import depthwise, norms, pooling, shuffling
 from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.target import host_target
+from slidewin._cpu.kernels.copy import lower_copy
 from slidewin._ops.base import Operation
 from slidewin._ops.depthwise import Depthwise, DepthwiseGradient
 from slidewin._ops.norm import Norm, NormGradient
@@ -30,7 +31,12 @@ LOWERINGS: dict[type[Operation], Callable[..., None]] = {
 
 
 def lower(op: Operation, inputs: Sequence[Layout], results: Sequence[Layout]) -> Program[KernelPlan]:
+    """If the last results of `op` are updates, and have no layouts here, the program copies them into its inputs."""
     program: Program[KernelPlan] = Program(inputs, results)
     if any([0 not in result.shape for result in results]):
-        LOWERINGS[type(op)](program, host_target(), op, program.inputs, program.results)
+        target = host_target()
+        updates = [program.temporary(form) for form in op.results()[len(results) :]] if op.updated else []
+        LOWERINGS[type(op)](program, target, op, program.inputs, program.results + updates)
+        for update, number in zip(updates, op.updated, strict=False):
+            lower_copy(program, target, update, program.inputs[number])
     return program

@@ -15,7 +15,7 @@ from slidewin._cpu.jit.compiler import Generator
 from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.target import Target
 from slidewin._cpu.kernels.clear import lower_clear
-from slidewin._cpu.kernels.copy import plan_copy
+from slidewin._cpu.kernels.copy import lower_copy
 from slidewin._cpu.kernels.norm import norm
 from slidewin._cpu.kernels.norm_backward import norm_backward
 from slidewin._cpu.kernels.norm_block import (
@@ -48,6 +48,7 @@ _MOST_PARTS = _MOST_SLOTS = 64
 _POSITIONS_PER_MERGE = 32
 """Each part merges the sums of all parts. This many positions for each keep that cheap."""
 _CYCLES_PER_VECTOR = 4
+_PREFETCH_FROM = 12 << 20
 
 Buffers = dict[Operands, Buffer]
 
@@ -103,8 +104,7 @@ def _match_layouts(program: Program[KernelPlan], target: Target, buffers: Buffer
     result = buffers[Operands.RESULT]
     for name in (Operands.DY, Operands.X):
         if name in buffers and _contiguous_dim(buffers[name]) not in (None, _contiguous_dim(result)):
-            loops = loops_of(result.shape, (), [buffers[name], result]).values()
-            program.launch(plan_copy(target, result.dtype, list(loops)), buffers[name], result)
+            lower_copy(program, target, buffers[name], result)
             buffers[name] = result
             return
 
@@ -178,9 +178,14 @@ def _launch(
         samples_per_slot = max(samples_per_slot, ceil_div(op.samples, ceil_div(_MOST_SLOTS, per_sample)))
     slots = ceil_div(op.samples, samples_per_slot)
 
+    far = tuple([int(name) for name in ARRAYS if name in buffers])
+    if len(far) * math.prod(op.shape) * ITEMSIZE[op.dtype] < _PREFETCH_FROM:
+        far = ()
+    is_reread_from_cache = sums and parts == 1 and block_bytes <= _CACHED_BYTES
+    still_far = far[-1:] if is_reread_from_cache else far
     summed = groups if sweeps.sums_groups else channels
-    summing = sweeps.summing and plan_sweep(target, op.dtype, sweeps.summing, summed, parts)
-    writing = sweeps.writing and plan_sweep(target, op.dtype, sweeps.writing, channels, parts)
+    summing = sweeps.summing and plan_sweep(target, op.dtype, sweeps.summing, summed, parts, far, sweeps.sums_groups)
+    writing = sweeps.writing and plan_sweep(target, op.dtype, sweeps.writing, channels, parts, still_far, False)
     entries = max(channels, summing.entries if summing else 0, writing.entries if writing else 0)
     blocks = Blocks(
         per_sample, groups, op.groups, group_size, op.samples, samples_per_slot, pitch_for(entries), pitch_for(summed)
@@ -214,7 +219,7 @@ def _launch(
         channel_strides.append(vector.strides[-1] if vector else 0)
     vectors = math.prod(op.shape) / lanes + op.samples * op.channels
     for pass_parts, does_sum, does_write in passes:
-        launch = Launch(slots * per_sample * pass_parts, pass_parts, int(does_sum), int(does_write))
+        launch = Launch(slots * per_sample * pass_parts, pass_parts, int(does_sum), int(does_write), int(sums and not does_sum))
         arguments = NormArguments(
             launch,
             blocks,

@@ -8,13 +8,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import cast
 
-import torch
 from torch import Tensor
 
 from slidewin._arrays.tensors.autograd import with_gradients
 from slidewin._arrays.tensors.internals import empty_on_cpu
 from slidewin._arrays.tensors.programs import TensorProgram, run_program
-from slidewin._arrays.tensors.routes import store_updates
 from slidewin._ops.base import ParameterGradients
 from slidewin._ops.norm import Norm
 
@@ -27,14 +25,11 @@ def gradients(program: TensorProgram, inputs: Sequence[Tensor], addresses: list[
 
 
 def batch_norm(program: TensorProgram, inputs: Sequence[Tensor], addresses: list[int]) -> tuple[Tensor, ...]:
+    """An earlier pass may have saved the running statistics, so their versions stay, as they do in PyTorch."""
     results = program.run(inputs, addresses)
     if not cast(Norm, program.op).training:  # PyTorch saves no statistics, and gives empty ones
         dtype = inputs[1].dtype
         return results[0], empty_on_cpu((0,), (1,), dtype), empty_on_cpu((0,), (1,), dtype)
-    if program.updated:
-        # An earlier pass may have saved the running statistics, so their versions must stay, as they do in PyTorch.
-        with torch._C._AutoDispatchBelowADInplaceOrView():
-            store_updates(program.updated, inputs, results)
     return tuple(results)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import cache
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage, is_inference_mode_enabled
 
 from slidewin._arrays.tensors import internals
 from slidewin._core import reuse
@@ -17,31 +17,50 @@ from slidewin._core.window import Shape, round_up
 _HUGE_PAGE = 2 << 20
 
 
-class StorageBlock(reuse.Block[UntypedStorage]):
-    """It has exactly its tensor's size, since `torch.save` writes a whole storage."""
+class LargeStorage:
+    """It has exactly its tensor's size, since `torch.save` writes a whole storage.
+
+    It keeps a tensor like the last that it gave, because a shallow copy of that is far quicker than a new one.
+    """
+
+    __slots__ = ("_form", "_template", "storage")
 
     def __init__(self, size: int) -> None:
+        self.storage = UntypedStorage(size, device="cpu")
+        _advise_huge_pages(self.storage.data_ptr(), size)
+        self._form: tuple[object, ...] = ()
+        self.tensor((size,), (1,), torch.uint8)
+
+    def tensor(self, shape: Shape, strides: Shape, dtype: torch.dtype) -> Tensor:
+        form = shape, strides, dtype, is_inference_mode_enabled()
+        if form != self._form:
+            self._template = torch.empty(0, dtype=dtype, device="cpu").set_(self.storage, 0, shape, strides)
+            self._form = form
+        return self._template.data  # whose version is 0
+
+
+class StorageBlock(reuse.Block[LargeStorage]):
+    def __init__(self, size: int) -> None:
         super().__init__(size)
-        self.memory = UntypedStorage(size, device="cpu")
-        self._address = self.memory.data_ptr()
-        _advise_huge_pages(self._address, size)
+        self.memory = LargeStorage(size)
+        self._address = self.memory.storage.data_ptr()
 
     def references(self) -> int:
-        """From Python, and from tensors."""
+        """From a call that has just been given it, from Python, and from tensors."""
         assert internals.storage_use_count is not None
-        tensors = internals.storage_use_count(self.memory._cdata)
-        return super().references() + tensors
+        tensors = internals.storage_use_count(self.memory.storage._cdata)
+        return super().references() + reuse.references_to(self.memory.storage) + tensors
 
     def is_intact(self) -> bool:
         """A storage can be resized or moved to shared memory, and `numpy()` fixes its size for ever."""
-        storage = self.memory
+        storage = self.memory.storage
         return storage.nbytes() == self.size and storage.resizable() and storage.data_ptr() == self._address
 
 
 def empty_large(shape: Shape, strides: Shape, dtype: torch.dtype, size: int) -> Tensor:
     can_reuse = internals.storage_use_count is not None
-    storage = reuse.allocate(StorageBlock, size) if can_reuse else StorageBlock(size).memory
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, strides).data  # whose version is 0
+    memory = reuse.allocate(StorageBlock, size) if can_reuse else LargeStorage(size)
+    return memory.tensor(shape, strides, dtype)
 
 
 def _advise_huge_pages(address: int, size: int) -> None:

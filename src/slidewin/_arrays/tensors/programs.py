@@ -27,14 +27,14 @@ class TensorProgram(ABC):
     """An operation's program, for tensors like these. With `has_out`, the last of them receives the first result.
 
     With `trains`, it also gives what the backward pass needs, after the `returned` results that the caller sees.
-    The new values of any `updated` inputs come last.
+    With `in_place`, it writes to the inputs that are `updated`. Otherwise their new values are its last results.
     """
 
     __slots__ = ("__weakref__", "_fresh", "_overlaps", "nbytes", "op", "returned", "trains", "updated")
 
-    def __init__(self, op: Operation, tensors: Sequence[Tensor], has_out: bool, trains: bool) -> None:
+    def __init__(self, op: Operation, tensors: Sequence[Tensor], has_out: bool, trains: bool, in_place: bool) -> None:
         forms = op.results()
-        self.trains, self.updated = trains, op.updated
+        self.trains, self.updated = trains, op.updated if in_place else ()
         self.returned = len(forms) - len(self.updated)
         if trains and isinstance(op, Differentiable):
             op = op.for_training()
@@ -42,7 +42,7 @@ class TensorProgram(ABC):
         self.op = op
         layouts = [layout_of(tensor, tensor.data_ptr()) for tensor in tensors]
         inputs, outs = (layouts[:-1], layouts[-1:]) if has_out else (layouts, [])
-        forms = forms[len(outs) :]
+        forms = forms[len(outs) : len(forms) - len(self.updated)]
         self._fresh = [
             (form.shape, dense_strides(form.shape, form.order), DTYPES[form.dtype], form.nbytes) for form in forms
         ]
@@ -57,7 +57,7 @@ class TensorProgram(ABC):
         check_writable("out", out)
         for number, overlapping in self._overlaps:
             if addresses[-1] - addresses[number] in overlapping:
-                y, *others = run_program(self.op, inputs)
+                y, *others = store_updates(self.updated, inputs, run_program(self.op, inputs))
                 return [out.copy_(y), *others]
         results = self._launch(inputs, [out], addresses)
         increment_version((out,))
@@ -112,8 +112,17 @@ class _CudaProgram(TensorProgram):
         return results
 
 
-def new_program(op: Operation, tensors: Sequence[Tensor], has_out: bool = False, trains: bool = False) -> TensorProgram:
-    return (_CpuProgram if runs_on_cpu(tensors[0]) else _CudaProgram)(op, tensors, has_out, trains)
+def new_program(
+    op: Operation, tensors: Sequence[Tensor], *, has_out: bool = False, trains: bool = False, in_place: bool = True
+) -> TensorProgram:
+    return (_CpuProgram if runs_on_cpu(tensors[0]) else _CudaProgram)(op, tensors, has_out, trains, in_place)
+
+
+def store_updates(updated: Sequence[int], inputs: Sequence[Tensor], results: list[Tensor]) -> list[Tensor]:
+    """Copies the last results into the `updated` inputs, and gives the others."""
+    for number in reversed(updated):
+        inputs[number].copy_(results.pop())
+    return results
 
 
 def runs_on_cpu(x: Tensor) -> bool:
@@ -135,7 +144,7 @@ def check_writable(name: str, tensor: Tensor) -> None:
 
 
 def run_program(op: Operation, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """For an operation that was made before its inputs were, as a gradient is."""
+    """For an operation that was made before its inputs were, as a gradient is. It changes none of them."""
     found = recall(op, inputs)
     if found is None:
         inputs = [tensor if type(tensor) in ORDINARY else tensor.as_subclass(Tensor) for tensor in inputs]
@@ -144,7 +153,7 @@ def run_program(op: Operation, inputs: Sequence[Tensor]) -> list[Tensor]:
 
         def make() -> TensorProgram:
             check_forms(op.inputs(), [layout_of(tensor) for tensor in inputs])
-            return new_program(op, inputs)
+            return new_program(op, inputs, in_place=False)
 
         found = look_up(op, inputs, make)
     if found is None:

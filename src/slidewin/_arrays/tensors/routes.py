@@ -11,9 +11,9 @@ from torch import Tensor
 from slidewin._arrays.operands import check_out
 from slidewin._arrays.tensors import kinds
 from slidewin._arrays.tensors.autograd import run_kernels, with_gradients
-from slidewin._arrays.tensors.internals import PLACEHOLDERS
+from slidewin._arrays.tensors.internals import PLACEHOLDERS, increment_version
 from slidewin._arrays.tensors.lookup import look_up
-from slidewin._arrays.tensors.programs import TensorProgram, check_values, check_writable, new_program
+from slidewin._arrays.tensors.programs import TensorProgram, check_values, check_writable, new_program, store_updates
 from slidewin._core import cache
 from slidewin._core.dtypes import INTEGERS
 from slidewin._ops.base import Differentiable, Function
@@ -34,7 +34,7 @@ def route(function: Function, arguments: tuple[object, ...], out: Tensor | None,
     trains = torch.is_grad_enabled() and any([tensor.requires_grad for tensor in inputs])
 
     def make() -> TensorProgram:
-        return new_program(_checked(function, arguments, inputs, out), tensors, out is not None, trains)
+        return new_program(_checked(function, arguments, inputs, out), tensors, has_out=out is not None, trains=trains)
 
     has_kernels = function.on_cuda or not inputs[0].is_cuda
     if has_kernels and not kinds.is_observed(tensors):
@@ -45,7 +45,7 @@ def route(function: Function, arguments: tuple[object, ...], out: Tensor | None,
     op = _checked(function, _specialised(function, arguments), inputs, out)
     if out is not None:
         check_writable("out", out)
-    _check_updatable(op.updated, inputs)
+    _check_updatable([inputs[number] for number in op.updated])
     for tensor in tensors:
         kinds.check_storage(tensor)
     by_kernels = has_kernels and not kinds.needs_standard_operators(inputs)
@@ -57,27 +57,19 @@ def route(function: Function, arguments: tuple[object, ...], out: Tensor | None,
 
 def finish(program: TensorProgram, tensors: Sequence[Tensor], addresses: list[int]) -> Returned:
     """Run a user's call by its program."""
-    results: Sequence[Tensor]
     if program.updated:
-        _check_updatable(program.updated, tensors)
-        results = store_updates(program.updated, tensors, program.run(tensors, addresses))
-    else:
-        results = program.run(tensors, addresses)
+        statistics = [tensors[number] for number in program.updated]
+        _check_updatable(statistics)
+        increment_version(statistics)
+    results: Sequence[Tensor] = program.run(tensors, addresses)
     if program.trains:
         results = with_gradients(program.op, tensors, results, program.returned)  # type: ignore[arg-type]
     return results[0] if len(results) == 1 else tuple(results)
 
 
-def store_updates(updated: Sequence[int], inputs: Sequence[Tensor], results: list[Tensor]) -> list[Tensor]:
-    """Copies the last results into the `updated` inputs, and gives the others."""
-    for number in reversed(updated):
-        inputs[number].copy_(results.pop())
-    return results
-
-
-def _check_updatable(updated: Sequence[int], inputs: Sequence[Tensor]) -> None:
-    for number in updated:
-        check_writable("a running statistic", inputs[number])
+def _check_updatable(statistics: Sequence[Tensor]) -> None:
+    for tensor in statistics:
+        check_writable("a running statistic", tensor)
 
 
 def _by_kernels(op: Differentiable, inputs: Sequence[Tensor], trains: bool) -> Sequence[Tensor]:

@@ -121,10 +121,11 @@ class Frame:
         Pointer(self.k.frame[FrameWord.FAILED], "int64")[0] = 1
 
     @contextmanager
-    def tasks(self, total: Operand) -> Iterator[Value]:
+    def tasks(self, total: Operand, backwards: Value | None = None) -> Iterator[Value]:
         """Runs each of `total` tasks on some thread.
 
-        A thread starts on its own share, whose data it probably still caches, and then helps the others.
+        A thread starts on its own share, whose data it probably still caches, and then helps the others. Where
+        `backwards` holds, each share is taken from its end.
         """
         k, threads = self.k, self.k.frame[FrameWord.THREADS]
         with k.loop(threads) as (turn,):
@@ -134,7 +135,7 @@ class Frame:
             claimed = Pointer(k.frame[FrameWord.COUNTERS], "int64") + owner * k.frame[FrameWord.COUNTER_PITCH]
             task = k.variable(first + k.atomic("add", claimed, 1))
             with k.repeat_while(lambda: task.value < end):
-                yield task.value
+                yield task.value if backwards is None else k.select(backwards, first + end - 1 - task.value, task.value)
                 task.value = first + k.atomic("add", claimed, 1)
 
 
@@ -146,7 +147,7 @@ class _NestedFrame(Frame):
         return self._pointers[number].of(dtype)
 
     @contextmanager
-    def tasks(self, total: Operand) -> Iterator[Value]:
+    def tasks(self, total: Operand, backwards: Value | None = None) -> Iterator[Value]:
         with self.k.loop(total) as (task,):
             yield task
 

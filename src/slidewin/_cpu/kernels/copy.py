@@ -14,6 +14,7 @@ from itertools import product
 from typing import Generic, NamedTuple
 
 from slidewin._core.dtypes import ITEMSIZE, DType
+from slidewin._core.program import Buffer, Program
 from slidewin._core.window import Shape, ceil_div
 from slidewin._cpu.jit.builder import Builder
 from slidewin._cpu.jit.frame import LINE, Frame, Int
@@ -22,7 +23,7 @@ from slidewin._cpu.jit.permute import permute
 from slidewin._cpu.jit.target import Target
 from slidewin._cpu.jit.values import UNSIGNED, Pointer, Value
 from slidewin._cpu.loops.grid import Dim, Grid, each_tile
-from slidewin._cpu.loops.problem import Loop, merged
+from slidewin._cpu.loops.problem import Loop, loops_of, merged
 
 SOURCE, DESTINATION = range(2)
 
@@ -94,6 +95,11 @@ def _copy_box(k: Builder, box: Box, corners: Sequence[Pointer], args: CopyArgume
     rearranged = permute(k, loaded, [[lane_of[word] for word in words] for words in written])
     for words, vector in zip(written, rearranged, strict=True):
         k.store(address(DESTINATION, words[0]), vector)
+
+
+def lower_copy(program: Program[KernelPlan], target: Target, source: Buffer, destination: Buffer) -> None:
+    loops = loops_of(source.shape, (), [source, destination]).values()
+    program.launch(plan_copy(target, source.dtype, list(loops)), source, destination)
 
 
 def plan_copy(target: Target, dtype: DType, loops: Sequence[Loop]) -> KernelPlan:

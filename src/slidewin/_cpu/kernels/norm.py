@@ -1,23 +1,26 @@
 """Batch and group norm:  y = activation((x - mean) / sqrt(variance + eps) * weight + bias).
 
-It must read x and write y. In training it first reads x for the statistics, which are summed in float64.
+It must read x and write y. In training it first reads x for the statistics, which are gathered in float64.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
 
+from slidewin._core.dtypes import arithmetic_type
 from slidewin._cpu.jit import formulas
 from slidewin._cpu.jit.builder import Builder
 from slidewin._cpu.jit.frame import Frame
 from slidewin._cpu.jit.values import Value
-from slidewin._cpu.kernels.norm_block import NormArguments, NormSchedule, Operands, Task, normalised
-from slidewin._cpu.loops.sweep import Vectors
+from slidewin._cpu.kernels.norm_block import NormArguments, NormSchedule, Operands, Task, each_task, normalised
+from slidewin._cpu.loops.sweep import Segment, Summation, Vectors
 from slidewin._cpu.loops.tables import Tables
 from slidewin._ops.activations import ACTIVATIONS
 
 _BITS_TO_SPARE = {"float64": 3, "float32": 14, "float16": 14, "bfloat16": 14}
 """How many bits of a float64 variance may be lost to cancellation."""
+_LEAST_FLOAT32_VARIANCE = 2.0**-100
+"""Below this, squares may have underflowed."""
 
 
 def norm(k: Builder, frame: Frame, schedule: NormSchedule, args: NormArguments[Value, Value]) -> None:
@@ -25,50 +28,69 @@ def norm(k: Builder, frame: Frame, schedule: NormSchedule, args: NormArguments[V
         y = normalised(vectors[0], coefficients)
         return y if schedule.activation is None else formulas.emit(ACTIVATIONS[schedule.activation].value, x=y)
 
-    with frame.tasks(args.launch.tasks) as number, (task := Task(k, frame, schedule, args, number)).each_sample():
+    def coefficients() -> Tables:
+        statistics = _merge(task, moments) if schedule.training else task.given_statistics()
+        with k.when(task.part.equals(0)):
+            _keep(task, statistics)
+        return sweep.expanded(task.coefficients(task.for_each_channel(statistics)))
+
+    with each_task(k, frame, schedule, args) as task, task.each_sample():
         if schedule.training:
             moments = task.partial_sums(3)
             with k.when(args.launch.sums > 0):
                 _measure(task, moments.moved(task.part * task.next_part))
         with k.when(args.launch.writes > 0):
-            statistics = _merge(task, moments) if schedule.training else task.given_statistics()
-            with k.when(task.part.equals(0)):
-                _keep(task, statistics)
-            coefficients = task.coefficients(task.for_each_channel(statistics))
             sweep = task.sweep(schedule.writing, args.writing, task.channels)
-            sweep.write([Operands.X], Operands.RESULT, [sweep.expanded(coefficients)], output)
+            sweep.write([Operands.X], Operands.RESULT, [task.once_per_block(coefficients)], output)
 
 
 def _measure(task: Task, moments: Tables) -> None:
     """Each group's count, mean and sum of squared deviations, over this task's part.
 
-    One pass over x and its squares is enough unless the mean dwarfs the deviation. Such groups are summed again, about
-    the mean that the first pass found.
+    One pass gives the sums of x and of its squares. That is enough unless the mean dwarfs the deviation, or squares
+    leave the range of their type. Such groups are summed again, wholly in float64, about the mean that it found.
     """
-    k, space = task.k, task.space
+    k, space, dtype = task.k, task.space, task.schedule.dtype
     sweep = task.sweep(task.schedule.summing, task.args.summing, task.groups)
     count = k.value(sweep.positions, "float64", space.lanes)
     share = k.value(1 / sweep.positions.to("float64"), "float64", space.lanes)
-
-    def add(vectors: Vectors, pivot: Vectors, sums: Vectors) -> Sequence[Value]:
-        deviation = vectors[0].to("float64") - pivot[0] if pivot else vectors[0].to("float64")
-        return sums[0] + deviation, k.multiply_add(deviation, deviation, sums[1])
-
-    sums, pivots = sweep.sums([Operands.X], [], 2, "float64", add), space.new(1)
-    is_poor = k.variable(0, "mask")
+    sums = sweep.sums([Operands.X], [], Summation(2, arithmetic_type(dtype), _add_about_typical, _about_zero, chains=4))
+    pivots, are_good, is_poor = space.new(1), space.new(1), k.variable(0, "mask")
     with space.each_vector(task.groups) as (entry,):
         total, squares = sums.load(entry)
         mean = total * share
         about_mean = squares - total * mean
         moments.store(entry, [count, mean, about_mean])
-        is_good = about_mean >= squares * 2.0 ** -_BITS_TO_SPARE[task.schedule.dtype]
-        pivots.store(entry, [k.select(is_good, 0, mean)])
+        is_good = (about_mean >= squares * 2.0 ** -_BITS_TO_SPARE[dtype]) & (squares < math.inf)
+        is_good &= about_mean * share + task.args.eps >= _LEAST_FLOAT32_VARIANCE
+        are_good.store(entry, [is_good.to("float64")])
+        pivots.store(entry, [k.select(abs(mean) < math.inf, mean, 0)])
         is_poor.value |= k.any(~is_good & k.first_lanes(k.minimum(task.groups - entry, space.lanes), space.lanes))
     with k.when(is_poor.value):
-        sums = sweep.sums([Operands.X], [sweep.expanded(pivots)], 2, "float64", add)
+        sums = sweep.sums([Operands.X], [sweep.expanded(pivots)], Summation(2, "float64", _add_about_pivot))
         with space.each_vector(task.groups) as (entry,):
-            (total, squares), (pivot,) = sums.load(entry), pivots.load(entry)
-            moments.store(entry, [count, pivot + total * share, k.maximum(0, squares - total * (total * share))])
+            (total, squares), (pivot,), (good,) = sums.load(entry), pivots.load(entry), are_good.load(entry)
+            better = count, pivot + total * share, k.maximum(0, squares - total * (total * share))
+            moments.store(entry, [k.select(good > 0, *both) for both in zip(moments.load(entry), better, strict=True)])
+
+
+def _add_about_typical(vectors: Vectors, _: Vectors, segment: Segment, sums: Vectors) -> Vectors:
+    """These deviations are as small as the spread, whatever the mean. So a few of them can be summed in float32."""
+    return _add_deviation(vectors[0] - segment.typical, sums)
+
+
+def _about_zero(segment: Segment, sums: Vectors) -> Vectors:
+    k, typical = segment.typical.k, segment.typical.to("float64")
+    total = k.multiply_add(typical, segment.terms, sums[0])
+    return total, k.multiply_add(typical, total + sums[0], sums[1])
+
+
+def _add_about_pivot(vectors: Vectors, pivot: Vectors, _: Segment, sums: Vectors) -> Vectors:
+    return _add_deviation(vectors[0].to("float64") - pivot[0], sums)
+
+
+def _add_deviation(deviation: Value, sums: Vectors) -> Vectors:
+    return sums[0] + deviation, deviation.k.multiply_add(deviation, deviation, sums[1])
 
 
 def _merge(task: Task, moments: Tables) -> Tables:

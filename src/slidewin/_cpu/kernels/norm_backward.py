@@ -23,10 +23,11 @@ from slidewin._cpu.kernels.norm_block import (
     Operands,
     Task,
     centred,
+    each_task,
     normalised,
     reciprocal_of_binade,
 )
-from slidewin._cpu.loops.sweep import Vectors
+from slidewin._cpu.loops.sweep import Segment, Summation, Vectors
 from slidewin._cpu.loops.tables import Tables
 from slidewin._ops.activations import ACTIVATIONS
 
@@ -41,7 +42,7 @@ def norm_backward(k: Builder, frame: Frame, schedule: NormSchedule, args: NormAr
             return dy
         return formulas.emit(ACTIVATIONS[schedule.activation].gradient, x=normalised(x, coefficients), dy=dy)
 
-    def add(vectors: Vectors, coefficients: Vectors, sums: Vectors) -> Sequence[Value]:
+    def add(vectors: Vectors, coefficients: Vectors, _: Segment, sums: Vectors) -> Vectors:
         dz, u = gradient_of_z(vectors, coefficients), centred(vectors[0], coefficients)
         products: list[tuple[Value, Operand]] = [(dz, 1), (dz, u), (u, 1), (u, u)]
         return [k.multiply_add(a, b, total) for (a, b), total in zip(products, sums, strict=False)]
@@ -52,24 +53,24 @@ def norm_backward(k: Builder, frame: Frame, schedule: NormSchedule, args: NormAr
             return dz * of_dz * unit
         return k.multiply_add(dz, of_dz, k.multiply_add(centred(vectors[0], coefficients), of_u, constant)) * unit
 
-    with frame.tasks(args.launch.tasks) as number:
-        task = Task(k, frame, schedule, args, number)
+    with each_task(k, frame, schedule, args) as task:
         totals = task.space.zeros(2, task.channels)
         with task.each_sample():
-            statistics = task.for_each_channel(task.given_statistics())
+            statistics = task.once_per_block(lambda: task.for_each_channel(task.given_statistics()))
             sweep = task.sweep(schedule.summing or schedule.writing, args.summing or args.writing, task.channels)
-            coefficients = sweep.expanded(task.coefficients(statistics))
+            coefficients = task.once_per_block(lambda: sweep.expanded(task.coefficients(statistics)))
             partial_sums = None
             if schedule.summing is not None:
                 partial_sums = task.partial_sums(_sums_needed(task))
                 with k.when(args.launch.sums > 0):
-                    sums = sweep.sums(_READ, [coefficients], partial_sums.count, arithmetic_type(schedule.dtype), add)
+                    summation = Summation(partial_sums.count, arithmetic_type(schedule.dtype), add)
+                    sums = sweep.sums(_READ, [coefficients], summation)
                     with task.space.each_vector(task.channels) as (entry,):
                         partial_sums.moved(task.part * task.next_part).store(entry, sums.load(entry))
             with k.when(args.launch.writes > 0):
-                factors = _factors(task, statistics, partial_sums, totals)
+                factors = task.once_per_block(lambda: sweep.expanded(_factors(task, statistics, partial_sums, totals)))
                 if schedule.writing is not None:
-                    sweep.write(_READ, Operands.RESULT, [coefficients, sweep.expanded(factors)], gradient_of_x)
+                    sweep.write(_READ, Operands.RESULT, [coefficients, factors], gradient_of_x)
         with k.when((args.launch.writes > 0) & task.part.equals(0)):
             _store_totals(task, totals)
 

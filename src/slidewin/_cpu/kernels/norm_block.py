@@ -7,15 +7,16 @@ one launch leaves each part's sums in a temporary, and in a second each task mer
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from enum import IntEnum
 from typing import Generic, NamedTuple
 
 from slidewin._core.dtypes import DType, arithmetic_type
 from slidewin._cpu.jit import access
 from slidewin._cpu.jit.access import Spacing
-from slidewin._cpu.jit.builder import Builder
+from slidewin._cpu.jit.builder import Builder, Variable
 from slidewin._cpu.jit.frame import Float, Frame, Int, quotient
 from slidewin._cpu.jit.numerics import narrow, widen
 from slidewin._cpu.jit.values import Pointer, Value
@@ -52,12 +53,13 @@ class NormSchedule(NamedTuple):
 
 
 class Launch(NamedTuple, Generic[Int]):
-    """`sums` and `writes` are flags."""
+    """The last three are flags. A launch that follows another goes `backwards`, to start on what is still cached."""
 
     tasks: Int
     parts: Int
     sums: Int
     writes: Int
+    backwards: Int
 
 
 class Blocks(NamedTuple, Generic[Int]):
@@ -102,10 +104,13 @@ class Normaliser(NamedTuple):
 
 
 class Task:
+    """`last_block` is the number of the block that this thread has worked on last."""
+
     def __init__(
-        self, k: Builder, frame: Frame, schedule: NormSchedule, args: NormArguments[Value, Value], number: Value
+        self, frame: Frame, schedule: NormSchedule, args: NormArguments[Value, Value], number: Value, last_block: Variable
     ) -> None:
-        self.k, self.schedule, self.args, self._frame = k, schedule, args, frame
+        self.k = k = frame.k
+        self.schedule, self.args, self._frame, self._last_block = schedule, args, frame, last_block
         blocks = args.blocks
         self.space = TableSpace(k, frame.scratch, blocks.table_pitch)
         whole = quotient(number, args.launch.parts)
@@ -130,6 +135,22 @@ class Task:
         count = self.k.minimum(blocks.samples - first, blocks.samples_per_slot)
         with self.k.loop(count, (first, 1)) as (_, self.sample):
             yield
+            self._last_block.value = self._block_number
+
+    @property
+    def _block_number(self) -> Value:
+        return self.sample * self.args.blocks.per_sample + self._block
+
+    def once_per_block(self, prepare: Callable[[], Tables]) -> Tables:
+        """Tables outlast their task, so a thread that goes on to another part of a block has them already.
+
+        The first part always prepares, since it also stores what was found.
+        """
+        address = self.space.new(1, "int64").first
+        with self.k.when(self.part.equals(0) | self._last_block.value.differs(self._block_number)):
+            tables = prepare()
+            address[0] = tables.first.address
+        return replace(tables, first=Pointer(address[0], tables.first.dtype))
 
     def sweep(self, schedule: SweepSchedule | None, args: SweepArguments[Value] | None, channels: Value) -> Sweep:
         assert schedule is not None and args is not None
@@ -170,7 +191,7 @@ class Task:
         """Those of this block's first part. The other parts' follow, `next_part` bytes apart."""
         assert self.args.summing is not None
         launch, blocks = self.args.launch, self.args.blocks
-        number = (self.sample * blocks.per_sample + self._block) * self.args.summing.parts
+        number = self._block_number * self.args.summing.parts
         shared = self.pointer(Operands.PARTIAL_SUMS).address + number * self.next_part
         is_own = launch.sums.equals(launch.writes)
         address = self.k.select(is_own, self.space.new(count).first.address, shared)
@@ -217,6 +238,13 @@ class Task:
             scale = ratio * self.parameter(Operands.WEIGHT, entry)
             coefficients.store(entry, [unit, -centre, scale, self.parameter(Operands.BIAS, entry) - residue * scale])
         return coefficients
+
+
+@contextmanager
+def each_task(k: Builder, frame: Frame, schedule: NormSchedule, args: NormArguments[Value, Value]) -> Iterator[Task]:
+    last_block = k.variable(-1)
+    with frame.tasks(args.launch.tasks, backwards=args.launch.backwards > 0) as number:
+        yield Task(frame, schedule, args, number, last_block)
 
 
 def centred(x: Value, coefficients: Sequence[Value]) -> Value:

@@ -12,19 +12,18 @@ Either way a few rows are taken together, so that coefficients are loaded, and s
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Sequence
 from typing import Generic, NamedTuple
 
 from slidewin._core.dtypes import ITEMSIZE, DType, arithmetic_type
 from slidewin._core.window import ceil_div, round_up
 from slidewin._cpu.jit import access
 from slidewin._cpu.jit.access import Spacing
-from slidewin._cpu.jit.builder import Builder, Variable, tree_reduce
+from slidewin._cpu.jit.builder import Builder, tree_reduce
 from slidewin._cpu.jit.frame import Int, quotient
 from slidewin._cpu.jit.numerics import narrow, widen
 from slidewin._cpu.jit.target import Target
-from slidewin._cpu.jit.values import Pointer, Value
+from slidewin._cpu.jit.values import Operand, Pointer, Value
 from slidewin._cpu.loops.grid import Dim, Place
 from slidewin._cpu.loops.problem import Loop, merged
 from slidewin._cpu.loops.tables import Tables, TableSpace, table_lanes
@@ -35,15 +34,37 @@ LONGEST_ROW = 1024
 """Elements, so that their tables stay in the first-level cache."""
 
 _HEIGHT = 8
-_SEGMENT = 32
+_TALLEST = 32
+_SEGMENT = 64
 """Vectors that are summed before their sums are added to the tables."""
+_TYPICAL_OF = 4
 _PREFETCH_BYTES = 2048
 
 Vectors = Sequence[Value]
 Pointwise = Callable[[Vectors, Vectors], Value]
 """From a vector of each array that is read, and the coefficients."""
-Accumulate = Callable[[Vectors, Vectors, Vectors], Vectors]
-"""From the same and the sums so far, the new sums."""
+
+
+class Segment(NamedTuple):
+    """Vectors whose sums are kept in registers."""
+
+    typical: Value
+    """Of the first array that is read: the mean of a few vectors, spread over the segment."""
+    terms: Value
+    """How many each lane has, in float64."""
+
+
+class Summation(NamedTuple):
+    """`count` sums for each channel. A segment is summed in `dtype`, and the segments in float64."""
+
+    count: int
+    dtype: DType
+    add: Callable[[Vectors, Vectors, Segment, Vectors], Vectors]
+    """From a vector of each array that is read, the coefficients, the segment and its sums so far, the new sums."""
+    finish: Callable[[Segment, Vectors], Vectors] = lambda _, sums: sums
+    """From a segment's sums, as float64, what it adds to the channel's."""
+    chains: int = 1
+    """Sets of sums that take turns, so that one addition need not wait for the last."""
 
 
 class SweepSchedule(NamedTuple):
@@ -51,6 +72,8 @@ class SweepSchedule(NamedTuple):
     along_rows: bool
     spacings: tuple[Spacing, ...]
     """Of the lanes, in each array."""
+    prefetched: tuple[int, ...]
+    """The numbers of those arrays."""
 
 
 class SweepArguments(NamedTuple, Generic[Int]):
@@ -71,6 +94,16 @@ def lanes_of(target: Target, dtype: DType) -> int:
     return target.vector_bytes // ITEMSIZE[arithmetic_type(dtype)]
 
 
+class _Patch(NamedTuple):
+    """A few rows of vectors that share their coefficients. `entry` is their place in a table of sums."""
+
+    corners: Sequence[Pointer]
+    rows: Value
+    width: Value | None
+    """Elements in a row, or None for exactly one vector."""
+    entry: Value
+
+
 class Sweep:
     """One part of `channels` channels, whose first elements are at `starts`."""
 
@@ -85,6 +118,7 @@ class Sweep:
     ) -> None:
         self.k, self._space, self._schedule, self._args, self._channels = space.k, space, schedule, args, channels
         self._lanes = lanes_of(self.k.target, schedule.dtype)
+        self._ahead = [distance.held() for distance in args.ahead]
         indices: list[Value] = []
         for dim in reversed(args.dims):
             above = quotient(part, dim.tiles)
@@ -111,69 +145,63 @@ class Sweep:
     def write(self, read: Sequence[int], written: int, coefficients: Sequence[Tables], function: Pointwise) -> None:
         """An array may be both read and written."""
 
-        def visit(pointers: Sequence[Pointer], count: Value | None, factors: Vectors, _: Sequence[Variable]) -> None:
-            value = narrow(function(self._load(pointers, read, count), factors), self._schedule.dtype)
-            self.k.prefetch(pointers[written] + self._args.ahead[written])
-            access.store(self.k, pointers[written], value, count, self._step(written))
+        def visit(patch: _Patch, factors: Vectors) -> None:
+            def vector(pointers: Sequence[Pointer], count: Value | None, _: int) -> None:
+                value = narrow(function(self._load(pointers, read, count), factors), self._schedule.dtype)
+                self._prefetch(pointers, written)
+                access.store(self.k, pointers[written], value, count, self._step(written))
 
-        self._run(coefficients, visit, None, "float64")
+            self._each_vector(patch, vector, chains=1)
 
-    def sums(
-        self, read: Sequence[int], coefficients: Sequence[Tables], count: int, dtype: DType, add: Accumulate
-    ) -> Tables:
-        """`count` sums for each channel. A few vectors at a time are summed in `dtype`, and those sums in float64."""
-        k, args, space = self.k, self._args, self._space
+        self._each_patch(coefficients, visit, self._sizes[RUN])
 
-        def visit(pointers: Sequence[Pointer], lanes: Value | None, factors: Vectors, sums: Sequence[Variable]) -> None:
-            before = [total.value for total in sums]
-            after = add(self._load(pointers, read, lanes), factors, before)
-            for total, old, new in zip(sums, before, after, strict=True):
-                total.value = new if lanes is None else k.select(k.first_lanes(lanes, self._lanes, dtype), new, old)
-
+    def sums(self, read: Sequence[int], coefficients: Sequence[Tables], summation: Summation) -> Tables:
+        k, args, space, lanes, dtype = self.k, self._args, self._space, self._lanes, summation.dtype
         width = self._channels * args.plane
-        totals = space.zeros(count, width * args.repeats + self._lanes)
-        self._run(coefficients, visit, totals, dtype)
+        totals = space.zeros(summation.count, width * args.repeats + lanes)
+
+        def visit(patch: _Patch, factors: Vectors) -> None:
+            segment = self._segment(patch, read[0])
+            chains = [[k.variable(0, dtype, lanes) for _ in range(totals.count)] for _ in range(summation.chains)]
+
+            def vector(pointers: Sequence[Pointer], count: Value | None, chain: int) -> None:
+                before = [total.value for total in chains[chain]]
+                after = summation.add(self._load(pointers, read, count), factors, segment, before)
+                for total, old, new in zip(chains[chain], before, after, strict=True):
+                    total.value = new if count is None else k.select(k.first_lanes(count, lanes, dtype), new, old)
+
+            self._each_vector(patch, vector, summation.chains)
+            sums = [tree_reduce(Value.__add__, [each.value for each in same]) for same in zip(*chains, strict=True)]
+            finished = summation.finish(segment, [total.to("float64") for total in sums])
+            entries = lanes if self._schedule.along_rows else table_lanes(k.target)
+            totals.add(patch.entry, [_folded(k, total, entries) for total in finished])
+
+        self._each_patch(coefficients, visit, k.value(_SEGMENT * lanes))
         if self._schedule.along_rows:
             totals = space.add_repeats(totals, width, args.repeats)
         return space.fold(totals, self._channels, args.plane)
 
-    def _run(self, coefficients: Sequence[Tables], visit: _Visit, totals: Tables | None, dtype: DType) -> None:
+    def _each_patch(
+        self, coefficients: Sequence[Tables], visit: Callable[[_Patch, Vectors], None], longest_run: Value
+    ) -> None:
         k, args, lanes = self.k, self._args, self._lanes
-
-        @contextmanager
-        def summing(entry: Value, entries: int) -> Iterator[list[Variable]]:
-            sums = [k.variable(0, dtype, lanes) for _ in range(totals.count if totals else 0)]
-            yield sums
-            if totals is not None:
-                totals.add(entry, [_folded(k, total.value.to("float64"), entries) for total in sums])
-
-        def each_row(corners: Sequence[Pointer], rows: Value) -> AbstractContextManager[_Position]:
-            return k.nest(corners, (rows, pitches))
 
         def along_rows(corners: Sequence[Pointer], rows: Value, width: Value) -> None:
             def column(first: Value, count: Value | None) -> None:
                 factors = [vector for tables in coefficients for vector in tables.load(first, lanes)]
-                with summing(first, lanes) as sums, each_row(self._moved(corners, first), rows) as (_, pointers):
-                    visit(pointers, count, factors, sums)
+                visit(_Patch(self._moved(corners, first), rows, count, first), factors)
 
             access.each_vector(k, width, lanes, column)
 
         def along_runs(corners: Sequence[Pointer], rows: Value) -> None:
-            run, entries = self._sizes[RUN], table_lanes(k.target)
+            run = self._sizes[RUN]
             with k.nest(corners, (self._channels, args.channel_strides)) as ((channel,), corners):
                 scalars = [scalar for tables in coefficients for scalar in tables.load(channel, 1)]
                 factors = [k.value(scalar, scalar.dtype, lanes) for scalar in scalars]
-                with k.loop(run, step=run if totals is None else _SEGMENT * lanes) as (done,):
-                    length = run if totals is None else k.minimum(run - done, _SEGMENT * lanes)
-                    with summing(channel * entries, entries) as sums:
-                        with each_row(self._moved(corners, done), rows) as (_, row):
+                with k.loop(run, step=longest_run) as (done,):
+                    length, entry = k.minimum(run - done, longest_run), channel * table_lanes(k.target)
+                    visit(_Patch(self._moved(corners, done), rows, length, entry), factors)
 
-                            def vector(first: Value, count: Value | None) -> None:
-                                visit(self._moved(row, first), count, factors, sums)
-
-                            access.each_vector(k, length, lanes, vector)
-
-        pitches = [stride * args.repeats for stride in args.dims[ROWS].strides]
         outer = [(size, dim.strides) for size, dim in zip(self._sizes[:ROWS], args.dims, strict=False)]
         with k.nest(self._starts, *outer) as (_, starts):
             # The last row may have fewer repeats than the others, and is then taken alone.
@@ -183,12 +211,60 @@ class Sweep:
             with k.repeat_while(lambda: top.value * args.repeats < self._sizes[ROWS]):
                 is_whole = top.value < whole
                 rows = k.select(is_whole, k.minimum(whole - top.value, args.height), 1)
-                corners = [start + top.value * pitch for start, pitch in zip(starts, pitches, strict=True)]
+                corners = [start + top.value * pitch for start, pitch in zip(starts, self._pitches(), strict=True)]
                 if self._schedule.along_rows:
                     along_rows(corners, rows, k.select(is_whole, args.repeats, left_over) * self._channels * args.plane)
                 else:
                     along_runs(corners, rows)
                 top.value += rows
+
+    def _each_vector(
+        self, patch: _Patch, visit: Callable[[Sequence[Pointer], Value | None, int], None], chains: int
+    ) -> None:
+        """`visit` takes the pointers, the count of lanes unless they are all there, and the number of a chain."""
+        k, lanes, pitches = self.k, self._lanes, [pitch.held() for pitch in self._pitches()]
+
+        def in_turn(starts: Sequence[Pointer], steps: Sequence[Operand], vectors: Value, count: Value | None) -> None:
+            def at(pointers: Sequence[Pointer], index: Operand) -> list[Pointer]:
+                return [pointer + step * index for pointer, step in zip(pointers, steps, strict=True)]
+
+            turns = quotient(vectors, k.value(chains))
+            with k.nest(starts, (turns, [step * chains for step in steps])) as (_, pointers):
+                for chain in range(chains):
+                    visit(at(pointers, chain), count, chain)
+            if chains > 1:
+                with k.nest(at(starts, turns * chains), (vectors - turns * chains, steps)) as (_, pointers):
+                    visit(pointers, count, 0)
+
+        if self._schedule.along_rows:
+            in_turn(patch.corners, pitches, patch.rows, patch.width)
+            return
+        assert patch.width is not None
+        whole, steps = patch.width & -lanes, [self._step(array) * lanes for array in range(len(pitches))]
+        with k.nest(patch.corners, (patch.rows, pitches)) as (_, row):
+            in_turn(row, steps, quotient(whole, k.value(lanes)), None)
+            with k.when(whole < patch.width):
+                visit(self._moved(row, whole), patch.width - whole, chains - 1)
+
+    def _segment(self, patch: _Patch, array: int) -> Segment:
+        k, lanes, width = self.k, self._lanes, patch.width
+        terms, count, whole = k.value(patch.rows, "float64", lanes), None, k.value(0)
+        if width is not None:
+            count, whole = k.minimum(width, lanes), quotient(width, k.value(lanes))
+            terms = k.add_where(k.first_lanes(width & lanes - 1, lanes, "float64"), terms * whole.to("float64"), terms)
+        samples = []
+        for number in range(_TYPICAL_OF):
+            row, column = (quotient(extent * number, k.value(_TYPICAL_OF)) for extent in (patch.rows, whole))
+            pointer = patch.corners[array] + row * self._pitches()[array] + column * lanes * self._step(array)
+            samples.append(self._load_one(pointer, array, count))
+        return Segment(tree_reduce(Value.__add__, samples) * (1 / _TYPICAL_OF), terms)
+
+    def _pitches(self) -> list[Value]:
+        return [stride * self._args.repeats for stride in self._args.dims[ROWS].strides]
+
+    def _prefetch(self, pointers: Sequence[Pointer], array: int) -> None:
+        if array in self._schedule.prefetched:
+            self.k.prefetch(pointers[array] + self._ahead[array])
 
     def _step(self, array: int) -> Value | float:
         itemsize = ITEMSIZE[self._schedule.dtype]
@@ -198,16 +274,13 @@ class Sweep:
         return [pointer + lanes * self._step(array) for array, pointer in enumerate(pointers)]
 
     def _load(self, pointers: Sequence[Pointer], arrays: Sequence[int], count: Value | None) -> list[Value]:
-        vectors = []
         for array in arrays:
-            self.k.prefetch(pointers[array] + self._args.ahead[array])
-            stored = access.load(self.k, pointers[array], self._lanes, count, self._step(array))
-            vectors.append(widen(stored, arithmetic_type(self._schedule.dtype)))
-        return vectors
+            self._prefetch(pointers, array)
+        return [self._load_one(pointers[array], array, count) for array in arrays]
 
-
-_Visit = Callable[[Sequence[Pointer], Value | None, Vectors, Sequence[Variable]], None]
-_Position = tuple[list[Value], list[Pointer]]
+    def _load_one(self, pointer: Pointer, array: int, count: Value | None) -> Value:
+        stored = access.load(self.k, pointer, self._lanes, count, self._step(array))
+        return widen(stored, arithmetic_type(self._schedule.dtype))
 
 
 def _folded(k: Builder, vector: Value, lanes: int) -> Value:
@@ -256,8 +329,10 @@ class SweepPlan(NamedTuple):
     """In its longest table."""
 
 
-def plan_sweep(target: Target, dtype: DType, loops: SweepLoops, channels: int, parts: int) -> SweepPlan:
-    """For blocks of `channels`, in about so many parts."""
+def plan_sweep(
+    target: Target, dtype: DType, loops: SweepLoops, channels: int, parts: int, prefetched: tuple[int, ...], tall: bool
+) -> SweepPlan:
+    """For blocks of `channels`, in about so many parts. A `tall` one takes more rows together."""
     lanes, rows, run = lanes_of(target, dtype), loops.others[ROWS], loops.others[RUN]
     repeats = 1
     if loops.plane is None:
@@ -265,11 +340,11 @@ def plan_sweep(target: Target, dtype: DType, loops: SweepLoops, channels: int, p
         height = max(1, min(_HEIGHT, _SEGMENT // ceil_div(run.extent, lanes)))
         ahead = [_PREFETCH_BYTES] * len(lane_strides)
     else:
-        lane_strides, plane, height = loops.plane.strides, loops.plane.extent, _HEIGHT
+        lane_strides, plane, height = loops.plane.strides, loops.plane.extent, _TALLEST if tall else _HEIGHT
         width = channels * plane
         if channels == loops.channel.extent and rows.strides == tuple([stride * width for stride in lane_strides]):
             filling = lanes // math.gcd(lanes, width)
-            repeats = max(1, min(filling, LONGEST_ROW // width, rows.extent // height))
+            repeats = max(1, min(filling, LONGEST_ROW // width, rows.extent // _HEIGHT))
         ahead = [stride * repeats * height for stride in rows.strides]
         ahead = [bytes_ * ceil_div(_PREFETCH_BYTES, max(1, abs(bytes_))) for bytes_ in ahead]
     dims = []
@@ -282,4 +357,5 @@ def plan_sweep(target: Target, dtype: DType, loops: SweepLoops, channels: int, p
     arguments = SweepArguments(
         parts, tuple(dims), loops.channel.strides, lane_strides, tuple(ahead), height, plane, repeats
     )
-    return SweepPlan(SweepSchedule(dtype, loops.plane is not None, spacings), arguments, channels * plane * repeats)
+    schedule = SweepSchedule(dtype, loops.plane is not None, spacings, prefetched)
+    return SweepPlan(schedule, arguments, channels * plane * repeats)

@@ -14,7 +14,7 @@ from slidewin._cpu.jit.numerics import narrow
 from slidewin._cpu.jit.target import Target
 from slidewin._cpu.jit.values import Operand, Pointer, Value
 
-MOST_TABLES = 56
+MOST_TABLES = 60
 _SLACK = 32
 """Entries past a table's end, which whole vectors may read and overwrite."""
 

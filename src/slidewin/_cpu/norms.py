@@ -5,12 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from itertools import compress
-from typing import NamedTuple
 
 from slidewin._core.dtypes import ITEMSIZE
 from slidewin._core.memory import contiguous
 from slidewin._core.program import Buffer, Program
-from slidewin._core.window import ceil_div, counting, round_up
+from slidewin._core.window import Shape, ceil_div, counting, round_up
 from slidewin._cpu.jit.compiler import Generator
 from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.target import Target
@@ -30,8 +29,11 @@ from slidewin._cpu.kernels.norm_block import (
 )
 from slidewin._cpu.kernels.partial_sums import Terms, plan_partial_sums
 from slidewin._cpu.loops.problem import Loop, loops_of
-from slidewin._cpu.loops.sweep import LONGEST_ROW, SweepLoops, arrange, lanes_of, plan_sweep
+from slidewin._cpu.loops.sweep import lanes_of
+from slidewin._cpu.loops.sweep_plan import LONGEST_ROW, SweepLoops, SweepPlan, SweepWork, arrange, plan_sweep
 from slidewin._cpu.loops.tables import MOST_TABLES, pitch_for
+from slidewin._cpu.stencil.planner import PREFETCH_FROM
+from slidewin._ops.activations import ACTIVATIONS
 from slidewin._ops.norm import Norm, NormGradient
 
 _TASK_BYTES = 48 << 10
@@ -39,25 +41,19 @@ _TASK_BYTES = 48 << 10
 _LEAST_TASK_BYTES = 12 << 10
 _CACHED_BYTES = 256 << 10
 """Of x, in a block that is still in the second-level cache when it is read again."""
-_SHORTEST_ROW_BYTES = 512
-"""Narrower pieces of rows defeat prefetching."""
+_SHORTEST_ROW_BYTES, _SHORTEST_PREFETCHED_ROW_BYTES = 256, 512
+"""Narrower pieces of rows waste what the memory system fetches beside them."""
 _MOST_RUNS = 64
 """Channels in a block, along runs."""
-_ENOUGH_BLOCKS = 16
+_ENOUGH_BLOCKS, _ENOUGH_CACHED_BLOCKS = 16, 6
+"""With fewer, blocks are cut into parts. One that fits the cache has more to lose from that."""
 _MOST_PARTS = _MOST_SLOTS = 64
 _POSITIONS_PER_MERGE = 32
-"""Each part merges the sums of all parts. This many positions for each keep that cheap."""
-_CYCLES_PER_VECTOR = 4
-_PREFETCH_FROM = 12 << 20
+"""Each thread merges the sums of all parts. This many positions for each keep that cheap."""
+_CYCLES_PER_VECTOR, _CYCLES_PER_COSTLY_ACTIVATION = 6, 16
+"""Measured in the second-level cache. They decide only how many threads are woken."""
 
 Buffers = dict[Operands, Buffer]
-
-
-class _Sweeps(NamedTuple):
-    summing: SweepLoops | None
-    writing: SweepLoops | None
-    sums_groups: bool
-    """Whether the first treats a whole group as one channel."""
 
 
 def lower_norm(
@@ -73,9 +69,15 @@ def lower_norm(
     written = Operands.RESULT, *compress(kept, (keeps, keeps, updates, updates))
     buffers = dict(zip((*read, *written), (*inputs, *results), strict=True))
     _match_layouts(program, target, buffers)
-    summing = _arrange(target, op, buffers, Operands.X, by_groups=True) if op.training else None
-    sweeps = _Sweeps(summing, _arrange(target, op, buffers, Operands.RESULT), sums_groups=True)
-    _launch(program, target, op, norm, buffers, sweeps, from_variance=True)
+    loops = _arrange(target, op, buffers, Operands.RESULT)
+    cuts = _Cuts(target, op, buffers, loops, sums=op.training)
+    summing = None
+    if op.training:
+        by_groups = _arrange(target, op, buffers, Operands.X, by_groups=True)
+        summing = cuts.plan(SweepWork(by_groups, cuts.groups, cuts.far[:1], sums_moments=True))
+    writing = cuts.plan(SweepWork(loops, cuts.channels, cuts.far_when_writing, has_activation=bool(op.activation)))
+    schedule = _schedule(op, buffers, summing, writing, from_variance=True)
+    _launch(program, norm, schedule, cuts, summing, writing, summed=cuts.groups)
 
 
 def lower_norm_gradient(
@@ -93,8 +95,18 @@ def lower_norm_gradient(
     _match_layouts(program, target, buffers)
     loops = _arrange(target, forward, buffers, Operands.RESULT if op.wants_x else Operands.X)
     sums = forward.training or op.wants_weight or op.wants_bias
-    sweeps = _Sweeps(loops if sums else None, loops if op.wants_x else None, sums_groups=False)
-    _launch(program, target, forward, norm_backward, buffers, sweeps, op.from_variance)
+    cuts = _Cuts(target, forward, buffers, loops, sums)
+    sweep = cuts.plan(SweepWork(loops, cuts.channels, cuts.far, has_activation=bool(forward.activation)))
+    summing, writing = sweep if sums else None, sweep if op.wants_x else None
+    schedule = _schedule(forward, buffers, summing, writing, op.from_variance)
+    if sums and op.wants_x and _is_costly(forward):
+        holds_x, would_round = buffers[Operands.X] == buffers[Operands.RESULT], ITEMSIZE[forward.dtype] < 4
+        schedule = schedule._replace(stores_dz=not (holds_x or would_round))
+    _launch(program, norm_backward, schedule, cuts, summing, writing, summed=cuts.channels)
+
+
+def _is_costly(op: Norm) -> bool:
+    return op.activation is not None and ACTIVATIONS[op.activation].is_costly
 
 
 def _match_layouts(program: Program[KernelPlan], target: Target, buffers: Buffers) -> None:
@@ -131,66 +143,61 @@ def _arrange(target: Target, op: Norm, buffers: Buffers, leader: Operands, by_gr
     return arrange(channel, positions, leader, lanes_of(target, op.dtype))
 
 
-def _groups_in_a_block(op: Norm, loops: SweepLoops, lanes: int, rereads: bool) -> int:
-    itemsize, group_size = ITEMSIZE[op.dtype], op.channels // op.groups
-    channel_bytes = op.positions * itemsize
-    if loops.plane is None:
-        channels = min(_MOST_RUNS, _task_bytes(op) // channel_bytes)
-        multiple = lanes if channels >= lanes and group_size == 1 else 1
-    else:
-        channels = LONGEST_ROW // loops.plane.extent
-        narrowest = ceil_div(_SHORTEST_ROW_BYTES, loops.plane.extent * itemsize)
-        if rereads and op.samples < _ENOUGH_BLOCKS and narrowest * channel_bytes <= _CACHED_BYTES:
-            channels = min(channels, max(narrowest, _task_bytes(op) // channel_bytes))
-        multiple = lanes // math.gcd(lanes, group_size * loops.plane.extent)
-    blocks = ceil_div(op.groups, max(1, channels // group_size))
-    groups = ceil_div(op.groups, blocks)
-    return min(op.groups, round_up(groups, multiple) if 2 * groups > multiple else groups)
+class _Cuts:
+    """Into blocks of so many `groups` and `channels`, each of about so many `parts`, and into slots."""
+
+    def __init__(self, target: Target, op: Norm, buffers: Buffers, loops: SweepLoops, sums: bool) -> None:
+        self.target, self.op, self.buffers = target, op, buffers
+        nbytes = math.prod(op.shape) * ITEMSIZE[op.dtype]
+        self._task_bytes = min(_TASK_BYTES, max(_LEAST_TASK_BYTES, nbytes // _ENOUGH_BLOCKS))
+        arrays = tuple([int(name) for name in ARRAYS if name in buffers])
+        self.far = arrays if len(arrays) * nbytes >= PREFETCH_FROM else ()
+        """The arrays that are worth prefetching."""
+
+        self.groups = self._groups_in_a_block(loops, sums)
+        self.channels = self.groups * (op.channels // op.groups)
+        self.per_sample = ceil_div(op.groups, self.groups)
+        block_bytes = self.channels * op.positions * ITEMSIZE[op.dtype]
+        is_reread_from_cache = sums and block_bytes <= _CACHED_BYTES
+        blocks, self.parts = op.samples * self.per_sample, 1
+        if blocks < (_ENOUGH_CACHED_BLOCKS if is_reread_from_cache else _ENOUGH_BLOCKS):
+            most = math.isqrt(op.positions // _POSITIONS_PER_MERGE) if sums else _MOST_PARTS
+            self.parts = max(1, min(most, _MOST_PARTS // blocks, block_bytes // self._task_bytes))
+        self.far_when_writing = self.far[-1:] if is_reread_from_cache and self.parts == 1 else self.far
+
+        self.samples_per_slot = max(1, self._task_bytes // block_bytes)
+        self.wants_totals = Operands.DWEIGHT in buffers or Operands.DBIAS in buffers
+        if self.wants_totals:
+            most_slots = ceil_div(_MOST_SLOTS, self.per_sample)
+            self.samples_per_slot = max(self.samples_per_slot, ceil_div(op.samples, most_slots))
+        self.slots = ceil_div(op.samples, self.samples_per_slot)
+
+    def plan(self, work: SweepWork) -> SweepPlan:
+        return plan_sweep(self.target, self.op.dtype, work, self.parts)
+
+    def _groups_in_a_block(self, loops: SweepLoops, rereads: bool) -> int:
+        op, lanes = self.op, lanes_of(self.target, self.op.dtype)
+        itemsize, group_size = ITEMSIZE[op.dtype], op.channels // op.groups
+        channel_bytes = op.positions * itemsize
+        if loops.plane is None:
+            channels = min(_MOST_RUNS, self._task_bytes // channel_bytes)
+            multiple = lanes if channels >= lanes and group_size == 1 else 1
+        else:
+            channels = LONGEST_ROW // loops.plane.extent
+            row_bytes = _SHORTEST_PREFETCHED_ROW_BYTES if self.far else _SHORTEST_ROW_BYTES
+            narrowest = ceil_div(row_bytes, loops.plane.extent * itemsize)
+            if rereads and op.samples < _ENOUGH_BLOCKS and narrowest * channel_bytes <= _CACHED_BYTES:
+                channels = min(channels, max(narrowest, self._task_bytes // channel_bytes))
+            multiple = lanes // math.gcd(lanes, group_size * loops.plane.extent)
+        blocks = ceil_div(op.groups, max(1, channels // group_size))
+        groups = ceil_div(op.groups, blocks)
+        return min(op.groups, round_up(groups, multiple) if 2 * groups > multiple else groups)
 
 
-def _task_bytes(op: Norm) -> int:
-    return min(_TASK_BYTES, max(_LEAST_TASK_BYTES, math.prod(op.shape) * ITEMSIZE[op.dtype] // _ENOUGH_BLOCKS))
-
-
-def _launch(
-    program: Program[KernelPlan],
-    target: Target,
-    op: Norm,
-    kernel: Generator,
-    buffers: Buffers,
-    sweeps: _Sweeps,
-    from_variance: bool,
-) -> None:
-    lanes, group_size, sums = lanes_of(target, op.dtype), op.channels // op.groups, sweeps.summing is not None
-    leading = sweeps.writing or sweeps.summing
-    assert leading is not None
-    groups = _groups_in_a_block(op, leading, lanes, rereads=sums)
-    channels, per_sample = groups * group_size, ceil_div(op.groups, groups)
-
-    block_bytes = channels * op.positions * ITEMSIZE[op.dtype]
-    parts = 1
-    if op.samples * per_sample < _ENOUGH_BLOCKS:
-        parts = min(_MOST_PARTS // (op.samples * per_sample), block_bytes // _task_bytes(op))
-        parts = max(1, min(parts, math.isqrt(op.positions // _POSITIONS_PER_MERGE) if sums else parts))
-    samples_per_slot = max(1, _task_bytes(op) // block_bytes)
-    wants_totals = Operands.DWEIGHT in buffers or Operands.DBIAS in buffers
-    if wants_totals:
-        samples_per_slot = max(samples_per_slot, ceil_div(op.samples, ceil_div(_MOST_SLOTS, per_sample)))
-    slots = ceil_div(op.samples, samples_per_slot)
-
-    far = tuple([int(name) for name in ARRAYS if name in buffers])
-    if len(far) * math.prod(op.shape) * ITEMSIZE[op.dtype] < _PREFETCH_FROM:
-        far = ()
-    is_reread_from_cache = sums and parts == 1 and block_bytes <= _CACHED_BYTES
-    still_far = far[-1:] if is_reread_from_cache else far
-    summed = groups if sweeps.sums_groups else channels
-    summing = sweeps.summing and plan_sweep(target, op.dtype, sweeps.summing, summed, parts, far, sweeps.sums_groups)
-    writing = sweeps.writing and plan_sweep(target, op.dtype, sweeps.writing, channels, parts, still_far, False)
-    entries = max(channels, summing.entries if summing else 0, writing.entries if writing else 0)
-    blocks = Blocks(
-        per_sample, groups, op.groups, group_size, op.samples, samples_per_slot, pitch_for(entries), pitch_for(summed)
-    )
-    schedule = NormSchedule(
+def _schedule(
+    op: Norm, buffers: Buffers, summing: SweepPlan | None, writing: SweepPlan | None, from_variance: bool
+) -> NormSchedule:
+    return NormSchedule(
         op.dtype,
         operands=tuple([buffers[name].dtype if name in buffers else None for name in Operands]),
         vector_spacing="unit" if all([_is_dense(buffers[name]) for name in VECTORS if name in buffers]) else "any",
@@ -198,44 +205,77 @@ def _launch(
         training=op.training,
         from_variance=from_variance,
         knows_eps=not op.per_sample,
+        stores_dz=False,
         summing=summing and summing.schedule,
         writing=writing and writing.schedule,
     )
 
-    summed_parts = summing.arguments.parts if summing else 1
-    written_parts = writing.arguments.parts if writing else 1
-    passes = [(written_parts, sums, True)]
-    if summing and max(summed_parts, written_parts) > 1:
-        passes = [(summed_parts, True, False), (written_parts, False, True)]
-        size = op.samples * per_sample * summed_parts * MOST_SUMS * blocks.partial_pitch
-        buffers[Operands.PARTIAL_SUMS] = program.temporary(contiguous("uint8", (size,)))
-    if wants_totals and slots > 1:
-        buffers[Operands.TOTALS] = program.temporary(contiguous("float64", (slots, 2, op.channels)))
 
-    sample_strides = [array.strides[0] for array in _arrays(buffers)]
-    channel_strides = [array.strides[op.channel_dim] for array in _arrays(buffers)]
-    for vector in map(buffers.get, VECTORS):
-        sample_strides.append(vector.strides[0] if vector and len(vector.shape) > 1 else 0)
-        channel_strides.append(vector.strides[-1] if vector else 0)
-    vectors = math.prod(op.shape) / lanes + op.samples * op.channels
-    for pass_parts, does_sum, does_write in passes:
-        launch = Launch(slots * per_sample * pass_parts, pass_parts, int(does_sum), int(does_write), int(sums and not does_sum))
+def _launch(
+    program: Program[KernelPlan],
+    kernel: Generator,
+    schedule: NormSchedule,
+    cuts: _Cuts,
+    summing: SweepPlan | None,
+    writing: SweepPlan | None,
+    summed: int,
+) -> None:
+    """A block has `summed` sums of each kind."""
+    target, op, buffers = cuts.target, cuts.op, cuts.buffers
+    group_size = op.channels // op.groups
+    entries = max(cuts.channels, *[sweep.entries for sweep in (summing, writing) if sweep])
+    blocks = Blocks(
+        per_sample=cuts.per_sample,
+        groups_each=cuts.groups,
+        groups=op.groups,
+        group_size=group_size,
+        samples=op.samples,
+        samples_per_slot=cuts.samples_per_slot,
+        table_pitch=pitch_for(entries),
+        partial_pitch=pitch_for(summed),
+    )
+    summed_parts, written_parts = (sweep.arguments.parts if sweep else 1 for sweep in (summing, writing))
+    tasks = cuts.slots * cuts.per_sample
+    launches = [Launch(tasks * written_parts, written_parts, sums=int(summing is not None), writes=1, backwards=0)]
+    if summing and max(summed_parts, written_parts) > 1:
+        launches = [
+            Launch(tasks * summed_parts, summed_parts, sums=1, writes=0, backwards=0),
+            Launch(tasks * written_parts, written_parts, sums=0, writes=1, backwards=1),
+        ]
+        size = op.samples * cuts.per_sample * summed_parts * MOST_SUMS * blocks.partial_pitch
+        buffers[Operands.PARTIAL_SUMS] = program.temporary(contiguous("uint8", (size,)))
+    if cuts.wants_totals and cuts.slots > 1:
+        buffers[Operands.TOTALS] = program.temporary(contiguous("float64", (cuts.slots, 2, op.channels)))
+
+    vectors = math.prod(op.shape) / lanes_of(target, op.dtype) + op.samples * op.channels
+    for launch in launches:
         arguments = NormArguments(
             launch,
             blocks,
-            tuple(sample_strides),
-            tuple(channel_strides),
+            *_sample_and_channel_strides(op, buffers),
             values=float(op.positions * group_size),
             eps=op.eps,
             momentum=op.momentum,
             summing=summing and summing.arguments,
             writing=writing and writing.arguments,
         )
-        cycles = _CYCLES_PER_VECTOR * vectors * (does_sum + does_write)
-        plan = KernelPlan(target, kernel, schedule, arguments, MOST_TABLES * blocks.table_pitch, launch.tasks, cycles)
+        per_vector = _CYCLES_PER_VECTOR * (launch.sums + launch.writes)
+        if launch.writes and _is_costly(op):
+            per_vector += _CYCLES_PER_COSTLY_ACTIVATION
+        scratch = MOST_TABLES * blocks.table_pitch
+        plan = KernelPlan(target, kernel, schedule, arguments, scratch, launch.tasks, per_vector * vectors)
         program.launch(plan, *map(buffers.get, Operands))
     if Operands.TOTALS in buffers:
         _add_slots(program, target, op, buffers)
+
+
+def _sample_and_channel_strides(op: Norm, buffers: Buffers) -> tuple[Shape, Shape]:
+    samples = [array.strides[0] for array in _arrays(buffers)]
+    channels = [array.strides[op.channel_dim] for array in _arrays(buffers)]
+    for vector in map(buffers.get, VECTORS):
+        samples.append(vector.strides[0] if vector and len(vector.shape) > 1 else 0)
+        channels.append(vector.strides[-1] if vector else 0)
+    return tuple(samples), tuple(channels)
 
 
 def _is_dense(vector: Buffer) -> bool:

@@ -16,6 +16,8 @@ class Activation(NamedTuple):
     value: Formula
     gradient: Formula
     """Of its input. At a kink it is PyTorch's."""
+    is_costly: bool = False
+    """Whether computing it takes longer than reading its input from memory."""
 
 
 def _relu6(x: Formula) -> Formula:
@@ -31,8 +33,8 @@ ACTIVATIONS: dict[ActivationName, Activation] = {
     "hardswish": Activation(
         X * _relu6(X + 3) * (1 / 6), where(X <= -3, 0, where(X >= 3, DY, DY * multiply_add(X, 1 / 3, 0.5)))
     ),
-    "silu": Activation(X / (exp(-X) + 1), DY * _SIGMOID * multiply_add(X, 1 - _SIGMOID, 1)),
-    "gelu": Activation(X * normal_cdf(X), DY * multiply_add(X, _NORMAL_DENSITY, normal_cdf(X))),
+    "silu": Activation(X / (exp(-X) + 1), DY * _SIGMOID * multiply_add(X, 1 - _SIGMOID, 1), is_costly=True),
+    "gelu": Activation(X * normal_cdf(X), DY * multiply_add(X, _NORMAL_DENSITY, normal_cdf(X)), is_costly=True),
 }
 
 

@@ -15,11 +15,15 @@ class _Format(NamedTuple):
     integer: Scalar
     mantissa: int
     bias: int
-    exp_terms: int
+    exp_polynomial: list[float]
+    """For magnitudes up to ln(2) / 2. That of float32 has the least relative error for its degree: 9.5e-8."""
     tail_terms: int
 
 
-_FORMATS = {"float32": _Format("int32", 23, 127, 8, 10), "float64": _Format("int64", 52, 1023, 14, 23)}
+_FORMATS = {
+    "float32": _Format("int32", 23, 127, [1, 0.999999707, 0.499991492, 0.166676366, 0.0418979777, 0.00829030718], 10),
+    "float64": _Format("int64", 52, 1023, [1 / math.factorial(n) for n in range(14)], 23),
+}
 _TAIL_KNEE, _TAIL_END = 4.0, 37.0
 _LN2_HIGH, _LN2_LOW = 0.693145751953125, 1.4286068203094173e-06
 
@@ -120,14 +124,21 @@ def _polynomial(x: Value, coefficients: list[float]) -> Value:
 
 
 def exp(x: Value) -> Value:
-    """e^x to about 2 units in the last place. It is 0 or inf in the lowest and highest half binade."""
+    """e^x to about 2 units in the last place, and twice that at the ends of its range.
+
+    It is 0 or inf in the lowest and highest half binade.
+    """
     k, form = x.k, _FORMATS[x.dtype]
     x = k.clamp(x, -form.bias * math.log(2), (form.bias + 1) * math.log(2))
-    shifted = k.multiply_add(x, 1 / math.log(2), _rounding_constant(x.dtype))
-    power = shifted - _rounding_constant(x.dtype)
-    rest = k.multiply_add(power, -_LN2_LOW, k.multiply_add(power, -_LN2_HIGH, x))
-    scale = ((shifted.bits_as(form.integer) + form.bias) << form.mantissa).bits_as(x.dtype)
-    return _polynomial(rest, [1 / math.factorial(n) for n in range(form.exp_terms)]) * scale
+    offset = _rounding_constant(x.dtype) + form.bias  # which leaves the result's exponent in the low bits
+    shifted = k.multiply_add(x, 1 / math.log(2), offset)
+    power = shifted - offset
+    if x.dtype == "float32" and k.target.has_fma:  # ln(2) happens to be within 2e-9 of a float32
+        rest = k.multiply_add(power, -math.log(2), x)
+    else:
+        rest = k.multiply_add(power, -_LN2_LOW, k.multiply_add(power, -_LN2_HIGH, x))
+    scale = (shifted.bits_as(form.integer) << form.mantissa).bits_as(x.dtype)
+    return _polynomial(rest, form.exp_polynomial) * scale
 
 
 def normal_cdf(x: Value) -> Value:

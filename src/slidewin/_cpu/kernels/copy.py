@@ -33,7 +33,7 @@ _LONGEST_RUN = 4
 """Vectors, up to which a run grows so that none of them overlap."""
 _TILE_BYTES = 32 << 10
 _PREFETCH_BYTES = 1024
-_CYCLES_PER_VECTOR = 4
+_CYCLES_PER_VECTOR = 6
 _LEAST_LOOPS = 4
 """Padding the nest to this depth lets shapes share kernels."""
 

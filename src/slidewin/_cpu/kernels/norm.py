@@ -13,7 +13,7 @@ from slidewin._cpu.jit.builder import Builder
 from slidewin._cpu.jit.frame import Frame
 from slidewin._cpu.jit.values import Value
 from slidewin._cpu.kernels.norm_block import NormArguments, NormSchedule, Operands, Task, each_task, normalised
-from slidewin._cpu.loops.sweep import Segment, Summation, Vectors
+from slidewin._cpu.loops.sweep import Summation, Vectors
 from slidewin._cpu.loops.tables import Tables
 from slidewin._ops.activations import ACTIVATIONS
 
@@ -54,7 +54,7 @@ def _measure(task: Task, moments: Tables) -> None:
     sweep = task.sweep(task.schedule.summing, task.args.summing, task.groups)
     count = k.value(sweep.positions, "float64", space.lanes)
     share = k.value(1 / sweep.positions.to("float64"), "float64", space.lanes)
-    sums = sweep.sums([Operands.X], [], Summation(2, arithmetic_type(dtype), _add_about_typical, _about_zero, chains=4))
+    sums = sweep.sums([Operands.X], [], Summation(2, arithmetic_type(dtype), _add_moments, _about_zero))
     pivots, are_good, is_poor = space.new(1), space.new(1), k.variable(0, "mask")
     with space.each_vector(task.groups) as (entry,):
         total, squares = sums.load(entry)
@@ -67,30 +67,22 @@ def _measure(task: Task, moments: Tables) -> None:
         pivots.store(entry, [k.select(abs(mean) < math.inf, mean, 0)])
         is_poor.value |= k.any(~is_good & k.first_lanes(k.minimum(task.groups - entry, space.lanes), space.lanes))
     with k.when(is_poor.value):
-        sums = sweep.sums([Operands.X], [sweep.expanded(pivots)], Summation(2, "float64", _add_about_pivot))
+        sums = sweep.sums([Operands.X], [sweep.expanded(pivots)], Summation(2, "float64", _add_moments))
         with space.each_vector(task.groups) as (entry,):
             (total, squares), (pivot,), (good,) = sums.load(entry), pivots.load(entry), are_good.load(entry)
             better = count, pivot + total * share, k.maximum(0, squares - total * (total * share))
             moments.store(entry, [k.select(good > 0, *both) for both in zip(moments.load(entry), better, strict=True)])
 
 
-def _add_about_typical(vectors: Vectors, _: Vectors, segment: Segment, sums: Vectors) -> Vectors:
-    """These deviations are as small as the spread, whatever the mean. So a few of them can be summed in float32."""
-    return _add_deviation(vectors[0] - segment.typical, sums)
-
-
-def _about_zero(segment: Segment, sums: Vectors) -> Vectors:
-    k, typical = segment.typical.k, segment.typical.to("float64")
-    total = k.multiply_add(typical, segment.terms, sums[0])
-    return total, k.multiply_add(typical, total + sums[0], sums[1])
-
-
-def _add_about_pivot(vectors: Vectors, pivot: Vectors, _: Segment, sums: Vectors) -> Vectors:
-    return _add_deviation(vectors[0].to("float64") - pivot[0], sums)
-
-
-def _add_deviation(deviation: Value, sums: Vectors) -> Vectors:
+def _add_moments(vectors: Vectors, pivot: Vectors, sums: Vectors) -> Vectors:
+    deviation = vectors[0].to("float64") - pivot[0] if pivot else vectors[0]
     return sums[0] + deviation, deviation.k.multiply_add(deviation, deviation, sums[1])
+
+
+def _about_zero(centre: Value, terms: Value, sums: Vectors) -> Vectors:
+    """Deviations from a segment's centre are as small as the spread, whatever the mean. So float32 can sum a few."""
+    total = centre.k.multiply_add(centre, terms, sums[0])
+    return total, centre.k.multiply_add(centre, total + sums[0], sums[1])
 
 
 def _merge(task: Task, moments: Tables) -> Tables:

@@ -4,7 +4,7 @@
     dx = (weight dz - mean(weight dz) - n mean(weight dz n)) / deviation
 
 The means are over a group, and vanish if the statistics were not those of x. It must read x and dy, and write dx.
-The sums take a pass before that. Both passes compute z again.
+The sums take a pass before that. z is not saved, but computed again.
 """
 
 from __future__ import annotations
@@ -27,22 +27,26 @@ from slidewin._cpu.kernels.norm_block import (
     normalised,
     reciprocal_of_binade,
 )
-from slidewin._cpu.loops.sweep import Segment, Summation, Vectors
+from slidewin._cpu.loops.sweep import Summation, Vectors
 from slidewin._cpu.loops.tables import Tables
 from slidewin._ops.activations import ACTIVATIONS
 
-_READ = (Operands.X, Operands.DY)
 _LAST_PLACE = {"float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 
 
 def norm_backward(k: Builder, frame: Frame, schedule: NormSchedule, args: NormArguments[Value, Value]) -> None:
-    def gradient_of_z(vectors: Vectors, coefficients: Vectors) -> Value:
+    read = Operands.X, Operands.RESULT if schedule.stores_dz else Operands.DY
+
+    def through_activation(vectors: Vectors, coefficients: Vectors) -> Value:
         x, dy = vectors
         if schedule.activation is None:
             return dy
         return formulas.emit(ACTIVATIONS[schedule.activation].gradient, x=normalised(x, coefficients), dy=dy)
 
-    def add(vectors: Vectors, coefficients: Vectors, _: Segment, sums: Vectors) -> Vectors:
+    def gradient_of_z(vectors: Vectors, coefficients: Vectors) -> Value:
+        return vectors[1] if schedule.stores_dz else through_activation(vectors, coefficients)
+
+    def add(vectors: Vectors, coefficients: Vectors, sums: Vectors) -> Vectors:
         dz, u = gradient_of_z(vectors, coefficients), centred(vectors[0], coefficients)
         products: list[tuple[Value, Operand]] = [(dz, 1), (dz, u), (u, 1), (u, u)]
         return [k.multiply_add(a, b, total) for (a, b), total in zip(products, sums, strict=False)]
@@ -63,14 +67,16 @@ def norm_backward(k: Builder, frame: Frame, schedule: NormSchedule, args: NormAr
             if schedule.summing is not None:
                 partial_sums = task.partial_sums(_sums_needed(task))
                 with k.when(args.launch.sums > 0):
+                    if schedule.stores_dz:
+                        sweep.write([Operands.X, Operands.DY], Operands.RESULT, [coefficients], through_activation)
                     summation = Summation(partial_sums.count, arithmetic_type(schedule.dtype), add)
-                    sums = sweep.sums(_READ, [coefficients], summation)
+                    sums = sweep.sums(read, [coefficients], summation)
                     with task.space.each_vector(task.channels) as (entry,):
                         partial_sums.moved(task.part * task.next_part).store(entry, sums.load(entry))
             with k.when(args.launch.writes > 0):
                 factors = task.once_per_block(lambda: sweep.expanded(_factors(task, statistics, partial_sums, totals)))
                 if schedule.writing is not None:
-                    sweep.write(_READ, Operands.RESULT, [coefficients, factors], gradient_of_x)
+                    sweep.write(read, Operands.RESULT, [coefficients, factors], gradient_of_x)
         with k.when((args.launch.writes > 0) & task.part.equals(0)):
             _store_totals(task, totals)
 

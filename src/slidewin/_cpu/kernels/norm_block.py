@@ -48,6 +48,8 @@ class NormSchedule(NamedTuple):
     training: bool
     from_variance: bool
     knows_eps: bool
+    stores_dz: bool
+    """Whether the gradient of the activation's input waits in dx between the two passes."""
     summing: SweepSchedule | None
     writing: SweepSchedule | None
 
@@ -107,7 +109,12 @@ class Task:
     """`last_block` is the number of the block that this thread has worked on last."""
 
     def __init__(
-        self, frame: Frame, schedule: NormSchedule, args: NormArguments[Value, Value], number: Value, last_block: Variable
+        self,
+        frame: Frame,
+        schedule: NormSchedule,
+        args: NormArguments[Value, Value],
+        number: Value,
+        last_block: Variable,
     ) -> None:
         self.k = k = frame.k
         self.schedule, self.args, self._frame, self._last_block = schedule, args, frame, last_block

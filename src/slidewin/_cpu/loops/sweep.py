@@ -11,60 +11,45 @@ Either way a few rows are taken together, so that coefficients are loaded, and s
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
+from itertools import product
 from typing import Generic, NamedTuple
 
 from slidewin._core.dtypes import ITEMSIZE, DType, arithmetic_type
-from slidewin._core.window import ceil_div, round_up
 from slidewin._cpu.jit import access
 from slidewin._cpu.jit.access import Spacing
-from slidewin._cpu.jit.builder import Builder, tree_reduce
+from slidewin._cpu.jit.builder import tree_reduce
 from slidewin._cpu.jit.frame import Int, quotient
 from slidewin._cpu.jit.numerics import narrow, widen
 from slidewin._cpu.jit.target import Target
 from slidewin._cpu.jit.values import Operand, Pointer, Value
 from slidewin._cpu.loops.grid import Dim, Place
-from slidewin._cpu.loops.problem import Loop, merged
 from slidewin._cpu.loops.tables import Tables, TableSpace, table_lanes
 
 ROWS, RUN = -2, -1
 """The last two dimensions of a sweep. Along rows, the run has one element."""
-LONGEST_ROW = 1024
-"""Elements, so that their tables stay in the first-level cache."""
-
-_HEIGHT = 8
-_TALLEST = 32
-_SEGMENT = 64
-"""Vectors that are summed before their sums are added to the tables."""
+SEGMENT = 64
+"""The most vectors that are summed in registers, before their sums are added to the tables."""
 _TYPICAL_OF = 4
-_PREFETCH_BYTES = 2048
+"""With fewer, one outlier among them would cost a segment's sums several bits."""
 
 Vectors = Sequence[Value]
+Pointers = Sequence[Pointer]
+"""One into each array."""
 Pointwise = Callable[[Vectors, Vectors], Value]
 """From a vector of each array that is read, and the coefficients."""
 
 
-class Segment(NamedTuple):
-    """Vectors whose sums are kept in registers."""
-
-    typical: Value
-    """Of the first array that is read: the mean of a few vectors, spread over the segment."""
-    terms: Value
-    """How many each lane has, in float64."""
-
-
 class Summation(NamedTuple):
-    """`count` sums for each channel. A segment is summed in `dtype`, and the segments in float64."""
+    """So many `kinds` of sum for each channel. A segment is summed in `dtype`, and the segments in float64."""
 
-    count: int
+    kinds: int
     dtype: DType
-    add: Callable[[Vectors, Vectors, Segment, Vectors], Vectors]
-    """From a vector of each array that is read, the coefficients, the segment and its sums so far, the new sums."""
-    finish: Callable[[Segment, Vectors], Vectors] = lambda _, sums: sums
-    """From a segment's sums, as float64, what it adds to the channel's."""
-    chains: int = 1
-    """Sets of sums that take turns, so that one addition need not wait for the last."""
+    add: Callable[[Vectors, Vectors, Vectors], Vectors]
+    """From a vector of each array that is read, the coefficients and the sums so far, the new sums."""
+    uncentre: Callable[[Value, Value, Vectors], Vectors] | None = None
+    """If given, `add` gets the first array less a centre that is typical of the segment. This then takes that centre,
+    the number of terms and the segment's sums, all in float64, and gives the sums for the array itself."""
 
 
 class SweepSchedule(NamedTuple):
@@ -74,6 +59,8 @@ class SweepSchedule(NamedTuple):
     """Of the lanes, in each array."""
     prefetched: tuple[int, ...]
     """The numbers of those arrays."""
+    together: int
+    """Vectors that are computed side by side, so that no operation need wait for the one before."""
 
 
 class SweepArguments(NamedTuple, Generic[Int]):
@@ -97,7 +84,7 @@ def lanes_of(target: Target, dtype: DType) -> int:
 class _Patch(NamedTuple):
     """A few rows of vectors that share their coefficients. `entry` is their place in a table of sums."""
 
-    corners: Sequence[Pointer]
+    corners: Pointers
     rows: Value
     width: Value | None
     """Elements in a row, or None for exactly one vector."""
@@ -112,7 +99,7 @@ class Sweep:
         space: TableSpace,
         schedule: SweepSchedule,
         args: SweepArguments[Value],
-        starts: Sequence[Pointer],
+        starts: Pointers,
         channels: Value,
         part: Value,
     ) -> None:
@@ -146,37 +133,49 @@ class Sweep:
         """An array may be both read and written."""
 
         def visit(patch: _Patch, factors: Vectors) -> None:
-            def vector(pointers: Sequence[Pointer], count: Value | None, _: int) -> None:
-                value = narrow(function(self._load(pointers, read, count), factors), self._schedule.dtype)
-                self._prefetch(pointers, written)
-                access.store(self.k, pointers[written], value, count, self._step(written))
+            def write_vectors(places: Sequence[Pointers], count: Value | None) -> None:
+                result = function(self._load(places, read, count), _repeated(factors, len(places)))
+                for pointers, vector in zip(places, _pieces(result, self._lanes), strict=True):
+                    self._prefetch(pointers, written)
+                    stored = narrow(vector, self._schedule.dtype)
+                    access.store(self.k, pointers[written], stored, count, self._step(written))
 
-            self._each_vector(patch, vector, chains=1)
+            self._each_vector(patch, write_vectors)
 
         self._each_patch(coefficients, visit, self._sizes[RUN])
 
     def sums(self, read: Sequence[int], coefficients: Sequence[Tables], summation: Summation) -> Tables:
         k, args, space, lanes, dtype = self.k, self._args, self._space, self._lanes, summation.dtype
         width = self._channels * args.plane
-        totals = space.zeros(summation.count, width * args.repeats + lanes)
+        totals = space.zeros(summation.kinds, width * args.repeats + lanes)
 
         def visit(patch: _Patch, factors: Vectors) -> None:
-            segment = self._segment(patch, read[0])
-            chains = [[k.variable(0, dtype, lanes) for _ in range(totals.count)] for _ in range(summation.chains)]
+            centre = self._typical(patch, read[0]) if summation.uncentre else None
+            sets = {
+                vectors: [k.variable(0, dtype, vectors * lanes) for _ in range(totals.count)]
+                for vectors in (1, self._schedule.together)
+            }
 
-            def vector(pointers: Sequence[Pointer], count: Value | None, chain: int) -> None:
-                before = [total.value for total in chains[chain]]
-                after = summation.add(self._load(pointers, read, count), factors, segment, before)
-                for total, old, new in zip(chains[chain], before, after, strict=True):
-                    total.value = new if count is None else k.select(k.first_lanes(count, lanes, dtype), new, old)
+            def add_vectors(places: Sequence[Pointers], count: Value | None) -> None:
+                vectors, sums = self._load(places, read, count), sets[len(places)]
+                if centre is not None:
+                    vectors[0] -= _joined([centre] * len(places))
+                before = [total.value for total in sums]
+                after = summation.add(vectors, _repeated(factors, len(places)), before)
+                for total, old, new in zip(sums, before, after, strict=True):
+                    if count is not None:
+                        new = k.select(_joined([k.first_lanes(count, lanes, dtype)] * len(places)), new, old)
+                    total.value = new
 
-            self._each_vector(patch, vector, summation.chains)
-            sums = [tree_reduce(Value.__add__, [each.value for each in same]) for same in zip(*chains, strict=True)]
-            finished = summation.finish(segment, [total.to("float64") for total in sums])
+            self._each_vector(patch, add_vectors)
+            of_each_kind = zip(*sets.values(), strict=True)
+            sums: Vectors = [_folded([total.value for total in same], lanes).to("float64") for same in of_each_kind]
+            if summation.uncentre and centre is not None:
+                sums = summation.uncentre(centre.to("float64"), self._terms(patch), sums)
             entries = lanes if self._schedule.along_rows else table_lanes(k.target)
-            totals.add(patch.entry, [_folded(k, total, entries) for total in finished])
+            totals.add(patch.entry, [_folded([total], entries) for total in sums])
 
-        self._each_patch(coefficients, visit, k.value(_SEGMENT * lanes))
+        self._each_patch(coefficients, visit, k.value(SEGMENT * lanes))
         if self._schedule.along_rows:
             totals = space.add_repeats(totals, width, args.repeats)
         return space.fold(totals, self._channels, args.plane)
@@ -186,14 +185,14 @@ class Sweep:
     ) -> None:
         k, args, lanes = self.k, self._args, self._lanes
 
-        def along_rows(corners: Sequence[Pointer], rows: Value, width: Value) -> None:
+        def along_rows(corners: Pointers, rows: Value, width: Value) -> None:
             def column(first: Value, count: Value | None) -> None:
                 factors = [vector for tables in coefficients for vector in tables.load(first, lanes)]
                 visit(_Patch(self._moved(corners, first), rows, count, first), factors)
 
             access.each_vector(k, width, lanes, column)
 
-        def along_runs(corners: Sequence[Pointer], rows: Value) -> None:
+        def along_runs(corners: Pointers, rows: Value) -> None:
             run = self._sizes[RUN]
             with k.nest(corners, (self._channels, args.channel_strides)) as ((channel,), corners):
                 scalars = [scalar for tables in coefficients for scalar in tables.load(channel, 1)]
@@ -218,51 +217,57 @@ class Sweep:
                     along_runs(corners, rows)
                 top.value += rows
 
-    def _each_vector(
-        self, patch: _Patch, visit: Callable[[Sequence[Pointer], Value | None, int], None], chains: int
-    ) -> None:
-        """`visit` takes the pointers, the count of lanes unless they are all there, and the number of a chain."""
-        k, lanes, pitches = self.k, self._lanes, [pitch.held() for pitch in self._pitches()]
+    def _each_vector(self, patch: _Patch, visit: Callable[[Sequence[Pointers], Value | None], None]) -> None:
+        """`visit` takes the places of one or more vectors, and their count of lanes unless all are there."""
+        k, lanes, together = self.k, self._lanes, self._schedule.together
+        pitches = [pitch.held() for pitch in self._pitches()]
 
-        def in_turn(starts: Sequence[Pointer], steps: Sequence[Operand], vectors: Value, count: Value | None) -> None:
-            def at(pointers: Sequence[Pointer], index: Operand) -> list[Pointer]:
+        def each(starts: Pointers, steps: Sequence[Operand], vectors: Value, count: Value | None) -> None:
+            def at(pointers: Pointers, index: Operand) -> Pointers:
                 return [pointer + step * index for pointer, step in zip(pointers, steps, strict=True)]
 
-            turns = quotient(vectors, k.value(chains))
-            with k.nest(starts, (turns, [step * chains for step in steps])) as (_, pointers):
-                for chain in range(chains):
-                    visit(at(pointers, chain), count, chain)
-            if chains > 1:
-                with k.nest(at(starts, turns * chains), (vectors - turns * chains, steps)) as (_, pointers):
-                    visit(pointers, count, 0)
+            turns = quotient(vectors, k.value(together))
+            with k.nest(starts, (turns, [step * together for step in steps])) as (_, pointers):
+                visit([at(pointers, index) for index in range(together)], count)
+            if together > 1:
+                with k.nest(at(starts, turns * together), (vectors - turns * together, steps)) as (_, pointers):
+                    visit([pointers], count)
 
         if self._schedule.along_rows:
-            in_turn(patch.corners, pitches, patch.rows, patch.width)
+            each(patch.corners, pitches, patch.rows, patch.width)
             return
         assert patch.width is not None
         whole, steps = patch.width & -lanes, [self._step(array) * lanes for array in range(len(pitches))]
         with k.nest(patch.corners, (patch.rows, pitches)) as (_, row):
-            in_turn(row, steps, quotient(whole, k.value(lanes)), None)
+            each(row, steps, quotient(whole, k.value(lanes)), None)
             with k.when(whole < patch.width):
-                visit(self._moved(row, whole), patch.width - whole, chains - 1)
+                visit([self._moved(row, whole)], patch.width - whole)
 
-    def _segment(self, patch: _Patch, array: int) -> Segment:
-        k, lanes, width = self.k, self._lanes, patch.width
-        terms, count, whole = k.value(patch.rows, "float64", lanes), None, k.value(0)
-        if width is not None:
-            count, whole = k.minimum(width, lanes), quotient(width, k.value(lanes))
-            terms = k.add_where(k.first_lanes(width & lanes - 1, lanes, "float64"), terms * whole.to("float64"), terms)
+    def _typical(self, patch: _Patch, array: int) -> Value:
+        """The mean of a few vectors that are spread over a patch."""
+        k, lanes = self.k, self._lanes
+        count = None if patch.width is None else k.minimum(patch.width, lanes)
+        columns = k.value(0) if patch.width is None else quotient(patch.width, k.value(lanes))
         samples = []
         for number in range(_TYPICAL_OF):
-            row, column = (quotient(extent * number, k.value(_TYPICAL_OF)) for extent in (patch.rows, whole))
+            row, column = (quotient(extent * number, k.value(_TYPICAL_OF)) for extent in (patch.rows, columns))
             pointer = patch.corners[array] + row * self._pitches()[array] + column * lanes * self._step(array)
             samples.append(self._load_one(pointer, array, count))
-        return Segment(tree_reduce(Value.__add__, samples) * (1 / _TYPICAL_OF), terms)
+        return tree_reduce(Value.__add__, samples) * (1 / _TYPICAL_OF)
+
+    def _terms(self, patch: _Patch) -> Value:
+        """How many elements of a patch each lane meets."""
+        k, lanes = self.k, self._lanes
+        rows = k.value(patch.rows, "float64", lanes)
+        if patch.width is None:
+            return rows
+        columns = quotient(patch.width, k.value(lanes)).to("float64")
+        return k.add_where(k.first_lanes(patch.width & lanes - 1, lanes, "float64"), rows * columns, rows)
 
     def _pitches(self) -> list[Value]:
         return [stride * self._args.repeats for stride in self._args.dims[ROWS].strides]
 
-    def _prefetch(self, pointers: Sequence[Pointer], array: int) -> None:
+    def _prefetch(self, pointers: Pointers, array: int) -> None:
         if array in self._schedule.prefetched:
             self.k.prefetch(pointers[array] + self._ahead[array])
 
@@ -270,92 +275,32 @@ class Sweep:
         itemsize = ITEMSIZE[self._schedule.dtype]
         return access.step_of(self._schedule.spacings[array], self._args.lane_strides[array], itemsize)
 
-    def _moved(self, pointers: Sequence[Pointer], lanes: Value) -> list[Pointer]:
+    def _moved(self, pointers: Pointers, lanes: Value) -> list[Pointer]:
         return [pointer + lanes * self._step(array) for array, pointer in enumerate(pointers)]
 
-    def _load(self, pointers: Sequence[Pointer], arrays: Sequence[int], count: Value | None) -> list[Value]:
-        for array in arrays:
+    def _load(self, places: Sequence[Pointers], arrays: Sequence[int], count: Value | None) -> list[Value]:
+        """For each array, its vectors at all the places, end to end."""
+        for pointers, array in product(places, arrays):
             self._prefetch(pointers, array)
-        return [self._load_one(pointers[array], array, count) for array in arrays]
+        return [_joined([self._load_one(pointers[array], array, count) for pointers in places]) for array in arrays]
 
     def _load_one(self, pointer: Pointer, array: int, count: Value | None) -> Value:
         stored = access.load(self.k, pointer, self._lanes, count, self._step(array))
         return widen(stored, arithmetic_type(self._schedule.dtype))
 
 
-def _folded(k: Builder, vector: Value, lanes: int) -> Value:
-    """The sum of its pieces of so many lanes."""
-    if vector.lanes == lanes:
-        return vector
-    pieces = [k.shuffle([vector], range(first, first + lanes)) for first in range(0, vector.lanes, lanes)]
-    return tree_reduce(Value.__add__, pieces)
+def _joined(vectors: Vectors) -> Value:
+    return vectors[0] if len(vectors) == 1 else vectors[0].k.shuffle(vectors, range(len(vectors) * vectors[0].lanes))
 
 
-class SweepLoops(NamedTuple):
-    """The axes of a sweep, before it is cut into parts."""
-
-    channel: Loop
-    others: list[Loop]
-    """The outer ones, the rows and the run."""
-    plane: Loop | None
-    """Along rows: what lies between one channel and the next."""
+def _repeated(vectors: Vectors, times: int) -> Vectors:
+    return [_joined([vector] * times) for vector in vectors]
 
 
-def nearness(loop: Loop, array: int) -> float:
-    return -abs(loop.strides[array]) or -math.inf
+def _pieces(vector: Value, lanes: int) -> Vectors:
+    return [vector.k.shuffle([vector], range(first, first + lanes)) for first in range(0, vector.lanes, lanes)]
 
 
-def arrange(channel: Loop, positions: Sequence[Loop], leader: int, lanes: int) -> SweepLoops:
-    """Lanes follow the axis that is innermost in the array `leader`."""
-    unit = Loop(1, (0,) * len(channel.strides))
-    loops = merged(sorted(positions, key=lambda loop: nearness(loop, leader)))
-    plane = None
-    if not loops or (channel.extent > 1 and nearness(channel, leader) > nearness(loops[-1], leader)):
-        plane = Loop(1, channel.strides)
-    elif channel.extent > 1 and len(merged([channel, loops[-1]])) == 1:
-        size, rows = loops[-1].extent, math.prod([loop.extent for loop in loops[:-1]])
-        has_many_tails = size % lanes != 0 and size < min(4 * lanes, rows)
-        if size < lanes or has_many_tails:
-            plane = loops.pop()
-    if plane is not None:
-        loops.append(unit)
-    return SweepLoops(channel, [unit] * (3 - len(loops)) + loops, plane)
-
-
-class SweepPlan(NamedTuple):
-    schedule: SweepSchedule
-    arguments: SweepArguments[int]
-    entries: int
-    """In its longest table."""
-
-
-def plan_sweep(
-    target: Target, dtype: DType, loops: SweepLoops, channels: int, parts: int, prefetched: tuple[int, ...], tall: bool
-) -> SweepPlan:
-    """For blocks of `channels`, in about so many parts. A `tall` one takes more rows together."""
-    lanes, rows, run = lanes_of(target, dtype), loops.others[ROWS], loops.others[RUN]
-    repeats = 1
-    if loops.plane is None:
-        lane_strides, plane = run.strides, table_lanes(target)
-        height = max(1, min(_HEIGHT, _SEGMENT // ceil_div(run.extent, lanes)))
-        ahead = [_PREFETCH_BYTES] * len(lane_strides)
-    else:
-        lane_strides, plane, height = loops.plane.strides, loops.plane.extent, _TALLEST if tall else _HEIGHT
-        width = channels * plane
-        if channels == loops.channel.extent and rows.strides == tuple([stride * width for stride in lane_strides]):
-            filling = lanes // math.gcd(lanes, width)
-            repeats = max(1, min(filling, LONGEST_ROW // width, rows.extent // _HEIGHT))
-        ahead = [stride * repeats * height for stride in rows.strides]
-        ahead = [bytes_ * ceil_div(_PREFETCH_BYTES, max(1, abs(bytes_))) for bytes_ in ahead]
-    dims = []
-    multiples = [1] * (len(loops.others) - 2) + [height * repeats, _SEGMENT * lanes]
-    for loop, multiple in zip(loops.others, multiples, strict=True):
-        dims.append(Dim.cut(loop, round_up(ceil_div(loop.extent, parts), multiple)))
-        parts = max(1, parts // dims[-1].tiles)
-    spacings = tuple([access.spacing_of(stride, ITEMSIZE[dtype]) for stride in lane_strides])
-    parts = math.prod([dim.tiles for dim in dims])
-    arguments = SweepArguments(
-        parts, tuple(dims), loops.channel.strides, lane_strides, tuple(ahead), height, plane, repeats
-    )
-    schedule = SweepSchedule(dtype, loops.plane is not None, spacings, prefetched)
-    return SweepPlan(schedule, arguments, channels * plane * repeats)
+def _folded(vectors: Vectors, lanes: int) -> Value:
+    """The sum of all their pieces of so many lanes."""
+    return tree_reduce(Value.__add__, [piece for vector in vectors for piece in _pieces(vector, lanes)])

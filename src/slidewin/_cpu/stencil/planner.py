@@ -24,7 +24,7 @@ from slidewin._cpu.stencil.tile_search import choose_tile
 from slidewin._cpu.stencil.traversal import Requirements, Traversal, traverse
 
 _BYTES_PER_CYCLE = 12
-_PREFETCH_FROM = 12 << 20
+PREFETCH_FROM = 12 << 20
 _MOST_PREFETCHED = 256 << 10
 _MOST_COMMON_TAPS = 49
 """Larger windows are rare enough to have kernels of their own."""
@@ -67,7 +67,7 @@ class StencilPlan:
         traffic = read * traversal.input_bytes + outputs * traversal.output_bytes
         self.busy_cycles = cycles * outer_steps
         self.cycles = self.busy_cycles + traffic / _BYTES_PER_CYCLE
-        self._stays_in_cache = traffic * (1 if is_transposed else pieces) < _PREFETCH_FROM
+        self._stays_in_cache = traffic * (1 if is_transposed else pieces) < PREFETCH_FROM
         self.grid = Grid.of(self._dims(), self.cycles)
 
     def with_axes_of(self, window: Window) -> StencilPlan:

@@ -6,10 +6,11 @@ import math
 from collections.abc import Mapping, Sequence
 from itertools import compress
 
-from slidewin._core.dtypes import ITEMSIZE
+from slidewin._core.dtypes import ITEMSIZE, arithmetic_type
 from slidewin._core.memory import contiguous
 from slidewin._core.program import Buffer, Program
 from slidewin._core.window import Shape, ceil_div, counting, round_up
+from slidewin._cpu.jit.access import PREFETCH_FROM, STREAM_FROM
 from slidewin._cpu.jit.compiler import Generator
 from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.target import Target
@@ -32,7 +33,6 @@ from slidewin._cpu.loops.problem import Loop, loops_of
 from slidewin._cpu.loops.sweep import lanes_of
 from slidewin._cpu.loops.sweep_plan import LONGEST_ROW, SweepLoops, SweepPlan, SweepWork, arrange, plan_sweep
 from slidewin._cpu.loops.tables import MOST_TABLES, pitch_for
-from slidewin._cpu.stencil.planner import PREFETCH_FROM
 from slidewin._ops.activations import ACTIVATIONS
 from slidewin._ops.norm import Norm, NormGradient
 
@@ -75,7 +75,8 @@ def lower_norm(
     if op.training:
         by_groups = _arrange(target, op, buffers, Operands.X, by_groups=True)
         summing = cuts.plan(SweepWork(by_groups, cuts.groups, cuts.far[:1], sums_moments=True))
-    writing = cuts.plan(SweepWork(loops, cuts.channels, cuts.far_when_writing, has_activation=bool(op.activation)))
+    work = SweepWork(loops, cuts.channels, cuts.far_when_writing, has_activation=bool(op.activation))
+    writing = cuts.plan(work._replace(streamed=cuts.streamed))
     schedule = _schedule(op, buffers, summing, writing, from_variance=True)
     _launch(program, norm, schedule, cuts, summing, writing, summed=cuts.groups)
 
@@ -96,13 +97,18 @@ def lower_norm_gradient(
     loops = _arrange(target, forward, buffers, Operands.RESULT if op.wants_x else Operands.X)
     sums = forward.training or op.wants_weight or op.wants_bias
     cuts = _Cuts(target, forward, buffers, loops, sums)
-    sweep = cuts.plan(SweepWork(loops, cuts.channels, cuts.far, has_activation=bool(forward.activation)))
+    stores_dz = sums and op.wants_x and _is_costly(forward) and _result_can_hold_dz(buffers)
+    work = SweepWork(loops, cuts.channels, cuts.far, has_activation=bool(forward.activation))
+    sweep = cuts.plan(work._replace(streamed=None if stores_dz else cuts.streamed))
     summing, writing = sweep if sums else None, sweep if op.wants_x else None
-    schedule = _schedule(forward, buffers, summing, writing, op.from_variance)
-    if sums and op.wants_x and _is_costly(forward):
-        holds_x, would_round = buffers[Operands.X] == buffers[Operands.RESULT], ITEMSIZE[forward.dtype] < 4
-        schedule = schedule._replace(stores_dz=not (holds_x or would_round))
+    schedule = _schedule(forward, buffers, summing, writing, op.from_variance)._replace(stores_dz=stores_dz)
     _launch(program, norm_backward, schedule, cuts, summing, writing, summed=cuts.channels)
+
+
+def _result_can_hold_dz(buffers: Buffers) -> bool:
+    """Not if it holds x, or would round."""
+    result = buffers[Operands.RESULT]
+    return result != buffers[Operands.X] and result.dtype == arithmetic_type(result.dtype)
 
 
 def _is_costly(op: Norm) -> bool:
@@ -153,6 +159,8 @@ class _Cuts:
         arrays = tuple([int(name) for name in ARRAYS if name in buffers])
         self.far = arrays if len(arrays) * nbytes >= PREFETCH_FROM else ()
         """The arrays that are worth prefetching."""
+        is_written_once = Operands.RESULT in buffers and _arrays(buffers).count(buffers[Operands.RESULT]) == 1
+        self.streamed = Operands.RESULT if is_written_once and nbytes >= STREAM_FROM else None
 
         self.groups = self._groups_in_a_block(loops, sums)
         self.channels = self.groups * (op.channels // op.groups)

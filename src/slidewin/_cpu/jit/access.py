@@ -6,11 +6,16 @@ from collections.abc import Callable, Sequence
 from typing import Literal
 
 from slidewin._cpu.jit.builder import Builder
+from slidewin._cpu.jit.frame import LINE
 from slidewin._cpu.jit.values import Operand, Pointer, Value, ir_suffix, ir_type
 
 Spacing = Literal["unit", "zero", "any"]
 """What is known of a stride when the kernel is compiled."""
 
+PREFETCH_FROM = 12 << 20
+"""Bytes that a kernel reads and writes. Less is likely to be in a cache."""
+STREAM_FROM = 16 << 20
+"""Bytes of a result that no cache would hold beside its input."""
 _LONG_FILL = 2048
 
 
@@ -79,6 +84,24 @@ def store_each(
                 store_each(k, pointers, values, None, step)
             with partial:
                 _store_pieces(k, pointers, values, count)
+
+
+def stream(k: Builder, pointer: Pointer, vectors: Sequence[Value], ahead: Operand) -> None:
+    """Stores neighbouring vectors. If they are whole lines, those are not read first, and do not stay in the caches.
+
+    Otherwise it prefetches so many bytes `ahead`.
+    """
+    lanes = vectors[0].lanes
+    is_whole = len(vectors) * lanes * pointer.itemsize % LINE == 0
+    with k.either((pointer.address & LINE - 1).equals(0) & k.value(is_whole, "mask"), likely=True) as (lines, others):
+        with lines:
+            for number, vector in enumerate(vectors):
+                k.store_past_caches(pointer.at(number * lanes), vector)
+        with others:
+            for number, vector in enumerate(vectors):
+                if number * lanes * pointer.itemsize % LINE == 0:
+                    k.prefetch(pointer.at(number * lanes) + ahead)
+                k.store(pointer.at(number * lanes), vector)
 
 
 def each_vector(k: Builder, run: Operand, lanes: int, emit: Callable[[Value, Value | None], None]) -> None:

@@ -31,7 +31,7 @@ _ATTRIBUTES = 'nounwind "no-builtins" "min-legal-vector-width"="512" "prefer-vec
 # The step is half a page because on Arm LLVM leaves up to 1 KB of the frame above untouched.
 _STACK_PROBES = '"probe-stack"="inline-asm" "stack-probe-size"="2048"'
 _CALL_OF_AN_ADDRESS = re.compile(r"\bcall (?=\w+ %)")
-_METADATA = '!0 = !{}\n!1 = !{!"branch_weights", i32 200, i32 1}\n'
+_METADATA = '!0 = !{}\n!1 = !{!"branch_weights", i32 200, i32 1}\n!2 = !{i32 1}\n'
 
 
 class Variable:
@@ -284,6 +284,10 @@ class Builder:
 
     def store(self, pointer: Pointer, value: Value) -> None:
         self.emit(f"store {value}, {pointer}, align 1")
+
+    def store_past_caches(self, pointer: Pointer, value: Value) -> None:
+        """It must be aligned. Other threads see it after this one's next atomic operation, as at a task's end."""
+        self.emit(f"store {value}, {pointer}, align {value.lanes * pointer.itemsize}, !nontemporal !2")
 
     def prefetch(self, pointer: Pointer) -> None:
         """Ask for a line in the second-level cache. Any address is safe."""

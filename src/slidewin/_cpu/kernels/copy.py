@@ -16,6 +16,8 @@ from typing import Generic, NamedTuple
 from slidewin._core.dtypes import ITEMSIZE, DType
 from slidewin._core.program import Buffer, Program
 from slidewin._core.window import Shape, ceil_div
+from slidewin._cpu.jit import access
+from slidewin._cpu.jit.access import PREFETCH_FROM, STREAM_FROM
 from slidewin._cpu.jit.builder import Builder
 from slidewin._cpu.jit.frame import LINE, Frame, Int
 from slidewin._cpu.jit.kernel import KernelPlan
@@ -44,6 +46,12 @@ class Box(NamedTuple):
     extents: Shape
     contiguous: tuple[Shape, Shape]
     """For each array, the axes of the box that form a run of neighbouring words, the outermost first."""
+    prefetches: bool
+    streams: bool
+    """Whether it writes past the caches. Its runs in the destination are then a whole number of vectors."""
+
+    def run(self, array: int) -> int:
+        return math.prod([self.extents[axis] for axis in self.contiguous[array]])
 
     def vectors(self, array: int) -> list[list[Shape]]:
         """The indices of each vector's words. The last vector of a run steps back to end with it."""
@@ -51,7 +59,7 @@ class Box(NamedTuple):
         axes = [axis for axis in range(len(self.extents)) if axis not in inside] + list(inside)
         points = product(*[range(self.extents[axis]) for axis in axes])
         words = [tuple([point[axes.index(axis)] for axis in range(len(axes))]) for point in points]
-        run = math.prod([self.extents[axis] for axis in inside])
+        run = self.run(array)
         starts = [min(start, run - self.lanes) for start in range(0, run, self.lanes)]
         return [words[first + start :][: self.lanes] for first in range(0, len(words), run) for start in starts]
 
@@ -69,10 +77,14 @@ class CopyArguments(NamedTuple, Generic[Int]):
 def copy(k: Builder, frame: Frame, box: Box, args: CopyArguments[Value]) -> None:
     with each_tile(k, frame, args.grid) as tile, ExitStack() as nest:
         corners = [frame.pointer(array, box.word) for array in (SOURCE, DESTINATION)]
+        levels = []  # all is found before the nest begins, since its inner loops may be very short
         for number, (dim, step) in enumerate(zip(args.grid.dims, args.steps, strict=True)):
-            origin, last, strides = tile.origin(number), dim.extent - step, [stride.held() for stride in dim.strides]
-            (done,) = nest.enter_context(k.loop(tile.size(number), step=step.held()))
-            index = k.minimum(origin + done, last)  # the last box steps back to end on the edge
+            origin, strides = tile.origin(number).held(), [stride.held() for stride in dim.strides]
+            corners = [corner + origin * stride for corner, stride in zip(corners, strides, strict=True)]
+            levels.append((tile.size(number).held(), step.held(), (dim.extent - step - origin).held(), strides))
+        for size, step, last, strides in levels:
+            (done,) = nest.enter_context(k.loop(size, step=step))
+            index = k.minimum(done, last)  # the last box steps back to end on the edge
             corners = [corner + index * stride for corner, stride in zip(corners, strides, strict=True)]
         _copy_box(k, box, corners, args)
 
@@ -85,7 +97,7 @@ def _copy_box(k: Builder, box: Box, corners: Sequence[Pointer], args: CopyArgume
                 pointer += args.box_strides[axis][array] * position
         for axis in box.contiguous[array]:
             offset = offset * box.extents[axis] + index[axis]
-        if offset * pointer.itemsize % LINE == 0:
+        if box.prefetches and offset * pointer.itemsize % LINE == 0 and not (box.streams and array == DESTINATION):
             k.prefetch(pointer.at(offset) + args.ahead[array])
         return pointer.at(offset)
 
@@ -93,6 +105,12 @@ def _copy_box(k: Builder, box: Box, corners: Sequence[Pointer], args: CopyArgume
     loaded = [k.load(address(SOURCE, words[0]), box.lanes) for words in read]
     lane_of = {word: (number, place) for number, words in enumerate(read) for place, word in enumerate(words)}
     rearranged = permute(k, loaded, [[lane_of[word] for word in words] for words in written])
+    if box.streams:
+        per_run = box.run(DESTINATION) // box.lanes
+        for first in range(0, len(written), per_run):
+            start = address(DESTINATION, written[first][0])
+            access.stream(k, start, rearranged[first:][:per_run], args.ahead[DESTINATION])
+        return
     for words, vector in zip(written, rearranged, strict=True):
         k.store(address(DESTINATION, words[0]), vector)
 
@@ -112,7 +130,16 @@ def plan_copy(target: Target, dtype: DType, loops: Sequence[Loop]) -> KernelPlan
     lanes, steps, runs = _fit_box(loops, word, target.shuffle_bytes(word) // word)
     boxed = [axis for axis, step in enumerate(steps) if step > 1]
     in_source, in_destination = (tuple([boxed.index(axis) for axis in run]) for run in runs)
-    box = Box(UNSIGNED[8 * word], lanes, tuple([steps[axis] for axis in boxed]), (in_source, in_destination))
+    nbytes = word * math.prod([loop.extent for loop in loops])
+    writes_lines = word * math.prod([steps[axis] for axis in runs[DESTINATION]]) % LINE == 0
+    box = Box(
+        UNSIGNED[8 * word],
+        lanes,
+        extents=tuple([steps[axis] for axis in boxed]),
+        contiguous=(in_source, in_destination),
+        prefetches=2 * nbytes >= PREFETCH_FROM,
+        streams=writes_lines and nbytes >= STREAM_FROM,
+    )
 
     # An axis that the box holds whole needs no loop, and goes outside those that do.
     order = sorted(range(len(loops)), key=lambda axis: steps[axis] < loops[axis].extent)
@@ -126,7 +153,7 @@ def plan_copy(target: Target, dtype: DType, loops: Sequence[Loop]) -> KernelPlan
     inner = order[-1]
     advances = [stride * steps[inner] for stride in loops[inner].strides]
     ahead = tuple([advance * ceil_div(_PREFETCH_BYTES, max(1, abs(advance))) for advance in advances])
-    cycles = _CYCLES_PER_VECTOR * math.prod([loop.extent for loop in loops]) / lanes
+    cycles = _CYCLES_PER_VECTOR * nbytes / (word * lanes)
     grid = Grid.of(dims, cycles)
     box_strides = tuple([loops[axis].strides for axis in boxed])
     arguments = CopyArguments(grid, tuple([steps[axis] for axis in order]), box_strides, ahead)

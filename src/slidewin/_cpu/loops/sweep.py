@@ -59,6 +59,8 @@ class SweepSchedule(NamedTuple):
     """Of the lanes, in each array."""
     prefetched: tuple[int, ...]
     """The numbers of those arrays."""
+    streams: bool
+    """Whether it writes past the caches, to an array whose lanes are neighbours."""
     together: int
     """Vectors that are computed side by side, so that no operation need wait for the one before."""
 
@@ -135,10 +137,8 @@ class Sweep:
         def visit(patch: _Patch, factors: Vectors) -> None:
             def write_vectors(places: Sequence[Pointers], count: Value | None) -> None:
                 result = function(self._load(places, read, count), _repeated(factors, len(places)))
-                for pointers, vector in zip(places, _pieces(result, self._lanes), strict=True):
-                    self._prefetch(pointers, written)
-                    stored = narrow(vector, self._schedule.dtype)
-                    access.store(self.k, pointers[written], stored, count, self._step(written))
+                vectors = [narrow(vector, self._schedule.dtype) for vector in _pieces(result, self._lanes)]
+                self._store(places, written, vectors, count)
 
             self._each_vector(patch, write_vectors)
 
@@ -283,6 +283,16 @@ class Sweep:
         for pointers, array in product(places, arrays):
             self._prefetch(pointers, array)
         return [_joined([self._load_one(pointers[array], array, count) for pointers in places]) for array in arrays]
+
+    def _store(self, places: Sequence[Pointers], array: int, vectors: Vectors, count: Value | None) -> None:
+        if self._schedule.streams and count is None:
+            neighbours = 1 if self._schedule.along_rows else len(places)
+            for first in range(0, len(places), neighbours):
+                access.stream(self.k, places[first][array], vectors[first:][:neighbours], self._ahead[array])
+            return
+        for pointers, vector in zip(places, vectors, strict=True):
+            self._prefetch(pointers, array)
+            access.store(self.k, pointers[array], vector, count, self._step(array))
 
     def _load_one(self, pointer: Pointer, array: int, count: Value | None) -> Value:
         stored = access.load(self.k, pointer, self._lanes, count, self._step(array))

@@ -62,6 +62,8 @@ class SweepWork(NamedTuple):
     sums_moments: bool = False
     """That reads one array and does little with it, so the end of each segment weighs more."""
     has_activation: bool = False
+    streamed: int | None = None
+    """An array that is written once, and is too large for any cache."""
 
 
 class SweepPlan(NamedTuple):
@@ -92,7 +94,8 @@ def plan_sweep(target: Target, dtype: DType, work: SweepWork, parts: int) -> Swe
     parts = math.prod([dim.tiles for dim in dims])
     arguments = SweepArguments(parts, dims, loops.channel.strides, lane_strides, tuple(ahead), height, plane, repeats)
     spacings = tuple([access.spacing_of(stride, ITEMSIZE[dtype]) for stride in lane_strides])
-    schedule = SweepSchedule(dtype, loops.plane is not None, spacings, work.prefetched, _together(work))
+    streams = work.streamed is not None and spacings[work.streamed] == "unit"
+    schedule = SweepSchedule(dtype, loops.plane is not None, spacings, work.prefetched, streams, _together(work))
     return SweepPlan(schedule, arguments, work.channels * plane * repeats)
 
 

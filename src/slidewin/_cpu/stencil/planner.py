@@ -10,6 +10,7 @@ import math
 from collections.abc import Hashable
 
 from slidewin._core.window import Integers, Shape, Window, ceil_div
+from slidewin._cpu.jit.access import PREFETCH_FROM
 from slidewin._cpu.jit.compiler import Generator
 from slidewin._cpu.jit.frame import Numbers
 from slidewin._cpu.jit.kernel import KernelPlan
@@ -24,7 +25,6 @@ from slidewin._cpu.stencil.tile_search import choose_tile
 from slidewin._cpu.stencil.traversal import Requirements, Traversal, traverse
 
 _BYTES_PER_CYCLE = 12
-PREFETCH_FROM = 12 << 20
 _MOST_PREFETCHED = 256 << 10
 _MOST_COMMON_TAPS = 49
 """Larger windows are rare enough to have kernels of their own."""

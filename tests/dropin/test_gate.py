@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import slidewin.torch
 from slidewin._cpu.jit import compiler
 from slidewin._cpu.jit.target import TARGETS
-from slidewin.torch import Record, _abi, _gate, _version
+from slidewin.torch import Record, _abi, _gate, _thresholds, _version
 
 needs_gates = pytest.mark.skipif(not _abi.is_known(), reason="this PyTorch has no gates")
 
@@ -48,6 +48,21 @@ def test_a_declined_call_enters_python_once():
     declined_calls()
     assert trips_through_python(declined_calls) == 0
     assert trips_through_python(lambda: F.max_pool2d(torch.ones(1, 64, 30, 30), 3)) > 0
+
+
+@needs_gates
+def test_a_small_norm_of_a_new_size_never_enters_python():
+    def normalise(length, training):
+        return lambda: F.batch_norm(torch.randn(2, 64, length), torch.zeros(64), torch.ones(64), training=training)
+
+    slidewin.torch.enable()
+    for training, least in [
+        (False, _thresholds.MIN_EVAL_BATCH_NORM_SIZE),
+        (True, _thresholds.MIN_TRAINING_BATCH_NORM_SIZE),
+    ]:
+        assert trips_through_python(normalise(least // 128 - 1, training)) == 0
+        assert trips_through_python(normalise(least // 128, training)) > 0
+    assert {record.reason: record.count for record in slidewin.torch.report()} == {"": 2, "too small to gain": 2}
 
 
 def test_every_call_is_counted(with_and_without_gates):

@@ -41,8 +41,9 @@ _TASK_BYTES = 48 << 10
 _LEAST_TASK_BYTES = 12 << 10
 _CACHED_BYTES = 256 << 10
 """Of x, in a block that is still in the second-level cache when it is read again."""
-_SHORTEST_ROW_BYTES, _SHORTEST_PREFETCHED_ROW_BYTES = 256, 512
-"""Narrower pieces of rows waste what the memory system fetches beside them."""
+_SHORTEST_ROW_BYTES = 256
+_MOST_CUT_INTO_COLUMNS = 2 << 20
+"""Bytes of x. Pieces of rows defeat prefetching, and so pay only within the second-level caches."""
 _MOST_RUNS = 64
 """Channels in a block, along runs."""
 _ENOUGH_BLOCKS, _ENOUGH_CACHED_BLOCKS = 16, 6
@@ -192,9 +193,9 @@ class _Cuts:
             multiple = lanes if channels >= lanes and group_size == 1 else 1
         else:
             channels = LONGEST_ROW // loops.plane.extent
-            row_bytes = _SHORTEST_PREFETCHED_ROW_BYTES if self.far else _SHORTEST_ROW_BYTES
-            narrowest = ceil_div(row_bytes, loops.plane.extent * itemsize)
-            if rereads and op.samples < _ENOUGH_BLOCKS and narrowest * channel_bytes <= _CACHED_BYTES:
+            narrowest = ceil_div(_SHORTEST_ROW_BYTES, loops.plane.extent * itemsize)
+            is_small = op.samples * op.channels * channel_bytes <= _MOST_CUT_INTO_COLUMNS
+            if rereads and is_small and op.samples < _ENOUGH_BLOCKS and narrowest * channel_bytes <= _CACHED_BYTES:
                 channels = min(channels, max(narrowest, self._task_bytes // channel_bytes))
             multiple = lanes // math.gcd(lanes, group_size * loops.plane.extent)
         blocks = ceil_div(op.groups, max(1, channels // group_size))

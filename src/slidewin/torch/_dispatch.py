@@ -63,7 +63,7 @@ class _Replacement:
         # Each registration wraps our Python kernel in a new C++ object, which PyTorch frees on removing it, even if
         # a thread is still inside. These handles keep the latest ones alive. With a gate there is only ever one.
         self._held: deque[_abi.BoxedKernel] = deque(maxlen=_HELD_KERNELS)
-        self.gate = Gate(len(override.parameters), override.groups) if gated else None
+        self.gate = Gate(override) if gated else None
         on_declining = self.gate.pass_on_from_now if self.gate else lambda reason: None
         self._kernel = _kernel.kernel_for(override, self._call_original, on_declining)
         if self.gate:
@@ -77,7 +77,7 @@ class _Replacement:
         self._original = torch.library.get_kernel(self.override.operator, self._device)
         if self.gate is None:
             return self._register_in_python(self._key, self._device)
-        self.gate.aim(self._original, self._held[0], salt=hash(settings))
+        self.gate.aim(self._original, self._held[0], settings)
         return _abi.Registration("aten", self.override.name, self._key, self.gate.address).remove
 
     def _call_original(self, *args: object) -> object:

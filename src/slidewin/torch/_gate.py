@@ -1,8 +1,8 @@
 """Machine code in front of each Python kernel, so that a call which PyTorch is to run anyway never enters Python.
 
 In a model, the caches are cold and the trip costs as much as a small operator. A gate passes on a convolution of one
-group, and any call with the fingerprint of one that Python has declined. It only ever picks one of two kernels that
-are both right, and leaves by a jump, so that exceptions never meet it.
+group, a norm or shuffle that is too small, and any call with the fingerprint of one that Python has declined. It only
+ever picks one of two kernels that are both right, and leaves by a jump, so that exceptions never meet it.
 """
 
 from __future__ import annotations
@@ -19,16 +19,20 @@ from slidewin._cpu.jit.builder import Builder
 from slidewin._cpu.jit.target import host_target
 from slidewin._cpu.jit.values import Pointer, Value
 from slidewin.torch import _abi
-from slidewin.torch._rules import NOT_DEPTHWISE
+from slidewin.torch._kernel import Settings
+from slidewin.torch._overrides import Override
+from slidewin.torch._rules import NOT_DEPTHWISE, TOO_SMALL
 
 # The words of a gate's state. A kernel takes two. So does each slot: a fingerprint, and the count of its calls.
-_ORIGINAL, _PYTHON, _ARGUMENTS, _GROUPS, _SALT, _SLOTS = 0, 2, 4, 5, 6, 8
+_ORIGINAL, _PYTHON, _ARGUMENTS, _GROUPS, _X, _FLAG, _LEAST_SIZE, _LEAST_SIZE_WITH_FLAG, _SALT = 0, 2, *range(4, 11)
+_SLOTS = 12
 _SLOT_BITS = 11
-_DENSE = 1 << _SLOT_BITS
-"""One more slot, which counts the convolutions of one group."""
+_DENSE, _SMALL = 1 << _SLOT_BITS, (1 << _SLOT_BITS) + 1
+"""Two more slots, which count the convolutions of one group and the calls below the least size."""
 _MULTIPLIER = 0x2545F4914F6CDD1D
 _ORDINARY_KEYS = ("CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "ADInplaceOrView", "BackendSelect")
 _QUERIES = ("aoti_torch_get_dim", "aoti_torch_get_dtype", "aoti_torch_get_sizes", "aoti_torch_get_strides")
+_SIZE_QUERY = "aoti_torch_get_numel"
 
 
 def gate(k: Builder, *_: object) -> None:
@@ -49,6 +53,8 @@ def gate(k: Builder, *_: object) -> None:
         with k.when(_tag(groups).equals(_abi.INT) & groups[0].equals(1)):
             pass_on(_DENSE)
     is_ordinary = (keys & ~_ordinary_keys()).equals(0)
+    with k.when(is_ordinary & (state[_LEAST_SIZE] > 0)), k.when(_is_small(k, state, first)):
+        pass_on(_SMALL)
     (fingerprint,) = k.branch(
         is_ordinary, lambda: [_fingerprint(k, keys ^ state[_SALT], first, end)], lambda: [k.value(0)]
     )
@@ -61,6 +67,16 @@ def gate(k: Builder, *_: object) -> None:
 
 def _tag(value: Pointer) -> Value:
     return (value.of("int32") + _abi.TAG_OFFSET)[0]
+
+
+def _is_small(k: Builder, state: Pointer, first: Pointer) -> Value:
+    x, flag = (first + state[place] * _abi.VALUE_BYTES for place in (_X, _FLAG))
+    has_flag = _tag(flag).equals(_abi.BOOL) & (flag[0] & 1).differs(0)
+    least = k.select(has_flag, state[_LEAST_SIZE_WITH_FLAG], state[_LEAST_SIZE])
+    size = k.spill([least])  # which a query that fails leaves as it is
+    with k.when(_tag(x).equals(_abi.TENSOR)):
+        k.call_address(k.symbol(_SIZE_QUERY), x.address, size.address)
+    return size[0] < least
 
 
 def _fingerprint(k: Builder, seed: Value, first: Pointer, end: Value) -> Value:
@@ -123,14 +139,16 @@ def _object_code() -> bytes:
 
 
 class Gate:
-    """The gate of one operator and key. For a convolution, `groups` is the place of that argument."""
+    """The gate of one operator and key."""
 
-    def __init__(self, arguments: int, groups: int | None) -> None:
-        self._state = np.zeros(_SLOTS + 2 * (_DENSE + 1), np.int64)
-        self._state[[_ARGUMENTS, _GROUPS]] = arguments, -1 if groups is None else groups
-        self._reasons: dict[int, str] = {_DENSE: NOT_DEPTHWISE}
+    def __init__(self, override: Override) -> None:
+        parameters, self._least = override.parameters, override.least
+        self._state = np.zeros(_SLOTS + 2 * (_SMALL + 1), np.int64)
+        self._state[[_ARGUMENTS, _GROUPS]] = len(parameters), -1 if override.groups is None else override.groups
+        self._state[[_X, _FLAG]] = parameters.index("x"), parameters.index(self._least.flag or "x")
+        self._reasons: dict[int, str] = {_DENSE: NOT_DEPTHWISE, _SMALL: TOO_SMALL}
         self._drained: dict[int, int] = {}
-        symbols = {name: _abi.address_of(name) for name in (*_QUERIES, "pthread_setspecific")}
+        symbols = {name: _abi.address_of(name) for name in (*_QUERIES, _SIZE_QUERY, "pthread_setspecific")}
         symbols |= {"state": self._state.ctypes.data, "undefined": _abi.address_of(_abi.UNDEFINED_TENSOR)}
         self._code = compiler.link(_object_code(), symbols)
 
@@ -138,10 +156,12 @@ class Gate:
     def address(self) -> int:
         return self._code.address
 
-    def aim(self, original: _abi.BoxedKernel, python: _abi.BoxedKernel, salt: int) -> None:
-        """Stand before two kernels, which the caller keeps alive. What is learned holds only for the same `salt`."""
+    def aim(self, original: _abi.BoxedKernel, python: _abi.BoxedKernel, settings: Settings) -> None:
+        """Stand before two kernels, which the caller keeps alive. What is learned holds only for the same settings."""
         self._state[_ORIGINAL:_ARGUMENTS] = *_abi.boxed_call(original), *_abi.boxed_call(python)
-        self._state[_SALT] = salt
+        self._state[_SALT] = hash(settings)
+        self._state[_LEAST_SIZE] = 0 if settings.force else self._least.size
+        self._state[_LEAST_SIZE_WITH_FLAG] = self._least.size_with_flag
 
     def pass_on_from_now(self, reason: str) -> None:
         """Of calls like the one that this thread has just brought to Python."""

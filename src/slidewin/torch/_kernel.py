@@ -130,7 +130,7 @@ def _decide(
     except Declined as declined:
         return PassedOn(str(declined))
     if not settings.force:
-        if _thresholds.is_too_small(op, x):
+        if _thresholds.is_too_small(override.name, op, x):
             return PassedOn(TOO_SMALL)
         if _thresholds.transposes_slowly(op, x.stride()):
             return PassedOn(RELAYOUT)

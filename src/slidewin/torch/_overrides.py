@@ -13,11 +13,14 @@ from torch import Tensor
 
 from slidewin._arrays.tensors.routes import finish
 from slidewin._ops.base import Operation
-from slidewin.torch import _formats, _norm_rules, _runners, _window_rules
+from slidewin.torch import _formats, _norm_rules, _runners, _thresholds, _window_rules
+from slidewin.torch._thresholds import LeastSize
 
 Arguments = tuple[Any, ...]
 Names = tuple[str, ...]
 Picker = Callable[[Arguments], tuple[Tensor | None, ...]]
+
+_ANY_SIZE = LeastSize()
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +47,7 @@ class Override:
     """Gives what the rule reads besides shapes, strides, dtypes and the other arguments."""
     dense_if_one: str | None = None
     """The argument that makes it a dense convolution if it is 1. Such calls are passed on at once."""
+    least: LeastSize = _ANY_SIZE
 
     @property
     def operator(self) -> torch._ops.OpOverload:
@@ -112,6 +116,8 @@ def _pools(rank: int) -> Iterator[Override]:
 
 _convolution = partial(Override, context=_formats.convolution_settings, dense_if_one="groups")
 _on_cpu = partial(Override, on_cuda=False)
+_batch_norm = partial(_on_cpu, run=_runners.batch_norm, least=_thresholds.for_batch_norm("training"))
+_group_norm = partial(_on_cpu, least=LeastSize(_thresholds.MIN_GROUP_NORM_SIZE))
 _RUNNING = ("running_mean", "running_var")
 _AFFINE = ("x", "weight", "bias")
 _TRACKED = ("x", *_RUNNING, "weight", "bias")
@@ -127,18 +133,19 @@ OVERRIDES = [
         run=_runners.gradients,
     ),
     # Eager code reaches the first of these, and compiled code the other two.
-    _on_cpu("native_batch_norm", _norm_rules.batch_norm, _TRACKED, run=_runners.batch_norm),
-    _on_cpu("_native_batch_norm_legit", _norm_rules.batch_norm, _TRACKED, run=_runners.batch_norm),
-    _on_cpu("_native_batch_norm_legit.no_stats", _norm_rules.untracked_batch_norm, _AFFINE, run=_runners.batch_norm),
+    _batch_norm("native_batch_norm", _norm_rules.batch_norm, _TRACKED),
+    _batch_norm("_native_batch_norm_legit", _norm_rules.batch_norm, _TRACKED),
+    _batch_norm("_native_batch_norm_legit.no_stats", _norm_rules.untracked_batch_norm, _AFFINE),
     _on_cpu(
         "native_batch_norm_backward",
         _norm_rules.batch_norm_backward,
         ("grad_out", "x", "save_mean", "save_invstd", "weight"),
         eval_inputs=("grad_out", "x", *_RUNNING, "weight"),
         run=_runners.gradients,
+        least=_thresholds.for_batch_norm("train"),
     ),
-    _on_cpu("native_group_norm", _norm_rules.group_norm, _AFFINE),
-    _on_cpu(
+    _group_norm("native_group_norm", _norm_rules.group_norm, _AFFINE),
+    _group_norm(
         "native_group_norm_backward",
         _norm_rules.group_norm_backward,
         ("grad_out", "x", "mean", "rstd", "weight"),
@@ -146,7 +153,9 @@ OVERRIDES = [
     ),
     _on_cpu("instance_norm", _norm_rules.instance_norm, _TRACKED, run=_runners.instance_norm, composite=True),
     # The gradient of each shuffle is another of them.
-    _on_cpu("channel_shuffle", _norm_rules.channel_shuffle),
+    _on_cpu(
+        "channel_shuffle", _norm_rules.channel_shuffle, least=LeastSize(_thresholds.MIN_CHANNELS_LAST_SHUFFLE_SIZE)
+    ),
     _on_cpu("pixel_shuffle", _norm_rules.pixel_shuffle),
     _on_cpu("pixel_unshuffle", _norm_rules.pixel_unshuffle),
 ]

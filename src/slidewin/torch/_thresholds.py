@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -22,14 +23,28 @@ MIN_CHANNELS_LAST_AVG_POOL_WORK = 2_097_152
 MIN_CONV_WORK = 4_096
 MOST_TRANSPOSED_PLANE = 16_384
 
-MIN_EVAL_BATCH_NORM_SIZE = 4_096
-MIN_TRAINING_BATCH_NORM_SIZE = 4_096
-MIN_GROUP_NORM_SIZE = 4_096  # instance norm is one
-MIN_SHUFFLE_SIZE = 4_096
-MIN_CHANNELS_LAST_EVAL_BATCH_NORM_SIZE = 4_096  # an (N, C) input is channels-last
-MIN_CHANNELS_LAST_TRAINING_BATCH_NORM_SIZE = 4_096
-MIN_CHANNELS_LAST_GROUP_NORM_SIZE = 4_096
-MIN_CHANNELS_LAST_SHUFFLE_SIZE = 4_096
+MIN_EVAL_BATCH_NORM_SIZE = 524_288
+MIN_TRAINING_BATCH_NORM_SIZE = 65_536
+MIN_CHANNELS_LAST_TRAINING_BATCH_NORM_SIZE = 131_072  # an (N, C) input is channels-last
+MIN_GROUP_NORM_SIZE = 524_288
+MIN_GROUP_NORM_PLANE = 256
+MIN_INSTANCE_NORM_SIZE = 4_096
+MIN_CHANNEL_SHUFFLE_SIZE = 524_288  # PyTorch copies whole planes
+MIN_PIXEL_SHUFFLE_SIZE = 8_192
+MIN_CHANNELS_LAST_SHUFFLE_SIZE = 131_072
+
+
+class LeastSize(NamedTuple):
+    """No call of an operator gains on a smaller x, which a gate can see for itself."""
+
+    size: int = 0
+    flag: str | None = None
+    """An argument that makes it `size_with_flag` instead."""
+    size_with_flag: int = 0
+
+
+def for_batch_norm(flag: str) -> LeastSize:
+    return LeastSize(MIN_EVAL_BATCH_NORM_SIZE, flag, MIN_TRAINING_BATCH_NORM_SIZE)
 
 
 def is_small_global_average(operator: str, x: Tensor, others: tuple[object, ...]) -> bool:
@@ -38,12 +53,12 @@ def is_small_global_average(operator: str, x: Tensor, others: tuple[object, ...]
     return is_global and x.is_floating_point() and x.numel() < MIN_GLOBAL_AVG_POOL_WORK
 
 
-def is_too_small(op: Operation, x: Tensor) -> bool:
+def is_too_small(operator: str, op: Operation, x: Tensor) -> bool:
     """A gradient is judged as its forward pass is."""
     op = _forward_of(op)
     channels_last = x.stride(1) == 1 < x.shape[1]
     if isinstance(op, (Norm, Shuffle)):
-        return x.numel() < _least_size(op, channels_last)
+        return x.numel() < _least_size(operator, op, channels_last)
     assert isinstance(op, (Pool, Depthwise))
     is_batched = x.ndim == len(op.window.dims) + 2
     return math.prod(op.out_shape) * op.window.taps < _least_work(op, is_batched and channels_last)
@@ -69,14 +84,18 @@ def _forward_of(op: Operation) -> Operation:
     return op.norm if isinstance(op, NormGradient) else op
 
 
-def _least_size(op: Norm | Shuffle, channels_last: bool) -> int:
+def _least_size(operator: str, op: Norm | Shuffle, channels_last: bool) -> float:
     if isinstance(op, Shuffle):
-        return MIN_CHANNELS_LAST_SHUFFLE_SIZE if channels_last else MIN_SHUFFLE_SIZE
+        if channels_last:
+            return MIN_CHANNELS_LAST_SHUFFLE_SIZE
+        return MIN_CHANNEL_SHUFFLE_SIZE if operator == "channel_shuffle" else MIN_PIXEL_SHUFFLE_SIZE
+    if operator == "instance_norm":
+        return MIN_INSTANCE_NORM_SIZE
     if op.per_sample:
-        return MIN_CHANNELS_LAST_GROUP_NORM_SIZE if channels_last else MIN_GROUP_NORM_SIZE
+        return MIN_GROUP_NORM_SIZE if op.positions >= MIN_GROUP_NORM_PLANE else math.inf
     if op.training:
         return MIN_CHANNELS_LAST_TRAINING_BATCH_NORM_SIZE if channels_last else MIN_TRAINING_BATCH_NORM_SIZE
-    return MIN_CHANNELS_LAST_EVAL_BATCH_NORM_SIZE if channels_last else MIN_EVAL_BATCH_NORM_SIZE
+    return MIN_EVAL_BATCH_NORM_SIZE
 
 
 def _least_work(op: Pool | Depthwise, channels_last: bool) -> int:

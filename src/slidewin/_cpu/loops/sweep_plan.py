@@ -20,6 +20,8 @@ LONGEST_ROW = 1024
 
 _HEIGHT = 8
 _HEIGHT_FOR_MOMENTS = 32
+_ALIASING_PITCH = 2048
+"""Rows that lie a multiple of this apart compete for the same sets of the first-level cache."""
 _PREFETCH_BYTES = 2048
 
 
@@ -84,6 +86,8 @@ def plan_sweep(target: Target, dtype: DType, work: SweepWork, parts: int) -> Swe
     else:
         lane_strides, plane = loops.plane.strides, loops.plane.extent
         height, width = _HEIGHT_FOR_MOMENTS if work.sums_moments else _HEIGHT, work.channels * plane
+        if rows.strides[0] % _ALIASING_PITCH == 0 and width * ITEMSIZE[dtype] >= _ALIASING_PITCH:
+            height //= 2
         rows_touch = rows.strides == tuple([stride * width for stride in lane_strides])
         if work.channels == loops.channel.extent and rows_touch:
             filling = lanes // math.gcd(lanes, width)

@@ -120,7 +120,7 @@ def test_a_model_is_timed_by_operator(bench, monkeypatch):
     status, (row,), printed = bench("--model shufflenet_v2_x0_5")
     assert status == 0
     assert row["seconds"].keys() == {"torch", "slidewin"}
-    assert row["operators"].keys() == {"max_pool2d", "depthwise convolution", "dense convolution", "the rest"}
+    assert row["operators"].keys() == {"max_pool2d", "depthwise convolution", "dense convolution", "norm", "the rest"}
     assert all(off > 0 and on > 0 for off, on in row["operators"].values())
     assert "speed-up" in printed.out
 

@@ -148,6 +148,29 @@ def test_dy_in_the_other_layout_or_broadcast(mode, channels_last):
         trials.norm_step(operands, MODES[mode], np.broadcast_to(each, SHAPE))
 
 
+def test_a_costly_activation_whose_gradient_waits_in_dx(channels_last):
+    """dx may also hold dy, transposed; and a block in parts has a launch between the writing and the reading."""
+    options = {"training": True, "activation": "silu"}
+    for shape in (SHAPE, (1, 3, 150, 150)):
+        rng = geometry.generator(shape)
+        operands, dy = trials.norm_operands(rng, shape, options, "float32"), geometry.values(rng, shape, "float32")
+        if channels_last:
+            operands["x"] = stored_channels_last(operands["x"])
+        for each in (dy, stored_channels_last(dy)):
+            trials.norm_step(operands, options, each)
+
+
+def test_running_statistics_that_are_also_the_parameters():
+    """They are read as they were before the call."""
+    options, rng = MODES["train"], geometry.generator()
+    for shape in (SHAPE, (2, 3, 150, 150)):
+        before = trials.norm_operands(rng, shape, options, "float32")
+        before |= {"bias": before["running_mean"], "weight": before["running_var"]}
+        live = {"x": before["x"], **{name: before[name].copy() for name in STATISTICS}}
+        live |= {"bias": live["running_mean"], "weight": live["running_var"]}
+        accuracy.check_norm(before, options, slidewin.batch_norm(**live, **options), live)
+
+
 @each_mode
 @pytest.mark.parametrize("place", ["other layout", "x", "shifted", "reversed"])
 def test_out(mode, place):

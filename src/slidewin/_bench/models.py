@@ -155,7 +155,7 @@ def _profile(side: Contender) -> dict[str, float]:
 
 
 def _operators(events: Iterable[Any]) -> Iterator[tuple[str, Any]]:
-    """The outermost pooling and convolution events, under names that are the same with the drop-in off and on."""
+    """The outermost pools, convolutions and norms, under names that are the same with the drop-in off and on."""
     for event in events:
         name = event.name.lower()
         if name in ("aten::convolution", "aten::convolution_backward"):
@@ -164,5 +164,7 @@ def _operators(events: Iterable[Any]) -> Iterator[tuple[str, Any]]:
             yield f"{'depthwise' if weight[1] == 1 < x[1] else 'dense'} convolution{' backward' * backward}", event
         elif "pool" in name:
             yield "pooling backward" if "backward" in name else name.removeprefix("aten::"), event
+        elif any(norm in name for norm in ("batch_norm", "group_norm", "instance_norm")):
+            yield "norm backward" if "backward" in name else "norm", event
         else:
             yield from _operators(event.cpu_children)

@@ -274,6 +274,18 @@ def test_long_sums_that_no_single_value_represents(mode, kind, channels_last):
     trials.norm_step({"x": x}, options, geometry.values(rng, shape, "float32"))
 
 
+@pytest.mark.parametrize(
+    ("dtype", "value"), [("float32", 1e20), ("float32", 1e30), ("float32", 3e38), ("bfloat16", 1e38), ("float64", 1e30)]
+)
+def test_a_huge_constant_has_no_variance(dtype, value):
+    """Whether its sum rounds depends on the length."""
+    for length in range(2, 200):
+        x = np.full((length, 1), value).astype(geometry.dtype_of(dtype))
+        mean, variance = np.ones((2, 1), x.dtype)
+        y = slidewin.batch_norm(x, mean, variance, training=True, momentum=1)
+        assert (mean[0], variance[0], y.any()) == (x[0, 0], 0, False)
+
+
 def test_a_large_running_mean_is_subtracted_first(channels_last):
     rng, (shape, options) = geometry.generator(), case(SHAPE, "eval", channels_last)
     operands = trials.norm_operands(rng, shape, options, "float32")

@@ -75,7 +75,7 @@ def lower_norm(
     summing = None
     if op.training:
         by_groups = _arrange(target, op, buffers, Operands.X, by_groups=True)
-        summing = cuts.plan(SweepWork(by_groups, cuts.groups, cuts.far[:1], sums_moments=True))
+        summing = cuts.plan(SweepWork(by_groups, cuts.groups, cuts.far, sums_moments=True))
     work = SweepWork(loops, cuts.channels, cuts.far_when_writing, has_activation=bool(op.activation))
     writing = cuts.plan(work._replace(streamed=cuts.streamed))
     schedule = _schedule(op, buffers, summing, writing, from_variance=True)
@@ -165,19 +165,21 @@ class _Cuts:
 
         self.groups = self._groups_in_a_block(loops, sums)
         self.channels = self.groups * (op.channels // op.groups)
-        self.per_sample = ceil_div(op.groups, self.groups)
+        self.in_a_sample = ceil_div(op.groups, self.groups)
         block_bytes = self.channels * op.positions * ITEMSIZE[op.dtype]
         is_reread_from_cache = sums and block_bytes <= _CACHED_BYTES
-        blocks, self.parts = op.samples * self.per_sample, 1
+        blocks, self.parts = op.samples * self.in_a_sample, 1
         if blocks < (_ENOUGH_CACHED_BLOCKS if is_reread_from_cache else _ENOUGH_BLOCKS):
             most = math.isqrt(op.positions // _POSITIONS_PER_MERGE) if sums else _MOST_PARTS
             self.parts = max(1, min(most, _MOST_PARTS // blocks, block_bytes // self._task_bytes))
-        self.far_when_writing = self.far[-1:] if is_reread_from_cache and self.parts == 1 else self.far
+        self.far_when_writing = self.far
+        if is_reread_from_cache and self.parts == 1:
+            self.far_when_writing = tuple([array for array in self.far if array == Operands.RESULT])
 
         self.samples_per_slot = max(1, self._task_bytes // block_bytes)
         self.wants_totals = Operands.DWEIGHT in buffers or Operands.DBIAS in buffers
         if self.wants_totals:
-            most_slots = ceil_div(_MOST_SLOTS, self.per_sample)
+            most_slots = ceil_div(_MOST_SLOTS, self.in_a_sample)
             self.samples_per_slot = max(self.samples_per_slot, ceil_div(op.samples, most_slots))
         self.slots = ceil_div(op.samples, self.samples_per_slot)
 
@@ -234,7 +236,7 @@ def _launch(
     group_size = op.channels // op.groups
     entries = max(cuts.channels, *[sweep.entries for sweep in (summing, writing) if sweep])
     blocks = Blocks(
-        per_sample=cuts.per_sample,
+        in_a_sample=cuts.in_a_sample,
         groups_each=cuts.groups,
         groups=op.groups,
         group_size=group_size,
@@ -244,14 +246,14 @@ def _launch(
         partial_pitch=pitch_for(summed),
     )
     summed_parts, written_parts = (sweep.arguments.parts if sweep else 1 for sweep in (summing, writing))
-    tasks = cuts.slots * cuts.per_sample
+    tasks = cuts.slots * cuts.in_a_sample
     launches = [Launch(tasks * written_parts, written_parts, sums=int(summing is not None), writes=1, backwards=0)]
     if summing and max(summed_parts, written_parts) > 1:
         launches = [
             Launch(tasks * summed_parts, summed_parts, sums=1, writes=0, backwards=0),
             Launch(tasks * written_parts, written_parts, sums=0, writes=1, backwards=1),
         ]
-        size = op.samples * cuts.per_sample * summed_parts * MOST_SUMS * blocks.partial_pitch
+        size = op.samples * cuts.in_a_sample * summed_parts * MOST_SUMS * blocks.partial_pitch
         buffers[Operands.PARTIAL_SUMS] = program.temporary(contiguous("uint8", (size,)))
     if cuts.wants_totals and cuts.slots > 1:
         buffers[Operands.TOTALS] = program.temporary(contiguous("float64", (cuts.slots, 2, op.channels)))

@@ -79,7 +79,12 @@ class Norm(Differentiable):
     def statistics(self) -> tuple[Form, ...]:
         if self.statistics_dtype is None:
             return ()
-        return (contiguous(self.statistics_dtype, (self.samples, self.groups)[not self.per_sample :]),) * 2
+        shape = (self.samples, self.groups) if self.per_sample else (self.groups,)
+        return (contiguous(self.statistics_dtype, shape),) * 2
+
+    def _affine(self, per_input: Sequence[Operand]) -> Sequence[Operand]:
+        """Those of the weight and the bias, as far as there are any."""
+        return per_input[3:] if self.has_running else per_input[1:]
 
     def inputs(self) -> tuple[Form, ...]:
         parameters = 2 * self.has_running + self.has_weight + self.has_bias
@@ -92,20 +97,20 @@ class Norm(Differentiable):
         return replace(self, statistics_dtype="float64")
 
     def saved(self, inputs: Sequence[Operand], results: Sequence[Operand]) -> Sequence[Operand]:
-        return inputs[0], *results[1:3], *inputs[1 + 2 * self.has_running :]
+        return inputs[0], *results[1:3], *self._affine(inputs)
 
     @property
     def has_gradient_kernel(self) -> bool:
         return True
 
     def gradients(self, run: Runner, needed: Sequence[bool], dy: Tensor, *saved: Tensor) -> Gradients:
-        wants_weight = self.has_weight and needed[-1 - self.has_bias]
+        wants_weight = self.has_weight and self._affine(needed)[0]
         op = NormGradient(self, needed[0], wants_weight, self.has_bias and needed[-1])
         dx, *parameters = op.arrange(run(op, dy, *saved))
         return dx, *[None] * (2 * self.has_running), *compress(parameters, (self.has_weight, self.has_bias))
 
     def standard(self, *inputs: Tensor) -> Tensors:
-        x, parameters = self._grouped(inputs[0]), inputs[1 + 2 * self.has_running :]
+        x, parameters = self._grouped(inputs[0]), self._affine(inputs)
         if not self.training:
             mean, variance = (self._along_channels(running) for running in inputs[1:3])
             return (self._normalised(x, mean, (variance + self.eps).rsqrt(), parameters),)
@@ -128,9 +133,8 @@ class Norm(Differentiable):
             mean, inverse_deviation = map(self._along_channels, saved[1:3])
             return self._normalised(self._grouped(x), mean, inverse_deviation, parameters)
 
-        running = 2 * self.has_running
-        dx, *others = gradients_of(forward, [saved[0], *saved[3:]], [needed[0], *needed[1 + running :]], dy)
-        return dx, *[None] * running, *others
+        dx, *others = gradients_of(forward, [saved[0], *saved[3:]], [needed[0], *self._affine(needed)], dy)
+        return dx, *[None] * (2 * self.has_running), *others
 
     def _grouped(self, x: Tensor) -> Tensor:
         """In float64, with the channels as two axes: the group, and the place in it."""

@@ -21,6 +21,8 @@ _BITS_TO_SPARE = {"float64": 3, "float32": 14, "float16": 14, "bfloat16": 14}
 """How many bits of a float64 variance may be lost to cancellation."""
 _LEAST_FLOAT32_VARIANCE = 2.0**-100
 """Below this, squares may have underflowed."""
+_MOST_FURTHER_PASSES = 2
+"""The second is for a huge constant, whose first mean may be off by a last place that outweighs eps."""
 
 
 def norm(k: Builder, frame: Frame, schedule: NormSchedule, args: NormArguments[Value, Value]) -> None:
@@ -28,50 +30,56 @@ def norm(k: Builder, frame: Frame, schedule: NormSchedule, args: NormArguments[V
         y = normalised(vectors[0], coefficients)
         return y if schedule.activation is None else formulas.emit(ACTIVATIONS[schedule.activation].value, x=y)
 
-    def coefficients() -> Tables:
-        statistics = _merge(task, moments) if schedule.training else task.given_statistics()
-        with k.when(task.part.equals(0)):
-            _keep(task, statistics)
-        return sweep.expanded(task.coefficients(task.for_each_channel(statistics)))
-
     with each_task(k, frame, schedule, args) as task, task.each_sample():
-        if schedule.training:
-            moments = task.partial_sums(3)
+        moments = task.partial_sums(3) if schedule.training else None
+        if moments is not None:
             with k.when(args.launch.sums > 0):
                 _measure(task, moments.moved(task.part * task.next_part))
         with k.when(args.launch.writes > 0):
             sweep = task.sweep(schedule.writing, args.writing, task.channels)
-            sweep.write([Operands.X], Operands.RESULT, [task.once_per_block(coefficients)], output)
+            coefficients = task.once_per_block(lambda: sweep.expanded(_prepare(task, moments)))
+            sweep.write([Operands.X], Operands.RESULT, [coefficients], output)
+
+
+def _prepare(task: Task, moments: Tables | None) -> Tables:
+    """Each channel's coefficients. A block's first part also stores the statistics that are wanted."""
+    statistics = task.given_statistics() if moments is None else _merge(task, moments)
+    with task.k.when(task.part.equals(0)):
+        _keep(task, statistics)
+    return task.coefficients(task.for_each_channel(statistics))
 
 
 def _measure(task: Task, moments: Tables) -> None:
     """Each group's count, mean and sum of squared deviations, over this task's part.
 
     One pass gives the sums of x and of its squares. That is enough unless the mean dwarfs the deviation, or squares
-    leave the range of their type. Such groups are summed again, wholly in float64, about the mean that it found.
+    leave the range of their type. Such groups are summed again, wholly in float64, about the mean that was found.
     """
     k, space, dtype = task.k, task.space, task.schedule.dtype
     sweep = task.sweep(task.schedule.summing, task.args.summing, task.groups)
     count = k.value(sweep.positions, "float64", space.lanes)
     share = k.value(1 / sweep.positions.to("float64"), "float64", space.lanes)
-    sums = sweep.sums([Operands.X], [], Summation(2, arithmetic_type(dtype), _add_moments, _about_zero))
-    pivots, are_good, is_poor = space.new(1), space.new(1), k.variable(0, "mask")
-    with space.each_vector(task.groups) as (entry,):
-        total, squares = sums.load(entry)
-        mean = total * share
-        about_mean = squares - total * mean
-        moments.store(entry, [count, mean, about_mean])
-        is_good = (about_mean >= squares * 2.0 ** -_BITS_TO_SPARE[dtype]) & (squares < math.inf)
-        is_good &= about_mean * share + task.args.eps >= _LEAST_FLOAT32_VARIANCE
-        are_good.store(entry, [is_good.to("float64")])
-        pivots.store(entry, [k.select(abs(mean) < math.inf, mean, 0)])
-        is_poor.value |= k.any(~is_good & k.first_lanes(k.minimum(task.groups - entry, space.lanes), space.lanes))
-    with k.when(is_poor.value):
-        sums = sweep.sums([Operands.X], [sweep.expanded(pivots)], Summation(2, "float64", _add_moments))
+    pivots, settled, is_poor = space.zeros(1, task.groups), space.zeros(1, task.groups), k.variable(0, "mask")
+
+    def settle(sums: Tables, least_variance: float) -> None:
+        is_poor.value = 0
         with space.each_vector(task.groups) as (entry,):
-            (total, squares), (pivot,), (good,) = sums.load(entry), pivots.load(entry), are_good.load(entry)
-            better = count, pivot + total * share, k.maximum(0, squares - total * (total * share))
-            moments.store(entry, [k.select(good > 0, *both) for both in zip(moments.load(entry), better, strict=True)])
+            (total, squares), (pivot,), (flag,) = sums.load(entry), pivots.load(entry), settled.load(entry)
+            offset, was_good = total * share, flag > 0
+            about_mean = squares - total * offset
+            found = count, pivot + offset, k.maximum(0, about_mean)
+            moments.store(entry, [k.select(was_good, *both) for both in zip(moments.load(entry), found, strict=True)])
+            is_precise = about_mean >= squares * 2.0 ** -_BITS_TO_SPARE[dtype]
+            is_in_range = (squares < math.inf) & (about_mean * share + task.args.eps >= least_variance)
+            is_good = was_good | (is_precise & is_in_range)
+            settled.store(entry, [is_good.to("float64")])
+            pivots.store(entry, [k.select(abs(offset) < math.inf, pivot + offset, 0)])
+            is_poor.value |= k.any(~is_good & k.first_lanes(k.minimum(task.groups - entry, space.lanes), space.lanes))
+
+    quickly = Summation(2, arithmetic_type(dtype), _add_moments, _about_zero)
+    settle(sweep.sums([Operands.X], [], quickly), _LEAST_FLOAT32_VARIANCE)
+    with k.loop(_MOST_FURTHER_PASSES), k.when(is_poor.value):
+        settle(sweep.sums([Operands.X], [sweep.expanded(pivots)], Summation(2, "float64", _add_moments)), 0)
 
 
 def _add_moments(vectors: Vectors, pivot: Vectors, sums: Vectors) -> Vectors:

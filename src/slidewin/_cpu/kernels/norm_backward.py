@@ -84,7 +84,7 @@ def norm_backward(k: Builder, frame: Frame, schedule: NormSchedule, args: NormAr
 def _sums_needed(task: Task) -> int:
     """Those of dz and of dz u, where u is the centred x. Those of u and of u² restore statistics that were rounded.
 
-    PyTorch saves them in the parameters' dtype, and does not tell a group norm's gradient its eps.
+    PyTorch saves them in the parameters' dtype.
     """
     dtype = task.schedule.operands[Operands.MEAN]
     if not task.schedule.training or dtype == "float64":
@@ -133,7 +133,7 @@ def _restored(task: Task, normaliser: Normaliser, moments: Sequence[Value]) -> t
     """The residue and the ratio, corrected by the moments of u. Neither moves by more than its rounding did."""
     k, (unit, centre, residue, ratio) = task.k, normaliser
     if moments:
-        error = _LAST_PLACE[task.schedule.operands[Operands.MEAN] or "float32"]
+        error = _LAST_PLACE[task.pointer(Operands.MEAN).dtype]
         residue = k.clamp(moments[0], -abs(centre) * error, abs(centre) * error)
         if len(moments) > 1:
             step = reciprocal_of_binade(unit)

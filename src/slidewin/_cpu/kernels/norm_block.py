@@ -48,6 +48,7 @@ class NormSchedule(NamedTuple):
     training: bool
     from_variance: bool
     knows_eps: bool
+    """PyTorch does not tell it to a group norm's gradient."""
     stores_dz: bool
     """Whether the gradient of the activation's input waits in dx between the two passes."""
     summing: SweepSchedule | None
@@ -67,7 +68,7 @@ class Launch(NamedTuple, Generic[Int]):
 class Blocks(NamedTuple, Generic[Int]):
     """A *slot* is the samples that one task takes in turn."""
 
-    per_sample: Int
+    in_a_sample: Int
     groups_each: Int
     groups: Int
     group_size: Int
@@ -122,8 +123,8 @@ class Task:
         self.space = TableSpace(k, frame.scratch, blocks.table_pitch)
         whole = quotient(number, args.launch.parts)
         self.part = number - whole * args.launch.parts
-        self.slot = quotient(whole, blocks.per_sample)
-        self._block = whole - self.slot * blocks.per_sample
+        self.slot = quotient(whole, blocks.in_a_sample)
+        self._block = whole - self.slot * blocks.in_a_sample
         self.first_group = self._block * blocks.groups_each
         self.groups = k.minimum(blocks.groups - self.first_group, blocks.groups_each)
         self.first_channel, self.channels = self.first_group * blocks.group_size, self.groups * blocks.group_size
@@ -146,7 +147,7 @@ class Task:
 
     @property
     def _block_number(self) -> Value:
-        return self.sample * self.args.blocks.per_sample + self._block
+        return self.sample * self.args.blocks.in_a_sample + self._block
 
     def once_per_block(self, prepare: Callable[[], Tables]) -> Tables:
         """Tables outlast their task, so a thread that goes on to another part of a block has them already.
@@ -200,7 +201,7 @@ class Task:
         launch, blocks = self.args.launch, self.args.blocks
         number = self._block_number * self.args.summing.parts
         shared = self.pointer(Operands.PARTIAL_SUMS).address + number * self.next_part
-        is_own = launch.sums.equals(launch.writes)
+        is_own = launch.sums.equals(launch.writes)  # a task that does both needs no temporary
         address = self.k.select(is_own, self.space.new(count).first.address, shared)
         return Tables(Pointer(address, "float64"), count, blocks.partial_pitch)
 

@@ -252,8 +252,8 @@ class Sweep:
         for number in range(_TYPICAL_OF):
             row, column = (quotient(extent * number, k.value(_TYPICAL_OF)) for extent in (patch.rows, columns))
             pointer = patch.corners[array] + row * self._pitches()[array] + column * lanes * self._step(array)
-            samples.append(self._load_one(pointer, array, count))
-        return tree_reduce(Value.__add__, samples) * (1 / _TYPICAL_OF)
+            samples.append(self._load_one(pointer, array, count) * (1 / _TYPICAL_OF))  # first, lest the sum overflow
+        return tree_reduce(Value.__add__, samples)
 
     def _terms(self, patch: _Patch) -> Value:
         """How many elements of a patch each lane meets."""

@@ -104,6 +104,8 @@ def random_norm_or_shuffle(rng, operator):
         return torch.ones(2 * channels, dtype=parameter_dtype)[:: geometry.pick(rng, (1, 1, 1, 2))][:channels]
 
     affine = [parameter().requires_grad_() if rng.integers(3) else None for _ in range(2)]
+    if operator == "native_group_norm" and affine[0] is None and torch.__version__ < "2.14":
+        affine[1] = None  # PyTorch's own gradient fails for a lone bias
     training = bool(rng.integers(2))
     running = [None, None] if training and rng.integers(2) else [parameter(), parameter()]
     args = {

@@ -33,7 +33,7 @@ class Network(torch.nn.Module):
 
     def forward(self, x, weight):
         y = self.library.batch_norm(x, self.mean, self.var, weight, None, self.training, 0.25)
-        y = self.library.group_norm(self.library.channel_shuffle(y.sin(), 2), 2, None, weight)
+        y = self.library.group_norm(self.library.channel_shuffle(y.sin(), 2), 2, weight.cos(), weight)
         return self.library.pixel_unshuffle(self.library.pixel_shuffle(y, 2).cumsum(-1), 2)
 
 

@@ -61,7 +61,7 @@ class _Replacement:
         self._key = "CompositeImplicitAutograd" if override.composite else device
         self._keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, device))  # a last kernel needs no more
         # Each registration wraps our Python kernel in a new C++ object, which PyTorch frees on removing it, even if
-        # a thread is still inside. These handles keep the latest ones alive. With a gate there is only ever one.
+        # a thread is still inside. These handles keep the latest ones alive. A gate only ever uses the first.
         self._held: deque[_abi.BoxedKernel] = deque(maxlen=_HELD_KERNELS)
         self.gate = Gate(override) if gated else None
         on_declining = self.gate.pass_on_from_now if self.gate else lambda reason: None
@@ -69,8 +69,10 @@ class _Replacement:
         if self.gate:
             # PyTorch rewrites an entry of its table word by word. A gate may meet any mixture of old and new words,
             # and a Python kernel may not. So that one is registered under a key that no tensor has, only to be held.
-            undo = self._register_in_python(_IDLE_KEYS[device], _IDLE_KEYS[device])
-            undo()
+            # It goes in twice, which uses up PyTorch's one warning about overriding while a filter can still see it.
+            with ExitStack() as undo:
+                for _ in range(2):
+                    undo.callback(self._register_in_python(_IDLE_KEYS[device], _IDLE_KEYS[device]))
 
     def register(self, settings: Settings) -> Callable[[], None]:
         """Returns what undoes it."""

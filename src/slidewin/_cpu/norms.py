@@ -158,10 +158,11 @@ class _Cuts:
         nbytes = math.prod(op.shape) * ITEMSIZE[op.dtype]
         self._task_bytes = min(_TASK_BYTES, max(_LEAST_TASK_BYTES, nbytes // _ENOUGH_BLOCKS))
         arrays = tuple([int(name) for name in ARRAYS if name in buffers])
-        self.far = arrays if len(arrays) * nbytes >= PREFETCH_FROM else ()
+        traffic = len(arrays) * nbytes
+        self.far = arrays if traffic >= PREFETCH_FROM else ()
         """The arrays that are worth prefetching."""
         is_written_once = Operands.RESULT in buffers and _arrays(buffers).count(buffers[Operands.RESULT]) == 1
-        self.streamed = Operands.RESULT if is_written_once and nbytes >= STREAM_FROM else None
+        self.streamed = Operands.RESULT if is_written_once and traffic >= STREAM_FROM else None
 
         self.groups = self._groups_in_a_block(loops, sums)
         self.channels = self.groups * (op.channels // op.groups)

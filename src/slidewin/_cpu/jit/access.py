@@ -14,8 +14,8 @@ Spacing = Literal["unit", "zero", "any"]
 
 PREFETCH_FROM = 12 << 20
 """Bytes that a kernel reads and writes. Less is likely to be in a cache."""
-STREAM_FROM = 16 << 20
-"""Bytes of a result that no cache would hold beside its input."""
+STREAM_FROM = 24 << 20
+"""Bytes that a kernel reads and writes. With more, no cache would hold the result beside the inputs."""
 _LONG_FILL = 2048
 
 

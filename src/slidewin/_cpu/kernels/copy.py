@@ -138,7 +138,7 @@ def plan_copy(target: Target, dtype: DType, loops: Sequence[Loop]) -> KernelPlan
         extents=tuple([steps[axis] for axis in boxed]),
         contiguous=(in_source, in_destination),
         prefetches=2 * nbytes >= PREFETCH_FROM,
-        streams=writes_lines and nbytes >= STREAM_FROM,
+        streams=writes_lines and 2 * nbytes >= STREAM_FROM,
     )
 
     # An axis that the box holds whole needs no loop, and goes outside those that do.

@@ -106,7 +106,7 @@ def test_unpool_refuses_an_index_outside_the_plane(device, index):
 def test_values_are_not_read_while_a_graph_is_captured(monkeypatch, capturing):
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: capturing)
     op = mock.Mock()
-    programs._check_values(op, [mock.Mock(is_cuda=True)])
+    programs.check_values(op, [mock.Mock(is_cuda=True)])
     assert op.check_values.called != capturing
 
 

@@ -88,6 +88,7 @@ def jobs(choice: Choice) -> list[Job]:
         return [
             Job(f"{case.name} {case.layout}".strip(), partial(measure_stream, case, choice.threads)) for case in streams
         ]
+    peers.keep_freed_memory()  # not for the suites above, which measure what allocating costs
     seconds = choice.seconds or SUITES[choice.suite].seconds
     return _model_jobs(choice, seconds) if choice.suite == "models" else _kernel_jobs(choice, seconds)
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
+import platform
 import sys
 from collections.abc import Iterator
 from importlib import import_module
@@ -12,6 +14,8 @@ from typing import NamedTuple
 from slidewin._bench.cases import Case, WindowCase
 from slidewin._bench.problem import Problem
 from slidewin._bench.timing import Contender
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
 class Peer(NamedTuple):
@@ -42,6 +46,14 @@ def prepare_environment() -> None:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     # Importing OpenVINO sends an event through this package. With its import made to fail, OpenVINO uses a stub.
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+
+
+def keep_freed_memory() -> None:
+    """We reuse large results. Left to itself, glibc would have a peer fault in the pages of each of its own."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def installed(name: str) -> bool:

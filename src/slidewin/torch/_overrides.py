@@ -153,9 +153,7 @@ OVERRIDES = [
     ),
     _on_cpu("instance_norm", _norm_rules.instance_norm, _TRACKED, run=_runners.instance_norm, composite=True),
     # The gradient of each shuffle is another of them.
-    _on_cpu(
-        "channel_shuffle", _norm_rules.channel_shuffle, least=LeastSize(_thresholds.MIN_CHANNELS_LAST_SHUFFLE_SIZE)
-    ),
+    _on_cpu("channel_shuffle", _norm_rules.channel_shuffle, least=LeastSize(_thresholds.MIN_CHANNEL_SHUFFLE_SIZE)),
     _on_cpu("pixel_shuffle", _norm_rules.pixel_shuffle),
     _on_cpu("pixel_unshuffle", _norm_rules.pixel_unshuffle),
 ]

@@ -25,13 +25,13 @@ MOST_TRANSPOSED_PLANE = 16_384
 
 MIN_EVAL_BATCH_NORM_SIZE = 1_572_864  # it gains a little from a third of this, but less than a new size costs to plan
 MIN_TRAINING_BATCH_NORM_SIZE = 65_536
-MIN_CHANNELS_LAST_TRAINING_BATCH_NORM_SIZE = 131_072  # an (N, C) input is channels-last
-MIN_GROUP_NORM_SIZE = 524_288
+MIN_CHANNELS_LAST_TRAINING_BATCH_NORM_SIZE = 524_288  # an (N, C) input is channels-last
+MIN_GROUP_NORM_SIZE = 1_048_576
 MIN_GROUP_NORM_PLANE = 256
 MIN_INSTANCE_NORM_SIZE = 4_096
-MIN_CHANNEL_SHUFFLE_SIZE = 524_288  # PyTorch copies whole planes
+MIN_CHANNEL_SHUFFLE_SIZE = 2_097_152  # within the caches, PyTorch runs this as fast as a copy
 MIN_PIXEL_SHUFFLE_SIZE = 8_192
-MIN_CHANNELS_LAST_SHUFFLE_SIZE = 131_072
+MIN_CHANNELS_LAST_PIXEL_SHUFFLE_SIZE = 131_072
 
 
 class LeastSize(NamedTuple):
@@ -85,10 +85,10 @@ def _forward_of(op: Operation) -> Operation:
 
 
 def _least_size(operator: str, op: Norm | Shuffle, channels_last: bool) -> float:
+    if operator == "channel_shuffle":
+        return MIN_CHANNEL_SHUFFLE_SIZE
     if isinstance(op, Shuffle):
-        if channels_last:
-            return MIN_CHANNELS_LAST_SHUFFLE_SIZE
-        return MIN_CHANNEL_SHUFFLE_SIZE if operator == "channel_shuffle" else MIN_PIXEL_SHUFFLE_SIZE
+        return MIN_CHANNELS_LAST_PIXEL_SHUFFLE_SIZE if channels_last else MIN_PIXEL_SHUFFLE_SIZE
     if operator == "instance_norm":
         return MIN_INSTANCE_NORM_SIZE
     if op.per_sample:

@@ -10,7 +10,9 @@ import slidewin
 import trials
 from slidewin._core import cache
 from slidewin._cpu import norms
+from slidewin._cpu.jit.target import TARGETS
 from slidewin._cpu.kernels import copy
+from slidewin._cpu.loops.problem import Loop
 
 OFFSETS = (0, 1, 4, 16, 32)
 """Bytes from the start of a line."""
@@ -48,10 +50,16 @@ def test_norms(dtype, channels_last):
 
 @pytest.mark.parametrize("name", ["channel_shuffle", "pixel_shuffle", "pixel_unshuffle"])
 def test_shuffles(name, channels_last):
-    for size in [(2, 64, 4, 64), (1, 36, 6, 70)]:
+    for size in [(2, 64, 4, 64), (1, 36, 6, 70), (1, 4, 2, 2062), (1, 4124, 2, 2)]:
         shape, axis = geometry.in_layout(size, channels_last)[0], -1 if channels_last else None
         x = geometry.values(geometry.generator(size), shape, "float32")
         expected = reference.shuffle(name, x, 2, axis).astype("float32")
         for offset in OFFSETS:
             y = getattr(slidewin, name)(x, 2, channel_axis=axis, out=poisoned_at(offset, expected.shape, "float32"))
             accuracy.assert_same_bits(y, expected)
+
+
+@pytest.mark.parametrize(("row", "streams"), [(64, True), (70, False), (1030, True)])
+def test_short_ragged_rows_stay_in_the_caches(row, streams):
+    loops = [Loop(9, (8 * row, 4 * row)), Loop(row, (4, 4))]
+    assert copy.plan_copy(TARGETS["avx512"], "float32", loops).schedule.streams == streams

@@ -35,6 +35,7 @@ _LONGEST_RUN = 4
 """Vectors, up to which a run grows so that none of them overlap."""
 _TILE_BYTES = 32 << 10
 _PREFETCH_BYTES = 1024
+_LONG_ROW_BYTES = 4096
 _CYCLES_PER_VECTOR = 6
 _LEAST_LOOPS = 4
 """Padding the nest to this depth lets shapes share kernels."""
@@ -131,14 +132,13 @@ def plan_copy(target: Target, dtype: DType, loops: Sequence[Loop]) -> KernelPlan
     boxed = [axis for axis, step in enumerate(steps) if step > 1]
     in_source, in_destination = (tuple([boxed.index(axis) for axis in run]) for run in runs)
     nbytes = word * math.prod([loop.extent for loop in loops])
-    writes_lines = word * math.prod([steps[axis] for axis in runs[DESTINATION]]) % LINE == 0
     box = Box(
         UNSIGNED[8 * word],
         lanes,
         extents=tuple([steps[axis] for axis in boxed]),
         contiguous=(in_source, in_destination),
         prefetches=2 * nbytes >= PREFETCH_FROM,
-        streams=writes_lines and 2 * nbytes >= STREAM_FROM,
+        streams=2 * nbytes >= STREAM_FROM and _writes_whole_lines(loops, steps, runs[DESTINATION], word),
     )
 
     # An axis that the box holds whole needs no loop, and goes outside those that do.
@@ -158,6 +158,16 @@ def plan_copy(target: Target, dtype: DType, loops: Sequence[Loop]) -> KernelPlan
     box_strides = tuple([loops[axis].strides for axis in boxed])
     arguments = CopyArguments(grid, tuple([steps[axis] for axis in order]), box_strides, ahead)
     return KernelPlan(target, copy, box, arguments, scratch=0, tasks=grid.tasks, cycles=cycles)
+
+
+def _writes_whole_lines(loops: Sequence[Loop], steps: Sequence[int], run: Shape, word: int) -> bool:
+    """The last box of a ragged row steps back into a line that has just gone past the caches, and waits for memory.
+
+    Only a long row makes up for that.
+    """
+    box_bytes = word * math.prod([steps[axis] for axis in run])
+    row_bytes = word * math.prod([loops[axis].extent for axis in run])
+    return box_bytes % LINE == 0 and (row_bytes % LINE == 0 or row_bytes >= _LONG_ROW_BYTES)
 
 
 def _fit_box(loops: Sequence[Loop], word: int, lanes: int) -> tuple[int, list[int], list[Shape]]:

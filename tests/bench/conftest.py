@@ -6,16 +6,17 @@ import pytest
 
 import slidewin
 from slidewin import _cli
-from slidewin._bench import floor, timing
+from slidewin._bench import floor, peers, timing
 
 
 @pytest.fixture(autouse=True)
 def _leave_no_settings(monkeypatch):
-    """The command sets thread counts and environment variables for its whole process."""
+    """The command sets thread counts, environment variables and the allocator for its whole process."""
     import torch
 
     environment, threads = dict(os.environ), (slidewin.get_num_threads(), torch.get_num_threads())
     monkeypatch.setitem(sys.modules, "openvino_telemetry", None)
+    monkeypatch.setattr(peers, "keep_freed_memory", lambda: None)  # cannot be undone
     yield
     for name in os.environ.keys() - environment.keys():
         del os.environ[name]

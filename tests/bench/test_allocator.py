@@ -25,6 +25,7 @@ def page_faults_of_pytorch(suite):
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's allocator is set")
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="on Arm, PyTorch brings an allocator of its own")
 @pytest.mark.parametrize(("suite", "is_kept"), [("shuffle", True), ("streams", False)])
 def test_freed_memory_is_kept_unless_allocating_is_what_is_measured(suite, is_kept):
     assert (fresh.run(page_faults_of_pytorch, suite) == 0) == is_kept

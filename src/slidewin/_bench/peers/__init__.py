@@ -50,7 +50,7 @@ def prepare_environment() -> None:
 
 def keep_freed_memory() -> None:
     """We reuse large results. Left to itself, glibc would have a peer fault in the pages of each of its own."""
-    if platform.libc_ver()[0] == "glibc":
+    if sys.platform == "linux" and platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, -1)

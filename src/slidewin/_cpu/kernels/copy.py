@@ -36,6 +36,7 @@ _LONGEST_RUN = 4
 _TILE_BYTES = 32 << 10
 _PREFETCH_BYTES = 1024
 _LONG_ROW_BYTES = 4096
+"""From here a ragged row gains by streaming, as measured on Ice Lake."""
 _CYCLES_PER_VECTOR = 6
 _LEAST_LOOPS = 4
 """Padding the nest to this depth lets shapes share kernels."""
@@ -138,7 +139,7 @@ def plan_copy(target: Target, dtype: DType, loops: Sequence[Loop]) -> KernelPlan
         extents=tuple([steps[axis] for axis in boxed]),
         contiguous=(in_source, in_destination),
         prefetches=2 * nbytes >= PREFETCH_FROM,
-        streams=2 * nbytes >= STREAM_FROM and _writes_whole_lines(loops, steps, runs[DESTINATION], word),
+        streams=2 * nbytes >= STREAM_FROM and _gains_by_streaming(loops, steps, runs[DESTINATION], word),
     )
 
     # An axis that the box holds whole needs no loop, and goes outside those that do.
@@ -160,10 +161,10 @@ def plan_copy(target: Target, dtype: DType, loops: Sequence[Loop]) -> KernelPlan
     return KernelPlan(target, copy, box, arguments, scratch=0, tasks=grid.tasks, cycles=cycles)
 
 
-def _writes_whole_lines(loops: Sequence[Loop], steps: Sequence[int], run: Shape, word: int) -> bool:
-    """The last box of a ragged row steps back into a line that has just gone past the caches, and waits for memory.
+def _gains_by_streaming(loops: Sequence[Loop], steps: Sequence[int], run: Shape, word: int) -> bool:
+    """Whether boxes write whole lines, in rows of the destination that either end with a line or are long.
 
-    Only a long row makes up for that.
+    The last box of a ragged row steps back into a line that has just gone past the caches, and waits for memory.
     """
     box_bytes = word * math.prod([steps[axis] for axis in run])
     row_bytes = word * math.prod([loops[axis].extent for axis in run])

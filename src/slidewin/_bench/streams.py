@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import random
 import statistics
@@ -35,7 +34,7 @@ class StreamCase(NamedTuple):
 
 def stream_cases() -> list[StreamCase]:
     cases = [StreamCase("crops", "5x5 dilation of uint8 RGB crops near 200x200, each of a new size", _crops)]
-    for count in (500, 2000, 5000, 10000):
+    for count in (500, 2000, 5000):
         what = f"3x3 max pooling of {count} small shapes in rotation"
         cases.append(StreamCase(f"rotation-{count}", what, partial(_rotation, count)))
     for kind in ("numpy", "tensor") if find_spec("torch") else ("numpy",):
@@ -69,9 +68,8 @@ def _crops(row: Row, threads: int) -> None:
 
 
 def _rotation(count: int, row: Row, threads: int) -> None:
-    sizes = random.Random(count).sample(range(max(80 * 80, count)), count)
-    shapes = [(3, 20 + size // 80, 20 + size % 80) for size in sizes]
-    memory = np.ones(max(map(math.prod, shapes)), np.float32)
+    memory = np.ones(3 * 100 * 100, np.float32)
+    shapes = [(3, 20 + size // 80, 20 + size % 80) for size in random.Random(count).sample(range(80 * 80), count)]
     images = [np.ndarray(shape, np.float32, memory) for shape in shapes]
     laps = []
     for _ in range(7):

@@ -14,8 +14,8 @@ import numpy as np
 
 from slidewin._core.locks import fork_safe_lock
 
-MAX_ENTRIES = 8192
-"""Bounds the Python objects, which take about 2 kB for a NumPy call and 10 kB for a tensor call with a gradient."""
+MAX_ENTRIES = 2560
+"""Under a stream of new shapes, memory stops growing here. An entry takes 2 to 10 kB of Python objects."""
 MAX_BYTES = 64 << 20
 
 _LITERALS = frozenset([int, bool, float, str, type(None)])

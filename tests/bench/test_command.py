@@ -192,7 +192,8 @@ def test_runs_with_only_numpy(tmp_path):
     assert row["seconds"].keys() == {"slidewin", "slidewin out=", "copy", "multiply"}
 
 
-def test_info_prepares_the_peers_and_describes_the_cpu(capsys, monkeypatch):
+def test_info_prepares_the_peers_and_describes_the_cpu(capsys, monkeypatch, tmp_path):
+    monkeypatch.setenv("SLIDEWIN_CACHE_DIR", str(tmp_path))  # other workers add kernels to the shared one
     monkeypatch.delitem(sys.modules, "openvino_telemetry")
     monkeypatch.delenv("THP_MEM_ALLOC_ENABLE", raising=False)
     assert _cli.main(["info"]) == 0

@@ -2,7 +2,7 @@
 
 from slidewin._core.memory import contiguous
 from slidewin._ops import pool
-from slidewin._ops.depthwise import depthwise
+from slidewin._ops.conv import depthwise
 from slidewin._ops.unpool import unpool
 
 _WINDOW = {"stride": None, "padding": 0, "dilation": 1, "ceil_mode": False, "axes": None, "channel_axis": None}

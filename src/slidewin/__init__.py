@@ -1,4 +1,4 @@
-"""Pooling, depthwise convolution, norms and shuffles at the speed of memory, for NumPy, PyTorch and Dask."""
+"""Pooling, convolution, norms and shuffles at the speed of memory, for NumPy, PyTorch and Dask."""
 
 from slidewin._api import (
     adaptive_avg_pool,
@@ -6,6 +6,8 @@ from slidewin._api import (
     avg_pool,
     batch_norm,
     channel_shuffle,
+    conv,
+    conv_transpose,
     depthwise_conv,
     group_norm,
     lp_pool,
@@ -25,6 +27,8 @@ __all__ = [
     "avg_pool",
     "batch_norm",
     "channel_shuffle",
+    "conv",
+    "conv_transpose",
     "depthwise_conv",
     "get_num_threads",
     "get_reuse_limit",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from slidewin._arrays.kinds import caller_for
-from slidewin._ops.depthwise import DEPTHWISE
+from slidewin._ops.conv import CONV, CONV_TRANSPOSE, DEPTHWISE
 from slidewin._ops.norm import BATCH_NORM, GROUP_NORM
 from slidewin._ops.pool import ADAPTIVE_POOL, AVG_POOL, FIXED_POOL, LP_POOL
 from slidewin._ops.shuffle import CHANNEL_SHUFFLE, PIXEL_SHUFFLE, PIXEL_UNSHUFFLE
@@ -183,6 +183,57 @@ def depthwise_conv(
     """
     operands = (x, weight) if bias is None else (x, weight, bias)
     return caller_for(x)(DEPTHWISE, (stride, padding, dilation, activation, channel_axis), operands, out)
+
+
+def conv(
+    x: object,
+    weight: object,
+    bias: object = None,
+    stride: Sizes = 1,
+    padding: Padding = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+    *,
+    activation: str | None = None,
+    channel_axis: int | None = None,
+    out: object = None,
+) -> object:
+    """Correlate each group of channels with its filters, then add `bias` and apply `activation`.
+
+    `weight` is (out_channels, in_channels / groups, *kernel). The rest is as in `depthwise_conv`.
+
+    >>> conv([[1.0, 2.0, 4.0], [10.0, 20.0, 40.0]], [[[1.0, 1.0], [0.0, 1.0]]])
+    array([[23., 46.]])
+    """
+    operands = (x, weight) if bias is None else (x, weight, bias)
+    return caller_for(x)(CONV, (stride, padding, dilation, groups, activation, channel_axis), operands, out)
+
+
+def conv_transpose(
+    x: object,
+    weight: object,
+    bias: object = None,
+    stride: Sizes = 1,
+    padding: Padding = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+    *,
+    activation: str | None = None,
+    channel_axis: int | None = None,
+    out: object = None,
+) -> object:
+    """Spread each element over a window of the result: the gradient of `conv`, with `bias` and `activation` after it.
+
+    `weight` is (in_channels, out_channels / groups, *kernel). `padding` crops the result, and `output_padding` extends
+    its end.
+
+    >>> conv_transpose([[2.0, 4.0]], [[[0.5, 1.0, 0.5]]], stride=2, padding=1)  # linear interpolation
+    array([[2., 3., 4.]])
+    """
+    operands = (x, weight) if bias is None else (x, weight, bias)
+    arguments = stride, padding, output_padding, groups, dilation, activation, channel_axis
+    return caller_for(x)(CONV_TRANSPOSE, arguments, operands, out)
 
 
 def batch_norm(

@@ -29,7 +29,7 @@ from operations import conv_op, pool_op
 from slidewin._cuda import correlation_backward
 from slidewin._cuda.launch import KernelCall
 from slidewin._cuda.lowering import lower
-from slidewin._ops.depthwise import DepthwiseGradient
+from slidewin._ops.conv import ConvGradient
 from slidewin._ops.pool import PoolGradient
 
 pytestmark = pytest.mark.triton
@@ -48,7 +48,7 @@ def launches_of(op):
 def conv(shape, kernel, multiplier=1, **options):
     def launches(dtype, last, training):
         op = with_layout(conv_op(shape, (shape[1] * multiplier, 1, *kernel), dtype, options), shape, last)
-        return launches_of(DepthwiseGradient(op, True, True, True) if training else op)
+        return launches_of(ConvGradient(op, True, True, True) if training else op)
 
     return launches
 

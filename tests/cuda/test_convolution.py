@@ -13,7 +13,7 @@ import accuracy
 import geometry
 from operations import conv_op
 from slidewin._cuda import correlation_backward, launch, slots
-from slidewin._ops.depthwise import DepthwiseGradient
+from slidewin._ops.conv import ConvGradient
 
 pytestmark = pytest.mark.triton
 
@@ -38,7 +38,7 @@ def check(run, place, blank):
             place(geometry.poisoned(len(weight), dtype)),
         )
         gradients = [result if needed else None for result, needed in zip(results, wanted, strict=True)]
-        run(DepthwiseGradient(op, *wanted), dy, *inputs, *gradients)
+        run(ConvGradient(op, *wanted), dy, *inputs, *gradients)
         accuracy.check_conv_backward(x, weight, bias, options, dy, *gradients)
 
     return checked
@@ -134,7 +134,7 @@ def test_padding_that_lies_2_to_the_31_elements_away(run, place, blank, far, row
         run(op, place(spread), place(weight), None, result)
         accuracy.check_conv(x, weight, None, options, result)
     else:
-        run(DepthwiseGradient(op, True, False, False), place(spread), place(x), place(weight), result)
+        run(ConvGradient(op, True, False, False), place(spread), place(x), place(weight), result)
         accuracy.check_conv_backward(x, weight, None, options, x, result, None, None)
 
 

@@ -31,7 +31,7 @@ from slidewin._core import cache, reuse
 from slidewin._cpu.jit import executable
 from slidewin._cpu.jit.threads import own_team
 from slidewin._cpu.lowering import lower
-from slidewin._ops.depthwise import DepthwiseGradient
+from slidewin._ops.conv import ConvGradient
 from slidewin._ops.pool import PoolGradient
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
@@ -131,7 +131,7 @@ def run_conv(fence, rng, shape, weight_shape, options, dtype):
     y, dy = fence.result(op.out_shape, dtype), fence.tensor(sample(rng, op.out_shape, dtype))
     gradients = [fence.result(size, dtype) for size in shapes]
     run(op, operands, [y])
-    run(DepthwiseGradient(op, True, True, True), [dy, *operands], gradients)
+    run(ConvGradient(op, True, True, True), [dy, *operands], gradients)
     accuracy.check_conv(*operands, options, y)
     accuracy.check_conv_backward(*operands, options, dy, *gradients)
 

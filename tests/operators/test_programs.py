@@ -18,7 +18,7 @@ from slidewin._cpu.jit.frame import pack
 from slidewin._cpu.lowering import lower
 from slidewin._cpu.stencil import planner
 from slidewin._cpu.stencil.tile_search import MOST_SCRATCH
-from slidewin._ops.depthwise import DepthwiseGradient
+from slidewin._ops.conv import ConvGradient
 from slidewin._ops.formulas import Formula, P, X, exp, power, sqrt, where
 from slidewin._ops.pool import PoolGradient
 from slidewin._ops.reductions import REDUCTIONS, Reduction, reduction_named
@@ -149,7 +149,7 @@ def test_a_backward_pass_in_pieces_of_the_batch(monkeypatch, channels_last, batc
     monkeypatch.setattr(depthwise, "_TEMPORARY_ELEMENTS", 3 * 10 * 40 * 50)
     (shape, _), weight_shape = geometry.in_layout((batch, 5, 40, 50), channels_last), (10, 1, 3, 3)
     options = {"padding": 1, "activation": "relu6", "channel_axis": -1 if channels_last else 1}
-    assert len(plans_of(DepthwiseGradient(conv_op(shape, weight_shape, dtype, options), True, True, True))) > 8
+    assert len(plans_of(ConvGradient(conv_op(shape, weight_shape, dtype, options), True, True, True))) > 8
     for threads in (1, 5):
         torch.set_num_threads(threads)
         trials.conv_backward(geometry.generator(batch), shape, weight_shape, options, dtype, "dense")

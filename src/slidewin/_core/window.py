@@ -60,11 +60,16 @@ class Axis(NamedTuple):
         return (self.size - 1) * self.dilation + 1
 
     @property
+    def span(self) -> int:
+        """The distance from the first window's first tap to the last window's last, inclusive."""
+        return (self.outputs - 1) * self.stride + self.extent
+
+    @property
     def overhang(self) -> int:
         """How far the last window reaches past the input's end: padding, and what `ceil_mode` adds."""
         if self.adaptive:
             return 0
-        return max(0, (self.outputs - 1) * self.stride + self.extent - self.before - self.length)
+        return max(0, self.span - self.before - self.length)
 
     def starts(self, outputs: Integers) -> Integers:
         """Where tap 0 of each of these outputs lies."""

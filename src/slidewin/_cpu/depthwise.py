@@ -13,8 +13,8 @@ from slidewin._core.window import Axis, Window, with_sizes
 from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.target import Target
 from slidewin._cpu.kernels.clear import lower_clear
-from slidewin._cpu.kernels.conv import CHANNEL_NUMBERS, GRADIENT, plan_conv
-from slidewin._cpu.kernels.conv_weights import Sums, plan_sums, transposed_sums
+from slidewin._cpu.kernels.depthwise import CHANNEL_NUMBERS, GRADIENT, plan_conv
+from slidewin._cpu.kernels.depthwise_weights import Sums, plan_sums, transposed_sums
 from slidewin._cpu.kernels.partial_sums import plan_partial_sums
 from slidewin._cpu.kernels.transposed import plan_transposed
 from slidewin._cpu.loops.groups import Groups, grouped
@@ -23,7 +23,7 @@ from slidewin._cpu.pooling import lower_pool
 from slidewin._cpu.stencil.planner import StencilPlan
 from slidewin._cpu.stencil.traversal import Requirements
 from slidewin._ops.activations import ACTIVATIONS
-from slidewin._ops.depthwise import Depthwise, DepthwiseGradient
+from slidewin._ops.conv import Conv, ConvGradient
 from slidewin._ops.pool import Pool
 
 _MOST_REPEATED = 8
@@ -33,7 +33,7 @@ _TEMPORARY_ELEMENTS = 1 << 20
 
 
 def lower_depthwise(
-    program: Program[KernelPlan], target: Target, op: Depthwise, inputs: Sequence[Buffer], results: Sequence[Buffer]
+    program: Program[KernelPlan], target: Target, op: Conv, inputs: Sequence[Buffer], results: Sequence[Buffer]
 ) -> None:
     (x, *parameters), (y,) = inputs, results
     program.launch(_plan_correlation(target, op, x, y, parameters), x, y, *parameters)
@@ -42,7 +42,7 @@ def lower_depthwise(
 def lower_depthwise_gradient(
     program: Program[KernelPlan],
     target: Target,
-    op: DepthwiseGradient,
+    op: ConvGradient,
     inputs: Sequence[Buffer],
     results: Sequence[Buffer],
 ) -> None:
@@ -64,14 +64,14 @@ def lower_depthwise_gradient(
         program.launch(plan_partial_sums(target, x.dtype, terms), dweight, dbias, *[piece.totals for piece in pieces])
 
 
-def _samples_at_once(op: DepthwiseGradient) -> int:
+def _samples_at_once(op: ConvGradient) -> int:
     """An input without a batch axis is one piece, whatever its first axis is."""
     conv, shape = op.conv, op.conv.window.shape
     has_batch = len(shape) == len(conv.window.dims) + 2
-    needs_temporary = conv.activation is not None or (conv.multiplier > 1 and op.wants_x)
+    needs_temporary = conv.activation is not None or (conv.filters > 1 and op.wants_x)
     if not (has_batch and needs_temporary):
         return shape[0]
-    sample = max(math.prod(conv.out_shape[1:]), conv.multiplier * math.prod(shape[1:]))
+    sample = max(math.prod(conv.out_shape[1:]), conv.filters * math.prod(shape[1:]))
     return min(shape[0], max(1, _TEMPORARY_ELEMENTS // sample))
 
 
@@ -86,7 +86,7 @@ class _Backward:
         self,
         program: Program[KernelPlan],
         target: Target,
-        op: DepthwiseGradient,
+        op: ConvGradient,
         samples: int,
         dy: Buffer,
         x: Buffer,
@@ -108,7 +108,7 @@ class _Backward:
             dz = self._temporary(Form(arithmetic_type(conv.dtype), conv.out_shape, conv.order))
             plan = _plan_correlation(target, conv, x, dz, parameters, dy, pieces=self._pieces)
             self._piece.launch(plan, x, dz, parameters[0], parameters[1] if conv.has_bias else None, dy)
-        if dx is not None and conv.multiplier == 1:
+        if dx is not None and conv.filters == 1:
             self._correlate_backwards(target, conv, dz, parameters[0], dx)
         elif dx is not None:
             adding = _sum_of_shares(conv)
@@ -130,7 +130,7 @@ class _Backward:
         for plan, operands in self._piece.launches:
             self._program.launch(plan, *map(moved, operands))
 
-    def _correlate_backwards(self, target: Target, conv: Depthwise, dz: Buffer, weight: Buffer, dx: Buffer) -> None:
+    def _correlate_backwards(self, target: Target, conv: Conv, dz: Buffer, weight: Buffer, dx: Buffer) -> None:
         plan = _plan_correlation(target, conv, dz, dx, [weight], backward=True, pieces=self._pieces)
         self._piece.launch(plan, dz, dx, weight)
 
@@ -143,14 +143,14 @@ class _Backward:
         return buffer
 
 
-def _sum_of_shares(op: Depthwise) -> Pool:
-    shape, dim, copies = op.window.shape, op.channel_dim, op.multiplier
+def _sum_of_shares(op: Conv) -> Pool:
+    shape, dim, copies = op.window.shape, op.channel_dim, op.filters
     axis = Axis(op.out_channels, shape[dim], copies, copies if shape[dim] > 1 else 1)
     window = Window(with_sizes(shape, (dim,), (axis.length,)), (dim,), (axis,))
     return Pool(window, arithmetic_type(op.dtype), op.order, "avg", divisor=1)
 
 
-def _plan_sums(target: Target, op: Depthwise, x: Array, dz: Array, wants_weight: bool, pieces: int) -> Sums:
+def _plan_sums(target: Target, op: Conv, x: Array, dz: Array, wants_weight: bool, pieces: int) -> Sums:
     groups = _groups(target, op, [x, dz, _per_channel(op, op.dtype, 1)])
     if groups is None:
         return plan_sums(_stencil(target, op, x, dz, for_weights=True, pieces=pieces), wants_weight)
@@ -167,7 +167,7 @@ def _plan_sums(target: Target, op: Depthwise, x: Array, dz: Array, wants_weight:
 
 def _plan_correlation(
     target: Target,
-    op: Depthwise,
+    op: Conv,
     source: Array,
     destination: Array,
     parameters: Sequence[Array],
@@ -195,24 +195,24 @@ def _plan_correlation(
     return plan if groups is None else plan_transposed(groups, plan, written=(1,))
 
 
-def _per_channel(op: Depthwise, dtype: DType, stride: int) -> Layout:
+def _per_channel(op: Conv, dtype: DType, stride: int) -> Layout:
     """A parameter, which has no shape here, and moves only with the channel."""
     strides = [0] * len(op.window.shape)
     strides[op.channel_dim] = stride
     return Layout(dtype, (), tuple(strides))
 
 
-def _groups(target: Target, op: Depthwise, arrays: Sequence[Array]) -> Groups | None:
-    return grouped(target, op.window, arrays, arrays[1].shape[op.window.dims[-1]]) if op.multiplier == 1 else None
+def _groups(target: Target, op: Conv, arrays: Sequence[Array]) -> Groups | None:
+    return grouped(target, op.window, arrays, arrays[1].shape[op.window.dims[-1]]) if op.filters == 1 else None
 
 
-def _of_group(op: Depthwise, groups: Groups) -> Depthwise:
-    return replace(op, window=groups.window, channel_dim=1)
+def _of_group(op: Conv, groups: Groups) -> Conv:
+    return replace(op, window=groups.window, channel_dim=1, groups=groups.window.shape[1])
 
 
 def _stencil(
     target: Target,
-    op: Depthwise,
+    op: Conv,
     source: Array,
     destination: Array,
     dy: Array | None = None,
@@ -222,7 +222,7 @@ def _stencil(
     pieces: int = 1,
     is_transposed: bool = False,
 ) -> StencilPlan:
-    window, dim, copies = op.window, op.channel_dim, op.multiplier
+    window, dim, copies = op.window, op.channel_dim, op.filters
     numbers = _per_channel(op, "int64", 1)
     arrays = [source, destination, numbers] if dy is None else [source, destination, numbers, numbers, dy]
     by_dim, slides = axes_of(window, arrays)

@@ -11,7 +11,7 @@ from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.target import host_target
 from slidewin._cpu.kernels.copy import lower_copy
 from slidewin._ops.base import Operation
-from slidewin._ops.depthwise import Depthwise, DepthwiseGradient
+from slidewin._ops.conv import Conv, ConvGradient
 from slidewin._ops.norm import Norm, NormGradient
 from slidewin._ops.pool import Pool, PoolGradient
 from slidewin._ops.shuffle import Shuffle
@@ -21,8 +21,8 @@ LOWERINGS: dict[type[Operation], Callable[..., None]] = {
     Pool: pooling.lower_pool,
     PoolGradient: pooling.lower_pool_gradient,
     Unpool: pooling.lower_unpool,
-    Depthwise: depthwise.lower_depthwise,
-    DepthwiseGradient: depthwise.lower_depthwise_gradient,
+    Conv: depthwise.lower_depthwise,
+    ConvGradient: depthwise.lower_depthwise_gradient,
     Norm: norms.lower_norm,
     NormGradient: norms.lower_norm_gradient,
     Shuffle: shuffling.lower_shuffle,

@@ -22,7 +22,7 @@ from slidewin._cuda.tiles import cursor_at, filled, load_row, source_corner, sto
 from slidewin._cuda.tiling import Budget, RegisterTiling, choose_tiles
 from slidewin._cuda.values import sum_type
 from slidewin._ops.activations import ACTIVATIONS
-from slidewin._ops.depthwise import Depthwise
+from slidewin._ops.conv import Conv
 
 LONG_SUM = 4096
 
@@ -84,7 +84,7 @@ def conv_kernel(
 
 def lower_correlation(
     program: Program[KernelCall],
-    op: Depthwise,
+    op: Conv,
     source: Buffer,
     parameters: Sequence[Buffer],
     target: Buffer,
@@ -101,9 +101,9 @@ def lower_correlation(
         strides = map(geometry.strides, (geometry.inputs[0], geometry.outputs[1], geometry.outputs[0]))
     tiles = choose_tiles(geometry, backward, Budget(targets=32, per_tap=1))
     lanes, copies = tiles.lanes, fixed(1)
-    if backward and op.multiplier > 1:
+    if backward and op.filters > 1:
         order = [axis for axis in geometry.order if axis != MULTIPLIER]
-        lanes, copies = lanes_over((*tiles.counts, *geometry.others), order), op.multiplier
+        lanes, copies = lanes_over((*tiles.counts, *geometry.others), order), op.filters
     epilogue = None
     if op.activation is not None and not backward:
         activation = ACTIVATIONS[op.activation]
@@ -124,7 +124,7 @@ def lower_correlation(
 
 
 def lower_depthwise(
-    program: Program[KernelCall], op: Depthwise, inputs: Sequence[Buffer], results: Sequence[Buffer]
+    program: Program[KernelCall], op: Conv, inputs: Sequence[Buffer], results: Sequence[Buffer]
 ) -> None:
     (x, *parameters), (y,) = inputs, results
     lower_correlation(program, op, x, parameters, y)

@@ -41,7 +41,7 @@ from slidewin._cuda.tiles import (
 )
 from slidewin._cuda.tiling import TAP_REGISTERS, Budget, Patch, RegisterTiling, choose_tiles, patch, unrolled_taps
 from slidewin._cuda.values import multiply_add, sum_type
-from slidewin._ops.depthwise import Depthwise, DepthwiseGradient
+from slidewin._ops.conv import Conv, ConvGradient
 
 MAX_WARPS = 4096
 """Slots are added until this many warps have work, which bounds the scratch whatever the batch."""
@@ -204,7 +204,7 @@ def conv_backward_kernel(
 
 def _lower_parameter_gradients(
     program: Program[KernelCall],
-    op: Depthwise,
+    op: Conv,
     *,
     dy: Buffer,
     x: Buffer,
@@ -229,12 +229,12 @@ def _lower_parameter_gradients(
     if geometry.channels_last:
         warp_width = min(WARP, LINE_BYTES // (vector * geometry.itemsize), power_of_two_above(channels // vector))
     rounds = [axis.size // sweep.taps.value for axis, sweep in zip(geometry.axes, tiling.sweeps, strict=True)]
-    per_slot = (*rounds, ceil_div(channels, warp_width * vector), op.multiplier)
+    per_slot = (*rounds, ceil_div(channels, warp_width * vector), op.filters)
     groups = ceil_div(lanes.total, WARP // warp_width)
     walk_steps = ceil_div(groups, max(1, MAX_WARPS // math.prod(per_slot)))
     slots = ceil_div(groups, walk_steps)
     looped = [axis for axis in (2, 1, 0) if rounds[axis] > 1]
-    blocks = lanes_over((*per_slot, slots), [*looped, *[MULTIPLIER] * (op.multiplier > 1), CHANNEL, SLOT])
+    blocks = lanes_over((*per_slot, slots), [*looped, *[MULTIPLIER] * (op.filters > 1), CHANNEL, SLOT])
 
     padded_taps = power_of_two_above(op.window.taps // math.prod(rounds))
     wide = arithmetic_type(op.dtype)
@@ -249,21 +249,21 @@ def _lower_parameter_gradients(
         filters_for(op, geometry, tiling),
         sum_type(x.dtype),
     )
-    reach = max(tiles.reach, slots * op.window.taps * channels * op.multiplier, slots * walk_steps * WARP)
+    reach = max(tiles.reach, slots * op.window.taps * channels * op.filters, slots * walk_steps * WARP)
     add_launch(program, conv_backward_kernel, operands, arguments, blocks.total, 1, reach)
     for partial_sums, gradient in ((weight_slots, dweight), (bias_slots, dbias)):
         if partial_sums and gradient:
             lower_add_slots(program, partial_sums, gradient)
 
 
-def _fuses_dx(op: Depthwise) -> bool:
+def _fuses_dx(op: Conv) -> bool:
     """Whether a thread can hold every weight beside its gradient."""
     unrolled = math.prod(unrolled_taps(op.window.axes, backward=True))
-    return op.multiplier == 1 and unrolled == op.window.taps and 2 * unrolled <= TAP_REGISTERS
+    return op.filters == 1 and unrolled == op.window.taps and 2 * unrolled <= TAP_REGISTERS
 
 
 def lower_depthwise_gradient(
-    program: Program[KernelCall], op: DepthwiseGradient, inputs: Sequence[Buffer], results: Sequence[Buffer]
+    program: Program[KernelCall], op: ConvGradient, inputs: Sequence[Buffer], results: Sequence[Buffer]
 ) -> None:
     (dy, x, *parameters), (dx, dweight, dbias), conv = inputs, op.arrange(results), op.conv
     if 0 in dy.shape:

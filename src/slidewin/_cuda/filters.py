@@ -16,7 +16,7 @@ from slidewin._cuda.lanes import aligned, vector_at
 from slidewin._cuda.launch import ACCESS_BYTES, Integer, KernelCall, fixed, fixed_if
 from slidewin._cuda.tiling import RegisterTiling
 from slidewin._cuda.values import multiply_add, widen
-from slidewin._ops.depthwise import Depthwise
+from slidewin._ops.conv import Conv
 
 
 class Filters(NamedTuple):
@@ -28,11 +28,11 @@ class Filters(NamedTuple):
     tap_stride: Integer
 
 
-def filters_for(op: Depthwise, geometry: Geometry, tiling: RegisterTiling) -> Filters:
+def filters_for(op: Conv, geometry: Geometry, tiling: RegisterTiling) -> Filters:
     """The layout that `packed` gives."""
     unrolled = [sweep.taps.value == axis.size for sweep, axis in zip(tiling.sweeps, geometry.axes, strict=True)]
     sizes = tuple(fixed_if(known, axis.size) for known, axis in zip(unrolled, geometry.axes, strict=True))
-    multiplier = fixed_if(op.multiplier == 1, op.multiplier)
+    multiplier = fixed_if(op.filters == 1, op.filters)
     if geometry.channels_last:
         return Filters(sizes, multiplier, fixed(1), op.out_shape[op.channel_dim])
     return Filters(sizes, multiplier, math.prod(axis.size for axis in geometry.axes), fixed(1))

@@ -17,7 +17,7 @@ from slidewin._core.program import Buffer
 from slidewin._core.window import Axis, Shape, Window, fixed_axis
 from slidewin._cuda.lanes import Lanes, lanes_over
 from slidewin._cuda.launch import ACCESS_BYTES, Integer, element_strides, fixed, fixed_if
-from slidewin._ops.depthwise import Depthwise
+from slidewin._ops.conv import Conv
 
 DEPTH, HEIGHT, WIDTH, CHANNEL, MULTIPLIER = range(5)
 UNIT = Axis(1, 1)
@@ -207,13 +207,13 @@ def pool_geometry(window: Window, inputs: Sequence[Buffer | None], outputs: Sequ
     return _geometry(window, window.out_shape, others, _views(inputs), _views(outputs))
 
 
-def conv_geometry(op: Depthwise, inputs: Sequence[Buffer | None], outputs: Sequence[Buffer | None]) -> Geometry:
+def conv_geometry(op: Conv, inputs: Sequence[Buffer | None], outputs: Sequence[Buffer | None]) -> Geometry:
     """The output's channels become two axes, the input's channel and the multiplier; the batch comes last."""
     shape, channel = op.window.shape, op.channel_dim
     batch: list[tuple[int | None, int]] = [
         (dim, size) for dim, size in enumerate(shape) if dim != channel and dim not in op.window.dims
     ]
-    others = [(channel, shape[channel]), (channel, op.multiplier), batch[0] if batch else (None, 1)]
+    others = [(channel, shape[channel]), (channel, op.filters), batch[0] if batch else (None, 1)]
     geometry = _geometry(op.window, op.out_shape, others, _views(inputs), _views(outputs))
 
     def scaled(operand: View | None, per_channel: int, per_copy: int) -> View | None:
@@ -225,5 +225,5 @@ def conv_geometry(op: Depthwise, inputs: Sequence[Buffer | None], outputs: Seque
     return replace(
         geometry,
         inputs=tuple(scaled(operand, 1, 0) for operand in geometry.inputs),
-        outputs=tuple(scaled(operand, op.multiplier, int(op.multiplier > 1)) for operand in geometry.outputs),
+        outputs=tuple(scaled(operand, op.filters, int(op.filters > 1)) for operand in geometry.outputs),
     ).with_batch_as_rows()

@@ -9,7 +9,7 @@ from slidewin._core.program import Program
 from slidewin._cuda import correlation, correlation_backward, pooling, unpooling
 from slidewin._cuda.launch import KernelCall
 from slidewin._ops.base import Operation
-from slidewin._ops.depthwise import Depthwise, DepthwiseGradient
+from slidewin._ops.conv import Conv, ConvGradient
 from slidewin._ops.pool import Pool, PoolGradient
 from slidewin._ops.unpool import Unpool
 
@@ -17,8 +17,8 @@ LOWERINGS: dict[type[Operation], Callable[..., None]] = {
     Pool: pooling.lower_pool,
     PoolGradient: pooling.lower_pool_gradient,
     Unpool: unpooling.lower_unpool,
-    Depthwise: correlation.lower_depthwise,
-    DepthwiseGradient: correlation_backward.lower_depthwise_gradient,
+    Conv: correlation.lower_depthwise,
+    ConvGradient: correlation_backward.lower_depthwise_gradient,
 }
 """Each takes a program, the operation, its inputs and its results, and appends launches."""
 

@@ -206,6 +206,48 @@ def fixed_window(
     return sorted_window(shape, dims, axes)
 
 
+def transposed_axes(
+    shape: Shape,
+    dims: Shape,
+    weight_shape: Shape,
+    stride: object,
+    padding: object,
+    output_padding: object,
+    dilation: object,
+) -> tuple[Axis, ...]:
+    """Of a window that slides over the result of a transposed convolution, and has an output for each element of x.
+
+    A named padding other than "valid" is that of a convolution over `stride` times as many elements.
+    """
+    rank = len(dims)
+    strides = positive_per_axis("stride", stride, rank, shape)
+    dilations = positive_per_axis("dilation", dilation, rank, shape)
+    pads, extras = per_axis("padding", padding, rank, shape), per_axis("output_padding", output_padding, rank, shape)
+    axes = []
+    for dim, size, step, spacing, pad, extra in zip(
+        dims, weight_shape[2:], strides, dilations, pads, extras, strict=True
+    ):
+        added, count, extent = (
+            integer("output_padding", extra, shape, 0, output_padding),
+            shape[dim],
+            (size - 1) * spacing + 1,
+        )
+        if added >= max(step, spacing):
+            raise ValueError(
+                complaint("output_padding", output_padding, shape, "must be below the stride or the dilation")
+            )
+        before, after = _padding_pair(pad, padding, count * step, extent, step, shape)
+        is_same = isinstance(pad, str) and pad != "valid"
+        length = added + (count * step if is_same else (count - 1) * step + extent - before - after)
+        if length < 1:
+            raise ValueError(complaint("padding", padding, shape, f"leaves the result no elements along axis {dim}"))
+        axes.append(Axis(length, count, size, step if count > 1 else 1, spacing if size > 1 else 1, before, after))
+    if math.prod([axis.extent for axis in axes]) > MAX_WINDOW:
+        problem = f"makes a weight of shape {weight_shape} span more than the limit of {MAX_WINDOW} elements"
+        raise ValueError(complaint("dilation", dilation, shape, problem))
+    return tuple(axes)
+
+
 def sorted_window(shape: Shape, dims: Shape, axes: Sequence[Axis]) -> Window:
     ascending = tuple(sorted(dims))
     if ascending == dims:

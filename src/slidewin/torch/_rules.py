@@ -16,7 +16,7 @@ from torch import Tensor
 from slidewin._arrays.tensors.kinds import DTYPE_NAMES
 from slidewin._core.dtypes import FLOATS
 from slidewin._core.memory import Form
-from slidewin._ops.depthwise import Depthwise
+from slidewin._ops.conv import Conv
 from slidewin._ops.norm import Norm
 from slidewin._ops.pool import Pool
 from slidewin._ops.shuffle import Shuffle
@@ -32,7 +32,7 @@ OBSERVED = "under a trace, transform or dispatch mode"
 HOOKED = "under saved-tensor hooks, as in checkpointing"
 MIXED_DEVICES = "tensors on different devices"
 
-Forward = TypeVar("Forward", Pool, Depthwise, Norm, Shuffle)
+Forward = TypeVar("Forward", Pool, Conv, Norm, Shuffle)
 
 
 class Declined(Exception):

@@ -10,7 +10,7 @@ from torch import Tensor
 from slidewin._core.window import Shape
 from slidewin._cpu.jit.transpose import MOST_SIDE
 from slidewin._ops.base import Operation
-from slidewin._ops.depthwise import Depthwise, DepthwiseGradient
+from slidewin._ops.conv import Conv, ConvGradient
 from slidewin._ops.norm import Norm, NormGradient
 from slidewin._ops.pool import Pool, PoolGradient
 from slidewin._ops.shuffle import Shuffle
@@ -59,14 +59,14 @@ def is_too_small(operator: str, op: Operation, x: Tensor) -> bool:
     channels_last = x.stride(1) == 1 < x.shape[1]
     if isinstance(op, (Norm, Shuffle)):
         return x.numel() < _least_size(operator, op, channels_last)
-    assert isinstance(op, (Pool, Depthwise))
+    assert isinstance(op, (Pool, Conv))
     is_batched = x.ndim == len(op.window.dims) + 2
     return math.prod(op.out_shape) * op.window.taps < _least_work(op, is_batched and channels_last)
 
 
 def transposes_slowly(op: Operation, strides: Shape) -> bool:
     """Across layouts we gather few or large planes. That loses into channels-last, and in a 1-D max pool."""
-    if not isinstance(op, (Pool, Depthwise)):
+    if not isinstance(op, (Pool, Conv)):
         return False
     shape, order = op.window.shape, op.order
     if len(shape) != len(op.window.dims) + 2 or shape[1] == 1 or (strides[1] == 1) == (order[-1] == 1):
@@ -79,7 +79,7 @@ def transposes_slowly(op: Operation, strides: Shape) -> bool:
 def _forward_of(op: Operation) -> Operation:
     if isinstance(op, PoolGradient):
         return op.pool
-    if isinstance(op, DepthwiseGradient):
+    if isinstance(op, ConvGradient):
         return op.conv
     return op.norm if isinstance(op, NormGradient) else op
 
@@ -98,8 +98,8 @@ def _least_size(operator: str, op: Norm | Shuffle, channels_last: bool) -> float
     return MIN_EVAL_BATCH_NORM_SIZE
 
 
-def _least_work(op: Pool | Depthwise, channels_last: bool) -> int:
-    if isinstance(op, Depthwise):
+def _least_work(op: Pool | Conv, channels_last: bool) -> int:
+    if isinstance(op, Conv):
         return MIN_CONV_WORK
     if op.reduction == "avg" and all(axis.outputs == 1 for axis in op.window.axes):
         return MIN_GLOBAL_AVG_POOL_WORK

@@ -12,7 +12,7 @@ from torch import Tensor
 from slidewin._arrays.tensors.kinds import layout_of
 from slidewin._core.window import counting
 from slidewin._ops import pool
-from slidewin._ops.depthwise import Depthwise, DepthwiseGradient, depthwise
+from slidewin._ops.conv import Conv, ConvGradient, depthwise
 from slidewin._ops.pool import Pool, PoolGradient
 from slidewin.torch import _formats
 from slidewin.torch._rules import (
@@ -27,7 +27,7 @@ from slidewin.torch._rules import (
 )
 
 Sizes = Sequence[int]
-Checked = TypeVar("Checked", Pool, Depthwise)
+Checked = TypeVar("Checked", Pool, Conv)
 
 
 def max_pool(
@@ -144,7 +144,7 @@ def convolution(
     deterministic: bool = False,
     cudnn_enabled: bool = True,
     allow_tf32: bool = True,
-) -> Depthwise:
+) -> Conv:
     require(not transposed, "a transposed convolution")
     require(x.ndim == weight.ndim and 3 <= x.ndim <= 5)
     require(groups == x.shape[1] and weight.shape[1] == 1, NOT_DEPTHWISE)
@@ -173,11 +173,11 @@ def convolution_backward(
     output_padding: Sizes,
     groups: int,
     output_mask: Sequence[bool],
-) -> DepthwiseGradient:
+) -> ConvGradient:
     require(any(output_mask))
     conv = convolution(x, weight, None, stride, padding, dilation, transposed, output_padding, groups)
     wants_x, wants_weight, wants_bias = output_mask
-    return DepthwiseGradient(_fitting(conv, grad_output), wants_x, wants_weight, wants_bias, weight_order=conv.order)
+    return ConvGradient(_fitting(conv, grad_output), wants_x, wants_weight, wants_bias, weight_order=conv.order)
 
 
 def _per_axis(sizes: Sizes, rank: int) -> list[int]:

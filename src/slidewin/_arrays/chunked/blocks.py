@@ -23,7 +23,7 @@ from slidewin._arrays.operands import BrokenOperandError
 from slidewin._core.memory import axis_order
 from slidewin._core.window import Shape, ceil_div
 from slidewin._cpu.jit.threads import single_threaded
-from slidewin._ops.depthwise import Depthwise
+from slidewin._ops.conv import Conv
 from slidewin._ops.norm import Norm
 from slidewin._ops.pool import Pool
 from slidewin._ops.shuffle import Shuffle
@@ -165,7 +165,7 @@ def _on_joined(
     return function(joined, *arguments)
 
 
-def run(op: Pool | Depthwise | Unpool | Norm | Shuffle, x: Array, *others: Array) -> list[Array]:
+def run(op: Pool | Conv | Unpool | Norm | Shuffle, x: Array, *others: Array) -> list[Array]:
     """The scheduler runs a task on every core, and accounts for memory. So this takes one thread, and keeps none."""
     with single_threaded():
         return ndarrays.run(replace(op, order=axis_order(x.shape, x.strides)), x, *others, reuses_memory=False)

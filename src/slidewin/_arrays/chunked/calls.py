@@ -11,7 +11,7 @@ from slidewin._arrays.chunked import norms, shuffles, windows
 from slidewin._arrays.chunked.graphs import NumPyDType, native
 from slidewin._core.memory import Layout, dense_strides
 from slidewin._ops.base import Function
-from slidewin._ops.depthwise import Depthwise
+from slidewin._ops.conv import Conv
 from slidewin._ops.norm import Norm
 from slidewin._ops.pool import ADAPTIVE_POOL, Pool
 from slidewin._ops.shuffle import Shuffle
@@ -37,7 +37,7 @@ def call(
         return shuffles.shuffle(function.check.__name__, op, x)
     if isinstance(op, Unpool):
         return windows.unpool(op, x, others["indices"])
-    if isinstance(op, Depthwise):
+    if isinstance(op, Conv):
         return windows.depthwise(op, x, others)
     assert isinstance(op, Pool)
     if function is ADAPTIVE_POOL:

@@ -18,7 +18,7 @@ from slidewin._arrays.chunked.graphs import array_of, item_of, meta_of
 from slidewin._arrays.ndarrays import Array
 from slidewin._core.segments import split
 from slidewin._core.window import Axis, Shape, Window
-from slidewin._ops.depthwise import Depthwise
+from slidewin._ops.conv import Conv
 from slidewin._ops.pool import Pool
 from slidewin._ops.unpool import Unpool
 
@@ -39,9 +39,9 @@ def unpool(op: Unpool, x: da.Array, indices: da.Array) -> da.Array:
     return da.map_blocks(partial(_unpool_block, op), x, indices.rechunk(x.chunks), name=name, chunks=chunks, meta=meta)
 
 
-def depthwise(op: Depthwise, x: da.Array, named: dict[str, da.Array]) -> da.Array:
+def depthwise(op: Conv, x: da.Array, named: dict[str, da.Array]) -> da.Array:
     grid = _Grid(x, op.window)
-    channels = tuple(size * op.multiplier for size in grid.chunks[op.channel_dim])
+    channels = tuple(size * op.filters for size in grid.chunks[op.channel_dim])
     parameters = Parameters(named, channels)
     name = f"depthwise_conv-{tokenize(x, *named.values(), repr(op))}"
 
@@ -98,8 +98,8 @@ def _unpool_block(op: Unpool, x: object, indices: object) -> Array:
     return run(replace(op, shape=values.shape), values, ndarrays.as_operand("indices", indices, values.dtype))[0]
 
 
-def _convolve_block(op: Depthwise, window: Window, x: Array, *parameters: Array) -> Array:
-    return run(replace(op, window=window), x, *parameters)[0]
+def _convolve_block(op: Conv, window: Window, x: Array, *parameters: Array) -> Array:
+    return run(replace(op, window=window, groups=x.shape[op.channel_dim] // op.channels), x, *parameters)[0]
 
 
 def _pool_with_indices(op: Pool, block: _Block, x: Array) -> tuple[Array, Array]:

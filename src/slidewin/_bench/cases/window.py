@@ -12,7 +12,7 @@ from slidewin._bench.cases.text import Options, integers, joined, parse_shape
 from slidewin._core.memory import contiguous
 from slidewin._core.window import Shape
 from slidewin._ops import pool
-from slidewin._ops.depthwise import Depthwise, depthwise
+from slidewin._ops.conv import Conv, depthwise
 
 FIXED_POOLS = ("max_pool", "min_pool", "avg_pool", "lp_pool")
 ADAPTIVE_POOLS = ("adaptive_max_pool", "adaptive_avg_pool")
@@ -77,7 +77,7 @@ class WindowCase(Case):
         return (self.in_shape[1] * self.multiplier, 1, *self.kernel)
 
     @cached_property
-    def operation(self) -> pool.Pool | Depthwise:
+    def operation(self) -> pool.Pool | Conv:
         """The checked geometry. An unpool has that of the adaptive pool with the same result shape."""
         x, window = contiguous("float32", self.in_shape).layout(), (self.stride, self.padding, self.dilation)
         if self.is_conv:

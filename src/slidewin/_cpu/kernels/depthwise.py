@@ -29,7 +29,7 @@ from slidewin._cpu.stencil.schedule import CHANNEL_BLOCK, StencilArguments, Sten
 from slidewin._cpu.stencil.taps import tap_numbers
 from slidewin._cpu.stencil.traversal import Traversal
 from slidewin._cpu.stencil.walk import each_block
-from slidewin._ops.depthwise import Depthwise
+from slidewin._ops.conv import Conv
 from slidewin._ops.formulas import Formula
 
 SOURCE, DESTINATION, WEIGHT, BIAS, GRADIENT = range(5)
@@ -190,9 +190,7 @@ class ChannelSets(NamedTuple):
         return (elements % traversal.channels if traversal.flat else elements) * self.step
 
 
-def plan_conv(
-    plan: StencilPlan, op: Depthwise, epilogue: Formula | None, weight: Array, bias: Array | None
-) -> KernelPlan:
+def plan_conv(plan: StencilPlan, op: Conv, epilogue: Formula | None, weight: Array, bias: Array | None) -> KernelPlan:
     sets, dims, taps = ChannelSets.of(plan), op.window.dims, op.window.taps
     steps = tuple([weight.strides[2 + dims.index(dim)] if dim in dims else 0 for dim in plan.traversal.facts.dims])
     plan_packing = _plan_packing if taps * sets.number > _MOST_REMEMBERED_TAPS else _remembered_packing

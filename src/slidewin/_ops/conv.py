@@ -1,0 +1,307 @@
+"""Convolution: dense, grouped, depthwise and transposed. With f a filter and c the channels of its group,
+
+    y[f, o] = activation(bias[f] + Σ_c Σ_t weight[f, c, t] x[c, start(o) + t dilation])
+
+A transposed convolution is that sum run backwards: it spreads each x[f, o] over y[c, start(o) + t dilation].
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from itertools import compress
+from typing import TYPE_CHECKING, NamedTuple
+
+from slidewin._core.dtypes import FLOATS, DType
+from slidewin._core.memory import Form, Layout, axis_order, contiguous
+from slidewin._core.window import Shape, Window, with_sizes
+from slidewin._ops import arguments as check
+from slidewin._ops.activations import ActivationName, check_activation
+from slidewin._ops.base import Differentiable, Function, ParameterGradients, Runner
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from slidewin._ops.base import Gradients, Tensors
+
+
+@dataclass(frozen=True, slots=True)
+class Conv(Differentiable):
+    """Reads x, the weight and any bias, and gives y."""
+
+    window: Window
+    """It slides over x or, if `transposed`, over y."""
+    dtype: DType
+    order: Shape
+    """Of the axes of y, and of the gradient of x."""
+    channel_dim: int
+    groups: int
+    filters: int
+    """In each group. They are the channels of y or, if `transposed`, those of x."""
+    channels: int = 1
+    """That each filter covers."""
+    has_bias: bool = False
+    activation: ActivationName | None = None
+    transposed: bool = False
+
+    @property
+    def filtered_shape(self) -> Shape:
+        """Of the array with an element for each filter and window."""
+        return with_sizes(self.window.out_shape, (self.channel_dim,), (self.groups * self.filters,))
+
+    @property
+    def in_shape(self) -> Shape:
+        return self.filtered_shape if self.transposed else self.window.shape
+
+    @property
+    def out_shape(self) -> Shape:
+        return self.window.shape if self.transposed else self.filtered_shape
+
+    @property
+    def out_channels(self) -> int:
+        return self.groups * (self.channels if self.transposed else self.filters)
+
+    @property
+    def weight_shape(self) -> Shape:
+        return self.groups * self.filters, self.channels, *[axis.size for axis in self.window.axes]
+
+    @property
+    def multiply_adds(self) -> int:
+        """Taps over padding included."""
+        return math.prod(self.filtered_shape) * self.channels * self.window.taps
+
+    def inputs(self) -> tuple[Form, ...]:
+        x, weight = Form(self.dtype, self.in_shape, self.order), contiguous(self.dtype, self.weight_shape)
+        return (x, weight, contiguous(self.dtype, (self.out_channels,))) if self.has_bias else (x, weight)
+
+    def results(self) -> tuple[Form, ...]:
+        return (Form(self.dtype, self.out_shape, self.order),)
+
+    @property
+    def has_gradient_kernel(self) -> bool:
+        return True
+
+    def gradients(self, run: Runner, needed: Sequence[bool], dy: Tensor, *saved: Tensor) -> Gradients:
+        op = ConvGradient(self, needed[0], needed[1], self.has_bias and needed[2])
+        return op.arrange(run(op, dy, *saved))[: len(needed)]
+
+    def standard(self, *inputs: Tensor) -> Tensors:
+        import torch
+        from torch.nn import functional
+
+        from slidewin._ops.standard import widened
+
+        x, weight, *bias = map(widened, inputs)
+        first = x.ndim - len(self.window.axes) - 1
+        convolve = self._standard_transposed if self.transposed else self._standard_sums
+        with nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False):
+            y = convolve(x.movedim(self.channel_dim, first), weight)
+        if bias:
+            y = y + bias[0].reshape(-1, *[1] * len(self.window.axes))
+        if self.activation is not None:
+            y = getattr(functional, self.activation)(y)
+        return (y.movedim(first, self.channel_dim).to(inputs[0].dtype),)
+
+    def _standard_sums(self, x: Tensor, weight: Tensor) -> Tensor:
+        from torch.nn import functional
+
+        axes = self.window.axes
+        padded = functional.pad(x, [side for axis in reversed(axes) for side in (axis.before, axis.overhang)])
+        for dim, axis in enumerate(axes, -len(axes)):  # an axis of one output has no stride to step over the rest
+            padded = padded.narrow(dim, 0, axis.span)
+        return getattr(functional, f"conv{len(axes)}d")(padded, weight, **self._standard_options())
+
+    def _standard_transposed(self, x: Tensor, weight: Tensor) -> Tensor:
+        from torch.nn import functional
+
+        axes = self.window.axes
+        y = getattr(functional, f"conv_transpose{len(axes)}d")(x, weight, **self._standard_options())
+        unreached = [max(0, axis.before + axis.length - axis.span) for axis in axes]
+        y = functional.pad(y, [side for count in reversed(unreached) for side in (0, count)])
+        for dim, axis in enumerate(axes, -len(axes)):
+            y = y.narrow(dim, axis.before, axis.length)
+        return y
+
+    def _standard_options(self) -> dict[str, object]:
+        axes = self.window.axes
+        strides, dilations = [axis.stride for axis in axes], [axis.dilation for axis in axes]
+        return {"stride": strides, "dilation": dilations, "groups": int(self.groups)}
+
+
+@dataclass(frozen=True, slots=True)
+class ConvGradient(ParameterGradients):
+    """Reads dy and the inputs of `conv`, and gives the gradients that are wanted."""
+
+    conv: Conv
+    wants_x: bool
+    wants_weight: bool
+    wants_bias: bool
+    weight_order: Shape | None = None
+    """Of the axes of the weight's gradient, which is otherwise contiguous."""
+
+    def inputs(self) -> tuple[Form, ...]:
+        return *self.conv.results(), *self.conv.inputs()
+
+    def results(self) -> tuple[Form, ...]:
+        x, weight = self.conv.inputs()[:2]
+        bias = contiguous(x.dtype, (self.conv.out_channels,))
+        forms = x, weight._replace(order=self.weight_order or weight.order), bias
+        return tuple(compress(forms, (self.wants_x, self.wants_weight, self.wants_bias)))
+
+
+class _Operands(NamedTuple):
+    """What the checks of all three functions share."""
+
+    x: Layout
+    weight: Layout
+    bias: Layout | None
+    channel_dim: int
+    dims: Shape
+    """Of the window."""
+
+    @property
+    def channels(self) -> int:
+        return self.x.shape[self.channel_dim]
+
+    def window(self, stride: object, padding: object, dilation: object) -> Window:
+        label = "weight of shape ", self.weight.shape
+        return check.fixed_window(self.x.shape, self.dims, label[1][2:], stride, padding, dilation, False, label)
+
+    def operation(
+        self, window: Window, groups: int, filters: int, padding: object, activation: object, transposed: bool = False
+    ) -> Conv:
+        x, weight, bias = self.x, self.weight, self.bias
+        order, fused = axis_order(x.shape, x.strides), check_activation(activation, x.shape)
+        op = Conv(
+            window,
+            x.dtype,
+            order,
+            self.channel_dim,
+            groups=groups,
+            filters=filters,
+            channels=weight.shape[1],
+            has_bias=bias is not None,
+            activation=fused,
+            transposed=transposed,
+        )
+        if bias is not None and bias.shape != (op.out_channels,):
+            raise ValueError(f"bias has shape {bias.shape}, but must be {(op.out_channels,)}: {_both(x, weight)}")
+        if bias is not None and bias.dtype != x.dtype:
+            raise TypeError(f"bias has dtype {bias.dtype}, but must have the input's: {_both(x, weight)}")
+        check.result_size(op.out_shape, x.shape, "padding", padding)
+        return op
+
+
+def _both(x: Layout, weight: Layout) -> str:
+    return f"weight of shape {weight.shape} and dtype {weight.dtype}, input of shape {x.shape} and dtype {x.dtype}"
+
+
+_WEIGHT_SHAPES = {
+    "conv": "(out_channels, in_channels / groups, *kernel)",
+    "conv_transpose": "(in_channels, out_channels / groups, *kernel)",
+    "depthwise_conv": "(channels * multiplier, 1, *kernel)",
+}
+
+
+def _misshapen(function: str, x: Layout, weight: Layout) -> ValueError:
+    return ValueError(f"weight must be {_WEIGHT_SHAPES[function]}, with 1 to 3 kernel axes: {_both(x, weight)}")
+
+
+def _operands(function: str, operands: Sequence[Layout], channel_axis: object) -> _Operands:
+    (x, weight, *bias), shape = operands, operands[0].shape
+    check.dtype_among(FLOATS, x, function)
+    rank = len(weight.shape) - 2
+    if not 1 <= rank <= 3 or 0 in weight.shape[1:]:
+        raise _misshapen(function, x, weight)
+    if len(shape) - rank not in (1, 2):
+        raise ValueError(f"a {rank}-D weight needs an input of {rank + 1} or {rank + 2} dimensions: {_both(x, weight)}")
+    if weight.dtype != x.dtype:
+        raise TypeError(f"weight must have the input's dtype: {_both(x, weight)}")
+    first, last = len(shape) - rank - 1, len(shape) - 1
+    channel = first if channel_axis is None else check.dimension("channel_axis", channel_axis, shape)
+    if channel not in (first, last):
+        raise ValueError(check.complaint("channel_axis", channel_axis, shape, f"must be {first} or -1"))
+    dims = tuple([dim for dim in range(first, len(shape)) if dim != channel])
+    check.not_empty(shape, dims)
+    return _Operands(x, weight, bias[0] if bias else None, channel, dims)
+
+
+def depthwise(
+    operands: Sequence[Layout],
+    stride: object = 1,
+    padding: object = 0,
+    dilation: object = 1,
+    activation: object = None,
+    channel_axis: object = None,
+) -> Conv:
+    given = _operands("depthwise_conv", operands, channel_axis)
+    x, weight, channels = given.x, given.weight, given.channels
+    if weight.shape[1] != 1:
+        raise _misshapen("depthwise_conv", x, weight)
+    multiplier = max(1, weight.shape[0] // max(1, channels))
+    if weight.shape[0] != channels * multiplier:
+        raise ValueError(f"weight's channels must be a multiple of the input's {channels}: {_both(x, weight)}")
+    return given.operation(given.window(stride, padding, dilation), channels, multiplier, padding, activation)
+
+
+def conv(
+    operands: Sequence[Layout],
+    stride: object = 1,
+    padding: object = 0,
+    dilation: object = 1,
+    groups: object = 1,
+    activation: object = None,
+    channel_axis: object = None,
+) -> Conv:
+    given = _operands("conv", operands, channel_axis)
+    count, filters = _groups(given, groups)
+    if given.weight.shape[1] * count != given.channels:
+        raise ValueError(
+            f"with groups={count}, axis 1 of weight must have {given.channels // count} of the input's "
+            f"{given.channels} channels: {_both(given.x, given.weight)}"
+        )
+    window = given.window(_step(stride, given), padding, dilation)
+    return given.operation(window, count, filters, padding, activation)
+
+
+def conv_transpose(
+    operands: Sequence[Layout],
+    stride: object = 1,
+    padding: object = 0,
+    output_padding: object = 0,
+    groups: object = 1,
+    dilation: object = 1,
+    activation: object = None,
+    channel_axis: object = None,
+) -> Conv:
+    given = _operands("conv_transpose", operands, channel_axis)
+    x, weight = given.x, given.weight
+    if weight.shape[0] != given.channels:
+        raise ValueError(f"axis 0 of weight must have the input's {given.channels} channels: {_both(x, weight)}")
+    count, filters = _groups(given, groups)
+    axes = check.transposed_axes(x.shape, given.dims, weight.shape, stride, padding, output_padding, dilation)
+    sizes = count * weight.shape[1], *[axis.length for axis in axes]
+    window = Window(with_sizes(x.shape, (given.channel_dim, *given.dims), sizes), given.dims, axes)
+    check.result_size(window.shape, x.shape, "stride", stride)
+    return given.operation(window, count, filters, padding, activation, transposed=True)
+
+
+def _step(stride: object, given: _Operands) -> list[int]:
+    """None, which for a pool means the window's size, is an error."""
+    return check.positive_per_axis("stride", stride, len(given.dims), given.x.shape)
+
+
+def _groups(given: _Operands, groups: object) -> tuple[int, int]:
+    """Their number, and the filters in each."""
+    count, filters = check.divisor("groups", groups, given.channels, given.x.shape), given.weight.shape[0]
+    if filters == 0 or filters % count:
+        raise ValueError(f"axis 0 of weight must be a positive multiple of groups={count}: {_both(*given[:2])}")
+    return count, filters // count
+
+
+_OPERANDS = ("x", "weight", "bias")
+DEPTHWISE = Function(depthwise, _OPERANDS, follows_autocast=True)
+CONV = Function(conv, _OPERANDS, follows_autocast=True, on_cuda=False)
+CONV_TRANSPOSE = Function(conv_transpose, _OPERANDS, follows_autocast=True, on_cuda=False)

@@ -94,10 +94,15 @@ def check_pool_backward(name, x, options, dy, dx):
     assert_rounded(dx, reference.pool_backward(name, x, dy, **options), magnitude, roundings, x.dtype)
 
 
+def _channels(array, weight, options):
+    axis = options.get("channel_axis")
+    return array.shape[1 - weight.ndim if axis is None else axis]
+
+
 def check_conv(x, weight, bias, options, y):
     x, weight, bias = (None if array is None else to_array(array) for array in (x, weight, bias))
     magnitude = reference.conv(*_magnitudes(x, weight, bias), **{**options, "activation": None})
-    roundings = weight[0].size + 2
+    roundings = weight.size // _channels(magnitude, weight, options) + 2
     if options.get("activation"):
         roundings = 1.5 * roundings + ELEMENTARY  # no activation is steeper than 1.5
     assert_rounded(y, reference.conv(x, weight, bias, **options), magnitude, roundings, x.dtype)
@@ -108,8 +113,8 @@ def check_conv_backward(x, weight, bias, options, dy, dx=None, dweight=None, dbi
     x, weight, bias, dy = (None if array is None else to_array(array) for array in (x, weight, bias, dy))
     exact = reference.conv_backward(x, weight, bias, dy, **options)
     magnitudes = reference.conv_backward(*_magnitudes(x, weight, bias, dy), **{**options, "activation": None})
-    per_channel = dy.size // len(weight)
-    terms = (weight.size // x.shape[options.get("channel_axis") or 1 - weight.ndim], per_channel, per_channel)
+    filtered = x if "output_padding" in options else dy
+    terms = (weight.size // _channels(x, weight, options), filtered.size // len(weight), dy.size // len(exact[2]))
     for actual, wanted, magnitude, count in zip((dx, dweight, dbias), exact, magnitudes, terms, strict=True):
         if actual is not None:
             roundings = 1.5 * (count + 2 * ELEMENTARY) if options.get("activation") else count + 1

@@ -121,6 +121,51 @@ def conv_case(rng, rank=None, channels_last=None, elements=6000):
     return ConvCase(shape[1:] if rng.random() < 0.15 else shape, weight_shape, options)
 
 
+def _transposed_axis(rng, count, largest):
+    """The size, stride, padding, dilation and output padding of a window that leaves a result."""
+    while True:
+        size, stride, padding, dilation = _fixed_axis(rng, 4 * largest, largest, False)
+        axis = size, stride, padding, dilation, pick(rng, (0, between(rng, 0, max(stride, dilation) - 1)))
+        if reference.transposed_extent(count, *axis)[0] > 0:
+            return axis
+
+
+def dense_case(rng, transposed, rank=None, channels_last=None, elements=3000):
+    """A call of `conv` or `conv_transpose`, of any number of groups."""
+    rank = rank or pick(rng, (1, 2, 2, 3))
+    channels_last = bool(rng.random() < 0.5) if channels_last is None else channels_last
+    groups = pick(rng, (1, 1, 1, 2, 3, 5))
+    widths = (1, 2, 3, 4, 8, between(rng, 1, 20), *[pick(rng, LANE_EDGES)] * (4 if groups == 1 else 1))
+    inputs, outputs = pick(rng, widths), pick(rng, widths)
+    room = elements // (groups * max(inputs, outputs)) // (2**rank if transposed else 1)
+    batch, _, *lengths = _shape(rng, rank, False, 2**31)
+    while batch * math.prod(lengths) > max(room, lengths[-1]):
+        batch, *lengths[:-1] = [(size + 1) // 2 for size in (batch, *lengths[:-1])]
+    if transposed:
+        columns = zip(*(_transposed_axis(rng, length, (9, 5, 3)[rank - 1]) for length in lengths), strict=True)
+        options = dict(zip(("kernel_size", "stride", "padding", "dilation", "output_padding"), columns, strict=True))
+    else:
+        options = _fixed_window(rng, lengths)
+    options["activation"] = pick(rng, (None, None, None, *reference.ACTIVATIONS))
+    kernel, shape = options.pop("kernel_size"), (batch, groups * inputs, *lengths)
+    case = layer(shape, groups * outputs, kernel, channels_last, groups=groups, **options)
+    return case._replace(shape=case.shape[1:]) if rng.random() < 0.15 else case
+
+
+def layer(shape, outputs, kernel, channels_last, transposed=False, groups=1, **options):
+    """A call of `conv` or `conv_transpose` that takes (N, C, *spatial) to `outputs` channels."""
+    options |= {"groups": groups, "channel_axis": -1 if channels_last else None}
+    if transposed:
+        options.setdefault("output_padding", 0)
+    channels = (shape[1], outputs // groups) if "output_padding" in options else (outputs, shape[1] // groups)
+    return ConvCase(in_layout(shape, channels_last)[0], (*channels, *kernel), options)
+
+
+def conv_shapes(shape, weight_shape, options):
+    """Of x, the weight and the bias."""
+    return shape, weight_shape, reference.bias_shape(weight_shape, options)
+
+
 def in_layout(shape, channels_last):
     """The shape (N, C, *spatial), with its channels moved last if asked, and its window axes."""
     batch, channels, *lengths = shape

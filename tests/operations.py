@@ -1,8 +1,8 @@
 """Operations from the public functions' options, for tests that hand a back end its results themselves."""
 
+import reference
 from slidewin._core.memory import contiguous
-from slidewin._ops import pool
-from slidewin._ops.conv import depthwise
+from slidewin._ops import conv, pool
 from slidewin._ops.unpool import unpool
 
 _WINDOW = {"stride": None, "padding": 0, "dilation": 1, "ceil_mode": False, "axes": None, "channel_axis": None}
@@ -25,7 +25,9 @@ def pool_op(name, shape, dtype, options):
 
 
 def conv_op(shape, weight_shape, dtype, options, has_bias=True):
-    return depthwise(_layouts(dtype, shape, weight_shape, *[weight_shape[:1]] * has_bias), **options)
+    check = {"depthwise_conv": conv.depthwise, "conv": conv.conv, "conv_transpose": conv.conv_transpose}
+    bias = [reference.bias_shape(weight_shape, options)] * has_bias
+    return check[reference.conv_name(options)](_layouts(dtype, shape, weight_shape, *bias), **options)
 
 
 def unpool_op(shape, dtype, sizes, axes=None):

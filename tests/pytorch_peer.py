@@ -3,7 +3,8 @@
 import torch
 from torch.nn import functional
 
-from geometry import between, pick, pool_case
+import reference
+from geometry import between, dense_case, pick, pool_case
 
 POOLS = ("max_pool", "avg_pool", "adaptive_max_pool", "adaptive_avg_pool")
 
@@ -32,10 +33,24 @@ def pool(name, x, **options):
     return getattr(functional, f"{name}{x.ndim - 2}d")(x, **options)
 
 
-def conv(x, weight, bias, padding_pairs, stride=1, dilation=1, activation=None):
-    """For (N, C, *spatial), with a (before, after) pair per axis."""
+def conv(x, weight, bias, padding_pairs, stride=1, dilation=1, activation=None, groups=None):
+    """For (N, C, *spatial), with a (before, after) pair per axis. Without `groups` it is depthwise."""
     padded = functional.pad(x, [side for pair in reversed(padding_pairs) for side in pair])
-    z = getattr(torch, f"conv{x.ndim - 2}d")(padded, weight, bias, stride, 0, dilation, x.shape[1])
+    z = getattr(torch, f"conv{x.ndim - 2}d")(padded, weight, bias, stride, 0, dilation, groups or x.shape[1])
+    return z if activation is None else getattr(functional, activation)(z)
+
+
+def shared_conv_case(rng, transposed):
+    """A call of `conv` or `conv_transpose` whose padding PyTorch takes: the same on both sides."""
+    shape, weight_shape, options = dense_case(rng, transposed, channels_last=False, elements=1000)
+    spans = [(size - 1) * step + 1 for size, step in zip(weight_shape[2:], options["dilation"], strict=True)]
+    padding = [between(rng, 0, (span - 1) // 2) if transposed else span // 2 + between(rng, 0, 1) for span in spans]
+    return shape, weight_shape, {**options, "padding": tuple(padding)}
+
+
+def same_conv(x, weight, bias, activation=None, channel_axis=None, **options):
+    """With slidewin's arguments, for channels-first."""
+    z = getattr(functional, f"{reference.conv_name(options)}{weight.ndim - 2}d")(x, weight, bias, **options)
     return z if activation is None else getattr(functional, activation)(z)
 
 

@@ -249,38 +249,108 @@ ACTIVATIONS = {
 }
 
 
-class _Correlation:
-    """A depthwise convolution's operands as (..., output channel, output, tap), and its activation's input `z`."""
+def conv_name(options):
+    """The public function that takes these options."""
+    if "output_padding" in options:
+        return "conv_transpose"
+    return "conv" if "groups" in options else "depthwise_conv"
 
-    def __init__(self, x, weight, bias, stride=1, padding=0, dilation=1, channel_axis=None):
-        kernel = weight.shape[2:]
-        self.first = x.ndim - len(kernel) - 1
-        self.channel = self.first if channel_axis is None else channel_axis
-        x = np.moveaxis(widened(x), self.channel, self.first)
-        self.multiplier = len(weight) // x.shape[self.first]
-        self.window = windows(x.shape, kernel, stride, padding, dilation)
-        self.taps = self.window.gather(x.repeat(self.multiplier, self.first))
-        self.weights = widened(weight).reshape(len(weight), 1, -1)
-        self.z = (self.taps * self.weights).sum(-1) + (0 if bias is None else widened(bias)[:, None])
+
+def bias_shape(weight_shape, options):
+    return (weight_shape[1] * options.get("groups", 1) if "output_padding" in options else weight_shape[0],)
+
+
+def transposed_extent(count, size, stride, padding, dilation, output_padding):
+    """The length of a transposed convolution's result, and how much is cropped before it."""
+    span = (size - 1) * dilation + 1
+    before, after = padding_pair(padding, count * stride, span, stride)
+    if padding in ("same", "same_lower", "causal"):
+        return count * stride + output_padding, before
+    return (count - 1) * stride + span - before - after + output_padding, before
+
+
+def _transposed_windows(shape, kernel, *options):
+    """They lie in the result, one for each element of an input of `shape`."""
+    rank, lengths, taps = len(kernel), [], []
+    for axis in zip(shape[-rank:], kernel, *(_each(option, rank) for option in options), strict=True):
+        (count, size, stride, _, dilation, _), (length, before) = axis, transposed_extent(*axis)
+        positions = stride * np.arange(count)[:, None] - before + dilation * np.arange(size)
+        real = (positions >= 0) & (positions < length)
+        lengths.append(length)
+        taps.append((positions, real, real))
+    return Windows.from_axes((*shape[:-rank], *lengths), _dims(shape, kernel, None), taps)
+
+
+class _Convolution:
+    """The three sums that link an array under the windows, the weight, and an array with an element for each window.
+
+    A transposed convolution exchanges the two arrays. Arrays are (..., channel, *spatial) between `first` and `back`.
+    Subscripts are sample, group, filter, channel, output and tap.
+    """
+
+    def __init__(self, x, weight, stride=1, padding=0, dilation=1, groups=None, output_padding=None, channel_axis=None):
+        kernel, self.transposed = weight.shape[2:], output_padding is not None
+        self.axis = x.ndim - len(kernel) - 1
+        self.channel = self.axis if channel_axis is None else channel_axis
+        self.x = self.first(x)
+        if self.transposed:
+            self.window = _transposed_windows(self.x.shape, kernel, stride, padding, dilation, output_padding)
+        else:
+            self.window = windows(self.x.shape, kernel, stride, padding, dilation)
+        self.groups = groups or (1 if self.transposed else x.shape[self.channel])
+        self.weights = widened(weight).reshape(self.groups, -1, weight.shape[1], math.prod(kernel))
+
+    def first(self, array):
+        return np.moveaxis(widened(array), self.channel, self.axis)
+
+    def back(self, array):
+        return np.moveaxis(array, self.axis, self.channel)
+
+    def _grouped(self, taps):
+        *batch, channels, outputs, size = taps.shape
+        return taps.reshape(math.prod(batch), self.groups, channels // self.groups, outputs, size)
+
+    def _ungrouped(self, sums):
+        return sums.reshape(*self.x.shape[: self.axis], self.groups * sums.shape[2], *sums.shape[3:])
+
+    def correlate(self, covered):
+        sums = np.einsum("ngcot,gfct->ngfo", self._grouped(self.window.gather(covered)), self.weights, optimize=True)
+        return self.window.result(self._ungrouped(sums))
+
+    def spread(self, filtered):
+        values = self._grouped(self.window.per_output(filtered))[..., 0]
+        return self.window.scatter(self._ungrouped(np.einsum("ngfo,gfct->ngcot", values, self.weights, optimize=True)))
+
+    def weight_gradient(self, covered, filtered):
+        """A tap over padding adds nothing, whatever it would be multiplied by."""
+        values = np.where(self.window.real, self.window.per_output(filtered), 0)
+        taps = self.window.gather(covered)
+        return np.einsum("ngfot,ngcot->gfct", self._grouped(values), self._grouped(taps), optimize=True)
+
+    def activation_input(self, bias):
+        sums = self.spread(self.x) if self.transposed else self.correlate(self.x)
+        return sums if bias is None else sums + widened(bias).reshape(-1, *[1] * len(self.window.dims))
 
 
 @np.errstate(all="ignore")
 def conv(x, weight, bias=None, *, activation=None, **options):
-    op = _Correlation(x, weight, bias, **options)
-    return np.moveaxis(op.window.result(ACTIVATIONS[activation][0](op.z)), op.first, op.channel)
+    """Of the function that `conv_name` finds for these options."""
+    op = _Convolution(x, weight, **options)
+    return op.back(ACTIVATIONS[activation][0](op.activation_input(bias)))
 
 
 @np.errstate(all="ignore")
 def conv_backward(x, weight, bias, dy, *, activation=None, **options):
     """The gradients of `x`, `weight` and the bias, in float64."""
-    op = _Correlation(x, weight, bias, **options)
-    dy = op.window.per_output(np.moveaxis(widened(dy), op.channel, op.first))
-    dz = dy * ACTIVATIONS[activation][1](op.z)[..., None]
-    dx = op.window.scatter(dz * op.weights)
-    dx = dx.reshape(*dx.shape[: op.first], len(weight) // op.multiplier, op.multiplier, *dx.shape[op.first + 1 :])
-    summed = (*range(op.first), -2)
-    dweight = np.where(op.window.real, dz * op.taps, 0).sum(summed).reshape(weight.shape)
-    return np.moveaxis(dx.sum(op.first + 1), op.first, op.channel), dweight, dz.sum(summed).ravel()
+    op = _Convolution(x, weight, **options)
+    dz = op.first(dy)
+    if activation is not None:
+        dz = dz * ACTIVATIONS[activation][1](op.activation_input(bias))
+    if op.transposed:
+        dx, dweight = op.correlate(dz), op.weight_gradient(dz, op.x)
+    else:
+        dx, dweight = op.spread(dz), op.weight_gradient(op.x, dz)
+    return op.back(dx), dweight.reshape(weight.shape), dz.sum((*range(op.axis), *op.window.dims))
 
 
 def shuffle(name, x, number, channel_axis=None):

@@ -56,6 +56,29 @@ def test_convolution_and_its_gradients():
         accuracy.check_conv_backward(*operands, options, dy, *torch.autograd.grad(y, operands, dy))
 
 
+@pytest.mark.parametrize("transposed", [False, True], ids=["conv", "conv_transpose"])
+def test_grouped_convolutions_and_their_gradients(transposed):
+    for seed in geometry.seeds(40):
+        rng = geometry.generator(transposed, seed)
+        case = pytorch_peer.shared_conv_case(rng, transposed)
+        shapes = geometry.conv_shapes(*case)
+        operands = [to_tensor(geometry.coarse_values(rng, size, "float64")).requires_grad_() for size in shapes]
+        y = pytorch_peer.same_conv(*operands, **case[2])
+        dy = to_tensor(geometry.values(rng, y.shape, "float64"))
+        accuracy.check_conv(*operands, case[2], y)
+        accuracy.check_conv_backward(*operands, case[2], dy, *torch.autograd.grad(y, operands, dy))
+
+
+@pytest.mark.parametrize("padding", ["same", "same_lower", "causal", "valid", (2, 0), (0, 3)], ids=str)
+@pytest.mark.parametrize("size", [1, 4, 6])
+def test_a_transposed_convolution_is_the_gradient_under_every_padding(padding, size):
+    rng, options = geometry.generator(padding, size), {"stride": 3, "padding": (padding,), "groups": 2}
+    x, weight = (geometry.coarse_values(rng, shape, "float64") for shape in ((2, 4, 5), (4, 3, size)))
+    y = reference.conv(x, weight, **options, output_padding=0)
+    assert y.shape[-1] == 15 or padding not in ("same", "same_lower", "causal")
+    accuracy.assert_exact(y, reference.conv_backward(y, weight, None, x, **options)[0])
+
+
 @pytest.mark.parametrize("options", [{}, {"training": True, "momentum": 0.3}, {"num_groups": 2, "eps": 0.5}], ids=str)
 @pytest.mark.parametrize("activation", reference.ACTIVATIONS)
 def test_batch_and_group_norms_and_their_gradients(options, activation):

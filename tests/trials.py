@@ -55,33 +55,37 @@ def pool_backward(rng, name, shape, options, dtype, layout=None):
     accuracy.check_pool_backward(name, x, options, dy, x.grad)
 
 
-def _operands(rng, shape, weight_shape, dtype, values, layout, choices):
-    shapes = [shape, weight_shape, weight_shape[:1]]
+def conv_function(options):
+    return getattr(slidewin, reference.conv_name(options))
+
+
+def _operands(rng, shape, weight_shape, options, dtype, values, layout, choices):
+    shapes = geometry.conv_shapes(shape, weight_shape, options)
     x, weight, bias = (_laid_out(rng, values(rng, size, dtype), layout, choices) for size in shapes)
     return x, weight, pick(rng, (None, bias, bias))
 
 
 def conv(rng, shape, weight_shape, options, dtype, layout=None):
-    operands = _operands(rng, shape, weight_shape, dtype, geometry.values, layout, geometry.LAYOUTS)
-    y = slidewin.depthwise_conv(*operands, **options)
+    """The options choose the function: see `reference.conv_name`."""
+    operands = _operands(rng, shape, weight_shape, options, dtype, geometry.values, layout, geometry.LAYOUTS)
+    function = conv_function(options)
+    y = function(*operands, **options)
     accuracy.check_conv(*operands, options, y)
-    y = _written_to_poison(
-        rng, lambda out: slidewin.depthwise_conv(*operands, **options, out=out), y.shape, dtype, layout
-    )
+    y = _written_to_poison(rng, lambda out: function(*operands, **options, out=out), y.shape, dtype, layout)
     accuracy.check_conv(*operands, options, y)
 
 
 def conv_backward(rng, shape, weight_shape, options, dtype, layout=None, wanted=(True, True, True)):
     """`wanted` says which of the input, the weight and the bias need a gradient."""
     values = geometry.coarse_values if options.get("activation") else geometry.values
-    x, weight, bias = _operands(rng, shape, weight_shape, dtype, values, layout, geometry.TENSOR_LAYOUTS)
+    x, weight, bias = _operands(rng, shape, weight_shape, options, dtype, values, layout, geometry.TENSOR_LAYOUTS)
     if bias is None and not any(wanted[:2]):
-        bias = values(rng, weight_shape[:1], dtype)
+        bias = values(rng, reference.bias_shape(weight_shape, options), dtype)
     operands = [
         None if array is None else to_tensor(array).requires_grad_(need)
         for array, need in zip((x, weight, bias), wanted, strict=True)
     ]
-    y = slidewin.depthwise_conv(*operands, **options)
+    y = conv_function(options)(*operands, **options)
     accuracy.check_conv(*operands, options, y)
     dy = to_tensor(_laid_out(rng, geometry.values(rng, y.shape, dtype), layout, geometry.TENSOR_LAYOUTS))
     y.backward(dy)

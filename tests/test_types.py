@@ -26,6 +26,9 @@ def use(array: NDArray[np.float32], tensor: torch.Tensor, weight: torch.nn.Param
     assert_type(slidewin.lp_pool(lazy, 2, p=3), dask.array.Array)
     assert_type(slidewin.min_pool(weight, 2, padding="same"), torch.Tensor)
     assert_type(slidewin.depthwise_conv(tensor, weight, activation="relu", out=tensor), torch.Tensor)
+    assert_type(slidewin.conv(tensor, weight, None, 2, "same", groups=2, activation="gelu"), torch.Tensor)
+    assert_type(slidewin.conv(lazy, array, channel_axis=-1), dask.array.Array)
+    assert_type(slidewin.conv_transpose(array, array, stride=2, output_padding=(1, 0), out=array), NDArray[Any])
     assert_type(slidewin.max_pool(tensor, 2, return_indices=True), tuple[torch.Tensor, torch.Tensor])
     assert_type(slidewin.adaptive_max_pool([1], 1, return_indices=True), tuple[NDArray[Any], NDArray[Any]])
     assert_type(slidewin.max_unpool(array, [0, 1], 4), NDArray[Any])
@@ -39,6 +42,7 @@ def use(array: NDArray[np.float32], tensor: torch.Tensor, weight: torch.nn.Param
     slidewin.pixel_shuffle(array, 2, axes=(0, 1))  # type: ignore[call-overload]
     slidewin.max_pool(array, 2, padding="sane")  # type: ignore[arg-type]
     slidewin.depthwise_conv(tensor, weight, activation="rleu")  # type: ignore[call-overload]
+    slidewin.conv(tensor, weight, output_padding=1)  # type: ignore[call-overload]
     slidewin.avg_pool(array, 2, count_include_pads=False)  # type: ignore[call-overload]
     slidewin.avg_pool(array, 2, return_indices=True)  # type: ignore[call-overload]
 """

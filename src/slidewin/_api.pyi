@@ -189,6 +189,32 @@ def depthwise_conv(
 ) -> _NumPy: ...
 
 @overload
+def conv(
+    x: _Array, weight: _Array | ArrayLike, bias: _Array | ArrayLike | None = None,
+    stride: Sizes = 1, padding: Padding = 0, dilation: Sizes = 1, groups: int = 1,
+    *, out: _Array | None = None, **options: Unpack[_Activated],
+) -> _Array: ...
+@overload
+def conv(
+    x: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None,
+    stride: Sizes = 1, padding: Padding = 0, dilation: Sizes = 1, groups: int = 1,
+    *, out: _NumPy | None = None, **options: Unpack[_Activated],
+) -> _NumPy: ...
+
+@overload
+def conv_transpose(
+    x: _Array, weight: _Array | ArrayLike, bias: _Array | ArrayLike | None = None,
+    stride: Sizes = 1, padding: Padding = 0, output_padding: Sizes = 0, groups: int = 1, dilation: Sizes = 1,
+    *, out: _Array | None = None, **options: Unpack[_Activated],
+) -> _Array: ...
+@overload
+def conv_transpose(
+    x: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None,
+    stride: Sizes = 1, padding: Padding = 0, output_padding: Sizes = 0, groups: int = 1, dilation: Sizes = 1,
+    *, out: _NumPy | None = None, **options: Unpack[_Activated],
+) -> _NumPy: ...
+
+@overload
 def batch_norm(
     x: _Array, running_mean: _Array | ArrayLike | None = None, running_var: _Array | ArrayLike | None = None,
     weight: _Array | ArrayLike | None = None, bias: _Array | ArrayLike | None = None,

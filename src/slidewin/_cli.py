@@ -177,7 +177,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--time", type=_positive(float), metavar="SECONDS", help="for each contender in each case")
     add("--device", choices=("cpu", "cuda"), default="cpu")
     add("--numpy", action="store_true", help="use NumPy arrays even though PyTorch is installed")
-    add("--seed", type=int, default=0, help="of the sweep")
+    add("--seed", type=int, default=0, help="of the sweeps")
     add("--json", type=Path, metavar="FILE", help="save the results")
     add("--chart", type=Path, metavar="FILE", help=f"draw the leads, as {', '.join(_CHART_FORMATS)}")
     add = bench.add_argument_group("a case of your own").add_argument
@@ -194,8 +194,8 @@ def _parser() -> argparse.ArgumentParser:
         "--options",
         **many,
         metavar="NAME=VALUE",
-        help="such as dilation=2 ceil_mode=True, bias=True multiplier=2, training=True activation=gelu, "
-        "num_groups=32, groups=2 or factor=2",
+        help="such as dilation=2 ceil_mode=True, bias=True multiplier=2, out=96 groups=2, "
+        "training=True activation=gelu, num_groups=32, groups=2 or factor=2",
     )
     add = bench.add_argument_group("the models suite").add_argument
     add("--model", **many, metavar="NAME", help="any of torchvision's; --pass both times a training step")

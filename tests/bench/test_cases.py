@@ -1,12 +1,13 @@
 """The suites hold what they should, and a case knows its work."""
 
+import zlib
 from collections import Counter
 
 import pytest
 import torch
 
 from slidewin._bench import suites
-from slidewin._bench.cases import listed_cases, parse_case
+from slidewin._bench.cases import ConvCase, listed_cases, parse_case
 from slidewin._bench.peers.pytorch import function
 from slidewin._bench.sweep import sweep_cases
 
@@ -61,7 +62,7 @@ def test_sweep_is_seeded_and_wide():
     cases = sweep_cases()
     assert len(cases) == 200
     assert cases == sweep_cases() != sweep_cases(1)
-    kinds = Counter((case.is_conv, case.rank, *case.layouts) for case in cases)
+    kinds = Counter((case.family, case.rank, *case.layouts) for case in cases)
     assert len(kinds) == 12
     assert {max(case.stride) for case in cases} == {1, 2, 3, 4}
     assert {1, 2048} <= {case.shape[1] for case in cases}
@@ -70,9 +71,14 @@ def test_sweep_is_seeded_and_wide():
     assert any(max(case.dilation) > 1 for case in cases)
 
 
+def test_sweep_draws_the_calls_that_saved_results_hold():
+    calls = "\n".join(f"{case} {case.layouts}" for case in sweep_cases())
+    assert zlib.crc32(calls.encode()) == 1446331897
+
+
 def test_pytorch_takes_every_call_of_the_sweep():
     for case in sweep_cases():
-        weights = [torch.empty(case.weight_shape)] * case.is_conv
+        weights = [torch.empty(case.weight_shape)] if isinstance(case, ConvCase) else []
         assert function(case)(torch.empty(0, *case.shape[1:]), *weights).shape[1:] == case.out_shape[1:]
 
 

@@ -33,6 +33,12 @@ CASES = {
     "depthwise_conv --shape 2x3x20 --kernel 4 --stride 2 --options multiplier=2 dilation=2 activation=relu6": RUNTIMES,
     "depthwise_conv --shape 2x8x6x6 --kernel 3 --options channels=2:5": set(),
     "depthwise_conv --shape 2x16x9x8 --kernel 3 --options bias activation=gelu": RUNTIMES,
+    "conv --shape 2x5x9x8 --kernel 1 --options out=19": RUNTIMES,
+    "conv --shape 1x6x9x8 --kernel 3x2 --stride 2 --padding 1 --options out=4 groups=2 bias activation=relu": RUNTIMES,
+    "conv --shape 2x3x20 --kernel 4 --options out=5 dilation=2": RUNTIMES,
+    "conv_transpose --shape 2x4x5x6 --kernel 3 --stride 2 --padding 1 --options out=3 output_padding=1x0": RUNTIMES,
+    "conv_transpose --shape 2x4x9 --kernel 2 --stride 3 --options out=6 groups=2 output_padding=2 bias": RUNTIMES,
+    "conv_transpose --shape 1x3x3x4x5 --kernel 2 --padding 1 --options groups=3 dilation=2": RUNTIMES,
 }
 
 
@@ -77,14 +83,15 @@ def test_dtypes_are_compared_with_float32(bench):
     assert printed.err.startswith("[1/1] own first forward")
 
 
-def test_sweep_runs_both_passes(bench):
-    status, rows, _ = bench("sweep -k sweep-0")
+@pytest.mark.parametrize("arguments", ["sweep -k sweep-0", "conv-sweep -k one-channel-0"])
+def test_a_sweep_runs_both_passes(bench, arguments):
+    status, rows, _ = bench(arguments)
     assert (status, [row["direction"] for row in rows]) == (0, ["forward", "backward"])
 
 
 @pytest.mark.parametrize("how", ["", "--numpy"])
 @pytest.mark.parametrize("error", [1e-3, np.nan])
-@pytest.mark.parametrize("op", ["max_pool", "avg_pool"])
+@pytest.mark.parametrize("op", ["max_pool", "avg_pool", "conv", "conv_transpose"])
 def test_one_wrong_element_is_not_timed(bench, monkeypatch, op, error, how):
     right = getattr(slidewin, op)
 
@@ -100,10 +107,11 @@ def test_one_wrong_element_is_not_timed(bench, monkeypatch, op, error, how):
     assert "wrong: result 0 is off by" in printed.out
 
 
-def test_a_wrong_gradient_is_not_timed(bench, monkeypatch):
-    right = slidewin.depthwise_conv
-    monkeypatch.setattr(slidewin, "depthwise_conv", lambda x, w, **keywords: right(x, 2 * w - w.detach(), **keywords))
-    status, _, printed = bench(f"--op depthwise_conv {OWN} --pass both")
+@pytest.mark.parametrize("op", ["depthwise_conv", "conv", "conv_transpose"])
+def test_a_wrong_gradient_is_not_timed(bench, monkeypatch, op):
+    right = getattr(slidewin, op)
+    monkeypatch.setattr(slidewin, op, lambda x, w, **keywords: right(x, 2 * w - w.detach(), **keywords))
+    status, _, printed = bench(f"--op {op} {OWN} --pass both")
     assert status == 1
     assert "wrong: result 2 is off by" in printed.out
 
@@ -156,6 +164,10 @@ def test_every_copy_moves_the_bytes_asked_for(device, total):
         ("--shape 1x2x8x8 --kernel 2x2x2", "has 3 entries"),
         (f"{OWN} --options bias", "no option 'bias'"),
         (f"{OWN} --options ceil_mode=perhaps", "not a value"),
+        (f"--op conv {OWN} --options out=0", "needs a positive out"),
+        (f"--op conv {OWN} --options out=3 groups=2", "does not divide"),
+        (f"--op conv {OWN} --options output_padding=1", "no option 'output_padding'"),
+        (f"--op conv_transpose {OWN} --options output_padding=1", "below the stride"),
         ("--op batch_norm", "needs --shape"),
         (f"--op batch_norm {OWN}", "has no window"),
         ("--op batch_norm --shape 8", "must be NxC"),

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from slidewin._bench.cases import Case, NormCase, WindowCase
+from slidewin._bench.cases import Case, ConvCase, NormCase, PoolCase
 from slidewin._bench.naive import naive
 from slidewin._bench.problem import Problem
 
@@ -61,16 +61,22 @@ class Answer:
         The scale matters where a part has so few values that all may happen to be near zero.
         """
         case = self.problem.case
-        if isinstance(case, WindowCase):
-            taps = case.operation.window.taps * case.multiplier
+        per_output = math.prod(case.out_shape) // case.out_shape[1]
+        per_weight = per_output
+        if isinstance(case, ConvCase):
+            taps = math.prod(case.kernel)
+            fan_in, fan_out = taps * case.inputs_per_group, taps * case.outputs_per_group
+            forward, input_gradient = (fan_in, fan_in**-0.5), (fan_out, 0.0)
+            per_weight = case.operation.multiply_adds // math.prod(case.weight_shape)
+        elif isinstance(case, PoolCase):
+            taps = case.operation.window.taps
             forward = (0 if case.reduction in ("max", "min") else taps, taps**-0.5)
             input_gradient = (taps, 0.0)
         elif isinstance(case, NormCase):
             forward = input_gradient = (case.values_per_statistic, 1.0)
         else:
             forward = input_gradient = (0, 0.0)
-        per_channel = math.prod(case.out_shape) // case.out_shape[1]
-        backward = [input_gradient, *[(per_channel, per_channel**0.5)] * 2]
+        backward = [input_gradient, (per_weight, per_weight**0.5), (per_output, per_output**0.5)]
         parts = {"forward": [forward, (0, 0.0)], "backward": backward, "both": [forward, *backward]}
         return parts[self.problem.direction]
 

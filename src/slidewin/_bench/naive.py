@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from slidewin._bench.cases import Case, NormCase, ShuffleCase, WindowCase
+from slidewin._bench.cases import Case, ConvCase, NormCase, PoolCase, ShuffleCase, WindowCase
 from slidewin._core.window import Axis
 
 Floats = NDArray[np.float64]
@@ -36,8 +36,10 @@ def naive(case: Case, x: Any, *others: Any, **statistics: Floats) -> Any:
         return _norm(case, x, weight, bias, statistics)
     if isinstance(case, ShuffleCase):
         return _shuffle(case, x)
-    assert isinstance(case, WindowCase)
-    return _windowed(case, x, *others)
+    if isinstance(case, ConvCase):
+        return _conv(case, x, *(other.astype(np.float64) for other in others))
+    assert isinstance(case, PoolCase)
+    return _pooled(case, x, *others)
 
 
 def _norm(case: NormCase, x: Floats, weight: Floats, bias: Floats, statistics: dict[str, Floats]) -> Floats:
@@ -69,9 +71,7 @@ def _shuffle(case: ShuffleCase, x: Floats) -> Floats:
     return moved.reshape(case.out_shape)
 
 
-def _windowed(case: WindowCase, x: Floats, *others: Any) -> Any:
-    if case.is_conv:
-        return _conv(case, x, *(other.astype(np.float64) for other in others))
+def _pooled(case: PoolCase, x: Floats, *others: Any) -> Any:
     if case.op == "max_unpool":
         planes = np.zeros((*x.shape[:2], math.prod(case.kernel)))
         np.put_along_axis(planes, others[0].reshape(*x.shape[:2], -1), x.reshape(*x.shape[:2], -1), axis=2)
@@ -84,7 +84,7 @@ def _windowed(case: WindowCase, x: Floats, *others: Any) -> Any:
     return (y, _first_indices(case, x, y)) if case.return_indices else y
 
 
-def _pool(case: WindowCase, reduction: str, x: Any) -> Any:
+def _pool(case: PoolCase, reduction: str, x: Any) -> Any:
     for dim, axis in enumerate(case.operation.window.axes, start=2):
         x = _reduce_rows(np.moveaxis(x, dim, -1), axis, *_COMBINERS[reduction])
         if reduction == "avg":
@@ -110,25 +110,37 @@ def _reduce_rows(x: Any, axis: Axis, combine: Any, fill: float) -> Any:
     return y
 
 
-def _conv(case: WindowCase, x: Any, weight: Any, bias: Any = None) -> Any:
-    per_channel = (-1, *(1,) * case.rank)
+def _conv(case: ConvCase, x: Floats, weight: Floats, bias: Floats | None = None) -> Any:
+    """For each tap and group, a matrix product over the channels."""
+    by_tap = weight.reshape(case.groups, -1, weight.shape[1], math.prod(case.kernel))
+    matrices = np.ascontiguousarray(np.moveaxis(by_tap, -1, 0))
+    by_group = (len(x), case.groups, case.inputs_per_group, -1)
     y = np.zeros(case.out_shape)
-    taps = _taps(case, np.repeat(x, case.multiplier, axis=1), 0)
-    for values, factors in zip(taps, weight.reshape(len(weight), -1).T, strict=True):
-        y += values * factors.reshape(per_channel)
-    return _ACTIVATIONS[case.activation](y if bias is None else y + bias.reshape(per_channel))
+    if case.transposed:
+        padded, rows = _padded(case, y, 0), x.reshape(by_group)
+        for targets, matrix in zip(_taps(case, padded), matrices, strict=True):
+            targets += (matrix.swapaxes(1, 2) @ rows).reshape(targets.shape)
+        y = padded[(..., *(slice(axis.before, axis.before + axis.length) for axis in case.operation.window.axes))]
+    else:
+        for values, matrix in zip(_taps(case, _padded(case, x, 0)), matrices, strict=True):
+            y += (matrix @ values.reshape(by_group)).reshape(y.shape)
+    return _ACTIVATIONS[case.activation](y if bias is None else y + bias.reshape(-1, *(1,) * case.rank))
 
 
-def _first_indices(case: WindowCase, x: Any, y: Any) -> Any:
+def _first_indices(case: PoolCase, x: Any, y: Any) -> Any:
     places = np.arange(math.prod(x.shape[2:])).reshape(1, 1, *x.shape[2:])
-    taps = zip(_taps(case, x, np.nan), _taps(case, places, -1), strict=True)
+    taps = zip(_taps(case, _padded(case, x, np.nan)), _taps(case, _padded(case, places, -1)), strict=True)
     return functools.reduce(lambda found, tap: np.where((found < 0) & (tap[0] == y), tap[1], found), taps, np.array(-1))
 
 
-def _taps(case: WindowCase, x: Any, fill: float) -> Iterator[Any]:
-    """What each tap reads for every output, in row-major order of the taps."""
+def _padded(case: WindowCase, x: Any, fill: float) -> Any:
+    sides = [(axis.before, axis.overhang) for axis in case.operation.window.axes]
+    return np.pad(x, [(0, 0), (0, 0), *sides], constant_values=fill)
+
+
+def _taps(case: WindowCase, padded: Any) -> Iterator[Any]:
+    """A view of what lies under each tap in every window, in row-major order of the taps."""
     axes = case.operation.window.axes
-    padded: Any = np.pad(x, [(0, 0), (0, 0), *((axis.before, axis.overhang) for axis in axes)], constant_values=fill)
     for taps in itertools.product(*(range(axis.size) for axis in axes)):
         yield padded[(..., *map(_under_tap, axes, taps))]
 

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from slidewin._bench.cases import Case, NormCase, WindowCase
+from slidewin._bench.cases import Case, ConvCase, NormCase, PoolCase
 from slidewin._core.dtypes import FLOATS
 from slidewin._core.window import Shape
 
@@ -118,7 +118,7 @@ class Problem(Generic[CaseT]):
 
         operands = tuple(operand.detach().requires_grad_(operand.is_floating_point()) for operand in operands)
         leaves = [operand for operand in operands if operand.requires_grad]
-        gradient, has_indices = self.gradient, isinstance(self.case, WindowCase) and self.case.return_indices
+        gradient, has_indices = self.gradient, isinstance(self.case, PoolCase) and self.case.return_indices
 
         def values() -> Any:
             return forward(*operands)[0] if has_indices else forward(*operands)
@@ -135,8 +135,10 @@ class Problem(Generic[CaseT]):
 
 def make_problem(case: Case, storage: Storage, dtype: str, direction: str, threads: int) -> Problem[Case]:
     statistics: dict[str, Any] = {}
-    if isinstance(case, WindowCase):
-        operands = _window_operands(case, storage, dtype)
+    if isinstance(case, ConvCase):
+        operands = _conv_operands(case, storage, dtype)
+    elif isinstance(case, PoolCase):
+        operands = _pool_operands(case, storage, dtype)
     elif isinstance(case, NormCase):
         operands, statistics = _norm_operands(case, storage, dtype)
     else:
@@ -156,21 +158,27 @@ def _norm_operands(case: NormCase, storage: Storage, dtype: str) -> tuple[list[A
     return operands, {"running_mean": mean, "running_var": variance}
 
 
-def _window_operands(case: WindowCase, storage: Storage, dtype: str) -> list[Any]:
-    x = storage.random(case.shape, dtype, "input")
+def _conv_operands(case: ConvCase, storage: Storage, dtype: str) -> list[Any]:
+    """The weight has the input's layout, as in a model. A depthwise weight lies the same way in both."""
+    x, plain = storage.random(case.shape, dtype, "input"), replace(storage, layout="first")
+    weights = plain if case.op == "depthwise_conv" else storage
+    fan_in = case.inputs_per_group * math.prod(case.kernel)
     operands = [x[:, slice(*case.channels)] if case.channels else x]
-    plain = replace(storage, layout="first")
-    if case.is_conv:
-        operands.append(plain.random(case.weight_shape, dtype, "weight", math.prod(case.kernel) ** -0.5))
+    operands.append(weights.random(case.weight_shape, dtype, "weight", fan_in**-0.5))
     if case.bias:
-        operands.append(plain.random(case.weight_shape[:1], dtype, "bias"))
+        operands.append(plain.random((case.out_channels,), dtype, "bias"))
+    return operands
+
+
+def _pool_operands(case: PoolCase, storage: Storage, dtype: str) -> list[Any]:
+    operands = [storage.random(case.shape, dtype, "input")]
     if case.op == "max_unpool":
         operands.append(storage.empty(case.shape, "int64"))
         operands[-1][...] = storage.adopt(_pooled_indices(case), "int64")
     return operands
 
 
-def _pooled_indices(case: WindowCase) -> Any:
+def _pooled_indices(case: PoolCase) -> Any:
     """A random place in each cell of the result, as a max pool without overlap would give."""
     rng = np.random.default_rng(0)
     grid = np.indices(case.shape[2:], sparse=True)

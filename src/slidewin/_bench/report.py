@@ -13,6 +13,7 @@ from slidewin._bench.table import Table
 VIEWS = ("all", "summary", "cases")
 PASSES = {"forward": "forward", "backward": "backward", "both": "forward plus backward"}
 
+_SWEEPS = ("sweep", "conv-sweep")
 _RANKED = 15
 _NOTICEABLE = 30e-6  # seconds of a peer's time, below which a call is mostly overhead
 
@@ -64,14 +65,14 @@ def _kernels(results: Results) -> tuple[list[Table], list[Table]]:
     several_peers = len({name for row in rows for name in row.leads}) > 1
     cases = []
     for title, group in _grouped(rows, lambda row: f"{row.dtype}, {PASSES[row.direction]}").items():
-        if results.suite == "sweep" and len(group) > 2 * _RANKED:
+        if results.suite in _SWEEPS and len(group) > 2 * _RANKED:
             by_lead = sorted((row for row in group if row.lead), key=lambda row: row.lead or 0)
             by_floor = sorted(group, key=lambda row: row.floor / row.in_place)
             by_floor = [row for row in by_floor if row.in_place > _NOTICEABLE]
             for ranking, ranked in (("smallest leads", by_lead), ("furthest from the floor, above 30 µs", by_floor)):
                 cases.append(Table(f"{title}, {ranking}", [line(row, True) for row in ranked[:_RANKED]]))
         else:
-            cases.append(Table(title, [line(row, results.suite in ("sweep", "own")) for row in group]))
+            cases.append(Table(title, [line(row, results.suite in (*_SWEEPS, "own")) for row in group]))
         cases.append(Table(f"{title}, µs of launch cost", [_launch(row) for row in group if row.launch]))
     groups = _grouped(rows, lambda row: f"{_family(row)}, {row.dtype}, {PASSES[row.direction]}")
     means = [_means(title, group, map(gain, group), several_peers) for title, group in groups.items()]

@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeVar
 
 from slidewin._bench import peers
 from slidewin._bench.cases import Case, listed_cases
+from slidewin._bench.conv_sweep import conv_sweep_cases
 from slidewin._bench.kernels import Method, measure_case
 from slidewin._bench.models import MODELS, ModelCase, measure_model
 from slidewin._bench.results import Row
@@ -40,10 +41,14 @@ SUITES = {
     "depthwise": Suite("depthwise convolution", _UNCOMPILED, 0.15),
     "options": Suite("indices, unpooling, dilation, multipliers, activations and slices", _UNCOMPILED),
     "workloads": Suite("max, pool, depthwise and options together (the default on a GPU)", _COMPILED),
+    "conv": Suite("pointwise, dense, grouped and transposed convolution", _UNCOMPILED),
     "norm": Suite("batch norm and group norm", ("torch",)),
     "shuffle": Suite("channel shuffle and the pixel shuffles", ("torch",)),
     "large": Suite("large windows on NumPy arrays, beside OpenCV and SciPy", ("opencv", "scipy"), 0.3),
     "sweep": Suite("200 seeded random calls, forward and backward", ("torch",), 0.02, ("forward", "backward")),
+    "conv-sweep": Suite(
+        "60 seeded random calls like those of conv, forward and backward", ("torch",), 0.05, ("forward", "backward")
+    ),
     "models": Suite("torchvision models, with the drop-in off and on", ("torch",), 6.0),
     "startup": Suite("importing, compiling and the overhead of a call"),
     "streams": Suite("new shapes, many shapes in rotation, and results that are allocated"),
@@ -116,6 +121,8 @@ def _cases(choice: Choice) -> Sequence[Case]:
         return [choice.own]
     if choice.suite == "sweep":
         return sweep_cases(choice.seed)
+    if choice.suite == "conv-sweep":
+        return conv_sweep_cases(choice.seed)
     if choice.suite == "stem":
         return _matching(listed_cases("max"), ["resnet-stem-1", "resnet-stem-10"])
     return listed_cases(*(_WORKLOADS if choice.suite == "workloads" else [choice.suite]))

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import random
-from dataclasses import replace
 
-from slidewin._bench.cases.window import ADAPTIVE_POOLS, WindowCase
+from slidewin._bench.cases import ConvCase, PoolCase, WindowCase
+from slidewin._bench.cases.pool import ADAPTIVE_POOLS
 
 CALLS = 200
 
@@ -28,7 +28,7 @@ def _realistic(rng: random.Random, name: str) -> WindowCase:
     """Operator, rank and plane size are drawn once, so that redrawing oversized calls does not skew their shares."""
     (op,) = rng.choices(list(_OPERATOR_ODDS), list(_OPERATOR_ODDS.values()))
     (rank,) = rng.choices((1, 2, 3), (1, 4, 1))
-    side = _log_uniform(rng, 3, _LONGEST[rank])
+    side = log_uniform(rng, 3, _LONGEST[rank])
     while True:
         case = _draw(rng, name, op, rank, side)
         spans = [(size - 1) * step + 1 for size, step in zip(case.kernel, case.dilation, strict=True)]
@@ -40,31 +40,40 @@ def _realistic(rng: random.Random, name: str) -> WindowCase:
 
 
 def _draw(rng: random.Random, name: str, op: str, rank: int, side: int) -> WindowCase:
-    sides = [side if rng.random() < 0.6 else _log_uniform(rng, side / 2, side * 2) for _ in range(rank)]
-    channels = rng.choice(_CHANNELS) if rng.random() < 0.7 else _log_uniform(rng, 1, 2048)
+    sides = [side if rng.random() < 0.6 else log_uniform(rng, side / 2, side * 2) for _ in range(rank)]
+    channels = rng.choice(_CHANNELS) if rng.random() < 0.7 else log_uniform(rng, 1, 2048)
     shape = (rng.choice((1, 1, 1, 2, 4, 8, 16, 32)), channels, *(min(max(3, size), _LONGEST[rank]) for size in sides))
     ones, zeros = (1,) * rank, (0,) * rank
-    case = WindowCase(name, op, shape, ones, ones, zeros, ones, layouts=(rng.choice(("first", "last")),))
+    layouts, is_conv = (rng.choice(("first", "last")),), op == "depthwise_conv"
     if op in ADAPTIVE_POOLS:
-        return replace(case, kernel=(rng.choice((1, 1, 1, 2, 3, 6, 7, 14)),) * rank)
+        out_size = (rng.choice((1, 1, 1, 2, 3, 6, 7, 14)),) * rank
+        return PoolCase(name, op, shape, out_size, ones, zeros, ones, layouts=layouts)
 
-    size = rng.choice((_CONV_KERNELS if case.is_conv else _POOL_KERNELS)[rank])
+    size = rng.choice((_CONV_KERNELS if is_conv else _POOL_KERNELS)[rank])
     flat_axis = rng.randrange(rank) if rank > 1 and rng.random() < 0.12 else None
     kernel = tuple(1 if axis == flat_axis else size for axis in range(rank))
-    stride = min(size, rng.choice((1, 1, 1, 1, 1, 2, 2, 3, 4) if case.is_conv else (1, 1, 2, 2, 2, 3, 4)))
+    stride = min(size, rng.choice((1, 1, 1, 1, 1, 2, 2, 3, 4) if is_conv else (1, 1, 2, 2, 2, 3, 4)))
     dilation = rng.choice((2, 3, 4)) if op != "avg_pool" and rng.random() < 0.15 else 1
-    reach = (dilation if case.is_conv else 1) * (rng.random() < 0.75)  # PyTorch pads a pool by half its taps at most
-    return replace(
-        case,
-        kernel=kernel,
-        stride=tuple(min(stride, taps) for taps in kernel),
-        padding=tuple((taps - 1) // 2 * reach for taps in kernel),
-        dilation=(dilation,) * rank,
-        ceil_mode=not case.is_conv and rng.random() < 0.15,
-        count_include_pad=op != "avg_pool" or rng.random() < 0.6,
-        bias=case.is_conv and rng.random() < 0.4,
-    )
+    reach = (dilation if is_conv else 1) * (rng.random() < 0.75)  # PyTorch pads a pool by half its taps at most
+    strides, padding = tuple(min(stride, taps) for taps in kernel), tuple((taps - 1) // 2 * reach for taps in kernel)
+    window = kernel, strides, padding, (dilation,) * rank
+    if is_conv:
+        bias = rng.random() < 0.4
+        return ConvCase(
+            name,
+            op,
+            shape,
+            *window,
+            out_channels=channels,
+            groups=channels,
+            output_padding=zeros,
+            bias=bias,
+            layouts=layouts,
+        )
+    ceil_mode = rng.random() < 0.15
+    counts_padding = op != "avg_pool" or rng.random() < 0.6
+    return PoolCase(name, op, shape, *window, ceil_mode=ceil_mode, count_include_pad=counts_padding, layouts=layouts)
 
 
-def _log_uniform(rng: random.Random, low: float, high: float) -> int:
+def log_uniform(rng: random.Random, low: float, high: float) -> int:
     return round(math.exp(rng.uniform(math.log(low), math.log(high))))

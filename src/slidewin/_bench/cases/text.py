@@ -31,9 +31,9 @@ class Options:
         """A bare name means True."""
         return self.get(name, lambda text: {"true": True, "": True, "false": False}[text.lower()], default)
 
-    def count(self, name: str) -> int:
-        """A positive integer that must be given."""
-        if (value := self.get(name, int, 0)) < 1:
+    def count(self, name: str, default: int = 0) -> int:
+        """A positive integer, which must be given unless it has a default."""
+        if (value := self.get(name, int, default)) < 1:
             raise ValueError(f"{self.op} needs a positive {name}, as in --options {name}=2")
         return value
 
@@ -47,6 +47,14 @@ def parse_shape(text: str, least_rank: int) -> Shape:
     return sizes
 
 
+def per_axis(what: str, text: str, shape: Shape) -> Shape:
+    """A value for each spatial axis of `shape`, from one for them all or one for each."""
+    values, rank = integers(what, text), len(shape) - 2
+    if len(values) not in (1, rank):
+        raise ValueError(f"{what} {text!r} has {len(values)} entries, but shape {joined(shape)} has {rank} window axes")
+    return values * (rank // len(values))
+
+
 def integers(what: str, text: str) -> Shape:
     try:
         return tuple(int(part) for part in text.split("x"))
@@ -56,3 +64,8 @@ def integers(what: str, text: str) -> Shape:
 
 def joined(sizes: Shape) -> str:
     return "x".join(map(str, sizes))
+
+
+def brief(sizes: Shape) -> str:
+    """One number if they are all the same."""
+    return joined(sizes if len(set(sizes)) > 1 else sizes[:1])

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from slidewin._bench.cases import WindowCase
+from slidewin._bench.cases import ConvCase, PoolCase, WindowCase
 from slidewin._bench.problem import Problem
 
 
@@ -25,9 +25,7 @@ class Buffers(NamedTuple):
 def buffers(problem: Problem[WindowCase]) -> Buffers | None:
     """None for a problem that these runtimes cannot take as it stands."""
     case, storage = problem.case, problem.storage
-    if problem.dtype not in ("float32", "float16") or case.op in ("min_pool", "max_unpool"):
-        return None
-    if case.return_indices or case.channels or (case.reduction in ("avg", "lp") and max(case.dilation) > 1):
+    if problem.dtype not in ("float32", "float16") or not _has_operator(case):
         return None
     x, *parameters = map(np.asarray, problem.operands)
     y = np.asarray(problem.result_buffer())
@@ -38,10 +36,17 @@ def buffers(problem: Problem[WindowCase]) -> Buffers | None:
     return Buffers(storage.in_memory_order(x), storage.in_memory_order(y), y, parameters, to_first, to_last)
 
 
-def window_attributes(problem: Problem[WindowCase]) -> tuple[list[int], list[int]]:
+def _has_operator(case: WindowCase) -> bool:
+    if isinstance(case, ConvCase):
+        return case.channels is None
+    assert isinstance(case, PoolCase)
+    is_dilated_sum = case.reduction in ("avg", "lp") and max(case.dilation) > 1
+    return not (case.op in ("min_pool", "max_unpool") or case.return_indices or is_dilated_sum)
+
+
+def window_attributes(case: WindowCase) -> tuple[list[int], list[int]]:
     """Kernel and stride, which an adaptive pool has too if its windows are evenly spaced."""
-    case = problem.case
-    if case.slides:
+    if not isinstance(case, PoolCase) or case.slides:
         return list(case.kernel), list(case.stride)
     sizes = [axis.size for axis in case.operation.window.axes]
     return sizes, sizes

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from slidewin._bench.cases import WindowCase
+from slidewin._bench.cases import PoolCase, WindowCase
 from slidewin._bench.problem import Problem
 
 
@@ -39,7 +39,8 @@ def _is_filter(problem: Problem[WindowCase]) -> bool:
     """Whether a centred window visits every element of a single plane."""
     case = problem.case
     return (
-        case.op in ("max_pool", "min_pool", "avg_pool")
+        isinstance(case, PoolCase)
+        and case.op in ("max_pool", "min_pool", "avg_pool")
         and problem.dtype in ("float32", "float64", "uint8")
         and case.shape[:2] == (1, 1)
         and case.out_shape == case.shape

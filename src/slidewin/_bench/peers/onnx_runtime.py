@@ -9,7 +9,7 @@ import numpy as np
 import onnxruntime as ort
 from onnx import helper, numpy_helper
 
-from slidewin._bench.cases import WindowCase
+from slidewin._bench.cases import ConvCase, PoolCase, WindowCase
 from slidewin._bench.peers.buffers import Buffers, buffers, window_attributes
 from slidewin._bench.problem import Problem
 
@@ -20,14 +20,16 @@ _OPSET, _IR_VERSION = 17, 8
 def calls(problem: Problem[WindowCase]) -> Iterator[Callable[[], Any]]:
     """With its blocked layout, which absorbs channels-last transposes and exists only in 2-D, and without."""
     case, bound = problem.case, buffers(problem)
-    if bound is None or case.operation.window.adaptive or (case.op == "lp_pool" and (case.p % 1 or case.ceil_mode)):
+    if bound is None or case.operation.window.adaptive:
+        return
+    if isinstance(case, PoolCase) and case.op == "lp_pool" and (case.p % 1 or case.ceil_mode):
         return
     ort.disable_telemetry_events()
     model, levels = _model(problem, bound), ort.GraphOptimizationLevel
     if case.rank == 2:
         yield _bound_call(model, bound, levels.ORT_ENABLE_ALL, problem.threads)
     yield _bound_call(model, bound, levels.ORT_ENABLE_EXTENDED, problem.threads)
-    if case.is_global:  # it moves transposes through a reduction, where they cancel
+    if isinstance(case, PoolCase) and case.is_global:  # it moves transposes through a reduction, where they cancel
         yield _bound_call(_model(problem, bound, as_reduction=True), bound, levels.ORT_ENABLE_ALL, problem.threads)
 
 
@@ -48,6 +50,7 @@ def _bound_call(model: bytes, bound: Buffers, level: Any, threads: int) -> Calla
 
 def _model(problem: Problem[WindowCase], bound: Buffers, as_reduction: bool = False) -> bytes:
     case = problem.case
+    assert isinstance(case, ConvCase | PoolCase)
     nodes: list[Any] = []
     constants: list[Any] = []
 
@@ -61,11 +64,14 @@ def _model(problem: Problem[WindowCase], bound: Buffers, as_reduction: bool = Fa
         nodes.append(helper.make_node(op, names, [f"v{len(nodes)}"], **attributes))
         return nodes[-1].output[0]
 
-    kernel, stride = window_attributes(problem)
+    kernel, stride = window_attributes(case)
     window: dict[str, Any] = {"kernel_shape": kernel, "strides": stride, "pads": list(case.padding) * 2}
     y = add("Transpose", "x", perm=bound.to_first) if bound.to_first else "x"
-    if case.is_conv:
-        y = add("Conv", y, *bound.parameters, group=case.shape[1], dilations=case.dilation, **window)
+    if isinstance(case, ConvCase):
+        if case.transposed:
+            window["output_padding"] = case.output_padding
+        operator = "ConvTranspose" if case.transposed else "Conv"
+        y = add(operator, y, *bound.parameters, group=case.groups, dilations=case.dilation, **window)
     elif as_reduction:
         y = add("ReduceMax" if case.reduction == "max" else "ReduceMean", y, axes=list(range(2, 2 + case.rank)))
     elif case.is_global:

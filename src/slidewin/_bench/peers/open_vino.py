@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import openvino as ov
 import openvino.opset14 as ops
 
-from slidewin._bench.cases import WindowCase
+from slidewin._bench.cases import ConvCase, PoolCase, WindowCase
 from slidewin._bench.peers.buffers import Buffers, buffers, window_attributes
 from slidewin._bench.problem import Problem
 
@@ -32,21 +32,25 @@ _ACTIVATIONS: dict[str | None, Callable[[Any], Any]] = {
 
 
 def calls(problem: Problem[WindowCase]) -> Iterator[Callable[[], Any]]:
-    bound = buffers(problem)
-    if bound is None or problem.case.op == "lp_pool":
+    case, bound = problem.case, buffers(problem)
+    if bound is None or case.op == "lp_pool":
         return
-    yield _bound_call(problem, bound, _convolve if problem.case.is_conv else _pool)
-    if bound.to_first and not problem.case.is_conv:
-        yield _bound_call(problem, bound, _pool_behind_identity)
-    if problem.case.is_global:
-        yield _bound_call(problem, bound, _reduce)
+    if isinstance(case, ConvCase):
+        yield _bound_call(bound, partial(_convolve, case), problem.threads)
+        return
+    assert isinstance(case, PoolCase)
+    yield _bound_call(bound, partial(_pool, case), problem.threads)
+    if bound.to_first:
+        yield _bound_call(bound, partial(_pool_behind_identity, case, problem.dtype), problem.threads)
+    if case.is_global:
+        yield _bound_call(bound, partial(_reduce, case), problem.threads)
 
 
-def _bound_call(problem: Problem[WindowCase], bound: Buffers, operator: Callable[..., Any]) -> Callable[[], Any]:
+def _bound_call(bound: Buffers, operator: Callable[..., Any], threads: int) -> Callable[[], Any]:
     source = ops.parameter(bound.source.shape, bound.source.dtype.type)
-    y = operator(problem, ops.transpose(source, bound.to_first) if bound.to_first else source, *bound.parameters)
+    y = operator(ops.transpose(source, bound.to_first) if bound.to_first else source, *bound.parameters)
     model = ov.Model([ops.result(ops.transpose(y, bound.to_last) if bound.to_last else y)], [source])
-    settings = _SETTINGS | {"INFERENCE_NUM_THREADS": problem.threads}
+    settings = _SETTINGS | {"INFERENCE_NUM_THREADS": threads}
     request = _core().compile_model(model, "CPU", settings).create_infer_request()
     request.set_input_tensor(ov.Tensor(bound.source, shared_memory=True))
     request.set_output_tensor(ov.Tensor(bound.target, shared_memory=True))
@@ -58,23 +62,35 @@ def _bound_call(problem: Problem[WindowCase], bound: Buffers, operator: Callable
     return call
 
 
-def _convolve(problem: Problem[WindowCase], x: Any, weight: Any, bias: Any = None) -> Any:
-    case = problem.case
-    filters = ops.constant(weight.reshape(case.shape[1], case.multiplier, 1, *case.kernel).copy())
-    y = ops.group_convolution(x, filters, *map(list, (case.stride, case.padding, case.padding, case.dilation)))
+def _convolve(case: ConvCase, x: Any, weight: Any, bias: Any = None) -> Any:
+    padding = list(case.padding)
+    window = {
+        "strides": list(case.stride),
+        "pads_begin": padding,
+        "pads_end": padding,
+        "dilations": list(case.dilation),
+    }
+    if case.transposed:
+        window["output_padding"] = list(case.output_padding)
+        dense, grouped = ops.convolution_backprop_data, ops.group_convolution_backprop_data
+    else:
+        dense, grouped = ops.convolution, ops.group_convolution
+    if case.groups == 1:
+        y = dense(x, ops.constant(weight.copy()), **window)
+    else:
+        y = grouped(x, ops.constant(weight.reshape(case.groups, -1, *weight.shape[1:]).copy()), **window)
     if bias is not None:
         y = ops.add(y, ops.constant(bias.reshape(1, -1, *(1,) * case.rank)))
     return _ACTIVATIONS[case.activation](y)
 
 
-def _pool(problem: Problem[WindowCase], x: Any) -> Any:
-    case = problem.case
+def _pool(case: PoolCase, x: Any) -> Any:
     if case.operation.window.adaptive:
         sizes = np.array(case.kernel, np.int32)
         if case.reduction == "max":
             return ops.adaptive_max_pool(x, sizes, "i32").output(0)
         return ops.adaptive_avg_pool(x, sizes)
-    kernel, stride = window_attributes(problem)
+    kernel, stride = window_attributes(case)
     padding = list(case.padding)
     # Its ceil mode keeps a last window that starts in the padding, so it is used only where ours adds an output.
     rounding = "ceil" if any(axis.overhang > axis.after for axis in case.operation.window.axes) else "floor"
@@ -83,19 +99,19 @@ def _pool(problem: Problem[WindowCase], x: Any) -> Any:
     return ops.avg_pool(x, stride, padding, padding, kernel, not case.count_include_pad, rounding)
 
 
-def _pool_behind_identity(problem: Problem[WindowCase], x: Any) -> Any:
+def _pool_behind_identity(case: PoolCase, dtype: str, x: Any) -> Any:
     """OpenVINO folds the transposes round a convolution but not round a lone pool, which takes its input's layout.
 
     A convolution that changes nothing therefore buys the channels-last pooling kernel, for less than transposing.
     """
-    ones, zeros = [1] * problem.case.rank, [0] * problem.case.rank
-    identity = np.ones((problem.case.shape[1], 1, 1, *ones), problem.dtype)
-    return _pool(problem, ops.group_convolution(x, identity, ones, zeros, zeros, ones))
+    ones, zeros = [1] * case.rank, [0] * case.rank
+    identity = np.ones((case.shape[1], 1, 1, *ones), dtype)
+    return _pool(case, ops.group_convolution(x, identity, ones, zeros, zeros, ones))
 
 
-def _reduce(problem: Problem[WindowCase], x: Any) -> Any:
-    reduce = ops.reduce_max if problem.case.reduction == "max" else ops.reduce_mean
-    return reduce(x, np.arange(2, 2 + problem.case.rank), keep_dims=True)
+def _reduce(case: PoolCase, x: Any) -> Any:
+    reduce = ops.reduce_max if case.reduction == "max" else ops.reduce_mean
+    return reduce(x, np.arange(2, 2 + case.rank), keep_dims=True)
 
 
 @cache

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from slidewin._bench.cases import Case, NormCase, ShuffleCase, WindowCase
+from slidewin._bench.cases import Case, ConvCase, NormCase, PoolCase, ShuffleCase
 from slidewin._bench.problem import Problem
 
 
@@ -19,8 +19,10 @@ def function(case: Case) -> Callable[..., Any]:
     if isinstance(case, ShuffleCase):
         shuffle, factor = getattr(F, case.op), case.factor
         return lambda x: shuffle(x, factor)
-    assert isinstance(case, WindowCase)
-    return _windowed(case)
+    if isinstance(case, ConvCase):
+        return _conv(case)
+    assert isinstance(case, PoolCase)
+    return _pool(case)
 
 
 def _activation(case: Case) -> Callable[[torch.Tensor], torch.Tensor]:
@@ -36,14 +38,23 @@ def _norm(case: NormCase) -> Callable[..., torch.Tensor]:
     )
 
 
-def _windowed(case: WindowCase) -> Callable[..., Any]:
+def _conv(case: ConvCase) -> Callable[..., torch.Tensor]:
+    arguments: tuple[object, ...]
+    if case.transposed:
+        op = getattr(F, f"conv_transpose{case.rank}d")
+        arguments = case.stride, case.padding, case.output_padding, case.groups, case.dilation
+    else:
+        op = getattr(F, f"conv{case.rank}d")
+        arguments = case.stride, case.padding, case.dilation, case.groups
+    activate = _activation(case)
+    return lambda x, weight, bias=None: activate(op(x, weight, bias, *arguments))
+
+
+def _pool(case: PoolCase) -> Callable[..., Any]:
     kernel, stride, padding, dilation = case.kernel, case.stride, case.padding, case.dilation
     ceil_mode, indices, counts_padding, p = case.ceil_mode, case.return_indices, case.count_include_pad, case.p
-    name = {"depthwise_conv": "conv", "min_pool": "max_pool"}.get(case.op, case.op)
+    name = "max_pool" if case.op == "min_pool" else case.op
     op = getattr(F, f"{name}{case.rank}d")
-    if case.is_conv:
-        groups, activate = case.in_shape[1], _activation(case)
-        return lambda x, weight, bias=None: activate(op(x, weight, bias, stride, padding, dilation, groups))
     if case.op == "max_unpool":
         cells = tuple(size // length for size, length in zip(kernel, case.shape[2:], strict=True))
         return lambda x, places: op(x, places, cells, output_size=kernel)

@@ -33,10 +33,17 @@ _TEMPORARY_ELEMENTS = 1 << 20
 
 
 def lower_depthwise(
-    program: Program[KernelPlan], target: Target, op: Conv, inputs: Sequence[Buffer], results: Sequence[Buffer]
+    program: Program[KernelPlan],
+    target: Target,
+    op: Conv,
+    inputs: Sequence[Buffer],
+    y: Buffer,
+    dy: Buffer | None = None,
 ) -> None:
-    (x, *parameters), (y,) = inputs, results
-    program.launch(_plan_correlation(target, op, x, y, parameters), x, y, *parameters)
+    """With `dy`, it gives the gradient of the activation's input instead of y."""
+    x, weight, *bias = inputs
+    plan = _plan_correlation(target, op, x, y, inputs[1:], dy, backward=op.transposed)
+    program.launch(plan, x, y, weight, bias[0] if bias else None, dy)
 
 
 def lower_depthwise_gradient(
@@ -47,10 +54,6 @@ def lower_depthwise_gradient(
     results: Sequence[Buffer],
 ) -> None:
     (dy, x, *parameters), (dx, dweight, dbias) = inputs, op.arrange(results)
-    if 0 in dy.shape:
-        for result in results:
-            lower_clear(program, target, result)
-        return
     batch, step = x.shape[0], _samples_at_once(op)
     first = _Backward(program, target, op, step, dy, x, parameters, dx)
     pieces = [first]
@@ -61,7 +64,9 @@ def lower_depthwise_gradient(
         pieces[-1].launch(batch - rest)
     if dweight or dbias:
         terms = [piece.sums.terms(op.wants_weight, op.wants_bias) for piece in pieces]
-        program.launch(plan_partial_sums(target, x.dtype, terms), dweight, dbias, *[piece.totals for piece in pieces])
+        program.launch(
+            plan_partial_sums(target, op.conv.dtype, terms), dweight, dbias, *[piece.totals for piece in pieces]
+        )
 
 
 def _samples_at_once(op: ConvGradient) -> int:
@@ -131,7 +136,8 @@ class _Backward:
             self._program.launch(plan, *map(moved, operands))
 
     def _correlate_backwards(self, target: Target, conv: Conv, dz: Buffer, weight: Buffer, dx: Buffer) -> None:
-        plan = _plan_correlation(target, conv, dz, dx, [weight], backward=True, pieces=self._pieces)
+        linear = replace(conv, activation=None)
+        plan = _plan_correlation(target, linear, dz, dx, [weight], backward=True, pieces=self._pieces)
         self._piece.launch(plan, dz, dx, weight)
 
     def _temporary(self, form: Form) -> Buffer:
@@ -175,7 +181,7 @@ def _plan_correlation(
     backward: bool = False,
     pieces: int = 1,
 ) -> KernelPlan:
-    """The convolution; with `dy`, the gradient of its activation's input; or, `backward`, the gradient of x."""
+    """With `dy`, it gives the gradient of the activation's input. `backward`, the window slides over `destination`."""
     weight, bias = parameters[0], parameters[1] if len(parameters) > 1 else None
     arrays = [source, destination, _per_channel(op, op.dtype, weight.strides[0])]
     arrays.append(_per_channel(op, op.dtype, bias.strides[0] if bias else 0))
@@ -185,7 +191,7 @@ def _plan_correlation(
     if groups is not None:
         op, arrays, pieces = _of_group(op, groups), groups.arrays, pieces * groups.count
     epilogue = None
-    if op.activation is not None and not backward:
+    if op.activation is not None:
         activation = ACTIVATIONS[op.activation]
         epilogue = activation.value if dy is None else activation.gradient
     stencil = _stencil(

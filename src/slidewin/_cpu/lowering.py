@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from slidewin._core.memory import Layout
 from slidewin._core.program import Program
-from slidewin._cpu import depthwise, norms, pooling, shuffling
+from slidewin._cpu import convolution, norms, pooling, shuffling
 from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.target import host_target
 from slidewin._cpu.kernels.copy import lower_copy
@@ -21,8 +21,8 @@ LOWERINGS: dict[type[Operation], Callable[..., None]] = {
     Pool: pooling.lower_pool,
     PoolGradient: pooling.lower_pool_gradient,
     Unpool: pooling.lower_unpool,
-    Conv: depthwise.lower_depthwise,
-    ConvGradient: depthwise.lower_depthwise_gradient,
+    Conv: convolution.lower_conv,
+    ConvGradient: convolution.lower_conv_gradient,
     Norm: norms.lower_norm,
     NormGradient: norms.lower_norm_gradient,
     Shuffle: shuffling.lower_shuffle,

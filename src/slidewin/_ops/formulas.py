@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
-Variable = Literal["x", "dy", "p"]
+Variable = Literal["x", "dy", "p", "scale", "shift", "residual"]
 Operator = Literal["add", "sub", "mul", "truediv", "neg", "abs", "le", "ge", "or_"]
 """Named as in Python's `operator`."""
 Function = Literal["where", "at_least", "at_most", "multiply_add", "exp", "sqrt", "power", "normal_cdf"]
@@ -47,6 +47,8 @@ DY = Formula("dy")
 """In a gradient's formula, the gradient of the result."""
 P = Formula("p")
 """In a reduction's formula, the pool's `p`."""
+SCALE, SHIFT, RESIDUAL = Formula("scale"), Formula("shift"), Formula("residual")
+"""In a convolution's epilogue, arrays that are broadcast against its result."""
 
 
 def where(condition: Formula, if_true: Term, if_false: Term) -> Formula:
@@ -82,6 +84,14 @@ def power(base: Formula, exponent: Term) -> Formula:
 def normal_cdf(x: Formula) -> Formula:
     """The probability that a standard normal variable is below x."""
     return Formula("normal_cdf", (x,))
+
+
+def applied_to(formula: Formula, argument: Formula) -> Formula:
+    """`formula`, with `argument` in the place of x."""
+    if formula == X:
+        return argument
+    terms = [applied_to(term, argument) if isinstance(term, Formula) else term for term in formula.terms]
+    return Formula(formula.name, tuple(terms))
 
 
 def evaluate(

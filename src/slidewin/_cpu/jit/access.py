@@ -86,6 +86,18 @@ def store_each(
                 _store_pieces(k, pointers, values, count)
 
 
+def store_every_other(k: Builder, pointer: Pointer, value: Value, count: Value | None) -> None:
+    """For a target that has masks. The elements in between stay as they are."""
+    lanes = value.lanes
+    for half in (0, 1):
+        picks = [(half * lanes + place) // 2 for place in range(lanes)]
+        mask = k.constants([1 - place % 2 for place in range(lanes)], "mask")
+        if count is not None:
+            mask &= k.constants(picks, "int32") < count
+        name, spread = f"masked.store.{ir_suffix(value.dtype, lanes)}.p0", k.shuffle([value], picks)
+        k.emit(k.call("void", name, spread, pointer.at(half * lanes), "i32 1", mask))
+
+
 def stream(k: Builder, pointer: Pointer, vectors: Sequence[Value], ahead: Operand) -> None:
     """Stores neighbouring vectors. If they are whole lines, those are not read first, and do not stay in the caches.
 

@@ -43,11 +43,11 @@ def transpose(
                 k.prefetch(Pointer(cursor.value, "uint8") + row * LINE)
         cursor.value += square_bytes
         places = k.ladder((destination[0] + left * destination[1]).at(top), destination[1], range(side))
-        for place, vector in zip(places, _transposed(k, vectors), strict=True):
+        for place, vector in zip(places, transposed(k, vectors), strict=True):
             k.store(place, vector)
 
 
-def _transposed(k: Builder, rows: Sequence[Value]) -> list[Value]:
+def transposed(k: Builder, rows: Sequence[Value]) -> list[Value]:
     """Interleaving transposes each square of 128-bit rows, and de-interleaving then moves those squares."""
     side = len(rows)
     piece = min(side, _CHEAP_SHUFFLE_BITS // BITS[rows[0].dtype])

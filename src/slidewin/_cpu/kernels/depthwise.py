@@ -37,7 +37,7 @@ SOURCE, DESTINATION, WEIGHT, BIAS, GRADIENT = range(5)
 CHANNEL_NUMBERS = 2
 """Among a problem's arrays, an imaginary one whose offsets count channels."""
 
-_LONG_SUM = 4096
+LONG_SUM = 4096
 """Taps, past which sums move to float64 totals in blocks."""
 _BANDS_PER_BLOCK = 32
 _MOST_REMEMBERED_TAPS = 2048
@@ -210,7 +210,7 @@ def plan_conv(plan: StencilPlan, op: Conv, epilogue: Formula | None, weight: Arr
         start=plan.scratch.nbytes,
         flag_bytes=flag_bytes,
     )
-    constants = ConvConstants(op.dtype, epilogue, taps > _LONG_SUM)
+    constants = ConvConstants(op.dtype, epilogue, taps > LONG_SUM)
     return plan.with_kernel(convolve, constants, extra, flag_bytes + blocks * block_bytes)
 
 

@@ -1,0 +1,95 @@
+"""Which kernels run a convolution and its gradients: the tile engine's for a depthwise one, else the dense ones."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from slidewin._core.dtypes import arithmetic_type
+from slidewin._core.memory import Form
+from slidewin._core.program import Buffer, Program
+from slidewin._core.window import Axis, Window
+from slidewin._cpu.dense.lowering import Fusion, lower_correlation, lower_weight_gradient
+from slidewin._cpu.depthwise import lower_depthwise, lower_depthwise_gradient
+from slidewin._cpu.jit.kernel import KernelPlan
+from slidewin._cpu.jit.target import Target
+from slidewin._cpu.kernels.clear import lower_clear
+from slidewin._cpu.kernels.depthwise import LONG_SUM
+from slidewin._ops.activations import ACTIVATIONS
+from slidewin._ops.conv import Conv, ConvGradient
+from slidewin._ops.formulas import SHIFT, Variable, X, applied_to
+
+DENSE_FROM = 8
+"""From this multiplier on, each channel of a depthwise convolution is a dense one."""
+
+
+def runs_depthwise(op: Conv) -> bool:
+    if op.channels > 1 or op.transposed:
+        return op.channels == op.filters == 1
+    return op.filters < DENSE_FROM or op.window.taps > LONG_SUM
+
+
+def lower_conv(
+    program: Program[KernelPlan], target: Target, op: Conv, inputs: Sequence[Buffer], results: Sequence[Buffer]
+) -> None:
+    _convolve(program, target, op, inputs, results[0])
+
+
+def lower_conv_gradient(
+    program: Program[KernelPlan], target: Target, op: ConvGradient, inputs: Sequence[Buffer], results: Sequence[Buffer]
+) -> None:
+    conv, (dy, x, weight, *_), (dx, dweight, dbias) = op.conv, inputs, op.arrange(results)
+    if 0 in dy.shape:
+        for result in results:
+            lower_clear(program, target, result)
+        return
+    if runs_depthwise(conv) and not conv.transposed:
+        lower_depthwise_gradient(program, target, op, inputs, results)
+        return
+    dz = dy  # the gradient of the activation's input
+    if conv.activation is not None:
+        dz = program.temporary(Form(arithmetic_type(conv.dtype), conv.out_shape, conv.order))
+        _convolve(program, target, conv, inputs[1:], dz, dy)
+    adjoint = replace(conv, has_bias=False, activation=None, transposed=not conv.transposed)
+    if dx is not None:
+        _convolve(program, target, adjoint, [dz, weight], dx)
+    if dweight is not None and runs_depthwise(conv):
+        lower_depthwise_gradient(program, target, ConvGradient(adjoint, False, True, False), [x, dz, weight], [dweight])
+    elif dweight is not None:
+        wide, filtered = (dz, x) if conv.transposed else (x, dz)
+        lower_weight_gradient(program, target, conv, wide, filtered, dweight)
+    if dbias is not None:
+        adding = ConvGradient(_identity_on_result(conv), False, False, True)
+        lower_depthwise_gradient(program, target, adding, [dz, dz, weight], [dbias])
+
+
+def _convolve(
+    program: Program[KernelPlan],
+    target: Target,
+    op: Conv,
+    inputs: Sequence[Buffer],
+    y: Buffer,
+    dy: Buffer | None = None,
+) -> None:
+    """With `dy`, it gives the gradient of the activation's input instead of y."""
+    if runs_depthwise(op):
+        lower_depthwise(program, target, op, inputs, y, dy)
+        return
+    (x, weight, *bias), epilogue = inputs, X
+    operands: dict[Variable, Buffer] = {}
+    if bias:
+        strides = tuple([bias[0].strides[0] if dim == op.channel_dim else 0 for dim in range(len(y.shape))])
+        epilogue, operands["shift"] = X + SHIFT, bias[0]._replace(shape=y.shape, strides=strides)
+    if op.activation is not None:
+        activation = ACTIVATIONS[op.activation]
+        epilogue = applied_to(activation.value if dy is None else activation.gradient, epilogue)
+    if dy is not None:
+        operands["dy"] = dy
+    lower_correlation(program, target, op, (x, weight, y), Fusion(epilogue, operands), backwards=op.transposed)
+
+
+def _identity_on_result(op: Conv) -> Conv:
+    """A depthwise convolution of one tap, whose bias has the same gradient."""
+    shape, dims = op.out_shape, op.window.dims
+    window = Window(shape, dims, tuple([Axis(shape[dim], shape[dim]) for dim in dims]))
+    return Conv(window, op.dtype, op.order, op.channel_dim, groups=op.out_channels, filters=1, has_bias=True)

@@ -1,0 +1,309 @@
+"""The kernel for a `Correlation`. It must do one multiply-add for each filter, channel, tap and pixel.
+
+A task is a tile of pixels and a block of filters. Its lanes are either filters, with x broadcast from any layout, or
+pixels, with the weights broadcast. Sums go from the registers straight to y where those lanes are neighbours there.
+Otherwise, and between chunks of channels, they wait in scratch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Generic, Literal, NamedTuple
+
+from slidewin._core.dtypes import DType
+from slidewin._cpu.dense import moves
+from slidewin._cpu.dense.epilogue import Epilogue, finish
+from slidewin._cpu.dense.micro import Steps, Sums, by_width, outer_product, rows_of
+from slidewin._cpu.dense.moves import Style
+from slidewin._cpu.dense.problem import Strides, W
+from slidewin._cpu.dense.tiles import Tile, Tiling, digits, fill_pixel_table, offset_of, tile_at
+from slidewin._cpu.dense.views import Staging, ViewArguments, Viewer, fill_tap_table
+from slidewin._cpu.dense.weights import Packing, PanelCache, PanelIndex, Panels
+from slidewin._cpu.jit.builder import Builder, Level
+from slidewin._cpu.jit.frame import Frame, Int
+from slidewin._cpu.jit.values import Pointer, Value
+
+X, WEIGHT, X_SCALE, Y = range(4)
+"""A launch's operands. Those of the epilogue follow y."""
+
+LONGEST_SUM = 1024
+"""Terms that one running sum takes. Longer sums are added up from such pieces."""
+
+
+class Schedule(NamedTuple):
+    x_dtype: DType
+    compute: DType
+    lanes: int
+    along_filters: bool
+    """Whether lanes are filters. Otherwise they are pixels."""
+    rows: int
+    widths: tuple[int, ...]
+    """The numbers of columns that register tiles may have, descending."""
+    staging: Staging | None
+    weights: Packing | Literal["in place", "packed"]
+    epilogue: Epilogue
+    is_direct: bool
+
+
+class Tasks(NamedTuple, Generic[Int]):
+    """Their nest is tiles, sets of groups, blocks of filters, tiles again, and phases. One count of tiles is 1."""
+
+    total: Int
+    outer_tiles: Int
+    group_sets: Int
+    blocks: Int
+    inner_tiles: Int
+    groups_per_set: Int
+    panels_per_block: Int
+
+
+class Scratch(NamedTuple, Generic[Int]):
+    """Where each part starts. The view of x is first."""
+
+    sums: Int
+    panels: Int
+    tags: Int
+    tap_table: Int
+    pixel_tables: Int
+    """One for the view, and then one for each output."""
+    pixel_table_bytes: Int
+
+
+class Arguments(NamedTuple, Generic[Int]):
+    tasks: Tasks[Int]
+    tiling: Tiling[Int]
+    view: ViewArguments[Int]
+    panels: Panels[Int]
+    outputs: tuple[Strides[Int], ...]
+    scratch: Scratch[Int]
+    x_group: Int
+    scale_group: Int
+    flipped: Int
+    taps: Int
+    weight_step: Int
+    """Bytes from one term to the next, in a weight that is read in place."""
+    panel_slots: Int
+    sum_pitch: Int
+    """Bytes from one row of sums to the next."""
+
+
+class _Task(NamedTuple):
+    tile: Tile
+    phases: Sequence[Value]
+    first_group: Value
+    groups: Value
+    first_panel: Value
+    filters: Value
+    outputs: Sequence[Pointer]
+    """At its first pixel and filter."""
+
+
+class _Pass(NamedTuple):
+    """A part of the sums of one panel's filters."""
+
+    x: Pointer
+    weights: Pointer
+    steps: Steps
+    first_filter: Value
+    """Counted from the task's first, through its groups."""
+    filters: Value
+    is_first: Value
+    is_last: Value
+
+
+def correlate(k: Builder, frame: Frame, schedule: Schedule, args: Arguments[Value]) -> None:
+    kernel = _Kernel(k, frame, schedule, args)
+    with frame.tasks(args.tasks.total) as number:
+        kernel.run(number)
+
+
+class _Kernel:
+    def __init__(self, k: Builder, frame: Frame, schedule: Schedule, args: Arguments[Value]) -> None:
+        self.k, self.frame, self.schedule, self.args = k, frame, schedule, args
+        scratch, words = frame.scratch.of(schedule.compute), frame.scratch.of("int64")
+        self.sums, self.tap_table = scratch + args.scratch.sums, words + args.scratch.tap_table
+        self.viewer = Viewer(k, schedule.staging, args.view, scratch, schedule.lanes)
+        self.viewed = k.variable(-1)
+        fill_tap_table(k, self.tap_table, args.view, args.panels.chunk, args.flipped)
+        if isinstance(schedule.weights, Packing):
+            self.cache = PanelCache(k, schedule.weights, args.panels, words + args.scratch.tags, args.panel_slots)
+        first_table, pitch = words + args.scratch.pixel_tables, args.scratch.pixel_table_bytes
+        self.pixel_table, *self.output_tables = [first_table + pitch * n for n in range(1 + len(args.outputs))]
+        if schedule.along_filters:
+            fill_pixel_table(k, self.pixel_table, args.tiling, [axis.advance for axis in args.view.axes])
+        if schedule.along_filters and schedule.is_direct:
+            for output, strides, table in zip(schedule.epilogue.outputs, args.outputs, self.output_tables, strict=True):
+                if output.moves_with_pixels:
+                    fill_pixel_table(k, table, args.tiling, strides.positions)
+
+    def run(self, number: Value) -> None:
+        k, tasks, panels = self.k, self.args.tasks, self.args.panels
+        counts = tasks.outer_tiles, tasks.group_sets, tasks.blocks, tasks.inner_tiles, *panels.phases
+        outer_tile, group_set, block, inner_tile, *phases = digits(number, counts)
+        tile = tile_at(k, self.args.tiling, outer_tile + inner_tile)
+        first_group, first_panel = group_set * tasks.groups_per_set, block * tasks.panels_per_block
+        indices = first_group, first_panel * panels.width, *tile.origins, *phases
+        outputs = [
+            self.frame.pointer(Y + place, output.dtype)
+            + offset_of(indices, (strides.group, strides.channel, *strides.positions, *strides.phases))
+            for place, (output, strides) in enumerate(
+                zip(self.schedule.epilogue.outputs, self.args.outputs, strict=True)
+            )
+        ]
+        groups = k.minimum(tasks.groups_per_set, panels.groups - first_group)
+        filters = k.minimum(tasks.panels_per_block * panels.width, panels.filters - first_panel * panels.width)
+        task = _Task(tile, phases, first_group, groups, first_panel, filters, outputs)
+        with k.loop(panels.chunks) as (chunk,):
+            view_number = ((outer_tile + inner_tile) * tasks.group_sets + group_set) * panels.chunks + chunk
+            self._run_chunk(task, chunk, view_number)
+        if not self.schedule.is_direct:
+            self._drain(task)
+
+    def _run_chunk(self, task: _Task, chunk: Value, view_number: Value) -> None:
+        k, args, panels = self.k, self.args, self.args.panels
+        channels = k.minimum(panels.chunk, panels.channels - chunk * panels.chunk)
+        view = self._view(task, chunk * panels.chunk, task.groups * channels, view_number)
+        terms, along_filters = channels * args.taps, self.schedule.along_filters
+        with (
+            k.loop(task.groups, (view, panels.channels * args.view.channel_pitch)) as (group, x),
+            k.loop(task.filters, (task.first_panel, 1), step=panels.width) as (first_filter, panel),
+        ):
+            weights, step = self._weights(PanelIndex(task.first_group + group, panel, task.phases, chunk))
+            with k.loop(k.maximum(terms, 1), step=LONGEST_SUM) as (done,):
+                part = _Pass(
+                    x,
+                    weights + done * step,
+                    Steps(self.tap_table.at(done), k.minimum(terms - done, LONGEST_SUM), step, along_filters),
+                    first_filter=group * panels.filters + first_filter,
+                    filters=k.minimum(panels.width, task.filters - first_filter),
+                    is_first=(chunk | done).equals(0),
+                    is_last=(chunk + 1).equals(panels.chunks) & (done + LONGEST_SUM >= terms),
+                )
+                (self._filter_lanes if along_filters else self._pixel_lanes)(task, part)
+
+    def _view(self, task: _Task, first_channel: Value, channels: Value, number: Value) -> Pointer:
+        k, args, staging = self.k, self.args, self.schedule.staging
+        indices = task.first_group, first_channel
+        x = self.frame.pointer(X, self.schedule.x_dtype) + offset_of(indices, (args.x_group, args.view.source_channel))
+        if staging is None:
+            return self.viewer.view(x, task.tile, channels)
+        scale = None
+        if staging.scale is not None:
+            scale = self.frame.pointer(X_SCALE, staging.scale[0])
+            scale += offset_of(indices, (args.scale_group, args.view.scale_channel))
+        with k.when(self.viewed.value.differs(number)):  # the task before may have had other filters or another phase
+            self.viewed.value = number
+            self.viewer.view(x, task.tile, channels, scale)
+        return self.frame.scratch.of(self.schedule.compute)
+
+    def _weights(self, index: PanelIndex) -> tuple[Pointer, Value]:
+        """A panel, and the bytes from one of its terms to the next."""
+        weights, panels, compute = self.schedule.weights, self.args.panels, self.schedule.compute
+        if isinstance(weights, Packing):
+            memory = self.frame.scratch.of(compute) + self.args.scratch.panels
+            return self.cache.panel(index, self.frame.pointer(WEIGHT, weights.dtype), memory), panels.pitch
+        if weights == "packed":
+            return self.frame.pointer(WEIGHT, compute) + index.number(panels) * panels.nbytes, panels.pitch
+        return index.source(self.frame.pointer(WEIGHT, compute), panels), self.args.weight_step
+
+    def _filter_lanes(self, task: _Task, part: _Pass) -> None:
+        k, schedule, strides = self.k, self.schedule, [each.channel for each in self.args.outputs]
+        starts = [start + part.first_filter * stride for start, stride in zip(task.outputs, strides, strict=True)]
+
+        def tiles_of_width(columns: int) -> None:
+            with rows_of(k, task.tile.pixels, schedule.rows) as pixels:
+                rows = [part.x + self.pixel_table[pixel] for pixel in pixels]
+                sums = outer_product(k, rows, part.weights, columns, schedule.lanes, part.steps)
+
+                def places(number: int) -> list[Pointer]:
+                    if not schedule.epilogue.outputs[number].moves_with_pixels:
+                        return [starts[number]] * (1 if number else len(pixels))
+                    return [starts[number] + self.output_tables[number][pixel] for pixel in pixels]
+
+                self._deliver(sums, part, self.sums.at(part.first_filter), pixels, places, strides, part.filters)
+
+        by_width(k, schedule.widths, part.filters, schedule.lanes, tiles_of_width)
+
+    def _pixel_lanes(self, task: _Task, part: _Pass) -> None:
+        k, schedule, args, itemsize = self.k, self.schedule, self.args, self.sums.itemsize
+        filter_pitch = args.panels.strides.filter if schedule.weights == "in place" else itemsize
+        last = offset_of([size - 1 for size in task.tile.sizes], [axis.advance for axis in args.view.axes])
+        run, strides = (last >> itemsize.bit_length() - 1) + 1, [each.positions[W] for each in args.outputs]
+        with (
+            rows_of(k, part.filters, schedule.rows) as filters,
+            k.loop(run, step=schedule.widths[0] * schedule.lanes) as (first,),
+        ):
+
+            def places(number: int) -> list[Pointer]:
+                pitch = args.outputs[number].channel
+                start = task.outputs[number] + first * strides[number] + part.first_filter * pitch
+                return [start + row * pitch for row in filters]
+
+            def tile_of_width(columns: int) -> None:
+                rows = [part.weights + row * filter_pitch for row in filters]
+                sums = outer_product(k, rows, part.x.at(first), columns, schedule.lanes, part.steps)
+                waiting = self.sums.at(first) + part.first_filter * args.sum_pitch
+                self._deliver(sums, part, waiting, filters, places, strides, run - first)
+
+            by_width(k, schedule.widths, run - first, schedule.lanes, tile_of_width)
+
+    def _deliver(
+        self,
+        sums: Sums,
+        part: _Pass,
+        waiting: Pointer,
+        rows: Sequence[Value],
+        places: Callable[[int], list[Pointer]],
+        strides: Sequence[Value],
+        remaining: Value,
+    ) -> None:
+        """`places` gives where each row starts in an output, and `remaining` counts the lanes up to the edge."""
+        k, lanes = self.k, self.schedule.lanes
+
+        def in_scratch() -> list[Pointer]:
+            return [waiting + row * self.args.sum_pitch for row in rows]
+
+        with k.when(~part.is_first):
+            sums.add_from(in_scratch())
+        if not self.schedule.is_direct:
+            sums.store(in_scratch())
+            return
+        with k.either(part.is_last, likely=True) as (finished, unfinished):
+            with finished:
+                starts, columns = list(map(places, range(len(strides)))), list(zip(*sums.values, strict=True))
+                steps = moves.steps_of([(each.dtype, each.spacing) for each in self.schedule.epilogue.outputs], strides)
+                for number, column in enumerate(columns):
+                    count = k.minimum(remaining - number * lanes, lanes) if number + 1 == len(columns) else None
+                    at = [
+                        [start + step * (number * lanes) for start in each]
+                        for each, step in zip(starts, steps, strict=True)
+                    ]
+                    finish(k, self.schedule.epilogue, column, at, strides, count)
+            with unfinished:
+                sums.store(in_scratch())
+
+    def _drain(self, task: _Task) -> None:
+        """From the sums in scratch to y."""
+        k, args, schedule, epilogue = self.k, self.args, self.schedule, self.schedule.epilogue
+        pitches: list[Value] = [axis.advance for axis in args.view.axes]
+        filter_pitch = args.sum_pitch
+        if schedule.along_filters:
+            pitches, filter_pitch = [args.sum_pitch], k.value(self.sums.itemsize)
+            for extent in reversed(args.tiling.extents[1:]):
+                pitches.insert(0, pitches[0] * extent)
+        levels: list[Level] = [
+            (size, [pitch, *[each.positions[axis] for each in args.outputs]])
+            for axis, (size, pitch) in enumerate(zip(task.tile.sizes, pitches, strict=True))
+        ]
+        *outer, by_pixel = moves.joined(k, levels, keep_strides=True)
+        by_filter = task.groups * task.filters, [filter_pitch, *[each.channel for each in args.outputs]]
+        style = Style("unit", transposes=schedule.along_filters != epilogue.along_channels)
+        if epilogue.along_channels:
+            nest = [*outer, by_pixel, by_filter]
+        else:
+            nest = [*outer, by_filter, by_pixel] if style.transposes else [by_filter, *outer, by_pixel]
+
+        def write(value: Value, at: Sequence[Pointer], count: Value | None) -> None:
+            finish(k, epilogue, [value], [[place] for place in at], nest[-1][1][1:], count)
+
+        moves.move(k, style, [self.sums, *task.outputs], nest, k.value(0, schedule.compute, schedule.lanes), write)

@@ -1,0 +1,154 @@
+"""From a convolution's arrays to correlations, and their launches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import product
+from typing import NamedTuple
+
+from slidewin._core.memory import Form, contiguous
+from slidewin._core.program import Buffer, Program
+from slidewin._core.window import Axis
+from slidewin._cpu.dense import weight_gradient_plan
+from slidewin._cpu.dense.forward_plan import plan_forward
+from slidewin._cpu.dense.phases import Phases, phases_of
+from slidewin._cpu.dense.problem import UNIT_AXIS, Correlation, D, Image, Strides, WeightStrides
+from slidewin._cpu.jit.kernel import KernelPlan
+from slidewin._cpu.jit.target import Target
+from slidewin._ops.conv import Conv
+from slidewin._ops.formulas import Formula, Variable
+
+_NO_PHASES = (0, 0, 0)
+
+
+class Fusion(NamedTuple):
+    """What a convolution does besides its sums. Each array has the rank of x, and stride 0 where it is broadcast."""
+
+    epilogue: Formula | None = None
+    """Gives y from the sum, which it calls x, and from the `operands`."""
+    operands: Mapping[Variable, Buffer] = {}
+    x_scale: Buffer | None = None
+    """Multiplies x, but not its padding."""
+
+
+PackOnce = Callable[[KernelPlan, Buffer, Form], Buffer]
+"""For weights that will not change. Given a kernel, the weight that it reads and the form that it writes, it sees to it
+that the kernel has run before any convolution does, and gives that kernel's result."""
+
+
+def lower_correlation(
+    program: Program[KernelPlan],
+    target: Target,
+    op: Conv,
+    arrays: tuple[Buffer, Buffer, Buffer],
+    fusion: Fusion,
+    *,
+    backwards: bool,
+    pack_once: PackOnce | None = None,
+) -> None:
+    """`arrays` are the source, the weight and the destination. `backwards`, the window slides over the destination."""
+    source, weight, destination = arrays
+    outputs = [destination, *fusion.operands.values()]
+    problem = _correlation(op, source, weight, outputs, fusion, backwards)
+    pieces = _backwards(problem) if backwards else [_Piece(problem, 0, [0] * len(outputs))]
+    for piece in pieces:
+        plan = plan_forward(target, piece.problem.simplified(), packs_once=pack_once is not None)
+        weights = weight._replace(offset=weight.offset + piece.weight_offset)
+        if pack_once is not None and plan.packing is not None:
+            weights = pack_once(plan.packing, weights, contiguous("uint8", (plan.packed_bytes,)))
+        moved = [
+            each._replace(offset=each.offset + offset) for each, offset in zip(outputs, piece.offsets, strict=True)
+        ]
+        program.launch(plan.kernel, source, weights, fusion.x_scale, *moved)
+
+
+def lower_weight_gradient(
+    program: Program[KernelPlan], target: Target, op: Conv, wide: Buffer, filtered: Buffer, result: Buffer
+) -> None:
+    """The window slides over `wide`, and `filtered` has a channel for each filter."""
+    problem = _correlation(op, wide, result, [filtered], Fusion(), backwards=False).simplified()
+    weight_gradient_plan.lower_weight_gradient(program, target, problem, wide, filtered, result)
+
+
+def _correlation(
+    op: Conv, source: Buffer, weight: Buffer, outputs: Sequence[Buffer], fusion: Fusion, backwards: bool
+) -> Correlation:
+    """`backwards`, its axes are still those of the convolution."""
+    window, channel_dim = op.window, op.channel_dim
+    has_batch, missing = len(window.shape) == len(window.dims) + 2, 3 - len(window.dims)
+    batch = window.shape[0] if has_batch else 1
+
+    def image(array: Buffer, channels: int) -> Image:
+        steps = array.strides
+        positions = steps[0] if has_batch else 0, *[0] * missing, *[steps[dim] for dim in window.dims]
+        return Image(array.dtype, Strides(channels * steps[channel_dim], steps[channel_dim], positions, _NO_PHASES))
+
+    filters, channels, (by_filter, by_channel, *by_tap) = op.filters, op.channels, weight.strides
+    if backwards:
+        filters, channels, by_filter, by_channel = channels, filters, by_channel, by_filter
+    return Correlation(
+        (Axis(batch, batch), *[UNIT_AXIS] * missing, *window.axes),
+        op.groups,
+        filters,
+        channels,
+        image(source, channels),
+        op.dtype,
+        WeightStrides(op.filters * weight.strides[0], by_filter, by_channel, (*[0] * missing, *by_tap), _NO_PHASES),
+        tuple([image(output, filters) for output in outputs]),
+        fusion.epilogue,
+        tuple(fusion.operands),
+        fusion.x_scale and image(fusion.x_scale, channels),
+    )
+
+
+class _Piece(NamedTuple):
+    problem: Correlation
+    weight_offset: int
+    offsets: Sequence[int]
+    """In each output."""
+
+
+def _backwards(problem: Correlation) -> list[_Piece]:
+    choices, is_covered = zip(*map(phases_of, problem.axes[D:]), strict=True)
+    pieces = [_of_phases(problem, phases) for phases in product(*choices)]
+    if not all(is_covered):  # first everything gets the epilogue of an empty sum
+        axes = tuple([Axis(axis.length, axis.length) for axis in problem.axes])
+        nowhere = Image(problem.compute, Strides(0, 0, (0,) * len(axes), _NO_PHASES))
+        empty = problem._replace(axes=axes, channels=0, x=nowhere, x_scale=None)
+        pieces.insert(0, _Piece(empty, 0, [0] * len(problem.outputs)))
+    return pieces
+
+
+def _of_phases(problem: Correlation, phases: Sequence[Phases]) -> _Piece:
+    weight, strides = problem.weight, [1, *[axis.stride for axis in problem.axes[D:]]]
+    outputs, offsets = [], []
+    for dtype, old in problem.outputs:
+        positions = tuple([step * stride for step, stride in zip(old.positions, strides, strict=True)])
+        outputs.append(Image(dtype, Strides(old.group, old.channel, positions, old.positions[D:])))
+        offsets.append(sum([each.first * step for each, step in zip(phases, old.positions[D:], strict=True)]))
+    by_tap = list(zip(phases, weight.taps, strict=True))
+    piece = problem._replace(
+        axes=(problem.axes[0], *[each.axis for each in phases]),
+        weight=weight._replace(taps=tuple([each.tap_step * step for each, step in by_tap]), phases=weight.taps),
+        outputs=tuple(outputs),
+        phases=tuple([each.count for each in phases]),
+        flipped=True,
+    )
+    if phases[-1].count > problem.filters:
+        piece = _with_phases_as_filters(piece)
+    return _Piece(piece, sum([each.first_tap * step for each, step in by_tap]), offsets)
+
+
+def _with_phases_as_filters(problem: Correlation) -> Correlation:
+    """The phases along W swap parts with the filters, for a large stride and few of those."""
+    weight = problem.weight
+    outputs = [
+        Image(dtype, old._replace(channel=old.phases[-1], phases=(*old.phases[:-1], old.channel)))
+        for dtype, old in problem.outputs
+    ]
+    return problem._replace(
+        filters=problem.phases[-1],
+        phases=(*problem.phases[:-1], problem.filters),
+        weight=weight._replace(filter=weight.phases[-1], phases=(*weight.phases[:-1], weight.filter)),
+        outputs=tuple(outputs),
+    )

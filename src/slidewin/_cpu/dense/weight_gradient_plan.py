@@ -1,0 +1,180 @@
+"""Plans the kernels of `weight_gradient`: which way the lanes run, the blocks of the weight, and the slots."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from slidewin._core.dtypes import ITEMSIZE
+from slidewin._core.memory import contiguous
+from slidewin._core.program import Buffer, Program
+from slidewin._core.window import Axis, Shape, ceil_div, round_up
+from slidewin._cpu.dense import blocking, moves, weight_gradient, weights
+from slidewin._cpu.dense.blocking import MANY, even_part
+from slidewin._cpu.dense.micro import MOST_ROWS, RegisterTile, best_tile, most_columns
+from slidewin._cpu.dense.problem import BATCH, Correlation, D, WeightStrides
+from slidewin._cpu.dense.tiles import Tiling
+from slidewin._cpu.dense.views import Cut, View, spread_out, staged_view
+from slidewin._cpu.dense.weight_gradient import Blocks
+from slidewin._cpu.jit.kernel import KernelPlan
+from slidewin._cpu.jit.target import Target
+
+_BLOCK_TERMS = 288
+_BLOCK_FILTERS = 128
+_PIXELS = 224
+_MOST_RUN, _LEAST_RUN = 2048, 400
+_RUN_VIEW_BYTES = 128 << 10
+_LEAST_SLOT_PIXELS = 200
+"""A slot costs a weight's worth of stores and loads, which so many multiply-adds for each element repay."""
+_REDUCTION_COST = 4
+"""Of adding the lanes of one sum."""
+
+
+class _Choice(NamedTuple):
+    problem: Correlation
+    along_filters: bool
+    tile: RegisterTile
+    blocks: tuple[Blocks[int], ...]
+    tiling: Tiling[int]
+    views: tuple[View, View]
+    cost: float
+
+
+def _blocks(extent: int, size: int) -> Blocks[int]:
+    return Blocks(extent, size, ceil_div(extent, size))
+
+
+def _choose(target: Target, problem: Correlation, along_filters: bool) -> _Choice:
+    itemsize = ITEMSIZE[problem.compute]
+    lanes = target.vector_bytes // itemsize
+    chunk = even_part(problem.channels, _BLOCK_TERMS // problem.taps, lanes)
+    terms, groups = chunk * problem.taps, 1
+    if along_filters:
+        tile = best_tile(target, terms if terms < 200 else MANY, ceil_div(problem.filters, lanes))
+        width = tile.columns * lanes
+        filters = min(problem.filters, round_up(even_part(problem.filters, _BLOCK_FILTERS), width))
+        pixels, multiple, first_axis = _PIXELS, 1, BATCH
+    else:
+        tile = _dot_tile(target, terms, problem.filters, lanes)
+        filters = even_part(problem.filters, _BLOCK_FILTERS, lanes)
+        if (chunk, filters) == (problem.channels, problem.filters):
+            groups = blocking.groups_to_fill_lanes(problem, lanes)
+        pixel_bytes = groups * (chunk * problem.axes[-1].size + filters) * itemsize
+        pixels = min(_MOST_RUN, max(_LEAST_RUN, _RUN_VIEW_BYTES // pixel_bytes))
+        multiple, first_axis = lanes, BATCH
+    vector = problem.compute, lanes
+
+    def view_of(extents: Shape) -> View:
+        if along_filters:
+            cuts = blocking.compact_cuts(problem.axes, extents)
+        else:
+            cuts = blocking.run_cuts(problem.axes, extents, with_gaps=False)
+        planar = not (along_filters and problem.is_channels_last(problem.x, problem.channels) and problem.channels > 1)
+        return staged_view(problem.axes, cuts, groups * chunk, problem.x, None, vector=vector, planar=planar)
+
+    tiling, x_view = blocking.fitted(problem, pixels, multiple, first_axis, view_of)
+    axes, cuts = [Axis(n, n) for n in tiling.outputs], [Cut(1, 1, n) for n in tiling.extents]
+    staged_filters = round_up(filters, lanes) if along_filters else groups * filters
+    dy_view = staged_view(axes, cuts, staged_filters, problem.y, None, vector=vector, planar=not along_filters)
+    blocks = _blocks(problem.groups, groups), _blocks(problem.filters, filters), _blocks(problem.channels, chunk)
+    run = math.prod(tiling.extents)
+    if along_filters:
+        cost = tile.cost(terms, ceil_div(filters, lanes)) * run
+    else:
+        cost = tile.cost(terms, round_up(filters, tile.columns)) * (ceil_div(run, lanes) + _REDUCTION_COST)
+    cost = (groups * cost + x_view.cost + dy_view.cost) * math.prod([each.count for each in blocks])
+    return _Choice(problem, along_filters, tile, blocks, tiling, (x_view, dy_view), cost * problem.pixels / run)
+
+
+def _dot_tile(target: Target, terms: int, filters: int, lanes: int) -> RegisterTile:
+    """Its columns are a power of two. With its rows, they must not need more addresses than there are registers."""
+    tiles = [
+        RegisterTile(rows, columns)
+        for columns in (1, 2, 4)
+        for rows in range(min(terms, 3), min(terms, MOST_ROWS) + 1)
+        if columns <= min(lanes, most_columns(target, rows))
+    ]
+    return min(tiles, key=lambda tile: tile.cost(terms, round_up(filters, tile.columns)))
+
+
+def _exchanged(problem: Correlation) -> Correlation:
+    """For a pointwise problem, in which x and dy can swap parts."""
+    weight = problem.weight._replace(filter=problem.weight.channel, channel=problem.weight.filter)
+    return problem._replace(
+        filters=problem.channels, channels=problem.filters, x=problem.y, outputs=(problem.x,), weight=weight
+    )
+
+
+def lower_weight_gradient(
+    program: Program[KernelPlan], target: Target, problem: Correlation, x: Buffer, dy: Buffer, result: Buffer
+) -> None:
+    """The problem's weight is `result`, which is dense."""
+    choices = [_choose(target, problem, along_filters) for along_filters in (True, False)]
+    if all([axis == Axis(axis.length, axis.length, after=axis.after) for axis in problem.axes]):
+        choices.append(_choose(target, _exchanged(problem), along_filters=True))
+    choice = min(choices, key=lambda each: each.cost)
+    if choice.problem is not problem:
+        x, dy = dy, x
+    blocks, tiles = math.prod([each.count for each in choice.blocks]), math.prod(choice.tiling.counts)
+    slots = min(ceil_div(blocking.wanted_tasks(choice.cost), blocks), tiles, problem.pixels // _LEAST_SLOT_PIXELS)
+    if slots <= 1:
+        program.launch(_plan(target, choice, 1), x, dy, result)
+        return
+    elements = math.prod(result.shape)
+    partial = program.temporary(contiguous(problem.compute, (slots, elements)))
+    program.launch(_plan(target, choice._replace(problem=_widened(choice.problem)), slots), x, dy, partial)
+    arguments = weight_gradient.SlotArguments(ceil_div(elements, weight_gradient.ELEMENTS_PER_TASK), elements, slots)
+    dtypes, cycles = (problem.compute, result.dtype), elements * slots / 4
+    program.launch(
+        KernelPlan(target, weight_gradient.add_slots, dtypes, arguments, 0, arguments.tasks, cycles), partial, result
+    )
+
+
+def _widened(problem: Correlation) -> Correlation:
+    """With a weight in the type of the arithmetic."""
+    growth, old = ITEMSIZE[problem.compute] // ITEMSIZE[problem.weight_dtype], problem.weight
+    taps = tuple([stride * growth for stride in old.taps])
+    weight = WeightStrides(old.group * growth, old.filter * growth, old.channel * growth, taps, old.phases)
+    return problem._replace(weight_dtype=problem.compute, weight=weight)
+
+
+def _plan(target: Target, choice: _Choice, slots: int) -> KernelPlan:
+    problem, (groups, filters, channels) = choice.problem, choice.blocks
+    itemsize, result_itemsize = ITEMSIZE[problem.compute], ITEMSIZE[problem.weight_dtype]
+    lanes, terms = target.vector_bytes // itemsize, channels.size * problem.taps
+    sum_pitch = spread_out(round_up(filters.size, lanes if choice.along_filters else choice.tile.columns) * itemsize)
+    views = tuple([view.arguments for view in choice.views])
+    sizes = [*[view.nbytes for view in views], groups.size * terms * sum_pitch, 8 * terms]
+    *starts, end = blocking.laid_out([*sizes, 8 * math.prod(choice.tiling.extents) * choice.along_filters])
+    arguments = weight_gradient.Arguments(
+        tasks=slots * groups.count * filters.count * channels.count,
+        slots=slots,
+        slot_bytes=problem.groups * problem.filters * problem.depth * result_itemsize,
+        tiles=math.prod(choice.tiling.counts),
+        blocks=choice.blocks,
+        tiling=choice.tiling,
+        views=views,
+        group_strides=(problem.x.strides.group, problem.y.strides.group),
+        result=problem.weight,
+        taps=tuple([axis.size for axis in problem.axes[D:]]),
+        scratch=weight_gradient.Scratch(*starts),
+        sum_pitch=sum_pitch,
+        group_sum_bytes=terms * sum_pitch,
+    )
+    by_taps, step, run = weights.closest_run(problem)
+    along_filters = run == 1 or (problem.filters > 1 and problem.weight.filter < step)
+    spacing = moves.spacing_of(problem.weight.filter if along_filters else step, result_itemsize)
+    columns = choice.tile.columns
+    widths = {columns, ceil_div(problem.filters, lanes) % columns or columns} if choice.along_filters else {columns}
+    schedule = weight_gradient.Schedule(
+        (problem.x.dtype, problem.y.dtype),
+        problem.compute,
+        lanes,
+        choice.along_filters,
+        rows=choice.tile.rows,
+        widths=tuple(sorted(widths, reverse=True)),
+        staging=(choice.views[0].staging, choice.views[1].staging),
+        result=weight_gradient.Result(problem.weight_dtype, along_filters, spacing, by_taps),
+    )
+    cycles = choice.cost * blocking.CYCLES_PER_COST
+    return KernelPlan(target, weight_gradient.sum_products, schedule, arguments, end, arguments.tasks, cycles)

@@ -85,6 +85,48 @@ def test_convolution_over_any_chunking(seed):
     accuracy.check_conv(x, weight, bias, options, computed(y))
 
 
+@pytest.mark.parametrize("transposed", [False, True], ids=["conv", "conv_transpose"])
+@pytest.mark.parametrize("seed", geometry.seeds(3))
+def test_any_groups_over_any_chunking(transposed, seed):
+    rng = geometry.generator("dask", transposed, seed)
+    case = geometry.dense_case(rng, transposed)
+    x, weight, bias = (geometry.values(rng, shape, "float32") for shape in geometry.conv_shapes(*case))
+    bias = bias if seed % 3 else None
+    lazy = chunked(rng, x), chunked(rng, weight) if seed % 2 else weight, bias
+    y = trials.conv_function(case.options)(*lazy, **case.options)
+    accuracy.check_conv(x, weight, bias, case.options, computed(y))
+
+
+@pytest.mark.parametrize("padding", [0, 1, (0, 5), (5, 0), "same"], ids=str)
+@pytest.mark.parametrize(("size", "stride", "dilation"), [(4, 1, 1), (3, 2, 3), (2, 5, 1)], ids=str)
+def test_halo_and_phase_of_a_transposed_convolution(size, stride, dilation, padding):
+    options = {"stride": stride, "padding": (padding,), "dilation": dilation}
+    case = geometry.layer((1, 2, 7), 3, (size,), False, output_padding=max(stride, dilation) - 1, **options)
+    x, weight, bias = (geometry.values(geometry.generator(), shape, "float32") for shape in geometry.conv_shapes(*case))
+    for chunk in (1, 3):
+        y = slidewin.conv_transpose(da.from_array(x, chunk), weight, bias, **case.options)
+        accuracy.check_conv(x, weight, bias, case.options, computed(y))
+
+
+def test_a_convolution_moves_only_the_edges_that_cut_a_group():
+    x = unreadable((2, 12, 10), ((1, 1), (3, 4, 5), (4, 6)))
+    assert slidewin.conv(x, np.ones((5, 12, 3)), padding=1).chunks == ((1, 1), (5,), (4, 6))
+    assert slidewin.conv(x, np.ones((8, 3, 2)), stride=2, groups=4).chunks == ((1, 1), (2, 4, 2), (2, 3))
+    y = slidewin.conv_transpose(x, unreadable((12, 5, 4), 2), unreadable((20,), 3), 2, 1, groups=4)
+    assert y.chunks == ((1, 1), (5, 10, 5), (8, 12))
+
+
+def test_an_aligned_block_of_a_transposed_convolution_reads_no_neighbour():
+    x = da.concatenate([unreadable((2,), 2), da.arange(1.0, 3.0), unreadable((2,), 2)])[None]
+    assert slidewin.conv_transpose(x, [[[1, 10]]], stride=2).blocks[0, 1].compute().tolist() == [[1, 10, 2, 20]]
+
+
+def test_convolutions_of_an_empty_batch():
+    x, weight = da.zeros((0, 4, 8), chunks=3), np.ones((4, 2, 3))
+    assert computed(slidewin.conv(x, weight, groups=2)).shape == (0, 4, 6)
+    assert computed(slidewin.conv_transpose(x, weight)).shape == (0, 2, 10)
+
+
 def test_unpooling_whole_planes():
     x = geometry.values(geometry.generator(), (4, 3, 6, 6), "float32")
     pooled = slidewin.max_pool(da.from_array(x, (3, 1, -1, -1)), 2, return_indices=True)

@@ -91,7 +91,7 @@ def graph_of(
 
 
 class Parameters:
-    """Arrays with a row for each channel of a result, cut as those channels are."""
+    """Arrays with a row for each channel, cut as those channels are."""
 
     def __init__(self, named: dict[str, da.Array], channels: Shape) -> None:
         self.arrays = [_rechunked(operand, array, channels) for operand, array in named.items()]

@@ -38,7 +38,7 @@ def call(
     if isinstance(op, Unpool):
         return windows.unpool(op, x, others["indices"])
     if isinstance(op, Conv):
-        return windows.depthwise(op, x, others)
+        return windows.conv(op, x, others)
     assert isinstance(op, Pool)
     if function is ADAPTIVE_POOL:
         windows.check_whole_planes(f"adaptive_{op.reduction}_pool", x, op.window.dims)

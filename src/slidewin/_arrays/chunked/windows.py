@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
+from operator import attrgetter
 from typing import NamedTuple
 
 import dask.array as da
@@ -13,11 +15,11 @@ from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
 
 from slidewin._arrays import ndarrays
-from slidewin._arrays.chunked.blocks import Parameters, Work, edges_of, graph_of, run
+from slidewin._arrays.chunked.blocks import Parameters, Work, edges_of, graph_of, in_units, run
 from slidewin._arrays.chunked.graphs import array_of, item_of, meta_of
 from slidewin._arrays.ndarrays import Array
-from slidewin._core.segments import split
-from slidewin._core.window import Axis, Shape, Window
+from slidewin._core.segments import Segment, split
+from slidewin._core.window import Axis, Shape, Window, ceil_div
 from slidewin._ops.conv import Conv
 from slidewin._ops.pool import Pool
 from slidewin._ops.unpool import Unpool
@@ -39,17 +41,27 @@ def unpool(op: Unpool, x: da.Array, indices: da.Array) -> da.Array:
     return da.map_blocks(partial(_unpool_block, op), x, indices.rechunk(x.chunks), name=name, chunks=chunks, meta=meta)
 
 
-def depthwise(op: Conv, x: da.Array, named: dict[str, da.Array]) -> da.Array:
-    grid = _Grid(x, op.window)
-    channels = tuple(size * op.filters for size in grid.chunks[op.channel_dim])
-    parameters = Parameters(named, channels)
-    name = f"depthwise_conv-{tokenize(x, *named.values(), repr(op))}"
+def conv(op: Conv, x: da.Array, named: dict[str, da.Array]) -> da.Array:
+    """A block holds whole groups, so an edge between chunks that cuts a group moves up to its end."""
+    inputs, outputs = (op.filters, op.channels) if op.transposed else (op.channels, op.filters)
+    groups = in_units(x.chunks[op.channel_dim], inputs)
+    channels = [
+        Segment(first * inputs, Axis(count * op.channels, count * op.filters))
+        for first, count in zip(edges_of(groups), groups, strict=False)
+    ]
+    grid, rows = _Grid(x, op.window, op.transposed, {op.channel_dim: channels}), {"weight": op.filters, "bias": outputs}
+    parameters = [
+        Parameters({key: array}, tuple(count * rows[key] for count in groups)) for key, array in named.items()
+    ]
+    name = f"{'conv_transpose' if op.transposed else 'conv'}-{tokenize(x, *named.values(), repr(op))}"
 
     def work(block: _Block) -> Work:
-        return (partial(_convolve_block, op, block.window), *parameters.keys(block.place[op.channel_dim]))
+        at = block.place[op.channel_dim]
+        part = replace(op, window=block.window, groups=groups[at])
+        return (partial(_convolve_block, part), *(key for each in parameters for key in each.keys(at)))
 
-    chunks = tuple(channels if dim == op.channel_dim else sizes for dim, sizes in enumerate(grid.chunks))
-    return array_of(grid.graph(name, work, parameters.arrays), name, chunks, x.dtype)
+    graph = grid.graph(name, work, [array for each in parameters for array in each.arrays])
+    return array_of(graph, name, grid.chunks, x.dtype)
 
 
 def check_whole_planes(function: str, x: da.Array, dims: Shape) -> None:
@@ -69,24 +81,51 @@ class _Block(NamedTuple):
 
 
 class _Grid:
-    """The blocks of a result. An axis without a window is one with a window of a single tap."""
+    """The blocks of a result. An axis without a window is one with a window of a single tap, unless it is `given`.
 
-    def __init__(self, x: da.Array, window: Window) -> None:
+    If `transposed`, the window slides over the result and the input has an element for each of its outputs.
+    """
+
+    def __init__(
+        self, x: da.Array, window: Window, transposed: bool = False, given: dict[int, list[Segment]] | None = None
+    ) -> None:
         self._x, self._dims = x, window.dims
-        axes = dict(zip(window.dims, window.axes, strict=True))
-        self._segments = [
-            split(axes.get(dim, Axis(size, size)), edges_of(x.chunks[dim])) for dim, size in enumerate(x.shape)
-        ]
-        self.chunks = tuple(tuple(segment.axis.outputs for segment in segments) for segments in self._segments)
+        self._segments = [split(Axis(sum(sizes), sum(sizes)), edges_of(sizes)) for sizes in x.chunks]
+        for dim, axis in zip(window.dims, window.axes, strict=True):
+            self._segments[dim] = (_split_transposed if transposed else split)(axis, edges_of(x.chunks[dim]))
+        for dim, segments in (given or {}).items():
+            self._segments[dim] = segments
+        read, written = attrgetter("length"), attrgetter("outputs")
+        if transposed:
+            read, written = written, read
+        self._reads = [[[range(origin, origin + read(axis))] for origin, axis in each] for each in self._segments]
+        self.chunks = tuple(tuple(written(axis) for _, axis in each) for each in self._segments)
 
     def graph(self, name: str, work: Callable[[_Block], Work], others: Sequence[da.Array] = ()) -> HighLevelGraph:
-        reads = [[[range(origin, origin + axis.length)] for origin, axis in segments] for segments in self._segments]
-        return graph_of(name, self._x, reads, lambda index: work(self._block(index)), others)
+        return graph_of(name, self._x, self._reads, lambda index: work(self._block(index)), others)
 
     def _block(self, index: Shape) -> _Block:
         origin, axes = zip(*(self._segments[dim][at] for dim, at in enumerate(index)), strict=True)
         shape = tuple(axis.length for axis in axes)
         return _Block(index, origin, Window(shape, self._dims, tuple(axes[dim] for dim in self._dims)))
+
+
+def _split_transposed(axis: Axis, boundaries: Sequence[int]) -> list[Segment]:
+    """Cuts a transposed convolution's result at the input's boundaries times the stride.
+
+    A segment has the windows that reach it. If it begins between windows, it also has the one before.
+    """
+    cuts = sorted({boundary * axis.stride for boundary in boundaries if 0 < boundary < axis.outputs})
+    segments = []
+    for low, high in pairwise([0, *(cut for cut in cuts if cut < axis.length), axis.length]):
+        start, end = low + axis.before, high + axis.before  # counted from the first window's first tap
+        first_to_reach = max(0, ceil_div(start - axis.extent + 1, axis.stride))
+        first = min(first_to_reach, start // axis.stride, axis.outputs - 1)
+        count = min(ceil_div(end, axis.stride), axis.outputs) - first
+        before, stride = start - first * axis.stride, axis.stride if count > 1 else 1
+        part = axis._replace(length=high - low, outputs=count, stride=stride, before=before)
+        segments.append(Segment(first, part._replace(after=part.overhang)))
+    return segments
 
 
 def _pool_block(op: Pool, window: Window, x: Array) -> Array:
@@ -98,8 +137,8 @@ def _unpool_block(op: Unpool, x: object, indices: object) -> Array:
     return run(replace(op, shape=values.shape), values, ndarrays.as_operand("indices", indices, values.dtype))[0]
 
 
-def _convolve_block(op: Conv, window: Window, x: Array, *parameters: Array) -> Array:
-    return run(replace(op, window=window, groups=x.shape[op.channel_dim] // op.channels), x, *parameters)[0]
+def _convolve_block(op: Conv, x: Array, *parameters: Array) -> Array:
+    return run(op, x, *parameters)[0]
 
 
 def _pool_with_indices(op: Pool, block: _Block, x: Array) -> tuple[Array, Array]:

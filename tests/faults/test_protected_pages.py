@@ -125,7 +125,7 @@ def run_pool(fence, rng, name, shape, options, dtype):
 
 
 def run_conv(fence, rng, shape, weight_shape, options, dtype):
-    shapes = (shape, weight_shape, weight_shape[:1])
+    shapes = geometry.conv_shapes(shape, weight_shape, options)
     operands = [fence.tensor(sample(rng, size, dtype, geometry.coarse_values)) for size in shapes]
     op = conv_op(shape, weight_shape, dtype, options)
     y, dy = fence.result(op.out_shape, dtype), fence.tensor(sample(rng, op.out_shape, dtype))
@@ -153,6 +153,37 @@ def test_convolution(fence, seed):
     end, dtype = len(shape) - seed % 2, pick(rng, geometry.FLOATS)
     for size in grown(rng, shape, range(end - len(weight_shape) + 2, end)):
         run_conv(fence, rng, size, weight_shape, options, dtype)
+
+
+@pytest.mark.parametrize("transposed", [False, True], ids=["conv", "conv_transpose"])
+@pytest.mark.parametrize("seed", geometry.seeds(2))
+def test_convolution_of_any_groups(fence, transposed, seed):
+    rng = geometry.generator("fence", transposed, seed)
+    shape, weight_shape, options = geometry.dense_case(rng, transposed, channels_last=seed % 2 == 1, elements=2000)
+    end, dtype = len(shape) - seed % 2, pick(rng, geometry.FLOATS)
+    for size in grown(rng, shape, range(end - len(weight_shape) + 2, end)):
+        run_conv(fence, rng, size, weight_shape, options, dtype)
+
+
+@pytest.mark.parametrize("channels_last", [False, True], ids=["first", "last"])
+@pytest.mark.parametrize(
+    ("sizes", "options"),
+    [
+        (((2, 19, 3, 11), 21, (1, 1)), {}),
+        (((1, 3, 1, 1), 2, (1, 1)), {}),
+        (((2, 19, 3, 11), 21, (3, 3)), {"padding": 1}),
+        (((1, 611, 4, 5), 21, (3, 3)), {"padding": 1, "activation": "relu"}),
+        (((1, 5, 70, 91), 7, (3, 3)), {"padding": 1}),
+        (((2, 36, 7, 19), 36, (3, 3)), {"padding": 1, "groups": 9}),
+        (((2, 3, 32, 48), 40, (16, 16)), {"stride": 16}),
+        (((2, 19, 5, 19), 21, (3, 3)), {"stride": 2, "padding": 1, "output_padding": 1}),
+        (((2, 19, 5, 19), 19, (4, 4)), {"stride": 2, "padding": 1, "output_padding": 0, "groups": 19}),
+    ],
+    ids=["pointwise", "tiny", "dense", "deep", "plane", "grouped", "patches", "transposed", "transposed depthwise"],
+)
+def test_convolution_layers(fence, sizes, options, channels_last):
+    case = geometry.layer(*sizes, channels_last, **options)
+    run_conv(fence, geometry.generator(case), *case, "float32")
 
 
 @pytest.mark.parametrize("channels_last", [False, True], ids=["first", "last"])

@@ -1,5 +1,7 @@
 """Every kernel family and dtype on every instruction set, whichever the host has."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -88,6 +90,19 @@ def exercise_norms_and_shuffles(dtype):
     trials.shuffle_backward(rng, "channel_shuffle", (2, 5, 57), 3, dtype, "dense", channel_axis=-1)
 
 
+def exercise_convolutions(dtype, layouts=(False, True)):
+    """The layers take the `layouts` in turn."""
+    layers = [
+        ((2, 19, 5, 7), 37, (1, 1), {"activation": "hardswish"}),
+        ((2, 19, 5, 11), 21, (3, 3), {"stride": 2, "padding": 1}),
+        ((1, 20, 5, 19), 20, (3, 3), {"groups": 5, "padding": 1}),
+        ((2, 9, 3, 11), 19, (3, 4), {"stride": 2, "padding": 1, "output_padding": 1}),
+    ]
+    for (*sizes, options), channels_last in zip(layers, itertools.cycle(layouts)):
+        case = geometry.layer(*sizes, channels_last, **options)
+        trials.conv_backward(geometry.generator("targets", case), *case, dtype, "dense")
+
+
 def exercise(kind):
     exercise_integers() if kind == "integers" else exercise_floats(kind)
 
@@ -110,6 +125,17 @@ def test_norms_and_shuffles_under_qemu(emulate, name, cpu, dtype):
     assert plans
 
 
+@pytest.mark.emulated
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(("name", "cpu"), [("neon", "neoverse-n1"), ("sse2", "qemu64")])
+def test_convolutions_under_qemu(emulate, name, cpu, dtype):
+    plans = emulate(TARGETS[name], cpu)
+    exercise_convolutions(dtype, (False, True) if dtype in ("float32", "float16") else (True, False))
+    if dtype == "float32":
+        exercise_convolutions(dtype, (True, False))
+    assert plans
+
+
 @pytest.mark.parametrize("kind", ["float32", "bfloat16", "integers"])
 @pytest.mark.parametrize("name", ["avx512", "avx2"])
 def test_schedule_on_this_host(use_target, name, kind):
@@ -128,6 +154,7 @@ def test_schedule_on_this_host(use_target, name, kind):
     exercise(kind)
     if kind == "float32":
         exercise_norms_and_shuffles(kind)
+        exercise_convolutions(kind)
 
 
 on_every_system = pytest.mark.parametrize(
@@ -187,5 +214,15 @@ def test_no_kernel_needs_a_symbol(compile_only, name, triple):
         slidewin.batch_norm(x, *statistics, training=training, activation="silu", channel_axis=-1).sum().backward()
     slidewin.channel_shuffle(x.detach(), 3, channel_axis=-1)
     assert {source.generator.__name__ for source in kernels} == FAMILIES | NORMS_AND_SHUFFLES
+    for source, arguments in kernels.items():
+        assert symbols_needed(source, arguments) == [], source
+
+
+@on_every_system
+def test_no_dense_kernel_needs_a_symbol(compile_only, name, triple):
+    kernels = compile_only(TARGETS[name]._replace(triple=triple))
+    x, weight = (torch.zeros(shape, dtype=torch.float16, requires_grad=True) for shape in [(2, 5, 4, 21), (5, 5, 3, 3)])
+    slidewin.conv(x, weight, padding=1, activation="silu").sum().backward()
+    assert kernels
     for source, arguments in kernels.items():
         assert symbols_needed(source, arguments) == [], source

@@ -52,6 +52,21 @@ CALLS = {
         lambda x, weight, bias: F.silu(F.conv2d(x, weight, bias, (2, 1), 1, groups=2)),
         (SHAPE, (4, 1, 3, 2), (4,)),
     ),
+    "dense": Call(
+        lambda x, weight: slidewin.conv(x, weight, padding=1),
+        lambda x, weight: F.conv2d(x, weight, padding=1),
+        (SHAPE, (3, 2, 3, 2)),
+    ),
+    "grouped": Call(
+        lambda x, weight, bias: slidewin.conv(x, weight, bias, (2, 1), 1, (1, 2), 2, activation="silu"),
+        lambda x, weight, bias: F.silu(F.conv2d(x, weight, bias, (2, 1), 1, (1, 2), 2)),
+        ((2, 4, 5, 6), (6, 2, 3, 2), (6,)),
+    ),
+    "transposed": Call(
+        lambda x, weight, bias: slidewin.conv_transpose(x, weight, bias, 2, (1, 0), 1, 2, activation="silu"),
+        lambda x, weight, bias: F.silu(F.conv_transpose2d(x, weight, bias, 2, (1, 0), 1, 2)),
+        ((2, 4, 3, 4), (4, 3, 3, 2), (6,)),
+    ),
     "batch_norm": Call(
         lambda x, weight, bias: slidewin.batch_norm(x, None, None, weight, bias, True, activation="gelu"),
         lambda x, weight, bias: F.gelu(_normalised(x, (0, 2, 3)) * weight[:, None, None] + bias[:, None, None]),

@@ -5,6 +5,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
 
+import geometry
 import slidewin.torch
 
 
@@ -31,8 +32,22 @@ def assert_same_on_and_off(function, **tolerances):
         assert_close(function(), expected, equal_nan=True, check_stride=True, **tolerances)
 
 
+def forms(tensors):
+    return [(tensor.dtype, tensor.shape, tensor.stride()) for tensor in tensors]
+
+
+def laid_out(rng, shape, dtype):
+    """Quarters, so that sums are exact, in a layout that axes of size 1 often make ambiguous."""
+    x = geometry.coarse_values(rng, shape, dtype)
+    layout = geometry.pick(rng, (*geometry.TENSOR_LAYOUTS, "channels_last", "channels_last"))
+    if layout == "channels_last":
+        order = (0, *range(2, len(shape)), 1)[: len(shape)]
+        return torch.empty_permuted(shape, order, dtype=getattr(torch, dtype)).copy_(geometry.to_tensor(x))
+    return geometry.to_tensor(geometry.arranged(rng, x, layout))
+
+
 class Block(nn.Module):
-    """Each family that the drop-in takes, as a module or a function, after a dense convolution."""
+    """Pools and convolutions that the drop-in takes, as modules or functions."""
 
     def __init__(self):
         super().__init__()

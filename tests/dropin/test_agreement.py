@@ -2,7 +2,6 @@
 
 import math
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
 
@@ -14,22 +13,11 @@ from torch.testing import assert_close
 
 import geometry
 import slidewin.torch
-from dropin.on_and_off import assert_same_on_and_off, outcome, ran, reasons
-from slidewin._arrays.tensors import programs
+from dropin.on_and_off import assert_same_on_and_off, forms, laid_out, outcome, ran, reasons
 from slidewin._core import cache
 
 FAMILIES = ("max_pool", "avg_pool", "adaptive_max_pool", "adaptive_avg_pool", "conv")
 aten = torch.ops.aten
-
-
-def laid_out(rng, shape, dtype):
-    """Quarters, so that sums are exact, in a layout that axes of size 1 often make ambiguous."""
-    x = geometry.coarse_values(rng, shape, dtype)
-    layout = geometry.pick(rng, (*geometry.TENSOR_LAYOUTS, "channels_last", "channels_last"))
-    if layout == "channels_last":
-        order = (0, *range(2, len(shape)), 1)
-        return torch.empty_permuted(shape, order, dtype=getattr(torch, dtype)).copy_(geometry.to_tensor(x))
-    return geometry.to_tensor(geometry.arranged(rng, x, layout))
 
 
 def random_call(rng, family, rank, dtypes):
@@ -64,19 +52,6 @@ def random_call(rng, family, rank, dtypes):
         return results, torch.autograd.grad(results[0], inputs, results[0].detach()) if training else ()
 
     return call
-
-
-def forms(tensors):
-    return [(tensor.dtype, tensor.shape, tensor.stride()) for tensor in tensors]
-
-
-@pytest.fixture
-def idle_kernels(monkeypatch, request):
-    """No value is read, so no kernel runs, and many more calls can be tried."""
-    idle = SimpleNamespace(nbytes=0, run=lambda team, addresses: 0)
-    monkeypatch.setattr(programs, "lower", lambda *_: None)
-    monkeypatch.setattr(programs, "Executable", lambda program: idle)
-    request.addfinalizer(cache.clear)
 
 
 @pytest.mark.parametrize("rank", [1, 2, 3])
@@ -182,6 +157,8 @@ X, WEIGHT = torch.arange(288.0).view(2, 4, 6, 6).sin(), torch.arange(36.0).view(
         lambda: F.conv2d(X, WEIGHT, stride=[2], padding=[1], dilation=[1], groups=4),
         lambda: F.conv2d(X[0], WEIGHT, padding="same", groups=4),
         lambda: F.conv2d(X, WEIGHT.to(memory_format=torch.channels_last), groups=4),
+        lambda: F.conv2d(X, WEIGHT.view(2, 2, 3, 3), groups=2),
+        lambda: F.conv_transpose2d(X[0], WEIGHT, stride=[2], output_padding=[1], groups=4),
         lambda: F.adaptive_avg_pool2d(X, (None, 4)),
         lambda: F.lp_pool2d(X, 2, 2),
         lambda: F.max_pool2d(torch._neg_view(X), 2),
@@ -196,8 +173,7 @@ def test_other_spellings_are_taken(call):
 @pytest.mark.parametrize(
     ("call", "reason"),
     [
-        (lambda: F.conv2d(X, WEIGHT.view(2, 2, 3, 3), groups=2), "not depthwise"),
-        (lambda: F.conv_transpose2d(X, WEIGHT, groups=4), "a transposed convolution"),
+        (lambda: F.conv2d(X.long(), WEIGHT.long().view(1, 4, 3, 3)), "dtype int64"),
         (lambda: F.max_pool2d(X.to(torch.int32), 2), "dtype int32"),
         (lambda: F.max_pool2d(torch.quantize_per_tensor(X, 0.1, 9, torch.quint8), 2).int_repr(), "dtype quint8"),
         (lambda: F.max_pool2d(X[:0], 2), "empty"),

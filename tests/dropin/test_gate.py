@@ -51,6 +51,22 @@ def test_a_declined_call_enters_python_once():
 
 
 @needs_gates
+def test_a_slot_passes_from_one_reason_to_another():
+    """Among 1200 shapes, several pairs fall in the same one."""
+
+    def pool(length, dtype):
+        return lambda: F.avg_pool2d(torch.ones(1, 1, length, dtype=dtype), 1)
+
+    slidewin.torch.enable()
+    for dtype in (torch.int64, torch.float32):
+        for length in range(1, 601):
+            pool(length, dtype)()
+            assert trips_through_python(pool(length, dtype)) == 0
+    counts = {record.reason: record.count for record in slidewin.torch.report()}
+    assert counts == {"dtype int64": 1200, "too small to gain": 1200}
+
+
+@needs_gates
 def test_a_small_norm_of_a_new_size_never_enters_python():
     def normalise(length, training):
         return lambda: F.batch_norm(torch.randn(2, 64, length), torch.zeros(64), torch.ones(64), training=training)
@@ -76,7 +92,7 @@ def test_every_call_is_counted(with_and_without_gates):
     slidewin.torch.disable()
     assert slidewin.torch.report() == [
         Record("adaptive_avg_pool2d", False, "too small to gain", 4),
-        Record("convolution", False, "not depthwise", 8),
+        Record("convolution", False, "too small to gain", 8),
         Record("native_batch_norm", False, "too small to gain", 4),
         Record("native_group_norm", False, "too small to gain", 4),
     ]

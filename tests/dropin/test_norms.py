@@ -215,7 +215,7 @@ def test_shuffles_of_other_dtypes(dtype):
         assert bool(ran()) == (dtype != torch.uint16)
 
 
-def test_a_channel_shuffle_of_one_group_is_no_dense_convolution():
+def test_a_channel_shuffle_of_one_group_is_taken():
     assert_same_on_and_off(partial(F.channel_shuffle, torch.randn(2, 8, 4, 6), 1))
     assert ran() == {"channel_shuffle"}
 

@@ -16,7 +16,7 @@ import geometry
 import slidewin.torch
 from dropin.on_and_off import assert_same_on_and_off, outcome, ran
 
-FAMILIES = ("max_pool", "avg_pool", "adaptive_max_pool", "adaptive_avg_pool", "conv")
+FAMILIES = ("max_pool", "avg_pool", "adaptive_max_pool", "adaptive_avg_pool", "conv", "conv_transpose")
 NAMES = {f"nn.functional.{family}{rank}d" for family in FAMILIES for rank in (1, 2, 3)}
 INFOS = [info for info in op_db if info.name in NAMES]
 assert len(INFOS) == len(NAMES)
@@ -31,7 +31,7 @@ def call(info, sample):
 def samples_of(info):
     """Few of a convolution's samples are depthwise, so each comes a second time, made so."""
     samples = list(info.sample_inputs("cpu", torch.float64, requires_grad=True))
-    return samples + [depthwise(sample) for sample in samples if "conv" in info.name]
+    return samples + [depthwise(sample) for sample in samples if "conv" in info.name and "transpose" not in info.name]
 
 
 def depthwise(sample):
@@ -64,7 +64,7 @@ def test_samples(info):
 
 @each_operator
 def test_error_inputs(info):
-    for error in info.error_inputs("cpu"):
+    for error in info.error_inputs("cpu") if info.error_inputs_func else ():
         expected = outcome(partial(call, info, error.sample_input))
         with slidewin.torch.enabled(force=True):
             assert outcome(partial(call, info, error.sample_input)) is expected
@@ -116,5 +116,5 @@ def test_samples_of_norms_and_shuffles(info):
 
 def test_error_inputs_of_norms_and_shuffles():
     for info in op_db:
-        if info.name in NORMS_AND_SHUFFLES and info.error_inputs_func is not None:
+        if info.name in NORMS_AND_SHUFFLES:
             test_error_inputs(info)

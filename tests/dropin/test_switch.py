@@ -33,7 +33,7 @@ def test_a_model_runs_on_our_kernels_forward_and_backward():
     model, x = Block(), images()
     assert_same_on_and_off(lambda: output_and_gradients(model, x))
     assert ran() == TRAINING
-    assert reasons() == {"not depthwise"}
+    assert not reasons()
 
 
 @pytest.mark.filterwarnings("error")

@@ -1,4 +1,4 @@
-"""Run an unchanged PyTorch model's pooling, depthwise convolutions, norms and shuffles on slidewin's kernels."""
+"""Run an unchanged PyTorch model's pooling, convolutions, norms and shuffles on slidewin's kernels."""
 
 from __future__ import annotations
 
@@ -29,11 +29,11 @@ _blocks: list[_Block] = []
 
 
 def enable(*, force: bool = False, cuda: bool | None = None) -> None:
-    """Take PyTorch's pooling, depthwise convolution, norm and shuffle calls, on every thread, and start a new `report`.
+    """Take PyTorch's pooling, convolution, norm and shuffle calls, on every thread, and start a new `report`.
 
-    `force` takes even calls that are too small to gain, and `cuda=True` takes pools and convolutions on CUDA tensors
-    too. Calling it again replaces these settings. Raises RuntimeError, and changes nothing, if this PyTorch does not
-    fit.
+    `force` takes even calls that would not gain, and `cuda=True` takes pools and depthwise convolutions on CUDA
+    tensors too. Calling it again replaces these settings. Raises RuntimeError, and changes nothing, if this PyTorch
+    does not fit.
 
     >>> import torch
     >>> enable()
@@ -90,9 +90,9 @@ def report() -> Report:
 
     >>> import torch
     >>> with enabled():
-    ...     y = torch.nn.Conv2d(3, 8, 3)(torch.zeros(1, 3, 8, 8))
+    ...     y = torch.nn.Conv2d(3, 8, 3)(torch.zeros(1, 3, 4, 4))
     >>> report()[0]
-    Record(op='convolution', ran=False, reason='not depthwise', count=1)
+    Record(op='convolution', ran=False, reason='too small to gain', count=1)
     """
     with _lock:
         if _installation is not None:

@@ -20,6 +20,7 @@ _INTERNALS = (
     "_C._select_conv_backend",
     "_C._conv_determine_backend_memory_format",
     "_C._get_mkldnn_enabled",
+    "_C._get_nnpack_enabled",
     "_C._get_cudnn_enabled",
     "_C._autograd._top_saved_tensors_default_hooks",
     "_C._len_torch_dispatch_stack",

@@ -38,16 +38,11 @@ def is_only_channels_last(x: Tensor) -> bool:
     return is_dense(x, channels_last=True) and not x.is_contiguous()
 
 
-def convolves_channels_last(
-    x: Tensor, weight: Tensor, stride: list[int], padding: list[int], dilation: list[int]
-) -> bool:
-    """The answer depends on which of its own implementations PyTorch would pick, so PyTorch is asked."""
-    backend = torch._C._select_conv_backend(
-        x, weight, None, stride, padding, dilation, False, [0] * len(stride), x.shape[1]
+def convolution_settings() -> tuple[bool, ...]:
+    """What PyTorch's choice among its implementations, and so a result's format, depends on besides the arguments."""
+    return (
+        torch._C._get_mkldnn_enabled(),
+        torch._C._get_nnpack_enabled(),
+        torch._C._get_cudnn_enabled(),
+        torch.get_num_threads() > 1,
     )
-    return torch._C._conv_determine_backend_memory_format(x, weight, backend) != torch.contiguous_format  # type: ignore[attr-defined]
-
-
-def convolution_settings() -> tuple[bool, bool, bool]:
-    """What that choice depends on, besides the arguments."""
-    return torch._C._get_mkldnn_enabled(), torch._C._get_cudnn_enabled(), torch.get_num_threads() > 1

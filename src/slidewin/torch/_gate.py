@@ -1,8 +1,8 @@
 """Machine code in front of each Python kernel, so that a call which PyTorch is to run anyway never enters Python.
 
-In a model, the caches are cold and the trip costs as much as a small operator. A gate passes on a convolution of one
-group, a norm or shuffle that is too small, and any call with the fingerprint of one that Python has declined. It only
-ever picks one of two kernels that are both right, and leaves by a jump, so that exceptions never meet it.
+In a model, the caches are cold and the trip costs as much as a small operator. A gate passes on a norm or shuffle that
+is too small, and any call with the fingerprint of one that Python has declined. It only ever picks one of two kernels
+that are both right, and leaves by a jump, so that exceptions never meet it.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Iterator
 from functools import cache, reduce
+from itertools import count
 
 import numpy as np
 import torch
@@ -21,14 +22,16 @@ from slidewin._cpu.jit.values import Pointer, Value
 from slidewin.torch import _abi
 from slidewin.torch._kernel import Settings
 from slidewin.torch._overrides import Override
-from slidewin.torch._rules import NOT_DEPTHWISE, TOO_SMALL
+from slidewin.torch._rules import TOO_SMALL
 
-# The words of a gate's state. A kernel takes two. So does each slot: a fingerprint, and the count of its calls.
-_ORIGINAL, _PYTHON, _ARGUMENTS, _GROUPS, _X, _FLAG, _LEAST_SIZE, _LEAST_SIZE_WITH_FLAG, _SALT = 0, 2, *range(4, 11)
-_SLOTS = 12
-_SLOT_BITS = 11
-_DENSE, _SMALL = 1 << _SLOT_BITS, (1 << _SLOT_BITS) + 1
-"""Two more slots, which count the convolutions of one group and the calls below the least size."""
+# The words of a gate's state. A kernel takes two. Then come a count of calls for each reason, and the slots.
+_ORIGINAL, _PYTHON, _ARGUMENTS, _X, _FLAG, _LEAST_SIZE, _LEAST_SIZE_WITH_FLAG, _SALT, _COUNTS = 0, 2, *range(4, 11)
+_REASON_MASK = 0xFF
+"""A slot holds a fingerprint, with the number of its reason in these bits, so that one store replaces both."""
+_SLOTS = _COUNTS + _REASON_MASK + 1
+_SLOT_BITS = 14
+_SMALL = 0
+"""The number of the reason for a call below the least size."""
 _MULTIPLIER = 0x2545F4914F6CDD1D
 _ORDINARY_KEYS = ("CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "ADInplaceOrView", "BackendSelect")
 _QUERIES = ("aoti_torch_get_dim", "aoti_torch_get_dtype", "aoti_torch_get_sizes", "aoti_torch_get_strides")
@@ -44,23 +47,19 @@ def gate(k: Builder, *_: object) -> None:
     def jump(kernel: int) -> None:
         k.jump(state[kernel + 1], state[kernel], operator, keys, stack)
 
-    def pass_on(slot: Value | int) -> None:
-        k.atomic("add", state.at(_SLOTS + 2 * slot + 1), 1)
+    def pass_on(reason: Value | int) -> None:
+        k.atomic("add", state.at(_COUNTS + reason), 1)
         jump(_ORIGINAL)
 
-    with k.when(state[_GROUPS] >= 0):
-        groups = first + state[_GROUPS] * _abi.VALUE_BYTES
-        with k.when(_tag(groups).equals(_abi.INT) & groups[0].equals(1)):
-            pass_on(_DENSE)
     is_ordinary = (keys & ~_ordinary_keys()).equals(0)
     with k.when(is_ordinary & (state[_LEAST_SIZE] > 0)), k.when(_is_small(k, state, first)):
         pass_on(_SMALL)
     (fingerprint,) = k.branch(
         is_ordinary, lambda: [_fingerprint(k, keys ^ state[_SALT], first, end)], lambda: [k.value(0)]
     )
-    slot = (fingerprint.to("uint64") >> 64 - _SLOT_BITS).to("int64")
-    with k.when(fingerprint.differs(0) & state[_SLOTS + 2 * slot].equals(fingerprint)):
-        pass_on(slot)
+    held = state[_SLOTS + (fingerprint.to("uint64") >> 64 - _SLOT_BITS).to("int64")]
+    with k.when(fingerprint.differs(0) & (held & ~_REASON_MASK).equals(fingerprint)):
+        pass_on(held & _REASON_MASK)
     k.call_address(k.symbol("pthread_setspecific"), k.value(_thread_key()), fingerprint)
     jump(_PYTHON)
 
@@ -115,7 +114,7 @@ def _fingerprint(k: Builder, seed: Value, first: Pointer, end: Value) -> Value:
                 mix_number(Pointer(items[0] + item, "int64"))
         with k.when(tag.differs(_abi.TENSOR) & tag.differs(_abi.LIST)):
             mix_number(value)
-    return k.select(is_readable.value, (total.value * _MULTIPLIER) | 1, 0)
+    return k.select(is_readable.value, (total.value * _MULTIPLIER) & ~_REASON_MASK, 0)
 
 
 def _ordinary_keys() -> int:
@@ -143,10 +142,11 @@ class Gate:
 
     def __init__(self, override: Override) -> None:
         parameters, self._least = override.parameters, override.least
-        self._state = np.zeros(_SLOTS + 2 * (_SMALL + 1), np.int64)
-        self._state[[_ARGUMENTS, _GROUPS]] = len(parameters), -1 if override.groups is None else override.groups
+        self._state = np.zeros(_SLOTS + (1 << _SLOT_BITS), np.int64)
+        self._state[_ARGUMENTS] = len(parameters)
         self._state[[_X, _FLAG]] = parameters.index("x"), parameters.index(self._least.flag or "x")
-        self._reasons: dict[int, str] = {_DENSE: NOT_DEPTHWISE, _SMALL: TOO_SMALL}
+        self._numbers = {TOO_SMALL: _SMALL}
+        self._unused_numbers = count(_SMALL + 1)
         self._drained: dict[int, int] = {}
         symbols = {name: _abi.address_of(name) for name in (*_QUERIES, _SIZE_QUERY, "pthread_setspecific")}
         symbols |= {"state": self._state.ctypes.data, "undefined": _abi.address_of(_abi.UNDEFINED_TENSOR)}
@@ -166,14 +166,15 @@ class Gate:
     def pass_on_from_now(self, reason: str) -> None:
         """Of calls like the one that this thread has just brought to Python."""
         fingerprint = _abi.library().pthread_getspecific(_thread_key())
-        slot = fingerprint % 2**64 >> 64 - _SLOT_BITS
-        if fingerprint and self._reasons.setdefault(slot, reason) == reason:
-            self._state[_SLOTS + 2 * slot] = fingerprint
+        if reason not in self._numbers:
+            self._numbers.setdefault(reason, next(self._unused_numbers))
+        if fingerprint and (number := self._numbers[reason]) <= _REASON_MASK:
+            self._state[_SLOTS + (fingerprint % 2**64 >> 64 - _SLOT_BITS)] = fingerprint | number
 
     def drain(self) -> Iterator[tuple[str, int]]:
         """The reasons and numbers of the calls passed on since the last time."""
-        for slot, reason in self._reasons.copy().items():
-            total = int(self._state[_SLOTS + 2 * slot + 1])
-            if fresh := total - self._drained.get(slot, 0):
-                self._drained[slot] = total
+        for reason, number in self._numbers.copy().items():
+            total = int(self._state[_COUNTS + number]) if number <= _REASON_MASK else 0
+            if fresh := total - self._drained.get(number, 0):
+                self._drained[number] = total
                 yield reason, fresh

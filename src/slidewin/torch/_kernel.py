@@ -16,17 +16,7 @@ from slidewin._core import cache
 from slidewin.torch import _thresholds
 from slidewin.torch._overrides import Arguments, Override
 from slidewin.torch._report import TAKEN, counts
-from slidewin.torch._rules import (
-    AMBIGUOUS,
-    HOOKED,
-    MIXED_DEVICES,
-    NOT_DEPTHWISE,
-    NOT_PLAIN,
-    OBSERVED,
-    RELAYOUT,
-    TOO_SMALL,
-    Declined,
-)
+from slidewin.torch._rules import AMBIGUOUS, HOOKED, MIXED_DEVICES, NOT_PLAIN, OBSERVED, RELAYOUT, TOO_SMALL, Declined
 
 _UNSEEN_BY_GATES = (RELAYOUT, MIXED_DEVICES, NOT_PLAIN, OBSERVED, HOOKED)
 """Reasons that rest on more than a fingerprint holds. So does `AMBIGUOUS`, where an override has a context."""
@@ -56,7 +46,7 @@ def kernel_for(
     override: Override, original: Callable[..., object], on_declining: Callable[[str], None]
 ) -> Callable[..., object]:
     """`on_declining` hears the reason for passing a call on, if it holds for all with the same fingerprint."""
-    name, context, groups, composite = override.label, override.context, override.groups, override.composite
+    name, context, composite = override.label, override.context, override.composite
     pick, others, unread, run = override.tensor_picker(), override.literals, len(override.unread), override.run
     unseen_by_gates = _UNSEEN_BY_GATES if context is None else (*_UNSEEN_BY_GATES, AMBIGUOUS)
     taken = name, TAKEN
@@ -69,8 +59,6 @@ def kernel_for(
 
     @hidden_from_dynamo
     def kernel(*args: Any) -> object:
-        if groups is not None and type(args[groups]) is int and args[groups] == 1:
-            return pass_on(NOT_DEPTHWISE, args)
         tensors, absent = _given(pick(args))
         if composite and is_observed(tensors):
             return pass_on(OBSERVED, args)
@@ -129,11 +117,8 @@ def _decide(
         op = override.rule(*args)
     except Declined as declined:
         return PassedOn(str(declined))
-    if not settings.force:
-        if _thresholds.is_too_small(override.name, op, x):
-            return PassedOn(TOO_SMALL)
-        if _thresholds.transposes_slowly(op, x.stride()):
-            return PassedOn(RELAYOUT)
+    if not settings.force and (reason := _thresholds.reason_to_pass_on(override.name, op, x)):
+        return PassedOn(reason)
     inputs = tensors[: len(tensors) - len(override.unread)]
     trains = override.composite and is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
     return new_program(op, inputs, trains=trains)

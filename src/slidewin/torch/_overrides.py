@@ -13,7 +13,7 @@ from torch import Tensor
 
 from slidewin._arrays.tensors.routes import finish
 from slidewin._ops.base import Operation
-from slidewin.torch import _formats, _norm_rules, _runners, _thresholds, _window_rules
+from slidewin.torch import _conv_rules, _formats, _norm_rules, _pool_rules, _runners, _thresholds
 from slidewin.torch._thresholds import LeastSize
 
 Arguments = tuple[Any, ...]
@@ -45,8 +45,6 @@ class Override:
     """Whether the operation has kernels there."""
     context: Callable[[], Hashable] | None = None
     """Gives what the rule reads besides shapes, strides, dtypes and the other arguments."""
-    dense_if_one: str | None = None
-    """The argument that makes it a dense convolution if it is 1. Such calls are passed on at once."""
     least: LeastSize = _ANY_SIZE
 
     @property
@@ -64,11 +62,6 @@ class Override:
     def label(self) -> str:
         """Its name in the report."""
         return self.name.partition(".")[0].lstrip("_")
-
-    @property
-    def groups(self) -> int | None:
-        """The place of `dense_if_one`."""
-        return None if self.dense_if_one is None else self.parameters.index(self.dense_if_one)
 
     @property
     def literals(self) -> slice:
@@ -99,7 +92,7 @@ def _pools(rank: int) -> Iterator[Override]:
     def backward(name: str, rule: Callable[..., Operation], *saved: str) -> Override:
         return Override(name, partial(rule, rank), ("grad_output", *saved), unread=("x",))
 
-    rules = _window_rules
+    rules = _pool_rules
     yield forward(f"max_pool{rank}d", rules.max_pool, composite=True)
     if rank == 1:  # PyTorch runs its other 1-D pools as 2-D ones
         return
@@ -114,7 +107,7 @@ def _pools(rank: int) -> Iterator[Override]:
     yield backward(f"adaptive_max_pool{rank}d_backward", rules.adaptive_max_pool_backward, "indices")
 
 
-_convolution = partial(Override, context=_formats.convolution_settings, dense_if_one="groups")
+_convolution = partial(Override, context=_formats.convolution_settings)
 _on_cpu = partial(Override, on_cuda=False)
 _batch_norm = partial(_on_cpu, run=_runners.batch_norm, least=_thresholds.for_batch_norm("training"))
 _group_norm = partial(_on_cpu, least=LeastSize(_thresholds.MIN_GROUP_NORM_SIZE))
@@ -125,10 +118,10 @@ _TRACKED = ("x", *_RUNNING, "weight", "bias")
 OVERRIDES = [
     *(override for rank in (1, 2, 3) for override in _pools(rank)),
     # Taking `convolution` rather than `_convolution` would hide the call from `jit.trace`.
-    _convolution("_convolution", _window_rules.convolution, _AFFINE),
+    _convolution("_convolution", _conv_rules.convolution, _AFFINE),
     _convolution(
         "convolution_backward",
-        _window_rules.convolution_backward,
+        _conv_rules.convolution_backward,
         ("grad_output", "x", "weight"),
         run=_runners.gradients,
     ),

@@ -7,13 +7,13 @@ the dispatcher leaves those out.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
 from torch import Tensor
 
-from slidewin._arrays.tensors.kinds import DTYPE_NAMES
+from slidewin._arrays.tensors.kinds import DTYPE_NAMES, layout_of
 from slidewin._core.dtypes import FLOATS
 from slidewin._core.memory import Form
 from slidewin._ops.conv import Conv
@@ -22,16 +22,17 @@ from slidewin._ops.pool import Pool
 from slidewin._ops.shuffle import Shuffle
 from slidewin.torch import _formats
 
-NOT_DEPTHWISE = "not depthwise"
 IRREGULAR = "arguments that PyTorch may refuse"
 AMBIGUOUS = "strides that leave the result's layout open"
 TOO_SMALL = "too small to gain"
+NO_GAIN = "PyTorch is as fast"
 RELAYOUT = "a change of layout that PyTorch makes faster"
 NOT_PLAIN = "an empty, meta, fake, negated or subclassed tensor"
 OBSERVED = "under a trace, transform or dispatch mode"
 HOOKED = "under saved-tensor hooks, as in checkpointing"
 MIXED_DEVICES = "tensors on different devices"
 
+Sizes = Sequence[int]
 Forward = TypeVar("Forward", Pool, Conv, Norm, Shuffle)
 
 
@@ -60,6 +61,19 @@ def checked(check: Callable[..., Forward], *arguments: object, **options: object
         return check(*arguments, **options)
     except (TypeError, ValueError):
         raise Declined(IRREGULAR) from None
+
+
+def checked_on(
+    check: Callable[..., Forward], tensors: Sequence[Tensor], *arguments: object, **options: object
+) -> Forward:
+    """For a check that takes the layouts of float tensors first."""
+    require_float(tensors[0])
+    return checked(check, [layout_of(tensor) for tensor in tensors], *arguments, **options)
+
+
+def per_axis(sizes: Sizes, rank: int) -> list[int]:
+    require(len(sizes) in (1, rank) and max(sizes) < 2**31)
+    return list(sizes) * (rank // len(sizes))
 
 
 def in_order(op: Forward, channels_last: bool) -> Forward:

@@ -14,13 +14,15 @@ from slidewin._ops.conv import Conv, ConvGradient
 from slidewin._ops.norm import Norm, NormGradient
 from slidewin._ops.pool import Pool, PoolGradient
 from slidewin._ops.shuffle import Shuffle
+from slidewin.torch._conv_rules import kind_of
+from slidewin.torch._rules import NO_GAIN, RELAYOUT, TOO_SMALL
 
 MIN_MAX_POOL_WORK = 4_096
 MIN_AVG_POOL_WORK = 16_384
 MIN_GLOBAL_AVG_POOL_WORK = 1_048_576  # PyTorch runs this as `mean`, which is fast
 MIN_CHANNELS_LAST_MAX_POOL_WORK = 262_144  # PyTorch vectorises these, and not the channels-first ones
 MIN_CHANNELS_LAST_AVG_POOL_WORK = 2_097_152
-MIN_CONV_WORK = 4_096
+MIN_CONV_WORK = 4_096  # multiply-adds
 MOST_TRANSPOSED_PLANE = 16_384
 
 MIN_EVAL_BATCH_NORM_SIZE = 1_572_864  # it gains a little from a third of this, but less than a new size costs to plan
@@ -53,20 +55,39 @@ def is_small_global_average(operator: str, x: Tensor, others: tuple[object, ...]
     return is_global and x.is_floating_point() and x.numel() < MIN_GLOBAL_AVG_POOL_WORK
 
 
+def reason_to_pass_on(operator: str, op: Operation, x: Tensor) -> str | None:
+    """None for a call that gains."""
+    if isinstance(op, (Conv, ConvGradient)):
+        reason = reason_to_pass_on_convolution(op)
+    else:
+        reason = TOO_SMALL if is_too_small(operator, op, x) else None
+    return reason or (RELAYOUT if transposes_slowly(op, x.stride()) else None)
+
+
+def reason_to_pass_on_convolution(op: Conv | ConvGradient) -> str | None:
+    """Gates remember the answer, so it may depend on nothing but the operation."""
+    conv = op.conv if isinstance(op, ConvGradient) else op
+    if conv.multiply_adds < MIN_CONV_WORK:
+        return TOO_SMALL
+    if kind_of(conv) == "depthwise":
+        return None
+    return None if conv.dtype in ("float32", "float64") else NO_GAIN
+
+
 def is_too_small(operator: str, op: Operation, x: Tensor) -> bool:
-    """A gradient is judged as its forward pass is."""
+    """Of a pool, norm or shuffle. A gradient is judged as its forward pass is."""
     op = _forward_of(op)
     channels_last = x.stride(1) == 1 < x.shape[1]
     if isinstance(op, (Norm, Shuffle)):
         return x.numel() < _least_size(operator, op, channels_last)
-    assert isinstance(op, (Pool, Conv))
+    assert isinstance(op, Pool)
     is_batched = x.ndim == len(op.window.dims) + 2
     return math.prod(op.out_shape) * op.window.taps < _least_work(op, is_batched and channels_last)
 
 
 def transposes_slowly(op: Operation, strides: Shape) -> bool:
     """Across layouts we gather few or large planes. That loses into channels-last, and in a 1-D max pool."""
-    if not isinstance(op, (Pool, Conv)):
+    if not isinstance(op, (Pool, Conv)) or (isinstance(op, Conv) and kind_of(op) != "depthwise"):
         return False
     shape, order = op.window.shape, op.order
     if len(shape) != len(op.window.dims) + 2 or shape[1] == 1 or (strides[1] == 1) == (order[-1] == 1):
@@ -79,8 +100,6 @@ def transposes_slowly(op: Operation, strides: Shape) -> bool:
 def _forward_of(op: Operation) -> Operation:
     if isinstance(op, PoolGradient):
         return op.pool
-    if isinstance(op, ConvGradient):
-        return op.conv
     return op.norm if isinstance(op, NormGradient) else op
 
 
@@ -98,9 +117,7 @@ def _least_size(operator: str, op: Norm | Shuffle, channels_last: bool) -> float
     return MIN_EVAL_BATCH_NORM_SIZE
 
 
-def _least_work(op: Pool | Conv, channels_last: bool) -> int:
-    if isinstance(op, Conv):
-        return MIN_CONV_WORK
+def _least_work(op: Pool, channels_last: bool) -> int:
     if op.reduction == "avg" and all(axis.outputs == 1 for axis in op.window.axes):
         return MIN_GLOBAL_AVG_POOL_WORK
     if channels_last:

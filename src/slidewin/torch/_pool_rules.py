@@ -1,33 +1,17 @@
-"""The rules for pools and convolutions. `_rules` says what a rule is."""
+"""The rules for pools. `_rules` says what a rule is."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from slidewin._arrays.tensors.kinds import layout_of
 from slidewin._core.window import counting
 from slidewin._ops import pool
-from slidewin._ops.conv import Conv, ConvGradient, depthwise
 from slidewin._ops.pool import Pool, PoolGradient
 from slidewin.torch import _formats
-from slidewin.torch._rules import (
-    AMBIGUOUS,
-    NOT_DEPTHWISE,
-    Declined,
-    checked,
-    in_order,
-    require,
-    require_float,
-    require_form,
-)
-
-Sizes = Sequence[int]
-Checked = TypeVar("Checked", Pool, Conv)
+from slidewin.torch._rules import AMBIGUOUS, Declined, Sizes, checked_on, in_order, per_axis, require, require_form
 
 
 def max_pool(
@@ -39,7 +23,7 @@ def max_pool(
     dilation: Sizes = (1,),
     ceil_mode: bool = False,
 ) -> Pool:
-    op = _checked(pool.fixed_pool, [x], "max", *_window(rank, x, kernel_size, stride, padding, dilation), ceil_mode)
+    op = checked_on(pool.fixed_pool, [x], "max", *_window(rank, x, kernel_size, stride, padding, dilation), ceil_mode)
     if any(axis.dilation > 1 and not axis.real_taps(counting(axis.outputs))[1].all() for axis in op.window.axes):
         raise Declined("a window that lies wholly in padding")  # PyTorch gives it an index
     if rank > 1:
@@ -72,7 +56,7 @@ def avg_pool(
     divisor_override: int | None = None,
 ) -> Pool:
     window = _window(rank, x, kernel_size, stride, padding, (1,))
-    op = _checked(pool.avg_pool, [x], count_include_pad, divisor_override, *window, ceil_mode)
+    op = checked_on(pool.avg_pool, [x], count_include_pad, divisor_override, *window, ceil_mode)
     if rank == 3:
         require(all(axis.size <= axis.length for axis in op.window.axes))
         require(x.is_cuda or x.element_size() > 2, f"dtype {op.dtype}")
@@ -130,77 +114,15 @@ def adaptive_max_pool_backward(rank: int, grad_output: Tensor, x: Tensor, indice
     return PoolGradient(_fitting(adaptive_max_pool(rank, x, grad_output.shape[-rank:]), grad_output, indices))
 
 
-def convolution(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    stride: Sizes,
-    padding: Sizes,
-    dilation: Sizes,
-    transposed: bool,
-    output_padding: Sizes,
-    groups: int,
-    benchmark: bool = False,
-    deterministic: bool = False,
-    cudnn_enabled: bool = True,
-    allow_tf32: bool = True,
-) -> Conv:
-    require(not transposed, "a transposed convolution")
-    require(x.ndim == weight.ndim and 3 <= x.ndim <= 5)
-    require(groups == x.shape[1] and weight.shape[1] == 1, NOT_DEPTHWISE)
-    rank = x.ndim - 2
-    stride, padding, dilation = _per_axis(stride, rank), _per_axis(padding, rank), _per_axis(dilation, rank)
-    require(not any(_per_axis(output_padding, rank)))
-    op = _checked(depthwise, [x, weight] if bias is None else [x, weight, bias], stride, padding, dilation)
-    if rank == 1:  # PyTorch makes the input contiguous, and runs it as a 2-D convolution of one row
-        unchanged = (x, weight) if x.is_contiguous() else (weight,)
-        require(not any(_formats.looks_channels_last(each.detach().unsqueeze(2)) for each in unchanged), AMBIGUOUS)
-        return in_order(op, channels_last=False)
-    channels_last = _formats.convolves_channels_last(x, weight, stride, padding, dilation)
-    require(not channels_last or any(axis.outputs > 1 for axis in op.window.axes), AMBIGUOUS)
-    return in_order(op, channels_last)
-
-
-def convolution_backward(
-    grad_output: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    bias_sizes: Sizes | None,
-    stride: Sizes,
-    padding: Sizes,
-    dilation: Sizes,
-    transposed: bool,
-    output_padding: Sizes,
-    groups: int,
-    output_mask: Sequence[bool],
-) -> ConvGradient:
-    require(any(output_mask))
-    conv = convolution(x, weight, None, stride, padding, dilation, transposed, output_padding, groups)
-    wants_x, wants_weight, wants_bias = output_mask
-    return ConvGradient(_fitting(conv, grad_output), wants_x, wants_weight, wants_bias, weight_order=conv.order)
-
-
-def _per_axis(sizes: Sizes, rank: int) -> list[int]:
-    require(len(sizes) in (1, rank) and max(sizes) < 2**31)
-    return list(sizes) * (rank // len(sizes))
-
-
-def _checked(
-    check: Callable[..., Checked], tensors: Sequence[Tensor], *arguments: object, **options: object
-) -> Checked:
-    require_float(tensors[0])
-    return checked(check, [layout_of(tensor) for tensor in tensors], *arguments, **options)
-
-
 def _window(rank: int, x: Tensor, size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes) -> tuple[Sizes, ...]:
-    size, stride, padding, dilation = (_per_axis(sizes, rank) for sizes in (size, stride or size, padding, dilation))
+    size, stride, padding, dilation = (per_axis(sizes, rank) for sizes in (size, stride or size, padding, dilation))
     require(x.ndim - rank in (1, 2) and all(2 * pad <= taps for pad, taps in zip(padding, size, strict=True)))
     return size, stride, padding, dilation
 
 
 def _adaptive_pool(reduction: str, rank: int, x: Tensor, output_size: Sizes) -> Pool:
     require(x.ndim - rank in (1, 2) and len(output_size) == rank)
-    return _checked(pool.adaptive_pool, [x], reduction, tuple(output_size), return_indices=reduction == "max")
+    return checked_on(pool.adaptive_pool, [x], reduction, tuple(output_size), return_indices=reduction == "max")
 
 
 def _in_pytorchs_order(op: Pool, x: Tensor, keeps_channels_last: bool) -> Pool:
@@ -209,7 +131,7 @@ def _in_pytorchs_order(op: Pool, x: Tensor, keeps_channels_last: bool) -> Pool:
     return in_order(op, keeps_channels_last and _formats.looks_channels_last(x))
 
 
-def _fitting(op: Checked, *tensors: Tensor) -> Checked:
+def _fitting(op: Pool, *tensors: Tensor) -> Pool:
     for form, tensor in zip(op.results(), tensors, strict=True):
         require_form(form, tensor)
     return op

@@ -1,1 +1,1 @@
-"""Dense and grouped convolution, as a matrix product whose one operand is never built: tables of offsets stand for it."""
+"""Dense and grouped convolution, as a matrix product in which tables of offsets stand for one operand."""

@@ -13,7 +13,7 @@ from slidewin._cpu.dense.epilogue import epilogue_of
 from slidewin._cpu.dense.micro import RegisterTile, best_tile
 from slidewin._cpu.dense.problem import BATCH, Correlation, W
 from slidewin._cpu.dense.tiles import Tiling
-from slidewin._cpu.dense.views import View, spread_out, staged_view, view_in_place
+from slidewin._cpu.dense.views import Cut, View, spread_out, staged_view, view_in_place
 from slidewin._cpu.dense.weights import Panels
 from slidewin._cpu.jit.frame import LINE
 from slidewin._cpu.jit.kernel import KernelPlan
@@ -162,7 +162,7 @@ class _Planner:
         pitch = x.strides.positions[W] * problem.axes[W].dilation
         return abs(x.strides.channel) < LINE and (problem.taps == 1 or spread_out(pitch) == pitch)
 
-    def _staged(self, cuts: list[blocking.Cut], channels: int, planar: bool) -> View:
+    def _staged(self, cuts: list[Cut], channels: int, planar: bool) -> View:
         problem, vector = self.problem, (self.problem.compute, self.lanes)
         return staged_view(problem.axes, cuts, channels, problem.x, problem.x_scale, vector=vector, planar=planar)
 
@@ -231,7 +231,7 @@ def plan_forward(target: Target, problem: Correlation, packs_once: bool = False)
         choice.view.arguments,
         panels,
         outputs=tuple([image.strides for image in problem.outputs]),
-        scratch=forward.Scratch(*starts, table_bytes),
+        scratch=forward.Scratch._make([*starts, table_bytes]),
         x_group=problem.x.strides.group,
         scale_group=problem.x_scale.strides.group if problem.x_scale else 0,
         flipped=int(problem.flipped),

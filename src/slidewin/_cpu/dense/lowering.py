@@ -131,10 +131,10 @@ def _of_phases(problem: Correlation, phases: Sequence[Phases]) -> _Piece:
         axes=(problem.axes[0], *[each.axis for each in phases]),
         weight=weight._replace(taps=tuple([each.tap_step * step for each, step in by_tap]), phases=weight.taps),
         outputs=tuple(outputs),
-        phases=tuple([each.count for each in phases]),
+        phases=tuple([each.width for each in phases]),
         flipped=True,
     )
-    if phases[-1].count > problem.filters:
+    if phases[-1].width > problem.filters:
         piece = _with_phases_as_filters(piece)
     return _Piece(piece, sum([each.first_tap * step for each, step in by_tap]), offsets)
 

@@ -95,7 +95,7 @@ class Steps(NamedTuple):
     """One operand moves to each offset in a table, and the other by a constant stride."""
 
     table: Pointer
-    count: Value
+    length: Value
     stride: Operand
     table_moves_rows: bool
 
@@ -104,7 +104,7 @@ def outer_product(k: Builder, rows: Sequence[Pointer], first: Pointer, columns: 
     """Rows are scalars, and columns are the neighbouring vectors from `first` on."""
     sums = Sums(k, len(rows), columns, first.dtype, lanes)
     rows = [Pointer(k.opaque(row.address), row.dtype) for row in rows]
-    entry, end = k.variable(steps.table.address), steps.table.at(steps.count).address
+    entry, end = k.variable(steps.table.address), steps.table.at(steps.length).address
     moved = k.variable(first.address if steps.table_moves_rows else k.value(0))
     stride = k.value(steps.stride).held()
     with k.repeat_while(lambda: entry.value < end):

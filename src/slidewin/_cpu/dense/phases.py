@@ -12,11 +12,12 @@ from slidewin._core.window import Axis, ceil_div
 
 
 class Phases(NamedTuple):
-    """`count` neighbouring phases that read the same inputs, each with the taps after those of the one before."""
+    """Neighbouring phases that read the same inputs, each with the taps after those of the one before."""
 
     first: int
     """The first element of the first."""
-    count: int
+    width: int
+    """How many they are."""
     first_tap: int
     tap_step: int
     axis: Axis
@@ -35,8 +36,8 @@ def phases_of(axis: Axis) -> tuple[list[Phases], bool]:
         taps, outputs = ceil_div(axis.size - tap, tap_step), ceil_div(axis.length - first, stride)
         own = Axis(axis.outputs, outputs, taps, 1, spacing if taps > 1 else 1, before=behind + (taps - 1) * spacing)
         last = found[-1] if found else None
-        if last and last.axis == own and (last.first + last.count, last.first_tap + last.count) == (first, tap):
-            found[-1] = last._replace(count=last.count + 1)
+        if last and last.axis == own and (last.first + last.width, last.first_tap + last.width) == (first, tap):
+            found[-1] = last._replace(width=last.width + 1)
         else:
             found.append(Phases(first, 1, tap, tap_step, own))
-    return found, sum([phases.count for phases in found]) == min(stride, axis.length)
+    return found, sum([phases.width for phases in found]) == min(stride, axis.length)

@@ -1,4 +1,4 @@
-"""What the micro-kernel sees of x: a block in which every tap of every pixel is a plain offset, and no edge needs a test.
+"""What the micro-kernel sees of x: a block in which each tap of each pixel is an offset, and no edge needs a test.
 
 That is x itself where it can be. Otherwise the part that a tile reads is staged in scratch, which converts the dtype,
 applies any scale, writes the padding, and splits a stride's phases so that neighbouring pixels are neighbours there.
@@ -30,7 +30,7 @@ _ROW_COST = 4
 
 
 class Cut(NamedTuple):
-    """One axis in scratch: `copies` runs of `length` elements. Run i starts at tap i, and takes every `step`th input."""
+    """One axis in scratch: `copies` runs of `length` elements. Run i takes every `step`th input from tap i on."""
 
     copies: int
     step: int
@@ -259,7 +259,8 @@ class Viewer:
 
     def _write_padding(self, starts: Sequence[Value]) -> None:
         """Tiles with the same borders overwrite the same elements, so the zeros of one serve the next."""
-        k, borders = self._k, []
+        k = self._k
+        borders: list[Value] = []
         for axis, start in zip(self._arguments.axes[D:], starts[D:], strict=True):
             last = start + (axis.copies - 1) * axis.dilation + (axis.length - 1) * axis.step
             borders += k.minimum(start, 0), k.maximum(last + 1 - axis.inputs, 0)

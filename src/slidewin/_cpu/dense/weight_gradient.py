@@ -53,11 +53,11 @@ class Schedule(NamedTuple):
 
 
 class Blocks(NamedTuple, Generic[Int]):
-    """A dimension of the weight, cut into `count` blocks of `size`."""
+    """A dimension of the weight, cut into so many `parts` of `size`."""
 
     extent: Int
     size: Int
-    count: Int
+    parts: Int
 
 
 class Scratch(NamedTuple, Generic[Int]):
@@ -90,7 +90,7 @@ class Arguments(NamedTuple, Generic[Int]):
 
 def sum_products(k: Builder, frame: Frame, schedule: Schedule, args: Arguments[Value]) -> None:
     scratch, words = frame.scratch.of(schedule.compute), frame.scratch.of("int64")
-    (x_view, dy_view), (groups_cut, filters_cut, channels_cut) = args.views, args.blocks
+    (x_view, dy_view), channels_cut = args.views, args.blocks[-1]
     x_viewer = Viewer(k, schedule.staging[X], x_view, scratch, schedule.lanes)
     dy_viewer = Viewer(k, schedule.staging[DY], dy_view, scratch + args.scratch.dy, schedule.lanes)
     sums, tap_table = scratch + args.scratch.sums, words + args.scratch.tap_table
@@ -100,7 +100,7 @@ def sum_products(k: Builder, frame: Frame, schedule: Schedule, args: Arguments[V
         fill_pixel_table(k, pixel_table, args.tiling, [axis.advance for axis in x_view.axes])
 
     with frame.tasks(args.tasks) as number:
-        slot, *indices = digits(number, [args.slots, *[cut.count for cut in args.blocks]])
+        slot, *indices = digits(number, [args.slots, *[cut.parts for cut in args.blocks]])
         group, first_filter, first_channel = firsts = [
             n * cut.size for n, cut in zip(indices, args.blocks, strict=True)
         ]
@@ -117,8 +117,8 @@ def sum_products(k: Builder, frame: Frame, schedule: Schedule, args: Arguments[V
             tile = tile_at(k, args.tiling, first_tile + done)
             starts = [x_viewer.view(x, tile, groups * channels), dy_viewer.view(dy, tile, groups * filters), sums]
             pitches = channels * x_view.channel_pitch, filters * dy_view.channel_pitch, args.group_sum_bytes
-            with k.nest(starts, (groups, pitches)) as (_, places):
-                block = _Block(*places, tap_table=tap_table, terms=terms, filters=filters, pixels=tile.pixels)
+            with k.nest(starts, (groups, pitches)) as (_, (group_x, group_dy, group_sums)):
+                block = _Block(group_x, group_dy, group_sums, tap_table, terms, filters, tile.pixels)
                 if schedule.along_filters:
                     _filter_lanes(k, schedule, args, block, pixel_table)
                 else:

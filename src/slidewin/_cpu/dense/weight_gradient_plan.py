@@ -82,7 +82,7 @@ def _choose(target: Target, problem: Correlation, along_filters: bool) -> _Choic
         cost = tile.cost(terms, ceil_div(filters, lanes)) * run
     else:
         cost = tile.cost(terms, round_up(filters, tile.columns)) * (ceil_div(run, lanes) + _REDUCTION_COST)
-    cost = (groups * cost + x_view.cost + dy_view.cost) * math.prod([each.count for each in blocks])
+    cost = (groups * cost + x_view.cost + dy_view.cost) * math.prod([each.parts for each in blocks])
     return _Choice(problem, along_filters, tile, blocks, tiling, (x_view, dy_view), cost * problem.pixels / run)
 
 
@@ -115,7 +115,7 @@ def lower_weight_gradient(
     choice = min(choices, key=lambda each: each.cost)
     if choice.problem is not problem:
         x, dy = dy, x
-    blocks, tiles = math.prod([each.count for each in choice.blocks]), math.prod(choice.tiling.counts)
+    blocks, tiles = math.prod([each.parts for each in choice.blocks]), math.prod(choice.tiling.counts)
     slots = min(ceil_div(blocking.wanted_tasks(choice.cost), blocks), tiles, problem.pixels // _LEAST_SLOT_PIXELS)
     if slots <= 1:
         program.launch(_plan(target, choice, 1), x, dy, result)
@@ -147,7 +147,7 @@ def _plan(target: Target, choice: _Choice, slots: int) -> KernelPlan:
     sizes = [*[view.nbytes for view in views], groups.size * terms * sum_pitch, 8 * terms]
     *starts, end = blocking.laid_out([*sizes, 8 * math.prod(choice.tiling.extents) * choice.along_filters])
     arguments = weight_gradient.Arguments(
-        tasks=slots * groups.count * filters.count * channels.count,
+        tasks=slots * groups.parts * filters.parts * channels.parts,
         slots=slots,
         slot_bytes=problem.groups * problem.filters * problem.depth * result_itemsize,
         tiles=math.prod(choice.tiling.counts),

@@ -13,11 +13,12 @@ from typing import Generic, Literal, NamedTuple
 from slidewin._core.dtypes import DType
 from slidewin._cpu.dense import moves
 from slidewin._cpu.dense.epilogue import Epilogue, finish
-from slidewin._cpu.dense.micro import Steps, Sums, by_width, outer_product, rows_of
+from slidewin._cpu.dense.lookahead import Footprint, Lookahead
+from slidewin._cpu.dense.micro import Steps, Sums, by_width, columns_of, outer_product, rows_of
 from slidewin._cpu.dense.moves import Style
 from slidewin._cpu.dense.problem import Strides, W
 from slidewin._cpu.dense.tiles import Tile, Tiling, digits, fill_pixel_table, offset_of, tile_at
-from slidewin._cpu.dense.views import Staging, ViewArguments, Viewer, fill_tap_table
+from slidewin._cpu.dense.views import Slots, Staging, ViewArguments, Viewer, fill_tap_table
 from slidewin._cpu.dense.weights import Packing, PanelCache, PanelIndex, Panels
 from slidewin._cpu.jit.builder import Builder, Level
 from slidewin._cpu.jit.frame import Frame, Int
@@ -43,6 +44,8 @@ class Schedule(NamedTuple):
     weights: Packing | Literal["in place", "packed"]
     epilogue: Epilogue
     is_direct: bool
+    prefetches: int
+    """Lines with each step."""
 
 
 class Tasks(NamedTuple, Generic[Int]):
@@ -58,11 +61,13 @@ class Tasks(NamedTuple, Generic[Int]):
 
 
 class Scratch(NamedTuple, Generic[Int]):
-    """Where each part starts. The view of x is first."""
+    """Where each part starts. The views of x are first."""
 
     sums: Int
     panels: Int
-    tags: Int
+    view_tags: Int
+    panel_tags: Int
+    queue: Int
     tap_table: Int
     pixel_tables: Int
     """One for the view, and then one for each output."""
@@ -82,12 +87,21 @@ class Arguments(NamedTuple, Generic[Int]):
     taps: Int
     weight_step: Int
     """Bytes from one term to the next, in a weight that is read in place."""
+    weight_footprint: Footprint[Int]
+    """Of a task's chunk."""
+    y_footprint: Footprint[Int]
+    cold_tiles: Int
+    """The first so many tiles of a block find its weights outside the cache."""
+    view_slots: Int
     panel_slots: Int
     sum_pitch: Int
     """Bytes from one row of sums to the next."""
 
 
 class _Task(NamedTuple):
+    tile_number: Value
+    first_view: Value
+    """The number of its first chunk's view."""
     tile: Tile
     phases: Sequence[Value]
     first_group: Value
@@ -122,11 +136,12 @@ class _Kernel:
         self.k, self.frame, self.schedule, self.args = k, frame, schedule, args
         scratch, words = frame.scratch.of(schedule.compute), frame.scratch.of("int64")
         self.sums, self.tap_table = scratch + args.scratch.sums, words + args.scratch.tap_table
-        self.viewer = Viewer(k, schedule.staging, args.view, scratch, schedule.lanes)
-        self.viewed = k.variable(-1)
+        slots = Slots(scratch, words + args.scratch.view_tags, args.view_slots)
+        self.viewer = Viewer(k, schedule.staging, args.view, slots, schedule.lanes)
+        self.lookahead = Lookahead(k, words + args.scratch.queue, schedule.prefetches)
         fill_tap_table(k, self.tap_table, args.view, args.panels.chunk, args.flipped)
         if isinstance(schedule.weights, Packing):
-            self.cache = PanelCache(k, schedule.weights, args.panels, words + args.scratch.tags, args.panel_slots)
+            self.cache = PanelCache(k, schedule.weights, args.panels, words + args.scratch.panel_tags, args.panel_slots)
         first_table, pitch = words + args.scratch.pixel_tables, args.scratch.pixel_table_bytes
         self.pixel_table, *self.output_tables = [first_table + pitch * n for n in range(1 + len(args.outputs))]
         if schedule.along_filters:
@@ -137,10 +152,22 @@ class _Kernel:
                     fill_pixel_table(k, table, args.tiling, strides.positions)
 
     def run(self, number: Value) -> None:
+        task, chunks = self._task(number), self.args.panels.chunks
+        with self.k.loop(chunks) as (chunk,):
+            view = self._view(task, chunk)
+            if self.schedule.prefetches:
+                is_last = (chunk + 1).equals(chunks)
+                self._look_ahead(self.k.select(is_last, number + 1, number), self.k.select(is_last, 0, chunk + 1))
+            self._run_chunk(task, chunk, view)
+        if not self.schedule.is_direct:
+            self._drain(task)
+
+    def _task(self, number: Value) -> _Task:
         k, tasks, panels = self.k, self.args.tasks, self.args.panels
         counts = tasks.outer_tiles, tasks.group_sets, tasks.blocks, tasks.inner_tiles, *panels.phases
         outer_tile, group_set, block, inner_tile, *phases = digits(number, counts)
-        tile = tile_at(k, self.args.tiling, outer_tile + inner_tile)
+        tile_number = outer_tile + inner_tile
+        tile = tile_at(k, self.args.tiling, tile_number)
         first_group, first_panel = group_set * tasks.groups_per_set, block * tasks.panels_per_block
         indices = first_group, first_panel * panels.width, *tile.origins, *phases
         outputs = [
@@ -152,28 +179,39 @@ class _Kernel:
         ]
         groups = k.minimum(tasks.groups_per_set, panels.groups - first_group)
         filters = k.minimum(tasks.panels_per_block * panels.width, panels.filters - first_panel * panels.width)
-        task = _Task(tile, phases, first_group, groups, first_panel, filters, outputs)
-        with k.loop(panels.chunks) as (chunk,):
-            view_number = ((outer_tile + inner_tile) * tasks.group_sets + group_set) * panels.chunks + chunk
-            self._run_chunk(task, chunk, view_number)
-        if not self.schedule.is_direct:
-            self._drain(task)
+        first_view = (group_set * tasks.outer_tiles * tasks.inner_tiles + tile_number) * panels.chunks
+        return _Task(tile_number, first_view, tile, phases, first_group, groups, first_panel, filters, outputs)
 
-    def _run_chunk(self, task: _Task, chunk: Value, view_number: Value) -> None:
+    def _look_ahead(self, number: Value, chunk: Value) -> None:
+        k, args = self.k, self.args
+        self.lookahead.restart()
+        with k.when(number < args.tasks.total):
+            task = self._task(number)
+            self.viewer.look_ahead(self.lookahead, task.first_view + chunk, self._x(task, chunk), task.tile)
+            with k.when(task.tile_number < args.cold_tiles):
+                index = PanelIndex(task.first_group, task.first_panel, task.phases, chunk)
+                self.lookahead.add(self._weight_source(index), args.weight_footprint)
+            with k.when(chunk.equals(0)):
+                self.lookahead.add(task.outputs[0], args.y_footprint)
+
+    def _channels(self, chunk: Value) -> Value:
+        panels = self.args.panels
+        return self.k.minimum(panels.chunk, panels.channels - chunk * panels.chunk)
+
+    def _run_chunk(self, task: _Task, chunk: Value, view: Pointer) -> None:
         k, args, panels = self.k, self.args, self.args.panels
-        channels = k.minimum(panels.chunk, panels.channels - chunk * panels.chunk)
-        view = self._view(task, chunk * panels.chunk, task.groups * channels, view_number)
-        terms, along_filters = channels * args.taps, self.schedule.along_filters
+        terms, along_filters = self._channels(chunk) * args.taps, self.schedule.along_filters
         with (
             k.loop(task.groups, (view, panels.channels * args.view.channel_pitch)) as (group, x),
             k.loop(task.filters, (task.first_panel, 1), step=panels.width) as (first_filter, panel),
         ):
             weights, step = self._weights(PanelIndex(task.first_group + group, panel, task.phases, chunk))
             with k.loop(k.maximum(terms, 1), step=LONGEST_SUM) as (done,):
+                length = k.minimum(terms - done, LONGEST_SUM)
                 part = _Pass(
                     x,
                     weights + done * step,
-                    Steps(self.tap_table.at(done), k.minimum(terms - done, LONGEST_SUM), step, along_filters),
+                    Steps(self.tap_table.at(done), length, step, along_filters, self.lookahead),
                     first_filter=group * panels.filters + first_filter,
                     filters=k.minimum(panels.width, task.filters - first_filter),
                     is_first=(chunk | done).equals(0),
@@ -181,30 +219,31 @@ class _Kernel:
                 )
                 (self._filter_lanes if along_filters else self._pixel_lanes)(task, part)
 
-    def _view(self, task: _Task, first_channel: Value, channels: Value, number: Value) -> Pointer:
-        k, args, staging = self.k, self.args, self.schedule.staging
-        indices = task.first_group, first_channel
-        x = self.frame.pointer(X, self.schedule.x_dtype) + offset_of(indices, (args.x_group, args.view.source_channel))
-        if staging is None:
-            return self.viewer.view(x, task.tile, channels)
-        scale = None
-        if staging.scale is not None:
-            scale = self.frame.pointer(X_SCALE, staging.scale[0])
-            scale += offset_of(indices, (args.scale_group, args.view.scale_channel))
-        with k.when(self.viewed.value.differs(number)):  # the task before may have had other filters or another phase
-            self.viewed.value = number
-            self.viewer.view(x, task.tile, channels, scale)
-        return self.frame.scratch.of(self.schedule.compute)
+    def _x(self, task: _Task, chunk: Value) -> Pointer:
+        args = self.args
+        offset = task.first_group * args.x_group + chunk * args.panels.chunk * args.view.source_channel
+        return self.frame.pointer(X, self.schedule.x_dtype) + offset
+
+    def _view(self, task: _Task, chunk: Value) -> Pointer:
+        args, staging, scale = self.args, self.schedule.staging, None
+        if staging is not None and staging.scale is not None:
+            offset = task.first_group * args.scale_group + chunk * args.panels.chunk * args.view.scale_channel
+            scale = self.frame.pointer(X_SCALE, staging.scale[0]) + offset
+        channels = task.groups * self._channels(chunk)
+        return self.viewer.view(task.first_view + chunk, self._x(task, chunk), task.tile, channels, scale)
+
+    def _weight_source(self, index: PanelIndex) -> Pointer:
+        weights, panels = self.schedule.weights, self.args.panels
+        weight = self.frame.pointer(WEIGHT, weights.dtype if isinstance(weights, Packing) else self.schedule.compute)
+        return weight + index.number(panels) * panels.nbytes if weights == "packed" else index.source(weight, panels)
 
     def _weights(self, index: PanelIndex) -> tuple[Pointer, Value]:
         """A panel, and the bytes from one of its terms to the next."""
-        weights, panels, compute = self.schedule.weights, self.args.panels, self.schedule.compute
+        weights, pitch = self.schedule.weights, self.args.panels.pitch
         if isinstance(weights, Packing):
-            memory = self.frame.scratch.of(compute) + self.args.scratch.panels
-            return self.cache.panel(index, self.frame.pointer(WEIGHT, weights.dtype), memory), panels.pitch
-        if weights == "packed":
-            return self.frame.pointer(WEIGHT, compute) + index.number(panels) * panels.nbytes, panels.pitch
-        return index.source(self.frame.pointer(WEIGHT, compute), panels), self.args.weight_step
+            memory = self.frame.scratch.of(self.schedule.compute) + self.args.scratch.panels
+            return self.cache.panel(index, self.frame.pointer(WEIGHT, weights.dtype), memory), pitch
+        return self._weight_source(index), pitch if weights == "packed" else self.args.weight_step
 
     def _filter_lanes(self, task: _Task, part: _Pass) -> None:
         k, schedule, strides = self.k, self.schedule, [each.channel for each in self.args.outputs]
@@ -230,8 +269,8 @@ class _Kernel:
         last = offset_of([size - 1 for size in task.tile.sizes], [axis.advance for axis in args.view.axes])
         run, strides = (last >> itemsize.bit_length() - 1) + 1, [each.positions[W] for each in args.outputs]
         with (
+            columns_of(k, run, schedule.widths[0], schedule.lanes) as (first, count),
             rows_of(k, part.filters, schedule.rows) as filters,
-            k.loop(run, step=schedule.widths[0] * schedule.lanes) as (first,),
         ):
 
             def places(number: int) -> list[Pointer]:
@@ -243,9 +282,9 @@ class _Kernel:
                 rows = [part.weights + row * filter_pitch for row in filters]
                 sums = outer_product(k, rows, part.x.at(first), columns, schedule.lanes, part.steps)
                 waiting = self.sums.at(first) + part.first_filter * args.sum_pitch
-                self._deliver(sums, part, waiting, filters, places, strides, run - first)
+                self._deliver(sums, part, waiting, filters, places, strides, count)
 
-            by_width(k, schedule.widths, run - first, schedule.lanes, tile_of_width)
+            by_width(k, schedule.widths, count, schedule.lanes, tile_of_width)
 
     def _deliver(
         self,

@@ -13,7 +13,10 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from slidewin._core.window import ceil_div
+from slidewin._cpu.dense.lookahead import Lookahead
+from slidewin._cpu.jit import access
 from slidewin._cpu.jit.builder import Builder, Variable
+from slidewin._cpu.jit.frame import quotient
 from slidewin._cpu.jit.target import Target
 from slidewin._cpu.jit.values import Operand, Pointer, Scalar, Value
 
@@ -23,7 +26,8 @@ MOST_COLUMNS = 6
 _LATENCY = 8
 _STEP_COST = 0.5
 _LOAD_COST = 0.25
-"""Both in multiply-adds. They overlap with those, but not for nothing."""
+_FAR_COLUMN_COST = 0.3
+"""All in multiply-adds. They overlap with those, but not for nothing."""
 
 
 class RegisterTile(NamedTuple):
@@ -31,7 +35,7 @@ class RegisterTile(NamedTuple):
     columns: int
     """Vectors."""
 
-    def step_cost(self, columns: int) -> float:
+    def step_cost(self, columns: float) -> float:
         """In multiply-adds of vectors, with only so many of its columns."""
         loads = self.rows + columns + 1
         return max(self.rows * columns, loads, _LATENCY) + _STEP_COST + _LOAD_COST * loads
@@ -41,6 +45,11 @@ class RegisterTile(NamedTuple):
         whole, rest = divmod(vectors, self.columns)
         return ceil_div(rows, self.rows) * (whole * self.step_cost(self.columns) + (rest and self.step_cost(rest)))
 
+    def even_cost(self, rows: int, vectors: int) -> float:
+        """The same, for tiles of near equal width."""
+        tiles = ceil_div(vectors, self.columns)
+        return ceil_div(rows, self.rows) * tiles * self.step_cost(vectors / tiles)
+
 
 def most_columns(target: Target, rows: int) -> int:
     """Beside the sums, a register holds each column, and one a row. Without FMA, one more holds a product."""
@@ -49,34 +58,37 @@ def most_columns(target: Target, rows: int) -> int:
 
 
 @lru_cache(maxsize=1024)
-def best_tile(target: Target, rows: int, vectors: int) -> RegisterTile:
+def best_tile(target: Target, rows: int, vectors: int, far_columns: bool = False) -> RegisterTile:
+    """`far_columns` straddle lines or come from the second-level cache, so that a taller tile is better."""
     heights = range(min(rows, 4), min(rows, MOST_ROWS) + 1)
     tiles = [
         RegisterTile(height, columns)
         for height in heights
         for columns in range(1, min(vectors, most_columns(target, height)) + 1)
     ]
-    return min(tiles, key=lambda tile: tile.cost(rows, vectors))
+    extra = far_columns * _FAR_COLUMN_COST * vectors
+    return min(tiles, key=lambda tile: tile.cost(rows, vectors) + extra * ceil_div(rows, tile.rows))
 
 
 class Sums:
     def __init__(self, k: Builder, rows: int, columns: int, dtype: Scalar, lanes: int) -> None:
         self._k = k
+        zero = k.value(0, dtype, lanes)  # sums that all started as this one value would change registers at every step
         self._registers: list[list[Variable]] = [
-            [k.variable(0, dtype, lanes) for _ in range(columns)] for _ in range(rows)
+            [k.variable(zero) for _ in range(columns)] for _ in range(rows)
         ]
 
     @property
     def values(self) -> list[list[Value]]:
         return [[register.value for register in row] for row in self._registers]
 
-    def step(self, row: Callable[[int], Value], columns: Sequence[Value]) -> None:
+    def step(self, rows: Iterator[Value], columns: Sequence[Value]) -> None:
         """A row is loaded only when its turn comes, and broadcast if it is a scalar."""
         k = self._k
-        for number, registers in enumerate(self._registers):
-            value = k.value(row(number), columns[0].dtype, columns[0].lanes)
+        for row, registers in zip(rows, self._registers, strict=True):
+            value = k.value(row, columns[0].dtype, columns[0].lanes)
             for register, column in zip(registers, columns, strict=True):
-                register.value = k.multiply_add(value, column, register.value)
+                register.value = k.in_own_register(k.multiply_add(value, column, register.value))
             k.keep_order()
 
     def add_from(self, places: Sequence[Pointer]) -> None:
@@ -98,46 +110,57 @@ class Steps(NamedTuple):
     length: Value
     stride: Operand
     table_moves_rows: bool
+    lookahead: Lookahead
 
 
 def outer_product(k: Builder, rows: Sequence[Pointer], first: Pointer, columns: int, lanes: int, steps: Steps) -> Sums:
     """Rows are scalars, and columns are the neighbouring vectors from `first` on."""
     sums = Sums(k, len(rows), columns, first.dtype, lanes)
     rows = [Pointer(k.opaque(row.address), row.dtype) for row in rows]
-    entry, end = k.variable(steps.table.address), steps.table.at(steps.length).address
+    entry = k.variable(steps.table.address)
     moved = k.variable(first.address if steps.table_moves_rows else k.value(0))
     stride = k.value(steps.stride).held()
-    with k.repeat_while(lambda: entry.value < end):
-        looked_up = Pointer(entry.value, "int64")[0]
-        if steps.table_moves_rows:
-            offset, column = looked_up, Pointer(moved.value, first.dtype)
-        else:
-            offset, column = moved.value, first + looked_up
-        vectors = [k.load(column.at(number * lanes), lanes) for number in range(columns)]
-        sums.step(lambda number: k.load(rows[number] + offset), vectors)
-        entry.value += 8
-        moved.value = k.opaque(moved.value + stride)
+    for length, prefetch in steps.lookahead.stretches(steps.length):
+        with _until(k, entry, steps.table.at(length).address, 8) as place:
+            looked_up = Pointer(place, "int64")[0]
+            if steps.table_moves_rows:
+                offset, column = looked_up, Pointer(moved.value, first.dtype)
+            else:
+                offset, column = moved.value, first + looked_up
+            prefetch()
+            vectors = [k.load(column.at(number * lanes), lanes) for number in range(columns)]
+            sums.step((k.load(row + offset) for row in rows), vectors)
+            moved.value = k.opaque(moved.value + stride)
     return sums
 
 
-def dot_products(k: Builder, rows: Sequence[Pointer], columns: Sequence[Pointer], lanes: int, count: Value) -> Sums:
-    """Both are runs of `count` elements, with room to a whole vector. The lanes of each sum have yet to be added."""
+def dot_products(
+    k: Builder, rows: Sequence[Pointer], columns: Sequence[Pointer], lanes: int, count: Value, lookahead: Lookahead
+) -> Sums:
+    """Both are runs of `count` elements. The lanes of each sum have yet to be added."""
     dtype, itemsize = rows[0].dtype, rows[0].itemsize
     sums = Sums(k, len(rows), len(columns), dtype, lanes)
     rows, columns = ([Pointer(k.opaque(each.address), dtype) for each in side] for side in (rows, columns))
 
-    def step(offset: Value, keep: Callable[[Value], Value]) -> None:
-        vectors = [keep(k.load(column + offset, lanes)) for column in columns]
-        sums.step(lambda number: keep(k.load(rows[number] + offset, lanes)), vectors)
+    def step(offset: Value, taken: Value | None) -> None:
+        vectors = access.load_each(k, [column + offset for column in columns], lanes, taken, None)
+        sums.step((access.load(k, row + offset, lanes, taken) for row in rows), vectors)
 
-    whole, done = (count & -lanes) * itemsize, k.variable(0)
-    with k.repeat_while(lambda: done.value < whole):
-        step(done.value, lambda vector: vector)
-        done.value = k.opaque(done.value + lanes * itemsize)
+    done = k.variable(0)
+    for vectors, prefetch in lookahead.stretches(count >> lanes.bit_length() - 1):
+        with _until(k, done, vectors * (lanes * itemsize), lanes * itemsize) as offset:
+            prefetch()
+            step(offset, None)
     with k.when((count & lanes - 1).differs(0)):
-        inside = k.first_lanes(count & lanes - 1, lanes, dtype)
-        step(whole, lambda vector: k.select(inside, vector, 0))
+        step(done.value, count & lanes - 1)
     return sums
+
+
+@contextmanager
+def _until(k: Builder, cursor: Variable, end: Value, stride: int) -> Iterator[Value]:
+    with k.repeat_while(lambda: cursor.value < end):
+        yield cursor.value
+        cursor.value = k.opaque(cursor.value + stride)
 
 
 @contextmanager
@@ -158,3 +181,16 @@ def by_width(k: Builder, widths: Sequence[int], remaining: Value, lanes: int, em
             emit(widths[0])
         with narrower:
             by_width(k, widths[1:], remaining, lanes, emit)
+
+
+@contextmanager
+def columns_of(k: Builder, count: Value, most: int, lanes: int) -> Iterator[tuple[Value, Value]]:
+    """Cuts a run into register tiles of near equal width. Gives the first element of each, and how many it has."""
+    vectors = (count + lanes - 1) >> lanes.bit_length() - 1
+    tiles = quotient(vectors + most - 1, k.value(most))
+    narrow = quotient(vectors, tiles)
+    first = k.variable(0)
+    with k.loop(tiles) as (tile,):
+        width = (narrow + k.select(tile < vectors - narrow * tiles, 1, 0)) * lanes
+        yield first.value, k.minimum(width, count - first.value)
+        first.value += width

@@ -15,9 +15,6 @@ from slidewin._cpu.jit.builder import Builder
 from slidewin._cpu.jit.frame import Int, quotient
 from slidewin._cpu.jit.values import Operand, Pointer, Value
 
-_FEW_TILES = 8
-"""So few are made an even number, since two threads or a multiple of that are likely."""
-
 
 class Tiling(NamedTuple, Generic[Int]):
     """Each field has an entry for each axis."""
@@ -36,12 +33,22 @@ def tiling_of(outputs: Shape, pixels: int, multiple: int, first_axis: int = 0) -
             extents[axis] = outputs[axis]
             inside *= outputs[axis]
             continue
-        if count * math.prod(outputs[:axis]) < _FEW_TILES:
-            count += count * math.prod(outputs[:axis]) % 2
-        even, grain = ceil_div(outputs[axis], count), multiple // math.gcd(multiple, inside)
-        extents[axis] = min(outputs[axis], round_up(even, grain)) if grain <= even else even
+        extents[axis] = _best_extent(outputs[axis], count, math.prod(outputs[:axis]), inside, multiple)
         break
     return Tiling(outputs, tuple(extents), tuple(map(ceil_div, outputs, extents)))
+
+
+def _best_extent(outputs: int, count: int, outside: int, inside: int, multiple: int) -> int:
+    """For about `count` tiles. Tiles that are no multiple waste work, and large ones leave threads idle at the end."""
+    even, grain = ceil_div(outputs, count + count * outside % 2), multiple // math.gcd(multiple, inside)
+
+    def cost(extent: int) -> float:
+        whole, rest = divmod(outputs, extent)
+        work = whole * round_up(extent * inside, multiple) + round_up(rest * inside, multiple)
+        return outside * work + extent * inside / 2
+
+    rounded = round_up(even, grain)
+    return min([even, rounded] if rounded <= min(outputs, 3 * even) else [even], key=cost)
 
 
 class Tile(NamedTuple):

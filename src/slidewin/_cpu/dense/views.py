@@ -14,6 +14,7 @@ from typing import Generic, NamedTuple
 from slidewin._core.dtypes import ITEMSIZE, DType
 from slidewin._core.window import Axis, Shape, ceil_div, round_up
 from slidewin._cpu.dense import moves
+from slidewin._cpu.dense.lookahead import NOTHING, Footprint, Lookahead, footprint_of
 from slidewin._cpu.dense.moves import Spacing, Style
 from slidewin._cpu.dense.problem import BATCH, D, Image, W
 from slidewin._cpu.dense.tiles import Tile, offset_of
@@ -82,6 +83,8 @@ class ViewArguments(NamedTuple, Generic[Int]):
     scale_channel: Int
     nbytes: Int
     """Of scratch."""
+    footprint: Footprint[Int]
+    """Of what a tile reads, if that is worth prefetching."""
 
 
 class Staging(NamedTuple):
@@ -107,7 +110,7 @@ def view_in_place(axes: Sequence[Axis], x: Image) -> View:
         AxisView(axis.size, axis.stride * step, 1, 0, axis.dilation * step, axis.stride, axis.before, step, *[0] * 6)
         for axis, step in zip(axes, x.strides.positions, strict=True)
     ]
-    return View(None, ViewArguments(tuple(views), x.strides.channel, x.strides.channel, 0, nbytes=0))
+    return View(None, ViewArguments(tuple(views), x.strides.channel, x.strides.channel, 0, 0, NOTHING))
 
 
 def staged_view(
@@ -153,9 +156,8 @@ def staged_view(
         )
     ]
     nbytes = round_up(channels * channel_pitch if planar else size, LINE) + LINE
-    arguments = ViewArguments(
-        tuple(views), channel_pitch, x.strides.channel, scale.strides.channel if scale else 0, nbytes
-    )
+    scale_channel = scale.strides.channel if scale else 0
+    arguments = ViewArguments(tuple(views), channel_pitch, x.strides.channel, scale_channel, nbytes, NOTHING)
 
     along_row, width = x.strides.positions[W] * cuts[W].step, cuts[W].length
     if planar:
@@ -179,6 +181,14 @@ def staged_view(
     return View(Staging(planar, style, scaling), arguments, cost)
 
 
+def prefetched(view: View, axes: Sequence[Axis], extents: Shape, channels: int, x: Image) -> View:
+    loops = [(channels, x.strides.channel)]
+    for axis, outputs, step in zip(axes, extents, x.strides.positions, strict=True):
+        span = min(axis.length, (outputs - 1) * axis.stride + axis.extent)
+        loops.append((outputs, axis.stride * step) if axis.size == 1 else (span, step))
+    return view._replace(arguments=view.arguments._replace(footprint=footprint_of(loops, x.itemsize)))
+
+
 def spread_out(pitch: int) -> int:
     return pitch + LINE if pitch % _ALIASING_PITCH == 0 else pitch
 
@@ -200,26 +210,62 @@ def fill_tap_table(k: Builder, table: Pointer, view: ViewArguments[Value], chann
             place[0] = moved
 
 
+class _Tag:
+    """The words that say what a slot holds: a view's number, and for D, H and W which padding it has."""
+
+    NUMBER, PADDING, WORDS = 0, 1, 4
+
+
+TAG_BYTES = 8 * _Tag.WORDS
+_UNUSED = -1
+
+
+class Slots(NamedTuple):
+    """Scratch for so many staged views, and their tags."""
+
+    memory: Pointer
+    tags: Pointer
+    number: Value
+
+
 class Viewer:
-    """One thread's view of tile after tile."""
+    """One thread's view of tile after tile. Each view has a number, and one slot in which it may be kept."""
 
     def __init__(
-        self, k: Builder, staging: Staging | None, arguments: ViewArguments[Value], scratch: Pointer, lanes: int
+        self, k: Builder, staging: Staging | None, arguments: ViewArguments[Value], slots: Slots, lanes: int
     ) -> None:
-        self._k, self._staging, self._arguments, self._scratch, self._lanes = k, staging, arguments, scratch, lanes
+        self._k, self._staging, self._arguments, self._slots, self._lanes = k, staging, arguments, slots, lanes
         if staging is not None:
-            self._clear()  # lanes past a tile's edge are computed too, and denormals there would be slow
-            self._borders = [k.variable(0) for _ in arguments.axes[D:] for _ in range(2)]
-            self._is_clear = k.variable(1, "mask")
+            with k.loop(slots.number * _Tag.WORDS) as (word,):
+                slots.tags[word] = _UNUSED
 
-    def view(self, x: Pointer, tile: Tile, channels: Value, scale: Pointer | None = None) -> Pointer:
+    def view(self, number: Value, x: Pointer, tile: Tile, channels: Value, scale: Pointer | None = None) -> Pointer:
         """Where the first tap of the tile's first pixel lies. `x` and `scale` point to the first of the channels."""
-        k, axes = self._k, self._arguments.axes
-        starts = [origin * axis.stride - axis.before for origin, axis in zip(tile.origins, axes, strict=True)]
         if self._staging is None:
-            return x + offset_of(starts, [axis.source_stride for axis in axes])
-        self._write_padding(starts)
-        places = [x, self._scratch] if scale is None else [x, self._scratch, scale]
+            return x + offset_of(self._starts(tile), [axis.source_stride for axis in self._arguments.axes])
+        memory, tag = self._slot(number)
+        with self._k.when(tag[_Tag.NUMBER].differs(number)):
+            self._write_padding(memory, tag, tile)
+            self._stage(self._staging, [x, memory] if scale is None else [x, memory, scale], tile, channels)
+            tag[_Tag.NUMBER] = number
+        return memory
+
+    def look_ahead(self, lookahead: Lookahead, number: Value, x: Pointer, tile: Tile) -> None:
+        k, args = self._k, self._arguments
+        starts = [k.maximum(start, 0) for start in self._starts(tile)]
+        with k.when(k.value(1, "mask") if self._staging is None else self._slot(number)[1][_Tag.NUMBER].differs(number)):
+            lookahead.add(x + offset_of(starts, [axis.source_stride for axis in args.axes]), args.footprint)
+
+    def _starts(self, tile: Tile) -> list[Value]:
+        axes = self._arguments.axes
+        return [origin * axis.stride - axis.before for origin, axis in zip(tile.origins, axes, strict=True)]
+
+    def _slot(self, number: Value) -> tuple[Pointer, Pointer]:
+        slot = number % self._slots.number
+        return self._slots.memory + slot * self._arguments.nbytes, self._slots.tags + slot * TAG_BYTES
+
+    def _stage(self, staging: Staging, places: list[Pointer], tile: Tile, channels: Value) -> None:
+        k, axes, starts = self._k, self._arguments.axes, self._starts(tile)
         levels: list[Level] = []
         with ExitStack() as nest:
             for number, (axis, start) in enumerate(zip(axes, starts, strict=True)):
@@ -236,11 +282,10 @@ class Viewer:
                 places = [place + offset for place, offset in zip(places, offsets, strict=False)]
                 strides = axis.step * axis.source_stride, axis.pitch, axis.step * axis.scale_stride
                 levels.append((count, strides[: len(places)]))
-            self._copy(self._staging, places, levels, channels)
-        return self._scratch
+            self._copy(staging, places, levels, channels)
 
     def _copy(self, staging: Staging, places: Sequence[Pointer], levels: Sequence[Level], channels: Value) -> None:
-        k, args, lanes, dtype = self._k, self._arguments, self._lanes, self._scratch.dtype
+        k, args, lanes, dtype = self._k, self._arguments, self._lanes, self._slots.memory.dtype
         by_channel = channels, (args.source_channel, args.channel_pitch, args.scale_channel)[: len(places)]
         if staging.style.transposes:
             *outer, row = moves.joined(k, levels, keep_strides=True)
@@ -257,24 +302,23 @@ class Viewer:
 
         moves.move(k, staging.style, places, nest, k.value(0, dtype, lanes), write)
 
-    def _write_padding(self, starts: Sequence[Value]) -> None:
-        """Tiles with the same borders overwrite the same elements, so the zeros of one serve the next."""
-        k = self._k
-        borders: list[Value] = []
-        for axis, start in zip(self._arguments.axes[D:], starts[D:], strict=True):
-            last = start + (axis.copies - 1) * axis.dilation + (axis.length - 1) * axis.step
-            borders += k.minimum(start, 0), k.maximum(last + 1 - axis.inputs, 0)
-        has_padding = has_changed = k.value(0, "mask")
-        for border, earlier in zip(borders, self._borders, strict=True):
-            has_padding |= border.differs(0)
-            has_changed |= border.differs(earlier.value)
-            earlier.value = border
-        with k.when(has_padding & has_changed & ~self._is_clear.value):
-            self._clear()
-        self._is_clear.value = 0
+    def _write_padding(self, memory: Pointer, tag: Pointer, tile: Tile) -> None:
+        """Tiles with the same padding overwrite the same elements, so the zeros of one serve the next.
 
-    def _clear(self) -> None:
-        access.zero(self._k, self._scratch.of("uint8"), self._arguments.nbytes)
+        A new slot is cleared in any case: lanes past a tile's edge are computed too, and denormals would be slow.
+        """
+        k = self._k
+        has_padding = has_changed = k.value(0, "mask")
+        spatial = zip(self._arguments.axes[D:], self._starts(tile)[D:], tile.origins[D:], strict=True)
+        for word, (axis, start, origin) in enumerate(spatial, _Tag.PADDING):
+            last = start + (axis.copies - 1) * axis.dilation + (axis.length - 1) * axis.step
+            is_padded = (start < 0) | (last >= axis.inputs)
+            padding = k.select(is_padded, origin, _UNUSED)
+            has_padding |= is_padded
+            has_changed |= padding.differs(tag[word])
+            tag[word] = padding
+        with k.when((has_padding & has_changed) | tag[_Tag.NUMBER].equals(_UNUSED)):
+            access.zero(k, memory.of("uint8"), self._arguments.nbytes)
 
 
 def _steps_to(k: Builder, distance: Value, axis: AxisView[Value]) -> Value:

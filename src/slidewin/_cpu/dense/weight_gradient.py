@@ -14,11 +14,12 @@ from typing import Generic, NamedTuple
 
 from slidewin._core.dtypes import DType
 from slidewin._cpu.dense import moves
+from slidewin._cpu.dense.lookahead import Lookahead
 from slidewin._cpu.dense.micro import Steps, by_width, dot_products, outer_product, rows_of
 from slidewin._cpu.dense.moves import Spacing, Style
 from slidewin._cpu.dense.problem import WeightStrides
 from slidewin._cpu.dense.tiles import Tiling, digits, fill_pixel_table, offset_of, tile_at
-from slidewin._cpu.dense.views import Staging, ViewArguments, Viewer, fill_tap_table
+from slidewin._cpu.dense.views import TAG_BYTES, Slots, Staging, ViewArguments, Viewer, fill_tap_table
 from slidewin._cpu.dense.weights import terms_of
 from slidewin._cpu.jit import access
 from slidewin._cpu.jit.builder import Builder, Level
@@ -50,6 +51,8 @@ class Schedule(NamedTuple):
     widths: tuple[int, ...]
     staging: tuple[Staging | None, Staging | None]
     result: Result
+    prefetches: int
+    """Lines with each step."""
 
 
 class Blocks(NamedTuple, Generic[Int]):
@@ -65,6 +68,8 @@ class Scratch(NamedTuple, Generic[Int]):
 
     dy: Int
     sums: Int
+    tags: Int
+    queue: Int
     tap_table: Int
     pixel_table: Int
 
@@ -83,51 +88,84 @@ class Arguments(NamedTuple, Generic[Int]):
     result: WeightStrides[Int]
     taps: tuple[Int, ...]
     scratch: Scratch[Int]
+    dy_step: Int
+    """Bytes from one pixel to the next in its view."""
     sum_pitch: Int
     """Bytes from one channel's or tap's sums to the next. Each group has its own."""
     group_sum_bytes: Int
 
 
+class _Task(NamedTuple):
+    slot: Value
+    firsts: Sequence[Value]
+    sizes: Sequence[Value]
+    """Both are of groups, filters and channels."""
+    sources: Sequence[Pointer]
+    """x and dy, from its first channels on."""
+    first_tile: Value
+    end_tile: Value
+
+
 def sum_products(k: Builder, frame: Frame, schedule: Schedule, args: Arguments[Value]) -> None:
     scratch, words = frame.scratch.of(schedule.compute), frame.scratch.of("int64")
-    (x_view, dy_view), channels_cut = args.views, args.blocks[-1]
-    x_viewer = Viewer(k, schedule.staging[X], x_view, scratch, schedule.lanes)
-    dy_viewer = Viewer(k, schedule.staging[DY], dy_view, scratch + args.scratch.dy, schedule.lanes)
+    (x_view, dy_view), tags = args.views, words + args.scratch.tags
+    slots = Slots(scratch, tags, k.value(1)), Slots(scratch + args.scratch.dy, tags + TAG_BYTES, k.value(1))
+    viewers = [Viewer(k, schedule.staging[n], args.views[n], slots[n], schedule.lanes) for n in (X, DY)]
+    lookahead = Lookahead(k, words + args.scratch.queue, schedule.prefetches)
     sums, tap_table = scratch + args.scratch.sums, words + args.scratch.tap_table
-    fill_tap_table(k, tap_table, x_view, channels_cut.size, flipped=k.value(0))
+    fill_tap_table(k, tap_table, x_view, args.blocks[-1].size, flipped=k.value(0))
     pixel_table = words + args.scratch.pixel_table
     if schedule.along_filters:
         fill_pixel_table(k, pixel_table, args.tiling, [axis.advance for axis in x_view.axes])
 
+    def view_numbers(task: _Task, tile: Value) -> list[Value]:
+        group, first_filter, first_channel = task.firsts
+        firsts = group * args.blocks[2].extent + first_channel, group * args.blocks[1].extent + first_filter
+        return [first * args.tiles + tile for first in firsts]
+
+    def look_ahead(number: Value, task: _Task, tile: Value) -> None:
+        is_last = (tile + 1).equals(task.end_tile)
+        following = _task(k, frame, schedule, args, k.select(is_last, k.minimum(number + 1, args.tasks - 1), number))
+        tile = k.select(is_last, following.first_tile, tile + 1)
+        lookahead.restart()
+        for viewer, view_number, source in zip(viewers, view_numbers(following, tile), following.sources, strict=True):
+            viewer.look_ahead(lookahead, view_number, source, tile_at(k, args.tiling, tile))
+
     with frame.tasks(args.tasks) as number:
-        slot, *indices = digits(number, [args.slots, *[cut.parts for cut in args.blocks]])
-        group, first_filter, first_channel = firsts = [
-            n * cut.size for n, cut in zip(indices, args.blocks, strict=True)
-        ]
-        groups, filters, channels = [
-            k.minimum(cut.size, cut.extent - first) for first, cut in zip(firsts, args.blocks, strict=True)
-        ]
-        x = frame.pointer(X, schedule.dtypes[X]) + group * args.group_strides[X] + first_channel * x_view.source_channel
-        dy = frame.pointer(DY, schedule.dtypes[DY]) + group * args.group_strides[DY]
-        dy += first_filter * dy_view.source_channel
+        task = _task(k, frame, schedule, args, number)
+        groups, filters, channels = task.sizes
         terms = channels * args.taps[0] * args.taps[1] * args.taps[2]
         access.zero(k, sums.of("uint8"), groups * args.group_sum_bytes)
-        first_tile, end = (quotient(args.tiles * share, args.slots) for share in (slot, slot + 1))
-        with k.loop(end - first_tile) as (done,):
-            tile = tile_at(k, args.tiling, first_tile + done)
-            starts = [x_viewer.view(x, tile, groups * channels), dy_viewer.view(dy, tile, groups * filters), sums]
+        with k.loop(task.end_tile - task.first_tile, (task.first_tile, 1)) as (_, tile_number):
+            tile, numbers = tile_at(k, args.tiling, tile_number), view_numbers(task, tile_number)
+            x = viewers[X].view(numbers[X], task.sources[X], tile, groups * channels)
+            dy = viewers[DY].view(numbers[DY], task.sources[DY], tile, groups * filters)
+            if schedule.prefetches:
+                look_ahead(number, task, tile_number)
             pitches = channels * x_view.channel_pitch, filters * dy_view.channel_pitch, args.group_sum_bytes
-            with k.nest(starts, (groups, pitches)) as (_, (group_x, group_dy, group_sums)):
-                block = _Block(group_x, group_dy, group_sums, tap_table, terms, filters, tile.pixels)
+            with k.nest([x, dy, sums], (groups, pitches)) as (_, (group_x, group_dy, group_sums)):
+                block = _Block(group_x, group_dy, group_sums, tap_table, terms, filters, tile.pixels, lookahead)
                 if schedule.along_filters:
                     _filter_lanes(k, schedule, args, block, pixel_table)
                 else:
                     _pixel_lanes(k, schedule, args, block)
         strides = args.result
-        result = frame.pointer(RESULT, schedule.result.dtype) + slot * args.slot_bytes
-        result += offset_of(firsts, (strides.group, strides.filter, strides.channel))
+        result = frame.pointer(RESULT, schedule.result.dtype) + task.slot * args.slot_bytes
+        result += offset_of(task.firsts, (strides.group, strides.filter, strides.channel))
         with k.nest([sums, result], (groups, (args.group_sum_bytes, strides.group))) as (_, places):
             _write(k, schedule, args, places, filters, channels)
+
+
+def _task(k: Builder, frame: Frame, schedule: Schedule, args: Arguments[Value], number: Value) -> _Task:
+    slot, *indices = digits(number, [args.slots, *[cut.parts for cut in args.blocks]])
+    group, first_filter, first_channel = firsts = [n * cut.size for n, cut in zip(indices, args.blocks, strict=True)]
+    sizes = [k.minimum(cut.size, cut.extent - first) for first, cut in zip(firsts, args.blocks, strict=True)]
+    sources = [
+        frame.pointer(n, schedule.dtypes[n]) + group * args.group_strides[n] + first * args.views[n].source_channel
+        for n, first in ((X, first_channel), (DY, first_filter))
+    ]
+    first_tile, end_tile = (quotient(args.tiles * share, args.slots) for share in (slot, slot + 1))
+    return _Task(slot, firsts, sizes, sources, first_tile, end_tile)
 
 
 class _Block(NamedTuple):
@@ -140,10 +178,11 @@ class _Block(NamedTuple):
     terms: Value
     filters: Value
     pixels: Value
+    lookahead: Lookahead
 
 
 def _filter_lanes(k: Builder, schedule: Schedule, args: Arguments[Value], block: _Block, pixel_table: Pointer) -> None:
-    steps = Steps(pixel_table, block.pixels, args.views[DY].axes[-1].pitch, table_moves_rows=True)
+    steps = Steps(pixel_table, block.pixels, args.dy_step, table_moves_rows=True, lookahead=block.lookahead)
     with k.loop(block.filters, step=schedule.widths[0] * schedule.lanes) as (first,):
 
         def tiles_of_width(columns: int) -> None:
@@ -162,7 +201,7 @@ def _pixel_lanes(k: Builder, schedule: Schedule, args: Arguments[Value], block: 
     with rows_of(k, block.filters, width) as filters, rows_of(k, block.terms, schedule.rows) as terms:
         rows = [block.x + block.tap_table[term] for term in terms]
         columns = [block.dy + column * args.views[DY].channel_pitch for column in filters]
-        sums = dot_products(k, rows, columns, schedule.lanes, block.pixels)
+        sums = dot_products(k, rows, columns, schedule.lanes, block.pixels, block.lookahead)
         totals = [block.sums.at(filters[0]) + term * args.sum_pitch for term in terms]
         earlier = [k.load(total, width) for total in totals]
         for total, before, row in zip(totals, earlier, sums.values, strict=True):

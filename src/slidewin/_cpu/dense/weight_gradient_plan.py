@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import math
+from itertools import pairwise
 from typing import NamedTuple
 
 from slidewin._core.dtypes import ITEMSIZE
 from slidewin._core.memory import contiguous
 from slidewin._core.program import Buffer, Program
 from slidewin._core.window import Axis, Shape, ceil_div, round_up
-from slidewin._cpu.dense import blocking, moves, weight_gradient, weights
+from slidewin._cpu.dense import blocking, lookahead, moves, weight_gradient, weights
 from slidewin._cpu.dense.blocking import MANY, even_part
 from slidewin._cpu.dense.micro import MOST_ROWS, RegisterTile, best_tile, most_columns
-from slidewin._cpu.dense.problem import BATCH, Correlation, D, WeightStrides
+from slidewin._cpu.dense.problem import BATCH, Correlation, D, W, WeightStrides
 from slidewin._cpu.dense.tiles import Tiling
-from slidewin._cpu.dense.views import Cut, View, spread_out, staged_view
+from slidewin._cpu.dense.views import TAG_BYTES, Cut, View, prefetched, spread_out, staged_view, view_in_place
 from slidewin._cpu.dense.weight_gradient import Blocks
 from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.target import Target
@@ -26,6 +27,9 @@ _MOST_RUN, _LEAST_RUN = 2048, 400
 _RUN_VIEW_BYTES = 128 << 10
 _LEAST_SLOT_PIXELS = 200
 """A slot costs a weight's worth of stores and loads, which so many multiply-adds for each element repay."""
+IN_PLACE = 3
+ALIAS = 1024
+_LEAST_PREFETCHED_COST = 100_000
 _REDUCTION_COST = 4
 """Of adding the lanes of one sum."""
 
@@ -65,6 +69,8 @@ def _choose(target: Target, problem: Correlation, along_filters: bool) -> _Choic
     vector = problem.compute, lanes
 
     def view_of(extents: Shape) -> View:
+        if IN_PLACE & 1 and _can_read_x_in_place(problem, extents, along_filters):
+            return view_in_place(problem.axes, problem.x)
         if along_filters:
             cuts = blocking.compact_cuts(problem.axes, extents)
         else:
@@ -76,6 +82,8 @@ def _choose(target: Target, problem: Correlation, along_filters: bool) -> _Choic
     axes, cuts = [Axis(n, n) for n in tiling.outputs], [Cut(1, 1, n) for n in tiling.extents]
     staged_filters = round_up(filters, lanes) if along_filters else groups * filters
     dy_view = staged_view(axes, cuts, staged_filters, problem.y, None, vector=vector, planar=not along_filters)
+    if IN_PLACE & 2 and _can_read_dy_in_place(problem, tiling.extents, lanes if along_filters else None):
+        dy_view = view_in_place(axes, problem.y)
     blocks = _blocks(problem.groups, groups), _blocks(problem.filters, filters), _blocks(problem.channels, chunk)
     run = math.prod(tiling.extents)
     if along_filters:
@@ -84,6 +92,34 @@ def _choose(target: Target, problem: Correlation, along_filters: bool) -> _Choic
         cost = tile.cost(terms, round_up(filters, tile.columns)) * (ceil_div(run, lanes) + _REDUCTION_COST)
     cost = (groups * cost + x_view.cost + dy_view.cost) * math.prod([each.parts for each in blocks])
     return _Choice(problem, along_filters, tile, blocks, tiling, (x_view, dy_view), cost * problem.pixels / run)
+
+
+def _pixel_step(extents: Shape, strides: Shape) -> int | None:
+    """The one stride that leads through all pixels of a tile, if there is such."""
+    loops = [(extent, stride) for extent, stride in zip(extents, strides, strict=True) if extent > 1]
+    if all([outer == extent * inner for (_, outer), (extent, inner) in pairwise(loops)]):
+        return loops[-1][1] if loops else 0
+    return None
+
+
+def _can_read_x_in_place(problem: Correlation, extents: Shape, along_filters: bool) -> bool:
+    x = problem.x
+    if x.dtype != problem.compute or problem.is_padded:
+        return False
+    steps = tuple([axis.stride * step for axis, step in zip(problem.axes, x.strides.positions, strict=True)])
+    if along_filters:
+        return steps[W] % ALIAS != 0 and (x.strides.channel % 4096 != 0)
+    return _pixel_step(extents, steps) == x.itemsize
+
+
+def _can_read_dy_in_place(problem: Correlation, extents: Shape, filter_lanes: int | None) -> bool:
+    dy = problem.y
+    step = _pixel_step(extents, dy.strides.positions)
+    if dy.dtype != problem.compute or step is None:
+        return False
+    if filter_lanes is None:
+        return step == dy.itemsize
+    return dy.strides.channel == dy.itemsize and problem.filters % filter_lanes == 0 and step % ALIAS != 0
 
 
 def _dot_tile(target: Target, terms: int, filters: int, lanes: int) -> RegisterTile:
@@ -143,8 +179,16 @@ def _plan(target: Target, choice: _Choice, slots: int) -> KernelPlan:
     itemsize, result_itemsize = ITEMSIZE[problem.compute], ITEMSIZE[problem.weight_dtype]
     lanes, terms = target.vector_bytes // itemsize, channels.size * problem.taps
     sum_pitch = spread_out(round_up(filters.size, lanes if choice.along_filters else choice.tile.columns) * itemsize)
-    views = tuple([view.arguments for view in choice.views])
-    sizes = [*[view.nbytes for view in views], groups.size * terms * sum_pitch, 8 * terms]
+    (x_view, dy_view), extents = choice.views, choice.tiling.extents
+    if choice.cost > _LEAST_PREFETCHED_COST:
+        x_view = prefetched(x_view, problem.axes, extents, groups.size * channels.size, problem.x)
+        dy_axes = [Axis(n, n) for n in choice.tiling.outputs]
+        dy_view = prefetched(dy_view, dy_axes, extents, groups.size * filters.size, problem.y)
+    views = x_view.arguments, dy_view.arguments
+    footprints = [view.footprint for view in views]
+    steps = groups.size * filters.size * terms * math.prod(extents) / (lanes * math.prod(choice.tile))
+    sizes = [*[view.nbytes for view in views], groups.size * terms * sum_pitch]
+    sizes += [2 * TAG_BYTES, lookahead.queue_bytes(footprints), 8 * terms]
     *starts, end = blocking.laid_out([*sizes, 8 * math.prod(choice.tiling.extents) * choice.along_filters])
     arguments = weight_gradient.Arguments(
         tasks=slots * groups.parts * filters.parts * channels.parts,
@@ -158,6 +202,7 @@ def _plan(target: Target, choice: _Choice, slots: int) -> KernelPlan:
         result=problem.weight,
         taps=tuple([axis.size for axis in problem.axes[D:]]),
         scratch=weight_gradient.Scratch(*starts),
+        dy_step=_pixel_step(extents, dy_view.advances) or 0,
         sum_pitch=sum_pitch,
         group_sum_bytes=terms * sum_pitch,
     )
@@ -175,6 +220,7 @@ def _plan(target: Target, choice: _Choice, slots: int) -> KernelPlan:
         widths=tuple(sorted(widths, reverse=True)),
         staging=(choice.views[0].staging, choice.views[1].staging),
         result=weight_gradient.Result(problem.weight_dtype, along_filters, spacing, by_taps),
+        prefetches=lookahead.lines_per_step(footprints, steps),
     )
     cycles = choice.cost * blocking.CYCLES_PER_COST
     return KernelPlan(target, weight_gradient.sum_products, schedule, arguments, end, arguments.tasks, cycles)

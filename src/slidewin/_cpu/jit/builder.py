@@ -179,6 +179,11 @@ class Builder:
         """The same integer, hidden from the optimiser."""
         return self.compute(f'call i64 asm "", "=r,0"({value}) nounwind memory(none)', "int64")
 
+    def in_own_register(self, vector: Value) -> Value:
+        """The same vector, which the optimiser cannot merge with an equal one or compute again."""
+        asm = f'asm sideeffect "", "={self.target.vector_constraint},0"({vector}) nounwind'
+        return self.compute(f"call {vector.type} {asm}", vector.dtype, vector.lanes)
+
     def keep_order(self) -> None:
         """Stops the scheduler from gathering a block's loads ahead of their uses, which spills registers."""
         self.emit('call void asm sideeffect "", "~{memory}"() nounwind')

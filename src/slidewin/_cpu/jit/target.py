@@ -32,6 +32,8 @@ class Target(NamedTuple):
     pause: tuple[str, ...] = ("x86.sse2.pause",)
     """The intrinsic for a turn of a spin loop, and its arguments."""
     float_mode: FloatMode = FloatMode("x86.sse.stmxcsr", "x86.sse.ldmxcsr", through_memory=True)
+    vector_constraint: str = "v"
+    """What inline assembly calls a vector register."""
     string_fill: str | None = None
     """Assembly that takes an address, a number of bytes and their value. LLVM assembles only for the host."""
 
@@ -61,6 +63,7 @@ TARGETS = {
         max_keeps_nan=True,
         pause=("aarch64.isb", "i32 15"),
         float_mode=FloatMode("aarch64.get.fpcr", "aarch64.set.fpcr", through_memory=False),
+        vector_constraint="w",
     ),
 }
 _X86_NEEDS = {

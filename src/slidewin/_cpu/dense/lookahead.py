@@ -1,0 +1,95 @@
+"""Prefetching what the next piece of work will read, a line or two with each step of the micro-kernel.
+
+Staging and packing read many short runs, which hardware prefetchers miss, and have no arithmetic to hide the wait.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Generic, NamedTuple
+
+from slidewin._cpu.jit.builder import Builder
+from slidewin._cpu.jit.frame import LINE, Int
+from slidewin._cpu.jit.values import Pointer, Value
+
+_LEVELS = 3
+_LEAST_RUN = 3 * LINE
+_MOST_LINES = 6144
+"""More would push the present work out of the second-level cache."""
+
+
+class Footprint(NamedTuple, Generic[Int]):
+    """A nest of loops over runs of bytes."""
+
+    counts: tuple[Int, ...]
+    strides: tuple[Int, ...]
+    run: Int
+
+
+NOTHING = Footprint((0,) * _LEVELS, (0,) * _LEVELS, 0)
+
+
+def footprint_of(loops: Iterable[tuple[int, int]], itemsize: int) -> Footprint[int]:
+    """Of the elements that these (count, stride) loops reach, if they go forwards and are not too many."""
+    run, outer = itemsize, []
+    for stride, count in sorted([(stride, count) for count, stride in loops if count != 1 and stride]):
+        if stride < 0 or count == 0:
+            return NOTHING
+        if stride <= run + LINE:
+            run += (count - 1) * stride
+        elif outer and stride == math.prod(outer[-1]):
+            outer[-1] = outer[-1][0] * count, outer[-1][1]
+        else:
+            outer.append((count, stride))
+    counts, strides = zip(*[*outer, *[(1, 0)] * (_LEVELS - len(outer))][::-1], strict=True)
+    footprint = Footprint(counts, strides, run)
+    return footprint if run >= _LEAST_RUN and len(outer) <= _LEVELS and most_lines(footprint) <= _MOST_LINES else NOTHING
+
+
+def most_lines(footprint: Footprint[int]) -> int:
+    return math.prod(footprint.counts) * ((footprint.run + 2 * LINE - 2) // LINE)
+
+
+def lines_per_step(footprints: Iterable[Footprint[int]], steps: float) -> int:
+    lines = sum([math.prod(footprint.counts) * footprint.run for footprint in footprints]) / LINE
+    return 0 if lines == 0 else 1 if lines <= steps else 2
+
+
+def queue_bytes(footprints: Iterable[Footprint[int]]) -> int:
+    return 8 * sum(map(most_lines, footprints)) + LINE
+
+
+class Lookahead:
+    """One thread's queue of the addresses of lines."""
+
+    def __init__(self, k: Builder, queue: Pointer, lines_per_step: int) -> None:
+        self._k, self._queue, self.lines_per_step = k, queue, lines_per_step
+        self._head, self._tail = k.variable(queue.address), k.variable(queue.address)
+
+    def restart(self) -> None:
+        self._head.value = self._tail.value = self._queue.address
+
+    def add(self, start: Pointer, footprint: Footprint[Value]) -> None:
+        k, lanes = self._k, self._k.target.vector_bytes // 8
+        levels = [(count, [stride]) for count, stride in zip(footprint.counts, footprint.strides, strict=True)]
+        with k.nest([start.address], *levels) as (_, (address,)):
+            first = address & -LINE
+            lines = (address + footprint.run - first + LINE - 1) >> LINE.bit_length() - 1
+            tail = Pointer(self._tail.value, "int64")
+            with k.loop(lines, step=lanes) as (line,):
+                k.store(tail.at(line), k.iota(lanes, "int64") * LINE + (first + line * LINE))
+            self._tail.value = tail.at(lines).address
+
+    def stretches(self, steps: Value) -> Iterator[tuple[Value, Callable[[], None]]]:
+        """Cuts a loop in two. Gives the step that each part ends before, and what to do at each of its steps."""
+        if self.lines_per_step:
+            queued = (self._tail.value - self._head.value) >> (8 * self.lines_per_step).bit_length() - 1
+            yield self._k.minimum(steps, queued), self._prefetch
+        yield steps, lambda: None
+
+    def _prefetch(self) -> None:
+        head = Pointer(self._head.value, "int64")
+        for line in range(self.lines_per_step):
+            self._k.prefetch(Pointer(head[line], "uint8"))
+        self._head.value = self._k.opaque(head.at(self.lines_per_step).address)

@@ -17,6 +17,7 @@ MANY = 840
 """Rows or vectors that every register tile divides. It stands for all large counts, so that they share kernels."""
 MOST_VIEW_BYTES = 256 << 10
 
+_FEW = 200
 _WANTED_TASKS = 32
 _LEAST_TASK_COST = 40_000
 _MOST_SET_CHANNELS = 64
@@ -25,6 +26,10 @@ _LEAST_PLANE_VECTORS = 6
 
 def wanted_tasks(cost: float) -> int:
     return max(1, min(_WANTED_TASKS, int(cost // _LEAST_TASK_COST)))
+
+
+def few_or_many(count: int) -> int:
+    return count if count < _FEW else MANY
 
 
 def even_part(total: int, most: int, multiple: int = 1) -> int:

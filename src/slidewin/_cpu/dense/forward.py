@@ -18,7 +18,8 @@ from slidewin._cpu.dense.micro import Steps, Sums, by_width, columns_of, outer_p
 from slidewin._cpu.dense.moves import Style
 from slidewin._cpu.dense.problem import Strides, W
 from slidewin._cpu.dense.tiles import Tile, Tiling, digits, fill_pixel_table, offset_of, tile_at
-from slidewin._cpu.dense.views import Slots, Staging, ViewArguments, Viewer, fill_tap_table
+from slidewin._cpu.dense.viewer import Slots, Viewer, fill_tap_table
+from slidewin._cpu.dense.views import Staging, ViewArguments
 from slidewin._cpu.dense.weights import Packing, PanelCache, PanelIndex, Panels
 from slidewin._cpu.jit.builder import Builder, Level
 from slidewin._cpu.jit.frame import Frame, Int
@@ -29,6 +30,8 @@ X, WEIGHT, X_SCALE, Y = range(4)
 
 LONGEST_SUM = 1024
 """Terms that one running sum takes. Longer sums are added up from such pieces."""
+
+WeightSource = Packing | Literal["in place", "packed"]
 
 
 class Schedule(NamedTuple):
@@ -41,7 +44,7 @@ class Schedule(NamedTuple):
     widths: tuple[int, ...]
     """The numbers of columns that register tiles may have, descending."""
     staging: Staging | None
-    weights: Packing | Literal["in place", "packed"]
+    weights: WeightSource
     epilogue: Epilogue
     is_direct: bool
     prefetches: int
@@ -74,6 +77,14 @@ class Scratch(NamedTuple, Generic[Int]):
     pixel_table_bytes: Int
 
 
+class Footprints(NamedTuple, Generic[Int]):
+    """What is prefetched for a task's chunk."""
+
+    x: Footprint[Int]
+    weight: Footprint[Int]
+    y: Footprint[Int]
+
+
 class Arguments(NamedTuple, Generic[Int]):
     tasks: Tasks[Int]
     tiling: Tiling[Int]
@@ -81,15 +92,13 @@ class Arguments(NamedTuple, Generic[Int]):
     panels: Panels[Int]
     outputs: tuple[Strides[Int], ...]
     scratch: Scratch[Int]
+    footprints: Footprints[Int]
     x_group: Int
     scale_group: Int
     flipped: Int
     taps: Int
     weight_step: Int
     """Bytes from one term to the next, in a weight that is read in place."""
-    weight_footprint: Footprint[Int]
-    """Of a task's chunk."""
-    y_footprint: Footprint[Int]
     cold_tiles: Int
     """The first so many tiles of a block find its weights outside the cache."""
     view_slots: Int
@@ -183,16 +192,18 @@ class _Kernel:
         return _Task(tile_number, first_view, tile, phases, first_group, groups, first_panel, filters, outputs)
 
     def _look_ahead(self, number: Value, chunk: Value) -> None:
-        k, args = self.k, self.args
+        k, args, footprints = self.k, self.args, self.args.footprints
         self.lookahead.restart()
         with k.when(number < args.tasks.total):
             task = self._task(number)
-            self.viewer.look_ahead(self.lookahead, task.first_view + chunk, self._x(task, chunk), task.tile)
+            self.viewer.look_ahead(
+                self.lookahead, footprints.x, task.first_view + chunk, self._x(task, chunk), task.tile
+            )
             with k.when(task.tile_number < args.cold_tiles):
                 index = PanelIndex(task.first_group, task.first_panel, task.phases, chunk)
-                self.lookahead.add(self._weight_source(index), args.weight_footprint)
+                self.lookahead.add(self._weight_source(index), footprints.weight)
             with k.when(chunk.equals(0)):
-                self.lookahead.add(task.outputs[0], args.y_footprint)
+                self.lookahead.add(task.outputs[0], footprints.y)
 
     def _channels(self, chunk: Value) -> Value:
         panels = self.args.panels

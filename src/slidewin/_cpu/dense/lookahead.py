@@ -13,6 +13,10 @@ from slidewin._cpu.jit.builder import Builder
 from slidewin._cpu.jit.frame import LINE, Int
 from slidewin._cpu.jit.values import Pointer, Value
 
+LEAST_COST = 100_000
+LEAST_BYTES = 1 << 20
+"""Of a kernel, and of an image. A smaller one is likely to be in the cache."""
+
 _LEVELS = 3
 _LEAST_RUN = 3 * LINE
 _MOST_LINES = 6144
@@ -32,7 +36,8 @@ NOTHING = Footprint((0,) * _LEVELS, (0,) * _LEVELS, 0)
 
 def footprint_of(loops: Iterable[tuple[int, int]], itemsize: int) -> Footprint[int]:
     """Of the elements that these (count, stride) loops reach, if they go forwards and are not too many."""
-    run, outer = itemsize, []
+    run = itemsize
+    outer: list[tuple[int, int]] = []
     for stride, count in sorted([(stride, count) for count, stride in loops if count != 1 and stride]):
         if stride < 0 or count == 0:
             return NOTHING
@@ -42,9 +47,11 @@ def footprint_of(loops: Iterable[tuple[int, int]], itemsize: int) -> Footprint[i
             outer[-1] = outer[-1][0] * count, outer[-1][1]
         else:
             outer.append((count, stride))
-    counts, strides = zip(*[*outer, *[(1, 0)] * (_LEVELS - len(outer))][::-1], strict=True)
+    if run < _LEAST_RUN or len(outer) > _LEVELS:
+        return NOTHING
+    counts, strides = zip(*[(1, 0)] * (_LEVELS - len(outer)), *reversed(outer), strict=True)
     footprint = Footprint(counts, strides, run)
-    return footprint if run >= _LEAST_RUN and len(outer) <= _LEVELS and most_lines(footprint) <= _MOST_LINES else NOTHING
+    return footprint if most_lines(footprint) <= _MOST_LINES else NOTHING
 
 
 def most_lines(footprint: Footprint[int]) -> int:

@@ -45,8 +45,13 @@ class RegisterTile(NamedTuple):
         whole, rest = divmod(vectors, self.columns)
         return ceil_div(rows, self.rows) * (whole * self.step_cost(self.columns) + (rest and self.step_cost(rest)))
 
+    def widths(self, vectors: int | None) -> tuple[int, ...]:
+        """The numbers of columns that tiles need for so many vectors, or for any number of them, descending."""
+        needed = range(1, self.columns) if vectors is None else [vectors % self.columns or self.columns]
+        return tuple(sorted({self.columns, *needed}, reverse=True))
+
     def even_cost(self, rows: int, vectors: int) -> float:
-        """The same, for tiles of near equal width."""
+        """The cost with tiles of near equal width."""
         tiles = ceil_div(vectors, self.columns)
         return ceil_div(rows, self.rows) * tiles * self.step_cost(vectors / tiles)
 
@@ -58,13 +63,15 @@ def most_columns(target: Target, rows: int) -> int:
 
 
 @lru_cache(maxsize=1024)
-def best_tile(target: Target, rows: int, vectors: int, far_columns: bool = False) -> RegisterTile:
+def best_tile(
+    target: Target, rows: int, vectors: int, widest: int = MOST_COLUMNS, far_columns: bool = False
+) -> RegisterTile:
     """`far_columns` straddle lines or come from the second-level cache, so that a taller tile is better."""
     heights = range(min(rows, 4), min(rows, MOST_ROWS) + 1)
     tiles = [
         RegisterTile(height, columns)
         for height in heights
-        for columns in range(1, min(vectors, most_columns(target, height)) + 1)
+        for columns in range(1, min(vectors, widest, most_columns(target, height)) + 1)
     ]
     extra = far_columns * _FAR_COLUMN_COST * vectors
     return min(tiles, key=lambda tile: tile.cost(rows, vectors) + extra * ceil_div(rows, tile.rows))
@@ -74,9 +81,7 @@ class Sums:
     def __init__(self, k: Builder, rows: int, columns: int, dtype: Scalar, lanes: int) -> None:
         self._k = k
         zero = k.value(0, dtype, lanes)  # sums that all started as this one value would change registers at every step
-        self._registers: list[list[Variable]] = [
-            [k.variable(zero) for _ in range(columns)] for _ in range(rows)
-        ]
+        self._registers: list[list[Variable]] = [[k.variable(zero) for _ in range(columns)] for _ in range(rows)]
 
     @property
     def values(self) -> list[list[Value]]:
@@ -89,7 +94,7 @@ class Sums:
             value = k.value(row, columns[0].dtype, columns[0].lanes)
             for register, column in zip(registers, columns, strict=True):
                 register.value = k.in_own_register(k.multiply_add(value, column, register.value))
-            k.keep_order()
+            k.keep_order()  # and so few registers are live that none has to move
 
     def add_from(self, places: Sequence[Pointer]) -> None:
         """Each row's earlier sums lie side by side."""

@@ -90,6 +90,15 @@ class Correlation(NamedTuple):
         return math.prod([axis.outputs for axis in self.axes])
 
     @property
+    def x_bytes(self) -> int:
+        return self.groups * self.channels * math.prod([axis.length for axis in self.axes]) * self.x.itemsize
+
+    @property
+    def y_bytes(self) -> int:
+        """Of one phase."""
+        return self.groups * self.filters * self.pixels * self.y.itemsize
+
+    @property
     def is_padded(self) -> bool:
         return any([axis.before > 0 or axis.span - axis.before > axis.length for axis in self.axes])
 

@@ -14,12 +14,13 @@ from typing import Generic, NamedTuple
 
 from slidewin._core.dtypes import DType
 from slidewin._cpu.dense import moves
-from slidewin._cpu.dense.lookahead import Lookahead
+from slidewin._cpu.dense.lookahead import Footprint, Lookahead
 from slidewin._cpu.dense.micro import Steps, by_width, dot_products, outer_product, rows_of
 from slidewin._cpu.dense.moves import Spacing, Style
 from slidewin._cpu.dense.problem import WeightStrides
 from slidewin._cpu.dense.tiles import Tiling, digits, fill_pixel_table, offset_of, tile_at
-from slidewin._cpu.dense.views import TAG_BYTES, Slots, Staging, ViewArguments, Viewer, fill_tap_table
+from slidewin._cpu.dense.viewer import TAG_BYTES, Slots, Viewer, fill_tap_table
+from slidewin._cpu.dense.views import Staging, ViewArguments
 from slidewin._cpu.dense.weights import terms_of
 from slidewin._cpu.jit import access
 from slidewin._cpu.jit.builder import Builder, Level
@@ -84,7 +85,8 @@ class Arguments(NamedTuple, Generic[Int]):
     tiling: Tiling[Int]
     views: tuple[ViewArguments[Int], ...]
     group_strides: tuple[Int, ...]
-    """Like `views`, of x and dy."""
+    footprints: tuple[Footprint[Int], ...]
+    """All three are of x and dy."""
     result: WeightStrides[Int]
     taps: tuple[Int, ...]
     scratch: Scratch[Int]
@@ -128,8 +130,9 @@ def sum_products(k: Builder, frame: Frame, schedule: Schedule, args: Arguments[V
         following = _task(k, frame, schedule, args, k.select(is_last, k.minimum(number + 1, args.tasks - 1), number))
         tile = k.select(is_last, following.first_tile, tile + 1)
         lookahead.restart()
-        for viewer, view_number, source in zip(viewers, view_numbers(following, tile), following.sources, strict=True):
-            viewer.look_ahead(lookahead, view_number, source, tile_at(k, args.tiling, tile))
+        for n, view_number in enumerate(view_numbers(following, tile)):
+            source, place = following.sources[n], tile_at(k, args.tiling, tile)
+            viewers[n].look_ahead(lookahead, args.footprints[n], view_number, source, place)
 
     with frame.tasks(args.tasks) as number:
         task = _task(k, frame, schedule, args, number)

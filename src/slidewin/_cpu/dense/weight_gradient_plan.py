@@ -11,25 +11,27 @@ from slidewin._core.memory import contiguous
 from slidewin._core.program import Buffer, Program
 from slidewin._core.window import Axis, Shape, ceil_div, round_up
 from slidewin._cpu.dense import blocking, lookahead, moves, weight_gradient, weights
-from slidewin._cpu.dense.blocking import MANY, even_part
+from slidewin._cpu.dense.blocking import even_part, few_or_many
 from slidewin._cpu.dense.micro import MOST_ROWS, RegisterTile, best_tile, most_columns
 from slidewin._cpu.dense.problem import BATCH, Correlation, D, W, WeightStrides
 from slidewin._cpu.dense.tiles import Tiling
-from slidewin._cpu.dense.views import TAG_BYTES, Cut, View, prefetched, spread_out, staged_view, view_in_place
+from slidewin._cpu.dense.viewer import TAG_BYTES
+from slidewin._cpu.dense.views import Cut, View, source_footprint, spread_out, staged_view, view_in_place
 from slidewin._cpu.dense.weight_gradient import Blocks
 from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.target import Target
 
 _BLOCK_TERMS = 288
 _BLOCK_FILTERS = 128
-_PIXELS = 224
+_PIXELS = 160
 _MOST_RUN, _LEAST_RUN = 2048, 400
 _RUN_VIEW_BYTES = 128 << 10
-_LEAST_SLOT_PIXELS = 200
+_SLOT_PIXELS, _LEAST_SLOT_PIXELS = 800, 150
 """A slot costs a weight's worth of stores and loads, which so many multiply-adds for each element repay."""
-IN_PLACE = 3
-ALIAS = 1024
-_LEAST_PREFETCHED_COST = 100_000
+_FEW_TASKS = 8
+_ALIASING_PIXELS, _ALIASING_PLANES = 1024, 4096
+"""Bytes. At a multiple of these pitches, what a register tile reads in place would crowd the cache."""
+_MOST_TRANSPOSED_TAPS = 49
 _REDUCTION_COST = 4
 """Of adding the lanes of one sum."""
 
@@ -51,10 +53,12 @@ def _blocks(extent: int, size: int) -> Blocks[int]:
 def _choose(target: Target, problem: Correlation, along_filters: bool) -> _Choice:
     itemsize = ITEMSIZE[problem.compute]
     lanes = target.vector_bytes // itemsize
-    chunk = even_part(problem.channels, _BLOCK_TERMS // problem.taps, lanes)
+    x_is_channels_last = problem.is_channels_last(problem.x, problem.channels)
+    least = lanes if x_is_channels_last and problem.taps <= _MOST_TRANSPOSED_TAPS else 1
+    chunk = even_part(problem.channels, max(least, _BLOCK_TERMS // problem.taps), lanes)
     terms, groups = chunk * problem.taps, 1
     if along_filters:
-        tile = best_tile(target, terms if terms < 200 else MANY, ceil_div(problem.filters, lanes))
+        tile = best_tile(target, few_or_many(terms), ceil_div(problem.filters, lanes))
         width = tile.columns * lanes
         filters = min(problem.filters, round_up(even_part(problem.filters, _BLOCK_FILTERS), width))
         pixels, multiple, first_axis = _PIXELS, 1, BATCH
@@ -69,20 +73,20 @@ def _choose(target: Target, problem: Correlation, along_filters: bool) -> _Choic
     vector = problem.compute, lanes
 
     def view_of(extents: Shape) -> View:
-        if IN_PLACE & 1 and _can_read_x_in_place(problem, extents, along_filters):
+        if _can_read_x_in_place(problem, extents, along_filters):
             return view_in_place(problem.axes, problem.x)
         if along_filters:
             cuts = blocking.compact_cuts(problem.axes, extents)
         else:
             cuts = blocking.run_cuts(problem.axes, extents, with_gaps=False)
-        planar = not (along_filters and problem.is_channels_last(problem.x, problem.channels) and problem.channels > 1)
+        planar = not (along_filters and x_is_channels_last and problem.channels > 1)
         return staged_view(problem.axes, cuts, groups * chunk, problem.x, None, vector=vector, planar=planar)
 
     tiling, x_view = blocking.fitted(problem, pixels, multiple, first_axis, view_of)
-    axes, cuts = [Axis(n, n) for n in tiling.outputs], [Cut(1, 1, n) for n in tiling.extents]
+    axes, cuts = _dy_axes(tiling), [Cut(1, 1, n) for n in tiling.extents]
     staged_filters = round_up(filters, lanes) if along_filters else groups * filters
     dy_view = staged_view(axes, cuts, staged_filters, problem.y, None, vector=vector, planar=not along_filters)
-    if IN_PLACE & 2 and _can_read_dy_in_place(problem, tiling.extents, lanes if along_filters else None):
+    if _can_read_dy_in_place(problem, tiling.extents, lanes if along_filters else None):
         dy_view = view_in_place(axes, problem.y)
     blocks = _blocks(problem.groups, groups), _blocks(problem.filters, filters), _blocks(problem.channels, chunk)
     run = math.prod(tiling.extents)
@@ -92,6 +96,10 @@ def _choose(target: Target, problem: Correlation, along_filters: bool) -> _Choic
         cost = tile.cost(terms, round_up(filters, tile.columns)) * (ceil_div(run, lanes) + _REDUCTION_COST)
     cost = (groups * cost + x_view.cost + dy_view.cost) * math.prod([each.parts for each in blocks])
     return _Choice(problem, along_filters, tile, blocks, tiling, (x_view, dy_view), cost * problem.pixels / run)
+
+
+def _dy_axes(tiling: Tiling[int]) -> list[Axis]:
+    return [Axis(outputs, outputs) for outputs in tiling.outputs]
 
 
 def _pixel_step(extents: Shape, strides: Shape) -> int | None:
@@ -108,7 +116,7 @@ def _can_read_x_in_place(problem: Correlation, extents: Shape, along_filters: bo
         return False
     steps = tuple([axis.stride * step for axis, step in zip(problem.axes, x.strides.positions, strict=True)])
     if along_filters:
-        return steps[W] % ALIAS != 0 and (x.strides.channel % 4096 != 0)
+        return steps[W] % _ALIASING_PIXELS != 0 and x.strides.channel % _ALIASING_PLANES != 0
     return _pixel_step(extents, steps) == x.itemsize
 
 
@@ -119,7 +127,7 @@ def _can_read_dy_in_place(problem: Correlation, extents: Shape, filter_lanes: in
         return False
     if filter_lanes is None:
         return step == dy.itemsize
-    return dy.strides.channel == dy.itemsize and problem.filters % filter_lanes == 0 and step % ALIAS != 0
+    return dy.strides.channel == dy.itemsize and problem.filters % filter_lanes == 0 and step % _ALIASING_PIXELS != 0
 
 
 def _dot_tile(target: Target, terms: int, filters: int, lanes: int) -> RegisterTile:
@@ -151,8 +159,7 @@ def lower_weight_gradient(
     choice = min(choices, key=lambda each: each.cost)
     if choice.problem is not problem:
         x, dy = dy, x
-    blocks, tiles = math.prod([each.parts for each in choice.blocks]), math.prod(choice.tiling.counts)
-    slots = min(ceil_div(blocking.wanted_tasks(choice.cost), blocks), tiles, problem.pixels // _LEAST_SLOT_PIXELS)
+    slots = _slots(choice)
     if slots <= 1:
         program.launch(_plan(target, choice, 1), x, dy, result)
         return
@@ -164,6 +171,13 @@ def lower_weight_gradient(
     program.launch(
         KernelPlan(target, weight_gradient.add_slots, dtypes, arguments, 0, arguments.tasks, cycles), partial, result
     )
+
+
+def _slots(choice: _Choice) -> int:
+    blocks, pixels = math.prod([each.parts for each in choice.blocks]), choice.problem.pixels
+    affordable = max(pixels // _SLOT_PIXELS, min(pixels // _LEAST_SLOT_PIXELS, ceil_div(_FEW_TASKS, blocks)))
+    slots = min(ceil_div(blocking.wanted_tasks(choice.cost), blocks), math.prod(choice.tiling.counts), affordable)
+    return slots - slots * blocks % 2  # an even number of threads is likely
 
 
 def _widened(problem: Correlation) -> Correlation:
@@ -179,13 +193,13 @@ def _plan(target: Target, choice: _Choice, slots: int) -> KernelPlan:
     itemsize, result_itemsize = ITEMSIZE[problem.compute], ITEMSIZE[problem.weight_dtype]
     lanes, terms = target.vector_bytes // itemsize, channels.size * problem.taps
     sum_pitch = spread_out(round_up(filters.size, lanes if choice.along_filters else choice.tile.columns) * itemsize)
-    (x_view, dy_view), extents = choice.views, choice.tiling.extents
-    if choice.cost > _LEAST_PREFETCHED_COST:
-        x_view = prefetched(x_view, problem.axes, extents, groups.size * channels.size, problem.x)
-        dy_axes = [Axis(n, n) for n in choice.tiling.outputs]
-        dy_view = prefetched(dy_view, dy_axes, extents, groups.size * filters.size, problem.y)
-    views = x_view.arguments, dy_view.arguments
-    footprints = [view.footprint for view in views]
+    views, extents = tuple([view.arguments for view in choice.views]), choice.tiling.extents
+    footprints = lookahead.NOTHING, lookahead.NOTHING
+    if choice.cost >= lookahead.LEAST_COST and problem.x_bytes + problem.y_bytes >= lookahead.LEAST_BYTES:
+        footprints = (
+            source_footprint(problem.axes, extents, groups.size * channels.size, problem.x),
+            source_footprint(_dy_axes(choice.tiling), extents, groups.size * filters.size, problem.y),
+        )
     steps = groups.size * filters.size * terms * math.prod(extents) / (lanes * math.prod(choice.tile))
     sizes = [*[view.nbytes for view in views], groups.size * terms * sum_pitch]
     sizes += [2 * TAG_BYTES, lookahead.queue_bytes(footprints), 8 * terms]
@@ -199,25 +213,25 @@ def _plan(target: Target, choice: _Choice, slots: int) -> KernelPlan:
         tiling=choice.tiling,
         views=views,
         group_strides=(problem.x.strides.group, problem.y.strides.group),
+        footprints=footprints,
         result=problem.weight,
         taps=tuple([axis.size for axis in problem.axes[D:]]),
         scratch=weight_gradient.Scratch(*starts),
-        dy_step=_pixel_step(extents, dy_view.advances) or 0,
+        dy_step=_pixel_step(extents, choice.views[1].advances) or 0,
         sum_pitch=sum_pitch,
         group_sum_bytes=terms * sum_pitch,
     )
     by_taps, step, run = weights.closest_run(problem)
     along_filters = run == 1 or (problem.filters > 1 and problem.weight.filter < step)
     spacing = moves.spacing_of(problem.weight.filter if along_filters else step, result_itemsize)
-    columns = choice.tile.columns
-    widths = {columns, ceil_div(problem.filters, lanes) % columns or columns} if choice.along_filters else {columns}
+    vectors = ceil_div(problem.filters, lanes) if choice.along_filters else choice.tile.columns
     schedule = weight_gradient.Schedule(
         (problem.x.dtype, problem.y.dtype),
         problem.compute,
         lanes,
         choice.along_filters,
         rows=choice.tile.rows,
-        widths=tuple(sorted(widths, reverse=True)),
+        widths=choice.tile.widths(vectors),
         staging=(choice.views[0].staging, choice.views[1].staging),
         result=weight_gradient.Result(problem.weight_dtype, along_filters, spacing, by_taps),
         prefetches=lookahead.lines_per_step(footprints, steps),

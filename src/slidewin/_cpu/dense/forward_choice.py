@@ -1,0 +1,226 @@
+"""How the kernel of `forward` should run a correlation: which way its lanes run, its register tile, and its tasks."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from slidewin._core.dtypes import ITEMSIZE
+from slidewin._core.window import Shape, ceil_div, round_up
+from slidewin._cpu.dense import blocking, moves, weights
+from slidewin._cpu.dense.blocking import MANY, even_part, few_or_many
+from slidewin._cpu.dense.micro import MOST_COLUMNS, RegisterTile, best_tile
+from slidewin._cpu.dense.problem import BATCH, Correlation, W
+from slidewin._cpu.dense.tiles import Tiling
+from slidewin._cpu.dense.views import Cut, View, is_aliasing, staged_view, view_in_place
+from slidewin._cpu.dense.weights import Panels
+from slidewin._cpu.jit.frame import LINE
+from slidewin._cpu.jit.target import Target
+
+KEPT_BYTES = 384 << 10
+"""Of packed panels, and of staged views, that a thread keeps for later tasks."""
+
+_CHUNK_TERMS = 640
+"""A panel of so many stays in the second-level cache beside a tile of x."""
+_MOST_SUM_BYTES = 128 << 10
+_LIKELY_THREADS = 4
+
+# Where lanes are filters.
+_WELL_FILLED = 0.7
+_MOST_PIXELS, _LEAST_PIXELS = 512, 24
+_PIXELS_TO_REPAY_PACKING = 400
+_FILTERS_TO_REPAY_STAGING = 512
+_FEW_PLANES = 8
+"""So many never crowd a set of the cache."""
+
+# Where lanes are pixels.
+_MOST_RUN = 2048
+_RUN_VIEW_BYTES = 96 << 10
+_PIXEL_LANE_PANEL = 48
+_DEEP = 64
+"""From so many terms on, the vectors of x that a register tile reads outgrow the first-level cache."""
+_DEEP_SLOWDOWN = 1.08
+_NEAR_BEST = 1.3
+"""Times the least cost. Nothing else is tried."""
+
+
+class Choice(NamedTuple):
+    along_filters: bool
+    tile: RegisterTile
+    panels: Panels[int]
+    panels_per_block: int
+    groups_per_set: int
+    tiling: Tiling[int]
+    view: View
+    run: int
+    """The places for a tile's pixels among the sums, any gaps included."""
+    is_direct: bool
+    cost: float
+
+    @property
+    def blocks(self) -> int:
+        return ceil_div(self.panels.per_group, self.panels_per_block)
+
+    @property
+    def block_panels(self) -> int:
+        return self.groups_per_set * self.panels_per_block
+
+    @property
+    def block_filters(self) -> int:
+        return self.groups_per_set * min(self.panels.filters, self.panels_per_block * self.panels.width)
+
+    @property
+    def tiles(self) -> int:
+        return math.prod(self.tiling.counts)
+
+    @property
+    def views(self) -> int:
+        """Of one set of groups."""
+        return self.tiles * self.panels.chunks
+
+    @property
+    def keeps_views(self) -> bool:
+        return self.views * self.view.arguments.nbytes <= KEPT_BYTES
+
+
+class Chooser:
+    def __init__(self, target: Target, problem: Correlation, is_packed: bool) -> None:
+        self.target, self.problem, self.is_packed = target, problem, is_packed
+        self.itemsize = ITEMSIZE[problem.compute]
+        self.lanes = lanes = target.vector_bytes // self.itemsize
+        self.pixels, self.depth = problem.pixels, problem.depth
+        self.chunk = even_part(problem.channels, _CHUNK_TERMS // problem.taps, lanes)
+        self.phases = math.prod(problem.phases)
+        self.repeats = problem.groups * self.phases
+        self.least_cost = self.repeats * self.pixels * problem.filters * (self.depth + moves.COPY_COST) / lanes
+        self.tasks = blocking.wanted_tasks(self.least_cost)
+        self.y_is_channels_last = problem.is_channels_last(problem.y, problem.filters)
+        self.packing = weights.packing_of(problem, lanes)
+        self.packing_cost = 1 if is_packed else self.packing.style.cost(lanes)
+        _, self.weight_step, run = weights.closest_run(problem)
+        self.is_weight_linear = problem.weight_dtype == problem.compute and run == self.depth and self.packing.by_taps
+
+    def best(self) -> Choice:
+        filters = self.problem.filters
+        is_filled = self.y_is_channels_last and filters >= _WELL_FILLED * round_up(filters, self.lanes)
+        if is_filled and (filters > self.lanes or self.depth < _DEEP):  # a tile of one column waits for its loads
+            return self._filter_lanes()
+        choices = [self._pixel_lanes(with_gaps=False)]
+        may_span_rows = math.prod(choices[0].tiling.extents[:W]) > 1 or filters < self.lanes
+        if self.problem.axes[W].size > 1 and may_span_rows:
+            choices.append(self._pixel_lanes(with_gaps=True))
+        if choices[0].cost > _NEAR_BEST * self.least_cost:
+            choices.append(self._filter_lanes())
+        return min(choices, key=lambda choice: choice.cost)
+
+    def _filter_lanes(self) -> Choice:
+        problem, lanes = self.problem, self.lanes
+        vectors = ceil_div(problem.filters, lanes)
+        widest = max(2, KEPT_BYTES // (max(1, self.depth) * self.phases * self.target.vector_bytes))
+        tile = best_tile(self.target, few_or_many(self.pixels), vectors, min(widest, MOST_COLUMNS))
+        panels = weights.panels_of(problem, tile.columns * lanes, self.chunk, lanes)
+        is_in_place = self._can_read_in_place()
+        per_block = self._panels_per_block(panels, 1 if is_in_place else moves.COPY_COST, self.packing_cost)
+        blocks = ceil_div(panels.per_group, per_block)
+        pixels = min(_MOST_PIXELS, max(_LEAST_PIXELS, self.pixels * blocks * self.repeats // self.tasks))
+        if not self.keeps(panels, per_block):
+            pixels = max(pixels, _PIXELS_TO_REPAY_PACKING)
+        pixels = min(pixels, max(_LEAST_PIXELS, _MOST_SUM_BYTES // (per_block * panels.pitch)))
+
+        def view_of(extents: Shape) -> View:
+            if is_in_place:
+                return view_in_place(problem.axes, problem.x)
+            planar = not problem.is_channels_last(problem.x, problem.channels) or problem.channels == 1
+            return self._staged(blocking.compact_cuts(problem.axes, extents), self.chunk, planar)
+
+        tiling, view = blocking.fitted(problem, pixels, tile.rows, BATCH, view_of)
+        run, is_direct = math.prod(tiling.extents), self.y_is_channels_last
+        cost = tile.cost(run, vectors) * self.depth + self._drain_cost(tiling, is_direct, transposes=True)
+        choice = Choice(True, tile, panels, per_block, 1, tiling, view, run, is_direct, cost)
+        return self._priced(choice, self.packing_cost)
+
+    def _pixel_lanes(self, with_gaps: bool) -> Choice:
+        problem, lanes = self.problem, self.lanes
+        is_deep = self.depth >= _DEEP
+        tile = best_tile(self.target, few_or_many(problem.filters), MANY, far_columns=is_deep)
+        width = round_up(even_part(problem.filters, _PIXEL_LANE_PANEL), tile.rows)
+        panels = weights.panels_of(problem, width, self.chunk, lanes)
+        packing_cost = 1 if self.is_weight_linear else self.packing_cost
+        groups, per_block = 1, self._panels_per_block(panels, moves.COPY_COST, packing_cost)
+        if panels.chunks == 1 and all([each.group == problem.filters * each.channel for _, each in problem.outputs]):
+            groups = blocking.groups_to_fill_lanes(problem, lanes)
+        if groups > 1:
+            per_block = panels.per_group
+        blocks = ceil_div(panels.per_group, per_block) * ceil_div(self.repeats, groups)
+        tile_pixels, copies = tile.columns * lanes, 1 if with_gaps else problem.axes[W].size
+        room = min(_RUN_VIEW_BYTES // (self.chunk * copies), _MOST_SUM_BYTES // (per_block * width))
+        most = min(_MOST_RUN, max(4 * tile_pixels, room // (groups * self.itemsize)))
+        pixels = min(most, max(2 * tile_pixels, self.pixels * blocks // self.tasks))
+
+        def view_of(extents: Shape) -> View:
+            return self._staged(blocking.run_cuts(problem.axes, extents, with_gaps), groups * self.chunk, planar=True)
+
+        tiling, view = blocking.fitted(problem, pixels, lanes, blocking.first_axis_of_run(problem, lanes), view_of)
+        spanned = [(axis, extent) for axis, extent in enumerate(tiling.extents) if extent > 1]
+        advances = view.advances
+        run = 1 + sum([(extent - 1) * advances[axis] for axis, extent in spanned]) // self.itemsize
+        is_direct = not self.y_is_channels_last and all(
+            strides.positions[axis] * self.itemsize == advances[axis] * strides.positions[W]
+            for _, strides in problem.outputs
+            for axis, _ in spanned
+        )
+        if groups == 1 and (not is_direct or panels.chunks > 1):
+            per_block = even_part(per_block, _MOST_SUM_BYTES // (panels.width * run * self.itemsize))
+        cost = tile.even_cost(problem.filters, ceil_div(run, lanes)) * self.depth * (_DEEP_SLOWDOWN if is_deep else 1)
+        cost += self._drain_cost(tiling, is_direct, transposes=self.y_is_channels_last)
+        choice = Choice(False, tile, panels, per_block, groups, tiling, view, run, is_direct, cost)
+        return self._priced(choice, packing_cost)
+
+    def _panels_per_block(self, panels: Panels[int], staging_cost: float, packing_cost: float) -> int:
+        """Each block reads all of x again, and threads that share a block each read all of its weights."""
+        problem = self.problem
+        x_elements = problem.channels * math.prod([min(a.length, a.outputs * a.size) for a in problem.axes])
+        ratio = packing_cost * problem.filters * self.depth * self.phases / (staging_cost * x_elements + 1)
+        if ratio > 1 and x_elements * self.itemsize <= KEPT_BYTES // 2:
+            return 1
+        threads = _LIKELY_THREADS / problem.groups
+        blocks = max(1, round(min(threads, math.sqrt(threads * ratio))))
+        most = KEPT_BYTES // (panels.nbytes * panels.chunks * self.phases)
+        return even_part(panels.per_group, min(most, ceil_div(panels.per_group, blocks)))
+
+    def keeps(self, panels: Panels[int], count: int) -> bool:
+        """Whether so many panels stay in the cache, with all their chunks and phases."""
+        return count * panels.nbytes * panels.chunks * self.phases <= KEPT_BYTES
+
+    def _priced(self, choice: Choice, packing_cost: float) -> Choice:
+        """From the cost of one group's arithmetic for one tile, to that of everything."""
+        problem, blocks = self.problem, choice.blocks
+        tiles = self.pixels / math.prod(choice.tiling.extents)
+        stagings = min(blocks, 2) if choice.keeps_views else blocks
+        packings = max(1, 2 / blocks) if self.keeps(choice.panels, choice.panels_per_block) else tiles
+        staging = choice.view.cost * choice.panels.chunks * ceil_div(problem.groups, choice.groups_per_set)
+        packing = self.repeats * self.depth * ceil_div(problem.filters, self.lanes) * packing_cost
+        return choice._replace(cost=tiles * (self.repeats * choice.cost + stagings * staging) + packings * packing)
+
+    def _can_read_in_place(self) -> bool:
+        problem, x = self.problem, self.problem.x
+        if x.dtype != problem.compute or problem.x_scale is not None or problem.is_padded:
+            return False
+        if problem.channels <= _FEW_PLANES:
+            return True
+        if abs(x.strides.channel) < LINE:
+            return problem.taps == 1 or not is_aliasing(x.strides.positions[W] * problem.axes[W].dilation)
+        return problem.taps == 1 and problem.filters <= _FILTERS_TO_REPAY_STAGING and not is_aliasing(x.strides.channel)
+
+    def _staged(self, cuts: list[Cut], channels: int, planar: bool) -> View:
+        problem, vector = self.problem, (self.problem.compute, self.lanes)
+        return staged_view(problem.axes, cuts, channels, problem.x, problem.x_scale, vector=vector, planar=planar)
+
+    def _drain_cost(self, tiling: Tiling[int], is_direct: bool, transposes: bool) -> float:
+        """For one tile of one group."""
+        pixels, filters = math.prod(tiling.extents), self.problem.filters
+        vectors = pixels * filters / self.lanes
+        if is_direct:
+            return vectors * moves.COPY_COST
+        fill = tiling.extents[W] / round_up(tiling.extents[W], self.lanes)
+        return vectors * (moves.COPY_COST + (moves.TRANSPOSE_COST if transposes else moves.COPY_COST / fill))

@@ -28,6 +28,8 @@ _LIKELY_THREADS = 4
 # Where lanes are filters.
 _WELL_FILLED = 0.7
 _MOST_PIXELS, _LEAST_PIXELS = 512, 24
+_FEW_PIXELS = 4
+"""Fetching the weights is then all the work, which narrow panels share out."""
 _PIXELS_TO_REPAY_PACKING = 400
 _FILTERS_TO_REPAY_STAGING = 512
 _FEW_PLANES = 8
@@ -117,6 +119,8 @@ class Chooser:
         problem, lanes = self.problem, self.lanes
         vectors = ceil_div(problem.filters, lanes)
         widest = max(2, KEPT_BYTES // (max(1, self.depth) * self.phases * self.target.vector_bytes))
+        if self.pixels < _FEW_PIXELS:
+            widest = min(widest, 2 if vectors > 4 else 1)
         tile = best_tile(self.target, few_or_many(self.pixels), vectors, min(widest, MOST_COLUMNS))
         panels = weights.panels_of(problem, tile.columns * lanes, self.chunk, lanes)
         is_in_place = self._can_read_in_place()

@@ -18,6 +18,8 @@ from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.target import Target
 
 _LEAST_PREFETCHED_Y_BYTES = 8 << 20
+_CYCLES_PER_WEIGHT_BYTE = 0.5
+"""A network's weights come from memory, or at best from the last cache."""
 
 
 class ForwardPlan(NamedTuple):
@@ -85,7 +87,8 @@ def plan_forward(target: Target, problem: Correlation, packs_once: bool = False)
         is_direct=choice.is_direct,
         prefetches=lookahead.lines_per_step(footprints, steps),
     )
-    cycles = choice.cost * blocking.CYCLES_PER_COST
+    fetched = chooser.repeats * problem.filters * chooser.depth * chooser.itemsize
+    cycles = max(choice.cost * blocking.CYCLES_PER_COST, fetched * _CYCLES_PER_WEIGHT_BYTE)
     kernel = KernelPlan(target, forward.correlate, schedule, arguments, scratch=end, tasks=tasks.total, cycles=cycles)
     if not packs_once:
         return ForwardPlan(kernel, None, 0)

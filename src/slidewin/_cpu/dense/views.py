@@ -166,11 +166,8 @@ def staged_view(
     elif not planar and along_row == pixel_pitch == channels * x.strides.channel:
         rows, columns = 1, rows * columns
     matrices = math.prod([cut.copies * cut.length for cut in cuts]) // width
-    cost = (
-        matrices
-        * rows
-        * (ceil_div(columns, lanes) * (style.cost(lanes) + _SOURCE_COST) + _ROW_COST * (not style.transposes))
-    )
+    row_cost = ceil_div(columns, lanes) * (style.cost(lanes) + _SOURCE_COST) + _ROW_COST * (not style.transposes)
+    cost = matrices * rows * row_cost
     scaling = None
     if scale is not None:
         step = scales[W] * cuts[W].step if planar else scale.strides.channel

@@ -13,7 +13,7 @@ from typing import Generic, Literal, NamedTuple
 from slidewin._core.dtypes import DType
 from slidewin._cpu.dense import moves
 from slidewin._cpu.dense.epilogue import Epilogue, finish
-from slidewin._cpu.dense.lookahead import Footprint, Lookahead
+from slidewin._cpu.dense.lookahead import Footprint, Lookahead, has_any
 from slidewin._cpu.dense.micro import Steps, Sums, by_width, columns_of, outer_product, rows_of
 from slidewin._cpu.dense.moves import Style
 from slidewin._cpu.dense.problem import Strides, W
@@ -47,8 +47,6 @@ class Schedule(NamedTuple):
     weights: WeightSource
     epilogue: Epilogue
     is_direct: bool
-    prefetches: int
-    """Lines with each step."""
 
 
 class Tasks(NamedTuple, Generic[Int]):
@@ -147,7 +145,7 @@ class _Kernel:
         self.sums, self.tap_table = scratch + args.scratch.sums, words + args.scratch.tap_table
         slots = Slots(scratch, words + args.scratch.view_tags, args.view_slots)
         self.viewer = Viewer(k, schedule.staging, args.view, slots, schedule.lanes)
-        self.lookahead = Lookahead(k, words + args.scratch.queue, schedule.prefetches)
+        self.lookahead = Lookahead(k, words + args.scratch.queue)
         fill_tap_table(k, self.tap_table, args.view, args.panels.chunk, args.flipped)
         if isinstance(schedule.weights, Packing):
             self.cache = PanelCache(k, schedule.weights, args.panels, words + args.scratch.panel_tags, args.panel_slots)
@@ -164,7 +162,7 @@ class _Kernel:
         task, chunks = self._task(number), self.args.panels.chunks
         with self.k.loop(chunks) as (chunk,):
             view = self._view(task, chunk)
-            if self.schedule.prefetches:
+            with self.k.when(has_any(self.args.footprints)):
                 is_last = (chunk + 1).equals(chunks)
                 self._look_ahead(self.k.select(is_last, number + 1, number), self.k.select(is_last, 0, chunk + 1))
             self._run_chunk(task, chunk, view)

@@ -121,7 +121,9 @@ class Chooser:
         widest = max(2, KEPT_BYTES // (max(1, self.depth) * self.phases * self.target.vector_bytes))
         if self.pixels < _FEW_PIXELS:
             widest = min(widest, 2 if vectors > 4 else 1)
-        tile = best_tile(self.target, few_or_many(self.pixels), vectors, min(widest, MOST_COLUMNS))
+        # A tile that suits the number of pixels would have a stream of new sizes compile kernel after kernel.
+        rows = few_or_many(self.pixels) if self.is_packed or self.pixels < _FEW_PIXELS else MANY
+        tile = best_tile(self.target, rows, vectors, min(widest, MOST_COLUMNS))
         panels = weights.panels_of(problem, tile.columns * lanes, self.chunk, lanes)
         is_in_place = self._can_read_in_place()
         per_block = self._panels_per_block(panels, 1 if is_in_place else moves.COPY_COST, self.packing_cost)

@@ -73,7 +73,6 @@ def plan_forward(target: Target, problem: Correlation, packs_once: bool = False)
         panel_slots=panel_slots,
         sum_pitch=sum_pitch,
     )
-    steps = choice.cost / (tasks.total * panels.chunks * math.prod(choice.tile))
     schedule = forward.Schedule(
         problem.x.dtype,
         problem.compute,
@@ -85,7 +84,6 @@ def plan_forward(target: Target, problem: Correlation, packs_once: bool = False)
         weights=source,
         epilogue=epilogue_of(problem, along_channels=chooser.y_is_channels_last),
         is_direct=choice.is_direct,
-        prefetches=lookahead.lines_per_step(footprints, steps),
     )
     fetched = chooser.repeats * problem.filters * chooser.depth * chooser.itemsize
     cycles = max(choice.cost * blocking.CYCLES_PER_COST, fetched * _CYCLES_PER_WEIGHT_BYTE)

@@ -1,4 +1,4 @@
-"""Prefetching what the next piece of work will read, a line or two with each step of the micro-kernel.
+"""Prefetching what the next piece of work will read, a line with each step of the micro-kernel.
 
 Staging and packing read many short runs, which hardware prefetchers miss, and have no arithmetic to hide the wait.
 """
@@ -6,7 +6,9 @@ Staging and packing read many short runs, which hardware prefetchers miss, and h
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import reduce
 from typing import Generic, NamedTuple
 
 from slidewin._cpu.jit.builder import Builder
@@ -58,9 +60,8 @@ def most_lines(footprint: Footprint[int]) -> int:
     return math.prod(footprint.counts) * ((footprint.run + 2 * LINE - 2) // LINE)
 
 
-def lines_per_step(footprints: Iterable[Footprint[int]], steps: float) -> int:
-    lines = sum([math.prod(footprint.counts) * footprint.run for footprint in footprints]) / LINE
-    return 0 if lines == 0 else 1 if lines <= steps else 2
+def has_any(footprints: Sequence[Footprint[Value]]) -> Value:
+    return reduce(operator.or_, [footprint.run for footprint in footprints]).differs(0)
 
 
 def queue_bytes(footprints: Iterable[Footprint[int]]) -> int:
@@ -70,8 +71,8 @@ def queue_bytes(footprints: Iterable[Footprint[int]]) -> int:
 class Lookahead:
     """One thread's queue of the addresses of lines."""
 
-    def __init__(self, k: Builder, queue: Pointer, lines_per_step: int) -> None:
-        self._k, self._queue, self.lines_per_step = k, queue, lines_per_step
+    def __init__(self, k: Builder, queue: Pointer) -> None:
+        self._k, self._queue = k, queue
         self._head, self._tail = k.variable(queue.address), k.variable(queue.address)
 
     def restart(self) -> None:
@@ -90,13 +91,10 @@ class Lookahead:
 
     def stretches(self, steps: Value) -> Iterator[tuple[Value, Callable[[], None]]]:
         """Cuts a loop in two. Gives the step that each part ends before, and what to do at each of its steps."""
-        if self.lines_per_step:
-            queued = (self._tail.value - self._head.value) >> (8 * self.lines_per_step).bit_length() - 1
-            yield self._k.minimum(steps, queued), self._prefetch
+        yield self._k.minimum(steps, (self._tail.value - self._head.value) >> 3), self._prefetch
         yield steps, lambda: None
 
     def _prefetch(self) -> None:
         head = Pointer(self._head.value, "int64")
-        for line in range(self.lines_per_step):
-            self._k.prefetch(Pointer(head[line], "uint8"))
-        self._head.value = self._k.opaque(head.at(self.lines_per_step).address)
+        self._k.prefetch(Pointer(head[0], "uint8"))
+        self._head.value = self._k.opaque(head.at(1).address)

@@ -67,7 +67,8 @@ def best_tile(
     target: Target, rows: int, vectors: int, widest: int = MOST_COLUMNS, far_columns: bool = False
 ) -> RegisterTile:
     """`far_columns` straddle lines or come from the second-level cache, so that a taller tile is better."""
-    heights = range(min(rows, 4), min(rows, MOST_ROWS) + 1)
+    tallest = MOST_ROWS if far_columns or min(vectors, widest) == 1 else MOST_ROWS - 1  # the last takes a spill
+    heights = range(min(rows, 4), min(rows, tallest) + 1)
     tiles = [
         RegisterTile(height, columns)
         for height in heights

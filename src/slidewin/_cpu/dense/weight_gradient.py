@@ -14,7 +14,7 @@ from typing import Generic, NamedTuple
 
 from slidewin._core.dtypes import DType
 from slidewin._cpu.dense import moves
-from slidewin._cpu.dense.lookahead import Footprint, Lookahead
+from slidewin._cpu.dense.lookahead import Footprint, Lookahead, has_any
 from slidewin._cpu.dense.micro import Steps, by_width, dot_products, outer_product, rows_of
 from slidewin._cpu.dense.moves import Spacing, Style
 from slidewin._cpu.dense.problem import WeightStrides
@@ -52,8 +52,6 @@ class Schedule(NamedTuple):
     widths: tuple[int, ...]
     staging: tuple[Staging | None, Staging | None]
     result: Result
-    prefetches: int
-    """Lines with each step."""
 
 
 class Blocks(NamedTuple, Generic[Int]):
@@ -113,7 +111,7 @@ def sum_products(k: Builder, frame: Frame, schedule: Schedule, args: Arguments[V
     (x_view, dy_view), tags = args.views, words + args.scratch.tags
     slots = Slots(scratch, tags, k.value(1)), Slots(scratch + args.scratch.dy, tags + TAG_BYTES, k.value(1))
     viewers = [Viewer(k, schedule.staging[n], args.views[n], slots[n], schedule.lanes) for n in (X, DY)]
-    lookahead = Lookahead(k, words + args.scratch.queue, schedule.prefetches)
+    lookahead = Lookahead(k, words + args.scratch.queue)
     sums, tap_table = scratch + args.scratch.sums, words + args.scratch.tap_table
     fill_tap_table(k, tap_table, x_view, args.blocks[-1].size, flipped=k.value(0))
     pixel_table = words + args.scratch.pixel_table
@@ -143,7 +141,7 @@ def sum_products(k: Builder, frame: Frame, schedule: Schedule, args: Arguments[V
             tile, numbers = tile_at(k, args.tiling, tile_number), view_numbers(task, tile_number)
             x = viewers[X].view(numbers[X], task.sources[X], tile, groups * channels)
             dy = viewers[DY].view(numbers[DY], task.sources[DY], tile, groups * filters)
-            if schedule.prefetches:
+            with k.when(has_any(args.footprints)):
                 look_ahead(number, task, tile_number)
             pitches = channels * x_view.channel_pitch, filters * dy_view.channel_pitch, args.group_sum_bytes
             with k.nest([x, dy, sums], (groups, pitches)) as (_, (group_x, group_dy, group_sums)):

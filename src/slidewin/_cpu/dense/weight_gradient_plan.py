@@ -200,7 +200,6 @@ def _plan(target: Target, choice: _Choice, slots: int) -> KernelPlan:
             source_footprint(problem.axes, extents, groups.size * channels.size, problem.x),
             source_footprint(_dy_axes(choice.tiling), extents, groups.size * filters.size, problem.y),
         )
-    steps = groups.size * filters.size * terms * math.prod(extents) / (lanes * math.prod(choice.tile))
     sizes = [*[view.nbytes for view in views], groups.size * terms * sum_pitch]
     sizes += [2 * TAG_BYTES, lookahead.queue_bytes(footprints), 8 * terms]
     *starts, end = blocking.laid_out([*sizes, 8 * math.prod(choice.tiling.extents) * choice.along_filters])
@@ -234,7 +233,6 @@ def _plan(target: Target, choice: _Choice, slots: int) -> KernelPlan:
         widths=choice.tile.widths(vectors),
         staging=(choice.views[0].staging, choice.views[1].staging),
         result=weight_gradient.Result(problem.weight_dtype, along_filters, spacing, by_taps),
-        prefetches=lookahead.lines_per_step(footprints, steps),
     )
     cycles = choice.cost * blocking.CYCLES_PER_COST
     return KernelPlan(target, weight_gradient.sum_products, schedule, arguments, end, arguments.tasks, cycles)

@@ -84,6 +84,9 @@ def _realistic(rng: random.Random, name: str, kind: _Kind, layout: str) -> ConvC
             bias=rng.random() < 0.4,
             layouts=(layout,),
         )
+        growth = stride**rank if kind.op == "conv_transpose" else 1
+        if case.shape[0] * case.out_channels * math.prod(sides) * growth > 1000 * _MOST_ELEMENTS:
+            continue  # which is past what a call may even describe
         least, most = _MULTIPLY_ADDS
         largest = max(map(math.prod, (case.shape, case.out_shape, case.weight_shape)))
         if least <= case.operation.multiply_adds <= most and largest <= _MOST_ELEMENTS:

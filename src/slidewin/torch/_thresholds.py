@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
-from slidewin._core.window import Shape
+from slidewin._core.window import Axis, Shape, ceil_div
 from slidewin._cpu.jit.transpose import MOST_SIDE
 from slidewin._ops.base import Operation
 from slidewin._ops.conv import Conv, ConvGradient
@@ -23,6 +24,10 @@ MIN_GLOBAL_AVG_POOL_WORK = 1_048_576  # PyTorch runs this as `mean`, which is fa
 MIN_CHANNELS_LAST_MAX_POOL_WORK = 262_144  # PyTorch vectorises these, and not the channels-first ones
 MIN_CHANNELS_LAST_AVG_POOL_WORK = 2_097_152
 MIN_CONV_WORK = 4_096  # multiply-adds
+MIN_LONE_CONV_WORK = {"one-channel": 32_768, "dense": 131_072, "pointwise": 393_216}
+"""For one sample and one group, PyTorch has a route with little overhead."""
+MIN_CONV_REACH = 0.72
+MIN_WIDE_GROUP = 16
 MOST_TRANSPOSED_PLANE = 16_384
 
 MIN_EVAL_BATCH_NORM_SIZE = 1_572_864  # it gains a little from a third of this, but less than a new size costs to plan
@@ -67,11 +72,33 @@ def reason_to_pass_on(operator: str, op: Operation, x: Tensor) -> str | None:
 def reason_to_pass_on_convolution(op: Conv | ConvGradient) -> str | None:
     """Gates remember the answer, so it may depend on nothing but the operation."""
     conv = op.conv if isinstance(op, ConvGradient) else op
-    if conv.multiply_adds < MIN_CONV_WORK:
+    kind, is_lone = kind_of(conv), conv.window.shape[0] == 1
+    if conv.multiply_adds < (MIN_LONE_CONV_WORK.get(kind, MIN_CONV_WORK) if is_lone else MIN_CONV_WORK):
         return TOO_SMALL
-    if kind_of(conv) == "depthwise":
+    if conv.channels == conv.filters == 1 or kind == "depthwise":
         return None
-    return None if conv.dtype in ("float32", "float64") else NO_GAIN
+    if conv.dtype not in ("float32", "float64"):  # we widen, where PyTorch may have instructions for 16 bits
+        return NO_GAIN
+    backwards = op.wants_x and not conv.transposed if isinstance(op, ConvGradient) else conv.transposed
+    is_wide = min(conv.channels, conv.filters) >= MIN_WIDE_GROUP
+    return NO_GAIN if is_wide and _reach(conv.window.axes, backwards) < MIN_CONV_REACH else None
+
+
+def _reach(axes: Sequence[Axis], backwards: bool) -> float:
+    """The share of our multiply-adds that are not with padding. PyTorch skips the others."""
+    reach = 1.0
+    for axis in axes:
+        outside = sum([_taps_outside(axis, padding) for padding in (axis.before, axis.overhang)])
+        reach *= 1 - outside / (axis.outputs * axis.size)
+        if backwards:
+            reach *= min(1.0, axis.outputs * axis.stride / axis.length)
+    return reach
+
+
+def _taps_outside(axis: Axis, padding: int) -> int:
+    """Of all windows, on one side."""
+    overlaps = range(padding, 0, -axis.dilation)[: axis.size]
+    return sum([min(axis.outputs, ceil_div(overlap, axis.stride)) for overlap in overlaps])
 
 
 def is_too_small(operator: str, op: Operation, x: Tensor) -> bool:

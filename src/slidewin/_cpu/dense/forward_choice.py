@@ -6,6 +6,7 @@ import math
 from typing import NamedTuple
 
 from slidewin._core.dtypes import ITEMSIZE
+from slidewin._core.reuse import PAGE
 from slidewin._core.window import Shape, ceil_div, round_up
 from slidewin._cpu.dense import blocking, moves, weights
 from slidewin._cpu.dense.blocking import MANY, even_part, few_or_many
@@ -216,7 +217,8 @@ class Chooser:
             return True
         if abs(x.strides.channel) < LINE:
             return problem.taps == 1 or not is_aliasing(x.strides.positions[W] * problem.axes[W].dilation)
-        return problem.taps == 1 and problem.filters <= _FILTERS_TO_REPAY_STAGING and not is_aliasing(x.strides.channel)
+        are_planes_close = abs(x.strides.channel) < PAGE and not is_aliasing(x.strides.channel)
+        return are_planes_close and problem.taps == 1 and problem.filters <= _FILTERS_TO_REPAY_STAGING
 
     def _staged(self, cuts: list[Cut], channels: int, planar: bool) -> View:
         problem, vector = self.problem, (self.problem.compute, self.lanes)

@@ -11,7 +11,7 @@ from slidewin._core.program import Buffer, Program
 from slidewin._core.window import Axis
 from slidewin._cpu.dense import weight_gradient_plan
 from slidewin._cpu.dense.forward_plan import plan_forward
-from slidewin._cpu.dense.phases import Phases, phases_of
+from slidewin._cpu.dense.phases import Phases, phases_of, with_fewest_taps
 from slidewin._cpu.dense.problem import UNIT_AXIS, Correlation, D, Image, Strides, WeightStrides
 from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.target import Target
@@ -109,6 +109,7 @@ class _Piece(NamedTuple):
 
 
 def _backwards(problem: Correlation) -> list[_Piece]:
+    problem = problem._replace(axes=(problem.axes[0], *map(with_fewest_taps, problem.axes[D:])))
     choices, is_covered = zip(*map(phases_of, problem.axes[D:]), strict=True)
     pieces = [_of_phases(problem, phases) for phases in product(*choices)]
     if not all(is_covered):  # first everything gets the epilogue of an empty sum

@@ -24,6 +24,11 @@ class Phases(NamedTuple):
     """Slides over the convolution's outputs. Its taps run the other way from the convolution's."""
 
 
+def with_fewest_taps(axis: Axis) -> Axis:
+    """A lone window may have any stride. With one that spans it, no phase has a tap that reaches nothing."""
+    return axis._replace(stride=max(axis.size, axis.length)) if axis.outputs == 1 and axis.dilation == 1 else axis
+
+
 def phases_of(axis: Axis) -> tuple[list[Phases], bool]:
     """Those that any tap reaches, and whether that is all of them."""
     stride, tap_step = axis.stride, axis.stride // math.gcd(axis.stride, axis.dilation)

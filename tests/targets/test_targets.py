@@ -149,6 +149,7 @@ def test_schedule_on_this_host(use_target, name, kind):
             cpu=host.cpu,
             features=host.features,
             converts_float16=host.converts_float16,
+            vector_constraint=None,
         )
     )
     exercise(kind)

@@ -56,10 +56,13 @@ class RegisterTile(NamedTuple):
         return ceil_div(rows, self.rows) * tiles * self.step_cost(vectors / tiles)
 
 
-def most_columns(target: Target, rows: int) -> int:
-    """Beside the sums, a register holds each column, and one a row. Without FMA, one more holds a product."""
-    spare = 1 if target.has_fma else 2
-    return min(MOST_COLUMNS, (target.registers - spare) // (rows + 1))
+def most_columns(target: Target, rows: int, is_tight: bool = False) -> int:
+    """Beside the sums, a register holds each column, one a row, and without FMA one a product.
+
+    One more is left free, since the compiler may else spill inside the loop, unless the tile `is_tight`.
+    """
+    others = 1 + (not target.has_fma) + (not is_tight)
+    return min(MOST_COLUMNS, (target.registers - others) // (rows + 1))
 
 
 @lru_cache(maxsize=1024)
@@ -72,7 +75,7 @@ def best_tile(
     tiles = [
         RegisterTile(height, columns)
         for height in heights
-        for columns in range(1, min(vectors, widest, most_columns(target, height)) + 1)
+        for columns in range(1, min(vectors, widest, most_columns(target, height, is_tight=rows <= 4)) + 1)
     ]
     extra = far_columns * _FAR_COLUMN_COST * vectors
     return min(tiles, key=lambda tile: tile.cost(rows, vectors) + extra * ceil_div(rows, tile.rows))

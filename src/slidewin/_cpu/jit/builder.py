@@ -181,6 +181,8 @@ class Builder:
 
     def in_own_register(self, vector: Value) -> Value:
         """The same vector, which the optimiser cannot merge with an equal one or compute again."""
+        if self.target.vector_constraint is None:
+            return vector
         asm = f'asm sideeffect "", "={self.target.vector_constraint},0"({vector}) nounwind'
         return self.compute(f"call {vector.type} {asm}", vector.dtype, vector.lanes)
 

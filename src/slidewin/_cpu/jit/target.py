@@ -32,8 +32,8 @@ class Target(NamedTuple):
     pause: tuple[str, ...] = ("x86.sse2.pause",)
     """The intrinsic for a turn of a spin loop, and its arguments."""
     float_mode: FloatMode = FloatMode("x86.sse.stmxcsr", "x86.sse.ldmxcsr", through_memory=True)
-    vector_constraint: str = "v"
-    """What inline assembly calls a vector register."""
+    vector_constraint: str | None = "v"
+    """What inline assembly calls a vector register, if the CPU has them that wide."""
     string_fill: str | None = None
     """Assembly that takes an address, a number of bytes and their value. LLVM assembles only for the host."""
 

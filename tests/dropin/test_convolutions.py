@@ -189,6 +189,19 @@ def test_without_force_the_size_and_the_dtype_decide(idle_kernels):
     ]
 
 
+def test_a_wide_convolution_that_is_mostly_padding_is_passed_on(idle_kernels):
+    slidewin.torch.enable()
+    weight = torch.ones(64, 64, 3, 3)
+    F.conv2d(torch.ones(2, 64, 7, 7), weight, padding=1)
+    F.conv2d(torch.ones(2, 64, 3, 3), weight, padding=1)
+    F.conv2d(torch.ones(2, 64, 20, 20), weight, padding=12, dilation=12)
+    F.conv2d(torch.ones(2, 64, 3, 3), weight[:, :4], padding=1, groups=16)
+    assert slidewin.torch.report() == [
+        Record("convolution", True, "", 2),
+        Record("convolution", False, "PyTorch is as fast", 2),
+    ]
+
+
 def test_a_change_of_layout_is_no_reason_to_pass_on_a_dense_convolution(idle_kernels):
     slidewin.torch.enable()
     F.conv2d(torch.ones(1, 3, 64, 64), torch.ones(32, 3, 3, 3).to(memory_format=torch.channels_last), stride=2)

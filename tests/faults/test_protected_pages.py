@@ -178,8 +178,13 @@ def test_convolution_of_any_groups(fence, transposed, seed):
         (((2, 3, 32, 48), 40, (16, 16)), {"stride": 16}),
         (((2, 19, 5, 19), 21, (3, 3)), {"stride": 2, "padding": 1, "output_padding": 1}),
         (((2, 19, 5, 19), 19, (4, 4)), {"stride": 2, "padding": 1, "output_padding": 0, "groups": 19}),
+        (((2, 48, 5, 7), 80, (1, 1)), {}),
+        (((1, 9, 33, 37), 7, (1, 1)), {}),
     ],
-    ids=["pointwise", "tiny", "dense", "deep", "plane", "grouped", "patches", "transposed", "transposed depthwise"],
+    ids=[
+        *("pointwise", "tiny", "dense", "deep", "plane", "grouped", "patches", "transposed", "transposed depthwise"),
+        *("whole vectors", "long runs"),
+    ],
 )
 def test_convolution_layers(fence, sizes, options, channels_last):
     case = geometry.layer(*sizes, channels_last, **options)

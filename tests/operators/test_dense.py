@@ -63,6 +63,7 @@ LAYERS = {
     "padded pointwise": ((2, 19, 4, 9), 21, (1, 1), {"padding": ((0, 2), (1, 0))}),
     "one pixel": ((3, 70, 1, 1), 21, (1, 1), {}),
     "window of the whole plane": ((3, 19, 5, 5), 21, (5, 5), {}),
+    "one window, short of the edges": ((3, 19, 7, 9), 21, (5, 8), {"stride": 4, "padding": ((1, 0), (0, 0))}),
     "windows wholly in padding": ((1, 19, 2, 3), 21, (2, 2), {"padding": ((5, 0), (4, 20))}),
     "atrous": ((1, 19, 9, 14), 21, (3, 3), {"padding": 12, "dilation": 12}),
     "many inputs": ((1, 1100, 5, 7), 21, (1, 1), {}),
@@ -284,6 +285,28 @@ def test_equal_to_pytorch_where_sums_are_exact(transposed, seed):
     ours = with_gradients(trials.conv_function(options), operands, options, dy)
     theirs = with_gradients(pytorch_peer.same_conv, operands, options, dy)
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options"),
+    [
+        (((3, 48, 95, 97), 80, (1, 1)), {}),
+        (((1, 260, 13, 11), 300, (3, 3)), {"padding": 1}),
+        (((2, 16, 13, 53, 51), 16, (3, 3, 3)), {"padding": 1}),
+        (((2, 144, 45, 47), 32, (4, 4)), {"padding": 1, "stride": 2, "transposed": True}),
+    ],
+    ids=["wide", "deep", "volume", "transposed"],
+)
+def test_layers_that_outgrow_the_cache(sizes, options, channels_last):
+    """Only these prefetch, keep several views, and pack their weights in turns."""
+    case = layer(*sizes, False, **options)
+    operands = leaves(case, lambda rng, shape, dtype: rng.integers(-2, 3, shape).astype(dtype))
+    if channels_last:
+        operands[:2] = [each.movedim(1, -1).contiguous().movedim(-1, 1) for each in operands[:2]]
+    options = {**case.options, "activation": None}
+    dy = pytorch_peer.same_conv(*operands, **options).detach() % 5 - 2
+    ours = with_gradients(trials.conv_function(options), operands, options, dy)
+    torch.testing.assert_close(ours, with_gradients(pytorch_peer.same_conv, operands, options, dy), rtol=0, atol=0)
 
 
 def test_positional_arguments_are_in_pytorchs_order():

@@ -1,4 +1,4 @@
-"""Prints llvm-mca's cycles on a Neoverse N1 for the hot blocks of two NEON kernels. It runs on any host.
+"""Prints llvm-mca's cycles on a Neoverse N1 for the hot blocks of three NEON kernels. It runs on any host.
 
 It needs llvm-mca 19 or later: older ones model an N1 as a Cortex-A57.
 """
@@ -15,6 +15,7 @@ import slidewin
 from slidewin._arrays import ndarrays
 from slidewin._core.program import Program
 from slidewin._cpu import lowering
+from slidewin._cpu.dense import forward
 from slidewin._cpu.jit import compiler
 from slidewin._cpu.jit.target import TARGETS
 
@@ -32,7 +33,10 @@ def show_blocks(program: Program) -> Mock:
     """Stands in for what would compile and run a program of one launch."""
     ((plan, _),) = program.launches
     source, arguments = compiler.Source(plan.target, plan.generator, plan.schedule, ""), plan.arguments
-    print(f"  blocks of {source.schedule[0].height} vectors")
+    if plan.generator is forward.correlate:
+        print(f"  tiles of {source.schedule.rows} x {source.schedule.widths[0]} vectors")
+    else:
+        print(f"  blocks of {source.schedule[0].height} vectors")
     assembly = compiler.target_machine(source.target).emit_assembly(compiler.build_module(source, arguments))
     for block in re.split(r"\.LBB\w+:|\n\s*(?:b\.?\w*|[ct]bn?z)\s[^\n]*\.LBB\w+", re.sub(r"\s*//.*", "", assembly)):
         counts = Counter(re.findall(r"^\s*(fmax|fmla|(?:ldr|str)(?=\sq))", block, re.MULTILINE))
@@ -53,6 +57,9 @@ CALLS = {
     ),
     "depthwise 3x3, channels-last": lambda: slidewin.depthwise_conv(
         zeros(16, 112, 112, 64), zeros(64, 1, 3, 3), padding=1, channel_axis=-1
+    ),
+    "dense 3x3, channels-last": lambda: slidewin.conv(
+        zeros(1, 28, 28, 128), zeros(128, 128, 3, 3), padding=1, channel_axis=-1
     ),
 }
 

@@ -202,6 +202,13 @@ def test_a_wide_convolution_that_is_mostly_padding_is_passed_on(idle_kernels):
     ]
 
 
+def test_a_transposed_convolution_that_we_would_waste_work_on_is_passed_on(idle_kernels):
+    slidewin.torch.enable()
+    F.conv_transpose2d(torch.ones(2, 8, 4, 4), torch.ones(8, 8, 3, 3), dilation=64)
+    F.conv_transpose2d(torch.ones(2, 4, 8, 8), torch.ones(4, 4, 16, 16), stride=16, dilation=3)
+    assert slidewin.torch.report() == [Record("convolution", False, "PyTorch is as fast", 2)]
+
+
 def test_a_change_of_layout_is_no_reason_to_pass_on_a_dense_convolution(idle_kernels):
     slidewin.torch.enable()
     F.conv2d(torch.ones(1, 3, 64, 64), torch.ones(32, 3, 3, 3).to(memory_format=torch.channels_last), stride=2)

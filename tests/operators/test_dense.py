@@ -78,6 +78,7 @@ LAYERS = {
     "patch embedding": ((2, 3, 64, 83), 40, (16, 16), {"stride": 16}),
     "depthwise patch embedding": ((2, 3, 64, 83), 192, (16, 16), {"stride": 16, "groups": 3}),
     "filter bank": ((2, 2, 3000), 130, (512,), {"stride": 128, "groups": 2, "padding": 256}),
+    "long filter bank": ((1, 1, 9000), 9, (4500,), {"stride": 1500}),
     "large multiplier": ((2, 5, 7, 19), 165, (3, 3), {"groups": 5, "padding": 1}),
     "depthwise": ((2, 19, 7, 19), 19, (3, 3), {"groups": 19, "padding": 1}),
 }
@@ -91,6 +92,8 @@ TRANSPOSED_LAYERS = {
     "one pixel": ((3, 19, 1, 1), 21, (4, 4), {"stride": 5, "output_padding": (0, 4)}),
     "inputs that are cropped away": ((2, 19, 9, 9), 21, (3, 3), {"stride": 2, "padding": ((7, 0), (5, 9))}),
     "only output padding is left": ((2, 19, 1), 21, (2,), {"stride": 5, "padding": ((3, 0),), "output_padding": 4}),
+    "phases as far apart as staged rows": ((1, 8, 20, 4), 4, (5, 5), {"stride": (2, 1), "padding": 2}),
+    "narrow image": ((1, 8, 30, 3), 4, (7, 7), {"stride": 2, "padding": 3}),
     "image": ((2, 19, 5, 19), 3, (4, 4), {"stride": 2, "padding": 1}),
     "groups of 4": ((2, 36, 5, 9), 36, (4, 4), {"stride": 2, "padding": 1, "groups": 9}),
     "many inputs": ((1, 611, 3, 5), 21, (3, 3), {"stride": 2}),
@@ -152,6 +155,18 @@ def test_slices_of_channels_with_a_channels_last_weight(kernel, transposed, chan
     accuracy.assert_same_bits(inputs, x)
     for gap in (before, between, after):
         accuracy.assert_same_bits(gap, geometry.poisoned(gap.shape, "float32"))
+
+
+@pytest.mark.parametrize("margin", range(1, 8))
+def test_out_may_be_the_inside_of_a_padded_array(margin, channels_last):
+    """At one of these margins, its rows are as far apart as those of the staged input."""
+    case = layer((1, 8, 20, 20), 4, (3, 3), channels_last, padding=1)
+    x, weight, bias = map(geometry.to_array, leaves(case))
+    whole = geometry.poisoned(geometry.in_layout((1, 4, 20, 20 + margin), channels_last)[0], "float32")
+    out, gap = np.split(whole, [20], 2 if channels_last else 3)
+    slidewin.conv(x, weight, bias, **case.options, out=out)
+    accuracy.check_conv(x, weight, bias, case.options, out)
+    accuracy.assert_same_bits(gap, geometry.poisoned(gap.shape, "float32"))
 
 
 @both_ways

@@ -14,19 +14,20 @@ from slidewin._cpu.depthwise import lower_depthwise, lower_depthwise_gradient
 from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.target import Target
 from slidewin._cpu.kernels.clear import lower_clear
-from slidewin._cpu.kernels.depthwise import LONG_SUM
 from slidewin._ops.activations import ACTIVATIONS
 from slidewin._ops.conv import Conv, ConvGradient
 from slidewin._ops.formulas import SHIFT, Variable, X, applied_to
 
 DENSE_FROM = 8
 """From this multiplier on, each channel of a depthwise convolution is a dense one."""
+MOST_DENSE_TAPS = 1 << 16
+"""For more, the dense kernels would need too much scratch, and the depthwise ones have totals in float64."""
 
 
 def runs_depthwise(op: Conv) -> bool:
     if op.channels > 1 or op.transposed:
         return op.channels == op.filters == 1
-    return op.filters < DENSE_FROM or op.window.taps > LONG_SUM
+    return op.filters < DENSE_FROM or op.window.taps > MOST_DENSE_TAPS
 
 
 def lower_conv(
@@ -54,13 +55,14 @@ def lower_conv_gradient(
     if dx is not None:
         _convolve(program, target, adjoint, [dz, weight], dx)
     if dweight is not None and runs_depthwise(conv):
-        lower_depthwise_gradient(program, target, ConvGradient(adjoint, False, True, False), [x, dz, weight], [dweight])
+        of_weight = ConvGradient(adjoint, wants_x=False, wants_weight=True, wants_bias=False)
+        lower_depthwise_gradient(program, target, of_weight, [x, dz, weight], [dweight])
     elif dweight is not None:
         wide, filtered = (dz, x) if conv.transposed else (x, dz)
         lower_weight_gradient(program, target, conv, wide, filtered, dweight)
     if dbias is not None:
-        adding = ConvGradient(_identity_on_result(conv), False, False, True)
-        lower_depthwise_gradient(program, target, adding, [dz, dz, weight], [dbias])
+        adding = ConvGradient(_identity_on_result(conv), wants_x=False, wants_weight=False, wants_bias=True)
+        lower_depthwise_gradient(program, target, adding, [dz, dz, weight], [dbias])  # it does not read the weight
 
 
 def _convolve(

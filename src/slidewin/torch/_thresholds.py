@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -26,8 +25,9 @@ MIN_CHANNELS_LAST_AVG_POOL_WORK = 2_097_152
 MIN_CONV_WORK = 4_096  # multiply-adds
 MIN_LONE_CONV_WORK = {"one-channel": 32_768, "dense": 131_072, "pointwise": 393_216}
 """For one sample and one group, PyTorch has a route with little overhead."""
-MIN_CONV_REACH = 0.72
-MIN_WIDE_GROUP = 16
+MIN_WIDE_GROUP = 16  # channels
+MIN_WIDE_CONV_REACH, MIN_NARROW_CONV_REACH = 0.72, 0.15
+MOST_CONV_LAUNCHES = 64
 MOST_TRANSPOSED_PLANE = 16_384
 
 MIN_EVAL_BATCH_NORM_SIZE = 1_572_864  # it gains a little from a third of this, but less than a new size costs to plan
@@ -80,19 +80,20 @@ def reason_to_pass_on_convolution(op: Conv | ConvGradient) -> str | None:
     if conv.dtype not in ("float32", "float64"):  # we widen, where PyTorch may have instructions for 16 bits
         return NO_GAIN
     backwards = op.wants_x and not conv.transposed if isinstance(op, ConvGradient) else conv.transposed
-    is_wide = min(conv.channels, conv.filters) >= MIN_WIDE_GROUP
-    return NO_GAIN if is_wide and _reach(conv.window.axes, backwards) < MIN_CONV_REACH else None
+    axes, is_wide = conv.window.axes, min(conv.channels, conv.filters) >= MIN_WIDE_GROUP
+    reach = math.prod(map(_share_inside, axes))
+    if backwards:
+        if math.prod([min(axis.size, axis.stride) for axis in axes if axis.dilation > 1]) > MOST_CONV_LAUNCHES:
+            return NO_GAIN
+        # A lone window wastes nothing, but each of its taps reads a wide weight by itself, which is as slow.
+        spread = [axis for axis in axes if is_wide or axis.outputs > 1 or axis.dilation > 1]
+        reach *= math.prod([min(1.0, axis.outputs * axis.stride / axis.length) for axis in spread])
+    return NO_GAIN if reach < (MIN_WIDE_CONV_REACH if is_wide else MIN_NARROW_CONV_REACH) else None
 
 
-def _reach(axes: Sequence[Axis], backwards: bool) -> float:
-    """The share of our multiply-adds that are not with padding. PyTorch skips the others."""
-    reach = 1.0
-    for axis in axes:
-        outside = sum([_taps_outside(axis, padding) for padding in (axis.before, axis.overhang)])
-        reach *= 1 - outside / (axis.outputs * axis.size)
-        if backwards:
-            reach *= min(1.0, axis.outputs * axis.stride / axis.length)
-    return reach
+def _share_inside(axis: Axis) -> float:
+    """Of the taps. We multiply by the padding under the others, which PyTorch skips."""
+    return 1 - (_taps_outside(axis, axis.before) + _taps_outside(axis, axis.overhang)) / (axis.outputs * axis.size)
 
 
 def _taps_outside(axis: Axis, padding: int) -> int:

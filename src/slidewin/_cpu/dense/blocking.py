@@ -15,8 +15,8 @@ from slidewin._cpu.jit.frame import LINE
 CYCLES_PER_COST = 0.75
 MANY = 840
 """Rows or vectors that every register tile divides. It stands for all large counts, so that they share kernels."""
-MOST_VIEW_BYTES = 256 << 10
 
+_MOST_VIEW_BYTES, _HUGE_VIEW_BYTES = 256 << 10, 8 << 20
 _FEW = 200
 _WANTED_TASKS = 32
 _LEAST_TASK_COST = 40_000
@@ -84,10 +84,16 @@ def fitted(
     while True:
         tiling = tiling_of(outputs, pixels, multiple, first_axis)
         view, pixels = view_of(tiling.extents), min(pixels, math.prod(tiling.extents)) // 2
-        if view.arguments.nbytes <= MOST_VIEW_BYTES or pixels < multiple:
+        if view.arguments.nbytes <= _MOST_VIEW_BYTES or pixels < multiple:
             return tiling, view
 
 
-def laid_out(sizes: Sequence[int]) -> list[int]:
-    """Where each part of scratch ends, and so where the next starts."""
-    return list(accumulate([round_up(size, LINE) for size in sizes]))
+def is_huge(view: View) -> bool:
+    """Any other choice is then better."""
+    return view.arguments.nbytes > _HUGE_VIEW_BYTES
+
+
+def laid_out(**sizes: int) -> tuple[dict[str, int], int]:
+    """Where each part of scratch starts, and where the last ends."""
+    *starts, end = accumulate([round_up(size, LINE) for size in sizes.values()], initial=0)
+    return dict(zip(sizes, starts, strict=True)), end

@@ -18,7 +18,7 @@ from slidewin._cpu.dense.micro import Steps, Sums, by_width, columns_of, outer_p
 from slidewin._cpu.dense.moves import Style
 from slidewin._cpu.dense.problem import Strides, W
 from slidewin._cpu.dense.tiles import Tile, Tiling, digits, fill_pixel_table, offset_of, tile_at
-from slidewin._cpu.dense.viewer import Slots, Viewer, fill_tap_table
+from slidewin._cpu.dense.viewer import Rooms, Viewer, fill_tap_table
 from slidewin._cpu.dense.views import Staging, ViewArguments
 from slidewin._cpu.dense.weights import Packing, PanelCache, PanelIndex, Panels
 from slidewin._cpu.jit.builder import Builder, Level
@@ -28,7 +28,7 @@ from slidewin._cpu.jit.values import Pointer, Value
 X, WEIGHT, X_SCALE, Y = range(4)
 """A launch's operands. Those of the epilogue follow y."""
 
-LONGEST_SUM = 1024
+PIECE_TERMS = 1024
 """Terms that one running sum takes. Longer sums are added up from such pieces."""
 
 WeightSource = Packing | Literal["in place", "packed"]
@@ -62,8 +62,9 @@ class Tasks(NamedTuple, Generic[Int]):
 
 
 class Scratch(NamedTuple, Generic[Int]):
-    """Where each part starts. The views of x are first."""
+    """Where each part starts."""
 
+    views: Int
     sums: Int
     panels: Int
     view_tags: Int
@@ -99,8 +100,8 @@ class Arguments(NamedTuple, Generic[Int]):
     """Bytes from one term to the next, in a weight that is read in place."""
     cold_tiles: Int
     """The first so many tiles of a block find its weights outside the cache."""
-    view_slots: Int
-    panel_slots: Int
+    view_rooms: Int
+    panel_rooms: Int
     sum_pitch: Int
     """Bytes from one row of sums to the next."""
 
@@ -143,12 +144,12 @@ class _Kernel:
         self.k, self.frame, self.schedule, self.args = k, frame, schedule, args
         scratch, words = frame.scratch.of(schedule.compute), frame.scratch.of("int64")
         self.sums, self.tap_table = scratch + args.scratch.sums, words + args.scratch.tap_table
-        slots = Slots(scratch, words + args.scratch.view_tags, args.view_slots)
-        self.viewer = Viewer(k, schedule.staging, args.view, slots, schedule.lanes)
+        rooms = Rooms(scratch + args.scratch.views, words + args.scratch.view_tags, args.view_rooms)
+        self.viewer = Viewer(k, schedule.staging, args.view, rooms, schedule.lanes)
         self.lookahead = Lookahead(k, words + args.scratch.queue)
         fill_tap_table(k, self.tap_table, args.view, args.panels.chunk, args.flipped)
         if isinstance(schedule.weights, Packing):
-            self.cache = PanelCache(k, schedule.weights, args.panels, words + args.scratch.panel_tags, args.panel_slots)
+            self.cache = PanelCache(k, schedule.weights, args.panels, words + args.scratch.panel_tags, args.panel_rooms)
         first_table, pitch = words + args.scratch.pixel_tables, args.scratch.pixel_table_bytes
         self.pixel_table, *self.output_tables = [first_table + pitch * n for n in range(1 + len(args.outputs))]
         if schedule.along_filters:
@@ -215,8 +216,8 @@ class _Kernel:
             k.loop(task.filters, (task.first_panel, 1), step=panels.width) as (first_filter, panel),
         ):
             weights, step = self._weights(PanelIndex(task.first_group + group, panel, task.phases, chunk))
-            with k.loop(k.maximum(terms, 1), step=LONGEST_SUM) as (done,):
-                length = k.minimum(terms - done, LONGEST_SUM)
+            with k.loop(k.maximum(terms, 1), step=PIECE_TERMS) as (done,):
+                length = k.minimum(terms - done, PIECE_TERMS)
                 part = _Pass(
                     x,
                     weights + done * step,
@@ -224,7 +225,7 @@ class _Kernel:
                     first_filter=group * panels.filters + first_filter,
                     filters=k.minimum(panels.width, task.filters - first_filter),
                     is_first=(chunk | done).equals(0),
-                    is_last=(chunk + 1).equals(panels.chunks) & (done + LONGEST_SUM >= terms),
+                    is_last=(chunk + 1).equals(panels.chunks) & (done + PIECE_TERMS >= terms),
                 )
                 (self._filter_lanes if along_filters else self._pixel_lanes)(task, part)
 
@@ -265,7 +266,8 @@ class _Kernel:
 
                 def places(number: int) -> list[Pointer]:
                     if not schedule.epilogue.outputs[number].moves_with_pixels:
-                        return [starts[number]] * (1 if number else len(pixels))
+                        is_y = number == 0  # which needs a place for each row, where an operand is loaded just once
+                        return [starts[number]] * (len(pixels) if is_y else 1)
                     return [starts[number] + self.output_tables[number][pixel] for pixel in pixels]
 
                 self._deliver(sums, part, self.sums.at(part.first_filter), pixels, places, strides, part.filters)
@@ -276,7 +278,7 @@ class _Kernel:
         k, schedule, args, itemsize = self.k, self.schedule, self.args, self.sums.itemsize
         filter_pitch = args.panels.strides.filter if schedule.weights == "in place" else itemsize
         last = offset_of([size - 1 for size in task.tile.sizes], [axis.advance for axis in args.view.axes])
-        run, strides = (last >> itemsize.bit_length() - 1) + 1, [each.positions[W] for each in args.outputs]
+        run, strides = (last >> (itemsize.bit_length() - 1)) + 1, [each.positions[W] for each in args.outputs]
         with (
             columns_of(k, run, schedule.widths[0], schedule.lanes) as (first, count),
             rows_of(k, part.filters, schedule.rows) as filters,

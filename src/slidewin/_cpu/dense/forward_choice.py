@@ -12,7 +12,7 @@ from slidewin._cpu.dense import blocking, moves, weights
 from slidewin._cpu.dense.blocking import MANY, even_part, few_or_many
 from slidewin._cpu.dense.micro import MOST_COLUMNS, RegisterTile, best_tile
 from slidewin._cpu.dense.problem import BATCH, Correlation, W
-from slidewin._cpu.dense.tiles import Tiling
+from slidewin._cpu.dense.tiles import Tiling, pixel_step
 from slidewin._cpu.dense.views import Cut, View, is_aliasing, staged_view, view_in_place
 from slidewin._cpu.dense.weights import Panels
 from slidewin._cpu.jit.frame import LINE
@@ -29,6 +29,8 @@ _LIKELY_THREADS = 4
 # Where lanes are filters.
 _WELL_FILLED = 0.7
 _MOST_PIXELS, _LEAST_PIXELS = 512, 24
+_NARROW = 2
+"""Columns. A tile of fewer waits for its loads."""
 _FEW_PIXELS = 4
 """Fetching the weights is then all the work, which narrow panels share out."""
 _PIXELS_TO_REPAY_PACKING = 400
@@ -38,6 +40,8 @@ _FEW_PLANES = 8
 
 # Where lanes are pixels.
 _MOST_RUN = 2048
+_LEAST_RUN_TILES, _CRAMPED_RUN_TILES = 2, 4
+"""Register tiles in a run, where tasks are scarce and where room is."""
 _RUN_VIEW_BYTES = 96 << 10
 _PIXEL_LANE_PANEL = 48
 _DEEP = 64
@@ -58,7 +62,7 @@ class Choice(NamedTuple):
     run: int
     """The places for a tile's pixels among the sums, any gaps included."""
     is_direct: bool
-    cost: float
+    cost: float = 0
 
     @property
     def blocks(self) -> int:
@@ -106,7 +110,7 @@ class Chooser:
     def best(self) -> Choice:
         filters = self.problem.filters
         is_filled = self.y_is_channels_last and filters >= _WELL_FILLED * round_up(filters, self.lanes)
-        if is_filled and (filters > self.lanes or self.depth < _DEEP):  # a tile of one column waits for its loads
+        if is_filled and (ceil_div(filters, self.lanes) >= _NARROW or self.depth < _DEEP):
             return self._filter_lanes()
         choices = [self._pixel_lanes(with_gaps=False)]
         may_span_rows = math.prod(choices[0].tiling.extents[:W]) > 1 or filters < self.lanes
@@ -114,25 +118,13 @@ class Chooser:
             choices.append(self._pixel_lanes(with_gaps=True))
         if choices[0].cost > _NEAR_BEST * self.least_cost:
             choices.append(self._filter_lanes())
-        return min(choices, key=lambda choice: choice.cost)
+        return min(choices, key=lambda choice: (blocking.is_huge(choice.view), choice.cost))
 
     def _filter_lanes(self) -> Choice:
-        problem, lanes = self.problem, self.lanes
-        vectors = ceil_div(problem.filters, lanes)
-        widest = max(2, KEPT_BYTES // (max(1, self.depth) * self.phases * self.target.vector_bytes))
-        if self.pixels < _FEW_PIXELS:
-            widest = min(widest, 2 if vectors > 4 else 1)
-        # A tile that suits the number of pixels would have a stream of new sizes compile kernel after kernel.
-        rows = few_or_many(self.pixels) if self.is_packed or self.pixels < _FEW_PIXELS else MANY
-        tile = best_tile(self.target, rows, vectors, min(widest, MOST_COLUMNS))
-        panels = weights.panels_of(problem, tile.columns * lanes, self.chunk, lanes)
-        is_in_place = self._can_read_in_place()
+        problem, vectors = self.problem, ceil_div(self.problem.filters, self.lanes)
+        tile, is_in_place = self._filter_tile(vectors), self._can_read_in_place()
+        panels = weights.panels_of(problem, tile.columns * self.lanes, self.chunk, self.lanes)
         per_block = self._panels_per_block(panels, 1 if is_in_place else moves.COPY_COST, self.packing_cost)
-        blocks = ceil_div(panels.per_group, per_block)
-        pixels = min(_MOST_PIXELS, max(_LEAST_PIXELS, self.pixels * blocks * self.repeats // self.tasks))
-        if not self.keeps(panels, per_block):
-            pixels = max(pixels, _PIXELS_TO_REPAY_PACKING)
-        pixels = min(pixels, max(_LEAST_PIXELS, _MOST_SUM_BYTES // (per_block * panels.pitch)))
 
         def view_of(extents: Shape) -> View:
             if is_in_place:
@@ -140,48 +132,67 @@ class Chooser:
             planar = not problem.is_channels_last(problem.x, problem.channels) or problem.channels == 1
             return self._staged(blocking.compact_cuts(problem.axes, extents), self.chunk, planar)
 
-        tiling, view = blocking.fitted(problem, pixels, tile.rows, BATCH, view_of)
+        tiling, view = blocking.fitted(problem, self._tile_pixels(panels, per_block), tile.rows, BATCH, view_of)
         run, is_direct = math.prod(tiling.extents), self.y_is_channels_last
         cost = tile.cost(run, vectors) * self.depth + self._drain_cost(tiling, is_direct, transposes=True)
-        choice = Choice(True, tile, panels, per_block, 1, tiling, view, run, is_direct, cost)
-        return self._priced(choice, self.packing_cost)
+        return self._priced(
+            Choice(True, tile, panels, per_block, 1, tiling, view, run, is_direct), cost, self.packing_cost
+        )
+
+    def _filter_tile(self, vectors: int) -> RegisterTile:
+        kept_columns = KEPT_BYTES // (max(1, self.depth) * self.phases * self.target.vector_bytes)
+        widest = min(MOST_COLUMNS, max(_NARROW, kept_columns))
+        if self.pixels < _FEW_PIXELS:
+            return best_tile(self.target, self.pixels, vectors, _NARROW if vectors > 2 * _NARROW else 1)
+        # A tile that suits the number of pixels would have a stream of new sizes compile kernel after kernel.
+        return best_tile(self.target, few_or_many(self.pixels) if self.is_packed else MANY, vectors, widest)
+
+    def _tile_pixels(self, panels: Panels[int], per_block: int) -> int:
+        """Where lanes are filters."""
+        for_tasks = self.pixels * ceil_div(panels.per_group, per_block) * self.repeats // self.tasks
+        for_packing = 0 if self.keeps(panels, per_block) else _PIXELS_TO_REPAY_PACKING
+        room = _MOST_SUM_BYTES // (per_block * panels.pitch)
+        return max(_LEAST_PIXELS, min(_MOST_PIXELS, room, max(for_tasks, for_packing)))
 
     def _pixel_lanes(self, with_gaps: bool) -> Choice:
-        problem, lanes = self.problem, self.lanes
-        is_deep = self.depth >= _DEEP
+        problem, lanes, is_deep = self.problem, self.lanes, self.depth >= _DEEP
         tile = best_tile(self.target, few_or_many(problem.filters), MANY, far_columns=is_deep)
         width = round_up(even_part(problem.filters, _PIXEL_LANE_PANEL), tile.rows)
         panels = weights.panels_of(problem, width, self.chunk, lanes)
         packing_cost = 1 if self.is_weight_linear else self.packing_cost
-        groups, per_block = 1, self._panels_per_block(panels, moves.COPY_COST, packing_cost)
-        if panels.chunks == 1 and all([each.group == problem.filters * each.channel for _, each in problem.outputs]):
-            groups = blocking.groups_to_fill_lanes(problem, lanes)
-        if groups > 1:
-            per_block = panels.per_group
-        blocks = ceil_div(panels.per_group, per_block) * ceil_div(self.repeats, groups)
-        tile_pixels, copies = tile.columns * lanes, 1 if with_gaps else problem.axes[W].size
-        room = min(_RUN_VIEW_BYTES // (self.chunk * copies), _MOST_SUM_BYTES // (per_block * width))
-        most = min(_MOST_RUN, max(4 * tile_pixels, room // (groups * self.itemsize)))
-        pixels = min(most, max(2 * tile_pixels, self.pixels * blocks // self.tasks))
+        are_groups_adjacent = all([each.group == problem.filters * each.channel for _, each in problem.outputs])
+        groups = blocking.groups_to_fill_lanes(problem, lanes) if panels.chunks == 1 and are_groups_adjacent else 1
+        per_block = panels.per_group if groups > 1 else self._panels_per_block(panels, moves.COPY_COST, packing_cost)
 
         def view_of(extents: Shape) -> View:
             return self._staged(blocking.run_cuts(problem.axes, extents, with_gaps), groups * self.chunk, planar=True)
 
+        pixels = self._run_pixels(tile, panels, per_block, groups, with_gaps)
         tiling, view = blocking.fitted(problem, pixels, lanes, blocking.first_axis_of_run(problem, lanes), view_of)
-        spanned = [(axis, extent) for axis, extent in enumerate(tiling.extents) if extent > 1]
-        advances = view.advances
-        run = 1 + sum([(extent - 1) * advances[axis] for axis, extent in spanned]) // self.itemsize
-        is_direct = not self.y_is_channels_last and all(
-            strides.positions[axis] * self.itemsize == advances[axis] * strides.positions[W]
-            for _, strides in problem.outputs
-            for axis, _ in spanned
-        )
+        spans = [(extent - 1) * advance for extent, advance in zip(tiling.extents, view.advances, strict=True)]
+        run = 1 + sum(spans) // self.itemsize
+        is_direct = run == math.prod(tiling.extents) and self._is_one_run_in_outputs(tiling.extents)
         if groups == 1 and (not is_direct or panels.chunks > 1):
             per_block = even_part(per_block, _MOST_SUM_BYTES // (panels.width * run * self.itemsize))
         cost = tile.even_cost(problem.filters, ceil_div(run, lanes)) * self.depth * (_DEEP_SLOWDOWN if is_deep else 1)
         cost += self._drain_cost(tiling, is_direct, transposes=self.y_is_channels_last)
-        choice = Choice(False, tile, panels, per_block, groups, tiling, view, run, is_direct, cost)
-        return self._priced(choice, packing_cost)
+        choice = Choice(False, tile, panels, per_block, groups, tiling, view, run, is_direct)
+        return self._priced(choice, cost, packing_cost)
+
+    def _run_pixels(self, tile: RegisterTile, panels: Panels[int], per_block: int, groups: int, with_gaps: bool) -> int:
+        """Those of a tile, where lanes are pixels."""
+        copies, tile_pixels = 1 if with_gaps else self.problem.axes[W].size, tile.columns * self.lanes
+        room = min(_RUN_VIEW_BYTES // (self.chunk * copies), _MOST_SUM_BYTES // (per_block * panels.width))
+        most = min(_MOST_RUN, max(_CRAMPED_RUN_TILES * tile_pixels, room // (groups * self.itemsize)))
+        for_tasks = self.pixels * ceil_div(panels.per_group, per_block) * ceil_div(self.repeats, groups) // self.tasks
+        return min(most, max(_LEAST_RUN_TILES * tile_pixels, for_tasks))
+
+    def _is_one_run_in_outputs(self, extents: Shape) -> bool:
+        """Whether a tile's pixels follow each other in y, and in each operand, as they do along W."""
+        return not self.y_is_channels_last and all(
+            pixel_step(extents, strides.positions) == strides.positions[W] or math.prod(extents) == 1
+            for _, strides in self.problem.outputs
+        )
 
     def _panels_per_block(self, panels: Panels[int], staging_cost: float, packing_cost: float) -> int:
         """Each block reads all of x again, and threads that share a block each read all of its weights."""
@@ -199,15 +210,15 @@ class Chooser:
         """Whether so many panels stay in the cache, with all their chunks and phases."""
         return count * panels.nbytes * panels.chunks * self.phases <= KEPT_BYTES
 
-    def _priced(self, choice: Choice, packing_cost: float) -> Choice:
-        """From the cost of one group's arithmetic for one tile, to that of everything."""
+    def _priced(self, choice: Choice, tile_cost: float, packing_cost: float) -> Choice:
+        """Given the cost of one group's arithmetic for one tile, and that of packing a vector. Two threads share it."""
         problem, blocks = self.problem, choice.blocks
         tiles = self.pixels / math.prod(choice.tiling.extents)
         stagings = min(blocks, 2) if choice.keeps_views else blocks
         packings = max(1, 2 / blocks) if self.keeps(choice.panels, choice.panels_per_block) else tiles
         staging = choice.view.cost * choice.panels.chunks * ceil_div(problem.groups, choice.groups_per_set)
         packing = self.repeats * self.depth * ceil_div(problem.filters, self.lanes) * packing_cost
-        return choice._replace(cost=tiles * (self.repeats * choice.cost + stagings * staging) + packings * packing)
+        return choice._replace(cost=tiles * (self.repeats * tile_cost + stagings * staging) + packings * packing)
 
     def _can_read_in_place(self) -> bool:
         problem, x = self.problem, self.problem.x

@@ -32,27 +32,25 @@ def plan_forward(target: Target, problem: Correlation, packs_once: bool = False)
     chooser = Chooser(target, problem, packs_once)
     choice = chooser.best()
     panels, tasks, source = choice.panels, _tasks(chooser, choice), _weight_source(chooser, choice)
-    panel_slots = _panel_slots(chooser, choice, tasks) if isinstance(source, weights.Packing) else 0
-    view_slots, footprints = _view_slots(chooser, choice), _footprints(chooser, choice)
+    panel_rooms = _panel_rooms(chooser, choice, tasks) if isinstance(source, weights.Packing) else 0
+    view_rooms, footprints = _view_rooms(chooser, choice), _footprints(chooser, choice)
 
     sum_rows, sum_columns = choice.run, choice.block_filters
     if not choice.along_filters:
         sum_rows, sum_columns = sum_columns, sum_rows
     sum_pitch = spread_out(round_up(sum_columns, chooser.lanes) * chooser.itemsize)
-    if choice.is_direct and panels.chunks == 1 and chooser.depth <= forward.LONGEST_SUM:
+    if choice.is_direct and panels.chunks == 1 and chooser.depth <= forward.PIECE_TERMS:
         sum_rows = 0
     table_bytes = 8 * choice.run * choice.along_filters
-    *starts, end = blocking.laid_out(
-        [
-            view_slots * choice.view.arguments.nbytes,
-            sum_rows * sum_pitch,
-            panel_slots * panels.nbytes,
-            view_slots * TAG_BYTES,
-            8 * panel_slots,
-            lookahead.queue_bytes(footprints),
-            8 * panels.chunk * problem.taps,
-            table_bytes * (1 + len(problem.outputs)),
-        ]
+    starts, end = blocking.laid_out(
+        views=view_rooms * choice.view.arguments.nbytes,
+        sums=sum_rows * sum_pitch,
+        panels=panel_rooms * panels.nbytes,
+        view_tags=view_rooms * TAG_BYTES,
+        panel_tags=8 * panel_rooms,
+        queue=lookahead.queue_bytes(footprints),
+        tap_table=8 * panels.chunk * problem.taps,
+        pixel_tables=table_bytes * (1 + len(problem.outputs)),
     )
     arguments = forward.Arguments(
         tasks,
@@ -60,7 +58,7 @@ def plan_forward(target: Target, problem: Correlation, packs_once: bool = False)
         choice.view.arguments,
         panels,
         outputs=tuple([image.strides for image in problem.outputs]),
-        scratch=forward.Scratch._make([*starts, table_bytes]),
+        scratch=forward.Scratch(**starts, pixel_table_bytes=table_bytes),
         footprints=footprints,
         x_group=problem.x.strides.group,
         scale_group=problem.x_scale.strides.group if problem.x_scale else 0,
@@ -68,8 +66,8 @@ def plan_forward(target: Target, problem: Correlation, packs_once: bool = False)
         taps=problem.taps,
         weight_step=chooser.weight_step,
         cold_tiles=1 if chooser.keeps(panels, choice.block_panels) else choice.tiles,
-        view_slots=view_slots,
-        panel_slots=panel_slots,
+        view_rooms=view_rooms,
+        panel_rooms=panel_rooms,
         sum_pitch=sum_pitch,
     )
     schedule = forward.Schedule(
@@ -118,7 +116,7 @@ def _weight_source(chooser: Chooser, choice: Choice) -> forward.WeightSource:
     return "in place" if chooser.is_weight_linear and not choice.along_filters else chooser.packing
 
 
-def _panel_slots(chooser: Chooser, choice: Choice, tasks: forward.Tasks[int]) -> int:
+def _panel_rooms(chooser: Chooser, choice: Choice, tasks: forward.Tasks[int]) -> int:
     panels = choice.panels
     if tasks.outer_tiles > 1:
         return chooser.repeats * panels.per_group * panels.chunks
@@ -127,7 +125,7 @@ def _panel_slots(chooser: Chooser, choice: Choice, tasks: forward.Tasks[int]) ->
     return 1
 
 
-def _view_slots(chooser: Chooser, choice: Choice) -> int:
+def _view_rooms(chooser: Chooser, choice: Choice) -> int:
     if choice.blocks > 1 and choice.keeps_views:
         return choice.views
     chunks = choice.panels.chunks

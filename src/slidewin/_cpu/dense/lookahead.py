@@ -83,7 +83,7 @@ class Lookahead:
         levels = [(count, [stride]) for count, stride in zip(footprint.counts, footprint.strides, strict=True)]
         with k.nest([start.address], *levels) as (_, (address,)):
             first = address & -LINE
-            lines = (address + footprint.run - first + LINE - 1) >> LINE.bit_length() - 1
+            lines = (address + footprint.run - first + LINE - 1) >> (LINE.bit_length() - 1)
             tail = Pointer(self._tail.value, "int64")
             with k.loop(lines, step=lanes) as (line,):
                 k.store(tail.at(line), k.iota(lanes, "int64") * LINE + (first + line * LINE))

@@ -156,12 +156,12 @@ def dot_products(
         sums.step((access.load(k, row + offset, lanes, taken) for row in rows), vectors)
 
     done = k.variable(0)
-    for vectors, prefetch in lookahead.stretches(count >> lanes.bit_length() - 1):
+    for vectors, prefetch in lookahead.stretches(count >> (lanes.bit_length() - 1)):
         with _until(k, done, vectors * (lanes * itemsize), lanes * itemsize) as offset:
             prefetch()
             step(offset, None)
-    with k.when((count & lanes - 1).differs(0)):
-        step(done.value, count & lanes - 1)
+    with k.when((count & (lanes - 1)).differs(0)):
+        step(done.value, count & (lanes - 1))
     return sums
 
 
@@ -195,7 +195,7 @@ def by_width(k: Builder, widths: Sequence[int], remaining: Value, lanes: int, em
 @contextmanager
 def columns_of(k: Builder, count: Value, most: int, lanes: int) -> Iterator[tuple[Value, Value]]:
     """Cuts a run into register tiles of near equal width. Gives the first element of each, and how many it has."""
-    vectors = (count + lanes - 1) >> lanes.bit_length() - 1
+    vectors = (count + lanes - 1) >> (lanes.bit_length() - 1)
     tiles = quotient(vectors + most - 1, k.value(most))
     narrow = quotient(vectors, tiles)
     first = k.variable(0)

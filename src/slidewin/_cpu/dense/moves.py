@@ -138,7 +138,7 @@ def _copy(
     write: Write,
 ) -> None:
     count, strides = k.value(columns[0]), columns[1]
-    whole, rest = count >> lanes.bit_length() - 1, count & lanes - 1
+    whole, rest = count >> (lanes.bit_length() - 1), count & (lanes - 1)
     advances = [stride * lanes for stride in strides]
 
     def one_vector(places: Sequence[Pointer], taken: Value | None) -> None:

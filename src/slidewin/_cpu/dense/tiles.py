@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Generic, NamedTuple
 
 from slidewin._core.window import Shape, ceil_div, round_up
@@ -49,6 +50,14 @@ def _best_extent(outputs: int, count: int, outside: int, inside: int, multiple: 
 
     rounded = round_up(even, grain)
     return min([even, rounded] if rounded <= min(outputs, 3 * even) else [even], key=cost)
+
+
+def pixel_step(extents: Shape, strides: Shape) -> int | None:
+    """The one stride that leads through all pixels of a tile, if there is such."""
+    loops = [(extent, stride) for extent, stride in zip(extents, strides, strict=True) if extent > 1]
+    if all([outer == extent * inner for (_, outer), (extent, inner) in pairwise(loops)]):
+        return loops[-1][1] if loops else 0
+    return None
 
 
 class Tile(NamedTuple):

@@ -71,6 +71,9 @@ class AxisView(NamedTuple, Generic[Int]):
     scale_stride: Int
 
 
+_NO_STAGING = dict.fromkeys(["dilation", "inputs", "step", "length", "pitch", "scale_stride"], 0)
+
+
 class ViewArguments(NamedTuple, Generic[Int]):
     axes: tuple[AxisView[Int], ...]
     channel_pitch: Int
@@ -100,7 +103,17 @@ class View(NamedTuple):
 
 def view_in_place(axes: Sequence[Axis], x: Image) -> View:
     views = [
-        AxisView(axis.size, axis.stride * step, 1, 0, axis.dilation * step, axis.stride, axis.before, step, *[0] * 6)
+        AxisView(
+            taps=axis.size,
+            advance=axis.stride * step,
+            copies=1,
+            copy_pitch=0,
+            shift=axis.dilation * step,
+            stride=axis.stride,
+            before=axis.before,
+            source_stride=step,
+            **_NO_STAGING,
+        )
         for axis, step in zip(axes, x.strides.positions, strict=True)
     ]
     return View(None, ViewArguments(tuple(views), x.strides.channel, x.strides.channel, 0, nbytes=0))

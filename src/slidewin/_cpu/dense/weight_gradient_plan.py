@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from itertools import pairwise
 from typing import NamedTuple
 
 from slidewin._core.dtypes import ITEMSIZE
@@ -14,7 +13,7 @@ from slidewin._cpu.dense import blocking, lookahead, moves, weight_gradient, wei
 from slidewin._cpu.dense.blocking import even_part, few_or_many
 from slidewin._cpu.dense.micro import MOST_ROWS, RegisterTile, best_tile, most_columns
 from slidewin._cpu.dense.problem import BATCH, Correlation, D, W, WeightStrides
-from slidewin._cpu.dense.tiles import Tiling
+from slidewin._cpu.dense.tiles import Tiling, pixel_step
 from slidewin._cpu.dense.viewer import TAG_BYTES
 from slidewin._cpu.dense.views import Cut, View, source_footprint, spread_out, staged_view, view_in_place
 from slidewin._cpu.dense.weight_gradient import Blocks
@@ -28,6 +27,7 @@ _MOST_RUN, _LEAST_RUN = 2048, 400
 _RUN_VIEW_BYTES = 128 << 10
 _SLOT_PIXELS, _LEAST_SLOT_PIXELS = 800, 150
 """A slot costs a weight's worth of stores and loads, which so many multiply-adds for each element repay."""
+_MOST_SLOT_ELEMENTS = 8 << 20
 _FEW_TASKS = 8
 _ALIASING_PIXELS, _ALIASING_PLANES = 1024, 4096
 """Bytes. At a multiple of these pitches, what a register tile reads in place would crowd the cache."""
@@ -61,7 +61,7 @@ def _choose(target: Target, problem: Correlation, along_filters: bool) -> _Choic
         tile = best_tile(target, few_or_many(terms), ceil_div(problem.filters, lanes))
         width = tile.columns * lanes
         filters = min(problem.filters, round_up(even_part(problem.filters, _BLOCK_FILTERS), width))
-        pixels, multiple, first_axis = _PIXELS, 1, BATCH
+        pixels, multiple = _PIXELS, 1
     else:
         tile = _dot_tile(target, terms, problem.filters, lanes)
         filters = even_part(problem.filters, _BLOCK_FILTERS, lanes)
@@ -69,7 +69,7 @@ def _choose(target: Target, problem: Correlation, along_filters: bool) -> _Choic
             groups = blocking.groups_to_fill_lanes(problem, lanes)
         pixel_bytes = groups * (chunk * problem.axes[-1].size + filters) * itemsize
         pixels = min(_MOST_RUN, max(_LEAST_RUN, _RUN_VIEW_BYTES // pixel_bytes))
-        multiple, first_axis = lanes, BATCH
+        multiple = lanes
     vector = problem.compute, lanes
 
     def view_of(extents: Shape) -> View:
@@ -82,7 +82,7 @@ def _choose(target: Target, problem: Correlation, along_filters: bool) -> _Choic
         planar = not (along_filters and x_is_channels_last and problem.channels > 1)
         return staged_view(problem.axes, cuts, groups * chunk, problem.x, None, vector=vector, planar=planar)
 
-    tiling, x_view = blocking.fitted(problem, pixels, multiple, first_axis, view_of)
+    tiling, x_view = blocking.fitted(problem, pixels, multiple, BATCH, view_of)
     axes, cuts = _dy_axes(tiling), [Cut(1, 1, n) for n in tiling.extents]
     staged_filters = round_up(filters, lanes) if along_filters else groups * filters
     dy_view = staged_view(axes, cuts, staged_filters, problem.y, None, vector=vector, planar=not along_filters)
@@ -102,14 +102,6 @@ def _dy_axes(tiling: Tiling[int]) -> list[Axis]:
     return [Axis(outputs, outputs) for outputs in tiling.outputs]
 
 
-def _pixel_step(extents: Shape, strides: Shape) -> int | None:
-    """The one stride that leads through all pixels of a tile, if there is such."""
-    loops = [(extent, stride) for extent, stride in zip(extents, strides, strict=True) if extent > 1]
-    if all([outer == extent * inner for (_, outer), (extent, inner) in pairwise(loops)]):
-        return loops[-1][1] if loops else 0
-    return None
-
-
 def _can_read_x_in_place(problem: Correlation, extents: Shape, along_filters: bool) -> bool:
     x = problem.x
     if x.dtype != problem.compute or problem.is_padded:
@@ -117,12 +109,12 @@ def _can_read_x_in_place(problem: Correlation, extents: Shape, along_filters: bo
     steps = tuple([axis.stride * step for axis, step in zip(problem.axes, x.strides.positions, strict=True)])
     if along_filters:
         return steps[W] % _ALIASING_PIXELS != 0 and x.strides.channel % _ALIASING_PLANES != 0
-    return _pixel_step(extents, steps) == x.itemsize
+    return pixel_step(extents, steps) == x.itemsize
 
 
 def _can_read_dy_in_place(problem: Correlation, extents: Shape, filter_lanes: int | None) -> bool:
     dy = problem.y
-    step = _pixel_step(extents, dy.strides.positions)
+    step = pixel_step(extents, dy.strides.positions)
     if dy.dtype != problem.compute or step is None:
         return False
     if filter_lanes is None:
@@ -156,11 +148,11 @@ def lower_weight_gradient(
     choices = [_choose(target, problem, along_filters) for along_filters in (True, False)]
     if all([axis == Axis(axis.length, axis.length, after=axis.after) for axis in problem.axes]):
         choices.append(_choose(target, _exchanged(problem), along_filters=True))
-    choice = min(choices, key=lambda each: each.cost)
+    choice = min(choices, key=lambda each: (blocking.is_huge(each.views[0]), each.cost))
     if choice.problem is not problem:
         x, dy = dy, x
     slots = _slots(choice)
-    if slots <= 1:
+    if slots == 1:
         program.launch(_plan(target, choice, 1), x, dy, result)
         return
     elements = math.prod(result.shape)
@@ -174,10 +166,12 @@ def lower_weight_gradient(
 
 
 def _slots(choice: _Choice) -> int:
-    blocks, pixels = math.prod([each.parts for each in choice.blocks]), choice.problem.pixels
-    affordable = max(pixels // _SLOT_PIXELS, min(pixels // _LEAST_SLOT_PIXELS, ceil_div(_FEW_TASKS, blocks)))
-    slots = min(ceil_div(blocking.wanted_tasks(choice.cost), blocks), math.prod(choice.tiling.counts), affordable)
-    return slots - slots * blocks % 2  # an even number of threads is likely
+    problem, blocks = choice.problem, math.prod([each.parts for each in choice.blocks])
+    for_few_tasks = min(problem.pixels // _LEAST_SLOT_PIXELS, ceil_div(_FEW_TASKS, blocks))
+    affordable = max(problem.pixels // _SLOT_PIXELS, for_few_tasks)
+    room = _MOST_SLOT_ELEMENTS // (problem.groups * problem.filters * problem.depth)
+    slots = min(ceil_div(blocking.wanted_tasks(choice.cost), blocks), math.prod(choice.tiling.counts), affordable, room)
+    return max(1, slots - slots * blocks % 2)  # an even number of threads is likely
 
 
 def _widened(problem: Correlation) -> Correlation:
@@ -200,9 +194,15 @@ def _plan(target: Target, choice: _Choice, slots: int) -> KernelPlan:
             source_footprint(problem.axes, extents, groups.size * channels.size, problem.x),
             source_footprint(_dy_axes(choice.tiling), extents, groups.size * filters.size, problem.y),
         )
-    sizes = [*[view.nbytes for view in views], groups.size * terms * sum_pitch]
-    sizes += [2 * TAG_BYTES, lookahead.queue_bytes(footprints), 8 * terms]
-    *starts, end = blocking.laid_out([*sizes, 8 * math.prod(choice.tiling.extents) * choice.along_filters])
+    starts, end = blocking.laid_out(
+        x=views[0].nbytes,
+        dy=views[1].nbytes,
+        sums=groups.size * terms * sum_pitch,
+        tags=2 * TAG_BYTES,
+        queue=lookahead.queue_bytes(footprints),
+        tap_table=8 * terms,
+        pixel_table=8 * math.prod(extents) * choice.along_filters,
+    )
     arguments = weight_gradient.Arguments(
         tasks=slots * groups.parts * filters.parts * channels.parts,
         slots=slots,
@@ -215,14 +215,11 @@ def _plan(target: Target, choice: _Choice, slots: int) -> KernelPlan:
         footprints=footprints,
         result=problem.weight,
         taps=tuple([axis.size for axis in problem.axes[D:]]),
-        scratch=weight_gradient.Scratch(*starts),
-        dy_step=_pixel_step(extents, choice.views[1].advances) or 0,
+        scratch=weight_gradient.Scratch(**starts),
+        dy_step=pixel_step(extents, choice.views[1].advances) or 0,
         sum_pitch=sum_pitch,
         group_sum_bytes=terms * sum_pitch,
     )
-    by_taps, step, run = weights.closest_run(problem)
-    along_filters = run == 1 or (problem.filters > 1 and problem.weight.filter < step)
-    spacing = moves.spacing_of(problem.weight.filter if along_filters else step, result_itemsize)
     vectors = ceil_div(problem.filters, lanes) if choice.along_filters else choice.tile.columns
     schedule = weight_gradient.Schedule(
         (problem.x.dtype, problem.y.dtype),
@@ -232,7 +229,14 @@ def _plan(target: Target, choice: _Choice, slots: int) -> KernelPlan:
         rows=choice.tile.rows,
         widths=choice.tile.widths(vectors),
         staging=(choice.views[0].staging, choice.views[1].staging),
-        result=weight_gradient.Result(problem.weight_dtype, along_filters, spacing, by_taps),
+        result=_result(problem),
     )
     cycles = choice.cost * blocking.CYCLES_PER_COST
     return KernelPlan(target, weight_gradient.sum_products, schedule, arguments, end, arguments.tasks, cycles)
+
+
+def _result(problem: Correlation) -> weight_gradient.Result:
+    by_taps, step, run = weights.closest_run(problem)
+    along_filters = run == 1 or (problem.filters > 1 and problem.weight.filter < step)
+    spacing = moves.spacing_of(problem.weight.filter if along_filters else step, ITEMSIZE[problem.weight_dtype])
+    return weight_gradient.Result(problem.weight_dtype, along_filters, spacing, by_taps)

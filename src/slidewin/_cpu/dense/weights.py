@@ -128,19 +128,19 @@ def pack(k: Builder, packing: Packing, panels: Panels[Value], index: PanelIndex,
 
 
 class PanelCache:
-    """One thread's packed panels. Each has one slot that it may take, and a tag says which is there."""
+    """One thread's packed panels. Each has one room that it may take, and a tag says which is there."""
 
-    def __init__(self, k: Builder, packing: Packing, panels: Panels[Value], tags: Pointer, slots: Value) -> None:
-        self._k, self._packing, self._panels, self._tags, self._slots = k, packing, panels, tags, slots
-        with k.loop(slots) as (slot,):
-            tags[slot] = -1
+    def __init__(self, k: Builder, packing: Packing, panels: Panels[Value], tags: Pointer, rooms: Value) -> None:
+        self._k, self._packing, self._panels, self._tags, self._rooms = k, packing, panels, tags, rooms
+        with k.loop(rooms) as (room,):
+            tags[room] = -1
 
     def panel(self, index: PanelIndex, weight: Pointer, memory: Pointer) -> Pointer:
         number = index.number(self._panels)
-        slot = number % self._slots
-        place = memory + slot * self._panels.nbytes
-        with self._k.when(self._tags[slot].differs(number)):
-            self._tags[slot] = number
+        room = number % self._rooms
+        place = memory + room * self._panels.nbytes
+        with self._k.when(self._tags[room].differs(number)):
+            self._tags[room] = number
             pack(self._k, self._packing, self._panels, index, weight, place)
         return place
 

@@ -7,13 +7,17 @@ WORKERS ?= 2
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: bench test test-emulated lint clean
+.PHONY: bench test test-slow test-emulated lint clean
 
 bench: $(VENV)/bench.installed
 	$(BIN)/slidewin bench $(ARGS)
 
 test: $(VENV)/test.installed
-	$(BIN)/python -m pytest -n $(WORKERS) -m 'not (emulated or triton or huge or network)' $(ARGS)
+	$(BIN)/python -m pytest -n $(WORKERS) -m 'not (slow or emulated or triton or huge or network)' $(ARGS)
+
+# Long sweeps, and tests that start many processes.
+test-slow: $(VENV)/test.installed
+	$(BIN)/python -m pytest -n $(WORKERS) -m 'slow and not (emulated or triton or huge or network)' $(ARGS)
 
 # Other CPUs and systems under qemu and Wine, and the CUDA kernels. See docs/platforms.md.
 test-emulated: $(VENV)/test.installed

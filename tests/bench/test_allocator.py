@@ -7,6 +7,8 @@ import pytest
 import fresh
 from slidewin._bench import peers, suites
 
+pytestmark = pytest.mark.slow
+
 
 def page_faults_of_pytorch(suite):
     import resource

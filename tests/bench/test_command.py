@@ -13,6 +13,8 @@ import slidewin
 from slidewin import _cli
 from slidewin._bench import floor, models
 
+pytestmark = pytest.mark.slow
+
 RUNTIMES = {name for name in ("onnxruntime", "openvino") if find_spec(name)}
 OWN = "--shape 1x2x8x8 --kernel 2"
 

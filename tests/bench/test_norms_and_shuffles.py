@@ -4,6 +4,8 @@ import pytest
 
 import slidewin
 
+pytestmark = pytest.mark.slow
+
 FLOATS = "--dtype float32 float64 float16 bfloat16"
 TRAINING = "batch_norm --shape 3x5x6x7 --options training"
 CASES = [

@@ -13,6 +13,8 @@ import reference
 import slidewin
 import trials
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def client(tmp_path_factory):

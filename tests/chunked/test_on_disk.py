@@ -6,11 +6,14 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 from numpy.lib.format import open_memmap
 
 import accuracy
 import geometry
 import slidewin
+
+pytestmark = pytest.mark.slow
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "downsample_volume.py"
 

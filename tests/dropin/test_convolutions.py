@@ -78,6 +78,7 @@ def each_choice_of_backends(request):
     return request.param
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_dtypes_strides_and_errors(kind, each_choice_of_backends, idle_kernels):
     rng, dtypes = geometry.generator(kind, each_choice_of_backends), ("float32", "float32", *geometry.FLOATS)
@@ -90,6 +91,7 @@ def test_dtypes_strides_and_errors(kind, each_choice_of_backends, idle_kernels):
     assert len(taken) == len(BOTH) and min(taken) > len(calls) / 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", [1, 2, 3])
 @pytest.mark.parametrize("kind", KINDS)
 def test_values_and_strides(kind, rank):

@@ -174,6 +174,7 @@ def test_compile_in_inference_mode_sees_the_same_operators(model, x):
     assert operators() == expected
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(shutil.which("g++") is None, reason="Inductor needs a C++ compiler")
 def test_inductor_accepts_our_strides(model):
     layer, x = model.depthwise, torch.randn(2, 12, 8, 8).contiguous(memory_format=torch.channels_last).requires_grad_()

@@ -230,6 +230,7 @@ def test_only_large_calls_are_taken_without_force(name):
         assert ran() >= LAYERS[name][1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "operator"),
     [

@@ -16,6 +16,8 @@ import geometry
 import slidewin.torch
 from dropin.on_and_off import assert_same_on_and_off, outcome, ran
 
+pytestmark = pytest.mark.slow
+
 FAMILIES = ("max_pool", "avg_pool", "adaptive_max_pool", "adaptive_avg_pool", "conv", "conv_transpose")
 NAMES = {f"nn.functional.{family}{rank}d" for family in FAMILIES for rank in (1, 2, 3)}
 INFOS = [info for info in op_db if info.name in NAMES]

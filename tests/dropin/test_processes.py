@@ -17,6 +17,8 @@ from torch.testing import assert_close
 import slidewin.torch
 from dropin.on_and_off import TRAINING, Block, images, ran
 
+pytestmark = pytest.mark.slow
+
 
 def shrink(batch):
     slidewin.torch.enable(force=True)  # a forked worker has it on already; this starts its own report

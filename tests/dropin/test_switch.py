@@ -234,6 +234,7 @@ def switch_while_models_run(gates):
     return all(runner.result() for runner in runners) and dispatch_tables() == tables
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gates", [True, False], ids=["gates", "python"])
 def test_switching_while_models_run(gates):
     assert fresh.run(switch_while_models_run, gates)

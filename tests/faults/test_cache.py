@@ -21,6 +21,8 @@ import geometry
 import slidewin
 from slidewin._cpu.jit import cache, compiler
 
+pytestmark = pytest.mark.slow
+
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX permissions and limits")
 
 WORKER = 1

@@ -15,6 +15,8 @@ import geometry
 import slidewin
 from slidewin._cpu.jit import compiler, threads
 
+pytestmark = pytest.mark.slow
+
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 
 

@@ -19,6 +19,8 @@ from slidewin._cpu.jit import cache
 from slidewin._cpu.jit.threads import single_threaded
 from slidewin._cpu.lowering import lower
 
+pytestmark = pytest.mark.slow
+
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 MIB = 1 << 20

@@ -45,6 +45,7 @@ def test_random_geometry(transposed, channels_last, seed):
     trials.conv_backward(rng, *case, dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", [(1, 1), (3, 3)], ids=str)
 @pytest.mark.parametrize("varied", ["inputs", "outputs", "width"])
 def test_sizes_at_the_lanes_edges(varied, kernel, channels_last):
@@ -130,6 +131,7 @@ def test_named_padding_multiplies_the_length_by_the_stride(padding, kernel):
     step(case)
 
 
+@pytest.mark.slow
 @both_ways
 @pytest.mark.parametrize("layout", geometry.LAYOUTS)
 def test_every_stride_pattern(layout, transposed, channels_last):

@@ -9,6 +9,8 @@ import reference
 import slidewin
 import trials
 
+pytestmark = pytest.mark.slow
+
 SAME = {"stride": 1, "padding": "same"}
 
 # (N, C, *spatial) and a window.

@@ -16,6 +16,8 @@ from slidewin._core.program import Program
 from slidewin._cpu import pooling
 from slidewin._cpu.kernels import separable
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def kernels(monkeypatch):

@@ -136,6 +136,7 @@ def test_convolutions_under_qemu(emulate, name, cpu, dtype):
     assert plans
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["float32", "bfloat16", "integers"])
 @pytest.mark.parametrize("name", ["avx512", "avx2"])
 def test_schedule_on_this_host(use_target, name, kind):
@@ -192,6 +193,7 @@ def test_the_threads_need_no_symbol(name, triple, generator):
     assert symbols_needed(compiler.Source(TARGETS[name]._replace(triple=triple), generator, None, "")) == []
 
 
+@pytest.mark.slow
 @on_every_system
 def test_no_kernel_needs_a_symbol(compile_only, name, triple):
     target = TARGETS[name]._replace(triple=triple)

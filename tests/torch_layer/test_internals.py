@@ -8,6 +8,8 @@ import pytest
 
 import fresh
 
+pytestmark = pytest.mark.slow
+
 SOURCE = Path(__file__).parents[2] / "src" / "slidewin" / "_arrays" / "tensors" / "internals.py"
 PRIVATE = [*re.findall(r'_private\(\s*"([\w.]+)"', SOURCE.read_text("utf-8")), "_C._dynamo.eval_frame"]
 ONLY_FOR_SPEED = [name for name in PRIVATE if re.search("_dynamo|Use_Count|_version|autocast|_has_storage", name)]

@@ -16,7 +16,8 @@ from slidewin._cpu.dense.views import source_footprint, spread_out
 from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.target import Target
 
-_LEAST_PREFETCHED_Y_BYTES = 8 << 20
+_LEAST_DIRECT_Y_BYTES = 8 << 20
+"""To be prefetched. Stores that come straight from the registers overlap with the next sums anyway."""
 _CYCLES_PER_WEIGHT_BYTE = 0.5
 """A network's weights come from memory, or at best from the last cache."""
 
@@ -141,7 +142,7 @@ def _footprints(chooser: Chooser, choice: Choice) -> forward.Footprints[int]:
         x = source_footprint(problem.axes, extents, choice.groups_per_set * choice.panels.chunk, problem.x)
     if problem.groups * choice.blocks * choice.panels.chunks > choice.groups_per_set:
         weight = _weight_footprint(chooser, choice)
-    if problem.y_bytes * chooser.phases >= _LEAST_PREFETCHED_Y_BYTES:
+    if problem.y_bytes * chooser.phases >= (_LEAST_DIRECT_Y_BYTES if choice.is_direct else lookahead.LEAST_BYTES):
         strides = problem.y.strides
         loops = (choice.block_filters, strides.channel), *zip(extents, strides.positions, strict=True)
         y = footprint_of(loops, problem.y.itemsize)

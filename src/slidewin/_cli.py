@@ -15,6 +15,7 @@ from typing import Any
 import slidewin
 from slidewin._bench import chart, documents, machine, peers, runner, suites
 from slidewin._bench.cases import OPERATORS, Case, parse_case
+from slidewin._bench.networks.cases import NETWORK_SUITES
 from slidewin._bench.report import PASSES, render
 from slidewin._bench.results import Results
 from slidewin._cpu.jit import cache
@@ -45,8 +46,10 @@ def _bench(options: argparse.Namespace) -> int:
     suite = options.suite or implied
     if (suite == "own") != bool(own):
         raise ValueError("a case of your own needs --shape, and no other suite")
-    if suite != "models" and (options.model or options.batch or options.compile):
-        raise ValueError("--model, --batch and --compile belong to the models suite")
+    if suite not in ("models", *NETWORK_SUITES) and (options.model or options.batch):
+        raise ValueError(f"--model and --batch belong to the models suite, and to {', '.join(NETWORK_SUITES)}")
+    if suite != "models" and options.compile:
+        raise ValueError("--compile belongs to the models suite")
     device = _device(options, suite)
     threads = options.threads or (1 if device == "cuda" else slidewin.get_num_threads())
     choice = suites.Choice(
@@ -62,7 +65,7 @@ def _bench(options: argparse.Namespace) -> int:
         seconds=options.time,
         seed=options.seed,
         models=options.model,
-        batch=options.batch,
+        batches=options.batch,
         compiled=options.compile,
     )
     results = runner.run(choice, suites.jobs(choice), options.command)
@@ -162,13 +165,13 @@ def _parser() -> argparse.ArgumentParser:
     bench = commands.add_parser(
         "bench",
         help="check and time the kernels beside the installed peers",
-        epilog="suites:\n" + "\n".join(f"  {name:10} {suite.about}" for name, suite in suites.SUITES.items()),
+        epilog="suites:\n" + "\n".join(f"  {name:13} {suite.about}" for name, suite in suites.SUITES.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     bench.set_defaults(action=_bench)
     add = bench.add_argument
     add("suite", nargs="?", choices=suites.SUITES, metavar="SUITE", help="one of those below")
-    add("-k", "--only", **many, metavar="NAME", help="cases by name, glob or part of a name")
+    add("-k", "--only", **many, metavar="NAME", help="cases by name, glob or part of a name; in zoo, by kind too")
     add("--layout", **many, choices=("first", "last"), help="where the channels lie in memory")
     add("--dtype", **many, choices=_DTYPES, metavar="DTYPE", help=f"of {', '.join(_DTYPES)}")
     add("--pass", **many, choices=PASSES, dest="directions", help="both is forward plus backward")
@@ -197,10 +200,15 @@ def _parser() -> argparse.ArgumentParser:
         help="such as dilation=2 ceil_mode=True, bias=True multiplier=2, out=96 groups=2, "
         "training=True activation=gelu, num_groups=32, groups=2 or factor=2",
     )
-    add = bench.add_argument_group("the models suite").add_argument
-    add("--model", **many, metavar="NAME", help="any of torchvision's; --pass both times a training step")
-    add("--batch", type=_positive(int), help="default: 1 for inference, 4 for training")
-    add("--compile", action="store_true", help="also time each model under torch.compile")
+    add = bench.add_argument_group(f"whole models: the suites models, {', '.join(NETWORK_SUITES)}").add_argument
+    add("--model", **many, metavar="NAME", help="any of torchvision's or timm's; timm/NAME where both have the name")
+    add(
+        "--batch",
+        **many,
+        type=_positive(int),
+        help="default: 1; for networks and peak memory 1 and 8; for a training step (models --pass both) 4",
+    )
+    add("--compile", action="store_true", help="in models, also time each under torch.compile")
 
     report = commands.add_parser("report", help="turn saved results into tables and a chart")
     report.set_defaults(action=_report)

@@ -4,8 +4,9 @@ import pytest
 
 from slidewin import _cli
 from slidewin._bench.documents import refreshed
-from slidewin._bench.report import figure, render
+from slidewin._bench.report import render
 from slidewin._bench.results import Results, Row
+from slidewin._bench.table import figure
 
 
 def row(name, torch, openvino, **fields):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from slidewin._bench.networks.cases import NETWORK_SUITES
 from slidewin._bench.peers import PEERS
 from slidewin._bench.report import PASSES
 from slidewin._bench.results import Results, Row
@@ -39,7 +40,8 @@ def draw(runs: Sequence[Results], path: Path) -> None:
 
 def _draw_panel(axes: Any, suite: str, rows: list[Row]) -> None:
     """What all the rows share goes in the title, and the rest in their labels."""
-    traits = [(row.dtype, PASSES[row.direction], row.what if suite == "models" else "") for row in rows]
+    of_models = suite in ("models", *NETWORK_SUITES)
+    traits = [(row.dtype, PASSES.get(row.direction, ""), row.what * of_models) for row in rows]
     shared = [trait for trait in traits[0] if trait and all(trait in others for others in traits)]
     if len(rows) > _MOST_LABELS:
         rows = sorted(rows, key=lambda row: row.lead or 0)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,7 +11,7 @@ from slidewin._bench import floor, peers
 from slidewin._bench.cases import Case, NormCase
 from slidewin._bench.checking import Answer
 from slidewin._bench.problem import Problem, Storage, make_problem
-from slidewin._bench.results import MULTIPLY, OURS, OURS_OUT, Row
+from slidewin._bench.results import MULTIPLY, OURS, OURS_OUT, Row, described
 from slidewin._bench.timing import Contender, race
 
 _PEER_SLACK = 16  # peers may sum in 16 bits, or keep running sums
@@ -58,7 +57,7 @@ def _entrants(problem: Problem[Case], method: Method, row: Row) -> list[Contende
     try:
         answer = Answer(problem)
     except (RuntimeError, ValueError) as error:
-        row.notes[OURS] = f"not run, as PyTorch gave no answer to check by (--numpy needs none). {_described(error)}"
+        row.notes[OURS] = f"not run, as PyTorch gave no answer to check by (--numpy needs none). {described(error)}"
         return []
     entrants = []
     try:
@@ -71,7 +70,7 @@ def _entrants(problem: Problem[Case], method: Method, row: Row) -> list[Contende
                 return []
             entrants.append(_ready(ours, problem, row))
     except Exception as error:
-        row.notes[OURS] = _described(error)
+        row.notes[OURS] = described(error)
         return []
     in_float32 = (problem.dtype, method.device) == ("float32", "cpu") and not isinstance(problem.case, NormCase)
     for name in method.peers:
@@ -82,7 +81,7 @@ def _entrants(problem: Problem[Case], method: Method, row: Row) -> list[Contende
                     row.notes[name] = f"timed, though {fault}"
                 entrants.append(_ready(peer, problem, row))
         except Exception as error:
-            row.notes[name] = _described(error)
+            row.notes[name] = described(error)
     return entrants + [_ready(copy, problem, row) for copy in floor.copies(row.bytes, method.device, method.threads)]
 
 
@@ -111,7 +110,3 @@ def _ready(contender: Contender, problem: Problem[Case], row: Row) -> Contender:
     stopwatch, name = gpu.replay_stopwatch(contender.call), str(contender.name)
     row.launch[name] = min(gpu.launch_cost(contender.call), row.launch.get(name, float("inf")))
     return replace(contender, stopwatch=stopwatch)
-
-
-def _described(error: Exception) -> str:
-    return textwrap.shorten(f"{type(error).__name__}: {error}", 300)

@@ -1,4 +1,4 @@
-"""Whole torchvision models, with the drop-in off and on."""
+"""Whole models, with the drop-in off and on."""
 
 from __future__ import annotations
 
@@ -6,16 +6,16 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from slidewin._bench.results import OURS, Row
 from slidewin._bench.timing import Contender, duel
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 _ROUNDS = 15
 _PROFILES = 3
-_FRAMES = 16
-_SIDES = {"inception_v3": 299}
-_OPTIONS = {name: {"init_weights": False, "aux_logits": False} for name in ("googlenet", "inception_v3")}
 # Of the norm. Gradients of a deep untrained network are that sensitive to the order of a sum.
 _TOLERANCE = {"output": 1e-3, "gradient": 5e-2}
 
@@ -58,6 +58,7 @@ def measure_model(case: ModelCase, seconds: float) -> list[Row]:
     import torch
 
     import slidewin.torch
+    from slidewin._bench.networks.agreement import relative_error
 
     row = Row(case.name, str(case), case.layout, "float32", case.direction)
     step = _step(case)
@@ -68,7 +69,7 @@ def measure_model(case: ModelCase, seconds: float) -> list[Row]:
             torch.manual_seed(0)  # for the same dropout
             outcomes.append({name: _flattened(value) for name, value in step().items()})
     for name, right in outcomes[0].items():
-        error = float((outcomes[1][name] - right).norm() / right.norm().clamp_min(1e-30))
+        error = relative_error(outcomes[1][name], right)
         if not error <= _TOLERANCE[name]:
             row.notes[OURS] = f"wrong: the {name} is off by {error:.3g} of its norm"
             return [row]
@@ -83,7 +84,12 @@ def _step(case: ModelCase) -> Callable[[], dict[str, Any]]:
     """One inference or training step, which returns its output and any gradients."""
     import torch
 
-    model, x = _model_and_input(case)
+    from slidewin._bench.networks import architectures
+
+    network = architectures.build(case.name)
+    model, x = network.model, network.input(case.samples)
+    if case.layout == "last":
+        x = architectures.to_channels_last(model, x)
     if case.compiled:
         torch.compiler.reset()
     run = torch.compile(model) if case.compiled else model
@@ -96,7 +102,7 @@ def _step(case: ModelCase) -> Callable[[], dict[str, Any]]:
     def train() -> dict[str, Any]:
         optimizer.zero_grad()
         output = run(x)
-        torch.stack([(part - 1).square().mean() for part in _tensors(output)]).sum().backward()
+        torch.stack([(part - 1).square().mean() for part in _floats(output)]).sum().backward()
         optimizer.step()
         return {"output": output, "gradient": [parameter.grad for parameter in model.parameters()]}
 
@@ -104,43 +110,16 @@ def _step(case: ModelCase) -> Callable[[], dict[str, Any]]:
     return infer if case.direction == "forward" else train
 
 
-def _model_and_input(case: ModelCase) -> tuple[Any, Any]:
-    """Random weights, so that nothing is downloaded, with batch statistics that keep the activations alive."""
-    import torch
-    from torchvision import models
-
-    torch.manual_seed(0)
-    builder = models.get_model_builder(case.name)
-    if case.name in models.list_models(models.optical_flow):
-        raise ValueError(f"{case.name} takes pairs of frames; only models of one input are supported")
-    has_backbone = case.name in models.list_models(models.detection) + models.list_models(models.segmentation)
-    model = builder(weights=None, **_OPTIONS.get(case.name, {}), **({"weights_backbone": None} if has_backbone else {}))
-    video = case.name in models.list_models(models.video)
-    side = _SIDES.get(case.name, 224)
-    x = torch.randn(max(2, case.samples), 3, *(_FRAMES,) * video, side, side)
-    model.eval()
-    for module in model.modules():
-        if isinstance(module, (torch.nn.BatchNorm2d, torch.nn.BatchNorm3d)):
-            module.train().momentum = 1.0
-    with torch.no_grad():
-        model(x)
-    last = torch.channels_last_3d if video else torch.channels_last
-    layout = last if case.layout == "last" else torch.contiguous_format
-    return model.to(memory_format=layout), x[: case.samples].clone(memory_format=layout)
-
-
-def _tensors(value: Any) -> Iterator[Any]:
-    if isinstance(value, (dict, list, tuple)):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _tensors(item)
-    elif value is not None and value.is_floating_point():
-        yield value
-
-
-def _flattened(value: Any) -> Any:
+def _flattened(value: object) -> Tensor:
     import torch
 
-    return torch.cat([tensor.detach().flatten() for tensor in _tensors(value)])
+    return torch.cat([tensor.detach().flatten() for tensor in _floats(value)])
+
+
+def _floats(value: object) -> list[Tensor]:
+    from slidewin._bench.networks.agreement import tensors
+
+    return [tensor for tensor in tensors(value) if tensor.is_floating_point()]
 
 
 def _profile(side: Contender) -> dict[str, float]:

@@ -4,31 +4,48 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
 import time
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-Outcome = TypeVar("Outcome", float, list[float])
+Outcome = TypeVar("Outcome")
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 
 
-def run(probe: Callable[[str], Outcome], argument: str, threads: int, cache: str | None = None) -> Outcome:
-    """`probe(argument)` in a new interpreter, whose kernel cache is empty unless one is given."""
+def run(
+    probe: Callable[[str], Outcome],
+    argument: str,
+    threads: int,
+    cache: str | None = None,
+    settings: Mapping[str, str] | None = None,
+) -> Outcome:
+    """`probe(argument)` in a new interpreter, whose kernel cache is empty unless one is given.
+
+    The probe's file is run as a script, and must then call `serve`. `settings` are further environment variables.
+    """
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[2])]))
     with tempfile.TemporaryDirectory() as empty:
-        settings = dict.fromkeys(_THREAD_VARIABLES, str(threads))
-        settings |= {"SLIDEWIN_CACHE_DIR": cache or empty, "PYTHONPATH": path}
-        command = [sys.executable, "-P", __file__, probe.__name__, argument]
-        done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+        environment = os.environ | dict.fromkeys(_THREAD_VARIABLES, str(threads))
+        environment |= {"SLIDEWIN_CACHE_DIR": cache or empty, "PYTHONPATH": path, **(settings or {})}
+        command = [sys.executable, "-P", probe.__code__.co_filename, probe.__name__, argument]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
     if done.returncode:
-        raise RuntimeError(f"{probe.__name__} failed with status {done.returncode}:\n{done.stderr}")
-    return json.loads(done.stdout)
+        errors = re.findall(r"^[\w.]+: .*", done.stderr, re.MULTILINE)  # the last goes first, as a note is cut short
+        cause = errors[-1] if errors else ""
+        raise RuntimeError(f"{probe.__name__} failed with status {done.returncode}: {cause}\n{done.stderr}")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def serve(probes: Mapping[str, Callable[[str], object]]) -> None:
+    """The other end of `run`."""
+    print(json.dumps(probes[sys.argv[1]](sys.argv[2])))
 
 
 def matrix_product(dtype: str) -> float:
@@ -124,4 +141,4 @@ def _ones(channels: int, height: int, width: int, layout: str) -> Any:
 
 
 if __name__ == "__main__":
-    print(json.dumps(globals()[sys.argv[1]](sys.argv[2])))
+    serve(globals())

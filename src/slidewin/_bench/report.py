@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from statistics import geometric_mean
+from collections.abc import Iterable, Sequence
 
+from slidewin._bench.networks import tables as network_tables
+from slidewin._bench.networks.cases import NETWORK_SUITES
 from slidewin._bench.peers import PEERS
 from slidewin._bench.results import MULTIPLY, OURS, OURS_OUT, Results, Row
-from slidewin._bench.table import Table
+from slidewin._bench.table import Table, figure, grouped, mean_ratio, milliseconds
 
 VIEWS = ("all", "summary", "cases")
 PASSES = {"forward": "forward", "backward": "backward", "both": "forward plus backward"}
@@ -20,7 +20,15 @@ _NOTICEABLE = 30e-6  # seconds of a peer's time, below which a call is mostly ov
 
 def render(results: Results, markdown: bool = False, view: str = "all") -> str:
     """The run's origin, then its cases and their summary, or one of the two. Failures are always shown."""
-    cases, summary = {"models": _models, "startup": _startup, "streams": _streams}.get(results.suite, _kernels)(results)
+    tabulate = {
+        "models": _models,
+        "startup": _startup,
+        "streams": _streams,
+        "networks": network_tables.networks,
+        "network-costs": network_tables.costs,
+        "zoo": network_tables.zoo,
+    }.get(results.suite, _kernels)
+    cases, summary = tabulate(results)
     shown = {"all": cases + summary, "summary": summary, "cases": cases}[view]
     tables = [table for table in [*shown, _notes(results)] if table.rows]
     versions = ", ".join(f"{name} {version}" for name, version in results.versions.items())
@@ -28,13 +36,6 @@ def render(results: Results, markdown: bool = False, view: str = "all") -> str:
     return "\n\n".join(
         [f"{origin} on {results.hardware}; {versions}.", *map(Table.markdown if markdown else Table.text, tables)]
     )
-
-
-def figure(value: float | None, unit: str = "") -> str:
-    """Three significant digits, without an exponent."""
-    if value is None:
-        return ""
-    return f"{value:.0f}{unit}" if value >= 99.95 else f"{value:#.3g}{unit}" if value >= 1e-4 else f"{value:.6f}{unit}"
 
 
 def _kernels(results: Results) -> tuple[list[Table], list[Table]]:
@@ -51,20 +52,20 @@ def _kernels(results: Results) -> tuple[list[Table], list[Table]]:
             "case": row.name,
             "call": row.what * describe,
             "layout": row.layout,
-            "ms": _milliseconds(row.seconds[OURS]),
-            "out= ms": _milliseconds(row.seconds.get(OURS_OUT)),
+            "ms": milliseconds(row.seconds[OURS]),
+            "out= ms": milliseconds(row.seconds.get(OURS_OUT)),
             "GB/s": figure(row.bytes / row.in_place / 1e9),
             "GFLOP/s": figure(row.flops / row.in_place / 1e9 or None),
             "floor": figure(row.in_place / row.floor, "x"),
             "vs float32": figure(gain(row), "x"),
-            "PyTorch ms": _milliseconds(row.seconds.get("torch")),
+            "PyTorch ms": milliseconds(row.seconds.get("torch")),
             **{f"vs {peer.title}": figure(leads.get(name), "x") for name, peer in PEERS.items()},
             "vs fastest": figure(row.lead, "x") * several_peers,
         }
 
     several_peers = len({name for row in rows for name in row.leads}) > 1
     cases = []
-    for title, group in _grouped(rows, lambda row: f"{row.dtype}, {PASSES[row.direction]}").items():
+    for title, group in grouped(rows, lambda row: f"{row.dtype}, {PASSES[row.direction]}").items():
         if results.suite in _SWEEPS and len(group) > 2 * _RANKED:
             by_lead = sorted((row for row in group if row.lead), key=lambda row: row.lead or 0)
             by_floor = sorted(group, key=lambda row: row.floor / row.in_place)
@@ -74,7 +75,7 @@ def _kernels(results: Results) -> tuple[list[Table], list[Table]]:
         else:
             cases.append(Table(title, [line(row, results.suite in (*_SWEEPS, "own")) for row in group]))
         cases.append(Table(f"{title}, µs of launch cost", [_launch(row) for row in group if row.launch]))
-    groups = _grouped(rows, lambda row: f"{_family(row)}, {row.dtype}, {PASSES[row.direction]}")
+    groups = grouped(rows, lambda row: f"{_family(row)}, {row.dtype}, {PASSES[row.direction]}")
     means = [_means(title, group, map(gain, group), several_peers) for title, group in groups.items()]
     losses = sorted((row for row in rows if (row.lead or 1) < 1), key=lambda row: row.lead or 0)
     rates = [row.flops / row.seconds[MULTIPLY] for row in rows if MULTIPLY in row.seconds]
@@ -87,7 +88,7 @@ def _means(title: str, rows: Sequence[Row], gains: Iterable[float | None], sever
         known = [lead for lead in leads if lead]
         lost = sum(lead < 1 for lead in known)
         remarks = [f"in {len(known)}"] * (len(known) < len(rows)) + [f"{lost} lost"] * (lost > 0)
-        return _mean(known) + (f" ({', '.join(remarks)})" if known and remarks else "")
+        return mean_ratio(known) + (f" ({', '.join(remarks)})" if known and remarks else "")
 
     allocates = any(OURS_OUT in row.seconds for row in rows)
     lost = [row for row in rows if (row.lead or 1) < 1]
@@ -95,11 +96,11 @@ def _means(title: str, rows: Sequence[Row], gains: Iterable[float | None], sever
     return {
         "group": title,
         "cases": str(len(rows)),
-        "floor": _mean(row.in_place / row.floor for row in rows),
-        "floor, allocating": _mean(row.seconds[OURS] / row.floor for row in rows) * allocates,
-        "vs float32": _mean(gains),
+        "floor": mean_ratio(row.in_place / row.floor for row in rows),
+        "floor, allocating": mean_ratio(row.seconds[OURS] / row.floor for row in rows) * allocates,
+        "vs float32": mean_ratio(gains),
         **{f"vs {peer.title}": versus(row.leads.get(name) for row in rows) for name, peer in PEERS.items()},
-        "vs fastest": _mean(row.lead for row in rows) * several_peers,
+        "vs fastest": mean_ratio(row.lead for row in rows) * several_peers,
         "lost": (str(len(lost)) + f" ({small} under 30 µs)" * (small > 0)) * any(row.leads for row in rows),
     }
 
@@ -112,7 +113,7 @@ def _loss(row: Row) -> dict[str, str]:
         "dtype": row.dtype,
         "pass": PASSES[row.direction],
         "to": PEERS[winner].title,
-        "its ms": _milliseconds(row.seconds[winner]),
+        "its ms": milliseconds(row.seconds[winner]),
         "lead": figure(row.lead, "x"),
     }
 
@@ -128,8 +129,8 @@ def _models(results: Results) -> tuple[list[Table], list[Table]]:
             "work": row.what,
             "layout": row.layout,
             "operator": operator,
-            "ms off": _milliseconds(off),
-            "ms on": _milliseconds(on),
+            "ms off": milliseconds(off),
+            "ms on": milliseconds(on),
             "speed-up": figure(off / on if off and on else None, "x"),
         }
 
@@ -140,7 +141,7 @@ def _models(results: Results) -> tuple[list[Table], list[Table]]:
 
 
 def _startup(results: Results) -> tuple[list[Table], list[Table]]:
-    rows = [{"case": row.name, "what": row.what, "ms": _milliseconds(row.seconds[OURS])} for row in results.measured]
+    rows = [{"case": row.name, "what": row.what, "ms": milliseconds(row.seconds[OURS])} for row in results.measured]
     return [], [Table("In a fresh process", rows)]
 
 
@@ -150,9 +151,9 @@ def _streams(results: Results) -> tuple[list[Table], list[Table]]:
         return {
             "case": row.label,
             "what": row.what,
-            "ms": _milliseconds(ours),
+            "ms": milliseconds(ours),
             "times out=": figure(given_out and ours / given_out, "x"),
-            "PyTorch ms": _milliseconds(row.seconds.get("torch")),
+            "PyTorch ms": milliseconds(row.seconds.get("torch")),
             "vs PyTorch": figure(row.leads.get("torch"), "x"),
             "kernels compiled": str(row.kernels or ""),
         }
@@ -161,19 +162,17 @@ def _streams(results: Results) -> tuple[list[Table], list[Table]]:
 
 
 def _notes(results: Results) -> Table:
+    def case(row: Row) -> str:
+        if results.suite not in NETWORK_SUITES:
+            return row.label
+        return f"{row.family} {row.name}, {row.what}".lstrip()
+
     rows = [
-        {"case": row.label, "dtype": row.dtype, "pass": PASSES.get(row.direction, ""), "of": _title(name), "note": note}
+        {"case": case(row), "dtype": row.dtype, "pass": PASSES.get(row.direction, ""), "of": _title(name), "note": note}
         for row in results.rows
         for name, note in row.notes.items()
     ]
     return Table("Failures and differences", rows)
-
-
-def _grouped(rows: Iterable[Row], title: Callable[[Row], str]) -> dict[str, list[Row]]:
-    groups = defaultdict(list)
-    for row in rows:
-        groups[title(row)].append(row)
-    return groups
 
 
 def _family(row: Row) -> str:
@@ -182,12 +181,3 @@ def _family(row: Row) -> str:
 
 def _title(name: str) -> str:
     return PEERS[name].title if name in PEERS else name
-
-
-def _mean(ratios: Iterable[float | None]) -> str:
-    known = [ratio for ratio in ratios if ratio]
-    return figure(geometric_mean(known), "x") if known else ""
-
-
-def _milliseconds(seconds: float | None) -> str:
-    return figure(seconds * 1e3 if seconds else None)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass, field
+import textwrap
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ from slidewin._bench.peers import PEERS
 
 OURS = "slidewin"
 OURS_OUT = "slidewin out="
+OURS_UNFROZEN = "slidewin, not frozen"
 COPY = "copy"
 MULTIPLY = "multiply"
 
@@ -37,10 +40,16 @@ class Row:
     """Why a contender failed, or how its result differs."""
     family: str = ""
     """The group that a kernel's row is averaged in. Older files, which hold only pools and convolutions, have none."""
+    share_left: float | None = None
+    """Of a compiled network's time, the fraction that is spent in steps left to PyTorch."""
+    memory: dict[str, int] = field(default_factory=dict)
+    """Resident bytes, by contender or by the number of sizes seen."""
+    graphs: int = 0
+    """How many Dynamo traced."""
 
     @property
     def failed(self) -> bool:
-        return OURS not in self.seconds
+        return OURS not in self.seconds and OURS not in self.memory
 
     @property
     def label(self) -> str:
@@ -85,7 +94,10 @@ class Results:
     def save(self, path: Path) -> None:
         """JSON with a row to a line, four significant digits and no empty fields."""
         content = _rounded(asdict(self))
-        rows = [{key: value for key, value in row.items() if value} for row in content.pop("rows")]
+        rows = [
+            {key: value for key, value in row.items() if value or isinstance(value, float)}  # a share may be 0.0
+            for row in content.pop("rows")
+        ]
         lines = ",\n".join(json.dumps(row, separators=(",", ":")) for row in rows)
         path.write_text(f'{json.dumps(content)[:-1]}, "rows": [\n{lines}\n]}}\n', encoding="utf-8")
 
@@ -96,6 +108,24 @@ class Results:
             return cls(**content | {"rows": [Row(**row) for row in content["rows"]]})
         except (ValueError, KeyError, TypeError) as error:
             raise ValueError(f"{path} was not written by slidewin bench --json ({error})") from None
+
+
+def joined(pieces: Sequence[Results]) -> Results:
+    """One run, from runs of different cases of a suite."""
+    first = pieces[0]
+    origins = [(piece.suite, piece.hardware, piece.versions) for piece in pieces]
+    if any(origin != origins[0] for origin in origins):
+        raise ValueError("runs can be joined only if their suite, hardware and versions are the same")
+    cases = [{(row.label, row.what, row.dtype, row.direction, row.family) for row in piece.rows} for piece in pieces]
+    if sum(map(len, cases)) > len(set().union(*cases)):
+        raise ValueError("runs can be joined only if no case is in two of them")
+    command = "; ".join(piece.command for piece in pieces)
+    return replace(first, command=command, rows=[row for piece in pieces for row in piece.rows])
+
+
+def described(error: Exception) -> str:
+    """Short enough for a row's note."""
+    return textwrap.shorten(f"{type(error).__name__}: {error}", 300)
 
 
 def _rounded(value: Any) -> Any:

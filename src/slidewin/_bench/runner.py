@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from importlib.util import find_spec
 
 import slidewin
 from slidewin._bench import machine, peers
-from slidewin._bench.report import figure
+from slidewin._bench.networks.cases import NETWORK_SUITES
 from slidewin._bench.results import OURS, Results, Row
 from slidewin._bench.suites import Choice, Job
+from slidewin._bench.table import figure
 
 
 def run(choice: Choice, jobs: Sequence[Job], command: str) -> Results:
@@ -32,6 +34,9 @@ def run(choice: Choice, jobs: Sequence[Job], command: str) -> Results:
         if choice.device == "cuda":
             gpu.release()
     versions = {"slidewin": slidewin.__version__}
+    if choice.suite in NETWORK_SUITES:
+        versions["PyTorch"] = peers.version("torch")
+        versions |= {name: machine.package_version(name) for name in ("torchvision", "timm") if find_spec(name)}
     for name, peer in peers.PEERS.items():
         if name != "compile" and any(name in row.seconds for row in rows):
             versions[peer.title] = peers.version(name)
@@ -43,6 +48,8 @@ def run(choice: Choice, jobs: Sequence[Job], command: str) -> Results:
 def _progress(row: Row) -> str:
     if row.failed:
         return f"FAILED, {row.notes[OURS]}"
+    if OURS in row.memory:
+        return f"{row.memory[OURS] / 2**20:.1f} MB"
     floor = f", {figure(row.in_place / row.floor)}x the floor" if row.bytes else ""
     lead = f", lead {figure(row.lead)}x" if row.lead else ""
     return f"{row.dtype} {figure(row.seconds[OURS] * 1e3)} ms{floor}{lead}".lstrip()

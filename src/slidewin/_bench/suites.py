@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import itertools
+import platform
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,6 +16,18 @@ from slidewin._bench.cases import Case, listed_cases
 from slidewin._bench.conv_sweep import conv_sweep_cases
 from slidewin._bench.kernels import Method, measure_case
 from slidewin._bench.models import MODELS, ModelCase, measure_model
+from slidewin._bench.networks import worker
+from slidewin._bench.networks.cases import (
+    COSTS,
+    FIRST_CALL,
+    KINDS,
+    NETWORK_SUITES,
+    NETWORKS,
+    PEAK_MEMORY,
+    PEER_TITLES,
+    ZOO,
+    NetworkCase,
+)
 from slidewin._bench.results import Row
 from slidewin._bench.startup import StartupCase, measure_startup, startup_cases
 from slidewin._bench.streams import StreamCase, measure_stream, stream_cases
@@ -24,7 +37,7 @@ _WORKLOADS = ("max", "pool", "depthwise", "options")
 _UNCOMPILED = ("torch", "onnxruntime", "openvino")
 _COMPILED = ("torch", "compile", "onnxruntime", "openvino")
 
-AnyCase = TypeVar("AnyCase", Case, ModelCase, StartupCase, StreamCase)
+AnyCase = TypeVar("AnyCase", Case, ModelCase, NetworkCase, StartupCase, StreamCase)
 
 
 class Suite(NamedTuple):
@@ -50,6 +63,9 @@ SUITES = {
         "60 seeded random calls like those of conv, forward and backward", ("torch",), 0.05, ("forward", "backward")
     ),
     "models": Suite("torchvision models, with the drop-in off and on", ("torch",), 6.0),
+    "networks": Suite("whole networks under our torch.compile back end, beside other runtimes", _COMPILED, 2.0),
+    "network-costs": Suite("the back end's first call, new image sizes, and memory", ("torch", "compile")),
+    "zoo": Suite(f"{len(KINDS)} architectures of all kinds under the back end, beside eager PyTorch", ("torch",), 0.5),
     "startup": Suite("importing, compiling and the overhead of a call"),
     "streams": Suite("new shapes, many shapes in rotation, and results that are allocated"),
     "own": Suite("the case that --shape and its neighbours describe", (*_UNCOMPILED, "opencv", "scipy"), 0.5),
@@ -72,7 +88,7 @@ class Choice:
     seconds: float | None = None
     seed: int = 0
     models: Sequence[str] = ()
-    batch: int | None = None
+    batches: Sequence[int] = ()
     compiled: bool = False
 
 
@@ -83,7 +99,7 @@ class Job(NamedTuple):
 
 def jobs(choice: Choice) -> list[Job]:
     """The measurements to make, or ValueError if the choice cannot be met."""
-    if choice.suite in ("models", "startup", "streams", "large") and choice.device == "cuda":
+    if choice.suite in ("models", *NETWORK_SUITES, "startup", "streams", "large") and choice.device == "cuda":
         raise ValueError(f"the {choice.suite} suite runs only on the CPU")
     if choice.suite == "startup":
         cases = _matching(startup_cases(), choice.patterns)
@@ -93,8 +109,12 @@ def jobs(choice: Choice) -> list[Job]:
         return [
             Job(f"{case.name} {case.layout}".strip(), partial(measure_stream, case, choice.threads)) for case in streams
         ]
+    if choice.suite == "network-costs":
+        return _cost_jobs(choice)
     peers.keep_freed_memory()  # not for the suites above, which measure what allocating costs
     seconds = choice.seconds or SUITES[choice.suite].seconds
+    if choice.suite in NETWORK_SUITES:
+        return _network_jobs(choice, seconds)
     return _model_jobs(choice, seconds) if choice.suite == "models" else _kernel_jobs(choice, seconds)
 
 
@@ -143,22 +163,69 @@ def _peers(choice: Choice, direction: str) -> list[str]:
 
 
 def _model_jobs(choice: Choice, seconds: float) -> list[Job]:
-    if choice.device != "cpu" or not find_spec("torchvision"):
-        raise ValueError("the models suite needs PyTorch's tensors and torchvision")
+    _check_models(choice, choice.models)
     if "backward" in choice.directions or set(choice.dtypes) - {"float32"}:
         raise ValueError("models run in float32, with --pass forward (inference) or both (a training step)")
-    from torchvision.models import list_models
-
-    if unknown := set(choice.models) - set(list_models()):
-        raise ValueError(f"torchvision has no model {min(unknown)!r}; torchvision.models.list_models() names them")
+    batches: Sequence[int | None] = choice.batches or [None]
     cases = [
-        replace(case, direction=direction, layout=layout, batch=choice.batch, compiled=compiled)
+        replace(case, direction=direction, layout=layout, batch=batch, compiled=compiled)
         for case in _matching([ModelCase(name) for name in choice.models] or MODELS, choice.patterns)
         for direction in choice.directions or [case.direction]
         for layout in choice.layouts or [case.layout]
+        for batch in batches
         for compiled in (False, True)[: 1 + choice.compiled]
     ]
     return [Job(f"{case.name} {case.layout}, {case}", partial(measure_model, case, seconds)) for case in cases]
+
+
+def _network_jobs(choice: Choice, seconds: float) -> list[Job]:
+    if choice.suite == "zoo":
+        patterns = [name for pattern in choice.patterns for name in ZOO.get(pattern, [pattern])]  # a kind's members
+        names, batches = list(KINDS), [1]
+    else:
+        patterns, names, batches = list(choice.patterns), list(NETWORKS), [1, 8]
+    cases = [NetworkCase(name, batch) for batch in choice.batches or batches for name in choice.models or names]
+    cases = _checked_networks(choice, _matching(cases, patterns))
+    from slidewin._bench.networks import speed
+
+    if choice.suite == "zoo":
+        measure = partial(speed.duel_eager, seconds=seconds)
+    else:
+        peer_names = [name for name in _peers(choice, "forward") if name in PEER_TITLES]
+        measure = partial(speed.race_peers, peer_names=peer_names, seconds=seconds)
+    return [Job(str(case), partial(worker.measure_apart, measure, case, choice.threads)) for case in cases]
+
+
+def _cost_jobs(choice: Choice) -> list[Job]:
+    cases = [
+        NetworkCase(name, batch, cost)
+        for cost in COSTS
+        for batch in choice.batches or ([1, 8] if cost == PEAK_MEMORY else [1])
+        for name in choice.models or NETWORKS
+    ]
+    cases = _checked_networks(choice, _matching(cases, choice.patterns))
+    if platform.libc_ver()[0] != "glibc" and any(case.cost != FIRST_CALL for case in cases):
+        raise ValueError(f"memory is measured only on Linux with glibc; -k {FIRST_CALL} runs anywhere")
+    from slidewin._bench.networks.costs import measure_cost
+
+    measure = partial(measure_cost, peer_names=_peers(choice, "forward"), threads=choice.threads)
+    return [Job(str(case), partial(worker.measure_here, measure, case)) for case in cases]
+
+
+def _checked_networks(choice: Choice, cases: list[NetworkCase]) -> list[NetworkCase]:
+    if set(choice.directions) - {"forward"} or set(choice.dtypes) - {"float32"} or set(choice.layouts) - {"first"}:
+        raise ValueError(f"the {choice.suite} suite runs inference in float32, from a channels-first input")
+    _check_models(choice, [case.model for case in cases])
+    return cases
+
+
+def _check_models(choice: Choice, names: Sequence[str]) -> None:
+    if choice.device != "cpu" or not find_spec("torchvision"):
+        raise ValueError(f"the {choice.suite} suite needs PyTorch's tensors and torchvision")
+    from slidewin._bench.networks.architectures import check_name
+
+    for name in names:
+        check_name(name)
 
 
 def _matching(cases: Sequence[AnyCase], patterns: Sequence[str]) -> list[AnyCase]:
@@ -168,6 +235,6 @@ def _matching(cases: Sequence[AnyCase], patterns: Sequence[str]) -> list[AnyCase
     for pattern in patterns:
         matches = fnmatch.filter(names, pattern) or [name for name in names if pattern in name]
         if not matches:
-            raise ValueError(f"no case matches {pattern!r}; the cases are {', '.join(names)}")
+            raise ValueError(f"no case matches {pattern!r}; the cases are {', '.join(dict.fromkeys(names))}")
         picked.update(matches)
     return [case for case in cases if case.name in picked]

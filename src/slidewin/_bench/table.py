@@ -1,9 +1,13 @@
-"""A table of text, for a terminal or for Markdown."""
+"""A table of text, for a terminal or for Markdown, and the figures in its cells."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from statistics import geometric_mean
+
+from slidewin._bench.results import Row
 
 
 @dataclass
@@ -30,3 +34,26 @@ class Table:
             cells = [row.get(heading, "") for row in self.rows]
             if any(cells):
                 yield [heading, *cells], all(cell[0].isdigit() for cell in cells if cell)
+
+
+def figure(value: float | None, unit: str = "") -> str:
+    """Three significant digits, without an exponent."""
+    if value is None:
+        return ""
+    return f"{value:.0f}{unit}" if value >= 99.95 else f"{value:#.3g}{unit}" if value >= 1e-4 else f"{value:.6f}{unit}"
+
+
+def grouped(rows: Iterable[Row], title: Callable[[Row], str]) -> dict[str, list[Row]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[title(row)].append(row)
+    return groups
+
+
+def mean_ratio(ratios: Iterable[float | None]) -> str:
+    known = [ratio for ratio in ratios if ratio]
+    return figure(geometric_mean(known), "x") if known else ""
+
+
+def milliseconds(seconds: float | None) -> str:
+    return figure(seconds * 1e3 if seconds else None)

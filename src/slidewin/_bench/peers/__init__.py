@@ -9,11 +9,14 @@ import sys
 from collections.abc import Iterator
 from importlib import import_module
 from importlib.util import find_spec
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from slidewin._bench.cases import Case, WindowCase
 from slidewin._bench.problem import Problem
 from slidewin._bench.timing import Contender
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
@@ -26,13 +29,15 @@ class Peer(NamedTuple):
     needs: tuple[str, ...]
     reuses_buffers: bool
     """If so it meets our call with `out=`, runs only forward and only on the CPU."""
+    network_function: str = ""
+    """As `function`, for a PyTorch model, its input and a number of threads."""
 
 
 PEERS = {
-    "torch": Peer("PyTorch", "pytorch", "eager", ("torch",), False),
-    "compile": Peer("torch.compile", "pytorch", "compiled", ("torch",), False),
-    "onnxruntime": Peer("ONNX Runtime", "onnx_runtime", "calls", ("onnxruntime", "onnx"), True),
-    "openvino": Peer("OpenVINO", "open_vino", "calls", ("openvino",), True),
+    "torch": Peer("PyTorch", "pytorch", "eager", ("torch",), False, "eager_network"),
+    "compile": Peer("torch.compile", "pytorch", "compiled", ("torch",), False, "compiled_network"),
+    "onnxruntime": Peer("ONNX Runtime", "onnx_runtime", "calls", ("onnxruntime", "onnx"), True, "network_calls"),
+    "openvino": Peer("OpenVINO", "open_vino", "calls", ("openvino",), True, "network_calls"),
     "opencv": Peer("OpenCV", "filters", "opencv", ("cv2",), True),
     "scipy": Peer("SciPy", "filters", "scipy", ("scipy",), True),
 }
@@ -77,3 +82,12 @@ def contenders(name: str, problem: Problem[Case]) -> Iterator[Contender]:
     for form in [problem, problem.as_2d()] if problem.case.rank == 1 else [problem]:
         for call in calls(form):
             yield Contender(name, call, name if peer.reuses_buffers else "pytorch")
+
+
+def network_contenders(name: str, model: nn.Module, x: Tensor, threads: int) -> Iterator[Contender]:
+    """The peer's variants, to be called in inference mode. Each of a runtime's has worker threads of its own."""
+    peer = PEERS[name]
+    prepare_environment()
+    calls = getattr(import_module(f"{__name__}.{peer.module}"), peer.network_function)
+    for number, call in enumerate(calls(model, x, threads)):
+        yield Contender(name, call, f"{name} {number}" if peer.reuses_buffers else "pytorch")

@@ -1,9 +1,13 @@
-"""ONNX Runtime, on a model of one operator with bound buffers."""
+"""ONNX Runtime, on a model of one operator with bound buffers, or on a whole network."""
 
 from __future__ import annotations
 
+import io
+import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from functools import partial
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnxruntime as ort
@@ -12,6 +16,9 @@ from onnx import helper, numpy_helper
 from slidewin._bench.cases import ConvCase, PoolCase, WindowCase
 from slidewin._bench.peers.buffers import Buffers, buffers, window_attributes
 from slidewin._bench.problem import Problem
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
 
 _POOLS = {"max": "MaxPool", "avg": "AveragePool", "lp": "LpPool"}
 _OPSET, _IR_VERSION = 17, 8
@@ -24,7 +31,6 @@ def calls(problem: Problem[WindowCase]) -> Iterator[Callable[[], Any]]:
         return
     if isinstance(case, PoolCase) and case.op == "lp_pool" and (case.p % 1 or case.ceil_mode):
         return
-    ort.disable_telemetry_events()
     model, levels = _model(problem, bound), ort.GraphOptimizationLevel
     if case.rank == 2:
         yield _bound_call(model, bound, levels.ORT_ENABLE_ALL, problem.threads)
@@ -33,10 +39,37 @@ def calls(problem: Problem[WindowCase]) -> Iterator[Callable[[], Any]]:
         yield _bound_call(_model(problem, bound, as_reduction=True), bound, levels.ORT_ENABLE_ALL, problem.threads)
 
 
-def _bound_call(model: bytes, bound: Buffers, level: Any, threads: int) -> Callable[[], Any]:
+def network_calls(model: nn.Module, x: Tensor, threads: int) -> Iterator[Callable[[], object]]:
+    """With its blocked layout and without."""
+    exported, levels = _exported(model, x), ort.GraphOptimizationLevel
+    for level in (levels.ORT_ENABLE_ALL, levels.ORT_ENABLE_EXTENDED):
+        yield partial(_session(exported, level, threads).run, None, {"x": x.numpy()})
+
+
+def _exported(model: nn.Module, x: Tensor) -> bytes:
+    """By PyTorch's default exporter, or by its older one where the package that the default needs is missing."""
+    import torch
+
+    export = partial(torch.onnx.export, model, (x,), input_names=["x"], verbose=False)
+    with warnings.catch_warnings(action="ignore"):
+        if find_spec("onnxscript"):
+            program = export(dynamo=True)
+            assert program is not None
+            return bytes(program.model_proto.SerializeToString())
+        file = io.BytesIO()
+        export(file, dynamo=False)  # type: ignore[arg-type]
+        return file.getvalue()
+
+
+def _session(model: bytes, level: ort.GraphOptimizationLevel, threads: int) -> ort.InferenceSession:
+    ort.disable_telemetry_events()
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.graph_optimization_level, options.log_severity_level = threads, level, 3
-    session = ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    return ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def _bound_call(model: bytes, bound: Buffers, level: Any, threads: int) -> Callable[[], Any]:
+    session = _session(model, level, threads)
     binding = session.io_binding()
     for bind, name, array in ((binding.bind_input, "x", bound.source), (binding.bind_output, "y", bound.target)):
         bind(name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)

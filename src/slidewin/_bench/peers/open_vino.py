@@ -1,18 +1,23 @@
-"""OpenVINO, which brings oneDNN's kernels, on a model of one operator with bound buffers."""
+"""OpenVINO, which brings oneDNN's kernels, on a model of one operator with bound buffers, or on a whole network."""
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator
 from functools import cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import openvino as ov
 import openvino.opset14 as ops
+from numpy.typing import NDArray
 
 from slidewin._bench.cases import ConvCase, PoolCase, WindowCase
 from slidewin._bench.peers.buffers import Buffers, buffers, window_attributes
 from slidewin._bench.problem import Problem
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
 
 _SETTINGS = {
     "PERFORMANCE_HINT": "LATENCY",
@@ -46,13 +51,26 @@ def calls(problem: Problem[WindowCase]) -> Iterator[Callable[[], Any]]:
         yield _bound_call(bound, partial(_reduce, case), problem.threads)
 
 
+def network_calls(model: nn.Module, x: Tensor, threads: int) -> Iterator[Callable[[], object]]:
+    """Converted for this one shape."""
+    with warnings.catch_warnings(action="ignore"):
+        converted = ov.convert_model(model, example_input=x, input=list(x.shape))
+    request = _request(converted, x.numpy(), threads)
+    yield lambda: request.infer(share_outputs=True).to_tuple()
+
+
+def _request(model: ov.Model, source: NDArray[np.generic], threads: int) -> ov.InferRequest:
+    settings = _SETTINGS | {"INFERENCE_NUM_THREADS": threads}
+    request = _core().compile_model(model, "CPU", settings).create_infer_request()
+    request.set_input_tensor(ov.Tensor(source, shared_memory=True))
+    return request
+
+
 def _bound_call(bound: Buffers, operator: Callable[..., Any], threads: int) -> Callable[[], Any]:
     source = ops.parameter(bound.source.shape, bound.source.dtype.type)
     y = operator(ops.transpose(source, bound.to_first) if bound.to_first else source, *bound.parameters)
     model = ov.Model([ops.result(ops.transpose(y, bound.to_last) if bound.to_last else y)], [source])
-    settings = _SETTINGS | {"INFERENCE_NUM_THREADS": threads}
-    request = _core().compile_model(model, "CPU", settings).create_infer_request()
-    request.set_input_tensor(ov.Tensor(bound.source, shared_memory=True))
+    request = _request(model, bound.source, threads)
     request.set_output_tensor(ov.Tensor(bound.target, shared_memory=True))
 
     def call() -> Any:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -83,3 +85,21 @@ def compiled(problem: Problem[Case]) -> Iterator[Callable[[], Any]]:
 
         autograd_config.donated_buffer = False  # a backward pass that overwrites what was saved cannot be repeated
         yield problem.timed_call(torch.compile(function(problem.case), fullgraph=True, dynamic=False))
+
+
+def eager_network(model: torch.nn.Module, x: torch.Tensor, threads: int) -> Iterator[Callable[[], object]]:
+    yield partial(model, x)
+
+
+def compiled_network(model: torch.nn.Module, x: torch.Tensor, threads: int) -> Iterator[Callable[[], object]]:
+    """Inductor at its best: frozen, with the weights and the input in channels-last. It has been called once."""
+    import torch._inductor.config as inductor_config
+
+    from slidewin._bench.networks.architectures import to_channels_last
+
+    model = copy.deepcopy(model)
+    x = to_channels_last(model, x)
+    call = partial(torch.compile(model, dynamic=False), x)
+    with inductor_config.patch(freezing=True), torch.inference_mode():  # Dynamo reads it too, so it is no `options`
+        call()
+    yield call

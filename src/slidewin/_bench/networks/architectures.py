@@ -1,0 +1,114 @@
+"""Any torchvision or timm model by name, with random weights in which every layer bears on the output."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor, nn
+from torchvision import models
+
+_TIMM = "timm/"  # before a name, asks for timm's model even if torchvision has one
+_SIDE, _DETECTOR_SIDE, _FRAMES = 224, 320, 16
+_SIDES = {"inception_v3": 299} | dict.fromkeys(("r3d_18", "mc3_18", "r2plus1d_18"), 112)
+_OPTIONS = {name: {"init_weights": False, "aux_logits": False} for name in ("googlenet", "inception_v3")}
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+
+
+@dataclass(frozen=True)
+class Network:
+    model: nn.Module
+    """In evaluation mode, float32 and channels-first."""
+    sample_shape: tuple[int, ...]
+
+    def input(self, batch: int) -> Tensor:
+        """Another one at each call."""
+        return torch.randn(batch, *self.sample_shape)
+
+
+def check_name(name: str) -> None:
+    """Raise ValueError unless `build` knows the name."""
+    if name in models.list_models(models.optical_flow):
+        raise ValueError(f"{name} takes pairs of frames; only models of one input are supported")
+    if name in models.list_models():
+        return
+    if not find_spec("timm"):
+        raise ValueError(f"torchvision has no model {name!r}, and timm is not installed")
+    import timm
+
+    if not timm.is_model(name.removeprefix(_TIMM)):
+        raise ValueError(f"neither torchvision nor timm has a model {name!r}; list_models() of each names them")
+
+
+def build(name: str) -> Network:
+    """The same network at every call. Nothing is downloaded."""
+    check_name(name)
+    torch.manual_seed(0)
+    network = _from_torchvision(name) if name in models.list_models() else _from_timm(name.removeprefix(_TIMM))
+    network.model.eval()
+    with torch.no_grad():
+        _draw_parameters(network.model)
+        _take_batch_statistics(network.model, network.input(2))
+    return network
+
+
+def to_channels_last(model: nn.Module, x: Tensor) -> Tensor:
+    """Convert the model in place, and return its input converted."""
+    layout = torch.channels_last_3d if x.dim() == 5 else torch.channels_last
+    model.to(memory_format=layout)  # type: ignore[call-overload]
+    return x.clone(memory_format=layout)
+
+
+def _from_torchvision(name: str) -> Network:
+    options: dict[str, object] = {"weights": None, **_OPTIONS.get(name, {})}
+    side = _SIDES.get(name, _SIDE)
+    is_detector = name in models.list_models(models.detection)
+    if is_detector or name in models.list_models(models.segmentation):
+        options["weights_backbone"] = None
+    model = models.get_model(name, **options)
+    if is_detector:
+        side = _DETECTOR_SIDE
+        model.transform.min_size = (side,)  # or it would enlarge the image to 800 pixels
+    frames = (_FRAMES,) if name in models.list_models(models.video) else ()
+    return Network(model, (3, *frames, side, side))
+
+
+def _from_timm(name: str) -> Network:
+    import timm
+
+    model = timm.create_model(name, pretrained=False)
+    settings = timm.get_pretrained_cfg(name)
+    return Network(model, settings.input_size if settings and settings.fixed_input_size else (3, _SIDE, _SIDE))
+
+
+def _draw_parameters(model: nn.Module) -> None:
+    """Models start with zero biases, zeroed heads and branches scaled by 0 or 1e-6, behind which a fault would hide."""
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            is_constant = parameter.min() == parameter.max()
+            if name == "weight" and isinstance(module, _CONVOLUTIONS):
+                nn.init.kaiming_normal_(parameter)
+            elif name == "weight" and isinstance(module, nn.Linear):
+                nn.init.kaiming_normal_(parameter, nonlinearity="linear")  # larger, and attention magnifies rounding
+            elif is_constant and name.endswith("bias"):
+                parameter.add_(0.1 * torch.randn_like(parameter))
+            elif is_constant:
+                parameter.uniform_(0.5, 1.0)
+
+
+def _take_batch_statistics(model: nn.Module, x: Tensor) -> None:
+    """Give each batch norm the statistics of what reaches it, so that activations neither die nor explode."""
+
+    def take(norm: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        by_channel = inputs[0].transpose(0, 1).flatten(1)
+        variance, mean = torch.var_mean(by_channel, dim=1, correction=0)
+        norm.running_mean = mean
+        # A channel that hardly varies, as behind a global pool, would otherwise magnify rounding errors.
+        norm.running_var = variance + 0.1 * by_channel.var()
+
+    hooks = [module.register_forward_pre_hook(take) for module in model.modules() if isinstance(module, _BATCH_NORMS)]
+    model(x)
+    for hook in hooks:
+        hook.remove()

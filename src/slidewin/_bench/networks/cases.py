@@ -1,0 +1,64 @@
+"""The networks that the suites run by default. A name is torchvision's if it has one, and otherwise timm's."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from slidewin._bench.results import Row
+
+NETWORK_SUITES = ("networks", "network-costs", "zoo")
+
+MOBILE = ("mobilenet_v2", "mobilenet_v3_large", "efficientnet_b0", "shufflenet_v2_x1_0", "regnet_y_800mf")
+NETWORKS = (*MOBILE, "resnet18", "googlenet", "convnext_tiny")
+
+ZOO = {
+    "classic": ("alexnet", "vgg11_bn", "squeezenet1_1", "resnet18", "resnet50", "resnext26ts", "regnet_x_400mf"),
+    "mobile": (
+        "mobilenet_v2",
+        "mobilenet_v3_small",
+        "mobilenetv4_conv_small",
+        "mnasnet0_5",
+        "shufflenet_v2_x0_5",
+        "ghostnet_050",
+        "lcnet_050",
+        "tf_efficientnet_lite0",
+        "mixnet_s",
+        "repvgg_a0",
+    ),
+    "branching": ("googlenet", "inception_v3", "densenet121", "dla34", "res2net50_48w_2s", "hrnet_w18_small"),
+    "gated": ("efficientnet_b0", "regnet_y_400mf", "seresnet18", "ecaresnet26t", "resnest14d", "nf_regnet_b0"),
+    "modern": ("convnext_atto", "convnextv2_atto", "inception_next_atto", "poolformer_s12", "resmlp_12_224"),
+    "transformer": ("vit_tiny_patch16_224", "swin_t", "pvt_v2_b0", "mobilevit_xxs", "levit_128s", "edgenext_xx_small"),
+    "video": ("r3d_18", "s3d"),
+    "segmenter": ("lraspp_mobilenet_v3_large", "deeplabv3_mobilenet_v3_large", "fcn_resnet50"),
+    "detector": ("ssdlite320_mobilenet_v3_large", "retinanet_resnet50_fpn", "fasterrcnn_mobilenet_v3_large_320_fpn"),
+}
+KINDS = {name: kind for kind, names in ZOO.items() for name in names}
+
+FIRST_CALL, NEW_SIZES, PEAK_MEMORY = COSTS = ("first-call", "new-sizes", "peak-memory")
+WORST = "worst"
+"""In a row's `seconds`, the dearest of the new sizes."""
+WEIGHTS = "weights"
+"""In a row's `memory`, the size of the parameters."""
+
+PEER_TITLES = {"torch": "eager", "compile": "Inductor", "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
+"""The peers that run whole networks. We are a torch.compile too, so that peer goes by its back end's name."""
+
+
+class NetworkCase(NamedTuple):
+    model: str
+    batch: int = 1
+    cost: str = ""
+    """In the network-costs suite, which of `COSTS` is measured."""
+
+    @property
+    def name(self) -> str:
+        """What -k matches."""
+        return f"{self.cost} {self.model}".strip()
+
+    def __str__(self) -> str:
+        return f"{self.name}, batch {self.batch}"
+
+    def row(self) -> Row:
+        """With nothing measured yet."""
+        return Row(self.model, f"batch {self.batch}", dtype="float32", direction="forward", family=self.cost)

@@ -1,0 +1,125 @@
+"""What the network-costs suite runs in fresh processes. A request is a model's name, a batch size and more words."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import itertools
+import random
+import re
+import statistics
+import time
+from pathlib import Path
+from typing import TypedDict
+
+import torch
+import torch._dynamo
+from torch import Tensor, nn
+
+from slidewin._bench import probes
+from slidewin._bench.networks import architectures
+from slidewin._bench.networks.agreement import Reference
+from slidewin._bench.networks.cases import WORST
+from slidewin._bench.networks.speed import compiled
+from slidewin._bench.peers import pytorch
+from slidewin._bench.results import OURS
+
+_SIDES = range(128, 321)
+_TRACED_SIZE = (224, 232)  # Dynamo would take equal sides to be always equal
+_CALLS = 5
+
+
+class NewSizes(TypedDict):
+    seconds: dict[str, float]
+    memory: dict[str, int]
+    graphs: int
+
+
+class PeakMemory(TypedDict):
+    peak: int
+    weights: int
+
+
+def first_call(request: str) -> float:
+    """Seconds from torch.compile to the first result, for our back end or for "compile", which is Inductor."""
+    name, batch, side = request.split()
+    network = architectures.build(name)
+    x = network.input(int(batch))
+    start = time.perf_counter()
+    if side != OURS:
+        next(pytorch.compiled_network(network.model, x, torch.get_num_threads()))
+        return time.perf_counter() - start
+    with torch.inference_mode():
+        run = compiled(network.model, freeze=True)
+        run(x)
+        seconds = time.perf_counter() - start
+        Reference(network.model, x, network.input(int(batch))).check(run, "frozen")
+    return seconds
+
+
+def new_sizes(request: str) -> NewSizes:
+    """The first call at each of many image sizes, and resident bytes after the counts of sizes in the request."""
+    name, batch, *counts = request.split()
+    network = architectures.build(name)
+    others = [size for size in itertools.product(_SIDES, repeat=2) if size != _TRACED_SIZE]
+    sizes = random.Random(0).sample(others, max(map(int, counts)))
+
+    def image(size: tuple[int, ...]) -> Tensor:
+        return torch.randn(int(batch), *network.sample_shape[:-2], *size)
+
+    torch._dynamo.config.fail_on_recompile_limit_hit = True  # or eager would be timed in our name
+    run = compiled(network.model, freeze=True, dynamic=True)
+    times: list[float] = []
+    with torch.inference_mode():
+        run(image(_TRACED_SIZE))
+        memory = {"0": _status_bytes("VmRSS")}
+        for x in map(image, sizes):
+            start = time.perf_counter()
+            run(x)
+            times.append(time.perf_counter() - start)
+            if str(len(times)) in counts:
+                memory[str(len(times))] = _status_bytes("VmRSS")
+        graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+        Reference(network.model, image(sizes[0]), image(sizes[-1])).check(run, "with dynamic shapes")
+    return {"seconds": {OURS: statistics.median(times), WORST: max(times)}, "memory": memory, "graphs": graphs}
+
+
+def peak_memory(request: str) -> PeakMemory:
+    """The most resident bytes that inference adds, for our back end or for "torch", once the first call is over.
+
+    The baseline holds the model, the input, the compiler, and Dynamo's trace of the model for a back end that keeps
+    nothing. Ours then takes that trace's place, so what counts is what we keep: packed weights, buffers and code.
+    """
+    name, batch, side = request.split()
+    network = architectures.build(name)
+    model, x = network.model, network.input(int(batch))
+    with torch.inference_mode():
+        compiled(nn.Conv2d(3, 4, 3).eval(), freeze=True)(torch.randn(1, 3, 8, 8))
+        torch.compile(model, backend="aot_eager")(x)
+        _release_freed_memory()
+        baseline = _status_bytes("VmRSS")
+        if side == OURS:
+            torch.compiler.reset()
+        run = compiled(model, freeze=True) if side == OURS else model
+        run(x)
+        _release_freed_memory()
+        Path("/proc/self/clear_refs").write_text("5")  # resets VmHWM, the peak
+        for _ in range(_CALLS):
+            run(x)
+        peak = _status_bytes("VmHWM") - baseline
+        Reference(model, x, network.input(int(batch))).check(run, "frozen")
+    return {"peak": peak, "weights": sum(parameter.nbytes for parameter in model.parameters())}
+
+
+def _release_freed_memory() -> None:
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+
+
+def _status_bytes(field: str) -> int:
+    (kilobytes,) = re.findall(rf"^{field}:\s*(\d+) kB", Path("/proc/self/status").read_text(), re.MULTILINE)
+    return int(kilobytes) * 1024
+
+
+if __name__ == "__main__":
+    probes.serve(globals())

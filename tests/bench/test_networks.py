@@ -1,0 +1,106 @@
+"""The network suites, end to end on small models. Nothing here asserts on speed."""
+
+import os
+import platform
+
+import pytest
+import torch
+from torch import nn
+
+from slidewin._bench import peers
+from slidewin._bench.networks import architectures, cases, costs, speed, worker
+
+SMALL = "--model squeezenet1_1 --batch 1"
+
+
+@pytest.fixture
+def tiny(monkeypatch):
+    """Whatever its name, a network is a tiny one, and is measured in this process."""
+
+    def build(name):
+        layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()
+        return architectures.Network(nn.Sequential(*layers).eval(), (3, 12, 12))
+
+    monkeypatch.setattr(architectures, "build", build)
+    monkeypatch.setattr(worker, "measure_apart", lambda measure, case, threads: worker.measure_here(measure, case))
+
+
+def test_networks_run_at_each_batch_size(bench, tiny):
+    status, rows, printed = bench("networks --model resnet18 --batch 1 3 --peers torch")
+    assert status == 0
+    assert [row["what"] for row in rows] == ["batch 1", "batch 3"]
+    assert all(row["seconds"].keys() == {"slidewin", "slidewin, not frozen", "torch"} for row in rows)
+    assert "not frozen vs eager" in printed.out
+
+
+@pytest.mark.parametrize("wrong_if_frozen", [True, False])
+def test_a_wrong_network_is_not_timed(bench, tiny, monkeypatch, wrong_if_frozen):
+    def compiled(model, freeze):
+        return (lambda x: 1.01 * model(x)) if freeze == wrong_if_frozen else model
+
+    monkeypatch.setattr(speed, "compiled", compiled)
+    status, (row,), printed = bench(f"networks {SMALL} --peers none")
+    assert status == 1 and "seconds" not in row
+    assert "off by 0.01 of its norm" in printed.out and ("not frozen," in printed.out) != wrong_if_frozen
+
+
+@pytest.mark.slow
+def test_every_peer_computes_the_same_network(bench, tiny):
+    status, (row,), _ = bench(f"networks {SMALL} --peers all")
+    assert (status, row.get("notes")) == (0, None)
+    assert row["seconds"].keys() >= set(filter(peers.installed, cases.PEER_TITLES))
+
+
+def test_the_zoo_takes_a_kind_and_gives_the_share_left(bench, tiny):
+    status, rows, _ = bench("zoo -k video")
+    assert status == 0
+    assert [row["name"] for row in rows] == list(cases.ZOO["video"])
+    assert all(0 <= row["share_left"] <= 1 for row in rows)
+
+
+def test_every_name_in_the_zoo_exists():
+    pytest.importorskip("timm")
+    for name in cases.KINDS:
+        architectures.check_name(name)
+
+
+@pytest.mark.slow
+def test_a_crash_costs_only_its_network():
+    class Crash:
+        def __reduce__(self):
+            return os._exit, (1,)
+
+    case = cases.NetworkCase("resnet18")
+    (crashed,), (next_one,) = (worker.measure_apart(measure, case, 1) for measure in (Crash(), cases.NetworkCase.row))
+    assert "crashed" in crashed.notes["slidewin"]
+    assert next_one == case.row()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="memory is measured only with glibc")
+def test_costs_come_from_fresh_processes(bench, monkeypatch):
+    monkeypatch.setattr(costs, "SIZE_COUNTS", (0, 2, 4))
+    status, (first_call, sizes, peak), _ = bench(f"network-costs {SMALL} --peers torch")
+    assert status == 0
+    assert first_call["seconds"].keys() == {"slidewin"}
+    assert sizes["memory"].keys() == {"0", "2", "4"} and sizes["graphs"] >= 1
+    assert peak["memory"].keys() == {"slidewin", "torch", "weights"}
+    assert peak["memory"]["torch"] > torch.empty(64, 111, 111).nbytes  # the first layer's output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("networks --model no_such_net", "no_such_net"),
+        ("networks --model raft_small", "pairs of frames"),
+        ("networks --pass both", "inference in float32"),
+        ("zoo --dtype bfloat16", "inference in float32"),
+        ("zoo --numpy", "needs PyTorch"),
+        ("zoo -k nothing", "no case matches"),
+        ("network-costs --layout last", "channels-first"),
+        ("networks --compile", "models suite"),
+    ],
+)
+def test_a_bad_request_for_networks_is_refused(bench, arguments, message):
+    status, rows, printed = bench(arguments)
+    assert (status, rows) == (2, None) and message in printed.err

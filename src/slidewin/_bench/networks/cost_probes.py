@@ -87,19 +87,19 @@ def new_sizes(request: str) -> NewSizes:
 def peak_memory(request: str) -> PeakMemory:
     """The most resident bytes that inference adds, for our back end or for "torch", once the first call is over.
 
-    The baseline holds the model, the input, the compiler, and Dynamo's trace of the model for a back end that keeps
-    nothing. Ours then takes that trace's place, so what counts is what we keep: packed weights, buffers and code.
+    The baseline holds the model, the input, the loaded compiler, and for us what Dynamo keeps of a trace. So what
+    counts is what the back end keeps or needs: packed weights, buffers and code.
     """
     name, batch, side = request.split()
     network = architectures.build(name)
     model, x = network.model, network.input(int(batch))
     with torch.inference_mode():
         compiled(nn.Conv2d(3, 4, 3).eval(), freeze=True)(torch.randn(1, 3, 8, 8))
-        torch.compile(model, backend="aot_eager")(x)
-        _release_freed_memory()
-        baseline = _status_bytes("VmRSS")
+        baseline = _resident_after_trace(model, x, "aot_eager")
         if side == OURS:
-            torch.compiler.reset()
+            # Even a reset leaves megabytes of each trace. From the third on, every trace leaves about as much.
+            second, third = (_resident_after_trace(model, x, "eager") for _ in range(2))
+            baseline = third + max(0, third - second)
         run = compiled(model, freeze=True) if side == OURS else model
         run(x)
         _release_freed_memory()
@@ -109,6 +109,13 @@ def peak_memory(request: str) -> PeakMemory:
         peak = _status_bytes("VmHWM") - baseline
         Reference(model, x, network.input(int(batch))).check(run, "frozen")
     return {"peak": peak, "weights": sum(parameter.nbytes for parameter in model.parameters())}
+
+
+def _resident_after_trace(model: nn.Module, x: Tensor, backend: str) -> int:
+    torch.compile(model, backend=backend)(x)
+    torch.compiler.reset()
+    _release_freed_memory()
+    return _status_bytes("VmRSS")
 
 
 def _release_freed_memory() -> None:

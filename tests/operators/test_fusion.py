@@ -9,12 +9,13 @@ import reference
 from slidewin._arrays.ndarrays import layout_of
 from slidewin._core.memory import address_of
 from slidewin._core.program import Program
-from slidewin._cpu.dense.lowering import Fusion, lower_correlation
+from slidewin._cpu.dense.lowering import lower_correlation
 from slidewin._cpu.jit.executable import Executable
 from slidewin._cpu.jit.target import host_target
 from slidewin._cpu.jit.threads import own_team
+from slidewin._cpu.loops.epilogue import Fusion
 from slidewin._ops.conv import conv, conv_transpose
-from slidewin._ops.formulas import RESIDUAL, SCALE, SHIFT, X, at_least
+from slidewin._ops.formulas import X, at_least, operand
 
 LAYERS = {
     "pointwise": ((2, 19, 9, 11), 37, (1, 1), {}),
@@ -33,12 +34,11 @@ def run_fused(arrays, options, packs_once):
     op = (conv_transpose if transposed else conv)(layouts[:2], **options)
     program = Program(layouts[:-1], layouts[-1:])
     x, weight, x_scale, *operands = program.inputs
-    epilogue = at_least(X * SCALE + SHIFT + RESIDUAL, 0)
-    fusion = Fusion(epilogue, dict(zip(["scale", "shift", "residual"], operands, strict=True)), x_scale)
+    fusion = Fusion(at_least(X * operand(0) + operand(1) + operand(2), 0), tuple(operands), x_scale)
 
-    def pack_once(kernel, source, form):
+    def pack_once(kernel, sources, form):
         packed = program.temporary(form)
-        program.launch(kernel, source, packed)
+        program.launch(kernel, *sources, packed)
         return packed
 
     buffers = x, weight, program.results[0]

@@ -9,14 +9,14 @@ from slidewin._core.dtypes import arithmetic_type
 from slidewin._core.memory import Form
 from slidewin._core.program import Buffer, Program
 from slidewin._core.window import Axis, Window
-from slidewin._cpu.dense.lowering import Fusion, lower_correlation, lower_weight_gradient
+from slidewin._cpu.dense.lowering import lower_correlation, lower_weight_gradient
 from slidewin._cpu.depthwise import lower_depthwise, lower_depthwise_gradient
 from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.target import Target
 from slidewin._cpu.kernels.clear import lower_clear
-from slidewin._ops.activations import ACTIVATIONS
+from slidewin._cpu.loops.epilogue import Fusion, PackOnce, activation_of
 from slidewin._ops.conv import Conv, ConvGradient
-from slidewin._ops.formulas import SHIFT, Variable, X, applied_to
+from slidewin._ops.formulas import X, operand, substituted
 
 DENSE_FROM = 8
 """From this multiplier on, each channel of a depthwise convolution is a dense one."""
@@ -33,7 +33,7 @@ def runs_depthwise(op: Conv) -> bool:
 def lower_conv(
     program: Program[KernelPlan], target: Target, op: Conv, inputs: Sequence[Buffer], results: Sequence[Buffer]
 ) -> None:
-    _convolve(program, target, op, inputs, results[0])
+    lower_fused_conv(program, target, op, inputs, results[0], activation_of(op.activation))
 
 
 def lower_conv_gradient(
@@ -50,10 +50,10 @@ def lower_conv_gradient(
     dz = dy  # the gradient of the activation's input
     if conv.activation is not None:
         dz = program.temporary(Form(arithmetic_type(conv.dtype), conv.out_shape, conv.order))
-        _convolve(program, target, conv, inputs[1:], dz, dy)
+        lower_fused_conv(program, target, conv, inputs[1:], dz, activation_of(conv.activation, dy))
     adjoint = replace(conv, has_bias=False, activation=None, transposed=not conv.transposed)
     if dx is not None:
-        _convolve(program, target, adjoint, [dz, weight], dx)
+        lower_fused_conv(program, target, adjoint, [dz, weight], dx, Fusion())
     if dweight is not None and runs_depthwise(conv):
         of_weight = ConvGradient(adjoint, wants_x=False, wants_weight=True, wants_bias=False)
         lower_depthwise_gradient(program, target, of_weight, [x, dz, weight], [dweight])
@@ -65,29 +65,25 @@ def lower_conv_gradient(
         lower_depthwise_gradient(program, target, adding, [dz, dz, weight], [dbias])  # it does not read the weight
 
 
-def _convolve(
+def lower_fused_conv(
     program: Program[KernelPlan],
     target: Target,
     op: Conv,
     inputs: Sequence[Buffer],
     y: Buffer,
-    dy: Buffer | None = None,
-) -> None:
-    """With `dy`, it gives the gradient of the activation's input instead of y."""
+    fusion: Fusion,
+    pack_once: PackOnce | None = None,
+) -> Buffer | None:
+    """`fusion` takes the place of the activation. Gives any partial sums of y's channels."""
     if runs_depthwise(op):
-        lower_depthwise(program, target, op, inputs, y, dy)
-        return
-    (x, weight, *bias), epilogue = inputs, X
-    operands: dict[Variable, Buffer] = {}
+        return lower_depthwise(program, target, op, inputs, y, fusion, pack_once)
+    x, weight, *bias = inputs
     if bias:
         strides = tuple([bias[0].strides[0] if dim == op.channel_dim else 0 for dim in range(len(y.shape))])
-        epilogue, operands["shift"] = X + SHIFT, bias[0]._replace(shape=y.shape, strides=strides)
-    if op.activation is not None:
-        activation = ACTIVATIONS[op.activation]
-        epilogue = applied_to(activation.value if dy is None else activation.gradient, epilogue)
-    if dy is not None:
-        operands["dy"] = dy
-    lower_correlation(program, target, op, (x, weight, y), Fusion(epilogue, operands), backwards=op.transposed)
+        formula = substituted(fusion.formula, {X: X + operand(len(fusion.operands))})
+        operands = *fusion.operands, bias[0]._replace(shape=y.shape, strides=strides)
+        fusion = fusion._replace(formula=formula, operands=operands)
+    return lower_correlation(program, target, op, (x, weight, y), fusion, backwards=op.transposed, pack_once=pack_once)
 
 
 def _identity_on_result(op: Conv) -> Conv:

@@ -13,17 +13,21 @@ from slidewin._core.window import Axis, Window, with_sizes
 from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.target import Target
 from slidewin._cpu.kernels.clear import lower_clear
-from slidewin._cpu.kernels.depthwise import CHANNEL_NUMBERS, GRADIENT, plan_conv
+from slidewin._cpu.kernels.depthwise import LONG_SUM, WEIGHT, ConvConstants, plan_conv
+from slidewin._cpu.kernels.depthwise_packing import CHANNEL_NUMBERS, plan_blocks, plan_pack_all
 from slidewin._cpu.kernels.depthwise_weights import Sums, plan_sums, transposed_sums
 from slidewin._cpu.kernels.partial_sums import plan_partial_sums
 from slidewin._cpu.kernels.transposed import plan_transposed
+from slidewin._cpu.loops.channel_sums import partial_sums_of
+from slidewin._cpu.loops.epilogue import Fusion, PackOnce, activation_of
+from slidewin._cpu.loops.grid import DEPTH, INNER, PLANES
 from slidewin._cpu.loops.groups import Groups, grouped
 from slidewin._cpu.loops.problem import Array, Loop, axes_of, canonical
 from slidewin._cpu.pooling import lower_pool
 from slidewin._cpu.stencil.planner import StencilPlan
 from slidewin._cpu.stencil.traversal import Requirements
-from slidewin._ops.activations import ACTIVATIONS
 from slidewin._ops.conv import Conv, ConvGradient
+from slidewin._ops.formulas import Formula, operand, substituted
 from slidewin._ops.pool import Pool
 
 _MOST_REPEATED = 8
@@ -38,12 +42,59 @@ def lower_depthwise(
     op: Conv,
     inputs: Sequence[Buffer],
     y: Buffer,
-    dy: Buffer | None = None,
-) -> None:
-    """With `dy`, it gives the gradient of the activation's input instead of y."""
-    x, weight, *bias = inputs
-    plan = _plan_correlation(target, op, x, y, inputs[1:], dy, backward=op.transposed)
-    program.launch(plan, x, y, weight, bias[0] if bias else None, dy)
+    fusion: Fusion,
+    pack_once: PackOnce | None = None,
+    pieces: int = 1,
+) -> Buffer | None:
+    """Gives any partial sums of y's channels. The call may be one of so many `pieces` of a larger one."""
+    x, *parameters = inputs
+    epilogue, vectors, images = _sorted_operands(op, fusion)
+    parameters += vectors
+    arrays: list[Array] = [x, y, *[_per_channel(op, each.dtype, each.strides[0]) for each in parameters], *images]
+    groups = _groups(target, op, arrays)
+    if groups is not None:
+        op, arrays, pieces, pack_once = _of_group(op, groups), groups.arrays, pieces * groups.count, None
+    stencil = _stencil(target, op, arrays, pieces=pieces, is_transposed=groups is not None)
+    packer, blocks = plan_blocks(stencil, op.window.dims, parameters)
+    operands: list[Buffer | None] = [x, y, *parameters, *images]
+    if pack_once is not None:
+        packed = contiguous("uint8", (stencil.channel_blocks * blocks.nbytes,))
+        operands[WEIGHT : WEIGHT + len(parameters)] = [None] * len(parameters)
+        operands[WEIGHT] = pack_once(plan_pack_all(stencil, packer, blocks), parameters, packed)
+    sums_form = _partial_sums(stencil, y) if fusion.sums_channels and groups is None else None
+    constants = ConvConstants(
+        packer,
+        is_packed=pack_once is not None,
+        has_bias=op.has_bias,
+        epilogue=epilogue,
+        sums_channels=sums_form is not None,
+        is_long=op.window.taps > LONG_SUM,
+    )
+    plan = plan_conv(stencil, op, constants, blocks)
+    partial_sums = sums_form and program.temporary(sums_form)
+    program.launch(plan if groups is None else plan_transposed(groups, plan, written=(1,)), *operands, partial_sums)
+    return partial_sums
+
+
+def _sorted_operands(op: Conv, fusion: Fusion) -> tuple[Formula, list[Buffer], list[Buffer]]:
+    """The epilogue, renumbered: first its operands with one value for each channel, as vectors, and then the others."""
+    vectors, images, dim = {}, {}, op.channel_dim
+    for number, array in enumerate(fusion.operands):
+        if any(array.strides[:dim] + array.strides[dim + 1 :]):
+            images[number] = array
+        else:
+            vectors[number] = array._replace(shape=(array.shape[dim],), strides=(array.strides[dim],))
+    renumbering = {operand(old): operand(new) for new, old in enumerate([*vectors, *images])}
+    return substituted(fusion.formula, renumbering), list(vectors.values()), list(images.values())
+
+
+def _partial_sums(stencil: StencilPlan, y: Buffer) -> Form | None:
+    """Where a tile is some pixels and channels of one sample."""
+    if (stencil.extents[PLANES], stencil.extents[INNER]) != y.shape[:2] or stencil.sizes[PLANES] > 1:
+        return None
+    if stencil.channel_dims != [len(stencil.extents) + INNER] or stencil.problem.outer[:-1]:
+        return None
+    return partial_sums_of(y, math.prod(stencil.counts[DEPTH:INNER]))
 
 
 def lower_depthwise_gradient(
@@ -111,8 +162,8 @@ class _Backward:
         dz = dy
         if conv.activation is not None:
             dz = self._temporary(Form(arithmetic_type(conv.dtype), conv.out_shape, conv.order))
-            plan = _plan_correlation(target, conv, x, dz, parameters, dy, pieces=self._pieces)
-            self._piece.launch(plan, x, dz, parameters[0], parameters[1] if conv.has_bias else None, dy)
+            fusion = activation_of(conv.activation, dy)
+            lower_depthwise(self._piece, target, conv, [x, *parameters], dz, fusion, pieces=self._pieces)
         if dx is not None and conv.filters == 1:
             self._correlate_backwards(target, conv, dz, parameters[0], dx)
         elif dx is not None:
@@ -136,9 +187,8 @@ class _Backward:
             self._program.launch(plan, *map(moved, operands))
 
     def _correlate_backwards(self, target: Target, conv: Conv, dz: Buffer, weight: Buffer, dx: Buffer) -> None:
-        linear = replace(conv, activation=None)
-        plan = _plan_correlation(target, linear, dz, dx, [weight], backward=True, pieces=self._pieces)
-        self._piece.launch(plan, dz, dx, weight)
+        adjoint = replace(conv, has_bias=False, activation=None, transposed=True)
+        lower_depthwise(self._piece, target, adjoint, [dz, weight], dx, Fusion(), pieces=self._pieces)
 
     def _temporary(self, form: Form) -> Buffer:
         if self._lent:
@@ -157,48 +207,19 @@ def _sum_of_shares(op: Conv) -> Pool:
 
 
 def _plan_sums(target: Target, op: Conv, x: Array, dz: Array, wants_weight: bool, pieces: int) -> Sums:
-    groups = _groups(target, op, [x, dz, _per_channel(op, op.dtype, 1)])
+    arrays = [x, dz, _per_channel(op, op.dtype, 1)]
+    groups = _groups(target, op, arrays)
     if groups is None:
-        return plan_sums(_stencil(target, op, x, dz, for_weights=True, pieces=pieces), wants_weight)
+        return plan_sums(_stencil(target, op, arrays, for_weights=True, pieces=pieces), wants_weight)
     inner = _stencil(
         target,
         _of_group(op, groups),
-        *groups.arrays[:2],
+        groups.arrays,
         for_weights=True,
         pieces=pieces * groups.count,
         is_transposed=True,
     )
     return transposed_sums(groups, plan_sums(inner, wants_weight, slots=1))
-
-
-def _plan_correlation(
-    target: Target,
-    op: Conv,
-    source: Array,
-    destination: Array,
-    parameters: Sequence[Array],
-    dy: Array | None = None,
-    backward: bool = False,
-    pieces: int = 1,
-) -> KernelPlan:
-    """With `dy`, it gives the gradient of the activation's input. `backward`, the window slides over `destination`."""
-    weight, bias = parameters[0], parameters[1] if len(parameters) > 1 else None
-    arrays = [source, destination, _per_channel(op, op.dtype, weight.strides[0])]
-    arrays.append(_per_channel(op, op.dtype, bias.strides[0] if bias else 0))
-    if dy is not None:
-        arrays.append(dy)
-    groups = _groups(target, op, arrays)
-    if groups is not None:
-        op, arrays, pieces = _of_group(op, groups), groups.arrays, pieces * groups.count
-    epilogue = None
-    if op.activation is not None:
-        activation = ACTIVATIONS[op.activation]
-        epilogue = activation.value if dy is None else activation.gradient
-    stencil = _stencil(
-        target, op, *arrays[:2], *arrays[GRADIENT:], backward=backward, pieces=pieces, is_transposed=groups is not None
-    )
-    plan = plan_conv(stencil, op, epilogue, weight, bias)
-    return plan if groups is None else plan_transposed(groups, plan, written=(1,))
 
 
 def _per_channel(op: Conv, dtype: DType, stride: int) -> Layout:
@@ -219,20 +240,17 @@ def _of_group(op: Conv, groups: Groups) -> Conv:
 def _stencil(
     target: Target,
     op: Conv,
-    source: Array,
-    destination: Array,
-    dy: Array | None = None,
+    arrays: Sequence[Array],
     *,
-    backward: bool = False,
     for_weights: bool = False,
     pieces: int = 1,
     is_transposed: bool = False,
 ) -> StencilPlan:
-    window, dim, copies = op.window, op.channel_dim, op.filters
-    numbers = _per_channel(op, "int64", 1)
-    arrays = [source, destination, numbers] if dy is None else [source, destination, numbers, numbers, dy]
+    """`arrays` are the source, the destination, the parameters, and then those that blocks read in place."""
+    window, dim, copies, backward = op.window, op.channel_dim, op.filters, op.transposed
+    arrays = [array if array.shape else _per_channel(op, "int64", 1) for array in arrays]
     by_dim, slides = axes_of(window, arrays)
-    channels = Loop(op.out_channels, by_dim.pop(dim).strides)
+    channels = Loop(op.groups * op.filters, by_dim.pop(dim).strides)
     loops = list(by_dim.values())
     inner, repeat = None, 1
     if backward or copies == 1:
@@ -245,7 +263,7 @@ def _stencil(
     problem = canonical(loops, slides, arrays, backward=backward, follow_source=for_weights, inner=inner)
     requirements = Requirements(
         arithmetic_type(op.dtype),
-        outputs=(1,) if dy is None else (1, GRADIENT),
+        outputs=tuple([number for number, array in enumerate(arrays) if number and array.shape]),
         weighted=True,
         sums_outputs=for_weights,
         channel=CHANNEL_NUMBERS,

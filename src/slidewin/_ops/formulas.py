@@ -7,10 +7,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
-Variable = Literal["x", "dy", "p", "scale", "shift", "residual"]
-Operator = Literal["add", "sub", "mul", "truediv", "neg", "abs", "le", "ge", "or_"]
+Variable = Literal["x", "dy", "p", "operand"]
+Operator = Literal["add", "sub", "mul", "truediv", "neg", "abs", "lt", "le", "gt", "ge", "or_"]
 """Named as in Python's `operator`."""
-Function = Literal["where", "at_least", "at_most", "multiply_add", "exp", "sqrt", "power", "normal_cdf"]
+Function = Literal[
+    "where", "equals", "at_least", "at_most", "multiply_add", "sqrt", "power",
+    "exp", "expm1", "log", "erf", "normal_cdf",
+]  # fmt: skip
 Element = TypeVar("Element")
 
 
@@ -29,7 +32,9 @@ class Formula:
     __mul__ = _operator("mul")
     __truediv__ = _operator("truediv")
     __rtruediv__ = _operator("truediv", reflected=True)
+    __lt__ = _operator("lt")
     __le__ = _operator("le")
+    __gt__ = _operator("gt")
     __ge__ = _operator("ge")
     __or__ = _operator("or_")
 
@@ -47,20 +52,27 @@ DY = Formula("dy")
 """In a gradient's formula, the gradient of the result."""
 P = Formula("p")
 """In a reduction's formula, the pool's `p`."""
-SCALE, SHIFT, RESIDUAL = Formula("scale"), Formula("shift"), Formula("residual")
-"""In a convolution's epilogue, arrays that are broadcast against its result."""
+
+
+def operand(number: int) -> Formula:
+    """In an epilogue, one of the arrays that are broadcast against the result."""
+    return Formula("operand", (number,))
 
 
 def where(condition: Formula, if_true: Term, if_false: Term) -> Formula:
     return Formula("where", (condition, if_true, if_false))
 
 
-def at_least(x: Formula, bound: float) -> Formula:
-    """A NaN comes through, here and in `at_most`."""
+def equals(a: Formula, b: Term) -> Formula:
+    return Formula("equals", (a, b))
+
+
+def at_least(x: Formula, bound: Term) -> Formula:
+    """A NaN in `x` comes through, here and in `at_most`."""
     return Formula("at_least", (x, bound))
 
 
-def at_most(x: Formula, bound: float) -> Formula:
+def at_most(x: Formula, bound: Term) -> Formula:
     return Formula("at_most", (x, bound))
 
 
@@ -70,6 +82,19 @@ def multiply_add(a: Formula, b: Term, c: Term) -> Formula:
 
 def exp(x: Formula) -> Formula:
     return Formula("exp", (x,))
+
+
+def expm1(x: Formula) -> Formula:
+    """e^x - 1, precise near 0 too."""
+    return Formula("expm1", (x,))
+
+
+def log(x: Formula) -> Formula:
+    return Formula("log", (x,))
+
+
+def erf(x: Formula) -> Formula:
+    return Formula("erf", (x,))
 
 
 def sqrt(x: Formula) -> Formula:
@@ -86,19 +111,25 @@ def normal_cdf(x: Formula) -> Formula:
     return Formula("normal_cdf", (x,))
 
 
-def applied_to(formula: Formula, argument: Formula) -> Formula:
-    """`formula`, with `argument` in the place of x."""
-    if formula == X:
-        return argument
-    terms = [applied_to(term, argument) if isinstance(term, Formula) else term for term in formula.terms]
+def substituted(formula: Formula, replacements: Mapping[Formula, Formula]) -> Formula:
+    """`formula`, with other formulas in the place of some of its variables and operands."""
+    if formula.name == "operand" or not formula.terms:
+        return replacements.get(formula, formula)
+    terms = [substituted(term, replacements) if isinstance(term, Formula) else term for term in formula.terms]
     return Formula(formula.name, tuple(terms))
 
 
+def size_of(formula: Formula) -> int:
+    """Its operations, variables and operands, each as often as it is written."""
+    return 1 + sum([size_of(term) for term in formula.terms if isinstance(term, Formula)])
+
+
 def evaluate(
-    formula: Formula, functions: Mapping[str, Callable[..., Element]], **variables: Element | float
+    formula: Formula, functions: Mapping[str, Callable[..., Element]], *operands: Element, **variables: Element | float
 ) -> Element:
-    """On elements that have Python's operators. `functions` has an entry for each `Function`."""
+    """On elements that have Python's operators. `functions` has an entry for each `Function` that it uses."""
     known: dict[Formula, Element | float] = {Formula(name): value for name, value in variables.items()}  # type: ignore[arg-type]
+    known |= {operand(number): value for number, value in enumerate(operands)}
 
     def value_of(term: Term) -> Element | float:
         if not isinstance(term, Formula):

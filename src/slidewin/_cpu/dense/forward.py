@@ -11,12 +11,9 @@ from collections.abc import Callable, Sequence
 from typing import Generic, Literal, NamedTuple
 
 from slidewin._core.dtypes import DType
-from slidewin._cpu.dense import moves
-from slidewin._cpu.dense.epilogue import Epilogue, finish
 from slidewin._cpu.dense.lookahead import Footprint, Lookahead, has_any
 from slidewin._cpu.dense.micro import Steps, Sums, by_width, columns_of, outer_product, rows_of
-from slidewin._cpu.dense.moves import Style
-from slidewin._cpu.dense.problem import Strides, W
+from slidewin._cpu.dense.problem import D, Strides, W
 from slidewin._cpu.dense.tiles import Tile, Tiling, digits, fill_pixel_table, offset_of, tile_at
 from slidewin._cpu.dense.viewer import Rooms, Viewer, fill_tap_table
 from slidewin._cpu.dense.views import Staging, ViewArguments
@@ -24,8 +21,12 @@ from slidewin._cpu.dense.weights import Packing, PanelCache, PanelIndex, Panels
 from slidewin._cpu.jit.builder import Builder, Level
 from slidewin._cpu.jit.frame import Frame, Int
 from slidewin._cpu.jit.values import Pointer, Value
+from slidewin._cpu.loops import moves
+from slidewin._cpu.loops.channel_sums import sum_channels
+from slidewin._cpu.loops.epilogue import Epilogue, finish
+from slidewin._cpu.loops.moves import Style
 
-X, WEIGHT, X_SCALE, Y = range(4)
+X, WEIGHT, X_SCALE, PARTIAL_SUMS, Y = range(5)
 """A launch's operands. Those of the epilogue follow y."""
 
 PIECE_TERMS = 1024
@@ -46,7 +47,10 @@ class Schedule(NamedTuple):
     staging: Staging | None
     weights: WeightSource
     epilogue: Epilogue
+    stores_channels: bool
+    """Whether the lanes of the epilogue's vectors are channels. Otherwise they are pixels."""
     is_direct: bool
+    sums_channels: bool
 
 
 class Tasks(NamedTuple, Generic[Int]):
@@ -169,6 +173,8 @@ class _Kernel:
             self._run_chunk(task, chunk, view)
         if not self.schedule.is_direct:
             self._drain(task)
+        if self.schedule.sums_channels:
+            self._sum_channels(task)
 
     def _task(self, number: Value) -> _Task:
         k, tasks, panels = self.k, self.args.tasks, self.args.panels
@@ -332,6 +338,13 @@ class _Kernel:
             with unfinished:
                 sums.store(in_scratch())
 
+    def _sum_channels(self, task: _Task) -> None:
+        panels = self.args.panels
+        first = (task.tile_number * panels.groups + task.first_group) * panels.filters + task.first_panel * panels.width
+        pixels = list(zip(task.tile.sizes, self.args.outputs[0].positions, strict=True))
+        destination = self.frame.pointer(PARTIAL_SUMS, self.schedule.compute).at(first)
+        sum_channels(self.k, task.outputs[0], pixels[D:], task.groups * task.filters, destination)
+
     def _drain(self, task: _Task) -> None:
         """From the sums in scratch to y."""
         k, args, schedule, epilogue = self.k, self.args, self.schedule, self.schedule.epilogue
@@ -347,8 +360,8 @@ class _Kernel:
         ]
         *outer, by_pixel = moves.joined(k, levels, keep_strides=True)
         by_filter = task.groups * task.filters, [filter_pitch, *[each.channel for each in args.outputs]]
-        style = Style("unit", transposes=schedule.along_filters != epilogue.along_channels)
-        if epilogue.along_channels:
+        style = Style("unit", transposes=schedule.along_filters != schedule.stores_channels)
+        if schedule.stores_channels:
             nest = [*outer, by_pixel, by_filter]
         else:
             nest = [*outer, by_filter, by_pixel] if style.transposes else [by_filter, *outer, by_pixel]

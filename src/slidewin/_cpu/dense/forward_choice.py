@@ -8,7 +8,7 @@ from typing import NamedTuple
 from slidewin._core.dtypes import ITEMSIZE
 from slidewin._core.reuse import PAGE
 from slidewin._core.window import Shape, ceil_div, round_up
-from slidewin._cpu.dense import blocking, moves, weights
+from slidewin._cpu.dense import blocking, weights
 from slidewin._cpu.dense.blocking import MANY, even_part, few_or_many
 from slidewin._cpu.dense.micro import MOST_COLUMNS, RegisterTile, best_tile
 from slidewin._cpu.dense.problem import BATCH, Correlation, W
@@ -17,6 +17,7 @@ from slidewin._cpu.dense.views import Cut, View, is_aliasing, staged_view, view_
 from slidewin._cpu.dense.weights import Panels
 from slidewin._cpu.jit.frame import LINE
 from slidewin._cpu.jit.target import Target
+from slidewin._cpu.loops import moves
 
 KEPT_BYTES = 384 << 10
 """Of packed panels, and of staged views, that a thread keeps for later tasks."""

@@ -7,14 +7,15 @@ from typing import NamedTuple
 from slidewin._core.dtypes import ITEMSIZE
 from slidewin._core.window import ceil_div, round_up
 from slidewin._cpu.dense import blocking, forward, lookahead, weights
-from slidewin._cpu.dense.epilogue import epilogue_of
 from slidewin._cpu.dense.forward_choice import KEPT_BYTES, Choice, Chooser
 from slidewin._cpu.dense.lookahead import NOTHING, Footprint, footprint_of
-from slidewin._cpu.dense.problem import Correlation
+from slidewin._cpu.dense.problem import BATCH, Correlation, W
 from slidewin._cpu.dense.viewer import TAG_BYTES
 from slidewin._cpu.dense.views import source_footprint, spread_out
 from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.target import Target
+from slidewin._cpu.loops.epilogue import Epilogue, Output
+from slidewin._cpu.loops.moves import spacing_of
 
 _LEAST_DIRECT_Y_BYTES = 8 << 20
 """To be prefetched. Stores that come straight from the registers overlap with the next sums anyway."""
@@ -27,14 +28,21 @@ class ForwardPlan(NamedTuple):
     packing: KernelPlan | None
     """If the weights are packed once, what does so."""
     packed_bytes: int
+    summed_tiles: int
+    """Of one sample, if the kernel leaves the sums of each one's channels."""
 
 
-def plan_forward(target: Target, problem: Correlation, packs_once: bool = False) -> ForwardPlan:
+def plan_forward(
+    target: Target, problem: Correlation, packs_once: bool = False, sums_channels: bool = False
+) -> ForwardPlan:
     chooser = Chooser(target, problem, packs_once)
     choice = chooser.best()
     panels, tasks, source = choice.panels, _tasks(chooser, choice), _weight_source(chooser, choice)
     panel_rooms = _panel_rooms(chooser, choice, tasks) if isinstance(source, weights.Packing) else 0
     view_rooms, footprints = _view_rooms(chooser, choice), _footprints(chooser, choice)
+
+    sums_channels &= choice.tiling.extents[BATCH] == 1
+    summed_tiles = choice.tiles // choice.tiling.counts[BATCH] if sums_channels else 0
 
     sum_rows, sum_columns = choice.run, choice.block_filters
     if not choice.along_filters:
@@ -80,18 +88,28 @@ def plan_forward(target: Target, problem: Correlation, packs_once: bool = False)
         widths=choice.tile.widths(ceil_div(problem.filters, chooser.lanes) if choice.along_filters else None),
         staging=choice.view.staging,
         weights=source,
-        epilogue=epilogue_of(problem, along_channels=chooser.y_is_channels_last),
+        epilogue=_epilogue(problem, chooser.y_is_channels_last),
+        stores_channels=chooser.y_is_channels_last,
         is_direct=choice.is_direct,
+        sums_channels=sums_channels,
     )
     fetched = chooser.repeats * problem.filters * chooser.depth * chooser.itemsize
     cycles = max(choice.cost * blocking.CYCLES_PER_COST, fetched * _CYCLES_PER_WEIGHT_BYTE)
     kernel = KernelPlan(target, forward.correlate, schedule, arguments, scratch=end, tasks=tasks.total, cycles=cycles)
     if not packs_once:
-        return ForwardPlan(kernel, None, 0)
+        return ForwardPlan(kernel, None, 0, summed_tiles)
     count = chooser.repeats * panels.per_group * panels.chunks
     nbytes = count * panels.nbytes
     packing = KernelPlan(target, weights.pack_weights, chooser.packing, (count, panels), 0, count, nbytes / 8)
-    return ForwardPlan(kernel, packing, nbytes)
+    return ForwardPlan(kernel, packing, nbytes, summed_tiles)
+
+
+def _epilogue(problem: Correlation, along_channels: bool) -> Epilogue:
+    outputs = []
+    for image in problem.outputs:
+        step = image.strides.channel if along_channels else image.strides.positions[W]
+        outputs.append(Output(image.dtype, spacing_of(step, image.itemsize), any(image.strides.positions)))
+    return Epilogue(problem.epilogue, tuple(outputs))
 
 
 def _tasks(chooser: Chooser, choice: Choice) -> forward.Tasks[int]:

@@ -2,38 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from itertools import product
 from typing import NamedTuple
 
-from slidewin._core.memory import Form, contiguous
+from slidewin._core.memory import contiguous
 from slidewin._core.program import Buffer, Program
 from slidewin._core.window import Axis
 from slidewin._cpu.dense import weight_gradient_plan
 from slidewin._cpu.dense.forward_plan import plan_forward
 from slidewin._cpu.dense.phases import Phases, phases_of, with_fewest_taps
-from slidewin._cpu.dense.problem import UNIT_AXIS, Correlation, D, Image, Strides, WeightStrides
+from slidewin._cpu.dense.problem import BATCH, UNIT_AXIS, Correlation, D, Image, Strides, WeightStrides
 from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.target import Target
+from slidewin._cpu.loops.channel_sums import partial_sums_of
+from slidewin._cpu.loops.epilogue import Fusion, PackOnce
 from slidewin._ops.conv import Conv
-from slidewin._ops.formulas import Formula, Variable
 
 _NO_PHASES = (0, 0, 0)
-
-
-class Fusion(NamedTuple):
-    """What a convolution does besides its sums. Each array has the rank of x, and stride 0 where it is broadcast."""
-
-    epilogue: Formula | None = None
-    """Gives y from the sum, which it calls x, and from the `operands`."""
-    operands: Mapping[Variable, Buffer] = {}
-    x_scale: Buffer | None = None
-    """Multiplies x, but not its padding."""
-
-
-PackOnce = Callable[[KernelPlan, Buffer, Form], Buffer]
-"""For weights that will not change. Given a kernel, the weight that it reads and the form that it writes, it sees to it
-that the kernel has run before any convolution does, and gives that kernel's result."""
 
 
 def lower_correlation(
@@ -45,21 +31,31 @@ def lower_correlation(
     *,
     backwards: bool,
     pack_once: PackOnce | None = None,
-) -> None:
-    """`arrays` are the source, the weight and the destination. `backwards`, the window slides over the destination."""
+) -> Buffer | None:
+    """`arrays` are the source, the weight and the destination. `backwards`, the window slides over the destination.
+
+    Gives any partial sums of the destination's channels.
+    """
     source, weight, destination = arrays
-    outputs = [destination, *fusion.operands.values()]
+    outputs = [destination, *fusion.operands]
     problem = _correlation(op, source, weight, outputs, fusion, backwards)
     pieces = _backwards(problem) if backwards else [_Piece(problem, 0, [0] * len(outputs))]
+    can_sum = fusion.sums_channels and not backwards and partial_sums_of(destination, tiles=1) is not None
+    partial_sums = None
     for piece in pieces:
-        plan = plan_forward(target, piece.problem.simplified(), packs_once=pack_once is not None)
+        simple = piece.problem.simplified()
+        sums_channels = can_sum and simple.axes[BATCH] == problem.axes[BATCH]
+        plan = plan_forward(target, simple, packs_once=pack_once is not None, sums_channels=sums_channels)
+        if plan.summed_tiles and (form := partial_sums_of(destination, plan.summed_tiles)):
+            partial_sums = program.temporary(form)
         weights = weight._replace(offset=weight.offset + piece.weight_offset)
         if pack_once is not None and plan.packing is not None:
-            weights = pack_once(plan.packing, weights, contiguous("uint8", (plan.packed_bytes,)))
+            weights = pack_once(plan.packing, [weights], contiguous("uint8", (plan.packed_bytes,)))
         moved = [
             each._replace(offset=each.offset + offset) for each, offset in zip(outputs, piece.offsets, strict=True)
         ]
-        program.launch(plan.kernel, source, weights, fusion.x_scale, *moved)
+        program.launch(plan.kernel, source, weights, fusion.x_scale, partial_sums, *moved)
+    return partial_sums
 
 
 def lower_weight_gradient(
@@ -95,8 +91,7 @@ def _correlation(
         op.dtype,
         WeightStrides(op.filters * weight.strides[0], by_filter, by_channel, (*[0] * missing, *by_tap), _NO_PHASES),
         tuple([image(output, filters) for output in outputs]),
-        fusion.epilogue,
-        tuple(fusion.operands),
+        fusion.formula,
         fusion.x_scale and image(fusion.x_scale, channels),
     )
 

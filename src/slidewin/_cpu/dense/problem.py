@@ -13,7 +13,7 @@ from typing import Generic, NamedTuple
 from slidewin._core.dtypes import ITEMSIZE, DType, arithmetic_type
 from slidewin._core.window import Axis, Shape
 from slidewin._cpu.jit.frame import Int
-from slidewin._ops.formulas import Formula, Variable
+from slidewin._ops.formulas import Formula, X
 
 BATCH, D, H, W = range(4)
 UNIT_AXIS = Axis(1, 1)
@@ -58,9 +58,8 @@ class Correlation(NamedTuple):
     weight: WeightStrides[int]
     outputs: tuple[Image, ...]
     """y, and then each operand of the epilogue, which has stride 0 wherever it is broadcast against y."""
-    epilogue: Formula | None = None
-    variables: tuple[Variable, ...] = ()
-    """The names of those operands in the epilogue, where x is the sum."""
+    epilogue: Formula = X
+    """Of those operands, and of the sum, which it calls x."""
     x_scale: Image | None = None
     """Multiplies x, but not its padding."""
     phases: Shape = ONE_PHASE

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from slidewin._cpu.dense import moves
 from slidewin._cpu.dense.lookahead import Footprint, Lookahead
 from slidewin._cpu.dense.problem import BATCH, D, W
 from slidewin._cpu.dense.tiles import Tile, offset_of
@@ -16,6 +15,7 @@ from slidewin._cpu.jit.builder import Builder, Level
 from slidewin._cpu.jit.frame import quotient
 from slidewin._cpu.jit.numerics import widen
 from slidewin._cpu.jit.values import Pointer, Value
+from slidewin._cpu.loops import moves
 
 
 def fill_tap_table(k: Builder, table: Pointer, view: ViewArguments[Value], channels: Value, flipped: Value) -> None:

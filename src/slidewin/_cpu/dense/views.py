@@ -12,11 +12,11 @@ from typing import Generic, NamedTuple
 
 from slidewin._core.dtypes import ITEMSIZE, DType
 from slidewin._core.window import Axis, Shape, ceil_div, round_up
-from slidewin._cpu.dense import moves
 from slidewin._cpu.dense.lookahead import Footprint, footprint_of
-from slidewin._cpu.dense.moves import Spacing, Style
 from slidewin._cpu.dense.problem import Image, W
 from slidewin._cpu.jit.frame import LINE, Int
+from slidewin._cpu.loops import moves
+from slidewin._cpu.loops.moves import Spacing, Style
 
 _ALIASING_PITCH = 256
 """Rows a multiple of this apart would crowd into a few sets of the cache."""

@@ -13,10 +13,8 @@ from collections.abc import Sequence
 from typing import Generic, NamedTuple
 
 from slidewin._core.dtypes import DType
-from slidewin._cpu.dense import moves
 from slidewin._cpu.dense.lookahead import Footprint, Lookahead, has_any
 from slidewin._cpu.dense.micro import Steps, by_width, dot_products, outer_product, rows_of
-from slidewin._cpu.dense.moves import Spacing, Style
 from slidewin._cpu.dense.problem import WeightStrides
 from slidewin._cpu.dense.tiles import Tiling, digits, fill_pixel_table, offset_of, tile_at
 from slidewin._cpu.dense.viewer import TAG_BYTES, Rooms, Viewer, fill_tap_table
@@ -27,6 +25,8 @@ from slidewin._cpu.jit.builder import Builder, Level
 from slidewin._cpu.jit.frame import Frame, Int, quotient
 from slidewin._cpu.jit.numerics import narrow
 from slidewin._cpu.jit.values import Pointer, Value
+from slidewin._cpu.loops import moves
+from slidewin._cpu.loops.moves import Spacing, Style
 
 X, DY, RESULT = range(3)
 

@@ -9,7 +9,7 @@ from slidewin._core.dtypes import ITEMSIZE
 from slidewin._core.memory import contiguous
 from slidewin._core.program import Buffer, Program
 from slidewin._core.window import Axis, Shape, ceil_div, round_up
-from slidewin._cpu.dense import blocking, lookahead, moves, weight_gradient, weights
+from slidewin._cpu.dense import blocking, lookahead, weight_gradient, weights
 from slidewin._cpu.dense.blocking import even_part, few_or_many
 from slidewin._cpu.dense.micro import MOST_ROWS, RegisterTile, best_tile, most_columns
 from slidewin._cpu.dense.problem import BATCH, Correlation, D, W, WeightStrides
@@ -19,6 +19,7 @@ from slidewin._cpu.dense.views import Cut, View, source_footprint, spread_out, s
 from slidewin._cpu.dense.weight_gradient import Blocks
 from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.target import Target
+from slidewin._cpu.loops import moves
 
 _BLOCK_TERMS = 288
 _BLOCK_FILTERS = 128

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from functools import cache, lru_cache
 
 from slidewin._core import reuse
+from slidewin._core.arena import lay_out_temporaries
 from slidewin._core.program import Program
 from slidewin._core.reuse import PAGE
 from slidewin._core.window import round_up
@@ -35,11 +36,8 @@ class Executable:
 
     def __init__(self, program: Program[KernelPlan]) -> None:
         self._arrays = len(program.inputs) + len(program.results)
-        places = [(1 + number, 0) for number in range(self._arrays)]
-        self._temporaries = 0
-        for form in program.temporaries:
-            places.append((_WORKSPACE, self._temporaries))
-            self._temporaries += round_up(form.nbytes, PAGE)
+        offsets, self._temporaries = lay_out_temporaries(program)
+        places = [(1 + number, 0) for number in range(self._arrays)] + [(_WORKSPACE, offset) for offset in offsets]
 
         launches = program.launches
         steps: list[int] = []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -168,14 +169,42 @@ def _tail_coefficients(terms: int) -> list[float]:
     return list(polynomial.coef)
 
 
+def _series(x: Value, coefficient: Callable[[int], float], terms: tuple[int, int]) -> Value:
+    """A power series, with the first number of `terms` for float32 and the second for float64."""
+    return _polynomial(x, list(map(coefficient, range(terms[x.dtype == "float64"]))))
+
+
+def expm1(x: Value) -> Value:
+    near_zero = x * _series(x, lambda n: 1 / math.factorial(n + 1), terms=(8, 15))
+    return x.k.select(abs(x) < 0.5, near_zero, exp(x) - 1)
+
+
+def erf(x: Value) -> Value:
+    def coefficient(n: int) -> float:
+        return 2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1))
+
+    near_zero = x * _series(x * x, coefficient, terms=(7, 13))
+    return x.k.select(abs(x) < 0.5, near_zero, x.k.multiply_add(normal_cdf(x * math.sqrt(2)), 2, -1))
+
+
+def _log_of_positive(x: Value) -> Value:
+    """For a finite x."""
+    k, form = x.k, _FORMATS[x.dtype]
+    is_tiny = x < 2.0 ** (1 - form.bias)
+    bits = k.select(is_tiny, x * 2.0**form.mantissa, x).bits_as(form.integer)
+    binade = (bits - k.value(math.sqrt(0.5), x.dtype).bits_as(form.integer)) >> form.mantissa
+    mantissa = (bits - (binade << form.mantissa)).bits_as(x.dtype)
+    ratio = (mantissa - 1) / (mantissa + 1)
+    whole = binade.to("int32").to(x.dtype) - k.select(is_tiny, k.value(form.mantissa, x.dtype), 0)
+    return k.multiply_add(whole, math.log(2), ratio * _series(ratio * ratio, lambda n: 2 / (2 * n + 1), terms=(5, 11)))
+
+
+def log(x: Value) -> Value:
+    k = x.k
+    special = k.select(x.equals(0), -math.inf, k.select(x < 0, math.nan, x))
+    return k.select((x > 0) & (x < math.inf), _log_of_positive(x), special)
+
+
 def power(x: Value, exponent: Operand) -> Value:
     """x^exponent, for a float64 x that is not negative and a positive exponent."""
-    k = x.k
-    tiny = x < 2.0**-1000
-    bits = k.select(tiny, x * 2.0**100, x).bits_as("int64")
-    binade = (bits - k.value(math.sqrt(0.5), "float64").bits_as("int64")) >> 52
-    mantissa = (bits - (binade << 52)).bits_as("float64")
-    ratio = (mantissa - 1) / (mantissa + 1)
-    whole = binade.to("int32").to("float64") - k.select(tiny, k.value(100, "float64"), 0)
-    logarithm = k.multiply_add(whole, math.log(2), ratio * _polynomial(ratio * ratio, [2 / n for n in range(1, 23, 2)]))
-    return k.select((x > 0) & (x < math.inf), exp(logarithm * exponent), x)
+    return x.k.select((x > 0) & (x < math.inf), exp(_log_of_positive(x) * exponent), x)

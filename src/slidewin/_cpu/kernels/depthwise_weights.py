@@ -18,7 +18,7 @@ from slidewin._cpu.jit.frame import Frame, Int
 from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.numerics import widen
 from slidewin._cpu.jit.values import Pointer, Value
-from slidewin._cpu.kernels.depthwise import CHANNEL_NUMBERS, ChannelSets
+from slidewin._cpu.kernels.depthwise_packing import CHANNEL_NUMBERS, ChannelSets
 from slidewin._cpu.kernels.partial_sums import Terms
 from slidewin._cpu.kernels.transposed import TransposedArguments, plan_transposed
 from slidewin._cpu.kernels.weighted import each_band, summed_source

@@ -6,14 +6,18 @@ Each takes the lowest gap that holds it, so the block stays small and its start 
 from __future__ import annotations
 
 from bisect import insort
+from collections.abc import Container
 
 from slidewin._core.program import Kernel, Program
 from slidewin._core.reuse import PAGE
 from slidewin._core.window import round_up
 
 
-def lay_out_temporaries(program: Program[Kernel]) -> tuple[list[int], int]:
-    """The offset of each, and the bytes of the block. One is in use from the first launch that names it to the last."""
+def lay_out_temporaries(program: Program[Kernel], elsewhere: Container[int] = ()) -> tuple[list[int], int]:
+    """The offset of each, and the bytes of the block. One is in use from the first launch that names it to the last.
+
+    The buffers whose numbers are in `elsewhere` need no place.
+    """
     offsets, size = [0] * len(program.temporaries), 0
     if not offsets:
         return offsets, size
@@ -21,7 +25,7 @@ def lay_out_temporaries(program: Program[Kernel]) -> tuple[list[int], int]:
     lifetimes: dict[int, list[int]] = {}
     for time, launch in enumerate(program.launches):
         for operand in launch.operands:
-            if operand is not None and operand.number >= first_number:
+            if operand is not None and operand.number >= first_number and operand.number not in elsewhere:
                 lifetimes.setdefault(operand.number - first_number, [time, time])[1] = time
 
     in_use: list[tuple[int, int, int]] = []  # the start, the end and the last launch of each, by start

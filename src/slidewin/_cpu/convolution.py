@@ -10,7 +10,7 @@ from slidewin._core.memory import Form
 from slidewin._core.program import Buffer, Program
 from slidewin._core.window import Axis, Window
 from slidewin._cpu.dense.lowering import lower_correlation, lower_weight_gradient
-from slidewin._cpu.depthwise import lower_depthwise, lower_depthwise_gradient
+from slidewin._cpu.depthwise import is_per_channel, lower_depthwise, lower_depthwise_gradient
 from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.target import Target
 from slidewin._cpu.kernels.clear import lower_clear
@@ -84,6 +84,13 @@ def lower_fused_conv(
         operands = *fusion.operands, bias[0]._replace(shape=y.shape, strides=strides)
         fusion = fusion._replace(formula=formula, operands=operands)
     return lower_correlation(program, target, op, (x, weight, y), fusion, backwards=op.transposed, pack_once=pack_once)
+
+
+def packed_parameters(op: Conv, inputs: Sequence[Buffer], fusion: Fusion) -> list[Buffer]:
+    """Those that must never change, if `lower_fused_conv` is to pack them once."""
+    if not runs_depthwise(op):
+        return [inputs[1]]
+    return [*inputs[1:], *[array for array in fusion.operands if is_per_channel(op, array)]]
 
 
 def _identity_on_result(op: Conv) -> Conv:

@@ -76,14 +76,19 @@ def lower_depthwise(
     return partial_sums
 
 
+def is_per_channel(op: Conv, array: Buffer) -> bool:
+    """Such an operand of the epilogue is packed with the weight."""
+    return not any(array.strides[: op.channel_dim] + array.strides[op.channel_dim + 1 :])
+
+
 def _sorted_operands(op: Conv, fusion: Fusion) -> tuple[Formula, list[Buffer], list[Buffer]]:
     """The epilogue, renumbered: first its operands with one value for each channel, as vectors, and then the others."""
     vectors, images, dim = {}, {}, op.channel_dim
     for number, array in enumerate(fusion.operands):
-        if any(array.strides[:dim] + array.strides[dim + 1 :]):
-            images[number] = array
-        else:
+        if is_per_channel(op, array):
             vectors[number] = array._replace(shape=(array.shape[dim],), strides=(array.strides[dim],))
+        else:
+            images[number] = array
     renumbering = {operand(old): operand(new) for new, old in enumerate([*vectors, *images])}
     return substituted(fusion.formula, renumbering), list(vectors.values()), list(images.values())
 

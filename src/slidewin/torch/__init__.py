@@ -1,19 +1,20 @@
-"""Run an unchanged PyTorch model's pooling, convolutions, norms and shuffles on slidewin's kernels."""
+"""The drop-in, which runs an unchanged PyTorch model's layers on slidewin's kernels, and `explain` for the back end."""
 
 from __future__ import annotations
 
 import atexit
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from slidewin._core.locks import fork_safe_lock
 from slidewin.torch import _compatibility, _report
 from slidewin.torch._dispatch import Installation
+from slidewin.torch._explanation import Explanation, Step
 from slidewin.torch._kernel import Settings
 from slidewin.torch._report import Record, Report
 
-__all__ = ["Record", "Report", "disable", "enable", "enabled", "report"]
+__all__ = ["Explanation", "Record", "Report", "Step", "disable", "enable", "enabled", "explain", "report"]
 
 
 @dataclass(eq=False)
@@ -98,6 +99,21 @@ def report() -> Report:
         if _installation is not None:
             _installation.count()
         return _report.snapshot()
+
+
+def explain(model: Callable[..., object], *inputs: object, freeze: bool = False) -> Explanation:
+    """Where the time goes under `torch.compile(model, backend="slidewin")`, and what is left to PyTorch.
+
+    It calls the model several times, without gradients, and gives a list of steps that prints as a table.
+
+    >>> import torch
+    >>> model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.ReLU(), torch.nn.Softmax(1))
+    >>> [(step.operators, step.reason) for step in explain(model, torch.zeros(1, 3, 8, 8))[1:-1]]
+    [(('convolution', 'relu'), ''), (('softmax',), 'no kernel for this operator')]
+    """
+    from slidewin.torch._backend.timeline import explain_model  # which imports PyTorch's compiler
+
+    return explain_model(model, inputs, freeze)
 
 
 def _switch(settings: Settings | None) -> None:

@@ -1,4 +1,4 @@
-"""Large CPU results, on storage that is reused or at least has huge pages."""
+"""New CPU results. Large ones lie on storage that is reused or at least has huge pages."""
 
 from __future__ import annotations
 
@@ -6,12 +6,15 @@ import ctypes
 import mmap
 from collections.abc import Callable
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage, is_inference_mode_enabled
 
 from slidewin._arrays.tensors import internals
+from slidewin._arrays.tensors.kinds import DTYPES
 from slidewin._core import reuse
+from slidewin._core.memory import Form, dense_strides
 from slidewin._core.window import Shape, round_up
 
 _HUGE_PAGE = 2 << 20
@@ -57,7 +60,23 @@ class StorageBlock(reuse.Block[LargeStorage]):
         return storage.nbytes() == self.size and storage.resizable() and storage.data_ptr() == self._address
 
 
-def empty_large(shape: Shape, strides: Shape, dtype: torch.dtype, size: int) -> Tensor:
+class Blueprint(NamedTuple):
+    """Of a result."""
+
+    shape: Shape
+    strides: Shape
+    dtype: torch.dtype
+    nbytes: int
+
+    @staticmethod
+    def of(form: Form) -> Blueprint:
+        return Blueprint(form.shape, dense_strides(form.shape, form.order), DTYPES[form.dtype], form.nbytes)
+
+
+def new_tensor(blueprint: Blueprint) -> Tensor:
+    shape, strides, dtype, size = blueprint
+    if size < reuse.REUSED_FROM:
+        return internals.empty_on_cpu(shape, strides, dtype)
     can_reuse = internals.storage_use_count is not None
     memory = reuse.allocate(StorageBlock, size) if can_reuse else LargeStorage(size)
     return memory.tensor(shape, strides, dtype)

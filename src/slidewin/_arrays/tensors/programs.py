@@ -9,12 +9,11 @@ import torch
 from torch import Tensor, get_num_threads
 
 from slidewin._arrays.operands import BrokenOperandError, check_forms, overlaps_with
-from slidewin._arrays.tensors.internals import empty_on_cpu, increment_version
-from slidewin._arrays.tensors.kinds import DTYPES, ORDINARY, check_memory, layout_of, resolved
+from slidewin._arrays.tensors.internals import increment_version
+from slidewin._arrays.tensors.kinds import ORDINARY, check_memory, layout_of, resolved
 from slidewin._arrays.tensors.lookup import look_up, recall
-from slidewin._arrays.tensors.memory import empty_large
-from slidewin._core.memory import Layout, dense_strides
-from slidewin._core.reuse import REUSED_FROM
+from slidewin._arrays.tensors.memory import Blueprint, new_tensor
+from slidewin._core.memory import Layout
 from slidewin._cpu.jit.executable import Executable
 from slidewin._cpu.jit.threads import openmp_team
 from slidewin._cpu.lowering import lower
@@ -43,9 +42,7 @@ class TensorProgram(ABC):
         layouts = [layout_of(tensor, tensor.data_ptr()) for tensor in tensors]
         inputs, outs = (layouts[:-1], layouts[-1:]) if has_out else (layouts, [])
         forms = forms[len(outs) : len(forms) - len(self.updated)]
-        self._fresh = [
-            (form.shape, dense_strides(form.shape, form.order), DTYPES[form.dtype], form.nbytes) for form in forms
-        ]
+        self._fresh = list(map(Blueprint.of, forms))
         self._overlaps = overlaps_with(outs[0], inputs) if has_out else None
         self.nbytes = self._lower(inputs, outs + [form.layout() for form in forms])
 
@@ -82,11 +79,8 @@ class _CpuProgram(TensorProgram):
     def _launch(self, inputs: Sequence[Tensor], results: list[Tensor], addresses: list[int]) -> list[Tensor]:
         if results:  # a kernel finds a bad value only when it has begun to write
             self.op.check_values(*inputs)
-        for shape, strides, dtype, size in self._fresh:
-            if size < REUSED_FROM:
-                result = empty_on_cpu(shape, strides, dtype)
-            else:
-                result = empty_large(shape, strides, dtype, size)
+        for blueprint in self._fresh:
+            result = new_tensor(blueprint)
             addresses.append(result.data_ptr())
             results.append(result)
         if self._executable.run(openmp_team(_LIBRARY, get_num_threads()), addresses):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache, lru_cache
 
 from slidewin._core import reuse
@@ -23,6 +23,7 @@ from slidewin._cpu.jit.worker import CallWord, ImageWord, StepWord, work
 _FAILED_BYTE = 8 * CallWord.FAILED
 _WORKSPACE = 0
 """Among a call's addresses. The temporaries lie there, and then the scratch of each thread that can get a task."""
+_NONE_RESIDENT: Mapping[int, int] = {}
 _NO_WORKSPACE: reuse.Workspace = (0, -1, reuse.fresh_bytes(0))
 
 
@@ -34,10 +35,13 @@ class Executable:
         "_temporaries", "_worker", "nbytes",
     )  # fmt: skip
 
-    def __init__(self, program: Program[KernelPlan]) -> None:
+    def __init__(self, program: Program[KernelPlan], resident: Mapping[int, int] = _NONE_RESIDENT) -> None:
+        """`resident` has the address of each temporary that the caller has filled, and keeps for as long as it runs."""
         self._arrays = len(program.inputs) + len(program.results)
-        offsets, self._temporaries = lay_out_temporaries(program)
+        offsets, self._temporaries = lay_out_temporaries(program, resident)
         places = [(1 + number, 0) for number in range(self._arrays)] + [(_WORKSPACE, offset) for offset in offsets]
+        for number, address in resident.items():
+            places[number] = 1 + self._arrays, address  # in a call, the word after the last address is 0
 
         launches = program.launches
         steps: list[int] = []

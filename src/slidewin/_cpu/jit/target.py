@@ -37,6 +37,12 @@ class Target(NamedTuple):
     string_fill: str | None = None
     """Assembly that takes an address, a number of bytes and their value. LLVM assembles only for the host."""
 
+    @property
+    def multiplies_natively(self) -> list[str]:
+        """The 16-bit floats for whose products the CPU has instructions. No kernel here uses those."""
+        features = self.features.split(",")
+        return [dtype for dtype, feature in _SHORT_PRODUCTS if feature in features]
+
     def shuffle_bytes(self, itemsize: int) -> int:
         """The widest vectors whose lanes of this size can be rearranged at will, in a few instructions."""
         has_byte_permutes = "+avx512vbmi" in self.features.split(",")
@@ -45,6 +51,7 @@ class Target(NamedTuple):
         return 16
 
 
+_SHORT_PRODUCTS = ("bfloat16", "+avx512bf16"), ("float16", "+amx-fp16")
 _X86 = "x86_64-unknown-linux-gnu"
 _REP_STOSB = '{i64, i64} asm sideeffect "rep stosb", "={di},={cx},0,1,{ax},~{memory}"'
 TARGETS = {

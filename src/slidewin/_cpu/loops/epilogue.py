@@ -17,10 +17,11 @@ from slidewin._cpu.jit.values import Operand, Pointer, Value
 from slidewin._cpu.loops import moves
 from slidewin._cpu.loops.moves import Spacing
 from slidewin._ops.activations import ACTIVATIONS, ActivationName
-from slidewin._ops.formulas import DY, Formula, X, operand, substituted
+from slidewin._ops.formulas import DY, Formula, X, operand, size_of, substituted
 
 MOST_FUSED_OPERANDS = MOST_OPERANDS - 6
 """A kernel has at most six arrays of its own."""
+_CYCLES_PER_ARRAY = 3
 
 
 class Fusion(NamedTuple):
@@ -33,6 +34,11 @@ class Fusion(NamedTuple):
     """Of a dense convolution, and with the shape of its x. It multiplies x, but not the padding."""
     sums_channels: bool = False
     """Asks a convolution for partial sums of y's channels. It may decline."""
+
+    @property
+    def cycles_per_vector(self) -> int:
+        """Roughly. It decides how many threads are woken."""
+        return _CYCLES_PER_ARRAY * (1 + len(self.operands)) + size_of(self.formula) // 2
 
 
 def activation_of(name: ActivationName | None, dy: Buffer | None = None) -> Fusion:

@@ -1,0 +1,18 @@
+"""A launch that calls back into Python, on the thread that started the program. It serves to time the other launches."""
+
+from __future__ import annotations
+
+from slidewin._cpu.jit.builder import Builder
+from slidewin._cpu.jit.frame import Frame, FrameWord
+from slidewin._cpu.jit.kernel import KernelPlan
+from slidewin._cpu.jit.target import Target
+from slidewin._cpu.jit.values import Value
+
+
+def call_back(k: Builder, frame: Frame, schedule: None, args: tuple[Value]) -> None:
+    with k.when(k.frame[FrameWord.THREAD].equals(0)):
+        k.call_address(args[0])
+
+
+def plan_callback(target: Target, function: int) -> KernelPlan:
+    return KernelPlan(target, call_back, None, (function,), scratch=0, tasks=1, cycles=0)

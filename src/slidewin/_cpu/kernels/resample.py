@@ -1,0 +1,98 @@
+"""Resampling along one axis, which serves interpolation and the padding that repeats elements.
+
+    y[.., o, ..] = epilogue(Σ_t weight[t, o] x[.., index[t, o], ..])
+
+It must read x once and write y once. The tables are walked like two more arrays, which move only with that axis.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Generic, NamedTuple
+
+from slidewin._core.dtypes import ITEMSIZE, DType, arithmetic_type
+from slidewin._core.memory import Layout
+from slidewin._core.program import Buffer, Program
+from slidewin._core.window import with_sizes
+from slidewin._cpu.jit import access
+from slidewin._cpu.jit.builder import Builder
+from slidewin._cpu.jit.frame import Frame, Int, Table
+from slidewin._cpu.jit.kernel import KernelPlan
+from slidewin._cpu.jit.numerics import widen
+from slidewin._cpu.jit.target import Target
+from slidewin._cpu.jit.values import Pointer, Value
+from slidewin._cpu.loops import moves, rows
+from slidewin._cpu.loops.epilogue import Epilogue, Fusion, Output
+from slidewin._cpu.loops.grid import Grid
+from slidewin._ops.resample import Resample
+
+_CYCLES_PER_TAP = 2
+
+
+class ResampleSchedule(NamedTuple):
+    sources: tuple[Output, ...]
+    """x, the table of offsets and that of weights."""
+    lanes: int
+    taps: int
+    gathers: bool
+    """Whether the lanes run along the resampled axis."""
+    epilogue: Epilogue
+
+
+class ResampleArguments(NamedTuple, Generic[Int, Table]):
+    grid: Grid[Int]
+    outputs: Int
+    offsets: Table
+    weights: Table
+
+
+def resample(k: Builder, frame: Frame, schedule: ResampleSchedule, args: ResampleArguments[Value, Pointer]) -> None:
+    (x, *_), lanes, taps, gathers, epilogue = schedule
+    arrays, compute = (*epilogue.outputs, *schedule.sources), args.weights.dtype
+    starts = [*rows.pointers_to(frame, arrays[:-2]), args.offsets, args.weights]
+    with rows.each_row(k, frame, args.grid, starts, arrays) as row:
+
+        def entries(table: Pointer, count: Value | None = None) -> list[Value]:
+            places = [table.at(args.outputs * tap) for tap in range(taps)]
+            return access.load_each(k, places, lanes if gathers else 1, count, None)
+
+        of_row = None if gathers else [entries(table) for table in row.starts[-2:]]
+
+        def weighted_sum(places: Sequence[Pointer], count: Value | None) -> Value:
+            offsets, weights = of_row or [entries(table, count) for table in places[1:]]
+            if gathers:  # a lane past the count has offset 0
+                values = [access.gather(k, places[0], offset) for offset in offsets]
+            else:
+                moved = [places[0] + offset.to("int64") for offset in offsets]
+                values = moves.load_each(k, moved, lanes, count, x.spacing, row.strides[-3])
+            values = [widen(value, compute) for value in values]
+            total = values[0] * weights[0] if taps > 1 else values[0]
+            for value, weight in zip(values[1:], weights[1:], strict=True):
+                total = k.multiply_add(value, weight, total)
+            return total
+
+        rows.finish_row(k, row, epilogue, lanes, weighted_sum)
+
+
+def lower_resample(
+    program: Program[KernelPlan], target: Target, op: Resample, x: Buffer, y: Buffer, fusion: Fusion
+) -> None:
+    compute, dim = arithmetic_type(x.dtype), (op.dim,)
+    lanes, (taps, outputs) = target.vector_bytes // ITEMSIZE[compute], op.indices.shape
+    offsets = op.indices * x.strides[op.dim]
+    offset_type: DType = "int32" if offsets.max() < 1 << 31 else "int64"
+
+    def table(dtype: DType) -> Layout:
+        return Layout(dtype, y.shape, with_sizes((0,) * len(y.shape), dim, [ITEMSIZE[dtype]]))
+
+    sources = [Layout(x.dtype, y.shape, with_sizes(x.strides, dim, [0])), table(offset_type), table(compute)]
+    arrays: list[Buffer | Layout] = [y, *fusion.operands, *sources]
+    loops = rows.padded(rows.loops_in_order(arrays), len(arrays))
+    gathers = loops[-1].strides[-1] != 0
+    per_tap = _CYCLES_PER_TAP * (lanes // 2 if gathers else 1)
+    cycles = rows.vectors_in(loops, lanes) * (taps * per_tap + fusion.cycles_per_vector)
+    grid = rows.grid_of_rows(loops, cycles)
+    along = rows.outputs_along(loops[-1], [array.dtype for array in arrays])
+    schedule = ResampleSchedule(along[-3:], lanes, taps, gathers, Epilogue(fusion.formula, along[:-3]))
+    arguments = ResampleArguments(grid, outputs, offsets.astype(offset_type), op.weights.astype(compute))
+    program.launch(KernelPlan(target, resample, schedule, arguments, 0, grid.tasks, cycles), y, *fusion.operands, x)

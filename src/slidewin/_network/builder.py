@@ -1,0 +1,149 @@
+"""Writes a network down step by step, and chooses the layout of each step's output.
+
+A dense convolution gives channels-last, and every other step keeps the layout of its largest input. So after its first
+convolution a network has one layout throughout.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from slidewin._core.dtypes import DType
+from slidewin._core.memory import Form, Layout
+from slidewin._core.program import Buffer
+from slidewin._core.window import Shape, with_sizes
+from slidewin._cpu.convolution import runs_depthwise
+from slidewin._network import views
+from slidewin._network.graph import Copy, LayerNorm, Network, Pad, Pointwise, Step, Work
+from slidewin._ops.conv import Conv
+from slidewin._ops.formulas import Formula
+from slidewin._ops.norm import Norm
+from slidewin._ops.pool import Pool
+from slidewin._ops.resample import Resample
+
+_LEAST_TRANSPOSED = 64
+"""Elements of an operand that is worth a copy into the output's layout. Fewer are gathered."""
+
+
+class NetworkBuilder:
+    def __init__(self) -> None:
+        self.network = Network()
+        self.names: tuple[str, ...] = ()
+        """For the next step."""
+        self._concatenations: dict[tuple[int, tuple[Buffer, ...]], Buffer] = {}
+        self._copies: dict[tuple[Buffer, Shape], Buffer] = {}
+
+    def input(self, layout: Layout) -> Buffer:
+        array = self.network.add_storage(layout)
+        self.network.inputs.append(array.number)
+        return array
+
+    def result(self, array: Buffer, order: Shape) -> Form:
+        """Its copy goes wherever `placement` can make the array's producer write to the result."""
+        form = Form(array.dtype, array.shape, order)
+        result = self.network.temporary(form)
+        self.network.results.append(result.number)
+        self.copy(array, result)
+        return form
+
+    def conv(self, op: Conv, inputs: Sequence[Buffer]) -> Buffer:
+        order = views.order_of(inputs[0])
+        if not runs_depthwise(op) or views.distinct_elements(inputs[0]) == op.in_shape[op.channel_dim]:
+            order = *[dim for dim in range(len(order)) if dim != op.channel_dim], op.channel_dim
+        return self._add(replace(op, order=order), inputs, Form(op.dtype, op.out_shape, order))
+
+    def operation(self, op: Pool | Norm, inputs: Sequence[Buffer]) -> Buffer:
+        return self._add(op, inputs, op.results()[0])
+
+    def layer_norm(self, x: Buffer, eps: float, dtype: DType) -> Buffer:
+        last = len(x.shape) - 1
+        order = *[dim for dim in views.order_of(x) if dim != last], last
+        source = x if views.lane_dim(x) == last else self.in_order(x, order)
+        return self._add(LayerNorm(eps), [source], Form(dtype, x.shape, order))
+
+    def resample(self, op: Resample, x: Buffer, dtype: DType) -> Buffer:
+        shape = with_sizes(x.shape, (op.dim,), op.indices.shape[1:])
+        return self._add(op, [x], Form(dtype, shape, views.order_of(x)))
+
+    def pad(self, x: Buffer, before: Shape, after: Shape, value: float) -> Buffer:
+        shape = tuple(map(sum, zip(x.shape, before, after, strict=True)))
+        return self._add(Pad(before, value), [x], Form(x.dtype, shape, views.order_of(x)))
+
+    def pointwise(self, formula: Formula, operands: Sequence[Buffer], dtype: DType, rounds: bool = False) -> Buffer:
+        shape = np.broadcast_shapes(*[array.shape for array in operands])
+        spread = [views.broadcast(array, shape) for array in operands]
+        output = self.network.temporary(Form(dtype, shape, self._order_among(spread)))
+        matched = [views.broadcast(self._with_lanes_of(output, array), shape) for array in operands]
+        self._append(Step(Pointwise(), (), output, (), formula, tuple(matched), rounds=rounds))
+        return output
+
+    def concatenate(self, parts: Sequence[Buffer], dim: int) -> Buffer:
+        """One that begins with all the parts of an earlier one, as in a DenseNet, takes that one's place whole."""
+        key = dim, tuple(parts)
+        for count in reversed(range(2, len(parts) + 1)):
+            if earlier := self._concatenations.get((dim, key[1][:count])):
+                parts = [earlier, *parts[count:]]
+                break
+        if len(parts) == 1:
+            return parts[0]
+        shape = with_sizes(parts[0].shape, (dim,), [sum([part.shape[dim] for part in parts])])
+        output, start = self.network.temporary(Form(parts[0].dtype, shape, self._order_among(parts))), 0
+        for part in parts:
+            self.copy(part, views.sliced(output, dim, start, part.shape[dim]))
+            start += part.shape[dim]
+        self._concatenations[key] = output
+        return output
+
+    def reshape(self, array: Buffer, shape: Shape) -> Buffer:
+        """If it takes a copy, the axes that are joined come together where the outermost of them was."""
+        if view := views.reshaped(array, shape):
+            return view
+        groups = [joined for joined, _ in views.reshape_groups(array.shape, shape)]
+        groups.sort(key=lambda joined: -max([array.strides[dim] for dim in joined]))
+        single = [dim for dim, size in enumerate(array.shape) if size == 1]
+        return self.reshape(self.in_order(array, (*single, *[dim for joined in groups for dim in joined])), shape)
+
+    def in_order(self, array: Buffer, order: Shape) -> Buffer:
+        """A dense copy."""
+        if (array, order) not in self._copies:
+            self._copies[array, order] = self._add(Copy(), [array], Form(array.dtype, array.shape, order))
+        return self._copies[array, order]
+
+    def copy(self, source: Buffer, destination: Buffer) -> None:
+        self._append(Step(Copy(), (source,), destination, ()))
+
+    def _with_lanes_of(self, output: Buffer, operand: Buffer) -> Buffer:
+        """The operand, copied if it moves along the output's contiguous axis and is not contiguous there itself."""
+        lanes, missing = views.lane_dim(output), len(output.shape) - len(operand.shape)
+        spread = views.broadcast(operand, output.shape)
+        if lanes is None or not spread.strides[lanes] or views.lane_dim(spread) in (lanes, None):
+            return operand
+        if views.distinct_elements(operand) < _LEAST_TRANSPOSED:
+            return operand
+        names, self.names = self.names, ()
+        copied = self.in_order(operand, tuple([dim - missing for dim in views.order_of(output) if dim >= missing]))
+        self.names = names
+        return copied
+
+    def _order_among(self, arrays: Sequence[Buffer]) -> Shape:
+        """That of the one that spans most axes. Of those, ours come before inputs, and later before earlier ones."""
+
+        def weight(array: Buffer) -> tuple[int, bool, int]:
+            axes = sum([size > 1 and stride > 0 for size, stride in zip(array.shape, array.strides, strict=True)])
+            return axes, array.number not in self.network.inputs, array.number
+
+        return views.order_of(max(arrays, key=weight))
+
+    def _add(self, work: Work, inputs: Sequence[Buffer], form: Form) -> Buffer:
+        output = self.network.temporary(form)
+        self._append(Step(work, tuple(inputs), output, ()))
+        return output
+
+    def _append(self, step: Step) -> None:
+        assert math.prod(step.output.shape) > 0
+        self.network.steps.append(step._replace(names=self.names))
+        self.names = ()

@@ -1,0 +1,172 @@
+"""A network is a list of steps, in the order in which they run, over arrays that are views of numbered storages.
+
+Every element of a storage is written once, before any step reads it. So a step may run later than it is listed, and two
+arrays with equal values may be the same array.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from slidewin._core.dtypes import DType
+from slidewin._core.memory import Form, Layout
+from slidewin._core.program import Buffer
+from slidewin._core.window import Shape
+from slidewin._cpu.convolution import runs_depthwise
+from slidewin._cpu.loops.epilogue import Fusion
+from slidewin._ops.conv import Conv
+from slidewin._ops.formulas import Formula, X
+from slidewin._ops.norm import Norm
+from slidewin._ops.pool import Pool
+from slidewin._ops.resample import Resample
+
+
+@dataclass(frozen=True)
+class Pointwise:
+    """Has no inputs: its step is all formula and operands."""
+
+
+@dataclass(frozen=True)
+class Copy:
+    """Between two arrays of one shape and dtype."""
+
+
+@dataclass(frozen=True)
+class Pad:
+    """With a constant. The output's shape tells how much comes after."""
+
+    before: Shape
+    value: float
+
+
+@dataclass(frozen=True)
+class LayerNorm:
+    """Over the last axis, without a weight or a bias."""
+
+    eps: float
+
+
+Work = Conv | Pool | Norm | LayerNorm | Resample | Pointwise | Copy | Pad
+
+
+class Step(NamedTuple):
+    work: Work
+    inputs: tuple[Buffer, ...]
+    output: Buffer
+    names: tuple[str, ...]
+    """Of the operators that it stands for."""
+    formula: Formula = X
+    operands: tuple[Buffer, ...] = ()
+    x_scale: Buffer | None = None
+    """These three mean what they do in a `Fusion`."""
+    means: Buffer | None = None
+    """A second output of a convolution: the mean of each channel of each sample."""
+    rounds: bool = False
+    """Whether the rounding to the output's dtype is asked for, and so may not be fused away."""
+
+    @property
+    def fusion(self) -> Fusion:
+        return Fusion(self.formula, self.operands, self.x_scale, sums_channels=self.means is not None)
+
+    @property
+    def reads(self) -> tuple[Buffer, ...]:
+        return (*self.inputs, *self.operands) if self.x_scale is None else (*self.inputs, *self.operands, self.x_scale)
+
+    @property
+    def writes(self) -> tuple[Buffer, ...]:
+        return (self.output,) if self.means is None else (self.output, self.means)
+
+    @property
+    def compute(self) -> DType:
+        """The type of its arithmetic."""
+        arrays = self.inputs or (self.output, *self.operands)
+        return "float64" if any([array.dtype == "float64" for array in arrays]) else "float32"
+
+    @property
+    def is_dense_conv(self) -> bool:
+        """Such a step is about as fast in any layout."""
+        return isinstance(self.work, Conv) and not runs_depthwise(self.work)
+
+    def with_arrays(self, change: Callable[[Buffer], Buffer]) -> Step:
+        return self._replace(
+            inputs=tuple(map(change, self.inputs)),
+            output=change(self.output),
+            operands=tuple(map(change, self.operands)),
+            x_scale=self.x_scale and change(self.x_scale),
+            means=self.means and change(self.means),
+        )
+
+
+@dataclass
+class Network:
+    """Storages are numbered in the order in which they were added. One that is no input or result is a temporary."""
+
+    storages: list[Layout] = field(default_factory=list)
+    inputs: list[int] = field(default_factory=list)
+    results: list[int] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+
+    def add_storage(self, layout: Layout) -> Buffer:
+        self.storages.append(layout)
+        return self.whole(len(self.storages) - 1)
+
+    def temporary(self, form: Form) -> Buffer:
+        return self.add_storage(form.layout())
+
+    def whole(self, storage: int) -> Buffer:
+        return Buffer(storage, *self.storages[storage])
+
+    def with_steps(self, steps: Iterable[Step | None]) -> Network:
+        return replace(self, storages=list(self.storages), steps=[step for step in steps if step is not None])
+
+
+class Uses:
+    """The places in a list of the steps that write each storage, and of those that read it."""
+
+    def __init__(self, network: Network) -> None:
+        self.writers: list[set[int]] = [set() for _ in network.storages]
+        self.readers: list[set[int]] = [set() for _ in network.storages]
+        self._outside = {*network.inputs, *network.results}
+        for place, step in enumerate(network.steps):
+            self.add(place, step)
+
+    def add(self, place: int, step: Step) -> None:
+        for array in step.writes:
+            self.writers[array.number].add(place)
+        for array in step.reads:
+            self.readers[array.number].add(place)
+
+    def remove(self, place: int, step: Step) -> None:
+        for array in step.writes:
+            self.writers[array.number].discard(place)
+        for array in step.reads:
+            self.readers[array.number].discard(place)
+
+    def is_temporary(self, storage: int) -> bool:
+        return storage not in self._outside
+
+    def only_writer(self, storage: int) -> int | None:
+        return _only(self.writers[storage]) if self.is_temporary(storage) else None
+
+    def only_reader(self, storage: int) -> int | None:
+        return _only(self.readers[storage]) if self.is_temporary(storage) else None
+
+
+def _only(places: set[int]) -> int | None:
+    return next(iter(places)) if len(places) == 1 else None
+
+
+def joined_names(*steps: Step) -> tuple[str, ...]:
+    return tuple([name for step in steps for name in step.names])
+
+
+def without_unread(network: Network) -> Network:
+    """Drops the steps on which no result depends."""
+    needed, kept = set(network.results), []
+    for step in reversed(network.steps):
+        if any([array.number in needed for array in step.writes]):
+            needed.update([array.number for array in step.reads])
+            kept.append(step)
+    return network.with_steps(reversed(kept))

@@ -1,0 +1,51 @@
+"""A copy of a whole temporary goes if that temporary can lie at the copy's destination from the start.
+
+So a convolution writes straight into its part of a concatenation, into the inside of a padded array, or into a result.
+"""
+
+from __future__ import annotations
+
+from slidewin._core.program import Buffer
+from slidewin._network import views
+from slidewin._network.graph import Copy, Network, Step, Uses
+
+
+def place_at_destinations(network: Network) -> Network:
+    """The last copies come first, so that a part of a part moves only once."""
+    steps: list[Step | None] = list(network.steps)
+    uses = Uses(network)
+    for place in reversed(range(len(steps))):
+        copy = steps[place]
+        if copy is None or not isinstance(copy.work, Copy):
+            continue
+        (source,), storage = copy.inputs, copy.inputs[0].number
+        if not uses.is_temporary(storage) or not views.covers(source, network.whole(storage)):
+            continue
+        others = (uses.writers[storage] | uses.readers[storage]) - {place}
+        before = {other: step for other in others if (step := steps[other])}
+        after = {other: _moved(step, source, copy.output) for other, step in before.items()}
+        if all(after.values()):
+            uses.remove(place, copy)
+            steps[place] = None
+            for other, step in after.items():
+                assert step is not None
+                uses.remove(other, before[other])
+                uses.add(other, step)
+                steps[other] = step
+    return network.with_steps(steps)
+
+
+def _moved(step: Step, source: Buffer, destination: Buffer) -> Step | None:
+    """None if strides cannot reach one of its arrays there, or its vectors would no longer be contiguous."""
+    correspondence, moves = views.Correspondence(source, destination), {}
+    for array in (*step.reads, *step.writes):
+        if array.number != source.number:
+            continue
+        if (moved := correspondence.of(array)) is None:
+            return None
+        lanes = views.lane_dim(moved)
+        takes_any_lanes = array == step.output and (step.is_dense_conv or isinstance(step.work, Copy))
+        if lanes != views.lane_dim(array) and (lanes is None or not takes_any_lanes):
+            return None
+        moves[array] = moved
+    return step.with_arrays(lambda array: moves.get(array, array))

@@ -1,0 +1,88 @@
+"""A frozen network's packed weights and its own copies of other constants, shared by its programs for all sizes."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Hashable, Mapping
+
+from slidewin._core.locks import fork_safe_lock
+from slidewin._core.memory import address_of, contiguous
+from slidewin._core.program import Program
+from slidewin._core.reuse import Bytes, fresh_bytes
+from slidewin._core.window import round_up
+from slidewin._cpu.jit.executable import Executable
+from slidewin._cpu.jit.frame import LINE, pack
+from slidewin._cpu.jit.kernel import KernelPlan
+from slidewin._cpu.jit.threads import Team
+from slidewin._network.lowering import Lowered, Packing
+
+Locate = Callable[[int], int]
+"""The address of a constant's storage, checked just now."""
+
+_lock = fork_safe_lock()
+
+
+class Residents:
+    """It must outlive every run of a program that has its addresses."""
+
+    def __init__(self) -> None:
+        self._addresses: dict[Hashable, int] = {}
+        self._blocks: list[Bytes] = []
+
+    @property
+    def nbytes(self) -> int:
+        return sum([block.nbytes for block in self._blocks])
+
+    def addresses_for(self, lowered: Lowered, locate: Locate, team: Team) -> dict[int, int]:
+        """Fills those that are new. They share one block, in the order of their use."""
+        program = lowered.program
+        used = dict.fromkeys([array.number for launch in program.launches for array in launch.operands if array])
+        keys = {number: _key(lowered.residents[number]) for number in used if number in lowered.residents}
+        first_temporary = len(program.inputs) + len(program.results)
+        with _lock:
+            new = {key: number for number, key in keys.items() if key not in self._addresses}
+            sizes = [program.temporaries[number - first_temporary].nbytes for number in new.values()]
+            addresses = self._allocate(sizes)
+            packings = {}
+            for number, address, nbytes in zip(new.values(), addresses, sizes, strict=True):
+                resident = lowered.residents[number]
+                if isinstance(resident, Packing):
+                    packings[address] = resident
+                else:
+                    ctypes.memmove(address, locate(resident), nbytes)
+            _run_packings(packings, locate, team)
+            self._addresses.update(zip(new, addresses, strict=True))
+            return {number: self._addresses[key] for number, key in keys.items()}
+
+    def _allocate(self, sizes: list[int]) -> list[int]:
+        if not sizes:
+            return []
+        block = fresh_bytes(sum([round_up(nbytes, LINE) for nbytes in sizes]) + LINE)
+        self._blocks.append(block)
+        addresses = [round_up(address_of(block), LINE)]
+        for nbytes in sizes[:-1]:
+            addresses.append(addresses[-1] + round_up(nbytes, LINE))
+        return addresses
+
+
+def _key(resident: Packing | int) -> Hashable:
+    if isinstance(resident, int):
+        return resident
+    kernel = resident.kernel
+    return kernel.generator, kernel.schedule, pack(kernel.arguments), resident.parameters
+
+
+def _run_packings(packings: Mapping[int, Packing], locate: Locate, team: Team) -> None:
+    """Each writes to its address."""
+    program: Program[KernelPlan] = Program((), ())
+    addresses = {}
+    for address, (kernel, parameters, form) in packings.items():
+        operands = []
+        for parameter in parameters:
+            operands.append(parameter._replace(number=program.temporary(contiguous("uint8", ())).number))
+            addresses[operands[-1].number] = locate(parameter.number)
+        result = program.temporary(form)
+        addresses[result.number] = address
+        program.launch(kernel, *operands, result)
+    if packings:
+        Executable(program, addresses).run(team, ())

@@ -1,0 +1,68 @@
+"""Squeeze-and-excite without a pass over the tensor.
+
+The convolution before it sums each channel while a tile is in the cache, and the one after it scales the channels as it
+stages them.
+"""
+
+from __future__ import annotations
+
+import math
+
+from slidewin._network import views
+from slidewin._network.graph import Network, Pointwise, Step, Uses, joined_names
+from slidewin._ops.conv import Conv
+from slidewin._ops.formulas import operand
+from slidewin._ops.pool import Pool
+
+_PRODUCT = operand(0) * operand(1), operand(1) * operand(0)
+
+
+def fold_means(network: Network) -> Network:
+    """A global average becomes a second output of the convolution that it reads."""
+    steps: list[Step | None] = list(network.steps)
+    uses = Uses(network)
+    for place, pool in enumerate(network.steps):
+        if not _is_global_average(pool) or (earlier := uses.only_writer(pool.inputs[0].number)) is None:
+            continue
+        conv = steps[earlier]
+        if conv is None or not isinstance(conv.work, Conv) or conv.work.channel_dim != 1 or conv.means is not None:
+            continue
+        if views.broadcast(conv.output, conv.output.shape) == views.broadcast(pool.inputs[0], pool.inputs[0].shape):
+            steps[earlier], steps[place] = conv._replace(means=pool.output, names=joined_names(conv, pool)), None
+    return network.with_steps(steps)
+
+
+def _is_global_average(step: Step) -> bool:
+    pool = step.work
+    if not isinstance(pool, Pool) or pool.reduction != "avg" or pool.divisor is not None:
+        return False
+    is_whole = all([axis.size == axis.length and not axis.before and not axis.after for axis in pool.window.axes])
+    return is_whole and pool.window.dims == tuple(range(2, len(pool.window.shape)))
+
+
+def fold_scales(network: Network) -> Network:
+    """A product with one value for each sample and channel goes into the dense convolution that alone reads it."""
+    steps: list[Step | None] = list(network.steps)
+    uses = Uses(network)
+    for place, product in enumerate(network.steps):
+        if not isinstance(product.work, Pointwise) or product.formula not in _PRODUCT:
+            continue
+        later = uses.only_reader(product.output.number)
+        if later is not None and (conv := steps[later]) and (scaled := _scaling(conv, product)):
+            steps[later], steps[place] = scaled, None
+    return network.with_steps(steps)
+
+
+def _scaling(conv: Step, product: Step) -> Step | None:
+    work, storage = conv.work, product.output.number
+    if not (isinstance(work, Conv) and conv.is_dense_conv and conv.x_scale is None):
+        return None
+    if conv.inputs[0].number != storage or [array.number for array in conv.reads].count(storage) > 1:
+        return None
+    scale, x = sorted(product.operands, key=views.distinct_elements)
+    if not x.dtype == scale.dtype == work.dtype or views.distinct_elements(x) < math.prod(x.shape):
+        return None
+    read, read_scale = (views.Correspondence(product.output, array).of(conv.inputs[0]) for array in (x, scale))
+    if read is None or read_scale is None or any([read_scale.strides[dim] for dim in work.window.dims]):
+        return None
+    return conv._replace(inputs=(read, *conv.inputs[1:]), x_scale=read_scale, names=joined_names(product, conv))

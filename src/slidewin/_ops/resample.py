@@ -1,0 +1,74 @@
+"""Which elements of an axis each output is made of, for interpolation and for the padding that repeats elements.
+
+Interpolation follows PyTorch in computing positions in the type of the arithmetic, which decides the nearest element.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slidewin._core.dtypes import DType
+from slidewin._core.window import Integers, counting
+
+Interpolation = Literal["nearest", "nearest-exact", "linear", "cubic"]
+Floats = NDArray[np.floating]
+
+_CUBIC_SHARPNESS = -0.75
+"""The parameter of Keys's kernel."""
+
+
+@dataclass(frozen=True, eq=False)
+class Resample:
+    """Each table has a row for each tap, and a column for each output."""
+
+    dim: int
+    indices: Integers
+    weights: Floats
+
+
+def _picking(dim: int, indices: Integers) -> Resample:
+    return Resample(dim, indices[None], np.ones((1, len(indices)), np.float64))
+
+
+def repeating_edges(dim: int, length: int, before: int, after: int, reflects: bool) -> Resample:
+    places = counting(-before, length + after)
+    if reflects:
+        places = length - 1 - abs(length - 1 - abs(places))
+    return _picking(dim, places.clip(0, length - 1))
+
+
+def interpolation(
+    dim: int, length: int, outputs: int, mode: Interpolation, step: float, aligns_corners: bool, compute: DType
+) -> Resample:
+    """Outputs lie `step` elements apart, unless the corners are aligned."""
+    real = np.dtype(compute).type
+    numbers = counting(outputs).astype(real)
+    if mode in ("nearest", "nearest-exact"):
+        places = (numbers + real(0.5 * (mode == "nearest-exact"))) * real(step)
+        return _picking(dim, np.minimum(places.astype(np.int64), length - 1))
+    if aligns_corners:
+        places = numbers * (real(length - 1) / real(max(1, outputs - 1))) * (outputs > 1)
+    else:
+        places = (numbers + real(0.5)) * real(step) - real(0.5)
+    if mode == "linear":
+        places = np.maximum(places, 0)
+    lower = np.minimum(np.floor(places), length - 1)
+    fraction = (places - lower).clip(0, 1).astype(np.float64)
+    taps = _taps_around(lower.astype(np.int64), 2 if mode == "linear" else 4)
+    weights = np.stack([1 - fraction, fraction]) if mode == "linear" else _cubic_weights(fraction)
+    return Resample(dim, taps.clip(0, length - 1), weights)
+
+
+def _taps_around(lower: Integers, taps: int) -> Integers:
+    return lower + counting(1 - taps // 2, 1 + taps // 2)[:, None]
+
+
+def _cubic_weights(fraction: Floats) -> Floats:
+    a, distances = _CUBIC_SHARPNESS, np.stack([1 + fraction, fraction, 1 - fraction, 2 - fraction])
+    near = ((a + 2) * distances - (a + 3)) * distances**2 + 1
+    far = a * (((distances - 5) * distances + 8) * distances - 4)
+    return np.where(distances <= 1, near, far)

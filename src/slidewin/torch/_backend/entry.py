@@ -1,0 +1,67 @@
+"""From Dynamo's graph to what a call runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+import torch
+from functorch.compile import make_boxed_func
+from torch import Tensor
+from torch._dynamo.backends.common import aot_autograd
+from torch.fx import GraphModule
+
+from slidewin.torch._backend.freezing import FrozenGraph, frozen_places
+from slidewin.torch._backend.interpolation import keep_interpolation_whole
+from slidewin.torch._backend.layer_rules import batch_norm_as_pointwise
+from slidewin.torch._backend.partition import partitioned
+from slidewin.torch._backend.timeline import TIMELINE
+
+_DECOMPOSITIONS = {torch.ops.aten._native_batch_norm_legit_no_training.default: batch_norm_as_pointwise}
+
+
+def compile_graph(
+    module: GraphModule, examples: Sequence[object], options: Mapping[str, object] | None = None, mode: str = "default"
+) -> Callable[..., object]:
+    freeze = _wants_freezing(options or {}, mode)
+    results = [node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes]
+    if any([isinstance(result, Tensor) and result.requires_grad for result in results]):
+        return module.forward
+    keep_interpolation_whole(module)
+    compiler = aot_autograd(
+        inference_compiler=partial(_InferenceGraph, freeze=freeze),
+        fw_compiler=lambda graph, _: make_boxed_func(graph.forward),
+        decompositions=_DECOMPOSITIONS,
+        keep_inference_input_mutations=False,
+    )
+    return compiler(module, examples)
+
+
+def _wants_freezing(options: Mapping[str, object], mode: str) -> bool:
+    if mode != "default":
+        raise ValueError(f"mode={mode!r} is not one of slidewin's, which has only the default")
+    if unknown := [name for name in options if name != "freeze"]:
+        raise ValueError(f"options has {unknown}, but slidewin's only option is 'freeze'")
+    freeze = options.get("freeze", False)
+    if not isinstance(freeze, bool):
+        raise TypeError(f"the option freeze={freeze!r} must be True or False")
+    return freeze
+
+
+class _InferenceGraph:
+    """It is functional: a tensor that the model writes to has its new value among the results."""
+
+    _boxed_call = True
+
+    def __init__(self, module: GraphModule, examples: Sequence[object], freeze: bool) -> None:
+        module.graph.eliminate_dead_code()
+        if freeze:
+            self._select = FrozenGraph(module, *frozen_places(examples)).select
+        else:
+            whole = partitioned(module)
+            self._select = lambda arguments: (whole, arguments)
+
+    def __call__(self, arguments: Sequence[object]) -> object:
+        module, arguments = self._select(arguments)
+        timeline = TIMELINE.get()
+        return module.forward(*arguments) if timeline is None else timeline.run(module, arguments)

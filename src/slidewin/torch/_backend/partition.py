@@ -1,0 +1,144 @@
+"""Cuts a graph into regions, each of which becomes one program, and the operators that PyTorch runs between them.
+
+Operators join the open region in their order, until one of PyTorch's needs a value from it. A view belongs to nobody:
+it is taken again wherever it is used. So a region gives only tensors that own their memory, with the strides that were
+traced, and PyTorch's views of them are what they would have been.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterable, Iterator
+from typing import cast
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from slidewin.torch._backend.region import Region
+from slidewin.torch._backend.rules import LAYERS, VIEWS, aten, hint, is_number, reason_to_decline, tensors_of
+
+REASON = "slidewin_reason"
+"""In the `meta` of a node that PyTorch runs."""
+LEAST_ELEMENTS = 1 << 14
+"""That a region without a layer must write to be worth its call."""
+
+
+class _Partition:
+    def __init__(self, graph: Graph) -> None:
+        self.views: set[Node] = set()
+        self.reasons: dict[Node, str] = {}
+        self.pieces: list[Node | list[Node]] = []
+        """In the order in which they run: a node for PyTorch, or the members of a region."""
+        self._open: dict[Node, None] = {}
+        for node in graph.nodes:
+            self._assign(node)
+
+    def sources(self, node: Node) -> Iterator[Node]:
+        """The nodes that it reads, directly or through views."""
+        for source in node.all_input_nodes:
+            yield from self.sources(source) if source in self.views else [source]
+
+    def readers(self, node: Node) -> Iterator[Node]:
+        for user in node.users:
+            yield from self.readers(user) if user in self.views else [user]
+
+    def _assign(self, node: Node) -> None:
+        reads_region = any([source in self._open for source in self.sources(node)])
+        parent = node.args[0] if node.target is operator.getitem else None
+        if parent in self.views:
+            self.views.add(node)
+        elif node.op != "call_function" or parent is not None or is_number(node):
+            is_ours = reads_region and node.op == "call_function" and _is_computable(node)
+            self._add(node, None if is_ours else "", closes=reads_region or node.op == "output")
+        elif (reason := reason_to_decline(node)) is None and node.target in VIEWS:
+            self.views.add(node)
+        else:
+            self._add(node, reason, closes=reads_region or _may_write(node))
+
+    def _add(self, node: Node, reason: str | None, closes: bool) -> None:
+        if reason is None:
+            self._open[node] = None
+            return
+        if closes:
+            self._close()
+        self.reasons[node] = reason
+        self.pieces.append(node)
+
+    def _close(self) -> None:
+        members, self._open = self._open, {}
+        inputs = [source for node in members for source in self.sources(node) if source not in members]
+        if _is_worth_a_call(members) and any([tensors_of(node) and node.op != "get_attr" for node in inputs]):
+            self.pieces.append(list(members))
+        else:
+            self.pieces += members
+            self.reasons |= dict.fromkeys(members, "too small to gain")
+
+
+def _is_computable(node: Node) -> bool:
+    """Of a node that gives a number, or picks one of several results."""
+    if node.target is aten.sym_size.int:
+        return reason_to_decline(node) is None
+    is_plain_python = not isinstance(node.target, torch._ops.OperatorBase)
+    return node.target is operator.getitem or (is_plain_python and all(map(is_number, node.all_input_nodes)))
+
+
+def _may_write(node: Node) -> bool:
+    return not isinstance(node.target, torch._ops.OpOverload) or node.target._schema.is_mutable
+
+
+def _is_worth_a_call(members: Iterable[Node]) -> bool:
+    if any([node.target in LAYERS for node in members]):
+        return True
+    return sum([math.prod(map(hint, each.shape)) for node in members for each in tensors_of(node)]) >= LEAST_ELEMENTS
+
+
+class _Copier:
+    """Fills a new graph with nodes of the old one. A view is copied when it is first read."""
+
+    def __init__(self) -> None:
+        self.graph = Graph()
+        self.copies: dict[Node, Node] = {}
+
+    def copy(self, node: Node) -> Node:
+        if node not in self.copies:
+            self.copies[node] = self.graph.node_copy(node, self.copy)
+        return self.copies[node]
+
+
+def partitioned(module: GraphModule) -> GraphModule:
+    """Its regions are submodules. A tensor that is an attribute of `module` must never change."""
+    partition, outer = _Partition(module.graph), _Copier()
+    attributes = {node.target: _attribute(module, node) for node in module.graph.find_nodes(op="get_attr")}
+    for piece in partition.pieces:
+        if isinstance(piece, Node):
+            if piece.op != "get_attr":
+                outer.copy(piece).meta[REASON] = partition.reasons[piece]
+            continue
+        name = f"region{len(attributes)}"
+        attributes[name], inputs, outputs = _region(module, partition, piece)
+        call = outer.graph.call_module(name, tuple(map(outer.copy, inputs)))
+        for number, output in enumerate(outputs):
+            outer.copies[output] = outer.graph.call_function(operator.getitem, (call, number))
+    return GraphModule(attributes, outer.graph)
+
+
+def _region(module: GraphModule, partition: _Partition, nodes: list[Node]) -> tuple[Region, list[Node], list[Node]]:
+    """The region, and the nodes of the old graph that are its inputs and its outputs. Of each, tensors come first."""
+    members = set(nodes)
+    sources = dict.fromkeys([source for node in nodes for source in partition.sources(node) if source not in members])
+    constants = [node for node in sources if node.op == "get_attr"]
+    inputs = sorted([node for node in sources if node.op != "get_attr"], key=is_number)
+    outputs = sorted([node for node in nodes if not members.issuperset(partition.readers(node))], key=is_number)
+    inner = _Copier()
+    for node in constants + inputs:
+        inner.copies[node] = inner.graph.placeholder(node.name)
+        inner.copies[node].meta = node.meta
+    for node in nodes:
+        inner.copy(node)
+    inner.graph.output(tuple(map(inner.copy, outputs)))
+    return Region(inner.graph, [cast(torch.Tensor, _attribute(module, node)) for node in constants]), inputs, outputs
+
+
+def _attribute(module: GraphModule, node: Node) -> object:
+    return operator.attrgetter(cast(str, node.target))(module)

@@ -1,0 +1,220 @@
+"""Each pointwise operator as a formula. A mask is 1 where it holds, and otherwise 0."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from slidewin._core.dtypes import FLOATS, ITEMSIZE
+from slidewin._core.program import Buffer
+from slidewin._ops.activations import ACTIVATIONS, ActivationName
+from slidewin._ops.formulas import (
+    Formula,
+    Term,
+    X,
+    at_least,
+    at_most,
+    equals,
+    erf,
+    exp,
+    expm1,
+    log,
+    multiply_add,
+    operand,
+    sqrt,
+    substituted,
+    where,
+)
+from slidewin.torch._backend.rules import RULES, Site, aten, is_number, name_of, require, rule_for
+
+_SATURATED = 20
+"""From here on tanh is 1, in float64 too."""
+
+
+def _activation(name: ActivationName, x: Formula) -> Formula:
+    return substituted(ACTIVATIONS[name].value, {X: x})
+
+
+def _times(x: Term, factor: float) -> Term:
+    return x if factor == 1 else x * factor
+
+
+def _clamp(x: Formula, min: Term | None = None, max: Term | None = None) -> Formula:
+    for limit, bound in (at_least, min), (at_most, max):
+        if bound is not None:
+            x = where(equals(bound, bound), limit(x, bound), bound) if isinstance(bound, Formula) else limit(x, bound)
+    return x
+
+
+def _exp(x: Formula) -> Formula:
+    """As a square, it reaches the largest and the smallest floats."""
+    return exp(x * 0.5) * exp(x * 0.5)
+
+
+def _tanh(x: Formula) -> Formula:
+    growth = expm1(at_most(x, _SATURATED) * 2)
+    return growth / (growth + 2)
+
+
+def _log1p(x: Formula) -> Formula:
+    """The factor undoes the rounding of the sum."""
+    total = x + 1
+    return where(equals(total, 1) | equals(x, math.inf), x, log(total) * (x / (total - 1)))
+
+
+def _softplus(x: Formula, beta: float = 1, threshold: float = 20) -> Formula:
+    return where(x * beta > threshold, x, _log1p(exp(x * beta)) / beta)
+
+
+def _mish(x: Formula) -> Formula:
+    growth = exp(at_most(x, _SATURATED))
+    return x * (growth * (growth + 2) / multiply_add(growth, growth + 2, 2))
+
+
+def _gelu(x: Formula, approximate: str = "none") -> Formula:
+    if approximate == "none":
+        return _activation("gelu", x)
+    factor = -2 * math.sqrt(2 / math.pi)
+    return x / (exp(x * multiply_add(x * x, 0.044715 * factor, factor)) + 1)
+
+
+def _elu(x: Formula, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Formula:
+    return where(x > 0, _times(x, scale), expm1(x * input_scale) * (alpha * scale))
+
+
+def _power(x: Formula, exponent: float) -> Formula:
+    powers = {1: x, 2: x * x, 3: x * x * x, 4: (x * x) * (x * x), 0.5: sqrt(x)}
+    require(abs(exponent) in powers, f"no kernel for the exponent {exponent}")
+    return powers[exponent] if exponent > 0 else 1 / powers[-exponent]
+
+
+def _comparison(compare: Callable[[Formula, Term], Formula], a: Formula, b: Term) -> Formula:
+    return where(compare(a, b), 1, 0)
+
+
+_ARITHMETIC: dict[str, Callable[..., Formula]] = {
+    "add.Tensor add.Scalar": lambda a, b, alpha=1: a + _times(b, alpha),
+    "sub.Tensor sub.Scalar": lambda a, b, alpha=1: a - _times(b, alpha),
+    "rsub.Tensor rsub.Scalar": lambda a, b, alpha=1: b - _times(a, alpha),
+    "mul.Tensor mul.Scalar": operator.mul,
+    "div.Tensor div.Scalar": operator.truediv,
+    "addcmul": lambda a, b, c, value=1: multiply_add(b, _times(c, value), a),
+    "addcdiv": lambda a, b, c, value=1: a + _times(b, value) / c,
+    "neg": operator.neg,
+    "abs": abs,
+    "reciprocal": lambda x: 1 / x,
+    "sqrt": sqrt,
+    "rsqrt": lambda x: 1 / sqrt(x),
+    "pow.Tensor_Scalar": _power,
+    "exp": _exp,
+    "expm1": expm1,
+    "log": log,
+    "log1p": _log1p,
+    "erf": erf,
+    "tanh": _tanh,
+    "sigmoid": lambda x: 1 / (exp(-x) + 1),
+    "clamp clamp.Tensor clamp_min clamp_min.Tensor maximum": _clamp,
+    "clamp_max clamp_max.Tensor minimum": lambda x, max: _clamp(x, None, max),
+    "relu": partial(_activation, "relu"),
+    "silu": partial(_activation, "silu"),
+    "hardswish": partial(_activation, "hardswish"),
+    "gelu": _gelu,
+    "hardtanh": lambda x, min_val=-1, max_val=1: _clamp(x, min_val, max_val),
+    "hardsigmoid": lambda x: _clamp(x + 3, 0, 6) * (1 / 6),
+    "leaky_relu _prelu_kernel": lambda x, negative_slope=0.01: where(x > 0, x, x * negative_slope),
+    "elu": _elu,
+    "celu": lambda x, alpha=1: _elu(x, alpha, 1, 1 / alpha),
+    "softplus": _softplus,
+    "mish": _mish,
+    "where.self": lambda mask, a, b: where(mask > 0, a, b),
+    "masked_fill.Scalar masked_fill.Tensor": lambda x, mask, value: where(mask > 0, value, x),
+}
+_COMPARISONS: dict[str, Callable[..., Formula]] = {
+    "lt.Tensor lt.Scalar": partial(_comparison, operator.lt),
+    "le.Tensor le.Scalar": partial(_comparison, operator.le),
+    "gt.Tensor gt.Scalar": partial(_comparison, operator.gt),
+    "ge.Tensor ge.Scalar": partial(_comparison, operator.ge),
+    "eq.Tensor eq.Scalar": partial(_comparison, equals),
+    "ne.Tensor ne.Scalar": lambda a, b: where(equals(a, b), 0, 1),
+}
+_LOGIC: dict[str, Callable[..., Formula]] = {
+    "logical_and bitwise_and.Tensor": operator.mul,
+    "logical_or bitwise_or.Tensor": at_least,
+    "logical_not bitwise_not": lambda mask: 1 - mask,
+}
+
+
+def constant(number: float) -> float:
+    """For a formula, in which a NaN would not equal itself."""
+    is_ordinary = isinstance(number, (int, float)) and not math.isnan(number)
+    require(
+        is_ordinary and (math.isinf(number) or abs(number) <= torch.finfo(torch.float32).max), "a number is extreme"
+    )
+    return float(number)
+
+
+def _pointwise(make: Callable[..., Formula], site: Site, *args: object, **kwargs: object) -> Buffer:
+    require(not any(map(is_number, site.node.all_input_nodes)), "a number in it changes with the sizes")
+    require(isinstance(args[0], Buffer), "its first argument is a number")
+    arrays: list[Buffer] = []
+
+    def term(argument: object) -> object:
+        if not isinstance(argument, Buffer):
+            return argument if argument is None or isinstance(argument, str) else constant(argument)  # type: ignore[arg-type]
+        if argument not in arrays:
+            arrays.append(argument)
+        return operand(arrays.index(argument))
+
+    formula = make(*map(term, args), **{name: term(argument) for name, argument in kwargs.items()})
+    return site.builder.pointwise(formula, arrays, site.dtype)
+
+
+def _arithmetic(make: Callable[..., Formula], site: Site, *args: object, **kwargs: object) -> Buffer:
+    require(site.dtype in FLOATS, "it is arithmetic on masks")
+    return _pointwise(make, site, *args, **kwargs)
+
+
+def _compare(make: Callable[..., Formula], site: Site, *args: object) -> Buffer:
+    """A fused 16-bit value has not been rounded, and would compare otherwise."""
+    dtypes = {array.dtype for array in args if isinstance(array, Buffer)}
+    require(dtypes in ({"float32"}, {"float64"}), "it compares other types than float32 or float64")
+    return _pointwise(make, site, *args)
+
+
+def _logic(make: Callable[..., Formula], site: Site, *masks: Buffer) -> Buffer:
+    require(all([mask.dtype == "bool" for mask in masks]), "it is logic on numbers")
+    return _pointwise(make, site, *masks)
+
+
+def cast_to(site: Site, x: Buffer) -> Buffer:
+    """x, in the dtype of the operator's result."""
+    if x.dtype == site.dtype:
+        return x
+    require(site.dtype in FLOATS, "it casts to a mask")
+    value = operand(0)
+    rounds = x.dtype in FLOATS and ITEMSIZE[site.dtype] <= ITEMSIZE[x.dtype] and name_of(site.node) != "batch_norm"
+    if rounds and site.dtype == "bfloat16":  # rounding would carry a NaN's low bits into its sign
+        value = where(equals(value, value), value, math.nan)
+    return site.builder.pointwise(value, [x], site.dtype, rounds)
+
+
+@rule_for(aten._to_copy.default)
+def _to_copy(site: Site, x: Buffer, pin_memory: bool | None = None, **_: object) -> Buffer:
+    require(not pin_memory, "it pins memory")
+    return cast_to(site, x)
+
+
+def _register(rule: Callable[..., Buffer], table: dict[str, Callable[..., Formula]]) -> None:
+    for names, make in table.items():
+        for name in names.split():
+            packet, _, overload = name.partition(".")
+            RULES[getattr(getattr(aten, packet), overload or "default")] = partial(rule, make)
+
+
+_register(_arithmetic, _ARITHMETIC)
+_register(_compare, _COMPARISONS)
+_register(_logic, _LOGIC)

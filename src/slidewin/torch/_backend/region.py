@@ -1,0 +1,134 @@
+"""A region of a graph at run time: one program for each set of sizes and strides, run by one native call."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property, partial
+from typing import cast
+
+import torch
+from torch import Tensor, get_num_threads
+from torch.fx import Graph, GraphModule, Node
+
+from slidewin._arrays.tensors.kinds import check_storage, describe, is_observed, layout_of
+from slidewin._arrays.tensors.lookup import look_up, recall
+from slidewin._arrays.tensors.memory import Blueprint, new_tensor
+from slidewin._core.memory import axis_order
+from slidewin._core.program import Buffer
+from slidewin._cpu.jit.executable import Executable
+from slidewin._cpu.jit.target import host_target
+from slidewin._cpu.jit.threads import Team, openmp_team
+from slidewin._network.builder import NetworkBuilder
+from slidewin._network.graph import Network
+from slidewin._network.lowering import Lowered
+from slidewin._network.passes import optimised
+from slidewin._network.residents import Residents
+from slidewin.torch._backend import interpolation, layer_rules  # noqa: F401 (they register their rules)
+from slidewin.torch._backend.rules import (
+    Unsupported,
+    Value,
+    apply_rule,
+    is_number,
+    require,
+    tensors_of,
+    traced_layout,
+)
+
+Argument = Tensor | int | float
+
+
+def team() -> Team:
+    return openmp_team(torch._C.__file__, get_num_threads())
+
+
+class Written:
+    """A region as a network, for some arguments."""
+
+    def __init__(self, graph: Graph, arguments: Sequence[Argument]) -> None:
+        """Raises `Unsupported` if a rule declines these sizes."""
+        builder = NetworkBuilder()
+        values: dict[Node, Value] = {}
+        for node, argument in zip(graph.find_nodes(op="placeholder"), arguments, strict=True):
+            values[node] = _input(builder, argument) if isinstance(argument, Tensor) else argument
+        for node in graph.nodes:
+            if node.op == "call_function":
+                values[node] = apply_rule(builder, node, values)
+        self.results: list[Blueprint] = []
+        self.numbers: list[Value] = []
+        for node in cast(Sequence[Node], graph.output_node().args[0]):
+            if is_number(node):
+                self.numbers.append(values[node])
+                continue
+            traced = traced_layout(tensors_of(node)[0])
+            builder.names = ("copy",)
+            form = builder.result(cast(Buffer, values[node]), axis_order(traced.shape, traced.strides))
+            self.results.append(Blueprint.of(form))
+        self.network: Network = optimised(builder.network)
+
+
+def _input(builder: NetworkBuilder, tensor: Tensor) -> Buffer:
+    require(describe([tensor]) is not None, "a tensor is not plain")
+    traced_layout(tensor)
+    return builder.input(layout_of(tensor))
+
+
+class Compiled:
+    """It keeps no more than a call needs, since the cache may hold one for each of a thousand sizes."""
+
+    __slots__ = ("__weakref__", "executable", "nbytes", "numbers", "results")
+
+    def __init__(self, executable: Executable | None, results: list[Blueprint], numbers: list[Value]) -> None:
+        self.executable, self.results, self.numbers = executable, results, numbers
+        self.nbytes = 0 if executable is None else executable.nbytes
+
+    def run(self, addresses: list[int]) -> list[object]:
+        assert self.executable is not None
+        tensors = list(map(new_tensor, self.results))
+        self.executable.run(team(), addresses + [tensor.data_ptr() for tensor in tensors])
+        return [*tensors, *self.numbers]
+
+
+class Region(torch.nn.Module):
+    """Its graph takes the constants, the other tensors and then numbers. It gives tensors and then numbers."""
+
+    def __init__(self, graph: Graph, constants: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.graph, self.constants, self.residents = graph, constants, Residents()
+        self._tensor_count = sum([not is_number(node) for node in graph.find_nodes(op="placeholder")]) - len(constants)
+        self._token = object()
+        """Stands for this region in the cache of programs, which must not keep it, and so its weights, alive."""
+
+    def __call__(self, *arguments: Argument) -> Sequence[object]:
+        """It has no hooks, and so saves the time that looking for them takes."""
+        found = self.find(arguments)
+        return self._in_pytorch(*self.constants, *arguments) if found is None else found[0].run(found[1])
+
+    def find(self, arguments: Sequence[Argument]) -> tuple[Compiled, list[int]] | None:
+        """The program and the tensors' addresses, or None if PyTorch must run this call."""
+        tensors = cast(Sequence[Tensor], arguments[: self._tensor_count])
+        label = self._token, *arguments[self._tensor_count :]
+        if is_observed(tensors, by_modes=False):
+            return None
+        found = recall(label, tensors) or look_up(label, tensors, partial(self._compile, arguments))
+        return None if found is None or found[0].executable is None else found
+
+    def lower(self, arguments: Sequence[Argument]) -> tuple[Written, Lowered, dict[int, int]]:
+        """Also gives the addresses of the program's residents."""
+        written = Written(self.graph, [*self.constants, *arguments])
+        lowered = Lowered(written.network, host_target(), range(len(self.constants)))
+        return written, lowered, self.residents.addresses_for(lowered, self._locate, team())
+
+    def _compile(self, arguments: Sequence[Argument]) -> Compiled:
+        try:
+            written, lowered, residents = self.lower(arguments)
+        except Unsupported:
+            return Compiled(None, [], [])
+        return Compiled(Executable(lowered.program, residents), written.results, written.numbers)
+
+    def _locate(self, constant: int) -> int:
+        check_storage(self.constants[constant])
+        return self.constants[constant].data_ptr()
+
+    @cached_property
+    def _in_pytorch(self) -> GraphModule:
+        return GraphModule({}, self.graph)

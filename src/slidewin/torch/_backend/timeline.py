@@ -1,0 +1,156 @@
+"""Times each step of a compiled model, where it stands in the model, so that it meets the caches as it always does."""
+
+from __future__ import annotations
+
+import ctypes
+import operator
+import statistics
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
+from itertools import pairwise
+from time import perf_counter
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Interpreter, Node
+
+from slidewin._cpu.jit.executable import Executable
+from slidewin._cpu.jit.target import host_target
+from slidewin._cpu.kernels.callback import plan_callback
+from slidewin._network import graph
+from slidewin._network.lowering import Lowered
+from slidewin.torch._backend.floor import floor_of
+from slidewin.torch._backend.partition import REASON
+from slidewin.torch._backend.region import Argument, Compiled, Region
+from slidewin.torch._backend.rules import name_of
+from slidewin.torch._explanation import Explanation, Step
+
+TIMELINE: ContextVar[Timeline | None] = ContextVar("slidewin_timeline", default=None)
+"""While there is one, graphs run through it."""
+
+_WARM_UPS, _LEAST_RUNS, _MOST_RUNS, _SECONDS = 2, 3, 25, 1.0
+
+
+class _Left(NamedTuple):
+    """A step that is left to PyTorch."""
+
+    name: str
+    shape: tuple[int, ...] | None
+    reason: str
+
+
+_OUTSIDE = _Left("Python", None, "Dynamo's guards, and code that it did not trace")
+
+
+class _Clocked:
+    """A region's program, with a reading of the clock after each step."""
+
+    def __init__(self, region: Region, arguments: Sequence[Argument]) -> None:
+        written, lowered, residents = region.lower(arguments)
+        self.steps, self.readings = written.network.steps, list[float]()
+        self._read_clock = ctypes.CFUNCTYPE(None)(lambda: self.readings.append(perf_counter()))
+        self._insert_clocks(lowered)
+        self.compiled = Compiled(Executable(lowered.program, residents), written.results, written.numbers)
+
+    def _insert_clocks(self, lowered: Lowered) -> None:
+        clock = plan_callback(host_target(), ctypes.cast(self._read_clock, ctypes.c_void_p).value or 0)
+        program = lowered.program
+        launches, program.launches = program.launches, []
+        for start, end in pairwise([0, *lowered.ends]):
+            program.launches += launches[start:end]
+            program.launch(clock)
+
+
+class Timeline:
+    def __init__(self) -> None:
+        self._laps: dict[Hashable, tuple[graph.Step | _Left, list[float]]] = {}
+        self._met: Counter[Hashable] = Counter()
+        """In this call of the model, which may come to a graph more than once."""
+        self._clocked: dict[Compiled, _Clocked] = {}
+        self._last = perf_counter()
+
+    def explain(self, call: Callable[[], object]) -> Explanation:
+        """Each step's time is its median over some calls."""
+        for _ in range(_WARM_UPS):
+            self._time(call)
+        self._laps.clear()
+        runs, end = 0, perf_counter() + _SECONDS
+        while runs < _LEAST_RUNS or (runs < _MOST_RUNS and perf_counter() < end):
+            self._time(call)
+            runs += 1
+        return Explanation([_described(step, statistics.median(times)) for step, times in self._laps.values()])
+
+    def run(self, module: GraphModule, arguments: Sequence[object]) -> object:
+        self._lap(module, _OUTSIDE, perf_counter() - self._last)
+        results = _TimedInterpreter(module, self).run(*arguments)
+        self._last = perf_counter()
+        return results
+
+    def run_region(self, region: Region, arguments: Sequence[Argument]) -> Sequence[object]:
+        found = region.find(arguments)
+        if found is None:
+            start, results = perf_counter(), region(*arguments)
+            self._lap(region, _Left("region", None, "no program for these tensors"), perf_counter() - start)
+            return results
+        compiled, addresses = found
+        if compiled not in self._clocked:
+            self._clocked[compiled] = _Clocked(region, arguments)
+        clocked = self._clocked[compiled]
+        clocked.readings[:] = [perf_counter()]
+        results = clocked.compiled.run(addresses)
+        for number, (step, (start, end)) in enumerate(zip(clocked.steps, pairwise(clocked.readings), strict=True)):
+            self._lap((compiled, number), step, end - start)
+        return results
+
+    def note(self, node: Node, result: object, seconds: float) -> None:
+        first = result[0] if isinstance(result, (tuple, list)) and result else result
+        shape = tuple(first.shape) if isinstance(first, Tensor) else None
+        self._lap(node, _Left(name_of(node), shape, node.meta[REASON]), seconds)
+
+    def _time(self, call: Callable[[], object]) -> None:
+        self._met.clear()
+        token, self._last = TIMELINE.set(self), perf_counter()
+        try:
+            call()
+        finally:
+            TIMELINE.reset(token)
+        self._lap(None, _OUTSIDE, perf_counter() - self._last)
+
+    def _lap(self, key: Hashable, step: graph.Step | _Left, seconds: float) -> None:
+        self._met[key] += 1
+        self._laps.setdefault((key, self._met[key]), (step, []))[1].append(seconds)
+
+
+class _TimedInterpreter(Interpreter):
+    """Views and arithmetic on sizes are not listed."""
+
+    def __init__(self, module: GraphModule, timeline: Timeline) -> None:
+        super().__init__(module)
+        self._timeline = timeline
+
+    def run_node(self, node: Node) -> object:
+        if node.op == "call_module":
+            return self._timeline.run_region(
+                self.fetch_attr(str(node.target)), self.fetch_args_kwargs_from_env(node)[0]
+            )
+        if not node.meta.get(REASON) or node.target is operator.getitem or isinstance(node.target, str):
+            return super().run_node(node)
+        args, kwargs = self.fetch_args_kwargs_from_env(node)
+        start = perf_counter()
+        result = node.target(*args, **kwargs)
+        self._timeline.note(node, result, perf_counter() - start)
+        return result
+
+
+def _described(step: graph.Step | _Left, seconds: float) -> Step:
+    if isinstance(step, _Left):
+        return Step((step.name,), step.shape, seconds, None, step.reason)
+    return Step(step.names or ("copy",), step.output.shape, seconds, floor_of(step), "")
+
+
+def explain_model(model: Callable[..., object], inputs: Sequence[object], freeze: bool) -> Explanation:
+    compiled = torch.compile(model, backend="slidewin", options={"freeze": freeze})
+    with torch.no_grad():
+        return Timeline().explain(lambda: compiled(*inputs))

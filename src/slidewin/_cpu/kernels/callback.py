@@ -1,4 +1,4 @@
-"""A launch that calls back into Python, on the thread that started the program. It serves to time the other launches."""
+"""A launch that calls back into Python, on the thread that started the program. With it the others can be timed."""
 
 from __future__ import annotations
 

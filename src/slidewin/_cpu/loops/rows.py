@@ -58,8 +58,10 @@ def vectors_in(loops: Sequence[Loop], lanes: int) -> int:
 
 def outputs_along(row: Loop, dtypes: Sequence[DType]) -> tuple[Output, ...]:
     """Of the first arrays, which have these types."""
-    spacings = [spacing_of(stride, ITEMSIZE[dtype]) for dtype, stride in zip(dtypes, row.strides, strict=False)]
-    return tuple(map(Output, dtypes, spacings if row.extent > 1 else ["unit"] * len(dtypes)))
+    return tuple(
+        Output(dtype, spacing_of(stride, ITEMSIZE[dtype]) if row.extent > 1 else "unit")
+        for dtype, stride in zip(dtypes, row.strides, strict=False)
+    )
 
 
 def epilogue_along(row: Loop, formula: Formula, outputs: Sequence[Array]) -> Epilogue:

@@ -19,7 +19,7 @@ from torch.fx.node import map_arg
 
 from slidewin._arrays.tensors.kinds import check_storage
 from slidewin.torch._backend.partition import partitioned
-from slidewin.torch._backend.rules import tensors_of
+from slidewin.torch._backend.rules import VIEWS, tensors_of
 
 Arguments = Sequence[object]
 
@@ -122,9 +122,7 @@ def _returned(graph: Graph) -> set[Node]:
     while waiting:
         node = waiting.pop()
         found.add(node)
-        if node.target in (operator.getitem, torch.ops.aten._unsafe_view.default) or getattr(
-            node.target, "is_view", False
-        ):
+        if node.target is operator.getitem or node.target in VIEWS or getattr(node.target, "is_view", False):
             waiting.append(cast(Node, node.args[0]))
     return found
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -18,7 +19,7 @@ from slidewin._cpu.jit.target import host_target
 from slidewin._ops import conv, norm, pool
 from slidewin._ops.formulas import multiply_add, operand
 from slidewin._ops.reductions import norm_name
-from slidewin.torch._backend.rules import LAYERS, RULES, Site, aten, require, rule_for
+from slidewin.torch._backend.rules import LAYERS, RULES, Rule, Site, aten, require, rule_for
 from slidewin.torch._backend.view_rules import dim_of, squeeze, transpose
 
 Sizes = Sequence[int]
@@ -89,8 +90,10 @@ def _max_pool(
     dilation: Sizes = (1,),
     ceil_mode: bool = False,
 ) -> OnlyFirst:
-    window = [_per_axis(each, rank) for each in (kernel_size, stride or kernel_size, padding, dilation)]
-    return _add_pool(site, pool.fixed_pool(_layouts(x), "max", *window, ceil_mode), x), None
+    sizes, steps, pads, spacings = (
+        _per_axis(each, rank) for each in (kernel_size, stride or kernel_size, padding, dilation)
+    )
+    return _add_pool(site, pool.fixed_pool(_layouts(x), "max", sizes, steps, pads, spacings, ceil_mode), x), None
 
 
 def _avg_pool(
@@ -116,14 +119,15 @@ def _adaptive_max_pool(rank: int, site: Site, x: Buffer, sizes: Sizes) -> OnlyFi
     return _add_pool(site, pool.adaptive_pool(_layouts(x), "max", _per_axis(sizes, rank)), x), None
 
 
-for _rank in 2, 3:
-    for _name, _rule in {
-        f"max_pool{_rank}d_with_indices": _max_pool,
-        f"avg_pool{_rank}d": _avg_pool,
-        f"_adaptive_avg_pool{_rank}d": _adaptive_avg_pool,
-        f"adaptive_max_pool{_rank}d": _adaptive_max_pool,
-    }.items():
-        rule_for(getattr(aten, _name).default, among=LAYERS)(partial(_rule, _rank))  # type: ignore[arg-type]
+_POOLS: dict[str, Rule] = {
+    "max_pool{}d_with_indices": _max_pool,
+    "avg_pool{}d": _avg_pool,
+    "_adaptive_avg_pool{}d": _adaptive_avg_pool,
+    "adaptive_max_pool{}d": _adaptive_max_pool,
+}
+"""PyTorch gives a 1-D pool as a 2-D one."""
+for (_name, _rule), _rank in product(_POOLS.items(), (2, 3)):
+    rule_for(getattr(aten, _name.format(_rank)).default, among=LAYERS)(partial(_rule, _rank))
 
 
 def _reduce(

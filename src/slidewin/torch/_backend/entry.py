@@ -11,6 +11,7 @@ from torch import Tensor
 from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule
 
+from slidewin.torch._backend.formats import correct_formats
 from slidewin.torch._backend.freezing import FrozenGraph, frozen_places
 from slidewin.torch._backend.interpolation import keep_interpolation_whole
 from slidewin.torch._backend.layer_rules import batch_norm_as_pointwise
@@ -28,6 +29,8 @@ def compile_graph(
     if any([isinstance(result, Tensor) and result.requires_grad for result in results]):
         return module.forward
     keep_interpolation_whole(module)
+    correct_formats(module)
+    module.recompile()
     compiler = aot_autograd(
         inference_compiler=partial(_InferenceGraph, freeze=freeze),
         fw_compiler=lambda graph, _: make_boxed_func(graph.forward),

@@ -49,7 +49,6 @@ def keep_interpolation_whole(module: GraphModule) -> None:
         has_plain_sizes = all([isinstance(_traced(each), (int, torch.SymInt)) for each in sizes or ()])
         if has_plain_sizes and all([isinstance(each, (int, float)) for each in scales or ()]):
             node.target, node.args, node.kwargs = _INTERPOLATE, (x, sizes, scales, mode, align, recompute), {}
-    module.recompile()
 
 
 def _is_plain(x: Tensor) -> bool:

@@ -1,0 +1,35 @@
+"""Results get the strides that were traced. For a few functions, tracing gives others than the CPU's kernels do."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch._prims_common import suggest_memory_format
+from torch.fx import GraphModule, Node
+from torch.nn import functional
+
+_FOLLOW_THEIR_INPUT = {
+    functional.batch_norm, torch.batch_norm, functional.group_norm, torch.group_norm, functional.pad, torch._C._nn.pad,
+}  # fmt: skip
+
+
+def correct_formats(module: GraphModule) -> None:
+    """In Dynamo's graph. Within a region, a change of format costs nothing."""
+    for node in list(module.graph.nodes):
+        if node.op in ("call_function", "call_method") and node.args and _follows_its_input(node):
+            users = list(node.users)
+            with module.graph.inserting_after(node):
+                corrected = module.graph.call_function(_in_format_of, (node.args[0], node))
+            corrected.meta = dict(node.meta)
+            for user in users:
+                user.replace_input_with(node, corrected)
+
+
+def _follows_its_input(node: Node) -> bool:
+    if node.target in (torch.roll, "roll"):  # without axes, it rolls a flat copy
+        return len(node.args) > 2 or "dims" in node.kwargs
+    return node.target in _FOLLOW_THEIR_INPUT
+
+
+def _in_format_of(x: Tensor, result: Tensor) -> Tensor:
+    return result.contiguous(memory_format=suggest_memory_format(x)) if x.is_cpu else result

@@ -154,4 +154,5 @@ def test_agrees_with_eager(seed, backend):
     model = RandomModel(seed)
     print(model.source)
     backend.check(model, model.x, left=None, freeze=seed % 2 == 0, fullgraph=True)
-    assert {name for name, _ in backend.left} <= {"softmax", "select_scatter", "lift_fresh_copy", "fill"}
+    declined = {name for name, reason in backend.left if reason != "a tensor is empty"}
+    assert declined <= {"softmax", "select_scatter", "lift_fresh_copy", "fill"}

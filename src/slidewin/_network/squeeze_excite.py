@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 
+from slidewin._core.window import adaptive_axis
 from slidewin._network import views
 from slidewin._network.graph import Network, Pointwise, Step, Uses, joined_names
 from slidewin._ops.conv import Conv
@@ -36,7 +37,7 @@ def _is_global_average(step: Step) -> bool:
     pool = step.work
     if not isinstance(pool, Pool) or pool.reduction != "avg" or pool.divisor is not None:
         return False
-    is_whole = all([axis.size == axis.length and not axis.before and not axis.after for axis in pool.window.axes])
+    is_whole = all([axis == adaptive_axis(axis.length, 1) for axis in pool.window.axes])
     return is_whole and pool.window.dims == tuple(range(2, len(pool.window.shape)))
 
 

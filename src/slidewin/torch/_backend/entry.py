@@ -5,20 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-import torch
 from functorch.compile import make_boxed_func
 from torch import Tensor
 from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule
 
+from slidewin.torch._backend.decompositions import DECOMPOSITIONS
 from slidewin.torch._backend.formats import correct_formats
 from slidewin.torch._backend.freezing import FrozenGraph, frozen_places
 from slidewin.torch._backend.interpolation import keep_interpolation_whole
-from slidewin.torch._backend.layer_rules import batch_norm_as_pointwise
 from slidewin.torch._backend.partition import partitioned
 from slidewin.torch._backend.timeline import TIMELINE
-
-_DECOMPOSITIONS = {torch.ops.aten._native_batch_norm_legit_no_training.default: batch_norm_as_pointwise}
 
 
 def compile_graph(
@@ -34,7 +31,7 @@ def compile_graph(
     compiler = aot_autograd(
         inference_compiler=partial(_InferenceGraph, freeze=freeze),
         fw_compiler=lambda graph, _: make_boxed_func(graph.forward),
-        decompositions=_DECOMPOSITIONS,
+        decompositions=DECOMPOSITIONS,
         keep_inference_input_mutations=False,
     )
     return compiler(module, examples)

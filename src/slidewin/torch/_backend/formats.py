@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 from torch.nn import functional
 
 _FOLLOW_THEIR_INPUT = {
@@ -16,19 +16,13 @@ _FOLLOW_THEIR_INPUT = {
 def correct_formats(module: GraphModule) -> None:
     """In Dynamo's graph. Within a region, a change of format costs nothing."""
     for node in list(module.graph.nodes):
-        if node.op in ("call_function", "call_method") and node.args and _follows_its_input(node):
+        if node.op == "call_function" and node.target in _FOLLOW_THEIR_INPUT and node.args:
             users = list(node.users)
             with module.graph.inserting_after(node):
                 corrected = module.graph.call_function(_in_format_of, (node.args[0], node))
             corrected.meta = dict(node.meta)
             for user in users:
                 user.replace_input_with(node, corrected)
-
-
-def _follows_its_input(node: Node) -> bool:
-    if node.target in (torch.roll, "roll"):  # without axes, it rolls a flat copy
-        return len(node.args) > 2 or "dims" in node.kwargs
-    return node.target in _FOLLOW_THEIR_INPUT
 
 
 def _in_format_of(x: Tensor, result: Tensor) -> Tensor:

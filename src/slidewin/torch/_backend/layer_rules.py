@@ -8,9 +8,6 @@ from dataclasses import replace
 from functools import partial
 from itertools import product
 
-import torch
-from torch import Tensor
-
 from slidewin._core.dtypes import FLOATS, arithmetic_type
 from slidewin._core.memory import Layout
 from slidewin._core.program import Buffer
@@ -153,22 +150,6 @@ RULES[aten.mean.dim] = RULES[aten.mean.default] = partial(_reduce, "avg")
 RULES[aten.sum.dim_IntList] = partial(_reduce, "sum")
 RULES[aten.amax.default] = partial(_reduce, "max")
 RULES[aten.amin.default] = partial(_reduce, "min")
-
-
-def batch_norm_as_pointwise(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, momentum: float, eps: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    """With running statistics it is a scale and a shift, which freezing folds, and a multiply-add, which fuses."""
-    if not x.is_cpu:
-        return NotImplemented
-    wide = torch.promote_types(x.dtype, torch.float32)
-    scale = torch.rsqrt(variance.to(wide) + eps)
-    if weight is not None:
-        scale = scale * weight
-    shift = -mean * scale if bias is None else torch.addcmul(bias, mean, scale, value=-1)
-    per_channel = -1, *[1] * (x.ndim - 2)
-    y = torch.addcmul(shift.view(per_channel), x, scale.view(per_channel))
-    return y.to(x.dtype), mean.new_empty(0), mean.new_empty(0)
 
 
 def _add_group_norm(

@@ -136,15 +136,6 @@ def _slice_scatter(
     return _cat(site, [part for part in parts if 0 not in part.shape], dim)
 
 
-@rule_for(aten.roll.default)
-def _roll(site: Site, x: Buffer, shifts: Sequence[int], dims: Sequence[int] = ()) -> Buffer:
-    require(dims, "it rolls the flattened tensor")
-    for shift, dim in zip(shifts, dims, strict=True):
-        if cut := -shift % x.shape[dim]:
-            x = _cat(site, [_slice(site, x, dim, cut), _slice(site, x, dim, None, cut)], dim)
-    return x
-
-
 @rule_for(aten.channel_shuffle.default)
 def _channel_shuffle(site: Site, x: Buffer, groups: int) -> Buffer:
     grouped = reshape(site.builder, x, (x.shape[0], groups, -1, *x.shape[2:]))

@@ -1,0 +1,163 @@
+"""Each pass alone, on networks that are written by hand, and the arithmetic of views beneath them."""
+
+import math
+import random
+
+import numpy as np
+import pytest
+
+from slidewin._core.arena import lay_out_temporaries
+from slidewin._core.memory import contiguous
+from slidewin._core.program import Buffer, Program
+from slidewin._network import views
+from slidewin._network.builder import NetworkBuilder
+from slidewin._network.fusion import fuse
+from slidewin._network.graph import without_unread
+from slidewin._network.padding import fold_padding
+from slidewin._network.placement import place_at_destinations
+from slidewin._network.squeeze_excite import fold_means, fold_scales
+from slidewin._ops import conv, pool
+from slidewin._ops.formulas import X, at_least, exp, operand
+
+A, B = operand(0), operand(1)
+CHANNELS_LAST = 0, 2, 3, 1
+
+
+class Sketch(NetworkBuilder):
+    def given(self, *shape):
+        return self.input(contiguous("float32", shape).layout())
+
+    def convolved(self, x, filters=16, size=1, groups=1):
+        inputs = x, self.given(filters, x.shape[1] // groups, size, size)
+        return self.conv(conv.conv(inputs, groups=groups), inputs)
+
+    def mapped(self, formula, *operands, **options):
+        return self.pointwise(formula, operands, "float32", **options)
+
+    def after(self, transform, *results):
+        for result in results:
+            self.result(result, CHANNELS_LAST)
+        self.steps = without_unread(transform(self.network)).steps
+        return " ".join([type(step.work).__name__ for step in self.steps])
+
+
+@pytest.fixture
+def sketch():
+    return Sketch()
+
+
+@pytest.fixture
+def x(sketch):
+    return sketch.convolved(sketch.given(2, 3, 8, 8))
+
+
+def test_a_chain_that_reads_a_value_twice_and_a_residual_join_their_convolution(sketch, x):
+    y = sketch.convolved(x)
+    y = sketch.mapped(A + B, sketch.mapped(A * B, y, sketch.mapped(exp(A), y)), x)
+    assert sketch.after(fuse, y) == "Conv Conv Copy"
+    assert sketch.steps[1].formula == X * exp(X) + A
+    assert [array.number for array in sketch.steps[1].operands] == [x.number]
+
+
+def test_fusion_reaches_through_a_permutation(sketch, x):
+    y = sketch.mapped(A + B, views.permuted(x, CHANNELS_LAST), sketch.given(16))
+    assert sketch.after(fuse, views.permuted(y, (0, 3, 1, 2))) == "Conv Copy"
+    assert sketch.steps[0].operands[0].strides == (0, 4, 0, 0)
+
+
+def test_a_value_that_is_needed_elsewhere_or_only_in_part_is_not_fused(sketch, x):
+    part = sketch.mapped(-A, views.sliced(sketch.convolved(x), 1, 0, 8))
+    assert sketch.after(fuse, sketch.mapped(-A, x), part) == "Conv Conv Pointwise Pointwise Copy Copy"
+
+
+def test_a_rounding_is_not_fused_away(sketch, x):
+    assert sketch.after(fuse, sketch.mapped(-A, sketch.mapped(A, x, rounds=True))) == "Conv Pointwise Copy"
+
+
+def test_fused_formulas_and_their_operands_stay_bounded(sketch, x):
+    for _ in range(40):
+        x = sketch.mapped(A * A + B, x, sketch.given(16, 1, 1))
+    assert 4 < len(sketch.after(fuse, x).split()) < 20
+
+
+@pytest.mark.parametrize(("value", "kinds"), [(0, "Conv Conv Copy"), (1, "Conv Pointwise Pointwise Copy Conv Copy")])
+def test_only_zeros_become_a_convolutions_padding(value, kinds, sketch, x):
+    y = sketch.convolved(sketch.pad(x, (0, 0, 1, 0), (0, 0, 0, 2), value), size=3)
+    assert sketch.after(fold_padding, y) == kinds
+    paddings = [(axis.before, axis.after) for axis in sketch.steps[-2].work.window.axes]
+    assert paddings == ([(0, 0)] * 2 if value else [(1, 0), (0, 2)])
+
+
+@pytest.mark.parametrize(("value", "folds"), [(-math.inf, True), (0, False)])
+def test_only_the_lowest_value_becomes_a_max_pools_padding(value, folds, sketch, x):
+    padded = sketch.pad(x, (0, 0, 1, 1), (0, 0, 1, 1), value)
+    y = sketch.operation(pool.fixed_pool([padded], "max", (3, 3)), [padded])
+    assert (sketch.after(fold_padding, y) == "Conv Pool Copy") == folds
+
+
+def test_squeeze_and_excite_makes_no_pass_over_the_tensor(sketch, x):
+    x = sketch.convolved(x, size=3, groups=16)
+    gate = sketch.convolved(sketch.operation(pool.adaptive_pool([x], "avg", (1, 1)), [x]))
+    y = sketch.convolved(sketch.mapped(A * B, gate, x))
+    assert sketch.after(lambda network: fold_means(fold_scales(network)), y) == "Conv Conv Conv Conv Copy"
+    assert sketch.steps[1].means.shape == (2, 16, 1, 1)
+    assert sketch.steps[3].x_scale.strides == (64, 4, 0, 0)
+
+
+def test_a_scale_that_varies_with_the_position_stays(sketch, x):
+    y = sketch.convolved(sketch.mapped(A * B, x, sketch.given(8, 8)))
+    assert sketch.after(fold_scales, y) == "Conv Pointwise Conv Copy"
+
+
+def test_growing_concatenations_cost_no_copy(sketch, x):
+    parts = [x]
+    for _ in range(3):
+        parts.append(sketch.convolved(sketch.mapped(at_least(A, 0), sketch.concatenate(parts, 1))))
+    assert "Copy" not in sketch.after(place_at_destinations, sketch.concatenate(parts, 1))
+    assert [step.output.offset for step in sketch.steps[::2]] == [0, 64, 128, 192]
+
+
+def test_an_input_and_a_repeated_part_are_copied(sketch, x):
+    y = sketch.concatenate([x, sketch.given(2, 1, 8, 8), x], 1)
+    assert sketch.after(place_at_destinations, y) == "Conv Copy Copy"
+
+
+def offsets_of(view):
+    steps = [np.arange(size) * stride for size, stride in zip(view.shape, view.strides, strict=True)]
+    return view.offset + sum(np.ix_(*steps))
+
+
+def random_view(rng, view):
+    for _ in range(rng.randint(0, 3)):
+        dim, rank = rng.randrange(len(view.shape)), len(view.shape)
+        start, step = rng.randrange(view.shape[dim]), rng.randint(1, 2)
+        choices = [
+            views.permuted(view, rng.sample(range(rank), rank)),
+            views.sliced(view, dim, start, len(range(start, view.shape[dim], step)), step),
+            views.reshaped(view, (*view.shape[:dim], math.prod(view.shape[dim:]))),
+        ]
+        view = rng.choice(choices) or view
+    return view
+
+
+def test_a_correspondence_pairs_equal_indices_or_declines():
+    rng, found = random.Random(0), 0
+    for _ in range(1000):
+        whole = Buffer(0, *contiguous("float32", tuple(rng.choices(range(1, 6), k=4))).layout())
+        source, view = random_view(rng, whole), random_view(rng, whole)
+        form = contiguous("float64", source.shape)
+        destination = Buffer(1, *form._replace(order=tuple(rng.sample(form.order, len(form.order)))).layout())
+        if (partners := views.Correspondence(source, destination).of(view)) is not None:
+            pairs = dict(zip(offsets_of(source).flat, offsets_of(destination).flat, strict=True))
+            assert list(offsets_of(partners).flat) == [pairs[offset] for offset in offsets_of(view).flat]
+            found += 1
+        assert views.covers(view, whole) == (sorted(offsets_of(view).flat) == list(offsets_of(whole).flat))
+    assert 300 < found < 900
+
+
+def test_temporaries_share_memory_only_if_they_are_never_in_use_together():
+    program = Program((), ())
+    chain = [program.temporary(contiguous("uint8", (4096,))) for _ in range(6)]
+    for source, destination in zip(chain[1:], chain[2:], strict=False):
+        program.launch(None, chain[0], source, destination)
+    assert lay_out_temporaries(program) == ([4096 * place for place in (0, 1, 2, 1, 2, 1)], 3 * 4096)

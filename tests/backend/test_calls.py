@@ -225,7 +225,7 @@ def test_meta_tensors_and_our_own_functions(backend):
 def test_a_weight_that_has_lost_its_memory_is_an_error(freeze, backend):
     model = Block().requires_grad_(False)
     model.dense.weight.untyped_storage().resize_(0)
-    with pytest.raises(RuntimeError, match="its storage holds only 0"):
+    with pytest.raises(RuntimeError, match=r"its storage holds only 0|is not allocated"):
         backend.compile(model, freeze)(image())
 
 
@@ -235,7 +235,8 @@ def test_a_frozen_program_reads_no_memory_of_the_models(backend):
     for parameter in model.parameters():
         parameter.fill_(torch.nan)
         parameter.untyped_storage().resize_(0)
-    backend.assert_same(compiled(x), expected)
+    with torch.no_grad():
+        backend.assert_same(compiled(x), expected)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import math
 import random
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -158,6 +159,6 @@ def test_a_correspondence_pairs_equal_indices_or_declines():
 def test_temporaries_share_memory_only_if_they_are_never_in_use_together():
     program = Program((), ())
     chain = [program.temporary(contiguous("uint8", (4096,))) for _ in range(6)]
-    for source, destination in zip(chain[1:], chain[2:], strict=False):
+    for source, destination in pairwise(chain[1:]):
         program.launch(None, chain[0], source, destination)
     assert lay_out_temporaries(program) == ([4096 * place for place in (0, 1, 2, 1, 2, 1)], 3 * 4096)

@@ -96,6 +96,9 @@ def _draw_parameters(model: nn.Module) -> None:
                 parameter.add_(0.1 * torch.randn_like(parameter))
             elif is_constant:
                 parameter.uniform_(0.5, 1.0)
+    for name, parameter in model.named_parameters():
+        if name.endswith("cls_logits.weight"):  # or a detector's best scores would all be 1, in an order left to chance
+            parameter.mul_(0.1)
 
 
 def _take_batch_statistics(model: nn.Module, x: Tensor) -> None:

@@ -12,7 +12,7 @@ from torch.fx import GraphModule
 
 from slidewin.torch._backend.decompositions import DECOMPOSITIONS
 from slidewin.torch._backend.formats import correct_formats
-from slidewin.torch._backend.freezing import FrozenGraph, frozen_places
+from slidewin.torch._backend.freezing import Arguments, FrozenGraph, frozen_places
 from slidewin.torch._backend.interpolation import keep_interpolation_whole
 from slidewin.torch._backend.partition import partitioned
 from slidewin.torch._backend.timeline import TIMELINE
@@ -55,13 +55,19 @@ class _InferenceGraph:
 
     def __init__(self, module: GraphModule, examples: Sequence[object], freeze: bool) -> None:
         module.graph.eliminate_dead_code()
-        if freeze:
-            self._select = FrozenGraph(module, *frozen_places(examples)).select
-        else:
-            whole = partitioned(module)
-            self._select = lambda arguments: (whole, arguments)
+        self._module, self._places = module, frozen_places(module) if freeze else None
+        self._select: Callable[[Arguments], tuple[GraphModule, Arguments]] = self._select_first
 
-    def __call__(self, arguments: Sequence[object]) -> object:
+    def _select_first(self, arguments: Arguments) -> tuple[GraphModule, Arguments]:
+        """Only real arguments tell parameters from buffers."""
+        if self._places is None:
+            whole = partitioned(self._module)
+            self._select = lambda arguments: (whole, arguments)
+        else:
+            self._select = FrozenGraph(self._module, self._places, arguments).select
+        return self._select(arguments)
+
+    def __call__(self, arguments: Arguments) -> object:
         module, arguments = self._select(arguments)
         timeline = TIMELINE.get()
         return module.forward(*arguments) if timeline is None else timeline.run(module, arguments)

@@ -9,8 +9,9 @@ from torch.fx import GraphModule
 from torch.nn import functional
 
 _FOLLOW_THEIR_INPUT = {
-    functional.batch_norm, torch.batch_norm, functional.group_norm, torch.group_norm, functional.pad, torch._C._nn.pad,
-}  # fmt: skip
+    *(torch.batch_norm, torch.group_norm, torch.channel_shuffle, torch._C._nn.pad),
+    *(functional.batch_norm, functional.group_norm, functional.pad),
+}
 
 
 def correct_formats(module: GraphModule) -> None:

@@ -52,10 +52,12 @@ class _FrozenModel:
 
 
 class FrozenGraph:
-    def __init__(self, module: GraphModule, parameters: list[int], buffers: list[int]) -> None:
-        """These are places among the arguments."""
-        self._module, self._parameters, self._buffers = module, parameters, buffers
-        self._pick = _picker(parameters)
+    def __init__(self, module: GraphModule, places: list[int], arguments: Arguments) -> None:
+        """`places` are those of the `arguments` that are frozen."""
+        self._module = module
+        self._parameters = [place for place in places if isinstance(arguments[place], torch.nn.Parameter)]
+        self._buffers = sorted(set(places).difference(self._parameters))
+        self._pick = _picker(self._parameters)
         self._models: dict[tuple[int, ...], _FrozenModel] = {}
 
     def select(self, arguments: Arguments) -> tuple[GraphModule, Arguments]:
@@ -127,13 +129,10 @@ def _returned(graph: Graph) -> set[Node]:
     return found
 
 
-def frozen_places(examples: Sequence[object]) -> tuple[list[int], list[int]]:
-    """Of the parameters and of the buffers that the graph which is being compiled does not write to."""
-    context = torch._guards.TracingContext.get()
-    facts = context.fw_metadata
+def frozen_places(module: GraphModule) -> list[int]:
+    """Of the parameters and buffers that the graph, which is being compiled, does not write to."""
+    facts = torch._guards.TracingContext.get().fw_metadata
     assert facts is not None
-    if len(facts.input_info) != len(examples):  # it has tokens of side effects among its arguments
-        return [], []
-    places = [place for place in facts.static_input_indices if not facts.input_info[place].mutates_data]
-    parameters = [place for place in places if isinstance(examples[place], torch.nn.Parameter)]
-    return parameters, [place for place in places if place not in parameters]
+    if len(facts.input_info) != len(module.graph.find_nodes(op="placeholder")):  # some are tokens of side effects
+        return []
+    return [place for place in facts.static_input_indices if not facts.input_info[place].mutates_data]

@@ -62,6 +62,8 @@ def _traced(argument: object) -> object:
 def _per_axis(argument: object, rank: int) -> list[Node | float] | None:
     if argument is None:
         return None
+    if isinstance(argument, Node) and argument.target is torch.Size:
+        argument = argument.args[0]
     return list(argument) if isinstance(argument, (list, tuple)) else [argument] * rank  # type: ignore[list-item]
 
 

@@ -111,7 +111,7 @@ _ARITHMETIC: dict[str, Callable[..., Formula]] = {
     "rsqrt": lambda x: 1 / sqrt(x),
     "pow.Tensor_Scalar": _power,
     "exp": _exp,
-    "expm1": expm1,
+    "expm1": lambda x: where(x > 80, _exp(x), expm1(x)),
     "log": log,
     "log1p": _log1p,
     "erf": erf,

@@ -19,7 +19,8 @@ from slidewin._cpu.kernels.depthwise_weights import Sums, plan_sums, transposed_
 from slidewin._cpu.kernels.partial_sums import plan_partial_sums
 from slidewin._cpu.kernels.transposed import plan_transposed
 from slidewin._cpu.loops.channel_sums import partial_sums_of
-from slidewin._cpu.loops.epilogue import Fusion, PackOnce, activation_of
+from slidewin._cpu.loops.epilogue import Fusion, activation_of
+from slidewin._cpu.loops.frozen import Frozen
 from slidewin._cpu.loops.grid import DEPTH, INNER, PLANES
 from slidewin._cpu.loops.groups import Groups, grouped
 from slidewin._cpu.loops.problem import Array, Loop, axes_of, canonical
@@ -43,7 +44,7 @@ def lower_depthwise(
     inputs: Sequence[Buffer],
     y: Buffer,
     fusion: Fusion,
-    pack_once: PackOnce | None = None,
+    frozen: Frozen | None = None,
     pieces: int = 1,
 ) -> Buffer | None:
     """Gives any partial sums of y's channels. The call may be one of so many `pieces` of a larger one."""
@@ -53,18 +54,18 @@ def lower_depthwise(
     arrays: list[Array] = [x, y, *[_per_channel(op, each.dtype, each.strides[0]) for each in parameters], *images]
     groups = _groups(target, op, arrays)
     if groups is not None:
-        op, arrays, pieces, pack_once = _of_group(op, groups), groups.arrays, pieces * groups.count, None
+        op, arrays, pieces, frozen = _of_group(op, groups), groups.arrays, pieces * groups.count, None
     stencil = _stencil(target, op, arrays, pieces=pieces, is_transposed=groups is not None)
     packer, blocks = plan_blocks(stencil, op.window.dims, parameters)
     operands: list[Buffer | None] = [x, y, *parameters, *images]
-    if pack_once is not None:
+    if frozen is not None:
         packed = contiguous("uint8", (stencil.channel_blocks * blocks.nbytes,))
         operands[WEIGHT : WEIGHT + len(parameters)] = [None] * len(parameters)
-        operands[WEIGHT] = pack_once(plan_pack_all(stencil, packer, blocks), parameters, packed)
+        operands[WEIGHT] = frozen.pack(plan_pack_all(stencil, packer, blocks), parameters, packed)
     sums_form = _partial_sums(stencil, y) if fusion.sums_channels and groups is None else None
     constants = ConvConstants(
         packer,
-        is_packed=pack_once is not None,
+        is_packed=frozen is not None,
         has_bias=op.has_bias,
         epilogue=epilogue,
         sums_channels=sums_form is not None,

@@ -16,6 +16,7 @@ from slidewin._cpu.kernels.copy import lower_copy
 from slidewin._cpu.kernels.layer_norm import lower_layer_norm
 from slidewin._cpu.kernels.pointwise import lower_pointwise
 from slidewin._cpu.kernels.resample import lower_resample
+from slidewin._cpu.loops.frozen import Frozen, Transform
 from slidewin._cpu.norms import lower_norm
 from slidewin._cpu.pooling import lower_pool
 from slidewin._network import views
@@ -32,6 +33,7 @@ class Packing(NamedTuple):
     kernel: KernelPlan
     parameters: tuple[Buffer, ...]
     result: Form
+    transform: Transform | None
 
 
 class Lowered:
@@ -41,8 +43,9 @@ class Lowered:
     packing, or the constant of that storage.
     """
 
-    def __init__(self, network: Network, target: Target, constants: Container[int] = ()) -> None:
+    def __init__(self, network: Network, target: Target, constants: Container[int], sizes_vary: bool) -> None:
         self._network, self._target, self._constants = network, target, constants
+        self._sizes_vary = sizes_vary
         variables = [storage for storage in network.inputs if storage not in constants]
         layouts = ([network.storages[storage] for storage in each] for each in (variables, network.results))
         self.program: Program[KernelPlan] = Program(*layouts)
@@ -85,8 +88,8 @@ class Lowered:
 
     def _lower_conv(self, step: Step, op: Conv) -> None:
         is_fixed = all([each.number in self.residents for each in packed_parameters(op, step.inputs, step.fusion)])
-        y, pack_once = step.output, self._pack_once if is_fixed else None
-        partial_sums = lower_fused_conv(self.program, self._target, op, step.inputs, y, step.fusion, pack_once)
+        y, frozen = step.output, Frozen(self._pack_once, self._sizes_vary) if is_fixed else None
+        partial_sums = lower_fused_conv(self.program, self._target, op, step.inputs, y, step.fusion, frozen)
         if step.means is not None:
             self._lower_means(partial_sums or y, step.means, positions=math.prod(y.shape[2:]))
 
@@ -97,8 +100,10 @@ class Lowered:
         pool = Pool(window, terms.dtype, views.order_of(terms), "avg", divisor=positions)
         lower_pool(self.program, self._target, pool, [terms], [result])
 
-    def _pack_once(self, kernel: KernelPlan, parameters: Sequence[Buffer], form: Form) -> Buffer:
+    def _pack_once(
+        self, kernel: KernelPlan, parameters: Sequence[Buffer], form: Form, transform: Transform | None = None
+    ) -> Buffer:
         packed = self.program.temporary(form)
         views_of_constants = [each._replace(number=cast(int, self.residents[each.number])) for each in parameters]
-        self.residents[packed.number] = Packing(kernel, tuple(views_of_constants), form)
+        self.residents[packed.number] = Packing(kernel, tuple(views_of_constants), form, transform)
         return packed

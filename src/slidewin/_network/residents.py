@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
+
+import numpy as np
+from numpy.typing import NDArray
 
 from slidewin._core.locks import fork_safe_lock
-from slidewin._core.memory import address_of, contiguous
-from slidewin._core.program import Program
+from slidewin._core.memory import Layout, address_of
+from slidewin._core.program import Buffer, Program
 from slidewin._core.reuse import Bytes, fresh_bytes
 from slidewin._core.window import round_up
 from slidewin._cpu.jit.executable import Executable
@@ -43,14 +46,12 @@ class Residents:
             new = {key: number for number, key in keys.items() if key not in self._addresses}
             sizes = [program.temporaries[number - first_temporary].nbytes for number in new.values()]
             addresses = self._allocate(sizes)
-            packings = {}
             for number, address, nbytes in zip(new.values(), addresses, sizes, strict=True):
                 resident = lowered.residents[number]
                 if isinstance(resident, Packing):
-                    packings[address] = resident
+                    _run_packing(resident, address, locate, team)
                 else:
                     ctypes.memmove(address, locate(resident), nbytes)
-            _run_packings(packings, locate, team)
             self._addresses.update(zip(new, addresses, strict=True))
             return {number: self._addresses[key] for number, key in keys.items()}
 
@@ -69,20 +70,23 @@ def _key(resident: Packing | int) -> Hashable:
     if isinstance(resident, int):
         return resident
     kernel = resident.kernel
-    return kernel.generator, kernel.schedule, pack(kernel.arguments), resident.parameters
+    return kernel.generator, kernel.schedule, pack(kernel.arguments), resident.parameters, resident.transform
 
 
-def _run_packings(packings: Mapping[int, Packing], locate: Locate, team: Team) -> None:
-    """Each writes to its address."""
-    program: Program[KernelPlan] = Program((), ())
-    addresses = {}
-    for address, (kernel, parameters, form) in packings.items():
-        operands = []
-        for parameter in parameters:
-            operands.append(parameter._replace(number=program.temporary(contiguous("uint8", ())).number))
-            addresses[operands[-1].number] = locate(parameter.number)
-        result = program.temporary(form)
-        addresses[result.number] = address
-        program.launch(kernel, *operands, result)
-    if packings:
-        Executable(program, addresses).run(team, ())
+def _run_packing(packing: Packing, address: int, locate: Locate, team: Team) -> None:
+    addresses = [locate(parameter.number) + parameter.offset for parameter in packing.parameters]
+    if packing.transform is not None:
+        transformed = packing.transform(_array_at(addresses[0], packing.parameters[0]))
+        addresses = [address_of(transformed)]
+    program: Program[KernelPlan] = Program(list(map(_layout_of, packing.parameters)), [packing.result.layout()])
+    program.launch(packing.kernel, *program.inputs, *program.results)
+    Executable(program).run(team, [*addresses, address])
+
+
+def _layout_of(array: Buffer) -> Layout:
+    return Layout(array.dtype, array.shape, array.strides)
+
+
+def _array_at(address: int, array: Buffer) -> NDArray[np.generic]:
+    memory = (ctypes.c_char * _layout_of(array).bounds[1]).from_address(address)
+    return np.ndarray(array.shape, array.dtype, memoryview(memory), strides=array.strides)

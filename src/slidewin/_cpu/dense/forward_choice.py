@@ -18,6 +18,7 @@ from slidewin._cpu.dense.weights import Panels
 from slidewin._cpu.jit.frame import LINE
 from slidewin._cpu.jit.target import Target
 from slidewin._cpu.loops import moves
+from slidewin._cpu.loops.frozen import Frozen
 
 KEPT_BYTES = 384 << 10
 """Of packed panels, and of staged views, that a thread keeps for later tasks."""
@@ -92,8 +93,9 @@ class Choice(NamedTuple):
 
 
 class Chooser:
-    def __init__(self, target: Target, problem: Correlation, is_packed: bool) -> None:
-        self.target, self.problem, self.is_packed = target, problem, is_packed
+    def __init__(self, target: Target, problem: Correlation, frozen: Frozen | None) -> None:
+        self.target, self.problem, self.is_packed = target, problem, frozen is not None
+        self.has_one_size = frozen is not None and not frozen.sizes_vary
         self.itemsize = ITEMSIZE[problem.compute]
         self.lanes = lanes = target.vector_bytes // self.itemsize
         self.pixels, self.depth = problem.pixels, problem.depth
@@ -104,7 +106,7 @@ class Chooser:
         self.tasks = blocking.wanted_tasks(self.least_cost)
         self.y_is_channels_last = problem.is_channels_last(problem.y, problem.filters)
         self.packing = weights.packing_of(problem, lanes)
-        self.packing_cost = 1 if is_packed else self.packing.style.cost(lanes)
+        self.packing_cost = 1 if self.is_packed else self.packing.style.cost(lanes)
         _, self.weight_step, run = weights.closest_run(problem)
         self.is_weight_linear = problem.weight_dtype == problem.compute and run == self.depth and self.packing.by_taps
 
@@ -146,7 +148,7 @@ class Chooser:
         if self.pixels < _FEW_PIXELS:
             return best_tile(self.target, self.pixels, vectors, _NARROW if vectors > 2 * _NARROW else 1)
         # A tile that suits the number of pixels would have a stream of new sizes compile kernel after kernel.
-        return best_tile(self.target, few_or_many(self.pixels) if self.is_packed else MANY, vectors, widest)
+        return best_tile(self.target, few_or_many(self.pixels) if self.has_one_size else MANY, vectors, widest)
 
     def _tile_pixels(self, panels: Panels[int], per_block: int) -> int:
         """Where lanes are filters."""

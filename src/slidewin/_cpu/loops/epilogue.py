@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from slidewin._core.dtypes import DType
-from slidewin._core.memory import Form
 from slidewin._core.program import Buffer
 from slidewin._cpu.jit.builder import Builder
 from slidewin._cpu.jit.formulas import emit
 from slidewin._cpu.jit.frame import MOST_OPERANDS
-from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.numerics import narrow, widen
 from slidewin._cpu.jit.values import Operand, Pointer, Value
 from slidewin._cpu.loops import moves
@@ -48,11 +46,6 @@ def activation_of(name: ActivationName | None, dy: Buffer | None = None) -> Fusi
     if dy is None:
         return Fusion(ACTIVATIONS[name].value)
     return Fusion(substituted(ACTIVATIONS[name].gradient, {DY: operand(0)}), (dy,))
-
-
-PackOnce = Callable[[KernelPlan, Sequence[Buffer], Form], Buffer]
-"""For parameters that will not change. It takes a kernel, the parameters that it reads, and the form that it writes.
-It gives that kernel's result, which is there before the program runs."""
 
 
 class Output(NamedTuple):

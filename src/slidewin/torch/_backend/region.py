@@ -81,11 +81,12 @@ class Compiled:
         self.executable, self.results, self.numbers = executable, results, numbers
         self.nbytes = 0 if executable is None else executable.nbytes
 
-    def run(self, addresses: list[int]) -> list[object]:
+    def run(self, addresses: list[int]) -> list[object] | None:
+        """None if a kernel has met a value that it would not pass on as PyTorch does."""
         assert self.executable is not None
         tensors = list(map(new_tensor, self.results))
-        self.executable.run(team(), addresses + [tensor.data_ptr() for tensor in tensors])
-        return [*tensors, *self.numbers]
+        has_failed = self.executable.run(team(), addresses + [tensor.data_ptr() for tensor in tensors])
+        return None if has_failed else [*tensors, *self.numbers]
 
 
 class Region(torch.nn.Module):
@@ -94,14 +95,17 @@ class Region(torch.nn.Module):
     def __init__(self, graph: Graph, constants: Sequence[Tensor]) -> None:
         super().__init__()
         self.graph, self.constants, self.residents = graph, constants, Residents()
-        self._tensor_count = sum([not is_number(node) for node in graph.find_nodes(op="placeholder")]) - len(constants)
+        traced = [tensor for node in graph.find_nodes(op="placeholder") for tensor in tensors_of(node)]
+        self._tensor_count = len(traced) - len(constants)
+        self._sizes_vary = any([isinstance(size, torch.SymInt) for tensor in traced for size in tensor.shape])
         self._token = object()
         """Stands for this region in the cache of programs, which must not keep it, and so its weights, alive."""
 
     def __call__(self, *arguments: Argument) -> Sequence[object]:
         """It has no hooks, and so saves the time that looking for them takes."""
         found = self.find(arguments)
-        return self._in_pytorch(*self.constants, *arguments) if found is None else found[0].run(found[1])
+        results = None if found is None else found[0].run(found[1])
+        return self._in_pytorch(*self.constants, *arguments) if results is None else results
 
     def find(self, arguments: Sequence[Argument]) -> tuple[Compiled, list[int]] | None:
         """The program and the tensors' addresses, or None if PyTorch must run this call."""
@@ -115,7 +119,7 @@ class Region(torch.nn.Module):
     def lower(self, arguments: Sequence[Argument]) -> tuple[Written, Lowered, dict[int, int]]:
         """Also gives the addresses of the program's residents."""
         written = Written(self.graph, [*self.constants, *arguments])
-        lowered = Lowered(written.network, host_target(), range(len(self.constants)))
+        lowered = Lowered(written.network, host_target(), range(len(self.constants)), self._sizes_vary)
         return written, lowered, self.residents.addresses_for(lowered, self._locate, team())
 
     def _compile(self, arguments: Sequence[Argument]) -> Compiled:

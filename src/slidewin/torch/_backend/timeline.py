@@ -89,12 +89,16 @@ class Timeline:
         return results
 
     def run_region(self, region: Region, arguments: Sequence[Argument]) -> Sequence[object]:
-        found = region.find(arguments)
-        if found is None:
-            start, results = perf_counter(), region(*arguments)
-            self._lap(region, _Left("region", None, "no program for these tensors"), perf_counter() - start)
-            return results
-        compiled, addresses = found
+        found, start = region.find(arguments), perf_counter()
+        results = found and self._run_clocked(region, arguments, *found)
+        if results is None:
+            results = region(*arguments)
+            self._lap(region, _Left("region", None, "no program for these tensors or values"), perf_counter() - start)
+        return results
+
+    def _run_clocked(
+        self, region: Region, arguments: Sequence[Argument], compiled: Compiled, addresses: list[int]
+    ) -> Sequence[object] | None:
         if compiled not in self._clocked:
             self._clocked[compiled] = _Clocked(region, arguments)
         clocked = self._clocked[compiled]

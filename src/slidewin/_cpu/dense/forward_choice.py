@@ -105,6 +105,11 @@ class Chooser:
         self.least_cost = self.repeats * self.pixels * problem.filters * (self.depth + moves.COPY_COST) / lanes
         self.tasks = blocking.wanted_tasks(self.least_cost)
         self.y_is_channels_last = problem.is_channels_last(problem.y, problem.filters)
+        weight_bytes = self.repeats * problem.filters * self.depth * self.itemsize
+        self.splits_pixels = (
+            self.is_packed and self.y_is_channels_last and weight_bytes < problem.x_bytes + problem.y_bytes
+        )
+        """In a network, a thread then finds its part of x where it wrote it, in its own cache."""
         self.packing = weights.packing_of(problem, lanes)
         self.packing_cost = 1 if self.is_packed else self.packing.style.cost(lanes)
         _, self.weight_step, run = weights.closest_run(problem)
@@ -153,7 +158,9 @@ class Chooser:
     def _tile_pixels(self, panels: Panels[int], per_block: int) -> int:
         """Where lanes are filters."""
         for_tasks = self.pixels * ceil_div(panels.per_group, per_block) * self.repeats // self.tasks
-        for_packing = 0 if self.keeps(panels, per_block) else _PIXELS_TO_REPAY_PACKING
+        if self.splits_pixels:
+            for_tasks = min(for_tasks, ceil_div(self.pixels, _LIKELY_THREADS))
+        for_packing = 0 if self.splits_pixels or self.keeps(panels, per_block) else _PIXELS_TO_REPAY_PACKING
         room = _MOST_SUM_BYTES // (per_block * panels.pitch)
         return max(_LEAST_PIXELS, min(_MOST_PIXELS, room, max(for_tasks, for_packing)))
 
@@ -202,11 +209,13 @@ class Chooser:
         problem = self.problem
         x_elements = problem.channels * math.prod([min(a.length, a.outputs * a.size) for a in problem.axes])
         ratio = packing_cost * problem.filters * self.depth * self.phases / (staging_cost * x_elements + 1)
+        most = KEPT_BYTES // (panels.nbytes * panels.chunks * self.phases)
+        if self.splits_pixels:
+            return even_part(panels.per_group, most)
         if ratio > 1 and x_elements * self.itemsize <= KEPT_BYTES // 2:
             return 1
         threads = _LIKELY_THREADS / problem.groups
         blocks = max(1, round(min(threads, math.sqrt(threads * ratio))))
-        most = KEPT_BYTES // (panels.nbytes * panels.chunks * self.phases)
         return even_part(panels.per_group, min(most, ceil_div(panels.per_group, blocks)))
 
     def keeps(self, panels: Panels[int], count: int) -> bool:

@@ -118,7 +118,7 @@ def _tasks(chooser: Chooser, choice: Choice) -> forward.Tasks[int]:
     problem, tiles = chooser.problem, choice.tiles
     sets = ceil_div(problem.groups, choice.groups_per_set)
     keeps_all = choice.blocks == 1 and chooser.keeps(choice.panels, problem.groups * choice.panels.per_group)
-    tiles_outside = keeps_all and (chooser.y_is_channels_last or problem.is_padded)
+    tiles_outside = chooser.splits_pixels or (keeps_all and (chooser.y_is_channels_last or problem.is_padded))
     return forward.Tasks(
         total=tiles * sets * choice.blocks * chooser.phases,
         outer_tiles=tiles if tiles_outside else 1,

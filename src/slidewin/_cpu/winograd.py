@@ -31,11 +31,13 @@ _SUM_COST = 10
 """Of starting and storing a vector of sums."""
 _WEIGHT_BYTE_COST = 0.25
 """A network's weights come from memory. All three are in multiply-adds of vectors, as measured on Zen 4."""
+_LEAST_GROUP = 32
+"""Channels. With fewer, each product is too short for the task that it takes."""
 _MOST_COST = 0.85
 """Times that of the plain convolution."""
 _TYPICAL_IMAGE = 1, 28, 28
 """Samples, height and width. Where sizes vary it stands for them all, so that the weights are packed only once."""
-_PIECE_BYTES = 1 << 20
+_PIECE_BYTES = 2 << 20
 """Of transformed rows, which so stay in the caches. A piece is larger if the weights are."""
 _COST_PER_TASK = 10_000
 
@@ -46,6 +48,8 @@ def best_tile_size(target: Target, op: Conv, x: Buffer, y: Buffer, fusion: Fusio
     if op.dtype != "float32" or op.transposed or op.window.dims != (2, 3) or fusion.x_scale is not None:
         return None
     if any([(axis.size, axis.stride, axis.dilation) != (TAPS, 1, 1) for axis in axes]):
+        return None
+    if op.groups > 1 and op.channels < _LEAST_GROUP:
         return None
     if not x.strides[1] == itemsize == y.strides[1] or y.dtype != op.dtype:
         return None

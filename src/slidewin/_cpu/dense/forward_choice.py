@@ -118,7 +118,7 @@ class Chooser:
     def best(self) -> Choice:
         filters = self.problem.filters
         is_filled = self.y_is_channels_last and filters >= _WELL_FILLED * round_up(filters, self.lanes)
-        if is_filled and (ceil_div(filters, self.lanes) >= _NARROW or self.depth < _DEEP):
+        if is_filled and (ceil_div(filters, self.lanes) >= _NARROW or self.depth < _DEEP or self.is_packed):
             return self._filter_lanes()
         choices = [self._pixel_lanes(with_gaps=False)]
         may_span_rows = math.prod(choices[0].tiling.extents[:W]) > 1 or filters < self.lanes

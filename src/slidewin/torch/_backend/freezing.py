@@ -1,7 +1,8 @@
 """With `freeze`, whatever depends only on a model's parameters and buffers is computed once for each model.
 
 They arrive as arguments, and two models of one class share a graph. So each call tells its model by the identity of the
-parameters. A buffer that is found changed or replaced is state rather than a weight, and is an argument from then on.
+parameters, among which batch norm's statistics count here. Any other buffer that is found changed or replaced is state
+rather than a weight, and is an argument from then on.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from torch.fx.node import map_arg
 
 from slidewin._arrays.tensors.kinds import check_storage
 from slidewin.torch._backend.partition import partitioned
-from slidewin.torch._backend.rules import VIEWS, tensors_of
+from slidewin.torch._backend.rules import VIEWS, name_of, tensors_of
 
 Arguments = Sequence[object]
 
@@ -55,7 +56,8 @@ class FrozenGraph:
     def __init__(self, module: GraphModule, places: list[int], arguments: Arguments) -> None:
         """`places` are those of the `arguments` that are frozen."""
         self._module = module
-        self._parameters = [place for place in places if isinstance(arguments[place], torch.nn.Parameter)]
+        nodes = module.graph.find_nodes(op="placeholder")
+        self._parameters = [place for place in places if _is_weight(nodes[place], arguments[place])]
         self._buffers = sorted(set(places).difference(self._parameters))
         self._pick = _picker(self._parameters)
         self._models: dict[tuple[int, ...], _FrozenModel] = {}
@@ -74,6 +76,10 @@ class FrozenGraph:
     def _watchable(self, arguments: Arguments) -> list[int]:
         """An inference tensor does not count its changes."""
         return [place for place in self._buffers if not cast(Tensor, arguments[place]).is_inference()]
+
+
+def _is_weight(node: Node, tensor: object) -> bool:
+    return isinstance(tensor, torch.nn.Parameter) or {name_of(user) for user in node.users} == {"batch_norm"}
 
 
 def _forget(models: dict[tuple[int, ...], _FrozenModel], key: tuple[int, ...], _: object) -> None:

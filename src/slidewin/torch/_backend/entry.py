@@ -13,6 +13,7 @@ from torch.fx import GraphModule
 from slidewin.torch._backend.decompositions import DECOMPOSITIONS
 from slidewin.torch._backend.formats import correct_formats
 from slidewin.torch._backend.freezing import Arguments, FrozenGraph, frozen_places
+from slidewin.torch._backend.guards import drop_convolution_guards
 from slidewin.torch._backend.interpolation import keep_interpolation_whole
 from slidewin.torch._backend.partition import partitioned
 from slidewin.torch._backend.timeline import TIMELINE
@@ -34,7 +35,9 @@ def compile_graph(
         decompositions=DECOMPOSITIONS,
         keep_inference_input_mutations=False,
     )
-    return compiler(module, examples)
+    compiled = compiler(module, examples)
+    drop_convolution_guards(module)
+    return compiled
 
 
 def _wants_freezing(options: Mapping[str, object], mode: str) -> bool:

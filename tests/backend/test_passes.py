@@ -92,13 +92,13 @@ def test_only_zeros_become_a_convolutions_padding(value, kinds, sketch, x):
 @pytest.mark.parametrize(("value", "folds"), [(-math.inf, True), (0, False)])
 def test_only_the_lowest_value_becomes_a_max_pools_padding(value, folds, sketch, x):
     padded = sketch.pad(x, (0, 0, 1, 1), (0, 0, 1, 1), value)
-    y = sketch.operation(pool.fixed_pool([padded], "max", (3, 3)), [padded])
+    y = sketch.pool(pool.fixed_pool([padded], "max", (3, 3)), padded)
     assert (sketch.after(fold_padding, y) == "Conv Pool Copy") == folds
 
 
 def test_squeeze_and_excite_makes_no_pass_over_the_tensor(sketch, x):
     x = sketch.convolved(x, size=3, groups=16)
-    gate = sketch.convolved(sketch.operation(pool.adaptive_pool([x], "avg", (1, 1)), [x]))
+    gate = sketch.convolved(sketch.pool(pool.adaptive_pool([x], "avg", (1, 1)), x))
     y = sketch.convolved(sketch.mapped(A * B, gate, x))
     assert sketch.after(lambda network: fold_means(fold_scales(network)), y) == "Conv Conv Conv Conv Copy"
     assert sketch.steps[1].means.shape == (2, 16, 1, 1)

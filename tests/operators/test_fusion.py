@@ -14,7 +14,6 @@ from slidewin._cpu.jit.executable import Executable
 from slidewin._cpu.jit.target import host_target
 from slidewin._cpu.jit.threads import own_team
 from slidewin._cpu.loops.epilogue import Fusion
-from slidewin._cpu.loops.frozen import Frozen
 from slidewin._ops.conv import conv, conv_transpose
 from slidewin._ops.formulas import X, at_least, operand
 
@@ -43,8 +42,8 @@ def run_fused(arrays, options, packs_once):
         return packed
 
     buffers = x, weight, program.results[0]
-    frozen = Frozen(pack_once) if packs_once else None
-    lower_correlation(program, host_target(), op, buffers, fusion, backwards=transposed, frozen=frozen)
+    packing = pack_once if packs_once else None
+    lower_correlation(program, host_target(), op, buffers, fusion, backwards=transposed, pack_once=packing)
     assert bool(program.temporaries) == packs_once
     Executable(program).run(own_team(), list(map(address_of, arrays)))
 

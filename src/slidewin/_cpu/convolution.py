@@ -15,7 +15,7 @@ from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.target import Target
 from slidewin._cpu.kernels.clear import lower_clear
 from slidewin._cpu.loops.epilogue import Fusion, activation_of
-from slidewin._cpu.loops.frozen import Frozen
+from slidewin._cpu.loops.pack_once import PackOnce
 from slidewin._cpu.winograd import best_tile_size, lower_winograd
 from slidewin._ops.conv import Conv, ConvGradient
 from slidewin._ops.formulas import X, operand, substituted
@@ -74,21 +74,21 @@ def lower_fused_conv(
     inputs: Sequence[Buffer],
     y: Buffer,
     fusion: Fusion,
-    frozen: Frozen | None = None,
+    pack_once: PackOnce | None = None,
 ) -> Buffer | None:
     """`fusion` takes the place of the activation. Gives any partial sums of y's channels."""
     if runs_depthwise(op):
-        return lower_depthwise(program, target, op, inputs, y, fusion, frozen)
+        return lower_depthwise(program, target, op, inputs, y, fusion, pack_once)
     x, weight, *bias = inputs
     if bias:
         strides = tuple([bias[0].strides[0] if dim == op.channel_dim else 0 for dim in range(len(y.shape))])
         formula = substituted(fusion.formula, {X: X + operand(len(fusion.operands))})
         operands = *fusion.operands, bias[0]._replace(shape=y.shape, strides=strides)
         fusion = fusion._replace(formula=formula, operands=operands)
-    if frozen is not None and (size := best_tile_size(target, op, x, y, fusion, frozen.sizes_vary)):
-        lower_winograd(program, target, op, (x, weight, y), fusion, frozen, size)
+    if pack_once is not None and (size := best_tile_size(target, op, x, y, fusion)):
+        lower_winograd(program, target, op, (x, weight, y), fusion, pack_once, size)
         return None
-    return lower_correlation(program, target, op, (x, weight, y), fusion, backwards=op.transposed, frozen=frozen)
+    return lower_correlation(program, target, op, (x, weight, y), fusion, backwards=op.transposed, pack_once=pack_once)
 
 
 def packed_parameters(op: Conv, inputs: Sequence[Buffer], fusion: Fusion) -> list[Buffer]:

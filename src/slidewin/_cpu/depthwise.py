@@ -20,9 +20,9 @@ from slidewin._cpu.kernels.partial_sums import plan_partial_sums
 from slidewin._cpu.kernels.transposed import plan_transposed
 from slidewin._cpu.loops.channel_sums import partial_sums_of
 from slidewin._cpu.loops.epilogue import Fusion, activation_of
-from slidewin._cpu.loops.frozen import Frozen
 from slidewin._cpu.loops.grid import DEPTH, INNER, PLANES
 from slidewin._cpu.loops.groups import Groups, grouped
+from slidewin._cpu.loops.pack_once import PackOnce
 from slidewin._cpu.loops.problem import Array, Loop, axes_of, canonical
 from slidewin._cpu.pooling import lower_pool
 from slidewin._cpu.stencil.planner import StencilPlan
@@ -44,7 +44,7 @@ def lower_depthwise(
     inputs: Sequence[Buffer],
     y: Buffer,
     fusion: Fusion,
-    frozen: Frozen | None = None,
+    pack_once: PackOnce | None = None,
     pieces: int = 1,
 ) -> Buffer | None:
     """Gives any partial sums of y's channels. The call may be one of so many `pieces` of a larger one."""
@@ -54,18 +54,18 @@ def lower_depthwise(
     arrays: list[Array] = [x, y, *[_per_channel(op, each.dtype, each.strides[0]) for each in parameters], *images]
     groups = _groups(target, op, arrays)
     if groups is not None:
-        op, arrays, pieces, frozen = _of_group(op, groups), groups.arrays, pieces * groups.count, None
+        op, arrays, pieces, pack_once = _of_group(op, groups), groups.arrays, pieces * groups.count, None
     stencil = _stencil(target, op, arrays, pieces=pieces, is_transposed=groups is not None)
     packer, blocks = plan_blocks(stencil, op.window.dims, parameters)
     operands: list[Buffer | None] = [x, y, *parameters, *images]
-    if frozen is not None:
+    if pack_once is not None:
         packed = contiguous("uint8", (stencil.channel_blocks * blocks.nbytes,))
         operands[WEIGHT : WEIGHT + len(parameters)] = [None] * len(parameters)
-        operands[WEIGHT] = frozen.pack(plan_pack_all(stencil, packer, blocks), parameters, packed)
+        operands[WEIGHT] = pack_once(plan_pack_all(stencil, packer, blocks), parameters, packed)
     sums_form = _partial_sums(stencil, y) if fusion.sums_channels and groups is None else None
     constants = ConvConstants(
         packer,
-        is_packed=frozen is not None,
+        is_packed=pack_once is not None,
         has_bias=op.has_bias,
         epilogue=epilogue,
         sums_channels=sums_form is not None,
@@ -275,5 +275,6 @@ def _stencil(
         channel=CHANNEL_NUMBERS,
         repeat=repeat,
         rereads=math.inf if op.dtype == arithmetic_type(op.dtype) else _MOST_CONVERSIONS,
+        sizes_vary=op.sizes_vary,
     )
     return StencilPlan(target, problem, requirements, pieces, is_transposed)

@@ -130,6 +130,7 @@ def _plan_forward(target: Target, problem: PoolProblem) -> KernelPlan:
             with_argmax=with_argmax,
             overlap=reducer.overlap,
             rereads=_rereads(reducer, with_argmax),
+            sizes_vary=op.sizes_vary,
         )
         plan = StencilPlan(target, problem.whole, requirements)
         if _beats_boxes(plan):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from slidewin._core.dtypes import ITEMSIZE
 from slidewin._core.memory import Form, contiguous
@@ -20,8 +21,8 @@ from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.target import Target
 from slidewin._cpu.kernels.winograd import TransformArguments, TransformSchedule, transform_input, transform_output
 from slidewin._cpu.loops.epilogue import Epilogue, Fusion, Output
-from slidewin._cpu.loops.frozen import Frozen
 from slidewin._cpu.loops.moves import spacing_of
+from slidewin._cpu.loops.pack_once import PackOnce
 from slidewin._ops.conv import Conv
 from slidewin._ops.winograd import TAPS, TILE_SIZES, WeightTransform
 
@@ -42,7 +43,7 @@ _PIECE_BYTES = 2 << 20
 _COST_PER_TASK = 10_000
 
 
-def best_tile_size(target: Target, op: Conv, x: Buffer, y: Buffer, fusion: Fusion, sizes_vary: bool) -> int | None:
+def best_tile_size(target: Target, op: Conv, x: Buffer, y: Buffer, fusion: Fusion) -> int | None:
     """None if the plain convolution is better."""
     axes, itemsize = op.window.axes, ITEMSIZE[op.dtype]
     if op.dtype != "float32" or op.transposed or op.window.dims != (2, 3) or fusion.x_scale is not None:
@@ -53,7 +54,7 @@ def best_tile_size(target: Target, op: Conv, x: Buffer, y: Buffer, fusion: Fusio
         return None
     if not x.strides[1] == itemsize == y.strides[1] or y.dtype != op.dtype:
         return None
-    samples, *lengths = _TYPICAL_IMAGE if sizes_vary else (y.shape[0], *y.shape[2:])
+    samples, *lengths = _TYPICAL_IMAGE if op.sizes_vary else (y.shape[0], *y.shape[2:])
     lanes = target.vector_bytes // itemsize
     columns, channel_vectors = ceil_div(op.filters, lanes), op.channels / lanes
     fetching = op.filters * op.channels * itemsize * _WEIGHT_BYTE_COST
@@ -74,7 +75,7 @@ def lower_winograd(
     op: Conv,
     arrays: tuple[Buffer, Buffer, Buffer],
     fusion: Fusion,
-    frozen: Frozen,
+    pack_once: PackOnce,
     size: int,
 ) -> None:
     """`arrays` are x, the weight and y. All pieces have as many tiles, and the last steps back to end on the last."""
@@ -91,7 +92,7 @@ def lower_winograd(
 
     factors, sums, outputs = rows_for(x), rows_for(y), [y, *fusion.operands]
     products: Program[KernelPlan] = Program((), ())
-    _lower_products(products, target, op, (factors, weight, sums), frozen, size)
+    _lower_products(products, target, op, (factors, weight, sums), pack_once, size)
     schedule = TransformSchedule(size, op.dtype, target.vector_bytes // itemsize)
     epilogue = Epilogue(fusion.formula, tuple(map(_output, outputs)))
 
@@ -125,19 +126,17 @@ def _lower_products(
     target: Target,
     op: Conv,
     arrays: tuple[Buffer, Buffer, Buffer],
-    frozen: Frozen,
+    pack_once: PackOnce,
     size: int,
 ) -> None:
     """A convolution of one tap along the tiles, with the groups of `op` for each point."""
     (factors, weight, sums), groups = arrays, (size + 2) ** 2 * op.groups
     window = Window(factors.shape, (0,), (Axis(factors.shape[0], factors.shape[0]),))
-    product = Conv(window, op.dtype, (0, 1), channel_dim=1, groups=groups, filters=op.filters, channels=op.channels)
+    product = replace(op, window=window, order=(0, 1), groups=groups, has_bias=False)
     transformed = Buffer(weight.number, *contiguous(op.dtype, product.weight_shape).layout())
 
     def pack_transformed(kernel: KernelPlan, _: Sequence[Buffer], form: Form, transform: object = None) -> Buffer:
-        return frozen.pack(kernel, [weight], form, WeightTransform(size))
+        return pack_once(kernel, [weight], form, WeightTransform(size))
 
     arrays = factors, transformed, sums
-    lower_correlation(
-        program, target, product, arrays, Fusion(), backwards=False, frozen=frozen._replace(pack=pack_transformed)
-    )
+    lower_correlation(program, target, product, arrays, Fusion(), backwards=False, pack_once=pack_transformed)

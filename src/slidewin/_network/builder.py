@@ -30,7 +30,8 @@ _LEAST_TRANSPOSED = 64
 
 
 class NetworkBuilder:
-    def __init__(self) -> None:
+    def __init__(self, sizes_vary: bool = False) -> None:
+        self._sizes_vary = sizes_vary
         self.network = Network()
         self.names: tuple[str, ...] = ()
         """For the next step."""
@@ -54,9 +55,14 @@ class NetworkBuilder:
         order = views.order_of(inputs[0])
         if not runs_depthwise(op) or views.distinct_elements(inputs[0]) == op.in_shape[op.channel_dim]:
             order = *[dim for dim in range(len(order)) if dim != op.channel_dim], op.channel_dim
-        return self._add(replace(op, order=order), inputs, Form(op.dtype, op.out_shape, order))
+        return self._add(
+            replace(op, order=order, sizes_vary=self._sizes_vary), inputs, Form(op.dtype, op.out_shape, order)
+        )
 
-    def operation(self, op: Pool | Norm, inputs: Sequence[Buffer]) -> Buffer:
+    def pool(self, op: Pool, x: Buffer) -> Buffer:
+        return self._add(replace(op, sizes_vary=self._sizes_vary), [x], op.results()[0])
+
+    def norm(self, op: Norm, inputs: Sequence[Buffer]) -> Buffer:
         return self._add(op, inputs, op.results()[0])
 
     def layer_norm(self, x: Buffer, eps: float, dtype: DType) -> Buffer:

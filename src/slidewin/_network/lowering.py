@@ -4,26 +4,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Container, Sequence
+from dataclasses import replace
 from typing import NamedTuple, cast
 
-from slidewin._core.memory import Form, contiguous
+from slidewin._core.memory import Form, Layout, contiguous
 from slidewin._core.program import Buffer, Program
-from slidewin._core.window import Window, adaptive_axis
 from slidewin._cpu.convolution import lower_fused_conv, packed_parameters
 from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.target import Target
+from slidewin._cpu.kernels.channel_means import lower_channel_means
 from slidewin._cpu.kernels.copy import lower_copy
 from slidewin._cpu.kernels.layer_norm import lower_layer_norm
 from slidewin._cpu.kernels.pointwise import lower_pointwise
 from slidewin._cpu.kernels.resample import lower_resample
-from slidewin._cpu.loops.frozen import Frozen, Transform
+from slidewin._cpu.loops.pack_once import Transform
 from slidewin._cpu.norms import lower_norm
 from slidewin._cpu.pooling import lower_pool
-from slidewin._network import views
 from slidewin._network.graph import Copy, LayerNorm, Network, Pointwise, Step
 from slidewin._ops.conv import Conv
 from slidewin._ops.norm import Norm
-from slidewin._ops.pool import Pool
+from slidewin._ops.pool import Pool, adaptive_pool
 from slidewin._ops.resample import Resample
 
 
@@ -43,9 +43,8 @@ class Lowered:
     packing, or the constant of that storage.
     """
 
-    def __init__(self, network: Network, target: Target, constants: Container[int], sizes_vary: bool) -> None:
+    def __init__(self, network: Network, target: Target, constants: Container[int]) -> None:
         self._network, self._target, self._constants = network, target, constants
-        self._sizes_vary = sizes_vary
         variables = [storage for storage in network.inputs if storage not in constants]
         layouts = ([network.storages[storage] for storage in each] for each in (variables, network.results))
         self.program: Program[KernelPlan] = Program(*layouts)
@@ -88,17 +87,15 @@ class Lowered:
 
     def _lower_conv(self, step: Step, op: Conv) -> None:
         is_fixed = all([each.number in self.residents for each in packed_parameters(op, step.inputs, step.fusion)])
-        y, frozen = step.output, Frozen(self._pack_once, self._sizes_vary) if is_fixed else None
-        partial_sums = lower_fused_conv(self.program, self._target, op, step.inputs, y, step.fusion, frozen)
-        if step.means is not None:
-            self._lower_means(partial_sums or y, step.means, positions=math.prod(y.shape[2:]))
-
-    def _lower_means(self, terms: Buffer, means: Buffer, positions: int) -> None:
-        rank = len(terms.shape)
-        window = Window(terms.shape, tuple(range(2, rank)), tuple([adaptive_axis(size, 1) for size in terms.shape[2:]]))
-        result = means._replace(shape=means.shape[:rank], strides=means.strides[:rank])
-        pool = Pool(window, terms.dtype, views.order_of(terms), "avg", divisor=positions)
-        lower_pool(self.program, self._target, pool, [terms], [result])
+        y, pack_once = step.output, self._pack_once if is_fixed else None
+        partial_sums = lower_fused_conv(self.program, self._target, op, step.inputs, y, step.fusion, pack_once)
+        if step.means is None:
+            return
+        if partial_sums is not None:
+            lower_channel_means(self.program, self._target, partial_sums, step.means, math.prod(y.shape[2:]))
+            return
+        pool = adaptive_pool([Layout(y.dtype, y.shape, y.strides)], "avg", (1,) * len(op.window.dims))
+        lower_pool(self.program, self._target, replace(pool, sizes_vary=op.sizes_vary), [y], [step.means])
 
     def _pack_once(
         self, kernel: KernelPlan, parameters: Sequence[Buffer], form: Form, transform: Transform | None = None

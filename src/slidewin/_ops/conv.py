@@ -45,6 +45,8 @@ class Conv(Differentiable):
     has_bias: bool = False
     activation: ActivationName | None = None
     transposed: bool = False
+    sizes_vary: bool = False
+    """Whether it will meet other sizes, which should share its kernels rather than each have the best."""
 
     @property
     def filtered_shape(self) -> Shape:

@@ -42,6 +42,8 @@ class Pool(Differentiable):
     count_include_pad: bool = True
     divisor: int | None = None
     p: float = 2.0
+    sizes_vary: bool = False
+    """Whether it will meet other sizes, which should share its kernels rather than each have the best."""
 
     @property
     def definition(self) -> Reduction:

@@ -18,7 +18,6 @@ from slidewin._cpu.dense.weights import Panels
 from slidewin._cpu.jit.frame import LINE
 from slidewin._cpu.jit.target import Target
 from slidewin._cpu.loops import moves
-from slidewin._cpu.loops.frozen import Frozen
 
 KEPT_BYTES = 384 << 10
 """Of packed panels, and of staged views, that a thread keeps for later tasks."""
@@ -93,9 +92,9 @@ class Choice(NamedTuple):
 
 
 class Chooser:
-    def __init__(self, target: Target, problem: Correlation, frozen: Frozen | None) -> None:
-        self.target, self.problem, self.is_packed = target, problem, frozen is not None
-        self.has_one_size = frozen is not None and not frozen.sizes_vary
+    def __init__(self, target: Target, problem: Correlation, is_packed: bool) -> None:
+        self.target, self.problem, self.is_packed = target, problem, is_packed
+        self.has_one_size = is_packed and not problem.sizes_vary
         self.itemsize = ITEMSIZE[problem.compute]
         self.lanes = lanes = target.vector_bytes // self.itemsize
         self.pixels, self.depth = problem.pixels, problem.depth
@@ -150,7 +149,7 @@ class Chooser:
     def _filter_tile(self, vectors: int) -> RegisterTile:
         kept_columns = KEPT_BYTES // (max(1, self.depth) * self.phases * self.target.vector_bytes)
         widest = min(MOST_COLUMNS, max(_NARROW, kept_columns))
-        if self.pixels < _FEW_PIXELS:
+        if self.pixels == 1 or (self.pixels < _FEW_PIXELS and not self.problem.sizes_vary):
             return best_tile(self.target, self.pixels, vectors, _NARROW if vectors > 2 * _NARROW else 1)
         # A tile that suits the number of pixels would have a stream of new sizes compile kernel after kernel.
         return best_tile(self.target, few_or_many(self.pixels) if self.has_one_size else MANY, vectors, widest)

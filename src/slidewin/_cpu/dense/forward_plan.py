@@ -15,7 +15,6 @@ from slidewin._cpu.dense.views import source_footprint, spread_out
 from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.target import Target
 from slidewin._cpu.loops.epilogue import Epilogue, Output
-from slidewin._cpu.loops.frozen import Frozen
 from slidewin._cpu.loops.moves import spacing_of
 
 _LEAST_DIRECT_Y_BYTES = 8 << 20
@@ -34,9 +33,9 @@ class ForwardPlan(NamedTuple):
 
 
 def plan_forward(
-    target: Target, problem: Correlation, frozen: Frozen | None = None, sums_channels: bool = False
+    target: Target, problem: Correlation, packs_once: bool = False, sums_channels: bool = False
 ) -> ForwardPlan:
-    chooser = Chooser(target, problem, frozen)
+    chooser = Chooser(target, problem, packs_once)
     choice = chooser.best()
     panels, tasks, source = choice.panels, _tasks(chooser, choice), _weight_source(chooser, choice)
     panel_rooms = _panel_rooms(chooser, choice, tasks) if isinstance(source, weights.Packing) else 0
@@ -97,7 +96,7 @@ def plan_forward(
     fetched = chooser.repeats * problem.filters * chooser.depth * chooser.itemsize
     cycles = max(choice.cost * blocking.CYCLES_PER_COST, fetched * _CYCLES_PER_WEIGHT_BYTE)
     kernel = KernelPlan(target, forward.correlate, schedule, arguments, scratch=end, tasks=tasks.total, cycles=cycles)
-    if frozen is None:
+    if not packs_once:
         return ForwardPlan(kernel, None, 0, summed_tiles)
     count = chooser.repeats * panels.per_group * panels.chunks
     nbytes = count * panels.nbytes

@@ -17,7 +17,7 @@ from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.target import Target
 from slidewin._cpu.loops.channel_sums import partial_sums_of
 from slidewin._cpu.loops.epilogue import Fusion
-from slidewin._cpu.loops.frozen import Frozen
+from slidewin._cpu.loops.pack_once import PackOnce
 from slidewin._ops.conv import Conv
 
 _NO_PHASES = (0, 0, 0)
@@ -31,7 +31,7 @@ def lower_correlation(
     fusion: Fusion,
     *,
     backwards: bool,
-    frozen: Frozen | None = None,
+    pack_once: PackOnce | None = None,
 ) -> Buffer | None:
     """`arrays` are the source, the weight and the destination. `backwards`, the window slides over the destination.
 
@@ -46,12 +46,12 @@ def lower_correlation(
     for piece in pieces:
         simple = piece.problem.simplified()
         sums_channels = can_sum and simple.axes[BATCH] == problem.axes[BATCH]
-        plan = plan_forward(target, simple, frozen, sums_channels=sums_channels)
+        plan = plan_forward(target, simple, packs_once=pack_once is not None, sums_channels=sums_channels)
         if plan.summed_tiles and (form := partial_sums_of(destination, plan.summed_tiles)):
             partial_sums = program.temporary(form)
         weights = weight._replace(offset=weight.offset + piece.weight_offset)
-        if frozen is not None and plan.packing is not None:
-            weights = frozen.pack(plan.packing, [weights], contiguous("uint8", (plan.packed_bytes,)))
+        if pack_once is not None and plan.packing is not None:
+            weights = pack_once(plan.packing, [weights], contiguous("uint8", (plan.packed_bytes,)))
         moved = [
             each._replace(offset=each.offset + offset) for each, offset in zip(outputs, piece.offsets, strict=True)
         ]
@@ -94,6 +94,7 @@ def _correlation(
         tuple([image(output, filters) for output in outputs]),
         fusion.formula,
         fusion.x_scale and image(fusion.x_scale, channels),
+        sizes_vary=op.sizes_vary,
     )
 
 

@@ -66,6 +66,7 @@ class Correlation(NamedTuple):
     """Three more loops, each turn of which reads the same x with other weights, for other outputs."""
     flipped: bool = False
     """Whether the weight's first tap is the window's last."""
+    sizes_vary: bool = False
 
     @property
     def y(self) -> Image:

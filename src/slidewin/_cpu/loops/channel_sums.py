@@ -12,7 +12,7 @@ from slidewin._core.memory import Form
 from slidewin._core.program import Buffer
 from slidewin._cpu.jit import access
 from slidewin._cpu.jit.builder import Builder
-from slidewin._cpu.jit.values import Pointer, Value
+from slidewin._cpu.jit.values import Operand, Pointer, Value
 
 _VECTORS = 4
 """Side by side, to hide the latency of an addition."""
@@ -26,7 +26,12 @@ def partial_sums_of(y: Buffer, tiles: int) -> Form | None:
 
 
 def sum_channels(
-    k: Builder, corner: Pointer, pixels: Sequence[tuple[Value, Value]], channels: Value, destination: Pointer
+    k: Builder,
+    corner: Pointer,
+    pixels: Sequence[tuple[Value, Value]],
+    channels: Value,
+    destination: Pointer,
+    factor: Operand = 1,
 ) -> None:
     """`pixels` are nested loops, each a count and a stride."""
     lanes = k.target.vector_bytes // corner.itemsize
@@ -38,4 +43,4 @@ def sum_channels(
             for number, (total, count) in enumerate(zip(totals, counts, strict=True)):
                 total.value += access.load(k, pixel.at(number * lanes), lanes, count)
         for number, (total, count) in enumerate(zip(totals, counts, strict=True)):
-            access.store(k, destination.at(first + number * lanes), total.value, count)
+            access.store(k, destination.at(first + number * lanes), total.value * factor, count)

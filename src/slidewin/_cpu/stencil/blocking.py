@@ -94,6 +94,8 @@ class Blocking:
         depth, rows, columns = self.traversal.stencils
         reads = max(self.bands.kinds[0].uses(self.height)) + 1
         beyond = ceil_div(rows.overhang + rows.upsampling - 1, rows.upsampling)
+        if self.traversal.requirements.sizes_vary:  # what any remainder of the stride may need
+            beyond = max(beyond, rows.lead, rows.stride - 1)
         above, below = (min(max(padding, 0), reads) for padding in (rows.lead // rows.upsampling, beyond))
         return Borders(_steps(depth), _steps(columns), above, below)
 
@@ -116,7 +118,7 @@ def choose_blocking(traversal: Traversal, vectors: int, effort: Effort) -> Block
 @remembered(4096)
 def _best_blocking(traversal: Traversal, vectors: int, effort: Effort) -> Blocking:
     heights, band = _heights(traversal, vectors, effort), bands_of(traversal).kinds[0]
-    if vectors >= _MANY_VECTORS:
+    if vectors >= _MANY_VECTORS or traversal.requirements.sizes_vary:
         return _blocking(traversal, heights[0])
     loads = [ceil_div(vectors, height) * (len(band.uses(height)) + height + _LOADS_PER_BLOCK) for height in heights]
     return _blocking(traversal, heights[loads.index(min(loads))])

@@ -204,6 +204,8 @@ class StencilPlan:
 
 def _effort(traversal: Traversal, outputs: int, is_transposed: bool) -> Effort:
     """A network has many kinds of convolution, and few of pool."""
+    if traversal.requirements.sizes_vary:
+        return "least"
     depth, rows, columns = traversal.stencils
     taps = depth.size * rows.size * columns.size
     if traversal.requirements.channel is None or taps > _MOST_COMMON_TAPS or outputs * taps >= _TAILORED_FROM:

@@ -60,6 +60,7 @@ class Requirements(NamedTuple):
     """Output channels per source channel, along the inner loop."""
     rereads: float = 0
     """How often an element may be read and converted where it lies, before staging it is cheaper."""
+    sizes_vary: bool = False
 
 
 class Placement(NamedTuple):

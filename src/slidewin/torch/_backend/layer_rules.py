@@ -74,7 +74,7 @@ def _linear(site: Site, bias: Buffer, x: Buffer, weight: Buffer, beta: float = 1
 
 def _add_pool(site: Site, op: pool.Pool, x: Buffer) -> Buffer:
     require(x.dtype == site.dtype and x.dtype in FLOATS, "it changes the dtype, or pools a mask")
-    return site.builder.operation(op, [x])
+    return site.builder.pool(op, x)
 
 
 def _max_pool(
@@ -157,7 +157,7 @@ def _add_group_norm(
 ) -> Buffer:
     given = {name: array for name, array in {"x": x, "weight": weight, "bias": bias}.items() if array is not None}
     op = norm.group_norm(dict(zip(given, _layouts(*given.values()), strict=True)), groups, eps)
-    return site.builder.operation(op, list(given.values()))
+    return site.builder.norm(op, list(given.values()))
 
 
 @rule_for(aten.native_group_norm.default, among=LAYERS)

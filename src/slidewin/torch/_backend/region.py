@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import cast
 
@@ -41,14 +43,31 @@ def team() -> Team:
     return openmp_team(torch._C.__file__, get_num_threads())
 
 
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Planning makes many objects that live just long enough to bring on a full collection.
+
+    With a traced graph on the heap, that takes far longer than the planning.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Written:
     """A region as a network, for some arguments."""
 
     def __init__(self, graph: Graph, arguments: Sequence[Argument]) -> None:
         """Raises `Unsupported` if a rule declines these sizes."""
-        builder = NetworkBuilder()
+        inputs = graph.find_nodes(op="placeholder")
+        sizes = [size for node in inputs for tensor in tensors_of(node) for size in tensor.shape]
+        builder = NetworkBuilder(sizes_vary=any([isinstance(size, torch.SymInt) for size in sizes]))
         values: dict[Node, Value] = {}
-        for node, argument in zip(graph.find_nodes(op="placeholder"), arguments, strict=True):
+        for node, argument in zip(inputs, arguments, strict=True):
             values[node] = _input(builder, argument) if isinstance(argument, Tensor) else argument
         for node in graph.nodes:
             if node.op == "call_function":
@@ -95,9 +114,7 @@ class Region(torch.nn.Module):
     def __init__(self, graph: Graph, constants: Sequence[Tensor]) -> None:
         super().__init__()
         self.graph, self.constants, self.residents = graph, constants, Residents()
-        traced = [tensor for node in graph.find_nodes(op="placeholder") for tensor in tensors_of(node)]
-        self._tensor_count = len(traced) - len(constants)
-        self._sizes_vary = any([isinstance(size, torch.SymInt) for tensor in traced for size in tensor.shape])
+        self._tensor_count = sum([not is_number(node) for node in graph.find_nodes(op="placeholder")]) - len(constants)
         self._token = object()
         """Stands for this region in the cache of programs, which must not keep it, and so its weights, alive."""
 
@@ -119,9 +136,10 @@ class Region(torch.nn.Module):
     def lower(self, arguments: Sequence[Argument]) -> tuple[Written, Lowered, dict[int, int]]:
         """Also gives the addresses of the program's residents."""
         written = Written(self.graph, [*self.constants, *arguments])
-        lowered = Lowered(written.network, host_target(), range(len(self.constants)), self._sizes_vary)
+        lowered = Lowered(written.network, host_target(), range(len(self.constants)))
         return written, lowered, self.residents.addresses_for(lowered, self._locate, team())
 
+    @_without_collection()
     def _compile(self, arguments: Sequence[Argument]) -> Compiled:
         try:
             written, lowered, residents = self.lower(arguments)

@@ -1,9 +1,9 @@
-"""What a convolution may count on when its parameters will not change."""
+"""How a convolution whose parameters will not change has them packed before its program runs."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,9 +23,3 @@ class PackOnce(Protocol):
 
         With a `transform`, the kernel reads the contiguous array that this makes of the one parameter.
         """
-
-
-class Frozen(NamedTuple):
-    pack: PackOnce
-    sizes_vary: bool = False
-    """Whether the convolution will meet other sizes, which should share its kernels and its packed weights."""

@@ -146,6 +146,14 @@ def test_new_sizes_need_no_new_graph_and_soon_no_new_kernel(freeze, backend, mon
     assert len(backend.networks) == 28
 
 
+def test_one_graph_serves_single_images_on_both_sides_of_onednns_threshold(backend):
+    model = Block()
+    compiled = backend.check(model, image(1, 20, 30), dynamic=True)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for size in 60, 120:
+            backend.compare(compiled, model, image(1, size, size + 1))
+
+
 def test_sizes_that_depend_on_the_data(backend):
     linear = nn.Linear(8, 16)
 

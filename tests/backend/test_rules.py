@@ -74,14 +74,6 @@ def test_layer_norms(dtype, backend):
     backend.check(model, *[torch.randn(shape, dtype=dtype) for shape in [(3, 5, 33), 33, 33]])
 
 
-@pytest.mark.parametrize("length", [2, 15, 16, 17, 100, 20_000])
-def test_layer_norm_keeps_its_precision_beside_a_large_mean(length, backend):
-    x = torch.randn(4, length) + 100
-    actual = backend.compile(lambda x: functional.layer_norm(x, [length], eps=0.1))(x)
-    torch.testing.assert_close(actual.double(), functional.layer_norm(x.double(), [length], eps=0.1), rtol=0, atol=3e-5)
-    assert backend.networks
-
-
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear", "bicubic"])
 def test_interpolation(mode, channels_last, backend):

@@ -50,14 +50,14 @@ def test_networks_meet_the_faster_runtime(lines):
 def test_costs_have_a_table_each(lines):
     megabyte = 2**20
     sizes = {"seconds": {OURS: 0.02, "worst": 0.1}, "memory": {"0": 500 * megabyte, "100": 510 * megabyte}, "graphs": 2}
-    peaks = {OURS: 15 * megabyte, "torch": 20 * megabyte, "weights": 10 * megabyte}
+    peaks = {OURS: 15 * megabyte, "torch": 20 * megabyte, "weights": 9 * megabyte, "packed": 10 * megabyte}
     first = row("a", 1, "first-call", seconds={OURS: 4.0, "compile": 10.0})
     table = lines(
         run("network-costs", first, row("b", 1, "new-sizes", **sizes), row("c", 8, "peak-memory", memory=peaks))
     )
     assert "| a | batch 1 | 4.00 | 10.0 | 2.50x |" in table
     assert "| b | batch 1 | 20.0 | 100 | 2 | 500.0 | 510.0 |" in table
-    assert "| c | batch 8 | 15.0 | 20.0 | 10.0 | 50% |" in table
+    assert "| c | batch 8 | 15.0 | 20.0 | 9.0 | 10.0 | 50% |" in table
 
 
 @pytest.fixture

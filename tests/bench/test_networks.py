@@ -84,7 +84,7 @@ def test_costs_come_from_fresh_processes(bench, monkeypatch):
     assert status == 0
     assert first_call["seconds"].keys() == {"slidewin"}
     assert sizes["memory"].keys() == {"0", "2", "4"} and sizes["graphs"] >= 1
-    assert peak["memory"].keys() == {"slidewin", "torch", "weights"}
+    assert peak["memory"].keys() == {"slidewin", "torch", "weights", "packed"}
     assert peak["memory"]["torch"] > torch.empty(64, 111, 111).nbytes  # the first layer's output
 
 

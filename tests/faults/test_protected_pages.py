@@ -5,9 +5,7 @@ Inputs are write-protected as well. The back end is called directly, since it is
 that the public functions would allocate.
 """
 
-import ctypes
 import math
-import mmap
 import os
 import signal
 import sys
@@ -15,7 +13,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import torch
 
 import accuracy
 import fresh
@@ -23,6 +20,7 @@ import geometry
 import reference
 import slidewin
 import trials
+from fence import Fence
 from geometry import between, pick, to_array
 from operations import conv_op, pool_op, unpool_op
 from slidewin._arrays.tensors import programs
@@ -36,51 +34,7 @@ from slidewin._ops.pool import PoolGradient
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
 
-MARGIN = 1 << 20
-"""Protected bytes on either side, enough to catch an access that is whole rows away."""
 SHAPES_PER_WINDOW = 2
-
-
-def protect(memory, access):
-    if ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data), ctypes.c_size_t(memory.size), access):
-        raise OSError("mprotect failed")
-
-
-class Fence:
-    """Makes buffers that touch a protected page at one end."""
-
-    def __init__(self, at_end):
-        self.at_end = at_end
-
-    def pages(self, size):
-        """Accessible pages, and `size` bytes at one end of them."""
-        room = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
-        whole = np.frombuffer(mmap.mmap(-1, room + 2 * MARGIN), np.uint8)
-        protect(whole[:MARGIN], 0)
-        protect(whole[-MARGIN:], 0)
-        pages = whole[MARGIN:-MARGIN]
-        return pages, pages[room - size :] if self.at_end else pages[:size]
-
-    def array(self, x, writable=False):
-        """A copy of `x` with the same strides."""
-        spans = [(size - 1) * stride for size, stride in zip(x.shape, x.strides, strict=True)]
-        pages, memory = self.pages(sum(map(abs, spans)) + x.itemsize)
-        copy = np.ndarray(x.shape, x.dtype, memory, -sum(span for span in spans if span < 0), x.strides)
-        copy[...] = x
-        if not writable:
-            protect(pages, mmap.PROT_READ)
-        return copy
-
-    def tensor(self, x, writable=False):
-        bits = self.array(x, writable).view(f"i{x.itemsize}")
-        return torch.from_numpy(bits).view(getattr(torch, x.dtype.name))
-
-    def result(self, shape, dtype):
-        return self.tensor(geometry.poisoned(shape, dtype), writable=True)
-
-    def scratch(self, size):
-        pages, _ = self.pages(max(size, 1))
-        return pages.ctypes.data, size, pages
 
 
 @pytest.fixture(params=[False, True], ids=["start", "end"])
@@ -271,12 +225,12 @@ def test_an_argmax_outside_the_plane_is_skipped(fence, channels_last, stray):
 def fenced_results(fence, monkeypatch):
     """Fences what the public functions allocate: results, gradients and saved statistics."""
 
-    def empty(shape, strides, dtype):
+    def empty(blueprint):
+        shape, strides, dtype, _ = blueprint
         flat = fence.result((math.prod(shape),), str(dtype).removeprefix("torch."))
         return flat.as_strided(shape, strides).detach()
 
-    monkeypatch.setattr(programs, "empty_on_cpu", empty)
-    monkeypatch.setattr(programs, "REUSED_FROM", 2**63)
+    monkeypatch.setattr(programs, "new_tensor", empty)
 
 
 @pytest.mark.usefixtures("fenced_results")

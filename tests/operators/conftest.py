@@ -8,8 +8,7 @@ from slidewin._arrays.tensors import internals, programs
 @pytest.fixture(autouse=True)
 def _poison_new_tensors(monkeypatch):
     """In this mode `torch.empty` fills with NaN or the largest integer, so an unwritten gradient shows."""
-    monkeypatch.setattr(programs, "empty_on_cpu", internals._empty_strided)
-    monkeypatch.setattr(programs, "REUSED_FROM", 2**63)
+    monkeypatch.setattr(programs, "new_tensor", lambda blueprint: internals._empty_strided(*blueprint[:3]))
     torch.use_deterministic_algorithms(True)
     yield
     torch.use_deterministic_algorithms(False)

@@ -64,7 +64,7 @@ class Emulator:
             self._programs[source] = program
         return self._programs[source]
 
-    def run(self, program, addresses):
+    def run(self, program, addresses, resident=None):
         """Each launch in turn, on one image of all the arrays. Returns whether a kernel failed."""
         image = bytearray(PAGE)
 
@@ -75,7 +75,11 @@ class Emulator:
 
         sizes = [Layout(*buffer[1:4]).bounds[1] for buffer in (*program.inputs, *program.results)]
         places = [append(ctypes.string_at(address, size)) for address, size in zip(addresses, sizes, strict=True)]
-        places += [append(b"\xff" * form.nbytes) for form in program.temporaries]
+        for number, form in enumerate(program.temporaries, len(places)):
+            is_resident = number in (resident or ())
+            places.append(
+                append(ctypes.string_at(resident[number], form.nbytes) if is_resident else b"\xff" * form.nbytes)
+            )
         failed = append(bytes(8))
         for plan, operands in program.launches:
             pointers = {
@@ -100,11 +104,16 @@ class Emulator:
 
 
 @pytest.fixture
-def emulate(monkeypatch, use_target, tmp_path):
+def emulator_for(tmp_path):
+    return lambda target, cpu: Emulator(target.triple.split("-")[0], cpu, tmp_path)
+
+
+@pytest.fixture
+def emulate(monkeypatch, use_target, emulator_for):
     """Sends the kernels of calls on tensors to qemu. Gives the list of kernel plans that ran there."""
 
     def start(target, cpu):
-        emulator, plans = Emulator(target.triple.split("-")[0], cpu, tmp_path), []
+        emulator, plans = emulator_for(target, cpu), []
 
         def run(program, addresses):
             plans.extend(plan for plan, _ in program.launches)

@@ -229,3 +229,15 @@ def test_no_dense_kernel_needs_a_symbol(compile_only, name, triple):
     assert kernels
     for source, arguments in kernels.items():
         assert symbols_needed(source, arguments) == [], source
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize(("name", "cpu"), [("neon", "neoverse-n1"), ("sse2", "qemu64"), ("avx2", "Haswell")])
+def test_a_network_under_qemu(emulator_for, monkeypatch, name, cpu):
+    from networks import check_every_kernel
+
+    target = TARGETS[name]
+    plans = check_every_kernel(monkeypatch, target, emulator_for(target, cpu).run)
+    for plan in {(plan.generator, plan.schedule): plan for plan in plans}.values():
+        source = compiler.Source(target, plan.generator, plan.schedule, "")
+        assert symbols_needed(source, plan.arguments) == [], source

@@ -75,10 +75,14 @@ def _key(resident: Packing | int) -> Hashable:
 
 def _run_packing(packing: Packing, address: int, locate: Locate, team: Team) -> None:
     addresses = [locate(parameter.number) + parameter.offset for parameter in packing.parameters]
+    layouts = list(map(_layout_of, packing.parameters))
     if packing.transform is not None:
         transformed = packing.transform(_array_at(addresses[0], packing.parameters[0]))
-        addresses = [address_of(transformed)]
-    program: Program[KernelPlan] = Program(list(map(_layout_of, packing.parameters)), [packing.result.layout()])
+        addresses, layouts = (
+            [address_of(transformed)],
+            [Layout(layouts[0].dtype, transformed.shape, transformed.strides)],
+        )
+    program: Program[KernelPlan] = Program(layouts, [packing.result.layout()])
     program.launch(packing.kernel, *program.inputs, *program.results)
     Executable(program).run(team, [*addresses, address])
 

@@ -38,8 +38,8 @@ KINDS = {name: kind for kind, names in ZOO.items() for name in names}
 FIRST_CALL, NEW_SIZES, PEAK_MEMORY = COSTS = ("first-call", "new-sizes", "peak-memory")
 WORST = "worst"
 """In a row's `seconds`, the dearest of the new sizes."""
-WEIGHTS = "weights"
-"""In a row's `memory`, the size of the parameters."""
+WEIGHTS, PACKED = "weights", "packed"
+"""In a row's `memory`, the size of the parameters, and that of the back end's packed form of them."""
 
 PEER_TITLES = {"torch": "eager", "compile": "Inductor", "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
 """The peers that run whole networks. We are a torch.compile too, so that peer goes by its back end's name."""

@@ -23,6 +23,7 @@ from slidewin._bench.networks.cases import WORST
 from slidewin._bench.networks.speed import compiled
 from slidewin._bench.peers import pytorch
 from slidewin._bench.results import OURS
+from slidewin._network.residents import Residents
 
 _SIDES = range(128, 321)
 _TRACED_SIZE = (224, 232)  # Dynamo would take equal sides to be always equal
@@ -38,6 +39,7 @@ class NewSizes(TypedDict):
 class PeakMemory(TypedDict):
     peak: int
     weights: int
+    packed: int
 
 
 def first_call(request: str) -> float:
@@ -108,7 +110,12 @@ def peak_memory(request: str) -> PeakMemory:
             run(x)
         peak = _status_bytes("VmHWM") - baseline
         Reference(model, x, network.input(int(batch))).check(run, "frozen")
-    return {"peak": peak, "weights": sum(parameter.nbytes for parameter in model.parameters())}
+    weights = sum(parameter.nbytes for parameter in model.parameters())
+    return {"peak": peak, "weights": weights, "packed": _packed_bytes() if side == OURS else 0}
+
+
+def _packed_bytes() -> int:
+    return sum(each.nbytes for each in gc.get_objects() if type(each) is Residents)
 
 
 def _resident_after_trace(model: nn.Module, x: Tensor, backend: str) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from slidewin._bench import probes
 from slidewin._bench.networks import cost_probes
-from slidewin._bench.networks.cases import FIRST_CALL, NEW_SIZES, PEER_TITLES, WEIGHTS, NetworkCase
+from slidewin._bench.networks.cases import FIRST_CALL, NEW_SIZES, PACKED, PEER_TITLES, WEIGHTS, NetworkCase
 from slidewin._bench.results import OURS, Row, described
 
 SIZE_COUNTS = (0, 100, 500, 1000)
@@ -34,6 +34,7 @@ def measure_cost(case: NetworkCase, peer_names: Sequence[str], threads: int) -> 
         for side in (OURS, "torch") if "torch" in peer_names else (OURS,):
             peak = probes.run(cost_probes.peak_memory, f"{request} {side}", threads, settings=_EXACT_MEMORY)
             row.memory |= {side: peak["peak"], WEIGHTS: peak["weights"]}
+            row.memory.setdefault(PACKED, peak["packed"])
     return row
 
 

@@ -9,6 +9,7 @@ from slidewin._bench.networks.cases import (
     KINDS,
     MOBILE,
     NEW_SIZES,
+    PACKED,
     PEAK_MEMORY,
     PEER_TITLES,
     WEIGHTS,
@@ -118,7 +119,8 @@ def _peak_memory(row: Row) -> dict[str, str]:
         "MB": _megabytes(ours),
         "eager MB": _megabytes(eager),
         "weights MB": _megabytes(weights),
-        "of eager plus weights": "" if eager is None else f"{ours / (eager + weights):.0%}",
+        "packed MB": _megabytes(row.memory[PACKED]),
+        "of eager plus packed": "" if eager is None else f"{ours / (eager + row.memory[PACKED]):.0%}",
     }
 
 

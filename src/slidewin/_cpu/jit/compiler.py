@@ -85,7 +85,7 @@ def load(source: Source, arguments: Arguments | None) -> Kernel:
         return kernel
 
 
-def build_module(source: Source, arguments: Arguments | None) -> Any:
+def build_module(source: Source, arguments: Arguments | None, context: object = None) -> Any:
     """The kernel as an LLVM module, tidied but not vectorised or unrolled: the generator has done that."""
     llvm, k = binding(), Builder(source.target)
     if arguments is None:  # the thread pool's own routines have no plan, and take only the builder
@@ -94,7 +94,7 @@ def build_module(source: Source, arguments: Arguments | None) -> Any:
         frame = Frame(k)
         source.generator(k, frame, source.schedule, frame.unpack(arguments))
     machine = target_machine(source.target)
-    module = llvm.parse_assembly(k.module(ENTRY))
+    module = llvm.parse_assembly(k.module(ENTRY), context)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     passes = llvm.create_new_module_pass_manager()
@@ -127,12 +127,14 @@ def target_machine(target: Target) -> Any:
 
 def compile_object(source: Source, arguments: Arguments | None, dump: Path | None = None) -> bytes:
     """Object code. Its IR and assembly are also written beside `dump`, if that is given."""
-    with _lock:
-        machine, module = target_machine(source.target), build_module(source, arguments)
+    # LLVM's global context would keep about a megabyte of each module's constants and metadata for ever.
+    with _lock, binding().create_context() as context, build_module(source, arguments, context) as module:
+        machine = target_machine(source.target)
         if dump is not None:
             dump.parent.mkdir(parents=True, exist_ok=True)
             dump.with_suffix(".ll").write_text(f"; {source.schedule}\n{module}")
-            dump.with_suffix(".s").write_text(machine.emit_assembly(module.clone()))
+            with module.clone() as clone:
+                dump.with_suffix(".s").write_text(machine.emit_assembly(clone))
         return machine.emit_object(module)
 
 

@@ -1,0 +1,50 @@
+"""A network that takes every kernel and fusion that only the back end uses."""
+
+from types import SimpleNamespace
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from slidewin._network import residents
+from slidewin.torch._backend import region
+
+KERNELS = {"pointwise", "layer_norm", "resample", "channel_means", "transform_input", "transform_output", "pack_all"}
+
+
+class EveryKernel(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.stem, self.dense = nn.Conv2d(3, width, 1), nn.Conv2d(width, width, 3, padding=1)
+        self.depthwise, self.batch_norm = nn.Conv2d(width, width, 3, groups=width), nn.BatchNorm2d(width)
+        self.excite, self.project, self.norm = nn.Conv2d(width, width, 1), nn.Conv2d(width, 19, 1), nn.LayerNorm(19)
+        self.eval().requires_grad_(False)
+
+    def forward(self, x):
+        y = self.stem(functional.interpolate(x.tanh(), (21, 18), mode="bilinear"))
+        y = self.dense(y).relu() + y
+        y = functional.elu(self.batch_norm(self.depthwise(functional.pad(y, (0, 1, 2, 0)))))
+        y = self.project(y * self.excite(y.mean((2, 3), keepdim=True)).sigmoid())
+        y = self.norm(functional.interpolate(y, (7, 9), mode="bicubic").permute(0, 2, 3, 1))
+        return functional.softplus(y) + y.erf()
+
+
+def check_every_kernel(monkeypatch, target, run, width=67):
+    """`run(program, addresses, resident)` takes the place of the native call. Gives the plans of the kernels."""
+    plans = []
+
+    def stand_in(program, resident=None):
+        plans.extend(plan for plan, _ in program.launches)
+        return SimpleNamespace(nbytes=0, run=lambda team, addresses: run(program, addresses, resident or {}))
+
+    for module in region, residents:
+        monkeypatch.setattr(module, "Executable", stand_in)
+    monkeypatch.setattr(region, "host_target", lambda: target)
+    monkeypatch.setattr(region.Region, "_in_pytorch", None)
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    model, x = EveryKernel(width), torch.randn(2, 3, 11, 13)
+    actual = torch.compile(model, backend="slidewin", options={"freeze": True})(x)
+    torch.testing.assert_close(actual.double(), model.double()(x.double()), rtol=0, atol=1e-4)
+    assert {plan.generator.__name__ for plan in plans} >= KERNELS
+    return plans

@@ -98,12 +98,31 @@ def test_buffers_and_inputs_that_change(freeze, backend):
 
 
 @both_ways
+def test_assignments_to_data(freeze, backend):
+    class Masked(Block):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(24, 1, 1))
+
+        def forward(self, x):
+            self.dense.weight.data *= 0.5
+            self.total.data = self.total + 1
+            return self.dense(x) + self.total
+
+    model = Masked()
+    twin, compiled = copy.deepcopy(model), backend.compile(model, freeze)
+    for _ in range(3):
+        backend.compare(compiled, twin, image())
+    assert backend.networks
+
+
+@both_ways
 def test_results_are_the_callers_own_and_views_stay_views(freeze, backend):
     conv = nn.Conv2d(3, 16, 1)
 
     def model(x):
         y = conv(x)
-        return y, y[:, 3:], y.clone(), x[0], (conv.bias * 2)[1:]
+        return y, y[:, 3:], y.clone(), x[0], (conv.bias * 2)[1:], *(conv.bias + 1).unsafe_chunk(2)
 
     compiled, x = backend.compile(model, freeze), image()
     with torch.no_grad():
@@ -285,3 +304,10 @@ def test_explain_lists_the_steps_in_order(freeze, backend):
     assert [step.operators for step in explanation if step.reason] == [("Python",), ("softmax",), ("Python",)]
     assert 0 < explanation.share_left < 1
     assert "no kernel for this operator" in repr(explanation).splitlines()[-3]
+
+
+def test_explain_outlasts_dynamos_limit_of_recompiles(backend):
+    with torch._dynamo.config.patch(recompile_limit=1):
+        for size in 1, 3:
+            explanation = slidewin.torch.explain(nn.Sequential(nn.Conv2d(3, 4, size)), image())
+            assert explanation[1].operators == ("convolution",)

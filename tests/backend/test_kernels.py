@@ -68,6 +68,12 @@ def test_winograd_at_every_edge(shape, filters, groups, padding, size, transform
     assert transforms == [size]
 
 
+def test_winograd_of_one_pixel_in_a_dynamic_graph(transforms, backend):
+    model = nn.Sequential(nn.Conv2d(3, 64, 1), nn.Conv2d(64, 64, 3, 1, 1), nn.ReLU(), nn.Conv2d(64, 8, 1))
+    backend.check(model, torch.randn(2, 3, 1, 1), freeze=True, dynamic=True)
+    assert transforms
+
+
 @pytest.mark.parametrize("value", [math.nan, math.inf])
 def test_winograd_spreads_no_value_that_is_not_finite(value, transforms, backend):
     model, x = Residual(64, 64), torch.randn(1, 24, 24, 64)

@@ -139,3 +139,33 @@ def test_what_is_left_to_pytorch_has_a_reason(function, name, reason, backend):
     backend.check(lambda x: function(conv(x)), torch.randn(1, 3, 8, 8), left=None)
     assert (name, reason) in backend.left
     assert backend.networks
+
+
+def test_pads_have_eagers_strides(backend):
+    def model(x):
+        circular, unpadded = functional.pad(x, (1,) * 4, "circular"), functional.pad(x.mT * 2, (0,) * 4)
+        return (
+            circular.view(2, -1),
+            unpadded,
+            torch.vmap(lambda y: functional.pad(y, (1,) * 4, "reflect"))(x[None]).sum(),
+        )
+
+    backend.check(model, in_layout(torch.randn(2, 4, 5, 6), True), left=None)
+
+
+def test_a_float64_number_is_rounded_before_it_meets_float32(backend):
+    backend.check(lambda x, y: (x - y) == 0, torch.full((4, 8), 0.1), torch.randn(1).double()[0] * 0 + 0.1, left=None)
+
+
+def test_as_strided_is_no_view_of_the_whole_at_other_sizes(backend):
+    def model(x):
+        return x.as_strided((4, 8), (8, 1)) * 2
+
+    compiled = backend.check(model, torch.randn(4, 8), left=None, dynamic=True)
+    backend.compare(compiled, model, torch.randn(6, 8))
+
+
+@pytest.mark.parametrize("groups", [1, 16])
+def test_the_mean_of_a_convolution_that_is_narrowed(groups, backend):
+    conv, x = nn.Conv2d(16, 16, 3, groups=groups).double(), torch.randn(2, 16, 9, 9).double()
+    backend.check(lambda x: conv(x).float().mean((2, 3)), in_layout(x, True), freeze=True)

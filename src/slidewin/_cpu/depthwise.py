@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import cast
 
 from slidewin._core.dtypes import ITEMSIZE, DType, arithmetic_type
 from slidewin._core.memory import Form, Layout, contiguous
@@ -100,7 +101,7 @@ def _partial_sums(stencil: StencilPlan, y: Buffer) -> Form | None:
         return None
     if stencil.channel_dims != [len(stencil.extents) + INNER] or stencil.problem.outer[:-1]:
         return None
-    return partial_sums_of(y, math.prod(stencil.counts[DEPTH:INNER]))
+    return partial_sums_of(y, cast(DType, stencil.requirements.compute), math.prod(stencil.counts[DEPTH:INNER]))
 
 
 def lower_depthwise_gradient(

@@ -94,7 +94,7 @@ def lower_winograd(
     products: Program[KernelPlan] = Program((), ())
     _lower_products(products, target, op, (factors, weight, sums), pack_once, size)
     schedule = TransformSchedule(size, op.dtype, target.vector_bytes // itemsize)
-    epilogue = Epilogue(fusion.formula, tuple(map(_output, outputs)))
+    epilogue = Epilogue(fusion.formula, (Output(y.dtype, "unit"), *map(_operand, fusion.operands)))
 
     def transform(generator: Generator, first: int, rows: Buffer, images: Sequence[Buffer]) -> None:
         is_input, image = generator is transform_input, images[0]
@@ -117,7 +117,7 @@ def lower_winograd(
         transform(transform_output, first, sums, outputs)
 
 
-def _output(array: Buffer) -> Output:
+def _operand(array: Buffer) -> Output:
     return Output(array.dtype, spacing_of(array.strides[1], ITEMSIZE[array.dtype]), any(array.strides[2:]))
 
 

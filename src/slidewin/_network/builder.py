@@ -53,7 +53,8 @@ class NetworkBuilder:
 
     def conv(self, op: Conv, inputs: Sequence[Buffer]) -> Buffer:
         order = views.order_of(inputs[0])
-        if not runs_depthwise(op) or views.distinct_elements(inputs[0]) == op.in_shape[op.channel_dim]:
+        is_one_pixel = views.distinct_elements(inputs[0]) == op.in_shape[op.channel_dim]
+        if is_one_pixel or not runs_depthwise(op):
             order = *[dim for dim in range(len(order)) if dim != op.channel_dim], op.channel_dim
         return self._add(
             replace(op, order=order, sizes_vary=self._sizes_vary), inputs, Form(op.dtype, op.out_shape, order)

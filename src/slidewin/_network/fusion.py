@@ -75,7 +75,9 @@ def _can_fuse(producer: Step, reader: Step) -> bool:
     if isinstance(producer.work, Norm):
         return reader.formula in _ACTIVATION_NAMES and reader.output.dtype == producer.output.dtype
     if isinstance(producer.work, Pointwise):
-        return bool(producer.operands)  # a fill's formula has an x, which is no convolution's
+        return bool(
+            producer.operands
+        )  # a fill is x + value with x = 0, and a later fusion would give x another meaning
     has_only_floats = all([array.dtype in FLOATS for array in (reader.output, *reader.operands)])
     return has_only_floats and isinstance(producer.work, (Conv, LayerNorm, Resample))
 

@@ -60,7 +60,7 @@ class Step(NamedTuple):
     formula: Formula = X
     operands: tuple[Buffer, ...] = ()
     x_scale: Buffer | None = None
-    """These three mean what they do in a `Fusion`."""
+    """It, `formula` and `operands` mean what they do in a `Fusion`."""
     means: Buffer | None = None
     """A second output of a convolution: the mean of each channel of each sample."""
     rounds: bool = False

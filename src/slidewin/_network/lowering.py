@@ -27,7 +27,7 @@ from slidewin._ops.pool import Pool, adaptive_pool
 from slidewin._ops.resample import Resample
 
 
-class Packing(NamedTuple):
+class PackingJob(NamedTuple):
     """A kernel to run once. Its parameters are views of the network's constants, and its result is the last operand."""
 
     kernel: KernelPlan
@@ -48,7 +48,7 @@ class Lowered:
         variables = [storage for storage in network.inputs if storage not in constants]
         layouts = ([network.storages[storage] for storage in each] for each in (variables, network.results))
         self.program: Program[KernelPlan] = Program(*layouts)
-        self.residents: dict[int, Packing | int] = {}
+        self.residents: dict[int, PackingJob | int] = {}
         self.ends: list[int] = []
         """For each step, the number of launches up to its last."""
         self._numbers = {storage: number for number, storage in enumerate(variables + network.results)}
@@ -102,5 +102,5 @@ class Lowered:
     ) -> Buffer:
         packed = self.program.temporary(form)
         views_of_constants = [each._replace(number=cast(int, self.residents[each.number])) for each in parameters]
-        self.residents[packed.number] = Packing(kernel, tuple(views_of_constants), form, transform)
+        self.residents[packed.number] = PackingJob(kernel, tuple(views_of_constants), form, transform)
         return packed

@@ -17,7 +17,7 @@ from slidewin._cpu.jit.executable import Executable
 from slidewin._cpu.jit.frame import LINE, pack
 from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.threads import Team
-from slidewin._network.lowering import Lowered, Packing
+from slidewin._network.lowering import Lowered, PackingJob
 
 Locate = Callable[[int], int]
 """The address of a constant's storage, checked just now."""
@@ -48,7 +48,7 @@ class Residents:
             addresses = self._allocate(sizes)
             for number, address, nbytes in zip(new.values(), addresses, sizes, strict=True):
                 resident = lowered.residents[number]
-                if isinstance(resident, Packing):
+                if isinstance(resident, PackingJob):
                     _run_packing(resident, address, locate, team)
                 else:
                     ctypes.memmove(address, locate(resident), nbytes)
@@ -66,14 +66,14 @@ class Residents:
         return addresses
 
 
-def _key(resident: Packing | int) -> Hashable:
+def _key(resident: PackingJob | int) -> Hashable:
     if isinstance(resident, int):
         return resident
     kernel = resident.kernel
     return kernel.generator, kernel.schedule, pack(kernel.arguments), resident.parameters, resident.transform
 
 
-def _run_packing(packing: Packing, address: int, locate: Locate, team: Team) -> None:
+def _run_packing(packing: PackingJob, address: int, locate: Locate, team: Team) -> None:
     addresses = [locate(parameter.number) + parameter.offset for parameter in packing.parameters]
     layouts = list(map(_layout_of, packing.parameters))
     if packing.transform is not None:

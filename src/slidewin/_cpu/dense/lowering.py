@@ -41,16 +41,19 @@ def lower_correlation(
     outputs = [destination, *fusion.operands]
     problem = _correlation(op, source, weight, outputs, fusion, backwards)
     pieces = _backwards(problem) if backwards else [_Piece(problem, 0, [0] * len(outputs))]
-    can_sum = fusion.sums_channels and not backwards and partial_sums_of(destination, tiles=1) is not None
+    can_sum = (
+        fusion.sums_channels and not backwards and partial_sums_of(destination, problem.compute, tiles=1) is not None
+    )
     partial_sums = None
     for piece in pieces:
         simple = piece.problem.simplified()
         sums_channels = can_sum and simple.axes[BATCH] == problem.axes[BATCH]
         plan = plan_forward(target, simple, packs_once=pack_once is not None, sums_channels=sums_channels)
-        if plan.summed_tiles and (form := partial_sums_of(destination, plan.summed_tiles)):
+        if plan.summed_tiles and (form := partial_sums_of(destination, problem.compute, plan.summed_tiles)):
             partial_sums = program.temporary(form)
         weights = weight._replace(offset=weight.offset + piece.weight_offset)
-        if pack_once is not None and plan.packing is not None:
+        if pack_once is not None:
+            assert plan.packing is not None
             weights = pack_once(plan.packing, [weights], contiguous("uint8", (plan.packed_bytes,)))
         moved = [
             each._replace(offset=each.offset + offset) for each, offset in zip(outputs, piece.offsets, strict=True)

@@ -77,7 +77,7 @@ def lower_layer_norm(
     lanes = target.vector_bytes // ITEMSIZE[arithmetic_type(x.dtype)]
     (row,) = rows.loops_in_order(arrays, [last])
     assert row.strides[-1] == ITEMSIZE[x.dtype]
-    loops = rows.padded([*rows.loops_in_order(arrays, range(last)), row], len(arrays))
+    loops = rows.deepened([*rows.loops_in_order(arrays, range(last)), row], len(arrays))
     cycles = rows.vectors_in(loops, lanes) * (_CYCLES_PER_VECTOR + fusion.cycles_per_vector)
     grid = rows.grid_of_rows(loops, cycles, cuts_rows=False)
     schedule = LayerNormSchedule(Output(x.dtype, "unit"), lanes, rows.epilogue_along(row, fusion.formula, arrays[:-1]))

@@ -31,7 +31,7 @@ def pointwise(k: Builder, frame: Frame, schedule: PointwiseSchedule, args: tuple
 
 def lower_pointwise(program: Program[KernelPlan], target: Target, compute: DType, y: Buffer, fusion: Fusion) -> None:
     arrays, lanes = [y, *fusion.operands], target.vector_bytes // ITEMSIZE[compute]
-    loops = rows.padded(rows.loops_in_order(arrays), len(arrays))
+    loops = rows.deepened(rows.loops_in_order(arrays), len(arrays))
     cycles = rows.vectors_in(loops, lanes) * fusion.cycles_per_vector
     grid = rows.grid_of_rows(loops, cycles)
     schedule = PointwiseSchedule(compute, lanes, rows.epilogue_along(loops[-1], fusion.formula, arrays))

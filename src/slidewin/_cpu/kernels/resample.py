@@ -26,6 +26,9 @@ from slidewin._cpu.loops.epilogue import Epilogue, Fusion, Output
 from slidewin._cpu.loops.grid import Grid
 from slidewin._ops.resample import Resample
 
+X, OFFSETS, WEIGHTS = range(-3, 0)
+"""The last arrays of the walk. y and the epilogue's operands come first."""
+
 _CYCLES_PER_TAP = 2
 
 
@@ -49,14 +52,14 @@ class ResampleArguments(NamedTuple, Generic[Int, Table]):
 def resample(k: Builder, frame: Frame, schedule: ResampleSchedule, args: ResampleArguments[Value, Pointer]) -> None:
     (x, *_), lanes, taps, gathers, epilogue = schedule
     arrays, compute = (*epilogue.outputs, *schedule.sources), args.weights.dtype
-    starts = [*rows.pointers_to(frame, arrays[:-2]), args.offsets, args.weights]
+    starts = [*rows.pointers_to(frame, arrays[:OFFSETS]), args.offsets, args.weights]
     with rows.each_row(k, frame, args.grid, starts, arrays) as row:
 
         def entries(table: Pointer, count: Value | None = None) -> list[Value]:
             places = [table.at(args.outputs * tap) for tap in range(taps)]
             return access.load_each(k, places, lanes if gathers else 1, count, None)
 
-        of_row = None if gathers else [entries(table) for table in row.starts[-2:]]
+        of_row = None if gathers else [entries(table) for table in row.starts[OFFSETS:]]
 
         def weighted_sum(places: Sequence[Pointer], count: Value | None) -> Value:
             offsets, weights = of_row or [entries(table, count) for table in places[1:]]
@@ -64,7 +67,7 @@ def resample(k: Builder, frame: Frame, schedule: ResampleSchedule, args: Resampl
                 values = [access.gather(k, places[0], offset) for offset in offsets]
             else:
                 moved = [places[0] + offset.to("int64") for offset in offsets]
-                values = moves.load_each(k, moved, lanes, count, x.spacing, row.strides[-3])
+                values = moves.load_each(k, moved, lanes, count, x.spacing, row.strides[X])
             values = [widen(value, compute) for value in values]
             total = values[0] * weights[0] if taps > 1 else values[0]
             for value, weight in zip(values[1:], weights[1:], strict=True):
@@ -87,12 +90,12 @@ def lower_resample(
 
     sources = [Layout(x.dtype, y.shape, with_sizes(x.strides, dim, [0])), table(offset_type), table(compute)]
     arrays: list[Buffer | Layout] = [y, *fusion.operands, *sources]
-    loops = rows.padded(rows.loops_in_order(arrays), len(arrays))
-    gathers = loops[-1].strides[-1] != 0
+    loops = rows.deepened(rows.loops_in_order(arrays), len(arrays))
+    gathers = loops[-1].strides[WEIGHTS] != 0
     per_tap = _CYCLES_PER_TAP * (lanes // 2 if gathers else 1)
     cycles = rows.vectors_in(loops, lanes) * (taps * per_tap + fusion.cycles_per_vector)
     grid = rows.grid_of_rows(loops, cycles)
     along = rows.outputs_along(loops[-1], [array.dtype for array in arrays])
-    schedule = ResampleSchedule(along[-3:], lanes, taps, gathers, Epilogue(fusion.formula, along[:-3]))
+    schedule = ResampleSchedule(along[X:], lanes, taps, gathers, Epilogue(fusion.formula, along[:X]))
     arguments = ResampleArguments(grid, outputs, offsets.astype(offset_type), op.weights.astype(compute))
     program.launch(KernelPlan(target, resample, schedule, arguments, 0, grid.tasks, cycles), y, *fusion.operands, x)

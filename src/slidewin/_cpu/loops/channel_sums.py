@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from slidewin._core.dtypes import ITEMSIZE, arithmetic_type
+from slidewin._core.dtypes import ITEMSIZE, DType
 from slidewin._core.memory import Form
 from slidewin._core.program import Buffer
 from slidewin._cpu.jit import access
@@ -18,9 +18,12 @@ _VECTORS = 4
 """Side by side, to hide the latency of an addition."""
 
 
-def partial_sums_of(y: Buffer, tiles: int) -> Form | None:
-    """For a y of samples, channels and positions, with so many tiles to a sample. None if it is not channels-last."""
-    if y.strides[1] != ITEMSIZE[y.dtype] or y.dtype != arithmetic_type(y.dtype):
+def partial_sums_of(y: Buffer, compute: DType, tiles: int) -> Form | None:
+    """For a y of samples, channels and positions, with so many tiles to a sample.
+
+    None unless it is channels-last, and has the type of the arithmetic.
+    """
+    if y.strides[1] != ITEMSIZE[y.dtype] or y.dtype != compute:
         return None
     return Form(y.dtype, (*y.shape[:2], tiles), order=(0, 2, 1))
 

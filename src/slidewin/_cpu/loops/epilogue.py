@@ -49,7 +49,7 @@ def activation_of(name: ActivationName | None, dy: Buffer | None = None) -> Fusi
 
 
 class Output(NamedTuple):
-    """y, or an operand that is broadcast against it."""
+    """y, or an array that is walked in step with it."""
 
     dtype: DType
     spacing: Spacing

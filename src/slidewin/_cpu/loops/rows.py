@@ -21,7 +21,7 @@ from slidewin._ops.formulas import Formula
 
 _TILE_ELEMENTS = 4096
 _LEAST_LOOPS = 4
-"""Padding the nest to this depth lets shapes share kernels."""
+"""A nest gets loops of one turn up to this depth, so that shapes share kernels."""
 
 
 class Row(NamedTuple):
@@ -38,7 +38,7 @@ def loops_in_order(arrays: Sequence[Array], dims: Sequence[int] | None = None) -
     return merged(sorted(chosen, key=lambda loop: -loop.strides[0]))
 
 
-def padded(loops: Sequence[Loop], arrays: int) -> list[Loop]:
+def deepened(loops: Sequence[Loop], arrays: int) -> list[Loop]:
     return [*[Loop(1, (0,) * arrays)] * (_LEAST_LOOPS - len(loops)), *loops]
 
 

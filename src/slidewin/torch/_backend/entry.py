@@ -33,7 +33,7 @@ def compile_graph(
         inference_compiler=partial(_InferenceGraph, freeze=freeze),
         fw_compiler=lambda graph, _: make_boxed_func(graph.forward),
         decompositions=DECOMPOSITIONS,
-        keep_inference_input_mutations=False,
+        keep_inference_input_mutations=True,
     )
     compiled = compiler(module, examples)
     drop_convolution_guards(module)
@@ -52,7 +52,7 @@ def _wants_freezing(options: Mapping[str, object], mode: str) -> bool:
 
 
 class _InferenceGraph:
-    """It is functional: a tensor that the model writes to has its new value among the results."""
+    """It is functional, but for its last operators, which store the new values of inputs that the model changes."""
 
     _boxed_call = True
 

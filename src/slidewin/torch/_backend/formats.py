@@ -5,19 +5,24 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.nn import functional
 
-_FOLLOW_THEIR_INPUT = {
-    *(torch.batch_norm, torch.group_norm, torch.channel_shuffle, torch._C._nn.pad),
-    *(functional.batch_norm, functional.group_norm, functional.pad),
-}
+from slidewin._arrays.tensors.internals import has_transforms
+
+_FOLLOW_THEIR_INPUT = (
+    torch.batch_norm,
+    torch.group_norm,
+    torch.channel_shuffle,
+    functional.batch_norm,
+    functional.group_norm,
+)
 
 
 def correct_formats(module: GraphModule) -> None:
     """In Dynamo's graph. Within a region, a change of format costs nothing."""
     for node in list(module.graph.nodes):
-        if node.op == "call_function" and node.target in _FOLLOW_THEIR_INPUT and node.args:
+        if node.op == "call_function" and node.args and _follows_its_input(node):
             users = list(node.users)
             with module.graph.inserting_after(node):
                 corrected = module.graph.call_function(_in_format_of, (node.args[0], node))
@@ -26,5 +31,12 @@ def correct_formats(module: GraphModule) -> None:
                 user.replace_input_with(node, corrected)
 
 
+def _follows_its_input(node: Node) -> bool:
+    if node.target in (functional.pad, torch._C._nn.pad):
+        mode = node.args[2] if len(node.args) > 2 else node.kwargs.get("mode")
+        return mode in ("reflect", "replicate")
+    return node.target in _FOLLOW_THEIR_INPUT
+
+
 def _in_format_of(x: Tensor, result: Tensor) -> Tensor:
-    return result.contiguous(memory_format=suggest_memory_format(x)) if x.is_cpu else result
+    return result.contiguous(memory_format=suggest_memory_format(x)) if x.is_cpu and not has_transforms() else result

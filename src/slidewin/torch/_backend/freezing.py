@@ -28,6 +28,7 @@ _version = operator.attrgetter("_version")
 
 
 def _picker(places: Sequence[int]) -> Callable[[Arguments], Sequence[Tensor]]:
+    """A function that gives the arguments at these places."""
     if len(places) > 1:
         return operator.itemgetter(*places)
     return lambda arguments: [cast(Tensor, arguments[place]) for place in places]
@@ -37,8 +38,8 @@ class _FrozenModel:
     def __init__(self, module: GraphModule, arguments: Arguments, parameters: list[int], buffers: list[int]) -> None:
         frozen = {*parameters, *buffers}
         self.module = partitioned(folded(module, {place: cast(Tensor, arguments[place]) for place in frozen}))
-        self.variables = _picker([place for place in range(len(arguments)) if place not in frozen])
-        self.watchers: list[weakref.ref[Tensor]] = []
+        self.pick_variables = _picker([place for place in range(len(arguments)) if place not in frozen])
+        self.weak_parameters: list[weakref.ref[Tensor]] = []
         self._places, self._pick = buffers, _picker(buffers)
         self._buffers = self._pick(arguments)
         self._versions = list(map(_version, self._buffers))
@@ -70,8 +71,8 @@ class FrozenGraph:
             buffers = self._watchable(arguments) if model is None else model.unchanged_buffers(arguments)
             model = self._models[key] = _FrozenModel(self._module, arguments, self._parameters, buffers)
             forget = partial(_forget, self._models, key)
-            model.watchers += [weakref.ref(parameter, forget) for parameter in self._pick(arguments)]
-        return model.module, model.variables(arguments)
+            model.weak_parameters += [weakref.ref(parameter, forget) for parameter in self._pick(arguments)]
+        return model.module, model.pick_variables(arguments)
 
     def _watchable(self, arguments: Arguments) -> list[int]:
         """An inference tensor does not count its changes."""
@@ -141,4 +142,9 @@ def frozen_places(module: GraphModule) -> list[int]:
     assert facts is not None
     if len(facts.input_info) != len(module.graph.find_nodes(op="placeholder")):  # some are tokens of side effects
         return []
-    return [place for place in facts.static_input_indices if not facts.input_info[place].mutates_data]
+    inputs = {place: facts.input_info[place] for place in facts.static_input_indices}
+    return [
+        place
+        for place, use in inputs.items()
+        if not (use.mutates_data or use.mutates_metadata or use.mutates_storage_metadata)
+    ]

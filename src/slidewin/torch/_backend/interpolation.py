@@ -84,6 +84,7 @@ def _interpolate(
     real, ops = np.dtype(compute).type, []
     for dim, (length, outputs) in enumerate(zip(lengths, sizes, strict=True), 2):
         step = 1 / factors[dim - 2] if factors and not recompute else float(real(length) / real(outputs))
+        # With 10 outputs of 10 at a factor of 1.05, some of them copy, and others step by 1 / 1.05.
         require(
             step == length / outputs or outputs not in (length, 2 * length), "PyTorch's kernels disagree on this scale"
         )

@@ -16,7 +16,7 @@ from slidewin._cpu.jit.target import host_target
 from slidewin._ops import conv, norm, pool
 from slidewin._ops.formulas import multiply_add, operand
 from slidewin._ops.reductions import norm_name
-from slidewin.torch._backend.rules import LAYERS, RULES, Rule, Site, aten, require, rule_for
+from slidewin.torch._backend.rules import LAYERS, Rule, Site, aten, require, rule_for
 from slidewin.torch._backend.view_rules import dim_of, squeeze, transpose
 
 Sizes = Sequence[int]
@@ -146,10 +146,10 @@ def _vector_norm(
     return _reduce(norm_name(2), site, x, dim, keepdim)
 
 
-RULES[aten.mean.dim] = RULES[aten.mean.default] = partial(_reduce, "avg")
-RULES[aten.sum.dim_IntList] = partial(_reduce, "sum")
-RULES[aten.amax.default] = partial(_reduce, "max")
-RULES[aten.amin.default] = partial(_reduce, "min")
+rule_for(aten.mean.dim, aten.mean.default)(partial(_reduce, "avg"))
+rule_for(aten.sum.dim_IntList)(partial(_reduce, "sum"))
+rule_for(aten.amax.default)(partial(_reduce, "max"))
+rule_for(aten.amin.default)(partial(_reduce, "min"))
 
 
 def _add_group_norm(

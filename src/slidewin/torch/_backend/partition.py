@@ -20,6 +20,8 @@ from slidewin.torch._backend.rules import LAYERS, VIEWS, aten, hint, is_number, 
 
 REASON = "slidewin_reason"
 """In the `meta` of a node that PyTorch runs."""
+_UNLISTED = ""
+"""The reason for what is no operator of the model's, such as arithmetic on sizes."""
 LEAST_ELEMENTS = 1 << 14
 """That a region without a layer must write to be worth its call."""
 
@@ -45,21 +47,25 @@ class _Partition:
 
     def _assign(self, node: Node) -> None:
         reads_region = any([source in self._open for source in self.sources(node)])
-        parent = node.args[0] if node.target is operator.getitem else None
-        if parent in self.views:
+        picks_a_result = node.target is operator.getitem
+        if picks_a_result and node.args[0] in self.views:
             self.views.add(node)
-        elif node.op != "call_function" or parent is not None or is_number(node):
-            is_ours = reads_region and node.op == "call_function" and _is_computable(node)
-            self._add(node, None if is_ours else "", closes=reads_region or node.op == "output")
-        elif (reason := reason_to_decline(node)) is None and node.target in VIEWS:
+        elif node.op != "call_function":
+            self._leave(node, _UNLISTED, closes=node.op == "output")
+        elif picks_a_result or is_number(node):
+            if reads_region and _is_computable(node):
+                self._open[node] = None
+            else:
+                self._leave(node, _UNLISTED, closes=reads_region)
+        elif (reason := reason_to_decline(node) or _reason_to_keep_in_place(node)) is not None:
+            self._leave(node, reason, closes=reads_region or _may_write(node))
+        elif node.target in VIEWS:
             self.views.add(node)
         else:
-            self._add(node, reason, closes=reads_region or _may_write(node))
-
-    def _add(self, node: Node, reason: str | None, closes: bool) -> None:
-        if reason is None:
             self._open[node] = None
-            return
+
+    def _leave(self, node: Node, reason: str, closes: bool) -> None:
+        """To PyTorch. Unless it `closes` the open region, it runs before that."""
         if closes:
             self._close()
         self.reasons[node] = reason
@@ -81,6 +87,12 @@ def _is_computable(node: Node) -> bool:
         return reason_to_decline(node) is None
     is_plain_python = not isinstance(node.target, torch._ops.OperatorBase)
     return node.target is operator.getitem or (is_plain_python and all(map(is_number, node.all_input_nodes)))
+
+
+def _reason_to_keep_in_place(node: Node) -> str | None:
+    """A view must be taken before an assignment to `.data` gives its base other memory."""
+    users = [user.target for source in node.all_input_nodes for user in source.users]
+    return "its tensor gets other memory" if node.target in VIEWS and aten.set_.source_Tensor in users else None
 
 
 def _may_write(node: Node) -> bool:

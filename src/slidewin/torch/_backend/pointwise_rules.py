@@ -29,8 +29,9 @@ from slidewin._ops.formulas import (
     substituted,
     where,
 )
-from slidewin.torch._backend.rules import RULES, Site, aten, is_number, name_of, require, rule_for
+from slidewin.torch._backend.rules import Site, aten, is_number, name_of, require, rule_for
 
+_EXP_NEARLY_OVERFLOWS = 80
 _SATURATED = 20
 """From here on tanh is 1, in float64 too."""
 
@@ -111,7 +112,7 @@ _ARITHMETIC: dict[str, Callable[..., Formula]] = {
     "rsqrt": lambda x: 1 / sqrt(x),
     "pow.Tensor_Scalar": _power,
     "exp": _exp,
-    "expm1": lambda x: where(x > 80, _exp(x), expm1(x)),
+    "expm1": lambda x: where(x > _EXP_NEARLY_OVERFLOWS, _exp(x), expm1(x)),
     "log": log,
     "log1p": _log1p,
     "erf": erf,
@@ -175,6 +176,10 @@ def _pointwise(make: Callable[..., Formula], site: Site, *args: object, **kwargs
 
 def _arithmetic(make: Callable[..., Formula], site: Site, *args: object, **kwargs: object) -> Buffer:
     require(site.dtype in FLOATS, "it is arithmetic on masks")
+    # A float64 tensor without axes does not widen the result, and PyTorch rounds it first.
+    args = tuple(
+        [cast_to(site, each) if isinstance(each, Buffer) and each.dtype == "float64" else each for each in args]
+    )
     return _pointwise(make, site, *args, **kwargs)
 
 
@@ -196,7 +201,8 @@ def cast_to(site: Site, x: Buffer) -> Buffer:
         return x
     require(site.dtype in FLOATS, "it casts to a mask")
     value = operand(0)
-    rounds = x.dtype in FLOATS and ITEMSIZE[site.dtype] <= ITEMSIZE[x.dtype] and name_of(site.node) != "batch_norm"
+    is_asked_for = name_of(site.node) != "batch_norm"  # whose decomposition widens and narrows on its own account
+    rounds = is_asked_for and x.dtype in FLOATS and ITEMSIZE[site.dtype] <= ITEMSIZE[x.dtype]
     if rounds and site.dtype == "bfloat16":  # rounding would carry a NaN's low bits into its sign
         value = where(equals(value, value), value, math.nan)
     return site.builder.pointwise(value, [x], site.dtype, rounds)
@@ -212,7 +218,7 @@ def _register(rule: Callable[..., Buffer], table: dict[str, Callable[..., Formul
     for names, make in table.items():
         for name in names.split():
             packet, _, overload = name.partition(".")
-            RULES[getattr(getattr(aten, packet), overload or "default")] = partial(rule, make)
+            rule_for(getattr(getattr(aten, packet), overload or "default"))(partial(rule, make))
 
 
 _register(_arithmetic, _ARITHMETIC)

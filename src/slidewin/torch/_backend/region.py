@@ -25,7 +25,7 @@ from slidewin._network.graph import Network
 from slidewin._network.lowering import Lowered
 from slidewin._network.passes import optimised
 from slidewin._network.residents import Residents
-from slidewin.torch._backend import interpolation, layer_rules  # noqa: F401 (they register their rules)
+from slidewin.torch._backend import interpolation, layer_rules, pointwise_rules, view_rules  # noqa: F401 (they register their rules)
 from slidewin.torch._backend.rules import (
     Unsupported,
     Value,
@@ -50,7 +50,8 @@ def _without_collection() -> Iterator[None]:
     With a traced graph on the heap, that takes far longer than the planning.
     """
     was_enabled = gc.isenabled()
-    gc.disable()
+    if was_enabled:
+        gc.disable()
     try:
         yield
     finally:
@@ -58,7 +59,7 @@ def _without_collection() -> Iterator[None]:
             gc.enable()
 
 
-class Written:
+class RegionNetwork:
     """A region as a network, for some arguments."""
 
     def __init__(self, graph: Graph, arguments: Sequence[Argument]) -> None:
@@ -91,7 +92,7 @@ def _input(builder: NetworkBuilder, tensor: Tensor) -> Buffer:
     return builder.input(layout_of(tensor))
 
 
-class Compiled:
+class RegionProgram:
     """It keeps no more than a call needs, since the cache may hold one for each of a thousand sizes."""
 
     __slots__ = ("__weakref__", "executable", "nbytes", "numbers", "results")
@@ -124,7 +125,7 @@ class Region(torch.nn.Module):
         results = None if found is None else found[0].run(found[1])
         return self._in_pytorch(*self.constants, *arguments) if results is None else results
 
-    def find(self, arguments: Sequence[Argument]) -> tuple[Compiled, list[int]] | None:
+    def find(self, arguments: Sequence[Argument]) -> tuple[RegionProgram, list[int]] | None:
         """The program and the tensors' addresses, or None if PyTorch must run this call."""
         tensors = cast(Sequence[Tensor], arguments[: self._tensor_count])
         label = self._token, *arguments[self._tensor_count :]
@@ -133,19 +134,19 @@ class Region(torch.nn.Module):
         found = recall(label, tensors) or look_up(label, tensors, partial(self._compile, arguments))
         return None if found is None or found[0].executable is None else found
 
-    def lower(self, arguments: Sequence[Argument]) -> tuple[Written, Lowered, dict[int, int]]:
+    def lower(self, arguments: Sequence[Argument]) -> tuple[RegionNetwork, Lowered, dict[int, int]]:
         """Also gives the addresses of the program's residents."""
-        written = Written(self.graph, [*self.constants, *arguments])
+        written = RegionNetwork(self.graph, [*self.constants, *arguments])
         lowered = Lowered(written.network, host_target(), range(len(self.constants)))
         return written, lowered, self.residents.addresses_for(lowered, self._locate, team())
 
     @_without_collection()
-    def _compile(self, arguments: Sequence[Argument]) -> Compiled:
+    def _compile(self, arguments: Sequence[Argument]) -> RegionProgram:
         try:
             written, lowered, residents = self.lower(arguments)
         except Unsupported:
-            return Compiled(None, [], [])
-        return Compiled(Executable(lowered.program, residents), written.results, written.numbers)
+            return RegionProgram(None, [], [])
+        return RegionProgram(Executable(lowered.program, residents), written.results, written.numbers)
 
     def _locate(self, constant: int) -> int:
         check_storage(self.constants[constant])

@@ -23,7 +23,7 @@ from slidewin._network import graph
 from slidewin._network.lowering import Lowered
 from slidewin.torch._backend.floor import floor_of
 from slidewin.torch._backend.partition import REASON
-from slidewin.torch._backend.region import Argument, Compiled, Region
+from slidewin.torch._backend.region import Argument, Region, RegionProgram
 from slidewin.torch._backend.rules import name_of
 from slidewin.torch._explanation import Explanation, Step
 
@@ -52,7 +52,7 @@ class _Clocked:
         self.steps, self.readings = written.network.steps, list[float]()
         self._read_clock = ctypes.CFUNCTYPE(None)(lambda: self.readings.append(perf_counter()))
         self._insert_clocks(lowered)
-        self.compiled = Compiled(Executable(lowered.program, residents), written.results, written.numbers)
+        self.compiled = RegionProgram(Executable(lowered.program, residents), written.results, written.numbers)
 
     def _insert_clocks(self, lowered: Lowered) -> None:
         clock = plan_callback(host_target(), ctypes.cast(self._read_clock, ctypes.c_void_p).value or 0)
@@ -68,7 +68,7 @@ class Timeline:
         self._laps: dict[Hashable, tuple[graph.Step | _Left, list[float]]] = {}
         self._met: Counter[Hashable] = Counter()
         """In this call of the model, which may come to a graph more than once."""
-        self._clocked: dict[Compiled, _Clocked] = {}
+        self._clocked: dict[RegionProgram, _Clocked] = {}
         self._last = perf_counter()
 
     def explain(self, call: Callable[[], object]) -> Explanation:
@@ -97,7 +97,7 @@ class Timeline:
         return results
 
     def _run_clocked(
-        self, region: Region, arguments: Sequence[Argument], compiled: Compiled, addresses: list[int]
+        self, region: Region, arguments: Sequence[Argument], compiled: RegionProgram, addresses: list[int]
     ) -> Sequence[object] | None:
         if compiled not in self._clocked:
             self._clocked[compiled] = _Clocked(region, arguments)
@@ -155,6 +155,8 @@ def _described(step: graph.Step | _Left, seconds: float) -> Step:
 
 
 def explain_model(model: Callable[..., object], inputs: Sequence[object], freeze: bool) -> Explanation:
+    """Past its limit of recompiles, Dynamo would silently run the model eagerly."""
+    limit = torch._dynamo.config.accumulated_recompile_limit
     compiled = torch.compile(model, backend="slidewin", options={"freeze": freeze})
-    with torch.no_grad():
+    with torch.no_grad(), torch._dynamo.config.patch(recompile_limit=limit):
         return Timeline().explain(lambda: compiled(*inputs))

@@ -8,6 +8,7 @@ from itertools import accumulate
 from typing import cast
 
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from slidewin._core.program import Buffer
 from slidewin._core.window import ceil_div, with_sizes
@@ -15,7 +16,7 @@ from slidewin._network import views
 from slidewin._network.builder import NetworkBuilder
 from slidewin._ops.resample import repeating_edges
 from slidewin.torch._backend.pointwise_rules import cast_to, constant
-from slidewin.torch._backend.rules import VIEWS, Site, aten, require, rule_for, tensors_of, traced_layout
+from slidewin.torch._backend.rules import VIEWS, Site, aten, require, rule_for, tensors_of
 
 
 def dim_of(array: Buffer, dim: int, extra: int = 0) -> int:
@@ -40,8 +41,13 @@ def _same(site: Site, x: Buffer, memory_format: object = None) -> Buffer:
 def _as_strided(site: Site, x: Buffer, *_: object) -> Buffer:
     """A global pool restrides the axes of one element."""
     before, after = (tensors_of(node)[0] for node in (cast(Node, site.node.args[0]), site.node))
-    old, new = (views.broadcast(Buffer(0, *each), each.shape) for each in map(traced_layout, (before, after)))
-    require(old == new and len(site.node.args) == 3 and not site.node.kwargs, "it addresses memory directly")
+    axes = zip(before.shape, after.shape, before.stride(), after.stride(), strict=False)
+    is_same = [
+        statically_known_true(old == new) and (statically_known_true(old == 1) or statically_known_true(a == b))
+        for old, new, a, b in axes
+    ]
+    has_offset = len(site.node.args) > 3 or site.node.kwargs
+    require(before.ndim == after.ndim and all(is_same) and not has_offset, "it addresses memory directly")
     return x
 
 
@@ -101,6 +107,7 @@ def _unbind(site: Site, x: Buffer, dim: int = 0) -> list[Buffer]:
     return [_select(site, x, dim, index) for index in range(x.shape[dim])]
 
 
+@rule_for(aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default, among=VIEWS)
 @rule_for(aten.split.Tensor, aten.split_with_sizes.default, among=VIEWS)
 def _split(site: Site, x: Buffer, sizes: Sequence[int] | int, dim: int = 0) -> list[Buffer]:
     if isinstance(sizes, int):

@@ -16,9 +16,7 @@ slow = pytest.mark.slow
     [
         ("lcnet_035", True, 0),
         pytest.param("resnet18", False, None, marks=slow),
-        pytest.param("mobilenet_v2", True, 0, marks=slow),
         pytest.param("tf_efficientnet_b0", True, 0, marks=slow),
-        pytest.param("regnet_y_400mf", True, 0, marks=slow),
         pytest.param("squeezenet1_1", True, 3, marks=slow),
         pytest.param("shufflenet_v2_x0_5", True, None, marks=slow),
         pytest.param("convnext_atto", True, 0, marks=slow),

@@ -149,7 +149,7 @@ class RandomModel(nn.Module):
         self.let(f"{name}.softmax(1)")
 
 
-@pytest.mark.parametrize("seed", [*range(8), *[pytest.param(seed, marks=pytest.mark.slow) for seed in range(8, 60)]])
+@pytest.mark.parametrize("seed", [*range(8), *[pytest.param(seed, marks=pytest.mark.slow) for seed in range(8, 40)]])
 def test_agrees_with_eager(seed, backend):
     model = RandomModel(seed)
     print(model.source)

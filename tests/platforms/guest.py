@@ -47,6 +47,10 @@ CONVOLUTIONS = [
     (19, 3, {"stride": 2, "activation": "silu"}, "float16", "bfloat16"),
     (5, 9, {"padding": "same", "activation": "relu6"}, "float32", "float64"),
 ]
+DENSE_LAYERS = [
+    ((2, 19, 5, 11), 21, (3, 3), {"stride": 2, "padding": 1, "activation": "gelu"}),
+    ((2, 9, 3, 11), 19, (3, 4), {"stride": 2, "padding": 1, "output_padding": 1}),
+]
 NORMS = [({"training": True}, "float32", "float16"), ({"num_groups": 4, "activation": "gelu"}, "bfloat16", "float32")]
 SHUFFLES = {"channel_shuffle": "uint8", "pixel_shuffle": "float32", "pixel_unshuffle": "int16"}
 
@@ -82,6 +86,11 @@ def check_every_function(channels_last):
         options = {**options, "channel_axis": -1 if channels_last else 1}
         accuracy.check_conv(*operands, options, slidewin.depthwise_conv(*operands, **options))
     checked.add("depthwise_conv")
+
+    for *sizes, options in DENSE_LAYERS:
+        shape, weight_shape, options = geometry.layer(*sizes, channels_last, **options)
+        trials.conv(rng, shape, weight_shape, options, "float32", "dense")
+        checked.add(trials.conv_function(options).__name__)
 
     shape, axis = geometry.in_layout((2, 20, 6, 22), channels_last)[0], -1 if channels_last else 1
     for options, *dtypes in NORMS:

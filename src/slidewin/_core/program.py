@@ -28,6 +28,9 @@ class Buffer(NamedTuple):
     alignment: int = WIDEST_ALIGNMENT
     offset: int = 0
 
+    def layout(self) -> Layout:
+        return Layout(self.dtype, self.shape, self.strides, self.alignment)
+
     def samples(self, start: int, count: int) -> Buffer:
         """A slice along the first axis."""
         return self._replace(shape=(count, *self.shape[1:]), offset=self.offset + start * self.strides[0])

@@ -7,7 +7,7 @@ from collections.abc import Container, Sequence
 from dataclasses import replace
 from typing import NamedTuple, cast
 
-from slidewin._core.memory import Form, Layout, contiguous
+from slidewin._core.memory import Form, contiguous
 from slidewin._core.program import Buffer, Program
 from slidewin._cpu.convolution import lower_fused_conv, packed_parameters
 from slidewin._cpu.jit.kernel import KernelPlan
@@ -94,7 +94,7 @@ class Lowered:
         if partial_sums is not None:
             lower_channel_means(self.program, self._target, partial_sums, step.means, math.prod(y.shape[2:]))
             return
-        pool = adaptive_pool([Layout(y.dtype, y.shape, y.strides)], "avg", (1,) * len(op.window.dims))
+        pool = adaptive_pool([y.layout()], "avg", (1,) * len(op.window.dims))
         lower_pool(self.program, self._target, replace(pool, sizes_vary=op.sizes_vary), [y], [step.means])
 
     def _pack_once(

@@ -75,7 +75,7 @@ def _key(resident: PackingJob | int) -> Hashable:
 
 def _run_packing(packing: PackingJob, address: int, locate: Locate, team: Team) -> None:
     addresses = [locate(parameter.number) + parameter.offset for parameter in packing.parameters]
-    layouts = list(map(_layout_of, packing.parameters))
+    layouts = [parameter.layout() for parameter in packing.parameters]
     if packing.transform is not None:
         transformed = packing.transform(_array_at(addresses[0], packing.parameters[0]))
         addresses, layouts = (
@@ -87,10 +87,6 @@ def _run_packing(packing: PackingJob, address: int, locate: Locate, team: Team) 
     Executable(program).run(team, [*addresses, address])
 
 
-def _layout_of(array: Buffer) -> Layout:
-    return Layout(array.dtype, array.shape, array.strides)
-
-
 def _array_at(address: int, array: Buffer) -> NDArray[np.generic]:
-    memory = (ctypes.c_char * _layout_of(array).bounds[1]).from_address(address)
+    memory = (ctypes.c_char * array.layout().bounds[1]).from_address(address)
     return np.ndarray(array.shape, array.dtype, memoryview(memory), strides=array.strides)

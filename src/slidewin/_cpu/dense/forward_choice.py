@@ -110,7 +110,7 @@ class Chooser:
         )
         """In a network, a thread then finds its part of x where it wrote it, in its own cache."""
         self.packing = weights.packing_of(problem, lanes)
-        self.packing_cost = 1 if self.is_packed else self.packing.style.cost(lanes)
+        self.packing_cost = 1 if is_packed else self.packing.style.cost(lanes)
         _, self.weight_step, run = weights.closest_run(problem)
         self.is_weight_linear = problem.weight_dtype == problem.compute and run == self.depth and self.packing.by_taps
 

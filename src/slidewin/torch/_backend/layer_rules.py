@@ -24,7 +24,7 @@ OnlyFirst = tuple[Buffer, None] | tuple[Buffer, None, None]
 
 
 def _layouts(*arrays: Buffer) -> list[Layout]:
-    return [Layout(array.dtype, array.shape, array.strides) for array in arrays]
+    return [array.layout() for array in arrays]
 
 
 def _per_axis(sizes: Sizes | int, rank: int) -> tuple[int, ...]:

@@ -5,7 +5,7 @@ It is plain data, and holds no address. Each device has its own kind of kernel, 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from slidewin._core.dtypes import DType
@@ -55,11 +55,33 @@ class Program(Generic[Kernel]):
         self.temporaries: list[Form] = []
         self.launches: list[Launch[Kernel]] = []
 
+    @property
+    def array_count(self) -> int:
+        return len(self.inputs) + len(self.results) + len(self.temporaries)
+
     def temporary(self, form: Form) -> Buffer:
         """An array that lasts for one run, and starts out uninitialised."""
-        number = len(self.inputs) + len(self.results) + len(self.temporaries)
         self.temporaries.append(form)
-        return Buffer(number, *form.layout())
+        return Buffer(self.array_count - 1, *form.layout())
 
     def launch(self, kernel: Kernel, *operands: Buffer | None) -> None:
         self.launches.append(Launch(kernel, operands))
+
+    def repeat(self, first_launch: int, turns: int, advances: Mapping[int, int], own: Iterable[int]) -> None:
+        """Has the launches from this one on run so many times in all. Some arrays advance by so many bytes each time.
+
+        Each turn gets new temporaries for those that are its `own`, so that their memory is free while they are idle.
+        """
+        body, first_temporary = self.launches[first_launch:], len(self.inputs) + len(self.results)
+        for turn in range(1, turns):
+            numbers = {number: self.temporary(self.temporaries[number - first_temporary]).number for number in own}
+            for kernel, operands in body:
+                moved = [
+                    each
+                    and each._replace(
+                        number=numbers.get(each.number, each.number),
+                        offset=each.offset + turn * advances.get(each.number, 0),
+                    )
+                    for each in operands
+                ]
+                self.launch(kernel, *moved)

@@ -7,7 +7,8 @@ convolution a network has one layout throughout.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -18,11 +19,11 @@ from slidewin._core.program import Buffer
 from slidewin._core.window import Shape, with_sizes
 from slidewin._cpu.convolution import runs_depthwise
 from slidewin._network import views
-from slidewin._network.graph import Copy, LayerNorm, Network, Pad, Pointwise, Step, Work
-from slidewin._ops.conv import Conv
-from slidewin._ops.formulas import Formula
-from slidewin._ops.norm import Norm
-from slidewin._ops.pool import Pool
+from slidewin._network.graph import Copy, LayerNorm, Network, Number, Pad, Pointwise, Step, Sum, Work
+from slidewin._ops.conv import Conv, ConvGradient
+from slidewin._ops.formulas import Formula, parts_of
+from slidewin._ops.norm import Norm, NormGradient
+from slidewin._ops.pool import Pool, PoolGradient
 from slidewin._ops.resample import Resample
 
 _LEAST_TRANSPOSED = 64
@@ -37,6 +38,7 @@ class NetworkBuilder:
         """For the next step."""
         self._concatenations: dict[tuple[int, tuple[Buffer, ...]], Buffer] = {}
         self._copies: dict[tuple[Buffer, Shape], Buffer] = {}
+        self._numbers: dict[tuple[float, DType], Buffer] = {}
 
     def input(self, layout: Layout) -> Buffer:
         array = self.network.add_storage(layout)
@@ -60,11 +62,26 @@ class NetworkBuilder:
             replace(op, order=order, sizes_vary=self._sizes_vary), inputs, Form(op.dtype, op.out_shape, order)
         )
 
-    def pool(self, op: Pool, x: Buffer) -> Buffer:
-        return self._add(replace(op, sizes_vary=self._sizes_vary), [x], op.results()[0])
+    def weight_gradient(self, op: Conv, dy: Buffer, x: Buffer) -> Buffer:
+        conv = replace(op, has_bias=False, sizes_vary=self._sizes_vary)
+        gradient = ConvGradient(conv, wants_x=False, wants_weight=True, wants_bias=False)
+        return self._add(gradient, [dy, x], *gradient.results())
 
-    def norm(self, op: Norm, inputs: Sequence[Buffer]) -> Buffer:
-        return self._add(op, inputs, op.results()[0])
+    def pool(self, op: Pool, x: Buffer) -> Buffer:
+        return self._add(replace(op, sizes_vary=self._sizes_vary), [x], *op.results())
+
+    def pool_gradient(self, op: Pool, dy: Buffer, x: Buffer) -> Buffer:
+        """A maximum finds its winners again, in x."""
+        op, inputs = replace(op.for_training(), sizes_vary=self._sizes_vary), [dy]
+        if op.argmax is not None:
+            inputs += self.operation(op, [x])[1:]
+        return self._add(PoolGradient(op), inputs, *op.inputs())
+
+    def operation(self, op: Pool | Norm | NormGradient, inputs: Sequence[Buffer]) -> list[Buffer]:
+        """All of its results."""
+        output, *further = map(self.network.temporary, op.results())
+        self._append(Step(op, tuple(inputs), output, (), further=tuple(further)))
+        return [output, *further]
 
     def layer_norm(self, x: Buffer, eps: float, dtype: DType) -> Buffer:
         last = len(x.shape) - 1
@@ -81,12 +98,38 @@ class NetworkBuilder:
         return self._add(Pad(before, value), [x], Form(x.dtype, shape, views.order_of(x)))
 
     def pointwise(self, formula: Formula, operands: Sequence[Buffer], dtype: DType, rounds: bool = False) -> Buffer:
+        """Along an axis on which no operand changes, the result is computed once and broadcast."""
+        whole = np.broadcast_shapes(*[array.shape for array in operands])
+        operands = list(map(views.without_repeats, operands))
         shape = np.broadcast_shapes(*[array.shape for array in operands])
         spread = [views.broadcast(array, shape) for array in operands]
         output = self.network.temporary(Form(dtype, shape, self._order_among(spread)))
-        matched = [views.broadcast(self._with_lanes_of(output, array), shape) for array in operands]
+        matched = [views.broadcast(self.with_lanes_of(output, array), shape) for array in operands]
         self._append(Step(Pointwise(), (), output, (), formula, tuple(matched), rounds=rounds))
-        return output
+        return output if shape == whole else views.broadcast(output, whole)
+
+    def sums(self, formula: Formula, operands: Sequence[Buffer], dims: Sequence[int], dtype: DType) -> list[Buffer]:
+        """Of the formula, or of each of a pair. They keep the summed axes. The first operand has the whole shape."""
+        first = operands[0]
+        form = Form(dtype, with_sizes(first.shape, tuple(dims), [1] * len(dims)), views.order_of(first))
+        output, *further = [self.network.temporary(form) for _ in parts_of(formula)]
+        matched = [views.broadcast(self.with_lanes_of(first, array), first.shape) for array in operands]
+        self._append(Step(Sum(), (), output, (), formula, tuple(matched), further=tuple(further)))
+        return [output, *further]
+
+    def number(self, value: float, dtype: DType) -> Buffer:
+        """For a number that differs from layer to layer, or from size to size, while the kernel stays the same."""
+        if (value, dtype) not in self._numbers:
+            with self.unnamed():
+                self._numbers[value, dtype] = self._add(Number(value), [], Form(dtype, (), ()))
+        return self._numbers[value, dtype]
+
+    @contextmanager
+    def unnamed(self) -> Iterator[None]:
+        """For steps that only prepare the one that is to have the names."""
+        names, self.names = self.names, ()
+        yield
+        self.names = names
 
     def concatenate(self, parts: Sequence[Buffer], dim: int) -> Buffer:
         """One that begins with all the parts of an earlier one, as in a DenseNet, takes that one's place whole."""
@@ -123,18 +166,16 @@ class NetworkBuilder:
     def copy(self, source: Buffer, destination: Buffer) -> None:
         self._append(Step(Copy(), (source,), destination, ()))
 
-    def _with_lanes_of(self, output: Buffer, operand: Buffer) -> Buffer:
-        """The operand, copied if it moves along the output's contiguous axis and is not contiguous there itself."""
-        lanes, missing = views.lane_dim(output), len(output.shape) - len(operand.shape)
-        spread = views.broadcast(operand, output.shape)
+    def with_lanes_of(self, leader: Buffer, operand: Buffer) -> Buffer:
+        """The operand, copied if it moves along the leader's contiguous axis and is not contiguous there itself."""
+        lanes, missing = views.lane_dim(leader), len(leader.shape) - len(operand.shape)
+        spread = views.broadcast(operand, (1,) * missing + operand.shape)
         if lanes is None or not spread.strides[lanes] or views.lane_dim(spread) in (lanes, None):
             return operand
         if views.distinct_elements(operand) < _LEAST_TRANSPOSED:
             return operand
-        names, self.names = self.names, ()
-        copied = self.in_order(operand, tuple([dim - missing for dim in views.order_of(output) if dim >= missing]))
-        self.names = names
-        return copied
+        with self.unnamed():
+            return self.in_order(operand, tuple([dim - missing for dim in views.order_of(leader) if dim >= missing]))
 
     def _order_among(self, arrays: Sequence[Buffer]) -> Shape:
         """That of the one that spans most axes. Of those, ours come before inputs, and later before earlier ones."""

@@ -2,17 +2,22 @@
 
 Steps are visited from the last to the first. A chain thus grows backwards, and an array that several of its links read,
 as in `x * sigmoid(x)`, has one reader by the time that its own producer is reached.
+
+A pointwise step that is left over may instead join its readers, each of which then computes it for itself.
 """
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import cast
 
 from slidewin._core.dtypes import FLOATS
 from slidewin._core.program import Buffer
 from slidewin._cpu.loops.epilogue import MOST_FUSED_OPERANDS
 from slidewin._network import views
-from slidewin._network.graph import LayerNorm, Network, Pointwise, Step, Uses, joined_names
+from slidewin._network.graph import LayerNorm, Network, Pointwise, Step, Sum, Uses, joined_names
 from slidewin._ops.activations import ACTIVATIONS
 from slidewin._ops.conv import Conv
 from slidewin._ops.formulas import Formula, X, operand, size_of, substituted
@@ -21,6 +26,8 @@ from slidewin._ops.resample import Resample
 
 _LARGEST_FORMULA = 200
 """Written out, a chain that uses each value twice doubles with every link."""
+_LARGEST_REPEATED_FORMULA = 24
+"""Such as a norm and a clamp. Computing a larger one twice costs more than storing it."""
 _ACTIVATION_NAMES = {substituted(each.value, {X: operand(0)}): name for name, each in ACTIVATIONS.items()}
 
 
@@ -75,11 +82,67 @@ def _can_fuse(producer: Step, reader: Step) -> bool:
     if isinstance(producer.work, Norm):
         return reader.formula in _ACTIVATION_NAMES and reader.output.dtype == producer.output.dtype
     if isinstance(producer.work, Pointwise):
-        return bool(
-            producer.operands
-        )  # a fill is x + value with x = 0, and a later fusion would give x another meaning
+        # A fill is x + value with x = 0, and a later fusion would give x another meaning.
+        return bool(producer.operands)
     has_only_floats = all([array.dtype in FLOATS for array in (reader.output, *reader.operands)])
     return has_only_floats and isinstance(producer.work, (Conv, LayerNorm, Resample))
+
+
+def inline(network: Network) -> Network:
+    steps: list[Step | None] = list(network.steps)
+    uses = Uses(network)
+    for place, producer in reversed(list(enumerate(network.steps))):
+        storage = producer.output.number
+        if not isinstance(producer.work, Pointwise) or uses.only_writer(storage) is None:
+            continue
+        producer = cast(Step, steps[place])
+        before = {later: cast(Step, steps[later]) for later in uses.readers[storage]}
+        if not _is_worth_inlining(producer, list(before.values())):
+            continue
+        after = {later: _inlined(producer, reader) for later, reader in before.items()}
+        if all(after.values()):
+            uses.remove(place, producer)
+            steps[place] = None
+            for later, reader in after.items():
+                uses.remove(later, before[later])
+                uses.add(later, cast(Step, reader))
+                steps[later] = reader
+    return network.with_steps(steps)
+
+
+def _is_worth_inlining(producer: Step, readers: Sequence[Step]) -> bool:
+    """If it has several readers, none must have more to read than before."""
+    if producer.rounds or not producer.operands:
+        return False
+    if len(readers) == 1 and isinstance(readers[0].work, Sum):
+        return True
+    size = math.prod(producer.output.shape)
+    large = {array.number for array in producer.operands if views.distinct_elements(array) == size}
+    is_no_more_to_read = all([len(large - {each.number for each in reader.operands}) <= 1 for reader in readers])
+    return is_no_more_to_read and size_of(producer.formula) <= _LARGEST_REPEATED_FORMULA
+
+
+def _inlined(producer: Step, reader: Step) -> Step | None:
+    """One step in the reader's shape."""
+    storage, operands = producer.output.number, list[Buffer]()
+    if storage in [array.number for array in (*reader.inputs, reader.x_scale) if array]:
+        return None
+    replacements: dict[Formula, Formula] = {}
+    for number, view in enumerate(reader.operands):
+        if view.number != storage:
+            replacements[operand(number)] = _operand_among(operands, view)
+            continue
+        moved = [views.Correspondence(producer.output, array).of(view) for array in producer.operands]
+        is_repeated = views.distinct_elements(view) < math.prod(view.shape)
+        if is_repeated or not all([array and array.dtype in FLOATS for array in moved]):
+            return None
+        own = {operand(old): _operand_among(operands, cast(Buffer, array)) for old, array in enumerate(moved)}
+        replacements[operand(number)] = substituted(producer.formula, own)
+    formula = substituted(reader.formula, replacements)
+    inlined = reader._replace(formula=formula, operands=tuple(operands), names=joined_names(producer, reader))
+    if len(operands) > MOST_FUSED_OPERANDS or size_of(formula) > _LARGEST_FORMULA:
+        return None
+    return inlined if producer.compute == reader.compute == inlined.compute else None
 
 
 def _same_lanes(a: Buffer, b: Buffer) -> bool:

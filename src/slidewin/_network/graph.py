@@ -16,16 +16,28 @@ from slidewin._core.program import Buffer
 from slidewin._core.window import Shape
 from slidewin._cpu.convolution import runs_depthwise
 from slidewin._cpu.loops.epilogue import Fusion
-from slidewin._ops.conv import Conv
+from slidewin._ops.conv import Conv, ConvGradient
 from slidewin._ops.formulas import Formula, X
-from slidewin._ops.norm import Norm
-from slidewin._ops.pool import Pool
+from slidewin._ops.norm import Norm, NormGradient
+from slidewin._ops.pool import Pool, PoolGradient
 from slidewin._ops.resample import Resample
 
 
 @dataclass(frozen=True)
 class Pointwise:
     """Has no inputs: its step is all formula and operands."""
+
+
+@dataclass(frozen=True)
+class Sum:
+    """Like `Pointwise`, but summed along the axes on which its output has one element. A `pair` gives two outputs."""
+
+
+@dataclass(frozen=True)
+class Number:
+    """Gives an array without axes."""
+
+    value: float
 
 
 @dataclass(frozen=True)
@@ -48,7 +60,9 @@ class LayerNorm:
     eps: float
 
 
-Work = Conv | Pool | Norm | LayerNorm | Resample | Pointwise | Copy | Pad
+Gradient = ConvGradient | PoolGradient | NormGradient
+"""That of a convolution is only its weight's, from dy and x. Its input's is another convolution."""
+Work = Conv | Pool | Norm | Gradient | LayerNorm | Resample | Pointwise | Sum | Number | Copy | Pad
 
 
 class Step(NamedTuple):
@@ -61,14 +75,14 @@ class Step(NamedTuple):
     operands: tuple[Buffer, ...] = ()
     x_scale: Buffer | None = None
     """It, `formula` and `operands` mean what they do in a `Fusion`."""
-    means: Buffer | None = None
-    """A second output of a convolution: the mean of each channel of each sample."""
+    further: tuple[Buffer, ...] = ()
+    """The outputs after the first. A convolution's is the mean of each channel of each sample."""
     rounds: bool = False
     """Whether the rounding to the output's dtype is asked for, and so may not be fused away."""
 
     @property
     def fusion(self) -> Fusion:
-        return Fusion(self.formula, self.operands, self.x_scale, sums_channels=self.means is not None)
+        return Fusion(self.formula, self.operands, self.x_scale, sums_channels=bool(self.further))
 
     @property
     def reads(self) -> tuple[Buffer, ...]:
@@ -76,7 +90,7 @@ class Step(NamedTuple):
 
     @property
     def writes(self) -> tuple[Buffer, ...]:
-        return (self.output,) if self.means is None else (self.output, self.means)
+        return self.output, *self.further
 
     @property
     def compute(self) -> DType:
@@ -95,8 +109,15 @@ class Step(NamedTuple):
             output=change(self.output),
             operands=tuple(map(change, self.operands)),
             x_scale=self.x_scale and change(self.x_scale),
-            means=self.means and change(self.means),
+            further=tuple(map(change, self.further)),
         )
+
+
+class Loop(NamedTuple):
+    """Neighbouring steps that all run on one part of the batch, and then on the next."""
+
+    places: range
+    turns: int
 
 
 @dataclass
@@ -107,6 +128,8 @@ class Network:
     inputs: list[int] = field(default_factory=list)
     results: list[int] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
+    loops: list[Loop] = field(default_factory=list)
+    """Only the last pass makes any."""
 
     def add_storage(self, layout: Layout) -> Buffer:
         self.storages.append(layout)

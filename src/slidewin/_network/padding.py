@@ -34,7 +34,7 @@ def fold_padding(network: Network) -> Network:
 def _absorbing(step: Step, padding: Step) -> Step | None:
     work, pad, (x,) = step.work, padding.work, padding.inputs
     assert isinstance(pad, Pad)
-    if not isinstance(work, (Conv, Pool)) or not _pads_with(work, pad.value):
+    if not isinstance(work, (Conv, Pool)) or step.further or not _pads_with(work, pad.value):
         return None
     window = work.window
     if any([x.shape[dim] != size for dim, size in enumerate(window.shape) if dim not in window.dims]):

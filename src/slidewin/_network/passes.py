@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from slidewin._network.fusion import fuse
+from slidewin._network.depth_first import run_depth_first
+from slidewin._network.fusion import fuse, inline
 from slidewin._network.graph import Network, without_unread
 from slidewin._network.padding import fold_padding
 from slidewin._network.placement import place_at_destinations
 from slidewin._network.squeeze_excite import fold_means, fold_scales
 
-PASSES = fold_padding, without_unread, fuse, fold_scales, fold_means, place_at_destinations
+PASSES = fold_padding, without_unread, fuse, inline, fold_scales, fold_means, place_at_destinations, run_depth_first
 
 
 def optimised(network: Network) -> Network:

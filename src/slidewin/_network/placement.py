@@ -6,8 +6,10 @@ So a convolution writes straight into its part of a concatenation, into the insi
 from __future__ import annotations
 
 from slidewin._core.program import Buffer
+from slidewin._cpu.convolution import runs_depthwise
 from slidewin._network import views
-from slidewin._network.graph import Copy, Network, Step, Uses
+from slidewin._network.graph import Copy, Gradient, Network, Step, Uses
+from slidewin._ops.conv import ConvGradient
 
 
 def place_at_destinations(network: Network) -> Network:
@@ -43,9 +45,19 @@ def _moved(step: Step, source: Buffer, destination: Buffer) -> Step | None:
             continue
         if (moved := correspondence.of(array)) is None:
             return None
-        lanes = views.lane_dim(moved)
-        takes_any_lanes = array == step.output and (step.is_dense_conv or isinstance(step.work, Copy))
-        if lanes != views.lane_dim(array) and (lanes is None or not takes_any_lanes):
+        if not _suits(step, array, moved):
             return None
         moves[array] = moved
     return step.with_arrays(lambda array: moves.get(array, array))
+
+
+def _suits(step: Step, old: Buffer, new: Buffer) -> bool:
+    """Gradients and further outputs must stay dense, and only a dense convolution's weight may change its order."""
+    work, is_output = step.work, old == step.output
+    if is_output and isinstance(work, ConvGradient) and not runs_depthwise(work.conv):
+        return views.covers(new, old)
+    if old in step.further or (is_output and isinstance(work, Gradient)):
+        return views.broadcast(new, new.shape).strides == views.broadcast(old, old.shape).strides
+    lanes = views.lane_dim(new)
+    takes_any_lanes = is_output and (step.is_dense_conv or isinstance(work, Copy))
+    return lanes == views.lane_dim(old) or (lanes is not None and takes_any_lanes)

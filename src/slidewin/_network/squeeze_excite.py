@@ -26,10 +26,10 @@ def fold_means(network: Network) -> Network:
         if not _is_global_average(pool) or (earlier := uses.only_writer(pool.inputs[0].number)) is None:
             continue
         conv = steps[earlier]
-        if conv is None or not isinstance(conv.work, Conv) or conv.work.channel_dim != 1 or conv.means is not None:
+        if conv is None or not isinstance(conv.work, Conv) or conv.work.channel_dim != 1 or conv.further:
             continue
         if views.broadcast(conv.output, conv.output.shape) == views.broadcast(pool.inputs[0], pool.inputs[0].shape):
-            steps[earlier], steps[place] = conv._replace(means=pool.output, names=joined_names(conv, pool)), None
+            steps[earlier], steps[place] = conv._replace(further=(pool.output,), names=joined_names(conv, pool)), None
     return network.with_steps(steps)
 
 

@@ -29,6 +29,13 @@ def broadcast(array: Buffer, shape: Shape) -> Buffer:
     return array._replace(shape=shape, strides=(*[0] * (len(shape) - len(strides)), *strides))
 
 
+def without_repeats(array: Buffer) -> Buffer:
+    """With one element along every axis on which it has stride 0."""
+    return array._replace(
+        shape=tuple([n if stride else 1 for n, stride in zip(array.shape, array.strides, strict=True)])
+    )
+
+
 def distinct_elements(array: Buffer) -> int:
     return math.prod([size for size, stride in zip(array.shape, array.strides, strict=True) if stride])
 

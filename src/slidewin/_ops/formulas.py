@@ -5,14 +5,14 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Literal, TypeVar
+from typing import Literal, TypeVar, cast
 
 Variable = Literal["x", "dy", "p", "operand"]
 Operator = Literal["add", "sub", "mul", "truediv", "neg", "abs", "lt", "le", "gt", "ge", "or_"]
 """Named as in Python's `operator`."""
 Function = Literal[
     "where", "equals", "at_least", "at_most", "multiply_add", "sqrt", "power",
-    "exp", "expm1", "log", "erf", "normal_cdf",
+    "exp", "expm1", "log", "erf", "normal_cdf", "pair",
 ]  # fmt: skip
 Element = TypeVar("Element")
 
@@ -109,6 +109,16 @@ def power(base: Formula, exponent: Term) -> Formula:
 def normal_cdf(x: Formula) -> Formula:
     """The probability that a standard normal variable is below x."""
     return Formula("normal_cdf", (x,))
+
+
+def pair(first: Formula, second: Formula) -> Formula:
+    """Two formulas that are summed in one pass. It has no value itself."""
+    return Formula("pair", (first, second))
+
+
+def parts_of(formula: Formula) -> tuple[Formula, ...]:
+    """Both of a pair, or else the formula alone."""
+    return cast(tuple[Formula, ...], formula.terms) if formula.name == "pair" else (formula,)
 
 
 def substituted(formula: Formula, replacements: Mapping[Formula, Formula]) -> Formula:

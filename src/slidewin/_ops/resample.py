@@ -34,6 +34,20 @@ def _picking(dim: int, indices: Integers) -> Resample:
     return Resample(dim, indices[None], np.ones((1, len(indices)), np.float64))
 
 
+def transposed(op: Resample, length: int) -> Resample | None:
+    """What gives the gradient of an input of this length. None if no output is made of some element.
+
+    An element with fewer taps than the others repeats its last, with a weight of 0.
+    """
+    order = np.argsort(op.indices, axis=None, kind="stable")
+    counts = np.bincount(op.indices.ravel(), minlength=length)
+    if not counts.all():
+        return None
+    taps = counting(counts.max())[:, None]
+    entries = order[np.cumsum(counts) - counts + np.minimum(taps, counts - 1)]
+    return Resample(op.dim, entries % op.indices.shape[1], op.weights.ravel()[entries] * (taps < counts))
+
+
 def repeating_edges(dim: int, length: int, before: int, after: int, reflects: bool) -> Resample:
     places = counting(-before, length + after)
     if reflects:

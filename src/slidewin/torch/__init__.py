@@ -104,10 +104,11 @@ def report() -> Report:
 def explain(model: Callable[..., object], *inputs: object, freeze: bool = False) -> Explanation:
     """Where the time goes under `torch.compile(model, backend="slidewin")`, and what is left to PyTorch.
 
-    It calls the model several times, without gradients, and gives a list of steps that prints as a table.
+    It calls the model several times, and gives a list of steps that prints as a table. For a module in training mode,
+    those of the backward pass are among them.
 
     >>> import torch
-    >>> model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.ReLU(), torch.nn.Softmax(1))
+    >>> model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.ReLU(), torch.nn.Softmax(1)).eval()
     >>> [(step.operators, step.reason) for step in explain(model, torch.zeros(1, 3, 8, 8))[1:-1]]
     [(('convolution', 'relu'), ''), (('softmax',), 'no kernel for this operator')]
     """

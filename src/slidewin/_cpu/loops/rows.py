@@ -42,13 +42,13 @@ def deepened(loops: Sequence[Loop], arrays: int) -> list[Loop]:
     return [*[Loop(1, (0,) * arrays)] * (_LEAST_LOOPS - len(loops)), *loops]
 
 
-def grid_of_rows(loops: Sequence[Loop], cycles: float, cuts_rows: bool = True) -> Grid[int]:
+def grid_of_rows(loops: Sequence[Loop], cycles: float, cuts_rows: bool = True, least_rows: int = 1) -> Grid[int]:
     """A tile is a piece of a long row, or some short ones."""
     *outer, rows, columns = loops
     width = columns.extent
     if cuts_rows and width > _TILE_ELEMENTS:
         width = round_up(ceil_div(width, ceil_div(width, _TILE_ELEMENTS)), LINE)
-    height = ceil_div(rows.extent, ceil_div(rows.extent * width, _TILE_ELEMENTS))
+    height = round_up(ceil_div(rows.extent, ceil_div(rows.extent * width, _TILE_ELEMENTS)), least_rows)
     return Grid.of([*map(Dim.cut, outer), Dim.cut(rows, height), Dim.cut(columns, width)], cycles)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+from torch._decomp import get_decompositions
 
 
 def _batch_norm(
@@ -34,7 +35,20 @@ def _roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
     return x
 
 
+def _dropout(x: Tensor, p: float, training: bool | None) -> tuple[Tensor, Tensor]:
+    """The mask does not depend on the values of x, so PyTorch can draw it before a region begins."""
+    if not (x.is_cpu and training and 0 < p < 1):
+        return NotImplemented
+    mask = torch.empty_like(x, dtype=torch.bool).bernoulli(1 - p)
+    return x * mask * (1 / (1 - p)), mask
+
+
+_FACTORIES = torch.ops.aten.empty_like.default, torch.ops.aten.new_empty.default, torch.ops.aten.new_zeros.default
+"""They read only their argument's sizes and dtype. As they are, they would end its region."""
+
 DECOMPOSITIONS: dict[torch._ops.OpOverload, Callable[..., object]] = {
+    **{factory: get_decompositions([factory])[factory] for factory in _FACTORIES},
+    torch.ops.aten.native_dropout.default: _dropout,
     torch.ops.aten._native_batch_norm_legit_no_training.default: _batch_norm,
     torch.ops.aten.roll.default: _roll,
 }

@@ -5,37 +5,39 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-from functorch.compile import make_boxed_func
-from torch import Tensor
+import torch
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch import config as autograd_config
 from torch.fx import GraphModule
 
 from slidewin.torch._backend.decompositions import DECOMPOSITIONS
-from slidewin.torch._backend.formats import correct_formats
+from slidewin.torch._backend.formats import correct_formats, keep_instance_norms_whole
 from slidewin.torch._backend.freezing import Arguments, FrozenGraph, frozen_places
 from slidewin.torch._backend.guards import drop_convolution_guards
 from slidewin.torch._backend.interpolation import keep_interpolation_whole
 from slidewin.torch._backend.partition import partitioned
 from slidewin.torch._backend.timeline import TIMELINE
+from slidewin.torch._backend.training import forward_and_backward
 
 
 def compile_graph(
     module: GraphModule, examples: Sequence[object], options: Mapping[str, object] | None = None, mode: str = "default"
 ) -> Callable[..., object]:
     freeze = _wants_freezing(options or {}, mode)
-    results = [node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes]
-    if any([isinstance(result, Tensor) and result.requires_grad for result in results]):
-        return module.forward
     keep_interpolation_whole(module)
+    keep_instance_norms_whole(module)
     correct_formats(module)
     module.recompile()
     compiler = aot_autograd(
-        inference_compiler=partial(_InferenceGraph, freeze=freeze),
-        fw_compiler=lambda graph, _: make_boxed_func(graph.forward),
+        inference_compiler=partial(_Graph, freeze=freeze),
+        fw_compiler=_Graph,
+        bw_compiler=_BackwardGraph,
+        partition_fn=forward_and_backward,
         decompositions=DECOMPOSITIONS,
         keep_inference_input_mutations=True,
     )
-    compiled = compiler(module, examples)
+    with autograd_config.patch(donated_buffer=False):  # we overwrite nothing that is saved, so `retain_graph` works
+        compiled = compiler(module, examples)
     drop_convolution_guards(module)
     return compiled
 
@@ -51,12 +53,11 @@ def _wants_freezing(options: Mapping[str, object], mode: str) -> bool:
     return freeze
 
 
-class _InferenceGraph:
+class _Graph:
     """It is functional, but for its last operators, which store the new values of inputs that the model changes."""
 
-    _boxed_call = True
-
-    def __init__(self, module: GraphModule, examples: Sequence[object], freeze: bool) -> None:
+    def __init__(self, module: GraphModule, examples: Sequence[object], freeze: bool = False) -> None:
+        self._boxed_call = True  # it takes a list. Dynamo's wrappers copy only an instance's attributes
         module.graph.eliminate_dead_code()
         self._module, self._places = module, frozen_places(module) if freeze else None
         self._select: Callable[[Arguments], tuple[GraphModule, Arguments]] = self._select_first
@@ -74,3 +75,14 @@ class _InferenceGraph:
         module, arguments = self._select(arguments)
         timeline = TIMELINE.get()
         return module.forward(*arguments) if timeline is None else timeline.run(module, arguments)
+
+
+class _BackwardGraph(_Graph):
+    def __call__(self, arguments: Arguments) -> object:
+        """AOTAutograd objects to a second derivative only if some argument needs a gradient. It would else be zero."""
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "torch.compile cannot differentiate a backward pass, as create_graph=True asks: "
+                "call the model without torch.compile for that"
+            )
+        return super().__call__(arguments)

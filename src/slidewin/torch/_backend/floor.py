@@ -12,7 +12,7 @@ from slidewin._api import conv
 from slidewin._core.dtypes import ITEMSIZE, DType
 from slidewin._network import views
 from slidewin._network.graph import Step
-from slidewin._ops.conv import Conv
+from slidewin._ops.conv import Conv, ConvGradient
 
 _SIDE = 768
 _LEAST_COPY_BITS, _MOST_COPY_BITS = 20, 26
@@ -24,9 +24,10 @@ def floor_of(step: Step) -> float:
     nbytes = sum([views.distinct_elements(array) * ITEMSIZE[array.dtype] for array in {*step.reads, *step.writes}])
     bits = min(max(nbytes.bit_length(), _LEAST_COPY_BITS), _MOST_COPY_BITS)
     moving = nbytes * _seconds_per_byte(1 << bits, threads)
-    if not isinstance(step.work, Conv):
+    work = step.work.conv if isinstance(step.work, ConvGradient) else step.work
+    if not isinstance(work, Conv):
         return moving
-    return max(moving, step.work.multiply_adds * _seconds_per_multiply_add(step.compute, threads))
+    return max(moving, work.multiply_adds * _seconds_per_multiply_add(step.compute, threads))
 
 
 def _least_seconds(call: Callable[[], object]) -> float:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+
 import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
@@ -17,6 +19,23 @@ _FOLLOW_THEIR_INPUT = (
     functional.batch_norm,
     functional.group_norm,
 )
+
+
+_INSTANCE_NORM = inspect.signature(functional.instance_norm)
+
+
+def keep_instance_norms_whole(module: GraphModule) -> None:
+    """In Dynamo's graph. Tracing would make each a batch norm of one sample, which only channels-first can be."""
+    for node in module.graph.find_nodes(op="call_function", target=functional.instance_norm):
+        call = _INSTANCE_NORM.bind(*node.args, **node.kwargs)
+        call.apply_defaults()
+        x, running_mean, running_var, weight, bias, uses_own_statistics, _, eps = call.args
+        if uses_own_statistics is True and running_mean is running_var is None and x.meta["example_value"].is_cpu:
+            node.target, node.args, node.kwargs = _instance_norm, (x, weight, bias, eps), {}
+
+
+def _instance_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    return torch.group_norm(x, x.shape[1], weight, bias, eps).contiguous()
 
 
 def correct_formats(module: GraphModule) -> None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Sequence
+from functools import partial
+from typing import Protocol, cast
 
 import numpy as np
 import torch
@@ -11,11 +13,11 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.nn import functional
 
-from slidewin._core.dtypes import FLOATS, arithmetic_type
+from slidewin._core.dtypes import FLOATS, DType, arithmetic_type
 from slidewin._core.program import Buffer
 from slidewin._network import views
-from slidewin._ops.resample import Interpolation, interpolation
-from slidewin.torch._backend.rules import LAYERS, Site, require, rule_for
+from slidewin._ops.resample import Interpolation, Resample, interpolation, transposed
+from slidewin.torch._backend.rules import LAYERS, Site, aten, require, rule_for
 
 _MODES: dict[str, Interpolation] = {
     "nearest": "nearest",
@@ -35,6 +37,42 @@ _library.impl("interpolate", functional.interpolate, "CompositeExplicitAutograd"
 torch.library.register_fake("slidewin::interpolate", functional.interpolate, lib=_library)
 _INTERPOLATE = torch.ops.slidewin.interpolate.default
 
+_BACKWARDS: dict[tuple[Interpolation, int], torch._ops.OpOverload] = {
+    **{("nearest", rank): getattr(aten, f"upsample_nearest{rank}d_backward").default for rank in (1, 2, 3)},
+    **{
+        ("nearest-exact", rank): getattr(aten, f"_upsample_nearest_exact{rank}d_backward").default for rank in (1, 2, 3)
+    },
+    ("linear", 1): aten.upsample_linear1d_backward.default,
+    ("linear", 2): aten.upsample_bilinear2d_backward.default,
+    ("linear", 3): aten.upsample_trilinear3d_backward.default,
+    ("cubic", 2): aten.upsample_bicubic2d_backward.default,
+}
+"""By mode and rank."""
+_MOST_TAPS = 64
+"""Of a gradient. They are all written out in its kernel."""
+
+
+class _Context(Protocol):
+    call: tuple[torch._ops.OpOverload, list[object]]
+
+
+def _remember(
+    ctx: _Context, inputs: tuple[Tensor, object, Sequence[float] | None, str, bool, bool], output: Tensor
+) -> None:
+    x, _, factors, mode, align, recompute = inputs
+    rank = x.ndim - 2
+    corners = [] if mode.startswith("nearest") else [bool(align)]
+    scales = factors if factors and not recompute else [None] * rank
+    ctx.call = _BACKWARDS[_MODES[mode], rank], [output.shape[2:], x.shape, *corners, *scales]
+
+
+def _differentiate(ctx: _Context, dy: Tensor) -> tuple[Tensor | None, ...]:
+    backward, arguments = ctx.call
+    return backward(dy, *arguments), *[None] * 5
+
+
+torch.library.register_autograd(_INTERPOLATE, _differentiate, setup_context=_remember, lib=_library)
+
 
 def keep_interpolation_whole(module: GraphModule) -> None:
     """In Dynamo's graph."""
@@ -52,7 +90,7 @@ def keep_interpolation_whole(module: GraphModule) -> None:
 
 
 def _is_plain(x: Tensor) -> bool:
-    return x.is_cpu and x.is_floating_point() and not x.requires_grad and isinstance(x, torch._subclasses.FakeTensor)
+    return x.is_cpu and x.is_floating_point() and isinstance(x, torch._subclasses.FakeTensor)
 
 
 def _traced(argument: object) -> object:
@@ -77,21 +115,55 @@ def _interpolate(
     align: bool | None,
     recompute: bool | None,
 ) -> Buffer:
-    """One axis at a time. Those that shrink come first, and then the innermost, whose lanes may have to be gathered."""
-    lengths, dtype, compute = x.shape[2:], x.dtype, arithmetic_type(x.dtype)
+    lengths = x.shape[2:]
     sizes = size or [int(length * factor) for length, factor in zip(lengths, factors or (), strict=True)]
-    require(dtype in FLOATS and min(sizes) > 0, "a tensor is empty")
+    require(min(sizes) > 0, "a tensor is empty")
+    scales = factors if factors and not recompute else [None] * len(lengths)
+    return _resampled(site, x, _tables(x.dtype, lengths, sizes, _MODES[mode], bool(align), scales))
+
+
+def _interpolate_backward(
+    mode: Interpolation, site: Site, dy: Buffer, sizes: Sequence[int], shape: Sequence[int], *options: float | None
+) -> Buffer:
+    """The options are whether corners are aligned, if the mode has that choice, and then any scales."""
+    align, *scales = (False, *options) if mode.startswith("nearest") else options
+    scales += [None] * (len(sizes) - len(scales))
+    ops = [transposed(op, shape[op.dim]) for op in _tables(dy.dtype, shape[2:], sizes, mode, bool(align), scales)]
+    require(all([op and len(op.indices) <= _MOST_TAPS for op in ops]), "it skips elements, or enlarges very much")
+    return _resampled(site, dy, cast(list[Resample], ops))
+
+
+for (_mode, _), _backward in _BACKWARDS.items():
+    rule_for(_backward, among=LAYERS)(partial(_interpolate_backward, _mode))
+
+
+def _tables(
+    dtype: DType,
+    lengths: Sequence[int],
+    sizes: Sequence[int],
+    mode: Interpolation,
+    align: bool,
+    scales: Sequence[float | None],
+) -> list[Resample]:
+    """One for each axis that changes."""
+    require(dtype in FLOATS, "it resamples a mask")
+    compute = arithmetic_type(dtype)
     real, ops = np.dtype(compute).type, []
-    for dim, (length, outputs) in enumerate(zip(lengths, sizes, strict=True), 2):
-        step = 1 / factors[dim - 2] if factors and not recompute else float(real(length) / real(outputs))
+    for dim, (length, outputs, scale) in enumerate(zip(lengths, sizes, scales, strict=True), 2):
+        step = 1 / scale if scale else float(real(length) / real(outputs))
         # With 10 outputs of 10 at a factor of 1.05, some of them copy, and others step by 1 / 1.05.
         require(
             step == length / outputs or outputs not in (length, 2 * length), "PyTorch's kernels disagree on this scale"
         )
         if outputs != length:
-            ops.append(interpolation(dim, length, outputs, _MODES[mode], step, bool(align), compute))
-    order = views.order_of(x)
-    ops.sort(key=lambda op: (op.indices.shape[1] > lengths[op.dim - 2], -order.index(op.dim)))
+            ops.append(interpolation(dim, length, outputs, mode, step, align, compute))
+    return ops
+
+
+def _resampled(site: Site, x: Buffer, ops: list[Resample]) -> Buffer:
+    """The axes that shrink come first, and then the innermost, whose lanes may have to be gathered."""
+    shape, dtype, order = x.shape, x.dtype, views.order_of(x)
+    ops = sorted(ops, key=lambda op: (op.indices.shape[1] > shape[op.dim], -order.index(op.dim)))
     for op in ops:
-        x = site.builder.resample(op, x, dtype if op is ops[-1] else compute)
+        x = site.builder.resample(op, x, dtype if op is ops[-1] else arithmetic_type(dtype))
     return x

@@ -1,26 +1,28 @@
-"""Rules for convolutions, linear layers, pools, reductions and norms."""
+"""Rules for convolutions, linear layers, pools and reductions, and for their gradients."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import product
 
-from slidewin._core.dtypes import FLOATS, arithmetic_type
-from slidewin._core.memory import Layout
+from slidewin._core.dtypes import FLOATS
+from slidewin._core.memory import Layout, contiguous
 from slidewin._core.program import Buffer
 from slidewin._cpu.convolution import runs_depthwise
 from slidewin._cpu.jit.target import host_target
-from slidewin._ops import conv, norm, pool
-from slidewin._ops.formulas import multiply_add, operand
+from slidewin._network import views
+from slidewin._ops import conv, pool
+from slidewin._ops.formulas import operand
 from slidewin._ops.reductions import norm_name
-from slidewin.torch._backend.rules import LAYERS, Rule, Site, aten, require, rule_for
+from slidewin.torch._backend import functions
+from slidewin.torch._backend.rules import LAYERS, Site, aten, require, rule_for
 from slidewin.torch._backend.view_rules import dim_of, squeeze, transpose
 
 Sizes = Sequence[int]
-OnlyFirst = tuple[Buffer, None] | tuple[Buffer, None, None]
+ConvOptions = tuple[Sizes, Sizes, Sizes, bool, Sizes, int]
+BackwardOptions = tuple[Sizes, Sizes, Sizes, bool, Sizes, int, Sequence[bool]]
+PoolMaker = Callable[..., pool.Pool]
 
 
 def _layouts(*arrays: Buffer) -> list[Layout]:
@@ -32,38 +34,70 @@ def _per_axis(sizes: Sizes | int, rank: int) -> tuple[int, ...]:
     return tuple(sizes) * (rank if len(sizes) == 1 else 1)
 
 
-def _add_conv(site: Site, op: conv.Conv, inputs: Sequence[Buffer]) -> Buffer:
+def _if_faster(op: conv.Conv) -> conv.Conv:
     is_outrun = op.dtype in host_target().multiplies_natively and not runs_depthwise(op)
     require(not is_outrun, f"this CPU multiplies {op.dtype} itself, which only PyTorch's kernels use")
-    return site.builder.conv(op, inputs)
+    return op
 
 
-@rule_for(aten.convolution.default, among=LAYERS)
-def _convolution(
-    site: Site,
-    x: Buffer,
-    weight: Buffer,
-    bias: Buffer | None,
+def _conv_of(
+    inputs: Sequence[Buffer],
     stride: Sizes,
     padding: Sizes,
     dilation: Sizes,
     transposed: bool,
     output_padding: Sizes,
     groups: int,
-) -> Buffer:
-    inputs, rank = [x, weight] if bias is None else [x, weight, bias], len(weight.shape) - 2
+) -> conv.Conv:
+    rank = len(inputs[1].shape) - 2
     steps, pads, spacings, extras = (_per_axis(each, rank) for each in (stride, padding, dilation, output_padding))
     if transposed:
-        return _add_conv(site, conv.conv_transpose(_layouts(*inputs), steps, pads, extras, groups, spacings), inputs)
-    return _add_conv(site, conv.conv(_layouts(*inputs), steps, pads, spacings, groups), inputs)
+        return _if_faster(conv.conv_transpose(_layouts(*inputs), steps, pads, extras, groups, spacings))
+    return _if_faster(conv.conv(_layouts(*inputs), steps, pads, spacings, groups))
+
+
+@rule_for(aten.convolution.default, among=LAYERS)
+def _convolution(site: Site, x: Buffer, weight: Buffer, bias: Buffer | None, *options: *ConvOptions) -> Buffer:
+    inputs = [x, weight] if bias is None else [x, weight, bias]
+    return site.builder.conv(_conv_of(inputs, *options), inputs)
+
+
+@rule_for(aten.convolution_backward.default, among=LAYERS)
+def _convolution_backward(
+    site: Site, dy: Buffer, x: Buffer, weight: Buffer, bias_shape: Sizes | None, *options: *BackwardOptions
+) -> Sequence[Buffer | None]:
+    builder, op, (wants_x, wants_weight, wants_bias) = site.builder, _conv_of([x, weight], *options[:-1]), options[-1]
+    require((dy.dtype, dy.shape) == (op.dtype, op.out_shape), "the shapes do not fit")
+    if runs_depthwise(op):
+        dy = builder.with_lanes_of(x, dy)
+    dx = dweight = dbias = None
+    if wants_weight:
+        builder.names = ("convolution_backward (weight)",)
+        dweight = builder.weight_gradient(op, dy, x)
+    if wants_bias:
+        builder.names = ("convolution_backward (bias)",)
+        dbias = _sum(site, dy, [dim for dim in range(len(dy.shape)) if dim != op.channel_dim])
+    if wants_x:
+        builder.names = ("convolution_backward",)
+        dx = builder.conv(replace(op, transposed=not op.transposed), [dy, weight])
+    return dx, dweight, dbias
+
+
+def _along_rows(x: Buffer, filters: Buffer) -> tuple[conv.Conv, Buffer]:
+    """The product of x and the transposed filters is a convolution of one tap. Also gives its weight."""
+    weight = filters._replace(shape=(*filters.shape, 1), strides=(*filters.strides, filters.strides[-1]))
+    return _if_faster(conv.conv(_layouts(x, weight), channel_axis=-1)), weight
 
 
 @rule_for(aten.mm.default, among=LAYERS)
-def _matrix_product(site: Site, x: Buffer, weight: Buffer) -> Buffer:
-    """A convolution of one tap, along the rows of x."""
-    filters = transpose(site, weight)
-    inputs = x, filters._replace(shape=(*filters.shape, 1), strides=(*filters.strides, filters.strides[-1]))
-    return _add_conv(site, conv.conv(_layouts(*inputs), channel_axis=-1), inputs)
+def _matrix_product(site: Site, a: Buffer, b: Buffer) -> Buffer:
+    """If the terms of a sum lie in separate rows of both, as a batch's samples do, it is a weight's gradient."""
+    shape = a.shape[0], b.shape[1]
+    if (views.lane_dim(a), views.lane_dim(b)) == (0, 1) and min(a.shape) > 1 and a.shape[1] == b.shape[0]:
+        op, _ = _along_rows(b, Buffer(0, *contiguous(a.dtype, shape).layout()))
+        return site.builder.reshape(site.builder.weight_gradient(op, transpose(site, a), b), shape)
+    op, weight = _along_rows(a, transpose(site, b))
+    return site.builder.conv(op, [a, weight])
 
 
 @rule_for(aten.addmm.default, among=LAYERS)
@@ -72,30 +106,23 @@ def _linear(site: Site, bias: Buffer, x: Buffer, weight: Buffer, beta: float = 1
     return site.builder.pointwise(operand(0) + operand(1), [_matrix_product(site, x, weight), bias], site.dtype)
 
 
-def _add_pool(site: Site, op: pool.Pool, x: Buffer) -> Buffer:
-    require(x.dtype == site.dtype and x.dtype in FLOATS, "it changes the dtype, or pools a mask")
-    return site.builder.pool(op, x)
-
-
 def _max_pool(
     rank: int,
-    site: Site,
     x: Buffer,
     kernel_size: Sizes,
     stride: Sizes = (),
     padding: Sizes = (0,),
     dilation: Sizes = (1,),
     ceil_mode: bool = False,
-) -> OnlyFirst:
+) -> pool.Pool:
     sizes, steps, pads, spacings = (
         _per_axis(each, rank) for each in (kernel_size, stride or kernel_size, padding, dilation)
     )
-    return _add_pool(site, pool.fixed_pool(_layouts(x), "max", sizes, steps, pads, spacings, ceil_mode), x), None
+    return pool.fixed_pool(_layouts(x), "max", sizes, steps, pads, spacings, ceil_mode)
 
 
 def _avg_pool(
     rank: int,
-    site: Site,
     x: Buffer,
     kernel_size: Sizes,
     stride: Sizes = (),
@@ -103,28 +130,57 @@ def _avg_pool(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
     divisor_override: int | None = None,
-) -> Buffer:
+) -> pool.Pool:
     window = [_per_axis(each, rank) for each in (kernel_size, stride or kernel_size, padding)]
-    return _add_pool(site, pool.avg_pool(_layouts(x), count_include_pad, divisor_override, *window, 1, ceil_mode), x)
+    return pool.avg_pool(_layouts(x), count_include_pad, divisor_override, *window, 1, ceil_mode)
 
 
-def _adaptive_avg_pool(rank: int, site: Site, x: Buffer, sizes: Sizes) -> Buffer:
-    return _add_pool(site, pool.adaptive_pool(_layouts(x), "avg", _per_axis(sizes, rank)), x)
+def _adaptive_pool(reduction: str, rank: int, x: Buffer, sizes: Sizes) -> pool.Pool:
+    return pool.adaptive_pool(_layouts(x), reduction, _per_axis(sizes, rank))
 
 
-def _adaptive_max_pool(rank: int, site: Site, x: Buffer, sizes: Sizes) -> OnlyFirst:
-    return _add_pool(site, pool.adaptive_pool(_layouts(x), "max", _per_axis(sizes, rank)), x), None
+def _of_each_rank(makers: dict[str, PoolMaker]) -> dict[str, PoolMaker]:
+    """PyTorch gives a 1-D pool as a 2-D one."""
+    return {name.format(rank): partial(make, rank) for name, make in makers.items() for rank in (2, 3)}
 
 
-_POOLS: dict[str, Rule] = {
-    "max_pool{}d_with_indices": _max_pool,
-    "avg_pool{}d": _avg_pool,
-    "_adaptive_avg_pool{}d": _adaptive_avg_pool,
-    "adaptive_max_pool{}d": _adaptive_max_pool,
-}
-"""PyTorch gives a 1-D pool as a 2-D one."""
-for (_name, _rule), _rank in product(_POOLS.items(), (2, 3)):
-    rule_for(getattr(aten, _name.format(_rank)).default, among=LAYERS)(partial(_rule, _rank))
+MAX_POOLS = _of_each_rank(
+    {"max_pool{}d_with_indices": _max_pool, "adaptive_max_pool{}d": partial(_adaptive_pool, "max")}
+)
+_AVERAGES = _of_each_rank({"avg_pool{}d": _avg_pool, "_adaptive_avg_pool{}d": partial(_adaptive_pool, "avg")})
+
+
+def _add_pool(site: Site, op: pool.Pool, x: Buffer) -> Buffer:
+    require(x.dtype == site.dtype and x.dtype in FLOATS, "it changes the dtype, or pools a mask")
+    return site.builder.pool(op, x)
+
+
+def _pool(make: PoolMaker, site: Site, x: Buffer, *options: object, **named: object) -> Buffer | tuple[Buffer, None]:
+    op = make(x, *options, **named)
+    y = _add_pool(site, op, x)
+    return (y, None) if op.definition.selects else y
+
+
+def _pool_gradient(site: Site, op: pool.Pool, dy: Buffer, x: Buffer) -> Buffer:
+    require((dy.dtype, dy.shape) == (op.dtype, op.out_shape), "the shapes do not fit")
+    return site.builder.pool_gradient(op, site.builder.with_lanes_of(x, dy), x)
+
+
+def _average_backward(name: str, site: Site, dy: Buffer, x: Buffer, *options: object) -> Buffer:
+    """That of an adaptive pool is not told the output's sizes."""
+    rank = int(name[-2])
+    return _pool_gradient(site, _AVERAGES[name](x, *(options or [dy.shape[-rank:]])), dy, x)
+
+
+@rule_for(functions.max_pool_backward, among=LAYERS)
+def _max_pool_backward(site: Site, name: str, dy: Buffer, x: Buffer, *options: object) -> Buffer:
+    return _pool_gradient(site, MAX_POOLS[name](x, *options), dy, x)
+
+
+for _name, _make in (MAX_POOLS | _AVERAGES).items():
+    rule_for(getattr(aten, _name).default, among=LAYERS)(partial(_pool, _make))
+for _name in _AVERAGES:
+    rule_for(getattr(aten, f"{_name}_backward").default, among=LAYERS)(partial(_average_backward, _name))
 
 
 def _reduce(
@@ -133,9 +189,17 @@ def _reduce(
     """A pool whose one window is the whole of these axes."""
     dims = sorted([dim_of(x, each) for each in dim or range(len(x.shape))])
     require(1 <= len(dims) <= min(3, len(x.shape)), "it reduces more than three axes, or none")
-    op = pool.adaptive_pool(_layouts(x), "avg" if reduction == "sum" else reduction, (1,) * len(dims), tuple(dims))
-    y = _add_pool(site, replace(op, divisor=1) if reduction == "sum" else op, x)
+    op = pool.adaptive_pool(_layouts(x), reduction, (1,) * len(dims), tuple(dims))
+    y = _add_pool(site, op, x)
     return y if keepdim else squeeze(site, y, dims)
+
+
+@rule_for(aten.sum.dim_IntList, aten.sum.default)
+def _sum(site: Site, x: Buffer, dim: Sizes | None = None, keepdim: bool = False, dtype: object = None) -> Buffer:
+    require(x.dtype == site.dtype and x.shape, "it changes the dtype, or sums a number")
+    dims = [dim_of(x, each) for each in dim or range(len(x.shape))]
+    (total,) = site.builder.sums(operand(0), [x], dims, x.dtype)
+    return total if keepdim else squeeze(site, total, dims)
 
 
 @rule_for(aten.linalg_vector_norm.default)
@@ -147,47 +211,5 @@ def _vector_norm(
 
 
 rule_for(aten.mean.dim, aten.mean.default)(partial(_reduce, "avg"))
-rule_for(aten.sum.dim_IntList)(partial(_reduce, "sum"))
 rule_for(aten.amax.default)(partial(_reduce, "max"))
 rule_for(aten.amin.default)(partial(_reduce, "min"))
-
-
-def _add_group_norm(
-    site: Site, x: Buffer, weight: Buffer | None, bias: Buffer | None, groups: int, eps: float
-) -> Buffer:
-    given = {name: array for name, array in {"x": x, "weight": weight, "bias": bias}.items() if array is not None}
-    op = norm.group_norm(dict(zip(given, _layouts(*given.values()), strict=True)), groups, eps)
-    return site.builder.norm(op, list(given.values()))
-
-
-@rule_for(aten.native_group_norm.default, among=LAYERS)
-def _group_norm(
-    site: Site, x: Buffer, weight: Buffer | None, bias: Buffer | None, n: int, c: int, hw: int, groups: int, eps: float
-) -> OnlyFirst:
-    return _add_group_norm(site, x, weight, bias, groups, eps), None, None
-
-
-@rule_for(aten._native_batch_norm_legit.no_stats, among=LAYERS)
-def _instance_norm(
-    site: Site, x: Buffer, weight: Buffer | None, bias: Buffer | None, training: bool, momentum: float, eps: float
-) -> OnlyFirst:
-    """PyTorch gives it as a batch norm of one sample."""
-    require(x.shape[0] == 1, "it takes the statistics of a batch")
-    return _add_group_norm(site, x, weight, bias, x.shape[1], eps), None, None
-
-
-@rule_for(aten.native_layer_norm.default, among=LAYERS)
-def _layer_norm(
-    site: Site, x: Buffer, shape: Sizes, weight: Buffer | None, bias: Buffer | None, eps: float
-) -> OnlyFirst:
-    builder, length = site.builder, math.prod(shape)
-    require(length > 1 and x.dtype in FLOATS, "it normalises single elements")
-    affine = [array for array in (weight, bias) if array is not None]
-    rows = builder.reshape(x, (*x.shape[: -len(shape)], length))
-    y = builder.reshape(builder.layer_norm(rows, float(eps), arithmetic_type(x.dtype) if affine else x.dtype), x.shape)
-    if len(affine) == 2:
-        y = builder.pointwise(multiply_add(operand(0), operand(1), operand(2)), [y, *affine], x.dtype)
-    elif affine:
-        formula = operand(0) + operand(1) if weight is None else operand(0) * operand(1)
-        y = builder.pointwise(formula, [y, *affine], x.dtype)
-    return y, None, None

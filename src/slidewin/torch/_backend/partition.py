@@ -1,8 +1,8 @@
 """Cuts a graph into regions, each of which becomes one program, and the operators that PyTorch runs between them.
 
 Operators join the open region in their order, until one of PyTorch's needs a value from it. A view belongs to nobody:
-it is taken again wherever it is used. So a region gives only tensors that own their memory, with the strides that were
-traced, and PyTorch's views of them are what they would have been.
+it is taken again wherever it is used. So a region gives only tensors that own their memory. Those that PyTorch or the
+caller sees have the strides that were traced, and views of them are what they would have been.
 """
 
 from __future__ import annotations
@@ -15,8 +15,18 @@ from typing import cast
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from slidewin.torch._backend.region import Region
-from slidewin.torch._backend.rules import LAYERS, VIEWS, aten, hint, is_number, reason_to_decline, tensors_of
+from slidewin.torch._backend.functions import in_order
+from slidewin.torch._backend.region import ANY_ORDER, SAVED, Region
+from slidewin.torch._backend.rules import (
+    LAYERS,
+    VIEWS,
+    aten,
+    hint,
+    is_number,
+    reason_to_decline,
+    tensors_of,
+    traced_order,
+)
 
 REASON = "slidewin_reason"
 """In the `meta` of a node that PyTorch runs."""
@@ -40,6 +50,10 @@ class _Partition:
         """The nodes that it reads, directly or through views."""
         for source in node.all_input_nodes:
             yield from self.sources(source) if source in self.views else [source]
+
+    def is_seen_only_by_regions(self, node: Node) -> bool:
+        seen_by = [reader for reader in self.readers(node) if reader in self.reasons]
+        return not seen_by or (node.meta.get(SAVED, False) and all([reader.op == "output" for reader in seen_by]))
 
     def readers(self, node: Node) -> Iterator[Node]:
         for user in node.users:
@@ -126,6 +140,10 @@ def partitioned(module: GraphModule) -> GraphModule:
         if isinstance(piece, Node):
             if piece.op != "get_attr":
                 outer.copy(piece).meta[REASON] = partition.reasons[piece]
+            if piece.meta.get(ANY_ORDER) and not partition.is_seen_only_by_regions(piece) and piece.op == "placeholder":
+                outer.copies[piece] = outer.graph.call_function(
+                    in_order, (outer.copies[piece], traced_order(tensors_of(piece)[0]))
+                )
             continue
         name = f"region{len(attributes)}"
         attributes[name], inputs, outputs = _region(module, partition, piece)
@@ -142,6 +160,8 @@ def _region(module: GraphModule, partition: _Partition, nodes: list[Node]) -> tu
     constants = [node for node in sources if node.op == "get_attr"]
     inputs = sorted([node for node in sources if node.op != "get_attr"], key=is_number)
     outputs = sorted([node for node in nodes if not members.issuperset(partition.readers(node))], key=is_number)
+    for node in outputs:
+        node.meta[ANY_ORDER] = not is_number(node) and partition.is_seen_only_by_regions(node)
     inner = _Copier()
     for node in constants + inputs:
         inner.copies[node] = inner.graph.placeholder(node.name)

@@ -6,13 +6,16 @@ import math
 import operator
 from collections.abc import Callable
 from functools import partial
+from typing import cast
 
 import torch
+from torch.fx import Node
 
-from slidewin._core.dtypes import FLOATS, ITEMSIZE
+from slidewin._core.dtypes import FLOATS, ITEMSIZE, arithmetic_type
 from slidewin._core.program import Buffer
 from slidewin._ops.activations import ACTIVATIONS, ActivationName
 from slidewin._ops.formulas import (
+    DY,
     Formula,
     Term,
     X,
@@ -29,11 +32,18 @@ from slidewin._ops.formulas import (
     substituted,
     where,
 )
-from slidewin.torch._backend.rules import Site, aten, is_number, name_of, require, rule_for
+from slidewin.torch._backend.rules import POINTWISE, Site, aten, is_number, name_of, require, rule_for
 
 _EXP_NEARLY_OVERFLOWS = 80
 _SATURATED = 20
 """From here on tanh is 1, in float64 too."""
+_GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
+_GELU_CUBIC = 0.044715 * _GELU_LINEAR
+"""GELU's approximation is x times the sigmoid of a polynomial with these coefficients."""
+
+
+def _activation_backward(name: ActivationName, dy: Formula, x: Formula) -> Formula:
+    return substituted(ACTIVATIONS[name].gradient, {X: x, DY: dy})
 
 
 def _activation(name: ActivationName, x: Formula) -> Formula:
@@ -71,20 +81,40 @@ def _softplus(x: Formula, beta: float = 1, threshold: float = 20) -> Formula:
     return where(x * beta > threshold, x, _log1p(exp(x * beta)) / beta)
 
 
-def _mish(x: Formula) -> Formula:
+def _sigmoid(x: Formula) -> Formula:
+    return 1 / (exp(-x) + 1)
+
+
+def _tanh_of_softplus(x: Formula) -> Formula:
     growth = exp(at_most(x, _SATURATED))
-    return x * (growth * (growth + 2) / multiply_add(growth, growth + 2, 2))
+    return growth * (growth + 2) / multiply_add(growth, growth + 2, 2)
+
+
+def _mish_backward(dy: Formula, x: Formula) -> Formula:
+    gate = _tanh_of_softplus(x)
+    return dy * multiply_add(x * _sigmoid(x), 1 - gate * gate, gate)
 
 
 def _gelu(x: Formula, approximate: str = "none") -> Formula:
     if approximate == "none":
         return _activation("gelu", x)
-    factor = -2 * math.sqrt(2 / math.pi)
-    return x / (exp(x * multiply_add(x * x, 0.044715 * factor, factor)) + 1)
+    return x / (exp(x * multiply_add(x * x, -_GELU_CUBIC, -_GELU_LINEAR)) + 1)
+
+
+def _gelu_backward(dy: Formula, x: Formula, approximate: str = "none") -> Formula:
+    if approximate == "none":
+        return _activation_backward("gelu", dy, x)
+    gate = _sigmoid(x * multiply_add(x * x, _GELU_CUBIC, _GELU_LINEAR))
+    return dy * gate * multiply_add(x * (1 - gate), multiply_add(x * x, 3 * _GELU_CUBIC, _GELU_LINEAR), 1)
 
 
 def _elu(x: Formula, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Formula:
     return where(x > 0, _times(x, scale), expm1(x * input_scale) * (alpha * scale))
+
+
+def _elu_backward(dy: Formula, alpha: float, scale: float, input_scale: float, is_result: bool, x: Formula) -> Formula:
+    below_zero = x + alpha * scale if is_result else exp(x * input_scale) * (alpha * scale)
+    return where(x > 0, _times(dy, scale), below_zero * _times(dy, input_scale))
 
 
 def _power(x: Formula, exponent: float) -> Formula:
@@ -117,7 +147,7 @@ _ARITHMETIC: dict[str, Callable[..., Formula]] = {
     "log1p": _log1p,
     "erf": erf,
     "tanh": _tanh,
-    "sigmoid": lambda x: 1 / (exp(-x) + 1),
+    "sigmoid": _sigmoid,
     "clamp clamp.Tensor clamp_min clamp_min.Tensor maximum": _clamp,
     "clamp_max clamp_max.Tensor minimum": lambda x, max: _clamp(x, None, max),
     "relu": partial(_activation, "relu"),
@@ -130,9 +160,25 @@ _ARITHMETIC: dict[str, Callable[..., Formula]] = {
     "elu": _elu,
     "celu": lambda x, alpha=1: _elu(x, alpha, 1, 1 / alpha),
     "softplus": _softplus,
-    "mish": _mish,
+    "mish": lambda x: x * _tanh_of_softplus(x),
     "where.self": lambda mask, a, b: where(mask > 0, a, b),
     "masked_fill.Scalar masked_fill.Tensor": lambda x, mask, value: where(mask > 0, value, x),
+}
+_GRADIENTS: dict[str, Callable[..., Formula]] = {
+    "threshold_backward": lambda dy, x, threshold: where(x <= threshold, 0, dy),
+    "hardtanh_backward": lambda dy, x, low, high: where((x <= low) | (x >= high), 0, dy),
+    "hardsigmoid_backward": lambda dy, x: where((x <= -3) | (x >= 3), 0, dy * (1 / 6)),
+    "hardswish_backward": partial(_activation_backward, "hardswish"),
+    "silu_backward": partial(_activation_backward, "silu"),
+    "gelu_backward": _gelu_backward,
+    "sigmoid_backward": lambda dy, y: dy * (1 - y) * y,
+    "tanh_backward": lambda dy, y: dy * (1 - y * y),
+    "leaky_relu_backward": lambda dy, x, slope, is_result: where(x > 0, dy, dy * slope),
+    "elu_backward": _elu_backward,
+    "softplus_backward": lambda dy, x, beta, threshold: where(x * beta > threshold, dy, dy * _sigmoid(x * beta)),
+    "mish_backward": _mish_backward,
+    "native_dropout_backward": lambda dy, mask, scale: dy * mask * scale,
+    "sgn sign": lambda x: where(x > 0, 1, where(x < 0, -1, 0)),
 }
 _COMPARISONS: dict[str, Callable[..., Formula]] = {
     "lt.Tensor lt.Scalar": partial(_comparison, operator.lt),
@@ -159,18 +205,22 @@ def constant(number: float) -> float:
 
 
 def _pointwise(make: Callable[..., Formula], site: Site, *args: object, **kwargs: object) -> Buffer:
-    require(not any(map(is_number, site.node.all_input_nodes)), "a number in it changes with the sizes")
+    varying = [node.meta["val"] for node in site.node.all_input_nodes if is_number(node)]
+    require(all([isinstance(each, torch.SymInt) for each in varying]), "a number in it changes from call to call")
     require(isinstance(args[0], Buffer), "its first argument is a number")
     arrays: list[Buffer] = []
 
-    def term(argument: object) -> object:
+    def term(argument: object, traced: object) -> object:
+        if isinstance(traced, Node) and isinstance(argument, int):  # a size
+            argument = site.builder.number(argument, arithmetic_type(cast(Buffer, args[0]).dtype))
         if not isinstance(argument, Buffer):
             return argument if argument is None or isinstance(argument, str) else constant(argument)  # type: ignore[arg-type]
         if argument not in arrays:
             arrays.append(argument)
         return operand(arrays.index(argument))
 
-    formula = make(*map(term, args), **{name: term(argument) for name, argument in kwargs.items()})
+    terms = list(map(term, args, site.node.args))
+    formula = make(*terms, **{name: term(argument, site.node.kwargs[name]) for name, argument in kwargs.items()})
     return site.builder.pointwise(formula, arrays, site.dtype)
 
 
@@ -208,19 +258,27 @@ def cast_to(site: Site, x: Buffer) -> Buffer:
     return site.builder.pointwise(value, [x], site.dtype, rounds)
 
 
-@rule_for(aten._to_copy.default)
+@rule_for(aten._to_copy.default, among=POINTWISE)
 def _to_copy(site: Site, x: Buffer, pin_memory: bool | None = None, **_: object) -> Buffer:
     require(not pin_memory, "it pins memory")
     return cast_to(site, x)
+
+
+@rule_for(aten._prelu_kernel_backward.default)
+def _prelu_backward(site: Site, dy: Buffer, x: Buffer, weight: Buffer) -> tuple[Buffer, Buffer]:
+    """The weight's gradient has yet to be summed."""
+    g, z, slope = map(operand, range(3))
+    dx = site.builder.pointwise(where(z > 0, g, g * slope), [dy, x, weight], site.dtype)
+    return dx, site.builder.pointwise(where(z > 0, 0, g * z), [dy, x], site.dtype)
 
 
 def _register(rule: Callable[..., Buffer], table: dict[str, Callable[..., Formula]]) -> None:
     for names, make in table.items():
         for name in names.split():
             packet, _, overload = name.partition(".")
-            rule_for(getattr(getattr(aten, packet), overload or "default"))(partial(rule, make))
+            rule_for(getattr(getattr(aten, packet), overload or "default"), among=POINTWISE)(partial(rule, make))
 
 
-_register(_arithmetic, _ARITHMETIC)
+_register(_arithmetic, _ARITHMETIC | _GRADIENTS)
 _register(_compare, _COMPARISONS)
 _register(_logic, _LOGIC)

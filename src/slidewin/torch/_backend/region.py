@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,17 +16,21 @@ from torch.fx import Graph, GraphModule, Node
 from slidewin._arrays.tensors.kinds import check_storage, describe, is_observed, layout_of
 from slidewin._arrays.tensors.lookup import look_up, recall
 from slidewin._arrays.tensors.memory import Blueprint, new_tensor
-from slidewin._core.memory import axis_order
+from slidewin._core.memory import Form, contiguous
 from slidewin._core.program import Buffer
+from slidewin._core.window import round_up
 from slidewin._cpu.jit.executable import Executable
+from slidewin._cpu.jit.frame import LINE
 from slidewin._cpu.jit.target import host_target
 from slidewin._cpu.jit.threads import Team, openmp_team
+from slidewin._network import views
 from slidewin._network.builder import NetworkBuilder
 from slidewin._network.graph import Network
 from slidewin._network.lowering import Lowered
 from slidewin._network.passes import optimised
 from slidewin._network.residents import Residents
-from slidewin.torch._backend import interpolation, layer_rules, pointwise_rules, view_rules  # noqa: F401 (they register their rules)
+from slidewin.torch._backend import interpolation, layer_rules, norm_rules, pointwise_rules, view_rules  # noqa: F401 (they register their rules)
+from slidewin.torch._backend.functions import in_order
 from slidewin.torch._backend.rules import (
     Unsupported,
     Value,
@@ -34,9 +39,15 @@ from slidewin.torch._backend.rules import (
     require,
     tensors_of,
     traced_layout,
+    traced_order,
 )
 
 Argument = Tensor | int | float
+
+ANY_ORDER = "slidewin_any_order"
+"""In the `meta` of a tensor that only regions read. It keeps the layout in which it was computed."""
+SAVED = "slidewin_saved"
+"""In the `meta` of a tensor that leaves a forward graph only for the backward one."""
 
 
 def team() -> Team:
@@ -59,6 +70,33 @@ def _without_collection() -> Iterator[None]:
             gc.enable()
 
 
+class Results:
+    """A region's new tensors. Those that are saved go together, so they share one block, which the next step reuses."""
+
+    __slots__ = ("_blueprints", "_saved_bytes")
+
+    def __init__(self) -> None:
+        self._blueprints: list[tuple[Blueprint, int | None]] = []
+        """Each with any offset in that block."""
+        self._saved_bytes = 0
+
+    def add(self, form: Form, is_saved: bool) -> None:
+        self._blueprints.append((Blueprint.of(form), self._saved_bytes if is_saved else None))
+        if is_saved:
+            self._saved_bytes += round_up(form.nbytes, LINE)
+
+    def allocate(self) -> list[Tensor]:
+        if not self._saved_bytes:
+            return [new_tensor(blueprint) for blueprint, _ in self._blueprints]
+        block = new_tensor(Blueprint.of(contiguous("uint8", (self._saved_bytes,))))
+        return [
+            new_tensor(each)
+            if offset is None
+            else block.view(each.dtype).as_strided(each.shape, each.strides, offset // each.dtype.itemsize)
+            for each, offset in self._blueprints
+        ]
+
+
 class RegionNetwork:
     """A region as a network, for some arguments."""
 
@@ -73,16 +111,16 @@ class RegionNetwork:
         for node in graph.nodes:
             if node.op == "call_function":
                 values[node] = apply_rule(builder, node, values)
-        self.results: list[Blueprint] = []
+        self.results = Results()
         self.numbers: list[Value] = []
         for node in cast(Sequence[Node], graph.output_node().args[0]):
             if is_number(node):
                 self.numbers.append(values[node])
                 continue
-            traced = traced_layout(tensors_of(node)[0])
+            array, keeps_order = cast(Buffer, values[node]), node.meta[ANY_ORDER]
             builder.names = ("copy",)
-            form = builder.result(cast(Buffer, values[node]), axis_order(traced.shape, traced.strides))
-            self.results.append(Blueprint.of(form))
+            form = builder.result(array, views.order_of(array) if keeps_order else traced_order(tensors_of(node)[0]))
+            self.results.add(form, is_saved=keeps_order and SAVED in node.meta)
         self.network: Network = optimised(builder.network)
 
 
@@ -97,14 +135,14 @@ class RegionProgram:
 
     __slots__ = ("__weakref__", "executable", "nbytes", "numbers", "results")
 
-    def __init__(self, executable: Executable | None, results: list[Blueprint], numbers: list[Value]) -> None:
+    def __init__(self, executable: Executable | None, results: Results, numbers: list[Value]) -> None:
         self.executable, self.results, self.numbers = executable, results, numbers
         self.nbytes = 0 if executable is None else executable.nbytes
 
     def run(self, addresses: list[int]) -> list[object] | None:
         """None if a kernel has met a value that it would not pass on as PyTorch does."""
         assert self.executable is not None
-        tensors = list(map(new_tensor, self.results))
+        tensors = self.results.allocate()
         has_failed = self.executable.run(team(), addresses + [tensor.data_ptr() for tensor in tensors])
         return None if has_failed else [*tensors, *self.numbers]
 
@@ -145,7 +183,7 @@ class Region(torch.nn.Module):
         try:
             written, lowered, residents = self.lower(arguments)
         except Unsupported:
-            return RegionProgram(None, [], [])
+            return RegionProgram(None, Results(), [])
         return RegionProgram(Executable(lowered.program, residents), written.results, written.numbers)
 
     def _locate(self, constant: int) -> int:
@@ -154,4 +192,14 @@ class Region(torch.nn.Module):
 
     @cached_property
     def _in_pytorch(self) -> GraphModule:
-        return GraphModule({}, self.graph)
+        """Its views count on the strides that were traced."""
+        module = GraphModule({}, copy.deepcopy(self.graph))
+        for node in module.graph.find_nodes(op="placeholder"):
+            if node.meta.get(ANY_ORDER):
+                users = list(node.users)
+                with module.graph.inserting_before(min(users)):
+                    restored = module.graph.call_function(in_order, (node, traced_order(tensors_of(node)[0])))
+                for user in users:
+                    user.replace_input_with(node, restored)
+        module.recompile()
+        return module

@@ -17,8 +17,9 @@ from torch.fx.node import map_arg
 
 from slidewin._arrays.tensors.kinds import DTYPE_NAMES
 from slidewin._core.dtypes import FLOATS, DType
-from slidewin._core.memory import Layout
+from slidewin._core.memory import Layout, axis_order
 from slidewin._core.program import Buffer
+from slidewin._core.window import Shape
 from slidewin._network.builder import NetworkBuilder
 
 aten = torch.ops.aten
@@ -42,6 +43,15 @@ class Site(NamedTuple):
         """Of the operator's first result."""
         return DTYPE_NAMES[tensors_of(self.node)[0].dtype]
 
+    @property
+    def dtypes(self) -> list[DType | None]:
+        """Of each of several results, or None for one that the operator does not give."""
+        return [None if each is None else DTYPE_NAMES[each.dtype] for each in self.node.meta["val"]]
+
+    @property
+    def uses_further_results(self) -> bool:
+        return any([user.args[1:] != (0,) for user in self.node.users])
+
 
 Rule = Callable[..., Value]
 SomeRule = TypeVar("SomeRule", bound=Rule)
@@ -49,6 +59,8 @@ SomeRule = TypeVar("SomeRule", bound=Rule)
 RULES: dict[object, Rule] = {}
 VIEWS: set[object] = set()
 """The operators whose result shares its argument's memory, and so costs nothing wherever it is taken."""
+POINTWISE: set[object] = set()
+"""The operators that are cheaper to compute again than to save."""
 LAYERS: set[object] = set()
 """The operators that make a region worth its call, however small it is."""
 
@@ -84,7 +96,9 @@ def name_of(node: Node) -> str:
     """Of the operator that the model called, which may have been decomposed."""
     target = node.meta.get("original_aten", node.target)
     name = getattr(target, "__name__", str(target)).split(".")[0].strip("_").removeprefix("native_")
-    return "batch_norm" if name.startswith("batch_norm") else name.removesuffix("_with_indices")
+    if name.startswith("batch_norm") and not name.endswith("backward"):
+        return "batch_norm"
+    return name.replace("_with_indices", "")
 
 
 def apply_rule(builder: NetworkBuilder, node: Node, values: Mapping[Node, Value]) -> Value:
@@ -114,7 +128,7 @@ def reason_to_decline(node: Node) -> str | None:
         value = apply_rule(builder, node, values)
         if isinstance(value, (list, tuple)) and not isinstance(value, Buffer):
             wanted = [value[cast(int, user.args[1])] for user in node.users if user.target is operator.getitem]
-            require(None not in wanted and len(wanted) == len(node.users), "its indices or statistics are used")
+            require(None not in wanted and len(wanted) == len(node.users), "its indices are used")
     except Unsupported as error:
         return str(error)
     return None
@@ -135,6 +149,11 @@ def traced_layout(tensor: Tensor) -> Layout:
     shape = tuple(map(hint, tensor.shape))
     require(0 not in shape, "a tensor is empty")
     return Layout(dtype, shape, tuple([hint(stride) * tensor.itemsize for stride in tensor.stride()]))
+
+
+def traced_order(tensor: Tensor) -> Shape:
+    """Of its axes, from the outermost on."""
+    return axis_order(*traced_layout(tensor)[1:3])
 
 
 def _traced_value(builder: NetworkBuilder, traced: object) -> Value:

@@ -8,13 +8,15 @@ import statistics
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
-from itertools import pairwise
+from functools import partial
+from itertools import accumulate, groupby, pairwise
 from time import perf_counter
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
+from torch.utils._pytree import tree_leaves
 
 from slidewin._cpu.jit.executable import Executable
 from slidewin._cpu.jit.target import host_target
@@ -45,11 +47,15 @@ _OUTSIDE = _Left("Python", None, "Dynamo's guards, and code that it did not trac
 
 
 class _Clocked:
-    """A region's program, with a reading of the clock after each step."""
+    """A region's program, with a reading of the clock after each step, in each turn of any loop.
+
+    A step without a name, such as the arithmetic on a norm's statistics, counts toward the one before it.
+    """
 
     def __init__(self, region: Region, arguments: Sequence[Argument]) -> None:
         written, lowered, residents = region.lower(arguments)
         self.steps, self.readings = written.network.steps, list[float]()
+        self._clocked_places: list[int] = []
         self._read_clock = ctypes.CFUNCTYPE(None)(lambda: self.readings.append(perf_counter()))
         self._insert_clocks(lowered)
         self.compiled = RegionProgram(Executable(lowered.program, residents), written.results, written.numbers)
@@ -58,9 +64,20 @@ class _Clocked:
         clock = plan_callback(host_target(), ctypes.cast(self._read_clock, ctypes.c_void_p).value or 0)
         program = lowered.program
         launches, program.launches = program.launches, []
-        for start, end in pairwise([0, *lowered.ends]):
-            program.launches += launches[start:end]
+        is_listed = [step.names or isinstance(step.work, graph.Copy) for step in self.steps]
+        first = next((place for place, listed in enumerate(is_listed) if listed), 0)
+        listed = list(accumulate([place if each else first for place, each in enumerate(is_listed)], max))
+        for place, owned in groupby(zip(lowered.owners, launches, strict=True), key=lambda each: listed[each[0]]):
+            program.launches += [launch for _, launch in owned]
             program.launch(clock)
+            self._clocked_places.append(place)
+
+    def seconds(self) -> dict[int, float]:
+        """Of the last run, by the place of the step."""
+        totals: dict[int, float] = {}
+        for place, (start, end) in zip(self._clocked_places, pairwise(self.readings), strict=True):
+            totals[place] = totals.get(place, 0) + end - start
+        return totals
 
 
 class Timeline:
@@ -104,8 +121,8 @@ class Timeline:
         clocked = self._clocked[compiled]
         clocked.readings[:] = [perf_counter()]
         results = clocked.compiled.run(addresses)
-        for number, (step, (start, end)) in enumerate(zip(clocked.steps, pairwise(clocked.readings), strict=True)):
-            self._lap((compiled, number), step, end - start)
+        for place, seconds in clocked.seconds().items():
+            self._lap((compiled, place), clocked.steps[place], seconds)
         return results
 
     def note(self, node: Node, result: object, seconds: float) -> None:
@@ -151,12 +168,35 @@ class _TimedInterpreter(Interpreter):
 def _described(step: graph.Step | _Left, seconds: float) -> Step:
     if isinstance(step, _Left):
         return Step((step.name,), step.shape, seconds, None, step.reason)
-    return Step(step.names or ("copy",), step.output.shape, seconds, floor_of(step), "")
+    shape = (step.operands[0] if isinstance(step.work, graph.Sum) else step.output).shape
+    return Step(step.names or ("copy",), shape, seconds, floor_of(step), "")
 
 
 def explain_model(model: Callable[..., object], inputs: Sequence[object], freeze: bool) -> Explanation:
     """Past its limit of recompiles, Dynamo would silently run the model eagerly."""
     limit = torch._dynamo.config.accumulated_recompile_limit
     compiled = torch.compile(model, backend="slidewin", options={"freeze": freeze})
-    with torch.no_grad(), torch._dynamo.config.patch(recompile_limit=limit):
-        return Timeline().explain(lambda: compiled(*inputs))
+    with torch._dynamo.config.patch(recompile_limit=limit):
+        if isinstance(model, torch.nn.Module) and model.training and torch.is_grad_enabled() and not freeze:
+            return _explain_training(model, partial(compiled, *inputs), inputs)
+        with torch.no_grad():
+            return Timeline().explain(partial(compiled, *inputs))
+
+
+def _explain_training(model: torch.nn.Module, call: Callable[[], object], inputs: Sequence[object]) -> Explanation:
+    """It leaves the model's gradients and buffers as they were."""
+
+    def needing_gradients(values: object) -> list[Tensor]:
+        return [each for each in tree_leaves(values) if isinstance(each, Tensor) and each.requires_grad]
+
+    def step() -> None:
+        results, leaves = needing_gradients(call()), needing_gradients([*model.parameters(), *inputs])
+        if results and leaves:
+            torch.autograd.grad(results, leaves, list(map(torch.ones_like, results)), allow_unused=True)
+
+    kept = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    try:
+        return Timeline().explain(step)
+    finally:
+        for buffer, value in kept:
+            buffer.data.copy_(value)

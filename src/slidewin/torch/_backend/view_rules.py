@@ -15,8 +15,9 @@ from slidewin._core.window import ceil_div, with_sizes
 from slidewin._network import views
 from slidewin._network.builder import NetworkBuilder
 from slidewin._ops.resample import repeating_edges
+from slidewin.torch._backend import functions
 from slidewin.torch._backend.pointwise_rules import cast_to, constant
-from slidewin.torch._backend.rules import VIEWS, Site, aten, require, rule_for, tensors_of
+from slidewin.torch._backend.rules import POINTWISE, VIEWS, Site, aten, require, rule_for, tensors_of
 
 
 def dim_of(array: Buffer, dim: int, extra: int = 0) -> int:
@@ -30,9 +31,10 @@ def reshape(builder: NetworkBuilder, x: Buffer, sizes: Sequence[int]) -> Buffer:
     return builder.reshape(x, shape)
 
 
-@rule_for(aten.clone.default, aten.lift_fresh_copy.default)
+@rule_for(aten.lift_fresh_copy.default, functions.in_order)
+@rule_for(aten.clone.default, among=POINTWISE)
 @rule_for(aten.alias.default, aten.detach.default, among=VIEWS)
-def _same(site: Site, x: Buffer, memory_format: object = None) -> Buffer:
+def _same(site: Site, x: Buffer, order: object = None, memory_format: object = None) -> Buffer:
     """Nothing in a network is written twice, and a result gets its traced strides."""
     return x
 
@@ -141,6 +143,22 @@ def _slice_scatter(
     taken = range(x.shape[dim])[start:end]
     parts = _slice(site, x, dim, None, taken.start), new, _slice(site, x, dim, taken.stop)
     return _cat(site, [part for part in parts if 0 not in part.shape], dim)
+
+
+@rule_for(aten.slice_backward.default)
+def _slice_backward(site: Site, dy: Buffer, shape: Sequence[int], dim: int, start: int, end: int, step: int) -> Buffer:
+    require(step == 1, "the slice has a step")
+    taken, zeros = range(shape[dim])[start:end], (0,) * len(shape)
+    if len(taken) == shape[dim]:
+        return dy
+    before, after = (with_sizes(zeros, (dim,), [count]) for count in (taken.start, shape[dim] - taken.stop))
+    return site.builder.pad(dy, before, after, 0)
+
+
+@rule_for(aten.select_backward.default)
+def _select_backward(site: Site, dy: Buffer, shape: Sequence[int], dim: int, index: int) -> Buffer:
+    start = index % shape[dim]
+    return _slice_backward(site, _unsqueeze(site, dy, dim), shape, dim, start, start + 1, 1)
 
 
 @rule_for(aten.channel_shuffle.default)

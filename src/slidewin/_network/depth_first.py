@@ -1,0 +1,107 @@
+"""Where a batch outgrows the caches, neighbouring steps take a few samples at a time, and all run before the next few.
+
+Each step then finds in the cache what the one before has written, and an array that only these steps use is never there
+in full. A sum over the batch, such as a norm's statistics, ends such a loop for the steps that need it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from slidewin._core.dtypes import ITEMSIZE
+from slidewin._core.program import Buffer
+from slidewin._network import parts, views
+from slidewin._network.graph import Loop, Network, Step
+
+TURN_BYTES = 1 << 20
+"""That a loop's largest array should have in one turn."""
+_FEWEST_TURNS = 3
+_SMALL_SHARE = 0.25
+"""Of `TURN_BYTES`. A step with smaller arrays need not join a loop, and does not end one unless it must."""
+_MOST_PARAMETER_SHARE = 0.25
+"""Of a turn's largest array. Each turn fetches and packs a step's weights again."""
+_MOST_SHRINKING = 6
+"""A step whose arrays are so many times smaller than the loop's largest would lose by being cut as finely."""
+
+
+def _nbytes(arrays: Sequence[Buffer]) -> int:
+    """Of the largest."""
+    return max([views.distinct_elements(array) * ITEMSIZE[array.dtype] for array in arrays], default=0)
+
+
+def _turns(batch: int, largest: int) -> int:
+    """The fewest that divide the batch and are enough, or else one for each sample."""
+    enough = min(batch, math.ceil(largest / TURN_BYTES))
+    return next(turns for turns in range(enough, batch + 1) if batch % turns == 0)
+
+
+class _OpenLoop:
+    def __init__(self) -> None:
+        self.before: list[Step] = []
+        self.steps: list[Step] = []
+        self.after: list[Step] = []
+        self.turns = 1
+        self._batch = self._largest = self._parameters = 0
+        self._spans: dict[int, int] = {}
+        self._written: set[int] = set()
+        self._unfinished: set[int] = set()
+        """The storages that are only written by the loop's end, or after it."""
+
+    def take(self, step: Step) -> bool:
+        """Whether the step has found a place in, before or after the loop."""
+        read = {array.number for array in step.reads}
+        nbytes = _nbytes([*step.reads, *step.writes] if parts.batch_size(step) == 1 else parts.batched_arrays(step))
+        is_small = nbytes < _SMALL_SHARE * TURN_BYTES
+        if is_small and read.isdisjoint(self._written) and read.isdisjoint(self._unfinished):
+            self.before.append(step)
+        elif read.isdisjoint(self._unfinished) and self._joins(step, nbytes, is_small):
+            self.steps.append(step)
+            (self._unfinished if parts.accumulates(step) else self._written).update(_storages_written(step))
+        elif is_small:
+            self.after.append(step)
+            self._unfinished.update(_storages_written(step))
+        else:
+            return False
+        return True
+
+    def _joins(self, step: Step, nbytes: int, is_small: bool) -> bool:
+        batch, largest = math.gcd(self._batch, parts.batch_size(step)), max(self._largest, nbytes)
+        if batch == 1 or (not is_small and nbytes * _MOST_SHRINKING < largest):
+            return False
+        turns, parameters = _turns(batch, largest), max(self._parameters, _nbytes(parts.parameters_of(step)))
+        turn_bytes = largest / turns
+        if turns < max(self.turns, min(batch, _FEWEST_TURNS)) or turn_bytes < _SMALL_SHARE * TURN_BYTES:
+            return False
+        spans = dict(self._spans)
+        is_consistent = all([spans.setdefault(storage, span) == span for storage, span in parts.spans_of(step)])
+        if not is_consistent or parameters > _MOST_PARAMETER_SHARE * turn_bytes:
+            return False
+        self.turns, self._batch, self._largest, self._parameters, self._spans = turns, batch, largest, parameters, spans
+        return True
+
+
+def _storages_written(step: Step) -> list[int]:
+    return [array.number for array in step.writes]
+
+
+def run_depth_first(network: Network) -> Network:
+    result, loop = network.with_steps([]), _OpenLoop()
+    result.loops = []
+
+    def close() -> _OpenLoop:
+        start = len(result.steps) + len(loop.before)
+        if len(loop.steps) > 1:
+            result.loops.append(Loop(range(start, start + len(loop.steps)), loop.turns))
+        result.steps += [*loop.before, *loop.steps, *loop.after]
+        return _OpenLoop()
+
+    if all([_nbytes([step.output]) <= TURN_BYTES for step in network.steps]):
+        return network
+    for step in network.steps:
+        if not loop.take(step):
+            loop = close()
+            if not loop.take(step):
+                result.steps.append(step)
+    close()
+    return result

@@ -1,0 +1,32 @@
+"""Functions that we put into a training graph. Each has a rule, and runs as written here only if that declines."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def scale_and_shift(inverse_deviation: Tensor, weight: Tensor | None, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Both are new tensors, so that a backward pass that uses them does not depend on the bias staying as it is."""
+    zeros = torch.zeros_like(inverse_deviation)
+    return inverse_deviation * (1 if weight is None else weight), zeros if bias is None else zeros + bias
+
+
+def normalised(x: Tensor, mean: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    """A batch norm's result."""
+    mean, scale, shift = (each.view(-1, *[1] * (x.ndim - 2)) for each in (mean, scale, shift))
+    return torch.addcmul(shift, x - mean, scale, out=torch.empty_like(x))
+
+
+def max_pool_backward(pool: str, dy: Tensor, x: Tensor, *options: object) -> Tensor:
+    """For the operator of this name, and without its indices."""
+    _, indices = getattr(torch.ops.aten, pool)(x, *options)
+    own_options = () if pool.startswith("adaptive") else options
+    return getattr(torch.ops.aten, f"{pool}_backward")(dy, x, *own_options, indices)
+
+
+def in_order(tensor: Tensor, order: Sequence[int]) -> Tensor:
+    """A dense copy, whose axes lie in this order from the outermost on."""
+    return torch.empty_permuted(tensor.shape, tuple(order), dtype=tensor.dtype, device=tensor.device).copy_(tensor)

@@ -206,7 +206,7 @@ def _parser() -> argparse.ArgumentParser:
         "--batch",
         **many,
         type=_positive(int),
-        help="default: 1; for networks and peak memory 1 and 8; for a training step (models --pass both) 4",
+        help="default: 1; for networks and peak memory 1 and 8; for a training step (--pass both) 8, and in models 4",
     )
     add("--compile", action="store_true", help="in models, also time each under torch.compile")
 

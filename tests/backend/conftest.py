@@ -1,3 +1,5 @@
+import copy
+import math
 import operator
 
 import pytest
@@ -5,6 +7,7 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_map_only
 
 from slidewin._core import reuse
+from slidewin._network import depth_first
 from slidewin.torch._backend import entry, freezing, partition, region
 from slidewin.torch._backend.rules import name_of
 
@@ -38,6 +41,27 @@ class Backend:
         ours, theirs = (tree_map_only(torch.Tensor, _twin, inputs) for _ in range(2))
         with torch.no_grad():
             self.assert_same((compiled(*ours), ours), (model(*theirs), theirs), scale)
+
+    def check_training(self, model, *inputs, left=(), scale=1, **options):
+        """One step. The count of batches and the stores to buffers are always left to PyTorch."""
+        twin, compiled = copy.deepcopy(model), self.compile(model, **options)
+        self.assert_same(self.step(compiled, model, inputs), self.step(twin, twin, inputs), scale)
+        declined = {name for name, reason in self.left if name != "copy" and "int64" not in reason}
+        assert left is None or (declined == set(left) and self.networks), self.left
+        return compiled
+
+    @staticmethod
+    def step(run, model, inputs):
+        """The results, the buffers, and all gradients as one vector, since some are nothing but rounding."""
+        torch.manual_seed(1)
+        inputs = [_twin(x).requires_grad_(x.is_floating_point()) for x in inputs]
+        results = tree_flatten(run(*inputs))[0]
+        module = model if isinstance(model, torch.nn.Module) else torch.nn.Module()
+        leaves = [leaf for leaf in (*inputs, *module.parameters()) if leaf.requires_grad]
+        ends = [result for result in results if result.requires_grad]
+        seeds = [torch.randn(end.shape).to(end.dtype) for end in ends]
+        gradients = torch.autograd.grad(ends, leaves, seeds, materialize_grads=True)
+        return [each.detach() for each in results], list(module.buffers()), torch.cat([g.flatten() for g in gradients])
 
     @staticmethod
     def assert_same(actual, expected, scale=1):
@@ -100,3 +124,10 @@ def backend(monkeypatch):
     torch.compiler.reset()
     torch.manual_seed(0)
     return watched
+
+
+@pytest.fixture
+def small_turns(monkeypatch):
+    """Even the smallest batch runs depth-first."""
+    monkeypatch.setattr(depth_first, "TURN_BYTES", 256)
+    monkeypatch.setattr(depth_first, "_MOST_PARAMETER_SHARE", math.inf)

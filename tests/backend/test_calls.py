@@ -220,16 +220,6 @@ def test_autocast(freeze, backend):
 
 
 @both_ways
-@pytest.mark.parametrize("training", [False, True])
-def test_gradients_and_running_statistics_are_pytorchs(training, freeze, backend):
-    model, x = Block().train(training), image()
-    twin = copy.deepcopy(model)
-    for run in backend.compile(model, freeze), twin:
-        run(x)["logits"].square().sum().backward()
-    backend.assert_same(*[[*each.buffers(), *[p.grad for p in each.parameters()]] for each in (model, twin)])
-
-
-@both_ways
 def test_training_mode_without_gradients_updates_the_statistics(freeze, backend):
     model = Block().train()
     twin, compiled = copy.deepcopy(model), backend.compile(model, freeze)

@@ -10,11 +10,14 @@ import pytest
 from slidewin._core.arena import lay_out_temporaries
 from slidewin._core.memory import contiguous
 from slidewin._core.program import Buffer, Program
-from slidewin._network import views
+from slidewin._cpu.jit.target import host_target
+from slidewin._network import depth_first, views
 from slidewin._network.builder import NetworkBuilder
-from slidewin._network.fusion import fuse
+from slidewin._network.fusion import fuse, inline
 from slidewin._network.graph import without_unread
+from slidewin._network.lowering import Lowered
 from slidewin._network.padding import fold_padding
+from slidewin._network.passes import optimised
 from slidewin._network.placement import place_at_destinations
 from slidewin._network.squeeze_excite import fold_means, fold_scales
 from slidewin._ops import conv, pool
@@ -101,7 +104,7 @@ def test_squeeze_and_excite_makes_no_pass_over_the_tensor(sketch, x):
     gate = sketch.convolved(sketch.pool(pool.adaptive_pool([x], "avg", (1, 1)), x))
     y = sketch.convolved(sketch.mapped(A * B, gate, x))
     assert sketch.after(lambda network: fold_means(fold_scales(network)), y) == "Conv Conv Conv Conv Copy"
-    assert sketch.steps[1].means.shape == (2, 16, 1, 1)
+    assert sketch.steps[1].further[0].shape == (2, 16, 1, 1)
     assert sketch.steps[3].x_scale.strides == (64, 4, 0, 0)
 
 
@@ -121,6 +124,38 @@ def test_growing_concatenations_cost_no_copy(sketch, x):
 def test_an_input_and_a_repeated_part_are_copied(sketch, x):
     y = sketch.concatenate([x, sketch.given(2, 1, 8, 8), x], 1)
     assert sketch.after(place_at_destinations, y) == "Conv Copy Copy"
+
+
+def test_a_cheap_step_joins_each_of_its_readers(sketch):
+    x, dy = sketch.given(2, 16, 8, 8), sketch.given(2, 16, 8, 8)
+    z = sketch.mapped(A - B, x, sketch.given(16, 1, 1))
+    (total,) = sketch.sums(A * B, [dy, z], [0, 2, 3], "float32")
+    assert sketch.after(inline, sketch.mapped(at_least(A, 0), z), total) == "Sum Pointwise Copy Copy"
+    assert sketch.steps[0].formula == A * (B - operand(2))
+
+
+def test_a_step_stays_if_its_readers_would_read_more_or_repeat_it(sketch):
+    total, small = sketch.mapped(A + B, *[sketch.given(2, 16, 8, 8) for _ in range(2)]), sketch.given(16, 1, 1)
+    results = sketch.mapped(-A, total), sketch.mapped(A * B, total, sketch.mapped(exp(A), small))
+    assert sketch.after(inline, *results) == "Pointwise " * 4 + "Copy Copy"
+
+
+def test_a_sum_over_the_batch_ends_a_loop_and_its_temporaries_shrink(sketch, monkeypatch):
+    monkeypatch.setattr(depth_first, "TURN_BYTES", 16 * 32 * 32 * 4)
+    x = sketch.convolved(sketch.convolved(sketch.given(6, 3, 32, 32)))
+    (total,) = sketch.sums(A, [x], [0, 2, 3], "float32")
+    sketch.result(sketch.convolved(sketch.mapped(A - B, x, total), size=3, groups=16), CHANNELS_LAST)
+    network = optimised(sketch.network)
+    assert network.loops == [(range(3), 6), (range(3, 5), 6)]
+    program = Lowered(network, host_target(), ()).program
+    assert lay_out_temporaries(program)[1] <= 8 * depth_first.TURN_BYTES
+
+
+def test_a_step_that_mixes_samples_joins_no_loop(sketch, monkeypatch):
+    monkeypatch.setattr(depth_first, "TURN_BYTES", 4096)
+    y = sketch.mapped(A * B, *[sketch.given(16, 16, 8, 8) for _ in range(2)])
+    sketch.result(sketch.mapped(A + B, y, views.permuted(y, (1, 0, 2, 3))), (0, 1, 2, 3))
+    assert all(0 not in loop.places for loop in depth_first.run_depth_first(sketch.network).loops)
 
 
 def offsets_of(view):

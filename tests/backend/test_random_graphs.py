@@ -88,8 +88,8 @@ class RandomModel(nn.Module):
             self.let(f"{self.layer(nn.LayerNorm(shape[1], eps=0.01))}({name}.movedim(1, -1)).movedim(-1, 1)")
         elif kind == 1 and math.prod(shape[2:]) > 7:
             self.let(f"{self.layer(nn.GroupNorm(math.gcd(shape[1], 4), shape[1], eps=0.01))}({name})")
-        else:
-            self.let(f"{self.layer(self.of_rank('BatchNorm')(shape[1]))}({name})")
+        elif shape[0] * math.prod(shape[2:]) > 1:
+            self.let(f"{self.layer(self.of_rank('BatchNorm')(shape[1], eps=0.01))}({name})")
 
     def view(self, name, shape):
         rng, dim = self.rng, self.rng.randrange(len(shape))
@@ -156,3 +156,12 @@ def test_agrees_with_eager(seed, backend):
     backend.check(model, model.x, left=None, freeze=seed % 2 == 0, fullgraph=True)
     declined = {name for name, reason in backend.left if reason != "a tensor is empty"}
     assert declined <= {"softmax", "select_scatter", "lift_fresh_copy", "fill"}
+
+
+@pytest.mark.parametrize("seed", [100, 101, *[pytest.param(seed, marks=pytest.mark.slow) for seed in range(102, 112)]])
+def test_trains_as_eager_does(seed, backend, small_turns):
+    """In float64, since in float32 rounding may carry a value across a kink."""
+    model = RandomModel(seed).double().train()
+    del model.scope
+    print(model.source)
+    backend.check_training(model, model.x.double(), left=None, scale=1e4, fullgraph=True)

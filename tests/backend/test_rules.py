@@ -130,7 +130,7 @@ def test_an_adaptive_pool_that_enlarges_is_no_global_average(backend):
         (
             lambda y: functional.max_pool2d(y, 2, return_indices=True),
             "max_pool2d",
-            "its indices or statistics are used",
+            "its indices are used",
         ),
     ],
 )

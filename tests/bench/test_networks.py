@@ -93,7 +93,8 @@ def test_costs_come_from_fresh_processes(bench, monkeypatch):
     [
         ("networks --model no_such_net", "no_such_net"),
         ("networks --model raft_small", "pairs of frames"),
-        ("networks --pass both", "inference in float32"),
+        ("zoo --pass both", "inference in float32"),
+        ("networks --pass forward backward", "training steps"),
         ("zoo --dtype bfloat16", "inference in float32"),
         ("zoo --numpy", "needs PyTorch"),
         ("zoo -k nothing", "no case matches"),

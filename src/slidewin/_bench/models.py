@@ -12,12 +12,11 @@ from slidewin._bench.results import OURS, Row
 from slidewin._bench.timing import Contender, duel
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from slidewin._bench.networks.training import Outcome
 
 _ROUNDS = 15
 _PROFILES = 3
 # Of the norm. Gradients of a deep untrained network are that sensitive to the order of a sum.
-_TOLERANCE = {"output": 1e-3, "gradient": 5e-2}
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ def measure_model(case: ModelCase, seconds: float) -> list[Row]:
     import torch
 
     import slidewin.torch
-    from slidewin._bench.networks.agreement import relative_error
+    from slidewin._bench.networks import agreement, training
 
     row = Row(case.name, str(case), case.layout, "float32", case.direction)
     step = _step(case)
@@ -67,12 +66,12 @@ def measure_model(case: ModelCase, seconds: float) -> list[Row]:
     for side in sides:
         with side.setting():
             torch.manual_seed(0)  # for the same dropout
-            outcomes.append({name: _flattened(value) for name, value in step().items()})
-    for name, right in outcomes[0].items():
-        error = relative_error(outcomes[1][name], right)
-        if not error <= _TOLERANCE[name]:
-            row.notes[OURS] = f"wrong: the {name} is off by {error:.3g} of its norm"
-            return [row]
+            outcomes.append(step())
+    try:
+        training.check(outcomes[1], outcomes[0])
+    except agreement.WrongResult as error:
+        row.notes[OURS] = str(error)
+        return [row]
     row.seconds = duel(sides[0], sides[1], seconds, _ROUNDS)
     profiles = [[_profile(side) for side in sides] for _ in range(_PROFILES)]
     for kind in sorted({kind for pair in profiles for profile in pair for kind in profile}):
@@ -80,11 +79,11 @@ def measure_model(case: ModelCase, seconds: float) -> list[Row]:
     return [row]
 
 
-def _step(case: ModelCase) -> Callable[[], dict[str, Any]]:
+def _step(case: ModelCase) -> Callable[[], Outcome]:
     """One inference or training step, which returns its output and any gradients."""
     import torch
 
-    from slidewin._bench.networks import architectures
+    from slidewin._bench.networks import architectures, training
 
     network = architectures.build(case.name)
     model, x = network.model, network.input(case.samples)
@@ -93,33 +92,12 @@ def _step(case: ModelCase) -> Callable[[], dict[str, Any]]:
     if case.compiled:
         torch.compiler.reset()
     run = torch.compile(model) if case.compiled else model
-    optimizer = torch.optim.SGD(model.parameters(), lr=0)  # does all the work of an update, and every step the same
 
-    def infer() -> dict[str, Any]:
+    def infer() -> Outcome:
         with torch.inference_mode():
             return {"output": run(x)}
 
-    def train() -> dict[str, Any]:
-        optimizer.zero_grad()
-        output = run(x)
-        torch.stack([(part - 1).square().mean() for part in _floats(output)]).sum().backward()
-        optimizer.step()
-        return {"output": output, "gradient": [parameter.grad for parameter in model.parameters()]}
-
-    model.train(case.direction != "forward")
-    return infer if case.direction == "forward" else train
-
-
-def _flattened(value: object) -> Tensor:
-    import torch
-
-    return torch.cat([tensor.detach().flatten() for tensor in _floats(value)])
-
-
-def _floats(value: object) -> list[Tensor]:
-    from slidewin._bench.networks.agreement import tensors
-
-    return [tensor for tensor in tensors(value) if tensor.is_floating_point()]
+    return infer if case.direction == "forward" else training.TrainingStep(model, run, x)
 
 
 def _profile(side: Contender) -> dict[str, float]:

@@ -25,6 +25,7 @@ from slidewin._bench.networks.cases import (
     NETWORKS,
     PEAK_MEMORY,
     PEER_TITLES,
+    TRAINED,
     ZOO,
     NetworkCase,
 )
@@ -63,7 +64,7 @@ SUITES = {
         "60 seeded random calls like those of conv, forward and backward", ("torch",), 0.05, ("forward", "backward")
     ),
     "models": Suite("torchvision models, with the drop-in off and on", ("torch",), 6.0),
-    "networks": Suite("whole networks under our torch.compile back end, beside other runtimes", _COMPILED, 2.0),
+    "networks": Suite("inference and training under our torch.compile back end, beside others", _COMPILED, 2.0),
     "network-costs": Suite("the back end's first call, new image sizes, and memory", ("torch", "compile")),
     "zoo": Suite(f"{len(KINDS)} architectures of all kinds under the back end, beside eager PyTorch", ("torch",), 0.5),
     "startup": Suite("importing, compiling and the overhead of a call"),
@@ -185,6 +186,8 @@ def _network_jobs(choice: Choice, seconds: float) -> list[Job]:
     else:
         patterns, names, batches = list(choice.patterns), list(NETWORKS), [1, 8]
     cases = [NetworkCase(name, batch) for batch in choice.batches or batches for name in choice.models or names]
+    if choice.suite == "networks":
+        cases = _with_training(choice, cases, costs=[""])
     cases = _checked_networks(choice, _matching(cases, patterns))
     from slidewin._bench.networks import speed
 
@@ -203,6 +206,7 @@ def _cost_jobs(choice: Choice) -> list[Job]:
         for batch in choice.batches or ([1, 8] if cost == PEAK_MEMORY else [1])
         for name in choice.models or NETWORKS
     ]
+    cases = _with_training(choice, cases, costs=[FIRST_CALL, PEAK_MEMORY])
     cases = _checked_networks(choice, _matching(cases, choice.patterns))
     if platform.libc_ver()[0] != "glibc" and any(case.cost != FIRST_CALL for case in cases):
         raise ValueError(f"memory is measured only on Linux with glibc; -k {FIRST_CALL} runs anywhere")
@@ -212,9 +216,24 @@ def _cost_jobs(choice: Choice) -> list[Job]:
     return [Job(str(case), partial(worker.measure_here, measure, case)) for case in cases]
 
 
+def _with_training(choice: Choice, inference: list[NetworkCase], costs: Sequence[str]) -> list[NetworkCase]:
+    """A model that is named is trained only if that is asked for."""
+    directions = choice.directions or (["forward"] if choice.models else ["forward", "both"])
+    training = [
+        NetworkCase(name, batch, cost, trains=True)
+        for cost in costs
+        for batch in choice.batches or [8]
+        for name in choice.models or TRAINED
+    ]
+    return inference * ("forward" in directions) + training * ("both" in directions)
+
+
 def _checked_networks(choice: Choice, cases: list[NetworkCase]) -> list[NetworkCase]:
-    if set(choice.directions) - {"forward"} or set(choice.dtypes) - {"float32"} or set(choice.layouts) - {"first"}:
-        raise ValueError(f"the {choice.suite} suite runs inference in float32, from a channels-first input")
+    work, directions = "inference", {"forward"}
+    if choice.suite != "zoo":
+        work, directions = "training steps (both) and inference", {"forward", "both"}
+    if set(choice.directions) - directions or set(choice.dtypes) - {"float32"} or set(choice.layouts) - {"first"}:
+        raise ValueError(f"the {choice.suite} suite runs {work} in float32, from a channels-first input")
     _check_models(choice, [case.model for case in cases])
     return cases
 

@@ -9,6 +9,9 @@ import torch
 from torch import Tensor, nn
 from torchvision import models
 
+from slidewin._bench.networks import unet
+from slidewin._bench.networks.cases import UNET
+
 _TIMM = "timm/"  # before a name, asks for timm's model even if torchvision has one
 _SIDE, _DETECTOR_SIDE, _FRAMES = 224, 320, 16
 _SIDES = {"inception_v3": 299} | dict.fromkeys(("r3d_18", "mc3_18", "r2plus1d_18"), 112)
@@ -32,7 +35,7 @@ def check_name(name: str) -> None:
     """Raise ValueError unless `build` knows the name."""
     if name in models.list_models(models.optical_flow):
         raise ValueError(f"{name} takes pairs of frames; only models of one input are supported")
-    if name in models.list_models():
+    if name == UNET or name in models.list_models():
         return
     if not find_spec("timm"):
         raise ValueError(f"torchvision has no model {name!r}, and timm is not installed")
@@ -46,7 +49,10 @@ def build(name: str) -> Network:
     """The same network at every call. Nothing is downloaded."""
     check_name(name)
     torch.manual_seed(0)
-    network = _from_torchvision(name) if name in models.list_models() else _from_timm(name.removeprefix(_TIMM))
+    if name == UNET:
+        network = Network(unet.UNet3d(), unet.SAMPLE_SHAPE)
+    else:
+        network = _from_torchvision(name) if name in models.list_models() else _from_timm(name.removeprefix(_TIMM))
     network.model.eval()
     with torch.no_grad():
         _draw_parameters(network.model)

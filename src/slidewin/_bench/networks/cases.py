@@ -10,6 +10,9 @@ NETWORK_SUITES = ("networks", "network-costs", "zoo")
 
 MOBILE = ("mobilenet_v2", "mobilenet_v3_large", "efficientnet_b0", "shufflenet_v2_x1_0", "regnet_y_800mf")
 NETWORKS = (*MOBILE, "resnet18", "googlenet", "convnext_tiny")
+UNET = "unet_3d"
+"""Our own definition."""
+TRAINED = (*MOBILE[:4], "resnet18", "convnext_tiny", UNET)
 
 ZOO = {
     "classic": ("alexnet", "vgg11_bn", "squeezenet1_1", "resnet18", "resnet50", "resnext26ts", "regnet_x_400mf"),
@@ -43,6 +46,8 @@ WEIGHTS, PACKED = "weights", "packed"
 
 PEER_TITLES = {"torch": "eager", "compile": "Inductor", "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
 """The peers that run whole networks. We are a torch.compile too, so that peer goes by its back end's name."""
+EAGER_LAST = "torch, channels-last"
+TRAINING_TITLES = {"torch": "eager", EAGER_LAST: "channels-last", "compile": "Inductor"}
 
 
 class NetworkCase(NamedTuple):
@@ -50,6 +55,7 @@ class NetworkCase(NamedTuple):
     batch: int = 1
     cost: str = ""
     """In the network-costs suite, which of `COSTS` is measured."""
+    trains: bool = False
 
     @property
     def name(self) -> str:
@@ -57,8 +63,9 @@ class NetworkCase(NamedTuple):
         return f"{self.cost} {self.model}".strip()
 
     def __str__(self) -> str:
-        return f"{self.name}, batch {self.batch}"
+        return f"{self.name}, batch {self.batch}{', training' * self.trains}"
 
     def row(self) -> Row:
         """With nothing measured yet."""
-        return Row(self.model, f"batch {self.batch}", dtype="float32", direction="forward", family=self.cost)
+        direction = "both" if self.trains else "forward"
+        return Row(self.model, f"batch {self.batch}", dtype="float32", direction=direction, family=self.cost)

@@ -9,6 +9,8 @@ import random
 import re
 import statistics
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TypedDict
 
@@ -17,7 +19,7 @@ import torch._dynamo
 from torch import Tensor, nn
 
 from slidewin._bench import probes
-from slidewin._bench.networks import architectures
+from slidewin._bench.networks import architectures, training
 from slidewin._bench.networks.agreement import Reference
 from slidewin._bench.networks.cases import WORST
 from slidewin._bench.networks.speed import compiled
@@ -56,6 +58,19 @@ def first_call(request: str) -> float:
         run(x)
         seconds = time.perf_counter() - start
         Reference(network.model, x, network.input(int(batch))).check(run, "frozen")
+    return seconds
+
+
+def first_step(request: str) -> float:
+    """As `first_call`, to the end of the first training step."""
+    name, batch, side = request.split()
+    network = architectures.build(name)
+    x = network.input(int(batch))
+    start = time.perf_counter()
+    outcome = training.outcome_of(training.step_for(side, network.model, x))
+    seconds = time.perf_counter() - start
+    if side == OURS:
+        training.check(outcome, training.outcome_of(training.step_for("torch", network.model, x)))
     return seconds
 
 
@@ -103,15 +118,31 @@ def peak_memory(request: str) -> PeakMemory:
             second, third = (_resident_after_trace(model, x, "eager") for _ in range(2))
             baseline = third + max(0, third - second)
         run = compiled(model, freeze=True) if side == OURS else model
-        run(x)
-        _release_freed_memory()
-        Path("/proc/self/clear_refs").write_text("5")  # resets VmHWM, the peak
-        for _ in range(_CALLS):
-            run(x)
-        peak = _status_bytes("VmHWM") - baseline
+        peak = _peak_after_first(partial(run, x)) - baseline
         Reference(model, x, network.input(int(batch))).check(run, "frozen")
     weights = sum(parameter.nbytes for parameter in model.parameters())
     return {"peak": peak, "weights": weights, "packed": _packed_bytes() if side == OURS else 0}
+
+
+def peak_memory_of_training(request: str) -> PeakMemory:
+    """As `peak_memory`, but all that tracing and compiling leave behind counts for us. Gradients count for both."""
+    name, batch, side = request.split()
+    network = architectures.build(name)
+    training.step_for(OURS, nn.Conv2d(3, 4, 3), torch.randn(1, 3, 8, 8))()
+    step = training.step_for(side, network.model, network.input(int(batch)))
+    _release_freed_memory()
+    baseline = _status_bytes("VmRSS")
+    weights = sum(parameter.nbytes for parameter in network.model.parameters())
+    return {"peak": _peak_after_first(step) - baseline, "weights": weights, "packed": 0}
+
+
+def _peak_after_first(call: Callable[[], object]) -> int:
+    call()
+    _release_freed_memory()
+    Path("/proc/self/clear_refs").write_text("5")  # resets VmHWM, the peak
+    for _ in range(_CALLS):
+        call()
+    return _status_bytes("VmHWM")
 
 
 def _packed_bytes() -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from slidewin._bench import probes
 from slidewin._bench.networks import cost_probes
@@ -20,11 +20,13 @@ _EXACT_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "65536", "THP_MEM_ALLOC_ENABLE": "0"}
 def measure_cost(case: NetworkCase, peer_names: Sequence[str], threads: int) -> Row:
     row = case.row()
     request = f"{case.model} {case.batch}"
+    first_call = cost_probes.first_step if case.trains else cost_probes.first_call
+    peak_memory = cost_probes.peak_memory_of_training if case.trains else cost_probes.peak_memory
     if case.cost == FIRST_CALL:
-        row.seconds[OURS] = _first_call(f"{request} {OURS}", threads)
+        row.seconds[OURS] = _with_empty_caches(first_call, f"{request} {OURS}", threads)
         try:
             if "compile" in peer_names:
-                row.seconds["compile"] = _first_call(f"{request} compile", threads)
+                row.seconds["compile"] = _with_empty_caches(first_call, f"{request} compile", threads)
         except RuntimeError as error:
             row.notes[PEER_TITLES["compile"]] = described(error)
     elif case.cost == NEW_SIZES:
@@ -32,13 +34,13 @@ def measure_cost(case: NetworkCase, peer_names: Sequence[str], threads: int) -> 
         row.seconds, row.memory, row.graphs = sizes["seconds"], sizes["memory"], sizes["graphs"]
     else:
         for side in (OURS, "torch") if "torch" in peer_names else (OURS,):
-            peak = probes.run(cost_probes.peak_memory, f"{request} {side}", threads, settings=_EXACT_MEMORY)
+            peak = probes.run(peak_memory, f"{request} {side}", threads, settings=_EXACT_MEMORY)
             row.memory |= {side: peak["peak"], WEIGHTS: peak["weights"]}
             row.memory.setdefault(PACKED, peak["packed"])
     return row
 
 
-def _first_call(request: str, threads: int) -> float:
+def _with_empty_caches(probe: Callable[[str], float], request: str, threads: int) -> float:
     with tempfile.TemporaryDirectory() as empty:
         settings = {"TORCHINDUCTOR_CACHE_DIR": empty, "TORCHINDUCTOR_COMPILE_THREADS": str(threads)}
-        return probes.run(cost_probes.first_call, request, threads, settings=settings)
+        return probes.run(probe, request, threads, settings=settings)

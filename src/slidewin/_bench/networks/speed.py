@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 import slidewin.torch
 from slidewin._bench import peers
-from slidewin._bench.networks import architectures
+from slidewin._bench.networks import architectures, training
 from slidewin._bench.networks.agreement import Reference, difference
-from slidewin._bench.networks.cases import PEER_TITLES, NetworkCase
+from slidewin._bench.networks.cases import EAGER_LAST, PEER_TITLES, TRAINING_TITLES, NetworkCase
 from slidewin._bench.results import OURS, OURS_UNFROZEN, Row, described
 from slidewin._bench.timing import Contender, duel, race
 
@@ -25,6 +25,8 @@ def compiled(model: nn.Module, *, freeze: bool, dynamic: bool | None = None) -> 
 
 def race_peers(case: NetworkCase, peer_names: Sequence[str], seconds: float) -> Row:
     """Our back end, frozen and not, and each peer. A peer that fails is left out, with a note."""
+    if case.trains:
+        return _race_training(case, peer_names, seconds)
     row = case.row()
     model, reference = _prepare(case)
     entrants = [_ours(model, reference, freeze=freeze) for freeze in (True, False)]
@@ -35,6 +37,24 @@ def race_peers(case: NetworkCase, peer_names: Sequence[str], seconds: float) -> 
             row.notes[PEER_TITLES[name]] = described(error)
     with torch.inference_mode():
         row.seconds = race(entrants, seconds)
+    return row
+
+
+def _race_training(case: NetworkCase, peer_names: Sequence[str], seconds: float) -> Row:
+    torch.compiler.reset()
+    row, network = case.row(), architectures.build(case.model)
+    x, sides = network.input(case.batch), [*peer_names, EAGER_LAST] if "torch" in peer_names else peer_names
+    ours, eager = (training.step_for(side, network.model, x) for side in (OURS, "torch"))
+    training.check(training.outcome_of(ours), training.outcome_of(eager))
+    entrants = [Contender(OURS, ours)]
+    for side in [side for side in TRAINING_TITLES if side in sides]:
+        try:
+            step = training.step_for(side, network.model, x)
+            step()
+            entrants.append(Contender(side, step))
+        except Exception as error:
+            row.notes[TRAINING_TITLES[side]] = described(error)
+    row.seconds = race(entrants, seconds)
     return row
 
 

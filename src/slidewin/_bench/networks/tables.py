@@ -12,6 +12,7 @@ from slidewin._bench.networks.cases import (
     PACKED,
     PEAK_MEMORY,
     PEER_TITLES,
+    TRAINING_TITLES,
     WEIGHTS,
     WORST,
 )
@@ -22,6 +23,39 @@ _RUNTIMES = ("onnxruntime", "openvino")
 
 
 def networks(results: Results) -> tuple[list[Table], list[Table]]:
+    by_work = grouped(results.measured, lambda row: row.direction)
+    parts = [(_inference if direction == "forward" else _training)(rows) for direction, rows in by_work.items()]
+    return [table for cases, _ in parts for table in cases], [summary for _, summary in parts]
+
+
+def _training(measured: Sequence[Row]) -> tuple[list[Table], Table]:
+    def line(row: Row) -> dict[str, str]:
+        return {
+            "network": row.name,
+            **{title: milliseconds(row.seconds.get(name)) for name, title in TRAINING_TITLES.items()},
+            "slidewin": milliseconds(row.seconds[OURS]),
+            "vs eager": figure(row.leads.get("torch"), "x"),
+            "vs fastest": figure(_lead_in_training(row), "x"),
+        }
+
+    def means(batch: str, rows: Sequence[Row]) -> dict[str, str]:
+        mobile = [row for row in rows if row.name in MOBILE]
+        mobile_mean = mean_ratio(map(_lead_in_training, mobile))
+        return {
+            "input": batch,
+            "networks": str(len(rows)),
+            "vs eager": mean_ratio(row.leads.get("torch") for row in rows),
+            "vs fastest": mean_ratio(map(_lead_in_training, rows)),
+            "the same, mobile": mobile_mean and f"{mobile_mean} (in {len(mobile)})",
+            "worst vs fastest": _worst((_lead_in_training(row), row.name) for row in rows),
+        }
+
+    batches = grouped(measured, lambda row: row.what)
+    cases = [Table(f"A training step at {batch}, in ms", list(map(line, rows))) for batch, rows in batches.items()]
+    return cases, Table("Geometric means in training", [means(batch, rows) for batch, rows in batches.items()])
+
+
+def _inference(measured: Sequence[Row]) -> tuple[list[Table], Table]:
     def line(row: Row) -> dict[str, str]:
         return {
             "network": row.name,
@@ -47,10 +81,10 @@ def networks(results: Results) -> tuple[list[Table], list[Table]]:
             "the same, mobile": mobile_mean and f"{mobile_mean} (in {len(mobile)})",
         }
 
-    batches = grouped(results.measured, lambda row: row.what)
+    batches = grouped(measured, lambda row: row.what)
     cases = [Table(f"Inference at {batch}, in ms", [line(row) for row in rows]) for batch, rows in batches.items()]
     title = "Geometric means (the best runtime is the faster of ONNX Runtime and OpenVINO)"
-    return cases, [Table(title, [means(batch, rows) for batch, rows in batches.items()])]
+    return cases, Table(title, [means(batch, rows) for batch, rows in batches.items()])
 
 
 def zoo(results: Results) -> tuple[list[Table], list[Table]]:
@@ -86,12 +120,14 @@ def zoo(results: Results) -> tuple[list[Table], list[Table]]:
 
 def costs(results: Results) -> tuple[list[Table], list[Table]]:
     tables = []
-    for cost, title, cells in (
-        (FIRST_CALL, "The first call, with empty caches", _first_call),
-        (NEW_SIZES, "With dynamic shapes, the first call at a new size, and resident memory", _new_sizes),
-        (PEAK_MEMORY, "Peak memory of inference, beyond the model and its input", _peak_memory),
+    for cost, direction, title, cells in (
+        (FIRST_CALL, "forward", "The first call, with empty caches", _first_call),
+        (NEW_SIZES, "forward", "With dynamic shapes, the first call at a new size, and resident memory", _new_sizes),
+        (PEAK_MEMORY, "forward", "Peak memory of inference, beyond the model and its input", _peak_memory),
+        (FIRST_CALL, "both", "The first training step, with empty caches", _first_call),
+        (PEAK_MEMORY, "both", "Peak memory of training, beyond the model and its input", _peak_memory_of_training),
     ):
-        rows = [row for row in results.measured if row.family == cost]
+        rows = [row for row in results.measured if (row.family, row.direction) == (cost, direction)]
         tables.append(Table(title, [{"network": row.name, "input": row.what} | cells(row) for row in rows]))
     return [], tables
 
@@ -122,6 +158,15 @@ def _peak_memory(row: Row) -> dict[str, str]:
         "packed MB": _megabytes(row.memory[PACKED]),
         "of eager plus packed": "" if eager is None else f"{ours / (eager + row.memory[PACKED]):.0%}",
     }
+
+
+def _peak_memory_of_training(row: Row) -> dict[str, str]:
+    ours, eager = row.memory[OURS], row.memory.get("torch")
+    return {"MB": _megabytes(ours), "eager MB": _megabytes(eager), "of eager": f"{ours / eager:.0%}" if eager else ""}
+
+
+def _lead_in_training(row: Row) -> float | None:
+    return min((row.seconds[name] / row.seconds[OURS] for name in TRAINING_TITLES if name in row.seconds), default=None)
 
 
 def _lead_over_runtimes(row: Row) -> float | None:

@@ -7,8 +7,8 @@ from functools import partial
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch import config as autograd_config
 from torch.fx import GraphModule
+from torch.utils._pytree import tree_leaves
 
 from slidewin.torch._backend.decompositions import DECOMPOSITIONS
 from slidewin.torch._backend.formats import correct_formats, keep_instance_norms_whole
@@ -30,16 +30,16 @@ def compile_graph(
     module.recompile()
     compiler = aot_autograd(
         inference_compiler=partial(_Graph, freeze=freeze),
-        fw_compiler=_Graph,
-        bw_compiler=_BackwardGraph,
+        fw_compiler=_forward_graph,
+        bw_compiler=_Graph,
         partition_fn=forward_and_backward,
         decompositions=DECOMPOSITIONS,
         keep_inference_input_mutations=True,
     )
-    with autograd_config.patch(donated_buffer=False):  # we overwrite nothing that is saved, so `retain_graph` works
-        compiled = compiler(module, examples)
+    compiled = compiler(module, examples)
     drop_convolution_guards(module)
-    return compiled
+    may_train = torch.is_grad_enabled() and any([getattr(each, "requires_grad", False) for each in examples])
+    return partial(_without_second_derivatives, compiled) if may_train else compiled
 
 
 def _wants_freezing(options: Mapping[str, object], mode: str) -> bool:
@@ -77,12 +77,27 @@ class _Graph:
         return module.forward(*arguments) if timeline is None else timeline.run(module, arguments)
 
 
-class _BackwardGraph(_Graph):
-    def __call__(self, arguments: Arguments) -> object:
-        """AOTAutograd objects to a second derivative only if some argument needs a gradient. It would else be zero."""
-        if torch.is_grad_enabled():
-            raise RuntimeError(
-                "torch.compile cannot differentiate a backward pass, as create_graph=True asks: "
-                "call the model without torch.compile for that"
-            )
-        return super().__call__(arguments)
+def _forward_graph(module: GraphModule, examples: Sequence[object]) -> _Graph:
+    """Our backward pass overwrites nothing that is saved, so AOTAutograd need not refuse `retain_graph`."""
+    facts = torch._guards.TracingContext.get().fw_metadata
+    if facts is not None and facts.bw_donated_idxs:
+        facts.bw_donated_idxs.clear()
+    return _Graph(module, examples)
+
+
+def _without_second_derivatives(compiled: Callable[..., object], *arguments: object) -> object:
+    """AOTAutograd's own error is skipped by a second derivative that asks for certain inputs, which then get zero."""
+    results = compiled(*arguments)
+    tensors = [each for each in tree_leaves(results) if isinstance(each, torch.Tensor)]
+    for node in {(tensor if tensor._base is None else tensor._base).grad_fn for tensor in tensors}:
+        if node is not None and node.name() == "CompiledFunctionBackward":
+            node.register_prehook(_refuse_create_graph)
+    return results
+
+
+def _refuse_create_graph(gradients: object) -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "torch.compile cannot differentiate a backward pass, as create_graph=True asks: "
+            "call the model without torch.compile for that"
+        )

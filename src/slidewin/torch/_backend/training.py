@@ -13,7 +13,9 @@ from typing import cast
 
 from functorch.compile import default_partition
 from torch import Tensor
+from torch._prims_common import is_contiguous_or_false
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import Argument
 
 from slidewin._core.dtypes import arithmetic_type
@@ -43,6 +45,7 @@ def forward_and_backward(
     _split_batch_norms(joint.graph)
     _drop_unread_statistics(joint.graph)
     _drop_indices(joint.graph)
+    _drop_restriding(joint.graph)
     _order_gradients(joint.graph, num_fwd_outputs)
     _compute_again(joint.graph)
     forward, backward = default_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
@@ -106,6 +109,29 @@ def _drop_indices(graph: Graph) -> None:
                 _replace(node, functions.max_pool_backward, name, dy, x, *(options or pool.args[1:]))
                 if not cast(Node, indices).users:
                     graph.erase_node(cast(Node, indices))
+
+
+def _drop_restriding(graph: Graph) -> None:
+    """A global pool restrides axes of one element. The gradient of that is traced as a scatter into zeros."""
+    for scatter in _calls(graph, aten.as_strided_scatter.default):
+        memory, source, *_ = cast(Sequence[Node], scatter.args)
+        views = list(scatter.users)
+        if source.target is not aten.copy.default or any(
+            [view.target is not aten.as_strided.default for view in views]
+        ):
+            continue
+        written, gradient = cast(Sequence[Node], source.args[:2])
+        is_same_place = written.target is aten.as_strided.default and written.args == (memory, *scatter.args[2:])
+        if is_same_place and all([_is_all_in_order(each, memory) for each in (written, gradient, *views)]):
+            for view in views:
+                _replace(view, aten.reshape.default, gradient, view.args[1])
+
+
+def _is_all_in_order(node: Node, memory: Node) -> bool:
+    """Whether it has as many elements as the memory, and any view of that is contiguous."""
+    (tensor,), (whole,) = tensors_of(node), tensors_of(memory)
+    is_contiguous = node.target is not aten.as_strided.default or is_contiguous_or_false(tensor)
+    return is_contiguous and statically_known_true(tensor.numel() == whole.numel())
 
 
 def _has_kernels(node: Node) -> bool:

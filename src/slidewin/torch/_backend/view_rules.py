@@ -53,6 +53,7 @@ def _as_strided(site: Site, x: Buffer, *_: object) -> Buffer:
     return x
 
 
+@rule_for(aten.reshape.default)
 @rule_for(aten.view.default, aten._unsafe_view.default, among=VIEWS)
 def _view(site: Site, x: Buffer, sizes: Sequence[int]) -> Buffer:
     return reshape(site.builder, x, sizes)

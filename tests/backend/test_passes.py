@@ -148,7 +148,7 @@ def test_a_sum_over_the_batch_ends_a_loop_and_its_temporaries_shrink(sketch, mon
     network = optimised(sketch.network)
     assert network.loops == [(range(3), 6), (range(3, 5), 6)]
     program = Lowered(network, host_target(), ()).program
-    assert lay_out_temporaries(program)[1] <= 8 * depth_first.TURN_BYTES
+    assert lay_out_temporaries(program).size_for([1, 1]) <= 8 * depth_first.TURN_BYTES
 
 
 def test_a_step_that_mixes_samples_joins_no_loop(sketch, monkeypatch):
@@ -196,4 +196,4 @@ def test_temporaries_share_memory_only_if_they_are_never_in_use_together():
     chain = [program.temporary(contiguous("uint8", (4096,))) for _ in range(6)]
     for source, destination in pairwise(chain[1:]):
         program.launch(None, chain[0], source, destination)
-    assert lay_out_temporaries(program) == ([4096 * place for place in (0, 1, 2, 1, 2, 1)], 3 * 4096)
+    assert lay_out_temporaries(program) == ([4096 * place for place in (0, 1, 2, 1, 2, 1)], 3 * 4096, [])

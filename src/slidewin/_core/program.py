@@ -5,7 +5,7 @@ It is plain data, and holds no address. Each device has its own kind of kernel, 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from slidewin._core.dtypes import DType
@@ -41,6 +41,17 @@ class Launch(NamedTuple, Generic[Kernel]):
     operands: tuple[Buffer | None, ...]
 
 
+class Repeat(NamedTuple):
+    """Neighbouring launches that run for so many turns, in any order or at once. No turn reads what another writes."""
+
+    launches: range
+    turns: int
+    advances: Mapping[int, int]
+    """The bytes by which some arrays move on with each turn."""
+    own: frozenset[int]
+    """The temporaries that no other launch uses. Turns that run at once have separate ones."""
+
+
 class Program(Generic[Kernel]):
     """It writes every element of its results, which overlap neither themselves nor an input.
 
@@ -54,6 +65,8 @@ class Program(Generic[Kernel]):
         self.results = [Buffer(number, *layout) for number, layout in enumerate(results, len(inputs))]
         self.temporaries: list[Form] = []
         self.launches: list[Launch[Kernel]] = []
+        self.repeats: list[Repeat] = []
+        """In order. Only the CPU runs them."""
 
     @property
     def array_count(self) -> int:
@@ -66,22 +79,3 @@ class Program(Generic[Kernel]):
 
     def launch(self, kernel: Kernel, *operands: Buffer | None) -> None:
         self.launches.append(Launch(kernel, operands))
-
-    def repeat(self, first_launch: int, turns: int, advances: Mapping[int, int], own: Iterable[int]) -> None:
-        """Has the launches from this one on run so many times in all. Some arrays advance by so many bytes each time.
-
-        Each turn gets new temporaries for those that are its `own`, so that their memory is free while they are idle.
-        """
-        body, first_temporary = self.launches[first_launch:], len(self.inputs) + len(self.results)
-        for turn in range(1, turns):
-            numbers = {number: self.temporary(self.temporaries[number - first_temporary]).number for number in own}
-            for kernel, operands in body:
-                moved = [
-                    each
-                    and each._replace(
-                        number=numbers.get(each.number, each.number),
-                        offset=each.offset + turn * advances.get(each.number, 0),
-                    )
-                    for each in operands
-                ]
-                self.launch(kernel, *moved)

@@ -14,12 +14,11 @@ from slidewin._core.program import Buffer
 from slidewin._network import parts, views
 from slidewin._network.graph import Loop, Network, Step
 
-TURN_BYTES = 1 << 20
+TURN_BYTES = 512 << 10
 """That a loop's largest array should have in one turn."""
-_FEWEST_TURNS = 3
 _SMALL_SHARE = 0.25
 """Of `TURN_BYTES`. A step with smaller arrays need not join a loop, and does not end one unless it must."""
-_MOST_PARAMETER_SHARE = 0.25
+_MOST_PARAMETER_SHARE = 0.5
 """Of a turn's largest array. Each turn fetches and packs a step's weights again."""
 _MOST_SHRINKING = 6
 """A step whose arrays are so many times smaller than the loop's largest would lose by being cut as finely."""
@@ -30,10 +29,11 @@ def _nbytes(arrays: Sequence[Buffer]) -> int:
     return max([views.distinct_elements(array) * ITEMSIZE[array.dtype] for array in arrays], default=0)
 
 
-def _turns(batch: int, largest: int) -> int:
-    """The fewest that divide the batch and are enough, or else one for each sample."""
-    enough = min(batch, math.ceil(largest / TURN_BYTES))
-    return next(turns for turns in range(enough, batch + 1) if batch % turns == 0)
+def _turns(batch: int, largest: int, parameters: int) -> int:
+    """As many as the cache asks for, if the batch and the parameters allow that."""
+    most = min(batch, largest * _MOST_PARAMETER_SHARE / max(1, parameters), largest / (_SMALL_SHARE * TURN_BYTES))
+    allowed = [turns for turns in range(2, int(most) + 1) if batch % turns == 0]
+    return next((turns for turns in allowed if largest / turns <= TURN_BYTES), max(allowed, default=1))
 
 
 class _OpenLoop:
@@ -69,13 +69,10 @@ class _OpenLoop:
         batch, largest = math.gcd(self._batch, parts.batch_size(step)), max(self._largest, nbytes)
         if batch == 1 or (not is_small and nbytes * _MOST_SHRINKING < largest):
             return False
-        turns, parameters = _turns(batch, largest), max(self._parameters, _nbytes(parts.parameters_of(step)))
-        turn_bytes = largest / turns
-        if turns < max(self.turns, min(batch, _FEWEST_TURNS)) or turn_bytes < _SMALL_SHARE * TURN_BYTES:
-            return False
-        spans = dict(self._spans)
+        parameters = max(self._parameters, _nbytes(parts.parameters_of(step)))
+        turns, spans = _turns(batch, largest, parameters), dict(self._spans)
         is_consistent = all([spans.setdefault(storage, span) == span for storage, span in parts.spans_of(step)])
-        if not is_consistent or parameters > _MOST_PARAMETER_SHARE * turn_bytes:
+        if turns < max(2, self.turns) or not is_consistent:
             return False
         self.turns, self._batch, self._largest, self._parameters, self._spans = turns, batch, largest, parameters, spans
         return True

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import NamedTuple, cast
 
 from slidewin._core.memory import Form, contiguous
-from slidewin._core.program import Buffer, Program
+from slidewin._core.program import Buffer, Program, Repeat
 from slidewin._cpu.convolution import lower_conv_gradient, lower_fused_conv, packed_parameters
 from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.target import Target
@@ -97,10 +97,8 @@ class Lowered:
                 part, totals[place] = self._with_slots(part, loop.turns)
                 advances |= {slots.number: slots.strides[0] for slots in totals[place].operands}
             self._lower(place, part)
-        own = set(range(first_number, program.array_count)).difference(advances, self.residents)
-        owners = self.owners[first_launch:]
-        program.repeat(first_launch, loop.turns, advances, own)
-        self.owners += owners * (loop.turns - 1)
+        own = frozenset(range(first_number, program.array_count)).difference(advances, self.residents)
+        program.repeats.append(Repeat(range(first_launch, len(program.launches)), loop.turns, advances, own))
         for place, total in totals.items():
             self._lower(place, total)
 

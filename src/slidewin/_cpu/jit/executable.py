@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from functools import cache, lru_cache
 
 from slidewin._core import reuse
-from slidewin._core.arena import lay_out_temporaries
-from slidewin._core.program import Program
+from slidewin._core.arena import Arena, lay_out_temporaries
+from slidewin._core.program import Program, Repeat
 from slidewin._core.reuse import PAGE
 from slidewin._core.window import round_up
 from slidewin._cpu.jit import compiler
@@ -18,7 +18,7 @@ from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.target import host_target
 from slidewin._cpu.jit.thread_pool import shared_pool
 from slidewin._cpu.jit.threads import Team
-from slidewin._cpu.jit.worker import CallWord, ImageWord, StepWord, work
+from slidewin._cpu.jit.worker import CallWord, ImageWord, OperandWord, SegmentWord, StepWord, work
 
 _FAILED_BYTE = 8 * CallWord.FAILED
 _WORKSPACE = 0
@@ -31,44 +31,53 @@ class Executable:
     """It holds its kernels, whose code would else be unmapped when a cache evicts them."""
 
     __slots__ = (
-        "_address", "_alone", "_arrays", "_cycles", "_image", "_kernels", "_pitch", "_scratch", "_tasks",
-        "_temporaries", "_worker", "nbytes",
+        "_address", "_alone", "_arena", "_arrays", "_cycles", "_image", "_kernels", "_pitch", "_repeats", "_scratch",
+        "_tasks", "_worker", "nbytes",
     )  # fmt: skip
 
     def __init__(self, program: Program[KernelPlan], resident: Mapping[int, int] = _NONE_RESIDENT) -> None:
         """`resident` has the address of each temporary that the caller has filled, and keeps for as long as it runs."""
         self._arrays = len(program.inputs) + len(program.results)
-        offsets, self._temporaries = lay_out_temporaries(program, resident)
-        places = [(1 + number, 0) for number in range(self._arrays)] + [(_WORKSPACE, offset) for offset in offsets]
+        arena = lay_out_temporaries(program, resident)
+        places = [(1 + number, 0) for number in range(self._arrays)] + [(_WORKSPACE, each) for each in arena.offsets]
         for number, address in resident.items():
             places[number] = 1 + self._arrays, address  # in a call, the word after the last address is 0
 
-        launches = program.launches
-        steps: list[int] = []
+        launches, segments = program.launches, _segments(program, arena)
+        launch_words = [StepWord.OPERANDS + OperandWord.WORDS * len(launch.operands) for launch in launches]
+        plans_start = 8 * (ImageWord.FIRST_SEGMENT + SegmentWord.STEPS * len(segments) + sum(launch_words))
+        words: list[int] = []
         plans = bytearray()
-        plans_start = 8 * (ImageWord.STEPS + sum([StepWord.OPERANDS + 2 * len(launch.operands) for launch in launches]))
         loaded: dict[int, tuple[compiler.Kernel, int]] = {}
         scratch, self._tasks, self._cycles = 0, 1, 0
-        for plan, operands in launches:
-            assert len(operands) <= MOST_OPERANDS
-            if id(plan) not in loaded:
-                packed, signature = pack(plan.arguments)
-                source = compiler.Source(plan.target, plan.generator, plan.schedule, signature)
-                loaded[id(plan)] = compiler.load(source, plan.arguments), plans_start + len(plans)
-                plans += packed
-            kernel, plan_offset = loaded[id(plan)]
-            steps += kernel.address, plan_offset, len(operands)
-            for operand in operands:
-                address, offset = (_WORKSPACE, 0) if operand is None else places[operand.number]
-                steps += address, offset + (operand.offset if operand else 0)
-            scratch, self._tasks = max(scratch, plan.scratch), max(self._tasks, plan.tasks)
-            self._cycles += int(plan.cycles)
+        for (times, turns, advances, own), room_bytes in segments:
+            words += turns, len(times), SegmentWord.STEPS + sum(launch_words[times.start : times.stop])
+            for plan, operands in launches[times.start : times.stop]:
+                assert len(operands) <= MOST_OPERANDS
+                if id(plan) not in loaded:
+                    packed, signature = pack(plan.arguments)
+                    source = compiler.Source(plan.target, plan.generator, plan.schedule, signature)
+                    loaded[id(plan)] = compiler.load(source, plan.arguments), plans_start + len(plans)
+                    plans += packed
+                kernel, plan_offset = loaded[id(plan)]
+                words += kernel.address, plan_offset, len(operands)
+                for operand in operands:
+                    if operand is None:
+                        words += _WORKSPACE, 0, 0, 0
+                        continue
+                    number, (address, offset) = operand.number, places[operand.number]
+                    words += address, offset + operand.offset, advances.get(number, 0), room_bytes * (number in own)
+                scratch, self._tasks = max(scratch, plan.scratch), max(self._tasks, plan.tasks, turns)
+                self._cycles += int(plan.cycles) * turns
 
         self._kernels = [kernel for kernel, _ in loaded.values()]
-        self._scratch, self._pitch = round_up(scratch, PAGE), round_up(8 * len(launches), LINE)
-        counters = _counters_offset(self._arrays)
-        header = [len(launches), self._tasks, counters, self._pitch, self._temporaries, self._scratch]
-        self._image = array("q", struct.pack(f"{plans_start // 8}q", *header, *steps) + plans)
+        self._arena, self._repeats = (
+            arena._replace(offsets=[]),
+            [(len(each.launches), each.turns) for each in program.repeats],
+        )
+        self._scratch, self._pitch = round_up(scratch, PAGE), round_up(8 * (len(launches) + len(segments)), LINE)
+        header = [len(segments), len(launches), self._tasks, _counters_offset(self._arrays), self._scratch]
+        self._image = array("q", struct.pack(f"{plans_start // 8}q", *header, *words) + plans)
         self._address = self._image.buffer_info()[0]
         self._alone = _call_layout(self._arrays, self._pitch, 1)
         self._worker = _worker()
@@ -84,7 +93,10 @@ class Executable:
             threads = busy_threads = min(threads, size, self._tasks)
         else:  # all of the team: libgomp ends the threads that a smaller one leaves out, and must start them again
             threads, busy_threads = size, min(size, self._tasks)
-        needed = self._temporaries + busy_threads * self._scratch
+        temporaries, pitch = (
+            self._needs_of_repeats(busy_threads) if self._repeats else (self._arena.nbytes, self._pitch)
+        )
+        needed = temporaries + busy_threads * self._scratch
         workspaces = reuse.workspaces
         try:
             workspace = workspaces.pop()
@@ -94,21 +106,52 @@ class Executable:
         if is_new:
             workspace = reuse.new_workspace(needed)
         # The worker writes to the call, which is safe because these bytes are new and nobody else has them.
-        worker, call = self._worker, None
+        worker, call, scratch = self._worker, None, workspace[0] + temporaries
         if threads > 1:
-            pack_call = _call_layout(self._arrays, self._pitch, threads).pack
+            pack_call = _call_layout(self._arrays, pitch, threads).pack
             team_word = parallel or shared_pool().mailbox
-            call = pack_call(self._address, threads, thread_number, worker.address, team_word, workspace[0], *addresses)
+            call = pack_call(
+                self._address,
+                threads,
+                thread_number,
+                worker.address,
+                team_word,
+                pitch,
+                scratch,
+                workspace[0],
+                *addresses,
+            )
             if parallel:
                 worker.call(call)
             elif not shared_pool().run(threads, call):
                 call = None
         if call is None:
-            call = self._alone.pack(self._address, 1, 0, 0, 0, workspace[0], *addresses)
+            call = self._alone.pack(self._address, 1, 0, 0, 0, self._pitch, scratch, workspace[0], *addresses)
             worker.call(call)
         if not is_new or reuse.is_worth_keeping(workspace):
             workspaces.append(workspace)
         return call[_FAILED_BYTE]
+
+    def _needs_of_repeats(self, threads: int) -> tuple[int, int]:
+        """The bytes of the temporaries, and of a row of counters."""
+        temporaries = self._arena.size_for([min(turns, threads) for _, turns in self._repeats])
+        counters = sum([(launches + 1) * (turns % threads) for launches, turns in self._repeats])
+        return temporaries, self._pitch + round_up(8 * counters, LINE)
+
+
+def _segments(program: Program[KernelPlan], arena: Arena) -> list[tuple[Repeat, int]]:
+    """The repeats, and the launches between them as repeats of one turn. Each with the bytes of a turn's own."""
+    segments: list[tuple[Repeat, int]] = []
+    done = 0
+    for repeat, (_, room_bytes) in zip(program.repeats, arena.rooms, strict=True):
+        segments += (_once(range(done, repeat.launches.start)), 0), (repeat, room_bytes)
+        done = repeat.launches.stop
+    segments.append((_once(range(done, len(program.launches))), 0))
+    return [each for each in segments if each[0].launches]
+
+
+def _once(launches: range) -> Repeat:
+    return Repeat(launches, 1, {}, frozenset())
 
 
 def _counters_offset(arrays: int) -> int:

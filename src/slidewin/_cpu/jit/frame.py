@@ -21,7 +21,10 @@ from slidewin._cpu.jit.values import Operand, Pointer, Scalar, Value
 
 
 class FrameWord:
-    """Its words. COUNTERS is the address of the first thread's count of claimed tasks, and FAILED that of a flag."""
+    """Its words. COUNTERS is the address of the first thread's count of claimed tasks, and FAILED that of a flag.
+
+    THREADS share the kernel's tasks. THREAD is this one's number in its team, even if it has them to itself.
+    """
 
     PLAN, THREADS, THREAD, COUNTERS, COUNTER_PITCH, SCRATCH, FAILED, OPERANDS = range(8)
 
@@ -122,21 +125,27 @@ class Frame:
 
     @contextmanager
     def tasks(self, total: Operand, backwards: Value | None = None) -> Iterator[Value]:
-        """Runs each of `total` tasks on some thread.
+        with shared_tasks(self.k, self.k.frame, total, backwards) as task:
+            yield task
 
-        A thread starts on its own share, whose data it probably still caches, and then helps the others. Where
-        `backwards` holds, each share is taken from its end.
-        """
-        k, threads = self.k, self.k.frame[FrameWord.THREADS]
-        with k.loop(threads) as (turn,):
-            owner = k.frame[FrameWord.THREAD] + turn
-            owner = k.select(owner >= threads, owner - threads, owner)
-            first, end = (quotient(total * share, threads) for share in (owner, owner + 1))
-            claimed = Pointer(k.frame[FrameWord.COUNTERS], "int64") + owner * k.frame[FrameWord.COUNTER_PITCH]
-            task = k.variable(first + k.atomic("add", claimed, 1))
-            with k.repeat_while(lambda: task.value < end):
-                yield task.value if backwards is None else k.select(backwards, first + end - 1 - task.value, task.value)
-                task.value = first + k.atomic("add", claimed, 1)
+
+@contextmanager
+def shared_tasks(k: Builder, frame: Pointer, total: Operand, backwards: Value | None = None) -> Iterator[Value]:
+    """Runs each of `total` tasks on some thread.
+
+    A thread starts on its own share, whose data it probably still caches, and then helps the others. Where
+    `backwards` holds, each share is taken from its end.
+    """
+    threads = frame[FrameWord.THREADS]
+    with k.loop(threads) as (turn,):
+        owner = frame[FrameWord.THREAD] + turn
+        owner -= quotient(owner, threads) * threads
+        first, end = (quotient(total * share, threads) for share in (owner, owner + 1))
+        claimed = Pointer(frame[FrameWord.COUNTERS], "int64") + owner * frame[FrameWord.COUNTER_PITCH]
+        task = k.variable(first + k.atomic("add", claimed, 1))
+        with k.repeat_while(lambda: task.value < end):
+            yield task.value if backwards is None else k.select(backwards, first + end - 1 - task.value, task.value)
+            task.value = first + k.atomic("add", claimed, 1)
 
 
 class _NestedFrame(Frame):

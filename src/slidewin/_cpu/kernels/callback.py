@@ -9,10 +9,10 @@ from slidewin._cpu.jit.target import Target
 from slidewin._cpu.jit.values import Value
 
 
-def call_back(k: Builder, frame: Frame, schedule: None, args: tuple[Value]) -> None:
+def call_back(k: Builder, frame: Frame, schedule: None, args: tuple[Value, Value]) -> None:
     with k.when(k.frame[FrameWord.THREAD].equals(0)):
-        k.call_address(args[0])
+        k.call_address(*args)
 
 
-def plan_callback(target: Target, function: int) -> KernelPlan:
-    return KernelPlan(target, call_back, None, (function,), scratch=0, tasks=1, cycles=0)
+def plan_callback(target: Target, function: int, argument: int) -> KernelPlan:
+    return KernelPlan(target, call_back, None, (function, argument), scratch=0, tasks=1, cycles=0)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import ctypes
 import operator
 import statistics
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from functools import partial
-from itertools import accumulate, groupby, pairwise
+from itertools import pairwise
 from time import perf_counter
 from typing import NamedTuple
 
@@ -47,37 +48,45 @@ _OUTSIDE = _Left("Python", None, "Dynamo's guards, and code that it did not trac
 
 
 class _Clocked:
-    """A region's program, with a reading of the clock after each step, in each turn of any loop.
+    """A region's program, in which the first thread reads the clock after each step, in each turn that it takes.
 
     A step without a name, such as the arithmetic on a norm's statistics, counts toward the one before it.
     """
 
     def __init__(self, region: Region, arguments: Sequence[Argument]) -> None:
         written, lowered, residents = region.lower(arguments)
-        self.steps, self.readings = written.network.steps, list[float]()
-        self._clocked_places: list[int] = []
-        self._read_clock = ctypes.CFUNCTYPE(None)(lambda: self.readings.append(perf_counter()))
+        self.steps, self._readings = written.network.steps, list[tuple[int, float]]()
+        self._read_clock = ctypes.CFUNCTYPE(None, ctypes.c_int64)(
+            lambda place: self._readings.append((place, perf_counter()))
+        )
+        self._listed = [
+            place for place, step in enumerate(self.steps) if step.names or isinstance(step.work, graph.Copy)
+        ] or [0]
         self._insert_clocks(lowered)
-        self.compiled = RegionProgram(Executable(lowered.program, residents), written.results, written.numbers)
+        self._compiled = RegionProgram(Executable(lowered.program, residents), written.results, written.numbers)
 
     def _insert_clocks(self, lowered: Lowered) -> None:
-        clock = plan_callback(host_target(), ctypes.cast(self._read_clock, ctypes.c_void_p).value or 0)
-        program = lowered.program
-        launches, program.launches = program.launches, []
-        is_listed = [step.names or isinstance(step.work, graph.Copy) for step in self.steps]
-        first = next((place for place, listed in enumerate(is_listed) if listed), 0)
-        listed = list(accumulate([place if each else first for place, each in enumerate(is_listed)], max))
-        for place, owned in groupby(zip(lowered.owners, launches, strict=True), key=lambda each: listed[each[0]]):
-            program.launches += [launch for _, launch in owned]
-            program.launch(clock)
-            self._clocked_places.append(place)
+        function, program = ctypes.cast(self._read_clock, ctypes.c_void_p).value or 0, lowered.program
+        places = [self._listed[max(0, bisect_right(self._listed, owner) - 1)] for owner in lowered.owners]
+        edges = {edge for repeat in program.repeats for edge in (repeat.launches.start, repeat.launches.stop)}
+        launches, program.launches, moved = program.launches, [], [0]
+        for count, (launch, place, following) in enumerate(zip(launches, places, [*places[1:], None], strict=True), 1):
+            program.launches.append(launch)
+            if place != following or count in edges:
+                program.launch(plan_callback(host_target(), function, place))
+            moved.append(len(program.launches))
+        program.repeats = [
+            each._replace(launches=range(moved[each.launches.start], moved[each.launches.stop]))
+            for each in program.repeats
+        ]
 
-    def seconds(self) -> dict[int, float]:
-        """Of the last run, by the place of the step."""
-        totals: dict[int, float] = {}
-        for place, (start, end) in zip(self._clocked_places, pairwise(self.readings), strict=True):
-            totals[place] = totals.get(place, 0) + end - start
-        return totals
+    def run(self, addresses: list[int]) -> tuple[Sequence[object] | None, dict[int, float]]:
+        """Also gives the seconds of each step, by its place."""
+        self._readings[:] = [(0, perf_counter())]
+        results, seconds = self._compiled.run(addresses), dict.fromkeys(self._listed, 0.0)
+        for (_, start), (place, end) in pairwise(self._readings):
+            seconds[place] += end - start
+        return results, seconds
 
 
 class Timeline:
@@ -119,9 +128,8 @@ class Timeline:
         if compiled not in self._clocked:
             self._clocked[compiled] = _Clocked(region, arguments)
         clocked = self._clocked[compiled]
-        clocked.readings[:] = [perf_counter()]
-        results = clocked.compiled.run(addresses)
-        for place, seconds in clocked.seconds().items():
+        results, by_place = clocked.run(addresses)
+        for place, seconds in by_place.items():
             self._lap((compiled, place), clocked.steps[place], seconds)
         return results
 

@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only
 
 from slidewin._core import reuse
 from slidewin._network import depth_first
-from slidewin.torch._backend import entry, freezing, partition, region
+from slidewin.torch._backend import entry, freezing, partition, region, saved
 from slidewin.torch._backend.rules import name_of
 
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -96,7 +96,7 @@ def _poisoned(tensor):
 def backend(monkeypatch):
     """Results and temporaries start out as NaN, and even the smallest region is ours."""
     watched = Backend()
-    new_tensor, new_workspace, optimised = region.new_tensor, reuse.new_workspace, region.optimised
+    new_tensor, new_workspace, optimised = saved.new_tensor, reuse.new_workspace, region.optimised
 
     def partitioned(module):
         result = partition.partitioned(module)
@@ -116,7 +116,7 @@ def backend(monkeypatch):
     for module in entry, freezing:
         monkeypatch.setattr(module, "partitioned", partitioned)
     monkeypatch.setattr(region, "optimised", watched_optimised)
-    monkeypatch.setattr(region, "new_tensor", lambda blueprint: _poisoned(new_tensor(blueprint)))
+    monkeypatch.setattr(saved, "new_tensor", lambda blueprint: _poisoned(new_tensor(blueprint)))
     monkeypatch.setattr(reuse, "new_workspace", poisoned_workspace)
     monkeypatch.setattr(reuse, "KEPT_WORKSPACE", -1)
     monkeypatch.setattr(partition, "LEAST_ELEMENTS", 0)

@@ -3,6 +3,7 @@
 import copy
 import runpy
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from torchvision.ops import SqueezeExcitation, stochastic_depth
 import slidewin.torch
 from slidewin._bench.networks import architectures
 from slidewin._bench.networks.agreement import relative_error
+from slidewin._cpu.jit.threads import own_team
 from slidewin.torch._backend import region
 
 slow = pytest.mark.slow
@@ -173,6 +175,32 @@ def test_gradients_have_their_parameters_layout_and_repeat(layout, backend, smal
     assert all(all(map(torch.equal, first, other)) for other in others)
 
 
+def test_the_backward_pass_writes_only_over_saved_tensors_that_are_its_own(backend):
+    def is_unchanged_by_backward(pack, **options):
+        packed = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: packed.append(pack(x)) or packed[-1], lambda x: x):
+            loss = compiled(image()).sum()
+        before = [each.clone() for each in packed]
+        loss.backward(**options)
+        return all(map(torch.equal, packed, before))
+
+    compiled = backend.compile(Block())
+    compiled(image())
+    assert not is_unchanged_by_backward(torch.detach)
+    assert is_unchanged_by_backward(torch.detach, retain_graph=True)
+    assert is_unchanged_by_backward(torch.clone)
+
+
+def test_half_of_a_split_is_saved_alone(backend, small_turns):
+    class Splitting(Block):
+        def forward(self, x):
+            kept, changed = torch.cat([self.stem(x), x.repeat(1, 6, 1, 1)[:, :16]], 1).chunk(2, 1)
+            return kept + self.branch(changed)
+
+    backend.check_training(Splitting(), image(), left=None)
+    assert (3, 32, 6, 7) not in [each.storages[number].shape for each in backend.networks for number in each.inputs]
+
+
 def test_a_second_derivative_is_an_error(backend):
     x = torch.randn(4, 8, requires_grad=True)
     with pytest.raises(RuntimeError, match="cannot differentiate a backward pass"):
@@ -188,6 +216,15 @@ def test_a_saved_tensor_that_was_changed_or_freed_is_an_error(backend):
     loss = compiled(x).sum()
     x.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match=r"its storage holds only 0|is not allocated"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=slow)])
+def test_a_saved_tensor_that_has_shrunk_is_an_error(dynamic, backend):
+    x = image()
+    loss = backend.compile(nn.BatchNorm2d(3), dynamic=dynamic)(x).square().sum()
+    x.data = image(2)
+    with pytest.raises(RuntimeError, match="does not fit"):
         loss.backward()
 
 
@@ -212,6 +249,16 @@ def test_explain_lists_the_backward_pass_and_changes_nothing(backend):
     assert ("batch_norm", "convolution_backward", "hardtanh_backward") in [step.operators for step in steps]
 
 
+def test_any_number_of_threads_gives_the_same_bits(backend, small_turns, monkeypatch):
+    """Of 4 turns, each thread takes whole ones, or all share those that are left."""
+    model, x = Block(), image(4)
+    compiled = backend.compile(model)
+    expected = backend.step(compiled, model, [x])[-1]
+    for threads in 1, 2, 3, 5:
+        monkeypatch.setattr(region, "team", partial(own_team()._replace, size=threads, cycles_per_thread=1))
+        assert all(torch.equal(backend.step(compiled, model, [x])[-1], expected) for _ in range(20))
+
+
 @slow
 @pytest.mark.parametrize("name", ["lcnet_035", "unet_3d"])
 def test_is_about_as_close_to_float64_as_eager(name, backend):
@@ -231,14 +278,24 @@ def test_is_about_as_close_to_float64_as_eager(name, backend):
     assert len(backend.networks) == 2
 
 
+class SeveralBuckets(Block):
+    """Dynamo cuts its graph where a bucket of gradients is full."""
+
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Sequential(nn.Linear(16, 20_000), nn.LayerNorm(20_000), nn.Linear(20_000, 16))
+
+    def forward(self, x):
+        return self.head(super().forward(x))
+
+
 def train_on_one_rank(rank, store):
     distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     torch.set_num_threads(1)
     states = []
     for is_compiled in True, False:
         torch.manual_seed(0)
-        buckets = nn.Sequential(Block(), nn.Linear(16, 20_000), nn.LayerNorm(20_000), nn.Linear(20_000, 16))
-        model = nn.parallel.DistributedDataParallel(buckets, bucket_cap_mb=1)
+        model = nn.parallel.DistributedDataParallel(SeveralBuckets(), bucket_cap_mb=1)
         run, optimizer = (
             torch.compile(model, backend="slidewin") if is_compiled else model,
             torch.optim.SGD(model.parameters(), 1e-6),
@@ -249,7 +306,8 @@ def train_on_one_rank(rank, store):
             one_step(run, model)
             optimizer.step()
         states.append([state_of(model)[0], *model.buffers()])
-    torch.testing.assert_close(*states, rtol=1e-4, atol=1e-4)
+    errors = list(map(relative_error, *states))
+    assert max(errors) < 1e-4, errors
     assert torch._dynamo.utils.counters["aot_autograd"]["ok"] > 1
     distributed.destroy_process_group()
 

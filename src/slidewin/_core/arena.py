@@ -5,6 +5,7 @@ Each takes the lowest gap that holds it, so the block stays small and its start 
 
 from __future__ import annotations
 
+import math
 from bisect import insort
 from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
@@ -12,6 +13,11 @@ from typing import NamedTuple
 from slidewin._core.program import Kernel, Program
 from slidewin._core.reuse import PAGE
 from slidewin._core.window import round_up
+
+Lifetimes = dict[int, list[int]]
+"""The first and the last launch of each array, in the order of the first."""
+Place = tuple[int, int]
+"""The number of an input, and an offset from its start."""
 
 
 class Arena(NamedTuple):
@@ -26,46 +32,73 @@ class Arena(NamedTuple):
 
 
 def lay_out_temporaries(program: Program[Kernel], elsewhere: Container[int] = ()) -> Arena:
-    """One is in use from the first launch that names it to the last, and throughout a repeat unless it is a turn's own.
-
-    The buffers whose numbers are in `elsewhere` need no place.
-    """
+    """The buffers whose numbers are in `elsewhere` need no place."""
     if not program.temporaries:
         return Arena([], 0, [(0, 0)] * len(program.repeats))
-    first_number = len(program.inputs) + len(program.results)
-    repeats = {time: repeat for repeat in program.repeats for time in repeat.launches}
-    lifetimes: dict[int, list[int]] = {}
-    for time, launch in enumerate(program.launches):
-        repeat = repeats.get(time)
-        for operand in launch.operands:
-            if operand is not None and operand.number >= first_number and operand.number not in elsewhere:
-                times = repeat.launches if repeat and operand.number not in repeat.own else (time,)
-                lifetimes.setdefault(operand.number, [times[0], times[0]])[1] = times[-1]
-
-    sizes = {number: round_up(program.temporaries[number - first_number].nbytes, PAGE) for number in lifetimes}
+    sizes = _sizes(program)
+    lifetimes = {
+        number: life for number, life in _lifetimes(program).items() if number in sizes and number not in elsewhere
+    }
     owns = [{each: lifetimes.pop(each) for each in list(lifetimes) if each in repeat.own} for repeat in program.repeats]
-    offsets = _lowest_gaps(lifetimes, sizes, 0)
+    offsets = _lowest_gaps(lifetimes, sizes)
     ends, rooms = {number: offset + sizes[number] for number, offset in offsets.items()}, []
     for repeat, own in zip(program.repeats, owns, strict=True):
         in_use = [number for number, (first, last) in lifetimes.items() if first <= repeat.launches[0] <= last]
-        start = max([ends[number] for number in in_use], default=0)
-        offsets |= _lowest_gaps(own, sizes, start)
-        rooms.append((start, max([offsets[number] + sizes[number] - start for number in own], default=0)))
-    in_order = [offsets.get(number, 0) for number in range(first_number, program.array_count)]
-    return Arena(in_order, max(ends.values(), default=0), rooms)
+        start, in_room = max([ends[number] for number in in_use], default=0), _lowest_gaps(own, sizes)
+        offsets |= {number: start + offset for number, offset in in_room.items()}
+        rooms.append((start, max([offset + sizes[number] for number, offset in in_room.items()], default=0)))
+    return Arena([offsets.get(number, 0) for number in sizes], max(ends.values(), default=0), rooms)
 
 
-def _lowest_gaps(lifetimes: Mapping[int, Sequence[int]], sizes: Mapping[int, int], bottom: int) -> dict[int, int]:
-    """The offsets of temporaries that come in the order of their first use."""
+def places_in_spent_inputs(program: Program[Kernel], offsets: Mapping[int, int], spacing: int) -> dict[int, Place]:
+    """For the temporaries that fit where some inputs lie, once those have been read for the last time.
+
+    The inputs are dense, and lie at these offsets in one block. Each owns the bytes up to a multiple of `spacing`.
+    """
+    lifetimes, sizes = _lifetimes(program), _sizes(program)
+    in_use, end = [], 0
+    for number, start in sorted(offsets.items(), key=lambda each: each[1]):
+        in_use.append((end, start, len(program.launches)))  # whatever lies between them
+        end = start + round_up(program.inputs[number].layout().bounds[1], spacing)
+        in_use.append((start, end, lifetimes.get(number, [0, -1])[1]))
+    own = {number for repeat in program.repeats for number in repeat.own}
+    shared = {number: life for number, life in lifetimes.items() if number in sizes and number not in own}
+    first = min(offsets)
+    found = _lowest_gaps(shared, sizes, [each for each in in_use if each[0] < each[1]], end)
+    return {number: (first, offset - offsets[first]) for number, offset in found.items()}
+
+
+def _sizes(program: Program[Kernel]) -> dict[int, int]:
+    first_number = len(program.inputs) + len(program.results)
+    return {number: round_up(form.nbytes, PAGE) for number, form in enumerate(program.temporaries, first_number)}
+
+
+def _lifetimes(program: Program[Kernel]) -> Lifetimes:
+    """An array that a repeat names is in use throughout it, unless it is a turn's own."""
+    repeats = {time: repeat for repeat in program.repeats for time in repeat.launches}
+    lifetimes: Lifetimes = {}
+    for time, launch in enumerate(program.launches):
+        repeat = repeats.get(time)
+        for operand in launch.operands:
+            if operand is not None:
+                times = repeat.launches if repeat and operand.number not in repeat.own else (time,)
+                lifetimes.setdefault(operand.number, [times[0], times[0]])[1] = times[-1]
+    return lifetimes
+
+
+def _lowest_gaps(
+    lifetimes: Lifetimes, sizes: Mapping[int, int], in_use: Sequence[tuple[int, int, int]] = (), limit: float = math.inf
+) -> dict[int, int]:
+    """The offsets of those that end within the limit. `in_use` has starts, ends and last launches, by start."""
     offsets = {}
-    in_use: list[tuple[int, int, int]] = []  # the start, the end and the last launch of each, by start
     for number, (first, last) in lifetimes.items():
         in_use = [each for each in in_use if each[2] >= first]
-        start = bottom
+        start = 0
         for other_start, other_end, _ in in_use:
             if start + sizes[number] <= other_start:
                 break
             start = other_end
-        insort(in_use, (start, start + sizes[number], last))
-        offsets[number] = start
+        if start + sizes[number] <= limit:
+            insort(in_use, (start, start + sizes[number], last))
+            offsets[number] = start
     return offsets

@@ -10,7 +10,7 @@ import operator
 import sys
 import weakref
 from collections import deque
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -51,6 +51,9 @@ class Block(Generic[Memory]):
         """Whether its users have left it as it was allocated."""
         return True
 
+    def serves(self, size: int) -> bool:
+        return size == self.size
+
 
 class ArrayBlock(Block[Bytes]):
     def __init__(self, size: int) -> None:
@@ -61,6 +64,12 @@ class ArrayBlock(Block[Bytes]):
         """It is a result's `base`, which can be made read-only, resized, or given another shape, strides or dtype."""
         array = self.memory
         return array.flags.writeable and (array.shape, array.strides, array.dtype) == ((self.size,), (1,), np.uint8)
+
+
+class WorkspaceBlock(ArrayBlock):
+    def serves(self, size: int) -> bool:
+        """So programs that take turns, as a forward and a backward pass do, need only one."""
+        return size <= self.size
 
 
 Workspace = tuple[int, int, Bytes]
@@ -81,8 +90,8 @@ def allocate(kind: type[Block[Memory]], size: int) -> Memory:
     with _lock:
         for place in reversed(range(len(_kept))):
             kept, idle = _kept[place]
-            if kept.size == size and isinstance(kept, kind) and kept.references() == idle and kept.is_intact():
-                memory = kept.memory
+            if type(kept) is kind and kept.serves(size) and kept.references() == idle and kept.is_intact():
+                memory = cast(Memory, kept.memory)
                 _kept.append(_kept.pop(place))
                 return memory
         is_repeat = (kind, size) in _recent_requests
@@ -90,23 +99,28 @@ def allocate(kind: type[Block[Memory]], size: int) -> Memory:
         _make_room(size if is_repeat and size <= _limit else 0)
         block = kind(size)
         if is_repeat and size <= _limit:
+            _kept[:] = [(old, idle) for old, idle in _kept if not _is_superseded(old, idle, block)]
             _kept.append((block, block.references()))  # type: ignore[arg-type]
         return block.memory
+
+
+def _is_superseded(old: Block[object], idle: int, new: Block[Memory]) -> bool:
+    return type(old) is type(new) and new.serves(old.size) and old.references() == idle
 
 
 def fresh_bytes(size: int) -> Bytes:
     return np.empty(size, np.uint8)  # NumPy itself asks for huge pages
 
 
-def allocate_bytes(size: int) -> Bytes:
+def allocate_bytes(size: int, kind: type[ArrayBlock] = ArrayBlock) -> Bytes:
     """At least `size` bytes. Large sizes are rounded up by at most an eighth, so that similar ones share blocks."""
     if size < REUSED_FROM:
         return fresh_bytes(size)
-    return allocate(ArrayBlock, round_up(size, 1 << (size.bit_length() - 4)))
+    return allocate(kind, round_up(size, 1 << (size.bit_length() - 4)))
 
 
 def new_workspace(size: int) -> Workspace:
-    memory = allocate_bytes(size + PAGE)
+    memory = allocate_bytes(size + PAGE, WorkspaceBlock)
     return round_up(address_of(memory), PAGE), size, memory
 
 

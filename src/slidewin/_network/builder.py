@@ -30,6 +30,11 @@ _LEAST_TRANSPOSED = 64
 """Elements of an operand that is worth a copy into the output's layout. Fewer are gathered."""
 
 
+def _check_fit(condition: bool) -> None:
+    if not condition:
+        raise ValueError("the shapes do not fit")
+
+
 class NetworkBuilder:
     def __init__(self, sizes_vary: bool = False) -> None:
         self._sizes_vary = sizes_vary
@@ -79,6 +84,7 @@ class NetworkBuilder:
 
     def operation(self, op: Pool | Norm | NormGradient, inputs: Sequence[Buffer]) -> list[Buffer]:
         """All of its results."""
+        _check_fit([each.shape for each in inputs] == [each.shape for each in op.inputs()])
         output, *further = map(self.network.temporary, op.results())
         self._append(Step(op, tuple(inputs), output, (), further=tuple(further)))
         return [output, *further]
@@ -111,6 +117,7 @@ class NetworkBuilder:
     def sums(self, formula: Formula, operands: Sequence[Buffer], dims: Sequence[int], dtype: DType) -> list[Buffer]:
         """Of the formula, or of each of a pair. They keep the summed axes. The first operand has the whole shape."""
         first = operands[0]
+        _check_fit(np.broadcast_shapes(*[array.shape for array in operands]) == first.shape)
         form = Form(dtype, with_sizes(first.shape, tuple(dims), [1] * len(dims)), views.order_of(first))
         output, *further = [self.network.temporary(form) for _ in parts_of(formula)]
         matched = [views.broadcast(self.with_lanes_of(first, array), first.shape) for array in operands]
@@ -150,6 +157,7 @@ class NetworkBuilder:
 
     def reshape(self, array: Buffer, shape: Shape) -> Buffer:
         """If it takes a copy, the axes that are joined come together where the outermost of them was."""
+        _check_fit(math.prod(shape) == math.prod(array.shape))
         if view := views.reshaped(array, shape):
             return view
         groups = [joined for joined, _ in views.reshape_groups(array.shape, shape)]

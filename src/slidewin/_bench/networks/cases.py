@@ -43,6 +43,8 @@ WORST = "worst"
 """In a row's `seconds`, the dearest of the new sizes."""
 WEIGHTS, PACKED = "weights", "packed"
 """In a row's `memory`, the size of the parameters, and that of the back end's packed form of them."""
+SETUP = "setup"
+"""In a row's `memory`, after a contender's name: what its first training step leaves behind."""
 
 PEER_TITLES = {"torch": "eager", "compile": "Inductor", "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
 """The peers that run whole networks. We are a torch.compile too, so that peer goes by its back end's name."""

@@ -25,6 +25,7 @@ from slidewin._bench.networks.cases import WORST
 from slidewin._bench.networks.speed import compiled
 from slidewin._bench.peers import pytorch
 from slidewin._bench.results import OURS
+from slidewin._core.reuse import release_memory
 from slidewin._network.residents import Residents
 
 _SIDES = range(128, 321)
@@ -42,6 +43,13 @@ class PeakMemory(TypedDict):
     peak: int
     weights: int
     packed: int
+
+
+class TrainingMemory(TypedDict):
+    peak: int
+    """The most bytes that steps need, with their gradients and all that is kept for reuse."""
+    setup: int
+    """What the first step leaves behind besides: graphs, plans and code."""
 
 
 def first_call(request: str) -> float:
@@ -119,21 +127,29 @@ def peak_memory(request: str) -> PeakMemory:
             baseline = third + max(0, third - second)
         run = compiled(model, freeze=True) if side == OURS else model
         peak = _peak_after_first(partial(run, x)) - baseline
+        packed = _packed_bytes() if side == OURS else 0  # the check's second input may be traced, and packed, anew
         Reference(model, x, network.input(int(batch))).check(run, "frozen")
     weights = sum(parameter.nbytes for parameter in model.parameters())
-    return {"peak": peak, "weights": weights, "packed": _packed_bytes() if side == OURS else 0}
+    return {"peak": peak, "weights": weights, "packed": packed}
 
 
-def peak_memory_of_training(request: str) -> PeakMemory:
-    """As `peak_memory`, but all that tracing and compiling leave behind counts for us. Gradients count for both."""
+def peak_memory_of_training(request: str) -> TrainingMemory:
+    """For our back end or for "torch"."""
     name, batch, side = request.split()
     network = architectures.build(name)
     training.step_for(OURS, nn.Conv2d(3, 4, 3), torch.randn(1, 3, 8, 8))()
     step = training.step_for(side, network.model, network.input(int(batch)))
-    _release_freed_memory()
-    baseline = _status_bytes("VmRSS")
-    weights = sum(parameter.nbytes for parameter in network.model.parameters())
-    return {"peak": _peak_after_first(step) - baseline, "weights": weights, "packed": 0}
+
+    def resident_when_idle() -> int:
+        step.model.zero_grad()
+        release_memory()
+        _release_freed_memory()
+        return _status_bytes("VmRSS")
+
+    before = resident_when_idle()
+    step()
+    after = resident_when_idle()
+    return {"peak": _peak_after_first(step) - after, "setup": after - before}
 
 
 def _peak_after_first(call: Callable[[], object]) -> int:

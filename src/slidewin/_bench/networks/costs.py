@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from slidewin._bench import probes
 from slidewin._bench.networks import cost_probes
-from slidewin._bench.networks.cases import FIRST_CALL, NEW_SIZES, PACKED, PEER_TITLES, WEIGHTS, NetworkCase
+from slidewin._bench.networks.cases import FIRST_CALL, NEW_SIZES, PACKED, PEER_TITLES, SETUP, WEIGHTS, NetworkCase
 from slidewin._bench.results import OURS, Row, described
 
 SIZE_COUNTS = (0, 100, 500, 1000)
@@ -21,7 +21,7 @@ def measure_cost(case: NetworkCase, peer_names: Sequence[str], threads: int) -> 
     row = case.row()
     request = f"{case.model} {case.batch}"
     first_call = cost_probes.first_step if case.trains else cost_probes.first_call
-    peak_memory = cost_probes.peak_memory_of_training if case.trains else cost_probes.peak_memory
+    sides = (OURS, "torch") if "torch" in peer_names else (OURS,)
     if case.cost == FIRST_CALL:
         row.seconds[OURS] = _with_empty_caches(first_call, f"{request} {OURS}", threads)
         try:
@@ -32,9 +32,13 @@ def measure_cost(case: NetworkCase, peer_names: Sequence[str], threads: int) -> 
     elif case.cost == NEW_SIZES:
         sizes = probes.run(cost_probes.new_sizes, f"{request} {' '.join(map(str, SIZE_COUNTS))}", threads)
         row.seconds, row.memory, row.graphs = sizes["seconds"], sizes["memory"], sizes["graphs"]
+    elif case.trains:
+        for side in sides:
+            use = probes.run(cost_probes.peak_memory_of_training, f"{request} {side}", threads, settings=_EXACT_MEMORY)
+            row.memory |= {side: use["peak"], f"{side}, {SETUP}": use["setup"]}
     else:
-        for side in (OURS, "torch") if "torch" in peer_names else (OURS,):
-            peak = probes.run(peak_memory, f"{request} {side}", threads, settings=_EXACT_MEMORY)
+        for side in sides:
+            peak = probes.run(cost_probes.peak_memory, f"{request} {side}", threads, settings=_EXACT_MEMORY)
             row.memory |= {side: peak["peak"], WEIGHTS: peak["weights"]}
             row.memory.setdefault(PACKED, peak["packed"])
     return row

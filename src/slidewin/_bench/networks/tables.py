@@ -12,6 +12,7 @@ from slidewin._bench.networks.cases import (
     PACKED,
     PEAK_MEMORY,
     PEER_TITLES,
+    SETUP,
     TRAINING_TITLES,
     WEIGHTS,
     WORST,
@@ -162,7 +163,14 @@ def _peak_memory(row: Row) -> dict[str, str]:
 
 def _peak_memory_of_training(row: Row) -> dict[str, str]:
     ours, eager = row.memory[OURS], row.memory.get("torch")
-    return {"MB": _megabytes(ours), "eager MB": _megabytes(eager), "of eager": f"{ours / eager:.0%}" if eager else ""}
+    setup, eager_setup = (row.memory.get(f"{side}, {SETUP}", 0) for side in (OURS, "torch"))
+    return {
+        "MB": _megabytes(ours),
+        "eager MB": _megabytes(eager),
+        "of eager": f"{ours / eager:.0%}" if eager else "",
+        "set-up MB": _megabytes(setup),
+        "of eager, with set-up": f"{(ours + setup) / (eager + eager_setup):.0%}" if eager else "",
+    }
 
 
 def _lead_in_training(row: Row) -> float | None:

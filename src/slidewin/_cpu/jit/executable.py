@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from functools import cache, lru_cache
 
 from slidewin._core import reuse
-from slidewin._core.arena import Arena, lay_out_temporaries
+from slidewin._core.arena import Arena, Place, lay_out_temporaries
 from slidewin._core.program import Program, Repeat
 from slidewin._core.reuse import PAGE
 from slidewin._core.window import round_up
@@ -24,6 +24,7 @@ _FAILED_BYTE = 8 * CallWord.FAILED
 _WORKSPACE = 0
 """Among a call's addresses. The temporaries lie there, and then the scratch of each thread that can get a task."""
 _NONE_RESIDENT: Mapping[int, int] = {}
+_NONE_LENT: Mapping[int, Place] = {}
 _NO_WORKSPACE: reuse.Workspace = (0, -1, reuse.fresh_bytes(0))
 
 
@@ -35,11 +36,21 @@ class Executable:
         "_tasks", "_worker", "nbytes",
     )  # fmt: skip
 
-    def __init__(self, program: Program[KernelPlan], resident: Mapping[int, int] = _NONE_RESIDENT) -> None:
-        """`resident` has the address of each temporary that the caller has filled, and keeps for as long as it runs."""
+    def __init__(
+        self,
+        program: Program[KernelPlan],
+        resident: Mapping[int, int] = _NONE_RESIDENT,
+        lent: Mapping[int, Place] = _NONE_LENT,
+    ) -> None:
+        """`resident` has the address of each temporary that the caller has filled, and keeps for as long as it runs.
+
+        `lent` has the place of each that lies in the memory of inputs.
+        """
         self._arrays = len(program.inputs) + len(program.results)
-        arena = lay_out_temporaries(program, resident)
+        arena = lay_out_temporaries(program, resident.keys() | lent.keys())
         places = [(1 + number, 0) for number in range(self._arrays)] + [(_WORKSPACE, each) for each in arena.offsets]
+        for number, (array_number, offset) in lent.items():
+            places[number] = 1 + array_number, offset
         for number, address in resident.items():
             places[number] = 1 + self._arrays, address  # in a call, the word after the last address is 0
 

@@ -126,6 +126,7 @@ def _interpolate_backward(
     mode: Interpolation, site: Site, dy: Buffer, sizes: Sequence[int], shape: Sequence[int], *options: float | None
 ) -> Buffer:
     """The options are whether corners are aligned, if the mode has that choice, and then any scales."""
+    require(dy.shape == (*shape[:2], *sizes), "the shapes do not fit")
     align, *scales = (False, *options) if mode.startswith("nearest") else options
     scales += [None] * (len(sizes) - len(scales))
     ops = [transposed(op, shape[op.dim]) for op in _tables(dy.dtype, shape[2:], sizes, mode, bool(align), scales)]

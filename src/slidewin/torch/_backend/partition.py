@@ -16,7 +16,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from slidewin.torch._backend.functions import in_order
-from slidewin.torch._backend.region import ANY_ORDER, SAVED, Region
+from slidewin.torch._backend.region import ANY_ORDER, Region
 from slidewin.torch._backend.rules import (
     LAYERS,
     VIEWS,
@@ -27,6 +27,7 @@ from slidewin.torch._backend.rules import (
     tensors_of,
     traced_order,
 )
+from slidewin.torch._backend.saved import SAVED, SPENT
 
 REASON = "slidewin_reason"
 """In the `meta` of a node that PyTorch runs."""
@@ -165,7 +166,8 @@ def _region(module: GraphModule, partition: _Partition, nodes: list[Node]) -> tu
     inner = _Copier()
     for node in constants + inputs:
         inner.copies[node] = inner.graph.placeholder(node.name)
-        inner.copies[node].meta = node.meta
+        is_spent = node.op == "placeholder" and SAVED in node.meta and members.issuperset(partition.readers(node))
+        inner.copies[node].meta = node.meta | {SPENT: is_spent}
     for node in nodes:
         inner.copy(node)
     inner.graph.output(tuple(map(inner.copy, outputs)))

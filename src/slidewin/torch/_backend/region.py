@@ -13,14 +13,12 @@ import torch
 from torch import Tensor, get_num_threads
 from torch.fx import Graph, GraphModule, Node
 
+from slidewin._arrays.operands import BrokenOperandError
 from slidewin._arrays.tensors.kinds import check_storage, describe, is_observed, layout_of
 from slidewin._arrays.tensors.lookup import look_up, recall
-from slidewin._arrays.tensors.memory import Blueprint, new_tensor
-from slidewin._core.memory import Form, contiguous
+from slidewin._core.arena import places_in_spent_inputs
 from slidewin._core.program import Buffer
-from slidewin._core.window import round_up
 from slidewin._cpu.jit.executable import Executable
-from slidewin._cpu.jit.frame import LINE
 from slidewin._cpu.jit.target import host_target
 from slidewin._cpu.jit.threads import Team, openmp_team
 from slidewin._network import views
@@ -41,13 +39,12 @@ from slidewin.torch._backend.rules import (
     traced_layout,
     traced_order,
 )
+from slidewin.torch._backend.saved import SAVED, SPACING, SPENT, Results, spare_places
 
 Argument = Tensor | int | float
 
 ANY_ORDER = "slidewin_any_order"
 """In the `meta` of a tensor that only regions read. It keeps the layout in which it was computed."""
-SAVED = "slidewin_saved"
-"""In the `meta` of a tensor that leaves a forward graph only for the backward one."""
 
 
 def team() -> Team:
@@ -70,64 +67,57 @@ def _without_collection() -> Iterator[None]:
             gc.enable()
 
 
-class Results:
-    """A region's new tensors. Those that are saved go together, so they share one block, which the next step reuses."""
-
-    __slots__ = ("_blueprints", "_saved_bytes")
-
-    def __init__(self) -> None:
-        self._blueprints: list[tuple[Blueprint, int | None]] = []
-        """Each with any offset in that block."""
-        self._saved_bytes = 0
-
-    def add(self, form: Form, is_saved: bool) -> None:
-        self._blueprints.append((Blueprint.of(form), self._saved_bytes if is_saved else None))
-        if is_saved:
-            self._saved_bytes += round_up(form.nbytes, LINE)
-
-    def allocate(self) -> list[Tensor]:
-        if not self._saved_bytes:
-            return [new_tensor(blueprint) for blueprint, _ in self._blueprints]
-        block = new_tensor(Blueprint.of(contiguous("uint8", (self._saved_bytes,))))
-        return [
-            new_tensor(each)
-            if offset is None
-            else block.view(each.dtype).as_strided(each.shape, each.strides, offset // each.dtype.itemsize)
-            for each, offset in self._blueprints
-        ]
-
-
 class RegionNetwork:
     """A region as a network, for some arguments."""
 
     def __init__(self, graph: Graph, arguments: Sequence[Argument]) -> None:
         """Raises `Unsupported` if a rule declines these sizes."""
         inputs = graph.find_nodes(op="placeholder")
+        _check_as_traced(inputs, arguments)
         sizes = [size for node in inputs for tensor in tensors_of(node) for size in tensor.shape]
         builder = NetworkBuilder(sizes_vary=any([isinstance(size, torch.SymInt) for size in sizes]))
         values: dict[Node, Value] = {}
         for node, argument in zip(inputs, arguments, strict=True):
             values[node] = _input(builder, argument) if isinstance(argument, Tensor) else argument
+        outputs = cast(Sequence[Node], graph.output_node().args[0])
+        tensors = {node for node in outputs if not is_number(node)}
+        self.results = Results()
         for node in graph.nodes:
             if node.op == "call_function":
                 values[node] = apply_rule(builder, node, values)
-        self.results = Results()
-        self.numbers: list[Value] = []
-        for node in cast(Sequence[Node], graph.output_node().args[0]):
-            if is_number(node):
-                self.numbers.append(values[node])
-                continue
-            array, keeps_order = cast(Buffer, values[node]), node.meta[ANY_ORDER]
-            builder.names = ("copy",)
-            form = builder.result(array, views.order_of(array) if keeps_order else traced_order(tensors_of(node)[0]))
-            self.results.add(form, is_saved=keeps_order and SAVED in node.meta)
+            if node in tensors:  # they are listed in the order in which they are computed
+                self._add_result(builder, node, cast(Buffer, values[node]))
+        self.numbers = [values[node] for node in outputs if is_number(node)]
         self.network: Network = optimised(builder.network)
+
+    def _add_result(self, builder: NetworkBuilder, node: Node, array: Buffer) -> None:
+        keeps_order, builder.names = node.meta[ANY_ORDER], ("copy",)
+        form = builder.result(array, views.order_of(array) if keeps_order else traced_order(tensors_of(node)[0]))
+        self.results.add(form, is_saved=keeps_order and SAVED in node.meta)
 
 
 def _input(builder: NetworkBuilder, tensor: Tensor) -> Buffer:
     require(describe([tensor]) is not None, "a tensor is not plain")
     traced_layout(tensor)
     return builder.input(layout_of(tensor))
+
+
+def _check_as_traced(inputs: Sequence[Node], arguments: Sequence[Argument]) -> None:
+    """No guard watches a saved tensor, which `.data` or a hook can make another."""
+    symbols: dict[str, int] = {}
+    for node, tensor in zip(inputs, arguments, strict=True):
+        if not isinstance(tensor, Tensor) or tensor.is_nested:
+            continue
+        (traced,) = tensors_of(node)
+        expected = [
+            symbols.setdefault(str(size), actual) if isinstance(size, torch.SymInt) else size
+            for size, actual in zip(traced.shape, tensor.shape, strict=False)
+        ]
+        if (tensor.dtype, tensor.ndim, list(tensor.shape)) != (traced.dtype, traced.ndim, expected):
+            raise BrokenOperandError(
+                f"a tensor of shape {tuple(tensor.shape)} and {tensor.dtype} does not fit the others: "
+                "it may have been changed since the forward pass"
+            )
 
 
 class RegionProgram:
@@ -153,7 +143,9 @@ class Region(torch.nn.Module):
     def __init__(self, graph: Graph, constants: Sequence[Tensor]) -> None:
         super().__init__()
         self.graph, self.constants, self.residents = graph, constants, Residents()
-        self._tensor_count = sum([not is_number(node) for node in graph.find_nodes(op="placeholder")]) - len(constants)
+        inputs = graph.find_nodes(op="placeholder")[len(constants) :]
+        self._tensor_count = sum([not is_number(node) for node in inputs])
+        self._spent = [number for number, node in enumerate(inputs) if node.meta.get(SPENT)]
         self._token = object()
         """Stands for this region in the cache of programs, which must not keep it, and so its weights, alive."""
 
@@ -166,10 +158,11 @@ class Region(torch.nn.Module):
     def find(self, arguments: Sequence[Argument]) -> tuple[RegionProgram, list[int]] | None:
         """The program and the tensors' addresses, or None if PyTorch must run this call."""
         tensors = cast(Sequence[Tensor], arguments[: self._tensor_count])
-        label = self._token, *arguments[self._tensor_count :]
         if is_observed(tensors, by_modes=False):
             return None
-        found = recall(label, tensors) or look_up(label, tensors, partial(self._compile, arguments))
+        spare = spare_places(tensors, self._spent)
+        label = self._token, spare, *arguments[self._tensor_count :]
+        found = recall(label, tensors) or look_up(label, tensors, partial(self._compile, arguments, dict(spare)))
         return None if found is None or found[0].executable is None else found
 
     def lower(self, arguments: Sequence[Argument]) -> tuple[RegionNetwork, Lowered, dict[int, int]]:
@@ -179,12 +172,13 @@ class Region(torch.nn.Module):
         return written, lowered, self.residents.addresses_for(lowered, self._locate, team())
 
     @_without_collection()
-    def _compile(self, arguments: Sequence[Argument]) -> RegionProgram:
+    def _compile(self, arguments: Sequence[Argument], spare: dict[int, int]) -> RegionProgram:
         try:
             written, lowered, residents = self.lower(arguments)
         except Unsupported:
             return RegionProgram(None, Results(), [])
-        return RegionProgram(Executable(lowered.program, residents), written.results, written.numbers)
+        lent = places_in_spent_inputs(lowered.program, spare, SPACING) if spare else {}
+        return RegionProgram(Executable(lowered.program, residents, lent), written.results, written.numbers)
 
     def _locate(self, constant: int) -> int:
         check_storage(self.constants[constant])

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import cast
 
@@ -21,8 +22,9 @@ from torch.fx.node import Argument
 from slidewin._core.dtypes import arithmetic_type
 from slidewin.torch._backend import functions
 from slidewin.torch._backend.layer_rules import MAX_POOLS
-from slidewin.torch._backend.region import ANY_ORDER, SAVED
+from slidewin.torch._backend.region import ANY_ORDER
 from slidewin.torch._backend.rules import (
+    LAYERS,
     POINTWISE,
     VIEWS,
     Unsupported,
@@ -34,6 +36,7 @@ from slidewin.torch._backend.rules import (
     traced_layout,
     traced_order,
 )
+from slidewin.torch._backend.saved import SAVED
 
 _PASS = "partitioner_tag"
 """In a node's `meta`, AOTAutograd's word for the pass to which it belongs."""
@@ -47,6 +50,7 @@ def forward_and_backward(
     _drop_indices(joint.graph)
     _drop_restriding(joint.graph)
     _order_gradients(joint.graph, num_fwd_outputs)
+    _copy_small_parts(joint.graph)
     _compute_again(joint.graph)
     forward, backward = default_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
     _mark_saved(forward.graph, backward.graph, num_fwd_outputs)
@@ -157,11 +161,12 @@ def _order_gradients(graph: Graph, forward_outputs: int) -> None:
         (wanted,), (traced,) = tensors_of(x), tensors_of(gradient)
         if _telling_order(wanted) != _telling_order(traced):
             order = traced_order(wanted)
-            value = traced.new_empty([traced.shape[dim] for dim in order]).permute(
-                [*map(order.index, range(len(order)))]
-            )
-            results[place] = _call_before(output, functions.in_order, gradient, order, value=value)
+            results[place] = _call_before(output, functions.in_order, gradient, order, value=_dense_like(traced, order))
     output.update_arg(0, results)
+
+
+def _dense_like(tensor: Tensor, order: Sequence[int]) -> Tensor:
+    return tensor.new_empty([tensor.shape[dim] for dim in order]).permute([*map(order.index, range(len(order)))])
 
 
 def _telling_order(tensor: Tensor) -> list[int]:
@@ -180,14 +185,40 @@ def _elements(node: Node) -> int:
     return math.prod(map(hint, tensors_of(node)[0].shape))
 
 
-def _compute_again(graph: Graph) -> None:
-    """The backward pass gets copies of the views, and of the pointwise operators that need nothing new to be saved."""
+def _passes(graph: Graph) -> tuple[list[Node], list[Node]]:
+    """The nodes of the forward pass, and those of the backward pass that read elements."""
     nodes = list(graph.nodes)
     end = max([place for place, node in enumerate(nodes) if node.meta.get(_PASS) == "is_forward"], default=0) + 1
-    backward = [node for node in nodes[end:-1] if node.meta.get(_PASS) != "must_be_in_forward" and not is_number(node)]
+    later = [node for node in nodes[end:-1] if node.meta.get(_PASS) != "must_be_in_forward"]
+    return nodes[:end], [node for node in later if not is_number(node)]
+
+
+def _copy_small_parts(graph: Graph) -> None:
+    """If the backward pass reads no more than half of a tensor, as of one that is split, it gets a copy of that."""
+    forward, backward = _passes(graph)
+    is_backward, parts = set(backward), defaultdict[Node, list[Node]](list)
+    for node in forward:
+        if not is_backward.isdisjoint(node.users):
+            parts[_base(node)].append(node)
+    for base, (part, *others) in parts.items():
+        if others or part is base or base.op != "call_function" or "recompute" in part.meta:
+            continue
+        if _has_kernels(base) and _has_kernels(part) and 2 * _elements(part) <= _elements(base):
+            (traced,), order = tensors_of(part), traced_order(tensors_of(part)[0])
+            readers = [user for user in part.users if user in is_backward]
+            if all([user.target in LAYERS for user in readers]):  # a view would count on its strides
+                copy = _call_before(part, functions.in_order, part, order, value=_dense_like(traced, order))
+                part.append(copy)
+                for user in readers:
+                    user.replace_input_with(part, copy)
+
+
+def _compute_again(graph: Graph) -> None:
+    """The backward pass gets copies of the views, and of the pointwise operators that need nothing new to be saved."""
+    forward, backward = _passes(graph)
     available = {_base(source) for node in backward for source in node.all_input_nodes}
     repeated: set[Node] = set()
-    for node in nodes[:end]:
+    for node in forward:
         if node.op != "call_function" or _base(node).op != "call_function":
             continue
         if _is_view(node):
@@ -231,7 +262,8 @@ def _mark_saved(forward: Graph, backward: Graph, forward_outputs: int) -> None:
         if node is None or node in seen or node.op != "call_function" or node.name not in arrivals:
             continue
         if len(tensors_of(node)) == 1 and _has_kernels(node) and _is_read_only_by_rules(arrivals[node.name]):
-            node.meta[SAVED] = arrivals[node.name].meta[ANY_ORDER] = True
+            node.meta[SAVED] = True
+            arrivals[node.name].meta |= {SAVED: True, ANY_ORDER: True}
 
 
 def _is_read_only_by_rules(node: Node) -> bool:

@@ -27,7 +27,6 @@ def dim_of(array: Buffer, dim: int, extra: int = 0) -> int:
 def reshape(builder: NetworkBuilder, x: Buffer, sizes: Sequence[int]) -> Buffer:
     elements = math.prod(x.shape)
     shape = tuple([size if size >= 0 else elements // max(1, -math.prod(sizes)) for size in sizes])
-    require(math.prod(shape) == elements, "the shapes do not fit")
     return builder.reshape(x, shape)
 
 

@@ -1,0 +1,66 @@
+"""The tensors that a forward pass saves for our own kernels. They lie in one block, which the next step reuses.
+
+Unless the graph is retained, the backward pass keeps its temporaries there too, over what it has finished with.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from slidewin._arrays.tensors.memory import Blueprint, new_tensor
+from slidewin._core.memory import Form, contiguous
+from slidewin._core.window import round_up
+from slidewin._cpu.jit.frame import LINE
+
+SAVED = "slidewin_saved"
+"""In the `meta` of such a tensor, as it leaves the forward graph and as it enters the backward one."""
+SPENT = "slidewin_spent"
+"""In the `meta` of a region's input, if it is saved and nothing else reads it."""
+SPACING = LINE
+_OURS = "slidewin_block"
+"""An attribute of a block's storage. A hook on saved tensors may give back others, which are not ours to write to."""
+
+
+class Results:
+    """A region's new tensors."""
+
+    __slots__ = ("_blueprints", "_saved_bytes")
+
+    def __init__(self) -> None:
+        self._blueprints: list[tuple[Blueprint, int | None]] = []
+        """Each with its offset in the block, if it is saved."""
+        self._saved_bytes = 0
+
+    def add(self, form: Form, is_saved: bool) -> None:
+        self._blueprints.append((Blueprint.of(form), self._saved_bytes if is_saved else None))
+        if is_saved:
+            self._saved_bytes += round_up(form.nbytes, SPACING)
+
+    def allocate(self) -> list[Tensor]:
+        if not self._saved_bytes:
+            return [new_tensor(blueprint) for blueprint, _ in self._blueprints]
+        block = new_tensor(Blueprint.of(contiguous("uint8", (self._saved_bytes,))))
+        setattr(block.untyped_storage(), _OURS, True)
+        return [
+            new_tensor(each) if offset is None else _inside(block, each, offset) for each, offset in self._blueprints
+        ]
+
+
+def _inside(block: Tensor, blueprint: Blueprint, offset: int) -> Tensor:
+    shape, strides, dtype, _ = blueprint
+    return block.view(dtype).as_strided(shape, strides, offset // dtype.itemsize)
+
+
+def spare_places(tensors: Sequence[Tensor], spent: Sequence[int]) -> tuple[tuple[int, int], ...]:
+    """Of the `spent` tensors in the largest block, the numbers and the offsets. There are none if the graph is kept."""
+    if not spent or torch._C._autograd._get_current_graph_task_keep_graph():
+        return ()
+    plain = [number for number in spent if type(tensors[number]) is Tensor and tensors[number].layout == torch.strided]
+    storages = [tensors[number].untyped_storage() for number in plain]
+    ours = [storage for storage in storages if hasattr(storage, _OURS)]
+    block = max(ours, key=UntypedStorage.nbytes, default=None)
+    inside = [number for number, storage in zip(plain, storages, strict=True) if storage is block]
+    return tuple([(number, int(tensors[number].storage_offset()) * tensors[number].itemsize) for number in inside])

@@ -10,6 +10,7 @@ from slidewin._network import residents
 from slidewin.torch._backend import region
 
 KERNELS = {"pointwise", "layer_norm", "resample", "channel_means", "transform_input", "transform_output", "pack_all"}
+KERNELS |= {"sums", "store_number"}
 
 
 class EveryKernel(nn.Module):
@@ -19,14 +20,15 @@ class EveryKernel(nn.Module):
         self.depthwise, self.batch_norm = nn.Conv2d(width, width, 3, groups=width), nn.BatchNorm2d(width)
         self.excite, self.project, self.norm = nn.Conv2d(width, width, 1), nn.Conv2d(width, 19, 1), nn.LayerNorm(19)
         self.eval().requires_grad_(False)
+        self.in_training = nn.BatchNorm2d(19, affine=False, track_running_stats=False)
 
     def forward(self, x):
         y = self.stem(functional.interpolate(x.tanh(), (21, 18), mode="bilinear"))
         y = self.dense(y).relu() + y
         y = functional.elu(self.batch_norm(self.depthwise(functional.pad(y, (0, 1, 2, 0)))))
         y = self.project(y * self.excite(y.mean((2, 3), keepdim=True)).sigmoid())
-        y = self.norm(functional.interpolate(y, (7, 9), mode="bicubic").permute(0, 2, 3, 1))
-        return functional.softplus(y) + y.erf()
+        y = self.norm(self.in_training(functional.interpolate(y, (7, 9), mode="bicubic")).permute(0, 2, 3, 1))
+        return functional.softplus(y) + y.erf() + y.sum(3, keepdim=True)
 
 
 def check_every_kernel(monkeypatch, target, run, width=67):

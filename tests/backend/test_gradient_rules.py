@@ -75,9 +75,11 @@ def test_norms(last, backend, small_turns):
 
 
 @layouts
-def test_interpolation(last, backend):
+def test_interpolation_and_repeating_pads(last, backend):
     layers = nn.Upsample(scale_factor=2), nn.Upsample((9, 13), mode="bilinear"), nn.Upsample(8, None, "bicubic", True)
-    backend.check_training(Each(layers), image(2, 17, 4, 5, last=last))
+    backend.check_training(
+        Each([*layers, nn.ReflectionPad2d(2), nn.ReplicationPad2d((0, 3, 1, 0))]), image(2, 17, 4, 5, last=last)
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)

@@ -320,6 +320,13 @@ def test_two_ranks(tmp_path, monkeypatch):
 
 
 @slow
+def test_a_timm_model_is_served(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["serve_timm.py", "--model", "test_resnet", "--random-weights"])
+    runpy.run_path(str(EXAMPLES / "serve_timm.py"), run_name="__main__")
+    assert [line.endswith(" ms") for line in capsys.readouterr().out.splitlines()] == [True, True]
+
+
+@slow
 def test_the_digits_are_learnt_as_well_as_without_the_back_end():
     train = runpy.run_path(str(EXAMPLES / "train_digits.py"))["train"]
     (ours, _), (eager, _) = train(300, backend="slidewin"), train(300, backend=None)

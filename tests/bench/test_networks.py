@@ -9,6 +9,7 @@ from torch import nn
 
 from slidewin._bench import peers
 from slidewin._bench.networks import architectures, cases, costs, speed, worker
+from slidewin.torch._backend import rules
 
 SMALL = "--model squeezenet1_1 --batch 1"
 
@@ -45,6 +46,16 @@ def test_a_wrong_network_is_not_timed(bench, tiny, monkeypatch, wrong_if_frozen)
 
 
 @pytest.mark.slow
+def test_a_training_step_is_checked_and_meets_eager_in_both_layouts(bench, tiny, monkeypatch):
+    status, (row,), printed = bench(f"networks {SMALL} --pass both --peers torch")
+    assert (status, set(row["seconds"])) == (0, {"slidewin", "torch", cases.EAGER_LAST})
+    assert "A training step" in printed
+    monkeypatch.setitem(rules.RULES, torch.ops.aten.threshold_backward.default, lambda site, dy, *_: dy)
+    status, (row,), _ = bench(f"networks {SMALL} --pass both --peers none")
+    assert status == 1
+    assert "the gradient is off" in row["notes"]["slidewin"]
+
+
 def test_every_peer_computes_the_same_network(bench, tiny):
     status, (row,), _ = bench(f"networks {SMALL} --peers all")
     assert (status, row.get("notes")) == (0, None)

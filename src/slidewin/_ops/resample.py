@@ -19,6 +19,8 @@ Floats = NDArray[np.floating]
 
 _CUBIC_SHARPNESS = -0.75
 """The parameter of Keys's kernel."""
+_MOST_TAPS = 64
+"""Of a gradient. They are all written out in its kernel."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,13 +37,13 @@ def _picking(dim: int, indices: Integers) -> Resample:
 
 
 def transposed(op: Resample, length: int) -> Resample | None:
-    """What gives the gradient of an input of this length. None if no output is made of some element.
+    """What gives the gradient of an input of this length. None if some element has no taps, or very many.
 
     An element with fewer taps than the others repeats its last, with a weight of 0.
     """
     order = np.argsort(op.indices, axis=None, kind="stable")
     counts = np.bincount(op.indices.ravel(), minlength=length)
-    if not counts.all():
+    if not 0 < counts.min() <= counts.max() <= _MOST_TAPS:
         return None
     taps = counting(counts.max())[:, None]
     entries = order[np.cumsum(counts) - counts + np.minimum(taps, counts - 1)]

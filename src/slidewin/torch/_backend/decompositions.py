@@ -43,7 +43,10 @@ def _dropout(x: Tensor, p: float, training: bool | None) -> tuple[Tensor, Tensor
     return x * mask * (1 / (1 - p)), mask
 
 
-_FACTORIES = torch.ops.aten.empty_like.default, torch.ops.aten.new_empty.default, torch.ops.aten.new_zeros.default
+_FACTORIES = [
+    getattr(torch.ops.aten, name).default
+    for name in ("empty_like", "zeros_like", "ones_like", "new_empty", "new_empty_strided", "new_zeros", "new_ones")
+]
 """They read only their argument's sizes and dtype. As they are, they would end its region."""
 
 DECOMPOSITIONS: dict[torch._ops.OpOverload, Callable[..., object]] = {

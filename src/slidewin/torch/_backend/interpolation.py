@@ -48,8 +48,6 @@ _BACKWARDS: dict[tuple[Interpolation, int], torch._ops.OpOverload] = {
     ("cubic", 2): aten.upsample_bicubic2d_backward.default,
 }
 """By mode and rank."""
-_MOST_TAPS = 64
-"""Of a gradient. They are all written out in its kernel."""
 
 
 class _Context(Protocol):
@@ -130,7 +128,7 @@ def _interpolate_backward(
     align, *scales = (False, *options) if mode.startswith("nearest") else options
     scales += [None] * (len(sizes) - len(scales))
     ops = [transposed(op, shape[op.dim]) for op in _tables(dy.dtype, shape[2:], sizes, mode, bool(align), scales)]
-    require(all([op and len(op.indices) <= _MOST_TAPS for op in ops]), "it skips elements, or enlarges very much")
+    require(all(ops), "it skips elements, or enlarges very much")
     return _resampled(site, dy, cast(list[Resample], ops))
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate
+from functools import partial
+from itertools import accumulate, product
 from typing import cast
 
 from torch.fx import Node
@@ -14,7 +15,7 @@ from slidewin._core.program import Buffer
 from slidewin._core.window import ceil_div, with_sizes
 from slidewin._network import views
 from slidewin._network.builder import NetworkBuilder
-from slidewin._ops.resample import repeating_edges
+from slidewin._ops.resample import Resample, repeating_edges, transposed
 from slidewin.torch._backend import functions
 from slidewin.torch._backend.pointwise_rules import cast_to, constant
 from slidewin.torch._backend.rules import POINTWISE, VIEWS, Site, aten, require, rule_for, tensors_of
@@ -201,15 +202,27 @@ def _constant_pad(site: Site, x: Buffer, pads: Sequence[int], value: float = 0) 
     return site.builder.pad(x, tuple(before), tuple(after), constant(value)) if any(before + after) else x
 
 
-_REFLECTING = aten.reflection_pad1d.default, aten.reflection_pad2d.default, aten.reflection_pad3d.default
+def _repeating_pad(reflects: bool, site: Site, x: Buffer, pads: Sequence[int]) -> Buffer:
+    for op in _edge_tables(reflects, x, pads):
+        x = site.builder.resample(op, x, x.dtype)
+    return x
 
 
-@rule_for(*_REFLECTING, aten.replication_pad1d.default, aten.replication_pad2d.default, aten.replication_pad3d.default)
-def _repeating_pad(site: Site, x: Buffer, pads: Sequence[int]) -> Buffer:
+def _repeating_pad_backward(reflects: bool, site: Site, dy: Buffer, x: Buffer, pads: Sequence[int]) -> Buffer:
+    for op in _edge_tables(reflects, x, pads):
+        backward = transposed(op, x.shape[op.dim])
+        require(backward and dy.shape[op.dim] == op.indices.shape[1], "it pads very much")
+        dy = site.builder.resample(cast(Resample, backward), dy, dy.dtype)
+    return dy
+
+
+def _edge_tables(reflects: bool, x: Buffer, pads: Sequence[int]) -> list[Resample]:
     require(min(pads) >= 0 and x.dtype != "bool", "it crops, or pads a mask")
     _, before, after = _cropped(x, pads)
-    for dim in reversed(views.order_of(x)):
-        if before[dim] or after[dim]:
-            op = repeating_edges(dim, x.shape[dim], before[dim], after[dim], site.node.target in _REFLECTING)
-            x = site.builder.resample(op, x, x.dtype)
-    return x
+    dims = [dim for dim in reversed(views.order_of(x)) if before[dim] or after[dim]]
+    return [repeating_edges(dim, x.shape[dim], before[dim], after[dim], reflects) for dim in dims]
+
+
+for _kind, _rank in product(("reflection", "replication"), (1, 2, 3)):
+    for _suffix, _rule in ("", _repeating_pad), ("_backward", _repeating_pad_backward):
+        rule_for(getattr(aten, f"{_kind}_pad{_rank}d{_suffix}").default)(partial(_rule, _kind == "reflection"))

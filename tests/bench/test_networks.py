@@ -49,7 +49,7 @@ def test_a_wrong_network_is_not_timed(bench, tiny, monkeypatch, wrong_if_frozen)
 def test_a_training_step_is_checked_and_meets_eager_in_both_layouts(bench, tiny, monkeypatch):
     status, (row,), printed = bench(f"networks {SMALL} --pass both --peers torch")
     assert (status, set(row["seconds"])) == (0, {"slidewin", "torch", cases.EAGER_LAST})
-    assert "A training step" in printed
+    assert "A training step" in printed.out
     monkeypatch.setitem(rules.RULES, torch.ops.aten.threshold_backward.default, lambda site, dy, *_: dy)
     status, (row,), _ = bench(f"networks {SMALL} --pass both --peers none")
     assert status == 1

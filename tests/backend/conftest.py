@@ -131,3 +131,4 @@ def small_turns(monkeypatch):
     """Even the smallest batch runs depth-first."""
     monkeypatch.setattr(depth_first, "TURN_BYTES", 256)
     monkeypatch.setattr(depth_first, "_MOST_PARAMETER_SHARE", math.inf)
+    monkeypatch.setattr(depth_first, "_MOST_SLOTS", math.inf)

@@ -82,6 +82,34 @@ def test_interpolation_and_repeating_pads(last, backend):
     )
 
 
+def test_interpolation_that_reads_each_element_once(backend):
+    layers = nn.Upsample(scale_factor=0.5, mode="bilinear"), nn.Upsample(scale_factor=0.25, mode="bicubic")
+    backend.check_training(Each(layers), image(2, 3, 8, 16))
+
+
+def test_an_infinite_gradient_stays_one_through_interpolation(backend):
+    x = image(1, 2, 3, 3).requires_grad_()
+    y = backend.compile(nn.Upsample(7))(x)
+    assert torch.autograd.grad(y, x, torch.full_like(y, math.inf))[0].isposinf().all()
+
+
+@slow
+@pytest.mark.parametrize("modes", [["linear"], ["bilinear", "bicubic"], ["trilinear"]], ids=["1-D", "2-D", "3-D"])
+def test_interpolation_with_dynamic_sizes(modes, backend):
+    """The gradients of those that skip elements are left to PyTorch."""
+    model = Each([nn.Upsample(None, by, mode) for mode in ("nearest", "nearest-exact", *modes) for by in (2, 0.2)])
+    compiled, rank = (
+        backend.compile(model, dynamic=True),
+        1 + modes[0].startswith("bi") + 2 * modes[0].startswith("tri"),
+    )
+    for x in image(3, 4, *[11] * rank), image(2, 4, *[16] * rank):
+        backend.assert_same(backend.step(compiled, model, [x]), backend.step(model, model, [x]))
+
+
+def test_dropout_draws_in_the_order_of_memory(backend):
+    backend.check_training(nn.Dropout(0.4), image(2, 5, 3, 4), left=None)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_batch_statistics_survive_a_large_mean(dtype, backend):
     mean = 1e3 if dtype == torch.float32 else 1e11

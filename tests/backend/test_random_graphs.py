@@ -25,7 +25,7 @@ class RandomModel(nn.Module):
         self.rng = rng = random.Random(seed)
         self.rank = rng.choice([1, 2, 2, 2, 3])
         sizes = [rng.randint(2, (40, 18, 7)[self.rank - 1]) for _ in range(self.rank)]
-        self.x = torch.randn(rng.choice([1, 2, 3]), rng.choice(WIDTHS), *sizes)
+        self.x = torch.randn(rng.choice([1, 2, 4]), rng.choice(WIDTHS), *sizes)
         if rng.random() < 0.4:
             self.x = self.x.movedim(1, -1).contiguous().movedim(-1, 1)
         self.scope = {"F": functional, "torch": torch, "self": self, "x": self.x.clone()}
@@ -164,4 +164,5 @@ def test_trains_as_eager_does(seed, backend, small_turns):
     model = RandomModel(seed).double().train()
     del model.scope
     print(model.source)
-    backend.check_training(model, model.x.double(), left=None, scale=1e4, fullgraph=True)
+    # PyTorch's gradient of hardsigmoid has a float32 constant.
+    backend.check_training(model, model.x.double(), left=None, scale=1e5, fullgraph=True)

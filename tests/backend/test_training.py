@@ -201,10 +201,15 @@ def test_half_of_a_split_is_saved_alone(backend, small_turns):
     assert (3, 32, 6, 7) not in [each.storages[number].shape for each in backend.networks for number in each.inputs]
 
 
-def test_a_second_derivative_is_an_error(backend):
+@pytest.mark.parametrize(
+    "function", [torch.exp, lambda y: (y.copy_(y.exp()), None)[1]], ids=["result", "written input"]
+)
+def test_a_second_derivative_is_an_error(function, backend):
     x = torch.randn(4, 8, requires_grad=True)
+    y = x.clone()
+    result = backend.compile(function)(y)
     with pytest.raises(RuntimeError, match="cannot differentiate a backward pass"):
-        torch.autograd.grad(backend.compile(lambda x: x.exp().sum())(x), x, create_graph=True)
+        torch.autograd.grad((y if result is None else result).sum(), x, create_graph=True)
 
 
 def test_a_saved_tensor_that_was_changed_or_freed_is_an_error(backend):

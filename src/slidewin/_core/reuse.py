@@ -120,7 +120,7 @@ def allocate_bytes(size: int, kind: type[ArrayBlock] = ArrayBlock) -> Bytes:
 
 
 def new_workspace(size: int) -> Workspace:
-    memory = allocate_bytes(size + PAGE, WorkspaceBlock)
+    memory = fresh_bytes(size + PAGE) if size <= KEPT_WORKSPACE else allocate_bytes(size + PAGE, WorkspaceBlock)
     return round_up(address_of(memory), PAGE), size, memory
 
 

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from slidewin._core.dtypes import ITEMSIZE
 from slidewin._core.program import Buffer
 from slidewin._network import parts, views
-from slidewin._network.graph import Loop, Network, Step
+from slidewin._network.graph import BatchLoop, Network, Step
 
 TURN_BYTES = 512 << 10
 """That a loop's largest array should have in one turn."""
@@ -20,6 +20,8 @@ _SMALL_SHARE = 0.25
 """Of `TURN_BYTES`. A step with smaller arrays need not join a loop, and does not end one unless it must."""
 _MOST_PARAMETER_SHARE = 0.5
 """Of a turn's largest array. Each turn fetches and packs a step's weights again."""
+_MOST_SLOTS = 2
+"""Times the largest array. Until a loop ends, each of its turns has a slot for every gradient of a weight."""
 _MOST_SHRINKING = 6
 """A step whose arrays are so many times smaller than the loop's largest would lose by being cut as finely."""
 
@@ -42,7 +44,7 @@ class _OpenLoop:
         self.steps: list[Step] = []
         self.after: list[Step] = []
         self.turns = 1
-        self._batch = self._largest = self._parameters = 0
+        self._batch = self._largest = self._parameters = self._accumulated = 0
         self._spans: dict[int, int] = {}
         self._written: set[int] = set()
         self._unfinished: set[int] = set()
@@ -72,8 +74,10 @@ class _OpenLoop:
         parameters = max(self._parameters, _nbytes(parts.parameters_of(step)))
         turns, spans = _turns(batch, largest, parameters), dict(self._spans)
         is_consistent = all([spans.setdefault(storage, span) == span for storage, span in parts.spans_of(step)])
-        if turns < max(2, self.turns) or not is_consistent:
+        accumulated = self._accumulated + _nbytes(step.writes) * parts.accumulates(step)
+        if turns < max(2, self.turns) or not is_consistent or turns * accumulated > _MOST_SLOTS * largest:
             return False
+        self._accumulated = accumulated
         self.turns, self._batch, self._largest, self._parameters, self._spans = turns, batch, largest, parameters, spans
         return True
 
@@ -89,7 +93,7 @@ def run_depth_first(network: Network) -> Network:
     def close() -> _OpenLoop:
         start = len(result.steps) + len(loop.before)
         if len(loop.steps) > 1:
-            result.loops.append(Loop(range(start, start + len(loop.steps)), loop.turns))
+            result.loops.append(BatchLoop(range(start, start + len(loop.steps)), loop.turns))
         result.steps += [*loop.before, *loop.steps, *loop.after]
         return _OpenLoop()
 

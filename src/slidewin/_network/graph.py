@@ -113,7 +113,7 @@ class Step(NamedTuple):
         )
 
 
-class Loop(NamedTuple):
+class BatchLoop(NamedTuple):
     """Neighbouring steps that all run on one part of the batch, and then on the next."""
 
     places: range
@@ -128,7 +128,7 @@ class Network:
     inputs: list[int] = field(default_factory=list)
     results: list[int] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
-    loops: list[Loop] = field(default_factory=list)
+    loops: list[BatchLoop] = field(default_factory=list)
     """Only the last pass makes any."""
 
     def add_storage(self, layout: Layout) -> Buffer:

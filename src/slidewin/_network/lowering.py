@@ -24,7 +24,7 @@ from slidewin._cpu.loops.pack_once import Transform
 from slidewin._cpu.norms import lower_norm, lower_norm_gradient
 from slidewin._cpu.pooling import lower_pool, lower_pool_gradient
 from slidewin._network import parts, views
-from slidewin._network.graph import Copy, LayerNorm, Loop, Network, Number, Pointwise, Step, Sum, Uses
+from slidewin._network.graph import BatchLoop, Copy, LayerNorm, Network, Number, Pointwise, Step, Sum, Uses
 from slidewin._ops.conv import Conv, ConvGradient
 from slidewin._ops.norm import Norm, NormGradient
 from slidewin._ops.pool import Pool, PoolGradient, adaptive_pool
@@ -79,7 +79,7 @@ class Lowered:
         for place in places:
             self._lower(place, self._network.steps[place].with_arrays(self._in_program))
 
-    def _lower_loop(self, loop: Loop) -> None:
+    def _lower_loop(self, loop: BatchLoop) -> None:
         """The first turn is planned. The others repeat its launches, further on in each array."""
         program, steps = self.program, {place: self._network.steps[place] for place in loop.places}
         spans = dict([span for step in steps.values() for span in parts.spans_of(step)])

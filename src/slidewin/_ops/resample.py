@@ -39,7 +39,8 @@ def _picking(dim: int, indices: Integers) -> Resample:
 def transposed(op: Resample, length: int) -> Resample | None:
     """What gives the gradient of an input of this length. None if some element has no taps, or very many.
 
-    An element with fewer taps than the others repeats its last, with a weight of 0.
+    An element with fewer taps than the others repeats its last, whose weight is shared out by halving. A weight of 0
+    would turn an infinity into a NaN.
     """
     order = np.argsort(op.indices, axis=None, kind="stable")
     counts = np.bincount(op.indices.ravel(), minlength=length)
@@ -47,7 +48,8 @@ def transposed(op: Resample, length: int) -> Resample | None:
         return None
     taps = counting(counts.max())[:, None]
     entries = order[np.cumsum(counts) - counts + np.minimum(taps, counts - 1)]
-    return Resample(op.dim, entries % op.indices.shape[1], op.weights.ravel()[entries] * (taps < counts))
+    halvings = np.maximum(np.minimum(taps + 1, len(taps) - 1) - (counts - 1), 0)
+    return Resample(op.dim, entries % op.indices.shape[1], op.weights.ravel()[entries] * 0.5**halvings)
 
 
 def repeating_edges(dim: int, length: int, before: int, after: int, reflects: bool) -> Resample:

@@ -82,10 +82,8 @@ class Executable:
                 self._cycles += int(plan.cycles) * turns
 
         self._kernels = [kernel for kernel, _ in loaded.values()]
-        self._arena, self._repeats = (
-            arena._replace(offsets=[]),
-            [(len(each.launches), each.turns) for each in program.repeats],
-        )
+        self._arena = arena._replace(offsets=[])  # the image has them
+        self._repeats = [(len(each.launches), each.turns) for each in program.repeats]
         self._scratch, self._pitch = round_up(scratch, PAGE), round_up(8 * (len(launches) + len(segments)), LINE)
         header = [len(segments), len(launches), self._tasks, _counters_offset(self._arrays), self._scratch]
         self._image = array("q", struct.pack(f"{plans_start // 8}q", *header, *words) + plans)

@@ -137,8 +137,8 @@ def shared_tasks(k: Builder, frame: Pointer, total: Operand, backwards: Value | 
     `backwards` holds, each share is taken from its end.
     """
     threads = frame[FrameWord.THREADS]
-    with k.loop(threads) as (turn,):
-        owner = frame[FrameWord.THREAD] + turn
+    with k.loop(threads) as (visited,):
+        owner = frame[FrameWord.THREAD] + visited
         owner -= quotient(owner, threads) * threads
         first, end = (quotient(total * share, threads) for share in (owner, owner + 1))
         claimed = Pointer(frame[FrameWord.COUNTERS], "int64") + owner * frame[FrameWord.COUNTER_PITCH]

@@ -37,6 +37,8 @@ class ResampleSchedule(NamedTuple):
     """x, the table of offsets and that of weights."""
     lanes: int
     taps: int
+    is_weighted: bool
+    """Otherwise there is one tap, whose weights are all 1."""
     gathers: bool
     """Whether the lanes run along the resampled axis."""
     epilogue: Epilogue
@@ -50,7 +52,7 @@ class ResampleArguments(NamedTuple, Generic[Int, Table]):
 
 
 def resample(k: Builder, frame: Frame, schedule: ResampleSchedule, args: ResampleArguments[Value, Pointer]) -> None:
-    (x, *_), lanes, taps, gathers, epilogue = schedule
+    (x, *_), lanes, taps, is_weighted, gathers, epilogue = schedule
     arrays, compute = (*epilogue.outputs, *schedule.sources), args.weights.dtype
     starts = [*rows.pointers_to(frame, arrays[:OFFSETS]), args.offsets, args.weights]
     with rows.each_row(k, frame, args.grid, starts, arrays) as row:
@@ -69,7 +71,7 @@ def resample(k: Builder, frame: Frame, schedule: ResampleSchedule, args: Resampl
                 moved = [places[0] + offset.to("int64") for offset in offsets]
                 values = moves.load_each(k, moved, lanes, count, x.spacing, row.strides[X])
             values = [widen(value, compute) for value in values]
-            total = values[0] * weights[0] if taps > 1 else values[0]
+            total = values[0] * weights[0] if is_weighted else values[0]
             for value, weight in zip(values[1:], weights[1:], strict=True):
                 total = k.multiply_add(value, weight, total)
             return total
@@ -96,6 +98,7 @@ def lower_resample(
     cycles = rows.vectors_in(loops, lanes) * (taps * per_tap + fusion.cycles_per_vector)
     grid = rows.grid_of_rows(loops, cycles)
     along = rows.outputs_along(loops[-1], [array.dtype for array in arrays])
-    schedule = ResampleSchedule(along[X:], lanes, taps, gathers, Epilogue(fusion.formula, along[:X]))
+    is_weighted = taps > 1 or bool((op.weights != 1).any())
+    schedule = ResampleSchedule(along[X:], lanes, taps, is_weighted, gathers, Epilogue(fusion.formula, along[:X]))
     arguments = ResampleArguments(grid, outputs, offsets.astype(offset_type), op.weights.astype(compute))
     program.launch(KernelPlan(target, resample, schedule, arguments, 0, grid.tasks, cycles), y, *fusion.operands, x)

@@ -39,7 +39,9 @@ def _dropout(x: Tensor, p: float, training: bool | None) -> tuple[Tensor, Tensor
     """The mask does not depend on the values of x, so PyTorch can draw it before a region begins."""
     if not (x.is_cpu and training and 0 < p < 1):
         return NotImplemented
-    mask = torch.empty_like(x, dtype=torch.bool).bernoulli(1 - p)
+    empty = torch.empty_like(x, dtype=torch.bool)
+    order = list(empty.dim_order())  # eager draws in the order of memory
+    mask = empty.permute(order).bernoulli(1 - p).permute([order.index(dim) for dim in range(x.ndim)])
     return x * mask * (1 / (1 - p)), mask
 
 

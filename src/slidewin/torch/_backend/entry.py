@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import torch
+from torch import Tensor
 from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule
 from torch.utils._pytree import tree_leaves
@@ -78,7 +79,7 @@ class _Graph:
 
 
 def _forward_graph(module: GraphModule, examples: Sequence[object]) -> _Graph:
-    """Our backward pass overwrites nothing that is saved, so AOTAutograd need not refuse `retain_graph`."""
+    """AOTAutograd need not refuse `retain_graph`: with it, our backward pass overwrites nothing that is saved."""
     facts = torch._guards.TracingContext.get().fw_metadata
     if facts is not None and facts.bw_donated_idxs:
         facts.bw_donated_idxs.clear()
@@ -87,11 +88,14 @@ def _forward_graph(module: GraphModule, examples: Sequence[object]) -> _Graph:
 
 def _without_second_derivatives(compiled: Callable[..., object], *arguments: object) -> object:
     """AOTAutograd's own error is skipped by a second derivative that asks for certain inputs, which then get zero."""
+    inputs = [each for each in arguments if type(each) is Tensor]
+    histories = [each.grad_fn for each in inputs]
     results = compiled(*arguments)
-    tensors = [each for each in tree_leaves(results) if isinstance(each, torch.Tensor)]
-    for node in {(tensor if tensor._base is None else tensor._base).grad_fn for tensor in tensors}:
-        if node is not None and node.name() == "CompiledFunctionBackward":
-            node.register_prehook(_refuse_create_graph)
+    bases = [each if each._base is None else each._base for each in tree_leaves(results) if isinstance(each, Tensor)]
+    nodes = {each.grad_fn for each in bases if each.grad_fn and each.grad_fn.name() == "CompiledFunctionBackward"}
+    of_written_inputs = {each.grad_fn for each, old in zip(inputs, histories, strict=True) if each.grad_fn is not old}
+    for node in filter(None, nodes | of_written_inputs):
+        node.register_prehook(_refuse_create_graph)
     return results
 
 

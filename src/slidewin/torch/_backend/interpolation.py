@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Sequence
-from functools import partial
 from typing import Protocol, cast
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch._prims_common import suggest_memory_format
 from torch.fx import GraphModule, Node
 from torch.nn import functional
 
@@ -50,23 +50,38 @@ _BACKWARDS: dict[tuple[Interpolation, int], torch._ops.OpOverload] = {
 """By mode and rank."""
 
 
+def _backward_in_pytorch(
+    dy: Tensor, shape: Sequence[int], mode: str, align: bool, scales: Sequence[float] | None
+) -> Tensor:
+    corners = [] if mode.startswith("nearest") else [align]
+    dx = _BACKWARDS[_MODES[mode], dy.ndim - 2](dy, dy.shape[2:], shape, *corners, *(scales or ()))
+    return dx.contiguous(memory_format=suggest_memory_format(dy))
+
+
+def _traced_backward(dy: Tensor, shape: Sequence[int], *_: object) -> Tensor:
+    """Most of PyTorch's own operators for this cannot be traced with symbolic sizes."""
+    return torch.empty(shape, dtype=dy.dtype, device=dy.device, memory_format=suggest_memory_format(dy))
+
+
+_library.define("interpolate_backward(Tensor dy, SymInt[] shape, str mode, bool align, float[]? scales) -> Tensor")
+_library.impl("interpolate_backward", _backward_in_pytorch, "CompositeExplicitAutograd")
+torch.library.register_fake("slidewin::interpolate_backward", _traced_backward, lib=_library)
+_INTERPOLATE_BACKWARD = torch.ops.slidewin.interpolate_backward.default
+
+
 class _Context(Protocol):
-    call: tuple[torch._ops.OpOverload, list[object]]
+    arguments: tuple[object, ...]
 
 
 def _remember(
     ctx: _Context, inputs: tuple[Tensor, object, Sequence[float] | None, str, bool, bool], output: Tensor
 ) -> None:
     x, _, factors, mode, align, recompute = inputs
-    rank = x.ndim - 2
-    corners = [] if mode.startswith("nearest") else [bool(align)]
-    scales = factors if factors and not recompute else [None] * rank
-    ctx.call = _BACKWARDS[_MODES[mode], rank], [output.shape[2:], x.shape, *corners, *scales]
+    ctx.arguments = x.shape, mode, bool(align), None if recompute else factors
 
 
 def _differentiate(ctx: _Context, dy: Tensor) -> tuple[Tensor | None, ...]:
-    backward, arguments = ctx.call
-    return backward(dy, *arguments), *[None] * 5
+    return _INTERPOLATE_BACKWARD(dy, *ctx.arguments), *[None] * 5
 
 
 torch.library.register_autograd(_INTERPOLATE, _differentiate, setup_context=_remember, lib=_library)
@@ -116,46 +131,38 @@ def _interpolate(
     lengths = x.shape[2:]
     sizes = size or [int(length * factor) for length, factor in zip(lengths, factors or (), strict=True)]
     require(min(sizes) > 0, "a tensor is empty")
-    scales = factors if factors and not recompute else [None] * len(lengths)
-    return _resampled(site, x, _tables(x.dtype, lengths, sizes, _MODES[mode], bool(align), scales))
+    return _resampled(site, x, _tables(x.dtype, lengths, sizes, mode, bool(align), None if recompute else factors))
 
 
+@rule_for(_INTERPOLATE_BACKWARD, among=LAYERS)
 def _interpolate_backward(
-    mode: Interpolation, site: Site, dy: Buffer, sizes: Sequence[int], shape: Sequence[int], *options: float | None
+    site: Site, dy: Buffer, shape: Sequence[int], mode: str, align: bool, scales: Sequence[float] | None
 ) -> Buffer:
-    """The options are whether corners are aligned, if the mode has that choice, and then any scales."""
-    require(dy.shape == (*shape[:2], *sizes), "the shapes do not fit")
-    align, *scales = (False, *options) if mode.startswith("nearest") else options
-    scales += [None] * (len(sizes) - len(scales))
-    ops = [transposed(op, shape[op.dim]) for op in _tables(dy.dtype, shape[2:], sizes, mode, bool(align), scales)]
+    ops = [transposed(op, shape[op.dim]) for op in _tables(dy.dtype, shape[2:], dy.shape[2:], mode, align, scales)]
     require(all(ops), "it skips elements, or enlarges very much")
     return _resampled(site, dy, cast(list[Resample], ops))
-
-
-for (_mode, _), _backward in _BACKWARDS.items():
-    rule_for(_backward, among=LAYERS)(partial(_interpolate_backward, _mode))
 
 
 def _tables(
     dtype: DType,
     lengths: Sequence[int],
     sizes: Sequence[int],
-    mode: Interpolation,
+    mode: str,
     align: bool,
-    scales: Sequence[float | None],
+    scales: Sequence[float] | None,
 ) -> list[Resample]:
     """One for each axis that changes."""
     require(dtype in FLOATS, "it resamples a mask")
     compute = arithmetic_type(dtype)
     real, ops = np.dtype(compute).type, []
-    for dim, (length, outputs, scale) in enumerate(zip(lengths, sizes, scales, strict=True), 2):
-        step = 1 / scale if scale else float(real(length) / real(outputs))
+    for dim, (length, outputs) in enumerate(zip(lengths, sizes, strict=True), 2):
+        step = 1 / scales[dim - 2] if scales else float(real(length) / real(outputs))
         # With 10 outputs of 10 at a factor of 1.05, some of them copy, and others step by 1 / 1.05.
         require(
             step == length / outputs or outputs not in (length, 2 * length), "PyTorch's kernels disagree on this scale"
         )
         if outputs != length:
-            ops.append(interpolation(dim, length, outputs, mode, step, align, compute))
+            ops.append(interpolation(dim, length, outputs, _MODES[mode], step, align, compute))
     return ops
 
 

@@ -166,10 +166,9 @@ def _pool_gradient(site: Site, op: pool.Pool, dy: Buffer, x: Buffer) -> Buffer:
     return site.builder.pool_gradient(op, site.builder.with_lanes_of(x, dy), x)
 
 
-def _average_backward(name: str, site: Site, dy: Buffer, x: Buffer, *options: object) -> Buffer:
+def _average_backward(make: PoolMaker, rank: int, site: Site, dy: Buffer, x: Buffer, *options: object) -> Buffer:
     """That of an adaptive pool is not told the output's sizes."""
-    rank = int(name[-2])
-    return _pool_gradient(site, _AVERAGES[name](x, *(options or [dy.shape[-rank:]])), dy, x)
+    return _pool_gradient(site, make(x, *(options or [dy.shape[-rank:]])), dy, x)
 
 
 @rule_for(functions.max_pool_backward, among=LAYERS)
@@ -179,8 +178,10 @@ def _max_pool_backward(site: Site, name: str, dy: Buffer, x: Buffer, *options: o
 
 for _name, _make in (MAX_POOLS | _AVERAGES).items():
     rule_for(getattr(aten, _name).default, among=LAYERS)(partial(_pool, _make))
-for _name in _AVERAGES:
-    rule_for(getattr(aten, f"{_name}_backward").default, among=LAYERS)(partial(_average_backward, _name))
+for _name, _make in _AVERAGES.items():
+    rule_for(getattr(aten, f"{_name}_backward").default, among=LAYERS)(
+        partial(_average_backward, _make, 3 if _name.endswith("3d") else 2)
+    )
 
 
 def _reduce(

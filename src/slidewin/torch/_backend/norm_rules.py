@@ -30,7 +30,7 @@ def _as_traced(site: Site, results: Results, shapes: Sequence[Sequence[int]]) ->
         return array if array.dtype == dtype else site.builder.pointwise(operand(0), [array], dtype)
 
     return [
-        array and dtype and site.builder.reshape(converted(array, dtype), tuple(shape))
+        None if array is None or dtype is None else site.builder.reshape(converted(array, dtype), tuple(shape))
         for array, dtype, shape in zip(results, site.dtypes, shapes, strict=True)
     ]
 

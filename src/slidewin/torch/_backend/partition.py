@@ -15,8 +15,7 @@ from typing import cast
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from slidewin.torch._backend.functions import in_order
-from slidewin.torch._backend.region import ANY_ORDER, Region
+from slidewin.torch._backend.region import Region
 from slidewin.torch._backend.rules import (
     LAYERS,
     VIEWS,
@@ -25,9 +24,8 @@ from slidewin.torch._backend.rules import (
     is_number,
     reason_to_decline,
     tensors_of,
-    traced_order,
 )
-from slidewin.torch._backend.saved import SAVED, SPENT
+from slidewin.torch._backend.saved import ANY_ORDER, SAVED, SPENT, restore_traced_order
 
 REASON = "slidewin_reason"
 """In the `meta` of a node that PyTorch runs."""
@@ -141,16 +139,15 @@ def partitioned(module: GraphModule) -> GraphModule:
         if isinstance(piece, Node):
             if piece.op != "get_attr":
                 outer.copy(piece).meta[REASON] = partition.reasons[piece]
-            if piece.meta.get(ANY_ORDER) and not partition.is_seen_only_by_regions(piece) and piece.op == "placeholder":
-                outer.copies[piece] = outer.graph.call_function(
-                    in_order, (outer.copies[piece], traced_order(tensors_of(piece)[0]))
-                )
             continue
         name = f"region{len(attributes)}"
         attributes[name], inputs, outputs = _region(module, partition, piece)
         call = outer.graph.call_module(name, tuple(map(outer.copy, inputs)))
         for number, output in enumerate(outputs):
             outer.copies[output] = outer.graph.call_function(operator.getitem, (call, number))
+    for node in module.graph.find_nodes(op="placeholder"):
+        if node.meta.get(ANY_ORDER) and not partition.is_seen_only_by_regions(node):
+            restore_traced_order(outer.copies[node])
     return GraphModule(attributes, outer.graph)
 
 

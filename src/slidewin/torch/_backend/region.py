@@ -28,7 +28,6 @@ from slidewin._network.lowering import Lowered
 from slidewin._network.passes import optimised
 from slidewin._network.residents import Residents
 from slidewin.torch._backend import interpolation, layer_rules, norm_rules, pointwise_rules, view_rules  # noqa: F401 (they register their rules)
-from slidewin.torch._backend.functions import in_order
 from slidewin.torch._backend.rules import (
     Unsupported,
     Value,
@@ -39,12 +38,9 @@ from slidewin.torch._backend.rules import (
     traced_layout,
     traced_order,
 )
-from slidewin.torch._backend.saved import SAVED, SPACING, SPENT, Results, spare_places
+from slidewin.torch._backend.saved import ANY_ORDER, SAVED, SPACING, SPENT, Results, restore_traced_order, spare_places
 
 Argument = Tensor | int | float
-
-ANY_ORDER = "slidewin_any_order"
-"""In the `meta` of a tensor that only regions read. It keeps the layout in which it was computed."""
 
 
 def team() -> Team:
@@ -130,7 +126,10 @@ class RegionProgram:
         self.nbytes = 0 if executable is None else executable.nbytes
 
     def run(self, addresses: list[int]) -> list[object] | None:
-        """None if a kernel has met a value that it would not pass on as PyTorch does."""
+        """None if a kernel has met a value that it would not pass on as PyTorch does.
+
+        Only Winograd's method fails so, and no frozen program overwrites its inputs.
+        """
         assert self.executable is not None
         tensors = self.results.allocate()
         has_failed = self.executable.run(team(), addresses + [tensor.data_ptr() for tensor in tensors])
@@ -190,10 +189,6 @@ class Region(torch.nn.Module):
         module = GraphModule({}, copy.deepcopy(self.graph))
         for node in module.graph.find_nodes(op="placeholder"):
             if node.meta.get(ANY_ORDER):
-                users = list(node.users)
-                with module.graph.inserting_before(min(users)):
-                    restored = module.graph.call_function(in_order, (node, traced_order(tensors_of(node)[0])))
-                for user in users:
-                    user.replace_input_with(node, restored)
+                restore_traced_order(node)
         module.recompile()
         return module

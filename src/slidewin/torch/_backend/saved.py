@@ -9,19 +9,33 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.fx import Node
 
 from slidewin._arrays.tensors.memory import Blueprint, new_tensor
 from slidewin._core.memory import Form, contiguous
 from slidewin._core.window import round_up
 from slidewin._cpu.jit.frame import LINE
+from slidewin.torch._backend.functions import in_order
+from slidewin.torch._backend.rules import tensors_of, traced_order
 
+ANY_ORDER = "slidewin_any_order"
+"""In the `meta` of a tensor that only regions read, saved or not. It keeps the layout in which it was computed."""
 SAVED = "slidewin_saved"
-"""In the `meta` of such a tensor, as it leaves the forward graph and as it enters the backward one."""
+"""In the `meta` of a saved tensor, as it leaves the forward graph and as it enters the backward one."""
 SPENT = "slidewin_spent"
 """In the `meta` of a region's input, if it is saved and nothing else reads it."""
 SPACING = LINE
 _OURS = "slidewin_block"
 """An attribute of a block's storage. A hook on saved tensors may give back others, which are not ours to write to."""
+
+
+def restore_traced_order(node: Node) -> None:
+    """For an input that may have `ANY_ORDER`, if PyTorch is to read it after all."""
+    users = list(node.users)
+    with node.graph.inserting_before(min(users)):
+        restored = node.graph.call_function(in_order, (node, traced_order(tensors_of(node)[0])))
+    for user in users:
+        user.replace_input_with(node, restored)
 
 
 class Results:

@@ -22,7 +22,6 @@ from torch.fx.node import Argument
 from slidewin._core.dtypes import arithmetic_type
 from slidewin.torch._backend import functions
 from slidewin.torch._backend.layer_rules import MAX_POOLS
-from slidewin.torch._backend.region import ANY_ORDER
 from slidewin.torch._backend.rules import (
     LAYERS,
     POINTWISE,
@@ -36,7 +35,7 @@ from slidewin.torch._backend.rules import (
     traced_layout,
     traced_order,
 )
-from slidewin.torch._backend.saved import SAVED
+from slidewin.torch._backend.saved import ANY_ORDER, SAVED
 
 _PASS = "partitioner_tag"
 """In a node's `meta`, AOTAutograd's word for the pass to which it belongs."""
@@ -98,9 +97,9 @@ def _drop_unread_statistics(graph: Graph) -> None:
     """A batch norm's gradient gets the running statistics and those of the batch, and reads only one pair."""
     for node in _calls(graph, aten.native_batch_norm_backward.default):
         if tensors_of(node)[0].is_cpu:
-            is_training = node.args[7]
-            for place in (3, 4) if is_training else (5, 6):
-                node.update_arg(place, None)
+            dy, x, weight, running_mean, running_var, mean, inverse_deviation, is_training, *options = node.args
+            read = (None, None, mean, inverse_deviation) if is_training else (running_mean, running_var, None, None)
+            node.args = dy, x, weight, *read, is_training, *options
 
 
 def _drop_indices(graph: Graph) -> None:
@@ -243,7 +242,7 @@ def _compute_again(graph: Graph) -> None:
 
 
 def _needs_nothing_new(node: Node, available: set[Node]) -> bool:
-    """But for smaller tensors. An input of the graph does not count as available, since a caller may change it."""
+    """Whether it reads one tensor of its own size, which is available, and no input, which a caller may change."""
     sources = [source for source in node.all_input_nodes if not is_number(source)]
     large = {_base(source) for source in sources if _elements(source) == _elements(node)}
     return len(large) == 1 and large <= available and all([_base(source).op == "call_function" for source in sources])

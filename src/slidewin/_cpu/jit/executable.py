@@ -102,9 +102,9 @@ class Executable:
             threads = busy_threads = min(threads, size, self._tasks)
         else:  # all of the team: libgomp ends the threads that a smaller one leaves out, and must start them again
             threads, busy_threads = size, min(size, self._tasks)
-        temporaries, pitch = (
-            self._needs_of_repeats(busy_threads) if self._repeats else (self._arena.nbytes, self._pitch)
-        )
+        temporaries, pitch = self._arena.nbytes, self._pitch
+        if self._repeats:
+            temporaries, pitch = self._needs_of_repeats(busy_threads)
         needed = temporaries + busy_threads * self._scratch
         workspaces = reuse.workspaces
         try:
@@ -117,19 +117,9 @@ class Executable:
         # The worker writes to the call, which is safe because these bytes are new and nobody else has them.
         worker, call, scratch = self._worker, None, workspace[0] + temporaries
         if threads > 1:
-            pack_call = _call_layout(self._arrays, pitch, threads).pack
-            team_word = parallel or shared_pool().mailbox
-            call = pack_call(
-                self._address,
-                threads,
-                thread_number,
-                worker.address,
-                team_word,
-                pitch,
-                scratch,
-                workspace[0],
-                *addresses,
-            )
+            layout, team_word = _call_layout(self._arrays, pitch, threads), parallel or shared_pool().mailbox
+            who = threads, thread_number, worker.address, team_word
+            call = layout.pack(self._address, *who, pitch, scratch, workspace[0], *addresses)
             if parallel:
                 worker.call(call)
             elif not shared_pool().run(threads, call):

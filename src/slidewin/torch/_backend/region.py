@@ -109,9 +109,9 @@ def _check_as_traced(inputs: Sequence[Node], arguments: Sequence[Argument]) -> N
             symbols.setdefault(str(size), actual) if isinstance(size, torch.SymInt) else size
             for size, actual in zip(traced.shape, tensor.shape, strict=False)
         ]
-        if (tensor.dtype, tensor.ndim, list(tensor.shape)) != (traced.dtype, traced.ndim, expected):
+        if tensor.ndim != traced.ndim or list(tensor.shape) != expected:
             raise BrokenOperandError(
-                f"a tensor of shape {tuple(tensor.shape)} and {tensor.dtype} does not fit the others: "
+                f"a tensor of shape {tuple(tensor.shape)} does not fit the others: "
                 "it may have been changed since the forward pass"
             )
 

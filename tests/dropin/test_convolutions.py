@@ -55,6 +55,8 @@ def random_call(rng, kind, rank, dtypes):
     weight, bias = laid_out(rng, (*leading, *kernel), dtype), pick((None, laid_out(rng, (groups * outputs,), dtype)))
     # With more padding than this, some of PyTorch's convolutions crash.
     stride, padding, dilation = each(1, 1, 2), [pick((0, (size - 1) // 2)) for size in kernel], each(1, 1, 1, 2)
+    if max(kernel) == 1 and channels < 8 and not kind.transposed:
+        stride = [1] * rank  # with AVX2, oneDNN's gradient of the weight would write past a buffer
     output_padding = pick((each(0), each(0, 1))) if kind.transposed else each(0)
     options = stride, padding, dilation, kind.transposed, output_padding, groups
     mask, seed = pick(([True] * 3, [bool(wanted) for wanted in rng.integers(2, size=3)])), int(rng.integers(2**31))

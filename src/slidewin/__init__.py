@@ -16,6 +16,7 @@ from slidewin._api import (
     min_pool,
     pixel_shuffle,
     pixel_unshuffle,
+    sum_pool,
 )
 from slidewin._core.reuse import get_reuse_limit, release_memory, set_reuse_limit
 from slidewin._core.version import __version__ as __version__
@@ -42,4 +43,5 @@ __all__ = [
     "release_memory",
     "set_num_threads",
     "set_reuse_limit",
+    "sum_pool",
 ]

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from slidewin._arrays.kinds import caller_for
-from slidewin._ops.conv import CONV, CONV_TRANSPOSE, DEPTHWISE
+from slidewin._core.dtypes import name_of
+from slidewin._ops.conv import CONV, CONV_TRANSPOSE
 from slidewin._ops.norm import BATCH_NORM, GROUP_NORM
-from slidewin._ops.pool import ADAPTIVE_POOL, AVG_POOL, FIXED_POOL, LP_POOL
+from slidewin._ops.options import ADAPTIVE_AVG_POOL, AVG_POOL, DEPTHWISE, EXTREME_POOL, LP_POOL, SUM_POOL
+from slidewin._ops.pool import ADAPTIVE_POOL
 from slidewin._ops.shuffle import CHANNEL_SHUFFLE, PIXEL_SHUFFLE, PIXEL_UNSHUFFLE
 from slidewin._ops.unpool import UNPOOL
 
@@ -25,6 +27,10 @@ def max_pool(
     *,
     ceil_mode: bool = False,
     return_indices: bool = False,
+    pad_mode: str | None = None,
+    pad_value: float = 0,
+    skipna: bool = False,
+    min_count: int = 1,
     axes: Sizes | None = None,
     channel_axis: int | None = None,
     out: object = None,
@@ -33,13 +39,16 @@ def max_pool(
 
     `stride` defaults to the kernel size. NaN propagates, and the first of equal elements wins.
 
+    `pad_mode` fills the padding as `numpy.pad` does: "reflect", "symmetric", "edge", "wrap", or "constant" with
+    `pad_value`. With `skipna`, NaNs are left out, and a window with fewer than `min_count` values gives NaN.
+
     >>> max_pool([1, 5, 2, 4, 3], 2, stride=1)
     array([5, 5, 4, 4])
     >>> max_pool([[1, 5], [7, 2]], 2, return_indices=True)
     (array([[7]]), array([[2]]))
     """
-    arguments = "max", kernel_size, stride, padding, dilation, ceil_mode, axes, channel_axis, return_indices
-    return caller_for(x)(FIXED_POOL, arguments, (x,), out)
+    window = kernel_size, stride, padding, dilation, ceil_mode, axes, channel_axis, return_indices
+    return caller_for(x)(EXTREME_POOL, ((pad_mode, pad_value), (skipna, min_count), "max", *window), (x,), out)
 
 
 def min_pool(
@@ -51,6 +60,10 @@ def min_pool(
     *,
     ceil_mode: bool = False,
     return_indices: bool = False,
+    pad_mode: str | None = None,
+    pad_value: float = 0,
+    skipna: bool = False,
+    min_count: int = 1,
     axes: Sizes | None = None,
     channel_axis: int | None = None,
     out: object = None,
@@ -60,8 +73,8 @@ def min_pool(
     >>> min_pool([4, 5, 2, 4, 3], 3, stride=1, padding="same")
     array([4, 2, 2, 2, 3])
     """
-    arguments = "min", kernel_size, stride, padding, dilation, ceil_mode, axes, channel_axis, return_indices
-    return caller_for(x)(FIXED_POOL, arguments, (x,), out)
+    window = kernel_size, stride, padding, dilation, ceil_mode, axes, channel_axis, return_indices
+    return caller_for(x)(EXTREME_POOL, ((pad_mode, pad_value), (skipna, min_count), "min", *window), (x,), out)
 
 
 def avg_pool(
@@ -74,6 +87,11 @@ def avg_pool(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
     divisor_override: int | None = None,
+    dtype: object = None,
+    pad_mode: str | None = None,
+    pad_value: float = 0,
+    skipna: bool = False,
+    min_count: int = 1,
     axes: Sizes | None = None,
     channel_axis: int | None = None,
     out: object = None,
@@ -81,13 +99,42 @@ def avg_pool(
     """The mean of each window. Integers are summed exactly and rounded to nearest, ties to even.
 
     Declared padding counts in the divisor unless `count_include_pad` is false, and `divisor_override`
-    replaces the divisor altogether.
+    replaces the divisor altogether. `dtype` is the result's. The other options are those of `max_pool`.
 
     >>> avg_pool([1.0, 2.0, 3.0, 4.0], 3, stride=2, padding=1, ceil_mode=True, count_include_pad=False)
     array([1.5, 3. , 4. ])
     """
     window = kernel_size, stride, padding, dilation, ceil_mode, axes, channel_axis
-    return caller_for(x)(AVG_POOL, (count_include_pad, divisor_override, *window), (x,), out)
+    options = (pad_mode, pad_value), (skipna, min_count), name_of(dtype), count_include_pad, divisor_override
+    return caller_for(x)(AVG_POOL, (*options, *window), (x,), out)
+
+
+def sum_pool(
+    x: object,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Padding = 0,
+    dilation: Sizes = 1,
+    *,
+    ceil_mode: bool = False,
+    dtype: object = None,
+    pad_mode: str | None = None,
+    pad_value: float = 0,
+    skipna: bool = False,
+    min_count: int = 1,
+    axes: Sizes | None = None,
+    channel_axis: int | None = None,
+    out: object = None,
+) -> object:
+    """The sum of each window. Unless `dtype` names the result's, bool and integers give int64, and uint64 stays.
+
+    The other options are those of `max_pool`.
+
+    >>> sum_pool([1.0, float("nan"), 4.0], 3, stride=1, padding=1, pad_mode="edge", skipna=True)
+    array([2., 5., 8.])
+    """
+    window = kernel_size, stride, padding, dilation, ceil_mode, axes, channel_axis
+    return caller_for(x)(SUM_POOL, ((pad_mode, pad_value), (skipna, min_count), name_of(dtype), *window), (x,), out)
 
 
 def lp_pool(
@@ -99,6 +146,8 @@ def lp_pool(
     *,
     p: float = 2,
     ceil_mode: bool = False,
+    pad_mode: str | None = None,
+    pad_value: float = 0,
     axes: Sizes | None = None,
     channel_axis: int | None = None,
     out: object = None,
@@ -108,7 +157,8 @@ def lp_pool(
     >>> lp_pool([3.0, -4.0, 5.0, 12.0], 2)
     array([ 5., 13.])
     """
-    return caller_for(x)(LP_POOL, (p, kernel_size, stride, padding, dilation, ceil_mode, axes, channel_axis), (x,), out)
+    window = kernel_size, stride, padding, dilation, ceil_mode, axes, channel_axis
+    return caller_for(x)(LP_POOL, ((pad_mode, pad_value), p, *window), (x,), out)
 
 
 def adaptive_max_pool(
@@ -132,6 +182,7 @@ def adaptive_avg_pool(
     x: object,
     output_size: OutputSizes,
     *,
+    dtype: object = None,
     axes: Sizes | None = None,
     channel_axis: int | None = None,
     out: object = None,
@@ -141,7 +192,7 @@ def adaptive_avg_pool(
     >>> adaptive_avg_pool([[1.0, 2.0], [3.0, 6.0]], 1)
     array([[3.]])
     """
-    return caller_for(x)(ADAPTIVE_POOL, ("avg", output_size, axes, channel_axis), (x,), out)
+    return caller_for(x)(ADAPTIVE_AVG_POOL, (name_of(dtype), output_size, axes, channel_axis), (x,), out)
 
 
 def max_unpool(
@@ -170,6 +221,8 @@ def depthwise_conv(
     dilation: Sizes = 1,
     *,
     activation: str | None = None,
+    pad_mode: str | None = None,
+    pad_value: float = 0,
     channel_axis: int | None = None,
     out: object = None,
 ) -> object:
@@ -177,12 +230,14 @@ def depthwise_conv(
 
     `x` is (N, C, *spatial) or (C, *spatial), or has its channels last with `channel_axis=-1`. `weight` is
     (C * multiplier, 1, *kernel). `activation` is None, "relu", "relu6", "hardswish", "silu" or "gelu".
+    `pad_mode` and `pad_value` are those of `max_pool`.
 
     >>> depthwise_conv([[1.0, 2.0, 4.0, 8.0]], [[[-1.0, 1.0]]], padding="causal")
     array([[1., 1., 2., 4.]])
     """
     operands = (x, weight) if bias is None else (x, weight, bias)
-    return caller_for(x)(DEPTHWISE, (stride, padding, dilation, activation, channel_axis), operands, out)
+    arguments = (pad_mode, pad_value), stride, padding, dilation, activation, channel_axis
+    return caller_for(x)(DEPTHWISE, arguments, operands, out)
 
 
 def conv(

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias, TypedDict, TypeVar, Unpack, overload
 
 from dask.array import Array as DaskArray
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 from torch import Tensor
+from torch import dtype as TorchDType
 
+from slidewin._core.borders import Mode
 from slidewin._ops.activations import ActivationName
 
 Sizes: TypeAlias = int | Sequence[int]
@@ -21,14 +23,27 @@ class _Axes(TypedDict, total=False):
     axes: Sizes | None
     channel_axis: int | None
 
-class _Window(_Axes, total=False):
+class _Border(TypedDict, total=False):
+    pad_mode: Mode | None
+    pad_value: float
+
+class _Fixed(_Axes, _Border, total=False):
     ceil_mode: bool
 
-class _Average(_Window, total=False):
+class _Window(_Fixed, total=False):
+    skipna: bool
+    min_count: int
+
+class _Typed(_Axes, total=False):
+    dtype: DTypeLike | TorchDType | None
+
+class _Sum(_Window, _Typed, total=False): ...
+
+class _Average(_Sum, total=False):
     count_include_pad: bool
     divisor_override: int | None
 
-class _Lp(_Window, total=False):
+class _Lp(_Fixed, total=False):
     p: float
 
 class _Channels(TypedDict, total=False):
@@ -36,6 +51,8 @@ class _Channels(TypedDict, total=False):
 
 class _Activated(_Channels, total=False):
     activation: ActivationName | None
+
+class _Depthwise(_Activated, _Border, total=False): ...
 
 # fmt: off
 @overload
@@ -112,6 +129,17 @@ def avg_pool(
 ) -> _NumPy: ...
 
 @overload
+def sum_pool(
+    x: _Array, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0, dilation: Sizes = 1,
+    *, out: _Array | None = None, **options: Unpack[_Sum],
+) -> _Array: ...
+@overload
+def sum_pool(
+    x: ArrayLike, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0, dilation: Sizes = 1,
+    *, out: _NumPy | None = None, **options: Unpack[_Sum],
+) -> _NumPy: ...
+
+@overload
 def lp_pool(
     x: _Array, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0, dilation: Sizes = 1,
     *, out: _Array | None = None, **options: Unpack[_Lp],
@@ -156,12 +184,12 @@ def adaptive_max_pool(
 @overload
 def adaptive_avg_pool(
     x: _Array, output_size: OutputSizes,
-    *, out: _Array | None = None, **options: Unpack[_Axes],
+    *, out: _Array | None = None, **options: Unpack[_Typed],
 ) -> _Array: ...
 @overload
 def adaptive_avg_pool(
     x: ArrayLike, output_size: OutputSizes,
-    *, out: _NumPy | None = None, **options: Unpack[_Axes],
+    *, out: _NumPy | None = None, **options: Unpack[_Typed],
 ) -> _NumPy: ...
 
 @overload
@@ -179,13 +207,13 @@ def max_unpool(
 def depthwise_conv(
     x: _Array, weight: _Array | ArrayLike, bias: _Array | ArrayLike | None = None,
     stride: Sizes = 1, padding: Padding = 0, dilation: Sizes = 1,
-    *, out: _Array | None = None, **options: Unpack[_Activated],
+    *, out: _Array | None = None, **options: Unpack[_Depthwise],
 ) -> _Array: ...
 @overload
 def depthwise_conv(
     x: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None,
     stride: Sizes = 1, padding: Padding = 0, dilation: Sizes = 1,
-    *, out: _NumPy | None = None, **options: Unpack[_Activated],
+    *, out: _NumPy | None = None, **options: Unpack[_Depthwise],
 ) -> _NumPy: ...
 
 @overload

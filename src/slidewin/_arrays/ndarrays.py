@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from slidewin._arrays.operands import check_forms, check_out, overlaps_with
 from slidewin._core import cache, reuse
 from slidewin._core.dtypes import DTYPES, DType, register
-from slidewin._core.memory import Layout, address_of
+from slidewin._core.memory import Layout, address_of, may_overlap_itself
 from slidewin._cpu.jit.executable import Executable
 from slidewin._cpu.jit.threads import own_team
 from slidewin._cpu.lowering import lower
@@ -108,6 +108,22 @@ def run(op: Operation, *inputs: Array, reuses_memory: bool = True) -> list[Array
         return ArrayProgram(op, layouts, None)
 
     return cache.find_or_add((op, _signature(inputs, None)), make).run(inputs, None, reuses_memory)
+
+
+def run_into(op: Operation, x: Array, out: Array) -> None:
+    """For an operation of one input and one result, and an `out` of its shape and type."""
+    _check_writable("out", out)
+    if not _kernels_can_write(out) or may_overlap_itself(out.shape, out.strides, out.itemsize):
+        _copied_into(out, run(op, x))
+        return
+    plain = np.asarray(out)
+
+    def make() -> ArrayProgram:
+        check_forms(op.inputs(), [layout_of(x)])
+        check_out(op, layout_of(plain))
+        return ArrayProgram(op, [layout_of(x)], layout_of(plain))
+
+    cache.find_or_add((op, _signature([x], plain)), make).run([x], plain)
 
 
 def _signature(operands: Sequence[object], out: object) -> tuple[object, ...] | None:

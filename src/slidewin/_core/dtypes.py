@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from typing import Literal, cast
 
+import numpy as np
+from numpy.typing import DTypeLike
+
 DType = Literal[
     "float16", "bfloat16", "float32", "float64", "bool",
     "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
@@ -25,6 +28,26 @@ def register(name: str, itemsize: int) -> DType:
     return dtype
 
 
+def name_of(dtype: object) -> str | None:
+    """Of what a user gave as a type: PyTorch's, or anything for `numpy.dtype`."""
+    if dtype is None:
+        return None
+    name = str(dtype).removeprefix("torch.")
+    return name if name in DTYPES else np.dtype(cast(DTypeLike, dtype)).name
+
+
 def arithmetic_type(dtype: DType) -> DType:
     """The type in which floats stored as `dtype` are summed."""
     return "float64" if dtype == "float64" else "float32"
+
+
+def integer_range(dtype: DType) -> range:
+    """The values of an integer type, or of bool."""
+    bits = 1 if dtype == "bool" else 8 * ITEMSIZE[dtype]
+    return range(-(2 ** (bits - 1)), 2 ** (bits - 1)) if dtype.startswith("int") else range(2**bits)
+
+
+def wrapped(number: int, dtype: DType) -> int:
+    """As C converts it to an integer type."""
+    values = integer_range("uint8" if dtype == "bool" else dtype)
+    return (number - values.start) % (values.stop - values.start) + values.start

@@ -33,7 +33,11 @@ class Buffer(NamedTuple):
 
     def samples(self, start: int, count: int) -> Buffer:
         """A slice along the first axis."""
-        return self._replace(shape=(count, *self.shape[1:]), offset=self.offset + start * self.strides[0])
+        return self.narrowed(0, start, count)
+
+    def narrowed(self, dim: int, start: int, count: int) -> Buffer:
+        shape = *self.shape[:dim], count, *self.shape[dim + 1 :]
+        return self._replace(shape=shape, offset=self.offset + start * self.strides[dim])
 
 
 class Launch(NamedTuple, Generic[Kernel]):

@@ -71,6 +71,10 @@ class Axis(NamedTuple):
             return 0
         return max(0, self.span - self.before - self.length)
 
+    @property
+    def is_identity(self) -> bool:
+        return self.size == 1 and self == Axis(self.length, self.length)
+
     def starts(self, outputs: Integers) -> Integers:
         """Where tap 0 of each of these outputs lies."""
         if self.adaptive:
@@ -95,11 +99,23 @@ class Axis(NamedTuple):
         return self._taps_before(self.length + self.after, self.starts(outputs))
 
 
-def fixed_axis(length: int, size: int, stride: int, dilation: int, before: int, after: int, ceil_mode: bool) -> Axis:
-    """The axis of a fixed window. It has fewer than one output if the window does not fit."""
+def fixed_axis(
+    length: int,
+    size: int,
+    stride: int,
+    dilation: int,
+    before: int,
+    after: int,
+    ceil_mode: bool,
+    is_bordered: bool = False,
+) -> Axis:
+    """The axis of a fixed window. It has fewer than one output if the window does not fit.
+
+    If it `is_bordered`, its padding counts as input, where a window may start.
+    """
     room = length + before + after - (size - 1) * dilation - 1
     outputs = (ceil_div(room, stride) if ceil_mode else room // stride) + 1
-    if ceil_mode and (outputs - 1) * stride >= length + before:
+    if ceil_mode and (outputs - 1) * stride >= length + before + after * is_bordered:
         outputs -= 1
     # A step that is never taken may be of any size; 1 keeps all later arithmetic small.
     return Axis(length, outputs, size, stride if outputs > 1 else 1, dilation if size > 1 else 1, before, after)
@@ -116,7 +132,7 @@ def adaptive_axis(length: int, outputs: int) -> Axis:
 
 
 class Window(NamedTuple):
-    """One to three axes of an array of `shape`: `axes[i]` slides along `dims[i]`, and `dims` ascend."""
+    """Some axes of an array of `shape`: `axes[i]` slides along `dims[i]`, and `dims` ascend."""
 
     shape: Shape
     dims: Shape
@@ -133,3 +149,16 @@ class Window(NamedTuple):
     @property
     def adaptive(self) -> bool:
         return any([axis.adaptive for axis in self.axes])
+
+    def along(self, dims: Sequence[int]) -> Window:
+        """With only the axes that slide along these dimensions."""
+        kept = [number for number, dim in enumerate(self.dims) if dim in dims]
+        return Window(self.shape, tuple([self.dims[at] for at in kept]), tuple([self.axes[at] for at in kept]))
+
+    def without_identities(self) -> Window:
+        """One axis stays, even if it does nothing."""
+        moving = [dim for dim, axis in zip(self.dims, self.axes, strict=True) if not axis.is_identity]
+        return self.along(moving or self.dims[-1:])
+
+    def with_axes(self, axes: Sequence[Axis]) -> Window:
+        return Window(with_sizes(self.shape, self.dims, [axis.length for axis in axes]), self.dims, tuple(axes))

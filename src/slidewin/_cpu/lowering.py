@@ -6,22 +6,27 @@ from collections.abc import Callable, Sequence
 
 from slidewin._core.memory import Layout
 from slidewin._core.program import Program
-from slidewin._cpu import convolution, norms, pooling, shuffling
+from slidewin._cpu import convolution, norms, pooling, shuffling, windows
+from slidewin._cpu.filters.lowering import lower_filter
 from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.target import host_target
 from slidewin._cpu.kernels.copy import lower_copy
 from slidewin._ops.base import Operation
+from slidewin._ops.bordered import Bordered
 from slidewin._ops.conv import Conv, ConvGradient
+from slidewin._ops.filter import Filter
 from slidewin._ops.norm import Norm, NormGradient
 from slidewin._ops.pool import Pool, PoolGradient
 from slidewin._ops.shuffle import Shuffle
 from slidewin._ops.unpool import Unpool
 
 LOWERINGS: dict[type[Operation], Callable[..., None]] = {
-    Pool: pooling.lower_pool,
+    Pool: windows.lower_window,
+    Bordered: windows.lower_window,
+    Filter: lower_filter,
     PoolGradient: pooling.lower_pool_gradient,
     Unpool: pooling.lower_unpool,
-    Conv: convolution.lower_conv,
+    Conv: windows.lower_window,
     ConvGradient: convolution.lower_conv_gradient,
     Norm: norms.lower_norm,
     NormGradient: norms.lower_norm_gradient,

@@ -24,7 +24,6 @@ from slidewin._cpu.loops.groups import BUSY_LANES, grouped
 from slidewin._cpu.loops.problem import Array, Loop, Problem, axes_of, canonical
 from slidewin._cpu.reducers.base import Reducer
 from slidewin._cpu.reducers.choice import reducer_for
-from slidewin._cpu.reducers.means import Mean
 from slidewin._cpu.stencil.planner import StencilPlan
 from slidewin._cpu.stencil.tile_search import MOST_SCRATCH
 from slidewin._cpu.stencil.traversal import MOST_SHUFFLED_STRIDE, Requirements
@@ -146,7 +145,7 @@ def _plan_average_gradient(target: Target, problem: PoolProblem) -> KernelPlan:
         plan = StencilPlan(target, problem.whole, requirements)
         if not undilated or _beats_boxes(plan):  # staging divides each element; in place, the sums are divided
             if plan.traversal.in_place:
-                return plan_pool(plan, op, Mean(op.dtype))
+                return plan_pool(plan, op, reducer_for(op))
             return plan_pool(plan, op, Reducer(op.dtype), divides_elements=True)
     return plan_box_backward(target, problem.moving, op)
 

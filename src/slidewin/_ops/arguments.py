@@ -22,6 +22,9 @@ MAX_RESULT = 2**34
 """Elements in a result, unless it is at most `MAX_GROWTH` times the input."""
 MAX_GROWTH = 16
 
+MAX_AXES = 3
+"""Of a window, not counting those that do nothing."""
+
 NAMED_PADDING = ("valid", "same", "same_lower", "causal")
 
 
@@ -111,9 +114,7 @@ def channel_dimension(channel_axis: object, shape: Shape) -> int:
     return 1
 
 
-def window_dims(
-    name: str, size: object, axes: object, channel_axis: object, shape: Shape, most: int | None = 3
-) -> Shape:
+def window_dims(name: str, size: object, axes: object, channel_axis: object, shape: Shape) -> Shape:
     """The dimensions that the argument `name`, of value `size`, covers, in the order of its entries."""
     channel = None if channel_axis is None else dimension("channel_axis", channel_axis, shape)
     if axes is None:
@@ -123,10 +124,8 @@ def window_dims(
         dims = tuple(dimension("axes", item, shape, axes) for item in (axes if is_sequence(axes) else [axes]))
         if len(set(dims)) < len(dims):
             raise ValueError(complaint("axes", axes, shape, "repeats an axis"))
-    if not dims or (most is not None and len(dims) > most):
-        raise ValueError(
-            complaint(name, size, shape, f"gives {len(dims)} window axes; there must be 1 to {most or 'ndim'}")
-        )
+    if not dims:
+        raise ValueError(complaint(name, size, shape, "gives 0 window axes; there must be at least 1"))
     if channel in dims:
         raise ValueError(complaint(name, size, shape, f"covers channel_axis={channel_axis}"))
     return dims
@@ -183,6 +182,7 @@ def fixed_window(
     dilation: object,
     ceil_mode: bool,
     label: tuple[str, object],
+    is_bordered: bool = False,
 ) -> Window:
     """A checked window of `sizes` taps. `label` names the argument that gave them, with its value."""
     rank = len(dims)
@@ -192,7 +192,7 @@ def fixed_window(
     axes = []
     for dim, size, step, spacing, pad in zip(dims, sizes, strides, dilations, pads, strict=True):
         before, after = _padding_pair(pad, padding, shape[dim], (size - 1) * spacing + 1, step, shape)
-        axes.append(fixed_axis(shape[dim], size, step, spacing, before, after, ceil_mode))
+        axes.append(fixed_axis(shape[dim], size, step, spacing, before, after, ceil_mode, is_bordered))
 
     def refuse(problem: str) -> ValueError:
         window = f"{label[0]}{label[1]!r} with dilation={dilation!r} and padding={padding!r}"

@@ -47,6 +47,11 @@ class Operation(ABC):
         """The numbers of the inputs into which its last results are copied. A user's call does not return those."""
         return ()
 
+    @property
+    def has_cuda_kernels(self) -> bool:
+        """If not, CUDA tensors take standard operators."""
+        return True
+
     def check_values(self, *inputs: NDArray[np.generic] | Tensor) -> None:  # noqa: B027
         """Raise ValueError for elements, such as indices, that would make a kernel fail."""
 

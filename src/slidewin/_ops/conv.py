@@ -304,6 +304,5 @@ def _groups(given: _Operands, groups: object) -> tuple[int, int]:
 
 
 _OPERANDS = ("x", "weight", "bias")
-DEPTHWISE = Function(depthwise, _OPERANDS, follows_autocast=True)
 CONV = Function(conv, _OPERANDS, follows_autocast=True, on_cuda=False)
 CONV_TRANSPOSE = Function(conv_transpose, _OPERANDS, follows_autocast=True, on_cuda=False)

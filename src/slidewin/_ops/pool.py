@@ -44,6 +44,22 @@ class Pool(Differentiable):
     p: float = 2.0
     sizes_vary: bool = False
     """Whether it will meet other sizes, which should share its kernels rather than each have the best."""
+    result: DType | None = None
+    """Of y, if it is not that of x."""
+    min_count: int | None = None
+    """If given, NaNs and padding are left out, and a window with fewer values gives NaN."""
+
+    @property
+    def result_type(self) -> DType:
+        return self.result or self.dtype
+
+    @property
+    def skips_nan(self) -> bool:
+        return self.min_count is not None
+
+    @property
+    def has_cuda_kernels(self) -> bool:
+        return not (self.result or self.skips_nan or self.reduction == "sum" or len(self.window.dims) > check.MAX_AXES)
 
     @property
     def definition(self) -> Reduction:
@@ -56,7 +72,7 @@ class Pool(Differentiable):
     def counts(self, axis: Axis, outputs: Integers) -> Integers:
         """One axis's factor of an average's divisor. For integers, no elements average to 0 rather than NaN."""
         counts = axis.counted_taps(outputs, self.count_include_pad)
-        return counts if self.dtype in FLOATS else np.maximum(counts, 1)
+        return counts if self.result_type in FLOATS else np.maximum(counts, 1)
 
     @property
     def divisor_varies(self) -> bool:
@@ -71,7 +87,7 @@ class Pool(Differentiable):
         return (Form(self.dtype, self.window.shape, self.order),)
 
     def results(self) -> tuple[Form, ...]:
-        y = Form(self.dtype, self.out_shape, self.order)
+        y = Form(self.result_type, self.out_shape, self.order)
         return (y,) if self.argmax is None else (y, y._replace(dtype=self.argmax))
 
     # The gradient
@@ -82,24 +98,54 @@ class Pool(Differentiable):
     def _with_argmax(self) -> Pool:
         """The narrowest that serves the backward pass. Indices do so for any size, should a graph leave it open."""
         taps = self.window.taps
-        if not isinstance(taps, int) or taps >= 2**15:
+        if not isinstance(taps, int) or taps >= 2**15 or self.skips_nan:
             return replace(self, argmax="int64")
         return replace(self, argmax="uint8" if taps < 2**8 else "int16")
 
     @property
+    def is_linear(self) -> bool:
+        return self.reduction in ("avg", "sum") and not self.skips_nan
+
+    @property
     def has_gradient_kernel(self) -> bool:
-        """Max and min then save their argmax, and an average nothing. Any other reduction saves its input."""
-        return self.argmax is not None or self.reduction == "avg"
+        """Max and min then save their argmax, and a sum or an average nothing. Any other pool saves its input."""
+        return self.argmax is not None or (self.is_linear and self.result is None)
 
     def saved(self, inputs: Sequence[Operand], results: Sequence[Operand]) -> Sequence[Operand]:
         return results[1:] if self.has_gradient_kernel else inputs
 
     def gradients(self, run: Runner, needed: Sequence[bool], dy: Tensor, *saved: Tensor) -> Gradients:
         if self.has_gradient_kernel:
-            return run(PoolGradient(self), dy, *saved)
+            return run(PoolGradient(self._as_average()), dy, *saved)
+        if self.reduction in ("avg", "sum"):
+            return [self._sum_gradient(run, dy, *saved)]
         if self.reduction in NORMS:
             return [self._norm_gradient(run, dy, *saved)]
         return self.standard_gradients(needed, dy, *saved)
+
+    def _as_average(self) -> Pool:
+        return replace(self, reduction="avg", divisor=1) if self.reduction == "sum" else self
+
+    def _sum_gradient(self, run: Runner, dy: Tensor, *saved: Tensor) -> Tensor:
+        """Of one that changes the type or skips NaNs. Only the second needs x."""
+        import torch
+
+        wide: DType = "float64" if "float64" in (self.dtype, self.result) else "float32"
+        average = replace(self._as_average(), dtype=wide, result=None, min_count=None)
+        shares = dy.to(getattr(torch, wide))
+        if self.min_count is None:
+            (dx,) = run(PoolGradient(average), shares)
+        else:
+            (counts,) = run(self.counting(wide), *saved)
+            if average.divisor is None:
+                shares, average = shares / counts, replace(average, divisor=1)
+            (dx,) = run(PoolGradient(average), torch.where(counts >= max(1, self.min_count), shares, 0))
+            dx.masked_fill_(saved[0].isnan(), 0)
+        return dx.to(getattr(torch, self.dtype))
+
+    def counting(self, result: DType) -> Pool:
+        """What gives the number of values in each window."""
+        return Pool(self.window, self.dtype, self.order, "count", result=result)
 
     def _norm_gradient(self, run: Runner, dy: Tensor, x: Tensor) -> Tensor:
         """dx = sign(x) |x|^(p - 1) times the sum of dy / y^(p - 1) over the windows that hold x."""
@@ -124,22 +170,38 @@ class Pool(Differentiable):
         from slidewin._ops import standard
 
         (x,), window, reduction = inputs, self.window, self.definition
-        if reduction.combine == "sum" and not x.is_floating_point():
-            return (standard.integer_means(window, x, self._divisors(x)),)
-        terms = standard.evaluate(
-            reduction.map, x=x.double() if reduction.in_float64 else standard.widened(x), p=self.p
-        )
+        result = standard.dtype_named(self.result_type)
+        if reduction.combine == "sum" and not result.is_floating_point:
+            if reduction.divides:
+                return (standard.integer_means(window, x, self._divisors(x), result),)
+            return (standard.window_sums(window, x.long()).to(result),)
+        is_wide = reduction.in_float64 or self.result == "float64" or (self.result and not x.is_floating_point())
+        terms = standard.evaluate(reduction.map, x=x.double() if is_wide else standard.widened(x), p=self.p)
+        is_value = ~terms.isnan() if self.skips_nan else None
+        counts = None if is_value is None else standard.window_sums(window, is_value.long())
         if reduction.combine == "sum":
-            total, argmax = standard.window_sums(window, terms), []
+            total, argmax = standard.window_sums(window, terms if is_value is None else terms.where(is_value, 0)), []
         else:
             largest = reduction.combine == "max"
             lowest, highest = standard.limits(x.dtype) if reduction.selects else (0, 0)
-            argmax = [standard.window_argmax(window, terms.detach(), largest)]
+            argmax = [standard.window_argmax(window, terms.detach(), largest, is_value)]
             total = standard.take(terms, window.dims, argmax[0], lowest if largest else highest)
         if reduction.divides:
-            total = total / self._divisors(x)
-        y = standard.evaluate(reduction.finalize, x=total, p=self.p).to(x.dtype)
+            total = total / (self._divisors(x) if counts is None or self.divisor else counts.clamp_min(1))
+        if counts is not None:
+            is_missing = counts < self.fewest_values
+            total, argmax = (
+                total.masked_fill(is_missing, math.nan),
+                [each.masked_fill(is_missing, -1) for each in argmax],
+            )
+        y = standard.evaluate(reduction.finalize, x=total, p=self.p).to(result)
         return (y, *argmax) if self.argmax else (y,)
+
+    @property
+    def fewest_values(self) -> int:
+        """In a window that skips NaNs and gives none. Only a sum can do without any."""
+        is_sum = self.reduction == "sum" or self.divisor is not None
+        return max(self.min_count or 0, 0 if is_sum else 1)
 
     def standard_gradients(self, needed: Sequence[bool], dy: Tensor, *saved: Tensor) -> Gradients:
         import torch
@@ -208,30 +270,32 @@ def fixed_pool(
     axes: object = None,
     channel_axis: object = None,
     return_indices: object = False,
+    *,
+    is_bordered: bool = False,
 ) -> Pool:
     (x,), shape = operands, operands[0].shape
     check.dtype_among(reduction_named(reduction).dtypes, x, f"{reduction}_pool")
     argmax = _argmax(return_indices, shape)
     dims = check.window_dims("kernel_size", kernel_size, axes, channel_axis, shape)
-    check.not_empty(shape, dims)
     sizes = check.positive_per_axis("kernel_size", kernel_size, len(dims), shape)
-    ceil = check.flag("ceil_mode", ceil_mode, shape)
-    window = check.fixed_window(shape, dims, sizes, stride, padding, dilation, ceil, ("kernel_size=", kernel_size))
+    ceil, label = check.flag("ceil_mode", ceil_mode, shape), ("kernel_size=", kernel_size)
+    window = check.fixed_window(_filled(shape, dims), dims, sizes, stride, padding, dilation, ceil, label, is_bordered)
+    window = _of_few_axes(window._replace(shape=shape), argmax, "kernel_size", kernel_size)
     check.result_size(window.out_shape, shape, "padding", padding)
     return Pool(window, x.dtype, axis_order(shape, x.strides), reduction, argmax)
 
 
 def avg_pool(
-    operands: Sequence[Layout], count_include_pad: object, divisor: object, kernel_size: object, *window: object
+    operands: Sequence[Layout], count_include_pad: object, divisor: object, *window: object, is_bordered: bool = False
 ) -> Pool:
-    """`window` holds the arguments of `fixed_pool` that follow the kernel's size, here and in `lp_pool`."""
-    op, shape = fixed_pool(operands, "avg", kernel_size, *window), operands[0].shape
+    """`window` holds the arguments of `fixed_pool` from the kernel's size on, here and in `lp_pool`."""
+    op, shape = fixed_pool(operands, "avg", *window, is_bordered=is_bordered), operands[0].shape
     counts_padding = check.flag("count_include_pad", count_include_pad, shape)
     return replace(op, count_include_pad=counts_padding, divisor=_divisor(divisor, shape))
 
 
-def lp_pool(operands: Sequence[Layout], p: object, kernel_size: object, *window: object) -> Pool:
-    op, power = fixed_pool(operands, "lp", kernel_size, *window), _power(p, operands[0].shape)
+def lp_pool(operands: Sequence[Layout], p: object, *window: object, is_bordered: bool = False) -> Pool:
+    op, power = fixed_pool(operands, "lp", *window, is_bordered=is_bordered), _power(p, operands[0].shape)
     return replace(op, reduction=norm_name(power), p=power)
 
 
@@ -247,14 +311,34 @@ def adaptive_pool(
     check.dtype_among(reduction_named(reduction).dtypes, x, f"adaptive_{reduction}_pool")
     argmax = _argmax(return_indices, shape)
     dims = check.window_dims("output_size", output_size, axes, channel_axis, shape)
-    check.not_empty(shape, dims)
-    window_axes = []
+    lengths, window_axes = _filled(shape, dims), []
     for dim, size in zip(dims, check.per_axis("output_size", output_size, len(dims), shape), strict=True):
-        outputs = shape[dim] if size is None else check.integer("output_size", size, shape, 1, output_size)
-        window_axes.append(adaptive_axis(shape[dim], outputs))
-    window = check.sorted_window(shape, dims, window_axes)
+        outputs = lengths[dim] if size is None else check.integer("output_size", size, shape, 1, output_size)
+        window_axes.append(adaptive_axis(lengths[dim], outputs))
+    window = _of_few_axes(check.sorted_window(shape, dims, window_axes), argmax, "output_size", output_size)
     check.result_size(window.out_shape, shape, "output_size", output_size)
     return Pool(window, x.dtype, axis_order(shape, x.strides), reduction, argmax)
+
+
+def _filled(shape: Shape, dims: Shape) -> Shape:
+    """Among more than three axes, an empty one may turn out to do nothing. Until then it stands as one element."""
+    if len(dims) <= check.MAX_AXES:
+        check.not_empty(shape, dims)
+        return shape
+    return tuple([1 if size == 0 else size for size in shape])
+
+
+def _of_few_axes(window: Window, argmax: DType | None, name: str, value: object) -> Window:
+    """Indices count through all the axes that were named, so with those the window keeps them."""
+    if len(window.dims) <= check.MAX_AXES:
+        return window
+    moving = window.without_identities()
+    if len(moving.dims) > check.MAX_AXES:
+        problem = f"gives {len(moving.dims)} window axes that do something; there may be {check.MAX_AXES}"
+        raise ValueError(check.complaint(name, value, window.shape, problem))
+    kept = window if argmax else moving
+    check.not_empty(kept.shape, kept.dims)
+    return kept
 
 
 def _argmax(return_indices: object, shape: Shape) -> DType | None:
@@ -280,6 +364,4 @@ def _power(p: object, shape: Shape) -> float:
 
 
 FIXED_POOL = Function(fixed_pool, ("x",), symbolic=("kernel_size",))
-AVG_POOL = Function(avg_pool, ("x",), symbolic=("kernel_size",))
-LP_POOL = Function(lp_pool, ("x",), symbolic=("kernel_size",))
 ADAPTIVE_POOL = Function(adaptive_pool, ("x",), symbolic=("output_size",))

@@ -37,6 +37,8 @@ REDUCTIONS = {
     "max": Reduction("max", dtypes=DTYPES),
     "min": Reduction("min", dtypes=DTYPES),
     "avg": Reduction("sum", divides=True, dtypes=FLOATS + INTEGERS),
+    "sum": Reduction("sum", dtypes=DTYPES),
+    "count": Reduction("sum"),  # of the elements that are not NaN; only the CPU's own passes ask for it
     "lp": Reduction("sum", map=power(abs(X), P), finalize=power(X, 1 / P), in_float64=True),
     "l1": Reduction("sum", map=abs(X)),
     "l2": Reduction("sum", map=X * X, finalize=sqrt(X)),

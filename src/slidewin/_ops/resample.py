@@ -11,6 +11,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from slidewin._core.borders import sources
 from slidewin._core.dtypes import DType
 from slidewin._core.window import Integers, counting
 
@@ -53,10 +54,7 @@ def transposed(op: Resample, length: int) -> Resample | None:
 
 
 def repeating_edges(dim: int, length: int, before: int, after: int, reflects: bool) -> Resample:
-    places = counting(-before, length + after)
-    if reflects:
-        places = length - 1 - abs(length - 1 - abs(places))
-    return _picking(dim, places.clip(0, length - 1))
+    return _picking(dim, sources(counting(-before, length + after), length, "reflect" if reflects else "edge"))
 
 
 def interpolation(

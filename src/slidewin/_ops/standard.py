@@ -11,8 +11,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from slidewin._core.borders import Mode, sources
+from slidewin._core.dtypes import DType
 from slidewin._core.window import Axis, Integers, Shape, Window, counting
 from slidewin._ops import formulas
+
+_SKIPPED = 2**61
+"""Added to the index of an element that must lose ties."""
 
 
 def gradients_of(
@@ -26,6 +31,10 @@ def gradients_of(
         wanted = [alias for alias, need in zip(aliases, needed, strict=True) if need]
         found = iter(torch.autograd.grad(function(*aliases), wanted, dy, create_graph=create_graph))
     return [next(found) if need else None for need in needed]
+
+
+def dtype_named(name: DType) -> torch.dtype:
+    return getattr(torch, name)
 
 
 def widened(x: Tensor) -> Tensor:
@@ -82,6 +91,18 @@ def along(table: NDArray[np.generic], dim: int, like: Tensor) -> Tensor:
     return torch.tensor(table.reshape(table.shape + (1,) * (like.ndim - dim - table.ndim)), device=like.device)
 
 
+def pad(window: Window, mode: Mode, constant: float, x: Tensor) -> Tensor:
+    for dim, axis, _ in each_axis(window):
+        indices = sources(counting(-axis.before, axis.length + axis.after), axis.length, mode)
+        if mode == "constant":  # which then has the last index
+            filler = torch.tensor(constant, dtype=x.dtype, device=x.device).expand(
+                *x.shape[:dim], 1, *x.shape[dim + 1 :]
+            )
+            x, indices = torch.cat([x, filler], dim), indices % (axis.length + 1)
+        x = x.index_select(dim, torch.tensor(indices, device=x.device))
+    return x
+
+
 def _patches(x: Tensor, dim: int, axis: Axis, outputs: Integers) -> Tensor:
     """`x` with `dim` split into outputs and taps. Each window's real taps come first, and the last one repeats."""
     first, count = axis.real_taps(outputs)
@@ -98,13 +119,18 @@ def window_sums(window: Window, x: Tensor) -> Tensor:
     return x
 
 
-def window_argmax(window: Window, x: Tensor, largest: bool) -> Tensor:
-    """The index of each window's last NaN or else its first extreme, or -1 for a window wholly in padding."""
+def window_argmax(window: Window, x: Tensor, largest: bool, is_value: Tensor | None = None) -> Tensor:
+    """The index of each window's last NaN or else its first extreme, or -1 for a window wholly in padding.
+
+    Elements where `is_value` is false lose to all others. A window of such alone gives the index of one of them.
+    """
     if x.dtype == torch.uint64:
         x = x.to(torch.int64) ^ -(2**63)  # PyTorch cannot order wide unsigned integers; this keeps their order
     elif not x.is_floating_point():
         x = x.to(torch.int64)
     indices = flat_positions(x, window.dims)
+    if is_value is not None:
+        x, indices = x.where(is_value, limits(x.dtype)[not largest]), indices + ~is_value * _SKIPPED
     for dim, axis, outputs in each_axis(window):
         patches, candidates = _patches(x, dim, axis, outputs), _patches(indices, dim, axis, outputs)
         x = patches.amax(dim + 1) if largest else patches.amin(dim + 1)
@@ -113,10 +139,10 @@ def window_argmax(window: Window, x: Tensor, largest: bool) -> Tensor:
         indices = torch.where(last_nan >= 0, last_nan, first)
     for dim, axis, outputs in each_axis(window):
         indices = torch.where(along(axis.real_taps(outputs)[1] > 0, dim, indices), indices, -1)
-    return indices
+    return indices if is_value is None else torch.where(indices >= _SKIPPED, indices - _SKIPPED, indices)
 
 
-def integer_means(window: Window, x: Tensor, divisor: Tensor | int) -> Tensor:
+def integer_means(window: Window, x: Tensor, divisor: Tensor | int, result: torch.dtype) -> Tensor:
     """Long division of each window's exact sum, which is held as two digits in base 2^32."""
     base, wide = 2**32, x.to(torch.int64)
     digits = (wide >> 32) & (base - 1) if x.dtype == torch.uint64 else wide >> 32, wide & (base - 1)
@@ -129,10 +155,10 @@ def integer_means(window: Window, x: Tensor, divisor: Tensor | int) -> Tensor:
     low = low + (2 * remainder + (low & 1) > divisor)
     high, low = high + (low >> 32), low & (base - 1)
     mean = high * base + low
-    for limit, sign in zip(limits(x.dtype), (-1, 1), strict=True):
+    for limit, sign in zip(limits(result), (-1, 1), strict=True):
         excess = torch.where(high == limit // base, low - limit % base, high - limit // base)
         mean = mean.masked_fill(excess * sign > 0, limit if limit < 2**63 else -1)
-    return mean.to(x.dtype)
+    return mean.to(result)
 
 
 # Planes

@@ -94,7 +94,7 @@ def unpool(operands: Sequence[Layout], output_size: object, axes: object = None,
         raise TypeError(f"indices has dtype {indices.dtype}, but must hold integers (input shape {shape})")
     if indices.shape != shape:
         raise ValueError(f"indices has shape {indices.shape}, but must match the input shape {shape}")
-    dims = check.window_dims("output_size", output_size, axes, channel_axis, shape, most=None)
+    dims = check.window_dims("output_size", output_size, axes, channel_axis, shape)
     sizes = check.positive_per_axis("output_size", output_size, len(dims), shape)
     ascending = tuple(sorted(dims))
     sizes_in_order = tuple(sizes[dims.index(dim)] for dim in ascending)

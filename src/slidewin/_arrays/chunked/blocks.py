@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, chain, pairwise, product
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import dask.array as da
 import numpy as np
@@ -23,7 +23,10 @@ from slidewin._arrays.operands import BrokenOperandError
 from slidewin._core.memory import axis_order
 from slidewin._core.window import Shape, ceil_div
 from slidewin._cpu.jit.threads import single_threaded
+from slidewin._ops.base import Operation
+from slidewin._ops.bordered import Bordered
 from slidewin._ops.conv import Conv
+from slidewin._ops.filter import Filter
 from slidewin._ops.norm import Norm
 from slidewin._ops.pool import Pool
 from slidewin._ops.shuffle import Shuffle
@@ -165,7 +168,15 @@ def _on_joined(
     return function(joined, *arguments)
 
 
-def run(op: Pool | Conv | Unpool | Norm | Shuffle, x: Array, *others: Array) -> list[Array]:
-    """The scheduler runs a task on every core, and accounts for memory. So this takes one thread, and keeps none."""
+def run(
+    op: Pool | Conv | Unpool | Norm | Shuffle | Filter, x: Array, *others: Array, border: Bordered | None = None
+) -> list[Array]:
+    """The scheduler runs a task on every core, and accounts for memory. So this takes one thread, and keeps none.
+
+    `op` takes the place of the inner operation of any `border`.
+    """
+    ordered: Operation = replace(op, order=axis_order(x.shape, x.strides))
+    if border is not None:
+        ordered = replace(border, inner=cast(Pool | Conv, ordered))
     with single_threaded():
-        return ndarrays.run(replace(op, order=axis_order(x.shape, x.strides)), x, *others, reuses_memory=False)
+        return ndarrays.run(ordered, x, *others, reuses_memory=False)

@@ -11,8 +11,10 @@ from slidewin._arrays.chunked import norms, shuffles, windows
 from slidewin._arrays.chunked.graphs import NumPyDType, native
 from slidewin._core.memory import Layout, dense_strides
 from slidewin._ops.base import Function
+from slidewin._ops.bordered import Bordered
 from slidewin._ops.conv import Conv
 from slidewin._ops.norm import Norm
+from slidewin._ops.options import ADAPTIVE_AVG_POOL
 from slidewin._ops.pool import ADAPTIVE_POOL, Pool
 from slidewin._ops.shuffle import Shuffle
 from slidewin._ops.unpool import Unpool
@@ -22,7 +24,7 @@ def call(
     function: Function, arguments: tuple[object, ...], operands: tuple[da.Array, ...], out: object
 ) -> da.Array | tuple[da.Array, da.Array]:
     x = operands[0]
-    _check_known("x", x)
+    check_known("x", x)
     if out is not None:
         raise TypeError(
             "the result for a Dask array is lazy and cannot be written to out; "
@@ -37,15 +39,16 @@ def call(
         return shuffles.shuffle(function.check.__name__, op, x)
     if isinstance(op, Unpool):
         return windows.unpool(op, x, others["indices"])
-    if isinstance(op, Conv):
-        return windows.conv(op, x, others)
-    assert isinstance(op, Pool)
-    if function is ADAPTIVE_POOL:
-        windows.check_whole_planes(f"adaptive_{op.reduction}_pool", x, op.window.dims)
-    return windows.pool(op, x)
+    inner, border = (op.inner, op) if isinstance(op, Bordered) else (op, None)
+    if isinstance(inner, Conv):
+        return windows.conv(inner, border, x, others)
+    assert isinstance(inner, Pool)
+    if function in (ADAPTIVE_POOL, ADAPTIVE_AVG_POOL):
+        windows.check_whole_planes(f"adaptive_{inner.reduction}_pool", x, inner.window.dims)
+    return windows.pool(inner, border, x)
 
 
-def _check_known(name: str, array: da.Array) -> None:
+def check_known(name: str, array: da.Array) -> None:
     ndarrays.as_array(name, array._meta)
     if any(math.isnan(size) for size in array.shape):
         raise ValueError(f"{name} has unknown chunk sizes, in shape {array.shape}; call {name}.compute_chunk_sizes()")
@@ -54,7 +57,7 @@ def _check_known(name: str, array: da.Array) -> None:
 def _as_lazy(name: str, value: object, dtype: NumPyDType) -> da.Array:
     if not isinstance(value, da.Array):
         return da.from_array(ndarrays.as_operand(name, value, dtype), chunks=-1)
-    _check_known(name, value)
+    check_known(name, value)
     return value
 
 

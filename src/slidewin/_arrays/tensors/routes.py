@@ -24,6 +24,12 @@ Returned = Tensor | tuple[Tensor, ...]
 _CONCRETE_TYPES = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
 
+class _NoKernels:
+    """In the cache, for a call on CUDA whose options take it to standard operators."""
+
+    nbytes = 0
+
+
 def route(function: Function, arguments: tuple[object, ...], out: Tensor | None, *operands: Tensor) -> Returned:
     _check_kinds(function, operands)
     subclasses = [tensor for tensor in (*operands, out) if _overrides_functions(tensor)]
@@ -33,13 +39,17 @@ def route(function: Function, arguments: tuple[object, ...], out: Tensor | None,
     tensors = inputs if out is None else [*inputs, out]
     trains = torch.is_grad_enabled() and any([tensor.requires_grad for tensor in inputs])
 
-    def make() -> TensorProgram:
-        return new_program(_checked(function, arguments, inputs, out), tensors, has_out=out is not None, trains=trains)
+    def make() -> TensorProgram | _NoKernels:
+        op = _checked(function, arguments, inputs, out)
+        if inputs[0].is_cuda and not op.has_cuda_kernels:
+            return _NoKernels()
+        return new_program(op, tensors, has_out=out is not None, trains=trains)
 
     has_kernels = function.on_cuda or not inputs[0].is_cuda
     if has_kernels and not kinds.is_observed(tensors):
         literals = cache.exact_key(arguments)
-        if found := look_up(literals and (function, literals, out is None, torch.is_grad_enabled()), tensors, make):
+        found = look_up(literals and (function, literals, out is None, torch.is_grad_enabled()), tensors, make)
+        if found and isinstance(found[0], TensorProgram):
             return finish(found[0], tensors, found[1])
 
     op = _checked(function, _specialised(function, arguments), inputs, out)
@@ -48,6 +58,7 @@ def route(function: Function, arguments: tuple[object, ...], out: Tensor | None,
     _check_updatable([inputs[number] for number in op.updated])
     for tensor in tensors:
         kinds.check_storage(tensor)
+    has_kernels = has_kernels and (op.has_cuda_kernels or not inputs[0].is_cuda)
     by_kernels = has_kernels and not kinds.needs_standard_operators(inputs)
     y, *others = _by_kernels(op, inputs, trains) if by_kernels else _standard(op, inputs)
     if out is not None:

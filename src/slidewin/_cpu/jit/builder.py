@@ -270,6 +270,11 @@ class Builder:
     def any(self, mask: Value) -> Value:
         return self.compute(self.call("i1", f"vector.reduce.or.{ir_suffix('mask', mask.lanes)}", mask), "mask")
 
+    def are_equal(self, a: Value, b: Value) -> Value:
+        """Whether integers agree in every lane. Over several registers, that is cheaper than `any` of a mask."""
+        name = f"vector.reduce.or.{ir_suffix(a.dtype, a.lanes)}"
+        return self.compute(self.call(ir_type(a.dtype), name, a ^ b), a.dtype).equals(0)
+
     def reduce_each(self, combine: Callable[[Item, Item], Item], items: Sequence[Item]) -> Item:
         """Lane i of the result combines all lanes of `items[i]`. Both counts are powers of two."""
         wanted = len(items)

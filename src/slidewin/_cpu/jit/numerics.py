@@ -55,6 +55,19 @@ def narrow(value: Value, dtype: Scalar) -> Value:
     return value.to(dtype)
 
 
+def cast(value: Value, dtype: Scalar) -> Value:
+    """As `narrow`, and into integers as C does on x86: truncated, and wrapped round. What is not 0 is true."""
+    if value.dtype in ("float16", "bfloat16") and dtype != value.dtype:
+        value = widen(value, "float32")
+    if dtype == "bool":
+        return cast(value, "uint8").differs(0).to("uint8")
+    if is_float(value.dtype) and dtype == "uint64":
+        return value.k.select(value < 0, value.to("int64"), value.to("uint64"))
+    if is_float(value.dtype) and dtype == "uint32":
+        value = value.to("int64")
+    return narrow(value, dtype)
+
+
 def _half_type(lanes: int) -> str:
     return "half" if lanes == 1 else f"<{lanes} x half>"
 

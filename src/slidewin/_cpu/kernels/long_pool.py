@@ -18,7 +18,7 @@ from slidewin._cpu.kernels.box_pool import plan_box_pool
 from slidewin._cpu.kernels.boxes import is_whole, join_whole_axes
 from slidewin._cpu.loops.problem import Loop, Problem
 from slidewin._cpu.reducers.choice import reducer_for
-from slidewin._cpu.reducers.means import Mean
+from slidewin._cpu.reducers.sums import Mean, Sum
 from slidewin._ops.pool import Pool
 
 _LEAST_PIECES = 4
@@ -32,7 +32,7 @@ def pieces_of_long_pool(problem: Problem, op: Pool) -> int:
     """How many pieces each box is worth cutting into, or 0."""
     if op.argmax or not problem.slides or not all([is_whole(slide.axis) for slide in problem.slides]):
         return 0
-    if not (op.reduction in ("max", "min", "linf") or (op.reduction == "avg" and op.dtype in FLOATS)):
+    if not (op.reduction in ("max", "min", "linf") or (op.reduction in ("avg", "sum", "count") and op.dtype in FLOATS)):
         return 0
     if problem.planar and problem.planes >= 4 * _MOST_PIECES:
         return 0
@@ -76,5 +76,7 @@ def lower_long_pool(
         backward=False,
     )
     dividing = replace(op, divisor=op.divisor or op.window.taps)
-    merging = reducer if reducer.overlap else Mean(partials.dtype)
+    merging = reducer
+    if not reducer.overlap:
+        merging = Mean("float64", "float64", "float64") if reducer.divides else Sum("float64", "float64")
     program.launch(plan_box_pool(target, from_partials, dividing, merging), partials, y)

@@ -10,20 +10,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
-from slidewin._core.dtypes import ITEMSIZE, DType, register
+from slidewin._core.dtypes import ITEMSIZE
 from slidewin._core.memory import contiguous
 from slidewin._core.program import Buffer, Program
 from slidewin._core.window import Axis, Shape
 from slidewin._cpu.jit.kernel import KernelPlan
-from slidewin._cpu.jit.numerics import Divisor
 from slidewin._cpu.jit.target import Target
-from slidewin._cpu.jit.values import BITS, Scalar, Value
 from slidewin._cpu.kernels.pool import plan_pool
 from slidewin._cpu.loops.problem import Loop, Problem, Slide
 from slidewin._cpu.reducers.base import Reducer
 from slidewin._cpu.reducers.choice import reducer_for
+from slidewin._cpu.reducers.partial import PartialReducer, between_launches
 from slidewin._cpu.stencil.planner import StencilPlan
 from slidewin._cpu.stencil.traversal import Requirements
 from slidewin._ops.pool import Pool
@@ -32,48 +30,13 @@ _PIECE_BYTES = 32 << 20
 """Of the temporaries, unless a single step of the outer loops takes more."""
 
 
-@dataclass(frozen=True)
-class PartialReducer(Reducer):
-    """One axis's share of `whole`, whose identity must be 0."""
-
-    whole: Reducer
-    is_first: bool
-    is_last: bool
-
-    @property
-    def overlap(self) -> bool:
-        return self.whole.overlap
-
-    @property
-    def divides(self) -> bool:
-        return self.is_last and self.whole.divides
-
-    @property
-    def compute(self) -> Scalar:
-        return self.whole.compute
-
-    @property
-    def divisor_type(self) -> Scalar:
-        return self.whole.divisor_type
-
-    def map(self, element: Value, parameter: Value) -> Value:
-        return self.whole.map(element, parameter) if self.is_first else element
-
-    def combine(self, a: Value, b: Value, careful: bool) -> Value:
-        return self.whole.combine(a, b, careful)
-
-    def finalize(self, total: Value, divisor: Divisor | None, parameter: Value) -> Value:
-        return self.whole.finalize(total, divisor, parameter) if self.is_last else total
-
-
 class SeparablePool:
     """A pool without an argmax, or the gradient of an average, over a fixed window of two or three axes."""
 
     def __init__(self, target: Target, problem: Problem, op: Pool) -> None:
         self._target, self._problem, self._op = target, problem, op
         self._reducer = Reducer(op.dtype) if problem.backward else reducer_for(op)
-        compute = self._reducer.compute  # which may be int128, a type that no other array has
-        self._dtype: DType = op.dtype if op.definition.selects else register(compute, BITS[compute] // 8)
+        self._dtype = op.dtype if op.definition.selects else between_launches(self._reducer)
 
         read = [slide.axis.length for slide in problem.slides]
         written = [slide.axis.outputs for slide in problem.slides]

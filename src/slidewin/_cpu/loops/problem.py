@@ -45,8 +45,7 @@ class Slide(NamedTuple):
 
     @property
     def is_identity(self) -> bool:
-        axis = self.axis
-        return axis.size == 1 and axis == Axis(axis.length, axis.length)
+        return self.axis.is_identity
 
 
 class Problem(NamedTuple):

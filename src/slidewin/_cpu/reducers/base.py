@@ -55,7 +55,7 @@ class Reducer:
         return numerics.narrow(self.finalize(identity, None, identity), self.dtype)
 
     def map(self, element: Value, parameter: Value) -> Value:
-        return numerics.widen(element, self.compute)
+        return numerics.widen(element.k.minimum(element, 1) if self.dtype == "bool" else element, self.compute)
 
     def combine(self, a: Value, b: Value, careful: bool) -> Value:
         return a + b

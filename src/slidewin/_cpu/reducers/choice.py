@@ -2,19 +2,47 @@
 
 from __future__ import annotations
 
-from slidewin._core.dtypes import FLOATS
+from slidewin._core.dtypes import FLOATS, DType
 from slidewin._cpu.reducers.base import Reducer
-from slidewin._cpu.reducers.extremes import Extreme, ShortFloatExtreme
+from slidewin._cpu.reducers.extremes import BitwiseExtreme, Extreme
 from slidewin._cpu.reducers.mapped import Mapped
-from slidewin._cpu.reducers.means import Mean, integer_mean
+from slidewin._cpu.reducers.sums import Count, Mean, SkippingSum, Sum, digits_of_sum, exact_accumulator, rounded_mean
 from slidewin._ops.pool import Pool
+
+_FLOAT32_DIGITS = 24
 
 
 def reducer_for(op: Pool) -> Reducer:
+    """Where NaNs are skipped, it only leaves them out of a sum or an extreme. Counting is a pool of its own."""
     reduction, with_argmax = op.definition, op.argmax is not None
     if reduction.selects:
-        is_short = op.dtype in ("float16", "bfloat16") and not with_argmax
-        return (ShortFloatExtreme if is_short else Extreme)(op.dtype, reduction.combine == "max", with_argmax)
-    if reduction.is_plain and reduction.divides:
-        return Mean(op.dtype) if op.dtype in FLOATS else integer_mean(op)
-    return Mapped(op.dtype, reduction)
+        largest, is_short = reduction.combine == "max", op.dtype in ("float16", "bfloat16") and not with_argmax
+        if is_short or op.skips_nan:
+            return BitwiseExtreme(op.dtype, largest, with_argmax, op.skips_nan)
+        return Extreme(op.dtype, largest, with_argmax)
+    if not reduction.is_plain:
+        return Mapped(op.dtype, reduction)
+    if op.dtype not in FLOATS:
+        return _of_integers(op)
+    compute = float_arithmetic(op)
+    if op.reduction == "count":
+        return Count(op.dtype, compute)
+    if reduction.divides:
+        return Mean(op.dtype, compute, compute)
+    return (SkippingSum if op.skips_nan else Sum)(op.dtype, compute)
+
+
+def float_arithmetic(op: Pool) -> DType:
+    return "float64" if "float64" in (op.dtype, op.result) else "float32"
+
+
+def _of_integers(op: Pool) -> Reducer:
+    result, terms = op.result_type, max(op.window.taps, abs(op.divisor or 0))
+    digits = digits_of_sum(op.dtype, terms)
+    exact = exact_accumulator(op.dtype, digits)
+    if not op.definition.divides:
+        widest: DType = "float64" if result in FLOATS else "int64"
+        return Sum(op.dtype, exact or widest)
+    if result in FLOATS:
+        return Mean(op.dtype, exact or "float64", float_arithmetic(op) if digits <= _FLOAT32_DIGITS else "float64")
+    return rounded_mean(op.dtype, terms, result if op.divisor or op.result else None)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-import numpy as np
-
-from slidewin._core.dtypes import FLOATS
+from slidewin._core.dtypes import FLOATS, DType, arithmetic_type, integer_range
 from slidewin._cpu.jit.builder import Item
-from slidewin._cpu.jit.numerics import Divisor
-from slidewin._cpu.jit.values import BITS, Scalar, Value, is_float
+from slidewin._cpu.jit.numerics import Divisor, widen
+from slidewin._cpu.jit.values import BITS, Scalar, Value, is_float, same_width_integer
 from slidewin._cpu.reducers.base import Reducer
+
+_MANTISSA_BITS: dict[DType, int] = {"float16": 10, "bfloat16": 7, "float32": 23, "float64": 52}
 
 
 @dataclass(frozen=True)
@@ -33,11 +33,7 @@ class Extreme(Reducer):
     def identity(self) -> float:
         if self.dtype in FLOATS:
             return -math.inf if self.largest else math.inf
-        low, high = (0, 1) if self.dtype == "bool" else (np.iinfo(self.dtype).min, np.iinfo(self.dtype).max)
-        return int(low if self.largest else high)
-
-    def map(self, element: Value, parameter: Value) -> Value:
-        return super().map(element.k.minimum(element, 1) if self.dtype == "bool" else element, parameter)
+        return integer_range(self.dtype)[0 if self.largest else -1]
 
     def combine(self, a: Value, b: Value, careful: bool) -> Value:
         return (a.k.maximum if self.largest else a.k.minimum)(a, b, careful)
@@ -59,34 +55,53 @@ class Extreme(Reducer):
 
 
 @dataclass(frozen=True)
-class ShortFloatExtreme(Extreme):
-    """16-bit floats, compared as 16-bit integers at twice the lanes of float32.
+class BitwiseExtreme(Extreme):
+    """Floats compared as integers. That needs no care for NaNs, and 16-bit ones have twice the lanes of float32.
 
-    Flipping a negative's magnitude orders the bits. A rotation then carries the NaNs from the losing end of
-    that order round to the winning end.
+    Flipping a negative's magnitude orders the bits, with NaNs at both ends. A rotation then carries them all to the
+    winning end, or to the losing end if they are skipped.
     """
 
-    @property
-    def compute(self) -> Scalar:
-        return "int16"
-
-    @property
-    def identity(self) -> float:
-        return -(2**15) if self.largest else 2**15 - 1
+    skips_nan: bool = False
 
     maps_cheaply = False
 
     @property
+    def _float(self) -> DType:
+        """An argmax needs lanes of 32 bits or more."""
+        return arithmetic_type(self.dtype) if self.with_argmax else self.dtype
+
+    @property
+    def compute(self) -> DType:
+        return same_width_integer(self._float)
+
+    @property
+    def identity(self) -> float:
+        return integer_range(self.compute)[0 if self.largest else -1]
+
+    @property
+    def _nans(self) -> int:
+        """Of each sign."""
+        return 2 ** _MANTISSA_BITS[self._float] - 1
+
+    @property
     def _rotation(self) -> int:
-        nans = 0x3FF if self.dtype == "float16" else 0x7F
-        return -nans if self.largest else nans
+        return self._nans if self.largest == self.skips_nan else -self._nans
 
     def map(self, element: Value, parameter: Value) -> Value:
-        return _flip_negative(element.to("int16")) + self._rotation
+        if self.with_argmax:
+            element = widen(element, self._float) + 0.0  # so that the two zeros tie
+        return _flip_negative(element.bits_as(self.compute)) + self._rotation
 
     def finalize(self, total: Value, divisor: Divisor | None, parameter: Value) -> Value:
-        return _flip_negative(total - self._rotation).to(self.dtype)
+        bits = _flip_negative(total - self._rotation)
+        if self.skips_nan:  # the identity would be a signalling NaN
+            magnitude = integer_range(self.compute)[-1]
+            infinity = magnitude - self._nans
+            bits = total.k.select(bits & magnitude > infinity, infinity + (self._nans + 1) // 2, bits)
+        return bits.bits_as(self._float)
 
 
 def _flip_negative(bits: Value) -> Value:
-    return bits ^ ((bits >> 15) & 0x7FFF)
+    width = BITS[bits.dtype]
+    return bits ^ ((bits >> width - 1) & 2 ** (width - 1) - 1)

@@ -1,0 +1,71 @@
+"""What lies beyond the ends of an axis, in the terms of `numpy.pad`. Every border is resolved from `sources`."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple, get_args
+
+import numpy as np
+
+from slidewin._core.segments import Segment
+from slidewin._core.window import Axis, Integers, counting, integers
+
+Mode = Literal["reflect", "symmetric", "edge", "wrap", "constant"]
+MODES: tuple[Mode, ...] = get_args(Mode)
+CONSTANT = -1
+"""In the place of an element's index."""
+
+
+class Run(NamedTuple):
+    """The positions from `start` up to `stop` hold the elements `first`, `first + step` and so on, or a constant."""
+
+    start: int
+    stop: int
+    first: int
+    step: int
+
+
+def sources(positions: Integers, length: int, mode: Mode) -> Integers:
+    """The element of an axis that each position repeats."""
+    if mode == "constant":
+        return np.where((positions >= 0) & (positions < length), positions, CONSTANT)
+    if mode == "edge" or length == 1:
+        return np.minimum(np.maximum(positions, 0), length - 1)
+    if mode == "wrap":
+        return positions % length
+    repeats_edge = int(mode == "symmetric")
+    period = 2 * (length - 1 + repeats_edge)
+    return np.minimum(positions % period, (-repeats_edge - positions) % period)
+
+
+def runs(start: int, stop: int, length: int, mode: Mode) -> Integers:
+    """The `Run`s that cover these positions, as the rows of a table."""
+    if start >= 0 and stop <= length:
+        return integers([Run(start, stop, start, 1)])
+    is_periodic = mode not in ("constant", "edge") and length > 1
+    period = length - (mode == "reflect") if is_periodic else max(stop, length) - min(start, 0)
+    turns = np.concatenate([counting(0, start, -period)[::-1], counting(length, stop, period)])
+    edges = np.concatenate([[start], turns[(turns > start) & (turns < stop)], [stop]]).astype(np.int64)
+    starts, stops = edges[:-1], edges[1:]
+    firsts = sources(starts, length, mode)
+    steps = sources(np.minimum(starts + 1, stops - 1), length, mode) - firsts
+    return np.stack([starts, stops, firsts, steps], axis=1)
+
+
+def runs_around(axis: Axis, mode: Mode) -> list[Run]:
+    """For an axis and its padding."""
+    return list(map(Run._make, runs(-axis.before, axis.length + axis.after, axis.length, mode).tolist()))
+
+
+def padded(axis: Axis) -> Axis:
+    """The same windows, once the padding has been made part of the input."""
+    return axis._replace(length=axis.before + axis.length + axis.after, before=0, after=0)
+
+
+def with_reflected(segment: Segment, length: int) -> Segment:
+    """A segment of an axis of this length, grown to hold what its padding mirrors. Its other padding turns negative."""
+    low, axis = segment
+    high = low + axis.length
+    grown_low = max(0, min(low, length - axis.after - 1)) if axis.after else low
+    grown_high = min(length, max(high, axis.before + 1)) if axis.before else high
+    before, after = axis.before - (low - grown_low), axis.after - (grown_high - high)
+    return Segment(grown_low, axis._replace(length=grown_high - grown_low, before=before, after=after))

@@ -1,0 +1,90 @@
+"""An array as the filters walk it: rows of pixels, under any number of outer dimensions."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from slidewin._core.borders import Mode
+from slidewin._core.dtypes import ITEMSIZE
+from slidewin._core.window import Axis, Shape, Window
+from slidewin._cpu.loops.problem import Array, Loop
+
+SOURCE, DESTINATION = range(2)
+
+_LEAST_RANK = 3
+"""Padding to this lets shapes share kernels."""
+_MOST_CHANNELS = 64
+_MOST_STRIDED_CHANNELS = 15
+_MOST_SHUFFLED_CHANNELS = 4
+_MOST_SHUFFLED_STEP = 8
+
+
+class Dimension(NamedTuple):
+    axis: Axis
+    mode: Mode
+    strides: Shape
+    dim: int | None = None
+    """Of the array, if a window slides along it."""
+
+
+class Pixel(NamedTuple):
+    """A layout of the source that vectors can be shuffled out of. The steps count elements."""
+
+    channels: int
+    step: int
+    channel_step: int
+
+
+class Geometry(NamedTuple):
+    dimensions: tuple[Dimension, ...]
+    """From the outermost to the one along a row."""
+    channels: Loop
+
+    def is_dense(self, array: int, itemsize: int) -> bool:
+        """Whether a row is one run of elements."""
+        row, (channels, strides) = self.dimensions[-1], self.channels
+        pixels = row.axis.outputs if array == DESTINATION else row.axis.length
+        has_dense_pixels = channels == 1 or strides[array] == itemsize
+        return has_dense_pixels and (pixels == 1 or row.strides[array] == channels * itemsize)
+
+    def pixel(self, itemsize: int) -> Pixel | None:
+        channels, (channel_stride, _) = self.channels
+        strides = self.dimensions[-1].strides[SOURCE], channel_stride
+        if self.is_dense(SOURCE, itemsize):
+            strides = channels * itemsize, itemsize
+        is_near = all([stride % itemsize == 0 and abs(stride) <= _MOST_SHUFFLED_STEP * itemsize for stride in strides])
+        if channels > _MOST_SHUFFLED_CHANNELS or not is_near:
+            return None
+        return Pixel(channels, strides[0] // itemsize, strides[1] // itemsize)
+
+
+def geometry_of(
+    window: Window, modes: Mapping[int, Mode], x: Array, y: Array, order: Shape, kept: Collection[int] = ()
+) -> Geometry:
+    """Neighbouring dimensions without a window are merged, unless they are `kept`."""
+    axes = {dim: axis for dim, axis in zip(window.dims, window.axes, strict=True) if not axis.is_identity}
+    dimensions: list[Dimension] = []
+    for dim in order:
+        size, strides = x.shape[dim], (x.strides[dim], y.strides[dim])
+        if dim in axes or dim in kept:
+            dimensions.append(Dimension(axes.get(dim, Axis(size, size)), modes.get(dim, "edge"), strides, dim))
+        elif size > 1:
+            if dimensions and _continues(dimensions[-1], size, strides):
+                size *= dimensions.pop().axis.length
+            dimensions.append(Dimension(Axis(size, size), "edge", strides))
+    channels = Loop(1, (0, 0))
+    if len(dimensions) > 1 and _holds_channels(dimensions[-1], ITEMSIZE[x.dtype]):
+        last = dimensions.pop()
+        channels = Loop(last.axis.length, last.strides)
+    units = [Dimension(Axis(1, 1), "edge", (0, 0))] * (_LEAST_RANK - len(dimensions))
+    return Geometry((*units, *dimensions), channels)
+
+
+def _continues(outer: Dimension, size: int, strides: Shape) -> bool:
+    return outer.dim is None and outer.strides == tuple([stride * size for stride in strides])
+
+
+def _holds_channels(last: Dimension, itemsize: int) -> bool:
+    most = _MOST_CHANNELS if last.strides[SOURCE] == itemsize else _MOST_STRIDED_CHANNELS
+    return last.dim is None and last.axis.length <= most

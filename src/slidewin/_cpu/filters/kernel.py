@@ -1,0 +1,142 @@
+"""The filter kernel. It must read x and write y once; a tile's halo is read again by its neighbours."""
+
+from __future__ import annotations
+
+from slidewin._core.dtypes import FLOATS
+from slidewin._cpu.filters.geometry import DESTINATION, SOURCE
+from slidewin._cpu.filters.schedule import Arguments, Counted, FilterSchedule, StepRow
+from slidewin._cpu.filters.staging import Staging
+from slidewin._cpu.filters.taps import StepTaps
+from slidewin._cpu.jit import access
+from slidewin._cpu.jit.builder import Builder, Level
+from slidewin._cpu.jit.frame import LINE, Frame, quotient
+from slidewin._cpu.jit.numerics import Divisor, cast, widen
+from slidewin._cpu.jit.values import Pointer, Scalar, Value, is_float
+from slidewin._cpu.loops.grid import Tile, each_tile
+
+
+def filter_tiles(k: Builder, frame: Frame, schedule: FilterSchedule, args: Arguments) -> None:
+    staging, scratch = Staging(k, frame, schedule, args), frame.scratch.of(schedule.reducer.compute)
+    row_bytes = 8 * (len(StepRow._fields) + 2 * len(args.staged))
+    with each_tile(k, frame, args.grid) as tile:
+        staging.load(tile)
+        with k.loop(args.step_count - 1, (args.steps, row_bytes)) as (_, row):
+            step, loops = _read_step(row, len(args.staged))
+            if schedule.method in ("fused", "unfused", "checked"):
+                _run_step(k, schedule, args, scratch, step, loops)
+            elif schedule.method == "combine":
+                with k.either(step.scan > 0) as (scans, joins):
+                    with scans, k.nest([scratch + step.destination], *loops[:-1]) as (_, (place,)):
+                        _scan(k, schedule, place, loops[-1], step.scan)
+                    with joins:
+                        _run_step(k, schedule, args, scratch, step, loops)
+        last, _ = _read_step(args.steps + (args.step_count - 1) * row_bytes, 0)
+        _write_tile(k, frame, schedule, args, tile, last)
+
+
+def _read_step(row: Pointer, rank: int) -> tuple[StepRow[Value], list[Level]]:
+    fields = len(StepRow._fields)
+    loops: list[Level] = [(row[at], [row[at + 1]]) for at in range(fields, fields + 2 * rank, 2)]
+    return StepRow(*[row[field] for field in range(fields)]), loops
+
+
+def _divisor_of(schedule: FilterSchedule, step: StepRow[Value]) -> Divisor:
+    dtype = schedule.reducer.divisor_type
+    reciprocal = (1 / step.divisor.to("float64")).to(dtype) if is_float(dtype) else None
+    return Divisor(step.divisor.to(dtype), reciprocal, schedule.needs_no_correction)
+
+
+def _run_step(
+    k: Builder, schedule: FilterSchedule, args: Arguments, scratch: Pointer, step: StepRow[Value], loops: list[Level]
+) -> None:
+    taps, reducer, divisor = StepTaps(k, schedule, args, step), schedule.reducer, _divisor_of(schedule, step)
+
+    def rounded(total: Value) -> Value:
+        return widen(cast(reducer.finalize(total, divisor, args.parameter[0]), schedule.result), reducer.compute)
+
+    with k.nest([scratch], *loops) as (_, (place,)):
+        total = taps.total(place)
+        if schedule.rounds_passes and schedule.method == "combine":
+            (total,) = k.branch(step.divisor > 0, lambda: [rounded(total)], lambda: [total])
+        elif schedule.rounds_passes:
+            total = rounded(total)
+        k.store(place + step.destination, total)
+
+
+def _scan(k: Builder, schedule: FilterSchedule, start: Pointer, loop: Level, size: Value) -> None:
+    """A window is the end of one stretch of its size and the start of the next. Nothing is subtracted."""
+    reducer, lanes, (outputs, (pitch,)) = schedule.reducer, schedule.lanes, loop
+    running_type: Scalar = "float64" if is_float(start.dtype) and not reducer.overlap else start.dtype
+    identity = k.value(reducer.identity, running_type, lanes)
+
+    def including(total: Value, place: Pointer) -> Value:
+        return reducer.combine(total, k.load(place, lanes).to(total.dtype), careful=True)
+
+    with k.loop(outputs, (start, pitch * size), step=size) as (first, stretch):
+        ending, beginning = k.variable(identity), k.variable(identity)
+        with k.loop(size, (stretch + pitch * (size - 1), -pitch)) as (_, place):
+            ending.value = including(ending.value, place)
+            k.store(place, ending.value.to(start.dtype))
+        cursors = (stretch + pitch, pitch), (stretch + pitch * size, pitch)
+        with k.loop(k.minimum(size, outputs - first) - 1, *cursors) as (_, place, entering):
+            beginning.value = including(beginning.value, entering)
+            k.store(place, including(beginning.value.to(start.dtype), place))
+
+
+def _write_tile(
+    k: Builder, frame: Frame, schedule: FilterSchedule, args: Arguments, tile: Tile, step: StepRow[Value]
+) -> None:
+    """The last step, which also prefetches the next tile."""
+    reducer, lanes, (*outer, columns) = schedule.reducer, schedule.lanes, args.grid.dims
+    taps, divisor, parameter = StepTaps(k, schedule, args, step), _divisor_of(schedule, step), args.parameter[0]
+    starts = [
+        frame.scratch.of(reducer.compute),
+        frame.pointer(DESTINATION, schedule.result) + tile.offset(DESTINATION),
+        frame.pointer(SOURCE, schedule.source) + tile.upcoming.offset(SOURCE) + args.lookahead,
+    ]
+    rows: list[Level] = [
+        (tile.size(number), [args.staged[number].pitch, dim.strides[DESTINATION], dim.strides[SOURCE]])
+        for number, dim in enumerate(outer)
+    ]
+    run = (tile.size(-1) * args.channels).held()
+    ahead = quotient(abs(columns.strides[SOURCE]) * lanes, args.channels) * k.select(columns.strides[SOURCE] < 0, -1, 1)
+    spare = k.spill([k.value(0, schedule.result, lanes)])
+    with k.nest(starts, *rows) as (indices, (staged, row, upcoming)):
+        with k.loop(run, (upcoming, ahead), step=lanes) as (done, line):
+            for offset in range(0, lanes * line.itemsize, LINE):
+                k.prefetch(line + offset)
+            first = k.maximum(k.minimum(done, run - lanes), 0)  # the last block steps back, if the row is that long
+            if args.counted is not None:
+                divisor = _counting_divisor(k, schedule, args.counted, args.channels, tile, indices, first)
+            y = cast(reducer.finalize(taps.total(staged.at(first)), divisor, parameter), schedule.result)
+            k.store(Pointer(k.select(run >= lanes, row.at(first).address, spare.address), row.dtype), y)
+        with k.when(run < lanes):
+            width = min(lanes, k.target.vector_bytes // row.itemsize)
+            access.each_vector(
+                k, run, width, lambda at, count: access.store(k, row.at(at), k.load(spare.at(at), width), count)
+            )
+
+
+def _counting_divisor(
+    k: Builder,
+    schedule: FilterSchedule,
+    counted: tuple[Counted[Value], ...],
+    channels: Value,
+    tile: Tile,
+    indices: list[Value],
+    first: Value,
+) -> Divisor:
+    """The taps inside the input, for the block from element `first` of the tile's row. Integers divide by 1 for none."""
+    dtype, (*outer, (length, before, size)) = schedule.reducer.divisor_type, counted
+    rows = k.value(1)
+    for number, (axis, index) in enumerate(zip(outer, indices, strict=True)):
+        start = tile.origin(number) + index - axis.before
+        rows *= k.maximum(k.minimum(start + axis.size, axis.length) - k.maximum(start, 0), 0)
+    pixel = quotient(first, channels)
+    elements = k.iota(schedule.lanes, "float32") + ((first - pixel * channels).to("float32") + 0.5)
+    pixels = (elements * (1 / channels.to("float32"))).to("int32")
+    start, bound = tile.origin(-1) + pixel - before, size + schedule.lanes
+    outside_before = k.maximum(k.clamp(-start, -bound, bound).to("int32") - pixels, 0)
+    before_end = k.minimum(k.clamp(length - start, -bound, bound).to("int32") - pixels, size)
+    count = k.maximum(before_end - outside_before, 0).to(dtype) * rows.to(dtype)
+    return Divisor(count if schedule.result in FLOATS else k.maximum(count, 1))

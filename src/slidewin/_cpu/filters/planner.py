@@ -1,0 +1,229 @@
+"""One launch of the filter kernel: the size of its tiles, and its steps as tables."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from slidewin._core import borders
+from slidewin._core.dtypes import FLOATS, ITEMSIZE, DType, wrapped
+from slidewin._core.window import Shape, ceil_div, integers, round_up
+from slidewin._cpu.filters.arithmetic import Arithmetic, Floats, as_elements
+from slidewin._cpu.filters.geometry import SOURCE, Geometry
+from slidewin._cpu.filters.kernel import filter_tiles
+from slidewin._cpu.filters.schedule import Counted, FilterArguments, FilterSchedule, Staged, StepRow
+from slidewin._cpu.filters.steps import Step
+from slidewin._cpu.jit.frame import LINE, Numbers
+from slidewin._cpu.jit.kernel import KernelPlan
+from slidewin._cpu.jit.target import Target
+from slidewin._cpu.jit.values import BITS
+from slidewin._cpu.loops.grid import Dim, Grid
+from slidewin._cpu.loops.problem import Loop
+from slidewin._cpu.reducers.partial import whole_of
+from slidewin._cpu.reducers.sums import RoundedMean
+
+_BLOCK_VECTORS = 4
+_WEIGHTED_BLOCK_VECTORS = 8
+"""Enough sums to hide the latency of a multiply-add."""
+
+# As measured on Zen 3.
+_CYCLES_PER_STAGED_VECTOR = 2.0
+_CYCLES_PER_WRITTEN_VECTOR = 1.5
+_CYCLES_PER_MEMORY_BYTE = 0.1
+_CYCLES_PER_ROW = 15
+_CYCLES_PER_CUT_ROW = 50
+"""A row that tiles cut starts a new stream from memory."""
+_CYCLES_PER_TILE = 200
+_SLOWDOWNS = (28 << 10, 0.85), (256 << 10, 1.0), (1 << 20, 1.4), (math.inf, 2.0)
+"""Of a tile that takes up to so much scratch."""
+_NEAR_BYTES = 24 << 10
+_FAR_TAP_SLOWDOWN = 1.6
+"""Of the last step, if the rows that it joins take more than those bytes."""
+_SHARED_FROM_CYCLES = 50_000
+_IDLE_TILES = 3
+"""About so many tiles' time is lost while the threads finish."""
+
+
+class FilterPlan:
+    def __init__(self, target: Target, geometry: Geometry, arithmetic: Arithmetic, steps: Sequence[Step]) -> None:
+        self._target, self._geometry, self._arithmetic, self._steps = target, geometry, arithmetic, steps
+        self._outputs = tuple([each.axis.outputs for each in geometry.dimensions])
+        self._halo = tuple([each.axis.size - 1 for each in geometry.dimensions])
+        self._channels = geometry.channels.extent
+        self._itemsize = BITS[arithmetic.reducer.compute] // 8
+        self._buffers = 1 + max([step.destination for step in steps])
+        vector = max(2, target.vector_bytes // self._itemsize)
+        self._vectors = _BLOCK_VECTORS if arithmetic.method in ("combine", "heights") else _WEIGHTED_BLOCK_VECTORS
+        if self._outputs[-1] * self._channels <= 2 * vector:
+            self._vectors = 1
+        self._lanes = vector * self._vectors
+        self._block_bytes = self._lanes * self._itemsize
+        self.cycles, self._sizes = self._search()
+
+    # The tile
+
+    def _search(self) -> tuple[float, Shape]:
+        """Doubles whichever side gains most, and keeps the best tile on the way."""
+        sizes = self._evened((1,) * len(self._outputs))
+        best, misses = (self._slowed(self._cycles_of(sizes), sizes), sizes), 0
+        while misses < 2 and sizes != self._outputs:
+            grown = [self._doubled(sizes, number) for number, size in enumerate(sizes) if size < self._outputs[number]]
+            cycles, sizes = min([(self._cycles_of(each), each) for each in grown])
+            candidate = self._slowed(cycles, sizes), sizes
+            misses = misses + 1 if candidate >= best and self._scratch_of(sizes) > _SLOWDOWNS[1][0] else 0
+            best = min(best, candidate)
+        return best
+
+    def _doubled(self, sizes: Shape, number: int) -> Shape:
+        """A side that is short beside its halo catches up at once."""
+        size = max(2 * sizes[number], self._halo[number] // 2)
+        doubled = self._evened((*sizes[:number], size, *sizes[number + 1 :]))
+        return doubled if doubled != sizes else self._evened((*sizes[:number], 2 * size, *sizes[number + 1 :]))
+
+    def _evened(self, sizes: Shape) -> Shape:
+        """As few tiles, all about as large, with rows of whole blocks."""
+        *outer, row = [ceil_div(count, ceil_div(count, size)) for count, size in zip(self._outputs, sizes, strict=True)]
+        return *outer, min(self._outputs[-1], round_up(row, self._lanes // math.gcd(self._lanes, self._channels)))
+
+    def _blocks(self, pixels: int) -> int:
+        return ceil_div(pixels * self._channels, self._lanes)
+
+    def _slots(self, sizes: Shape) -> list[int]:
+        """Odd pitches spread the taps of a window over the sets of the cache."""
+        slots = [size + halo for size, halo in zip(sizes, self._halo, strict=True)]
+        for number in range(1, len(slots) - 1):
+            if any(self._halo[:number]) and slots[number] > 1:
+                slots[number] |= 1
+        return slots
+
+    def _pitches(self, slots: Sequence[int]) -> list[int]:
+        """For a buffer, and then along each dimension."""
+        blocks = self._blocks(slots[-1]) | any(self._halo[:-1])
+        pitches = [blocks * self._block_bytes, self._channels * self._itemsize]
+        for count in reversed(slots[:-1]):
+            pitches.insert(0, pitches[0] * count)
+        return [pitches[0] + self._block_bytes, *pitches[1:]]  # a row's last block reads on into the next
+
+    def _scratch_of(self, sizes: Shape) -> int:
+        return self._buffers * self._pitches(self._slots(sizes))[0]
+
+    def _tiles(self, sizes: Shape) -> int:
+        return math.prod(map(ceil_div, self._outputs, sizes))
+
+    def _cycles_of(self, sizes: Shape) -> float:
+        def vectors(halo: Shape) -> int:
+            *rows, pixels = [size + extra for size, extra in zip(sizes, halo, strict=True)]
+            return math.prod(rows) * self._blocks(pixels) * self._vectors
+
+        slots, (*earlier, last) = self._slots(sizes), self._steps
+        rows = math.prod(slots[:-1]) + math.prod(sizes[:-1])
+        cycles = _CYCLES_PER_TILE + rows * (_CYCLES_PER_ROW if sizes[-1] == self._outputs[-1] else _CYCLES_PER_CUT_ROW)
+        cycles += vectors(self._halo) * _CYCLES_PER_STAGED_VECTOR
+        cycles += sum([vectors(step.halo) * step.cycles for step in earlier])
+        is_far = self._rows_of_last_step * self._blocks(slots[-1]) * self._block_bytes > _NEAR_BYTES
+        cycles += vectors(last.halo) * (_CYCLES_PER_WRITTEN_VECTOR + last.cycles * (_FAR_TAP_SLOWDOWN if is_far else 1))
+        moved = (
+            math.prod(slots) * ITEMSIZE[self._arithmetic.source] + math.prod(sizes) * ITEMSIZE[self._arithmetic.result]
+        )
+        return self._tiles(sizes) * (cycles + moved * self._channels * _CYCLES_PER_MEMORY_BYTE)
+
+    @cached_property
+    def _rows_of_last_step(self) -> int:
+        """Only one is counted as none, since it is read in order."""
+        rows = math.prod((self._steps[-1].taps.offsets[:, :-1].max(axis=0) + 1).tolist())
+        return rows if rows > 1 else 0
+
+    def _slowed(self, cycles: float, sizes: Shape) -> float:
+        scratch = self._scratch_of(sizes)
+        slowdown = next(factor for most, factor in _SLOWDOWNS if scratch <= most)
+        return cycles * slowdown * (1 + _IDLE_TILES / self._tiles(sizes) if cycles > _SHARED_FROM_CYCLES else 1)
+
+    # The arguments
+
+    def kernel_plan(self, counted: tuple[Counted[int], ...] | None, parameter: float) -> KernelPlan:
+        geometry, arithmetic, sizes = self._geometry, self._arithmetic, self._sizes
+        slots = self._slots(sizes)
+        buffer_bytes, *pitches = self._pitches(slots)
+        loops = [Loop(each.axis.outputs, each.strides) for each in geometry.dimensions]
+        grid = Grid.of(list(map(Dim.cut, loops, sizes)), self.cycles)
+        staged = []
+        for (axis, mode, *_), dim, count, pitch in zip(geometry.dimensions, grid.dims, slots, pitches, strict=True):
+            runs = borders.runs(-axis.before, (dim.tiles - 1) * dim.size + count - axis.before, axis.length, mode)
+            runs[:, :2] += axis.before
+            staged.append(Staged(count, pitch, len(runs), runs))
+
+        taps = [step.taps for step in self._steps]
+        offsets = np.concatenate([each.buffers * buffer_bytes + each.offsets @ integers(pitches) for each in taps])
+        values = np.concatenate([np.zeros(0), *[each.values for each in taps if each.values is not None]])
+        firsts = np.cumsum([0, *[len(each.buffers) for each in taps]]).tolist()
+        rows = [
+            self._row_of(step, first, buffer_bytes, pitches) for step, first in zip(self._steps, firsts, strict=False)
+        ]
+        row_table = round_up(self._buffers * buffer_bytes, LINE)
+        arguments: FilterArguments[int, Numbers] = FilterArguments(
+            grid=grid,
+            staged=tuple(staged),
+            channels=self._channels,
+            channel_stride=geometry.channels.strides[SOURCE],
+            row_table=row_table,
+            constant=as_elements([arithmetic.constant or 0], arithmetic.constant_type),
+            constant_terms=0 if arithmetic.constant is None else arithmetic.constant_terms,
+            step_count=len(rows),
+            steps=integers(rows),
+            offsets=offsets.astype(np.int64),
+            values=self._in_arithmetic(values),
+            exact_values=values,
+            lookahead=sum(
+                [(each.axis.size - 1 - each.axis.before) * each.strides[SOURCE] for each in geometry.dimensions]
+            ),
+            counted=counted,
+            parameter=np.array([parameter], np.float64),
+        )
+        scratch = row_table + 8 * math.prod(slots[:-1])
+        return KernelPlan(self._target, filter_tiles, self._schedule(), arguments, scratch, grid.tasks, self.cycles)
+
+    def _row_of(self, step: Step, first_tap: int, buffer_bytes: int, pitches: Sequence[int]) -> list[int]:
+        """The innermost loop runs along the window, so that its taps stay in the nearest cache."""
+        *counts, pixels = [size + halo for size, halo in zip(self._sizes, step.halo, strict=True)]
+        loops = [*zip(counts, pitches, strict=False), (self._blocks(pixels), self._block_bytes)]
+        loops.append(loops.pop(step.along))
+        row = StepRow(
+            first_tap=first_tap,
+            sums=step.taps.sums,
+            differences=step.taps.differences,
+            singles=step.taps.singles,
+            destination=step.destination * buffer_bytes,
+            scan=step.scan,
+            divisor=step.divisor,
+            tolerance_bits=int(np.float64(step.tolerance).view(np.int64)),
+        )
+        return [*row, *[number for loop in loops for number in loop]]
+
+    def _in_arithmetic(self, values: Floats) -> Numbers:
+        """Heights beside integers wrap round, as they do in SciPy."""
+        if not len(values):
+            return values
+        compute: DType = self._arithmetic.reducer.compute  # type: ignore[assignment]
+        if compute in FLOATS:
+            return as_elements(values, compute)
+        return as_elements([wrapped(int(value), compute) for value in np.nan_to_num(values).tolist()], compute)
+
+    def _schedule(self) -> FilterSchedule:
+        arithmetic, geometry = self._arithmetic, self._geometry
+        itemsize, divisor = ITEMSIZE[arithmetic.source], arithmetic.divisor
+        return FilterSchedule(
+            reducer=arithmetic.reducer,
+            method=arithmetic.method,
+            source=arithmetic.source,
+            result=arithmetic.result,
+            constant_type=arithmetic.constant_type,
+            lanes=self._lanes,
+            pixel=geometry.pixel(itemsize),
+            is_dense=geometry.is_dense(SOURCE, itemsize),
+            has_dense_pixels=geometry.channels.strides[SOURCE] == itemsize,
+            rounds_passes=arithmetic.rounds_passes,
+            needs_no_correction=isinstance(whole_of(arithmetic.reducer), RoundedMean) and divisor % 2 == 1,
+        )

@@ -1,0 +1,181 @@
+"""Copying a tile into scratch, with its borders. Each run of a border is copied in vectors, forwards or backwards."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
+
+from slidewin._core.borders import CONSTANT, Run
+from slidewin._cpu.filters.geometry import SOURCE, Pixel
+from slidewin._cpu.filters.schedule import Arguments, FilterSchedule
+from slidewin._cpu.jit.builder import Builder
+from slidewin._cpu.jit.frame import Frame
+from slidewin._cpu.jit.permute import permute
+from slidewin._cpu.jit.values import Operand, Pointer, Value
+from slidewin._cpu.loops.grid import Place
+from slidewin._cpu.reducers.partial import whole_of
+
+_CONSTANT_ROW = 0
+"""In the place of a row's address."""
+_SHORT_VECTOR = 8
+
+
+class Stretch(NamedTuple):
+    """The part of a `Run` that a tile stages, from its slot on."""
+
+    slot: Value
+    count: Value
+    first: Value
+    step: Value
+    is_constant: Value
+
+
+class Staging:
+    def __init__(self, k: Builder, frame: Frame, schedule: FilterSchedule, args: Arguments) -> None:
+        self.k, self.schedule, self.args = k, schedule, args
+        reducer = schedule.reducer
+        self._source = frame.pointer(SOURCE, schedule.source)
+        self._buffer = frame.scratch.of(reducer.compute)
+        self._rows = (frame.scratch + args.row_table).of("int64")
+        self._channels: Operand = args.channels.held() if schedule.pixel is None else schedule.pixel.channels
+        self._parameter = args.parameter[0]
+        constant = whole_of(reducer).map(args.constant.of(schedule.constant_type)[0], self._parameter)
+        self._fill = k.select(args.constant_terms > 0, constant * args.constant_terms.to("int32"), reducer.identity)
+        vector = max(2, k.target.vector_bytes // self._buffer.itemsize)
+        self._widths = sorted({4 * vector, vector, min(vector, _SHORT_VECTOR), 1}, reverse=True)
+
+    def load(self, tile: Place) -> None:
+        k, args = self.k, self.args
+        rows, pitch = self._list_rows(tile), args.staged[-2].pitch.held()
+        stride = args.grid.dims[-1].strides[SOURCE].held()
+        if self.schedule.method not in ("combine", "heights"):
+            self._clear_ends(rows, pitch)
+        with self._each_stretch(tile, len(args.staged) - 1) as stretch:
+            start = self._buffer.at(stretch.slot * self._channels)
+            with k.loop(rows, (start, pitch)) as (number, place):
+                row = self._rows[number]
+                with k.either(stretch.is_constant | row.equals(_CONSTANT_ROW)) as (constant, elements):
+                    with constant:
+                        self._fill_run(place, stretch.count * self._channels)
+                    with elements:
+                        self._copy_pixels(Pointer(row, self.schedule.source) + stretch.first * stride, place, stretch)
+
+    @contextmanager
+    def _each_stretch(self, tile: Place, dim: int) -> Iterator[Stretch]:
+        k, staged, origin = self.k, self.args.staged[dim], tile.origin(dim)
+        with k.loop(staged.run_count, (staged.runs, 8 * len(Run._fields))) as (_, run):
+            start, stop, first, step = (run[field] for field in range(len(Run._fields)))
+            low, high = k.maximum(start, origin), k.minimum(stop, origin + staged.slots)
+            with k.when(low < high):
+                yield Stretch(low - origin, high - low, first + (low - start) * step, step, first.equals(CONSTANT))
+
+    def _list_rows(self, tile: Place) -> Value:
+        """Gives their number."""
+        k, count = self.k, self.k.variable(0)
+        address, is_constant = self._source.address, k.value(0, "mask")
+        with ExitStack() as nest:
+            for number, dim in enumerate(self.args.grid.dims[:-1]):
+                stretch, stride = nest.enter_context(self._each_stretch(tile, number)), dim.strides[SOURCE]
+                cursor = address + stretch.first * stride, stretch.step * stride
+                _, address = nest.enter_context(k.loop(stretch.count, cursor))
+                is_constant |= stretch.is_constant
+            self._rows[count.value] = k.select(is_constant, _CONSTANT_ROW, address)
+            count.value += 1
+        return count.value
+
+    def _clear_ends(self, rows: Value, pitch: Value) -> None:
+        """What lies beyond a row is computed with, too. Left there from tile to tile, it would decay to slow denormals."""
+        k, zeros = self.k, self.k.value(0, self._buffer.dtype, self.schedule.lanes)
+        block_bytes = self.schedule.lanes * self._buffer.itemsize
+        whole = self.args.staged[-1].slots * self.args.staged[-1].pitch & -block_bytes
+        with k.loop(pitch - whole, step=block_bytes) as (offset,):
+            with k.loop(rows, (self._buffer + whole + offset, pitch)) as (_, place):
+                k.store(place, zeros)
+
+    def _cover(self, count: Operand, widths: Sequence[int], move: Callable[[Value, int], None]) -> None:
+        """`move(first, width)` with the first of the widths that fits. The last move steps back to end with the run."""
+        k, (width, *narrower) = self.k, widths
+        if not narrower:
+            with k.loop(count) as (first,):
+                move(first, width)
+            return
+        with k.either(k.value(count) >= width) as (fits, shorter):
+            with fits, k.loop(count, step=width) as (first,):
+                move(k.minimum(first, count - width), width)
+            with shorter:
+                self._cover(count, narrower, move)
+
+    def _put(self, place: Pointer, elements: Value) -> None:
+        self.k.store(place, self.schedule.reducer.map(elements, self._parameter))
+
+    def _fill_run(self, place: Pointer, count: Value) -> None:
+        k, fill = self.k, self._fill
+        self._cover(
+            count, self._widths[1:], lambda first, width: k.store(place.at(first), k.value(fill, fill.dtype, width))
+        )
+
+    def _copy_run(self, source: Pointer, place: Pointer, count: Operand) -> None:
+        self._cover(
+            count, self._widths, lambda first, width: self._put(place.at(first), self.k.load(source.at(first), width))
+        )
+
+    def _copy_pixels(self, source: Pointer, place: Pointer, stretch: Stretch) -> None:
+        k, pixel = self.k, self.schedule.pixel
+        with k.either(stretch.step > 0, likely=True) as (forwards, otherwise):
+            with forwards:
+                if self.schedule.is_dense:
+                    self._copy_run(source, place, stretch.count * self._channels)
+                else:
+                    self._copy_apart(source, place, stretch, 1)
+            with otherwise:
+                if pixel is None:
+                    self._copy_apart(source, place, stretch, 0)
+                    return
+                with k.either(stretch.step < 0) as (backwards, repeating):
+                    with backwards:
+                        self._copy_apart(source, place, stretch, -1)
+                    with repeating:
+                        self._copy_apart(source, place, stretch, 0)
+
+    def _copy_apart(self, source: Pointer, place: Pointer, stretch: Stretch, step: int) -> None:
+        """Pixels that are no run of elements. `step` is the stretch's, where the schedule has a `Pixel`."""
+        k, args = self.k, self.args
+        if self.schedule.pixel is not None:
+            pixel = self.schedule.pixel._replace(step=self.schedule.pixel.step * step)
+
+            def move(first: Value, count: int) -> None:
+                for number, vector in enumerate(_load_pixels(k, source.at(first * pixel.step), pixel, count)):
+                    self._put(place.at(first * pixel.channels + number * count), vector)
+
+            self._cover(stretch.count, [k.target.shuffle_bytes(source.itemsize) // source.itemsize, 1], move)
+            return
+        cursors = (source, stretch.step * args.grid.dims[-1].strides[SOURCE]), (place, args.staged[-1].pitch)
+        with k.loop(stretch.count, *cursors) as (_, read, written):
+            if self.schedule.has_dense_pixels:
+                self._copy_run(read, written, self._channels)
+            else:
+                with k.loop(self._channels, (read, args.channel_stride)) as (channel, element):
+                    self._put(written.at(channel), k.load(element))
+
+
+def _load_pixels(k: Builder, first: Pointer, pixel: Pixel, count: int) -> list[Value]:
+    """So many pixels as one run, in vectors of `count` lanes. It reads what lies between them, and nothing beyond."""
+    places = [
+        number * pixel.step + channel * pixel.channel_step
+        for number in range(count)
+        for channel in range(pixel.channels)
+    ]
+    if count == 1:
+        return [first[place] for place in places]
+    low, span = min(places), max(places) - min(places) + 1
+    if span == 1:
+        return [k.value(first[low], first.dtype, count)] * pixel.channels
+    width = min(count, span)
+    starts = [min(start, span - width) for start in range(0, span, width)]
+    vectors = [k.load(first.at(low + start), width) for start in starts]
+    lanes = [((place - low) // width, place - low - starts[(place - low) // width]) for place in places]
+    wanted = [lanes[start : start + count] for start in range(0, len(lanes), count)]
+    if width < count:
+        return [k.shuffle(vectors, [lane for _, lane in each]) for each in wanted]
+    return permute(k, vectors, wanted)

@@ -1,0 +1,92 @@
+"""One block of a step: its taps, joined by the schedule's method."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+
+from slidewin._core.dtypes import FLOATS
+from slidewin._cpu.filters.schedule import Arguments, FilterSchedule, StepRow
+from slidewin._cpu.jit.builder import Builder
+from slidewin._cpu.jit.values import BITS, Pointer, Value, is_float
+
+
+class StepTaps:
+    def __init__(self, k: Builder, schedule: FilterSchedule, args: Arguments, step: StepRow[Value]) -> None:
+        self.k, self.schedule, self.step = k, schedule, step
+        self._offsets = args.offsets.at(step.first_tap)
+        self._values = args.values.of(schedule.reducer.compute).at(step.first_tap)
+        self._exact_values = args.exact_values.at(step.first_tap)
+
+    def total(self, place: Pointer) -> Value:
+        method, lanes = self.schedule.method, self.schedule.lanes
+        if method == "combine":
+            return self._combined(lambda tap: self._load(place, tap, lanes), self.step.singles)
+        if method == "heights":
+            return self._with_heights(place)
+        total = self._weighted(place, lanes, self._values, fuses=method != "unfused")
+        return self._checked(place, total) if method == "checked" else total
+
+    def _load(self, place: Pointer, tap: Value | int, lanes: int) -> Value:
+        return self.k.load(place + self._offsets[tap], lanes)
+
+    def _combined(self, term: Callable[[Value | int], Value], others: Value, first: Value | int = 0) -> Value:
+        total = self.k.variable(term(first))
+        with self.k.loop(others) as (tap,):
+            total.value = self.schedule.reducer.combine(total.value, term(tap + 1), careful=True)
+        return total.value
+
+    def _with_heights(self, place: Pointer) -> Value:
+        """Beside integers, SciPy adds the first height as it is. The others are truncated, and their sums wrap round."""
+        k, schedule, singles = self.k, self.schedule, self.step.singles
+
+        def raised(tap: Value | int) -> Value:
+            return self._load(place, tap, schedule.lanes) + self._values[tap]
+
+        if is_float(schedule.reducer.compute):
+            return self._combined(raised, singles)
+        element, height = self._load(place, 0, schedule.lanes), self._exact_values[0]
+        if BITS[element.dtype] == 64 and schedule.result not in FLOATS:
+            below = height.to("int64") - (height.to("int64").to("float64") > height).to("int64")
+            first = element.to("int128") + below.to("int128")
+            first += ((first < 0) & (below.to("float64") < height)).to("int128")  # toward zero
+        else:
+            first = element.to("float64") + height
+        others = self._combined(raised, singles, first=k.minimum(singles, 1)).to(first.dtype)
+        return k.select(singles > 0, schedule.reducer.combine(first, others, careful=True), first)
+
+    def _weighted(self, place: Pointer, lanes: int, weights: Pointer, fuses: bool) -> Value:
+        k, step = self.k, self.step
+
+        def element(tap: Value | int) -> Value:
+            return self._load(place, tap, lanes).to(weights.dtype)
+
+        def add(term: Value, tap: Value) -> None:
+            weight = weights[tap]
+            total.value = k.multiply_add(term, weight, total.value) if fuses else total.value + term * weight
+
+        total, first = k.variable(element(0) * weights[0]), k.value(1)
+        for count, join in ((step.sums, operator.add), (step.differences, operator.sub)):
+            with k.loop(count, (first, 2)) as (_, tap):
+                add(join(element(tap), element(tap + 1)), tap)
+            first += 2 * count
+        with k.loop(step.singles, (first, 1)) as (_, tap):
+            add(element(tap), tap)
+        return total.value
+
+    def _checked(self, place: Pointer, total: Value) -> Value:
+        """Truncated. A vector with a sum that lies within the tolerance of an integer is summed again, in float64."""
+        k = self.k
+        tolerance = self.step.tolerance_bits.bits_as("float64").to("float32")
+        low, high = (total - tolerance).to("int32"), (total + tolerance).to("int32")
+
+        def exactly() -> list[Value]:
+            lanes = min(total.lanes, k.target.vector_bytes // 4)
+            lows, highs = k.spill([low]), k.spill([high])
+            with k.loop(total.lanes, step=lanes) as (first,):
+                with k.when(k.any(k.load(lows.at(first), lanes).differs(k.load(highs.at(first), lanes)))):
+                    exact = self._weighted(place.at(first), lanes, self._exact_values, fuses=False)
+                    k.store(lows.at(first), exact.to("int32"))
+            return [k.load(lows, total.lanes)]
+
+        return k.branch(k.are_equal(low, high), lambda: [low], exactly, likely=True)[0]

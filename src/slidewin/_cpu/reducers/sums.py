@@ -1,0 +1,132 @@
+"""The sum, the count or the average of a window."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from slidewin._core.dtypes import DType, integer_range
+from slidewin._cpu.jit import numerics
+from slidewin._cpu.jit.builder import Builder
+from slidewin._cpu.jit.values import BITS, Scalar, Value, is_signed
+from slidewin._cpu.reducers.base import Reducer
+
+_ROUNDED_DIGITS = {"float32": 22, "float64": 51}
+"""The binary digits up to which `numerics.round_even` holds."""
+_TRUNCATED_DIGITS = {"float32": 20, "float64": 49}
+"""The same, for `TruncatedMean`."""
+
+
+@dataclass(frozen=True)
+class Sum(Reducer):
+    accumulator: Scalar
+
+    @property
+    def compute(self) -> Scalar:
+        return self.accumulator
+
+
+@dataclass(frozen=True)
+class SkippingSum(Sum):
+    def map(self, element: Value, parameter: Value) -> Value:
+        term = super().map(element, parameter)
+        return term.k.select(term.is_nan(), 0, term)
+
+
+@dataclass(frozen=True)
+class Count(Sum):
+    """Of the floats that are not NaN."""
+
+    def padding(self, k: Builder) -> Value:
+        return numerics.narrow(k.value(math.nan, "float32"), self.dtype)
+
+    def map(self, element: Value, parameter: Value) -> Value:
+        number = Reducer(self.dtype).map(element, parameter)
+        return number.k.select(number.is_nan(), number.k.value(0, self.compute), 1)
+
+
+@dataclass(frozen=True)
+class Mean(Sum):
+    quotient: Scalar
+    """The type in which it divides."""
+
+    divides = True
+
+    @property
+    def divisor_type(self) -> Scalar:
+        return self.quotient
+
+    def finalize(self, total: Value, divisor: numerics.Divisor | None, parameter: Value) -> Value:
+        assert divisor is not None
+        return numerics.divide(numerics.widen(total, divisor.value.dtype), divisor)
+
+
+@dataclass(frozen=True)
+class RoundedMean(Mean):
+    """The sum of integers is exact. In a float with enough digits, the quotient then rounds to the right integer."""
+
+    saturates_to: DType | None
+
+    def finalize(self, total: Value, divisor: numerics.Divisor | None, parameter: Value) -> Value:
+        assert divisor is not None
+        if self.quotient == "int128":
+            mean = _divide_wide(total, divisor.value, rounds=True)
+        else:
+            mean = numerics.round_even(numerics.divide(numerics.widen(total, self.quotient), divisor, finite=True))
+        if self.saturates_to is None:
+            return mean
+        values, bound = integer_range(self.saturates_to), 2 ** (BITS[mean.dtype] - 1)
+        return total.k.clamp(mean, max(values[0], -bound), min(values[-1], bound - 1))
+
+
+@dataclass(frozen=True)
+class TruncatedMean(Mean):
+    """Of integers, rounded toward zero. A reciprocal that is a little too large lifts exact quotients, and no others."""
+
+    def finalize(self, total: Value, divisor: numerics.Divisor | None, parameter: Value) -> Value:
+        assert divisor is not None
+        if divisor.reciprocal is None:
+            return _divide_wide(total, divisor.value, rounds=False)
+        excess = 2.0 ** -(_TRUNCATED_DIGITS[self.quotient] + 1)
+        return numerics.widen(total, self.quotient) * (divisor.reciprocal * (1 + excess))
+
+
+def _divide_wide(total: Value, divisor: Value, rounds: bool) -> Value:
+    """A 128-bit sum over a divisor below 2^32, by long division in 64 bits: to nearest even, or else toward zero."""
+    k = total.k
+    size, by = abs(total), k.value(abs(divisor), "uint64", total.lanes)
+    high = (size >> 32).to("uint64")
+    low = ((high % by) << 32) | (size.to("uint64") & 0xFFFFFFFF)
+    mean = ((high // by).to("int128") << 32) + (low // by).to("int128")
+    if rounds:
+        mean += ((low % by) * 2 + ((low // by) & 1) > by).to("int128")
+    return k.select((total < 0) ^ (divisor < 0), -mean, mean)
+
+
+def digits_of_sum(dtype: DType, terms: int) -> int:
+    return BITS[dtype] + terms.bit_length()
+
+
+def exact_accumulator(dtype: DType, digits: int) -> Scalar | None:
+    """The narrowest integer of at most 32 bits that holds a sum."""
+    if digits <= 16:
+        return "int16" if is_signed(dtype) else "uint16"
+    return "int32" if digits <= 31 else None
+
+
+def _quotient_type(digits: int, most_digits: dict[str, int]) -> Scalar:
+    if digits <= most_digits["float32"]:
+        return "float32"
+    return "float64" if digits <= most_digits["float64"] else "int128"
+
+
+def rounded_mean(dtype: DType, terms: int, saturates_to: DType | None) -> RoundedMean:
+    digits = digits_of_sum(dtype, terms)
+    quotient = _quotient_type(digits, _ROUNDED_DIGITS)
+    return RoundedMean(dtype, exact_accumulator(dtype, digits) or quotient, quotient, saturates_to)
+
+
+def truncated_mean(dtype: DType, terms: int) -> TruncatedMean:
+    digits = digits_of_sum(dtype, terms)
+    quotient = _quotient_type(digits, _TRUNCATED_DIGITS)
+    return TruncatedMean(dtype, exact_accumulator(dtype, digits) or quotient, quotient)

@@ -1,0 +1,217 @@
+"""The pools and depthwise convolutions that users call, with their borders, NaNs and views.
+
+The filter kernel does borders itself, and takes the pools of stride 1. Other kernels know neither borders nor pixels
+that lie apart. For them it *gathers* cache-sized pieces of the input, and only those that need it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from slidewin._core import pieces
+from slidewin._core.borders import Mode
+from slidewin._core.dtypes import FLOATS, ITEMSIZE, DType
+from slidewin._core.memory import Form, axis_order, contiguous
+from slidewin._core.pieces import Piece
+from slidewin._core.program import Buffer, Program
+from slidewin._core.window import Axis, Window
+from slidewin._cpu.convolution import lower_conv
+from slidewin._cpu.filters.geometry import SOURCE, geometry_of
+from slidewin._cpu.filters.lowering import lower_filter, lower_pool_as_filter
+from slidewin._cpu.jit.kernel import KernelPlan
+from slidewin._cpu.jit.target import Target
+from slidewin._cpu.kernels.number import lower_number
+from slidewin._cpu.kernels.pointwise import lower_pointwise
+from slidewin._cpu.kernels.reindex import lower_reindex
+from slidewin._cpu.loops.epilogue import Fusion
+from slidewin._cpu.loops.replay import Replays
+from slidewin._cpu.pooling import lower_pool
+from slidewin._cpu.reducers.choice import float_arithmetic
+from slidewin._ops.arguments import MAX_AXES
+from slidewin._ops.bordered import Bordered
+from slidewin._ops.conv import Conv
+from slidewin._ops.filter import Filter, number_in
+from slidewin._ops.formulas import operand, where
+from slidewin._ops.pool import Pool
+
+_PIECE_BYTES = 2 << 20
+_MOST_PIECES = 512
+_LEAST_GATHERED = 1 << 14
+"""Elements of a view, below which planning one more launch costs more than it gains."""
+_LEAST_PIXEL_BYTES = 16
+_LONG_WINDOW = 9
+_LONG_ROW = 128
+_MOST_TAPS_PER_OUTPUT = 4
+
+
+def lower_window(
+    program: Program[KernelPlan],
+    target: Target,
+    op: Pool | Conv | Bordered,
+    inputs: Sequence[Buffer],
+    results: Sequence[Buffer],
+) -> None:
+    inner, x = op.inner if isinstance(op, Bordered) else op, inputs[0]
+    is_bordered, is_scattered = isinstance(op, Bordered), _is_scattered(inner, x)
+    if isinstance(inner, Pool) and _suits_filter(inner) and (is_bordered or is_scattered or _is_long(inner, x)):
+        mode, constant = (op.mode, number_in(op.constant)) if isinstance(op, Bordered) else ("constant", None)
+        lower_pool_as_filter(program, target, inner, mode, constant, x, results[0])
+    elif is_bordered or is_scattered or _needs_counts(inner) or len(inner.window.dims) > MAX_AXES:
+        _Pieces(program, target, op, inputs, results, gathers_all=is_scattered).lower()
+    else:
+        _lower_dense(program, target, inner, inputs, results)
+
+
+def _lower_dense(
+    program: Program[KernelPlan], target: Target, op: Pool | Conv, inputs: Sequence[Buffer], results: Sequence[Buffer]
+) -> None:
+    if isinstance(op, Conv):
+        lower_conv(program, target, op, inputs, results)
+    elif _suits_filter(op) and _is_long(op, inputs[0]):
+        lower_pool_as_filter(program, target, op, "constant", None, inputs[0], results[0])
+    else:
+        lower_pool(program, target, op, inputs, results)
+
+
+def _needs_counts(op: Pool | Conv) -> bool:
+    """An extreme of no values is NaN by itself, and their sum 0."""
+    if not isinstance(op, Pool) or op.min_count is None:
+        return False
+    if op.definition.selects:
+        return op.min_count > 1 or op.argmax is not None
+    return op.min_count > 0 or op.reduction != "sum" or op.dtype not in FLOATS
+
+
+def _suits_filter(op: Pool) -> bool:
+    """A window that is much longer than its result is better read as a box."""
+    return not (op.argmax or _needs_counts(op)) and all(
+        [
+            axis.stride == axis.dilation == 1
+            and not axis.adaptive
+            and axis.overhang <= max(axis.after, 0)
+            and axis.size <= _MOST_TAPS_PER_OUTPUT * axis.outputs
+            for axis in op.window.axes
+        ]
+    )
+
+
+def _is_long(op: Pool, x: Buffer) -> bool:
+    """Whether the filter kernel beats the tile engine even without a border."""
+    if max([axis.size for axis in op.window.axes]) < _LONG_WINDOW:
+        return False
+    geometry = geometry_of(op.window, {}, x, x, axis_order(x.shape, x.strides))
+    return geometry.dimensions[-1].axis.outputs * geometry.channels.extent >= _LONG_ROW
+
+
+def _is_scattered(op: Pool | Conv, x: Buffer) -> bool:
+    """Whether no vector can be loaded from x as it lies, as in `image[..., ::-1]` and `rgba[..., :3]`."""
+    if math.prod(x.shape) < _LEAST_GATHERED or 0 in x.strides or (isinstance(op, Conv) and not _is_depthwise(op)):
+        return False
+    itemsize, order = ITEMSIZE[x.dtype], [dim for dim in axis_order(x.shape, x.strides) if x.shape[dim] > 1]
+    if x.strides[order[-1]] != itemsize:
+        return True
+    geometry = geometry_of(op.window, {}, x, x, tuple(order))
+    return geometry.channels.extent * itemsize < _LEAST_PIXEL_BYTES and not geometry.is_dense(SOURCE, itemsize)
+
+
+def _is_depthwise(op: Conv) -> bool:
+    return op.channels == 1 and not op.transposed
+
+
+class _Pieces:
+    def __init__(
+        self,
+        program: Program[KernelPlan],
+        target: Target,
+        op: Pool | Conv | Bordered,
+        inputs: Sequence[Buffer],
+        results: Sequence[Buffer],
+        gathers_all: bool,
+    ) -> None:
+        self._program, self._target, self._inputs, self._results = program, target, inputs, results
+        self._is_bordered, self._op = isinstance(op, Bordered), op.inner if isinstance(op, Bordered) else op
+        self._mode: Mode = op.mode if isinstance(op, Bordered) else "edge"
+        self._constant = op.constant if isinstance(op, Bordered) else "0"
+        self._x = x = inputs[0]
+        self._order = axis_order(x.shape, x.strides)
+        self._counts = _needs_counts(self._op)
+        self._dtype: DType = "float64" if self._counts and x.dtype not in FLOATS else x.dtype
+        """Of a gathered piece. Only floats are counted."""
+        self._gathers_all = gathers_all or self._dtype != x.dtype
+        self._replays = Replays(program)
+
+    def lower(self) -> None:
+        whole, shape = pieces.whole(self._op.window, self._is_bordered), self._x.shape
+        room = max(_PIECE_BYTES // ITEMSIZE[self._dtype], pieces.elements_of(whole) // _MOST_PIECES)
+        cuts_all = self._gathers_all or self._counts
+        is_small = pieces.elements_of(whole) <= room
+        for box in [whole] if cuts_all or is_small else pieces.framed(whole, shape, self._order):
+            stays_whole = not cuts_all and pieces.is_inside(box, shape)
+            for piece in [box] if stays_whole else pieces.bounded(box, self._order, room):
+                self._lower_piece(piece)
+
+    def _lower_piece(self, piece: Piece) -> None:
+        op, (x, *parameters), results = self._op, self._inputs, self._results
+        dims = op.window.dims if len(op.window.dims) <= MAX_AXES else op.window.without_identities().dims
+        window = Window(tuple([part.axis.length for part in piece]), dims, tuple([piece[dim].axis for dim in dims]))
+        crossing = {}
+        for dim, part in enumerate(piece):
+            if part.is_within(x.shape[dim]):
+                x = x.narrowed(dim, part.start, part.axis.length)
+            else:
+                crossing[dim] = Axis(x.shape[dim], part.axis.length, before=-part.start)
+            first, count = part.first, part.axis.outputs
+            if isinstance(op, Conv) and dim == op.channel_dim:
+                op, first, count = replace(op, groups=count), first * op.filters, count * op.filters
+                parameters = [each.samples(first, count) for each in parameters]
+            results = [each.narrowed(dim, first, count) for each in results]
+
+        key, slices = (window, *crossing.items()), [x, *parameters, *results]
+        if not self._replays.replay(key, slices):
+            with self._replays.recording(key, slices):
+                if crossing or self._gathers_all:
+                    x = self._gathered(x, crossing)
+                op = replace(op, window=window, dtype=x.dtype)
+                if isinstance(op, Pool) and self._counts:
+                    self._lower_counted(op, x, results)
+                else:
+                    _lower_dense(self._program, self._target, op, [x, *parameters], results)
+        if len(results) > 1:
+            starts = {dim: part.start for dim, part in enumerate(piece)}
+            arguments = self._op.window, self._mode, window, starts, results
+            lower_reindex(self._program, self._target, *arguments, skips_nan=self._counts)
+
+    def _gathered(self, x: Buffer, crossing: dict[int, Axis]) -> Buffer:
+        window = Window(x.shape, tuple(crossing), tuple(crossing.values()))
+        op = Filter(window, x.dtype, self._order, self._dtype, (self._mode,) * len(crossing), self._constant)
+        gathered = self._program.temporary(op.results()[0])
+        lower_filter(self._program, self._target, op, [x], [gathered])
+        return gathered
+
+    def _lower_counted(self, op: Pool, x: Buffer, results: Sequence[Buffer]) -> None:
+        """y = total / count, or NaN where the count is too low."""
+        program, target, y = self._program, self._target, results[0]
+        compute = float_arithmetic(op)
+        counts = program.temporary(Form("uint16" if op.window.taps < 2**16 else "float64", y.shape, self._order))
+        _lower_dense(program, target, op.counting(counts.dtype), [x], [counts])
+        if op.definition.selects:
+            totals = y
+            _lower_dense(program, target, replace(op, min_count=0), [x], results)
+        else:
+            totals = program.temporary(Form(compute, y.shape, self._order))
+            summing = replace(op, reduction="sum", result=compute, min_count=0, divisor=None)
+            _lower_dense(program, target, summing, [x], [totals])
+        total, count, fewest, divisor = map(operand, range(4))
+        operands = [totals, counts, self._number(op.fewest_values, compute, y)]
+        if op.divisor is not None:
+            total, operands = total / divisor, [*operands, self._number(op.divisor, compute, y)]
+        elif op.definition.divides:
+            total = total / count
+        lower_pointwise(program, target, compute, y, Fusion(where(count < fewest, math.nan, total), tuple(operands)))
+
+    def _number(self, value: int, dtype: DType, like: Buffer) -> Buffer:
+        number = self._program.temporary(contiguous(dtype, (1,)))
+        lower_number(self._program, self._target, value, number)
+        return number._replace(shape=like.shape, strides=(0,) * len(like.shape))

@@ -1,0 +1,54 @@
+"""SciPy's filters: passes of windows with stride 1, over any number of axes. With no pass, a filter only pads.
+
+    y[o] = Σ_t weight[t] x[o + t - before]        or their mean, or the largest or least of x[o + t - before] + height[t]
+
+The result of each pass is converted to the type of y as in C, which truncates and wraps round.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from slidewin._core.borders import Mode
+from slidewin._core.dtypes import DType
+from slidewin._core.memory import Form
+from slidewin._core.window import Shape, Window
+from slidewin._ops.base import Operation
+
+Kind = Literal["max", "min", "mean", "weighted"]
+
+
+class Pass(NamedTuple):
+    """A window over these dimensions, which ascend and belong to no other pass. Its taps are in row-major order."""
+
+    dims: Shape
+    footprint: bytes | None = None
+    """A bool for each tap. None stands for all the taps of a single dimension."""
+    values: bytes | None = None
+    """A float64 for each tap: its weight or its height."""
+
+
+@dataclass(frozen=True, slots=True)
+class Filter(Operation):
+    window: Window
+    dtype: DType
+    order: Shape
+    result: DType
+    modes: tuple[Mode, ...]
+    """For each axis of the window."""
+    constant: str
+    """See `number_in`."""
+    kind: Kind = "max"
+    passes: tuple[Pass, ...] = ()
+
+    def inputs(self) -> tuple[Form, ...]:
+        return (Form(self.dtype, self.window.shape, self.order),)
+
+    def results(self) -> tuple[Form, ...]:
+        return (Form(self.result, self.window.out_shape, self.order),)
+
+
+def number_in(text: str) -> float:
+    """An operation holds a constant as its `repr`: as keys, a NaN differs from itself, and -0.0 equals 0."""
+    return int(text) if text.lstrip("-").isdigit() else float(text)

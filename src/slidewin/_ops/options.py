@@ -1,0 +1,152 @@
+"""The checks of the public pools and of `depthwise_conv`: their windows, and then borders, NaNs and the result's type."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TypeVar, cast
+
+import numpy as np
+
+from slidewin._core.borders import MODES, Mode
+from slidewin._core.dtypes import FLOATS, INTEGERS, DType, integer_range
+from slidewin._core.memory import Layout
+from slidewin._core.window import Axis, Shape, Window, counting
+from slidewin._ops import arguments as check
+from slidewin._ops import conv, pool
+from slidewin._ops.base import Function
+from slidewin._ops.bordered import Bordered
+from slidewin._ops.conv import Conv
+from slidewin._ops.pool import Pool
+
+Windowed = TypeVar("Windowed", Pool, Conv)
+Pair = tuple[object, object]
+"""`pad_mode` and `pad_value`, or `skipna` and `min_count`."""
+
+
+def extreme_pool(
+    operands: Sequence[Layout], border: Pair, missing: Pair, reduction: str, kernel_size: object, *window: object
+) -> Pool | Bordered:
+    op = pool.fixed_pool(operands, reduction, kernel_size, *window, is_bordered=border[0] is not None)
+    return _with_options(op, border, missing)
+
+
+def sum_pool(
+    operands: Sequence[Layout], border: Pair, missing: Pair, dtype: str | None, kernel_size: object, *window: object
+) -> Pool | Bordered:
+    op = pool.fixed_pool(operands, "sum", kernel_size, *window, is_bordered=border[0] is not None)
+    if dtype is None and op.dtype not in FLOATS:
+        dtype = "uint64" if op.dtype == "uint64" else "int64"
+    return _with_options(_with_result(op, operands[0], dtype), border, missing)
+
+
+def avg_pool(
+    operands: Sequence[Layout],
+    border: Pair,
+    missing: Pair,
+    dtype: str | None,
+    count_include_pad: object,
+    divisor: object,
+    kernel_size: object,
+    *window: object,
+) -> Pool | Bordered:
+    arguments = count_include_pad, divisor, kernel_size, *window
+    op = pool.avg_pool(_averaged(operands, dtype), *arguments, is_bordered=border[0] is not None)
+    return _with_options(_with_result(op, operands[0], dtype), border, missing)
+
+
+def adaptive_avg_pool(operands: Sequence[Layout], dtype: str | None, output_size: object, *axes: object) -> Pool:
+    return _with_result(pool.adaptive_pool(_averaged(operands, dtype), "avg", output_size, *axes), operands[0], dtype)
+
+
+def lp_pool(
+    operands: Sequence[Layout], border: Pair, p: object, kernel_size: object, *window: object
+) -> Pool | Bordered:
+    op = pool.lp_pool(operands, p, kernel_size, *window, is_bordered=border[0] is not None)
+    return _with_border(op, *border)
+
+
+def depthwise_conv(operands: Sequence[Layout], border: Pair, *arguments: object) -> Conv | Bordered:
+    return _with_border(conv.depthwise(operands, *arguments), *border)
+
+
+def _averaged(operands: Sequence[Layout], dtype: str | None) -> Sequence[Layout]:
+    """Given the result's type, bool passes the checks of an average."""
+    (x,) = operands
+    return [x._replace(dtype="uint8")] if x.dtype == "bool" and dtype is not None else operands
+
+
+def _with_result(op: Pool, x: Layout, dtype: str | None) -> Pool:
+    allowed = FLOATS if x.dtype in FLOATS else FLOATS + INTEGERS
+    if dtype is not None and dtype not in allowed:
+        problem = f"cannot be the result's for an input of {x.dtype}, which takes {', '.join(allowed)}"
+        raise TypeError(check.complaint("dtype", dtype, x.shape, problem))
+    return op if dtype is None or dtype == x.dtype else replace(op, dtype=x.dtype, result=cast(DType, dtype))
+
+
+def _with_options(op: Pool, border: Pair, missing: Pair) -> Pool | Bordered:
+    bordered = _with_border(op, *border)
+    if not isinstance(bordered, Bordered):
+        return _skipping(op, op.window, *missing)
+    skipping = _skipping(op, bordered.on_padded.window, *missing)
+    return replace(bordered, inner=replace(skipping, count_include_pad=True))
+
+
+def _skipping(op: Pool, window: Window, skipna: object, min_count: object) -> Pool:
+    """Only the padding of `window` is left out."""
+    shape = op.window.shape
+    least = int(check.integer("min_count", min_count, shape, least=0))
+    if not check.flag("skipna", skipna, shape):
+        if least != 1:
+            raise ValueError(check.complaint("min_count", min_count, shape, "needs skipna=True"))
+        return op
+    if op.dtype in FLOATS:
+        return replace(op, min_count=least)
+    if least <= math.prod(map(_fewest_real_taps, window.axes)):
+        return replace(op, count_include_pad=False)
+    if op.result_type not in FLOATS:
+        problem = f"is more than some windows hold, and a result of {op.result_type} cannot be NaN"
+        raise ValueError(check.complaint("min_count", min_count, shape, problem))
+    return replace(op, min_count=least)
+
+
+def _fewest_real_taps(axis: Axis) -> int:
+    if not (axis.before or axis.overhang):
+        return axis.size
+    axis = Axis._make(map(int, axis))
+    return int(axis.real_taps(counting(axis.outputs))[1].min())
+
+
+def _with_border(op: Windowed, mode: object, value: object) -> Windowed | Bordered:
+    shape = op.window.shape
+    if not isinstance(value, (numbers.Real, np.bool_)):
+        raise TypeError(check.complaint("pad_value", value, shape, f"must be a number, not {type(value).__name__}"))
+    if mode is None:
+        if value != 0:
+            raise ValueError(check.complaint("pad_value", value, shape, "needs pad_mode='constant'"))
+        return op
+    if not isinstance(mode, str) or mode not in MODES:
+        raise ValueError(check.complaint("pad_mode", mode, shape, f"is not None or one of {MODES}"))
+    constant = _as_element(cast(float, value), op.dtype, shape) if mode == "constant" else 0
+    is_padded = any([axis.before or axis.after for axis in op.window.axes])
+    return Bordered(op, cast(Mode, mode), repr(constant)) if is_padded else op
+
+
+def _as_element(value: float, dtype: DType, shape: Shape) -> float:
+    if dtype in FLOATS:
+        return float(value)
+    if dtype == "bool":
+        return int(bool(value))
+    if not math.isfinite(value) or int(value) not in integer_range(dtype):
+        raise ValueError(check.complaint("pad_value", value, shape, f"is out of the range of {dtype}"))
+    return int(value)
+
+
+EXTREME_POOL = Function(extreme_pool, ("x",), symbolic=("kernel_size",))
+SUM_POOL = Function(sum_pool, ("x",), symbolic=("kernel_size",))
+AVG_POOL = Function(avg_pool, ("x",), symbolic=("kernel_size",))
+LP_POOL = Function(lp_pool, ("x",), symbolic=("kernel_size",))
+ADAPTIVE_AVG_POOL = Function(adaptive_avg_pool, ("x",), symbolic=("output_size",))
+DEPTHWISE = Function(depthwise_conv, ("x", "weight", "bias"), follows_autocast=True)

@@ -1,0 +1,207 @@
+"""What all the filters share: SciPy's arguments and its types of error, and the way from them to an operation."""
+
+from __future__ import annotations
+
+import numbers
+import operator
+import sys
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, SupportsIndex, TypeAlias, TypeVar, cast
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from slidewin._arrays import ndarrays
+from slidewin._core.borders import Mode
+from slidewin._core.dtypes import DTYPES, DType
+from slidewin._core.memory import axis_order
+from slidewin._core.window import Axis, Shape, Window
+from slidewin._ops.arguments import MAX_WINDOW
+from slidewin._ops.filter import Filter, Kind, Pass
+
+if TYPE_CHECKING:
+    import dask.array
+
+Item = TypeVar("Item")
+Array: TypeAlias = NDArray[Any]
+"""Or a Dask array, if the input is one."""
+Output: TypeAlias = Array | DTypeLike | None
+Axes: TypeAlias = int | Iterable[int] | None
+PerAxis: TypeAlias = Item | Iterable[Item]
+
+_MODES: dict[str, Mode] = {
+    "reflect": "symmetric",
+    "grid-mirror": "symmetric",
+    "mirror": "reflect",
+    "nearest": "edge",
+    "wrap": "wrap",
+    "grid-wrap": "wrap",
+    "constant": "constant",
+    "grid-constant": "constant",
+}
+"""From SciPy's names to NumPy's."""
+
+
+class Span(NamedTuple):
+    """A window along one axis."""
+
+    dim: int
+    size: int
+    before: int
+    mode: Mode
+
+
+class Call:
+    """A checked input and `output`."""
+
+    def __init__(self, input: ArrayLike, output: Output, cval: float) -> None:
+        dask_array = sys.modules.get("dask.array")
+        self._is_lazy = dask_array is not None and isinstance(input, dask_array.Array)
+        self._x = cast(Array, input) if self._is_lazy else ndarrays.as_array("input", np.asarray(input))
+        self.shape: Shape = self._x.shape
+        self.dtype = _dtype_name("input", self._x.dtype)
+        self._out: Array | None = None
+        self._result_type = self._x.dtype.newbyteorder("=") if output is None else self._checked_output(output)
+        self.result = _dtype_name("output", self._result_type)
+        self.cval = _constant(cval)
+
+    def _checked_output(self, output: Output) -> np.dtype[np.generic]:
+        if isinstance(output, (type, np.dtype, str)):
+            dtype = np.dtype(output)
+            if isinstance(output, str) and dtype.kind not in "iufc":
+                raise RuntimeError(f"output={output!r} must name a numeric dtype")
+            return dtype
+        if self._is_lazy:
+            raise TypeError("the result for a Dask array is lazy, so output can only be a dtype")
+        self._out = np.asarray(output)
+        if self._out.shape != self.shape:
+            raise RuntimeError(f"output shape not correct: {self._out.shape}, for an input of shape {self.shape}")
+        return self._out.dtype
+
+    def axes(self, axes: Axes) -> Shape:
+        if axes is None:
+            return tuple(range(len(self.shape)))
+        if not (np.isscalar(axes) or isinstance(axes, Iterable)):
+            raise ValueError(f"axes must be an integer, an iterable of integers, or None, not {axes!r}")
+        dims = tuple(map(self.axis, axes if isinstance(axes, Iterable) else [axes]))
+        if len(set(dims)) < len(dims):
+            raise ValueError(f"axes must be unique, but are {dims}")
+        return dims
+
+    def axis(self, axis: SupportsIndex) -> int:
+        dim, rank = operator.index(axis), len(self.shape)
+        if not -rank <= dim < rank:
+            raise np.exceptions.AxisError(dim, rank)
+        return dim % rank
+
+    def spans(self, dims: Shape, shape: Shape, origin: PerAxis[int], mode: PerAxis[str], name: str) -> list[Span]:
+        """For an array of taps, whose own axes stand for `dims` in ascending order."""
+        if len(shape) != len(dims) or 0 in shape:
+            raise RuntimeError(f"{name}.ndim ({len(shape)}) must match len(axes) ({len(dims)}), and no axis be empty")
+        if not isinstance(mode, str) and isinstance(mode, Iterable):
+            raise RuntimeError(f"A sequence of modes is not supported with {name} that is not separable")
+        origins = per_axis(origin, len(dims))
+        if len(dims) < len(self.shape):  # only then does SciPy's origin follow the order of `axes`
+            origins = [each for _, each in sorted(zip(dims, origins, strict=True))]
+        return [span(*each, mode) for each in zip(sorted(dims), shape, origins, strict=True)]
+
+    def zeros(self) -> Array:
+        if self._out is None:
+            return np.zeros_like(self._x, self._result_type)
+        self._out[...] = 0
+        return self._out
+
+    def run(self, kind: Kind, spans: Sequence[Span], passes: Sequence[Pass]) -> Array:
+        x, spans = self._x, sorted(spans)
+        if not self.shape:  # an array without axes has a window of one tap
+            x, spans, passes = x[None], [Span(0, 1, 0, "edge")], [each._replace(dims=(0,)) for each in passes]
+        axes = [_axis(x.shape[each.dim], each) for each in spans]
+        window = Window(x.shape, tuple([each.dim for each in spans]), tuple(axes))
+        order = tuple(range(x.ndim)) if self._is_lazy else axis_order(x.shape, x.strides)
+        modes = tuple([each.mode for each in spans])
+        op = Filter(window, self.dtype, order, self.result, modes, repr(self.cval), kind, tuple(passes))
+        if self._is_lazy:
+            y = _lazily(op, cast("dask.array.Array", x))
+        elif self._out is None:
+            y = ndarrays.run(op, x)[0]
+        else:
+            ndarrays.run_into(op, x, self._out if self.shape else self._out[None])
+            return self._out
+        return (y if self.shape else y.reshape(())).astype(self._result_type, copy=False)
+
+
+def _lazily(op: Filter, x: dask.array.Array) -> Array:
+    from slidewin._arrays.chunked.calls import check_known
+    from slidewin._arrays.chunked.windows import filtered
+
+    check_known("input", x)
+    return cast(Array, filtered(op, x) if x.size else x.astype(op.result))
+
+
+def _axis(length: int, window: Span) -> Axis:
+    return Axis(length, length, window.size, before=window.before, after=window.size - 1 - window.before)
+
+
+def _dtype_name(name: str, dtype: np.dtype[np.generic]) -> DType:
+    refuse_complex(name, dtype)
+    if (known := ndarrays.dtype_name(dtype)) not in DTYPES:
+        raise RuntimeError(f"the data type of {name}, {dtype}, is not supported")
+    return known
+
+
+def refuse_complex(name: str, dtype: np.dtype[np.generic]) -> None:
+    if dtype.kind == "c":
+        raise TypeError(f"{name} is complex, which is not supported; filter the real and the imaginary part")
+
+
+def _constant(cval: float) -> float:
+    if type(cval) is float:
+        return cval
+    refuse_complex("cval", np.asarray(cval).dtype)
+    if isinstance(cval, (str, bytes)):
+        raise TypeError(f"cval must be a real number, not {cval!r}")
+    return int(cval) if isinstance(cval, numbers.Integral) else float(cval)
+
+
+def per_axis(value: PerAxis[Item], rank: int) -> list[Item]:
+    if isinstance(value, (str, int, float)) or not np.iterable(value):
+        return [cast(Item, value)] * rank
+    items = list(cast(Iterable[Item], value))
+    if len(items) != rank:
+        raise RuntimeError(f"sequence argument must have length equal to input rank, {rank}, but is {value!r}")
+    return items
+
+
+def check_size(size: int) -> int:
+    if size < 1:
+        raise RuntimeError(f"incorrect filter size: {size}")
+    if size > MAX_WINDOW:
+        raise ValueError(f"a filter of size {size} exceeds the limit of {MAX_WINDOW}")
+    return operator.index(size)
+
+
+def span(dim: int, size: int, origin: int, mode: str) -> Span:
+    before = check_size(size) // 2 + operator.index(origin)
+    if not 0 <= before < size:
+        raise ValueError(f"invalid origin: {origin} is not from {-(size // 2)} to {(size - 1) // 2}, for size {size}")
+    if not isinstance(mode, str) or mode not in _MODES:
+        raise RuntimeError(f"boundary mode not supported: {mode!r} is not one of {', '.join(_MODES)}")
+    return Span(dim, int(size), before, _MODES[mode])
+
+
+def mirrored(origin: int, size: int) -> int:
+    """The origin of a window that has been turned round."""
+    return -origin - (1 - size % 2)
+
+
+def boxes(call: Call, kind: Kind, axes: Axes, size: PerAxis[int], origin: PerAxis[int], mode: PerAxis[str]) -> Array:
+    """A pass for each axis along which the size is above 1."""
+    dims = call.axes(axes)
+    options = zip(dims, per_axis(size, len(dims)), per_axis(origin, len(dims)), per_axis(mode, len(dims)), strict=True)
+    spans = [span(dim, int(each), *others) for dim, each, *others in options if each > 1]
+    return call.run(kind, spans, [Pass((each.dim,)) for each in spans])
+
+
+def line(call: Call, kind: Kind, axis: int, size: int, origin: int, mode: str) -> Array:
+    window = span(call.axis(axis), size, origin, mode)
+    return call.run(kind, [window], [Pass((window.dim,))])

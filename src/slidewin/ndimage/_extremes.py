@@ -1,0 +1,210 @@
+"""The maximum and minimum filters, and grey morphology."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from typing import Literal, NamedTuple, cast
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from slidewin._core.dtypes import FLOATS, wrapped
+from slidewin._ops.filter import Pass
+from slidewin.ndimage._call import Array, Axes, Call, Output, PerAxis, boxes, line, mirrored, per_axis
+
+
+class _Element(NamedTuple):
+    """A window as its caller describes it."""
+
+    size: PerAxis[int] | None
+    footprint: ArrayLike | None
+    structure: ArrayLike | None
+    mode: PerAxis[str]
+    cval: float
+    origin: PerAxis[int]
+    axes: Axes
+
+
+def maximum_filter1d(
+    input: ArrayLike,
+    size: int,
+    axis: int = -1,
+    output: Output = None,
+    mode: str = "reflect",
+    cval: float = 0.0,
+    origin: int = 0,
+) -> Array:
+    """The largest element of each window along one axis.
+
+    >>> maximum_filter1d([3, 1, 4, 1, 5, 2], 3)
+    array([3, 4, 4, 5, 5, 5])
+    """
+    return line(Call(input, output, cval), "max", axis, size, origin, mode)
+
+
+def minimum_filter1d(
+    input: ArrayLike,
+    size: int,
+    axis: int = -1,
+    output: Output = None,
+    mode: str = "reflect",
+    cval: float = 0.0,
+    origin: int = 0,
+) -> Array:
+    """The smallest element of each window along one axis."""
+    return line(Call(input, output, cval), "min", axis, size, origin, mode)
+
+
+def maximum_filter(
+    input: ArrayLike,
+    size: PerAxis[int] | None = None,
+    footprint: ArrayLike | None = None,
+    output: Output = None,
+    mode: PerAxis[str] = "reflect",
+    cval: float = 0.0,
+    origin: PerAxis[int] = 0,
+    *,
+    axes: Axes = None,
+) -> Array:
+    """The largest element of each window, which is a box of `size` or the true taps of a `footprint`."""
+    return _extreme("max", input, output, _warning(_Element(size, footprint, None, mode, cval, origin, axes)))
+
+
+def minimum_filter(
+    input: ArrayLike,
+    size: PerAxis[int] | None = None,
+    footprint: ArrayLike | None = None,
+    output: Output = None,
+    mode: PerAxis[str] = "reflect",
+    cval: float = 0.0,
+    origin: PerAxis[int] = 0,
+    *,
+    axes: Axes = None,
+) -> Array:
+    """The smallest element of each window, which is a box of `size` or the true taps of a `footprint`."""
+    return _extreme("min", input, output, _warning(_Element(size, footprint, None, mode, cval, origin, axes)))
+
+
+def grey_erosion(
+    input: ArrayLike,
+    size: PerAxis[int] | None = None,
+    footprint: ArrayLike | None = None,
+    structure: ArrayLike | None = None,
+    output: Output = None,
+    mode: PerAxis[str] = "reflect",
+    cval: float = 0.0,
+    origin: PerAxis[int] = 0,
+    *,
+    axes: Axes = None,
+) -> Array:
+    """The least, over each window, of its elements less the heights in `structure`."""
+    element = _warning(_Element(size, footprint, structure, mode, cval, origin, axes))
+    return _eroded(input, output, element)
+
+
+def grey_dilation(
+    input: ArrayLike,
+    size: PerAxis[int] | None = None,
+    footprint: ArrayLike | None = None,
+    structure: ArrayLike | None = None,
+    output: Output = None,
+    mode: PerAxis[str] = "reflect",
+    cval: float = 0.0,
+    origin: PerAxis[int] = 0,
+    *,
+    axes: Axes = None,
+) -> Array:
+    """The greatest, over each window turned round, of its elements plus the heights in `structure`."""
+    element = _warning(_Element(size, footprint, structure, mode, cval, origin, axes))
+    return _dilated(input, output, element)
+
+
+def grey_opening(
+    input: ArrayLike,
+    size: PerAxis[int] | None = None,
+    footprint: ArrayLike | None = None,
+    structure: ArrayLike | None = None,
+    output: Output = None,
+    mode: PerAxis[str] = "reflect",
+    cval: float = 0.0,
+    origin: PerAxis[int] = 0,
+    *,
+    axes: Axes = None,
+) -> Array:
+    """An erosion and then a dilation, which removes bright spots that the window does not fit into."""
+    element = _warning(_Element(size, footprint, structure, mode, cval, origin, axes))
+    return _dilated(_eroded(input, None, element), output, element)
+
+
+def grey_closing(
+    input: ArrayLike,
+    size: PerAxis[int] | None = None,
+    footprint: ArrayLike | None = None,
+    structure: ArrayLike | None = None,
+    output: Output = None,
+    mode: PerAxis[str] = "reflect",
+    cval: float = 0.0,
+    origin: PerAxis[int] = 0,
+    *,
+    axes: Axes = None,
+) -> Array:
+    """A dilation and then an erosion, which fills dark spots that the window does not fit into."""
+    element = _warning(_Element(size, footprint, structure, mode, cval, origin, axes))
+    return _eroded(_dilated(input, None, element), output, element)
+
+
+def _warning(element: _Element) -> _Element:
+    if element.size is not None and element.footprint is not None:
+        warnings.warn("ignoring size because footprint is set", UserWarning, stacklevel=3)
+    return element
+
+
+def _check_given(element: _Element) -> None:
+    if element.size is None and element.footprint is None and element.structure is None:
+        raise ValueError("size, footprint, or structure must be specified")
+
+
+def _eroded(input: ArrayLike, output: Output, element: _Element) -> Array:
+    _check_given(element)
+    structure = None if element.structure is None else -np.asarray(element.structure, np.float64)
+    return _extreme("min", input, output, element._replace(structure=structure))
+
+
+def _dilated(input: ArrayLike, output: Output, element: _Element) -> Array:
+    _check_given(element)
+    footprint, structure = (None if each is None else np.flip(each) for each in (element.footprint, element.structure))
+    rank = len(Call(input, None, 0.0).axes(element.axes))
+    taps = structure if footprint is None else footprint
+    sizes = per_axis(cast(PerAxis[int], element.size) if taps is None else taps.shape, rank)
+    origins = list(map(mirrored, per_axis(element.origin, rank), sizes))
+    return _extreme("max", input, output, element._replace(footprint=footprint, structure=structure, origin=origins))
+
+
+def _extreme(kind: Literal["max", "min"], input: ArrayLike, output: Output, element: _Element) -> Array:
+    size, footprint, structure, mode, cval, origin, axes = element
+    call = Call(input, output, cval)
+    if footprint is None and structure is None:
+        if size is None:
+            raise RuntimeError("no footprint provided: give size or footprint")
+        return boxes(call, kind, axes, size, origin, mode)
+    heights = None if structure is None else np.asarray(structure, np.float64)
+    mask = np.ones(np.shape(heights), bool) if footprint is None else np.asarray(footprint, bool)
+    if not mask.any():
+        raise ValueError("All-zero footprint is not supported.")
+    if heights is None and mask.all():
+        return boxes(call, kind, axes, mask.shape, origin, mode)
+    spans = call.spans(call.axes(axes), mask.shape, origin, mode, "footprint")
+    if heights is not None and heights.shape != mask.shape:
+        raise RuntimeError(f"structure array has incorrect shape: {heights.shape}, beside a footprint of {mask.shape}")
+    call.cval = _as_element(call)
+    values = heights.tobytes() if heights is not None and heights.any() else None
+    return call.run(kind, spans, [Pass(tuple([each.dim for each in spans]), mask.tobytes(), values)])
+
+
+def _as_element(call: Call) -> float:
+    """With a footprint, SciPy first converts `cval` to the type of the input."""
+    if call.dtype == "float32":
+        with np.errstate(over="ignore"):
+            return float(np.float32(call.cval))
+    return call.cval if call.dtype in FLOATS or not math.isfinite(call.cval) else wrapped(int(call.cval), call.dtype)

@@ -1,0 +1,206 @@
+"""Correlation, convolution, and the Gaussian and uniform filters."""
+
+from __future__ import annotations
+
+import numbers
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from slidewin._ops.filter import Pass
+from slidewin.ndimage._call import (
+    Array,
+    Axes,
+    Call,
+    Output,
+    PerAxis,
+    Span,
+    boxes,
+    check_size,
+    line,
+    mirrored,
+    per_axis,
+    refuse_complex,
+    span,
+)
+
+_LEAST_SIGMA = 1e-15
+"""Up to this, `gaussian_filter` leaves an axis alone."""
+
+
+def correlate1d(
+    input: ArrayLike,
+    weights: ArrayLike,
+    axis: int = -1,
+    output: Output = None,
+    mode: str = "reflect",
+    cval: float = 0.0,
+    origin: int = 0,
+) -> Array:
+    """The weighted sum of each element's neighbours along one axis.
+
+    >>> correlate1d([1, 2, 4, 8], [-1, 0, 1])
+    array([1, 3, 6, 4])
+    """
+    call, values = Call(input, output, cval), _line_of_weights(weights)
+    window = span(call.axis(axis), len(values), origin, mode)
+    return call.run("weighted", [window], [Pass((window.dim,), values=values.tobytes())])
+
+
+def convolve1d(
+    input: ArrayLike,
+    weights: ArrayLike,
+    axis: int = -1,
+    output: Output = None,
+    mode: str = "reflect",
+    cval: float = 0.0,
+    origin: int = 0,
+) -> Array:
+    """`correlate1d` with the weights reversed."""
+    values = _line_of_weights(weights)
+    return correlate1d(input, values[::-1], axis, output, mode, cval, mirrored(origin, len(values)))
+
+
+def correlate(
+    input: ArrayLike,
+    weights: ArrayLike,
+    output: Output = None,
+    mode: str = "reflect",
+    cval: float = 0.0,
+    origin: PerAxis[int] = 0,
+    *,
+    axes: Axes = None,
+) -> Array:
+    """The weighted sum of each element's neighbours. A tap whose weight is 0 is not read."""
+    call, values = Call(input, output, cval), _weights(weights)
+    return _weighted(call, call.spans(call.axes(axes), values.shape, origin, mode, "weights"), values)
+
+
+def convolve(
+    input: ArrayLike,
+    weights: ArrayLike,
+    output: Output = None,
+    mode: str = "reflect",
+    cval: float = 0.0,
+    origin: PerAxis[int] = 0,
+    *,
+    axes: Axes = None,
+) -> Array:
+    """`correlate` with the weights reversed along every axis."""
+    call, values = Call(input, output, cval), _weights(weights)
+    spans = call.spans(call.axes(axes), values.shape, origin, mode, "weights")
+    return _weighted(call, [each._replace(before=each.size - 1 - each.before) for each in spans], np.flip(values))
+
+
+def gaussian_filter1d(
+    input: ArrayLike,
+    sigma: float,
+    axis: int = -1,
+    order: int = 0,
+    output: Output = None,
+    mode: str = "reflect",
+    cval: float = 0.0,
+    truncate: float = 4.0,
+    *,
+    radius: int | None = None,
+) -> Array:
+    """A Gaussian blur along one axis, or its derivative of some `order`. It reaches `radius`, or `truncate` sigmas."""
+    call = Call(input, output, cval)
+    window, weights = _gaussian_pass(call.axis(axis), sigma, order, mode, radius, truncate)
+    return call.run("weighted", [window], [weights])
+
+
+def gaussian_filter(
+    input: ArrayLike,
+    sigma: PerAxis[float],
+    order: PerAxis[int] = 0,
+    output: Output = None,
+    mode: PerAxis[str] = "reflect",
+    cval: float = 0.0,
+    truncate: float = 4.0,
+    *,
+    radius: PerAxis[int | None] = None,
+    axes: Axes = None,
+) -> Array:
+    """`gaussian_filter1d` along each axis whose sigma is not 0.
+
+    >>> gaussian_filter([0.0, 0.0, 1.0, 0.0, 0.0], 0.5).round(3)
+    array([0.   , 0.106, 0.787, 0.106, 0.   ])
+    """
+    call = Call(input, output, cval)
+    dims = call.axes(axes)
+    rank = len(dims)
+    sigmas, orders, modes = per_axis(sigma, rank), per_axis(order, rank), per_axis(mode, rank)
+    options = zip(dims, sigmas, orders, modes, per_axis(radius, rank), strict=True)
+    passes = [_gaussian_pass(*each, truncate) for each in options if each[1] > _LEAST_SIGMA]
+    return call.run("weighted", [window for window, _ in passes], [weights for _, weights in passes])
+
+
+def uniform_filter1d(
+    input: ArrayLike,
+    size: int,
+    axis: int = -1,
+    output: Output = None,
+    mode: str = "reflect",
+    cval: float = 0.0,
+    origin: int = 0,
+) -> Array:
+    """The mean of each window along one axis. Integer results are truncated."""
+    return line(Call(input, output, cval), "mean", axis, size, origin, mode)
+
+
+def uniform_filter(
+    input: ArrayLike,
+    size: PerAxis[int] = 3,
+    output: Output = None,
+    mode: PerAxis[str] = "reflect",
+    cval: float = 0.0,
+    origin: PerAxis[int] = 0,
+    *,
+    axes: Axes = None,
+) -> Array:
+    """`uniform_filter1d` along each axis."""
+    return boxes(Call(input, output, cval), "mean", axes, size, origin, mode)
+
+
+def _weights(weights: ArrayLike) -> NDArray[np.float64]:
+    values = np.asarray(weights)
+    refuse_complex("weights", values.dtype)
+    return values.astype(np.float64, copy=False)
+
+
+def _line_of_weights(weights: ArrayLike) -> NDArray[np.float64]:
+    values = _weights(weights)
+    if values.ndim != 1 or not len(values):
+        raise RuntimeError(f"no filter weights given: they must have one axis and a tap, but have shape {values.shape}")
+    return values
+
+
+def _weighted(call: Call, spans: list[Span], weights: NDArray[np.float64]) -> Array:
+    footprint = np.asarray(weights != 0)
+    if not footprint.any():
+        return call.zeros()
+    dims = tuple([each.dim for each in spans])
+    return call.run("weighted", spans, [Pass(dims, footprint.tobytes(), weights.tobytes())])
+
+
+def _gaussian_pass(
+    dim: int, sigma: float, order: int, mode: str, radius: int | None, truncate: float
+) -> tuple[Span, Pass]:
+    reach = int(truncate * float(sigma) + 0.5) if radius is None else radius
+    if not isinstance(reach, numbers.Integral) or reach < 0:
+        raise ValueError(f"Radius must be a nonnegative integer, but is {reach!r}")
+    if order < 0:
+        raise ValueError(f"order must be non-negative, but is {order}")
+    window = span(dim, check_size(2 * int(reach) + 1), 0, mode)
+    return window, Pass((dim,), values=_gaussian(float(sigma), float(-0.5 / (sigma * sigma)), order, int(reach)))
+
+
+@lru_cache(maxsize=32)
+def _gaussian(sigma: float, sharpness: float, order: int, radius: int) -> bytes:
+    """The weights of a correlation. A derivative is the bell times one of Hermite's polynomials."""
+    offsets = np.arange(-radius, radius + 1, dtype=np.float64)
+    bell = np.exp(sharpness * offsets**2)
+    polynomial = np.polynomial.hermite_e.hermeval(offsets / sigma, [0] * order + [1]) / sigma**order
+    return (bell / bell.sum() * polynomial).tobytes()

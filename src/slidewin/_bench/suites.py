@@ -9,11 +9,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from slidewin._bench import peers
 from slidewin._bench.cases import Case, listed_cases
 from slidewin._bench.conv_sweep import conv_sweep_cases
+from slidewin._bench.images import ImageCase, image_cases, measure_image
 from slidewin._bench.kernels import Method, measure_case
 from slidewin._bench.models import MODELS, ModelCase, measure_model
 from slidewin._bench.networks import worker
@@ -30,15 +31,22 @@ from slidewin._bench.networks.cases import (
     NetworkCase,
 )
 from slidewin._bench.results import Row
-from slidewin._bench.startup import StartupCase, measure_startup, startup_cases
-from slidewin._bench.streams import StreamCase, measure_stream, stream_cases
+from slidewin._bench.startup import measure_startup, startup_cases
+from slidewin._bench.streams import measure_stream, stream_cases
 from slidewin._bench.sweep import sweep_cases
 
 _WORKLOADS = ("max", "pool", "depthwise", "options")
 _UNCOMPILED = ("torch", "onnxruntime", "openvino")
 _COMPILED = ("torch", "compile", "onnxruntime", "openvino")
+_FILTERS = ("opencv", "scipy", "bottleneck", "copying")
 
-AnyCase = TypeVar("AnyCase", Case, ModelCase, NetworkCase, StartupCase, StreamCase)
+
+class _Named(Protocol):
+    @property
+    def name(self) -> str: ...
+
+
+AnyCase = TypeVar("AnyCase", bound=_Named)
 
 
 class Suite(NamedTuple):
@@ -58,7 +66,7 @@ SUITES = {
     "conv": Suite("pointwise, dense, grouped and transposed convolution", _UNCOMPILED),
     "norm": Suite("batch norm and group norm", ("torch",)),
     "shuffle": Suite("channel shuffle and the pixel shuffles", ("torch",)),
-    "large": Suite("large windows on NumPy arrays, beside OpenCV and SciPy", ("opencv", "scipy"), 0.3),
+    "large": Suite("images, volumes and series, beside SciPy, OpenCV and bottleneck", _FILTERS, 0.3),
     "sweep": Suite("200 seeded random calls, forward and backward", ("torch",), 0.02, ("forward", "backward")),
     "conv-sweep": Suite(
         "60 seeded random calls like those of conv, forward and backward", ("torch",), 0.05, ("forward", "backward")
@@ -116,10 +124,27 @@ def jobs(choice: Choice) -> list[Job]:
     seconds = choice.seconds or SUITES[choice.suite].seconds
     if choice.suite in NETWORK_SUITES:
         return _network_jobs(choice, seconds)
-    return _model_jobs(choice, seconds) if choice.suite == "models" else _kernel_jobs(choice, seconds)
+    if choice.suite == "models":
+        return _model_jobs(choice, seconds)
+    if choice.suite == "large" and not choice.own:
+        return _large_jobs(choice, seconds)
+    return _kernel_jobs(choice, _matching(_cases(choice), choice.patterns), seconds)
 
 
-def _kernel_jobs(choice: Choice, seconds: float) -> list[Job]:
+def _large_jobs(choice: Choice, seconds: float) -> list[Job]:
+    """The calls of `images.py` take NumPy arrays of their own layouts and types, and have no backward pass."""
+    candidates: list[Case | ImageCase] = [*listed_cases("large"), *image_cases()]
+    cases = _matching(candidates, choice.patterns)
+    found = _kernel_jobs(choice, [case for case in cases if isinstance(case, Case)], seconds)
+    for case in [case for case in cases if isinstance(case, ImageCase)]:
+        dtypes = [dtype for dtype in case.dtypes if dtype in (choice.dtypes or case.dtypes)]
+        has_peer = bool({case.peer, "all"} & set(choice.peers or ["all"])) and peers.installed(case.peer)
+        if dtypes and "forward" in (choice.directions or ["forward"]):
+            found.append(Job(case.name, partial(measure_image, case, dtypes, has_peer, choice.threads, seconds)))
+    return found
+
+
+def _kernel_jobs(choice: Choice, cases: Sequence[Case], seconds: float) -> list[Job]:
     on_arrays, on_gpu = choice.device == "numpy", choice.device == "cuda"
     if on_arrays and set(choice.directions) - {"forward"}:
         raise ValueError("NumPy arrays have no gradients: a backward pass needs PyTorch's tensors")
@@ -127,7 +152,7 @@ def _kernel_jobs(choice: Choice, seconds: float) -> list[Job]:
     if set(directions) - {"forward"} and not all("float" in dtype for dtype in choice.dtypes):
         raise ValueError("integers have no gradients: a backward pass needs a floating-point dtype")
     found = []
-    for case, direction in itertools.product(_matching(_cases(choice), choice.patterns), directions):
+    for case, direction in itertools.product(cases, directions):
         method = Method(choice.device, choice.threads, seconds, _peers(choice, direction))
         dtypes = choice.dtypes or case.dtypes
         groups = [[dtype] for dtype in dtypes] if on_gpu else [dtypes]  # together they may not fit a GPU

@@ -56,8 +56,8 @@ def lower_window(
     inner, x = op.inner if isinstance(op, Bordered) else op, inputs[0]
     is_bordered, is_scattered = isinstance(op, Bordered), _is_scattered(inner, x)
     if isinstance(inner, Pool) and _suits_filter(inner) and (is_bordered or is_scattered or _is_long(inner, x)):
-        mode, constant = (op.mode, number_in(op.constant)) if isinstance(op, Bordered) else ("constant", None)
-        lower_pool_as_filter(program, target, inner, mode, constant, x, results[0])
+        border = (op.mode, number_in(op.constant)) if isinstance(op, Bordered) else None
+        lower_pool_as_filter(program, target, inner, x, results[0], border)
     elif is_bordered or is_scattered or _needs_counts(inner) or len(inner.window.dims) > MAX_AXES:
         _Pieces(program, target, op, inputs, results, gathers_all=is_scattered).lower()
     else:
@@ -70,7 +70,7 @@ def _lower_dense(
     if isinstance(op, Conv):
         lower_conv(program, target, op, inputs, results)
     elif _suits_filter(op) and _is_long(op, inputs[0]):
-        lower_pool_as_filter(program, target, op, "constant", None, inputs[0], results[0])
+        lower_pool_as_filter(program, target, op, inputs[0], results[0])
     else:
         lower_pool(program, target, op, inputs, results)
 

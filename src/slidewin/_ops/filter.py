@@ -1,8 +1,9 @@
 """SciPy's filters: passes of windows with stride 1, over any number of axes. With no pass, a filter only pads.
 
-    y[o] = Σ_t weight[t] x[o + t - before]        or their mean, or the largest or least of x[o + t - before] + height[t]
+    y[o] = Σ_t weight[t] x[o + t - before]
 
-The result of each pass is converted to the type of y as in C, which truncates and wraps round.
+or their mean, or the largest or the least of x[o + t - before] + height[t]. The result of each pass is converted to
+the type of y as in C, which truncates and wraps round.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""The checks of the public pools and of `depthwise_conv`: their windows, and then borders, NaNs and the result's type."""
+"""The checks of the public pools and of `depthwise_conv`: the window, then borders, NaNs and the result's type."""
 
 from __future__ import annotations
 

@@ -83,7 +83,7 @@ class Call:
             return tuple(range(len(self.shape)))
         if not (np.isscalar(axes) or isinstance(axes, Iterable)):
             raise ValueError(f"axes must be an integer, an iterable of integers, or None, not {axes!r}")
-        dims = tuple(map(self.axis, axes if isinstance(axes, Iterable) else [axes]))
+        dims = tuple(map(self.axis, axes if isinstance(axes, Iterable) else [cast(int, axes)]))
         if len(set(dims)) < len(dims):
             raise ValueError(f"axes must be unique, but are {dims}")
         return dims
@@ -172,6 +172,10 @@ def per_axis(value: PerAxis[Item], rank: int) -> list[Item]:
     return items
 
 
+def modes_per_axis(mode: PerAxis[str], rank: int) -> list[str]:
+    return per_axis([mode] * rank if isinstance(mode, str) else mode, rank)
+
+
 def check_size(size: int) -> int:
     if size < 1:
         raise RuntimeError(f"incorrect filter size: {size}")
@@ -197,8 +201,8 @@ def mirrored(origin: int, size: int) -> int:
 def boxes(call: Call, kind: Kind, axes: Axes, size: PerAxis[int], origin: PerAxis[int], mode: PerAxis[str]) -> Array:
     """A pass for each axis along which the size is above 1."""
     dims = call.axes(axes)
-    options = zip(dims, per_axis(size, len(dims)), per_axis(origin, len(dims)), per_axis(mode, len(dims)), strict=True)
-    spans = [span(dim, int(each), *others) for dim, each, *others in options if each > 1]
+    sizes, origins, modes = per_axis(size, len(dims)), per_axis(origin, len(dims)), modes_per_axis(mode, len(dims))
+    spans = [span(dim, int(sizes[at]), origins[at], modes[at]) for at, dim in enumerate(dims) if sizes[at] > 1]
     return call.run(kind, spans, [Pass((each.dim,)) for each in spans])
 
 

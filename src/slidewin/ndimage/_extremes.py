@@ -176,7 +176,7 @@ def _dilated(input: ArrayLike, output: Output, element: _Element) -> Array:
     footprint, structure = (None if each is None else np.flip(each) for each in (element.footprint, element.structure))
     rank = len(Call(input, None, 0.0).axes(element.axes))
     taps = structure if footprint is None else footprint
-    sizes = per_axis(cast(PerAxis[int], element.size) if taps is None else taps.shape, rank)
+    sizes: list[int] = per_axis(cast(PerAxis[int], element.size) if taps is None else taps.shape, rank)
     origins = list(map(mirrored, per_axis(element.origin, rank), sizes))
     return _extreme("max", input, output, element._replace(footprint=footprint, structure=structure, origin=origins))
 
@@ -189,7 +189,7 @@ def _extreme(kind: Literal["max", "min"], input: ArrayLike, output: Output, elem
             raise RuntimeError("no footprint provided: give size or footprint")
         return boxes(call, kind, axes, size, origin, mode)
     heights = None if structure is None else np.asarray(structure, np.float64)
-    mask = np.ones(np.shape(heights), bool) if footprint is None else np.asarray(footprint, bool)
+    mask = np.ones_like(heights, np.bool_) if footprint is None else np.asarray(footprint, np.bool_)
     if not mask.any():
         raise ValueError("All-zero footprint is not supported.")
     if heights is None and mask.all():

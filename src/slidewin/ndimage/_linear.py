@@ -20,6 +20,7 @@ from slidewin.ndimage._call import (
     check_size,
     line,
     mirrored,
+    modes_per_axis,
     per_axis,
     refuse_complex,
     span,
@@ -131,7 +132,7 @@ def gaussian_filter(
     call = Call(input, output, cval)
     dims = call.axes(axes)
     rank = len(dims)
-    sigmas, orders, modes = per_axis(sigma, rank), per_axis(order, rank), per_axis(mode, rank)
+    sigmas, orders, modes = per_axis(sigma, rank), per_axis(order, rank), modes_per_axis(mode, rank)
     options = zip(dims, sigmas, orders, modes, per_axis(radius, rank), strict=True)
     passes = [_gaussian_pass(*each, truncate) for each in options if each[1] > _LEAST_SIGMA]
     return call.run("weighted", [window for window, _ in passes], [weights for _, weights in passes])

@@ -1,4 +1,4 @@
-"""Pools, convolutions and filters. A block of the result reads its own chunk, and a halo as far as its windows reach."""
+"""Pools, convolutions and filters. A block of the result reads its own chunk, and the halo that its windows reach."""
 
 from __future__ import annotations
 

@@ -40,6 +40,8 @@ PEERS = {
     "openvino": Peer("OpenVINO", "open_vino", "calls", ("openvino",), True, "network_calls"),
     "opencv": Peer("OpenCV", "filters", "opencv", ("cv2",), True),
     "scipy": Peer("SciPy", "filters", "scipy", ("scipy",), True),
+    "bottleneck": Peer("bottleneck", "", "", ("bottleneck",), False),
+    "copying": Peer("copying first", "", "", ("numpy",), True),
 }
 
 
@@ -73,6 +75,8 @@ def version(name: str) -> str:
 def contenders(name: str, problem: Problem[Case]) -> Iterator[Contender]:
     """The peer's variants. A 1-D problem is also offered as 2-D, for which peers often have better kernels."""
     peer = PEERS[name]
+    if not peer.module:
+        return  # it meets only the cases of `images.py`, which hold its calls
     if peer.reuses_buffers and (problem.direction != "forward" or problem.storage.device == "cuda"):
         return
     if peer.module != "pytorch" and not isinstance(problem.case, WindowCase):

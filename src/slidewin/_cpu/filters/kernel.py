@@ -126,7 +126,7 @@ def _counting_divisor(
     indices: list[Value],
     first: Value,
 ) -> Divisor:
-    """The taps inside the input, for the block from element `first` of the tile's row. Integers divide by 1 for none."""
+    """The taps inside the input, for the block from element `first` of a tile's row. For integers, at least 1."""
     dtype, (*outer, (length, before, size)) = schedule.reducer.divisor_type, counted
     rows = k.value(1)
     for number, (axis, index) in enumerate(zip(outer, indices, strict=True)):

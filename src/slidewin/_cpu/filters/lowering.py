@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import pairwise
 
 from slidewin._core.borders import Mode
 from slidewin._core.dtypes import ITEMSIZE
@@ -55,9 +56,16 @@ def lower_filter(
 
 
 def lower_pool_as_filter(
-    program: Program[KernelPlan], target: Target, op: Pool, mode: Mode, constant: float | None, x: Buffer, y: Buffer
+    program: Program[KernelPlan],
+    target: Target,
+    op: Pool,
+    x: Buffer,
+    y: Buffer,
+    border: tuple[Mode, float] | None = None,
 ) -> None:
-    """For a stride and a dilation of 1, and no argmax. A constant of None is the default padding."""
+    """For a stride and a dilation of 1, and no argmax. A `border` is a mode and its constant."""
+    mode: Mode = "constant" if border is None else border[0]
+    constant = None if border is None else border[1]
     window = op.window.without_identities()
     dims = [dim for dim in axis_order(x.shape, x.strides) if dim in window.dims]
 
@@ -103,7 +111,7 @@ class _Launches:
 
     @property
     def _spans(self) -> list[tuple[int, int]]:
-        return list(zip(self._cuts, self._cuts[1:], strict=False))
+        return list(pairwise(self._cuts))
 
     def append_to(self, program: Program[KernelPlan]) -> None:
         work, source = self._work, self._x

@@ -120,7 +120,9 @@ class FilterPlan:
 
         slots, (*earlier, last) = self._slots(sizes), self._steps
         rows = math.prod(slots[:-1]) + math.prod(sizes[:-1])
-        cycles = _CYCLES_PER_TILE + rows * (_CYCLES_PER_ROW if sizes[-1] == self._outputs[-1] else _CYCLES_PER_CUT_ROW)
+        cycles: float = _CYCLES_PER_TILE + rows * (
+            _CYCLES_PER_ROW if sizes[-1] == self._outputs[-1] else _CYCLES_PER_CUT_ROW
+        )
         cycles += vectors(self._halo) * _CYCLES_PER_STAGED_VECTOR
         cycles += sum([vectors(step.halo) * step.cycles for step in earlier])
         is_far = self._rows_of_last_step * self._blocks(slots[-1]) * self._block_bytes > _NEAR_BYTES

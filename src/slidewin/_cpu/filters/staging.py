@@ -25,7 +25,7 @@ class Stretch(NamedTuple):
     """The part of a `Run` that a tile stages, from its slot on."""
 
     slot: Value
-    count: Value
+    length: Value
     first: Value
     step: Value
     is_constant: Value
@@ -57,7 +57,7 @@ class Staging:
                 row = self._rows[number]
                 with k.either(stretch.is_constant | row.equals(_CONSTANT_ROW)) as (constant, elements):
                     with constant:
-                        self._fill_run(place, stretch.count * self._channels)
+                        self._fill_run(place, stretch.length * self._channels)
                     with elements:
                         self._copy_pixels(Pointer(row, self.schedule.source) + stretch.first * stride, place, stretch)
 
@@ -78,14 +78,14 @@ class Staging:
             for number, dim in enumerate(self.args.grid.dims[:-1]):
                 stretch, stride = nest.enter_context(self._each_stretch(tile, number)), dim.strides[SOURCE]
                 cursor = address + stretch.first * stride, stretch.step * stride
-                _, address = nest.enter_context(k.loop(stretch.count, cursor))
+                _, address = nest.enter_context(k.loop(stretch.length, cursor))
                 is_constant |= stretch.is_constant
             self._rows[count.value] = k.select(is_constant, _CONSTANT_ROW, address)
             count.value += 1
         return count.value
 
     def _clear_ends(self, rows: Value, pitch: Value) -> None:
-        """What lies beyond a row is computed with, too. Left there from tile to tile, it would decay to slow denormals."""
+        """What lies beyond a row is computed with, too. Left from tile to tile, it would decay to denormals."""
         k, zeros = self.k, self.k.value(0, self._buffer.dtype, self.schedule.lanes)
         block_bytes = self.schedule.lanes * self._buffer.itemsize
         whole = self.args.staged[-1].slots * self.args.staged[-1].pitch & -block_bytes
@@ -125,7 +125,7 @@ class Staging:
         with k.either(stretch.step > 0, likely=True) as (forwards, otherwise):
             with forwards:
                 if self.schedule.is_dense:
-                    self._copy_run(source, place, stretch.count * self._channels)
+                    self._copy_run(source, place, stretch.length * self._channels)
                 else:
                     self._copy_apart(source, place, stretch, 1)
             with otherwise:
@@ -148,10 +148,10 @@ class Staging:
                 for number, vector in enumerate(_load_pixels(k, source.at(first * pixel.step), pixel, count)):
                     self._put(place.at(first * pixel.channels + number * count), vector)
 
-            self._cover(stretch.count, [k.target.shuffle_bytes(source.itemsize) // source.itemsize, 1], move)
+            self._cover(stretch.length, [k.target.shuffle_bytes(source.itemsize) // source.itemsize, 1], move)
             return
         cursors = (source, stretch.step * args.grid.dims[-1].strides[SOURCE]), (place, args.staged[-1].pitch)
-        with k.loop(stretch.count, *cursors) as (_, read, written):
+        with k.loop(stretch.length, *cursors) as (_, read, written):
             if self.schedule.has_dense_pixels:
                 self._copy_run(read, written, self._channels)
             else:

@@ -14,6 +14,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -162,7 +163,7 @@ class _Steps:
         """For an extreme, whose windows may overlap."""
         starts, lengths = _runs_of(offsets, along)
         windows = _best_windows(lengths)
-        for buffer, (window, grown) in enumerate(zip(windows, windows[1:], strict=False)):
+        for buffer, (window, grown) in enumerate(pairwise(windows)):
             taps = self._line(along, [(buffer, offset) for offset in range(0, grown, window)])
             halo = with_sizes(self._halo, (along,), (self._halo[along] + 1 - grown,))
             self.steps.append(Step(taps, buffer + 1, halo, along))
@@ -208,9 +209,7 @@ def _best_windows(lengths: Integers) -> list[int]:
 
     def cycles(windows: list[int]) -> float:
         sizes = integers(windows)[np.searchsorted(windows, lengths, "right") - 1]
-        growing = [
-            _cycles(grown // window) + _CYCLES_PER_BUFFER for window, grown in zip(windows, windows[1:], strict=False)
-        ]
+        growing = [_cycles(grown // window) + _CYCLES_PER_BUFFER for window, grown in pairwise(windows)]
         return sum(growing) + _cycles(int((-(-lengths // sizes)).sum()))
 
     longest, choices = int(lengths.max()), [[1]]

@@ -37,7 +37,7 @@ class StepTaps:
         return total.value
 
     def _with_heights(self, place: Pointer) -> Value:
-        """Beside integers, SciPy adds the first height as it is. The others are truncated, and their sums wrap round."""
+        """Beside integers, SciPy adds the first height as it is. The others are truncated, and wrap round."""
         k, schedule, singles = self.k, self.schedule, self.step.singles
 
         def raised(tap: Value | int) -> Value:

@@ -81,7 +81,7 @@ class RoundedMean(Mean):
 
 @dataclass(frozen=True)
 class TruncatedMean(Mean):
-    """Of integers, rounded toward zero. A reciprocal that is a little too large lifts exact quotients, and no others."""
+    """Of integers, rounded toward zero. A slightly raised reciprocal lifts exact quotients, and no others."""
 
     def finalize(self, total: Value, divisor: numerics.Divisor | None, parameter: Value) -> Value:
         assert divisor is not None

@@ -6,6 +6,7 @@ import json
 import numpy as np
 import pytest
 import scipy.ndimage
+from scipy._lib._array_api import xp_capabilities_table
 
 import slidewin.ndimage
 
@@ -27,7 +28,9 @@ def is_plain(value):
 
 
 for name in slidewin.ndimage.__all__:
-    setattr(scipy.ndimage, name, noting(getattr(slidewin.ndimage, name)))
+    ours = noting(getattr(slidewin.ndimage, name))
+    xp_capabilities_table[ours] = xp_capabilities_table[getattr(scipy.ndimage, name)]  # which the tests look up
+    setattr(scipy.ndimage, name, ours)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -28,7 +28,7 @@ def any_pieces(request, monkeypatch):
         for module, name, value in [
             (windows, "_PIECE_BYTES", 1024),
             (windows, "_LEAST_GATHERED", 1),
-            (windows, "_LONG_ROW", 1),
+            (windows, "_LONG_ROW_BYTES", 1),
             (pieces, "_LEAST_ROW", 4),
             (pieces, "_LEAST_INTERIOR", 0.1),
             (pieces, "_LEAST_OUTPUTS_PER_HALO", 1),

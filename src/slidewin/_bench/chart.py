@@ -11,8 +11,10 @@ from slidewin._bench.peers import PEERS
 from slidewin._bench.report import PASSES
 from slidewin._bench.results import Results, Row
 
-_COLOURS = dict(zip(PEERS, ["#d55e00", "#e69f00", "#009e73", "#0072b2", "#cc79a7", "#56b4e9"], strict=True))
-_MARKERS = dict(zip(PEERS, "oDs^vP", strict=True))
+_COLOURS = dict(
+    zip(PEERS, ["#d55e00", "#e69f00", "#009e73", "#0072b2", "#cc79a7", "#56b4e9", "#f0e442", "#999999"], strict=True)
+)
+_MARKERS = dict(zip(PEERS, "oDs^vPX*", strict=True))
 _MOST_LABELS = 60
 _INCHES_A_ROW = 0.15
 

@@ -20,6 +20,7 @@ from slidewin._core.window import Axis, Window
 from slidewin._cpu.convolution import lower_conv
 from slidewin._cpu.filters.geometry import SOURCE, geometry_of
 from slidewin._cpu.filters.lowering import lower_filter, lower_pool_as_filter
+from slidewin._cpu.filters.schedule import SLACK, Completion
 from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.target import Target
 from slidewin._cpu.kernels.number import lower_number
@@ -33,7 +34,7 @@ from slidewin._ops.arguments import MAX_AXES
 from slidewin._ops.bordered import Bordered
 from slidewin._ops.conv import Conv
 from slidewin._ops.filter import Filter, number_in
-from slidewin._ops.formulas import operand, where
+from slidewin._ops.formulas import X, operand, substituted, where
 from slidewin._ops.pool import Pool
 
 _PIECE_BYTES = 2 << 20
@@ -42,7 +43,7 @@ _LEAST_GATHERED = 1 << 14
 """Elements of a view, below which planning one more launch costs more than it gains."""
 _LEAST_PIXEL_BYTES = 16
 _LONG_WINDOW = 9
-_LONG_ROW = 128
+_LONG_ROW_BYTES = 256
 _MOST_TAPS_PER_OUTPUT = 4
 
 
@@ -99,10 +100,12 @@ def _suits_filter(op: Pool) -> bool:
 
 def _is_long(op: Pool, x: Buffer) -> bool:
     """Whether the filter kernel beats the tile engine even without a border."""
-    if max([axis.size for axis in op.window.axes]) < _LONG_WINDOW:
-        return False
-    geometry = geometry_of(op.window, {}, x, x, axis_order(x.shape, x.strides))
-    return geometry.dimensions[-1].axis.outputs * geometry.channels.extent >= _LONG_ROW
+    return max([axis.size for axis in op.window.axes]) >= _LONG_WINDOW and _has_long_rows(op, x)
+
+
+def _has_long_rows(op: Pool, x: Buffer) -> bool:
+    geometry = geometry_of(op.window, {}, [x], axis_order(x.shape, x.strides))
+    return geometry.dimensions[-1].axis.outputs * geometry.channels.extent * ITEMSIZE[x.dtype] >= _LONG_ROW_BYTES
 
 
 def _is_scattered(op: Pool | Conv, x: Buffer) -> bool:
@@ -112,7 +115,7 @@ def _is_scattered(op: Pool | Conv, x: Buffer) -> bool:
     itemsize, order = ITEMSIZE[x.dtype], [dim for dim in axis_order(x.shape, x.strides) if x.shape[dim] > 1]
     if x.strides[order[-1]] != itemsize:
         return True
-    geometry = geometry_of(op.window, {}, x, x, tuple(order))
+    geometry = geometry_of(op.window, {}, [x], tuple(order))
     return geometry.channels.extent * itemsize < _LEAST_PIXEL_BYTES and not geometry.is_dense(SOURCE, itemsize)
 
 
@@ -191,25 +194,25 @@ class _Pieces:
         return gathered
 
     def _lower_counted(self, op: Pool, x: Buffer, results: Sequence[Buffer]) -> None:
-        """y = total / count, or NaN where the count is too low."""
-        program, target, y = self._program, self._target, results[0]
-        compute = float_arithmetic(op)
-        counts = program.temporary(Form("uint16" if op.window.taps < 2**16 else "float64", y.shape, self._order))
+        """Counts the values, reduces them, and completes y from both."""
+        program, target, y, compute = self._program, self._target, results[0], float_arithmetic(op)
+        form = Form("uint16" if op.window.taps < 2**16 else "float64", y.shape, self._order)
+        counts = Buffer(program.temporary(contiguous(form.dtype, (math.prod(y.shape) + SLACK,))).number, *form.layout())
         _lower_dense(program, target, op.counting(counts.dtype), [x], [counts])
-        if op.definition.selects:
-            totals = y
-            _lower_dense(program, target, replace(op, min_count=0), [x], results)
-        else:
-            totals = program.temporary(Form(compute, y.shape, self._order))
-            summing = replace(op, reduction="sum", result=compute, min_count=0, divisor=None)
-            _lower_dense(program, target, summing, [x], [totals])
-        total, count, fewest, divisor = map(operand, range(4))
-        operands = [totals, counts, self._number(op.fewest_values, compute, y)]
-        if op.divisor is not None:
-            total, operands = total / divisor, [*operands, self._number(op.divisor, compute, y)]
-        elif op.definition.divides:
-            total = total / count
-        lower_pointwise(program, target, compute, y, Fusion(where(count < fewest, math.nan, total), tuple(operands)))
+
+        reducing = replace(op, min_count=0, divisor=None, reduction=op.reduction if op.definition.selects else "sum")
+        count, fewest, divisor, total = map(operand, range(4))
+        value = X / (divisor if op.divisor else count) if op.definition.divides else X
+        formula, numbers = where(count < fewest, math.nan, value), (op.fewest_values, op.divisor or 1)
+        if _suits_filter(reducing) and _has_long_rows(reducing, x):
+            lower_pool_as_filter(program, target, reducing, x, y, completion=Completion(formula, counts, numbers))
+            return
+        totals = y
+        if not op.definition.selects:
+            totals, reducing = program.temporary(form._replace(dtype=compute)), replace(reducing, result=compute)
+        _lower_dense(program, target, reducing, [x], [totals, *results[1:]])
+        operands = counts, *[self._number(number, compute, y) for number in numbers], totals
+        lower_pointwise(program, target, compute, y, Fusion(substituted(formula, {X: total}), operands))
 
     def _number(self, value: int, dtype: DType, like: Buffer) -> Buffer:
         number = self._program.temporary(contiguous(dtype, (1,)))

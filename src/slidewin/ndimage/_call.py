@@ -91,7 +91,7 @@ class Call:
     def axis(self, axis: SupportsIndex) -> int:
         dim, rank = operator.index(axis), len(self.shape)
         if not -rank <= dim < rank:
-            raise np.exceptions.AxisError(dim, rank)
+            raise np.exceptions.AxisError(f"axis {dim} is out of range for an input of shape {self.shape}")
         return dim % rank
 
     def spans(self, dims: Shape, shape: Shape, origin: PerAxis[int], mode: PerAxis[str], name: str) -> list[Span]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from slidewin._core.borders import Mode
@@ -10,7 +10,7 @@ from slidewin._core.dtypes import ITEMSIZE
 from slidewin._core.window import Axis, Shape, Window
 from slidewin._cpu.loops.problem import Array, Loop
 
-SOURCE, DESTINATION = range(2)
+SOURCE, DESTINATION, COUNTS = range(3)
 
 _LEAST_RANK = 3
 """Padding to this lets shapes share kernels."""
@@ -49,7 +49,7 @@ class Geometry(NamedTuple):
         return has_dense_pixels and (pixels == 1 or row.strides[array] == channels * itemsize)
 
     def pixel(self, itemsize: int) -> Pixel | None:
-        channels, (channel_stride, _) = self.channels
+        channels, (channel_stride, *_) = self.channels
         strides = self.dimensions[-1].strides[SOURCE], channel_stride
         if self.is_dense(SOURCE, itemsize):
             strides = channels * itemsize, itemsize
@@ -60,24 +60,25 @@ class Geometry(NamedTuple):
 
 
 def geometry_of(
-    window: Window, modes: Mapping[int, Mode], x: Array, y: Array, order: Shape, kept: Collection[int] = ()
+    window: Window, modes: Mapping[int, Mode], arrays: Sequence[Array], order: Shape, kept: Collection[int] = ()
 ) -> Geometry:
     """Neighbouring dimensions without a window are merged, unless they are `kept`."""
+    x, nowhere = arrays[SOURCE], (0,) * len(arrays)
     axes = {dim: axis for dim, axis in zip(window.dims, window.axes, strict=True) if not axis.is_identity}
     dimensions: list[Dimension] = []
     for dim in order:
-        size, strides = x.shape[dim], (x.strides[dim], y.strides[dim])
+        size, strides = x.shape[dim], tuple([array.strides[dim] for array in arrays])
         if dim in axes or dim in kept:
             dimensions.append(Dimension(axes.get(dim, Axis(size, size)), modes.get(dim, "edge"), strides, dim))
         elif size > 1:
             if dimensions and _continues(dimensions[-1], size, strides):
                 size *= dimensions.pop().axis.length
             dimensions.append(Dimension(Axis(size, size), "edge", strides))
-    channels = Loop(1, (0, 0))
+    channels = Loop(1, nowhere)
     if len(dimensions) > 1 and _holds_channels(dimensions[-1], ITEMSIZE[x.dtype]):
         last = dimensions.pop()
         channels = Loop(last.axis.length, last.strides)
-    units = [Dimension(Axis(1, 1), "edge", (0, 0))] * (_LEAST_RANK - len(dimensions))
+    units = [Dimension(Axis(1, 1), "edge", nowhere)] * (_LEAST_RANK - len(dimensions))
     return Geometry((*units, *dimensions), channels)
 
 

@@ -2,41 +2,47 @@
 
 from __future__ import annotations
 
-from slidewin._core.dtypes import FLOATS
-from slidewin._cpu.filters.geometry import DESTINATION, SOURCE
+from slidewin._core.dtypes import FLOATS, DType
+from slidewin._cpu.filters.geometry import COUNTS, DESTINATION, SOURCE
+from slidewin._cpu.filters.scans import run_scan
 from slidewin._cpu.filters.schedule import Arguments, Counted, FilterSchedule, StepRow
 from slidewin._cpu.filters.staging import Staging
 from slidewin._cpu.filters.taps import StepTaps
 from slidewin._cpu.jit import access
 from slidewin._cpu.jit.builder import Builder, Level
+from slidewin._cpu.jit.formulas import emit
 from slidewin._cpu.jit.frame import LINE, Frame, quotient
 from slidewin._cpu.jit.numerics import Divisor, cast, widen
-from slidewin._cpu.jit.values import Pointer, Scalar, Value, is_float
+from slidewin._cpu.jit.values import Pointer, Value, is_float
 from slidewin._cpu.loops.grid import Tile, each_tile
+from slidewin._ops.formulas import Formula
 
 
 def filter_tiles(k: Builder, frame: Frame, schedule: FilterSchedule, args: Arguments) -> None:
     staging, scratch = Staging(k, frame, schedule, args), frame.scratch.of(schedule.reducer.compute)
-    row_bytes = 8 * (len(StepRow._fields) + 2 * len(args.staged))
-    with each_tile(k, frame, args.grid) as tile:
+    rank, order = len(args.staged), list(range(len(args.staged)))
+    row_bytes = 8 * (len(StepRow._fields) + 2 * (rank + 1))
+    if args.running is not None:  # a tile then follows the one above it
+        order.append(order.pop(-2))
+    with each_tile(k, frame, args.grid, order) as tile:
         staging.load(tile)
         with k.loop(args.step_count - 1, (args.steps, row_bytes)) as (_, row):
-            step, loops = _read_step(row, len(args.staged))
-            if schedule.method in ("fused", "unfused", "checked"):
+            step, loops = _read_step(row, rank + 1)
+            if schedule.is_weighted:
                 _run_step(k, schedule, args, scratch, step, loops)
             elif schedule.method == "combine":
                 with k.either(step.scan > 0) as (scans, joins):
                     with scans, k.nest([scratch + step.destination], *loops[:-1]) as (_, (place,)):
-                        _scan(k, schedule, place, loops[-1], step.scan)
+                        run_scan(k, schedule, step, place, loops[-1])
                     with joins:
                         _run_step(k, schedule, args, scratch, step, loops)
         last, _ = _read_step(args.steps + (args.step_count - 1) * row_bytes, 0)
         _write_tile(k, frame, schedule, args, tile, last)
 
 
-def _read_step(row: Pointer, rank: int) -> tuple[StepRow[Value], list[Level]]:
+def _read_step(row: Pointer, depth: int) -> tuple[StepRow[Value], list[Level]]:
     fields = len(StepRow._fields)
-    loops: list[Level] = [(row[at], [row[at + 1]]) for at in range(fields, fields + 2 * rank, 2)]
+    loops: list[Level] = [(row[at], [row[at + 1]]) for at in range(fields, fields + 2 * depth, 2)]
     return StepRow(*[row[field] for field in range(fields)]), loops
 
 
@@ -52,7 +58,7 @@ def _run_step(
     taps, reducer, divisor = StepTaps(k, schedule, args, step), schedule.reducer, _divisor_of(schedule, step)
 
     def rounded(total: Value) -> Value:
-        return widen(cast(reducer.finalize(total, divisor, args.parameter[0]), schedule.result), reducer.compute)
+        return widen(cast(reducer.finalize(total, divisor, args.numbers[0]), schedule.result), reducer.compute)
 
     with k.nest([scratch], *loops) as (_, (place,)):
         total = taps.total(place)
@@ -63,58 +69,50 @@ def _run_step(
         k.store(place + step.destination, total)
 
 
-def _scan(k: Builder, schedule: FilterSchedule, start: Pointer, loop: Level, size: Value) -> None:
-    """A window is the end of one stretch of its size and the start of the next. Nothing is subtracted."""
-    reducer, lanes, (outputs, (pitch,)) = schedule.reducer, schedule.lanes, loop
-    running_type: Scalar = "float64" if is_float(start.dtype) and not reducer.overlap else start.dtype
-    identity = k.value(reducer.identity, running_type, lanes)
-
-    def including(total: Value, place: Pointer) -> Value:
-        return reducer.combine(total, k.load(place, lanes).to(total.dtype), careful=True)
-
-    with k.loop(outputs, (start, pitch * size), step=size) as (first, stretch):
-        ending, beginning = k.variable(identity), k.variable(identity)
-        with k.loop(size, (stretch + pitch * (size - 1), -pitch)) as (_, place):
-            ending.value = including(ending.value, place)
-            k.store(place, ending.value.to(start.dtype))
-        cursors = (stretch + pitch, pitch), (stretch + pitch * size, pitch)
-        with k.loop(k.minimum(size, outputs - first) - 1, *cursors) as (_, place, entering):
-            beginning.value = including(beginning.value, entering)
-            k.store(place, including(beginning.value.to(start.dtype), place))
-
-
 def _write_tile(
     k: Builder, frame: Frame, schedule: FilterSchedule, args: Arguments, tile: Tile, step: StepRow[Value]
 ) -> None:
-    """The last step, which also prefetches the next tile."""
+    """The last step, which also prefetches the next tile's source, and the result's next row."""
     reducer, lanes, (*outer, columns) = schedule.reducer, schedule.lanes, args.grid.dims
-    taps, divisor, parameter = StepTaps(k, schedule, args, step), _divisor_of(schedule, step), args.parameter[0]
+    taps, divisor, parameter = StepTaps(k, schedule, args, step), _divisor_of(schedule, step), args.numbers[0]
     starts = [
         frame.scratch.of(reducer.compute),
-        frame.pointer(DESTINATION, schedule.result) + tile.offset(DESTINATION),
         frame.pointer(SOURCE, schedule.source) + tile.upcoming.offset(SOURCE) + args.lookahead,
+        frame.pointer(DESTINATION, schedule.result) + tile.offset(DESTINATION),
     ]
+    if schedule.completion is not None:
+        starts.append(frame.pointer(COUNTS, schedule.completion[0]) + tile.offset(COUNTS))
     rows: list[Level] = [
-        (tile.size(number), [args.staged[number].pitch, dim.strides[DESTINATION], dim.strides[SOURCE]])
-        for number, dim in enumerate(outer)
+        (tile.size(number), [args.staged[number].pitch, *dim.strides]) for number, dim in enumerate(outer)
     ]
     run = (tile.size(-1) * args.channels).held()
     ahead = quotient(abs(columns.strides[SOURCE]) * lanes, args.channels) * k.select(columns.strides[SOURCE] < 0, -1, 1)
     spare = k.spill([k.value(0, schedule.result, lanes)])
-    with k.nest(starts, *rows) as (indices, (staged, row, upcoming)):
+    with k.nest(starts, *rows) as (indices, (staged, upcoming, row, *counts)):
         with k.loop(run, (upcoming, ahead), step=lanes) as (done, line):
             for offset in range(0, lanes * line.itemsize, LINE):
                 k.prefetch(line + offset)
+            for offset in range(0, lanes * row.itemsize, LINE):
+                k.prefetch(row.at(done) + offset + outer[-1].strides[DESTINATION])
             first = k.maximum(k.minimum(done, run - lanes), 0)  # the last block steps back, if the row is that long
             if args.counted is not None:
                 divisor = _counting_divisor(k, schedule, args.counted, args.channels, tile, indices, first)
-            y = cast(reducer.finalize(taps.total(staged.at(first)), divisor, parameter), schedule.result)
-            k.store(Pointer(k.select(run >= lanes, row.at(first).address, spare.address), row.dtype), y)
+            y = reducer.finalize(taps.total(staged.at(first)), divisor, parameter)
+            if schedule.completion is not None:
+                y = _completed(schedule.completion[1], y, k.load(counts[0].at(first), lanes), args.numbers)
+            place = Pointer(k.select(run >= lanes, row.at(first).address, spare.address), row.dtype)
+            k.store(place, cast(y, schedule.result))
         with k.when(run < lanes):
             width = min(lanes, k.target.vector_bytes // row.itemsize)
             access.each_vector(
                 k, run, width, lambda at, count: access.store(k, row.at(at), k.load(spare.at(at), width), count)
             )
+
+
+def _completed(formula: Formula, total: Value, count: Value, numbers: Pointer) -> Value:
+    compute: DType = "float64" if total.dtype == "float64" else "float32"
+    operands = [widen(each, compute) for each in (count, numbers[1], numbers[2])]
+    return emit(formula, *operands, x=widen(total, compute))
 
 
 def _counting_divisor(

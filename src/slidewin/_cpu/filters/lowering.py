@@ -17,8 +17,7 @@ from slidewin._cpu.filters import arithmetic
 from slidewin._cpu.filters.arithmetic import Arithmetic
 from slidewin._cpu.filters.geometry import DESTINATION, Geometry, geometry_of
 from slidewin._cpu.filters.planner import FilterPlan
-from slidewin._cpu.filters.schedule import Counted
-from slidewin._cpu.filters.steps import steps_for
+from slidewin._cpu.filters.schedule import Completion, Counted
 from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.target import Target
 from slidewin._cpu.kernels.copy import lower_copy
@@ -43,6 +42,7 @@ class _Work:
     """For a launch of the passes from the first number up to the second."""
     counts_inside: bool = False
     parameter: float = 0.0
+    completion: Completion | None = None
 
 
 def lower_filter(
@@ -62,6 +62,7 @@ def lower_pool_as_filter(
     x: Buffer,
     y: Buffer,
     border: tuple[Mode, float] | None = None,
+    completion: Completion | None = None,
 ) -> None:
     """For a stride and a dilation of 1, and no argmax. A `border` is a mode and its constant."""
     mode: Mode = "constant" if border is None else border[0]
@@ -73,13 +74,14 @@ def lower_pool_as_filter(
         return arithmetic.of_pool(op, constant, window.along(dims[:start]).taps, start == 0, stop == len(dims))
 
     counts_inside = op.definition.divides and op.divisor_varies
-    work = _Work(window, dict.fromkeys(dims, mode), [Pass((dim,)) for dim in dims], arithmetic_of, counts_inside, op.p)
+    modes, passes = dict.fromkeys(dims, mode), [Pass((dim,)) for dim in dims]
+    work = _Work(window, modes, passes, arithmetic_of, counts_inside, op.p, completion)
     _lower(program, target, work, x, y)
 
 
 def _lower(program: Program[KernelPlan], target: Target, work: _Work, x: Buffer, y: Buffer) -> None:
     order = axis_order(x.shape, x.strides)
-    if not geometry_of(work.window, work.modes, x, y, order).is_dense(DESTINATION, ITEMSIZE[y.dtype]):
+    if not geometry_of(work.window, work.modes, [x, y], order).is_dense(DESTINATION, ITEMSIZE[y.dtype]):
         dense = program.temporary(Form(y.dtype, y.shape, order))
         _lower(program, target, work, x, dense)
         lower_copy(program, target, dense, y)
@@ -87,7 +89,7 @@ def _lower(program: Program[KernelPlan], target: Target, work: _Work, x: Buffer,
     launches = _Launches(target, work, x, y)
     outermost = next((dim for dim in order if x.shape[dim] > 1), None)
     pieces = math.ceil(launches.temporary_bytes / _PIECE_BYTES)
-    if pieces <= 1 or outermost is None or outermost in work.window.dims:
+    if pieces <= 1 or outermost is None or outermost in work.window.dims or work.completion:
         launches.append_to(program)
         return
     replays, size = Replays(program), max(1, x.shape[outermost] // pieces)
@@ -120,8 +122,13 @@ class _Launches:
             destination = self._y if is_last else program.temporary(self._form_after(start, stop))
             geometry, plan = self._plan(start, stop)
             counted = self._counted(geometry) if work.counts_inside and is_last else None
-            program.launch(plan.kernel_plan(counted, work.parameter), source, destination)
+            kernel = plan.kernel_plan(counted, work.parameter, work.completion if is_last else None)
+            program.launch(kernel, source, destination, *self._counts_for(stop))
             source = destination
+
+    def _counts_for(self, stop: int) -> list[Buffer]:
+        completion = self._work.completion
+        return [completion.counts] if completion and stop == len(self._work.passes) else []
 
     def _is_small(self) -> bool:
         work = self._work
@@ -155,10 +162,9 @@ class _Launches:
         source: Array = Form(computing.source, self._shape_after(start), self._order).layout() if start else self._x
         destination: Array = self._y if is_last else self._form_after(start, stop).layout()
         kept = work.window.dims if work.counts_inside and is_last else ()
-        geometry = geometry_of(window, work.modes, source, destination, self._order, kept)
+        geometry = geometry_of(window, work.modes, [source, destination, *self._counts_for(stop)], self._order, kept)
         sizes = {dim: axis.size for dim, axis in zip(window.dims, window.axes, strict=True)}
-        steps = steps_for(geometry, work.passes[start:stop], sizes, computing)
-        return geometry, FilterPlan(self._target, geometry, computing, steps)
+        return geometry, FilterPlan(self._target, geometry, computing, work.passes[start:stop], sizes)
 
     def _counted(self, geometry: Geometry) -> tuple[Counted[int], ...]:
         axes = dict(zip(self._work.window.dims, self._work.window.axes, strict=True))

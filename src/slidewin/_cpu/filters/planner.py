@@ -14,8 +14,18 @@ from slidewin._core.window import Shape, ceil_div, integers, round_up
 from slidewin._cpu.filters.arithmetic import Arithmetic, Floats, as_elements
 from slidewin._cpu.filters.geometry import SOURCE, Geometry
 from slidewin._cpu.filters.kernel import filter_tiles
-from slidewin._cpu.filters.schedule import Counted, FilterArguments, FilterSchedule, Staged, StepRow
-from slidewin._cpu.filters.steps import Step
+from slidewin._cpu.filters.schedule import (
+    ROWS_AHEAD,
+    Completion,
+    Counted,
+    FilterArguments,
+    FilterSchedule,
+    RowCopy,
+    RunningSum,
+    Staged,
+    StepRow,
+)
+from slidewin._cpu.filters.steps import Step, shortcuts_for, steps_for
 from slidewin._cpu.jit.frame import LINE, Numbers
 from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.target import Target
@@ -24,20 +34,24 @@ from slidewin._cpu.loops.grid import Dim, Grid
 from slidewin._cpu.loops.problem import Loop
 from slidewin._cpu.reducers.partial import whole_of
 from slidewin._cpu.reducers.sums import RoundedMean
+from slidewin._ops.filter import Pass
 
 _BLOCK_VECTORS = 4
 _WEIGHTED_BLOCK_VECTORS = 8
 """Enough sums to hide the latency of a multiply-add."""
+_LEAST_RUNNING_TASKS = 8
+_WORK_PER_START = 3
+"""A running sum that passes to another thread starts afresh. A task outweighs that by so much, given enough work."""
 
 # As measured on Zen 3.
 _CYCLES_PER_STAGED_VECTOR = 2.0
 _CYCLES_PER_WRITTEN_VECTOR = 1.5
 _CYCLES_PER_MEMORY_BYTE = 0.1
 _CYCLES_PER_ROW = 15
-_CYCLES_PER_CUT_ROW = 50
+_CYCLES_PER_CUT_ROW = 120
 """A row that tiles cut starts a new stream from memory."""
 _CYCLES_PER_TILE = 200
-_SLOWDOWNS = (28 << 10, 0.85), (256 << 10, 1.0), (1 << 20, 1.4), (math.inf, 2.0)
+_SLOWDOWNS = (28 << 10, 0.95), (256 << 10, 1.0), (1 << 20, 1.15), (2 << 20, 1.4), (math.inf, 2.0)
 """Of a tile that takes up to so much scratch."""
 _NEAR_BYTES = 24 << 10
 _FAR_TAP_SLOWDOWN = 1.6
@@ -48,14 +62,25 @@ _IDLE_TILES = 3
 
 
 class FilterPlan:
-    def __init__(self, target: Target, geometry: Geometry, arithmetic: Arithmetic, steps: Sequence[Step]) -> None:
-        self._target, self._geometry, self._arithmetic, self._steps = target, geometry, arithmetic, steps
-        self._outputs = tuple([each.axis.outputs for each in geometry.dimensions])
-        self._halo = tuple([each.axis.size - 1 for each in geometry.dimensions])
-        self._channels = geometry.channels.extent
+    def __init__(
+        self, target: Target, geometry: Geometry, arithmetic: Arithmetic, passes: Sequence[Pass], sizes: dict[int, int]
+    ) -> None:
+        """`sizes` has the window's for each dimension of the array."""
+        self._target, self._geometry, self._arithmetic = target, geometry, arithmetic
         self._itemsize = BITS[arithmetic.reducer.compute] // 8
-        self._buffers = 1 + max([step.destination for step in steps])
         vector = max(2, target.vector_bytes // self._itemsize)
+        self._shortcuts = shortcuts_for(geometry, passes, arithmetic, vector)
+        self._running = self._shortcuts.running_rows
+        self._steps = steps_for(geometry, passes, sizes, arithmetic, self._shortcuts)
+        self._outputs = tuple([each.axis.outputs for each in geometry.dimensions])
+        *above, across = [each.axis.size - 1 for each in geometry.dimensions]
+        self._halo = *above, max(across, *[step.halo[-1] for step in self._steps])
+        self._largest = self._outputs
+        if self._running:
+            outer = len(self._outputs) - 2
+            self._halo, self._largest = (*[0] * outer, 0, self._halo[-1]), (*[1] * outer, *self._outputs[outer:])
+        self._channels = geometry.channels.extent
+        self._buffers = 1 + max([step.destination for step in self._steps])
         self._vectors = _BLOCK_VECTORS if arithmetic.method in ("combine", "heights") else _WEIGHTED_BLOCK_VECTORS
         if self._outputs[-1] * self._channels <= 2 * vector:
             self._vectors = 1
@@ -69,8 +94,8 @@ class FilterPlan:
         """Doubles whichever side gains most, and keeps the best tile on the way."""
         sizes = self._evened((1,) * len(self._outputs))
         best, misses = (self._slowed(self._cycles_of(sizes), sizes), sizes), 0
-        while misses < 2 and sizes != self._outputs:
-            grown = [self._doubled(sizes, number) for number, size in enumerate(sizes) if size < self._outputs[number]]
+        while misses < 2 and sizes != self._largest:
+            grown = [self._doubled(sizes, number) for number, size in enumerate(sizes) if size < self._largest[number]]
             cycles, sizes = min([(self._cycles_of(each), each) for each in grown])
             candidate = self._slowed(cycles, sizes), sizes
             misses = misses + 1 if candidate >= best and self._scratch_of(sizes) > _SLOWDOWNS[1][0] else 0
@@ -108,7 +133,8 @@ class FilterPlan:
         return [pitches[0] + self._block_bytes, *pitches[1:]]  # a row's last block reads on into the next
 
     def _scratch_of(self, sizes: Shape) -> int:
-        return self._buffers * self._pitches(self._slots(sizes))[0]
+        pitches = self._pitches(self._slots(sizes))
+        return self._buffers * pitches[0] + (2 * pitches[-2] if self._running else 0)
 
     def _tiles(self, sizes: Shape) -> int:
         return math.prod(map(ceil_div, self._outputs, sizes))
@@ -123,7 +149,7 @@ class FilterPlan:
         cycles: float = _CYCLES_PER_TILE + rows * (
             _CYCLES_PER_ROW if sizes[-1] == self._outputs[-1] else _CYCLES_PER_CUT_ROW
         )
-        cycles += vectors(self._halo) * _CYCLES_PER_STAGED_VECTOR
+        cycles += vectors(self._halo) * _CYCLES_PER_STAGED_VECTOR * (2 if self._running else 1)
         cycles += sum([vectors(step.halo) * step.cycles for step in earlier])
         is_far = self._rows_of_last_step * self._blocks(slots[-1]) * self._block_bytes > _NEAR_BYTES
         cycles += vectors(last.halo) * (_CYCLES_PER_WRITTEN_VECTOR + last.cycles * (_FAR_TAP_SLOWDOWN if is_far else 1))
@@ -145,15 +171,23 @@ class FilterPlan:
 
     # The arguments
 
-    def kernel_plan(self, counted: tuple[Counted[int], ...] | None, parameter: float) -> KernelPlan:
+    def kernel_plan(
+        self, counted: tuple[Counted[int], ...] | None, parameter: float, completion: Completion | None
+    ) -> KernelPlan:
         geometry, arithmetic, sizes = self._geometry, self._arithmetic, self._sizes
         slots = self._slots(sizes)
         buffer_bytes, *pitches = self._pitches(slots)
         loops = [Loop(each.axis.outputs, each.strides) for each in geometry.dimensions]
         grid = Grid.of(list(map(Dim.cut, loops, sizes)), self.cycles)
+        if self._running:
+            start = self._running * self._blocks(slots[-1]) * self._vectors * _CYCLES_PER_STAGED_VECTOR
+            grid = grid._replace(
+                tasks=min(grid.tasks, max(_LEAST_RUNNING_TASKS, int(self.cycles / start / _WORK_PER_START)))
+            )
         staged = []
         for (axis, mode, *_), dim, count, pitch in zip(geometry.dimensions, grid.dims, slots, pitches, strict=True):
-            runs = borders.runs(-axis.before, (dim.tiles - 1) * dim.size + count - axis.before, axis.length, mode)
+            end = (dim.tiles - 1) * dim.size + max(count, dim.size + axis.size - 1)
+            runs = borders.runs(-axis.before, end - axis.before, axis.length, mode)
             runs[:, :2] += axis.before
             staged.append(Staged(count, pitch, len(runs), runs))
 
@@ -164,13 +198,14 @@ class FilterPlan:
         rows = [
             self._row_of(step, first, buffer_bytes, pitches) for step, first in zip(self._steps, firsts, strict=False)
         ]
-        row_table = round_up(self._buffers * buffer_bytes, LINE)
+        row_table = round_up(self._scratch_of(sizes), LINE)
         arguments: FilterArguments[int, Numbers] = FilterArguments(
             grid=grid,
             staged=tuple(staged),
             channels=self._channels,
             channel_stride=geometry.channels.strides[SOURCE],
             row_table=row_table,
+            running=RunningSum(self._running, self._buffers * buffer_bytes) if self._running else None,
             constant=as_elements([arithmetic.constant or 0], arithmetic.constant_type),
             constant_terms=0 if arithmetic.constant is None else arithmetic.constant_terms,
             step_count=len(rows),
@@ -182,27 +217,43 @@ class FilterPlan:
                 [(each.axis.size - 1 - each.axis.before) * each.strides[SOURCE] for each in geometry.dimensions]
             ),
             counted=counted,
-            parameter=np.array([parameter], np.float64),
+            numbers=np.array([parameter, *(completion.numbers if completion else ())], np.float64),
         )
-        scratch = row_table + 8 * math.prod(slots[:-1])
-        return KernelPlan(self._target, filter_tiles, self._schedule(), arguments, scratch, grid.tasks, self.cycles)
+        listed = math.prod(slots[:-1]) * (2 if self._running else 1) + self._running
+        scratch = row_table + 8 * len(RowCopy._fields) * (listed + ROWS_AHEAD)
+        return KernelPlan(
+            self._target, filter_tiles, self._schedule(completion), arguments, scratch, grid.tasks, self.cycles
+        )
 
     def _row_of(self, step: Step, first_tap: int, buffer_bytes: int, pitches: Sequence[int]) -> list[int]:
         """The innermost loop runs along the window, so that its taps stay in the nearest cache."""
         *counts, pixels = [size + halo for size, halo in zip(self._sizes, step.halo, strict=True)]
         loops = [*zip(counts, pitches, strict=False), (self._blocks(pixels), self._block_bytes)]
-        loops.append(loops.pop(step.along))
+        if step.scans_row:
+            loops[-1:] = self._along_row(pixels)
+        else:
+            loops = [(1, 0), *loops[: step.along], *loops[step.along + 1 :], loops[step.along]]
         row = StepRow(
             first_tap=first_tap,
             sums=step.taps.sums,
             differences=step.taps.differences,
             singles=step.taps.singles,
+            subtracts=int(step.taps.subtracts),
             destination=step.destination * buffer_bytes,
             scan=step.scan,
+            scans_row=int(step.scans_row),
             divisor=step.divisor,
             tolerance_bits=int(np.float64(step.tolerance).view(np.int64)),
         )
         return [*row, *[number for loop in loops for number in loop]]
+
+    def _along_row(self, pixels: int) -> list[tuple[int, int]]:
+        """Prefix sums go through a row in order. Otherwise each vector of a stretch of pixels has a scan of its own."""
+        lanes, channels = self._shortcuts.scan_lanes, self._channels
+        vector_bytes = lanes * self._itemsize
+        if self._shortcuts.prefix_channels:
+            return [(1, 0), (ceil_div(pixels * channels, lanes), vector_bytes)]
+        return [(channels, vector_bytes), (ceil_div(pixels, lanes), channels * vector_bytes)]
 
     def _in_arithmetic(self, values: Floats) -> Numbers:
         """Heights beside integers wrap round, as they do in SciPy."""
@@ -213,7 +264,7 @@ class FilterPlan:
             return as_elements(values, compute)
         return as_elements([wrapped(int(value), compute) for value in np.nan_to_num(values).tolist()], compute)
 
-    def _schedule(self) -> FilterSchedule:
+    def _schedule(self, completion: Completion | None) -> FilterSchedule:
         arithmetic, geometry = self._arithmetic, self._geometry
         itemsize, divisor = ITEMSIZE[arithmetic.source], arithmetic.divisor
         return FilterSchedule(
@@ -223,9 +274,12 @@ class FilterPlan:
             result=arithmetic.result,
             constant_type=arithmetic.constant_type,
             lanes=self._lanes,
+            scan_lanes=self._shortcuts.scan_lanes,
+            prefix_channels=self._shortcuts.prefix_channels,
             pixel=geometry.pixel(itemsize),
             is_dense=geometry.is_dense(SOURCE, itemsize),
             has_dense_pixels=geometry.channels.strides[SOURCE] == itemsize,
+            completion=None if completion is None else (completion.counts.dtype, completion.formula),
             rounds_passes=arithmetic.rounds_passes,
             needs_no_correction=isinstance(whole_of(arithmetic.reducer), RoundedMean) and divisor % 2 == 1,
         )

@@ -5,12 +5,19 @@ from __future__ import annotations
 from typing import Generic, NamedTuple
 
 from slidewin._core.dtypes import DType
+from slidewin._core.program import Buffer
 from slidewin._cpu.filters.arithmetic import Method
 from slidewin._cpu.filters.geometry import Pixel
 from slidewin._cpu.jit.frame import Int, Table
 from slidewin._cpu.jit.values import Pointer, Value
 from slidewin._cpu.loops.grid import Grid
 from slidewin._cpu.reducers.base import Reducer
+from slidewin._ops.formulas import Formula
+
+SLACK = 256
+"""No block has more lanes."""
+ROWS_AHEAD = 3
+"""Of the one that is being staged, for prefetching. The list of rows has room for as many more."""
 
 
 class FilterSchedule(NamedTuple):
@@ -21,11 +28,21 @@ class FilterSchedule(NamedTuple):
     constant_type: DType
     lanes: int
     """Of a block: the few vectors that a step handles at once."""
+    scan_lanes: int
+    """Of a scan along a row."""
+    prefix_channels: int
+    """If not 0, that scan gives prefix sums of pixels of so many channels."""
     pixel: Pixel | None
     is_dense: bool
     has_dense_pixels: bool
+    completion: tuple[DType, Formula] | None
+    """The type of the counts, and what gives y from a total, its count and the `numbers`."""
     rounds_passes: bool
     needs_no_correction: bool
+
+    @property
+    def is_weighted(self) -> bool:
+        return self.method not in ("combine", "heights")
 
 
 class Staged(NamedTuple, Generic[Int, Table]):
@@ -37,6 +54,31 @@ class Staged(NamedTuple, Generic[Int, Table]):
     runs: Table
 
 
+class RowCopy(NamedTuple):
+    """Its elements go to `destination`, an offset in scratch. In a running sum, they first meet the row at `base`."""
+
+    source: Value
+    destination: Value
+    base: Value
+    sign: Value
+    """0 to add them, and -1 to subtract them."""
+
+
+class RunningSum(NamedTuple, Generic[Int]):
+    rows: Int
+    state: Int
+    """Where in scratch the sum of all but the last row of the next window lies. A spare row follows."""
+
+
+class Completion(NamedTuple):
+    """Of a pool that skips NaNs: y is a formula of the total, as x, and of the counts and some numbers, as operands."""
+
+    formula: Formula
+    counts: Buffer
+    """Dense, in the order of the source. It can be read for `SLACK` elements past its end."""
+    numbers: tuple[float, float]
+
+
 class Counted(NamedTuple, Generic[Int]):
     """A dimension along which an average counts only the taps inside the input."""
 
@@ -46,14 +88,16 @@ class Counted(NamedTuple, Generic[Int]):
 
 
 class StepRow(NamedTuple, Generic[Int]):
-    """The start of a step's row in their table. A count and a stride follow for each loop, the innermost last."""
+    """The start of a step's row in their table. A count and a stride follow for each of rank + 1 loops."""
 
     first_tap: Int
     sums: Int
     differences: Int
     singles: Int
+    subtracts: Int
     destination: Int
     scan: Int
+    scans_row: Int
     divisor: Int
     tolerance_bits: Int
 
@@ -64,7 +108,8 @@ class FilterArguments(NamedTuple, Generic[Int, Table]):
     channels: Int
     channel_stride: Int
     row_table: Int
-    """Where in scratch the addresses of a tile's rows are listed."""
+    """Where in scratch a tile's `RowCopy`s are listed."""
+    running: RunningSum[Int] | None
     constant: Table
     constant_terms: Int
     """0 where a constant border holds the identity."""
@@ -77,7 +122,8 @@ class FilterArguments(NamedTuple, Generic[Int, Table]):
     lookahead: Int
     """Bytes from a tile's corner in the source to the first element that the tiles before it do not read."""
     counted: tuple[Counted[Int], ...] | None
-    parameter: Table
+    numbers: Table
+    """The reducer's parameter, and then those of any completion."""
 
 
 Arguments = FilterArguments[Value, Pointer]

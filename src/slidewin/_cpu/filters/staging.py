@@ -1,4 +1,8 @@
-"""Copying a tile into scratch, with its borders. Each run of a border is copied in vectors, forwards or backwards."""
+"""Copying a tile into scratch, with its borders. Each run of a border is copied in vectors, forwards or backwards.
+
+A sum of integers across rows is taken on the way: each row is the one before, plus the row that enters its window and
+less the one that leaves.
+"""
 
 from __future__ import annotations
 
@@ -7,10 +11,11 @@ from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 from slidewin._core.borders import CONSTANT, Run
-from slidewin._cpu.filters.geometry import SOURCE, Pixel
-from slidewin._cpu.filters.schedule import Arguments, FilterSchedule
-from slidewin._cpu.jit.builder import Builder
-from slidewin._cpu.jit.frame import Frame
+from slidewin._cpu.filters.geometry import DESTINATION, SOURCE, Pixel
+from slidewin._cpu.filters.schedule import ROWS_AHEAD, Arguments, FilterSchedule, RowCopy, RunningSum
+from slidewin._cpu.jit import access
+from slidewin._cpu.jit.builder import Builder, tree_reduce
+from slidewin._cpu.jit.frame import LINE, Frame
 from slidewin._cpu.jit.permute import permute
 from slidewin._cpu.jit.values import Operand, Pointer, Value
 from slidewin._cpu.loops.grid import Place
@@ -18,6 +23,8 @@ from slidewin._cpu.reducers.partial import whole_of
 
 _CONSTANT_ROW = 0
 """In the place of a row's address."""
+_ENTRY_BYTES = 8 * len(RowCopy._fields)
+_BYTES_AHEAD = 1024
 _SHORT_VECTOR = 8
 
 
@@ -37,9 +44,12 @@ class Staging:
         reducer = schedule.reducer
         self._source = frame.pointer(SOURCE, schedule.source)
         self._buffer = frame.scratch.of(reducer.compute)
-        self._rows = (frame.scratch + args.row_table).of("int64")
+        self._table = (frame.scratch + args.row_table).of("int64")
+        self._tile_below = k.variable(-1)
+        self._copy: RowCopy
+        """The one whose code is being emitted."""
         self._channels: Operand = args.channels.held() if schedule.pixel is None else schedule.pixel.channels
-        self._parameter = args.parameter[0]
+        self._parameter = args.numbers[0]
         constant = whole_of(reducer).map(args.constant.of(schedule.constant_type)[0], self._parameter)
         self._fill = k.select(args.constant_terms > 0, constant * args.constant_terms.to("int32"), reducer.identity)
         vector = max(2, k.target.vector_bytes // self._buffer.itemsize)
@@ -47,42 +57,85 @@ class Staging:
 
     def load(self, tile: Place) -> None:
         k, args = self.k, self.args
-        rows, pitch = self._list_rows(tile), args.staged[-2].pitch.held()
+        rows = self._list_rows(tile) if args.running is None else self._list_running_rows(tile, args.running)
         stride = args.grid.dims[-1].strides[SOURCE].held()
-        if self.schedule.method not in ("combine", "heights"):
-            self._clear_ends(rows, pitch)
-        with self._each_stretch(tile, len(args.staged) - 1) as stretch:
+        if self.schedule.is_weighted:
+            self._clear_ends(rows, args.staged[-2].pitch.held())
+        with self._each_stretch(-1, tile.origin(-1), args.staged[-1].slots) as stretch:
             start = self._buffer.at(stretch.slot * self._channels)
-            with k.loop(rows, (start, pitch)) as (number, place):
-                row = self._rows[number]
-                with k.either(stretch.is_constant | row.equals(_CONSTANT_ROW)) as (constant, elements):
+            with k.loop(rows, (self._table, _ENTRY_BYTES)) as (_, entry):
+                self._copy = copy = RowCopy(*[entry[field] for field in range(len(RowCopy._fields))])
+                place = start + copy.destination
+                self._prefetch(entry + ROWS_AHEAD * _ENTRY_BYTES, stretch, stride)
+                with k.either(stretch.is_constant | copy.source.equals(_CONSTANT_ROW)) as (constant, elements):
                     with constant:
                         self._fill_run(place, stretch.length * self._channels)
                     with elements:
-                        self._copy_pixels(Pointer(row, self.schedule.source) + stretch.first * stride, place, stretch)
+                        self._copy_pixels(
+                            Pointer(copy.source, self.schedule.source) + stretch.first * stride, place, stretch
+                        )
+
+    def _prefetch(self, entry: Pointer, stretch: Stretch, stride: Value) -> None:
+        """The start of a later row, since the hardware would first have to notice a new stream."""
+        start = Pointer(entry[0], "uint8") + stretch.first * stride
+        with self.k.loop(self.k.minimum(stretch.length * stretch.step * stride, _BYTES_AHEAD), step=LINE) as (offset,):
+            self.k.prefetch(start + offset)
 
     @contextmanager
-    def _each_stretch(self, tile: Place, dim: int) -> Iterator[Stretch]:
-        k, staged, origin = self.k, self.args.staged[dim], tile.origin(dim)
+    def _each_stretch(self, dim: int, origin: Value, slots: Value) -> Iterator[Stretch]:
+        k, staged = self.k, self.args.staged[dim]
         with k.loop(staged.run_count, (staged.runs, 8 * len(Run._fields))) as (_, run):
             start, stop, first, step = (run[field] for field in range(len(Run._fields)))
-            low, high = k.maximum(start, origin), k.minimum(stop, origin + staged.slots)
+            low, high = k.maximum(start, origin), k.minimum(stop, origin + slots)
             with k.when(low < high):
                 yield Stretch(low - origin, high - low, first + (low - start) * step, step, first.equals(CONSTANT))
 
-    def _list_rows(self, tile: Place) -> Value:
-        """Gives their number."""
-        k, count = self.k, self.k.variable(0)
+    @contextmanager
+    def _each_row(self, tile: Place, top: Value, height: Value) -> Iterator[tuple[Value, Value]]:
+        """A number and an address for each of so many rows from `top` on, in each plane that the tile stages."""
+        k, args, count = self.k, self.args, self.k.variable(0)
         address, is_constant = self._source.address, k.value(0, "mask")
+        spans = [(tile.origin(number), staged.slots) for number, staged in enumerate(args.staged[:-2])]
         with ExitStack() as nest:
-            for number, dim in enumerate(self.args.grid.dims[:-1]):
-                stretch, stride = nest.enter_context(self._each_stretch(tile, number)), dim.strides[SOURCE]
+            for number, span in enumerate([*spans, (top, height)]):
+                stretch, stride = (
+                    nest.enter_context(self._each_stretch(number, *span)),
+                    args.grid.dims[number].strides[SOURCE],
+                )
                 cursor = address + stretch.first * stride, stretch.step * stride
                 _, address = nest.enter_context(k.loop(stretch.length, cursor))
                 is_constant |= stretch.is_constant
-            self._rows[count.value] = k.select(is_constant, _CONSTANT_ROW, address)
+            yield count.value, k.select(is_constant, _CONSTANT_ROW, address)
             count.value += 1
-        return count.value
+
+    def _list(self, number: Value, *fields: Operand) -> None:
+        """The first fields of a `RowCopy`."""
+        for field, value in enumerate(fields):
+            (self._table + number * _ENTRY_BYTES)[field] = value
+
+    def _list_rows(self, tile: Place) -> Value:
+        """Gives their number."""
+        rows = self.args.staged[-2]
+        with self._each_row(tile, tile.origin(-2), rows.slots) as (number, address):
+            self._list(number, address, number * rows.pitch)
+        return tree_reduce(Value.__mul__, [staged.slots for staged in self.args.staged[:-1]])
+
+    def _list_running_rows(self, tile: Place, running: RunningSum[Value]) -> Value:
+        """A thread that has not just staged the tile above first adds up a window. No sum is ever taken in place."""
+        k, rows, top = self.k, self.args.staged[-2], tile.origin(-2)
+        corner, state, halo = tile.offset(DESTINATION), running.state, running.rows - 1
+        starting = k.select(corner.equals(self._tile_below.value) & (top > 0), 0, halo)
+        self._tile_below.value = corner + self.args.grid.dims[-2].advances[DESTINATION]
+        with k.when(starting > 0):
+            access.zero(k, self._buffer.of("uint8") + state, 2 * rows.pitch)
+            with self._each_row(tile, top, halo) as (number, address):
+                turn = (halo - number) & 1
+                self._list(number, address, state + (1 - turn) * rows.pitch, state + turn * rows.pitch, 0)
+        with self._each_row(tile, top + halo, rows.slots) as (number, address):
+            self._list(starting + 2 * number, address, number * rows.pitch, state, 0)
+        with self._each_row(tile, top, rows.slots) as (number, address):
+            self._list(starting + 2 * number + 1, address, state, number * rows.pitch, -1)
+        return starting + 2 * rows.slots
 
     def _clear_ends(self, rows: Value, pitch: Value) -> None:
         """What lies beyond a row is computed with, too. Left from tile to tile, it would decay to denormals."""
@@ -106,13 +159,21 @@ class Staging:
             with shorter:
                 self._cover(count, narrower, move)
 
+    def _store(self, place: Pointer, values: Value) -> None:
+        if self.args.running is not None:
+            _, destination, base, sign = self._copy
+            values = self.k.load(place + (base - destination), values.lanes) + (
+                (values ^ sign.to(values.dtype)) - sign.to(values.dtype)
+            )
+        self.k.store(place, values)
+
     def _put(self, place: Pointer, elements: Value) -> None:
-        self.k.store(place, self.schedule.reducer.map(elements, self._parameter))
+        self._store(place, self.schedule.reducer.map(elements, self._parameter))
 
     def _fill_run(self, place: Pointer, count: Value) -> None:
         k, fill = self.k, self._fill
         self._cover(
-            count, self._widths[1:], lambda first, width: k.store(place.at(first), k.value(fill, fill.dtype, width))
+            count, self._widths[1:], lambda first, width: self._store(place.at(first), k.value(fill, fill.dtype, width))
         )
 
     def _copy_run(self, source: Pointer, place: Pointer, count: Operand) -> None:

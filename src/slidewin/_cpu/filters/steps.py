@@ -5,8 +5,11 @@ A step reads its taps at offsets that are never negative, so it can overwrite th
 | Window | Steps |
 |---|---|
 | short, or weighted | one |
+| long | windows that grow some fourfold with each step |
 | long, across rows | a scan: van Herk's running totals from both ends of each stretch, at a cost that is flat |
-| long, along a row | windows that grow some fourfold with each step |
+| longer, along a row | windows as long as a vector, a scan of those, and a step for what remains |
+| a sum of integers along a row | prefix sums, and their differences |
+| a sum of integers, first and across rows | none: staging keeps a running sum |
 | a footprint | windows of a few lengths, each in a buffer of its own, and then those that cover each run of taps |
 """
 
@@ -22,6 +25,7 @@ import numpy as np
 from slidewin._core.window import Integers, Shape, ceil_div, counting, integers, with_sizes
 from slidewin._cpu.filters.arithmetic import Arithmetic, Floats, tolerance
 from slidewin._cpu.filters.geometry import Geometry
+from slidewin._cpu.jit.values import is_float
 from slidewin._ops.filter import Pass
 
 # For a vector, as measured on Zen 3.
@@ -30,7 +34,11 @@ _CYCLES_PER_TAP = 0.6
 _CYCLES_PER_SCAN = 5.0
 _CYCLES_PER_BUFFER = 1.0
 """Each further buffer shrinks the tile."""
+_CYCLES_PER_ROW_SCAN = 6.0
 _MOST_DIRECT_TAPS = 8
+_LEAST_RUNNING_SUM = 5
+_LEAST_SCAN_LANES = 8
+_MOST_PREFIX_CHANNELS = 4
 _RADICES = (2, 3, 4, 5, 6)
 
 
@@ -43,10 +51,12 @@ class Taps(NamedTuple):
     values: Floats | None = None
     sums: int = 0
     differences: int = 0
+    subtracts: bool = False
+    """Whether there are just two taps, and the second is subtracted."""
 
     @property
     def singles(self) -> int:
-        return len(self.buffers) - 1 - 2 * (self.sums + self.differences)
+        return len(self.buffers) - 1 - 2 * (self.sums + self.differences) - self.subtracts
 
 
 class Step(NamedTuple):
@@ -56,24 +66,63 @@ class Step(NamedTuple):
     """How far its results must reach beyond the tile, for the later steps."""
     along: int
     scan: int = 0
-    """If not 0, it is a scan of windows of this size, in place."""
+    """If not 0, it is a scan, in place, that joins so many rows or vectors."""
     divisor: int = 0
     """If not 0, its results are finalized."""
     tolerance: float = 0.0
 
     @property
     def cycles(self) -> float:
-        return _CYCLES_PER_SCAN if self.scan else _cycles(len(self.taps.buffers))
+        if self.scan:
+            return _CYCLES_PER_ROW_SCAN if self.scans_row else _CYCLES_PER_SCAN
+        return _cycles(len(self.taps.buffers))
+
+    @property
+    def scans_row(self) -> bool:
+        return self.scan > 0 and self.along == len(self.halo) - 1
+
+
+class Growth(NamedTuple):
+    """A step that makes windows of this size from so many of the step before, and from `rest` single elements."""
+
+    window: int
+    parts: int
+    rest: int = 0
+    scans: bool = False
 
 
 def _cycles(taps: int) -> float:
     return _CYCLES_PER_STEP + _CYCLES_PER_TAP * taps
 
 
-def steps_for(geometry: Geometry, passes: Sequence[Pass], sizes: dict[int, int], arithmetic: Arithmetic) -> list[Step]:
+class Shortcuts(NamedTuple):
+    """Ways to a flat cost. Only integers may be subtracted."""
+
+    scan_lanes: int
+    prefix_channels: int = 0
+    """If not 0, a row's pixels have so many channels, and it can be turned into prefix sums."""
+    running_rows: int = 0
+    """If not 0, staging carries out the first pass, which has this size."""
+
+
+def shortcuts_for(geometry: Geometry, passes: Sequence[Pass], arithmetic: Arithmetic, lanes: int) -> Shortcuts:
+    *outer, rows, _ = geometry.dimensions
+    reducer, channels = arithmetic.reducer, geometry.channels.extent
+    if arithmetic.method != "combine" or reducer.overlap or is_float(reducer.compute):
+        return Shortcuts(max(lanes, _LEAST_SCAN_LANES))
+    is_first = passes[0].dims == (rows.dim,) and all([each.axis.size == 1 for each in outer])
+    running = rows.axis.size if is_first and rows.axis.size >= _LEAST_RUNNING_SUM else 0
+    return Shortcuts(lanes, channels if channels <= _MOST_PREFIX_CHANNELS else 0, running)
+
+
+def steps_for(
+    geometry: Geometry, passes: Sequence[Pass], sizes: dict[int, int], arithmetic: Arithmetic, shortcuts: Shortcuts
+) -> list[Step]:
     """`sizes` has the window's for each dimension of the array. The last step is no scan."""
-    plan = _Steps(geometry, arithmetic)
-    for each in passes:
+    plan, running = _Steps(geometry, arithmetic, shortcuts), shortcuts.running_rows
+    if running:
+        plan.summed_in_staging(running)
+    for each in passes[1:] if running else passes:
         shape = tuple([sizes[dim] for dim in each.dims])
         if each.footprint is not None:
             plan.footprint(each, shape)
@@ -89,9 +138,9 @@ def steps_for(geometry: Geometry, passes: Sequence[Pass], sizes: dict[int, int],
 
 
 class _Steps:
-    def __init__(self, geometry: Geometry, arithmetic: Arithmetic) -> None:
+    def __init__(self, geometry: Geometry, arithmetic: Arithmetic, shortcuts: Shortcuts) -> None:
         self.steps: list[Step] = []
-        self._arithmetic = arithmetic
+        self._arithmetic, self._shortcuts = arithmetic, shortcuts
         self._numbers = {each.dim: number for number, each in enumerate(geometry.dimensions)}
         self._halo = tuple([each.axis.size - 1 for each in geometry.dimensions])
         self._row = len(self._halo) - 1
@@ -101,24 +150,44 @@ class _Steps:
         taps = self._line(self._row, [(self._buffer, 0)])
         self.steps.append(Step(taps, self._buffer, self._halo, self._row, divisor=divisor))
 
+    def summed_in_staging(self, size: int) -> None:
+        self._halo = with_sizes(self._halo, (self._row - 1,), (0,))
+        if self._arithmetic.rounds_passes:
+            self.copy(divisor=size)
+
     def box(self, dim: int, size: int) -> None:
-        along, source = self._numbers.get(dim, self._row), self._buffer
-        if along != self._row and size > _MOST_DIRECT_TAPS:
-            self._halo = with_sizes(self._halo, (along,), (0,))
-            self.steps.append(Step(self._line(along, [(source, 0)]), source, self._halo, along, scan=size))
-            if self._arithmetic.rounds_passes:
+        along, may_overlap = self._numbers.get(dim, self._row), self._arithmetic.reducer.overlap
+        if along != self._row:
+            self._grow(along, [Growth(size, size, scans=size > _MOST_DIRECT_TAPS)])
+        elif self._shortcuts.prefix_channels and size > _MOST_DIRECT_TAPS:
+            self._by_prefix_sums(size)
+        else:
+            self._grow(along, _growths_along_row(size, may_overlap, self._shortcuts.scan_lanes))
+        if self._arithmetic.rounds_passes:
+            if self.steps[-1].scan:
                 self.copy(divisor=size)
-            return
-        growth = _growth(size, self._arithmetic.reducer.overlap)
-        keeps_source = any([rest for _, _, rest in growth[1:]])
-        halo, window = self._halo[along], 1
-        for grown, radix, rest in growth:
-            places = [(self._buffer, min(part * window, grown - rest - window)) for part in range(radix)]
-            places += [(source, grown - rest + tap) for tap in range(rest)]
-            self._buffer, window = 1 - source if keeps_source else source, grown
-            self._halo = with_sizes(self._halo, (along,), (halo + 1 - grown,))
-            divisor = size if grown == size and self._arithmetic.rounds_passes else 0
-            self.steps.append(Step(self._line(along, places), self._buffer, self._halo, along, divisor=divisor))
+            self.steps[-1] = self.steps[-1]._replace(divisor=size)
+
+    def _by_prefix_sums(self, size: int) -> None:
+        row, buffer = self._row, self._buffer
+        beyond = with_sizes(self._halo, (row,), (size,))  # the sum of a whole row lies one pixel past it
+        self.steps.append(Step(self._line(row, [(buffer, 0)]), buffer, beyond, row, scan=size))
+        self._halo = with_sizes(self._halo, (row,), (0,))
+        taps = self._line(row, [(buffer, size), (buffer, 0)])._replace(subtracts=True)
+        self.steps.append(Step(taps, buffer, self._halo, row))
+
+    def _grow(self, along: int, growths: Sequence[Growth]) -> None:
+        source = self._buffer
+        keeps_source = any([growth.rest for growth in growths])
+        halo, smaller = self._halo[along], 1
+        for window, parts, rest, scans in growths:
+            places = [
+                (self._buffer, min(part * smaller, window - rest - smaller)) for part in range(1 if scans else parts)
+            ]
+            places += [(source, window - rest + tap) for tap in range(rest)]
+            self._buffer, smaller = 1 - source if keeps_source else source, window
+            self._halo = with_sizes(self._halo, (along,), (halo + 1 - window,))
+            self.steps.append(Step(self._line(along, places), self._buffer, self._halo, along, scan=parts * scans))
 
     def weighted_line(self, dim: int, weights: Floats) -> None:
         """The order of the sum is SciPy's, which decides how it truncates: symmetric taps pair up, from the outside."""
@@ -183,16 +252,28 @@ class _Steps:
         return Taps(buffers, offsets)
 
 
+def _cycles_of(growths: Sequence[Growth]) -> float:
+    return sum([_CYCLES_PER_ROW_SCAN if scans else _cycles(parts + rest) for _, parts, rest, scans in growths])
+
+
 @lru_cache(maxsize=4096)
-def _growth(size: int, may_overlap: bool) -> tuple[tuple[int, int, int], ...]:
-    """Each step's window, the windows of the step before that it joins, and the single elements that it adds."""
+def _growths(size: int, may_overlap: bool) -> tuple[Growth, ...]:
     if size <= _MOST_DIRECT_TAPS:
-        return ((size, size, 0),)
+        return (Growth(size, size),)
     choices = []
     for radix in _RADICES:
         part = ceil_div(size, radix) if may_overlap else size // radix
-        choices.append((*_growth(part, may_overlap), (size, radix, max(0, size - radix * part))))
-    return min(choices, key=lambda growth: sum([_cycles(radix + rest) for _, radix, rest in growth]))
+        choices.append((*_growths(part, may_overlap), Growth(size, radix, max(0, size - radix * part))))
+    return min(choices, key=_cycles_of)
+
+
+def _growths_along_row(size: int, may_overlap: bool, lanes: int) -> tuple[Growth, ...]:
+    vectors, rest = divmod(size, lanes)
+    if vectors < 2:
+        return _growths(size, may_overlap)
+    last = Growth(size, 2) if may_overlap else Growth(size, 1, rest)
+    scanning = *_growths(lanes, may_overlap), Growth(vectors * lanes, vectors, scans=True), last
+    return min(_growths(size, may_overlap), scanning, key=_cycles_of)
 
 
 def _runs_of(offsets: Integers, along: int) -> tuple[Integers, Integers]:

@@ -21,7 +21,12 @@ class StepTaps:
     def total(self, place: Pointer) -> Value:
         method, lanes = self.schedule.method, self.schedule.lanes
         if method == "combine":
-            return self._combined(lambda tap: self._load(place, tap, lanes), self.step.singles)
+            total = self._combined(lambda tap: self._load(place, tap, lanes), self.step.singles)
+            if not self.schedule.prefix_channels:
+                return total
+            return self.k.branch(
+                self.step.subtracts > 0, lambda: [total - self._load(place, 1, lanes)], lambda: [total]
+            )[0]
         if method == "heights":
             return self._with_heights(place)
         total = self._weighted(place, lanes, self._values, fuses=method != "unfused")

@@ -103,9 +103,11 @@ def _rounding_constant(dtype: Scalar) -> float:
     return 1.5 * 2.0 ** _FORMATS[dtype].mantissa
 
 
-def round_even(value: Value) -> Value:
-    """The nearest integer, for magnitudes below 2^22 in float32 and 2^51 in float64."""
+def round_even(value: Value, is_small: bool = False) -> Value:
+    """The nearest integer, for magnitudes below 2^22 in float32 and 2^51 in float64. If it `is_small`, an int32."""
     integer, constant = _FORMATS[value.dtype].integer, value.k.value(_rounding_constant(value.dtype), value.dtype)
+    if is_small and integer != "int32":
+        return (value + constant - constant).to("int32")
     return (value + constant).bits_as(integer) - constant.bits_as(integer)
 
 

@@ -72,7 +72,8 @@ class RoundedMean(Mean):
         if self.quotient == "int128":
             mean = _divide_wide(total, divisor.value, rounds=True)
         else:
-            mean = numerics.round_even(numerics.divide(numerics.widen(total, self.quotient), divisor, finite=True))
+            quotient = numerics.divide(numerics.widen(total, self.quotient), divisor, finite=True)
+            mean = numerics.round_even(quotient, is_small=self.accumulator == "int32")
         if self.saturates_to is None:
             return mean
         values, bound = integer_range(self.saturates_to), 2 ** (BITS[mean.dtype] - 1)

@@ -19,10 +19,14 @@ import torch
 from numpy.typing import NDArray
 
 import slidewin
+import slidewin.ndimage
 
 def use(array: NDArray[np.float32], tensor: torch.Tensor, weight: torch.nn.Parameter, lazy: dask.array.Array) -> None:
     assert_type(slidewin.max_pool(array, 2), NDArray[Any])
     assert_type(slidewin.avg_pool([1.0, 2.0], (2,), ceil_mode=True), NDArray[Any])
+    assert_type(slidewin.sum_pool(tensor, 2, dtype=torch.int32, pad_mode="wrap", skipna=True), torch.Tensor)
+    assert_type(slidewin.ndimage.gaussian_filter(array, (1, 2.5), mode=["wrap", "mirror"], output="f8"), NDArray[Any])
+    slidewin.max_pool(array, 2, pad_mode="mirror")  # type: ignore[call-overload]
     assert_type(slidewin.lp_pool(lazy, 2, p=3), dask.array.Array)
     assert_type(slidewin.min_pool(weight, 2, padding="same"), torch.Tensor)
     assert_type(slidewin.depthwise_conv(tensor, weight, activation="relu", out=tensor), torch.Tensor)
@@ -61,7 +65,7 @@ def test_the_stub_has_the_parameters_of_the_functions():
     classes = {node.name: node for node in stub if isinstance(node, ast.ClassDef)}
 
     def keywords(name):
-        own = {field.target.id for field in classes[name].body}
+        own = {field.target.id for field in classes[name].body if isinstance(field, ast.AnnAssign)}
         return own.union(*(keywords(base.id) for base in classes[name].bases if base.id in classes))
 
     overloads = [node for node in stub if isinstance(node, ast.FunctionDef)]

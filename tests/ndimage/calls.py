@@ -81,10 +81,3 @@ def assert_as_scipy(name, x, options, y):
     epsilon = max(np.finfo(each.dtype).eps for each in (x, y) if each.dtype.kind == "f")
     largest = max(abs(x.astype(float)).max(), abs(expected).max(), 3) * abs(np.asarray(options.get("weights", 1))).sum()
     np.testing.assert_allclose(y, expected, rtol=0, atol=(64 if epsilon < 1e-9 else 16) * epsilon * max(largest, 1))
-
-
-def windows_of(x, shape, mode="reflect", cval=0):
-    """For each element, the window around it, as the last axes."""
-    widths = [(size // 2, (size - 1) // 2) for size in shape]
-    padded = np.pad(x, widths, MODES[mode], **({"constant_values": cval} if mode == "constant" else {}))
-    return np.lib.stride_tricks.sliding_window_view(padded, shape)

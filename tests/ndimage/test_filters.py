@@ -15,7 +15,8 @@ import accuracy
 import geometry
 import slidewin
 from fence import Fence
-from ndimage.calls import DTYPES, MODES, assert_as_scipy, random_input, random_options, windows_of
+from filter_trials import windows_of
+from ndimage.calls import DTYPES, MODES, assert_as_scipy, random_input, random_options
 from slidewin import ndimage
 from slidewin._core import cache
 from slidewin._cpu.filters import lowering, planner
@@ -98,6 +99,7 @@ def test_images_of_many_tiles(shape, dtype):
         ("gaussian_filter", {"sigma": 3}),
         ("gaussian_filter", {"sigma": 40}),
         ("uniform_filter", {"size": 201}),
+        ("uniform_filter", {"size": (7, 1003), "mode": "wrap"}),
         ("maximum_filter", {"size": (77, 1001)}),
         ("grey_erosion", {"footprint": disk(9)}),
     ]:
@@ -116,7 +118,7 @@ def test_a_nan_reaches_exactly_its_windows(mode, dtype):
     rng = geometry.generator(mode, dtype)
     x = geometry.coarse_values(rng, (40, 70), dtype)
     x[3, 5], x[30, 69], x[20, 30] = np.nan, -np.nan, np.inf
-    taps = windows_of(x.astype(float), (11, 13), mode)
+    taps = windows_of(x.astype(float), (11, 13), MODES[mode])
     footprint, weights = np.pad(disk(5), ((0, 0), (1, 1))), rng.random((11, 13))
     accuracy.assert_exact(ndimage.maximum_filter(x, (11, 13), mode=mode), taps.max((2, 3)), x.dtype)
     accuracy.assert_exact(ndimage.grey_erosion(x, footprint=footprint, mode=mode), taps[..., footprint].min(2))
@@ -131,7 +133,7 @@ def test_a_nan_reaches_exactly_its_windows(mode, dtype):
 def test_64_bit_integers_stay_exact(dtype):
     x = geometry.values(geometry.generator(dtype), (50,), dtype)
     cval = int(x.max()) - 1
-    taps = windows_of(x, (5,), "constant", x.max() - x.dtype.type(1)).astype(object)
+    taps = windows_of(x, (5,), "constant", constant_values=x.max() - x.dtype.type(1)).astype(object)
     sums, options = taps.sum(1), {"mode": "constant", "cval": cval}
     assert ndimage.maximum_filter(x, 5, **options).tolist() == taps.max(1).tolist()
     assert (

@@ -17,6 +17,7 @@ if __name__ == "__main__":
 import numpy as np
 
 import accuracy
+import filter_trials
 import geometry
 import reference
 import slidewin
@@ -99,7 +100,10 @@ def check_every_function(channels_last):
     for name, dtype in SHUFFLES.items():
         trials.shuffle(rng, name, shape, 2, dtype, "dense", channel_axis=axis)
         checked.add(name)
-    return sorted(checked)
+
+    filter_trials.check_pools(channels=3 if channels_last else 1)
+    filter_trials.check_filters(channels=3 if channels_last else 1)
+    return sorted(checked | {name for name, *_ in filter_trials.POOLS})
 
 
 def check_gradients(channels_last):

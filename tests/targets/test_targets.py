@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 
 import accuracy
+import filter_trials
 import geometry
 import reference
 import slidewin
 import trials
 from geometry import FLOATS, INTEGERS, to_tensor
+from slidewin import ndimage
 from slidewin._cpu.jit import compiler, thread_pool, worker
 from slidewin._cpu.jit.target import TARGETS, host_target
 from targets.symbols import undefined_symbols
@@ -136,6 +138,15 @@ def test_convolutions_under_qemu(emulate, name, cpu, dtype):
     assert plans
 
 
+@pytest.mark.emulated
+@pytest.mark.parametrize(("name", "cpu", "channels"), [("neon", "neoverse-n1", 3), ("sse2", "qemu64", 1)])
+def test_filters_under_qemu(emulate, name, cpu, channels):
+    plans = emulate(TARGETS[name], cpu)
+    filter_trials.check_pools(channels)
+    filter_trials.check_filters(channels)
+    assert {"filter_tiles", "reindex"} <= {plan.generator.__name__ for plan in plans}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["float32", "bfloat16", "integers"])
 @pytest.mark.parametrize("name", ["avx512", "avx2"])
@@ -157,6 +168,8 @@ def test_schedule_on_this_host(use_target, name, kind):
     if kind == "float32":
         exercise_norms_and_shuffles(kind)
         exercise_convolutions(kind)
+        filter_trials.check_pools(channels=3)
+        filter_trials.check_filters(channels=1)
 
 
 on_every_system = pytest.mark.parametrize(
@@ -217,6 +230,22 @@ def test_no_kernel_needs_a_symbol(compile_only, name, triple):
         slidewin.batch_norm(x, *statistics, training=training, activation="silu", channel_axis=-1).sum().backward()
     slidewin.channel_shuffle(x.detach(), 3, channel_axis=-1)
     assert {source.generator.__name__ for source in kernels} == FAMILIES | NORMS_AND_SHUFFLES
+    for source, arguments in kernels.items():
+        assert symbols_needed(source, arguments) == [], source
+
+
+@pytest.mark.slow
+@on_every_system
+def test_no_filter_needs_a_symbol(compile_only, name, triple):
+    kernels = compile_only(TARGETS[name]._replace(triple=triple))
+    wide = np.zeros((3, 40), np.uint64)
+    ndimage.uniform_filter(wide, 9)
+    ndimage.grey_dilation(wide, structure=[[0.5, 1]])
+    ndimage.correlate(wide, [[0.5, 1]])
+    ndimage.gaussian_filter(wide.astype(np.uint8), 1)
+    slidewin.avg_pool(wide.astype(np.float16), 9, 1, 4, pad_mode="edge")
+    slidewin.max_pool(wide, 2, 2, 1, pad_mode="edge", return_indices=True)
+    assert len(kernels) > 6
     for source, arguments in kernels.items():
         assert symbols_needed(source, arguments) == [], source
 

@@ -37,7 +37,7 @@ from slidewin._ops.filter import Filter, number_in
 from slidewin._ops.formulas import X, operand, substituted, where
 from slidewin._ops.pool import Pool
 
-_PIECE_BYTES = 2 << 20
+_PIECE_BYTES = 4 << 20
 _MOST_PIECES = 512
 _LEAST_GATHERED = 1 << 14
 """Elements of a view, below which planning one more launch costs more than it gains."""

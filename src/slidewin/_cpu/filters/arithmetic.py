@@ -121,8 +121,10 @@ def _mean(source: DType, result: DType, constant: float | None, sizes: Sequence[
         reducer = truncated_mean(source, max(sizes))
         return Arithmetic(reducer, source, result, constant, source, rounds_passes=True, chains=source == result)
     compute = _float_type(source, result, constant)
-    reducer_of_floats = Mean(compute, compute, compute)
-    return Arithmetic(reducer_of_floats, source, result, constant, divisor=math.prod(sizes), chains=result in FLOATS)
+    of_floats = Arithmetic(Mean(compute, compute, compute), source, result, constant, chains=result in FLOATS)
+    if result == "float64":  # whose users compare it, bit for bit, with one axis after the other
+        return of_floats._replace(rounds_passes=True)
+    return of_floats._replace(divisor=math.prod(sizes))
 
 
 def _weighted(source: DType, result: DType, constant: float | None, weights: Sequence[Floats]) -> Arithmetic:

@@ -35,7 +35,8 @@ def any_plan(request, monkeypatch):
     elif request.param == "a launch for each axis":
         monkeypatch.setattr(lowering._Launches, "_is_small", lambda self: False)
         monkeypatch.setattr(lowering._Launches, "_cheapest_cuts", lambda self: range(len(self._work.passes) + 1))
-        monkeypatch.setattr(lowering, "_PIECE_BYTES", 4096)
+        monkeypatch.setattr(lowering, "_BAND_BYTES", 1024)
+        monkeypatch.setattr(lowering, "_LEAST_OUTPUTS_PER_HALO", 0)
     cache.clear()
     request.addfinalizer(cache.clear)
 

@@ -16,6 +16,7 @@ from geometry import FLOATS, INTEGERS, pick, to_array, to_tensor
 from option_reference import MODES, Padded, Pooled, random_call
 from slidewin._core import borders, cache, pieces
 from slidewin._cpu import windows
+from slidewin._cpu.filters import lowering
 
 nan = np.nan
 POOLS = ("max_pool", "min_pool", "avg_pool", "sum_pool", "lp_pool")
@@ -29,6 +30,7 @@ def any_pieces(request, monkeypatch):
             (windows, "_PIECE_BYTES", 1024),
             (windows, "_LEAST_GATHERED", 1),
             (windows, "_LONG_ROW_BYTES", 1),
+            (lowering, "_BAND_BYTES", 256),
             (pieces, "_LEAST_ROW", 4),
             (pieces, "_LEAST_INTERIOR", 0.1),
             (pieces, "_LEAST_OUTPUTS_PER_HALO", 1),

@@ -13,7 +13,9 @@ import trials
 from operations import conv_op, pool_op, unpool_op
 from slidewin._core import cache
 from slidewin._core.memory import Form
-from slidewin._cpu import depthwise
+from slidewin._cpu import depthwise, windows
+from slidewin._cpu.filters.kernel import filter_tiles
+from slidewin._cpu.jit.executable import Executable
 from slidewin._cpu.jit.frame import pack
 from slidewin._cpu.lowering import lower
 from slidewin._cpu.stencil import planner
@@ -61,7 +63,7 @@ def test_a_huge_window_is_reduced_in_passes_and_in_bounded_scratch(name, shape, 
     op = pool_op(name, shape, "float32", options)
     for each in [op, PoolGradient(op)] if name == "avg_pool" else [op]:
         program = program_of(each)
-        assert all(plan.arguments[0].passes is not None for plan, _ in program.launches)
+        assert all(plan.generator is filter_tiles or plan.arguments[0].passes for plan, _ in program.launches)
         assert all(plan.scratch <= MOST_SCRATCH for plan, _ in program.launches)
         assert sum(form.nbytes for form in program.temporaries) <= (len(shape) - 1) * op.inputs()[0].nbytes
 
@@ -76,8 +78,14 @@ def test_the_workspace_of_a_huge_window_does_not_grow_with_the_batch(channels_la
 
 
 @pytest.mark.parametrize(("shape", "size"), [((4096, 4096), 127), ((40_000, 40_000), 401)])
-def test_one_launch_where_temporaries_would_save_no_memory(shape, size):
+def test_one_launch_where_temporaries_would_save_no_memory(monkeypatch, shape, size):
+    monkeypatch.setattr(windows, "_LONG_WINDOW", size + 1)  # which keeps it on the tile engine
     assert len(plans_of(pool_op("avg_pool", shape, "float32", {"kernel_size": size, "stride": 1}))) == 1
+
+
+def test_the_temporaries_of_a_vast_plane_hold_a_band():
+    op = pool_op("avg_pool", (40_000, 40_000), "float32", {"kernel_size": 401, "stride": 1})
+    assert Executable(program_of(op))._arena.nbytes < op.inputs()[0].nbytes / 20
 
 
 @pytest.mark.parametrize(

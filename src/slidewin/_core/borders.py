@@ -61,11 +61,15 @@ def padded(axis: Axis) -> Axis:
     return axis._replace(length=axis.before + axis.length + axis.after, before=0, after=0)
 
 
-def with_reflected(segment: Segment, length: int) -> Segment:
-    """A segment of an axis of this length, grown to hold what its padding mirrors. Its other padding turns negative."""
+def with_repeated(segment: Segment, length: int, mode: Mode) -> Segment:
+    """A segment of an axis of this length, grown to hold what its padding repeats. Its other padding turns negative."""
     low, axis = segment
-    high = low + axis.length
-    grown_low = max(0, min(low, length - axis.after - 1)) if axis.after else low
-    grown_high = min(length, max(high, axis.before + 1)) if axis.before else high
+    high = grown_high = low + axis.length
+    grown_low = low
+    if mode == "wrap" and max(axis.before, axis.after) > 0:
+        grown_low, grown_high = 0, length
+    elif mode in ("reflect", "symmetric"):
+        grown_low = max(0, min(low, length - axis.after - 1)) if axis.after > 0 else low
+        grown_high = min(length, max(high, axis.before + 1)) if axis.before > 0 else high
     before, after = axis.before - (low - grown_low), axis.after - (grown_high - high)
     return Segment(grown_low, axis._replace(length=grown_high - grown_low, before=before, after=after))

@@ -205,7 +205,8 @@ class _Pieces:
         value = X / (divisor if op.divisor else count) if op.definition.divides else X
         formula, numbers = where(count < fewest, math.nan, value), (op.fewest_values, op.divisor or 1)
         if _suits_filter(reducing) and _has_long_rows(reducing, x):
-            lower_pool_as_filter(program, target, reducing, x, y, completion=Completion(formula, counts, numbers))
+            completion = Completion(formula, counts.dtype, numbers)
+            lower_pool_as_filter(program, target, reducing, x, y, completion=completion, counts=(counts,))
             return
         totals = y
         if not op.definition.selects:

@@ -280,7 +280,7 @@ def fixed_pool(
     sizes = check.positive_per_axis("kernel_size", kernel_size, len(dims), shape)
     ceil, label = check.flag("ceil_mode", ceil_mode, shape), ("kernel_size=", kernel_size)
     window = check.fixed_window(_filled(shape, dims), dims, sizes, stride, padding, dilation, ceil, label, is_bordered)
-    window = _of_few_axes(window._replace(shape=shape), argmax, "kernel_size", kernel_size)
+    window = _of_few_axes(window._replace(shape=shape), argmax, axes, "kernel_size", kernel_size)
     check.result_size(window.out_shape, shape, "padding", padding)
     return Pool(window, x.dtype, axis_order(shape, x.strides), reduction, argmax)
 
@@ -315,7 +315,7 @@ def adaptive_pool(
     for dim, size in zip(dims, check.per_axis("output_size", output_size, len(dims), shape), strict=True):
         outputs = lengths[dim] if size is None else check.integer("output_size", size, shape, 1, output_size)
         window_axes.append(adaptive_axis(lengths[dim], outputs))
-    window = _of_few_axes(check.sorted_window(shape, dims, window_axes), argmax, "output_size", output_size)
+    window = _of_few_axes(check.sorted_window(shape, dims, window_axes), argmax, axes, "output_size", output_size)
     check.result_size(window.out_shape, shape, "output_size", output_size)
     return Pool(window, x.dtype, axis_order(shape, x.strides), reduction, argmax)
 
@@ -328,13 +328,14 @@ def _filled(shape: Shape, dims: Shape) -> Shape:
     return tuple([1 if size == 0 else size for size in shape])
 
 
-def _of_few_axes(window: Window, argmax: DType | None, name: str, value: object) -> Window:
+def _of_few_axes(window: Window, argmax: DType | None, axes: object, name: str, value: object) -> Window:
     """Indices count through all the axes that were named, so with those the window keeps them."""
     if len(window.dims) <= check.MAX_AXES:
         return window
     moving = window.without_identities()
     if len(moving.dims) > check.MAX_AXES:
         problem = f"gives {len(moving.dims)} window axes that do something; there may be {check.MAX_AXES}"
+        name, value = (name, value) if axes is None else ("axes", axes)
         raise ValueError(check.complaint(name, value, window.shape, problem))
     kept = window if argmax else moving
     check.not_empty(kept.shape, kept.dims)

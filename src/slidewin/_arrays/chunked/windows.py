@@ -118,8 +118,8 @@ class _Grid:
         for dim, segments in (given or {}).items():
             self._segments[dim] = segments
         for dim, mode in zip(window.dims, modes, strict=False):
-            if mode in ("reflect", "symmetric"):
-                self._segments[dim] = [borders.with_reflected(each, x.shape[dim]) for each in self._segments[dim]]
+            if mode != "wrap":
+                self._segments[dim] = [borders.with_repeated(each, x.shape[dim], mode) for each in self._segments[dim]]
         read, written = attrgetter("length"), attrgetter("outputs")
         if transposed:
             read, written = written, read

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import pairwise
 
+from slidewin._core import borders
 from slidewin._core.borders import Mode
 from slidewin._core.dtypes import ITEMSIZE
 from slidewin._core.memory import Form, axis_order
 from slidewin._core.program import Buffer, Program
-from slidewin._core.window import Shape, Window, with_sizes
+from slidewin._core.segments import Segment, split
+from slidewin._core.window import Axis, Shape, Window, with_sizes
 from slidewin._cpu.filters import arithmetic
 from slidewin._cpu.filters.arithmetic import Arithmetic
 from slidewin._cpu.filters.geometry import DESTINATION, Geometry, geometry_of
@@ -26,8 +27,8 @@ from slidewin._cpu.loops.replay import Replays
 from slidewin._ops.filter import Filter, Pass
 from slidewin._ops.pool import Pool
 
-_PIECE_BYTES = 32 << 20
-"""Of a temporary between launches, unless one step along the outermost dimension takes more."""
+_BAND_BYTES = 32 << 20
+_LEAST_OUTPUTS_PER_HALO = 2
 _SMALL_WINDOW = 16
 """Passes up to this size always share a launch, if a row is long enough to fill vectors."""
 _LONG_ROW = 32
@@ -43,6 +44,8 @@ class _Work:
     counts_inside: bool = False
     parameter: float = 0.0
     completion: Completion | None = None
+    counts: tuple[Buffer, ...] = ()
+    """One array, if there is a completion."""
 
 
 def lower_filter(
@@ -63,6 +66,7 @@ def lower_pool_as_filter(
     y: Buffer,
     border: tuple[Mode, float] | None = None,
     completion: Completion | None = None,
+    counts: tuple[Buffer, ...] = (),
 ) -> None:
     """For a stride and a dilation of 1, and no argmax. A `border` is a mode and its constant."""
     mode: Mode = "constant" if border is None else border[0]
@@ -75,30 +79,35 @@ def lower_pool_as_filter(
 
     counts_inside = op.definition.divides and op.divisor_varies
     modes, passes = dict.fromkeys(dims, mode), [Pass((dim,)) for dim in dims]
-    work = _Work(window, modes, passes, arithmetic_of, counts_inside, op.p, completion)
+    work = _Work(window, modes, passes, arithmetic_of, counts_inside, op.p, completion, counts)
     _lower(program, target, work, x, y)
 
 
 def _lower(program: Program[KernelPlan], target: Target, work: _Work, x: Buffer, y: Buffer) -> None:
-    order = axis_order(x.shape, x.strides)
-    if not geometry_of(work.window, work.modes, [x, y], order).is_dense(DESTINATION, ITEMSIZE[y.dtype]):
-        dense = program.temporary(Form(y.dtype, y.shape, order))
-        _lower(program, target, work, x, dense)
-        lower_copy(program, target, dense, y)
-        return
+    """Large temporaries hold one band of the outermost dimension at a time."""
     launches = _Launches(target, work, x, y)
-    outermost = next((dim for dim in order if x.shape[dim] > 1), None)
-    pieces = math.ceil(launches.temporary_bytes / _PIECE_BYTES)
-    if pieces <= 1 or outermost is None or outermost in work.window.dims or work.completion:
+    if launches.temporary_bytes <= _BAND_BYTES:
         launches.append_to(program)
         return
-    replays, size = Replays(program), max(1, x.shape[outermost] // pieces)
-    for start in range(0, x.shape[outermost], size):
-        count = min(size, x.shape[outermost] - start)
-        parts = [each.narrowed(outermost, start, count) for each in (x, y)]
-        if not replays.replay(count, parts):
-            with replays.recording(count, parts):
-                _Launches(target, work, *parts).append_to(program)
+    dim = next(dim for dim in axis_order(x.shape, x.strides) if y.shape[dim] > 1)
+    replays, first = Replays(program), 0
+    for origin, axis in _bands(work, dim, launches.temporary_bytes):
+        source = x.narrowed(dim, origin, axis.length)
+        result, *counts = [each.narrowed(dim, first, axis.outputs) for each in (y, *work.counts)]
+        first += axis.outputs
+        if not replays.replay(axis, [source, result, *counts]):
+            axes = [axis if at == dim else each for at, each in zip(work.window.dims, work.window.axes, strict=True)]
+            band = replace(work, window=Window(source.shape, work.window.dims, tuple(axes)), counts=tuple(counts))
+            with replays.recording(axis, [source, result, *counts]):
+                _Launches(target, band, source, result).append_to(program)
+
+
+def _bands(work: _Work, dim: int, temporary_bytes: int) -> list[Segment]:
+    length = work.window.shape[dim]
+    (whole,) = work.window.along([dim]).axes or [Axis(length, length)]
+    size = max(1, whole.outputs * _BAND_BYTES // temporary_bytes, _LEAST_OUTPUTS_PER_HALO * (whole.size - 1))
+    segments = split(whole, range(size, whole.outputs, size))
+    return [borders.with_repeated(each, length, work.modes.get(dim, "edge")) for each in segments]
 
 
 class _Launches:
@@ -107,9 +116,17 @@ class _Launches:
     def __init__(self, target: Target, work: _Work, x: Buffer, y: Buffer) -> None:
         self._target, self._work, self._x, self._y = target, work, x, y
         self._order, self._plan = axis_order(x.shape, x.strides), cache(self._planned)
+        self._is_direct = geometry_of(work.window, work.modes, [x, y], self._order).is_dense(
+            DESTINATION, ITEMSIZE[y.dtype]
+        )
+        """Whether the rows of y are dense, so that the last launch can write them."""
         count = len(work.passes)
         self._cuts = [0, count] if count <= 1 or self._is_small() else self._cheapest_cuts()
-        self.temporary_bytes = max([self._form_after(*span).nbytes for span in self._spans[:-1]], default=0)
+        buffered = [span for span in self._spans if not self._writes_y(span[1])]
+        self.temporary_bytes = max([self._form_after(*span).nbytes for span in buffered], default=0)
+
+    def _writes_y(self, stop: int) -> bool:
+        return self._is_direct and stop == len(self._work.passes)
 
     @property
     def _spans(self) -> list[tuple[int, int]]:
@@ -119,16 +136,17 @@ class _Launches:
         work, source = self._work, self._x
         for start, stop in self._spans:
             is_last = stop == len(work.passes)
-            destination = self._y if is_last else program.temporary(self._form_after(start, stop))
+            destination = self._y if self._writes_y(stop) else program.temporary(self._form_after(start, stop))
             geometry, plan = self._plan(start, stop)
             counted = self._counted(geometry) if work.counts_inside and is_last else None
             kernel = plan.kernel_plan(counted, work.parameter, work.completion if is_last else None)
             program.launch(kernel, source, destination, *self._counts_for(stop))
             source = destination
+        if not self._is_direct:
+            lower_copy(program, self._target, source, self._y)
 
-    def _counts_for(self, stop: int) -> list[Buffer]:
-        completion = self._work.completion
-        return [completion.counts] if completion and stop == len(self._work.passes) else []
+    def _counts_for(self, stop: int) -> tuple[Buffer, ...]:
+        return self._work.counts if stop == len(self._work.passes) else ()
 
     def _is_small(self) -> bool:
         work = self._work
@@ -154,13 +172,14 @@ class _Launches:
         return with_sizes(self._x.shape, window.dims, [axis.outputs for axis in window.axes])
 
     def _form_after(self, start: int, stop: int) -> Form:
-        return Form(self._work.arithmetic_of(start, stop).result, self._shape_after(stop), self._order)
+        dtype = self._y.dtype if stop == len(self._work.passes) else self._work.arithmetic_of(start, stop).result
+        return Form(dtype, self._shape_after(stop), self._order)
 
     def _planned(self, start: int, stop: int) -> tuple[Geometry, FilterPlan]:
         work, is_last = self._work, stop == len(self._work.passes)
         computing, window = work.arithmetic_of(start, stop), work.window.along(self._dims(start, stop))
         source: Array = Form(computing.source, self._shape_after(start), self._order).layout() if start else self._x
-        destination: Array = self._y if is_last else self._form_after(start, stop).layout()
+        destination: Array = self._y if self._writes_y(stop) else self._form_after(start, stop).layout()
         kept = work.window.dims if work.counts_inside and is_last else ()
         geometry = geometry_of(window, work.modes, [source, destination, *self._counts_for(stop)], self._order, kept)
         sizes = {dim: axis.size for dim, axis in zip(window.dims, window.axes, strict=True)}

@@ -279,7 +279,7 @@ class FilterPlan:
             pixel=geometry.pixel(itemsize),
             is_dense=geometry.is_dense(SOURCE, itemsize),
             has_dense_pixels=geometry.channels.strides[SOURCE] == itemsize,
-            completion=None if completion is None else (completion.counts.dtype, completion.formula),
+            completion=None if completion is None else (completion.count_type, completion.formula),
             rounds_passes=arithmetic.rounds_passes,
             needs_no_correction=isinstance(whole_of(arithmetic.reducer), RoundedMean) and divisor % 2 == 1,
         )

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Generic, NamedTuple
 
 from slidewin._core.dtypes import DType
-from slidewin._core.program import Buffer
 from slidewin._cpu.filters.arithmetic import Method
 from slidewin._cpu.filters.geometry import Pixel
 from slidewin._cpu.jit.frame import Int, Table
@@ -71,11 +70,13 @@ class RunningSum(NamedTuple, Generic[Int]):
 
 
 class Completion(NamedTuple):
-    """Of a pool that skips NaNs: y is a formula of the total, as x, and of the counts and some numbers, as operands."""
+    """Of a pool that skips NaNs: y is a formula of the total, as x, and of the count and some numbers, as operands.
+
+    The counts have dense rows, and can be read for `SLACK` elements past their end.
+    """
 
     formula: Formula
-    counts: Buffer
-    """Dense, in the order of the source. It can be read for `SLACK` elements past its end."""
+    count_type: DType
     numbers: tuple[float, float]
 
 

@@ -73,10 +73,27 @@ def test_random_calls(name, seed, any_plan):
     options, function = random_options(rng, name, x), getattr(ndimage, name)
     y = function(Fence(at_end=seed % 2).array(x) if x.flags.writeable else x, **options)
     assert_as_scipy(name, x, options, y)
-    out = geometry.arranged(rng, geometry.poisoned(x.shape, y.dtype.name), geometry.pick(rng, ("dense", "stepped")))
-    out = Fence(at_end=seed % 2).array(out, writable=True)
+    layout = geometry.pick(rng, ("dense", "sliced", "stepped", "reversed", "permuted"))
+    out = Fence(at_end=seed % 2).array(geometry.arranged(rng, geometry.poisoned(x.shape, y.dtype.name), layout), True)
     assert function(x, **options | {"output": out}) is out
     assert_as_scipy(name, x, options, out)
+
+
+@pytest.mark.parametrize("view", [np.s_[..., :3], np.s_[10:30, ::-1, :3], np.s_[:, 3:40], np.s_[..., 1:2]])
+@pytest.mark.parametrize("axes", [(2, 0, 1), (0, 1, 2), (1, 0)])
+def test_only_the_output_is_written(view, axes, any_plan):
+    whole, expected = np.full((2, 40, 50, 4), 255, np.uint8)
+    x = geometry.values(geometry.generator(), whole[view].shape, "uint8")
+    ndimage.gaussian_filter(x, 1, output=whole[view], axes=axes)
+    expected[view] = scipy.ndimage.gaussian_filter(x, 1, axes=axes)
+    accuracy.assert_exact(whole, expected)
+
+
+@pytest.mark.parametrize("taps", [7, 11, 21])
+def test_weights_that_are_symmetric_only_to_rounding(taps):
+    weights = np.exp(-(np.linspace(-1, 1, taps) ** 2))
+    x, options = np.repeat(np.arange(256, dtype=np.uint8), 30), {"weights": weights / weights.sum()}
+    assert_as_scipy("correlate1d", x, options, ndimage.correlate1d(x, **options))
 
 
 @pytest.mark.parametrize("seed", geometry.seeds(2))

@@ -6,6 +6,7 @@ import dask.array as da
 import numpy as np
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn import functional as F
 
 import accuracy
@@ -13,10 +14,13 @@ import geometry
 import slidewin
 from fence import Fence
 from geometry import FLOATS, INTEGERS, pick, to_array, to_tensor
+from operations import pool_op
 from option_reference import MODES, Padded, Pooled, random_call
 from slidewin._core import borders, cache, pieces
+from slidewin._core.memory import Layout
 from slidewin._cpu import windows
 from slidewin._cpu.filters import lowering
+from slidewin._cpu.lowering import lower
 
 nan = np.nan
 POOLS = ("max_pool", "min_pool", "avg_pool", "sum_pool", "lp_pool")
@@ -260,6 +264,42 @@ def test_views_of_images(view, dtype):
         accuracy.check_pool("max_pool", image, options, slidewin.max_pool(Fence(at_end).array(image), **options))
 
 
+@pytest.mark.parametrize("size", [2, 16])
+def test_the_gradient_of_max_over_a_view(size):
+    x = torch.randn(4, 4, 64, 128, requires_grad=True)
+    ours, theirs = slidewin.max_pool(x[..., ::2], size), F.max_pool2d(x[..., ::2], size)
+    torch.testing.assert_close(*(torch.autograd.grad(each.sum(), x) for each in (ours, theirs)))
+
+
+def test_a_vast_view_under_one_window_is_not_gathered():
+    op = pool_op("adaptive_avg_pool", (9000, 9000, 3), "float32", {"output_size": (1, 1), "axes": (0, 1)})
+    program = lower(op, [Layout("float32", (9000, 9000, 3), (144_000, 16, 4))], [op.results()[0].layout()])
+    assert sum(form.nbytes for form in program.temporaries) < 1 << 21
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("padding", [(4, 0), (0, 4), (13, 13)])
+def test_dask_blocks_that_are_shorter_than_the_padding(mode, padding):
+    x = np.arange(1.0, 13)
+    options = {"kernel_size": (5,), "stride": (1,), "padding": (padding,), "dilation": (1,), "axes": (0,)}
+    options["pad_mode"] = mode
+    Pooled("avg_pool", x, options).check(slidewin.avg_pool(da.from_array(x, 3), **options).compute())
+
+
+def test_one_dynamic_graph_serves_every_size():
+    counter, weight = CompileCounterWithBackend("aot_eager"), torch.randn(3, 1, 3, 3)
+
+    def function(x):
+        y = slidewin.depthwise_conv(x, weight, padding=1, pad_mode="wrap")
+        return slidewin.avg_pool(y, 5, 1, 2, pad_mode="reflect")
+
+    compiled = torch.compile(function, backend=counter, fullgraph=True, dynamic=True)
+    for shape in [(2, 3, 11, 12), (2, 3, 17, 9)]:
+        x = torch.randn(shape, requires_grad=True)
+        torch.testing.assert_close(*(torch.autograd.grad(each(x).square().sum(), x) for each in (compiled, function)))
+    assert counter.frame_count == 1
+
+
 @pytest.mark.parametrize("options", [{"stride": 1}, {"stride": 2}, {"stride": 1, "skipna": True}])
 def test_no_padded_copy_is_made(options):
     x = np.ones((3000, 3000), np.float32)
@@ -281,6 +321,8 @@ def test_no_padded_copy_is_made(options):
         ("f4", {"pad_mode": "constant", "pad_value": "1"}, TypeError, "must be a number"),
         ("u1", {"pad_mode": "constant", "pad_value": 256}, ValueError, "out of the range of uint8"),
         ("u1", {"pad_mode": "constant", "pad_value": nan}, ValueError, "out of the range of uint8"),
+        ("f4", {"pad_mode": "constant", "pad_value": 10**400}, ValueError, "out of the range of float32"),
+        ("f4", {"dtype": torch.complex64}, TypeError, "dtype='complex64' cannot"),
         ("f4", {"min_count": 2}, ValueError, "needs skipna=True"),
         ("f4", {"skipna": True, "min_count": -1}, ValueError, "at least 0"),
         ("f4", {"skipna": "yes"}, TypeError, "True or False"),

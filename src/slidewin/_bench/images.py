@@ -102,9 +102,10 @@ def _beside_opencv() -> list[ImageCase]:
 
     # OpenCV's blur rounds a reciprocal. Its Gaussian has weights of 8 bits and rounds, where SciPy's truncates twice.
     levels = {"blur": 1, "dilate": 0, "GaussianBlur": 4}
+    names = {"blur": "blur", "dilate": "dilate", "GaussianBlur": "gaussian"}
     return [
         ImageCase(
-            f"cv-{function.lower().removesuffix('blur') or 'blur'}-{kind}-{size}",
+            f"cv-{names[function]}-{kind}-{size}",
             f"{function} {joined(shape)} k{size}x{size}",
             f"cv2.{function}",
             shape,

@@ -51,9 +51,20 @@ def runs(start: int, stop: int, length: int, mode: Mode) -> Integers:
     return np.stack([starts, stops, firsts, steps], axis=1)
 
 
-def runs_around(axis: Axis, mode: Mode) -> list[Run]:
-    """For an axis and its padding."""
-    return list(map(Run._make, runs(-axis.before, axis.length + axis.after, axis.length, mode).tolist()))
+def runs_of_padding(axis: Axis, mode: Mode) -> list[Run]:
+    """Those that repeat elements. They are found on a short axis and moved apart, so the length may be symbolic."""
+    reach = int(max(axis.before, axis.after)) + 1
+    length = 2 * reach if axis.length >= 2 * reach else int(axis.length)
+
+    def moved(position: int) -> int:
+        return position + axis.length - length if position >= reach else position
+
+    found = map(Run._make, runs(-int(axis.before), length + int(axis.after), length, mode).tolist())
+    return [
+        Run(moved(start), moved(start) + stop - start, moved(first), step)
+        for start, stop, first, step in found
+        if start != 0 and first != CONSTANT
+    ]
 
 
 def padded(axis: Axis) -> Axis:

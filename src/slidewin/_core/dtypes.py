@@ -32,8 +32,10 @@ def name_of(dtype: object) -> str | None:
     """Of what a user gave as a type: PyTorch's, or anything for `numpy.dtype`."""
     if dtype is None:
         return None
-    name = str(dtype).removeprefix("torch.")
-    return name if name in DTYPES else np.dtype(cast(DTypeLike, dtype)).name
+    name = str(dtype)
+    if name in DTYPES or name.startswith("torch."):
+        return name.removeprefix("torch.")
+    return np.dtype(cast(DTypeLike, dtype)).name
 
 
 def arithmetic_type(dtype: DType) -> DType:

@@ -12,6 +12,7 @@ from slidewin._core.window import Axis, Shape, Window, ceil_div
 
 _LEAST_OUTPUTS_PER_HALO = 4
 _LEAST_ROW = 256
+"""Elements that a cut leaves along the innermost dimension, so that vectors stay full."""
 _LEAST_INTERIOR = 7 / 8
 """Of the outputs along each axis, for the others to be worth a frame of thin boxes."""
 

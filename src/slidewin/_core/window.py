@@ -43,6 +43,8 @@ class Axis(NamedTuple):
 
     A fixed window starts at `o * stride - before`. An adaptive one spans floor(o L / O) to
     ceil((o + 1) L / O), and its `size` is that of its longest span.
+
+    Under a border, `before` and `after` may be negative: the input then holds elements that only the padding repeats.
     """
 
     length: int
@@ -70,6 +72,11 @@ class Axis(NamedTuple):
         if self.adaptive:
             return 0
         return max(0, self.span - self.before - self.length)
+
+    @property
+    def passes_padding(self) -> bool:
+        """Whether `ceil_mode` takes the last window beyond the padding."""
+        return self.overhang > max(self.after, 0)
 
     @property
     def is_identity(self) -> bool:

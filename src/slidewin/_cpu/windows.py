@@ -39,12 +39,22 @@ from slidewin._ops.pool import Pool
 
 _PIECE_BYTES = 4 << 20
 _MOST_PIECES = 512
+"""A vast array gets larger pieces, so that its program stays small."""
+_MOST_GATHERED_BYTES = 64 << 20
+"""Of a view's smallest piece. Adaptive and global windows cannot be cut."""
 _LEAST_GATHERED = 1 << 14
 """Elements of a view, below which planning one more launch costs more than it gains."""
+_LEAST_SHARE_READ = 1 / 16
+"""Of a view's elements, for gathering them all to pay."""
 _LEAST_PIXEL_BYTES = 16
+"""A narrower pixel fills no vector."""
 _LONG_WINDOW = 9
 _LONG_ROW_BYTES = 256
+"""From both of these on the filter kernel beats the tile engine, as measured on Zen 3."""
 _MOST_TAPS_PER_OUTPUT = 4
+
+_COUNT, _FEWEST, _DIVISOR, _TOTAL = map(operand, range(4))
+"""The operands of a `Completion`, and the total where that is an array too."""
 
 
 def lower_window(
@@ -55,7 +65,7 @@ def lower_window(
     results: Sequence[Buffer],
 ) -> None:
     inner, x = op.inner if isinstance(op, Bordered) else op, inputs[0]
-    is_bordered, is_scattered = isinstance(op, Bordered), _is_scattered(inner, x)
+    is_bordered, is_scattered = isinstance(op, Bordered), _is_scattered(inner, x) and _can_gather(inner.window, x)
     if isinstance(inner, Pool) and _suits_filter(inner) and (is_bordered or is_scattered or _is_long(inner, x)):
         border = (op.mode, number_in(op.constant)) if isinstance(op, Bordered) else None
         lower_pool_as_filter(program, target, inner, x, results[0], border)
@@ -77,7 +87,7 @@ def _lower_dense(
 
 
 def _needs_counts(op: Pool | Conv) -> bool:
-    """An extreme of no values is NaN by itself, and their sum 0."""
+    """Two pools that skip NaNs need none: a plain extreme, which of no values is NaN, and a sum that may be of none."""
     if not isinstance(op, Pool) or op.min_count is None:
         return False
     if op.definition.selects:
@@ -91,7 +101,7 @@ def _suits_filter(op: Pool) -> bool:
         [
             axis.stride == axis.dilation == 1
             and not axis.adaptive
-            and axis.overhang <= max(axis.after, 0)
+            and not axis.passes_padding
             and axis.size <= _MOST_TAPS_PER_OUTPUT * axis.outputs
             for axis in op.window.axes
         ]
@@ -119,11 +129,21 @@ def _is_scattered(op: Pool | Conv, x: Buffer) -> bool:
     return geometry.channels.extent * itemsize < _LEAST_PIXEL_BYTES and not geometry.is_dense(SOURCE, itemsize)
 
 
+def _can_gather(window: Window, x: Buffer) -> bool:
+    """Whether the pieces would be small, and the windows read enough of them."""
+    least = [axis.length if axis.adaptive else min(axis.length, axis.extent) for axis in window.axes]
+    channels = geometry_of(window, {}, [x], axis_order(x.shape, x.strides)).channels.extent
+    share = math.prod([min(1, axis.size * axis.outputs / axis.length) for axis in window.axes])
+    return math.prod(least) * channels * ITEMSIZE[x.dtype] <= _MOST_GATHERED_BYTES and share >= _LEAST_SHARE_READ
+
+
 def _is_depthwise(op: Conv) -> bool:
     return op.channels == 1 and not op.transposed
 
 
 class _Pieces:
+    """Runs an operation piece by piece: gathered if need be, counted if it skips NaNs, and with its indices mended."""
+
     def __init__(
         self,
         program: Program[KernelPlan],
@@ -135,12 +155,12 @@ class _Pieces:
     ) -> None:
         self._program, self._target, self._inputs, self._results = program, target, inputs, results
         self._is_bordered, self._op = isinstance(op, Bordered), op.inner if isinstance(op, Bordered) else op
-        self._mode: Mode = op.mode if isinstance(op, Bordered) else "edge"
+        self._mode: Mode = op.mode if isinstance(op, Bordered) else "edge"  # with none, no piece reaches beyond x
         self._constant = op.constant if isinstance(op, Bordered) else "0"
         self._x = x = inputs[0]
         self._order = axis_order(x.shape, x.strides)
-        self._counts = _needs_counts(self._op)
-        self._dtype: DType = "float64" if self._counts and x.dtype not in FLOATS else x.dtype
+        self._is_counted = _needs_counts(self._op)
+        self._dtype: DType = "float64" if self._is_counted and x.dtype not in FLOATS else x.dtype
         """Of a gathered piece. Only floats are counted."""
         self._gathers_all = gathers_all or self._dtype != x.dtype
         self._replays = Replays(program)
@@ -148,7 +168,7 @@ class _Pieces:
     def lower(self) -> None:
         whole, shape = pieces.whole(self._op.window, self._is_bordered), self._x.shape
         room = max(_PIECE_BYTES // ITEMSIZE[self._dtype], pieces.elements_of(whole) // _MOST_PIECES)
-        cuts_all = self._gathers_all or self._counts
+        cuts_all = self._gathers_all or self._is_counted
         is_small = pieces.elements_of(whole) <= room
         for box in [whole] if cuts_all or is_small else pieces.framed(whole, shape, self._order):
             stays_whole = not cuts_all and pieces.is_inside(box, shape)
@@ -177,14 +197,14 @@ class _Pieces:
                 if crossing or self._gathers_all:
                     x = self._gathered(x, crossing)
                 op = replace(op, window=window, dtype=x.dtype)
-                if isinstance(op, Pool) and self._counts:
+                if isinstance(op, Pool) and self._is_counted:
                     self._lower_counted(op, x, results)
                 else:
                     _lower_dense(self._program, self._target, op, [x, *parameters], results)
-        if len(results) > 1:
+        if len(results) > 1 and results[1].dtype == "int64":  # the number of a tap is the same in any piece
             starts = {dim: part.start for dim, part in enumerate(piece)}
             arguments = self._op.window, self._mode, window, starts, results
-            lower_reindex(self._program, self._target, *arguments, skips_nan=self._counts)
+            lower_reindex(self._program, self._target, *arguments, skips_nan=self._is_counted)
 
     def _gathered(self, x: Buffer, crossing: dict[int, Axis]) -> Buffer:
         window = Window(x.shape, tuple(crossing), tuple(crossing.values()))
@@ -201,9 +221,8 @@ class _Pieces:
         _lower_dense(program, target, op.counting(counts.dtype), [x], [counts])
 
         reducing = replace(op, min_count=0, divisor=None, reduction=op.reduction if op.definition.selects else "sum")
-        count, fewest, divisor, total = map(operand, range(4))
-        value = X / (divisor if op.divisor else count) if op.definition.divides else X
-        formula, numbers = where(count < fewest, math.nan, value), (op.fewest_values, op.divisor or 1)
+        value = X / (_DIVISOR if op.divisor else _COUNT) if op.definition.divides else X
+        formula, numbers = where(_COUNT < _FEWEST, math.nan, value), (op.fewest_values, op.divisor or 1)
         if _suits_filter(reducing) and _has_long_rows(reducing, x):
             completion = Completion(formula, counts.dtype, numbers)
             lower_pool_as_filter(program, target, reducing, x, y, completion=completion, counts=(counts,))
@@ -213,7 +232,7 @@ class _Pieces:
             totals, reducing = program.temporary(form._replace(dtype=compute)), replace(reducing, result=compute)
         _lower_dense(program, target, reducing, [x], [totals, *results[1:]])
         operands = counts, *[self._number(number, compute, y) for number in numbers], totals
-        lower_pointwise(program, target, compute, y, Fusion(substituted(formula, {X: total}), operands))
+        lower_pointwise(program, target, compute, y, Fusion(substituted(formula, {X: _TOTAL}), operands))
 
     def _number(self, value: int, dtype: DType, like: Buffer) -> Buffer:
         number = self._program.temporary(contiguous(dtype, (1,)))

@@ -173,6 +173,11 @@ def _padding_pair(item: object, whole: object, length: int, extent: int, stride:
     return before, after
 
 
+def stand_in(length: int) -> int:
+    """An empty axis may turn out to do nothing. Until it is refused or dropped, it counts as one element."""
+    return 1 if length == 0 else length
+
+
 def fixed_window(
     shape: Shape,
     dims: Shape,
@@ -191,8 +196,9 @@ def fixed_window(
     pads = per_axis("padding", padding, rank, shape)
     axes = []
     for dim, size, step, spacing, pad in zip(dims, sizes, strides, dilations, pads, strict=True):
-        before, after = _padding_pair(pad, padding, shape[dim], (size - 1) * spacing + 1, step, shape)
-        axes.append(fixed_axis(shape[dim], size, step, spacing, before, after, ceil_mode, is_bordered))
+        length = stand_in(shape[dim])
+        before, after = _padding_pair(pad, padding, length, (size - 1) * spacing + 1, step, shape)
+        axes.append(fixed_axis(length, size, step, spacing, before, after, ceil_mode, is_bordered))
 
     def refuse(problem: str) -> ValueError:
         window = f"{label[0]}{label[1]!r} with dilation={dilation!r} and padding={padding!r}"

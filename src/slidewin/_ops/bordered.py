@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from slidewin._core import borders
-from slidewin._core.borders import CONSTANT, Mode, Run
+from slidewin._core.borders import Mode, Run
 from slidewin._core.memory import Form
 from slidewin._core.window import Axis, Window
 from slidewin._ops.base import Differentiable, Operand, Runner
@@ -77,13 +77,12 @@ class Bordered(Differentiable):
 
     def _folded(self, dx: Tensor) -> Tensor:
         """Adds the gradient of each repeated element, in place, to that of the element itself."""
-        from slidewin._ops.standard import each_axis, in_order
+        from slidewin._ops.standard import in_order
 
-        for dim, axis, _ in each_axis(self.inner.window):
+        for dim, axis in zip(self.inner.window.dims, self.inner.window.axes, strict=True):
             inside = dx.narrow(dim, axis.before, axis.length)
-            for run in borders.runs_around(axis, self.mode):
-                if run.start != 0 and run.first != CONSTANT:
-                    _add_run(inside, dim, run, dx.narrow(dim, run.start + axis.before, run.stop - run.start))
+            for run in borders.runs_of_padding(axis, self.mode):
+                _add_run(inside, dim, run, dx.narrow(dim, run.start + axis.before, run.stop - run.start))
             dx = inside
         return in_order(dx, self.inner.order)
 

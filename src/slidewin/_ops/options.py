@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import TypeVar, cast
 
@@ -22,19 +23,26 @@ from slidewin._ops.conv import Conv
 from slidewin._ops.pool import Pool
 
 Windowed = TypeVar("Windowed", Pool, Conv)
-Pair = tuple[object, object]
-"""`pad_mode` and `pad_value`, or `skipna` and `min_count`."""
+Border = tuple[object, object]
+"""`pad_mode` and `pad_value`."""
+Missing = tuple[object, object]
+"""`skipna` and `min_count`."""
 
 
 def extreme_pool(
-    operands: Sequence[Layout], border: Pair, missing: Pair, reduction: str, kernel_size: object, *window: object
+    operands: Sequence[Layout], border: Border, missing: Missing, reduction: str, kernel_size: object, *window: object
 ) -> Pool | Bordered:
     op = pool.fixed_pool(operands, reduction, kernel_size, *window, is_bordered=border[0] is not None)
     return _with_options(op, border, missing)
 
 
 def sum_pool(
-    operands: Sequence[Layout], border: Pair, missing: Pair, dtype: str | None, kernel_size: object, *window: object
+    operands: Sequence[Layout],
+    border: Border,
+    missing: Missing,
+    dtype: str | None,
+    kernel_size: object,
+    *window: object,
 ) -> Pool | Bordered:
     op = pool.fixed_pool(operands, "sum", kernel_size, *window, is_bordered=border[0] is not None)
     if dtype is None and op.dtype not in FLOATS:
@@ -44,8 +52,8 @@ def sum_pool(
 
 def avg_pool(
     operands: Sequence[Layout],
-    border: Pair,
-    missing: Pair,
+    border: Border,
+    missing: Missing,
     dtype: str | None,
     count_include_pad: object,
     divisor: object,
@@ -62,13 +70,13 @@ def adaptive_avg_pool(operands: Sequence[Layout], dtype: str | None, output_size
 
 
 def lp_pool(
-    operands: Sequence[Layout], border: Pair, p: object, kernel_size: object, *window: object
+    operands: Sequence[Layout], border: Border, p: object, kernel_size: object, *window: object
 ) -> Pool | Bordered:
     op = pool.lp_pool(operands, p, kernel_size, *window, is_bordered=border[0] is not None)
     return _with_border(op, *border)
 
 
-def depthwise_conv(operands: Sequence[Layout], border: Pair, *arguments: object) -> Conv | Bordered:
+def depthwise_conv(operands: Sequence[Layout], border: Border, *arguments: object) -> Conv | Bordered:
     return _with_border(conv.depthwise(operands, *arguments), *border)
 
 
@@ -86,12 +94,12 @@ def _with_result(op: Pool, x: Layout, dtype: str | None) -> Pool:
     return op if dtype is None or dtype == x.dtype else replace(op, dtype=x.dtype, result=cast(DType, dtype))
 
 
-def _with_options(op: Pool, border: Pair, missing: Pair) -> Pool | Bordered:
+def _with_options(op: Pool, border: Border, missing: Missing) -> Pool | Bordered:
     bordered = _with_border(op, *border)
     if not isinstance(bordered, Bordered):
         return _skipping(op, op.window, *missing)
     skipping = _skipping(op, bordered.on_padded.window, *missing)
-    return replace(bordered, inner=replace(skipping, count_include_pad=True))
+    return replace(bordered, inner=replace(skipping, count_include_pad=True))  # a border is input, and counts
 
 
 def _skipping(op: Pool, window: Window, skipna: object, min_count: object) -> Pool:
@@ -115,6 +123,8 @@ def _skipping(op: Pool, window: Window, skipna: object, min_count: object) -> Po
 def _fewest_real_taps(axis: Axis) -> int:
     if not (axis.before or axis.overhang):
         return axis.size
+    if axis.dilation == 1:  # which leaves a graph's sizes symbolic
+        return max(0, min(axis.size - axis.before, axis.size - axis.overhang, axis.length))
     axis = Axis._make(map(int, axis))
     return int(axis.real_taps(counting(axis.outputs))[1].min())
 
@@ -135,13 +145,14 @@ def _with_border(op: Windowed, mode: object, value: object) -> Windowed | Border
 
 
 def _as_element(value: float, dtype: DType, shape: Shape) -> float:
-    if dtype in FLOATS:
-        return float(value)
     if dtype == "bool":
         return int(bool(value))
-    if not math.isfinite(value) or int(value) not in integer_range(dtype):
-        raise ValueError(check.complaint("pad_value", value, shape, f"is out of the range of {dtype}"))
-    return int(value)
+    with suppress(OverflowError, ValueError):
+        if dtype in FLOATS:
+            return float(value)
+        if int(value) in integer_range(dtype):
+            return int(value)
+    raise ValueError(check.complaint("pad_value", value, shape, f"is out of the range of {dtype}"))
 
 
 EXTREME_POOL = Function(extreme_pool, ("x",), symbolic=("kernel_size",))

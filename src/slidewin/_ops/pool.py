@@ -80,8 +80,8 @@ class Pool(Differentiable):
         if self.divisor is not None:
             return False
         if self.count_include_pad:
-            return any(axis.overhang > axis.after for axis in self.window.axes)
-        return any(axis.before or axis.overhang for axis in self.window.axes)
+            return any(axis.passes_padding for axis in self.window.axes)
+        return any(axis.before > 0 or axis.overhang for axis in self.window.axes)
 
     def inputs(self) -> tuple[Form, ...]:
         return (Form(self.dtype, self.window.shape, self.order),)
@@ -277,10 +277,11 @@ def fixed_pool(
     check.dtype_among(reduction_named(reduction).dtypes, x, f"{reduction}_pool")
     argmax = _argmax(return_indices, shape)
     dims = check.window_dims("kernel_size", kernel_size, axes, channel_axis, shape)
+    _refuse_empty(shape, dims)
     sizes = check.positive_per_axis("kernel_size", kernel_size, len(dims), shape)
     ceil, label = check.flag("ceil_mode", ceil_mode, shape), ("kernel_size=", kernel_size)
-    window = check.fixed_window(_filled(shape, dims), dims, sizes, stride, padding, dilation, ceil, label, is_bordered)
-    window = _of_few_axes(window._replace(shape=shape), argmax, axes, "kernel_size", kernel_size)
+    window = check.fixed_window(shape, dims, sizes, stride, padding, dilation, ceil, label, is_bordered)
+    window = _of_few_axes(window, argmax, axes, "kernel_size", kernel_size)
     check.result_size(window.out_shape, shape, "padding", padding)
     return Pool(window, x.dtype, axis_order(shape, x.strides), reduction, argmax)
 
@@ -311,7 +312,8 @@ def adaptive_pool(
     check.dtype_among(reduction_named(reduction).dtypes, x, f"adaptive_{reduction}_pool")
     argmax = _argmax(return_indices, shape)
     dims = check.window_dims("output_size", output_size, axes, channel_axis, shape)
-    lengths, window_axes = _filled(shape, dims), []
+    _refuse_empty(shape, dims)
+    lengths, window_axes = list(map(check.stand_in, shape)), []
     for dim, size in zip(dims, check.per_axis("output_size", output_size, len(dims), shape), strict=True):
         outputs = lengths[dim] if size is None else check.integer("output_size", size, shape, 1, output_size)
         window_axes.append(adaptive_axis(lengths[dim], outputs))
@@ -320,12 +322,10 @@ def adaptive_pool(
     return Pool(window, x.dtype, axis_order(shape, x.strides), reduction, argmax)
 
 
-def _filled(shape: Shape, dims: Shape) -> Shape:
-    """Among more than three axes, an empty one may turn out to do nothing. Until then it stands as one element."""
+def _refuse_empty(shape: Shape, dims: Shape) -> None:
+    """Among more axes, that waits until those that do nothing are known."""
     if len(dims) <= check.MAX_AXES:
         check.not_empty(shape, dims)
-        return shape
-    return tuple([1 if size == 0 else size for size in shape])
 
 
 def _of_few_axes(window: Window, argmax: DType | None, axes: object, name: str, value: object) -> Window:
@@ -365,4 +365,5 @@ def _power(p: object, shape: Shape) -> float:
 
 
 FIXED_POOL = Function(fixed_pool, ("x",), symbolic=("kernel_size",))
+"""For a new reduction that needs no options; see docs/architecture.md."""
 ADAPTIVE_POOL = Function(adaptive_pool, ("x",), symbolic=("output_size",))

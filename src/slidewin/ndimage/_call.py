@@ -111,7 +111,9 @@ class Call:
         self._out[...] = 0
         return self._out
 
-    def run(self, kind: Kind, spans: Sequence[Span], passes: Sequence[Pass]) -> Array:
+    def run(self, kind: Kind, spans: Sequence[Span], passes: Sequence[Pass], cval: float | None = None) -> Array:
+        """`cval` takes the place of the caller's."""
+        constant = repr(self.cval if cval is None else cval)
         x, spans = self._x, sorted(spans)
         if not self.shape:  # an array without axes has a window of one tap
             x, spans, passes = x[None], [Span(0, 1, 0, "edge")], [each._replace(dims=(0,)) for each in passes]
@@ -119,7 +121,7 @@ class Call:
         window = Window(x.shape, tuple([each.dim for each in spans]), tuple(axes))
         order = tuple(range(x.ndim)) if self._is_lazy else axis_order(x.shape, x.strides)
         modes = tuple([each.mode for each in spans])
-        op = Filter(window, self.dtype, order, self.result, modes, repr(self.cval), kind, tuple(passes))
+        op = Filter(window, self.dtype, order, self.result, modes, constant, kind, tuple(passes))
         if self._is_lazy:
             y = _lazily(op, cast("dask.array.Array", x))
         elif self._out is None:

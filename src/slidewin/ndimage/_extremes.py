@@ -68,7 +68,7 @@ def maximum_filter(
     axes: Axes = None,
 ) -> Array:
     """The largest element of each window, which is a box of `size` or the true taps of a `footprint`."""
-    return _extreme("max", input, output, _warning(_Element(size, footprint, None, mode, cval, origin, axes)))
+    return _extreme("max", input, output, _with_warning(_Element(size, footprint, None, mode, cval, origin, axes)))
 
 
 def minimum_filter(
@@ -83,7 +83,7 @@ def minimum_filter(
     axes: Axes = None,
 ) -> Array:
     """The smallest element of each window, which is a box of `size` or the true taps of a `footprint`."""
-    return _extreme("min", input, output, _warning(_Element(size, footprint, None, mode, cval, origin, axes)))
+    return _extreme("min", input, output, _with_warning(_Element(size, footprint, None, mode, cval, origin, axes)))
 
 
 def grey_erosion(
@@ -99,7 +99,7 @@ def grey_erosion(
     axes: Axes = None,
 ) -> Array:
     """The least, over each window, of its elements less the heights in `structure`."""
-    element = _warning(_Element(size, footprint, structure, mode, cval, origin, axes))
+    element = _with_warning(_Element(size, footprint, structure, mode, cval, origin, axes))
     return _eroded(input, output, element)
 
 
@@ -116,7 +116,7 @@ def grey_dilation(
     axes: Axes = None,
 ) -> Array:
     """The greatest, over each window turned round, of its elements plus the heights in `structure`."""
-    element = _warning(_Element(size, footprint, structure, mode, cval, origin, axes))
+    element = _with_warning(_Element(size, footprint, structure, mode, cval, origin, axes))
     return _dilated(input, output, element)
 
 
@@ -133,7 +133,7 @@ def grey_opening(
     axes: Axes = None,
 ) -> Array:
     """An erosion and then a dilation, which removes bright spots that the window does not fit into."""
-    element = _warning(_Element(size, footprint, structure, mode, cval, origin, axes))
+    element = _with_warning(_Element(size, footprint, structure, mode, cval, origin, axes))
     return _dilated(_eroded(input, None, element), output, element)
 
 
@@ -150,11 +150,11 @@ def grey_closing(
     axes: Axes = None,
 ) -> Array:
     """A dilation and then an erosion, which fills dark spots that the window does not fit into."""
-    element = _warning(_Element(size, footprint, structure, mode, cval, origin, axes))
+    element = _with_warning(_Element(size, footprint, structure, mode, cval, origin, axes))
     return _eroded(_dilated(input, None, element), output, element)
 
 
-def _warning(element: _Element) -> _Element:
+def _with_warning(element: _Element) -> _Element:
     if element.size is not None and element.footprint is not None:
         warnings.warn("ignoring size because footprint is set", UserWarning, stacklevel=3)
     return element
@@ -197,9 +197,8 @@ def _extreme(kind: Literal["max", "min"], input: ArrayLike, output: Output, elem
     spans = call.spans(call.axes(axes), mask.shape, origin, mode, "footprint")
     if heights is not None and heights.shape != mask.shape:
         raise RuntimeError(f"structure array has incorrect shape: {heights.shape}, beside a footprint of {mask.shape}")
-    call.cval = _as_element(call)
     values = heights.tobytes() if heights is not None and heights.any() else None
-    return call.run(kind, spans, [Pass(tuple([each.dim for each in spans]), mask.tobytes(), values)])
+    return call.run(kind, spans, [Pass(tuple([each.dim for each in spans]), mask.tobytes(), values)], _as_element(call))
 
 
 def _as_element(call: Call) -> float:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -81,9 +81,10 @@ def holds(dtype: DType, number: float | None) -> bool:
     if number is None or dtype == "float64":
         return True
     if dtype in FLOATS:
-        size = 2 if dtype == "bfloat16" else 0
-        rounded = as_elements([number], "float16" if dtype == "float16" else "float32")
-        return math.isnan(number) or (float(rounded[0]) == number and not any(rounded.tobytes()[:size]))
+        (element,) = as_elements([number], dtype)
+        if dtype == "bfloat16":
+            element = np.uint32(int(cast(int, element)) << 16).view(np.float32)
+        return math.isnan(number) or element.item() == number
     return math.isfinite(number) and number == int(number) and int(number) in integer_range(dtype)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import pairwise
+from typing import NamedTuple
 
 from slidewin._core import borders
 from slidewin._core.borders import Mode
@@ -32,6 +33,7 @@ _LEAST_OUTPUTS_PER_HALO = 2
 _SMALL_WINDOW = 16
 """Passes up to this size always share a launch, if a row is long enough to fill vectors."""
 _LONG_ROW = 32
+_MOST_COLOURS = 8
 
 
 @dataclass(frozen=True)
@@ -110,39 +112,48 @@ def _bands(work: _Work, dim: int, temporary_bytes: int) -> list[Segment]:
     return [borders.with_repeated(each, length, work.modes.get(dim, "edge")) for each in segments]
 
 
+def _order_for(work: _Work, x: Buffer) -> Shape:
+    """That of x, unless a window along a few colours would leave rows that short. The colours then become planes."""
+    order = axis_order(x.shape, x.strides)
+    moving = work.window.without_identities().dims if work.passes else ()
+    dims = [dim for dim in order if x.shape[dim] > 1 or dim in moving]
+    if len(dims) < 2 or work.counts:
+        return order
+    *_, pixels, colours = dims
+    if colours not in moving or x.shape[colours] > _MOST_COLOURS or x.shape[pixels] < _LONG_ROW:
+        return order
+    return *[dim for dim in order if dim != pixels], pixels
+
+
+class _Launch(NamedTuple):
+    geometry: Geometry
+    plan: FilterPlan
+    temporary: Form | None
+    """What it writes, unless that is y. The kernel writes only dense rows."""
+
+
 class _Launches:
     """The cheapest way to deal the passes out."""
 
     def __init__(self, target: Target, work: _Work, x: Buffer, y: Buffer) -> None:
         self._target, self._work, self._x, self._y = target, work, x, y
-        self._order, self._plan = axis_order(x.shape, x.strides), cache(self._planned)
-        self._is_direct = geometry_of(work.window, work.modes, [x, y], self._order).is_dense(
-            DESTINATION, ITEMSIZE[y.dtype]
-        )
-        """Whether the rows of y are dense, so that the last launch can write them."""
+        self._order, self._launch = _order_for(work, x), cache(self._planned)
         count = len(work.passes)
-        self._cuts = [0, count] if count <= 1 or self._is_small() else self._cheapest_cuts()
-        buffered = [span for span in self._spans if not self._writes_y(span[1])]
-        self.temporary_bytes = max([self._form_after(*span).nbytes for span in buffered], default=0)
-
-    def _writes_y(self, stop: int) -> bool:
-        return self._is_direct and stop == len(self._work.passes)
-
-    @property
-    def _spans(self) -> list[tuple[int, int]]:
-        return list(pairwise(self._cuts))
+        self._groups = list(pairwise([0, count] if count <= 1 or self._is_small() else self._cheapest_cuts()))
+        """For each launch, the number of its first pass and of the one after its last."""
+        temporaries = [self._launch(*group).temporary for group in self._groups]
+        self.temporary_bytes = max([form.nbytes for form in temporaries if form is not None], default=0)
 
     def append_to(self, program: Program[KernelPlan]) -> None:
         work, source = self._work, self._x
-        for start, stop in self._spans:
-            is_last = stop == len(work.passes)
-            destination = self._y if self._writes_y(stop) else program.temporary(self._form_after(start, stop))
-            geometry, plan = self._plan(start, stop)
+        for start, stop in self._groups:
+            (geometry, plan, temporary), is_last = self._launch(start, stop), stop == len(work.passes)
+            destination = self._y if temporary is None else program.temporary(temporary)
             counted = self._counted(geometry) if work.counts_inside and is_last else None
             kernel = plan.kernel_plan(counted, work.parameter, work.completion if is_last else None)
             program.launch(kernel, source, destination, *self._counts_for(stop))
             source = destination
-        if not self._is_direct:
+        if source is not self._y:
             lower_copy(program, self._target, source, self._y)
 
     def _counts_for(self, stop: int) -> tuple[Buffer, ...]:
@@ -151,7 +162,9 @@ class _Launches:
     def _is_small(self) -> bool:
         work = self._work
         is_short = self._order[-1] in work.window.dims and self._x.shape[self._order[-1]] < _LONG_ROW
-        is_small = all([axis.size <= _SMALL_WINDOW for axis in work.window.axes]) and len(work.passes) <= 2
+        is_small = (
+            all([axis.size <= min(_SMALL_WINDOW, axis.length) for axis in work.window.axes]) and len(work.passes) <= 2
+        )
         return is_small and not is_short and work.arithmetic_of(0, len(work.passes)).chains
 
     def _cheapest_cuts(self) -> list[int]:
@@ -160,7 +173,9 @@ class _Launches:
             starts = [
                 start for start in range(stop) if start == stop - 1 or self._work.arithmetic_of(start, stop).chains
             ]
-            best.append(min([(best[at][0] + self._plan(at, stop)[1].cycles, [*best[at][1], stop]) for at in starts]))
+            best.append(
+                min([(best[at][0] + self._launch(at, stop).plan.cycles, [*best[at][1], stop]) for at in starts])
+            )
         return best[-1][1]
 
     def _dims(self, start: int, stop: int) -> list[int]:
@@ -171,19 +186,23 @@ class _Launches:
         window = self._work.window.along(self._dims(0, stop))
         return with_sizes(self._x.shape, window.dims, [axis.outputs for axis in window.axes])
 
-    def _form_after(self, start: int, stop: int) -> Form:
-        dtype = self._y.dtype if stop == len(self._work.passes) else self._work.arithmetic_of(start, stop).result
-        return Form(dtype, self._shape_after(stop), self._order)
-
-    def _planned(self, start: int, stop: int) -> tuple[Geometry, FilterPlan]:
+    def _planned(self, start: int, stop: int) -> _Launch:
         work, is_last = self._work, stop == len(self._work.passes)
         computing, window = work.arithmetic_of(start, stop), work.window.along(self._dims(start, stop))
         source: Array = Form(computing.source, self._shape_after(start), self._order).layout() if start else self._x
-        destination: Array = self._y if self._writes_y(stop) else self._form_after(start, stop).layout()
         kept = work.window.dims if work.counts_inside and is_last else ()
-        geometry = geometry_of(window, work.modes, [source, destination, *self._counts_for(stop)], self._order, kept)
+
+        def writing(destination: Array) -> Geometry:
+            return geometry_of(window, work.modes, [source, destination, *self._counts_for(stop)], self._order, kept)
+
+        temporary = None
+        if not (is_last and (geometry := writing(self._y)).is_dense(DESTINATION, ITEMSIZE[self._y.dtype])):
+            temporary = Form(computing.result, self._shape_after(stop), self._order)
+            geometry = writing(temporary.layout())
         sizes = {dim: axis.size for dim, axis in zip(window.dims, window.axes, strict=True)}
-        return geometry, FilterPlan(self._target, geometry, computing, work.passes[start:stop], sizes)
+        return _Launch(
+            geometry, FilterPlan(self._target, geometry, computing, work.passes[start:stop], sizes), temporary
+        )
 
     def _counted(self, geometry: Geometry) -> tuple[Counted[int], ...]:
         axes = dict(zip(self._work.window.dims, self._work.window.axes, strict=True))

@@ -12,7 +12,7 @@ from slidewin._core import borders
 from slidewin._core.dtypes import FLOATS, ITEMSIZE, DType, wrapped
 from slidewin._core.window import Shape, ceil_div, integers, round_up
 from slidewin._cpu.filters.arithmetic import Arithmetic, Floats, as_elements
-from slidewin._cpu.filters.geometry import SOURCE, Geometry
+from slidewin._cpu.filters.geometry import DESTINATION, SOURCE, Geometry
 from slidewin._cpu.filters.kernel import filter_tiles
 from slidewin._cpu.filters.schedule import (
     ROWS_AHEAD,
@@ -66,6 +66,7 @@ class FilterPlan:
         self, target: Target, geometry: Geometry, arithmetic: Arithmetic, passes: Sequence[Pass], sizes: dict[int, int]
     ) -> None:
         """`sizes` has the window's for each dimension of the array."""
+        assert geometry.is_dense(DESTINATION, ITEMSIZE[arithmetic.result])
         self._target, self._geometry, self._arithmetic = target, geometry, arithmetic
         self._itemsize = BITS[arithmetic.reducer.compute] // 8
         vector = max(2, target.vector_bytes // self._itemsize)
@@ -126,7 +127,9 @@ class FilterPlan:
 
     def _pitches(self, slots: Sequence[int]) -> list[int]:
         """For a buffer, and then along each dimension."""
-        blocks = self._blocks(slots[-1]) | any(self._halo[:-1])
+        blocks = self._blocks(slots[-1])
+        if any(self._halo[:-1]):
+            blocks |= 1
         pitches = [blocks * self._block_bytes, self._channels * self._itemsize]
         for count in reversed(slots[:-1]):
             pitches.insert(0, pitches[0] * count)
@@ -206,7 +209,7 @@ class FilterPlan:
             channel_stride=geometry.channels.strides[SOURCE],
             row_table=row_table,
             running=RunningSum(self._running, self._buffers * buffer_bytes) if self._running else None,
-            constant=as_elements([arithmetic.constant or 0], arithmetic.constant_type),
+            constant=as_elements([0 if arithmetic.constant is None else arithmetic.constant], arithmetic.constant_type),
             constant_terms=0 if arithmetic.constant is None else arithmetic.constant_terms,
             step_count=len(rows),
             steps=integers(rows),

@@ -55,6 +55,7 @@ def _prefix_sums(k: Builder, channels: int, lanes: int, row: Pointer, vectors: O
     """Each integer becomes the sum of those before it in its channel. Two such sums differ by a window's.
 
     Windows of pixels double until they span whole vectors. The sum from one such span earlier then completes them.
+    With 8 lanes and 3 channels, sums of 2, 4 and 8 pixels come from lags of 3, 6 and 12 lanes, and the last lag is 24.
     """
     lags = [channels << doubling for doubling in range(lanes.bit_length())]
     pasts = [[k.variable(0, row.dtype, lanes) for _ in range(ceil_div(lag, lanes))] for lag in lags]

@@ -34,10 +34,13 @@ class FilterSchedule(NamedTuple):
     pixel: Pixel | None
     is_dense: bool
     has_dense_pixels: bool
+    """Whether a row of the source is one run of elements, and whether a pixel is."""
     completion: tuple[DType, Formula] | None
     """The type of the counts, and what gives y from a total, its count and the `numbers`."""
     rounds_passes: bool
+    """See `Arithmetic`."""
     needs_no_correction: bool
+    """Whether multiplying by the divisor's reciprocal rounds as dividing does."""
 
     @property
     def is_weighted(self) -> bool:

@@ -23,6 +23,8 @@ from slidewin._cpu.reducers.partial import whole_of
 
 _CONSTANT_ROW = 0
 """In the place of a row's address."""
+_NO_TILE = 2**62
+"""In the place of an offset in the result."""
 _ENTRY_BYTES = 8 * len(RowCopy._fields)
 _BYTES_AHEAD = 1024
 _SHORT_VECTOR = 8
@@ -45,7 +47,7 @@ class Staging:
         self._source = frame.pointer(SOURCE, schedule.source)
         self._buffer = frame.scratch.of(reducer.compute)
         self._table = (frame.scratch + args.row_table).of("int64")
-        self._tile_below = k.variable(-1)
+        self._tile_below = k.variable(_NO_TILE)
         self._copy: RowCopy
         """The one whose code is being emitted."""
         self._channels: Operand = args.channels.held() if schedule.pixel is None else schedule.pixel.channels

@@ -39,6 +39,8 @@ _MOST_DIRECT_TAPS = 8
 _LEAST_RUNNING_SUM = 5
 _LEAST_SCAN_LANES = 8
 _MOST_PREFIX_CHANNELS = 4
+_SYMMETRY_SLACK = 2.0**-52
+"""By which SciPy lets the weights of a pair differ. Only integer results follow it there."""
 _RADICES = (2, 3, 4, 5, 6)
 
 
@@ -187,19 +189,30 @@ class _Steps:
             places += [(source, window - rest + tap) for tap in range(rest)]
             self._buffer, smaller = 1 - source if keeps_source else source, window
             self._halo = with_sizes(self._halo, (along,), (halo + 1 - window,))
-            self.steps.append(Step(self._line(along, places), self._buffer, self._halo, along, scan=parts * scans))
+            self.steps.append(
+                Step(self._line(along, places), self._buffer, self._halo, along, scan=parts if scans else 0)
+            )
 
     def weighted_line(self, dim: int, weights: Floats) -> None:
         """The order of the sum is SciPy's, which decides how it truncates: symmetric taps pair up, from the outside."""
         along, size, half = self._numbers.get(dim, self._row), len(weights), len(weights) // 2
-        is_even = size % 2 == 1 and bool((weights == weights[::-1]).all())
-        is_odd = size % 2 == 1 and not is_even and bool((weights[:half] == -weights[:half:-1]).all())
+        left, right = weights[:half], weights[::-1][:half]
+        slack = _SYMMETRY_SLACK if self._arithmetic.rounds_passes else 0
+        with np.errstate(invalid="ignore", over="ignore"):
+            is_even = size % 2 == 1 and bool((abs(left - right) <= slack).all())
+            is_odd = size % 2 == 1 and not is_even and bool((abs(left + right) <= slack).all())
         order = np.roll(counting(size), 1)
         if is_even or is_odd:
             order = np.append(half, np.stack([counting(half), size - 1 - counting(half)], axis=1))
         offsets = np.zeros((size, len(self._halo)), np.int64)
         offsets[:, along] = order
-        taps = Taps(np.full(size, self._buffer, np.int64), offsets, weights[order], half * is_even, half * is_odd)
+        taps = Taps(
+            np.full(size, self._buffer, np.int64),
+            offsets,
+            weights[order],
+            sums=half if is_even else 0,
+            differences=half if is_odd else 0,
+        )
         self._halo = with_sizes(self._halo, (along,), (self._halo[along] + 1 - size,))
         self._finish(taps, along)
 

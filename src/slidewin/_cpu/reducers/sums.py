@@ -93,15 +93,23 @@ class TruncatedMean(Mean):
 
 
 def _divide_wide(total: Value, divisor: Value, rounds: bool) -> Value:
-    """A 128-bit sum over a divisor below 2^32, by long division in 64 bits: to nearest even, or else toward zero."""
-    k = total.k
-    size, by = abs(total), k.value(abs(divisor), "uint64", total.lanes)
-    high = (size >> 32).to("uint64")
-    low = ((high % by) << 32) | (size.to("uint64") & 0xFFFFFFFF)
-    mean = ((high // by).to("int128") << 32) + (low // by).to("int128")
-    if rounds:
-        mean += ((low % by) * 2 + ((low // by) & 1) > by).to("int128")
-    return k.select((total < 0) ^ (divisor < 0), -mean, mean)
+    """A 128-bit sum over a divisor below 2^32: to nearest even, or else toward zero. Most sums fit a float64."""
+    k, size = total.k, abs(total)
+
+    def in_floats() -> list[Value]:
+        quotient = total.to("int64").to("float64") / divisor.to("int64").to("float64")
+        return [(numerics.round_even(quotient) if rounds else quotient.to("int64")).to("int128")]
+
+    def by_long_division() -> list[Value]:
+        by, high = k.value(abs(divisor), "uint64", total.lanes), (size >> 32).to("uint64")
+        low = ((high % by) << 32) | (size.to("uint64") & 0xFFFFFFFF)
+        mean = ((high // by).to("int128") << 32) + (low // by).to("int128")
+        if rounds:
+            mean += ((low % by) * 2 + ((low // by) & 1) > by).to("int128")
+        return [k.select((total < 0) ^ (divisor < 0), -mean, mean)]
+
+    is_large = size >= 2 ** _TRUNCATED_DIGITS["float64"]
+    return k.branch(~(k.any(is_large) if total.lanes > 1 else is_large), in_floats, by_long_division, likely=True)[0]
 
 
 def digits_of_sum(dtype: DType, terms: int) -> int:

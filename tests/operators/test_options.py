@@ -279,8 +279,9 @@ def test_a_vast_view_under_one_window_is_not_gathered():
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("padding", [(4, 0), (0, 4), (13, 13)])
-def test_dask_blocks_that_are_shorter_than_the_padding(mode, padding):
-    x = np.arange(1.0, 13)
+@pytest.mark.parametrize("length", [1, 12])
+def test_dask_blocks_that_are_shorter_than_the_padding(mode, padding, length):
+    x = np.arange(1.0, 1 + length)
     options = {"kernel_size": (5,), "stride": (1,), "padding": (padding,), "dilation": (1,), "axes": (0,)}
     options["pad_mode"] = mode
     Pooled("avg_pool", x, options).check(slidewin.avg_pool(da.from_array(x, 3), **options).compute())

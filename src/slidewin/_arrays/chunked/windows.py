@@ -126,7 +126,7 @@ class _Grid:
         self._reads = [[[range(origin, origin + read(axis))] for origin, axis in each] for each in self._segments]
         self.chunks = tuple(tuple(written(axis) for _, axis in each) for each in self._segments)
         for dim, mode in zip(window.dims, modes, strict=False):
-            if mode == "wrap" and len(self._segments[dim]) > 1:
+            if mode == "wrap" and len(self._segments[dim]) > 1 and x.shape[dim] > 1:
                 self._read_round(dim, x.shape[dim])
 
     def _read_round(self, dim: int, length: int) -> None:

@@ -226,6 +226,13 @@ def test_skipping_over_one_large_box(name):
     Pooled(name, x, options).check(getattr(slidewin, name)(x, **options))
 
 
+@pytest.mark.parametrize("options", [{}, {"stride": 1, "padding": 1, "pad_mode": "edge"}])
+def test_any_nan_stays_one_in_bfloat16(options):
+    x = np.full(40, 0x7FFFFFFF, np.uint32).view(np.float32)
+    for function in (slidewin.sum_pool, slidewin.avg_pool):
+        assert np.isnan(function(x, 2, dtype="bfloat16", **options).astype(np.float32)).all()
+
+
 @pytest.mark.parametrize("dtype", [np.float64, np.dtype("float64"), "float64", "f8", float, torch.float64])
 def test_ways_to_name_a_type(dtype):
     assert slidewin.sum_pool(np.uint8([1, 2]), 2, dtype=dtype).dtype == np.float64

@@ -55,12 +55,19 @@ def narrow(value: Value, dtype: Scalar) -> Value:
     return value.to(dtype)
 
 
+def with_plain_nans(value: Value) -> Value:
+    """For `narrow`, whose rounding to bfloat16 could carry the low bits of another type's NaN into its sign."""
+    return value.k.select(value.is_nan(), math.nan, value)
+
+
 def cast(value: Value, dtype: Scalar) -> Value:
     """As `narrow`, and into integers as C does on x86: truncated, and wrapped round. What is not 0 is true."""
     if value.dtype in ("float16", "bfloat16") and dtype != value.dtype:
         value = widen(value, "float32")
     if dtype == "bool":
         return cast(value, "uint8").differs(0).to("uint8")
+    if is_float(value.dtype) and dtype == "bfloat16":
+        value = with_plain_nans(value)
     if is_float(value.dtype) and dtype == "uint64":
         return value.k.select(value < 0, value.to("int64"), value.to("uint64"))
     if is_float(value.dtype) and dtype == "uint32":

@@ -28,8 +28,8 @@ def reducer_for(op: Pool) -> Reducer:
     if op.reduction == "count":
         return Count(op.dtype, compute)
     if reduction.divides:
-        return Mean(op.dtype, compute, compute)
-    return (SkippingSum if op.skips_nan else Sum)(op.dtype, compute)
+        return Mean(op.dtype, compute, compute, becomes_bfloat16=op.result == "bfloat16")
+    return (SkippingSum if op.skips_nan else Sum)(op.dtype, compute, becomes_bfloat16=op.result == "bfloat16")
 
 
 def float_arithmetic(op: Pool) -> DType:

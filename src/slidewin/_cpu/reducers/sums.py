@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from slidewin._core.dtypes import DType, integer_range
 from slidewin._cpu.jit import numerics
@@ -20,10 +20,16 @@ _TRUNCATED_DIGITS = {"float32": 20, "float64": 49}
 @dataclass(frozen=True)
 class Sum(Reducer):
     accumulator: Scalar
+    becomes_bfloat16: bool = field(default=False, kw_only=True)
+    """From floats of another type."""
 
     @property
     def compute(self) -> Scalar:
         return self.accumulator
+
+    def map(self, element: Value, parameter: Value) -> Value:
+        term = super().map(element, parameter)
+        return numerics.with_plain_nans(term) if self.becomes_bfloat16 else term
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 TOLERANCE = 1e-3
 """Of an output's norm, or in a detection of the largest value of each field."""
@@ -22,7 +23,7 @@ class Reference:
     """Eager's outputs for two inputs. With two, a result that is stale or is overwritten later cannot pass."""
 
     def __init__(self, model: Callable[[Tensor], object], first: Tensor, last: Tensor) -> None:
-        self.inputs = first, last
+        self.model, self.inputs = model, (first, last)
         self.outputs = model(first), model(last)
         if not all(tensor.numel() and tensor.isfinite().all() for tensor in tensors(self.outputs)):
             raise ValueError("nothing can be checked, as eager's output is empty or not finite")
@@ -32,8 +33,15 @@ class Reference:
     def check(self, model: Callable[[Tensor], object], how: str) -> None:
         """Raise WrongResult unless the model, compiled as `how` says, gives the same."""
         outputs = [model(x) for x in self.inputs]
-        for fault in filter(None, map(difference, outputs, self.outputs)):
-            raise WrongResult(f"{how}, {fault}")
+        for x, output, expected in zip(self.inputs, outputs, self.outputs, strict=True):
+            if (fault := difference(output, expected)) and not self._agrees_in_float64(x, output, expected):
+                raise WrongResult(f"{how}, {fault}")
+
+    def _agrees_in_float64(self, x: Tensor, output: object, expected: object) -> bool:
+        """On some inputs a network magnifies rounding, and then it may be eager's result that is off."""
+        if not (isinstance(self.model, nn.Module) and isinstance(expected, Tensor)):
+            return False
+        return not difference(output, copy.deepcopy(self.model).double()(x.double()).to(expected.dtype))
 
 
 def difference(actual: object, expected: object) -> str | None:

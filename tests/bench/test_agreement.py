@@ -1,5 +1,7 @@
 """The check of a network's outputs passes rounding and near-ties, and nothing else."""
 
+import copy
+
 import pytest
 import torch
 
@@ -79,6 +81,18 @@ def test_a_fault_in_one_channel_reaches_the_output(name, layer):
     network = architectures.build(name)
     with torch.no_grad():
         reference = Reference(network.model, network.input(1), network.input(1))
-        network.model.get_submodule(layer).weight[-1] = 0
+        spoilt = copy.deepcopy(network.model)
+        spoilt.get_submodule(layer).weight[-1] = 0
         with pytest.raises(WrongResult):
-            reference.check(network.model, "spoilt")
+            reference.check(spoilt, "spoilt")
+
+
+def test_float64_decides_where_eager_rounds_badly():
+    class Cancelling(torch.nn.Module):
+        def forward(self, x):
+            return x + 1e6 - 1e6
+
+    reference = Reference(Cancelling(), torch.randn(9), torch.randn(9))
+    reference.check(torch.clone, "more exact")
+    with pytest.raises(WrongResult):
+        reference.check(lambda x: x * 1.01, "wrong")

@@ -15,6 +15,7 @@ import geometry
 import slidewin
 from operations import conv_op, pool_op
 from slidewin._core import reuse
+from slidewin._cpu import windows
 from slidewin._cpu.jit import cache
 from slidewin._cpu.jit.threads import single_threaded
 from slidewin._cpu.lowering import lower
@@ -161,6 +162,7 @@ def test_planning_keeps_no_table_of_a_huge_window(op):
 def test_only_threads_that_can_get_a_task_have_scratch(monkeypatch, kind):
     import torch
 
+    monkeypatch.setattr(windows, "_LONG_WINDOW", 302)  # the tile engine makes it one launch, with few and large tiles
     x, options = np.ones((500, 600), np.float32), {"kernel_size": (301, 301), "stride": 1, "padding": "same"}
     ((plan, _),) = lowered(pool_op("max_pool", x.shape, "float32", options)).launches
     sizes, margin = [], 16 * plan.scratch

@@ -29,7 +29,6 @@ from slidewin._cpu.kernels.reindex import lower_reindex
 from slidewin._cpu.loops.epilogue import Fusion
 from slidewin._cpu.loops.replay import Replays
 from slidewin._cpu.pooling import lower_pool
-from slidewin._cpu.reducers.choice import float_arithmetic
 from slidewin._ops.arguments import MAX_AXES
 from slidewin._ops.bordered import Bordered
 from slidewin._ops.conv import Conv
@@ -215,7 +214,7 @@ class _Pieces:
 
     def _lower_counted(self, op: Pool, x: Buffer, results: Sequence[Buffer]) -> None:
         """Counts the values, reduces them, and completes y from both."""
-        program, target, y, compute = self._program, self._target, results[0], float_arithmetic(op)
+        program, target, y, compute = self._program, self._target, results[0], op.float_arithmetic
         form = Form("uint16" if op.window.taps < 2**16 else "float64", y.shape, self._order)
         counts = Buffer(program.temporary(contiguous(form.dtype, (math.prod(y.shape) + SLACK,))).number, *form.layout())
         _lower_dense(program, target, op.counting(counts.dtype), [x], [counts])

@@ -57,7 +57,7 @@ def _treats_samples_alike(step: Step) -> bool:
 
 
 def _is_idle_along_batch(window: Window) -> bool:
-    return 0 not in window.dims or window.axes[0] == Axis(window.shape[0], window.shape[0])
+    return 0 not in window.dims or window.axes[0].is_identity
 
 
 def _has_samples_apart(array: Buffer) -> bool:

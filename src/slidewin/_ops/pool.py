@@ -130,7 +130,7 @@ class Pool(Differentiable):
         """Of one that changes the type or skips NaNs. Only the second needs x."""
         import torch
 
-        wide: DType = "float64" if "float64" in (self.dtype, self.result) else "float32"
+        wide = self.float_arithmetic
         average = replace(self._as_average(), dtype=wide, result=None, min_count=None)
         shares = dy.to(getattr(torch, wide))
         if self.min_count is None:
@@ -142,6 +142,11 @@ class Pool(Differentiable):
             (dx,) = run(PoolGradient(average), torch.where(counts >= max(1, self.min_count), shares, 0))
             dx.masked_fill_(saved[0].isnan(), 0)
         return dx.to(getattr(torch, self.dtype))
+
+    @property
+    def float_arithmetic(self) -> DType:
+        """The type that floats are added in."""
+        return "float64" if "float64" in (self.dtype, self.result) else "float32"
 
     def counting(self, result: DType) -> Pool:
         """What gives the number of values in each window."""
@@ -167,10 +172,12 @@ class Pool(Differentiable):
     # In standard operators
 
     def standard(self, *inputs: Tensor) -> Tensors:
+        import torch
+
         from slidewin._ops import standard
 
         (x,), window, reduction = inputs, self.window, self.definition
-        result = standard.dtype_named(self.result_type)
+        result = getattr(torch, self.result_type)
         if reduction.combine == "sum" and not result.is_floating_point:
             if reduction.divides:
                 return (standard.integer_means(window, x, self._divisors(x), result),)

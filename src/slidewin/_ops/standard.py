@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from slidewin._core.borders import Mode, sources
-from slidewin._core.dtypes import DType
 from slidewin._core.window import Axis, Integers, Shape, Window, counting
 from slidewin._ops import formulas
 
@@ -31,10 +30,6 @@ def gradients_of(
         wanted = [alias for alias, need in zip(aliases, needed, strict=True) if need]
         found = iter(torch.autograd.grad(function(*aliases), wanted, dy, create_graph=create_graph))
     return [next(found) if need else None for need in needed]
-
-
-def dtype_named(name: DType) -> torch.dtype:
-    return getattr(torch, name)
 
 
 def widened(x: Tensor) -> Tensor:

@@ -24,16 +24,12 @@ def reducer_for(op: Pool) -> Reducer:
         return Mapped(op.dtype, reduction)
     if op.dtype not in FLOATS:
         return _of_integers(op)
-    compute = float_arithmetic(op)
+    compute = op.float_arithmetic
     if op.reduction == "count":
         return Count(op.dtype, compute)
     if reduction.divides:
         return Mean(op.dtype, compute, compute, becomes_bfloat16=op.result == "bfloat16")
     return (SkippingSum if op.skips_nan else Sum)(op.dtype, compute, becomes_bfloat16=op.result == "bfloat16")
-
-
-def float_arithmetic(op: Pool) -> DType:
-    return "float64" if "float64" in (op.dtype, op.result) else "float32"
 
 
 def _of_integers(op: Pool) -> Reducer:
@@ -44,5 +40,5 @@ def _of_integers(op: Pool) -> Reducer:
         widest: DType = "float64" if result in FLOATS else "int64"
         return Sum(op.dtype, exact or widest)
     if result in FLOATS:
-        return Mean(op.dtype, exact or "float64", float_arithmetic(op) if digits <= _FLOAT32_DIGITS else "float64")
+        return Mean(op.dtype, exact or "float64", op.float_arithmetic if digits <= _FLOAT32_DIGITS else "float64")
     return rounded_mean(op.dtype, terms, result if op.divisor or op.result else None)

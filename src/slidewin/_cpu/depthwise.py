@@ -56,7 +56,9 @@ def lower_depthwise(
     groups = _groups(target, op, arrays)
     if groups is not None:
         op, arrays, pieces, pack_once = _of_group(op, groups), groups.arrays, pieces * groups.count, None
-    stencil = _stencil(target, op, arrays, pieces=pieces, is_transposed=groups is not None)
+    stencil = _stencil(
+        target, op, arrays, pieces=pieces, is_transposed=groups is not None, is_read=fusion.sums_channels
+    )
     packer, blocks = plan_blocks(stencil, op.window.dims, parameters)
     operands: list[Buffer | None] = [x, y, *parameters, *images]
     if pack_once is not None:
@@ -252,6 +254,7 @@ def _stencil(
     for_weights: bool = False,
     pieces: int = 1,
     is_transposed: bool = False,
+    is_read: bool = False,
 ) -> StencilPlan:
     """`arrays` are the source, the destination, the parameters, and then those that blocks read in place."""
     window, dim, copies, backward = op.window, op.channel_dim, op.filters, op.transposed
@@ -277,5 +280,6 @@ def _stencil(
         repeat=repeat,
         rereads=math.inf if op.dtype == arithmetic_type(op.dtype) else _MOST_CONVERSIONS,
         sizes_vary=op.sizes_vary,
+        streamed=() if for_weights or is_read else (1,),
     )
     return StencilPlan(target, problem, requirements, pieces, is_transposed)

@@ -32,6 +32,7 @@ from slidewin._ops.unpool import Unpool
 
 _MOST_TEMPORARIES_PER_SCRATCH = 8
 """One axis at a time must take less memory than so many threads' tiles, which for a vast plane it does not."""
+_MOST_REREADS = 4
 _MOST_ARGMAX_REREADS = 3
 _MOST_MAPPED_REREADS = 2
 _CYCLES_PER_BOX = 20
@@ -129,7 +130,9 @@ def _plan_forward(target: Target, problem: PoolProblem) -> KernelPlan:
             with_argmax=with_argmax,
             overlap=reducer.overlap,
             rereads=_rereads(reducer, with_argmax),
+            folds=not with_argmax,
             sizes_vary=op.sizes_vary,
+            streamed=(1, 2) if with_argmax else (1,),
         )
         plan = StencilPlan(target, problem.whole, requirements)
         if _beats_boxes(plan):
@@ -141,10 +144,15 @@ def _plan_average_gradient(target: Target, problem: PoolProblem) -> KernelPlan:
     op = problem.op
     undilated = all(axis.dilation == 1 for axis in op.window.axes)
     if not (op.window.adaptive or (undilated and _prefers_boxes(target, problem.moving))):
-        requirements = Requirements(arithmetic_type(op.dtype), rereads=0 if op.divisor_varies else math.inf)
+        requirements = Requirements(
+            arithmetic_type(op.dtype),
+            rereads=0 if op.divisor_varies else math.inf,
+            folds=not op.divisor_varies,
+            streamed=(1,),
+        )
         plan = StencilPlan(target, problem.whole, requirements)
         if not undilated or _beats_boxes(plan):  # staging divides each element; in place, the sums are divided
-            if plan.traversal.in_place:
+            if plan.traversal.in_place or any(plan.traversal.folded):
                 return plan_pool(plan, op, reducer_for(op))
             return plan_pool(plan, op, Reducer(op.dtype), divides_elements=True)
     return plan_box_backward(target, problem.moving, op)
@@ -155,7 +163,9 @@ def _plan_max_gradient(target: Target, problem: PoolProblem) -> KernelPlan:
     is_narrow = op.argmax == "uint8" and not window.adaptive
     if is_narrow and all(axis.stride <= MOST_SHUFFLED_STRIDE for axis in window.axes):
         # A gather compares every tap for a vector of inputs. A scatter takes a few cycles for each output.
-        requirements = Requirements(arithmetic_type(op.dtype), inputs=(0, 2), weighted=True, rereads=math.inf)
+        requirements = Requirements(
+            arithmetic_type(op.dtype), inputs=(0, 2), weighted=True, rereads=math.inf, streamed=(1,)
+        )
         plan = StencilPlan(target, problem.whole, requirements)
         is_cheaper = plan.busy_cycles < scatter_cycles(math.prod(op.out_shape), math.prod(window.shape), op.dtype)
         if is_cheaper and plan.scratch.nbytes <= MOST_SCRATCH:
@@ -167,7 +177,7 @@ def _plan_max_gradient(target: Target, problem: PoolProblem) -> KernelPlan:
 def _rereads(reducer: Reducer, with_argmax: bool) -> float:
     if with_argmax:
         return _MOST_ARGMAX_REREADS
-    return math.inf if reducer.maps_cheaply else _MOST_MAPPED_REREADS
+    return _MOST_REREADS if reducer.maps_cheaply else _MOST_MAPPED_REREADS
 
 
 def _prefers_boxes(target: Target, problem: Problem) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -230,3 +230,11 @@ def log(x: Value) -> Value:
 def power(x: Value, exponent: Operand) -> Value:
     """x^exponent, for a float64 x that is not negative and a positive exponent."""
     return x.k.select((x > 0) & (x < math.inf), exp(_log_of_positive(x) * exponent), x)
+
+
+def ones_where_nan(bits: Value, floats: Sequence[Value]) -> Value:
+    """Integers, with all bits set in the lanes where any of the floats is NaN. One comparison looks at two."""
+    for first in range(0, len(floats), 2):
+        pair = floats[first : first + 2]
+        bits = bits.k.select(~pair[0].is_ordered_with(pair[-1]), -1, bits)
+    return bits

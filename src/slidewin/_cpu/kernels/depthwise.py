@@ -19,10 +19,10 @@ from slidewin._cpu.jit.values import Pointer, Value
 from slidewin._cpu.kernels.depthwise_packing import Blocks, Packer, pack_block
 from slidewin._cpu.kernels.weighted import each_band, summed_source
 from slidewin._cpu.loops.channel_sums import sum_channels
-from slidewin._cpu.loops.grid import COLUMNS, DEPTH, INNER, PLANES, ROWS, Tile, each_tile
+from slidewin._cpu.loops.grid import COLUMNS, DEPTH, INNER, PLANES, ROWS, Tile
 from slidewin._cpu.stencil.planner import StencilPlan
 from slidewin._cpu.stencil.schedule import CHANNEL_BLOCK, StencilArguments, StencilSchedule
-from slidewin._cpu.stencil.walk import each_block
+from slidewin._cpu.stencil.walk import Walk
 from slidewin._ops.conv import Conv
 from slidewin._ops.formulas import Formula
 
@@ -69,10 +69,11 @@ def convolve(
     def read(place: Pointer) -> Value:
         return k.value(k.load(place, width), compute, lanes)
 
-    with each_tile(k, frame, args.grid, schedule.order) as tile:
+    walk = Walk(frame, source)
+    with walk.each_tile() as tile:
         packed = parameters.of(tile)
         source.load(tile)
-        with each_block(frame, source, tile) as block:
+        with walk.each_block(tile) as block:
             group = block.channel_group * width
             vectors = [(packed + packing.start).at(group) for packing in extra.blocks.parameters[1:]]
             bias = read(vectors.pop(0)) if conv.has_bias else 0
@@ -156,7 +157,7 @@ class _LongSums:
 def plan_conv(plan: StencilPlan, op: Conv, constants: ConvConstants, blocks: Blocks[int, Numbers]) -> KernelPlan:
     count = plan.channel_blocks
     flag_bytes = round_up(count, LINE)
-    extra = ConvArguments(blocks, count, op.window.taps, start=plan.scratch.nbytes, flag_bytes=flag_bytes)
+    extra = ConvArguments(blocks, count, op.window.taps, start=plan.scratch_bytes, flag_bytes=flag_bytes)
     return plan.with_kernel(
         convolve, constants, extra, 0 if constants.is_packed else flag_bytes + count * blocks.nbytes
     )

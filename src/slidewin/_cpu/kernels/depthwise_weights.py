@@ -22,13 +22,13 @@ from slidewin._cpu.kernels.depthwise_packing import CHANNEL_NUMBERS, ChannelSets
 from slidewin._cpu.kernels.partial_sums import Terms
 from slidewin._cpu.kernels.transposed import TransposedArguments, plan_transposed
 from slidewin._cpu.kernels.weighted import each_band, summed_source
-from slidewin._cpu.loops.grid import INNER, PLANES, each_tile
+from slidewin._cpu.loops.grid import INNER, PLANES
 from slidewin._cpu.loops.groups import Groups
 from slidewin._cpu.stencil.blocks import Block
 from slidewin._cpu.stencil.planner import StencilPlan
 from slidewin._cpu.stencil.schedule import StencilArguments, StencilSchedule
 from slidewin._cpu.stencil.taps import tap_numbers
-from slidewin._cpu.stencil.walk import each_block
+from slidewin._cpu.stencil.walk import Walk
 
 _TOTALS = 2
 _TERMS_PER_FLUSH = 1024
@@ -62,9 +62,10 @@ def weight_gradient(
     with k.loop(extra.vectors) as (vector,):
         k.store(partials.at(vector * lanes), k.value(0, compute, lanes))
     unflushed = k.variable(0)
-    with each_tile(k, frame, args.grid, schedule.order) as tile:
+    walk = Walk(frame, source)
+    with walk.each_tile() as tile:
         has_nonfinite = source.load(tile) if wants_weight else None
-        with each_block(frame, source, tile) as block:
+        with walk.each_block(tile) as block:
             gradients = [widen(gradient, compute) for gradient in block.load(0)]
             sums = partials.at(block.channel_group * extra.sums * lanes)
             needs_care = has_nonfinite if block.repeated is None else block.repeated > 0
@@ -153,7 +154,7 @@ def plan_sums(plan: StencilPlan, wants_weight: bool, slots: int | None = None) -
     terms = plan.blocks_per_tile * plan.blocking.height // len(sets)
     extra = SumArguments(
         sums=sums,
-        start=plan.scratch.nbytes,
+        start=plan.scratch_bytes,
         vectors=vectors,
         totals=vectors * width,
         tiles_per_flush=max(1, _TERMS_PER_FLUSH // max(1, terms)),

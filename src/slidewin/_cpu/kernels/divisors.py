@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Generic, NamedTuple
 
-import numpy as np
-
 from slidewin._core.dtypes import FLOATS
 from slidewin._core.window import Axis, Integers
 from slidewin._cpu.jit.builder import Builder
@@ -22,8 +20,8 @@ from slidewin._ops.pool import Pool
 class Divisors(NamedTuple, Generic[Int, Float, Table]):
     value: Int
     reciprocal: Float
-    factors: tuple[tuple[Profile[Int, Table], ...], ...] | None
-    """Where the divisor varies: each axis's factor of it, and then their reciprocals."""
+    factors: tuple[Profile[Int, Table], ...] | None
+    """Where the divisor varies: each axis's factor of it. Dividing is then cheaper than building a reciprocal."""
 
 
 def divisor_at(
@@ -40,11 +38,8 @@ def divisor_at(
         value = divisors.value.to(dtype)
         reciprocal = divisors.reciprocal.to(dtype) if is_float(dtype) else None
         return Divisor(value, reciprocal, needs_no_correction)
-    products = []
-    for profiles in divisors.factors:
-        depth, rows, columns = (factor.to(dtype) for factor in read_profiles(k, profiles, position, lanes, *within))
-        products.append(depth * columns * rows)
-    return Divisor(products[0], products[1] if len(products) > 1 else None)
+    depth, rows, columns = (factor.to(dtype) for factor in read_profiles(k, divisors.factors, position, lanes, *within))
+    return Divisor(depth * columns * rows)
 
 
 def plan_divisors(
@@ -57,12 +52,9 @@ def plan_divisors(
     def counted(number: int, axis: Axis, outputs: Integers) -> Integers:
         return op.counts(axis, outputs)
 
-    factors: tuple[tuple[Profile[int, Numbers], ...], ...] | None = None
+    factors = None
     if op.divisor_varies:
-        factors = (plan_profiles(plan.placement, counted, "int64" if dtype == "int128" else dtype, spans_pixels),)
-        if is_float(dtype) and not divides_elements:
-            with np.errstate(divide="ignore"):
-                factors += (plan_profiles(plan.placement, lambda *place: 1 / counted(*place), dtype, spans_pixels),)
+        factors = plan_profiles(plan.placement, counted, "int64" if dtype == "int128" else dtype, spans_pixels)
     value = op.divisor or op.window.taps
     # A power of two has an exact reciprocal, and an integer over an odd number is never near a tie.
     return Divisors(value, 1 / value, factors), value.bit_count() == 1 or (

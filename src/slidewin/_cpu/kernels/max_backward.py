@@ -12,11 +12,10 @@ from slidewin._cpu.jit.frame import Frame
 from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.values import Pointer, Value, same_width_integer
 from slidewin._cpu.kernels.weighted import each_band, summed_source
-from slidewin._cpu.loops.grid import each_tile
 from slidewin._cpu.stencil.planner import StencilPlan
 from slidewin._cpu.stencil.schedule import StencilArguments, StencilSchedule
 from slidewin._cpu.stencil.taps import tap_numbers
-from slidewin._cpu.stencil.walk import each_block
+from slidewin._cpu.stencil.walk import Walk
 
 
 def max_backward(
@@ -29,10 +28,11 @@ def max_backward(
     compute, lanes = schedule.compute, schedule.lanes
     gradients = summed_source(k, frame, schedule, args)
     argmax = summed_source(k, frame, schedule, args, number=1, dtype=numbers.dtype)
-    with each_tile(k, frame, args.grid, schedule.order) as tile:
+    walk = Walk(frame, gradients)
+    with walk.each_tile() as tile:
         gradients.load(tile)
         argmax.load(tile)
-        with each_block(frame, gradients, tile) as block:
+        with walk.each_block(tile) as block:
             sums = [k.variable(0, compute, lanes) for _ in range(schedule.height)]
             for places, rows in each_band(block, numbers, numbers.itemsize):
                 taps = [k.value(k.load(place), numbers.dtype, lanes) for place in places]

@@ -22,7 +22,6 @@ from slidewin._cpu.jit.numerics import Divisor, divide
 from slidewin._cpu.jit.values import Operand, Pointer, Value
 from slidewin._cpu.kernels.argmax import Argmax, entry_argmax, finish_argmax, plan_argmax
 from slidewin._cpu.kernels.divisors import Divisors, divisor_at, plan_divisors
-from slidewin._cpu.loops.grid import each_tile
 from slidewin._cpu.reducers.base import Reducer
 from slidewin._cpu.stencil.blocks import Block, TapSource
 from slidewin._cpu.stencil.in_place import InPlace
@@ -31,7 +30,7 @@ from slidewin._cpu.stencil.planner import StencilPlan
 from slidewin._cpu.stencil.prefetch import Prefetcher
 from slidewin._cpu.stencil.schedule import Position, StencilArguments, StencilSchedule
 from slidewin._cpu.stencil.staging import Stage, fill_buffer
-from slidewin._cpu.stencil.walk import each_block
+from slidewin._cpu.stencil.walk import Walk
 from slidewin._ops.pool import Pool
 
 
@@ -72,14 +71,26 @@ def pool(
     source: TapSource
     if schedule.borders is None:
         watch = (lambda value: value) if watches else None
-        source = Stage(k, frame, schedule, args, 0, reducer.compute, fill=reducer.identity, convert=staged, watch=watch)
+        source = Stage(
+            k,
+            frame,
+            schedule,
+            args,
+            0,
+            reducer.compute,
+            fill=reducer.identity,
+            convert=staged,
+            watch=watch,
+            fold=reducer.fold,
+        )
     else:
         source = InPlace(k, frame, schedule, args, 0, fill=reducer.padding(k), convert=mapped)
     scratch = frame.scratch.of(reducer.compute)
     tap_type = None if extra.argmax is None else extra.argmax.entries.dtype
     if tap_type is not None and args.passes is not None:
         fill_buffer(k, scratch.of(tap_type) + args.passes.twin, args.buffer_bytes, 0)
-    with each_tile(k, frame, args.grid, schedule.order) as tile:
+    walk = Walk(frame, source)
+    with walk.each_tile() as tile:
         has_nan = source.load(tile)
 
         def by_care(emit: Callable[[bool], Sequence[Value]]) -> Sequence[Value]:
@@ -93,7 +104,7 @@ def pool(
             return []
 
         by_care(passes)
-        with each_block(frame, source, tile) as block:
+        with walk.each_block(tile) as block:
             reduce = partial(_reduce_block, block, reducer, extra.argmax)
             results = _retry_on_nan(block, reduce) if watches and schedule.borders else by_care(reduce)
             totals = results[: schedule.height]

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial, reduce
 
 from slidewin._core.dtypes import DType, arithmetic_type
 from slidewin._cpu.jit import numerics
 from slidewin._cpu.jit.builder import Builder, Item
-from slidewin._cpu.jit.values import Scalar, Value, is_float
+from slidewin._cpu.jit.values import Scalar, Value, is_float, same_width_integer
 
 
 @dataclass(frozen=True)
@@ -60,9 +62,29 @@ class Reducer:
     def combine(self, a: Value, b: Value, careful: bool) -> Value:
         return a + b
 
+    def fold(self, values: Sequence[Value], are_real: Sequence[Value | None]) -> Value:
+        """Combines them all, and keeps any NaN. One that is not real repeats another, and must not count again."""
+        if not self.overlap:
+            values = [
+                value if real is None else _zero_unless(real, value)
+                for value, real in zip(values, are_real, strict=True)
+            ]
+        total = reduce(partial(self.combine, careful=False), values)
+        if self.loses_nan and not total.k.target.max_keeps_nan:  # but for one in the last value
+            total = numerics.ones_where_nan(total.bits_as(same_width_integer(total.dtype)), values[:-1]).bits_as(
+                total.dtype
+            )
+        return total
+
     def merge(self, a: Item, b: Item, careful: bool = True, ordered: bool = False) -> Item:
         """`combine`, for values that may carry an argmax."""
         return (self.combine(a[0], b[0], careful),)
 
     def finalize(self, total: Value, divisor: numerics.Divisor | None, parameter: Value) -> Value:
         return total
+
+
+def _zero_unless(condition: Value, vector: Value) -> Value:
+    """Without the branch that choosing by one condition for all lanes would take."""
+    bits = vector.bits_as(same_width_integer(vector.dtype)) if is_float(vector.dtype) else vector
+    return (bits & -condition.to(bits.dtype)).bits_as(vector.dtype)

@@ -32,7 +32,7 @@ class TapSource(Protocol):
     schedule: StencilSchedule
     args: StencilArguments[Value, Pointer]
 
-    def load(self, tile: Place) -> Value | None:
+    def load(self, tile: Tile) -> Value | None:
         """Make a tile ready. A source that watches for NaNs says whether it met one."""
 
     def start(self, tile: Place) -> Pointer:

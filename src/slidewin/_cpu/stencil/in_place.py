@@ -13,7 +13,7 @@ from slidewin._cpu.jit import access
 from slidewin._cpu.jit.builder import Builder, Level
 from slidewin._cpu.jit.frame import LINE, Frame
 from slidewin._cpu.jit.values import Pointer, Value
-from slidewin._cpu.loops.grid import COLUMNS, DEPTH, ROWS, Place
+from slidewin._cpu.loops.grid import COLUMNS, DEPTH, ROWS, Place, Tile
 from slidewin._cpu.stencil.blocks import Block, Row
 from slidewin._cpu.stencil.schedule import Borders, StencilArguments, StencilSchedule, Steps
 from slidewin._cpu.stencil.staging import WINDOW_DIMS
@@ -43,7 +43,7 @@ class InPlace:
         self._is_first = number == 0
         k.store(self._filler, k.value(fill, fill.dtype, schedule.lanes))
 
-    def load(self, tile: Place) -> None:
+    def load(self, tile: Tile) -> None:
         pass
 
     def start(self, tile: Place) -> Pointer:

@@ -19,12 +19,17 @@ from slidewin._cpu.loops.grid import COLUMNS, DEPTH, INNER, PLANES, Dim, Grid
 from slidewin._cpu.loops.problem import Loop, Problem, Slide
 from slidewin._cpu.stencil import prefetch
 from slidewin._cpu.stencil.blocking import Effort, choose_blocking
-from slidewin._cpu.stencil.schedule import Reach, StencilArguments, StencilSchedule
+from slidewin._cpu.stencil.schedule import FoldedSource, Reach, StencilArguments, StencilSchedule
 from slidewin._cpu.stencil.scratch import scratch_for
 from slidewin._cpu.stencil.tile_search import choose_tile
 from slidewin._cpu.stencil.traversal import Requirements, Traversal, traverse
+from slidewin._cpu.stencil.write_back import WriteBackPlan, plan_write_back
 
 _BYTES_PER_CYCLE = 12
+_STREAMED_FROM = 40 << 20
+"""Bytes read and written. A result that goes past the caches is copied once more, so it must be well beyond them."""
+_MOST_STREAMED_CYCLES = 0.25
+"""Of computing for each of those bytes, above which memory does not set the pace."""
 _MOST_PREFETCHED = 256 << 10
 _MOST_COMMON_TAPS = 49
 """Larger windows are rare enough to have kernels of their own."""
@@ -68,7 +73,25 @@ class StencilPlan:
         self.busy_cycles = cycles * outer_steps
         self.cycles = self.busy_cycles + traffic / _BYTES_PER_CYCLE
         self._stays_in_cache = traffic * (1 if is_transposed else pieces) < PREFETCH_FROM
+        self._prefetches_staging = any(traversal.folded) and not self._stays_in_cache
+        self.scratch_bytes = self.scratch.nbytes
+        self._write_backs: dict[int, WriteBackPlan] = {}
+        if traffic >= _STREAMED_FROM and self.busy_cycles < traffic * _MOST_STREAMED_CYCLES:
+            self._plan_write_backs()
         self.grid = Grid.of(self._dims(), self.cycles)
+
+    def _plan_write_backs(self) -> None:
+        for array in self.requirements.streamed:
+            plan = plan_write_back(
+                self._largest_tile,
+                [strides[array] for strides in self.strides[PLANES:]],
+                self.traversal.itemsize_of(array),
+                start=self.scratch_bytes,
+                blocks=self.blocks_per_tile,
+                rows_back=self.blocking.height if self.traversal.in_place else 0,
+            )
+            if plan is not None:
+                self._write_backs[array], self.scratch_bytes = plan, plan.end
 
     def with_axes_of(self, window: Window) -> StencilPlan:
         """A copy whose placement has these axes in its slides. It serves to plan profiles, and not to run."""
@@ -105,6 +128,9 @@ class StencilPlan:
             if dim >= DEPTH:
                 for array in inputs:
                     advances[array] = advances[array] // self.requirements.repeat if dim == INNER else 0
+            if dim >= PLANES:
+                for array, write_back in self._write_backs.items():
+                    strides = (*strides[:array], write_back.pitches[dim], *strides[array + 1 :])
             changes_weights = dim + len(self.sizes) in self.channel_dims
             dims.append(Dim(count, size, self.extents[dim], (*advances, block_step * changes_weights), strides))
             if changes_weights:
@@ -138,10 +164,12 @@ class StencilPlan:
         """No lines, if the tile would not stay in the cache."""
         box, itemsize = self._largest_tile, self.traversal.itemsize_of(array)
         if array in self.requirements.inputs:
-            slots = [each.slots(size) for each, size in zip(self.traversal.stencils, box[1:4], strict=True)]
+            if self._prefetches_staging:
+                return prefetch.NO_LINES
+            slots = [each.slots(size) for each, size in zip(self.traversal.facts.stencils, box[1:4], strict=True)]
             box[1:4] = map(min, slots, self.placement.lengths)
             box[4] = ceil_div(box[4], self.requirements.repeat)
-        if math.prod(box) * itemsize > _MOST_PREFETCHED:
+        if math.prod(box) * itemsize > _MOST_PREFETCHED or array in self._write_backs:
             return prefetch.NO_LINES
         axes = [(size, strides[array]) for size, strides in zip(box, self.strides[PLANES:], strict=True)]
         return prefetch.offsets_in(axes, itemsize)
@@ -171,14 +199,22 @@ class StencilPlan:
             ragged=not traversal.steps_back and (not traversal.in_place or traversal.channels % traversal.lanes > 0),
             steps_back=traversal.steps_back,
             borders=blocking.borders,
+            folded=traversal.folded,
+            prefetches_staging=self._prefetches_staging,
             requests=requests,
             order=tuple(order),
         )
-        reaches = [Reach(length, *reach) for length, reach in zip(self.placement.lengths, buffers.reaches, strict=True)]
+        lengths, sources = list(self.placement.lengths), []
+        for axis, fold in enumerate(traversal.folded):
+            sources.append(fold and FoldedSource(lengths[axis], traversal.facts.stencils[axis].lead))
+            if fold:
+                lengths[axis] = self.extents[DEPTH + axis]
+        reaches = [Reach(length, *reach) for length, reach in zip(lengths, buffers.reaches, strict=True)]
         arguments: StencilArguments[int, Numbers] = StencilArguments(
             grid=self.grid,
             pitches=self._block_pitches(),
             reaches=tuple(reaches),
+            folded=tuple(sources),
             origin=buffers.origin,
             buffer_bytes=buffers.buffer_bytes,
             staged_bytes=buffers.staged_bytes,
@@ -190,13 +226,17 @@ class StencilPlan:
             entry_steps=buffers.entry_steps,
             prefetches=prefetches,
             passes=buffers.passes,
+            copies=tuple(
+                self._write_backs[array].copies if array in self._write_backs else None
+                for array in self.requirements.outputs
+            ),
         )
         return KernelPlan(
             self.target,
             generator,
             (schedule, constants),
             (arguments, extra),
-            scratch=buffers.nbytes + scratch,
+            scratch=self.scratch_bytes + scratch,
             tasks=self.grid.tasks,
             cycles=self.cycles,
         )

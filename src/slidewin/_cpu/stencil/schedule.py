@@ -74,6 +74,14 @@ class Steps(NamedTuple):
     shift: int
 
 
+class Folded(NamedTuple):
+    """An axis whose taps are reduced as they are staged, so that blocks see one tap and a stride of 1."""
+
+    size: int
+    stride: int
+    is_padded: bool
+
+
 class Borders(NamedTuple):
     """What reading in place needs. An axis that has one tap and no padding has no steps."""
 
@@ -109,6 +117,10 @@ class StencilSchedule(NamedTuple):
     """Instead, it moves back to end on the last channel. Masks can cost half as much again as the whole block."""
     borders: Borders | None
     """None where tiles are staged."""
+    folded: tuple[Folded | None, ...]
+    """Along D and H."""
+    prefetches_staging: bool
+    """With folded axes, staging takes longer than the blocks. So it asks for the next tile's input itself."""
     requests: tuple[int, ...]
     """Prefetches per entry, for each input and output."""
     order: tuple[int, ...]
@@ -123,6 +135,13 @@ class Reach(NamedTuple, Generic[Int]):
     lead: Int
     slots: Int
     pitch: Int
+
+
+class FoldedSource(NamedTuple, Generic[Int]):
+    """What lies behind a folded axis: so many elements, after so much padding."""
+
+    length: Int
+    lead: Int
 
 
 class Entries(NamedTuple, Generic[Int, Table]):
@@ -142,11 +161,31 @@ class Passes(NamedTuple, Generic[Int, Table]):
     """Bytes from a value to the number of its tap."""
 
 
+class TileAxis(NamedTuple, Generic[Int]):
+    """A tile's dimension either lengthens its runs, by `run_step` bytes an element, or counts them."""
+
+    run_step: Int
+    stride: Int
+    pitch: Int
+
+
+class TileCopies(NamedTuple, Generic[Int]):
+    """An output whose tiles are built in scratch, at `first` and `second` in turn. The grid has the strides there."""
+
+    queue: Int
+    first: Int
+    second: Int
+    share: Int
+    """Lines that leave after each block."""
+    axes: tuple[TileAxis[Int], ...]
+
+
 class StencilArguments(NamedTuple, Generic[Int, Table]):
     grid: Grid[Int]
     pitches: tuple[Int, ...]
     """Bytes in scratch from one step of the block loops to the next, for planes, D, H and W."""
     reaches: tuple[Reach[Int], ...]
+    folded: tuple[FoldedSource[Int] | None, ...]
     origin: Int
     """Where the first input's tile starts in scratch."""
     buffer_bytes: Int
@@ -162,6 +201,8 @@ class StencilArguments(NamedTuple, Generic[Int, Table]):
     """From one tap's entry to the next, along D, H and W."""
     prefetches: Table
     passes: Passes[Int, Table] | None
+    copies: tuple[TileCopies[Int] | None, ...]
+    """For each output that is written past the caches."""
 
     @property
     def dims(self) -> tuple[Dim[Int], ...]:

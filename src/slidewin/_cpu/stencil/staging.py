@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from slidewin._cpu.jit import access
 from slidewin._cpu.jit.builder import Builder, Variable, tree_reduce
-from slidewin._cpu.jit.frame import Frame
-from slidewin._cpu.jit.values import Operand, Pointer, Scalar, Value
-from slidewin._cpu.loops.grid import COLUMNS, DEPTH, INNER, PLANES, ROWS, Place
+from slidewin._cpu.jit.frame import LINE, Frame
+from slidewin._cpu.jit.numerics import ones_where_nan
+from slidewin._cpu.jit.values import Operand, Pointer, Scalar, Value, same_width_integer
+from slidewin._cpu.loops.grid import COLUMNS, DEPTH, INNER, PLANES, ROWS, Place, Tile
 from slidewin._cpu.stencil.blocks import Block, Row
 from slidewin._cpu.stencil.schedule import Input, Position, StencilArguments, StencilSchedule
 
@@ -20,8 +21,22 @@ _UNROLLED_VECTORS = 4
 _SHORT_RUN = 3
 """Steps in a run, up to which the loop over runs is better inside."""
 
-Run = tuple[Pointer, Pointer, Position]
-"""Elements that are copied in one go: where they lie, where they are staged, and the position of the first."""
+
+class FoldedTap(NamedTuple):
+    offset: Operand = 0
+    is_real: Value | None = None
+    """Given where it may lie in padding. The offset is then that of the nearest element."""
+    is_new: bool = True
+    """No earlier window has read it."""
+
+
+class Run(NamedTuple):
+    """Elements that are staged in one go."""
+
+    source: Pointer
+    destination: Pointer
+    position: Position
+    taps: Sequence[FoldedTap]
 
 
 class Stretch(NamedTuple):
@@ -41,13 +56,14 @@ def stretches_of(k: Builder, args: StencilArguments[Value, Pointer], place: Plac
     return stretches
 
 
-def source_offset(k: Builder, args: StencilArguments[Value, Pointer], place: Place, array: int) -> Value:
+def source_offset(schedule: StencilSchedule, args: StencilArguments[Value, Pointer], place: Place, array: int) -> Value:
     """Bytes from the start of a staged array to a tile's first real element."""
-    stretches = stretches_of(k, args, place)
-    return sum(
-        (stretch.start * args.dims[dim].strides[array] for dim, stretch in zip(WINDOW_DIMS, stretches, strict=True)),
-        place.offset(array),
-    )
+    starts = [stretch.start for stretch in stretches_of(place.k, args, place)]
+    for axis, (fold, source) in enumerate(zip(schedule.folded, args.folded, strict=True)):
+        if fold is not None and source is not None:
+            starts[axis] = place.k.maximum(starts[axis] * fold.stride - source.lead, 0)
+    strides = [args.dims[dim].strides[array] for dim in WINDOW_DIMS]
+    return sum(map(operator.mul, starts, strides), place.offset(array))
 
 
 def fill_buffer(k: Builder, buffer: Pointer, size: Operand, fill: float) -> None:
@@ -62,7 +78,7 @@ class Stage:
     """A `TapSource` that copies one input's tiles to a buffer in scratch.
 
     Whatever lies outside a tile's real elements holds `fill`. It is written again only when a tile leaves
-    uncovered some place that the one before wrote to.
+    uncovered some place that the one before wrote to. `fold` reduces the taps of folded axes, given which are real.
     """
 
     def __init__(
@@ -76,18 +92,22 @@ class Stage:
         fill: float,
         convert: Callable[[Value, Position], Value],
         watch: Callable[[Value], Value] | None = None,
+        fold: Callable[[Sequence[Value], Sequence[Value | None]], Value] | None = None,
     ) -> None:
         self.k, self.schedule, self.args = k, schedule, args
         self.input: Input = schedule.inputs[number]
         self.dtype, self.fill, self.convert, self.watch = dtype, fill, convert, watch
+        self.fold = fold
         self.source = frame.pointer(self.input.array, self.input.dtype)
         self._distance = args.buffer_bytes * number if number else 0
         self.buffer = frame.scratch.of(dtype) + self._distance
         fill_buffer(k, self.buffer, args.buffer_bytes, fill)
         self._written = [k.variable(2**62) for _ in WINDOW_DIMS], [k.variable(-(2**62)) for _ in range(4)]
         self._watched: Variable | None = None
+        self._ahead: Value | None = None
+        """From an element to the one that takes its place in the next tile."""
 
-    def load(self, tile: Place) -> Value | None:
+    def load(self, tile: Tile) -> Value | None:
         """Stage a tile. With `watch`, says whether that made a NaN of any element."""
         k, args = self.k, self.args
         depth, rows, columns = stretches = stretches_of(k, args, tile)
@@ -96,42 +116,54 @@ class Stage:
             [*(stretch.slot + stretch.length for stretch in stretches), tile.size(PLANES)],
         )
         if self.watch is not None:
-            self._watched = k.variable(0, self.dtype, self.input.lanes)
-        source = self.source + source_offset(k, args, tile, self.input.array)
+            self._watched = k.variable(0, same_width_integer(self.dtype), self.input.lanes)
+        strides = [dim.strides[self.input.array] for dim in args.dims]
+        steps = [0 if fold else strides[dim] for dim, fold in zip((DEPTH, ROWS), self.schedule.folded, strict=True)]
+        source = self.source + tile.offset(self.input.array) + columns.start * strides[COLUMNS]
+        source += depth.start * steps[0] + rows.start * steps[1]
         slots = (depth.slot, rows.slot, columns.slot // self.schedule.split)
         destination = self.buffer + sum(
             (slot * reach.pitch for slot, reach in zip(slots, args.reaches, strict=True)), args.origin
         )
-        strides = [dim.strides[self.input.array] for dim in args.dims]
-        levels = [
+        if self.schedule.prefetches_staging:
+            now, upcoming = (
+                source_offset(self.schedule, args, each, self.input.array) for each in (tile, tile.upcoming)
+            )
+            self._ahead = upcoming - now
+        slices = (
             (tile.size(PLANES), (strides[PLANES], args.pitches[0])),
-            (depth.length, (strides[DEPTH], args.reaches[0].pitch)),
-            (rows.length, (strides[ROWS], args.reaches[1].pitch)),
-        ]
+            (depth.length, (steps[0], args.reaches[0].pitch)),
+        )
         channels = args.dims[INNER].extent
 
         @contextmanager
-        def each_run() -> Iterator[Run]:
-            with k.nest([source, destination], *levels) as ((_, d, h), (row, staged)):
-                d, h = depth.start + d, rows.start + h
-                if self.input.dense:
-                    yield row, staged, (d, h, columns.start * channels)
-                    return
-                split = self.schedule.split
-                phases = (1 if split == 1 else k.minimum(split, columns.length), (strides[COLUMNS], args.phase_pitch))
-                with k.nest([row, staged], phases) as ((phase,), (row, staged)):
-                    cursors = (row, strides[COLUMNS] * split), (staged, args.reaches[2].pitch)
-                    with k.loop(columns.length - phase, *cursors, step=split) as (w, pixel, place):
-                        yield pixel, place, (d, h, columns.start + phase + w)
+        def each_row() -> Iterator[Run]:
+            with k.nest([source, destination], *slices) as ((_, d), starts):
+                taps = self._folded_taps(DEPTH, depth.start + d, [FoldedTap()])
+                with k.nest(starts, (rows.length, (steps[1], args.reaches[1].pitch))) as ((h,), (row, staged)):
+                    position = depth.start + d, rows.start + h, columns.start * channels
+                    yield Run(row, staged, position, self._folded_taps(ROWS, rows.start + h, taps))
+
+        @contextmanager
+        def each_pixel() -> Iterator[Run]:
+            split = self.schedule.split
+            phases = (1 if split == 1 else k.minimum(split, columns.length), (strides[COLUMNS], args.phase_pitch))
+            with each_row() as row, k.nest([row.source, row.destination], phases) as ((phase,), (first, staged)):
+                cursors = (first, strides[COLUMNS] * split), (staged, args.reaches[2].pitch)
+                with k.loop(columns.length - phase, *cursors, step=split) as (w, pixel, place):
+                    yield Run(pixel, place, (*row.position[:2], columns.start + phase + w), row.taps)
 
         elements = k.maximum(columns.length, 0) * channels if self.input.dense else tile.size(INNER)
         lane_stride = strides[COLUMNS if self.schedule.planar else INNER]
         self._copy(
-            each_run,
+            each_row if self.input.dense else each_pixel,
             elements // self.input.repeat,
             access.step_of(self.input.spacing, lane_stride, source.itemsize),
         )
-        return None if self._watched is None else _any_nan(k, self._watched.value)
+        if self._watched is None:
+            return None
+        is_nan = self._watched.value < 0
+        return is_nan if is_nan.lanes == 1 else k.any(is_nan)
 
     def start(self, tile: Place) -> Pointer:
         return self.buffer
@@ -145,6 +177,28 @@ class Stage:
 
     def read(self, block: Block, row: Row) -> Value:
         return self.k.load(row.place.of(self.dtype) + self._distance, self.schedule.lanes)
+
+    def _folded_taps(self, dim: int, output: Value, taps: Sequence[FoldedTap]) -> Sequence[FoldedTap]:
+        """Each of `taps` with each tap of this output's window, if `dim` is folded."""
+        k, fold, source = self.k, self.schedule.folded[dim - DEPTH], self.args.folded[dim - DEPTH]
+        if fold is None or source is None:
+            return taps
+        found = []
+        for number in range(fold.size):
+            element, is_real = output * fold.stride - source.lead + number, None
+            if fold.is_padded:
+                element, is_real = k.clamp(element, 0, source.length - 1), element.to("uint64") < source.length
+            offset = element * self.args.dims[dim].strides[self.input.array]
+            for tap in taps:
+                both = [each for each in (is_real, tap.is_real) if each is not None]
+                found.append(
+                    FoldedTap(
+                        k.opaque(offset + tap.offset),
+                        tree_reduce(operator.and_, both) if both else None,
+                        tap.is_new and number >= fold.size - fold.stride,
+                    )
+                )
+        return found
 
     def _uncover(self, lows: Sequence[Value], highs: Sequence[Value]) -> None:
         """The box is along D, H and W, and for `highs` also planes. Often only rows need filling."""
@@ -174,7 +228,7 @@ class Stage:
         whole = k.value(0)
         if taken > 1:
             whole = k.select(elements > _SHORT_RUN * taken, elements // taken * taken, 0)
-            with k.when(whole > 0), each_run() as (source, destination, position):
+            with k.when(whole > 0), each_run() as run:
                 together = max(1, _UNROLLED_VECTORS * layout.lanes // max(taken, given))
                 parts: list[tuple[Value | int, Value, int]] = [(0, whole, 1)]
                 if together > 1:  # an unrolled loop, and then a plain one for the rest
@@ -182,33 +236,52 @@ class Stage:
                     parts = [(0, bulk, together), (bulk, whole, 1)]
                 for start, end, times in parts:
                     cursors = (
-                        (source + start * step, step * taken * times),
-                        (destination + start // taken * given * size, given * size * times),
+                        (run.source + start * step, step * taken * times),
+                        (run.destination + start // taken * given * size, given * size * times),
                     )
                     with k.loop(end - start, *cursors, step=taken * times) as (done, read, written):
+                        moved = []
                         for turn in range(times):
-                            places = read + step * (turn * taken), written.at(turn * given)
-                            self._move(*places, step, position, done + start + turn * taken, None)
+                            part = run._replace(
+                                source=read + step * (turn * taken), destination=written.at(turn * given)
+                            )
+                            moved += self._move(part, step, done + start + turn * taken, None)
+                        self._look_for_nans(moved)
+                        self._prefetch(run._replace(source=read), taken * times)
         with k.loop(elements - whole, (whole, taken), step=taken) as (_, done):
             left = elements - done
             for first in range(0, taken, layout.lanes):  # computed here, the masks stay out of the loops over runs
                 k.first_lanes(k.clamp(left - first, 0, layout.lanes), layout.lanes, self.dtype)
-            with each_run() as (source, destination, position):
-                self._move(source + done * step, destination + done // taken * given * size, step, position, done, left)
+            with each_run() as run:
+                destination = run.destination + done // taken * given * size
+                part = run._replace(source=run.source + done * step, destination=destination)
+                self._look_for_nans(self._move(part, step, done, left))
+                self._prefetch(part, taken)
 
-    def _move(
-        self, source: Pointer, destination: Pointer, step: Operand, position: Position, done: Value, left: Value | None
-    ) -> None:
+    def _prefetch(self, run: Run, elements: int) -> None:
+        if self._ahead is not None:
+            for tap in filter(operator.attrgetter("is_new"), run.taps):
+                for offset in range(0, elements * run.source.itemsize, LINE):
+                    self.k.prefetch(run.source + tap.offset + self._ahead + offset)
+
+    def _look_for_nans(self, vectors: Sequence[Value]) -> None:
+        if self._watched is not None and self.watch is not None:
+            self._watched.value = ones_where_nan(self._watched.value, list(map(self.watch, vectors)))
+
+    def _move(self, run: Run, step: Operand, done: Value, left: Value | None) -> list[Value]:
+        """Stages the run's first vectors, and gives them as they were converted."""
         k, layout, lanes = self.k, self.input, self.input.lanes
         split, upsampling = (self.schedule.split, self.schedule.upsampling) if layout.dense else (1, 1)
-        vectors = []
+        converted, vectors = [], []
         for first in range(0, lanes * layout.group * split, lanes):
             count = None if left is None else k.clamp(left - first, 0, lanes)
-            where = (*position[:2], position[2] + done + first) if layout.dense else position
-            vector = self.convert(access.load(k, source + step * first, lanes, count, step), where)
-            if self._watched is not None and self.watch is not None:
-                watched = self.watch(vector)
-                self._watched.value = k.select(watched.is_nan(), watched, self._watched.value)
+            where = (*run.position[:2], run.position[2] + done + first) if layout.dense else run.position
+            places = [run.source + tap.offset + step * first for tap in run.taps]
+            taps = [self.convert(loaded, where) for loaded in access.load_each(k, places, lanes, count, step)]
+            vector = (
+                taps[0] if self.fold is None or len(taps) == 1 else self.fold(taps, [tap.is_real for tap in run.taps])
+            )
+            converted.append(vector)
             if count is not None and layout.dense:
                 vector = k.select(k.first_lanes(count, lanes, self.dtype), vector, self.fill)
             vectors.append(vector)
@@ -222,7 +295,8 @@ class Stage:
                     vector = k.shuffle([*vectors, filler], picks[first : first + lanes])
                 # A dense row's last vector runs over into padding, with `fill`; a pixel's would hit its neighbour.
                 count = None if left is None or layout.dense else k.clamp(left * layout.repeat - first, 0, lanes)
-                access.store(k, (destination + self.args.phase_pitch * phase).at(first), vector, count)
+                access.store(k, (run.destination + self.args.phase_pitch * phase).at(first), vector, count)
+        return converted
 
 
 def _arrangement(lanes: int, group: int, split: int, phase: int, upsampling: int, repeat: int) -> list[int]:
@@ -232,7 +306,3 @@ def _arrangement(lanes: int, group: int, split: int, phase: int, upsampling: int
         picks += [pixel * group + channel for channel in range(group) for _ in range(repeat)]
         picks += [lanes * group * split] * (group * (upsampling - 1))
     return picks
-
-
-def _any_nan(k: Builder, vector: Value) -> Value:
-    return vector.is_nan() if vector.lanes == 1 else k.any(vector.is_nan())

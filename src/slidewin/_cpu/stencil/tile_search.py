@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from slidewin._core.window import Shape, ceil_div, round_up
+from slidewin._cpu.jit.access import PREFETCH_FROM
 from slidewin._cpu.jit.frame import LINE
 from slidewin._cpu.stencil.blocking import Blocking
 from slidewin._cpu.stencil.passes import PassPlan
@@ -21,6 +22,7 @@ from slidewin._cpu.stencil.traversal import Placement, Traversal
 MOST_SCRATCH = 32 << 20
 """Bytes for each thread, past which a window is better reduced in some other way."""
 _CHANNEL_BYTES = 768
+_ROW_TILE_BYTES = 32 << 10
 _SMALL_PLANE = 256
 _MOST_PLANES = 64
 _MOST_CHANNELS = 4096
@@ -29,7 +31,12 @@ _MOST_TILE_SIDE = 1024
 # Cycles for each vector of a tile.
 _PER_STAGED_INPUT = 1.5
 _PER_PASS_LOAD = 0.75
+_PER_FOLDED_TAP = 1
 _ARGMAX_PASS_FACTOR = 4
+
+# Cycles for each run of neighbouring bytes in the source.
+_PER_CACHED_RUN = 12
+_PER_MEMORY_RUN = 200
 
 _OVERSIZE_FACTOR = 2
 """The slowdown that is worth keeping within `MOST_SCRATCH`, where a window has one axis and cannot be taken apart."""
@@ -92,10 +99,15 @@ def _tile_in_place(blocking: Blocking, extents: Shape) -> Shape:
     traversal, (rows, columns, channels) = blocking.traversal, extents[2:]
     if columns == 1:
         sides, run_bytes = (1, 4 * blocking.height, 1), 4 * _CHANNEL_BYTES
+    elif all(each.extent <= each.stride for each in traversal.stencils) and not traversal.facts.backward:
+        # Windows share nothing, so memory is read in its own order.
+        run_bytes = 4 * _CHANNEL_BYTES
+        window_bytes = min(channels * traversal.itemsize, run_bytes) * traversal.listed_taps
+        sides = 1, round_up(ceil_div(_ROW_TILE_BYTES, window_bytes), blocking.height), 1
     elif traversal.stencils[0].size > 1:
         sides, run_bytes = (4, blocking.height, 4), _CHANNEL_BYTES // 2
     elif traversal.facts.is_vertical:
-        sides, run_bytes = (1, blocking.height, 32), _CHANNEL_BYTES // 2
+        sides, run_bytes = (1, blocking.height, 16), _CHANNEL_BYTES
     elif rows * columns <= _SMALL_PLANE:
         sides, run_bytes = (1, _SMALL_PLANE, _SMALL_PLANE), _CHANNEL_BYTES // 4 * (_SMALL_PLANE // (rows * columns))
     else:
@@ -157,7 +169,11 @@ def _cheapest_staged(blocking: Blocking, size_class: SizeClass) -> tuple[Shape, 
         factor = _ARGMAX_PASS_FACTOR if requirements.with_argmax else 1
         per_vector += (_PER_PASS_LOAD * passes.loads + passes.stores) * factor
         buffers = passes.buffers * (1 + requirements.with_argmax) + _SPARE_PASS_BUFFERS
-    costs = Costs(per_vector, blocking.cycles, buffers, *blocking.shape)
+    folded_taps = math.prod([fold.size for fold in traversal.folded if fold])
+    per_vector += _PER_FOLDED_TAP * (folded_taps - 1)
+    elements = size_class.outer_steps * extents[0] * math.prod(size_class.lengths) * extents[4]
+    per_run = _PER_MEMORY_RUN if elements * traversal.input_bytes >= PREFETCH_FROM else _PER_CACHED_RUN
+    costs = Costs(per_vector, folded_taps, per_run, blocking.cycles, buffers, *blocking.shape)
     tiling = tiling_of(blocking, grid)
     cycles = estimate(tiling, extents, size_class.lengths, costs)
     tiles = math.prod(-(-extent // size) for extent, size in zip(extents, grid, strict=True)) * size_class.outer_steps

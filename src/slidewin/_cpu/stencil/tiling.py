@@ -17,10 +17,10 @@ from slidewin._cpu.jit.frame import LINE
 _PER_TILE = 300
 _PER_CLEARED_VECTOR = 0.1
 _PER_STAGED_RUN = 3
-_PER_MEMORY_RUN = 12
+_PER_CUT_PIXEL = 15
 _COMPUTING_SLOWED = 0.1
 """The share of a block's time that grows with the slowdown of a large tile."""
-_FOOTPRINTS = np.log2([20 << 10, 48 << 10, 384 << 10, 2 << 20, 1 << 40])
+_FOOTPRINTS = np.log2([20 << 10, 48 << 10, 192 << 10, 2 << 20, 1 << 40])
 _SLOWDOWNS = [1.0, 2.0, 2.3, 6.0, 12.0]
 
 Candidates = NDArray[np.float64]
@@ -114,6 +114,8 @@ class Costs(NamedTuple):
     """What the model needs to know of an operation."""
 
     per_staged_vector: float
+    folded_taps: int
+    per_source_run: float
     per_block: float
     buffers: float
     block_rows: int
@@ -142,12 +144,12 @@ def estimate(tiling: Tiling[Candidates], extents: Sequence[int], lengths: Sequen
         vectors = tiling.nbytes / vector_bytes
     slowdown = np.interp(np.log2(tiling.nbytes * costs.buffers), _FOOTPRINTS, _SLOWDOWNS)
     runs = staged_rows * np.where(counts[4] > 1, real[2], 1)
-    memory_runs = np.where((counts[3] > 1) | (counts[4] > 1), runs, planes * real[0] * (counts[2] > 1))
+    memory_runs = np.where((counts[3] > 1) | (counts[4] > 1), staged_rows, planes * real[0] * (counts[2] > 1))
     staging = (
         _PER_TILE
         + vectors * costs.per_staged_vector * slowdown
-        + runs * _PER_STAGED_RUN
-        + memory_runs * _PER_MEMORY_RUN
+        + runs * np.where(counts[4] > 1, _PER_CUT_PIXEL * costs.folded_taps, _PER_STAGED_RUN)
+        + memory_runs * costs.per_source_run
     )
 
     staging = staging + tiling.nbytes / vector_bytes * _PER_CLEARED_VECTOR

@@ -7,22 +7,27 @@ so does all that is planned from it alone.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 from slidewin._core.dtypes import ITEMSIZE, DType
 from slidewin._core.window import Axis, ceil_div
 from slidewin._cpu.jit.access import Spacing, spacing_of
+from slidewin._cpu.jit.frame import LINE
 from slidewin._cpu.jit.target import Target
 from slidewin._cpu.jit.values import BITS, Scalar
 from slidewin._cpu.loops.problem import Loop, Problem, Slide, fitted_lanes, unit_slide
-from slidewin._cpu.stencil.schedule import Band, Input, Output
+from slidewin._cpu.stencil.schedule import Band, Folded, Input, Output
 from slidewin._cpu.stencil.tiling import Stencil
 
 MOST_SHUFFLED_STRIDE = 8
 _MOST_SHUFFLED_CHANNELS = 7
 _MOST_SPLIT_REREADS = 3
 """Of vectors that straddle cache lines."""
+_CACHE_WAY = 4096
+_MOST_CROWDING = 8192
+"""Rereads, times the power of two in the rows' pitch, times the vectors in a line: each fetches it anew."""
 MOST_BAND = 8
 _MOST_BAND_UPSAMPLING = 4
 _MOST_TAPS_IN_ONE_SUM = 512
@@ -30,6 +35,8 @@ _PASSES_FROM = 20
 """Loads per output from which a window is cheaper in passes."""
 _TAPS_LEFT_BY_PASSES = 16
 """About the most, in each phase of a stride."""
+_MOST_FOLDED_TAPS = 4
+_ONE_TAP = Stencil.of(Axis(1, 1), backward=False)
 _SHORT_SERIES = 512
 _FEW_ROWS = 4
 _FLAT_BELOW, _STRIDED_FLAT_BELOW = 0.7, 0.6
@@ -60,7 +67,11 @@ class Requirements(NamedTuple):
     """Output channels per source channel, along the inner loop."""
     rereads: float = 0
     """How often an element may be read and converted where it lies, before staging it is cheaper."""
+    folds: bool = False
+    """Staging may reduce some of the taps itself."""
     sizes_vary: bool = False
+    streamed: tuple[int, ...] = ()
+    """The outputs that are only written, and so may go past the caches."""
 
 
 class Placement(NamedTuple):
@@ -100,6 +111,8 @@ class Facts(NamedTuple):
     inputs_lie_alike: bool
     rows_are_aligned: bool
     """Each starts a whole number of vectors from the last."""
+    rows_crowd_the_cache: bool
+    """A block's reads would fall into so few of its sets that each evicts the others."""
     rows_hold_a_stride: bool
 
 
@@ -109,6 +122,11 @@ class Traversal:
         self.stencils, self.channels, self.lanes = facts.stencils, facts.channels, facts.lanes
         self.flat, self.wide, self.planar = facts.flat, facts.wide, facts.channels == 1
         self.itemsize = BITS[requirements.compute] // 8
+        self.folded = self._folded_axes()
+        self.stencils = tuple(
+            _ONE_TAP if fold else each for fold, each in zip((*self.folded, None), self.stencils, strict=True)
+        )
+        """As blocks see them."""
         taps = math.prod(stencil.size for stencil in self.stencils)
         is_large = taps > _MOST_TAPS_IN_ONE_SUM or self._direct_loads() > _PASSES_FROM * (1 + requirements.with_argmax)
         self.uses_passes = is_large and not requirements.weighted
@@ -125,9 +143,33 @@ class Traversal:
     def itemsize_of(self, array: int) -> int:
         return BITS[self.facts.dtypes[array]] // 8
 
+    def _folded_axes(self) -> tuple[Folded | None, ...]:
+        """Blocks would load each slice anew. Rows share their loads in registers, unless a stride leaves few to share.
+
+        Vectors of channels gain only from slices that overlap, since they are otherwise read in place.
+        """
+        if not self.requirements.folds:
+            return None, None
+        depth, rows, _ = self.stencils
+        wanted = self.flat or depth.size > depth.stride, self.flat and rows.size < 2 * rows.stride
+        folded: list[Folded | None] = []
+        taps = rereads = 1
+        for stencil, is_wanted in zip((depth, rows), wanted, strict=True):
+            more_taps, more_rereads = taps * stencil.size, rereads * ceil_div(stencil.size, stencil.stride)
+            is_plain = stencil.size > 1 and stencil.dilation == stencil.upsampling == 1
+            meets_elements = max(stencil.lead, stencil.overhang) < stencil.size
+            is_cheap = more_taps <= _MOST_FOLDED_TAPS and more_rereads <= max(1, self.requirements.rereads)
+            if is_wanted and is_plain and meets_elements and is_cheap:
+                taps, rereads = more_taps, more_rereads
+                folded.append(Folded(stencil.size, stencil.stride, max(stencil.lead, stencil.overhang) > 0))
+            else:
+                folded.append(None)
+        return tuple(folded)
+
     def _reads_in_place(self) -> bool:
-        depth, rows, columns = self.stencils
-        requirements, facts = self.requirements, self.facts
+        rows, requirements, facts = self.stencils[1], self.requirements, self.facts
+        if any(self.folded):
+            return False
         if self.flat or self.uses_passes or requirements.repeat > 1 or not facts.inputs_lie_alike:
             return False
         narrowest = min(map(self.itemsize_of, requirements.inputs))
@@ -138,8 +180,8 @@ class Traversal:
             return False
         if any(each.upsampling > 1 and each.dilation > 1 for each in self.stencils):
             return False
-        rereads = math.prod(ceil_div(stencil.size, stencil.stride) for stencil in (depth, columns))
-        if rereads > _MOST_SPLIT_REREADS and not facts.rows_are_aligned:
+        rereads = _rereads(self.stencils)
+        if facts.rows_crowd_the_cache or (rereads > _MOST_SPLIT_REREADS and not facts.rows_are_aligned):
             return False
         return rereads <= requirements.rereads and rows.size <= self.most_band
 
@@ -206,6 +248,12 @@ class Traversal:
             Input(array, facts.dtypes[array], facts.spacings[array], lanes, dense, group, self.requirements.repeat)
             for array in self.requirements.inputs
         )
+
+
+def _rereads(stencils: Sequence[Stencil]) -> int:
+    """How many blocks read an element, since only a block's own rows share their loads."""
+    depth, _, columns = stencils
+    return ceil_div(depth.size, depth.stride) * ceil_div(columns.size, columns.stride)
 
 
 _traversal = lru_cache(maxsize=512)(Traversal)
@@ -287,6 +335,8 @@ def _facts(
         if width == 1:
             for array in requirements.outputs:
                 spacings[array] = "unit"
+    backward_stride = stencils[1].upsampling > 1
+    crowding = _rereads(stencils) * math.gcd(rows.strides[inputs[0]], _CACHE_WAY) * LINE // target.vector_bytes
     return Facts(
         dtypes=problem.dtypes,
         backward=backward,
@@ -302,6 +352,7 @@ def _facts(
         dense_rows=_is_dense(problem, columns, inputs, requirements.repeat),
         inputs_lie_alike=not flat and _lie_alike(placement, inputs, spacings, itemsizes),
         rows_are_aligned=not flat and rows.strides[inputs[0]] % (lanes * itemsizes[inputs[0]]) == 0,
+        rows_crowd_the_cache=not flat and not backward_stride and crowding > _MOST_CROWDING,
         rows_hold_a_stride=stencils[1].upsampling <= height,
     )
 

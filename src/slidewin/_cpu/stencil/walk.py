@@ -1,4 +1,4 @@
-"""Walking a tile in blocks."""
+"""Walking a thread's tiles, and each tile in blocks."""
 
 from __future__ import annotations
 
@@ -7,26 +7,53 @@ from contextlib import ExitStack, contextmanager
 
 from slidewin._cpu.jit.builder import Level
 from slidewin._cpu.jit.frame import Frame
-from slidewin._cpu.jit.values import Operand
-from slidewin._cpu.loops.grid import COLUMNS, DEPTH, INNER, PLANES, ROWS, Tile
+from slidewin._cpu.jit.values import Operand, Pointer
+from slidewin._cpu.loops.grid import COLUMNS, DEPTH, INNER, PLANES, ROWS, Tile, each_tile
 from slidewin._cpu.stencil.blocks import Block, TapSource, lane_step
 from slidewin._cpu.stencil.prefetch import Prefetcher
 from slidewin._cpu.stencil.staging import source_offset
+from slidewin._cpu.stencil.write_back import WriteBack
+
+
+class Walk:
+    """Between them, a tile's blocks prefetch the next and write back the last, so memory is busy while they compute."""
+
+    def __init__(self, frame: Frame, source: TapSource) -> None:
+        self._frame, self._source = frame, source
+        self._write_backs = {
+            output: WriteBack(frame, copies) for output, copies in enumerate(source.args.copies) if copies is not None
+        }
+
+    @contextmanager
+    def each_tile(self) -> Iterator[Tile]:
+        source = self._source
+        with each_tile(source.k, self._frame, source.args.grid, source.schedule.order) as tile:
+            yield tile
+        for write_back in self._write_backs.values():
+            write_back.write_all()
+
+    @contextmanager
+    def each_block(self, tile: Tile) -> Iterator[Block]:
+        frame, source = self._frame, self._source
+        outputs = [frame.pointer(each.array, each.dtype) + tile.offset(each.array) for each in source.schedule.outputs]
+        with ExitStack() as stack:
+            for output, write_back in self._write_backs.items():
+                outputs[output] = stack.enter_context(write_back.standing_for(outputs[output], tile))
+            yield stack.enter_context(_each_block(source, tile, outputs, self._prefetcher(tile)))
+            for write_back in self._write_backs.values():
+                write_back.write_share()
+
+    def _prefetcher(self, tile: Tile) -> Prefetcher:
+        frame, k, schedule, args = self._frame, self._source.k, self._source.schedule, self._source.args
+        offsets = {each.array: source_offset(schedule, args, tile.upcoming, each.array) for each in schedule.inputs}
+        offsets |= {each.array: tile.upcoming.offset(each.array) for each in schedule.outputs}
+        upcoming = [frame.pointer(array, "uint8") + offset for array, offset in offsets.items()]
+        return Prefetcher(k, upcoming, schedule.requests, args.prefetches)
 
 
 @contextmanager
-def each_block(frame: Frame, source: TapSource, tile: Tile) -> Iterator[Block]:
-    """Between them, the blocks also prefetch the next tile, so that memory is busy while they compute."""
+def _each_block(source: TapSource, tile: Tile, outputs: list[Pointer], prefetcher: Prefetcher) -> Iterator[Block]:
     k, schedule, args, staged = source.k, source.schedule, source.args, source.start(tile)
-    outputs = [frame.pointer(output.array, output.dtype) + tile.offset(output.array) for output in schedule.outputs]
-    upcoming = [
-        frame.pointer(each.array, "uint8") + source_offset(k, args, tile.upcoming, each.array)
-        for each in schedule.inputs
-    ]
-    upcoming += [
-        frame.pointer(output.array, "uint8") + tile.upcoming.offset(output.array) for output in schedule.outputs
-    ]
-    prefetcher = Prefetcher(k, upcoming, schedule.requests, args.prefetches)
 
     def level(dim: int, count: Operand, scale: int = 1) -> Level:
         return count, [

@@ -16,16 +16,18 @@ from slidewin._ops.bordered import Bordered
 from slidewin._ops.conv import Conv, ConvGradient
 from slidewin._ops.filter import Filter
 from slidewin._ops.norm import Norm, NormGradient
-from slidewin._ops.pool import Pool, PoolGradient
+from slidewin._ops.pool import Pool, PoolGradient, Winners
 from slidewin._ops.shuffle import Shuffle
-from slidewin._ops.unpool import Unpool
+from slidewin._ops.unpool import Unpool, UnpoolGradient
 
 LOWERINGS: dict[type[Operation], Callable[..., None]] = {
     Pool: windows.lower_window,
     Bordered: windows.lower_window,
     Filter: lower_filter,
     PoolGradient: pooling.lower_pool_gradient,
+    Winners: pooling.lower_winners,
     Unpool: pooling.lower_unpool,
+    UnpoolGradient: pooling.lower_unpool_gradient,
     Conv: windows.lower_window,
     ConvGradient: convolution.lower_conv_gradient,
     Norm: norms.lower_norm,

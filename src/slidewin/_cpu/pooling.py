@@ -1,4 +1,4 @@
-"""Which kernels run a pool, its gradient, and an unpooling."""
+"""Which kernels run a pool, an unpooling, and their gradients."""
 
 from __future__ import annotations
 
@@ -7,13 +7,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from slidewin._core.dtypes import arithmetic_type
+from slidewin._core.memory import Form
 from slidewin._core.program import Buffer, Program
-from slidewin._core.window import ceil_div
+from slidewin._core.window import Shape, Window, ceil_div
 from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.target import Target
 from slidewin._cpu.kernels.argmax import MOST_TAP_NUMBER
 from slidewin._cpu.kernels.box_backward import plan_box_backward
 from slidewin._cpu.kernels.box_pool import plan_box_pool
+from slidewin._cpu.kernels.copy import lower_copy
+from slidewin._cpu.kernels.gather import plan_gather
 from slidewin._cpu.kernels.long_pool import lower_long_pool, pieces_of_long_pool
 from slidewin._cpu.kernels.max_backward import plan_max_backward
 from slidewin._cpu.kernels.pool import plan_pool
@@ -27,8 +30,8 @@ from slidewin._cpu.reducers.choice import reducer_for
 from slidewin._cpu.stencil.planner import StencilPlan
 from slidewin._cpu.stencil.tile_search import MOST_SCRATCH
 from slidewin._cpu.stencil.traversal import MOST_SHUFFLED_STRIDE, Requirements
-from slidewin._ops.pool import Pool, PoolGradient
-from slidewin._ops.unpool import Unpool
+from slidewin._ops.pool import Pool, PoolGradient, Winners
+from slidewin._ops.unpool import Unpool, UnpoolGradient
 
 _MOST_TEMPORARIES_PER_SCRATCH = 8
 """One axis at a time must take less memory than so many threads' tiles, which for a vast plane it does not."""
@@ -88,6 +91,41 @@ def lower_unpool(
     """The kernel fails if an index is out of range."""
     arrays = inputs[0], results[0], inputs[1]
     program.launch(plan_scatter(target, op.shape, op.dims, op.sizes, arrays, window=None), *arrays)
+
+
+def lower_unpool_gradient(
+    program: Program[KernelPlan],
+    target: Target,
+    op: UnpoolGradient,
+    inputs: Sequence[Buffer],
+    results: Sequence[Buffer],
+) -> None:
+    _lower_gather(program, target, op.unpool.dims, inputs, results[0], window=None)
+
+
+def lower_winners(
+    program: Program[KernelPlan], target: Target, op: Winners, inputs: Sequence[Buffer], results: Sequence[Buffer]
+) -> None:
+    _lower_gather(program, target, op.pool.window.dims, inputs, results[0], op.pool.window)
+
+
+def _lower_gather(
+    program: Program[KernelPlan],
+    target: Target,
+    dims: Shape,
+    inputs: Sequence[Buffer],
+    y: Buffer,
+    window: Window | None,
+) -> None:
+    x, argmax = inputs
+    sizes = tuple([x.shape[dim] for dim in dims])
+    if plan := plan_gather(target, y.shape, dims, sizes, (y, x, argmax), window):
+        program.launch(plan, y, x, argmax)
+        return
+    order = *[dim for dim in range(len(x.shape)) if dim not in dims], *dims
+    in_planes = program.temporary(Form(x.dtype, x.shape, order))
+    lower_copy(program, target, x, in_planes)
+    _lower_gather(program, target, dims, (in_planes, argmax), y, window)
 
 
 def _launch_in_bounded_scratch(
@@ -164,7 +202,11 @@ def _plan_max_gradient(target: Target, problem: PoolProblem) -> KernelPlan:
     if is_narrow and all(axis.stride <= MOST_SHUFFLED_STRIDE for axis in window.axes):
         # A gather compares every tap for a vector of inputs. A scatter takes a few cycles for each output.
         requirements = Requirements(
-            arithmetic_type(op.dtype), inputs=(0, 2), weighted=True, rereads=math.inf, streamed=(1,)
+            arithmetic_type(op.dtype),
+            inputs=(0, 2),
+            weighted=True,
+            rereads=math.inf,
+            streamed=(1,),
         )
         plan = StencilPlan(target, problem.whole, requirements)
         is_cheaper = plan.busy_cycles < scatter_cycles(math.prod(op.out_shape), math.prod(window.shape), op.dtype)

@@ -77,7 +77,7 @@ class Runner(Protocol):
 
 
 class Differentiable(Operation):
-    """An operation that users call. Only its first result has a gradient."""
+    """An operation that autograd may record. Only its first result has a gradient."""
 
     __slots__ = ()
 
@@ -101,6 +101,11 @@ class Differentiable(Operation):
         """Whether `gradients` only hands dy and the saved tensors to `run`, as they are."""
         return False
 
+    @property
+    def has_linear_gradient(self) -> bool:
+        """Whether `gradients` only runs a linear operation, which autograd can record for a higher derivative."""
+        return False
+
     def gradients(self, run: Runner, needed: Sequence[bool], dy: Tensor, *saved: Tensor) -> Gradients:
         """One for each input, as quickly as possible."""
         return self.standard_gradients(needed, dy, *saved)
@@ -110,6 +115,26 @@ class Differentiable(Operation):
         from slidewin._ops.standard import gradients_of
 
         return gradients_of(lambda *inputs: self.standard(*inputs)[0], saved, needed, dy)
+
+
+class Linear(Differentiable):
+    """Linear in its first input. Any other holds indices. Its gradient is its adjoint, so kernels serve every order."""
+
+    __slots__ = ()
+
+    has_linear_gradient = True
+
+    @abstractmethod
+    def adjoint(self) -> Differentiable: ...
+
+    def saved(self, inputs: Sequence[Operand], results: Sequence[Operand]) -> Sequence[Operand]:
+        return inputs[1:]
+
+    def gradients(self, run: Runner, needed: Sequence[bool], dy: Tensor, *saved: Tensor) -> Gradients:
+        return *run(self.adjoint(), dy, *saved), *[None] * len(saved)
+
+    def standard_gradients(self, needed: Sequence[bool], dy: Tensor, *saved: Tensor) -> Gradients:
+        return *self.adjoint().standard(dy, *saved), *[None] * len(saved)
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,7 +14,7 @@ from slidewin._core.dtypes import FLOATS, DType, arithmetic_type
 from slidewin._core.memory import Form, Layout, axis_order
 from slidewin._core.window import Axis, Integers, Shape, Window, adaptive_axis
 from slidewin._ops import arguments as check
-from slidewin._ops.base import Differentiable, Function, Operand, Operation, Runner
+from slidewin._ops.base import Differentiable, Function, Linear, Operand, Runner
 from slidewin._ops.reductions import NORMS, Reduction, norm_name, reduction_named
 
 if TYPE_CHECKING:
@@ -110,6 +110,10 @@ class Pool(Differentiable):
     def has_gradient_kernel(self) -> bool:
         """Max and min then save their argmax, and a sum or an average nothing. Any other pool saves its input."""
         return self.argmax is not None or (self.is_linear and self.result is None)
+
+    @property
+    def has_linear_gradient(self) -> bool:
+        return self.has_gradient_kernel
 
     def saved(self, inputs: Sequence[Operand], results: Sequence[Operand]) -> Sequence[Operand]:
         return results[1:] if self.has_gradient_kernel else inputs
@@ -211,20 +215,9 @@ class Pool(Differentiable):
         return max(self.min_count or 0, 0 if is_sum else 1)
 
     def standard_gradients(self, needed: Sequence[bool], dy: Tensor, *saved: Tensor) -> Gradients:
-        import torch
-
-        from slidewin._ops import standard
-
-        def forward(x: Tensor) -> Tensor:
-            if self.argmax is None:
-                return self.standard(x)[0]
-            return standard.take(standard.widened(x), self.window.dims, self._as_indices(*saved), 0).to(x.dtype)
-
-        if not self.has_gradient_kernel:
-            return standard.gradients_of(forward, saved, needed, dy)
-        # The result is linear in x, so any x gives the same gradient.
-        x = torch.zeros(self.window.shape, dtype=dy.dtype, device=dy.device, requires_grad=True)
-        return standard.gradients_of(forward, [x], needed, dy)
+        if self.has_gradient_kernel:
+            return PoolGradient(self).standard(dy, *saved)
+        return Differentiable.standard_gradients(self, needed, dy, *saved)
 
     def _divisors(self, x: Tensor) -> Tensor | int:
         from slidewin._ops.standard import along, each_axis
@@ -237,21 +230,9 @@ class Pool(Differentiable):
         ]
         return math.prod(counts)
 
-    def _as_indices(self, argmax: Tensor) -> Tensor:
-        from slidewin._ops.standard import along, each_axis
-
-        if self.argmax == "int64":
-            return argmax
-        taps, pitch = argmax.long(), 1
-        indices = taps.new_zeros(())
-        for dim, axis, outputs in each_axis(self.window):
-            indices = indices + (along(axis.starts(outputs), dim, argmax) + taps % axis.size * axis.dilation) * pitch
-            taps, pitch = taps // axis.size, pitch * axis.length
-        return indices.masked_fill(argmax == (255 if self.argmax == "uint8" else -1), -1)
-
 
 @dataclass(frozen=True, slots=True)
-class PoolGradient(Operation):
+class PoolGradient(Linear):
     """Reads dy and any argmax of a maximum, minimum or average, and gives dx. A stray argmax is skipped."""
 
     pool: Pool
@@ -261,6 +242,56 @@ class PoolGradient(Operation):
 
     def results(self) -> tuple[Form, ...]:
         return self.pool.inputs()
+
+    def adjoint(self) -> Differentiable:
+        return self.pool if self.pool.argmax is None else Winners(self.pool)
+
+    def standard(self, *inputs: Tensor) -> Tensors:
+        import torch
+
+        from slidewin._ops.standard import gradients_of
+
+        dy, *argmax = inputs
+        x = torch.zeros(self.pool.window.shape, dtype=dy.dtype, device=dy.device, requires_grad=True)  # any x will do
+        (dx,) = gradients_of(lambda x: self.adjoint().standard(x, *argmax)[0], [x], [True], dy)
+        assert dx is not None
+        return (dx,)
+
+
+@dataclass(frozen=True, slots=True)
+class Winners(Linear):
+    """Reads an x and the argmax of a maximum or minimum, and gives the elements that it names, or 0 for a stray one."""
+
+    pool: Pool
+
+    has_cuda_kernels = False
+
+    def inputs(self) -> tuple[Form, ...]:
+        return *self.pool.inputs(), self.pool.results()[1]
+
+    def results(self) -> tuple[Form, ...]:
+        return self.pool.results()[:1]
+
+    def adjoint(self) -> PoolGradient:
+        return PoolGradient(self.pool)
+
+    def standard(self, *inputs: Tensor) -> Tensors:
+        from slidewin._ops.standard import take, widened
+
+        x, argmax = inputs
+        return (take(widened(x), self.pool.window.dims, self._as_indices(argmax), 0).to(x.dtype),)
+
+    def _as_indices(self, argmax: Tensor) -> Tensor:
+        from slidewin._ops.standard import along, each_axis
+
+        if self.pool.argmax == "int64":
+            return argmax
+        taps, pitch = argmax.long(), 1
+        indices = taps.new_zeros(())
+        for dim, axis, outputs in each_axis(self.pool.window):
+            indices = indices + (along(axis.starts(outputs), dim, argmax) + taps % axis.size * axis.dilation) * pitch
+            taps, pitch = taps // axis.size, pitch * axis.length
+        return indices.masked_fill(argmax == (255 if self.pool.argmax == "uint8" else -1), -1)
 
 
 # Checks

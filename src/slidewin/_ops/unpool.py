@@ -14,16 +14,16 @@ from slidewin._core.dtypes import DTYPES, INTEGERS, DType
 from slidewin._core.memory import Form, Layout, axis_order
 from slidewin._core.window import Shape, with_sizes
 from slidewin._ops import arguments as check
-from slidewin._ops.base import Differentiable, Function, Operand
+from slidewin._ops.base import Function, Linear
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from slidewin._ops.base import Gradients, Tensors
+    from slidewin._ops.base import Tensors
 
 
 @dataclass(frozen=True, slots=True)
-class Unpool(Differentiable):
+class Unpool(Linear):
     """Reads x and int64 indices, both of `shape`, and gives y, whose `dims` have `sizes`."""
 
     shape: Shape
@@ -59,23 +59,16 @@ class Unpool(Differentiable):
                 f"output_size={self.sizes}; an index is -1 or below {plane} (input shape {self.shape})"
             )
 
-    def saved(self, inputs: Sequence[Operand], results: Sequence[Operand]) -> Sequence[Operand]:
-        return inputs[1:]
+    def adjoint(self) -> UnpoolGradient:
+        return UnpoolGradient(self)
 
     def standard(self, *inputs: Tensor) -> Tensors:
         from slidewin._ops.standard import take
 
         x, indices = inputs
-        return (take(x, self.dims, self._sources(indices), 0),)
+        return (take(x, self.dims, self.sources(indices), 0),)
 
-    def standard_gradients(self, needed: Sequence[bool], dy: Tensor, *saved: Tensor) -> Gradients:
-        from slidewin._ops.standard import flat_positions, in_order, take
-
-        (indices,) = saved
-        survives = take(self._sources(indices), self.dims, indices, -1) == flat_positions(indices, self.dims)
-        return in_order(take(dy, self.dims, indices.where(survives, -1), 0), self.order), None
-
-    def _sources(self, indices: Tensor) -> Tensor:
+    def sources(self, indices: Tensor) -> Tensor:
         """For each element of an unpooled plane, the position of the last index that names it, or -1."""
         import torch
 
@@ -85,6 +78,31 @@ class Unpool(Differentiable):
         positions = torch.arange(targets.shape[-1], device=indices.device).expand_as(targets)
         nothing = targets.new_full((*targets.shape[:-1], math.prod(self.sizes) + 1), -1)
         return unflattened(nothing.scatter_reduce(-1, targets, positions, "amax")[..., 1:], self.dims, self.sizes)
+
+
+@dataclass(frozen=True, slots=True)
+class UnpoolGradient(Linear):
+    """Reads dy and the indices, and gives dx."""
+
+    unpool: Unpool
+
+    has_cuda_kernels = False
+
+    def inputs(self) -> tuple[Form, ...]:
+        return *self.unpool.results(), self.unpool.inputs()[1]
+
+    def results(self) -> tuple[Form, ...]:
+        return self.unpool.inputs()[:1]
+
+    def adjoint(self) -> Unpool:
+        return self.unpool
+
+    def standard(self, *inputs: Tensor) -> Tensors:
+        from slidewin._ops.standard import flat_positions, in_order, take
+
+        (dy, indices), dims = inputs, self.unpool.dims
+        survives = take(self.unpool.sources(indices), dims, indices, -1) == flat_positions(indices, dims)
+        return (in_order(take(dy, dims, indices.where(survives, -1), 0), self.unpool.order),)
 
 
 def unpool(operands: Sequence[Layout], output_size: object, axes: object = None, channel_axis: object = None) -> Unpool:

@@ -61,13 +61,24 @@ class Slidewin(torch.autograd.Function):
     def backward(ctx: _Context, dy: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         if dy is None:
             return (None,) * len(ctx.needs_input_grad)
-        needed, saved = ctx.needs_input_grad[1:], ctx.saved_tensors
-        is_standard = is_grad_enabled() or needs_standard_operators((dy, *saved))
-        if is_standard or not ctx.op.has_gradient_kernel:  # a kernel's lookup makes the same checks
-            _check_saved(ctx.op, dy, saved)
+        op, needed, saved = ctx.op, ctx.needs_input_grad[1:], ctx.saved_tensors
+        is_linear = op.has_linear_gradient
+        is_standard = (is_grad_enabled() and not is_linear) or needs_standard_operators((dy, *saved))
+        if is_standard or not op.has_gradient_kernel:  # a kernel's lookup makes the same checks
+            _check_saved(op, dy, saved)
         if is_standard:
-            return None, *ctx.op.standard_gradients(needed, dy, *saved)
-        return None, *ctx.op.gradients(run_kernels, needed, dy, *saved)
+            return None, *op.standard_gradients(needed, dy, *saved)
+        return None, *op.gradients(_run_linear if is_linear else run_kernels, needed, dy, *saved)
+
+
+def _run_linear(op: Operation, *inputs: Tensor) -> Sequence[Tensor]:
+    """A gradient that autograd records in its turn, if a higher derivative may be asked for."""
+    assert isinstance(op, Differentiable)
+    dy = inputs[0]
+    if dy.is_cuda and not op.has_cuda_kernels:
+        return op.standard(*inputs)
+    results = run_kernels(op, *inputs)
+    return with_gradients(op, inputs, results, returned=1) if is_grad_enabled() and dy.requires_grad else results
 
 
 def _check_saved(op: Differentiable, dy: Tensor, saved: Sequence[Tensor]) -> None:

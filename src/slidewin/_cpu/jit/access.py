@@ -149,14 +149,6 @@ def gather(k: Builder, base: Pointer, offsets: Value) -> Value:
     return k.compute(k.call(type_, name, pointers, "i32 1", everywhere, f"{type_} poison"), dtype, lanes)
 
 
-def scatter(k: Builder, base: Pointer, offsets: Value, values: Value) -> None:
-    """Where two lanes name one place, the later stays."""
-    lanes = offsets.lanes
-    pointers = f"<{lanes} x ptr> {k.assign(f'getelementptr i8, {base}, {offsets}')}"
-    name = f"masked.scatter.{ir_suffix(values.dtype, lanes)}.v{lanes}p0"
-    k.emit(k.call("void", name, values, pointers, "i32 1", k.value(1, "mask", lanes)))
-
-
 def _load_strided(k: Builder, pointer: Pointer, lanes: int, count: Value | None, step: Operand) -> Value:
     def read() -> Value:
         if isinstance(step, int) and step == 0:

@@ -26,10 +26,10 @@ from slidewin._cpu.stencil.traversal import Requirements, Traversal, traverse
 from slidewin._cpu.stencil.write_back import WriteBackPlan, plan_write_back
 
 _BYTES_PER_CYCLE = 12
-_STREAMED_FROM = 40 << 20
-"""Bytes read and written. A result that goes past the caches is copied once more, so it must be well beyond them."""
+_STREAMED_FROM = 20 << 20
+"""Bytes of a result. One that goes past the caches is copied once more, so it must be well beyond them."""
 _MOST_STREAMED_CYCLES = 0.25
-"""Of computing for each of those bytes, above which memory does not set the pace."""
+"""Of computing for each byte that is read or written, above which memory does not set the pace."""
 _MOST_PREFETCHED = 256 << 10
 _MOST_COMMON_TAPS = 49
 """Larger windows are rare enough to have kernels of their own."""
@@ -76,22 +76,22 @@ class StencilPlan:
         self._prefetches_staging = any(traversal.folded) and not self._stays_in_cache
         self.scratch_bytes = self.scratch.nbytes
         self._write_backs: dict[int, WriteBackPlan] = {}
-        if traffic >= _STREAMED_FROM and self.busy_cycles < traffic * _MOST_STREAMED_CYCLES:
-            self._plan_write_backs()
+        for array in requirements.streamed if self.busy_cycles < traffic * _MOST_STREAMED_CYCLES else ():
+            if outputs * traversal.itemsize_of(array) >= _STREAMED_FROM:
+                self._plan_write_back(array)
         self.grid = Grid.of(self._dims(), self.cycles)
 
-    def _plan_write_backs(self) -> None:
-        for array in self.requirements.streamed:
-            plan = plan_write_back(
-                self._largest_tile,
-                [strides[array] for strides in self.strides[PLANES:]],
-                self.traversal.itemsize_of(array),
-                start=self.scratch_bytes,
-                blocks=self.blocks_per_tile,
-                rows_back=self.blocking.height if self.traversal.in_place else 0,
-            )
-            if plan is not None:
-                self._write_backs[array], self.scratch_bytes = plan, plan.end
+    def _plan_write_back(self, array: int) -> None:
+        plan = plan_write_back(
+            self._largest_tile,
+            [strides[array] for strides in self.strides[PLANES:]],
+            self.traversal.itemsize_of(array),
+            start=self.scratch_bytes,
+            blocks=self.blocks_per_tile,
+            rows_back=self.blocking.height if self.traversal.in_place else 0,
+        )
+        if plan is not None:
+            self._write_backs[array], self.scratch_bytes = plan, plan.end
 
     def with_axes_of(self, window: Window) -> StencilPlan:
         """A copy whose placement has these axes in its slides. It serves to plan profiles, and not to run."""

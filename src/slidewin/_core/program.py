@@ -39,6 +39,10 @@ class Buffer(NamedTuple):
         shape = *self.shape[:dim], count, *self.shape[dim + 1 :]
         return self._replace(shape=shape, offset=self.offset + start * self.strides[dim])
 
+    def stepped(self, dim: int, start: int, count: int, step: int) -> Buffer:
+        strides = *self.strides[:dim], self.strides[dim] * step, *self.strides[dim + 1 :]
+        return self.narrowed(dim, start, count)._replace(strides=strides)
+
 
 class Launch(NamedTuple, Generic[Kernel]):
     kernel: Kernel

@@ -11,6 +11,7 @@ from slidewin._core.dtypes import ITEMSIZE, DType, arithmetic_type
 from slidewin._core.memory import Form, Layout, contiguous
 from slidewin._core.program import Buffer, Program
 from slidewin._core.window import Axis, Window, with_sizes
+from slidewin._cpu.dense.phases import phases_of
 from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.target import Target
 from slidewin._cpu.kernels.clear import lower_clear
@@ -27,7 +28,7 @@ from slidewin._cpu.loops.pack_once import PackOnce
 from slidewin._cpu.loops.problem import Array, Loop, axes_of, canonical
 from slidewin._cpu.pooling import lower_pool
 from slidewin._cpu.stencil.planner import StencilPlan
-from slidewin._cpu.stencil.traversal import Requirements
+from slidewin._cpu.stencil.traversal import MOST_BAND_UPSAMPLING, Requirements
 from slidewin._ops.conv import Conv, ConvGradient
 from slidewin._ops.formulas import Formula, operand, substituted
 from slidewin._ops.pool import Pool
@@ -49,6 +50,9 @@ def lower_depthwise(
     pieces: int = 1,
 ) -> Buffer | None:
     """Gives any partial sums of y's channels. The call may be one of so many `pieces` of a larger one."""
+    if (axis := _axis_to_split(op, y)) is not None:
+        _lower_phases(program, target, op, inputs, y, fusion, axis, pieces)
+        return None
     x, *parameters = inputs
     epilogue, vectors, images = _sorted_operands(op, fusion)
     parameters += vectors
@@ -78,6 +82,46 @@ def lower_depthwise(
     partial_sums = sums_form and program.temporary(sums_form)
     program.launch(plan if groups is None else plan_transposed(groups, plan, written=(1,)), *operands, partial_sums)
     return partial_sums
+
+
+def _axis_to_split(op: Conv, y: Buffer) -> int | None:
+    """The number of one whose stride, run backwards, is too long for a block. Its kernel would multiply zeros.
+
+    The innermost axis stays whole, so that every launch writes whole rows.
+    """
+    dims, axes = op.window.dims, op.window.axes
+    outermost_first = sorted(range(len(dims)), key=lambda number: -abs(y.strides[dims[number]]))
+    for number in outermost_first[:-1] if op.transposed else ():
+        axis = axes[number]
+        if axis.dilation == 1 and MOST_BAND_UPSAMPLING < axis.stride <= axis.size:
+            return number
+    return None
+
+
+def _lower_phases(
+    program: Program[KernelPlan],
+    target: Target,
+    op: Conv,
+    inputs: Sequence[Buffer],
+    y: Buffer,
+    fusion: Fusion,
+    number: int,
+    pieces: int,
+) -> None:
+    """Each phase of this axis is a transposed convolution of stride 1, with some of the taps, into some of y's rows."""
+    (x, weight, *bias), dim, axis = inputs, op.window.dims[number], op.window.axes[number]
+    for phases in phases_of(axis)[0]:
+        rows, taps = phases.axis.outputs, phases.axis.size
+        own = Axis(rows, axis.outputs, taps, before=taps - 1 - phases.axis.before, after=taps - 1)
+        axes = *op.window.axes[:number], own, *op.window.axes[number + 1 :]
+        phase = replace(op, window=Window(with_sizes(op.window.shape, (dim,), (rows,)), op.window.dims, axes))
+        for step in range(phases.width):
+            own_weight = weight.stepped(2 + number, phases.first_tap + step, taps, axis.stride)
+            own_y, *operands = (
+                each.stepped(dim, phases.first + step, rows, axis.stride) for each in (y, *fusion.operands)
+            )
+            own_inputs, own_fusion = [x, own_weight, *bias], Fusion(fusion.formula, tuple(operands))
+            lower_depthwise(program, target, phase, own_inputs, own_y, own_fusion, pieces=pieces * axis.stride)
 
 
 def is_per_channel(op: Conv, array: Buffer) -> bool:

@@ -26,6 +26,7 @@ from slidewin._cpu.jit.target import Target
 from slidewin._cpu.kernels.number import lower_number
 from slidewin._cpu.kernels.pointwise import lower_pointwise
 from slidewin._cpu.kernels.reindex import lower_reindex
+from slidewin._cpu.kernels.retry import plan_retry
 from slidewin._cpu.loops.epilogue import Fusion
 from slidewin._cpu.loops.replay import Replays
 from slidewin._cpu.pooling import lower_pool
@@ -57,6 +58,30 @@ _COUNT, _FEWEST, _DIVISOR, _TOTAL = map(operand, range(4))
 
 
 def lower_window(
+    program: Program[KernelPlan],
+    target: Target,
+    op: Pool | Conv | Bordered,
+    inputs: Sequence[Buffer],
+    results: Sequence[Buffer],
+) -> None:
+    if not (isinstance(op, Pool) and _has_wide_sums(op)):
+        _lower_window(program, target, op, inputs, results)
+        return
+    _lower_window(program, target, replace(op, is_hopeful=True), inputs, results)
+    first_exact = len(program.launches)
+    _lower_window(program, target, op, inputs, results)
+    program.launches[first_exact:] = [
+        launch._replace(kernel=plan_retry(launch.kernel)) for launch in program.launches[first_exact:]
+    ]
+
+
+def _has_wide_sums(op: Pool) -> bool:
+    """Exact ones have 128 bits, which no vector holds. So it pays to try first whether the values are small."""
+    is_rounded = op.reduction == "avg" and op.result_type not in FLOATS and not op.skips_nan
+    return is_rounded and op.dtype in ("int64", "uint64")
+
+
+def _lower_window(
     program: Program[KernelPlan],
     target: Target,
     op: Pool | Conv | Bordered,

@@ -272,6 +272,8 @@ class Builder:
 
     def are_equal(self, a: Value, b: Value) -> Value:
         """Whether integers agree in every lane. Over several registers, that is cheaper than `any` of a mask."""
+        if a.lanes == 1:
+            return a.equals(b)
         name = f"vector.reduce.or.{ir_suffix(a.dtype, a.lanes)}"
         return self.compute(self.call(ir_type(a.dtype), name, a ^ b), a.dtype).equals(0)
 

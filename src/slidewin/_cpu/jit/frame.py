@@ -119,14 +119,20 @@ class Frame:
         """For a kernel that runs inside this one, on other arrays and on the scratch from that offset."""
         return _NestedFrame(self.k, pointers, self.scratch + scratch)
 
-    def fail(self) -> None:
-        """Make the call return a non-zero status."""
-        Pointer(self.k.frame[FrameWord.FAILED], "int64")[0] = 1
-
     @contextmanager
     def tasks(self, total: Operand, backwards: Value | None = None) -> Iterator[Value]:
         with shared_tasks(self.k, self.k.frame, total, backwards) as task:
             yield task
+
+
+def fail(k: Builder) -> None:
+    """Says that the kernel has met a value that it cannot handle. The call then returns a status that is not zero."""
+    Pointer(k.frame[FrameWord.FAILED], "int64")[0] = 1
+
+
+def has_failed(k: Builder) -> Value:
+    """In an earlier launch of this call."""
+    return Pointer(k.frame[FrameWord.FAILED], "int64")[0].differs(0)
 
 
 @contextmanager

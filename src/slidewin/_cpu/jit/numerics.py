@@ -118,6 +118,12 @@ def round_even(value: Value, is_small: bool = False) -> Value:
     return (value + constant).bits_as(integer) - constant.bits_as(integer)
 
 
+def small_integer_as_float(value: Value) -> Value:
+    """An int64 below 2^51 in magnitude. Only AVX-512 and NEON could convert a vector of any."""
+    constant = value.k.value(_rounding_constant("float64"), "float64")
+    return (value + constant.bits_as("int64")).bits_as("float64") - constant
+
+
 class Divisor(NamedTuple):
     """With its reciprocal, to a few units in the last place, a division takes three multiplications."""
 

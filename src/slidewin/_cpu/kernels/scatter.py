@@ -18,7 +18,7 @@ from slidewin._core.dtypes import ITEMSIZE, DType, arithmetic_type
 from slidewin._core.window import Shape, Window, ceil_div, round_up
 from slidewin._cpu.jit import access
 from slidewin._cpu.jit.builder import Builder
-from slidewin._cpu.jit.frame import LINE, Frame, Int, Table
+from slidewin._cpu.jit.frame import LINE, Frame, Int, Table, fail
 from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.numerics import narrow, widen
 from slidewin._cpu.jit.target import Target
@@ -113,7 +113,7 @@ def scatter(k: Builder, frame: Frame, schedule: ScatterSchedule, args: ScatterAr
                     zero_up_to(k.minimum(index + args.ahead, pixels))
                     put(item)
                 with outside, k.when((index + first + 1).to("uint64") > args.grid.dims[PIXELS].extent):
-                    frame.fail()
+                    fail(k)
 
         with each_run(k, schedule.runs, args.runs, (source, argmax), channels, (first, pixels)) as run:
             each_value(k, run, lambda: zeroed.value, put, zero_and_put, prefetch)

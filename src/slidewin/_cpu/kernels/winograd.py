@@ -14,7 +14,7 @@ from typing import Generic, NamedTuple
 from slidewin._core.dtypes import DType
 from slidewin._cpu.jit import access
 from slidewin._cpu.jit.builder import Builder, tree_reduce
-from slidewin._cpu.jit.frame import Frame, Int, quotient
+from slidewin._cpu.jit.frame import Frame, Int, fail, quotient
 from slidewin._cpu.jit.values import Operand, Pointer, Value
 from slidewin._cpu.loops.epilogue import Epilogue, finish
 from slidewin._ops.winograd import Matrix, transforms
@@ -141,4 +141,4 @@ def transform_output(k: Builder, frame: Frame, schedule: TransformSchedule, args
                 ]
                 finish(k, epilogue, values, places, [strides[1] for strides in args.strides], count)
         with k.when(k.any(~(abs(probe.value) < math.inf))):
-            frame.fail()
+            fail(k)

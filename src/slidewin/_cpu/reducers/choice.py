@@ -6,7 +6,16 @@ from slidewin._core.dtypes import FLOATS, DType
 from slidewin._cpu.reducers.base import Reducer
 from slidewin._cpu.reducers.extremes import BitwiseExtreme, Extreme
 from slidewin._cpu.reducers.mapped import Mapped
-from slidewin._cpu.reducers.sums import Count, Mean, SkippingSum, Sum, digits_of_sum, exact_accumulator, rounded_mean
+from slidewin._cpu.reducers.sums import (
+    Count,
+    Mean,
+    SkippingSum,
+    Sum,
+    digits_of_sum,
+    exact_accumulator,
+    hopeful_mean,
+    rounded_mean,
+)
 from slidewin._ops.pool import Pool
 
 _FLOAT32_DIGITS = 24
@@ -41,4 +50,5 @@ def _of_integers(op: Pool) -> Reducer:
         return Sum(op.dtype, exact or widest)
     if result in FLOATS:
         return Mean(op.dtype, exact or "float64", op.float_arithmetic if digits <= _FLOAT32_DIGITS else "float64")
-    return rounded_mean(op.dtype, terms, result if op.divisor or op.result else None)
+    mean = hopeful_mean if op.is_hopeful else rounded_mean
+    return mean(op.dtype, terms, result if op.divisor or op.result else None)

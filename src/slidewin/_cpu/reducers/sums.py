@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from slidewin._core.dtypes import DType, integer_range
 from slidewin._cpu.jit import numerics
 from slidewin._cpu.jit.builder import Builder
+from slidewin._cpu.jit.frame import fail
 from slidewin._cpu.jit.values import BITS, Scalar, Value, is_signed
 from slidewin._cpu.reducers.base import Reducer
 
@@ -15,6 +16,8 @@ _ROUNDED_DIGITS = {"float32": 22, "float64": 51}
 """The binary digits up to which `numerics.round_even` holds."""
 _TRUNCATED_DIGITS = {"float32": 20, "float64": 49}
 """The same, for `TruncatedMean`."""
+_COMMON_TERM_DIGITS = 8
+"""Windows of fewer terms than these count share their kernels."""
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,23 @@ class RoundedMean(Mean):
 
 
 @dataclass(frozen=True)
+class HopefulMean(RoundedMean):
+    """Of 64-bit integers that have at most so many binary `digits`, as most do. Any other makes its launch fail."""
+
+    digits: int
+
+    def map(self, element: Value, parameter: Value) -> Value:
+        k, number = element.k, element.to("int64")
+        excess = (number + 2**self.digits) >> (self.digits + 1) if is_signed(self.dtype) else element >> self.digits
+        with k.when(~k.are_equal(excess, k.value(0, excess.dtype, excess.lanes))):
+            fail(k)
+        return number
+
+    def finalize(self, total: Value, divisor: numerics.Divisor | None, parameter: Value) -> Value:
+        return super().finalize(numerics.small_integer_as_float(total), divisor, parameter)
+
+
+@dataclass(frozen=True)
 class TruncatedMean(Mean):
     """Of integers, rounded toward zero. A slightly raised reciprocal lifts exact quotients, and no others."""
 
@@ -139,6 +159,11 @@ def rounded_mean(dtype: DType, terms: int, saturates_to: DType | None) -> Rounde
     digits = digits_of_sum(dtype, terms)
     quotient = _quotient_type(digits, _ROUNDED_DIGITS)
     return RoundedMean(dtype, exact_accumulator(dtype, digits) or quotient, quotient, saturates_to)
+
+
+def hopeful_mean(dtype: DType, terms: int, saturates_to: DType | None) -> HopefulMean:
+    digits = _ROUNDED_DIGITS["float64"] - max(terms.bit_length(), _COMMON_TERM_DIGITS)
+    return HopefulMean(dtype, "int64", "float64", saturates_to, digits)
 
 
 def truncated_mean(dtype: DType, terms: int) -> TruncatedMean:

@@ -97,7 +97,7 @@ class Blocking:
         if self.traversal.requirements.sizes_vary:  # what any remainder of the stride may need
             beyond = max(beyond, rows.lead, rows.stride - 1)
         above, below = (min(max(padding, 0), reads) for padding in (rows.lead // rows.upsampling, beyond))
-        return Borders(_steps(depth), _steps(columns), above, below)
+        return Borders(_steps(depth), _steps(columns), above, below, has_bands=self.bands.kinds[0].size < rows.size)
 
 
 def _steps(stencil: Stencil) -> Steps | None:
@@ -126,7 +126,7 @@ def _best_blocking(traversal: Traversal, vectors: int, effort: Effort) -> Blocki
 
 def _heights(traversal: Traversal, vectors: int, effort: Effort) -> list[int]:
     rows, columns = traversal.stencils[1:]
-    if rows.stride > MOST_SHUFFLED_STRIDE and not traversal.wide:
+    if rows.stride > MOST_SHUFFLED_STRIDE and not (traversal.wide or traversal.in_place):
         return [1]
     heights = _fitting_heights(traversal)
     is_heavy = traversal.requirements.weighted and rows.size * columns.size > _MOST_LIGHT_TAPS

@@ -60,22 +60,31 @@ class InPlace:
         k, borders, band = self.k, self.borders, self.schedule.bands[kind]
         d, h, w = block.position(0)
         rows, reach = list(band.uses(self.schedule.height)), self.args.reaches[1]
+        entries, rows_per_band = self.args.entries[kind], self.schedule.bands[0].size * band.dilation
+        row_stride = self.args.dims[ROWS].strides[self.array]
         top = h // band.upsampling * band.stride - reach.lead
-        is_real = [
-            (top + row).to("uint64") < reach.length if row < borders.above or row > rows[-1] - borders.below else None
-            for row in rows
-        ]
         place, entry = block.staged, k.value(0)
-        levels: list[Level] = []
+        bands: list[Level] = []
+        taps: list[Level] = []
+        if borders.has_bands:
+            top, place = top + entries.first_row, place + entries.first_row * row_stride
+            bands.append((entries.bands, (row_stride * rows_per_band, entries.steps[1], rows_per_band)))
         for dim, position, axis in ((DEPTH, d, borders.depth), (COLUMNS, w, borders.columns)):
             if axis is not None:
                 first, distance, count = self._real_taps(dim - DEPTH, position, axis)
-                pitch, step = self.args.dims[dim].strides[self.array], self.args.entry_steps[dim - DEPTH]
+                pitch, step = self.args.dims[dim].strides[self.array], entries.steps[dim - DEPTH]
                 place, entry = place + distance * pitch, entry + first * step
-                levels.append((count, (pitch * axis.dilation, step * axis.upsampling)))
-        with k.nest([place, entry], *levels) as (_, (place, entry)):
-            places = k.ladder(place, self.args.dims[ROWS].strides[self.array], rows)
-            yield entry, map(Row, block.prefetcher.between(places, len(rows)), is_real)
+                taps.append((count, (pitch * axis.dilation, step * axis.upsampling)))
+        with k.nest([place, entry, top], *bands) as (_, (place, entry, top)):
+            is_real = [
+                (top + row).to("uint64") < reach.length
+                if row < borders.above or row > rows[-1] - borders.below
+                else None
+                for row in rows
+            ]
+            with k.nest([place, entry], *taps) as (_, (place, entry)):
+                places = k.ladder(place, row_stride, rows)
+                yield entry, map(Row, block.prefetcher.between(places, len(rows)), is_real)
 
     def _real_taps(self, number: int, position: Value, axis: Steps) -> tuple[Value, Value, Value]:
         """The first tap that meets an element, how far that element is from `start`, and how many taps do."""

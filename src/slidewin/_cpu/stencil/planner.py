@@ -223,7 +223,6 @@ class StencilPlan:
             period=buffers.period,
             entries=buffers.entries,
             tap_counts=buffers.tap_counts,
-            entry_steps=buffers.entry_steps,
             prefetches=prefetches,
             passes=buffers.passes,
             copies=tuple(

@@ -90,6 +90,8 @@ class Borders(NamedTuple):
     above: int
     """Rows at the top of a block's reads that may lie in padding."""
     below: int
+    has_bands: bool
+    """More than one, along H."""
 
 
 class StencilSchedule(NamedTuple):
@@ -149,6 +151,11 @@ class Entries(NamedTuple, Generic[Int, Table]):
 
     number: Int
     offsets: Table
+    first_row: Int
+    """Of the first band. This and the rest serve to read in place."""
+    bands: Int
+    steps: tuple[Int, ...]
+    """From one entry to the next, along D, H and W."""
 
 
 class Passes(NamedTuple, Generic[Int, Table]):
@@ -197,8 +204,6 @@ class StencilArguments(NamedTuple, Generic[Int, Table]):
     """Columns after which a row's pattern of channels repeats."""
     entries: tuple[Entries[Int, Table], ...]
     tap_counts: tuple[Int, ...]
-    entry_steps: tuple[Int, ...]
-    """From one tap's entry to the next, along D, H and W."""
     prefetches: Table
     passes: Passes[Int, Table] | None
     copies: tuple[TileCopies[Int] | None, ...]

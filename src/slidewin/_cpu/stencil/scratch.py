@@ -46,8 +46,10 @@ class Scratch:
             tables = [self.origin + offsets for offsets in entry_offsets(traversal, tiling)]
         self.nbytes = buffers * (LINE if traversal.in_place else self.buffer_bytes)
         self.passes = None if self.pass_plan is None else self.pass_plan.arguments()
-        self.entries: tuple[Entries[int, Numbers], ...] = tuple(Entries(len(table), table) for table in tables)
-        self.entry_steps = entry_steps(traversal)
+        self.entries: tuple[Entries[int, Numbers], ...] = tuple(
+            Entries(len(table), table, int(tops[0]) * rows.dilation, len(tops), entry_steps(traversal, len(tops)))
+            for table, tops in zip(tables, blocking.bands.tops, strict=True)
+        )
         self.tap_counts = depth.size, rows.size, columns.size
 
         channels, lanes = sizes[4], traversal.lanes

@@ -170,7 +170,7 @@ class Stage:
 
     @contextmanager
     def entries(self, block: Block, kind: int) -> Iterator[tuple[Value, Iterator[Row]]]:
-        number, offsets = self.args.entries[kind]
+        number, offsets, *_ = self.args.entries[kind]
         with self.k.loop(number, (offsets, offsets.itemsize)) as (entry, offset):
             rows = list(self.schedule.bands[kind].uses(self.schedule.height))
             yield entry, map(Row, block.rows(offset[0], rows))

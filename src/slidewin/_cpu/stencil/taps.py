@@ -60,10 +60,11 @@ def _ordered_taps(traversal: Traversal, whole_bands: bool) -> Integers:
     return last - taps if traversal.facts.backward else taps
 
 
-def entry_steps(traversal: Traversal) -> Shape:
-    """From one tap's entry to the next, along D, H and W."""
+def entry_steps(traversal: Traversal, bands: int) -> Shape:
+    """From one entry to the next, along D, H and W, for a kind of which H has so many `bands`."""
     (depth, _, columns), dims = traversal.stencils, traversal.facts.dims
-    return (columns.size, 0, 1) if dims[0] <= dims[2] else (1, 0, depth.size)
+    counts, order = (depth.size, bands, columns.size), sorted(range(3), key=dims.__getitem__)
+    return tuple([math.prod([counts[inner] for inner in order[order.index(axis) + 1 :]]) for axis in range(3)])
 
 
 def entry_offsets(traversal: Traversal, tiling: Tiling[int]) -> list[Integers]:

@@ -23,13 +23,15 @@ from slidewin._cpu.stencil.tiling import Stencil
 
 MOST_SHUFFLED_STRIDE = 8
 _MOST_SHUFFLED_CHANNELS = 7
+_MOST_BANDED_REREADS = 4
+"""For a strided window of several bands. Staging would copy each element for a few uses."""
 _MOST_SPLIT_REREADS = 3
 """Of vectors that straddle cache lines."""
 _CACHE_WAY = 4096
 _MOST_CROWDING = 8192
 """Rereads, times the power of two in the rows' pitch, times the vectors in a line: each fetches it anew."""
 MOST_BAND = 8
-_MOST_BAND_UPSAMPLING = 4
+MOST_BAND_UPSAMPLING = 4
 _MOST_TAPS_IN_ONE_SUM = 512
 _PASSES_FROM = 20
 """Loads per output from which a window is cheaper in passes."""
@@ -175,7 +177,7 @@ class Traversal:
         narrowest = min(map(self.itemsize_of, requirements.inputs))
         if self.channels % self.lanes and narrowest < self.target.masked_load_from:
             return False
-        is_one_band = self._band_keeps_order and rows.upsampling <= _MOST_BAND_UPSAMPLING and facts.rows_hold_a_stride
+        is_one_band = self._band_keeps_order and rows.upsampling <= MOST_BAND_UPSAMPLING and facts.rows_hold_a_stride
         if (requirements.with_argmax or rows.upsampling > 1) and not is_one_band:
             return False
         if any(each.upsampling > 1 and each.dilation > 1 for each in self.stencils):
@@ -183,7 +185,8 @@ class Traversal:
         rereads = _rereads(self.stencils)
         if facts.rows_crowd_the_cache or (rereads > _MOST_SPLIT_REREADS and not facts.rows_are_aligned):
             return False
-        return rereads <= requirements.rereads and rows.size <= self.most_band
+        has_bands = requirements.weighted and rows.stride > 1 and rereads <= _MOST_BANDED_REREADS
+        return rereads <= requirements.rereads and (rows.size <= self.most_band or has_bands)
 
     @property
     def _band_keeps_order(self) -> bool:
@@ -202,7 +205,7 @@ class Traversal:
         if self.wide or not self._band_keeps_order:
             return None
         if rows.upsampling > 1:  # weighted taps may be cut into bands, of whole strides so that all have one phase
-            if max(rows.upsampling, rows.dilation) > _MOST_BAND_UPSAMPLING:
+            if max(rows.upsampling, rows.dilation) > MOST_BAND_UPSAMPLING:
                 return None
             if rows.size < MOST_BAND or self.requirements.weighted:
                 size = rows.size if rows.size < MOST_BAND else self.most_band // rows.upsampling * rows.upsampling
@@ -253,7 +256,7 @@ class Traversal:
 def _rereads(stencils: Sequence[Stencil]) -> int:
     """How many blocks read an element, since only a block's own rows share their loads."""
     depth, _, columns = stencils
-    return ceil_div(depth.size, depth.stride) * ceil_div(columns.size, columns.stride)
+    return math.prod([ceil_div(each.size, each.stride * each.upsampling) for each in (depth, columns)])
 
 
 _traversal = lru_cache(maxsize=512)(Traversal)

@@ -15,12 +15,15 @@ PASSES = {"forward": "forward", "backward": "backward", "both": "forward plus ba
 
 _SWEEPS = ("sweep", "conv-sweep")
 _RANKED = 15
+_LEAST_TAKEN_LEAD = 0.9
+"""What the drop-in aims at, for every call that it takes."""
 _NOTICEABLE = 30e-6  # seconds of a peer's time, below which a call is mostly overhead
 
 
 def render(results: Results, markdown: bool = False, view: str = "all") -> str:
     """The run's origin, then its cases and their summary, or one of the two. Failures are always shown."""
     tabulate = {
+        "drop-in": _drop_in,
         "models": _models,
         "startup": _startup,
         "streams": _streams,
@@ -120,6 +123,28 @@ def _loss(row: Row) -> dict[str, str]:
 
 def _launch(row: Row) -> dict[str, str]:
     return {"case": row.label} | {_title(name): figure(seconds * 1e6) for name, seconds in row.launch.items()}
+
+
+def _drop_in(results: Results) -> tuple[list[Table], list[Table]]:
+    def lead(row: Row) -> float:
+        return row.leads["torch"]
+
+    def means(title: str, rows: Sequence[Row]) -> dict[str, str]:
+        return {
+            "group": title,
+            "calls taken": str(len(rows)),
+            "vs PyTorch": mean_ratio(map(lead, rows)),
+            "least": figure(min(map(lead, rows)), "x"),
+            f"below {_LEAST_TAKEN_LEAD}x": str(sum(lead(row) < _LEAST_TAKEN_LEAD for row in rows)),
+        }
+
+    rows = sorted(results.measured, key=lead)
+    groups = grouped(results.measured, lambda row: f"{row.family}, {row.dtype}, {PASSES[row.direction]}")
+    slowed = [_loss(row) for row in rows if lead(row) < _LEAST_TAKEN_LEAD]
+    return [Table("Smallest leads", [_loss(row) for row in rows[:_RANKED]])], [
+        Table("Geometric means", [means(title, group) for title, group in groups.items()]),
+        Table(f"Calls below {_LEAST_TAKEN_LEAD}x", slowed),
+    ]
 
 
 def _models(results: Results) -> tuple[list[Table], list[Table]]:

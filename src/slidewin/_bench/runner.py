@@ -29,7 +29,7 @@ def run(choice: Choice, jobs: Sequence[Job], command: str) -> Results:
     for number, job in enumerate(jobs, start=1):
         print(f"[{number}/{len(jobs)}] {job.label}: ", end="", file=sys.stderr, flush=True)
         measured = job.measure()
-        print("; ".join(map(_progress, measured)), file=sys.stderr, flush=True)
+        print("; ".join(map(_progress, measured)) or "left to PyTorch", file=sys.stderr, flush=True)
         rows += measured
         if choice.device == "cuda":
             gpu.release()

@@ -14,6 +14,7 @@ from typing import NamedTuple, Protocol, TypeVar
 from slidewin._bench import peers
 from slidewin._bench.cases import Case, listed_cases
 from slidewin._bench.conv_sweep import conv_sweep_cases
+from slidewin._bench.drop_in import measure_drop_in
 from slidewin._bench.images import ImageCase, image_cases, measure_image
 from slidewin._bench.kernels import Method, measure_case
 from slidewin._bench.models import MODELS, ModelCase, measure_model
@@ -67,9 +68,12 @@ SUITES = {
     "norm": Suite("batch norm and group norm", ("torch",)),
     "shuffle": Suite("channel shuffle and the pixel shuffles", ("torch",)),
     "large": Suite("images, volumes and series, beside SciPy, OpenCV and bottleneck", _FILTERS, 0.3),
-    "sweep": Suite("200 seeded random calls, forward and backward", ("torch",), 0.02, ("forward", "backward")),
+    "sweep": Suite("320 seeded random calls, forward and backward", ("torch",), 0.02, ("forward", "backward")),
     "conv-sweep": Suite(
         "60 seeded random calls like those of conv, forward and backward", ("torch",), 0.05, ("forward", "backward")
+    ),
+    "drop-in": Suite(
+        "the calls of both sweeps that the drop-in takes, off and on", ("torch",), 0.04, ("forward", "both")
     ),
     "models": Suite("torchvision models, with the drop-in off and on", ("torch",), 6.0),
     "networks": Suite("inference and training under our torch.compile back end, beside others", _COMPILED, 2.0),
@@ -108,7 +112,10 @@ class Job(NamedTuple):
 
 def jobs(choice: Choice) -> list[Job]:
     """The measurements to make, or ValueError if the choice cannot be met."""
-    if choice.suite in ("models", *NETWORK_SUITES, "startup", "streams", "large") and choice.device == "cuda":
+    if (
+        choice.suite in ("drop-in", "models", *NETWORK_SUITES, "startup", "streams", "large")
+        and choice.device == "cuda"
+    ):
         raise ValueError(f"the {choice.suite} suite runs only on the CPU")
     if choice.suite == "startup":
         cases = _matching(startup_cases(), choice.patterns)
@@ -126,9 +133,27 @@ def jobs(choice: Choice) -> list[Job]:
         return _network_jobs(choice, seconds)
     if choice.suite == "models":
         return _model_jobs(choice, seconds)
+    if choice.suite == "drop-in":
+        return _drop_in_jobs(choice, seconds)
     if choice.suite == "large" and not choice.own:
         return _large_jobs(choice, seconds)
     return _kernel_jobs(choice, _matching(_cases(choice), choice.patterns), seconds)
+
+
+def _drop_in_jobs(choice: Choice, seconds: float) -> list[Job]:
+    if choice.device != "cpu" or not all("float" in dtype for dtype in choice.dtypes):
+        raise ValueError("the drop-in suite needs PyTorch's tensors, of a floating-point dtype")
+    cases = _matching([*sweep_cases(choice.seed), *conv_sweep_cases(choice.seed)], choice.patterns)
+    return [
+        Job(
+            f"{case.name} {layout} {direction}",
+            partial(measure_drop_in, case, layout, dtype, direction, choice.threads, seconds),
+        )
+        for case in cases
+        for direction in choice.directions or SUITES[choice.suite].directions
+        for layout in choice.layouts or case.layouts
+        for dtype in choice.dtypes or case.dtypes
+    ]
 
 
 def _large_jobs(choice: Choice, seconds: float) -> list[Job]:

@@ -4,9 +4,15 @@ from __future__ import annotations
 
 import math
 import random
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
-from slidewin._bench.cases import ConvCase, PoolCase, WindowCase
+from slidewin._bench.cases import Case, ConvCase, PoolCase, WindowCase, parse_case
 from slidewin._bench.cases.pool import ADAPTIVE_POOLS
+from slidewin._bench.cases.shuffle import SHUFFLES
+from slidewin._bench.cases.text import joined
+from slidewin._core.window import Shape
 
 CALLS = 200
 
@@ -19,9 +25,24 @@ _CONV_KERNELS = {1: (3, 4, 5, 7, 9, 15, 31), 2: (2, 3, 3, 3, 3, 5, 5, 7, 7, 9, 1
 _POOL_KERNELS = {1: (2, 3, 4, 5, 8), 2: (2, 2, 3, 3, 3, 4, 5, 7, 9), 3: (2, 3)}
 
 
-def sweep_cases(seed: int = 0) -> list[WindowCase]:
+class Call(NamedTuple):
+    """As on the command line, where an empty text is the default."""
+
+    op: str
+    shape: Shape
+    kernel: int | str = ""
+    stride: int | str = ""
+    padding: int | str = ""
+    options: str = ""
+
+
+def sweep_cases(seed: int = 0) -> list[Case]:
+    """Common pools and depthwise convolutions, and then a few calls of each other kind."""
     rng = random.Random(seed)
-    return [_realistic(rng, f"sweep-{number}") for number in range(CALLS)]
+    cases: list[Case] = [_realistic(rng, f"sweep-{number}") for number in range(CALLS)]
+    for kind, (count, draw) in _KINDS.items():
+        cases += [_bounded(rng, f"{kind}-{number}", draw) for number in range(count)]
+    return cases
 
 
 def _realistic(rng: random.Random, name: str) -> WindowCase:
@@ -73,6 +94,82 @@ def _draw(rng: random.Random, name: str, op: str, rank: int, side: int) -> Windo
     ceil_mode = rng.random() < 0.15
     counts_padding = op != "avg_pool" or rng.random() < 0.6
     return PoolCase(name, op, shape, *window, ceil_mode=ceil_mode, count_include_pad=counts_padding, layouts=layouts)
+
+
+def _bounded(rng: random.Random, name: str, draw: Callable[[random.Random], Call]) -> Case:
+    while True:
+        op, shape, kernel, stride, padding, options = draw(rng)
+        if math.prod(shape) <= _MOST_ELEMENTS:
+            case = parse_case(name, op, joined(shape), str(kernel), str(stride), str(padding), options)
+            if math.prod(case.out_shape) <= _MOST_ELEMENTS:
+                return replace(case, layouts=(rng.choice(("first", "last")),))
+
+
+def _shape(rng: random.Random, least_side: int = 4, channels: Sequence[int] = _CHANNELS, rank: int = 0) -> Shape:
+    rank = rank or rng.choice((1, 2, 2, 2, 2, 3))
+    side = log_uniform(rng, least_side, max(least_side, _LONGEST[rank] // 3))
+    return rng.choice((1, 1, 2, 4, 8, 16)), rng.choice(channels), *[side] * rank
+
+
+def _large_stride(rng: random.Random) -> Call:
+    stride, rank = rng.choice((4, 5, 6, 8, 8, 16)), rng.choice((1, 2, 2, 2))
+    size, op = stride * rng.choice((1, 2, 2)), rng.choice(("depthwise_conv", "conv_transpose", "max_pool", "avg_pool"))
+    shape = _shape(rng, 2 if op == "conv_transpose" else size, (3, 21, *_CHANNELS[2:12]), rank)
+    options = f"out={shape[1]} groups={shape[1]}" if op == "conv_transpose" else ""
+    return Call(op, shape, size, stride, (size - stride) // 2, options)
+
+
+def _multiplier(rng: random.Random) -> Call:
+    size, multiplier = rng.choice((3, 3, 5, 7)), rng.choice((2, 2, 3, 4, 6, 8, 16))
+    shape = _shape(rng, size, _CHANNELS[:12], rng.choice((1, 2, 2, 2)))
+    return Call("depthwise_conv", shape, size, rng.choice((1, 1, 2)), size // 2, f"multiplier={multiplier}")
+
+
+def _few_channels(rng: random.Random) -> Call:
+    size, stride = rng.choice(((2, 2), (3, 2), (3, 1), (5, 1)))
+    shape = _shape(rng, 16, (2, 3, 3, 4, 5, 7), rank=2)
+    return Call(rng.choice(("max_pool", "avg_pool")), shape, size, stride, (size - 1) // 2)
+
+
+def _lp_pool(rng: random.Random) -> Call:
+    return Call("lp_pool", _shape(rng), rng.choice((2, 3)), 2, options=f"p={rng.choice((1, 2, 2, 3))}")
+
+
+def _unpool(rng: random.Random) -> Call:
+    shape = _shape(rng)
+    return Call("max_unpool", shape, 2 * shape[2])
+
+
+def _batch_norm(rng: random.Random) -> Call:
+    return Call("batch_norm", _shape(rng), options=f"training={rng.random() < 0.6}")
+
+
+def _group_norm(rng: random.Random) -> Call:
+    shape = _shape(rng, channels=_CHANNELS[2:])
+    return Call("group_norm", shape, options=f"num_groups={rng.choice((1, 4, 8, shape[1] // 2, shape[1]))}")
+
+
+def _shuffle(rng: random.Random) -> Call:
+    op, factor = rng.choice(SHUFFLES), rng.choice((2, 2, 3, 4))
+    batch, channels, side, _ = _shape(rng, channels=_CHANNELS[:12], rank=2)
+    if op == "channel_shuffle":
+        return Call(op, (batch, channels * factor, side, side), options=f"groups={factor}")
+    if op == "pixel_shuffle":
+        return Call(op, (batch, channels * factor**2, side, side), options=f"factor={factor}")
+    return Call(op, (batch, channels, side * factor, side * factor), options=f"factor={factor}")
+
+
+_KINDS = {
+    "large-stride": (24, _large_stride),
+    "multiplier": (16, _multiplier),
+    "few-channels": (12, _few_channels),
+    "lp": (6, _lp_pool),
+    "unpool": (6, _unpool),
+    "batch-norm": (20, _batch_norm),
+    "group-norm": (16, _group_norm),
+    "shuffle": (20, _shuffle),
+}
+"""How many there are of each, and what draws one."""
 
 
 def log_uniform(rng: random.Random, low: float, high: float) -> int:

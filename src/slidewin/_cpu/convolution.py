@@ -21,7 +21,7 @@ from slidewin._ops.conv import Conv, ConvGradient
 from slidewin._ops.formulas import X, operand, substituted
 
 DENSE_FROM = 8
-"""From this multiplier on, each channel of a depthwise convolution is a dense one."""
+"""From this multiplier on, each channel of a depthwise convolution is a dense one. Channels-last, from the next on."""
 MOST_DENSE_TAPS = 1 << 16
 """For more, the dense kernels would need too much scratch, and the depthwise ones have totals in float64."""
 
@@ -29,7 +29,7 @@ MOST_DENSE_TAPS = 1 << 16
 def runs_depthwise(op: Conv) -> bool:
     if op.channels > 1 or op.transposed:
         return op.channels == op.filters == 1
-    return op.filters < DENSE_FROM or op.window.taps > MOST_DENSE_TAPS
+    return op.filters < DENSE_FROM + (op.order[-1] == op.channel_dim) or op.window.taps > MOST_DENSE_TAPS
 
 
 def lower_conv(

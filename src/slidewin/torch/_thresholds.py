@@ -17,11 +17,13 @@ from slidewin._ops.shuffle import Shuffle
 from slidewin.torch._conv_rules import kind_of
 from slidewin.torch._rules import NO_GAIN, RELAYOUT, TOO_SMALL
 
-MIN_MAX_POOL_WORK = 4_096
+MIN_MAX_POOL_WORK = 32_768  # from an eighth of this it gains forward, but less than its Python backward loses
+MIN_1D_MAX_POOL_WORK = 131_072  # PyTorch vectorises this, unless it needs a gradient
 MIN_AVG_POOL_WORK = 16_384
 MIN_GLOBAL_AVG_POOL_WORK = 1_048_576  # PyTorch runs this as `mean`, which is fast
 MIN_CHANNELS_LAST_MAX_POOL_WORK = 262_144  # PyTorch vectorises these, and not the channels-first ones
 MIN_CHANNELS_LAST_AVG_POOL_WORK = 2_097_152
+MIN_VECTOR_CHANNELS = 8  # with fewer, PyTorch's channels-last pools are as slow as its others
 MIN_CONV_WORK = 4_096  # multiply-adds
 MIN_LONE_CONV_WORK = {"one-channel": 32_768, "dense": 131_072, "pointwise": 393_216}
 """For one sample and one group, PyTorch has a route with little overhead."""
@@ -110,7 +112,9 @@ def is_too_small(operator: str, op: Operation, x: Tensor) -> bool:
         return x.numel() < _least_size(operator, op, channels_last)
     assert isinstance(op, Pool)
     is_batched = x.ndim == len(op.window.dims) + 2
-    return math.prod(op.out_shape) * op.window.taps < _least_work(op, is_batched and channels_last)
+    return math.prod(op.out_shape) * op.window.taps < _least_work(
+        op, is_batched and channels_last and x.shape[1] >= MIN_VECTOR_CHANNELS
+    )
 
 
 def transposes_slowly(op: Operation, strides: Shape) -> bool:
@@ -150,4 +154,6 @@ def _least_work(op: Pool, channels_last: bool) -> int:
         return MIN_GLOBAL_AVG_POOL_WORK
     if channels_last:
         return MIN_CHANNELS_LAST_MAX_POOL_WORK if op.reduction == "max" else MIN_CHANNELS_LAST_AVG_POOL_WORK
-    return MIN_MAX_POOL_WORK if op.reduction == "max" else MIN_AVG_POOL_WORK
+    if op.reduction == "max":
+        return MIN_1D_MAX_POOL_WORK if len(op.window.axes) == 1 else MIN_MAX_POOL_WORK
+    return MIN_AVG_POOL_WORK

@@ -36,6 +36,8 @@ class BoxBackwardSchedule(NamedTuple):
     planar: bool
     lanes: int
     streams: int
+    ragged: bool
+    """The channels do not fill the last run's vectors."""
 
 
 class BoxBackwardArguments(NamedTuple, Generic[Int, Table]):
@@ -47,7 +49,7 @@ class BoxBackwardArguments(NamedTuple, Generic[Int, Table]):
 def box_backward(
     k: Builder, frame: Frame, schedule: BoxBackwardSchedule, args: BoxBackwardArguments[Value, Pointer]
 ) -> None:
-    dtype, spacings, planar, lanes, streams = schedule
+    dtype, spacings, planar, lanes, streams, ragged = schedule
     compute = arithmetic_type(dtype)
     lane_strides = _lane_strides(args.grid, planar)
     steps = [
@@ -64,7 +66,8 @@ def box_backward(
                 (cell[count], (stride,)) for cell, stride in zip(box.cells, strides, strict=True)
             ]
 
-        counts = [k.clamp(box.left - stream * lanes, 0, lanes) for stream in range(streams)]
+        real = [k.clamp(box.left - stream * lanes, 0, lanes) for stream in range(streams)]
+        counts = [count if planar or ragged else None for count in real]
         sums = [k.variable(0, compute, lanes) for _ in counts]
         starts, levels = walk(0, FIRST_WINDOW, WINDOWS)
         with k.nest(starts, *levels) as (indices, (place,)):
@@ -78,12 +81,15 @@ def box_backward(
         values = [narrow(total.value, dtype) for total in sums]
         starts, levels = walk(1, START, COUNT)
         if planar:
-            planes = (counts[0], (args.grid.dims[PLANES].strides[1],))
+            planes = (real[0], (args.grid.dims[PLANES].strides[1],))
             spilled, width = k.spill(values), levels[2][0]
             with k.nest(starts, planes, *levels[:2]) as ((plane, *_), (place,)):
                 value = k.value(spilled[plane], dtype, lanes)
-                with k.loop(width, (place, steps[1] * lanes), step=lanes) as (done, vector):
-                    access.store(k, vector, value, k.minimum(width - done, lanes), steps[1])
+                with k.either(width >= lanes) as (long, short):
+                    with long, k.loop(width, step=lanes) as (done,):  # the last vector moves back to end on the edge
+                        access.store(k, place + steps[1] * k.minimum(done, width - lanes), value, step=steps[1])
+                    with short:
+                        access.store(k, place, value, width, steps[1])
         else:
             with k.nest(starts, *levels) as (_, (place,)):
                 for stream, (value, count) in enumerate(zip(values, counts, strict=True)):
@@ -128,9 +134,9 @@ def plan_box_backward(target: Target, problem: Problem, op: Pool) -> KernelPlan:
     lanes = fitted_lanes(
         target.vector_bytes, ITEMSIZE[arithmetic_type(op.dtype)], slides[2].axis.size if planar else channels
     )
-    streams = 4 if channels >= 4 * lanes else 1
+    streams = next((count for count in (8, 4) if channels >= count * lanes), 1)
     grid, cycles = box_grid(problem, [len(table) for table in tables], streams * lanes)
     spacings = tuple(access.spacing_of(stride, ITEMSIZE[op.dtype]) for stride in _lane_strides(grid, planar))
-    schedule = BoxBackwardSchedule(op.dtype, spacings, planar, lanes, streams)
+    schedule = BoxBackwardSchedule(op.dtype, spacings, planar, lanes, streams, ragged=channels % (streams * lanes) > 0)
     arguments = BoxBackwardArguments(grid, tuple(tables), tuple(divisors))
     return KernelPlan(target, box_backward, schedule, arguments, scratch=0, tasks=grid.tasks, cycles=cycles)

@@ -6,6 +6,7 @@ end, for a few planes at a time. Long sums move from their lanes to float64 tota
 
 from __future__ import annotations
 
+import math
 from typing import Generic, NamedTuple
 
 import numpy as np
@@ -53,7 +54,7 @@ class BoxArguments(NamedTuple, Generic[Int, Float, Table]):
     tables: tuple[Table, ...]
     tap_strides: tuple[Int, ...]
     argmax_steps: tuple[Int, ...]
-    prefetch_distance: Int
+    prefetch_distance: Int | None
     parameter: Float
 
 
@@ -112,7 +113,8 @@ def _reduce_box(
                 k.iota(lanes, schedule.argmax_type) * (args.argmax_steps[2] if schedule.planar else 0) + first_tap
             ]
         for offset, count in zip(offsets, counts, strict=True):
-            k.prefetch(place + offset + args.prefetch_distance)
+            if args.prefetch_distance is not None:
+                k.prefetch(place + offset + args.prefetch_distance)
             element = access.load(k, place + offset, lanes, count if tail is None else tail, step)
             item = [reducer.map(element, args.parameter), *argmax]
             if tail is not None:
@@ -169,7 +171,11 @@ def plan_box_pool(target: Target, problem: Problem, op: Pool, reducer: Reducer) 
     channels = problem.inner.extent
     lanes = fitted_lanes(target.vector_bytes, BITS[reducer.compute] // 8, slides[2].axis.size if planar else channels)
     blocked = op.dtype in FLOATS and not reducer.overlap and op.window.taps > _SHORT_SUM * (lanes // 2 if planar else 1)
+    elements = problem.planes * math.prod([slide.axis.length for slide in slides])
+    is_cached = elements * ITEMSIZE[problem.dtypes[0]] < access.PREFETCH_FROM
     most = target.registers // (8 if with_argmax or blocked else 4)
+    if is_cached and not with_argmax and (not planar or slides[2].axis.outputs == 1):
+        most = target.registers // 2  # from memory, a prefetch of the next run would then come too early
     if planar:
         available = min(8, lanes, problem.outer[-1].extent if problem.outer else 1)
         if slides[2].axis.size > _LONG_ROW:  # more streams would only make fewer tasks
@@ -210,7 +216,7 @@ def plan_box_pool(target: Target, problem: Problem, op: Pool, reducer: Reducer) 
         tables=tuple(tables),
         tap_strides=tap_strides,
         argmax_steps=argmax_steps,
-        prefetch_distance=_prefetch_distance(problem, run, strides[0]),
+        prefetch_distance=None if is_cached else _prefetch_distance(problem, run, strides[0]),
         parameter=op.p,
     )
     return KernelPlan(target, box_pool, schedule, arguments, scratch=0, tasks=grid.tasks, cycles=cycles)

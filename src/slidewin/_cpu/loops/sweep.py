@@ -54,6 +54,7 @@ class Summation(NamedTuple):
 
 class SweepSchedule(NamedTuple):
     dtype: DType
+    lanes: int
     along_rows: bool
     spacings: tuple[Spacing, ...]
     """Of the lanes, in each array."""
@@ -106,7 +107,7 @@ class Sweep:
         part: Value,
     ) -> None:
         self.k, self._space, self._schedule, self._args, self._channels = space.k, space, schedule, args, channels
-        self._lanes = lanes_of(self.k.target, schedule.dtype)
+        self._lanes = schedule.lanes
         self._ahead = [distance.held() for distance in args.ahead]
         indices: list[Value] = []
         for dim in reversed(args.dims):

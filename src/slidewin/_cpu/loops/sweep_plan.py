@@ -9,6 +9,7 @@ from typing import NamedTuple
 from slidewin._core.dtypes import ITEMSIZE, DType
 from slidewin._core.window import ceil_div, round_up
 from slidewin._cpu.jit import access
+from slidewin._cpu.jit.frame import LINE
 from slidewin._cpu.jit.target import Target
 from slidewin._cpu.loops.grid import Dim
 from slidewin._cpu.loops.problem import Loop, merged
@@ -78,6 +79,12 @@ class SweepPlan(NamedTuple):
 def plan_sweep(target: Target, dtype: DType, work: SweepWork, parts: int) -> SweepPlan:
     """In about so many parts."""
     loops, lanes = work.loops, lanes_of(target, dtype)
+    if (
+        loops.plane is not None
+        and work.streamed is not None
+        and target.vector_bytes == lanes * ITEMSIZE[dtype] == LINE // 2
+    ):
+        lanes *= 2  # only a whole line can be written past the caches
     rows, run, repeats = loops.others[ROWS], loops.others[RUN], 1
     if loops.plane is None:
         lane_strides, plane = run.strides, table_lanes(target)
@@ -99,7 +106,7 @@ def plan_sweep(target: Target, dtype: DType, work: SweepWork, parts: int) -> Swe
     arguments = SweepArguments(parts, dims, loops.channel.strides, lane_strides, tuple(ahead), height, plane, repeats)
     spacings = tuple([access.spacing_of(stride, ITEMSIZE[dtype]) for stride in lane_strides])
     streams = work.streamed is not None and spacings[work.streamed] == "unit"
-    schedule = SweepSchedule(dtype, loops.plane is not None, spacings, work.prefetched, streams, _together(work))
+    schedule = SweepSchedule(dtype, lanes, loops.plane is not None, spacings, work.prefetched, streams, _together(work))
     return SweepPlan(schedule, arguments, work.channels * plane * repeats)
 
 

@@ -72,10 +72,11 @@ def best_tile(
     """`far_columns` straddle lines or come from the second-level cache, so that a taller tile is better."""
     tallest = MOST_ROWS if far_columns or min(vectors, widest) == 1 else MOST_ROWS - 1  # the last takes a spill
     heights = range(min(rows, 4), min(rows, tallest) + 1)
+    is_tight = rows <= 4 or vectors == 3  # with 16 registers, the third would else be a tile of its own
     tiles = [
         RegisterTile(height, columns)
         for height in heights
-        for columns in range(1, min(vectors, widest, most_columns(target, height, is_tight=rows <= 4)) + 1)
+        for columns in range(1, min(vectors, widest, most_columns(target, height, is_tight)) + 1)
     ]
     extra = far_columns * _FAR_COLUMN_COST * vectors
     return min(tiles, key=lambda tile: tile.cost(rows, vectors) + extra * ceil_div(rows, tile.rows))

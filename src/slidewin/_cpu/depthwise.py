@@ -23,7 +23,7 @@ from slidewin._cpu.kernels.transposed import plan_transposed
 from slidewin._cpu.loops.channel_sums import partial_sums_of
 from slidewin._cpu.loops.epilogue import Fusion, activation_of
 from slidewin._cpu.loops.grid import DEPTH, INNER, PLANES
-from slidewin._cpu.loops.groups import Groups, grouped
+from slidewin._cpu.loops.groups import BUSY_LANES, Groups, grouped
 from slidewin._cpu.loops.pack_once import PackOnce
 from slidewin._cpu.loops.problem import Array, Loop, axes_of, canonical
 from slidewin._cpu.pooling import lower_pool
@@ -34,7 +34,11 @@ from slidewin._ops.formulas import Formula, operand, substituted
 from slidewin._ops.pool import Pool
 
 _MOST_REPEATED = 8
-_MOST_CONVERSIONS = 3
+_MOST_CONVERSIONS, _MOST_EMULATED_CONVERSIONS = 7, 3
+"""Of a 16-bit element that is read where it lies, with and without an instruction for that."""
+_HEAVY_TAPS = 25
+_BUSY_LANES_IF_LIGHT, _BUSY_LANES_IF_HEAVY = 0.75, 0.9
+"""In place of `BUSY_LANES` where there are no masks, and a short row is stored piece by piece. Measured with AVX2."""
 _TEMPORARY_ELEMENTS = 1 << 20
 """A backward pass that needs temporaries takes so much of the batch at a time, or one sample."""
 
@@ -283,11 +287,22 @@ def _per_channel(op: Conv, dtype: DType, stride: int) -> Layout:
 
 
 def _groups(target: Target, op: Conv, arrays: Sequence[Array]) -> Groups | None:
-    return grouped(target, op.window, arrays, arrays[1].shape[op.window.dims[-1]]) if op.filters == 1 else None
+    if op.filters > 1:
+        return None
+    busy = BUSY_LANES
+    if not target.has_masks:
+        busy = _BUSY_LANES_IF_HEAVY if op.window.taps >= _HEAVY_TAPS else _BUSY_LANES_IF_LIGHT
+    return grouped(target, op.window, arrays, arrays[1].shape[op.window.dims[-1]], busy)
 
 
 def _of_group(op: Conv, groups: Groups) -> Conv:
     return replace(op, window=groups.window, channel_dim=1, groups=groups.window.shape[1])
+
+
+def _rereads(target: Target, dtype: DType) -> float:
+    if dtype == arithmetic_type(dtype):
+        return math.inf
+    return _MOST_CONVERSIONS if dtype == "bfloat16" or target.converts_float16 else _MOST_EMULATED_CONVERSIONS
 
 
 def _stencil(
@@ -322,7 +337,7 @@ def _stencil(
         sums_outputs=for_weights,
         channel=CHANNEL_NUMBERS,
         repeat=repeat,
-        rereads=math.inf if op.dtype == arithmetic_type(op.dtype) else _MOST_CONVERSIONS,
+        rereads=_rereads(target, op.dtype),
         sizes_vary=op.sizes_vary,
         streamed=() if for_weights or is_read else (1,),
     )

@@ -259,7 +259,7 @@ def test_a_frozen_program_reads_no_memory_of_the_models(backend):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"options": {"frozen": True}}, "only option is 'freeze'"),
+        ({"options": {"frozen": True}}, "only options are 'freeze' and 'winograd'"),
         ({"options": {"freeze": "yes"}}, "must be True or False"),
         ({"mode": "max-autotune"}, "has only the default"),
     ],

@@ -123,3 +123,16 @@ def test_no_kernel_leaves_its_arrays(at_end, monkeypatch):
         return failed
 
     check_every_kernel(monkeypatch, host_target(), run_fenced)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_without_winograd_a_huge_value_reaches_only_its_windows(dynamic, transforms):
+    model, x = Residual(64, 64), torch.randn(1, 24, 24, 64)
+    x[0, 5, 10] = 1e20
+    options = {"freeze": True, "winograd": False}
+    with torch.no_grad():
+        actual = torch.compile(model, backend="slidewin", options=options, dynamic=dynamic)(x, x)
+        torch.testing.assert_close(actual[0, 7:], model(x, x)[0, 7:], rtol=0, atol=1e-5)
+        assert not transforms
+        torch.compile(model, backend="slidewin", options={"freeze": True}, dynamic=dynamic)(x, x)
+    assert transforms

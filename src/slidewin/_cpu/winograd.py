@@ -46,7 +46,13 @@ _COST_PER_TASK = 10_000
 def best_tile_size(target: Target, op: Conv, x: Buffer, y: Buffer, fusion: Fusion) -> int | None:
     """None if the plain convolution is better."""
     axes, itemsize = op.window.axes, ITEMSIZE[op.dtype]
-    if op.dtype != "float32" or op.transposed or op.window.dims != (2, 3) or fusion.x_scale is not None:
+    if (
+        op.is_plain_sum
+        or op.dtype != "float32"
+        or op.transposed
+        or op.window.dims != (2, 3)
+        or fusion.x_scale is not None
+    ):
         return None
     if any([(axis.size, axis.stride, axis.dilation) != (TAPS, 1, 1) for axis in axes]):
         return None

@@ -47,6 +47,8 @@ class Conv(Differentiable):
     transposed: bool = False
     sizes_vary: bool = False
     """Whether it will meet other sizes, which should share its kernels rather than each have the best."""
+    is_plain_sum: bool = False
+    """Whether Winograd's method is ruled out."""
 
     @property
     def filtered_shape(self) -> Shape:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,21 +17,31 @@ from slidewin.torch._backend.formats import correct_formats, keep_instance_norms
 from slidewin.torch._backend.freezing import Arguments, FrozenGraph, frozen_places
 from slidewin.torch._backend.guards import drop_convolution_guards
 from slidewin.torch._backend.interpolation import keep_interpolation_whole
+from slidewin.torch._backend.layer_rules import keep_plain_sums
 from slidewin.torch._backend.partition import partitioned
 from slidewin.torch._backend.timeline import TIMELINE
 from slidewin.torch._backend.training import forward_and_backward
 
 
+class Options(NamedTuple):
+    freeze: bool = False
+    winograd: bool = True
+    """Whether a frozen graph may use that method."""
+
+
+_DEFAULTS = Options()
+
+
 def compile_graph(
     module: GraphModule, examples: Sequence[object], options: Mapping[str, object] | None = None, mode: str = "default"
 ) -> Callable[..., object]:
-    freeze = _wants_freezing(options or {}, mode)
+    chosen = _checked_options(options or {}, mode)
     keep_interpolation_whole(module)
     keep_instance_norms_whole(module)
     correct_formats(module)
     module.recompile()
     compiler = aot_autograd(
-        inference_compiler=partial(_Graph, freeze=freeze),
+        inference_compiler=partial(_Graph, options=chosen),
         fw_compiler=_forward_graph,
         bw_compiler=_Graph,
         partition_fn=forward_and_backward,
@@ -43,24 +54,28 @@ def compile_graph(
     return partial(_without_second_derivatives, compiled) if may_train else compiled
 
 
-def _wants_freezing(options: Mapping[str, object], mode: str) -> bool:
+def _checked_options(options: Mapping[str, object], mode: str) -> Options:
     if mode != "default":
         raise ValueError(f"mode={mode!r} is not one of slidewin's, which has only the default")
-    if unknown := [name for name in options if name != "freeze"]:
-        raise ValueError(f"options has {unknown}, but slidewin's only option is 'freeze'")
-    freeze = options.get("freeze", False)
-    if not isinstance(freeze, bool):
-        raise TypeError(f"the option freeze={freeze!r} must be True or False")
-    return freeze
+    if unknown := [name for name in options if name not in Options._fields]:
+        raise ValueError(f"options has {unknown}, but slidewin's only options are 'freeze' and 'winograd'")
+    flags = {}
+    for name, value in options.items():
+        if not isinstance(value, bool):
+            raise TypeError(f"the option {name}={value!r} must be True or False")
+        flags[name] = value
+    return Options(**flags)
 
 
 class _Graph:
     """It is functional, but for its last operators, which store the new values of inputs that the model changes."""
 
-    def __init__(self, module: GraphModule, examples: Sequence[object], freeze: bool = False) -> None:
+    def __init__(self, module: GraphModule, examples: Sequence[object], options: Options = _DEFAULTS) -> None:
         self._boxed_call = True  # it takes a list. Dynamo's wrappers copy only an instance's attributes
         module.graph.eliminate_dead_code()
-        self._module, self._places = module, frozen_places(module) if freeze else None
+        if not options.winograd:
+            keep_plain_sums(module.graph)
+        self._module, self._places = module, frozen_places(module) if options.freeze else None
         self._select: Callable[[Arguments], tuple[GraphModule, Arguments]] = self._select_first
 
     def _select_first(self, arguments: Arguments) -> tuple[GraphModule, Arguments]:

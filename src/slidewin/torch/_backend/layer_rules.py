@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
+from torch.fx import Graph
+
 from slidewin._core.dtypes import FLOATS
 from slidewin._core.memory import Layout, contiguous
 from slidewin._core.program import Buffer
@@ -22,6 +24,9 @@ from slidewin.torch._backend.view_rules import dim_of, squeeze, transpose
 Sizes = Sequence[int]
 ConvOptions = tuple[Sizes, Sizes, Sizes, bool, Sizes, int]
 BackwardOptions = tuple[Sizes, Sizes, Sizes, bool, Sizes, int, Sequence[bool]]
+_PLAIN_SUM = "slidewin plain sum"
+"""A key of a node's `meta`."""
+
 PoolMaker = Callable[..., pool.Pool]
 
 
@@ -59,7 +64,14 @@ def _conv_of(
 @rule_for(aten.convolution.default, among=LAYERS)
 def _convolution(site: Site, x: Buffer, weight: Buffer, bias: Buffer | None, *options: *ConvOptions) -> Buffer:
     inputs = [x, weight] if bias is None else [x, weight, bias]
-    return site.builder.conv(_conv_of(inputs, *options), inputs)
+    op = replace(_conv_of(inputs, *options), is_plain_sum=_PLAIN_SUM in site.node.meta)
+    return site.builder.conv(op, inputs)
+
+
+def keep_plain_sums(graph: Graph) -> None:
+    """Rules out Winograd's method for its convolutions."""
+    for node in graph.find_nodes(op="call_function", target=aten.convolution.default):
+        node.meta[_PLAIN_SUM] = True
 
 
 @rule_for(aten.convolution_backward.default, among=LAYERS)

@@ -10,7 +10,12 @@ BIN := $(VENV)/bin
 .PHONY: bench test test-slow test-emulated lint clean
 
 bench: $(VENV)/bench.installed
+ifdef ARGS
 	$(BIN)/slidewin bench $(ARGS)
+else
+	$(BIN)/slidewin bench stem
+	$(BIN)/slidewin bench networks --model resnet18 --batch 1 --peers torch onnxruntime openvino
+endif
 
 test: $(VENV)/test.installed
 	$(BIN)/python -m pytest -n $(WORKERS) -m 'not (slow or emulated or triton or huge or network)' $(ARGS)

@@ -217,7 +217,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--markdown", action="store_true", help="print Markdown")
     add("--update", **many, type=Path, metavar="PAGE", help="rewrite the marked regions of these Markdown pages")
     add("--check", **many, type=Path, metavar="PAGE", help="fail if --update would change these pages")
-    add("--chart", type=Path, metavar="FILE", help="draw the leads, with a panel for each file")
+    add("--chart", type=Path, metavar="FILE", help="draw the leads: by case for one file, by kind for several")
 
     commands.add_parser("info", help="show the CPU target, threads, cache and back ends").set_defaults(action=_info)
     return parser

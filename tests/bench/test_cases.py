@@ -59,9 +59,13 @@ def test_work_counts_what_is_read_and_written():
 
 
 def test_sweep_is_seeded_and_wide():
-    cases = sweep_cases()
-    assert len(cases) == 200
-    assert cases == sweep_cases() != sweep_cases(1)
+    assert sweep_cases() == sweep_cases() != sweep_cases(1)
+    cases, others = sweep_cases()[:200], sweep_cases()[200:]
+    assert len(others) == 120
+    assert {case.family for case in others} == {"pooling", "convolution", "norm", "shuffle"}
+    convolutions = [case for case in others if case.family == "convolution"]
+    assert max(max(case.stride) for case in convolutions) >= 8
+    assert max(case.outputs_per_group for case in convolutions) >= 8
     kinds = Counter((case.family, case.rank, *case.layouts) for case in cases)
     assert len(kinds) == 12
     assert {max(case.stride) for case in cases} == {1, 2, 3, 4}
@@ -72,12 +76,12 @@ def test_sweep_is_seeded_and_wide():
 
 
 def test_sweep_draws_the_calls_that_saved_results_hold():
-    calls = "\n".join(f"{case} {case.layouts}" for case in sweep_cases())
+    calls = "\n".join(f"{case} {case.layouts}" for case in sweep_cases()[:200])
     assert zlib.crc32(calls.encode()) == 1446331897
 
 
-def test_pytorch_takes_every_call_of_the_sweep():
-    for case in sweep_cases():
+def test_pytorch_takes_every_window_of_the_sweep():
+    for case in [case for case in sweep_cases() if hasattr(case, "kernel") and case.op != "max_unpool"]:
         weights = [torch.empty(case.weight_shape)] if isinstance(case, ConvCase) else []
         assert function(case)(torch.empty(0, *case.shape[1:]), *weights).shape[1:] == case.out_shape[1:]
 

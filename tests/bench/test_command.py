@@ -91,6 +91,16 @@ def test_a_sweep_runs_both_passes(bench, arguments):
     assert (status, [row["direction"] for row in rows]) == (0, ["forward", "backward"])
 
 
+def test_the_drop_in_is_timed_only_where_it_takes_a_call(bench):
+    status, rows, printed = bench("drop-in -k sweep-23 few-channels-2")
+    assert (status, [(row["name"], row["direction"]) for row in rows]) == (
+        0,
+        [("few-channels-2", "forward"), ("few-channels-2", "both")],
+    )
+    assert set(rows[0]["seconds"]) == {"torch", "slidewin"}
+    assert "left to PyTorch" in printed.err
+
+
 @pytest.mark.parametrize("how", ["", "--numpy"])
 @pytest.mark.parametrize("error", [1e-3, np.nan])
 @pytest.mark.parametrize("op", ["max_pool", "avg_pool", "conv", "conv_transpose"])

@@ -37,7 +37,7 @@ def test_tables_show_means_losses_and_failures(results):
     lines = render(results, markdown=True).splitlines()
     assert lines[0] == "`slidewin bench max` on A CPU, 2 threads; slidewin 0.1."
     assert "| won | first | 2.00 | 1.00 | 4.00 | 2.00x | 32.0 | 16.0x | 8.00x | 8.00x |" in lines
-    assert "| pooling, float32, forward | 2 | 2.00x | 4.00x | 4.00x | 2.00x (1 lost) | 2.00x | 1 |" in lines
+    assert "| pooling, float32, forward | first | 2 | 2.00x | 4.00x | 4.00x | 2.00x (1 lost) | 2.00x | 1 |" in lines
     assert "| beaten first | a call | float32 | forward | OpenVINO | 0.500 | 0.500x |" in lines
     assert "| broken | slidewin | wrong: off |" in lines
 
@@ -46,7 +46,9 @@ def test_means_are_grouped_by_family(results):
     results.rows = [row("a", 1, 1, family="norm"), row("b", 1, 1, family="shuffle")]
     results.rows += [row("older pool", 1, 1), row("older convolution", 1, 1, flops=9)]
     text = render(results, markdown=True)
-    assert all(f"| {name}, float32, forward | 1 |" in text for name in ("norm", "shuffle", "pooling", "convolution"))
+    assert all(
+        f"| {name}, float32, forward | first | 1 |" in text for name in ("norm", "shuffle", "pooling", "convolution")
+    )
 
 
 def test_a_sweep_is_ranked(results):
@@ -105,4 +107,18 @@ def test_the_chart_names_cases_peers_and_hardware(results, tmp_path):
     results.save(tmp_path / "max.json")
     assert _cli.main(["report", str(tmp_path / "max.json"), "--chart", str(tmp_path / "leads.svg")]) == 0
     drawing = (tmp_path / "leads.svg").read_text(encoding="utf-8")
-    assert all(words in drawing for words in ("beaten first", "OpenVINO", "A CPU, 2 threads"))
+    assert all(words in drawing for words in ("beaten, channels-first", "OpenVINO", "A CPU, 2 threads"))
+
+
+def test_a_chart_of_several_runs_has_a_bar_for_each_layout(results, tmp_path):
+    pytest.importorskip("matplotlib")
+    results.save(tmp_path / "max.json")
+    results.rows[0].layout = "last"
+    results.suite = "depthwise"
+    results.save(tmp_path / "depthwise.json")
+    files = [str(tmp_path / name) for name in ("max.json", "depthwise.json")]
+    assert _cli.main(["report", *files, "--chart", str(tmp_path / "leads.svg")]) == 0
+    drawing = (tmp_path / "leads.svg").read_text(encoding="utf-8")
+    labels = "Max pooling, channels-first", "Depthwise convolution, channels-last", "2.00x", "8.00x", "0.50x"
+    assert all(label in drawing for label in labels)
+    assert "beaten" not in drawing

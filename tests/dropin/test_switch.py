@@ -251,3 +251,9 @@ def test_pooling_from_a_finalizer_at_exit():
     """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=fresh.PATIENCE)
     assert (done.stdout, done.stderr) == ("[[[[1.0, 1.0], [1.0, 1.0]]]]\n", "")
+
+
+def test_a_channels_last_pool_of_few_channels_is_taken():
+    with slidewin.torch.enabled():
+        torch.nn.functional.max_pool2d(torch.zeros(1, 3, 256, 256).contiguous(memory_format=torch.channels_last), 2)
+    assert list(slidewin.torch.report()) == [Record("max_pool2d", True, "", 1)]

@@ -1,4 +1,4 @@
-"""Huge norms and shuffles prefetch, and write whole aligned lines past the caches. Here small ones do."""
+"""Huge windows, norms and shuffles prefetch, and write whole aligned lines past the caches. Here small ones do."""
 
 import numpy as np
 import pytest
@@ -13,6 +13,7 @@ from slidewin._cpu import norms
 from slidewin._cpu.jit.target import TARGETS
 from slidewin._cpu.kernels import copy
 from slidewin._cpu.loops.problem import Loop
+from slidewin._cpu.stencil import planner
 
 OFFSETS = (0, 1, 4, 16, 32)
 """Bytes from the start of a line."""
@@ -23,6 +24,8 @@ def everything_is_huge(monkeypatch):
     for module in (norms, copy):
         monkeypatch.setattr(module, "STREAM_FROM", 0)
         monkeypatch.setattr(module, "PREFETCH_FROM", 0)
+    for name, value in {"_STREAMED_FROM": 0, "_MOST_STREAMED_CYCLES": np.inf, "PREFETCH_FROM": 0}.items():
+        monkeypatch.setattr(planner, name, value)
     cache.clear()
     yield
     cache.clear()
@@ -34,6 +37,31 @@ def poisoned_at(offset, shape, dtype):
     out = np.ndarray(shape, poison.dtype, memory, -memory.ctypes.data % 64 + offset)
     out[...] = poison
     return out
+
+
+@pytest.fixture
+def write_backs(monkeypatch):
+    """For each result that was to go past the caches, whether it did."""
+    plans, plan = [], planner.plan_write_back
+    monkeypatch.setattr(planner, "plan_write_back", lambda *a, **k: plans.append(plan(*a, **k)) or plans[-1])
+    return plans
+
+
+@pytest.mark.parametrize("size", [(2, 35, 37, 45), (1, 400, 23, 19)], ids=str)
+def test_windows(size, channels_last, write_backs):
+    """The last tiles are smaller than a block, along rows and channels."""
+    (shape, axes), rng = geometry.in_layout(size, channels_last), geometry.generator(size)
+    x, weight = geometry.values(rng, shape, "float32"), geometry.values(rng, (size[1], 1, 3, 3), "float32")
+    options = {"padding": 1, "channel_axis": -1 if channels_last else 1}
+    for offset in OFFSETS:
+        out = poisoned_at(offset, shape, "float32")
+        accuracy.check_conv(x, weight, None, options, slidewin.depthwise_conv(x, weight, **options, out=out))
+        out[...] = 0
+        assert not out.base.any()
+    pool = {"kernel_size": (3, 3), "stride": 2, "padding": 1, "axes": axes}
+    trials.pool(rng, "max_pool", shape, pool, "float32", "dense")
+    trials.pool_backward(rng, "avg_pool", shape, pool, "float32", "dense")
+    assert write_backs[0] is not None
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])

@@ -39,6 +39,21 @@ def test_second_derivatives(call):
     assert torch.autograd.gradgradcheck(call.ours, call.inputs(), check_fwd_over_rev=True, fast_mode=True)
 
 
+@pytest.mark.parametrize("name", ["max", "indices", "avg", "adaptive_max", "unpool"])
+def test_three_derivatives_of_a_pool_need_no_standard_operator(name, monkeypatch):
+    def third_derivative(function):
+        (x,) = CALLS[name].inputs()
+        value = function(x)
+        for _ in range(3):
+            (value,) = torch.autograd.grad(value.pow(2).sum(), x, create_graph=True)
+        return value
+
+    expected = third_derivative(CALLS[name].theirs)
+    for helper in ("take", "window_sums"):
+        monkeypatch.delattr(f"slidewin._ops.standard.{helper}")
+    assert_close(third_derivative(CALLS[name].ours), expected)
+
+
 @pytest.mark.parametrize("name", ["max", "avg", "l2", "unpool", "conv", "batch_norm", "group_norm", "pixel_shuffle"])
 @pytest.mark.parametrize("kind", ["expanded", "channels_last", "negated"])
 def test_any_incoming_gradient(name, kind):

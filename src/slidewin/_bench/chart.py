@@ -1,22 +1,35 @@
-"""A chart of our lead over each peer in every case, with a panel for each run."""
+"""A bar chart of our lead over the fastest peer: by case for one run, and by kind of work for several."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from statistics import geometric_mean
+from typing import NamedTuple
 
 from slidewin._bench.networks.cases import NETWORK_SUITES
 from slidewin._bench.peers import PEERS
 from slidewin._bench.report import PASSES
 from slidewin._bench.results import Results, Row
+from slidewin._bench.table import grouped
 
-_COLOURS = dict(
-    zip(PEERS, ["#d55e00", "#e69f00", "#009e73", "#0072b2", "#cc79a7", "#56b4e9", "#f0e442", "#999999"], strict=True)
-)
-_MARKERS = dict(zip(PEERS, "oDs^vPX*", strict=True))
-_MOST_LABELS = 60
-_INCHES_A_ROW = 0.15
+_SUBJECTS = {
+    "max": "Max pooling",
+    "pool": "Other pooling layers",
+    "depthwise": "Depthwise convolution",
+    "conv": "Other convolutions",
+    "norm": "Norms",
+    "shuffle": "Shuffles",
+}
+_MOST_CASES = 60
+_INCHES_A_BAR = 0.3
+_AHEAD, _BEHIND = "#0072b2", "#d55e00"
+
+
+class Bar(NamedTuple):
+    label: str
+    lead: float
+    peers: str
 
 
 def draw(runs: Sequence[Results], path: Path) -> None:
@@ -24,42 +37,49 @@ def draw(runs: Sequence[Results], path: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
-    panels = [(run, rows) for run in runs if (rows := [row for row in run.measured if row.leads])]
-    if not panels:
+    by_case = len(runs) == 1 and len(runs[0].measured) <= _MOST_CASES
+    bars = [bar for run in runs for bar in _bars(run, by_case)]
+    if not bars:
         raise ValueError("there is nothing to chart: no case was compared with a peer")
-    heights = [min(len(rows), _MOST_LABELS) + 3 for _, rows in panels]
-    with matplotlib.rc_context({"font.size": 8, "svg.fonttype": "none", "svg.hashsalt": "slidewin"}):
-        figure = Figure(figsize=(8, 1.2 + _INCHES_A_ROW * sum(heights)), layout="constrained")
-        grid = figure.subplots(len(panels), squeeze=False, sharex=True, height_ratios=heights)[:, 0]
-        for axes, (run, rows) in zip(grid, panels, strict=True):
-            _draw_panel(axes, run.suite, rows)
-        grid[-1].set_xlabel("the peer's time over slidewin's (right of the line, slidewin is faster)")
-        legend = {handle.get_label(): handle for axes in grid for handle in axes.collections}
-        figure.legend(legend.values(), legend, loc="outside lower center", ncols=len(legend), frameon=False)
-        figure.suptitle("\n".join(dict.fromkeys(run.hardware for run, _ in panels)))
+    leads, places = [bar.lead for bar in bars], range(len(bars))
+    with matplotlib.rc_context({"font.size": 10, "svg.fonttype": "none", "svg.hashsalt": "slidewin"}):
+        figure = Figure(figsize=(10, 1.2 + _INCHES_A_BAR * len(bars)), layout="constrained")
+        axes = figure.subplots()
+        axes.barh(places, leads, color=[_AHEAD if lead >= 1 else _BEHIND for lead in leads])
+        for place, bar in enumerate(bars):
+            axes.text(max(bar.lead, 1), place, f"  {bar.lead:.2f}x {bar.peers}", va="center", fontsize=8)
+        axes.set_yticks(places, [bar.label for bar in bars])
+        axes.set_ylim(len(bars) - 0.4, -0.6)
+        axes.set_xlim(0, 2 * max(*leads, 1))
+        axes.set_xticks([1], ["as fast as the fastest peer"])
+        axes.axvline(1, color="black", linewidth=1)
+        axes.spines[["top", "right"]].set_visible(False)
+        hardware = "; ".join(dict.fromkeys(run.hardware for run in runs))
+        figure.suptitle(f"How many times as fast slidewin is, on {hardware}")
         figure.savefig(path, dpi=130, metadata={"Date": None} if path.suffix == ".svg" else None)
 
 
-def _draw_panel(axes: Any, suite: str, rows: list[Row]) -> None:
-    """What all the rows share goes in the title, and the rest in their labels."""
-    of_models = suite in ("models", *NETWORK_SUITES)
-    traits = [(row.dtype, PASSES.get(row.direction, ""), row.what * of_models) for row in rows]
-    shared = [trait for trait in traits[0] if trait and all(trait in others for others in traits)]
-    if len(rows) > _MOST_LABELS:
-        rows = sorted(rows, key=lambda row: row.lead or 0)
-        axes.set_yticks([])
-        axes.set_ylabel(f"{len(rows)} cases, by lead")
+def _bars(run: Results, by_case: bool) -> list[Bar]:
+    """A bar is the geometric mean of its rows."""
+    rows = [row for row in run.measured if row.leads]
+    return [
+        Bar(label, geometric_mean([row.lead or 1 for row in group]), _peers_of(group))
+        for label, group in grouped(rows, lambda row: _label(run.suite, row, by_case)).items()
+    ]
+
+
+def _label(suite: str, row: Row, by_case: bool) -> str:
+    subject = row.name if by_case else _SUBJECTS.get(suite, suite)
+    dtype = "" if row.dtype == "float32" else row.dtype
+    if suite in ("models", *NETWORK_SUITES):
+        work = "inference" if row.direction == "forward" else "training"
+        traits = [row.name if by_case else "Whole networks", work, row.what, row.layout * (suite == "models")]
     else:
-        own = [[trait for trait in others if trait and trait not in shared] for others in traits]
-        axes.set_yticks(range(len(rows)), [", ".join([row.label, *rest]) for row, rest in zip(rows, own, strict=True)])
-    for name, peer in PEERS.items():
-        if points := [(row.leads[name], place) for place, row in enumerate(rows) if name in row.leads]:
-            axes.scatter(*zip(*points, strict=True), s=16, c=_COLOURS[name], marker=_MARKERS[name], label=peer.title)
-    axes.set_title(", ".join([suite, *shared]), loc="left")
-    axes.axvline(1, color="black", linewidth=1)
-    axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter("{x:g}x")
-    axes.set_ylim(len(rows) - 0.3, -0.7)
-    axes.set_axisbelow(True)
-    axes.grid(color="#e4e4e4")
-    axes.spines[["top", "right"]].set_visible(False)
+        direction = "" if row.direction == "forward" else PASSES.get(row.direction, "")
+        traits = [subject, direction, dtype, row.layout and f"channels-{row.layout}"]
+    return ", ".join(filter(None, traits))
+
+
+def _peers_of(rows: Sequence[Row]) -> str:
+    titles = [peer.title for name, peer in PEERS.items() if any(name in row.leads for row in rows)]
+    return titles[0] if len(titles) == 1 else f"the best of {', '.join(titles)}"

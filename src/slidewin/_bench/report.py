@@ -15,6 +15,7 @@ PASSES = {"forward": "forward", "backward": "backward", "both": "forward plus ba
 
 _SWEEPS = ("sweep", "conv-sweep")
 _RANKED = 15
+_MOST_LOSSES = 12
 _LEAST_TAKEN_LEAD = 0.9
 """What the drop-in aims at, for every call that it takes."""
 _NOTICEABLE = 30e-6  # seconds of a peer's time, below which a call is mostly overhead
@@ -79,14 +80,18 @@ def _kernels(results: Results) -> tuple[list[Table], list[Table]]:
             cases.append(Table(title, [line(row, results.suite in (*_SWEEPS, "own")) for row in group]))
         cases.append(Table(f"{title}, µs of launch cost", [_launch(row) for row in group if row.launch]))
     groups = grouped(rows, lambda row: f"{_family(row)}, {row.dtype}, {PASSES[row.direction]}")
-    means = [_means(title, group, map(gain, group), several_peers) for title, group in groups.items()]
+    means = [
+        {"group": title, "layout": layout} | _means(part, map(gain, part), several_peers)
+        for title, group in groups.items()
+        for layout, part in sorted(grouped(group, lambda row: row.layout).items())
+    ]
     losses = sorted((row for row in rows if (row.lead or 1) < 1), key=lambda row: row.lead or 0)
     rates = [row.flops / row.seconds[MULTIPLY] for row in rows if MULTIPLY in row.seconds]
     basis = f" (the floor's matrix product ran at {figure(max(rates) / 1e9)} GFLOP/s)" if rates else ""
-    return cases, [Table(f"Geometric means{basis}", means), Table("Cases lost", [_loss(row) for row in losses])]
+    return cases, [Table(f"Geometric means{basis}", means), _worst("Cases lost", losses)]
 
 
-def _means(title: str, rows: Sequence[Row], gains: Iterable[float | None], several_peers: bool) -> dict[str, str]:
+def _means(rows: Sequence[Row], gains: Iterable[float | None], several_peers: bool) -> dict[str, str]:
     def versus(leads: Iterable[float | None]) -> str:
         known = [lead for lead in leads if lead]
         lost = sum(lead < 1 for lead in known)
@@ -97,7 +102,6 @@ def _means(title: str, rows: Sequence[Row], gains: Iterable[float | None], sever
     lost = [row for row in rows if (row.lead or 1) < 1]
     small = sum(min(row.seconds[name] for name in row.leads) <= _NOTICEABLE for row in lost)
     return {
-        "group": title,
         "cases": str(len(rows)),
         "floor": mean_ratio(row.in_place / row.floor for row in rows),
         "floor, allocating": mean_ratio(row.seconds[OURS] / row.floor for row in rows) * allocates,
@@ -106,6 +110,13 @@ def _means(title: str, rows: Sequence[Row], gains: Iterable[float | None], sever
         "vs fastest": mean_ratio(row.lead for row in rows) * several_peers,
         "lost": (str(len(lost)) + f" ({small} under 30 µs)" * (small > 0)) * any(row.leads for row in rows),
     }
+
+
+def _worst(title: str, rows: Sequence[Row]) -> Table:
+    """They are in order of their leads."""
+    if len(rows) > _MOST_LOSSES:
+        title += f" (the worst {_MOST_LOSSES} of {len(rows)})"
+    return Table(title, [_loss(row) for row in rows[:_MOST_LOSSES]])
 
 
 def _loss(row: Row) -> dict[str, str]:
@@ -140,10 +151,10 @@ def _drop_in(results: Results) -> tuple[list[Table], list[Table]]:
 
     rows = sorted(results.measured, key=lead)
     groups = grouped(results.measured, lambda row: f"{row.family}, {row.dtype}, {PASSES[row.direction]}")
-    slowed = [_loss(row) for row in rows if lead(row) < _LEAST_TAKEN_LEAD]
+    slowed = [row for row in rows if lead(row) < _LEAST_TAKEN_LEAD]
     return [Table("Smallest leads", [_loss(row) for row in rows[:_RANKED]])], [
         Table("Geometric means", [means(title, group) for title, group in groups.items()]),
-        Table(f"Calls below {_LEAST_TAKEN_LEAD}x", slowed),
+        _worst(f"Calls below {_LEAST_TAKEN_LEAD}x", slowed),
     ]
 
 

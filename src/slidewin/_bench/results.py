@@ -14,6 +14,7 @@ from slidewin._bench.peers import PEERS
 OURS = "slidewin"
 OURS_OUT = "slidewin out="
 OURS_UNFROZEN = "slidewin, not frozen"
+EAGER_LAST = "torch, channels-last"
 COPY = "copy"
 MULTIPLY = "multiply"
 
@@ -76,7 +77,8 @@ class Row:
     @property
     def lead(self) -> float | None:
         """The lead over the fastest peer."""
-        return min(self.leads.values(), default=None)
+        others = [self.seconds[EAGER_LAST] / self.seconds[OURS]] if EAGER_LAST in self.seconds else []
+        return min([*self.leads.values(), *others], default=None)
 
 
 @dataclass

@@ -36,19 +36,19 @@ def _training(measured: Sequence[Row]) -> tuple[list[Table], Table]:
             **{title: milliseconds(row.seconds.get(name)) for name, title in TRAINING_TITLES.items()},
             "slidewin": milliseconds(row.seconds[OURS]),
             "vs eager": figure(row.leads.get("torch"), "x"),
-            "vs fastest": figure(_lead_in_training(row), "x"),
+            "vs fastest": figure(row.lead, "x"),
         }
 
     def means(batch: str, rows: Sequence[Row]) -> dict[str, str]:
         mobile = [row for row in rows if row.name in MOBILE]
-        mobile_mean = mean_ratio(map(_lead_in_training, mobile))
+        mobile_mean = mean_ratio(row.lead for row in mobile)
         return {
             "input": batch,
             "networks": str(len(rows)),
             "vs eager": mean_ratio(row.leads.get("torch") for row in rows),
-            "vs fastest": mean_ratio(map(_lead_in_training, rows)),
+            "vs fastest": mean_ratio(row.lead for row in rows),
             "the same, mobile": mobile_mean and f"{mobile_mean} (in {len(mobile)})",
-            "worst vs fastest": _worst((_lead_in_training(row), row.name) for row in rows),
+            "worst vs fastest": _worst((row.lead, row.name) for row in rows),
         }
 
     batches = grouped(measured, lambda row: row.what)
@@ -171,10 +171,6 @@ def _peak_memory_of_training(row: Row) -> dict[str, str]:
         "set-up MB": _megabytes(setup),
         "of eager, with set-up": f"{(ours + setup) / (eager + eager_setup):.0%}" if eager else "",
     }
-
-
-def _lead_in_training(row: Row) -> float | None:
-    return min((row.seconds[name] / row.seconds[OURS] for name in TRAINING_TITLES if name in row.seconds), default=None)
 
 
 def _lead_over_runtimes(row: Row) -> float | None:

@@ -112,7 +112,7 @@ def _tile_in_place(blocking: Blocking, extents: Shape) -> Shape:
         sides, run_bytes = (1, _SMALL_PLANE, _SMALL_PLANE), _CHANNEL_BYTES // 4 * (_SMALL_PLANE // (rows * columns))
     else:
         sides, run_bytes = (1, 2 * blocking.height, 4), _CHANNEL_BYTES
-    run = round_up(ceil_div(channels, ceil_div(channels * traversal.itemsize, run_bytes)), traversal.lanes)
+    run = round_up(ceil_div(channels, ceil_div(channels * traversal.itemsize, run_bytes)), LINE // traversal.itemsize)
     whole_strides = [round_up(side, each.upsampling) for side, each in zip(sides, traversal.stencils, strict=True)]
     return 1, *whole_strides, min(run, channels)
 

@@ -71,15 +71,15 @@ def lower_norm(
     buffers = dict(zip((*read, *written), (*inputs, *results), strict=True))
     _match_layouts(program, target, buffers)
     loops = _arrange(target, op, buffers, Operands.RESULT)
-    cuts = _Cuts(target, op, buffers, loops, sums=op.training)
+    partition = _Partition(target, op, buffers, loops, sums=op.training)
     summing = None
     if op.training:
         by_groups = _arrange(target, op, buffers, Operands.X, by_groups=True)
-        summing = cuts.plan(SweepWork(by_groups, cuts.groups, cuts.far, sums_moments=True))
-    work = SweepWork(loops, cuts.channels, cuts.far_when_writing, has_activation=bool(op.activation))
-    writing = cuts.plan(work._replace(streamed=cuts.streamed))
+        summing = partition.plan(SweepWork(by_groups, partition.groups, partition.prefetched, sums_moments=True))
+    work = SweepWork(loops, partition.channels, partition.prefetched_when_writing, has_activation=bool(op.activation))
+    writing = partition.plan(work._replace(streamed=partition.streamed))
     schedule = _schedule(op, buffers, summing, writing, from_variance=True)
-    _launch(program, norm, schedule, cuts, summing, writing, summed=cuts.groups)
+    _launch(program, norm, schedule, partition, summing, writing, summed=partition.groups)
 
 
 def lower_norm_gradient(
@@ -97,13 +97,13 @@ def lower_norm_gradient(
     _match_layouts(program, target, buffers)
     loops = _arrange(target, forward, buffers, Operands.RESULT if op.wants_x else Operands.X)
     sums = forward.training or op.wants_weight or op.wants_bias
-    cuts = _Cuts(target, forward, buffers, loops, sums)
+    partition = _Partition(target, forward, buffers, loops, sums)
     stores_dz = sums and op.wants_x and _is_costly(forward) and _result_can_hold_dz(buffers)
-    work = SweepWork(loops, cuts.channels, cuts.far, has_activation=bool(forward.activation))
-    sweep = cuts.plan(work._replace(streamed=None if stores_dz else cuts.streamed))
+    work = SweepWork(loops, partition.channels, partition.prefetched, has_activation=bool(forward.activation))
+    sweep = partition.plan(work._replace(streamed=None if stores_dz else partition.streamed))
     summing, writing = sweep if sums else None, sweep if op.wants_x else None
     schedule = _schedule(forward, buffers, summing, writing, op.from_variance)._replace(stores_dz=stores_dz)
-    _launch(program, norm_backward, schedule, cuts, summing, writing, summed=cuts.channels)
+    _launch(program, norm_backward, schedule, partition, summing, writing, summed=partition.channels)
 
 
 def _result_can_hold_dz(buffers: Buffers) -> bool:
@@ -150,8 +150,8 @@ def _arrange(target: Target, op: Norm, buffers: Buffers, leader: Operands, by_gr
     return arrange(channel, positions, leader, lanes_of(target, op.dtype))
 
 
-class _Cuts:
-    """Into blocks of so many `groups` and `channels`, each of about so many `parts`, and into slots."""
+class _Partition:
+    """Cuts a norm into blocks of so many `groups` and `channels`, each of about so many `parts`, and into slots."""
 
     def __init__(self, target: Target, op: Norm, buffers: Buffers, loops: SweepLoops, sums: bool) -> None:
         self.target, self.op, self.buffers = target, op, buffers
@@ -159,8 +159,7 @@ class _Cuts:
         self._task_bytes = min(_TASK_BYTES, max(_LEAST_TASK_BYTES, nbytes // _ENOUGH_BLOCKS))
         arrays = tuple([int(name) for name in ARRAYS if name in buffers])
         traffic = len(arrays) * nbytes
-        self.far = arrays if traffic >= PREFETCH_FROM else ()
-        """The arrays that are worth prefetching."""
+        self.prefetched = arrays if traffic >= PREFETCH_FROM else ()
         is_written_once = Operands.RESULT in buffers and _arrays(buffers).count(buffers[Operands.RESULT]) == 1
         self.streamed = Operands.RESULT if is_written_once and traffic >= STREAM_FROM else None
 
@@ -173,9 +172,9 @@ class _Cuts:
         if blocks < (_ENOUGH_CACHED_BLOCKS if is_reread_from_cache else _ENOUGH_BLOCKS):
             most = math.isqrt(op.positions // _POSITIONS_PER_MERGE) if sums else _MOST_PARTS
             self.parts = max(1, min(most, _MOST_PARTS // blocks, block_bytes // self._task_bytes))
-        self.far_when_writing = self.far
+        self.prefetched_when_writing = self.prefetched
         if is_reread_from_cache and self.parts == 1:
-            self.far_when_writing = tuple([array for array in self.far if array == Operands.RESULT])
+            self.prefetched_when_writing = tuple([array for array in self.prefetched if array == Operands.RESULT])
 
         self.samples_per_slot = max(1, self._task_bytes // block_bytes)
         self.wants_totals = Operands.DWEIGHT in buffers or Operands.DBIAS in buffers
@@ -227,37 +226,37 @@ def _launch(
     program: Program[KernelPlan],
     kernel: Generator,
     schedule: NormSchedule,
-    cuts: _Cuts,
+    partition: _Partition,
     summing: SweepPlan | None,
     writing: SweepPlan | None,
     summed: int,
 ) -> None:
     """A block has `summed` sums of each kind."""
-    target, op, buffers = cuts.target, cuts.op, cuts.buffers
+    target, op, buffers = partition.target, partition.op, partition.buffers
     group_size = op.channels // op.groups
-    entries = max(cuts.channels, *[sweep.entries for sweep in (summing, writing) if sweep])
+    entries = max(partition.channels, *[sweep.entries for sweep in (summing, writing) if sweep])
     blocks = Blocks(
-        in_a_sample=cuts.in_a_sample,
-        groups_each=cuts.groups,
+        in_a_sample=partition.in_a_sample,
+        groups_each=partition.groups,
         groups=op.groups,
         group_size=group_size,
         samples=op.samples,
-        samples_per_slot=cuts.samples_per_slot,
+        samples_per_slot=partition.samples_per_slot,
         table_pitch=pitch_for(entries),
         partial_pitch=pitch_for(summed),
     )
     summed_parts, written_parts = (sweep.arguments.parts if sweep else 1 for sweep in (summing, writing))
-    tasks = cuts.slots * cuts.in_a_sample
+    tasks = partition.slots * partition.in_a_sample
     launches = [Launch(tasks * written_parts, written_parts, sums=int(summing is not None), writes=1, backwards=0)]
     if summing and max(summed_parts, written_parts) > 1:
         launches = [
             Launch(tasks * summed_parts, summed_parts, sums=1, writes=0, backwards=0),
             Launch(tasks * written_parts, written_parts, sums=0, writes=1, backwards=1),
         ]
-        size = op.samples * cuts.in_a_sample * summed_parts * MOST_SUMS * blocks.partial_pitch
+        size = op.samples * partition.in_a_sample * summed_parts * MOST_SUMS * blocks.partial_pitch
         buffers[Operands.PARTIAL_SUMS] = program.temporary(contiguous("uint8", (size,)))
-    if cuts.wants_totals and cuts.slots > 1:
-        buffers[Operands.TOTALS] = program.temporary(contiguous("float64", (cuts.slots, 2, op.channels)))
+    if partition.wants_totals and partition.slots > 1:
+        buffers[Operands.TOTALS] = program.temporary(contiguous("float64", (partition.slots, 2, op.channels)))
 
     vectors = math.prod(op.shape) / lanes_of(target, op.dtype) + op.samples * op.channels
     for launch in launches:

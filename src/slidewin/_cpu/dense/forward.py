@@ -35,7 +35,7 @@ PIECE_TERMS = 1024
 WeightSource = Packing | Literal["in place", "packed"]
 
 
-class Schedule(NamedTuple):
+class ForwardSchedule(NamedTuple):
     x_dtype: DType
     compute: DType
     lanes: int
@@ -65,7 +65,7 @@ class Tasks(NamedTuple, Generic[Int]):
     panels_per_block: Int
 
 
-class Scratch(NamedTuple, Generic[Int]):
+class ForwardScratch(NamedTuple, Generic[Int]):
     """Where each part starts."""
 
     views: Int
@@ -88,13 +88,13 @@ class Footprints(NamedTuple, Generic[Int]):
     y: Footprint[Int]
 
 
-class Arguments(NamedTuple, Generic[Int]):
+class ForwardArguments(NamedTuple, Generic[Int]):
     tasks: Tasks[Int]
     tiling: Tiling[Int]
     view: ViewArguments[Int]
     panels: Panels[Int]
     outputs: tuple[Strides[Int], ...]
-    scratch: Scratch[Int]
+    scratch: ForwardScratch[Int]
     footprints: Footprints[Int]
     x_group: Int
     scale_group: Int
@@ -137,14 +137,14 @@ class _Pass(NamedTuple):
     is_last: Value
 
 
-def correlate(k: Builder, frame: Frame, schedule: Schedule, args: Arguments[Value]) -> None:
+def correlate(k: Builder, frame: Frame, schedule: ForwardSchedule, args: ForwardArguments[Value]) -> None:
     kernel = _Kernel(k, frame, schedule, args)
     with frame.tasks(args.tasks.total) as number:
         kernel.run(number)
 
 
 class _Kernel:
-    def __init__(self, k: Builder, frame: Frame, schedule: Schedule, args: Arguments[Value]) -> None:
+    def __init__(self, k: Builder, frame: Frame, schedule: ForwardSchedule, args: ForwardArguments[Value]) -> None:
         self.k, self.frame, self.schedule, self.args = k, frame, schedule, args
         scratch, words = frame.scratch.of(schedule.compute), frame.scratch.of("int64")
         self.sums, self.tap_table = scratch + args.scratch.sums, words + args.scratch.tap_table

@@ -61,13 +61,13 @@ def plan_forward(
         tap_table=8 * panels.chunk * problem.taps,
         pixel_tables=table_bytes * (1 + len(problem.outputs)),
     )
-    arguments = forward.Arguments(
+    arguments = forward.ForwardArguments(
         tasks,
         choice.tiling,
         choice.view.arguments,
         panels,
         outputs=tuple([image.strides for image in problem.outputs]),
-        scratch=forward.Scratch(**starts, pixel_table_bytes=table_bytes),
+        scratch=forward.ForwardScratch(**starts, pixel_table_bytes=table_bytes),
         footprints=footprints,
         x_group=problem.x.strides.group,
         scale_group=problem.x_scale.strides.group if problem.x_scale else 0,
@@ -79,7 +79,7 @@ def plan_forward(
         panel_rooms=panel_rooms,
         sum_pitch=sum_pitch,
     )
-    schedule = forward.Schedule(
+    schedule = forward.ForwardSchedule(
         problem.x.dtype,
         problem.compute,
         chooser.lanes,

@@ -9,10 +9,10 @@ from typing import NamedTuple
 from slidewin._core.memory import contiguous
 from slidewin._core.program import Buffer, Program
 from slidewin._core.window import Axis
-from slidewin._cpu.dense import weight_gradient_plan
 from slidewin._cpu.dense.forward_plan import plan_forward
 from slidewin._cpu.dense.phases import Phases, phases_of, with_fewest_taps
 from slidewin._cpu.dense.problem import BATCH, UNIT_AXIS, Correlation, D, Image, Strides, WeightStrides
+from slidewin._cpu.dense.weight_gradient_plan import launch_weight_gradient
 from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.target import Target
 from slidewin._cpu.loops.channel_sums import partial_sums_of
@@ -63,11 +63,11 @@ def lower_correlation(
 
 
 def lower_weight_gradient(
-    program: Program[KernelPlan], target: Target, op: Conv, wide: Buffer, filtered: Buffer, result: Buffer
+    program: Program[KernelPlan], target: Target, op: Conv, x: Buffer, dy: Buffer, result: Buffer
 ) -> None:
-    """The window slides over `wide`, and `filtered` has a channel for each filter."""
-    problem = _correlation(op, wide, result, [filtered], Fusion(), backwards=False).simplified()
-    weight_gradient_plan.lower_weight_gradient(program, target, problem, wide, filtered, result)
+    """The window slides over `x`, and `dy` has a channel for each filter. A transposed convolution swaps them."""
+    problem = _correlation(op, x, result, [dy], Fusion(), backwards=False).simplified()
+    launch_weight_gradient(program, target, problem, x, dy, result)
 
 
 def _correlation(

@@ -42,7 +42,7 @@ class Result(NamedTuple):
     by_taps: bool
 
 
-class Schedule(NamedTuple):
+class GradientSchedule(NamedTuple):
     dtypes: tuple[DType, DType]
     """Of x and dy."""
     compute: DType
@@ -62,7 +62,7 @@ class Blocks(NamedTuple, Generic[Int]):
     parts: Int
 
 
-class Scratch(NamedTuple, Generic[Int]):
+class GradientScratch(NamedTuple, Generic[Int]):
     """Where each part starts."""
 
     x: Int
@@ -74,7 +74,7 @@ class Scratch(NamedTuple, Generic[Int]):
     pixel_table: Int
 
 
-class Arguments(NamedTuple, Generic[Int]):
+class GradientArguments(NamedTuple, Generic[Int]):
     tasks: Int
     slots: Int
     slot_bytes: Int
@@ -88,7 +88,7 @@ class Arguments(NamedTuple, Generic[Int]):
     """All three are of x and dy."""
     result: WeightStrides[Int]
     taps: tuple[Int, ...]
-    scratch: Scratch[Int]
+    scratch: GradientScratch[Int]
     dy_step: Int
     """Bytes from one pixel to the next in its view."""
     sum_pitch: Int
@@ -107,7 +107,7 @@ class _Task(NamedTuple):
     end_tile: Value
 
 
-def sum_products(k: Builder, frame: Frame, schedule: Schedule, args: Arguments[Value]) -> None:
+def sum_products(k: Builder, frame: Frame, schedule: GradientSchedule, args: GradientArguments[Value]) -> None:
     scratch, words = frame.scratch.of(schedule.compute), frame.scratch.of("int64")
     (x_view, dy_view), tags = args.views, words + args.scratch.tags
     rooms = [
@@ -161,7 +161,7 @@ def sum_products(k: Builder, frame: Frame, schedule: Schedule, args: Arguments[V
             _write(k, schedule, args, places, filters, channels)
 
 
-def _task(k: Builder, frame: Frame, schedule: Schedule, args: Arguments[Value], number: Value) -> _Task:
+def _task(k: Builder, frame: Frame, schedule: GradientSchedule, args: GradientArguments[Value], number: Value) -> _Task:
     slot, *indices = digits(number, [args.slots, *[cut.parts for cut in args.blocks]])
     group, first_filter, first_channel = firsts = [n * cut.size for n, cut in zip(indices, args.blocks, strict=True)]
     sizes = [k.minimum(cut.size, cut.extent - first) for first, cut in zip(firsts, args.blocks, strict=True)]
@@ -186,7 +186,9 @@ class _Block(NamedTuple):
     lookahead: Lookahead
 
 
-def _filter_lanes(k: Builder, schedule: Schedule, args: Arguments[Value], block: _Block, pixel_table: Pointer) -> None:
+def _filter_lanes(
+    k: Builder, schedule: GradientSchedule, args: GradientArguments[Value], block: _Block, pixel_table: Pointer
+) -> None:
     steps = Steps(pixel_table, block.pixels, args.dy_step, table_moves_rows=True, lookahead=block.lookahead)
     with k.loop(block.filters, step=schedule.widths[0] * schedule.lanes) as (first,):
 
@@ -201,7 +203,7 @@ def _filter_lanes(k: Builder, schedule: Schedule, args: Arguments[Value], block:
         by_width(k, schedule.widths, block.filters - first, schedule.lanes, tiles_of_width)
 
 
-def _pixel_lanes(k: Builder, schedule: Schedule, args: Arguments[Value], block: _Block) -> None:
+def _pixel_lanes(k: Builder, schedule: GradientSchedule, args: GradientArguments[Value], block: _Block) -> None:
     (width,) = schedule.widths
     with rows_of(k, block.filters, width) as filters, rows_of(k, block.terms, schedule.rows) as terms:
         rows = [block.x + block.tap_table[term] for term in terms]
@@ -215,7 +217,12 @@ def _pixel_lanes(k: Builder, schedule: Schedule, args: Arguments[Value], block: 
 
 
 def _write(
-    k: Builder, schedule: Schedule, args: Arguments[Value], places: Sequence[Pointer], filters: Value, channels: Value
+    k: Builder,
+    schedule: GradientSchedule,
+    args: GradientArguments[Value],
+    places: Sequence[Pointer],
+    filters: Value,
+    channels: Value,
 ) -> None:
     result = schedule.result
     terms = terms_of(k, args.result, args.taps, channels, args.sum_pitch, result.by_taps)

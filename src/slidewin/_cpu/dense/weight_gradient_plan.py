@@ -142,7 +142,7 @@ def _exchanged(problem: Correlation) -> Correlation:
     )
 
 
-def lower_weight_gradient(
+def launch_weight_gradient(
     program: Program[KernelPlan], target: Target, problem: Correlation, x: Buffer, dy: Buffer, result: Buffer
 ) -> None:
     """The problem's weight is `result`, which is dense."""
@@ -204,7 +204,7 @@ def _plan(target: Target, choice: _Choice, slots: int) -> KernelPlan:
         tap_table=8 * terms,
         pixel_table=8 * math.prod(extents) * choice.along_filters,
     )
-    arguments = weight_gradient.Arguments(
+    arguments = weight_gradient.GradientArguments(
         tasks=slots * groups.parts * filters.parts * channels.parts,
         slots=slots,
         slot_bytes=problem.groups * problem.filters * problem.depth * result_itemsize,
@@ -216,13 +216,13 @@ def _plan(target: Target, choice: _Choice, slots: int) -> KernelPlan:
         footprints=footprints,
         result=problem.weight,
         taps=tuple([axis.size for axis in problem.axes[D:]]),
-        scratch=weight_gradient.Scratch(**starts),
+        scratch=weight_gradient.GradientScratch(**starts),
         dy_step=pixel_step(extents, choice.views[1].advances) or 0,
         sum_pitch=sum_pitch,
         group_sum_bytes=terms * sum_pitch,
     )
     vectors = ceil_div(problem.filters, lanes) if choice.along_filters else choice.tile.columns
-    schedule = weight_gradient.Schedule(
+    schedule = weight_gradient.GradientSchedule(
         (problem.x.dtype, problem.y.dtype),
         problem.compute,
         lanes,

@@ -6,7 +6,7 @@ from slidewin._core.dtypes import FLOATS, DType
 from slidewin._cpu.filters.geometry import COUNTS, DESTINATION, SOURCE
 from slidewin._cpu.filters.scans import run_scan
 from slidewin._cpu.filters.schedule import Arguments, Counted, FilterSchedule, StepRow
-from slidewin._cpu.filters.staging import Staging
+from slidewin._cpu.filters.staging import Stager
 from slidewin._cpu.filters.taps import StepTaps
 from slidewin._cpu.jit import access
 from slidewin._cpu.jit.builder import Builder, Level
@@ -19,13 +19,13 @@ from slidewin._ops.formulas import Formula
 
 
 def filter_tiles(k: Builder, frame: Frame, schedule: FilterSchedule, args: Arguments) -> None:
-    staging, scratch = Staging(k, frame, schedule, args), frame.scratch.of(schedule.reducer.compute)
+    stager, scratch = Stager(k, frame, schedule, args), frame.scratch.of(schedule.reducer.compute)
     rank, order = len(args.staged), list(range(len(args.staged)))
     row_bytes = 8 * (len(StepRow._fields) + 2 * (rank + 1))
     if args.running is not None:  # a tile then follows the one above it
         order.append(order.pop(-2))
     with each_tile(k, frame, args.grid, order) as tile:
-        staging.load(tile)
+        stager.load(tile)
         with k.loop(args.step_count - 1, (args.steps, row_bytes)) as (_, row):
             step, loops = _read_step(row, rank + 1)
             if schedule.is_weighted:

@@ -40,7 +40,7 @@ class Stretch(NamedTuple):
     is_constant: Value
 
 
-class Staging:
+class Stager:
     def __init__(self, k: Builder, frame: Frame, schedule: FilterSchedule, args: Arguments) -> None:
         self.k, self.schedule, self.args = k, schedule, args
         reducer = schedule.reducer

@@ -18,7 +18,7 @@ from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.target import host_target
 from slidewin._cpu.jit.thread_pool import shared_pool
 from slidewin._cpu.jit.threads import Team
-from slidewin._cpu.jit.worker import CallWord, ImageWord, OperandWord, SegmentWord, StepWord, work
+from slidewin._cpu.jit.worker import CallWord, ImageWord, LaunchWord, OperandWord, SegmentWord, work
 
 _FAILED_BYTE = 8 * CallWord.FAILED
 _WORKSPACE = 0
@@ -55,14 +55,14 @@ class Executable:
             places[number] = 1 + self._arrays, address  # in a call, the word after the last address is 0
 
         launches, segments = program.launches, _segments(program, arena)
-        launch_words = [StepWord.OPERANDS + OperandWord.WORDS * len(launch.operands) for launch in launches]
-        plans_start = 8 * (ImageWord.FIRST_SEGMENT + SegmentWord.STEPS * len(segments) + sum(launch_words))
+        launch_words = [LaunchWord.OPERANDS + OperandWord.WORDS * len(launch.operands) for launch in launches]
+        plans_start = 8 * (ImageWord.FIRST_SEGMENT + SegmentWord.FIRST_LAUNCH * len(segments) + sum(launch_words))
         words: list[int] = []
         plans = bytearray()
         loaded: dict[int, tuple[compiler.Kernel, int]] = {}
         scratch, self._tasks, self._cycles = 0, 1, 0
         for (times, turns, advances, own), room_bytes in segments:
-            words += turns, len(times), SegmentWord.STEPS + sum(launch_words[times.start : times.stop])
+            words += turns, len(times), SegmentWord.FIRST_LAUNCH + sum(launch_words[times.start : times.stop])
             for plan, operands in launches[times.start : times.stop]:
                 assert len(operands) <= MOST_OPERANDS
                 if id(plan) not in loaded:

@@ -10,7 +10,7 @@ threads spread evenly and share each launch. Then they help with the others.
 A *call* is its `CallWord`s, the addresses of the workspace and the arrays, and then rows of counters with a word for
 each piece of shared work: how many threads are inside it, and for each thread the tasks claimed from its share. A
 program's *image* is its `ImageWord`s, then each segment, and then the plans. A segment is its `SegmentWord`s, and for
-each launch its `StepWord`s and the `OperandWord`s of each operand.
+each launch its `LaunchWord`s and the `OperandWord`s of each operand.
 """
 
 from __future__ import annotations
@@ -38,10 +38,10 @@ class ImageWord:
 class SegmentWord:
     """WORDS counts all of it."""
 
-    TURNS, LAUNCHES, WORDS, STEPS = range(4)
+    TURNS, LAUNCHES, WORDS, FIRST_LAUNCH = range(4)
 
 
-class StepWord:
+class LaunchWord:
     """PLAN is an offset in the image."""
 
     KERNEL, PLAN, OPERAND_COUNT, OPERANDS = range(4)
@@ -142,17 +142,17 @@ def _each_launch(
 
     The turn's own temporaries are in this `room`.
     """
-    cursor = k.variable(segment.at(SegmentWord.STEPS).address)
+    cursor = k.variable(segment.at(SegmentWord.FIRST_LAUNCH).address)
     with k.loop(segment[SegmentWord.LAUNCHES]) as (launch,):
-        step = Pointer(cursor.value, "int64")
-        operands, count = step.at(StepWord.OPERANDS), step[StepWord.OPERAND_COUNT]
+        words = Pointer(cursor.value, "int64")
+        operands, count = words.at(LaunchWord.OPERANDS), words[LaunchWord.OPERAND_COUNT]
         cursor.value = operands.at(OperandWord.WORDS * count).address
-        frame[FrameWord.PLAN] = call[CallWord.IMAGE] + step[StepWord.PLAN]
+        frame[FrameWord.PLAN] = call[CallWord.IMAGE] + words[LaunchWord.PLAN]
         with k.loop(count, (operands, 8 * OperandWord.WORDS)) as (number, operand):
             start = call[CallWord.ADDRESSES + operand[OperandWord.ADDRESS]] + operand[OperandWord.OFFSET]
             distance = turn * operand[OperandWord.PER_TURN] + room * operand[OperandWord.PER_ROOM]
             frame[FrameWord.OPERANDS + number] = start + distance
-        yield launch, step[StepWord.KERNEL]
+        yield launch, words[LaunchWord.KERNEL]
 
 
 def publish_float_mode(k: Builder, call: Pointer) -> None:

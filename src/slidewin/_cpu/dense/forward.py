@@ -15,7 +15,7 @@ from slidewin._cpu.dense.lookahead import Footprint, Lookahead, has_any
 from slidewin._cpu.dense.micro import Steps, Sums, by_width, columns_of, outer_product, rows_of
 from slidewin._cpu.dense.problem import D, Strides, W
 from slidewin._cpu.dense.tiles import Tile, Tiling, digits, fill_pixel_table, offset_of, tile_at
-from slidewin._cpu.dense.viewer import Rooms, Viewer, fill_tap_table
+from slidewin._cpu.dense.viewer import ViewCache, Viewer, fill_tap_table
 from slidewin._cpu.dense.views import Staging, ViewArguments
 from slidewin._cpu.dense.weights import Packing, PanelCache, PanelIndex, Panels
 from slidewin._cpu.jit.builder import Builder, Level
@@ -104,8 +104,9 @@ class ForwardArguments(NamedTuple, Generic[Int]):
     """Bytes from one term to the next, in a weight that is read in place."""
     cold_tiles: Int
     """The first so many tiles of a block find its weights outside the cache."""
-    view_rooms: Int
-    panel_rooms: Int
+    cached_views: Int
+    cached_panels: Int
+    """So many of each stay in a thread's scratch."""
     sum_pitch: Int
     """Bytes from one row of sums to the next."""
 
@@ -148,12 +149,14 @@ class _Kernel:
         self.k, self.frame, self.schedule, self.args = k, frame, schedule, args
         scratch, words = frame.scratch.of(schedule.compute), frame.scratch.of("int64")
         self.sums, self.tap_table = scratch + args.scratch.sums, words + args.scratch.tap_table
-        rooms = Rooms(scratch + args.scratch.views, words + args.scratch.view_tags, args.view_rooms)
-        self.viewer = Viewer(k, schedule.staging, args.view, rooms, schedule.lanes)
+        views = ViewCache(scratch + args.scratch.views, words + args.scratch.view_tags, args.cached_views)
+        self.viewer = Viewer(k, schedule.staging, args.view, views, schedule.lanes)
         self.lookahead = Lookahead(k, words + args.scratch.queue)
         fill_tap_table(k, self.tap_table, args.view, args.panels.chunk, args.flipped)
         if isinstance(schedule.weights, Packing):
-            self.cache = PanelCache(k, schedule.weights, args.panels, words + args.scratch.panel_tags, args.panel_rooms)
+            self.panel_cache = PanelCache(
+                k, schedule.weights, args.panels, words + args.scratch.panel_tags, args.cached_panels
+            )
         first_table, pitch = words + args.scratch.pixel_tables, args.scratch.pixel_table_bytes
         self.pixel_table, *self.output_tables = [first_table + pitch * n for n in range(1 + len(args.outputs))]
         if schedule.along_filters:
@@ -172,7 +175,7 @@ class _Kernel:
                 self._look_ahead(self.k.select(is_last, number + 1, number), self.k.select(is_last, 0, chunk + 1))
             self._run_chunk(task, chunk, view)
         if not self.schedule.is_direct:
-            self._drain(task)
+            self._write_back(task)
         if self.schedule.sums_channels:
             self._sum_channels(task)
 
@@ -258,7 +261,7 @@ class _Kernel:
         weights, pitch = self.schedule.weights, self.args.panels.pitch
         if isinstance(weights, Packing):
             memory = self.frame.scratch.of(self.schedule.compute) + self.args.scratch.panels
-            return self.cache.panel(index, self.frame.pointer(WEIGHT, weights.dtype), memory), pitch
+            return self.panel_cache.panel(index, self.frame.pointer(WEIGHT, weights.dtype), memory), pitch
         return self._weight_source(index), pitch if weights == "packed" else self.args.weight_step
 
     def _filter_lanes(self, task: _Task, part: _Pass) -> None:
@@ -276,7 +279,7 @@ class _Kernel:
                         return [starts[number]] * (len(pixels) if is_y else 1)
                     return [starts[number] + self.output_tables[number][pixel] for pixel in pixels]
 
-                self._deliver(sums, part, self.sums.at(part.first_filter), pixels, places, strides, part.filters)
+                self._store_sums(sums, part, self.sums.at(part.first_filter), pixels, places, strides, part.filters)
 
         by_width(k, schedule.widths, part.filters, schedule.lanes, tiles_of_width)
 
@@ -299,11 +302,11 @@ class _Kernel:
                 rows = [part.weights + row * filter_pitch for row in filters]
                 sums = outer_product(k, rows, part.x.at(first), columns, schedule.lanes, part.steps)
                 waiting = self.sums.at(first) + part.first_filter * args.sum_pitch
-                self._deliver(sums, part, waiting, filters, places, strides, count)
+                self._store_sums(sums, part, waiting, filters, places, strides, count)
 
             by_width(k, schedule.widths, count, schedule.lanes, tile_of_width)
 
-    def _deliver(
+    def _store_sums(
         self,
         sums: Sums,
         part: _Pass,
@@ -345,7 +348,7 @@ class _Kernel:
         destination = self.frame.pointer(PARTIAL_SUMS, self.schedule.compute).at(first)
         sum_channels(self.k, task.outputs[0], pixels[D:], task.groups * task.filters, destination)
 
-    def _drain(self, task: _Task) -> None:
+    def _write_back(self, task: _Task) -> None:
         """From the sums in scratch to y."""
         k, args, schedule, epilogue = self.k, self.args, self.schedule, self.schedule.epilogue
         pitches: list[Value] = [axis.advance for axis in args.view.axes]

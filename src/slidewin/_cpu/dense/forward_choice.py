@@ -63,6 +63,7 @@ class Choice(NamedTuple):
     run: int
     """The places for a tile's pixels among the sums, any gaps included."""
     is_direct: bool
+    """Whether sums go from the registers straight to y. Otherwise they are written back from scratch."""
     cost: float = 0
 
     @property
@@ -141,7 +142,7 @@ class Chooser:
 
         tiling, view = blocking.fitted(problem, self._tile_pixels(panels, per_block), tile.rows, BATCH, view_of)
         run, is_direct = math.prod(tiling.extents), self.y_is_channels_last
-        cost = tile.cost(run, vectors) * self.depth + self._drain_cost(tiling, is_direct, transposes=True)
+        cost = tile.cost(run, vectors) * self.depth + self._write_back_cost(tiling, is_direct, transposes=True)
         return self._priced(
             Choice(True, tile, panels, per_block, 1, tiling, view, run, is_direct), cost, self.packing_cost
         )
@@ -184,7 +185,7 @@ class Chooser:
         if groups == 1 and (not is_direct or panels.chunks > 1):
             per_block = even_part(per_block, _MOST_SUM_BYTES // (panels.width * run * self.itemsize))
         cost = tile.even_cost(problem.filters, ceil_div(run, lanes)) * self.depth * (_DEEP_SLOWDOWN if is_deep else 1)
-        cost += self._drain_cost(tiling, is_direct, transposes=self.y_is_channels_last)
+        cost += self._write_back_cost(tiling, is_direct, transposes=self.y_is_channels_last)
         choice = Choice(False, tile, panels, per_block, groups, tiling, view, run, is_direct)
         return self._priced(choice, cost, packing_cost)
 
@@ -246,7 +247,7 @@ class Chooser:
         problem, vector = self.problem, (self.problem.compute, self.lanes)
         return staged_view(problem.axes, cuts, channels, problem.x, problem.x_scale, vector=vector, planar=planar)
 
-    def _drain_cost(self, tiling: Tiling[int], is_direct: bool, transposes: bool) -> float:
+    def _write_back_cost(self, tiling: Tiling[int], is_direct: bool, transposes: bool) -> float:
         """For one tile of one group."""
         pixels, filters = math.prod(tiling.extents), self.problem.filters
         vectors = pixels * filters / self.lanes

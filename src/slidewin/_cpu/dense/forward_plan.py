@@ -38,8 +38,8 @@ def plan_forward(
     chooser = Chooser(target, problem, packs_once)
     choice = chooser.best()
     panels, tasks, source = choice.panels, _tasks(chooser, choice), _weight_source(chooser, choice)
-    panel_rooms = _panel_rooms(chooser, choice, tasks) if isinstance(source, weights.Packing) else 0
-    view_rooms, footprints = _view_rooms(chooser, choice), _footprints(chooser, choice)
+    cached_panels = _cached_panels(chooser, choice, tasks) if isinstance(source, weights.Packing) else 0
+    cached_views, footprints = _cached_views(chooser, choice), _footprints(chooser, choice)
 
     sums_channels &= choice.tiling.extents[BATCH] == 1
     summed_tiles = choice.tiles // choice.tiling.counts[BATCH] if sums_channels else 0
@@ -52,11 +52,11 @@ def plan_forward(
         sum_rows = 0
     table_bytes = 8 * choice.run * choice.along_filters
     starts, end = blocking.laid_out(
-        views=view_rooms * choice.view.arguments.nbytes,
+        views=cached_views * choice.view.arguments.nbytes,
         sums=sum_rows * sum_pitch,
-        panels=panel_rooms * panels.nbytes,
-        view_tags=view_rooms * TAG_BYTES,
-        panel_tags=8 * panel_rooms,
+        panels=cached_panels * panels.nbytes,
+        view_tags=cached_views * TAG_BYTES,
+        panel_tags=8 * cached_panels,
         queue=lookahead.queue_bytes(footprints),
         tap_table=8 * panels.chunk * problem.taps,
         pixel_tables=table_bytes * (1 + len(problem.outputs)),
@@ -75,8 +75,8 @@ def plan_forward(
         taps=problem.taps,
         weight_step=chooser.weight_step,
         cold_tiles=1 if chooser.keeps(panels, choice.block_panels) else choice.tiles,
-        view_rooms=view_rooms,
-        panel_rooms=panel_rooms,
+        cached_views=cached_views,
+        cached_panels=cached_panels,
         sum_pitch=sum_pitch,
     )
     schedule = forward.ForwardSchedule(
@@ -135,7 +135,7 @@ def _weight_source(chooser: Chooser, choice: Choice) -> forward.WeightSource:
     return "in place" if chooser.is_weight_linear and not choice.along_filters else chooser.packing
 
 
-def _panel_rooms(chooser: Chooser, choice: Choice, tasks: forward.Tasks[int]) -> int:
+def _cached_panels(chooser: Chooser, choice: Choice, tasks: forward.Tasks[int]) -> int:
     panels = choice.panels
     if tasks.outer_tiles > 1:
         return chooser.repeats * panels.per_group * panels.chunks
@@ -144,7 +144,7 @@ def _panel_rooms(chooser: Chooser, choice: Choice, tasks: forward.Tasks[int]) ->
     return 1
 
 
-def _view_rooms(chooser: Chooser, choice: Choice) -> int:
+def _cached_views(chooser: Chooser, choice: Choice) -> int:
     if choice.blocks > 1 and choice.keeps_views:
         return choice.views
     chunks = choice.panels.chunks

@@ -36,7 +36,7 @@ def fill_tap_table(k: Builder, table: Pointer, view: ViewArguments[Value], chann
 
 
 class _Tag:
-    """The words that say what a room holds: a view's number, and for D, H and W which padding it has."""
+    """The words that say what an entry of the cache holds: a view's number, and for D, H and W which padding it has."""
 
     NUMBER, PADDING, WORDS = 0, 1, 4
 
@@ -45,30 +45,30 @@ TAG_BYTES = 8 * _Tag.WORDS
 _UNUSED = -1
 
 
-class Rooms(NamedTuple):
-    """Scratch for so many staged views, and their tags."""
+class ViewCache(NamedTuple):
+    """A direct-mapped cache of staged views, in scratch."""
 
     memory: Pointer
     tags: Pointer
-    number: Value
+    entries: Value
 
 
 class Viewer:
-    """One thread's view of tile after tile. Each view has a number, and one room in which it may be kept."""
+    """One thread's view of tile after tile. Each view has a number, which picks its entry in the cache."""
 
     def __init__(
-        self, k: Builder, staging: Staging | None, arguments: ViewArguments[Value], rooms: Rooms, lanes: int
+        self, k: Builder, staging: Staging | None, arguments: ViewArguments[Value], cache: ViewCache, lanes: int
     ) -> None:
-        self._k, self._staging, self._arguments, self._rooms, self._lanes = k, staging, arguments, rooms, lanes
+        self._k, self._staging, self._arguments, self._cache, self._lanes = k, staging, arguments, cache, lanes
         if staging is not None:
-            with k.loop(rooms.number * _Tag.WORDS) as (word,):
-                rooms.tags[word] = _UNUSED
+            with k.loop(cache.entries * _Tag.WORDS) as (word,):
+                cache.tags[word] = _UNUSED
 
     def view(self, number: Value, x: Pointer, tile: Tile, channels: Value, scale: Pointer | None = None) -> Pointer:
         """Where the first tap of the tile's first pixel lies. `x` and `scale` point to the first of the channels."""
         if self._staging is None:
             return x + offset_of(self._starts(tile), [axis.source_stride for axis in self._arguments.axes])
-        memory, tag = self._room(number)
+        memory, tag = self._entry(number)
         with self._k.when(tag[_Tag.NUMBER].differs(number)):
             self._write_padding(memory, tag, tile)
             self._stage(self._staging, [x, memory] if scale is None else [x, memory, scale], tile, channels)
@@ -77,7 +77,9 @@ class Viewer:
 
     def look_ahead(self, ahead: Lookahead, footprint: Footprint[Value], number: Value, x: Pointer, tile: Tile) -> None:
         k, axes = self._k, self._arguments.axes
-        is_missing = k.value(1, "mask") if self._staging is None else self._room(number)[1][_Tag.NUMBER].differs(number)
+        is_missing = (
+            k.value(1, "mask") if self._staging is None else self._entry(number)[1][_Tag.NUMBER].differs(number)
+        )
         with k.when(is_missing):
             starts = [k.maximum(start, 0) for start in self._starts(tile)]
             ahead.add(x + offset_of(starts, [axis.source_stride for axis in axes]), footprint)
@@ -86,9 +88,9 @@ class Viewer:
         axes = self._arguments.axes
         return [origin * axis.stride - axis.before for origin, axis in zip(tile.origins, axes, strict=True)]
 
-    def _room(self, number: Value) -> tuple[Pointer, Pointer]:
-        room = number % self._rooms.number
-        return self._rooms.memory + room * self._arguments.nbytes, self._rooms.tags + room * TAG_BYTES
+    def _entry(self, number: Value) -> tuple[Pointer, Pointer]:
+        entry = number % self._cache.entries
+        return self._cache.memory + entry * self._arguments.nbytes, self._cache.tags + entry * TAG_BYTES
 
     def _stage(self, staging: Staging, places: list[Pointer], tile: Tile, channels: Value) -> None:
         k, axes, starts = self._k, self._arguments.axes, self._starts(tile)
@@ -111,7 +113,7 @@ class Viewer:
             self._copy(staging, places, levels, channels)
 
     def _copy(self, staging: Staging, places: Sequence[Pointer], levels: Sequence[Level], channels: Value) -> None:
-        k, args, lanes, dtype = self._k, self._arguments, self._lanes, self._rooms.memory.dtype
+        k, args, lanes, dtype = self._k, self._arguments, self._lanes, self._cache.memory.dtype
         by_channel = channels, (args.source_channel, args.channel_pitch, args.scale_channel)[: len(places)]
         if staging.style.transposes:
             *outer, row = moves.joined(k, levels, keep_strides=True)
@@ -131,7 +133,7 @@ class Viewer:
     def _write_padding(self, memory: Pointer, tag: Pointer, tile: Tile) -> None:
         """Tiles with the same padding overwrite the same elements, so the zeros of one serve the next.
 
-        A new room is cleared in any case: lanes past a tile's edge are computed too, and denormals would be slow.
+        A new entry is cleared in any case: lanes past a tile's edge are computed too, and denormals would be slow.
         """
         k = self._k
         has_padding = has_changed = k.value(0, "mask")

@@ -17,7 +17,7 @@ from slidewin._cpu.dense.lookahead import Footprint, Lookahead, has_any
 from slidewin._cpu.dense.micro import Steps, by_width, dot_products, outer_product, rows_of
 from slidewin._cpu.dense.problem import WeightStrides
 from slidewin._cpu.dense.tiles import Tiling, digits, fill_pixel_table, offset_of, tile_at
-from slidewin._cpu.dense.viewer import TAG_BYTES, Rooms, Viewer, fill_tap_table
+from slidewin._cpu.dense.viewer import TAG_BYTES, ViewCache, Viewer, fill_tap_table
 from slidewin._cpu.dense.views import Staging, ViewArguments
 from slidewin._cpu.dense.weights import terms_of
 from slidewin._cpu.jit import access
@@ -110,11 +110,11 @@ class _Task(NamedTuple):
 def sum_products(k: Builder, frame: Frame, schedule: GradientSchedule, args: GradientArguments[Value]) -> None:
     scratch, words = frame.scratch.of(schedule.compute), frame.scratch.of("int64")
     (x_view, dy_view), tags = args.views, words + args.scratch.tags
-    rooms = [
-        Rooms(scratch + start, tags + n * TAG_BYTES, k.value(1))
+    caches = [
+        ViewCache(scratch + start, tags + n * TAG_BYTES, k.value(1))
         for n, start in ((X, args.scratch.x), (DY, args.scratch.dy))
     ]
-    viewers = [Viewer(k, schedule.staging[n], args.views[n], rooms[n], schedule.lanes) for n in (X, DY)]
+    viewers = [Viewer(k, schedule.staging[n], args.views[n], caches[n], schedule.lanes) for n in (X, DY)]
     lookahead = Lookahead(k, words + args.scratch.queue)
     sums, tap_table = scratch + args.scratch.sums, words + args.scratch.tap_table
     fill_tap_table(k, tap_table, x_view, args.blocks[-1].size, flipped=k.value(0))

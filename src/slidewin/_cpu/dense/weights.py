@@ -128,19 +128,19 @@ def pack(k: Builder, packing: Packing, panels: Panels[Value], index: PanelIndex,
 
 
 class PanelCache:
-    """One thread's packed panels. Each has one room that it may take, and a tag says which is there."""
+    """A direct-mapped cache of one thread's packed panels. An entry's tag is the number of the panel that it holds."""
 
-    def __init__(self, k: Builder, packing: Packing, panels: Panels[Value], tags: Pointer, rooms: Value) -> None:
-        self._k, self._packing, self._panels, self._tags, self._rooms = k, packing, panels, tags, rooms
-        with k.loop(rooms) as (room,):
-            tags[room] = -1
+    def __init__(self, k: Builder, packing: Packing, panels: Panels[Value], tags: Pointer, entries: Value) -> None:
+        self._k, self._packing, self._panels, self._tags, self._entries = k, packing, panels, tags, entries
+        with k.loop(entries) as (entry,):
+            tags[entry] = -1
 
     def panel(self, index: PanelIndex, weight: Pointer, memory: Pointer) -> Pointer:
         number = index.number(self._panels)
-        room = number % self._rooms
-        place = memory + room * self._panels.nbytes
-        with self._k.when(self._tags[room].differs(number)):
-            self._tags[room] = number
+        entry = number % self._entries
+        place = memory + entry * self._panels.nbytes
+        with self._k.when(self._tags[entry].differs(number)):
+            self._tags[entry] = number
             pack(self._k, self._packing, self._panels, index, weight, place)
         return place
 

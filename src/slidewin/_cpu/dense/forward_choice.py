@@ -26,6 +26,8 @@ _CHUNK_TERMS = 640
 """A panel of so many stays in the second-level cache beside a tile of x."""
 _MOST_SUM_BYTES = 128 << 10
 _LIKELY_THREADS = 4
+_PRICED_THREADS = 2
+"""Each stages and packs for itself, so a choice's cost counts that work for so many."""
 
 # Where lanes are filters.
 _WELL_FILLED = 0.7
@@ -53,17 +55,17 @@ _NEAR_BEST = 1.3
 
 
 class Choice(NamedTuple):
-    along_filters: bool
     tile: RegisterTile
     panels: Panels[int]
-    panels_per_block: int
-    groups_per_set: int
     tiling: Tiling[int]
     view: View
     run: int
     """The places for a tile's pixels among the sums, any gaps included."""
     is_direct: bool
     """Whether sums go from the registers straight to y. Otherwise they are written back from scratch."""
+    panels_per_block: int
+    along_filters: bool
+    groups_per_set: int = 1
     cost: float = 0
 
     @property
@@ -112,8 +114,9 @@ class Chooser:
         """In a network, a thread then finds its part of x where it wrote it, in its own cache."""
         self.packing = weights.packing_of(problem, lanes)
         self.packing_cost = 1 if is_packed else self.packing.style.cost(lanes)
-        _, self.weight_step, run = weights.closest_run(problem)
-        self.is_weight_linear = problem.weight_dtype == problem.compute and run == self.depth and self.packing.by_taps
+        terms = weights.closest_run(problem)
+        self.weight_step = terms.stride
+        self.is_weight_linear = problem.weight_dtype == problem.compute and terms.length == self.depth and terms.by_taps
 
     def best(self) -> Choice:
         filters = self.problem.filters
@@ -143,9 +146,8 @@ class Chooser:
         tiling, view = blocking.fitted(problem, self._tile_pixels(panels, per_block), tile.rows, BATCH, view_of)
         run, is_direct = math.prod(tiling.extents), self.y_is_channels_last
         cost = tile.cost(run, vectors) * self.depth + self._write_back_cost(tiling, is_direct, transposes=True)
-        return self._priced(
-            Choice(True, tile, panels, per_block, 1, tiling, view, run, is_direct), cost, self.packing_cost
-        )
+        choice = Choice(tile, panels, tiling, view, run, is_direct, per_block, along_filters=True)
+        return self._priced(choice, cost, self.packing_cost)
 
     def _filter_tile(self, vectors: int) -> RegisterTile:
         kept_columns = KEPT_BYTES // (max(1, self.depth) * self.phases * self.target.vector_bytes)
@@ -186,7 +188,9 @@ class Chooser:
             per_block = even_part(per_block, _MOST_SUM_BYTES // (panels.width * run * self.itemsize))
         cost = tile.even_cost(problem.filters, ceil_div(run, lanes)) * self.depth * (_DEEP_SLOWDOWN if is_deep else 1)
         cost += self._write_back_cost(tiling, is_direct, transposes=self.y_is_channels_last)
-        choice = Choice(False, tile, panels, per_block, groups, tiling, view, run, is_direct)
+        choice = Choice(
+            tile, panels, tiling, view, run, is_direct, per_block, along_filters=False, groups_per_set=groups
+        )
         return self._priced(choice, cost, packing_cost)
 
     def _run_pixels(self, tile: RegisterTile, panels: Panels[int], per_block: int, groups: int, with_gaps: bool) -> int:
@@ -223,11 +227,11 @@ class Chooser:
         return count * panels.nbytes * panels.chunks * self.phases <= KEPT_BYTES
 
     def _priced(self, choice: Choice, tile_cost: float, packing_cost: float) -> Choice:
-        """Given the cost of one group's arithmetic for one tile, and that of packing a vector. Two threads share it."""
+        """Given the cost of one group's arithmetic for one tile, and that of packing a vector."""
         problem, blocks = self.problem, choice.blocks
         tiles = self.pixels / math.prod(choice.tiling.extents)
-        stagings = min(blocks, 2) if choice.keeps_views else blocks
-        packings = max(1, 2 / blocks) if self.keeps(choice.panels, choice.panels_per_block) else tiles
+        stagings = min(blocks, _PRICED_THREADS) if choice.keeps_views else blocks
+        packings = max(1, _PRICED_THREADS / blocks) if self.keeps(choice.panels, choice.panels_per_block) else tiles
         staging = choice.view.cost * choice.panels.chunks * ceil_div(problem.groups, choice.groups_per_set)
         packing = self.repeats * self.depth * ceil_div(problem.filters, self.lanes) * packing_cost
         return choice._replace(cost=tiles * (self.repeats * tile_cost + stagings * staging) + packings * packing)

@@ -21,6 +21,7 @@ _LEAST_DIRECT_Y_BYTES = 8 << 20
 """To be prefetched. Stores that come straight from the registers overlap with the next sums anyway."""
 _CYCLES_PER_WEIGHT_BYTE = 0.5
 """A network's weights come from memory, or at best from the last cache."""
+_PACKED_BYTES_PER_CYCLE = 8
 
 
 class ForwardPlan(NamedTuple):
@@ -50,7 +51,7 @@ def plan_forward(
     sum_pitch = spread_out(round_up(sum_columns, chooser.lanes) * chooser.itemsize)
     if choice.is_direct and panels.chunks == 1 and chooser.depth <= forward.PIECE_TERMS:
         sum_rows = 0
-    table_bytes = 8 * choice.run * choice.along_filters
+    table_bytes = 8 * choice.run if choice.along_filters else 0
     starts, end = blocking.laid_out(
         views=cached_views * choice.view.arguments.nbytes,
         sums=sum_rows * sum_pitch,
@@ -100,7 +101,10 @@ def plan_forward(
         return ForwardPlan(kernel, None, 0, summed_tiles)
     count = chooser.repeats * panels.per_group * panels.chunks
     nbytes = count * panels.nbytes
-    packing = KernelPlan(target, weights.pack_weights, chooser.packing, (count, panels), 0, count, nbytes / 8)
+    cycles = nbytes / _PACKED_BYTES_PER_CYCLE
+    packing = KernelPlan(
+        target, weights.pack_weights, chooser.packing, (count, panels), scratch=0, tasks=count, cycles=cycles
+    )
     return ForwardPlan(kernel, packing, nbytes, summed_tiles)
 
 

@@ -84,19 +84,20 @@ def _correlation(
         return Image(array.dtype, Strides(channels * steps[channel_dim], steps[channel_dim], positions, _NO_PHASES))
 
     filters, channels, (by_filter, by_channel, *by_tap) = op.filters, op.channels, weight.strides
+    by_group = filters * by_filter
     if backwards:
         filters, channels, by_filter, by_channel = channels, filters, by_channel, by_filter
     return Correlation(
-        (Axis(batch, batch), *[UNIT_AXIS] * missing, *window.axes),
-        op.groups,
-        filters,
-        channels,
-        image(source, channels),
-        op.dtype,
-        WeightStrides(op.filters * weight.strides[0], by_filter, by_channel, (*[0] * missing, *by_tap), _NO_PHASES),
-        tuple([image(output, filters) for output in outputs]),
-        fusion.formula,
-        fusion.x_scale and image(fusion.x_scale, channels),
+        axes=(Axis(batch, batch), *[UNIT_AXIS] * missing, *window.axes),
+        groups=op.groups,
+        filters=filters,
+        channels=channels,
+        x=image(source, channels),
+        weight_dtype=op.dtype,
+        weight=WeightStrides(by_group, by_filter, by_channel, (*[0] * missing, *by_tap), _NO_PHASES),
+        outputs=tuple([image(output, filters) for output in outputs]),
+        epilogue=fusion.formula,
+        x_scale=fusion.x_scale and image(fusion.x_scale, channels),
         sizes_vary=op.sizes_vary,
     )
 

@@ -35,6 +35,7 @@ _ALIASING_PIXELS, _ALIASING_PLANES = 1024, 4096
 _MOST_TRANSPOSED_TAPS = 49
 _REDUCTION_COST = 4
 """Of adding the lanes of one sum."""
+_SLOT_ELEMENTS_PER_CYCLE = 4
 
 
 class _Choice(NamedTuple):
@@ -87,7 +88,7 @@ def _choose(target: Target, problem: Correlation, along_filters: bool) -> _Choic
     axes, cuts = _dy_axes(tiling), [Cut(1, 1, n) for n in tiling.extents]
     staged_filters = round_up(filters, lanes) if along_filters else groups * filters
     dy_view = staged_view(axes, cuts, staged_filters, problem.y, None, vector=vector, planar=not along_filters)
-    if _can_read_dy_in_place(problem, tiling.extents, lanes if along_filters else None):
+    if _can_read_dy_in_place(problem, tiling.extents, along_filters, lanes):
         dy_view = view_in_place(axes, problem.y)
     blocks = _blocks(problem.groups, groups), _blocks(problem.filters, filters), _blocks(problem.channels, chunk)
     run = math.prod(tiling.extents)
@@ -113,14 +114,14 @@ def _can_read_x_in_place(problem: Correlation, extents: Shape, along_filters: bo
     return pixel_step(extents, steps) == x.itemsize
 
 
-def _can_read_dy_in_place(problem: Correlation, extents: Shape, filter_lanes: int | None) -> bool:
+def _can_read_dy_in_place(problem: Correlation, extents: Shape, along_filters: bool, lanes: int) -> bool:
     dy = problem.y
     step = pixel_step(extents, dy.strides.positions)
     if dy.dtype != problem.compute or step is None:
         return False
-    if filter_lanes is None:
+    if not along_filters:
         return step == dy.itemsize
-    return dy.strides.channel == dy.itemsize and problem.filters % filter_lanes == 0 and step % _ALIASING_PIXELS != 0
+    return dy.strides.channel == dy.itemsize and problem.filters % lanes == 0 and step % _ALIASING_PIXELS != 0
 
 
 def _dot_tile(target: Target, terms: int, filters: int, lanes: int) -> RegisterTile:
@@ -147,7 +148,8 @@ def launch_weight_gradient(
 ) -> None:
     """The problem's weight is `result`, which is dense."""
     choices = [_choose(target, problem, along_filters) for along_filters in (True, False)]
-    if all([axis == Axis(axis.length, axis.length, after=axis.after) for axis in problem.axes]):
+    is_pointwise = all([axis == Axis(axis.length, axis.length, after=axis.after) for axis in problem.axes])
+    if is_pointwise:
         choices.append(_choose(target, _exchanged(problem), along_filters=True))
     choice = min(choices, key=lambda each: (blocking.is_huge(each.views[0]), each.cost))
     if choice.problem is not problem:
@@ -160,10 +162,11 @@ def launch_weight_gradient(
     partial = program.temporary(contiguous(problem.compute, (slots, elements)))
     program.launch(_plan(target, choice._replace(problem=_widened(choice.problem)), slots), x, dy, partial)
     arguments = weight_gradient.SlotArguments(ceil_div(elements, weight_gradient.ELEMENTS_PER_TASK), elements, slots)
-    dtypes, cycles = (problem.compute, result.dtype), elements * slots / 4
-    program.launch(
-        KernelPlan(target, weight_gradient.add_slots, dtypes, arguments, 0, arguments.tasks, cycles), partial, result
+    dtypes, cycles = (problem.compute, result.dtype), elements * slots / _SLOT_ELEMENTS_PER_CYCLE
+    adding = KernelPlan(
+        target, weight_gradient.add_slots, dtypes, arguments, scratch=0, tasks=arguments.tasks, cycles=cycles
     )
+    program.launch(adding, partial, result)
 
 
 def _slots(choice: _Choice) -> int:
@@ -202,7 +205,7 @@ def _plan(target: Target, choice: _Choice, slots: int) -> KernelPlan:
         tags=2 * TAG_BYTES,
         queue=lookahead.queue_bytes(footprints),
         tap_table=8 * terms,
-        pixel_table=8 * math.prod(extents) * choice.along_filters,
+        pixel_table=8 * math.prod(extents) if choice.along_filters else 0,
     )
     arguments = weight_gradient.GradientArguments(
         tasks=slots * groups.parts * filters.parts * channels.parts,

@@ -67,20 +67,27 @@ def panels_of(problem: Correlation, width: int, chunk: int, lanes: int) -> Panel
     )
 
 
-def closest_run(problem: Correlation) -> tuple[bool, int, int]:
-    """Whether the terms of a sum that lie closest in the weight are taps, their stride, and how many are in a row."""
+class TermRun(NamedTuple):
+    """Evenly spaced terms of a sum, in the weight."""
+
+    by_taps: bool
+    stride: int
+    length: int
+
+
+def closest_run(problem: Correlation) -> TermRun:
     taps = [(axis.size, stride) for axis, stride in zip(problem.axes[D:], problem.weight.taps, strict=True)]
     loops = [loop for loop in [(problem.channels, problem.weight.channel), *taps] if loop[0] > 1]
     if not loops:
-        return True, 0, 1
+        return TermRun(by_taps=True, stride=0, length=1)
     run, stride = loops[-1]
     if problem.channels > 1 and abs(problem.weight.channel) < abs(stride):
-        return False, problem.weight.channel, problem.channels
+        return TermRun(by_taps=False, stride=problem.weight.channel, length=problem.channels)
     for count, step in reversed(loops[:-1]):
         if step != stride * run:
             break
         run *= count
-    return True, stride, run
+    return TermRun(by_taps=True, stride=stride, length=run)
 
 
 def packing_of(problem: Correlation, lanes: int) -> Packing:

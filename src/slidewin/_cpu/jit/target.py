@@ -55,17 +55,25 @@ _SHORT_PRODUCTS = ("bfloat16", "+avx512bf16"), ("float16", "+amx-fp16")
 _X86 = "x86_64-unknown-linux-gnu"
 _REP_STOSB = '{i64, i64} asm sideeffect "rep stosb", "={di},={cx},0,1,{ax},~{memory}"'
 TARGETS = {
-    "avx512": Target("avx512", _X86, "skylake-avx512", "", 64, 32, 1, has_masks=True, converts_float16=True),
+    "avx512": Target(
+        "avx512",
+        _X86,
+        "skylake-avx512",
+        vector_bytes=64,
+        registers=32,
+        masked_load_from=1,
+        has_masks=True,
+        converts_float16=True,
+    ),
     # AVX2 has masked stores too, but they take tens of cycles on AMD.
-    "avx2": Target("avx2", _X86, "haswell", "", 32, 16, 4, converts_float16=True),
+    "avx2": Target("avx2", _X86, "haswell", vector_bytes=32, masked_load_from=4, converts_float16=True),
     "sse2": Target("sse2", _X86, "x86-64", has_fma=False),
     "neon": Target(
         "neon",
         "aarch64-unknown-linux-gnu",
         "generic",
         "+neon,-outline-atomics",
-        16,
-        32,
+        registers=32,
         converts_float16=True,
         max_keeps_nan=True,
         pause=("aarch64.isb", "i32 15"),

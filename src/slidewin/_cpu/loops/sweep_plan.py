@@ -79,11 +79,8 @@ class SweepPlan(NamedTuple):
 def plan_sweep(target: Target, dtype: DType, work: SweepWork, parts: int) -> SweepPlan:
     """In about so many parts."""
     loops, lanes = work.loops, lanes_of(target, dtype)
-    if (
-        loops.plane is not None
-        and work.streamed is not None
-        and target.vector_bytes == lanes * ITEMSIZE[dtype] == LINE // 2
-    ):
+    along_rows, is_half_a_line = loops.plane is not None, target.vector_bytes == lanes * ITEMSIZE[dtype] == LINE // 2
+    if along_rows and work.streamed is not None and is_half_a_line:
         lanes *= 2  # only a whole line can be written past the caches
     rows, run, repeats = loops.others[ROWS], loops.others[RUN], 1
     if loops.plane is None:
@@ -106,7 +103,7 @@ def plan_sweep(target: Target, dtype: DType, work: SweepWork, parts: int) -> Swe
     arguments = SweepArguments(parts, dims, loops.channel.strides, lane_strides, tuple(ahead), height, plane, repeats)
     spacings = tuple([access.spacing_of(stride, ITEMSIZE[dtype]) for stride in lane_strides])
     streams = work.streamed is not None and spacings[work.streamed] == "unit"
-    schedule = SweepSchedule(dtype, lanes, loops.plane is not None, spacings, work.prefetched, streams, _together(work))
+    schedule = SweepSchedule(dtype, lanes, along_rows, spacings, work.prefetched, streams, _together(work))
     return SweepPlan(schedule, arguments, work.channels * plane * repeats)
 
 

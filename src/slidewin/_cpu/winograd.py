@@ -46,19 +46,16 @@ _COST_PER_TASK = 10_000
 def best_tile_size(target: Target, op: Conv, x: Buffer, y: Buffer, fusion: Fusion) -> int | None:
     """None if the plain convolution is better."""
     axes, itemsize = op.window.axes, ITEMSIZE[op.dtype]
-    if (
-        op.is_plain_sum
-        or op.dtype != "float32"
-        or op.transposed
-        or op.window.dims != (2, 3)
-        or fusion.x_scale is not None
-    ):
+    if op.is_plain_sum or op.transposed or fusion.x_scale is not None:
+        return None
+    if op.dtype != "float32" or op.window.dims != (2, 3):
         return None
     if any([(axis.size, axis.stride, axis.dilation) != (TAPS, 1, 1) for axis in axes]):
         return None
     if op.groups > 1 and op.channels < _LEAST_GROUP:
         return None
-    if not x.strides[1] == itemsize == y.strides[1] or y.dtype != op.dtype:
+    is_channels_last = x.strides[1] == itemsize == y.strides[1]
+    if not is_channels_last or y.dtype != op.dtype:
         return None
     samples, *lengths = _TYPICAL_IMAGE if op.sizes_vary else (y.shape[0], *y.shape[2:])
     lanes = target.vector_bytes // itemsize
@@ -89,7 +86,8 @@ def lower_winograd(
     counts = tuple([ceil_div(length, size) for length in y.shape[2:]])
     total = y.shape[0] * math.prod(counts)
     room = max(_PIECE_BYTES, points * math.prod(weight.shape[:2]) * itemsize)
-    tiles = ceil_div(total, max(1, total * points * (x.shape[1] + y.shape[1]) * itemsize // room))
+    transformed_bytes = total * points * (x.shape[1] + y.shape[1]) * itemsize
+    tiles = ceil_div(total, max(1, transformed_bytes // room))
 
     def rows_for(image: Buffer) -> Buffer:
         pitch = spread_out(points * image.shape[1] * itemsize)

@@ -236,7 +236,10 @@ class _Kernel:
                     is_first=(chunk | done).equals(0),
                     is_last=(chunk + 1).equals(panels.chunks) & (done + PIECE_TERMS >= terms),
                 )
-                (self._filter_lanes if along_filters else self._pixel_lanes)(task, part)
+                if along_filters:
+                    self._filter_lanes(task, part)
+                else:
+                    self._pixel_lanes(task, part)
 
     def _x(self, task: _Task, chunk: Value) -> Pointer:
         args = self.args
@@ -254,7 +257,9 @@ class _Kernel:
     def _weight_source(self, index: PanelIndex) -> Pointer:
         weights, panels = self.schedule.weights, self.args.panels
         weight = self.frame.pointer(WEIGHT, weights.dtype if isinstance(weights, Packing) else self.schedule.compute)
-        return weight + index.number(panels) * panels.nbytes if weights == "packed" else index.source(weight, panels)
+        if weights == "packed":
+            return weight + index.number(panels) * panels.nbytes
+        return index.source(weight, panels)
 
     def _weights(self, index: PanelIndex) -> tuple[Pointer, Value]:
         """A panel, and the bytes from one of its terms to the next."""
@@ -366,10 +371,13 @@ class _Kernel:
         style = Style("unit", transposes=schedule.along_filters != schedule.stores_channels)
         if schedule.stores_channels:
             nest = [*outer, by_pixel, by_filter]
+        elif style.transposes:
+            nest = [*outer, by_filter, by_pixel]
         else:
-            nest = [*outer, by_filter, by_pixel] if style.transposes else [by_filter, *outer, by_pixel]
+            nest = [by_filter, *outer, by_pixel]
+        _, (_, *lane_strides) = nest[-1]
 
         def write(value: Value, at: Sequence[Pointer], count: Value | None) -> None:
-            finish(k, epilogue, [value], [[place] for place in at], nest[-1][1][1:], count)
+            finish(k, epilogue, [value], [[place] for place in at], lane_strides, count)
 
         moves.move(k, style, [self.sums, *task.outputs], nest, k.value(0, schedule.compute, schedule.lanes), write)

@@ -43,7 +43,8 @@ class RegisterTile(NamedTuple):
     def cost(self, rows: int, vectors: int) -> float:
         """Of one step, for all tiles of a result of that size."""
         whole, rest = divmod(vectors, self.columns)
-        return ceil_div(rows, self.rows) * (whole * self.step_cost(self.columns) + (rest and self.step_cost(rest)))
+        last_tile = self.step_cost(rest) if rest else 0
+        return ceil_div(rows, self.rows) * (whole * self.step_cost(self.columns) + last_tile)
 
     def widths(self, vectors: int | None) -> tuple[int, ...]:
         """The numbers of columns that tiles need for so many vectors, or for any number of them, descending."""

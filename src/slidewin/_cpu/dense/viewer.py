@@ -77,9 +77,10 @@ class Viewer:
 
     def look_ahead(self, ahead: Lookahead, footprint: Footprint[Value], number: Value, x: Pointer, tile: Tile) -> None:
         k, axes = self._k, self._arguments.axes
-        is_missing = (
-            k.value(1, "mask") if self._staging is None else self._entry(number)[1][_Tag.NUMBER].differs(number)
-        )
+        is_missing = k.value(1, "mask")
+        if self._staging is not None:
+            _, tag = self._entry(number)
+            is_missing = tag[_Tag.NUMBER].differs(number)
         with k.when(is_missing):
             starts = [k.maximum(start, 0) for start in self._starts(tile)]
             ahead.add(x + offset_of(starts, [axis.source_stride for axis in axes]), footprint)
@@ -125,7 +126,9 @@ class Viewer:
 
         def write(value: Value, at: Sequence[Pointer], count: Value | None) -> None:
             if staging.scale is not None:
-                value *= widen(moves.load_each(k, at[1:], lanes, count, staging.scale[1], nest[-1][1][2])[0], dtype)
+                (_, spacing), (_, (*_, lane_stride)) = staging.scale, nest[-1]
+                (scale,) = moves.load_each(k, at[1:], lanes, count, spacing, lane_stride)
+                value *= widen(scale, dtype)
             access.store(k, at[0], value, count)
 
         moves.move(k, staging.style, places, nest, k.value(0, dtype, lanes), write)

@@ -167,19 +167,16 @@ def staged_view(
 
     along_row, width = x.strides.positions[W] * cuts[W].step, cuts[W].length
     if planar:
-        style, rows, columns = (
-            moves.style_of(x.itemsize, along_row, x.strides.channel, channels, lanes),
-            channels,
-            width,
-        )
+        rows, row_stride, columns, column_stride = channels, x.strides.channel, width, along_row
     else:
-        style, rows, columns = moves.style_of(x.itemsize, x.strides.channel, along_row, width, lanes), width, channels
+        rows, row_stride, columns, column_stride = width, along_row, channels, x.strides.channel
+    style = moves.style_of(x.itemsize, column_stride, row_stride, rows, lanes)
     if style.transposes:
         rows = round_up(rows, lanes)
     elif not planar and along_row == pixel_pitch == channels * x.strides.channel:
         rows, columns = 1, rows * columns
     matrices = math.prod([cut.copies * cut.length for cut in cuts]) // width
-    row_cost = ceil_div(columns, lanes) * (style.cost(lanes) + _SOURCE_COST) + _ROW_COST * (not style.transposes)
+    row_cost = ceil_div(columns, lanes) * (style.cost(lanes) + _SOURCE_COST) + (0 if style.transposes else _ROW_COST)
     cost = matrices * rows * row_cost
     scaling = None
     if scale is not None:

@@ -124,7 +124,8 @@ def sum_products(k: Builder, frame: Frame, schedule: GradientSchedule, args: Gra
 
     def view_numbers(task: _Task, tile: Value) -> list[Value]:
         group, first_filter, first_channel = task.firsts
-        firsts = group * args.blocks[2].extent + first_channel, group * args.blocks[1].extent + first_filter
+        _, filters, channels = args.blocks
+        firsts = group * channels.extent + first_channel, group * filters.extent + first_filter
         return [first * args.tiles + tile for first in firsts]
 
     def look_ahead(number: Value, task: _Task, tile: Value) -> None:
@@ -229,9 +230,10 @@ def _write(
     *outer, by_term = [(count, strides[::-1]) for count, strides in terms]
     by_filter: Level = filters, (places[0].itemsize, args.result.filter)
     nest = [*outer, by_term, by_filter] if result.along_filters else [*outer, by_filter, by_term]
+    _, (_, lane_stride) = nest[-1]
 
     def write(value: Value, at: Sequence[Pointer], count: Value | None) -> None:
-        moves.store_each(k, at, [narrow(value, result.dtype)], count, result.spacing, nest[-1][1][1])
+        moves.store_each(k, at, [narrow(value, result.dtype)], count, result.spacing, lane_stride)
 
     style = Style("unit", transposes=not result.along_filters)
     moves.move(k, style, places, nest, k.value(0, schedule.compute, schedule.lanes), write)

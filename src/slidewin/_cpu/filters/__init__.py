@@ -5,5 +5,5 @@ step combines each element with those at some offsets from it, so one loop serve
 weights. The last step writes the result.
 
 `geometry`, `arithmetic`, `steps` and `planner` plan a launch, and `lowering` deals the axes out to launches. `staging`,
-`taps` and `kernel` emit code.
+`taps`, `scans` and `kernel` emit code.
 """

@@ -168,15 +168,15 @@ class _Launches:
         return is_small and not is_short and work.arithmetic_of(0, len(work.passes)).chains
 
     def _cheapest_cuts(self) -> list[int]:
-        best: list[tuple[float, list[int]]] = [(0, [0])]
+        cycles, cuts = {0: 0.0}, {0: [0]}  # of the cheapest way to run the first so many passes
         for stop in range(1, len(self._work.passes) + 1):
             starts = [
                 start for start in range(stop) if start == stop - 1 or self._work.arithmetic_of(start, stop).chains
             ]
-            best.append(
-                min([(best[at][0] + self._launch(at, stop).plan.cycles, [*best[at][1], stop]) for at in starts])
+            cycles[stop], cuts[stop] = min(
+                [(cycles[start] + self._launch(start, stop).plan.cycles, [*cuts[start], stop]) for start in starts]
             )
-        return best[-1][1]
+        return cuts[len(self._work.passes)]
 
     def _dims(self, start: int, stop: int) -> list[int]:
         """A filter without passes pads all its axes at once."""
@@ -196,7 +196,8 @@ class _Launches:
             return geometry_of(window, work.modes, [source, destination, *self._counts_for(stop)], self._order, kept)
 
         temporary = None
-        if not (is_last and (geometry := writing(self._y)).is_dense(DESTINATION, ITEMSIZE[self._y.dtype])):
+        geometry = writing(self._y) if is_last else None
+        if geometry is None or not geometry.is_dense(DESTINATION, ITEMSIZE[self._y.dtype]):
             temporary = Form(computing.result, self._shape_after(stop), self._order)
             geometry = writing(temporary.layout())
         sizes = {dim: axis.size for dim, axis in zip(window.dims, window.axes, strict=True)}

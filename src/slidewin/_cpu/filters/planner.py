@@ -71,13 +71,13 @@ class FilterPlan:
         self._itemsize = BITS[arithmetic.reducer.compute] // 8
         vector = max(2, target.vector_bytes // self._itemsize)
         self._shortcuts = shortcuts_for(geometry, passes, arithmetic, vector)
-        self._running = self._shortcuts.running_rows
+        self._running_rows = self._shortcuts.running_rows
         self._steps = steps_for(geometry, passes, sizes, arithmetic, self._shortcuts)
         self._outputs = tuple([each.axis.outputs for each in geometry.dimensions])
-        *above, across = [each.axis.size - 1 for each in geometry.dimensions]
-        self._halo = *above, max(across, *[step.halo[-1] for step in self._steps])
+        *above, along_row = [each.axis.size - 1 for each in geometry.dimensions]
+        self._halo = *above, max(along_row, *[step.halo[-1] for step in self._steps])
         self._largest = self._outputs
-        if self._running:
+        if self._running_rows:
             outer = len(self._outputs) - 2
             self._halo, self._largest = (*[0] * outer, 0, self._halo[-1]), (*[1] * outer, *self._outputs[outer:])
         self._channels = geometry.channels.extent
@@ -137,7 +137,7 @@ class FilterPlan:
 
     def _scratch_of(self, sizes: Shape) -> int:
         pitches = self._pitches(self._slots(sizes))
-        return self._buffers * pitches[0] + (2 * pitches[-2] if self._running else 0)
+        return self._buffers * pitches[0] + (2 * pitches[-2] if self._running_rows else 0)
 
     def _tiles(self, sizes: Shape) -> int:
         return math.prod(map(ceil_div, self._outputs, sizes))
@@ -149,10 +149,9 @@ class FilterPlan:
 
         slots, (*earlier, last) = self._slots(sizes), self._steps
         rows = math.prod(slots[:-1]) + math.prod(sizes[:-1])
-        cycles: float = _CYCLES_PER_TILE + rows * (
-            _CYCLES_PER_ROW if sizes[-1] == self._outputs[-1] else _CYCLES_PER_CUT_ROW
-        )
-        cycles += vectors(self._halo) * _CYCLES_PER_STAGED_VECTOR * (2 if self._running else 1)
+        per_row = _CYCLES_PER_ROW if sizes[-1] == self._outputs[-1] else _CYCLES_PER_CUT_ROW
+        cycles: float = _CYCLES_PER_TILE + rows * per_row
+        cycles += vectors(self._halo) * _CYCLES_PER_STAGED_VECTOR * (2 if self._running_rows else 1)
         cycles += sum([vectors(step.halo) * step.cycles for step in earlier])
         is_far = self._rows_of_last_step * self._blocks(slots[-1]) * self._block_bytes > _NEAR_BYTES
         cycles += vectors(last.halo) * (_CYCLES_PER_WRITTEN_VECTOR + last.cycles * (_FAR_TAP_SLOWDOWN if is_far else 1))
@@ -170,7 +169,8 @@ class FilterPlan:
     def _slowed(self, cycles: float, sizes: Shape) -> float:
         scratch = self._scratch_of(sizes)
         slowdown = next(factor for most, factor in _SLOWDOWNS if scratch <= most)
-        return cycles * slowdown * (1 + _IDLE_TILES / self._tiles(sizes) if cycles > _SHARED_FROM_CYCLES else 1)
+        idle_share = _IDLE_TILES / self._tiles(sizes) if cycles > _SHARED_FROM_CYCLES else 0
+        return cycles * slowdown * (1 + idle_share)
 
     # The arguments
 
@@ -182,8 +182,8 @@ class FilterPlan:
         buffer_bytes, *pitches = self._pitches(slots)
         loops = [Loop(each.axis.outputs, each.strides) for each in geometry.dimensions]
         grid = Grid.of(list(map(Dim.cut, loops, sizes)), self.cycles)
-        if self._running:
-            start = self._running * self._blocks(slots[-1]) * self._vectors * _CYCLES_PER_STAGED_VECTOR
+        if self._running_rows:
+            start = self._running_rows * self._blocks(slots[-1]) * self._vectors * _CYCLES_PER_STAGED_VECTOR
             grid = grid._replace(
                 tasks=min(grid.tasks, max(_LEAST_RUNNING_TASKS, int(self.cycles / start / _WORK_PER_START)))
             )
@@ -208,7 +208,7 @@ class FilterPlan:
             channels=self._channels,
             channel_stride=geometry.channels.strides[SOURCE],
             row_table=row_table,
-            running=RunningSum(self._running, self._buffers * buffer_bytes) if self._running else None,
+            running=RunningSum(self._running_rows, self._buffers * buffer_bytes) if self._running_rows else None,
             constant=as_elements([0 if arithmetic.constant is None else arithmetic.constant], arithmetic.constant_type),
             constant_terms=0 if arithmetic.constant is None else arithmetic.constant_terms,
             step_count=len(rows),
@@ -222,7 +222,7 @@ class FilterPlan:
             counted=counted,
             numbers=np.array([parameter, *(completion.numbers if completion else ())], np.float64),
         )
-        listed = math.prod(slots[:-1]) * (2 if self._running else 1) + self._running
+        listed = math.prod(slots[:-1]) * (2 if self._running_rows else 1) + self._running_rows
         scratch = row_table + 8 * len(RowCopy._fields) * (listed + ROWS_AHEAD)
         return KernelPlan(
             self._target, filter_tiles, self._schedule(completion), arguments, scratch, grid.tasks, self.cycles

@@ -48,7 +48,7 @@ class Stager:
         self._buffer = frame.scratch.of(reducer.compute)
         self._table = (frame.scratch + args.row_table).of("int64")
         self._tile_below = k.variable(_NO_TILE)
-        self._copy: RowCopy
+        self._row_copy: RowCopy
         """The one whose code is being emitted."""
         self._channels: Operand = args.channels.held() if schedule.pixel is None else schedule.pixel.channels
         self._parameter = args.numbers[0]
@@ -66,7 +66,7 @@ class Stager:
         with self._each_stretch(-1, tile.origin(-1), args.staged[-1].slots) as stretch:
             start = self._buffer.at(stretch.slot * self._channels)
             with k.loop(rows, (self._table, _ENTRY_BYTES)) as (_, entry):
-                self._copy = copy = RowCopy(*[entry[field] for field in range(len(RowCopy._fields))])
+                self._row_copy = copy = RowCopy(*[entry[field] for field in range(len(RowCopy._fields))])
                 place = start + copy.destination
                 self._prefetch(entry + ROWS_AHEAD * _ENTRY_BYTES, stretch, stride)
                 with k.either(stretch.is_constant | copy.source.equals(_CONSTANT_ROW)) as (constant, elements):
@@ -100,10 +100,8 @@ class Stager:
         spans = [(tile.origin(number), staged.slots) for number, staged in enumerate(args.staged[:-2])]
         with ExitStack() as nest:
             for number, span in enumerate([*spans, (top, height)]):
-                stretch, stride = (
-                    nest.enter_context(self._each_stretch(number, *span)),
-                    args.grid.dims[number].strides[SOURCE],
-                )
+                stretch = nest.enter_context(self._each_stretch(number, *span))
+                stride = args.grid.dims[number].strides[SOURCE]
                 cursor = address + stretch.first * stride, stretch.step * stride
                 _, address = nest.enter_context(k.loop(stretch.length, cursor))
                 is_constant |= stretch.is_constant
@@ -163,10 +161,10 @@ class Stager:
 
     def _store(self, place: Pointer, values: Value) -> None:
         if self.args.running is not None:
-            _, destination, base, sign = self._copy
-            values = self.k.load(place + (base - destination), values.lanes) + (
-                (values ^ sign.to(values.dtype)) - sign.to(values.dtype)
-            )
+            _, destination, base, sign = self._row_copy
+            earlier = self.k.load(place + (base - destination), values.lanes)
+            signed = (values ^ sign.to(values.dtype)) - sign.to(values.dtype)  # negated where the sign is -1
+            values = earlier + signed
         self.k.store(place, values)
 
     def _put(self, place: Pointer, elements: Value) -> None:

@@ -183,9 +183,8 @@ class _Steps:
         keeps_source = any([growth.rest for growth in growths])
         halo, smaller = self._halo[along], 1
         for window, parts, rest, scans in growths:
-            places = [
-                (self._buffer, min(part * smaller, window - rest - smaller)) for part in range(1 if scans else parts)
-            ]
+            taps, last_start = 1 if scans else parts, window - rest - smaller
+            places = [(self._buffer, min(tap * smaller, last_start)) for tap in range(taps)]
             places += [(source, window - rest + tap) for tap in range(rest)]
             self._buffer, smaller = 1 - source if keeps_source else source, window
             self._halo = with_sizes(self._halo, (along,), (halo + 1 - window,))

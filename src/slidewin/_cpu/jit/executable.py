@@ -61,9 +61,9 @@ class Executable:
         plans = bytearray()
         loaded: dict[int, tuple[compiler.Kernel, int]] = {}
         scratch, self._tasks, self._cycles = 0, 1, 0
-        for (times, turns, advances, own), room_bytes in segments:
-            words += turns, len(times), SegmentWord.FIRST_LAUNCH + sum(launch_words[times.start : times.stop])
-            for plan, operands in launches[times.start : times.stop]:
+        for (span, turns, advances, own), room_bytes in segments:
+            words += turns, len(span), SegmentWord.FIRST_LAUNCH + sum(launch_words[span.start : span.stop])
+            for plan, operands in launches[span.start : span.stop]:
                 assert len(operands) <= MOST_OPERANDS
                 if id(plan) not in loaded:
                     packed, signature = pack(plan.arguments)
@@ -77,7 +77,8 @@ class Executable:
                         words += _WORKSPACE, 0, 0, 0
                         continue
                     number, (address, offset) = operand.number, places[operand.number]
-                    words += address, offset + operand.offset, advances.get(number, 0), room_bytes * (number in own)
+                    per_turn, per_room = advances.get(number, 0), room_bytes if number in own else 0
+                    words += address, offset + operand.offset, per_turn, per_room
                 scratch, self._tasks = max(scratch, plan.scratch), max(self._tasks, plan.tasks, turns)
                 self._cycles += int(plan.cycles) * turns
 

@@ -10,7 +10,7 @@ from slidewin._cpu.jit import access
 from slidewin._cpu.jit.builder import Builder, Level
 from slidewin._cpu.jit.numerics import widen
 from slidewin._cpu.jit.transpose import transposed
-from slidewin._cpu.jit.values import Operand, Pointer, Scalar, Value
+from slidewin._cpu.jit.values import Operand, Pointer, Value
 
 Spacing = access.Spacing | Literal["double"]
 Write = Callable[[Value, Sequence[Pointer], Value | None], None]
@@ -116,7 +116,10 @@ def move(
     """Reads the first of `starts` as vectors like `vector`. The last two levels are the rows and the columns."""
     *outer, rows, columns = [(k.value(count).held(), [_held(step) for step in steps]) for count, steps in levels]
     with k.nest(starts, *outer) as (_, corners):
-        (_transpose if style.transposes else _copy)(k, style, corners, rows, columns, vector.dtype, vector.lanes, write)
+        if style.transposes:
+            _transpose(k, corners, rows, columns, vector, write)
+        else:
+            _copy(k, style.spacing, corners, rows, columns, vector, write)
 
 
 def _held(stride: Operand) -> Operand:
@@ -128,22 +131,15 @@ def _moved(places: Sequence[Pointer], strides: Sequence[Operand], steps: Operand
 
 
 def _copy(
-    k: Builder,
-    style: Style,
-    corners: Sequence[Pointer],
-    rows: Level,
-    columns: Level,
-    dtype: Scalar,
-    lanes: int,
-    write: Write,
+    k: Builder, spacing: Spacing, corners: Sequence[Pointer], rows: Level, columns: Level, vector: Value, write: Write
 ) -> None:
-    count, strides = k.value(columns[0]), columns[1]
+    count, strides, lanes = k.value(columns[0]), columns[1], vector.lanes
     whole, rest = count >> (lanes.bit_length() - 1), count & (lanes - 1)
     advances = [stride * lanes for stride in strides]
 
     def one_vector(places: Sequence[Pointer], taken: Value | None) -> None:
-        (value,) = load_each(k, places[:1], lanes, taken, style.spacing, strides[0])
-        write(widen(value, dtype), places[1:], taken)
+        (value,) = load_each(k, places[:1], lanes, taken, spacing, strides[0])
+        write(widen(value, vector.dtype), places[1:], taken)
 
     tails = [advance * whole for advance in advances]
     with k.nest(corners, rows) as (_, row):
@@ -154,16 +150,9 @@ def _copy(
 
 
 def _transpose(
-    k: Builder,
-    style: Style,
-    corners: Sequence[Pointer],
-    rows: Level,
-    columns: Level,
-    dtype: Scalar,
-    lanes: int,
-    write: Write,
+    k: Builder, corners: Sequence[Pointer], rows: Level, columns: Level, vector: Value, write: Write
 ) -> None:
-    (row_count, row_strides), (column_count, column_strides) = rows, columns
+    (row_count, row_strides), (column_count, column_strides), lanes = rows, columns, vector.lanes
     with k.loop(column_count, step=lanes) as (left,), k.loop(row_count, step=lanes) as (top,):
         height, width = k.minimum(row_count - top, lanes), k.minimum(column_count - left, lanes)
         source, *places = _moved(_moved(corners, row_strides, top), column_strides, left)
@@ -171,7 +160,7 @@ def _transpose(
         for column in range(1, lanes):  # past the edge, the last column is read again
             address = k.select(width > column, (sources[-1] + column_strides[0]).address, last.address)
             sources.append(Pointer(address, source.dtype))
-        square = [widen(value, dtype) for value in access.load_each(k, sources, lanes, height, None)]
+        square = [widen(value, vector.dtype) for value in access.load_each(k, sources, lanes, height, None)]
         for row, value in enumerate(transposed(k, square)):
             with k.when(height > row):
                 write(value, places, width)

@@ -17,7 +17,7 @@ from slidewin._core.dtypes import FLOATS
 from slidewin._core.program import Buffer
 from slidewin._cpu.loops.epilogue import MOST_FUSED_OPERANDS
 from slidewin._network import views
-from slidewin._network.graph import LayerNorm, Network, Pointwise, Step, Sum, Uses, joined_names
+from slidewin._network.graph import LayerNorm, Network, Pointwise, Rewrite, Step, Sum, joined_names
 from slidewin._ops.activations import ACTIVATIONS
 from slidewin._ops.conv import Conv
 from slidewin._ops.formulas import Formula, X, operand, size_of, substituted
@@ -32,19 +32,17 @@ _ACTIVATION_NAMES = {substituted(each.value, {X: operand(0)}): name for name, ea
 
 
 def fuse(network: Network) -> Network:
-    steps: list[Step | None] = list(network.steps)
-    uses = Uses(network)
+    rewrite = Rewrite(network)
     for place, producer in reversed(list(enumerate(network.steps))):
         storage = producer.output.number
-        later = uses.only_reader(storage)
-        if later is None or uses.only_writer(storage) is None or (reader := steps[later]) is None:
+        later = rewrite.only_reader(storage)
+        if later is None or rewrite.only_writer(storage) is None:
             continue
+        reader = rewrite.steps[later]
         if isinstance(reader.work, Pointwise) and (fused := _fused(producer, reader)):
-            uses.remove(place, producer)
-            uses.remove(later, reader)
-            uses.add(later, fused)
-            steps[place], steps[later] = None, fused
-    return network.with_steps(steps)
+            rewrite.drop(place)
+            rewrite.replace(later, fused)
+    return rewrite.finish()
 
 
 def _fused(producer: Step, reader: Step) -> Step | None:
@@ -89,25 +87,17 @@ def _can_fuse(producer: Step, reader: Step) -> bool:
 
 
 def inline(network: Network) -> Network:
-    steps: list[Step | None] = list(network.steps)
-    uses = Uses(network)
+    rewrite = Rewrite(network)
     for place, producer in reversed(list(enumerate(network.steps))):
         storage = producer.output.number
-        if not isinstance(producer.work, Pointwise) or uses.only_writer(storage) is None:
+        if not isinstance(producer.work, Pointwise) or rewrite.only_writer(storage) is None:
             continue
-        producer = cast(Step, steps[place])
-        before = {later: cast(Step, steps[later]) for later in uses.readers[storage]}
-        if not _is_worth_inlining(producer, list(before.values())):
+        readers = {later: rewrite.steps[later] for later in rewrite.readers[storage]}
+        if not _is_worth_inlining(producer, list(readers.values())):
             continue
-        after = {later: _inlined(producer, reader) for later, reader in before.items()}
-        if all(after.values()):
-            uses.remove(place, producer)
-            steps[place] = None
-            for later, reader in after.items():
-                uses.remove(later, before[later])
-                uses.add(later, cast(Step, reader))
-                steps[later] = reader
-    return network.with_steps(steps)
+        if rewrite.replace_all({later: _inlined(producer, reader) for later, reader in readers.items()}):
+            rewrite.drop(place)
+    return rewrite.finish()
 
 
 def _is_worth_inlining(producer: Step, readers: Sequence[Step]) -> bool:

@@ -6,7 +6,7 @@ arrays with equal values may be the same array.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -141,8 +141,8 @@ class Network:
     def whole(self, storage: int) -> Buffer:
         return Buffer(storage, *self.storages[storage])
 
-    def with_steps(self, steps: Iterable[Step | None]) -> Network:
-        return replace(self, storages=list(self.storages), steps=[step for step in steps if step is not None])
+    def with_steps(self, steps: Iterable[Step]) -> Network:
+        return replace(self, storages=list(self.storages), steps=list(steps))
 
 
 class Uses:
@@ -153,15 +153,15 @@ class Uses:
         self.readers: list[set[int]] = [set() for _ in network.storages]
         self._outside = {*network.inputs, *network.results}
         for place, step in enumerate(network.steps):
-            self.add(place, step)
+            self._add(place, step)
 
-    def add(self, place: int, step: Step) -> None:
+    def _add(self, place: int, step: Step) -> None:
         for array in step.writes:
             self.writers[array.number].add(place)
         for array in step.reads:
             self.readers[array.number].add(place)
 
-    def remove(self, place: int, step: Step) -> None:
+    def _remove(self, place: int, step: Step) -> None:
         for array in step.writes:
             self.writers[array.number].discard(place)
         for array in step.reads:
@@ -175,6 +175,35 @@ class Uses:
 
     def only_reader(self, storage: int) -> int | None:
         return _only(self.readers[storage]) if self.is_temporary(storage) else None
+
+
+class Rewrite(Uses):
+    """A network's steps while a pass changes them. Each keeps its place, and the uses stay up to date."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__(network)
+        self._network = network
+        self.steps = dict(enumerate(network.steps))
+
+    def drop(self, place: int) -> None:
+        self._remove(place, self.steps.pop(place))
+
+    def replace(self, place: int, step: Step) -> None:
+        self._remove(place, self.steps[place])
+        self._add(place, step)
+        self.steps[place] = step
+
+    def replace_all(self, steps: Mapping[int, Step | None]) -> bool:
+        """Whether it did. If any step is None, nothing changes."""
+        found = {place: step for place, step in steps.items() if step is not None}
+        if len(found) < len(steps):
+            return False
+        for place, step in found.items():
+            self.replace(place, step)
+        return True
+
+    def finish(self) -> Network:
+        return self._network.with_steps(self.steps.values())
 
 
 def _only(places: set[int]) -> int | None:

@@ -8,33 +8,25 @@ from __future__ import annotations
 from slidewin._core.program import Buffer
 from slidewin._cpu.convolution import runs_depthwise
 from slidewin._network import views
-from slidewin._network.graph import Copy, Gradient, Network, Step, Uses
+from slidewin._network.graph import Copy, Gradient, Network, Rewrite, Step
 from slidewin._ops.conv import ConvGradient
 
 
 def place_at_destinations(network: Network) -> Network:
     """The last copies come first, so that a part of a part moves only once."""
-    steps: list[Step | None] = list(network.steps)
-    uses = Uses(network)
-    for place in reversed(range(len(steps))):
-        copy = steps[place]
-        if copy is None or not isinstance(copy.work, Copy):
+    rewrite = Rewrite(network)
+    for place in reversed(range(len(network.steps))):
+        copy = rewrite.steps[place]
+        if not isinstance(copy.work, Copy):
             continue
-        (source,), storage = copy.inputs, copy.inputs[0].number
-        if not uses.is_temporary(storage) or not views.covers(source, network.whole(storage)):
+        (source,) = copy.inputs
+        storage = source.number
+        if not rewrite.is_temporary(storage) or not views.covers(source, network.whole(storage)):
             continue
-        others = (uses.writers[storage] | uses.readers[storage]) - {place}
-        before = {other: step for other in others if (step := steps[other])}
-        after = {other: _moved(step, source, copy.output) for other, step in before.items()}
-        if all(after.values()):
-            uses.remove(place, copy)
-            steps[place] = None
-            for other, step in after.items():
-                assert step is not None
-                uses.remove(other, before[other])
-                uses.add(other, step)
-                steps[other] = step
-    return network.with_steps(steps)
+        others = (rewrite.writers[storage] | rewrite.readers[storage]) - {place}
+        if rewrite.replace_all({other: _moved(rewrite.steps[other], source, copy.output) for other in others}):
+            rewrite.drop(place)
+    return rewrite.finish()
 
 
 def _moved(step: Step, source: Buffer, destination: Buffer) -> Step | None:

@@ -10,7 +10,7 @@ import math
 
 from slidewin._core.window import adaptive_axis
 from slidewin._network import views
-from slidewin._network.graph import Network, Pointwise, Step, Uses, joined_names
+from slidewin._network.graph import Network, Pointwise, Rewrite, Step, joined_names
 from slidewin._ops.conv import Conv
 from slidewin._ops.formulas import operand
 from slidewin._ops.pool import Pool
@@ -20,17 +20,17 @@ _PRODUCT = operand(0) * operand(1), operand(1) * operand(0)
 
 def fold_means(network: Network) -> Network:
     """A global average becomes a second output of the convolution that it reads."""
-    steps: list[Step | None] = list(network.steps)
-    uses = Uses(network)
+    rewrite = Rewrite(network)
     for place, pool in enumerate(network.steps):
-        if not _is_global_average(pool) or (earlier := uses.only_writer(pool.inputs[0].number)) is None:
+        if not _is_global_average(pool) or (earlier := rewrite.only_writer(pool.inputs[0].number)) is None:
             continue
-        conv = steps[earlier]
-        if conv is None or not isinstance(conv.work, Conv) or conv.work.channel_dim != 1 or conv.further:
+        conv = rewrite.steps[earlier]
+        if not isinstance(conv.work, Conv) or conv.work.channel_dim != 1 or conv.further:
             continue
         if views.broadcast(conv.output, conv.output.shape) == views.broadcast(pool.inputs[0], pool.inputs[0].shape):
-            steps[earlier], steps[place] = conv._replace(further=(pool.output,), names=joined_names(conv, pool)), None
-    return network.with_steps(steps)
+            rewrite.drop(place)
+            rewrite.replace(earlier, conv._replace(further=(pool.output,), names=joined_names(conv, pool)))
+    return rewrite.finish()
 
 
 def _is_global_average(step: Step) -> bool:
@@ -43,15 +43,15 @@ def _is_global_average(step: Step) -> bool:
 
 def fold_scales(network: Network) -> Network:
     """A product with one value for each sample and channel goes into the dense convolution that alone reads it."""
-    steps: list[Step | None] = list(network.steps)
-    uses = Uses(network)
+    rewrite = Rewrite(network)
     for place, product in enumerate(network.steps):
         if not isinstance(product.work, Pointwise) or product.formula not in _PRODUCT:
             continue
-        later = uses.only_reader(product.output.number)
-        if later is not None and (conv := steps[later]) and (scaled := _scaling(conv, product)):
-            steps[later], steps[place] = scaled, None
-    return network.with_steps(steps)
+        later = rewrite.only_reader(product.output.number)
+        if later is not None and (scaled := _scaling(rewrite.steps[later], product)):
+            rewrite.drop(place)
+            rewrite.replace(later, scaled)
+    return rewrite.finish()
 
 
 def _scaling(conv: Step, product: Step) -> Step | None:

@@ -104,7 +104,7 @@ def test_squeeze_and_excite_makes_no_pass_over_the_tensor(sketch, x):
     gate = sketch.convolved(sketch.pool(pool.adaptive_pool([x], "avg", (1, 1)), x))
     y = sketch.convolved(sketch.mapped(A * B, gate, x))
     assert sketch.after(lambda network: fold_means(fold_scales(network)), y) == "Conv Conv Conv Conv Copy"
-    assert sketch.steps[1].further[0].shape == (2, 16, 1, 1)
+    assert sketch.steps[1].extra_outputs[0].shape == (2, 16, 1, 1)
     assert sketch.steps[3].x_scale.strides == (64, 4, 0, 0)
 
 

@@ -85,9 +85,9 @@ class NetworkBuilder:
     def operation(self, op: Pool | Norm | NormGradient, inputs: Sequence[Buffer]) -> list[Buffer]:
         """All of its results."""
         _check_fit([each.shape for each in inputs] == [each.shape for each in op.inputs()])
-        output, *further = map(self.network.temporary, op.results())
-        self._append(Step(op, tuple(inputs), output, (), further=tuple(further)))
-        return [output, *further]
+        output, *extra = map(self.network.temporary, op.results())
+        self._append(Step(op, tuple(inputs), output, extra_outputs=tuple(extra)))
+        return [output, *extra]
 
     def layer_norm(self, x: Buffer, eps: float, dtype: DType) -> Buffer:
         last = len(x.shape) - 1
@@ -111,7 +111,7 @@ class NetworkBuilder:
         spread = [views.broadcast(array, shape) for array in operands]
         output = self.network.temporary(Form(dtype, shape, self._order_among(spread)))
         matched = [views.broadcast(self.with_lanes_of(output, array), shape) for array in operands]
-        self._append(Step(Pointwise(), (), output, (), formula, tuple(matched), rounds=rounds))
+        self._append(Step(Pointwise(), (), output, formula=formula, operands=tuple(matched), rounds=rounds))
         return output if shape == whole else views.broadcast(output, whole)
 
     def sums(self, formula: Formula, operands: Sequence[Buffer], dims: Sequence[int], dtype: DType) -> list[Buffer]:
@@ -119,10 +119,10 @@ class NetworkBuilder:
         first = operands[0]
         _check_fit(np.broadcast_shapes(*[array.shape for array in operands]) == first.shape)
         form = Form(dtype, with_sizes(first.shape, tuple(dims), [1] * len(dims)), views.order_of(first))
-        output, *further = [self.network.temporary(form) for _ in parts_of(formula)]
+        output, *extra = [self.network.temporary(form) for _ in parts_of(formula)]
         matched = [views.broadcast(self.with_lanes_of(first, array), first.shape) for array in operands]
-        self._append(Step(Sum(), (), output, (), formula, tuple(matched), further=tuple(further)))
-        return [output, *further]
+        self._append(Step(Sum(), (), output, formula=formula, operands=tuple(matched), extra_outputs=tuple(extra)))
+        return [output, *extra]
 
     def number(self, value: float, dtype: DType) -> Buffer:
         """For a number that differs from layer to layer, or from size to size, while the kernel stays the same."""
@@ -140,9 +140,9 @@ class NetworkBuilder:
 
     def concatenate(self, parts: Sequence[Buffer], dim: int) -> Buffer:
         """One that begins with all the parts of an earlier one, as in a DenseNet, takes that one's place whole."""
-        key = dim, tuple(parts)
+        all_parts = tuple(parts)
         for count in reversed(range(2, len(parts) + 1)):
-            if earlier := self._concatenations.get((dim, key[1][:count])):
+            if earlier := self._concatenations.get((dim, all_parts[:count])):
                 parts = [earlier, *parts[count:]]
                 break
         if len(parts) == 1:
@@ -152,7 +152,7 @@ class NetworkBuilder:
         for part in parts:
             self.copy(part, views.sliced(output, dim, start, part.shape[dim]))
             start += part.shape[dim]
-        self._concatenations[key] = output
+        self._concatenations[dim, all_parts] = output
         return output
 
     def reshape(self, array: Buffer, shape: Shape) -> Buffer:
@@ -172,7 +172,7 @@ class NetworkBuilder:
         return self._copies[array, order]
 
     def copy(self, source: Buffer, destination: Buffer) -> None:
-        self._append(Step(Copy(), (source,), destination, ()))
+        self._append(Step(Copy(), (source,), destination))
 
     def with_lanes_of(self, leader: Buffer, operand: Buffer) -> Buffer:
         """The operand, copied if it moves along the leader's contiguous axis and is not contiguous there itself."""
@@ -188,15 +188,15 @@ class NetworkBuilder:
     def _order_among(self, arrays: Sequence[Buffer]) -> Shape:
         """That of the one that spans most axes. Of those, ours come before inputs, and later before earlier ones."""
 
-        def weight(array: Buffer) -> tuple[int, bool, int]:
+        def precedence(array: Buffer) -> tuple[int, bool, int]:
             axes = sum([size > 1 and stride > 0 for size, stride in zip(array.shape, array.strides, strict=True)])
             return axes, array.number not in self.network.inputs, array.number
 
-        return views.order_of(max(arrays, key=weight))
+        return views.order_of(max(arrays, key=precedence))
 
     def _add(self, work: Work, inputs: Sequence[Buffer], form: Form) -> Buffer:
         output = self.network.temporary(form)
-        self._append(Step(work, tuple(inputs), output, ()))
+        self._append(Step(work, tuple(inputs), output))
         return output
 
     def _append(self, step: Step) -> None:

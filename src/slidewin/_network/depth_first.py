@@ -26,8 +26,7 @@ _MOST_SHRINKING = 6
 """A step whose arrays are so many times smaller than the loop's largest would lose by being cut as finely."""
 
 
-def _nbytes(arrays: Sequence[Buffer]) -> int:
-    """Of the largest."""
+def _largest_nbytes(arrays: Sequence[Buffer]) -> int:
     return max([views.distinct_elements(array) * ITEMSIZE[array.dtype] for array in arrays], default=0)
 
 
@@ -53,13 +52,16 @@ class _OpenLoop:
     def take(self, step: Step) -> bool:
         """Whether the step has found a place in, before or after the loop."""
         read = {array.number for array in step.reads}
-        nbytes = _nbytes([*step.reads, *step.writes] if parts.batch_size(step) == 1 else parts.batched_arrays(step))
+        nbytes = _largest_nbytes(
+            [*step.reads, *step.writes] if parts.batch_size(step) == 1 else parts.batched_arrays(step)
+        )
         is_small = nbytes < _SMALL_SHARE * TURN_BYTES
         if is_small and read.isdisjoint(self._written) and read.isdisjoint(self._unfinished):
             self.before.append(step)
-        elif read.isdisjoint(self._unfinished) and self._joins(step, nbytes, is_small):
+        elif read.isdisjoint(self._unfinished) and self._try_to_join(step, nbytes, is_small):
             self.steps.append(step)
-            (self._unfinished if parts.accumulates(step) else self._written).update(_storages_written(step))
+            written = self._unfinished if parts.accumulates(step) else self._written
+            written.update(_storages_written(step))
         elif is_small:
             self.after.append(step)
             self._unfinished.update(_storages_written(step))
@@ -67,14 +69,14 @@ class _OpenLoop:
             return False
         return True
 
-    def _joins(self, step: Step, nbytes: int, is_small: bool) -> bool:
+    def _try_to_join(self, step: Step, nbytes: int, is_small: bool) -> bool:
         batch, largest = math.gcd(self._batch, parts.batch_size(step)), max(self._largest, nbytes)
         if batch == 1 or (not is_small and nbytes * _MOST_SHRINKING < largest):
             return False
-        parameters = max(self._parameters, _nbytes(parts.parameters_of(step)))
+        parameters = max(self._parameters, _largest_nbytes(parts.parameters_of(step)))
         turns, spans = _turns(batch, largest, parameters), dict(self._spans)
         is_consistent = all([spans.setdefault(storage, span) == span for storage, span in parts.spans_of(step)])
-        accumulated = self._accumulated + _nbytes(step.writes) * parts.accumulates(step)
+        accumulated = self._accumulated + (_largest_nbytes(step.writes) if parts.accumulates(step) else 0)
         if turns < max(2, self.turns) or not is_consistent or turns * accumulated > _MOST_SLOTS * largest:
             return False
         self._accumulated = accumulated
@@ -87,6 +89,8 @@ def _storages_written(step: Step) -> list[int]:
 
 
 def run_depth_first(network: Network) -> Network:
+    if all([_largest_nbytes([step.output]) <= TURN_BYTES for step in network.steps]):
+        return network
     result, loop = network.with_steps([]), _OpenLoop()
     result.loops = []
 
@@ -97,8 +101,6 @@ def run_depth_first(network: Network) -> Network:
         result.steps += [*loop.before, *loop.steps, *loop.after]
         return _OpenLoop()
 
-    if all([_nbytes([step.output]) <= TURN_BYTES for step in network.steps]):
-        return network
     for step in network.steps:
         if not loop.take(step):
             loop = close()

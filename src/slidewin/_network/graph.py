@@ -6,7 +6,7 @@ arrays with equal values may be the same array.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -69,20 +69,20 @@ class Step(NamedTuple):
     work: Work
     inputs: tuple[Buffer, ...]
     output: Buffer
-    names: tuple[str, ...]
+    names: tuple[str, ...] = ()
     """Of the operators that it stands for."""
     formula: Formula = X
     operands: tuple[Buffer, ...] = ()
     x_scale: Buffer | None = None
     """It, `formula` and `operands` mean what they do in a `Fusion`."""
-    further: tuple[Buffer, ...] = ()
-    """The outputs after the first. A convolution's is the mean of each channel of each sample."""
+    extra_outputs: tuple[Buffer, ...] = ()
+    """Those after the first. A convolution's is the mean of each channel of each sample."""
     rounds: bool = False
     """Whether the rounding to the output's dtype is asked for, and so may not be fused away."""
 
     @property
     def fusion(self) -> Fusion:
-        return Fusion(self.formula, self.operands, self.x_scale, sums_channels=bool(self.further))
+        return Fusion(self.formula, self.operands, self.x_scale, sums_channels=bool(self.extra_outputs))
 
     @property
     def reads(self) -> tuple[Buffer, ...]:
@@ -90,7 +90,7 @@ class Step(NamedTuple):
 
     @property
     def writes(self) -> tuple[Buffer, ...]:
-        return self.output, *self.further
+        return self.output, *self.extra_outputs
 
     @property
     def compute(self) -> DType:
@@ -103,13 +103,16 @@ class Step(NamedTuple):
         """Such a step is about as fast in any layout."""
         return isinstance(self.work, Conv) and not runs_depthwise(self.work)
 
+    def with_writes(self, arrays: Sequence[Buffer]) -> Step:
+        return self._replace(output=arrays[0], extra_outputs=tuple(arrays[1:]))
+
     def with_arrays(self, change: Callable[[Buffer], Buffer]) -> Step:
         return self._replace(
             inputs=tuple(map(change, self.inputs)),
             output=change(self.output),
             operands=tuple(map(change, self.operands)),
             x_scale=self.x_scale and change(self.x_scale),
-            further=tuple(map(change, self.further)),
+            extra_outputs=tuple(map(change, self.extra_outputs)),
         )
 
 

@@ -53,7 +53,7 @@ class Lowered:
         layouts = ([network.storages[storage] for storage in each] for each in (variables, network.results))
         self.program: Program[KernelPlan] = Program(*layouts)
         self.residents: dict[int, PackingJob | int] = {}
-        self.owners: list[int] = []
+        self.step_of_launch: list[int] = []
         """For each launch, the place of its step."""
         self._numbers = {storage: number for number, storage in enumerate(variables + network.results)}
         done = 0
@@ -66,14 +66,14 @@ class Lowered:
     def _in_program(self, array: Buffer) -> Buffer:
         storage = array.number
         if storage not in self._numbers:
-            self._numbers[storage] = number = self._bytes(self._network.storages[storage].bounds[1])
+            self._numbers[storage] = number = self._new_temporary(self._network.storages[storage].bounds[1])
             if storage in self._constants:
                 self.residents[number] = storage
         return array._replace(number=self._numbers[storage])
 
-    def _bytes(self, count: int) -> int:
-        """The number of a new temporary."""
-        return self.program.temporary(contiguous("uint8", (count,))).number
+    def _new_temporary(self, nbytes: int) -> int:
+        """Gives its number."""
+        return self.program.temporary(contiguous("uint8", (nbytes,))).number
 
     def _lower_each(self, places: range) -> None:
         for place in places:
@@ -87,7 +87,7 @@ class Lowered:
         for storage, span in spans.items():
             users = self._uses.readers[storage] | self._uses.writers[storage]
             if span and self._uses.is_temporary(storage) and users <= steps.keys():
-                self._numbers[storage] = self._bytes(span // loop.turns)
+                self._numbers[storage] = self._new_temporary(span // loop.turns)
             else:
                 advances[self._in_program(self._network.whole(storage)).number] = span // loop.turns
         totals: dict[int, Step] = {}
@@ -104,14 +104,15 @@ class Lowered:
 
     def _with_slots(self, part: Step, turns: int) -> tuple[Step, Step]:
         """The step, writing to the first of a slot for each turn, and a step that adds up the slots."""
-        slots, firsts, totals = [], [], []
+        all_slots, first_slots, totals = [], [], []
         for array in part.writes:
             order = 0, *[dim + 1 for dim in views.order_of(array)]
-            slots.append(each := self.program.temporary(Form(array.dtype, (turns, *array.shape), order)))
-            firsts.append(each._replace(shape=array.shape, strides=each.strides[1:]))
+            slots = self.program.temporary(Form(array.dtype, (turns, *array.shape), order))
+            all_slots.append(slots)
+            first_slots.append(slots._replace(shape=array.shape, strides=slots.strides[1:]))
             totals.append(views.broadcast(array, (1, *array.shape)))
-        total = Step(Sum(), (), totals[0], (), sum_of_operands(len(slots)), tuple(slots), further=tuple(totals[1:]))
-        return part._replace(output=firsts[0], further=tuple(firsts[1:])), total
+        total = Step(Sum(), (), totals[0], formula=sum_of_operands(len(totals)), operands=tuple(all_slots))
+        return part.with_writes(first_slots), total.with_writes(totals)
 
     @cached_property
     def _uses(self) -> Uses:
@@ -146,19 +147,19 @@ class Lowered:
                 lower_copy(program, target, step.inputs[0], y)
             case _:
                 raise AssertionError(f"a pass must first replace {work}")
-        self.owners += [place] * (len(program.launches) - len(self.owners))
+        self.step_of_launch += [place] * (len(program.launches) - len(self.step_of_launch))
 
     def _lower_conv(self, step: Step, op: Conv) -> None:
         is_fixed = all([each.number in self.residents for each in packed_parameters(op, step.inputs, step.fusion)])
         y, pack_once = step.output, self._pack_once if is_fixed else None
         partial_sums = lower_fused_conv(self.program, self._target, op, step.inputs, y, step.fusion, pack_once)
-        if not step.further:
+        if not step.extra_outputs:
             return
         if partial_sums is not None:
-            lower_channel_means(self.program, self._target, partial_sums, step.further[0], math.prod(y.shape[2:]))
+            lower_channel_means(self.program, self._target, partial_sums, step.extra_outputs[0], math.prod(y.shape[2:]))
             return
         pool = adaptive_pool([y.layout()], "avg", (1,) * len(op.window.dims))
-        lower_pool(self.program, self._target, replace(pool, sizes_vary=op.sizes_vary), [y], step.further)
+        lower_pool(self.program, self._target, replace(pool, sizes_vary=op.sizes_vary), [y], step.extra_outputs)
 
     def _pack_once(
         self, kernel: KernelPlan, parameters: Sequence[Buffer], form: Form, transform: Transform | None = None

@@ -34,7 +34,7 @@ def fold_padding(network: Network) -> Network:
 def _absorbing(step: Step, padding: Step) -> Step | None:
     work, pad, (x,) = step.work, padding.work, padding.inputs
     assert isinstance(pad, Pad)
-    if not isinstance(work, (Conv, Pool)) or step.further or not _pads_with(work, pad.value):
+    if not isinstance(work, (Conv, Pool)) or step.extra_outputs or not _pads_with(work, pad.value):
         return None
     window = work.window
     if any([x.shape[dim] != size for dim, size in enumerate(window.shape) if dim not in window.dims]):
@@ -59,6 +59,6 @@ def _spelled_out(step: Step, pad: Pad) -> Iterator[Step]:
     for dim, (before, size) in enumerate(zip(pad.before, x.shape, strict=True)):
         for start, count in (0, before), (before + size, inside.shape[dim] - before - size):
             if count:
-                yield Step(Pointwise(), (), views.sliced(inside, dim, start, count), step.names, X + pad.value)
+                yield Step(Pointwise(), (), views.sliced(inside, dim, start, count), step.names, formula=X + pad.value)
         inside = views.sliced(inside, dim, before, size)
     yield Step(Copy(), (x,), inside, step.names)

@@ -75,7 +75,7 @@ def first_part(step: Step, parts: int) -> Step:
     samples = batched_arrays(step)[0].shape[0] // parts
     cut = step.with_arrays(lambda array: array.samples(0, samples))._replace(work=_for_samples(step.work, samples))
     if accumulates(step):
-        return cut._replace(output=step.output, further=step.further)
+        return cut.with_writes(step.writes)
     return cut._replace(inputs=(*cut.inputs[:1], *step.inputs[1:])) if isinstance(step.work, Conv) else cut
 
 

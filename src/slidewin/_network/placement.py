@@ -44,12 +44,12 @@ def _moved(step: Step, source: Buffer, destination: Buffer) -> Step | None:
 
 
 def _suits(step: Step, old: Buffer, new: Buffer) -> bool:
-    """Gradients and further outputs must stay dense, and only a dense convolution's weight may change its order."""
+    """Gradients and extra outputs must stay dense, and only a dense convolution's weight may change its order."""
     work, is_output = step.work, old == step.output
     if is_output and isinstance(work, ConvGradient) and not runs_depthwise(work.conv):
         return views.covers(new, old)
-    if old in step.further or (is_output and isinstance(work, Gradient)):
-        return views.broadcast(new, new.shape).strides == views.broadcast(old, old.shape).strides
+    if old in step.extra_outputs or (is_output and isinstance(work, Gradient)):
+        return views.canonical(new).strides == views.canonical(old).strides
     lanes = views.lane_dim(new)
     takes_any_lanes = is_output and (step.is_dense_conv or isinstance(work, Copy))
     return lanes == views.lane_dim(old) or (lanes is not None and takes_any_lanes)

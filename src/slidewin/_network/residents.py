@@ -78,10 +78,8 @@ def _run_packing(packing: PackingJob, address: int, locate: Locate, team: Team) 
     layouts = [parameter.layout() for parameter in packing.parameters]
     if packing.transform is not None:
         transformed = packing.transform(_array_at(addresses[0], packing.parameters[0]))
-        addresses, layouts = (
-            [address_of(transformed)],
-            [Layout(layouts[0].dtype, transformed.shape, transformed.strides)],
-        )
+        addresses = [address_of(transformed)]
+        layouts = [Layout(layouts[0].dtype, transformed.shape, transformed.strides)]
     program: Program[KernelPlan] = Program(layouts, [packing.result.layout()])
     program.launch(packing.kernel, *program.inputs, *program.results)
     Executable(program).run(team, [*addresses, address])

@@ -25,11 +25,11 @@ def fold_means(network: Network) -> Network:
         if not _is_global_average(pool) or (earlier := rewrite.only_writer(pool.inputs[0].number)) is None:
             continue
         conv = rewrite.steps[earlier]
-        if not isinstance(conv.work, Conv) or conv.work.channel_dim != 1 or conv.further:
+        if not isinstance(conv.work, Conv) or conv.work.channel_dim != 1 or conv.extra_outputs:
             continue
-        if views.broadcast(conv.output, conv.output.shape) == views.broadcast(pool.inputs[0], pool.inputs[0].shape):
+        if views.canonical(conv.output) == views.canonical(pool.inputs[0]):
             rewrite.drop(place)
-            rewrite.replace(earlier, conv._replace(further=(pool.output,), names=joined_names(conv, pool)))
+            rewrite.replace(earlier, conv._replace(extra_outputs=(pool.output,), names=joined_names(conv, pool)))
     return rewrite.finish()
 
 

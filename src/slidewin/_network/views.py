@@ -23,10 +23,19 @@ def sliced(array: Buffer, dim: int, start: int, count: int, step: int = 1) -> Bu
     return array._replace(shape=shape, strides=strides, offset=array.offset + start * stride)
 
 
+def _moving_strides(array: Buffer) -> list[int]:
+    return [stride if size > 1 else 0 for size, stride in zip(array.shape, array.strides, strict=True)]
+
+
 def broadcast(array: Buffer, shape: Shape) -> Buffer:
     """With stride 0 along every axis on which it has one element."""
-    strides = [stride if size > 1 else 0 for size, stride in zip(array.shape, array.strides, strict=True)]
+    strides = _moving_strides(array)
     return array._replace(shape=shape, strides=(*[0] * (len(shape) - len(strides)), *strides))
+
+
+def canonical(array: Buffer) -> Buffer:
+    """For comparing views: the stride of an axis of one element means nothing, and becomes 0."""
+    return broadcast(array, array.shape)
 
 
 def without_repeats(array: Buffer) -> Buffer:
@@ -95,8 +104,7 @@ class Correspondence:
 
         An offset in the source is a number with a digit for each loop. Partners are evenly spaced if no digit carries.
         """
-        strides = [stride if size > 1 else 0 for size, stride in zip(view.shape, view.strides, strict=True)]
-        distances = [view.offset - self._source.offset, *strides]
+        distances = [view.offset - self._source.offset, *_moving_strides(view)]
         repeats, moved = [1, *[size - 1 for size in view.shape]], [0] * len(distances)
         if distances[0] < 0:
             return None

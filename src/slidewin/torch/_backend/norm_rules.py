@@ -119,10 +119,10 @@ def _group_norm(
     site: Site, x: Buffer, weight: Buffer | None, bias: Buffer | None, n: int, c: int, hw: int, groups: int, eps: float
 ) -> Results:
     op = _group_norm_of(x, weight, bias, groups, eps)
-    if site.uses_further_results:
+    if site.uses_extra_results:
         op = replace(op, statistics_dtype=site.dtypes[1])
     results = site.builder.operation(op, [array for array in (x, weight, bias) if array])
-    return results if site.uses_further_results else [*results, None, None]
+    return results if site.uses_extra_results else [*results, None, None]
 
 
 @rule_for(aten.native_group_norm_backward.default, among=LAYERS)
@@ -158,7 +158,7 @@ def _layer_norm(site: Site, x: Buffer, shape: Sizes, weight: Buffer | None, bias
     elif affine:
         formula = operand(0) + operand(1) if weight is None else operand(0) * operand(1)
         y = builder.pointwise(formula, [y, *affine], x.dtype)
-    if not site.uses_further_results:
+    if not site.uses_extra_results:
         return y, None, None
     moments, kept = Moments(builder, rows, [len(rows.shape) - 1]), (*rows.shape[:-1], *[1] * len(shape))
     return _as_traced(site, [y, moments.mean(wide), moments.inverse_deviation(eps, wide)], [x.shape, kept, kept])

@@ -49,7 +49,7 @@ class Site(NamedTuple):
         return [None if each is None else DTYPE_NAMES[each.dtype] for each in self.node.meta["val"]]
 
     @property
-    def uses_further_results(self) -> bool:
+    def uses_extra_results(self) -> bool:
         return any([user.args[1:] != (0,) for user in self.node.users])
 
 

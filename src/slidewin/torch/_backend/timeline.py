@@ -67,7 +67,7 @@ class _Clocked:
 
     def _insert_clocks(self, lowered: Lowered) -> None:
         function, program = ctypes.cast(self._read_clock, ctypes.c_void_p).value or 0, lowered.program
-        places = [self._listed[max(0, bisect_right(self._listed, owner) - 1)] for owner in lowered.owners]
+        places = [self._listed[max(0, bisect_right(self._listed, owner) - 1)] for owner in lowered.step_of_launch]
         edges = {edge for repeat in program.repeats for edge in (repeat.launches.start, repeat.launches.stop)}
         launches, program.launches, moved = program.launches, [], [0]
         for count, (launch, place, following) in enumerate(zip(launches, places, [*places[1:], None], strict=True), 1):

@@ -19,6 +19,10 @@ from slidewin._network.builder import NetworkBuilder
 from slidewin._ops.formulas import Formula, at_least, multiply_add, operand, pair, sqrt
 
 A, B, C, D, E, F, G = map(operand, range(7))
+"""A formula's operands, in the order of the list that goes with it."""
+_COUNT, _TOTAL, _SQUARES, _OLD, _MOMENTUM = map(operand, range(5))
+"""The operands of the formulas of `Moments`."""
+_MEAN = _TOTAL / _COUNT
 
 
 class Moments:
@@ -29,28 +33,28 @@ class Moments:
         if x.dtype == "float64":  # then a second pass is needed, about the mean
             (self._total,) = builder.sums(A, [x], dims, "float64")
             (self._squares,) = builder.sums((A - B) * (A - B), [x, self.mean("float64")], dims, "float64")
-            self._variance = C / A
+            self._variance = _SQUARES / _COUNT
         else:
             self._total, self._squares = builder.sums(pair(A, A * A), [x], dims, "float64")
-            self._variance = at_least(C / A - (B / A) * (B / A), 0)
+            self._variance = at_least(_SQUARES / _COUNT - _MEAN * _MEAN, 0)
 
     def mean(self, dtype: DType) -> Buffer:
-        return self._builder.pointwise(B / A, [self._count, self._total], dtype)
+        return self._builder.pointwise(_MEAN, [self._count, self._total], dtype)
 
     def inverse_deviation(self, eps: float, dtype: DType) -> Buffer:
         return self._evaluate(1 / sqrt(self._variance + eps), dtype)
 
     def running_mean(self, old: Buffer, momentum: float) -> Buffer:
-        return self._moved_toward(B / A, old, momentum)
+        return self._moved_toward(_MEAN, old, momentum)
 
     def running_variance(self, old: Buffer, momentum: float) -> Buffer:
-        return self._moved_toward(self._variance * (A / (A - 1)), old, momentum)
+        return self._moved_toward(self._variance * (_COUNT / (_COUNT - 1)), old, momentum)
 
     def _moved_toward(self, new: Formula, old: Buffer, momentum: float) -> Buffer:
-        return self._evaluate(D * (1 - E) + new * E, old.dtype, old, self._builder.number(momentum, "float64"))
+        formula = _OLD * (1 - _MOMENTUM) + new * _MOMENTUM
+        return self._evaluate(formula, old.dtype, old, self._builder.number(momentum, "float64"))
 
     def _evaluate(self, formula: Formula, dtype: DType, *others: Buffer) -> Buffer:
-        """Its operands are the count, the two sums, and the others."""
         return self._builder.pointwise(formula, [self._count, self._total, self._squares, *others], dtype)
 
 
@@ -68,8 +72,8 @@ def normalised(builder: NetworkBuilder, x: Buffer, mean: Buffer, scale: Buffer, 
     return builder.pointwise(multiply_add(A - B, C, D), [x, mean, scale, shift], x.dtype)
 
 
-class Normalised(NamedTuple):
-    """What a norm has read."""
+class SavedNorm(NamedTuple):
+    """What a norm's gradient needs of its forward pass."""
 
     x: Buffer
     mean: Buffer
@@ -84,10 +88,11 @@ class Normalised(NamedTuple):
 
 
 def batch_norm_gradients(
-    builder: NetworkBuilder, norm: Normalised, dy: Buffer, training: bool
+    builder: NetworkBuilder, norm: SavedNorm, dy: Buffer, training: bool
 ) -> tuple[Buffer, Buffer, Buffer]:
     """Of x, the weight and the bias. The weight does not change along the summed axes, so it stays out of the sums."""
-    (x, mean, inverse_deviation, weight, dims), wide, names = norm, arithmetic_type(norm.x.dtype), builder.names
+    x, mean, inverse_deviation, weight, dims = norm
+    wide, names = arithmetic_type(x.dtype), builder.names
     dy, count = builder.with_lanes_of(x, dy), builder.number(norm.terms, wide)
     dbias, products = builder.sums(pair(A, A * (B - C)), [dy, x, mean], dims, wide)
     dweight = builder.pointwise(A * B, [products, inverse_deviation], wide)
@@ -101,9 +106,10 @@ def batch_norm_gradients(
     return builder.pointwise(formula, [dy, x, mean, scale, slope, offset], x.dtype), dweight, dbias
 
 
-def layer_norm_gradients(builder: NetworkBuilder, norm: Normalised, dy: Buffer) -> tuple[Buffer, Buffer, Buffer]:
+def layer_norm_gradients(builder: NetworkBuilder, norm: SavedNorm, dy: Buffer) -> tuple[Buffer, Buffer, Buffer]:
     """Of x, the weight and the bias."""
-    (x, mean, inverse_deviation, weight, dims), wide, names = norm, arithmetic_type(norm.x.dtype), builder.names
+    x, mean, inverse_deviation, weight, dims = norm
+    wide, names = arithmetic_type(x.dtype), builder.names
     operands = [builder.with_lanes_of(x, dy), x, mean, inverse_deviation, weight or builder.number(1, wide)]
     n, g = (B - C) * D, A * E
     dbias, dweight = builder.sums(pair(A, A * n), operands[:4], range(len(x.shape) - len(dims)), wide)

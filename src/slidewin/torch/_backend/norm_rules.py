@@ -9,7 +9,7 @@ from dataclasses import replace
 from slidewin._core.dtypes import FLOATS, DType, arithmetic_type
 from slidewin._core.program import Buffer
 from slidewin._network import normalisation
-from slidewin._network.normalisation import Moments, Normalised
+from slidewin._network.normalisation import Moments, SavedNorm
 from slidewin._ops import norm
 from slidewin._ops.formulas import multiply_add, operand, sqrt
 from slidewin.torch._backend import functions
@@ -96,16 +96,13 @@ def _batch_norm_backward(
     wanted: Sequence[bool],
 ) -> Results:
     if not training:
+        mean, wide = running_mean, arithmetic_type(x.dtype)
         with site.builder.unnamed():
-            wide = arithmetic_type(x.dtype)
-            mean, inverse_deviation = (
-                running_mean,
-                site.builder.pointwise(1 / sqrt(operand(0) + eps), [running_var], wide),
-            )
+            inverse_deviation = site.builder.pointwise(1 / sqrt(operand(0) + eps), [running_var], wide)
     mean, inverse_deviation = (_per_channel(site, each, x) for each in (mean, inverse_deviation))
     dims = [0, *range(2, len(x.shape))]
-    read = Normalised(x, mean, inverse_deviation, weight and _per_channel(site, weight, x), dims)
-    gradients = normalisation.batch_norm_gradients(site.builder, read, dy, training)
+    saved = SavedNorm(x, mean, inverse_deviation, weight and _per_channel(site, weight, x), dims)
+    gradients = normalisation.batch_norm_gradients(site.builder, saved, dy, training)
     return _as_traced(site, gradients, [x.shape, x.shape[1:2], x.shape[1:2]])
 
 
@@ -176,5 +173,5 @@ def _layer_norm_backward(
     bias: Buffer | None,
     wanted: Sequence[bool],
 ) -> Results:
-    read = Normalised(x, mean, inverse_deviation, weight, range(len(x.shape) - len(shape), len(x.shape)))
-    return _as_traced(site, normalisation.layer_norm_gradients(site.builder, read, dy), [x.shape, shape, shape])
+    saved = SavedNorm(x, mean, inverse_deviation, weight, range(len(x.shape) - len(shape), len(x.shape)))
+    return _as_traced(site, normalisation.layer_norm_gradients(site.builder, saved, dy), [x.shape, shape, shape])

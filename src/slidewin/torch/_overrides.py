@@ -5,20 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
-from operator import itemgetter
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from slidewin._arrays.tensors.routes import finish
 from slidewin._ops.base import Operation
 from slidewin.torch import _conv_rules, _formats, _norm_rules, _pool_rules, _runners, _thresholds
+from slidewin.torch._picking import Picker, picker
 from slidewin.torch._thresholds import LeastSize
 
 Arguments = tuple[Any, ...]
 Names = tuple[str, ...]
-Picker = Callable[[Arguments], tuple[Tensor | None, ...]]
 
 _ANY_SIZE = LeastSize()
 
@@ -71,7 +69,7 @@ class Override:
         return slice(places[0], places[-1] + 1) if places else slice(0)
 
     def tensor_picker(self) -> Picker:
-        """A function from a call's arguments to its inputs, followed by the unread tensors."""
+        """A function from a call's arguments to its inputs, followed by the unread tensors. Some may be None."""
         pick = self._picker(self.inputs)
         if self.eval_inputs is None:
             return pick
@@ -79,10 +77,7 @@ class Override:
         return lambda args: pick(args) if args[train] else pick_for_eval(args)
 
     def _picker(self, inputs: Names) -> Picker:
-        places = [self.parameters.index(name) for name in (*inputs, *self.unread)]
-        if len(places) == 1:  # for which `itemgetter` would give no tuple
-            return itemgetter(slice(places[0], places[0] + 1))
-        return itemgetter(*places)
+        return picker([self.parameters.index(name) for name in (*inputs, *self.unread)])
 
 
 def _pools(rank: int) -> Iterator[Override]:

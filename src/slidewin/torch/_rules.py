@@ -37,10 +37,10 @@ Forward = TypeVar("Forward", Pool, Conv, Norm, Shuffle)
 
 
 class Declined(Exception):
-    """The call is PyTorch's to run. The message is the reason."""
+    """The call, or a graph's operator, is PyTorch's to run. The message is the reason."""
 
 
-def require(condition: bool, reason: str = IRREGULAR) -> None:
+def require(condition: object, reason: str = IRREGULAR) -> None:
     if not condition:
         raise Declined(reason)
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import operator
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from typing import cast
 
@@ -21,26 +21,20 @@ from torch.fx.node import map_arg
 from slidewin._arrays.tensors.kinds import check_storage
 from slidewin.torch._backend.partition import partitioned
 from slidewin.torch._backend.rules import VIEWS, name_of, tensors_of
+from slidewin.torch._picking import picker
 
 Arguments = Sequence[object]
 
 _version = operator.attrgetter("_version")
 
 
-def _picker(places: Sequence[int]) -> Callable[[Arguments], Sequence[Tensor]]:
-    """A function that gives the arguments at these places."""
-    if len(places) > 1:
-        return operator.itemgetter(*places)
-    return lambda arguments: [cast(Tensor, arguments[place]) for place in places]
-
-
 class _FrozenModel:
     def __init__(self, module: GraphModule, arguments: Arguments, parameters: list[int], buffers: list[int]) -> None:
         frozen = {*parameters, *buffers}
         self.module = partitioned(folded(module, {place: cast(Tensor, arguments[place]) for place in frozen}))
-        self.pick_variables = _picker([place for place in range(len(arguments)) if place not in frozen])
+        self.pick_variables = picker([place for place in range(len(arguments)) if place not in frozen])
         self.weak_parameters: list[weakref.ref[Tensor]] = []
-        self._places, self._pick = buffers, _picker(buffers)
+        self._places, self._pick = buffers, picker(buffers)
         self._buffers = self._pick(arguments)
         self._versions = list(map(_version, self._buffers))
 
@@ -60,7 +54,7 @@ class FrozenGraph:
         nodes = module.graph.find_nodes(op="placeholder")
         self._parameters = [place for place in places if _is_weight(nodes[place], arguments[place])]
         self._buffers = sorted(set(places).difference(self._parameters))
-        self._pick = _picker(self._parameters)
+        self._pick = picker(self._parameters)
         self._models: dict[tuple[int, ...], _FrozenModel] = {}
 
     def select(self, arguments: Arguments) -> tuple[GraphModule, Arguments]:

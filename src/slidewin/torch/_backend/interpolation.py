@@ -17,7 +17,8 @@ from slidewin._core.dtypes import FLOATS, DType, arithmetic_type
 from slidewin._core.program import Buffer
 from slidewin._network import views
 from slidewin._ops.resample import Interpolation, Resample, interpolation, transposed
-from slidewin.torch._backend.rules import LAYERS, Site, aten, require, rule_for
+from slidewin.torch._backend.rules import LAYERS, Site, aten, rule_for
+from slidewin.torch._rules import require
 
 _MODES: dict[str, Interpolation] = {
     "nearest": "nearest",

@@ -16,7 +16,6 @@ from slidewin._core.dtypes import arithmetic_type
 from slidewin.torch._backend import functions
 from slidewin.torch._backend.layer_rules import MAX_POOLS
 from slidewin.torch._backend.rules import (
-    Unsupported,
     aten,
     hint,
     reason_to_decline,
@@ -24,6 +23,7 @@ from slidewin.torch._backend.rules import (
     traced_layout,
     traced_order,
 )
+from slidewin.torch._rules import Declined
 
 
 def simplify(graph: Graph, forward_outputs: int) -> None:
@@ -116,7 +116,7 @@ def _is_all_in_order(node: Node, memory: Node) -> bool:
 def has_kernels(node: Node) -> bool:
     try:
         return traced_layout(tensors_of(node)[0]).dtype != "bool"
-    except Unsupported:
+    except Declined:
         return False
 
 

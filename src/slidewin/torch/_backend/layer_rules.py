@@ -18,10 +18,10 @@ from slidewin._ops import conv, pool
 from slidewin._ops.formulas import operand
 from slidewin._ops.reductions import norm_name
 from slidewin.torch._backend import functions
-from slidewin.torch._backend.rules import LAYERS, Site, aten, require, rule_for
+from slidewin.torch._backend.rules import LAYERS, Site, aten, rule_for
 from slidewin.torch._backend.view_rules import dim_of, squeeze, transpose
+from slidewin.torch._rules import Sizes, require
 
-Sizes = Sequence[int]
 ConvOptions = tuple[Sizes, Sizes, Sizes, bool, Sizes, int]
 BackwardOptions = tuple[Sizes, Sizes, Sizes, bool, Sizes, int, Sequence[bool]]
 _PLAIN_SUM = "slidewin plain sum"

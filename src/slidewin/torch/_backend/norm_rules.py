@@ -13,9 +13,9 @@ from slidewin._network.normalisation import Moments, SavedNorm
 from slidewin._ops import norm
 from slidewin._ops.formulas import multiply_add, operand, sqrt
 from slidewin.torch._backend import functions
-from slidewin.torch._backend.rules import LAYERS, POINTWISE, Site, aten, require, rule_for
+from slidewin.torch._backend.rules import LAYERS, POINTWISE, Site, aten, rule_for
+from slidewin.torch._rules import Sizes, require
 
-Sizes = Sequence[int]
 Results = Sequence[Buffer | None]
 
 

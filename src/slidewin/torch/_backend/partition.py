@@ -26,6 +26,7 @@ from slidewin.torch._backend.rules import (
     tensors_of,
 )
 from slidewin.torch._backend.saved import ANY_ORDER, SAVED, SPENT, restore_traced_order
+from slidewin.torch._rules import TOO_SMALL
 
 REASON = "slidewin_reason"
 """In the `meta` of a node that PyTorch runs."""
@@ -91,7 +92,7 @@ class _Partition:
             self.pieces.append(list(members))
         else:
             self.pieces += members
-            self.reasons |= dict.fromkeys(members, "too small to gain")
+            self.reasons |= dict.fromkeys(members, TOO_SMALL)
 
 
 def _is_computable(node: Node) -> bool:

@@ -32,7 +32,8 @@ from slidewin._ops.formulas import (
     substituted,
     where,
 )
-from slidewin.torch._backend.rules import POINTWISE, Site, aten, is_number, name_of, require, rule_for
+from slidewin.torch._backend.rules import POINTWISE, Site, aten, is_number, name_of, rule_for
+from slidewin.torch._rules import require
 
 _EXP_NEARLY_OVERFLOWS = 80
 _SATURATED = 20

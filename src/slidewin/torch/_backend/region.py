@@ -29,16 +29,15 @@ from slidewin._network.passes import optimised
 from slidewin._network.residents import Residents
 from slidewin.torch._backend import interpolation, layer_rules, norm_rules, pointwise_rules, view_rules  # noqa: F401 (they register their rules)
 from slidewin.torch._backend.rules import (
-    Unsupported,
     Value,
     apply_rule,
     is_number,
-    require,
     tensors_of,
     traced_layout,
     traced_order,
 )
 from slidewin.torch._backend.saved import ANY_ORDER, SAVED, SPACING, SPENT, Results, restore_traced_order, spare_places
+from slidewin.torch._rules import Declined, require
 
 Argument = Tensor | int | float
 
@@ -67,7 +66,7 @@ class RegionNetwork:
     """A region as a network, for some arguments."""
 
     def __init__(self, graph: Graph, arguments: Sequence[Argument]) -> None:
-        """Raises `Unsupported` if a rule declines these sizes."""
+        """Raises `Declined` if a rule declines these sizes."""
         inputs = graph.find_nodes(op="placeholder")
         _check_as_traced(inputs, arguments)
         sizes = [size for node in inputs for tensor in tensors_of(node) for size in tensor.shape]
@@ -174,7 +173,7 @@ class Region(torch.nn.Module):
     def _compile(self, arguments: Sequence[Argument], spare: dict[int, int]) -> RegionProgram:
         try:
             written, lowered, residents = self.lower(arguments)
-        except Unsupported:
+        except Declined:
             return RegionProgram(None, Results(), [])
         lent = places_in_spent_inputs(lowered.program, spare, SPACING) if spare else {}
         return RegionProgram(Executable(lowered.program, residents, lent), written.results, written.numbers)

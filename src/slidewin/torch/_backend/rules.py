@@ -21,15 +21,12 @@ from slidewin._core.memory import Layout, axis_order
 from slidewin._core.program import Buffer
 from slidewin._core.window import Shape
 from slidewin._network.builder import NetworkBuilder
+from slidewin.torch._rules import Declined, require
 
 aten = torch.ops.aten
 
 Value = Buffer | Sequence[Buffer | None] | int | float | bool
 """What a node gives. Among several results, None stands for one that we do not compute."""
-
-
-class Unsupported(Exception):
-    """Its message says why an operator is left to PyTorch."""
 
 
 class Site(NamedTuple):
@@ -77,11 +74,6 @@ def rule_for(*operators: object, among: set[object] | None = None) -> Callable[[
     return register
 
 
-def require(condition: object, reason: str) -> None:
-    if not condition:
-        raise Unsupported(reason)
-
-
 def tensors_of(node: Node) -> list[Tensor]:
     """The traced ones."""
     traced = node.meta.get("val")
@@ -111,7 +103,7 @@ def apply_rule(builder: NetworkBuilder, node: Node, values: Mapping[Node, Value]
     try:
         value = RULES[node.target](Site(builder, node), *args, **kwargs)
     except (TypeError, ValueError) as error:  # from the checks of an operation
-        raise Unsupported(str(error)) from error
+        raise Declined(str(error)) from error
     for array in [value] if isinstance(value, Buffer) else cast(Iterable[Buffer | None], value):
         require(array is None or 0 not in array.shape, "a tensor is empty")
     return value
@@ -129,7 +121,7 @@ def reason_to_decline(node: Node) -> str | None:
         if isinstance(value, (list, tuple)) and not isinstance(value, Buffer):
             wanted = [value[cast(int, user.args[1])] for user in node.users if user.target is operator.getitem]
             require(None not in wanted and len(wanted) == len(node.users), "its indices are used")
-    except Unsupported as error:
+    except Declined as error:
         return str(error)
     return None
 

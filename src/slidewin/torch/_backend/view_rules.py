@@ -18,7 +18,8 @@ from slidewin._network.builder import NetworkBuilder
 from slidewin._ops.resample import Resample, repeating_edges, transposed
 from slidewin.torch._backend import functions
 from slidewin.torch._backend.pointwise_rules import cast_to, constant
-from slidewin.torch._backend.rules import POINTWISE, VIEWS, Site, aten, require, rule_for, tensors_of
+from slidewin.torch._backend.rules import POINTWISE, VIEWS, Site, aten, rule_for, tensors_of
+from slidewin.torch._rules import require
 
 
 def dim_of(array: Buffer, dim: int, extra: int = 0) -> int:

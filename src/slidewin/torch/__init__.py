@@ -97,7 +97,7 @@ def report() -> Report:
     """
     with _lock:
         if _installation is not None:
-            _installation.count()
+            _installation.update_report()
         return _report.snapshot()
 
 

@@ -40,15 +40,15 @@ class Installation:
             self._undo = undo.pop_all()
         _forget_routes()
 
-    def count(self) -> None:
-        """Bring the report up to date with the calls that the gates have passed on."""
+    def update_report(self) -> None:
+        """With the calls that the gates have passed on."""
         for replacement in self._replacements:
             for reason, calls in replacement.gate.drain() if replacement.gate else ():
-                _report.counts[replacement.override.label, reason] += calls
+                _report.counts[replacement.override.reported_name, reason] += calls
 
     def remove(self) -> None:
         self._undo.close()
-        self.count()
+        self.update_report()
 
 
 class _Replacement:
@@ -79,7 +79,7 @@ class _Replacement:
         self._original = torch.library.get_kernel(self.override.operator, self._device)
         if self.gate is None:
             return self._register_in_python(self._key, self._device)
-        self.gate.aim(self._original, self._held[0], settings)
+        self.gate.set_kernels(self._original, self._held[0], settings)
         return _abi.Registration("aten", self.override.name, self._key, self.gate.address).remove
 
     def _call_original(self, *args: object) -> object:

@@ -24,8 +24,12 @@ from slidewin.torch._kernel import Settings
 from slidewin.torch._overrides import Override
 from slidewin.torch._rules import TOO_SMALL
 
-# The words of a gate's state. A kernel takes two. Then come a count of calls for each reason, and the slots.
-_ORIGINAL, _PYTHON, _ARGUMENTS, _X, _FLAG, _LEAST_SIZE, _LEAST_SIZE_WITH_FLAG, _SALT, _COUNTS = 0, 2, *range(4, 11)
+# The places of the words in a gate's state.
+_ORIGINAL, _PYTHON = 0, 2
+"""Each kernel takes two words: its functor and its function."""
+_ARGUMENT_COUNT, _X_PLACE, _FLAG_PLACE, _LEAST_SIZE, _LEAST_SIZE_WITH_FLAG, _SALT = range(4, 10)
+_COUNTS = 10
+"""A count of calls for each reason. After them come the slots."""
 _REASON_MASK = 0xFF
 """A slot holds a fingerprint, with the number of its reason in these bits, so that one store replaces both."""
 _SLOTS = _COUNTS + _REASON_MASK + 1
@@ -42,7 +46,7 @@ def gate(k: Builder, *_: object) -> None:
     operator, keys, stack = (k.parameter() for _ in range(3))
     state = Pointer(k.symbol("state"), "int64")
     end = Pointer(stack, "int64")[1]
-    first = Pointer(end - state[_ARGUMENTS] * _abi.VALUE_BYTES, "int64")
+    first = Pointer(end - state[_ARGUMENT_COUNT] * _abi.VALUE_BYTES, "int64")
 
     def jump(kernel: int) -> None:
         k.jump(state[kernel + 1], state[kernel], operator, keys, stack)
@@ -69,7 +73,7 @@ def _tag(value: Pointer) -> Value:
 
 
 def _is_small(k: Builder, state: Pointer, first: Pointer) -> Value:
-    x, flag = (first + state[place] * _abi.VALUE_BYTES for place in (_X, _FLAG))
+    x, flag = (first + state[place] * _abi.VALUE_BYTES for place in (_X_PLACE, _FLAG_PLACE))
     has_flag = _tag(flag).equals(_abi.BOOL) & (flag[0] & 1).differs(0)
     least = k.select(has_flag, state[_LEAST_SIZE_WITH_FLAG], state[_LEAST_SIZE])
     size = k.spill([least])  # which a query that fails leaves as it is
@@ -143,9 +147,10 @@ class Gate:
     def __init__(self, override: Override) -> None:
         parameters, self._least = override.parameters, override.least
         self._state = np.zeros(_SLOTS + (1 << _SLOT_BITS), np.int64)
-        self._state[_ARGUMENTS] = len(parameters)
-        self._state[[_X, _FLAG]] = parameters.index("x"), parameters.index(self._least.flag or "x")
-        self._numbers = {TOO_SMALL: _SMALL}
+        self._state[_ARGUMENT_COUNT] = len(parameters)
+        self._state[_X_PLACE] = parameters.index("x")
+        self._state[_FLAG_PLACE] = parameters.index(self._least.flag or "x")  # x is no bool, so it never counts as set
+        self._reason_numbers = {TOO_SMALL: _SMALL}
         self._unused_numbers = count(_SMALL + 1)
         self._drained: dict[int, int] = {}
         symbols = {name: _abi.address_of(name) for name in (*_QUERIES, _SIZE_QUERY, "pthread_setspecific")}
@@ -156,9 +161,9 @@ class Gate:
     def address(self) -> int:
         return self._code.address
 
-    def aim(self, original: _abi.BoxedKernel, python: _abi.BoxedKernel, settings: Settings) -> None:
+    def set_kernels(self, original: _abi.BoxedKernel, python: _abi.BoxedKernel, settings: Settings) -> None:
         """Stand before two kernels, which the caller keeps alive. What is learned holds only for the same settings."""
-        self._state[_ORIGINAL:_ARGUMENTS] = *_abi.boxed_call(original), *_abi.boxed_call(python)
+        self._state[_ORIGINAL : _PYTHON + 2] = *_abi.boxed_call(original), *_abi.boxed_call(python)
         self._state[_SALT] = hash(settings)
         self._state[_LEAST_SIZE] = 0 if settings.force else self._least.size
         self._state[_LEAST_SIZE_WITH_FLAG] = self._least.size_with_flag
@@ -166,14 +171,14 @@ class Gate:
     def pass_on_from_now(self, reason: str) -> None:
         """Of calls like the one that this thread has just brought to Python."""
         fingerprint = _abi.library().pthread_getspecific(_thread_key())
-        if reason not in self._numbers:
-            self._numbers.setdefault(reason, next(self._unused_numbers))
-        if fingerprint and (number := self._numbers[reason]) <= _REASON_MASK:
+        if reason not in self._reason_numbers:
+            self._reason_numbers.setdefault(reason, next(self._unused_numbers))
+        if fingerprint and (number := self._reason_numbers[reason]) <= _REASON_MASK:
             self._state[_SLOTS + (fingerprint % 2**64 >> 64 - _SLOT_BITS)] = fingerprint | number
 
     def drain(self) -> Iterator[tuple[str, int]]:
         """The reasons and numbers of the calls passed on since the last time."""
-        for reason, number in self._numbers.copy().items():
+        for reason, number in self._reason_numbers.copy().items():
             total = int(self._state[_COUNTS + number]) if number <= _REASON_MASK else 0
             if fresh := total - self._drained.get(number, 0):
                 self._drained[number] = total

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, is_grad_enabled
@@ -46,8 +46,9 @@ def kernel_for(
     override: Override, original: Callable[..., object], on_declining: Callable[[str], None]
 ) -> Callable[..., object]:
     """`on_declining` hears the reason for passing a call on, if it holds for all with the same fingerprint."""
-    name, context, composite = override.label, override.context, override.composite
-    pick, others, unread, run = override.tensor_picker(), override.literals, len(override.unread), override.run
+    name, context, composite = override.reported_name, override.context, override.composite
+    pick_tensors, literal_places = override.tensor_picker(), override.literal_places
+    unread, run = len(override.unread), override.run
     unseen_by_gates = _UNSEEN_BY_GATES if context is None else (*_UNSEEN_BY_GATES, AMBIGUOUS)
     taken = name, TAKEN
 
@@ -58,11 +59,11 @@ def kernel_for(
         return original(*args)
 
     @hidden_from_dynamo
-    def kernel(*args: Any) -> object:
-        tensors, absent = _given(pick(args))
+    def kernel(*args: object) -> object:
+        tensors, absent = _given(pick_tensors(args))
         if composite and is_observed(tensors):
             return pass_on(OBSERVED, args)
-        chosen, literals = settings, cache.quick_key(args[others])
+        chosen, literals = settings, cache.quick_key(args[literal_places])
         label = override, chosen, absent, literals, composite and is_grad_enabled(), context and context()
         found = recall(label, tensors)
         if found is None and literals is not None and not (_has_names and any(map(_has_names, tensors))):

@@ -57,13 +57,12 @@ class Override:
         return ["x" if name in ("self", "input") else name for name in names]
 
     @property
-    def label(self) -> str:
-        """Its name in the report."""
+    def reported_name(self) -> str:
         return self.name.partition(".")[0].lstrip("_")
 
     @property
-    def literals(self) -> slice:
-        """The arguments that are not tensors, which every schema has side by side."""
+    def literal_places(self) -> slice:
+        """Of the arguments that are not tensors, which every schema has side by side."""
         schema = self.operator._schema
         places = [place for place, argument in enumerate(schema.arguments) if "Tensor" not in str(argument.type)]
         return slice(places[0], places[-1] + 1) if places else slice(0)

@@ -58,7 +58,9 @@ def _split_batch_norms(graph: Graph) -> None:
         results = [user for user in norm.users if user.args[1] == 0]
         if len(results) != 1 or reason_to_decline(norm) is not None:
             continue
-        (y,), (x, weight, bias, *_), (traced, vector, *_) = results, norm.args, tensors_of(norm)
+        (y,) = results
+        x, weight, bias = norm.args[:3]
+        traced, vector = tensors_of(norm)[:2]
         if traced_layout(vector).dtype != arithmetic_type(traced_layout(traced).dtype):  # the statistics are rounded
             continue
         mean, inverse_deviation = (call_before(y, operator.getitem, norm, n, value=vector) for n in (1, 2))
@@ -84,12 +86,12 @@ def _drop_indices(graph: Graph) -> None:
     """A max pool's gradient finds the winners again, in x, which it gets anyway."""
     for name in MAX_POOLS:
         for node in _calls(graph, getattr(aten, f"{name}_backward").default):
-            dy, x, *options, indices = node.args
-            pool = cast(Node, indices).args[0] if cast(Node, indices).target is operator.getitem else None
-            if isinstance(pool, Node) and pool.target is getattr(aten, name).default and has_kernels(cast(Node, x)):
+            dy, x, *options, indices = cast(Sequence[Node], node.args)
+            pool = indices.args[0] if indices.target is operator.getitem else None
+            if isinstance(pool, Node) and pool.target is getattr(aten, name).default and has_kernels(x):
                 _replace(node, functions.max_pool_backward, name, dy, x, *(options or pool.args[1:]))
-                if not cast(Node, indices).users:
-                    graph.erase_node(cast(Node, indices))
+                if not indices.users:
+                    graph.erase_node(indices)
 
 
 def _drop_restriding(graph: Graph) -> None:
@@ -132,7 +134,7 @@ def _order_gradients(graph: Graph, forward_outputs: int) -> None:
         if gradient is None or not (has_kernels(x) and has_kernels(gradient)):
             continue
         (wanted,), (traced,) = tensors_of(x), tensors_of(gradient)
-        if _telling_order(wanted) != _telling_order(traced):
+        if _order_without_unit_axes(wanted) != _order_without_unit_axes(traced):
             order = traced_order(wanted)
             results[place] = call_before(output, functions.in_order, gradient, order, value=dense_like(traced, order))
     output.update_arg(0, results)
@@ -142,5 +144,5 @@ def dense_like(tensor: Tensor, order: Sequence[int]) -> Tensor:
     return tensor.new_empty([tensor.shape[dim] for dim in order]).permute([*map(order.index, range(len(order)))])
 
 
-def _telling_order(tensor: Tensor) -> list[int]:
+def _order_without_unit_axes(tensor: Tensor) -> list[int]:
     return [dim for dim in traced_order(tensor) if hint(tensor.shape[dim]) > 1]

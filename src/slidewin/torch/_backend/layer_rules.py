@@ -24,7 +24,7 @@ from slidewin.torch._rules import Sizes, require
 
 ConvOptions = tuple[Sizes, Sizes, Sizes, bool, Sizes, int]
 BackwardOptions = tuple[Sizes, Sizes, Sizes, bool, Sizes, int, Sequence[bool]]
-_PLAIN_SUM = "slidewin plain sum"
+_PLAIN_SUM = "slidewin_plain_sum"
 """A key of a node's `meta`."""
 
 PoolMaker = Callable[..., pool.Pool]
@@ -55,10 +55,11 @@ def _conv_of(
     groups: int,
 ) -> conv.Conv:
     rank = len(inputs[1].shape) - 2
-    steps, pads, spacings, extras = (_per_axis(each, rank) for each in (stride, padding, dilation, output_padding))
+    stride, padding, dilation = (_per_axis(each, rank) for each in (stride, padding, dilation))
     if transposed:
-        return _if_faster(conv.conv_transpose(_layouts(*inputs), steps, pads, extras, groups, spacings))
-    return _if_faster(conv.conv(_layouts(*inputs), steps, pads, spacings, groups))
+        output_padding = _per_axis(output_padding, rank)
+        return _if_faster(conv.conv_transpose(_layouts(*inputs), stride, padding, output_padding, groups, dilation))
+    return _if_faster(conv.conv(_layouts(*inputs), stride, padding, dilation, groups))
 
 
 @rule_for(aten.convolution.default, among=LAYERS)
@@ -78,7 +79,8 @@ def keep_plain_sums(graph: Graph) -> None:
 def _convolution_backward(
     site: Site, dy: Buffer, x: Buffer, weight: Buffer, bias_shape: Sizes | None, *options: *BackwardOptions
 ) -> Sequence[Buffer | None]:
-    builder, op, (wants_x, wants_weight, wants_bias) = site.builder, _conv_of([x, weight], *options[:-1]), options[-1]
+    builder, op = site.builder, _conv_of([x, weight], *options[:-1])
+    wants_x, wants_weight, wants_bias = options[-1]
     require((dy.dtype, dy.shape) == (op.dtype, op.out_shape), "the shapes do not fit")
     if runs_depthwise(op):
         dy = builder.with_lanes_of(x, dy)
@@ -127,10 +129,8 @@ def _max_pool(
     dilation: Sizes = (1,),
     ceil_mode: bool = False,
 ) -> pool.Pool:
-    sizes, steps, pads, spacings = (
-        _per_axis(each, rank) for each in (kernel_size, stride or kernel_size, padding, dilation)
-    )
-    return pool.fixed_pool(_layouts(x), "max", sizes, steps, pads, spacings, ceil_mode)
+    window = [_per_axis(each, rank) for each in (kernel_size, stride or kernel_size, padding, dilation)]
+    return pool.fixed_pool(_layouts(x), "max", *window, ceil_mode)
 
 
 def _avg_pool(

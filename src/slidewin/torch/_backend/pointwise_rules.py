@@ -57,8 +57,10 @@ def _times(x: Term, factor: float) -> Term:
 
 def _clamp(x: Formula, min: Term | None = None, max: Term | None = None) -> Formula:
     for limit, bound in (at_least, min), (at_most, max):
-        if bound is not None:
-            x = where(equals(bound, bound), limit(x, bound), bound) if isinstance(bound, Formula) else limit(x, bound)
+        if isinstance(bound, Formula):  # an element of which may be NaN, and is then the result
+            x = where(equals(bound, bound), limit(x, bound), bound)
+        elif bound is not None:
+            x = limit(x, bound)
     return x
 
 

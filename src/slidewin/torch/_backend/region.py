@@ -36,7 +36,15 @@ from slidewin.torch._backend.rules import (
     traced_layout,
     traced_order,
 )
-from slidewin.torch._backend.saved import ANY_ORDER, SAVED, SPACING, SPENT, Results, restore_traced_order, spare_places
+from slidewin.torch._backend.saved import (
+    ANY_ORDER,
+    SAVED,
+    SPACING,
+    SPENT,
+    ResultAllocator,
+    restore_traced_order,
+    spare_places,
+)
 from slidewin.torch._rules import Declined, require
 
 Argument = Tensor | int | float
@@ -76,7 +84,7 @@ class RegionNetwork:
             values[node] = _input(builder, argument) if isinstance(argument, Tensor) else argument
         outputs = cast(Sequence[Node], graph.output_node().args[0])
         tensors = {node for node in outputs if not is_number(node)}
-        self.results = Results()
+        self.results = ResultAllocator()
         for node in graph.nodes:
             if node.op == "call_function":
                 values[node] = apply_rule(builder, node, values)
@@ -86,14 +94,16 @@ class RegionNetwork:
         self.network: Network = optimised(builder.network)
 
     def _add_result(self, builder: NetworkBuilder, node: Node, array: Buffer) -> None:
-        keeps_order, builder.names = node.meta[ANY_ORDER], ("copy",)
-        form = builder.result(array, views.order_of(array) if keeps_order else traced_order(tensors_of(node)[0]))
+        keeps_order = node.meta[ANY_ORDER]
+        order = views.order_of(array) if keeps_order else traced_order(tensors_of(node)[0])
+        builder.names = ("copy",)
+        form = builder.result(array, order)
         self.results.add(form, is_saved=keeps_order and SAVED in node.meta)
 
 
 def _input(builder: NetworkBuilder, tensor: Tensor) -> Buffer:
     require(describe([tensor]) is not None, "a tensor is not plain")
-    traced_layout(tensor)
+    traced_layout(tensor)  # which declines what has no kernels
     return builder.input(layout_of(tensor))
 
 
@@ -120,7 +130,7 @@ class RegionProgram:
 
     __slots__ = ("__weakref__", "executable", "nbytes", "numbers", "results")
 
-    def __init__(self, executable: Executable | None, results: Results, numbers: list[Value]) -> None:
+    def __init__(self, executable: Executable | None, results: ResultAllocator, numbers: list[Value]) -> None:
         self.executable, self.results, self.numbers = executable, results, numbers
         self.nbytes = 0 if executable is None else executable.nbytes
 
@@ -165,18 +175,18 @@ class Region(torch.nn.Module):
 
     def lower(self, arguments: Sequence[Argument]) -> tuple[RegionNetwork, Lowered, dict[int, int]]:
         """Also gives the addresses of the program's residents."""
-        written = RegionNetwork(self.graph, [*self.constants, *arguments])
-        lowered = Lowered(written.network, host_target(), range(len(self.constants)))
-        return written, lowered, self.residents.addresses_for(lowered, self._locate, team())
+        built = RegionNetwork(self.graph, [*self.constants, *arguments])
+        lowered = Lowered(built.network, host_target(), range(len(self.constants)))
+        return built, lowered, self.residents.addresses_for(lowered, self._locate, team())
 
     @_without_collection()
     def _compile(self, arguments: Sequence[Argument], spare: dict[int, int]) -> RegionProgram:
         try:
-            written, lowered, residents = self.lower(arguments)
+            built, lowered, residents = self.lower(arguments)
         except Declined:
-            return RegionProgram(None, Results(), [])
+            return RegionProgram(None, ResultAllocator(), [])
         lent = places_in_spent_inputs(lowered.program, spare, SPACING) if spare else {}
-        return RegionProgram(Executable(lowered.program, residents, lent), written.results, written.numbers)
+        return RegionProgram(Executable(lowered.program, residents, lent), built.results, built.numbers)
 
     def _locate(self, constant: int) -> int:
         check_storage(self.constants[constant])

@@ -116,7 +116,7 @@ def reason_to_decline(node: Node) -> str | None:
         require(node.target in RULES or node.target is aten.sym_size.int, "no kernel for this operator")
         values = {each: _traced_value(builder, each.meta.get("val")) for each in node.all_input_nodes}
         for tensor in tensors_of(node)[:1]:
-            traced_layout(tensor)
+            traced_layout(tensor)  # which declines what has no kernels
         value = apply_rule(builder, node, values)
         if isinstance(value, (list, tuple)) and not isinstance(value, Buffer):
             wanted = [value[cast(int, user.args[1])] for user in node.users if user.target is operator.getitem]
@@ -145,7 +145,8 @@ def traced_layout(tensor: Tensor) -> Layout:
 
 def traced_order(tensor: Tensor) -> Shape:
     """Of its axes, from the outermost on."""
-    return axis_order(*traced_layout(tensor)[1:3])
+    layout = traced_layout(tensor)
+    return axis_order(layout.shape, layout.strides)
 
 
 def _traced_value(builder: NetworkBuilder, traced: object) -> Value:

@@ -38,8 +38,8 @@ def restore_traced_order(node: Node) -> None:
         user.replace_input_with(node, restored)
 
 
-class Results:
-    """A region's new tensors."""
+class ResultAllocator:
+    """Makes the tensors that a call of a region gives."""
 
     __slots__ = ("_blueprints", "_saved_bytes")
 

@@ -36,7 +36,7 @@ TIMELINE: ContextVar[Timeline | None] = ContextVar("slidewin_timeline", default=
 _WARM_UPS, _LEAST_RUNS, _MOST_RUNS, _SECONDS = 2, 3, 25, 1.0
 
 
-class _Left(NamedTuple):
+class _PyTorchStep(NamedTuple):
     """A step that is left to PyTorch."""
 
     name: str
@@ -44,7 +44,7 @@ class _Left(NamedTuple):
     reason: str
 
 
-_OUTSIDE = _Left("Python", None, "Dynamo's guards, and code that it did not trace")
+_OUTSIDE = _PyTorchStep("Python", None, "Dynamo's guards, and code that it did not trace")
 
 
 class _Clocked:
@@ -54,8 +54,8 @@ class _Clocked:
     """
 
     def __init__(self, region: Region, arguments: Sequence[Argument]) -> None:
-        written, lowered, residents = region.lower(arguments)
-        self.steps, self._readings = written.network.steps, list[tuple[int, float]]()
+        built, lowered, residents = region.lower(arguments)
+        self.steps, self._readings = built.network.steps, list[tuple[int, float]]()
         self._read_clock = ctypes.CFUNCTYPE(None, ctypes.c_int64)(
             lambda place: self._readings.append((place, perf_counter()))
         )
@@ -63,7 +63,7 @@ class _Clocked:
             place for place, step in enumerate(self.steps) if step.names or isinstance(step.work, graph.Copy)
         ] or [0]
         self._insert_clocks(lowered)
-        self._compiled = RegionProgram(Executable(lowered.program, residents), written.results, written.numbers)
+        self._compiled = RegionProgram(Executable(lowered.program, residents), built.results, built.numbers)
 
     def _insert_clocks(self, lowered: Lowered) -> None:
         function, program = ctypes.cast(self._read_clock, ctypes.c_void_p).value or 0, lowered.program
@@ -91,8 +91,8 @@ class _Clocked:
 
 class Timeline:
     def __init__(self) -> None:
-        self._laps: dict[Hashable, tuple[graph.Step | _Left, list[float]]] = {}
-        self._met: Counter[Hashable] = Counter()
+        self._times: dict[Hashable, tuple[graph.Step | _PyTorchStep, list[float]]] = {}
+        self._visits: Counter[Hashable] = Counter()
         """In this call of the model, which may come to a graph more than once."""
         self._clocked: dict[RegionProgram, _Clocked] = {}
         self._last = perf_counter()
@@ -101,15 +101,15 @@ class Timeline:
         """Each step's time is its median over some calls."""
         for _ in range(_WARM_UPS):
             self._time(call)
-        self._laps.clear()
+        self._times.clear()
         runs, end = 0, perf_counter() + _SECONDS
         while runs < _LEAST_RUNS or (runs < _MOST_RUNS and perf_counter() < end):
             self._time(call)
             runs += 1
-        return Explanation([_described(step, statistics.median(times)) for step, times in self._laps.values()])
+        return Explanation([_described(step, statistics.median(times)) for step, times in self._times.values()])
 
     def run(self, module: GraphModule, arguments: Sequence[object]) -> object:
-        self._lap(module, _OUTSIDE, perf_counter() - self._last)
+        self._record(module, _OUTSIDE, perf_counter() - self._last)
         results = _TimedInterpreter(module, self).run(*arguments)
         self._last = perf_counter()
         return results
@@ -119,7 +119,9 @@ class Timeline:
         results = found and self._run_clocked(region, arguments, *found)
         if results is None:
             results = region(*arguments)
-            self._lap(region, _Left("region", None, "no program for these tensors or values"), perf_counter() - start)
+            self._record(
+                region, _PyTorchStep("region", None, "no program for these tensors or values"), perf_counter() - start
+            )
         return results
 
     def _run_clocked(
@@ -130,26 +132,26 @@ class Timeline:
         clocked = self._clocked[compiled]
         results, by_place = clocked.run(addresses)
         for place, seconds in by_place.items():
-            self._lap((compiled, place), clocked.steps[place], seconds)
+            self._record((compiled, place), clocked.steps[place], seconds)
         return results
 
-    def note(self, node: Node, result: object, seconds: float) -> None:
+    def record_node(self, node: Node, result: object, seconds: float) -> None:
         first = result[0] if isinstance(result, (tuple, list)) and result else result
         shape = tuple(first.shape) if isinstance(first, Tensor) else None
-        self._lap(node, _Left(name_of(node), shape, node.meta[REASON]), seconds)
+        self._record(node, _PyTorchStep(name_of(node), shape, node.meta[REASON]), seconds)
 
     def _time(self, call: Callable[[], object]) -> None:
-        self._met.clear()
+        self._visits.clear()
         token, self._last = TIMELINE.set(self), perf_counter()
         try:
             call()
         finally:
             TIMELINE.reset(token)
-        self._lap(None, _OUTSIDE, perf_counter() - self._last)
+        self._record(None, _OUTSIDE, perf_counter() - self._last)
 
-    def _lap(self, key: Hashable, step: graph.Step | _Left, seconds: float) -> None:
-        self._met[key] += 1
-        self._laps.setdefault((key, self._met[key]), (step, []))[1].append(seconds)
+    def _record(self, key: Hashable, step: graph.Step | _PyTorchStep, seconds: float) -> None:
+        self._visits[key] += 1
+        self._times.setdefault((key, self._visits[key]), (step, []))[1].append(seconds)
 
 
 class _TimedInterpreter(Interpreter):
@@ -169,12 +171,12 @@ class _TimedInterpreter(Interpreter):
         args, kwargs = self.fetch_args_kwargs_from_env(node)
         start = perf_counter()
         result = node.target(*args, **kwargs)
-        self._timeline.note(node, result, perf_counter() - start)
+        self._timeline.record_node(node, result, perf_counter() - start)
         return result
 
 
-def _described(step: graph.Step | _Left, seconds: float) -> Step:
-    if isinstance(step, _Left):
+def _described(step: graph.Step | _PyTorchStep, seconds: float) -> Step:
+    if isinstance(step, _PyTorchStep):
         return Step((step.name,), step.shape, seconds, None, step.reason)
     shape = (step.operands[0] if isinstance(step.work, graph.Sum) else step.output).shape
     return Step(step.names or ("copy",), shape, seconds, floor_of(step), "")

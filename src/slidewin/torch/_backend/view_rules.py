@@ -68,7 +68,9 @@ def _unsqueeze(site: Site, x: Buffer, dim: int) -> Buffer:
 
 @rule_for(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims, among=VIEWS)
 def squeeze(site: Site, x: Buffer, dim: Sequence[int] | int | None = None) -> Buffer:
-    named = range(len(x.shape)) if dim is None else [dim] if isinstance(dim, int) else dim
+    if dim is None:
+        dim = range(len(x.shape))
+    named = [dim] if isinstance(dim, int) else dim
     dims = [dim_of(x, each) for each in named]
     return site.builder.reshape(x, tuple([size for each, size in enumerate(x.shape) if size > 1 or each not in dims]))
 

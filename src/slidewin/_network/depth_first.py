@@ -52,9 +52,8 @@ class _OpenLoop:
     def take(self, step: Step) -> bool:
         """Whether the step has found a place in, before or after the loop."""
         read = {array.number for array in step.reads}
-        nbytes = _largest_nbytes(
-            [*step.reads, *step.writes] if parts.batch_size(step) == 1 else parts.batched_arrays(step)
-        )
+        arrays = [*step.reads, *step.writes] if parts.batch_size(step) == 1 else parts.batched_arrays(step)
+        nbytes = _largest_nbytes(arrays)
         is_small = nbytes < _SMALL_SHARE * TURN_BYTES
         if is_small and read.isdisjoint(self._written) and read.isdisjoint(self._unfinished):
             self.before.append(step)

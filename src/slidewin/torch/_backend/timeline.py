@@ -45,6 +45,7 @@ class _PyTorchStep(NamedTuple):
 
 
 _OUTSIDE = _PyTorchStep("Python", None, "Dynamo's guards, and code that it did not trace")
+_DECLINED_REGION = _PyTorchStep("region", None, "no program for these tensors or values")
 
 
 class _Clocked:
@@ -119,9 +120,7 @@ class Timeline:
         results = found and self._run_clocked(region, arguments, *found)
         if results is None:
             results = region(*arguments)
-            self._record(
-                region, _PyTorchStep("region", None, "no program for these tensors or values"), perf_counter() - start
-            )
+            self._record(region, _DECLINED_REGION, perf_counter() - start)
         return results
 
     def _run_clocked(

@@ -129,8 +129,9 @@ def _max_pool(
     dilation: Sizes = (1,),
     ceil_mode: bool = False,
 ) -> pool.Pool:
-    window = [_per_axis(each, rank) for each in (kernel_size, stride or kernel_size, padding, dilation)]
-    return pool.fixed_pool(_layouts(x), "max", *window, ceil_mode)
+    window = kernel_size, stride or kernel_size, padding, dilation
+    kernel_size, stride, padding, dilation = (_per_axis(each, rank) for each in window)
+    return pool.fixed_pool(_layouts(x), "max", kernel_size, stride, padding, dilation, ceil_mode)
 
 
 def _avg_pool(

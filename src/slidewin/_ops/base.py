@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import compress, product
-from typing import TYPE_CHECKING, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Literal, Protocol, Self, TypeVar
 
 from slidewin._core.memory import Form, Layout
 
@@ -21,6 +21,13 @@ if TYPE_CHECKING:
 Operand = TypeVar("Operand")
 """A tensor, or its form."""
 Result = TypeVar("Result")
+GradientKind = Literal["kernel", "linear", "composite"]
+"""What an operation's `gradients` does with dy and the saved tensors.
+
+    kernel      only hands them to `run`, as they are
+    linear      the same, for a linear operation, which autograd can record for a higher derivative
+    composite   anything else, such as applying PyTorch's operators to them
+"""
 
 OPERATIONS: dict[str, Callable[..., Operation]] = {}
 FUNCTIONS: dict[str, Function] = {}
@@ -97,14 +104,8 @@ class Differentiable(Operation):
         return inputs
 
     @property
-    def has_gradient_kernel(self) -> bool:
-        """Whether `gradients` only hands dy and the saved tensors to `run`, as they are."""
-        return False
-
-    @property
-    def has_linear_gradient(self) -> bool:
-        """Whether `gradients` only runs a linear operation, which autograd can record for a higher derivative."""
-        return False
+    def gradient_kind(self) -> GradientKind:
+        return "composite"
 
     def gradients(self, run: Runner, needed: Sequence[bool], dy: Tensor, *saved: Tensor) -> Gradients:
         """One for each input, as quickly as possible."""
@@ -122,7 +123,7 @@ class Linear(Differentiable):
 
     __slots__ = ()
 
-    has_linear_gradient = True
+    gradient_kind: GradientKind = "linear"
 
     @abstractmethod
     def adjoint(self) -> Differentiable: ...

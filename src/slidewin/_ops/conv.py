@@ -24,7 +24,7 @@ from slidewin._ops.base import Differentiable, Function, ParameterGradients, Run
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from slidewin._ops.base import Gradients, Tensors
+    from slidewin._ops.base import GradientKind, Gradients, Tensors
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,8 +84,8 @@ class Conv(Differentiable):
         return (Form(self.dtype, self.out_shape, self.order),)
 
     @property
-    def has_gradient_kernel(self) -> bool:
-        return True
+    def gradient_kind(self) -> GradientKind:
+        return "kernel"
 
     def gradients(self, run: Runner, needed: Sequence[bool], dy: Tensor, *saved: Tensor) -> Gradients:
         op = ConvGradient(self, needed[0], needed[1], self.has_bias and needed[2])

@@ -23,7 +23,7 @@ from slidewin._ops.base import Differentiable, Operand, ParameterGradients, Runn
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from slidewin._ops.base import Gradients, Tensors
+    from slidewin._ops.base import GradientKind, Gradients, Tensors
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,8 +100,8 @@ class Norm(Differentiable):
         return inputs[0], *results[1:3], *self._affine(inputs)
 
     @property
-    def has_gradient_kernel(self) -> bool:
-        return True
+    def gradient_kind(self) -> GradientKind:
+        return "kernel"
 
     def gradients(self, run: Runner, needed: Sequence[bool], dy: Tensor, *saved: Tensor) -> Gradients:
         wants_weight = self.has_weight and self._affine(needed)[0]

@@ -20,7 +20,7 @@ from slidewin._ops.reductions import NORMS, Reduction, norm_name, reduction_name
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from slidewin._ops.base import Gradients, Tensors
+    from slidewin._ops.base import GradientKind, Gradients, Tensors
 
 MAX_DIVISOR = 2**31 - 1
 
@@ -109,19 +109,19 @@ class Pool(Differentiable):
         return self.reduction in ("avg", "sum") and not self.skips_nan
 
     @property
-    def has_gradient_kernel(self) -> bool:
-        """Max and min then save their argmax, and a sum or an average nothing. Any other pool saves its input."""
+    def _has_adjoint(self) -> bool:
+        """Whether `PoolGradient` is the whole gradient. It reads any argmax, where other pools need their input."""
         return self.argmax is not None or (self.is_linear and self.result is None)
 
     @property
-    def has_linear_gradient(self) -> bool:
-        return self.has_gradient_kernel
+    def gradient_kind(self) -> GradientKind:
+        return "linear" if self._has_adjoint else "composite"
 
     def saved(self, inputs: Sequence[Operand], results: Sequence[Operand]) -> Sequence[Operand]:
-        return results[1:] if self.has_gradient_kernel else inputs
+        return results[1:] if self._has_adjoint else inputs
 
     def gradients(self, run: Runner, needed: Sequence[bool], dy: Tensor, *saved: Tensor) -> Gradients:
-        if self.has_gradient_kernel:
+        if self._has_adjoint:
             return run(PoolGradient(self._as_average()), dy, *saved)
         if self.reduction in ("avg", "sum"):
             return [self._sum_gradient(run, dy, *saved)]
@@ -217,7 +217,7 @@ class Pool(Differentiable):
         return max(self.min_count or 0, 0 if is_sum else 1)
 
     def standard_gradients(self, needed: Sequence[bool], dy: Tensor, *saved: Tensor) -> Gradients:
-        if self.has_gradient_kernel:
+        if self._has_adjoint:
             return PoolGradient(self).standard(dy, *saved)
         return Differentiable.standard_gradients(self, needed, dy, *saved)
 

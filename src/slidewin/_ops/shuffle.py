@@ -12,16 +12,16 @@ from slidewin._core.dtypes import ITEMSIZE, DType
 from slidewin._core.memory import Form, Layout, axis_order
 from slidewin._core.window import Shape
 from slidewin._ops import arguments as check
-from slidewin._ops.base import Differentiable, Function, Operand, Runner
+from slidewin._ops.base import Function, Linear
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from slidewin._ops.base import Gradients, Tensors
+    from slidewin._ops.base import Tensors
 
 
 @dataclass(frozen=True, slots=True)
-class Shuffle(Differentiable):
+class Shuffle(Linear):
     dtype: DType
     order: Shape
     factors: Shape
@@ -41,18 +41,9 @@ class Shuffle(Differentiable):
         shape = tuple([math.prod([self.factors[number] for number in axis]) for axis in axes])
         return Form(self.dtype, shape, self.order)
 
-    def inverse(self) -> Shuffle:
+    def adjoint(self) -> Shuffle:
+        """Of a permutation, that is its inverse."""
         return replace(self, source=self.target, target=self.source)
-
-    def saved(self, inputs: Sequence[Operand], results: Sequence[Operand]) -> Sequence[Operand]:
-        return ()
-
-    @property
-    def has_gradient_kernel(self) -> bool:
-        return True
-
-    def gradients(self, run: Runner, needed: Sequence[bool], dy: Tensor, *saved: Tensor) -> Gradients:
-        return run(self.inverse(), dy)
 
     def standard(self, *inputs: Tensor) -> Tensors:
         import torch
@@ -61,9 +52,6 @@ class Shuffle(Differentiable):
         split = inputs[0].reshape([self.factors[number] for number in before])
         moved = split.permute([before.index(number) for number in after])
         return (moved.clone(memory_format=torch.contiguous_format).view(self.results()[0].shape),)
-
-    def standard_gradients(self, needed: Sequence[bool], dy: Tensor, *saved: Tensor) -> Gradients:
-        return self.inverse().standard(dy)
 
 
 def channel_shuffle(operands: Sequence[Layout], groups: object, channel_axis: object = None) -> Shuffle:
@@ -87,7 +75,7 @@ def pixel_unshuffle(operands: Sequence[Layout], factor: object, channel_axis: ob
     size, channel, plane = _pixel_arguments(shape, factor, channel_axis)
     if any(shape[dim] % size for dim in plane):
         raise ValueError(check.complaint("factor", factor, shape, "must divide the height and the width"))
-    return _channels_to_pixels(x, {dim: shape[dim] // size for dim in plane}, size, channel, plane).inverse()
+    return _channels_to_pixels(x, {dim: shape[dim] // size for dim in plane}, size, channel, plane).adjoint()
 
 
 def _pixel_arguments(shape: Shape, factor: object, channel_axis: object) -> tuple[int, int, Shape]:

@@ -62,13 +62,13 @@ class Slidewin(torch.autograd.Function):
         if dy is None:
             return (None,) * len(ctx.needs_input_grad)
         op, needed, saved = ctx.op, ctx.needs_input_grad[1:], ctx.saved_tensors
-        is_linear = op.has_linear_gradient
-        is_standard = (is_grad_enabled() and not is_linear) or needs_standard_operators((dy, *saved))
-        if is_standard or not op.has_gradient_kernel:  # a kernel's lookup makes the same checks
+        kind = op.gradient_kind
+        is_standard = (is_grad_enabled() and kind != "linear") or needs_standard_operators((dy, *saved))
+        if is_standard or kind == "composite":  # a kernel's lookup makes the same checks
             _check_saved(op, dy, saved)
         if is_standard:
             return None, *op.standard_gradients(needed, dy, *saved)
-        return None, *op.gradients(_run_linear if is_linear else run_kernels, needed, dy, *saved)
+        return None, *op.gradients(_run_linear if kind == "linear" else run_kernels, needed, dy, *saved)
 
 
 def _run_linear(op: Operation, *inputs: Tensor) -> Sequence[Tensor]:
@@ -76,6 +76,8 @@ def _run_linear(op: Operation, *inputs: Tensor) -> Sequence[Tensor]:
     assert isinstance(op, Differentiable)
     dy = inputs[0]
     if dy.is_cuda and not op.has_cuda_kernels:
+        check_forms(op.inputs(), [layout_of(tensor) for tensor in inputs])
+        check_memory(inputs)
         return op.standard(*inputs)
     results = run_kernels(op, *inputs)
     return with_gradients(op, inputs, results, returned=1) if is_grad_enabled() and dy.requires_grad else results

@@ -58,13 +58,12 @@ def real(name: str, value: object, shape: Shape, least: float = -math.inf) -> fl
         raise TypeError(complaint(name, value, shape, f"must be a number, not {type(value).__name__}"))
     number = float(value)
     if not math.isfinite(number) or number < least:
-        raise ValueError(
-            complaint(name, value, shape, f"must be at least {least}" if number < least else "is not finite")
-        )
+        problem = f"must be at least {least}" if number < least else "is not finite"
+        raise ValueError(complaint(name, value, shape, problem))
     return number
 
 
-def divisor(name: str, value: object, channels: int, shape: Shape) -> int:
+def group_count(name: str, value: object, channels: int, shape: Shape) -> int:
     count = integer(name, value, shape, least=1)
     if channels % count:
         raise ValueError(complaint(name, value, shape, f"does not divide the {channels} channels"))
@@ -173,7 +172,7 @@ def _padding_pair(item: object, whole: object, length: int, extent: int, stride:
     return before, after
 
 
-def stand_in(length: int) -> int:
+def nonzero_length(length: int) -> int:
     """An empty axis may turn out to do nothing. Until it is refused or dropped, it counts as one element."""
     return 1 if length == 0 else length
 
@@ -182,26 +181,28 @@ def fixed_window(
     shape: Shape,
     dims: Shape,
     sizes: Sequence[int],
+    *,
     stride: object,
     padding: object,
     dilation: object,
-    ceil_mode: bool,
-    label: tuple[str, object],
+    source: tuple[str, object],
+    ceil_mode: bool = False,
     is_bordered: bool = False,
 ) -> Window:
-    """A checked window of `sizes` taps. `label` names the argument that gave them, with its value."""
+    """A checked window of `sizes` taps. For messages, `source` names what gave them, and has its value."""
     rank = len(dims)
     strides = sizes if stride is None else positive_per_axis("stride", stride, rank, shape)
     dilations = positive_per_axis("dilation", dilation, rank, shape)
     pads = per_axis("padding", padding, rank, shape)
     axes = []
     for dim, size, step, spacing, pad in zip(dims, sizes, strides, dilations, pads, strict=True):
-        length = stand_in(shape[dim])
+        length = nonzero_length(shape[dim])
         before, after = _padding_pair(pad, padding, length, (size - 1) * spacing + 1, step, shape)
         axes.append(fixed_axis(length, size, step, spacing, before, after, ceil_mode, is_bordered))
 
     def refuse(problem: str) -> ValueError:
-        window = f"{label[0]}{label[1]!r} with dilation={dilation!r} and padding={padding!r}"
+        name, value = source
+        window = f"{name}{value!r} with dilation={dilation!r} and padding={padding!r}"
         return ValueError(f"{window} {problem} (input shape {shape})")
 
     if math.prod([axis.extent for axis in axes]) > MAX_WINDOW and any(axis.extent > axis.length for axis in axes):
@@ -233,11 +234,8 @@ def transposed_axes(
     for dim, size, step, spacing, pad, extra in zip(
         dims, weight_shape[2:], strides, dilations, pads, extras, strict=True
     ):
-        added, count, extent = (
-            integer("output_padding", extra, shape, 0, output_padding),
-            shape[dim],
-            (size - 1) * spacing + 1,
-        )
+        added = integer("output_padding", extra, shape, least=0, whole=output_padding)
+        count, extent = shape[dim], (size - 1) * spacing + 1
         if added >= max(step, spacing):
             raise ValueError(
                 complaint("output_padding", output_padding, shape, "must be below the stride or the dilation")
@@ -270,8 +268,5 @@ def not_empty(shape: Shape, dims: Shape) -> None:
 def result_size(out_shape: Shape, shape: Shape, name: str, value: object) -> None:
     size = math.prod([max(1, extent) for extent in out_shape])
     if size > MAX_RESULT and size > MAX_GROWTH * math.prod([max(1, extent) for extent in shape]):
-        raise ValueError(
-            complaint(
-                name, value, shape, f"gives a result of shape {out_shape}, past the limit of {MAX_RESULT} elements"
-            )
-        )
+        problem = f"gives a result of shape {out_shape}, past the limit of {MAX_RESULT} elements"
+        raise ValueError(complaint(name, value, shape, problem))

@@ -170,8 +170,10 @@ class _Operands(NamedTuple):
         return self.x.shape[self.channel_dim]
 
     def window(self, stride: object, padding: object, dilation: object) -> Window:
-        label = "weight of shape ", self.weight.shape
-        return check.fixed_window(self.x.shape, self.dims, label[1][2:], stride, padding, dilation, False, label)
+        sizes, source = self.weight.shape[2:], ("weight of shape ", self.weight.shape)
+        return check.fixed_window(
+            self.x.shape, self.dims, sizes, stride=stride, padding=padding, dilation=dilation, source=source
+        )
 
     def operation(
         self, window: Window, groups: int, filters: int, padding: object, activation: object, transposed: bool = False
@@ -266,7 +268,8 @@ def conv(
             f"with groups={count}, axis 1 of weight must have {given.channels // count} of the input's "
             f"{given.channels} channels: {_both(given.x, given.weight)}"
         )
-    window = given.window(_step(stride, given), padding, dilation)
+    strides = check.positive_per_axis("stride", stride, len(given.dims), given.x.shape)  # which refuses None
+    window = given.window(strides, padding, dilation)
     return given.operation(window, count, filters, padding, activation)
 
 
@@ -292,16 +295,12 @@ def conv_transpose(
     return given.operation(window, count, filters, padding, activation, transposed=True)
 
 
-def _step(stride: object, given: _Operands) -> list[int]:
-    """None, which for a pool means the window's size, is an error."""
-    return check.positive_per_axis("stride", stride, len(given.dims), given.x.shape)
-
-
 def _groups(given: _Operands, groups: object) -> tuple[int, int]:
     """Their number, and the filters in each."""
-    count, filters = check.divisor("groups", groups, given.channels, given.x.shape), given.weight.shape[0]
+    count, filters = check.group_count("groups", groups, given.channels, given.x.shape), given.weight.shape[0]
     if filters == 0 or filters % count:
-        raise ValueError(f"axis 0 of weight must be a positive multiple of groups={count}: {_both(*given[:2])}")
+        problem = f"must be a positive multiple of groups={count}"
+        raise ValueError(f"axis 0 of weight {problem}: {_both(given.x, given.weight)}")
     return count, filters // count
 
 

@@ -215,7 +215,7 @@ def group_norm(
     channel_axis: object = None,
 ) -> Norm:
     op = _norm("group_norm", operands, eps, activation, channel_axis)
-    groups = check.divisor("num_groups", num_groups, op.channels, op.shape)
+    groups = check.group_count("num_groups", num_groups, op.channels, op.shape)
     return replace(op, groups=groups, per_sample=op.channel_dim != 0)
 
 

@@ -25,35 +25,35 @@ from slidewin._ops.pool import Pool
 Windowed = TypeVar("Windowed", Pool, Conv)
 Border = tuple[object, object]
 """`pad_mode` and `pad_value`."""
-Missing = tuple[object, object]
+NanOptions = tuple[object, object]
 """`skipna` and `min_count`."""
 
 
 def extreme_pool(
-    operands: Sequence[Layout], border: Border, missing: Missing, reduction: str, kernel_size: object, *window: object
+    operands: Sequence[Layout], border: Border, nans: NanOptions, reduction: str, kernel_size: object, *window: object
 ) -> Pool | Bordered:
-    op = pool.fixed_pool(operands, reduction, kernel_size, *window, is_bordered=border[0] is not None)
-    return _with_options(op, border, missing)
+    op = pool.fixed_pool(operands, reduction, kernel_size, *window, is_bordered=_has_pad_mode(border))
+    return _with_border_and_nans(op, border, nans)
 
 
 def sum_pool(
     operands: Sequence[Layout],
     border: Border,
-    missing: Missing,
+    nans: NanOptions,
     dtype: str | None,
     kernel_size: object,
     *window: object,
 ) -> Pool | Bordered:
-    op = pool.fixed_pool(operands, "sum", kernel_size, *window, is_bordered=border[0] is not None)
+    op = pool.fixed_pool(operands, "sum", kernel_size, *window, is_bordered=_has_pad_mode(border))
     if dtype is None and op.dtype not in FLOATS:
         dtype = "uint64" if op.dtype == "uint64" else "int64"
-    return _with_options(_with_result(op, operands[0], dtype), border, missing)
+    return _with_border_and_nans(_with_result_type(op, operands[0], dtype), border, nans)
 
 
 def avg_pool(
     operands: Sequence[Layout],
     border: Border,
-    missing: Missing,
+    nans: NanOptions,
     dtype: str | None,
     count_include_pad: object,
     divisor: object,
@@ -61,18 +61,20 @@ def avg_pool(
     *window: object,
 ) -> Pool | Bordered:
     arguments = count_include_pad, divisor, kernel_size, *window
-    op = pool.avg_pool(_averaged(operands, dtype), *arguments, is_bordered=border[0] is not None)
-    return _with_options(_with_result(op, operands[0], dtype), border, missing)
+    op = pool.avg_pool(_bool_as_uint8(operands, dtype), *arguments, is_bordered=_has_pad_mode(border))
+    return _with_border_and_nans(_with_result_type(op, operands[0], dtype), border, nans)
 
 
 def adaptive_avg_pool(operands: Sequence[Layout], dtype: str | None, output_size: object, *axes: object) -> Pool:
-    return _with_result(pool.adaptive_pool(_averaged(operands, dtype), "avg", output_size, *axes), operands[0], dtype)
+    return _with_result_type(
+        pool.adaptive_pool(_bool_as_uint8(operands, dtype), "avg", output_size, *axes), operands[0], dtype
+    )
 
 
 def lp_pool(
     operands: Sequence[Layout], border: Border, p: object, kernel_size: object, *window: object
 ) -> Pool | Bordered:
-    op = pool.lp_pool(operands, p, kernel_size, *window, is_bordered=border[0] is not None)
+    op = pool.lp_pool(operands, p, kernel_size, *window, is_bordered=_has_pad_mode(border))
     return _with_border(op, *border)
 
 
@@ -80,13 +82,18 @@ def depthwise_conv(operands: Sequence[Layout], border: Border, *arguments: objec
     return _with_border(conv.depthwise(operands, *arguments), *border)
 
 
-def _averaged(operands: Sequence[Layout], dtype: str | None) -> Sequence[Layout]:
+def _has_pad_mode(border: Border) -> bool:
+    pad_mode, _ = border
+    return pad_mode is not None
+
+
+def _bool_as_uint8(operands: Sequence[Layout], dtype: str | None) -> Sequence[Layout]:
     """Given the result's type, bool passes the checks of an average."""
     (x,) = operands
     return [x._replace(dtype="uint8")] if x.dtype == "bool" and dtype is not None else operands
 
 
-def _with_result(op: Pool, x: Layout, dtype: str | None) -> Pool:
+def _with_result_type(op: Pool, x: Layout, dtype: str | None) -> Pool:
     allowed = FLOATS if x.dtype in FLOATS else FLOATS + INTEGERS
     if dtype is not None and dtype not in allowed:
         problem = f"cannot be the result's for an input of {x.dtype}, which takes {', '.join(allowed)}"
@@ -94,15 +101,15 @@ def _with_result(op: Pool, x: Layout, dtype: str | None) -> Pool:
     return op if dtype is None or dtype == x.dtype else replace(op, dtype=x.dtype, result=cast(DType, dtype))
 
 
-def _with_options(op: Pool, border: Border, missing: Missing) -> Pool | Bordered:
+def _with_border_and_nans(op: Pool, border: Border, nans: NanOptions) -> Pool | Bordered:
     bordered = _with_border(op, *border)
     if not isinstance(bordered, Bordered):
-        return _skipping(op, op.window, *missing)
-    skipping = _skipping(op, bordered.on_padded.window, *missing)
+        return _with_nan_options(op, op.window, *nans)
+    skipping = _with_nan_options(op, bordered.on_padded.window, *nans)
     return replace(bordered, inner=replace(skipping, count_include_pad=True))  # a border is input, and counts
 
 
-def _skipping(op: Pool, window: Window, skipna: object, min_count: object) -> Pool:
+def _with_nan_options(op: Pool, window: Window, skipna: object, min_count: object) -> Pool:
     """Only the padding of `window` is left out."""
     shape = op.window.shape
     least = int(check.integer("min_count", min_count, shape, least=0))

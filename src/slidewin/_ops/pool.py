@@ -319,9 +319,18 @@ def fixed_pool(
     dims = check.window_dims("kernel_size", kernel_size, axes, channel_axis, shape)
     _refuse_empty(shape, dims)
     sizes = check.positive_per_axis("kernel_size", kernel_size, len(dims), shape)
-    ceil, label = check.flag("ceil_mode", ceil_mode, shape), ("kernel_size=", kernel_size)
-    window = check.fixed_window(shape, dims, sizes, stride, padding, dilation, ceil, label, is_bordered)
-    window = _of_few_axes(window, argmax, axes, "kernel_size", kernel_size)
+    window = check.fixed_window(
+        shape,
+        dims,
+        sizes,
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        source=("kernel_size=", kernel_size),
+        ceil_mode=check.flag("ceil_mode", ceil_mode, shape),
+        is_bordered=is_bordered,
+    )
+    window = _within_max_axes(window, argmax, axes, "kernel_size", kernel_size)
     check.result_size(window.out_shape, shape, "padding", padding)
     return Pool(window, x.dtype, axis_order(shape, x.strides), reduction, argmax)
 
@@ -353,11 +362,11 @@ def adaptive_pool(
     argmax = _argmax(return_indices, shape)
     dims = check.window_dims("output_size", output_size, axes, channel_axis, shape)
     _refuse_empty(shape, dims)
-    lengths, window_axes = list(map(check.stand_in, shape)), []
+    lengths, window_axes = list(map(check.nonzero_length, shape)), []
     for dim, size in zip(dims, check.per_axis("output_size", output_size, len(dims), shape), strict=True):
         outputs = lengths[dim] if size is None else check.integer("output_size", size, shape, 1, output_size)
         window_axes.append(adaptive_axis(lengths[dim], outputs))
-    window = _of_few_axes(check.sorted_window(shape, dims, window_axes), argmax, axes, "output_size", output_size)
+    window = _within_max_axes(check.sorted_window(shape, dims, window_axes), argmax, axes, "output_size", output_size)
     check.result_size(window.out_shape, shape, "output_size", output_size)
     return Pool(window, x.dtype, axis_order(shape, x.strides), reduction, argmax)
 
@@ -368,7 +377,7 @@ def _refuse_empty(shape: Shape, dims: Shape) -> None:
         check.not_empty(shape, dims)
 
 
-def _of_few_axes(window: Window, argmax: DType | None, axes: object, name: str, value: object) -> Window:
+def _within_max_axes(window: Window, argmax: DType | None, axes: object, name: str, value: object) -> Window:
     """Indices count through all the axes that were named, so with those the window keeps them."""
     if len(window.dims) <= check.MAX_AXES:
         return window

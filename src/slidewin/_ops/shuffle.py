@@ -57,7 +57,7 @@ class Shuffle(Linear):
 def channel_shuffle(operands: Sequence[Layout], groups: object, channel_axis: object = None) -> Shuffle:
     (x,), shape = operands, operands[0].shape
     channel, group = check.channel_dimension(channel_axis, shape), len(shape)
-    count = check.divisor("groups", groups, shape[channel], shape)
+    count = check.group_count("groups", groups, shape[channel], shape)
     factors = *shape[:channel], shape[channel] // count, *shape[channel + 1 :], count
     return _shuffle(x, factors, {channel: (group, channel)}, {channel: (channel, group)})
 

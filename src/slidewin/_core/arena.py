@@ -39,12 +39,17 @@ def lay_out_temporaries(program: Program[Kernel], elsewhere: Container[int] = ()
     lifetimes = {
         number: life for number, life in _lifetimes(program).items() if number in sizes and number not in elsewhere
     }
-    owns = [{each: lifetimes.pop(each) for each in list(lifetimes) if each in repeat.own} for repeat in program.repeats]
+    per_repeat = [
+        {number: lifetimes.pop(number) for number in list(lifetimes) if number in repeat.own}
+        for repeat in program.repeats
+    ]
     offsets = _lowest_gaps(lifetimes, sizes)
-    ends, rooms = {number: offset + sizes[number] for number, offset in offsets.items()}, []
-    for repeat, own in zip(program.repeats, owns, strict=True):
-        in_use = [number for number, (first, last) in lifetimes.items() if first <= repeat.launches[0] <= last]
-        start, in_room = max([ends[number] for number in in_use], default=0), _lowest_gaps(own, sizes)
+    ends = {number: offset + sizes[number] for number, offset in offsets.items()}
+    rooms = []
+    for repeat, own in zip(program.repeats, per_repeat, strict=True):
+        live = [number for number, (first, last) in lifetimes.items() if first <= repeat.launches[0] <= last]
+        start = max([ends[number] for number in live], default=0)
+        in_room = _lowest_gaps(own, sizes)
         offsets |= {number: start + offset for number, offset in in_room.items()}
         rooms.append((start, max([offset + sizes[number] for number, offset in in_room.items()], default=0)))
     return Arena([offsets.get(number, 0) for number in sizes], max(ends.values(), default=0), rooms)
@@ -60,11 +65,12 @@ def places_in_spent_inputs(program: Program[Kernel], offsets: Mapping[int, int],
     for number, start in sorted(offsets.items(), key=lambda each: each[1]):
         in_use.append((end, start, len(program.launches)))  # whatever lies between them
         end = start + round_up(program.inputs[number].layout().bounds[1], spacing)
-        in_use.append((start, end, lifetimes.get(number, [0, -1])[1]))
+        last_read = lifetimes[number][1] if number in lifetimes else -1
+        in_use.append((start, end, last_read))
     own = {number for repeat in program.repeats for number in repeat.own}
     shared = {number: life for number, life in lifetimes.items() if number in sizes and number not in own}
     first = min(offsets)
-    found = _lowest_gaps(shared, sizes, [each for each in in_use if each[0] < each[1]], end)
+    found = _lowest_gaps(shared, sizes, [(low, high, last) for low, high, last in in_use if low < high], end)
     return {number: (first, offset - offsets[first]) for number, offset in found.items()}
 
 

@@ -41,9 +41,11 @@ def runs(start: int, stop: int, length: int, mode: Mode) -> Integers:
     """The `Run`s that cover these positions, as the rows of a table."""
     if start >= 0 and stop <= length:
         return integers([Run(start, stop, start, 1)])
-    is_periodic = mode not in ("constant", "edge") and length > 1
-    period = length - (mode == "reflect") if is_periodic else max(stop, length) - min(start, 0)
-    turns = np.concatenate([counting(0, start, -period)[::-1], counting(length, stop, period)])
+    if mode in ("constant", "edge") or length <= 1:
+        longest = max(stop, length) - min(start, 0)  # one run on each side
+    else:
+        longest = length - 1 if mode == "reflect" else length
+    turns = np.concatenate([counting(0, start, -longest)[::-1], counting(length, stop, longest)])
     edges = np.concatenate([[start], turns[(turns > start) & (turns < stop)], [stop]]).astype(np.int64)
     starts, stops = edges[:-1], edges[1:]
     firsts = sources(starts, length, mode)

@@ -62,9 +62,8 @@ def framed(piece: Piece, shape: Shape, order: Shape) -> list[Piece]:
         part, length = piece[dim], shape[dim]
         if not part.is_within(length):
             axis = part.axis
-            interiors[dim] = range(
-                ceil_div(-part.start, axis.stride), (length - part.start - axis.extent) // axis.stride + 1
-            )
+            first, last = ceil_div(-part.start, axis.stride), (length - part.start - axis.extent) // axis.stride
+            interiors[dim] = range(first, last + 1)
             if len(interiors[dim]) < _LEAST_INTERIOR * axis.outputs or (dim == order[-1] and length < _LEAST_ROW):
                 return [piece]
     frame = []

@@ -94,11 +94,11 @@ def allocate(kind: type[Block[Memory]], size: int) -> Memory:
                 memory = cast(Memory, kept.memory)
                 _kept.append(_kept.pop(place))
                 return memory
-        is_repeat = (kind, size) in _recent_requests
+        will_keep = (kind, size) in _recent_requests and size <= _limit
         _recent_requests.append((kind, size))
-        _make_room(size if is_repeat and size <= _limit else 0)
+        _make_room(size if will_keep else 0)
         block = kind(size)
-        if is_repeat and size <= _limit:
+        if will_keep:
             _kept[:] = [(old, idle) for old, idle in _kept if not _is_superseded(old, idle, block)]
             _kept.append((block, block.references()))  # type: ignore[arg-type]
         return block.memory
@@ -125,7 +125,8 @@ def new_workspace(size: int) -> Workspace:
 
 
 def is_worth_keeping(workspace: Workspace) -> bool:
-    return workspace[1] <= KEPT_WORKSPACE and _limit > 0
+    _, size, _ = workspace
+    return size <= KEPT_WORKSPACE and _limit > 0
 
 
 def _make_room(size: int) -> None:

@@ -63,7 +63,10 @@ class Norm(Differentiable):
     @property
     def position_dims(self) -> Shape:
         """The axes along which one channel shares its statistics."""
-        return tuple([dim for dim in range(self.per_sample, len(self.shape)) if dim != self.channel_dim])
+        return self._summed_dims(len(self.shape))
+
+    def _summed_dims(self, ndim: int) -> Shape:
+        return tuple([dim for dim in range(1 if self.per_sample else 0, ndim) if dim != self.channel_dim])
 
     @property
     def positions(self) -> int:
@@ -145,7 +148,7 @@ class Norm(Differentiable):
         return self._grouped(parameter.reshape(*[1] * self.channel_dim, self.channels, *[1] * later))
 
     def _moments(self, grouped: Tensor) -> tuple[Tensor, Tensor]:
-        dims = [dim for dim in range(self.per_sample, grouped.ndim) if dim != self.channel_dim]
+        dims = self._summed_dims(grouped.ndim)
         mean = grouped.mean(dims, keepdim=True)
         return mean, (grouped - mean).square().mean(dims, keepdim=True)
 

@@ -188,8 +188,9 @@ class Pool(Differentiable):
             if reduction.divides:
                 return (standard.integer_means(window, x, self._divisors(x), result),)
             return (standard.window_sums(window, x.long()).to(result),)
-        is_wide = reduction.in_float64 or self.result == "float64" or (self.result and not x.is_floating_point())
-        terms = standard.evaluate(reduction.map, x=x.double() if is_wide else standard.widened(x), p=self.p)
+        converts_integers = self.result is not None and not x.is_floating_point()
+        in_float64 = reduction.in_float64 or self.result == "float64" or converts_integers
+        terms = standard.evaluate(reduction.map, x=x.double() if in_float64 else standard.widened(x), p=self.p)
         is_value = ~terms.isnan() if self.skips_nan else None
         counts = None if is_value is None else standard.window_sums(window, is_value.long())
         if reduction.combine == "sum":
@@ -203,16 +204,14 @@ class Pool(Differentiable):
             total = total / (self._divisors(x) if counts is None or self.divisor else counts.clamp_min(1))
         if counts is not None:
             is_missing = counts < self.fewest_values
-            total, argmax = (
-                total.masked_fill(is_missing, math.nan),
-                [each.masked_fill(is_missing, -1) for each in argmax],
-            )
+            total = total.masked_fill(is_missing, math.nan)
+            argmax = [each.masked_fill(is_missing, -1) for each in argmax]
         y = standard.evaluate(reduction.finalize, x=total, p=self.p).to(result)
         return (y, *argmax) if self.argmax else (y,)
 
     @property
     def fewest_values(self) -> int:
-        """In a window that skips NaNs and gives none. Only a sum can do without any."""
+        """That a window must hold, once NaNs are skipped, for its result not to be NaN. Only a sum needs none."""
         is_sum = self.reduction == "sum" or self.divisor is not None
         return max(self.min_count or 0, 0 if is_sum else 1)
 

@@ -125,7 +125,9 @@ def window_argmax(window: Window, x: Tensor, largest: bool, is_value: Tensor | N
         x = x.to(torch.int64)
     indices = flat_positions(x, window.dims)
     if is_value is not None:
-        x, indices = x.where(is_value, limits(x.dtype)[not largest]), indices + ~is_value * _SKIPPED
+        lowest, highest = limits(x.dtype)
+        x = x.where(is_value, lowest if largest else highest)
+        indices = indices + ~is_value * _SKIPPED
     for dim, axis, outputs in each_axis(window):
         patches, candidates = _patches(x, dim, axis, outputs), _patches(indices, dim, axis, outputs)
         x = patches.amax(dim + 1) if largest else patches.amin(dim + 1)
@@ -140,17 +142,19 @@ def window_argmax(window: Window, x: Tensor, largest: bool, is_value: Tensor | N
 def integer_means(window: Window, x: Tensor, divisor: Tensor | int, result: torch.dtype) -> Tensor:
     """Long division of each window's exact sum, which is held as two digits in base 2^32."""
     base, wide = 2**32, x.to(torch.int64)
-    digits = (wide >> 32) & (base - 1) if x.dtype == torch.uint64 else wide >> 32, wide & (base - 1)
-    high, low = (window_sums(window, digit) for digit in digits)
+    high, low = wide >> 32, wide & (base - 1)
+    if x.dtype == torch.uint64:  # whose top bit is no sign
+        high = high & (base - 1)
+    high, low = window_sums(window, high), window_sums(window, low)
     divisor = divisor + torch.zeros_like(low)
     high, low, divisor = high * divisor.sign(), low * divisor.sign(), divisor.abs().clamp_min(1)
     high, low = high + (low >> 32), low & (base - 1)
     high, low = high // divisor, high % divisor * base + low
     low, remainder = low // divisor, low % divisor
-    low = low + (2 * remainder + (low & 1) > divisor)
+    low = low + (2 * remainder + (low & 1) > divisor)  # to nearest, ties to even
     high, low = high + (low >> 32), low & (base - 1)
     mean = high * base + low
-    for limit, sign in zip(limits(result), (-1, 1), strict=True):
+    for limit, sign in zip(limits(result), (-1, 1), strict=True):  # saturate
         excess = torch.where(high == limit // base, low - limit % base, high - limit // base)
         mean = mean.masked_fill(excess * sign > 0, limit if limit < 2**63 else -1)
     return mean.to(result)

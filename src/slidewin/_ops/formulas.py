@@ -10,7 +10,7 @@ from typing import Literal, TypeVar, cast
 Variable = Literal["x", "dy", "p", "operand"]
 Operator = Literal["add", "sub", "mul", "truediv", "neg", "abs", "lt", "le", "gt", "ge", "or_"]
 """Named as in Python's `operator`."""
-Function = Literal[
+FunctionName = Literal[
     "where", "equals", "at_least", "at_most", "multiply_add", "sqrt", "power",
     "exp", "expm1", "log", "erf", "normal_cdf", "pair",
 ]  # fmt: skip
@@ -23,7 +23,7 @@ def _operator(name: Operator, reflected: bool = False) -> Callable[[Formula, Ter
 
 @dataclass(frozen=True)
 class Formula:
-    name: Variable | Operator | Function
+    name: Variable | Operator | FunctionName
     terms: tuple[Term, ...] = ()
 
     __add__ = _operator("add")
@@ -137,7 +137,7 @@ def size_of(formula: Formula) -> int:
 def evaluate(
     formula: Formula, functions: Mapping[str, Callable[..., Element]], *operands: Element, **variables: Element | float
 ) -> Element:
-    """On elements that have Python's operators. `functions` has an entry for each `Function` that it uses."""
+    """On elements that have Python's operators. `functions` has each `FunctionName` that it uses."""
     known: dict[Formula, Element | float] = {Formula(name): value for name, value in variables.items()}  # type: ignore[arg-type]
     known |= {operand(number): value for number, value in enumerate(operands)}
 

@@ -66,9 +66,9 @@ class Unpool(Linear):
         from slidewin._ops.standard import take
 
         x, indices = inputs
-        return (take(x, self.dims, self.sources(indices), 0),)
+        return (take(x, self.dims, self.last_writers(indices), 0),)
 
-    def sources(self, indices: Tensor) -> Tensor:
+    def last_writers(self, indices: Tensor) -> Tensor:
         """For each element of an unpooled plane, the position of the last index that names it, or -1."""
         import torch
 
@@ -101,7 +101,7 @@ class UnpoolGradient(Linear):
         from slidewin._ops.standard import flat_positions, in_order, take
 
         (dy, indices), dims = inputs, self.unpool.dims
-        survives = take(self.unpool.sources(indices), dims, indices, -1) == flat_positions(indices, dims)
+        survives = take(self.unpool.last_writers(indices), dims, indices, -1) == flat_positions(indices, dims)
         return (in_order(take(dy, dims, indices.where(survives, -1), 0), self.unpool.order),)
 
 

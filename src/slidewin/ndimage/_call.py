@@ -42,7 +42,7 @@ _MODES: dict[str, Mode] = {
 """From SciPy's names to NumPy's."""
 
 
-class Span(NamedTuple):
+class AxisWindow(NamedTuple):
     """A window along one axis."""
 
     dim: int
@@ -94,7 +94,9 @@ class Call:
             raise np.exceptions.AxisError(f"axis {dim} is out of range for an input of shape {self.shape}")
         return dim % rank
 
-    def spans(self, dims: Shape, shape: Shape, origin: PerAxis[int], mode: PerAxis[str], name: str) -> list[Span]:
+    def windows_of(
+        self, dims: Shape, shape: Shape, origin: PerAxis[int], mode: PerAxis[str], name: str
+    ) -> list[AxisWindow]:
         """For an array of taps, whose own axes stand for `dims` in ascending order."""
         if len(shape) != len(dims) or 0 in shape:
             raise RuntimeError(f"{name}.ndim ({len(shape)}) must match len(axes) ({len(dims)}), and no axis be empty")
@@ -103,7 +105,7 @@ class Call:
         origins = per_axis(origin, len(dims))
         if len(dims) < len(self.shape):  # only then does SciPy's origin follow the order of `axes`
             origins = [each for _, each in sorted(zip(dims, origins, strict=True))]
-        return [span(*each, mode) for each in zip(sorted(dims), shape, origins, strict=True)]
+        return [axis_window(*each, mode) for each in zip(sorted(dims), shape, origins, strict=True)]
 
     def zeros(self) -> Array:
         if self._out is None:
@@ -111,16 +113,18 @@ class Call:
         self._out[...] = 0
         return self._out
 
-    def run(self, kind: Kind, spans: Sequence[Span], passes: Sequence[Pass], cval: float | None = None) -> Array:
+    def run(
+        self, kind: Kind, windows: Sequence[AxisWindow], passes: Sequence[Pass], cval: float | None = None
+    ) -> Array:
         """`cval` takes the place of the caller's."""
         constant = repr(self.cval if cval is None else cval)
-        x, spans = self._x, sorted(spans)
+        x, windows = self._x, sorted(windows)
         if not self.shape:  # an array without axes has a window of one tap
-            x, spans, passes = x[None], [Span(0, 1, 0, "edge")], [each._replace(dims=(0,)) for each in passes]
-        axes = [_axis(x.shape[each.dim], each) for each in spans]
-        window = Window(x.shape, tuple([each.dim for each in spans]), tuple(axes))
+            x, windows, passes = x[None], [AxisWindow(0, 1, 0, "edge")], [each._replace(dims=(0,)) for each in passes]
+        axes = [_axis(x.shape[each.dim], each) for each in windows]
+        window = Window(x.shape, tuple([each.dim for each in windows]), tuple(axes))
         order = tuple(range(x.ndim)) if self._is_lazy else axis_order(x.shape, x.strides)
-        modes = tuple([each.mode for each in spans])
+        modes = tuple([each.mode for each in windows])
         op = Filter(window, self.dtype, order, self.result, modes, constant, kind, tuple(passes))
         if self._is_lazy:
             y = _lazily(op, cast("dask.array.Array", x))
@@ -140,7 +144,7 @@ def _lazily(op: Filter, x: dask.array.Array) -> Array:
     return cast(Array, filtered(op, x) if x.size else x.astype(op.result))
 
 
-def _axis(length: int, window: Span) -> Axis:
+def _axis(length: int, window: AxisWindow) -> Axis:
     return Axis(length, length, window.size, before=window.before, after=window.size - 1 - window.before)
 
 
@@ -186,13 +190,13 @@ def check_size(size: int) -> int:
     return operator.index(size)
 
 
-def span(dim: int, size: int, origin: int, mode: str) -> Span:
+def axis_window(dim: int, size: int, origin: int, mode: str) -> AxisWindow:
     before = check_size(size) // 2 + operator.index(origin)
     if not 0 <= before < size:
         raise ValueError(f"invalid origin: {origin} is not from {-(size // 2)} to {(size - 1) // 2}, for size {size}")
     if not isinstance(mode, str) or mode not in _MODES:
         raise RuntimeError(f"boundary mode not supported: {mode!r} is not one of {', '.join(_MODES)}")
-    return Span(dim, int(size), before, _MODES[mode])
+    return AxisWindow(dim, int(size), before, _MODES[mode])
 
 
 def mirrored(origin: int, size: int) -> int:
@@ -200,14 +204,16 @@ def mirrored(origin: int, size: int) -> int:
     return -origin - (1 - size % 2)
 
 
-def boxes(call: Call, kind: Kind, axes: Axes, size: PerAxis[int], origin: PerAxis[int], mode: PerAxis[str]) -> Array:
+def box_filter(
+    call: Call, kind: Kind, axes: Axes, size: PerAxis[int], origin: PerAxis[int], mode: PerAxis[str]
+) -> Array:
     """A pass for each axis along which the size is above 1."""
     dims = call.axes(axes)
     sizes, origins, modes = per_axis(size, len(dims)), per_axis(origin, len(dims)), modes_per_axis(mode, len(dims))
-    spans = [span(dim, int(sizes[at]), origins[at], modes[at]) for at, dim in enumerate(dims) if sizes[at] > 1]
-    return call.run(kind, spans, [Pass((each.dim,)) for each in spans])
+    windows = [axis_window(dim, int(sizes[at]), origins[at], modes[at]) for at, dim in enumerate(dims) if sizes[at] > 1]
+    return call.run(kind, windows, [Pass((each.dim,)) for each in windows])
 
 
-def line(call: Call, kind: Kind, axis: int, size: int, origin: int, mode: str) -> Array:
-    window = span(call.axis(axis), size, origin, mode)
+def box_filter1d(call: Call, kind: Kind, axis: int, size: int, origin: int, mode: str) -> Array:
+    window = axis_window(call.axis(axis), size, origin, mode)
     return call.run(kind, [window], [Pass((window.dim,))])

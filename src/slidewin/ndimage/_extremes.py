@@ -11,11 +11,11 @@ from numpy.typing import ArrayLike
 
 from slidewin._core.dtypes import FLOATS, wrapped
 from slidewin._ops.filter import Pass
-from slidewin.ndimage._call import Array, Axes, Call, Output, PerAxis, boxes, line, mirrored, per_axis
+from slidewin.ndimage._call import Array, Axes, Call, Output, PerAxis, box_filter, box_filter1d, mirrored, per_axis
 
 
 class _Element(NamedTuple):
-    """A window as its caller describes it."""
+    """A structuring element: the window, as its caller describes it."""
 
     size: PerAxis[int] | None
     footprint: ArrayLike | None
@@ -40,7 +40,7 @@ def maximum_filter1d(
     >>> maximum_filter1d([3, 1, 4, 1, 5, 2], 3)
     array([3, 4, 4, 5, 5, 5])
     """
-    return line(Call(input, output, cval), "max", axis, size, origin, mode)
+    return box_filter1d(Call(input, output, cval), "max", axis, size, origin, mode)
 
 
 def minimum_filter1d(
@@ -53,7 +53,7 @@ def minimum_filter1d(
     origin: int = 0,
 ) -> Array:
     """The smallest element of each window along one axis."""
-    return line(Call(input, output, cval), "min", axis, size, origin, mode)
+    return box_filter1d(Call(input, output, cval), "min", axis, size, origin, mode)
 
 
 def maximum_filter(
@@ -187,23 +187,26 @@ def _extreme(kind: Literal["max", "min"], input: ArrayLike, output: Output, elem
     if footprint is None and structure is None:
         if size is None:
             raise RuntimeError("no footprint provided: give size or footprint")
-        return boxes(call, kind, axes, size, origin, mode)
+        return box_filter(call, kind, axes, size, origin, mode)
     heights = None if structure is None else np.asarray(structure, np.float64)
     mask = np.ones_like(heights, np.bool_) if footprint is None else np.asarray(footprint, np.bool_)
     if not mask.any():
         raise ValueError("All-zero footprint is not supported.")
     if heights is None and mask.all():
-        return boxes(call, kind, axes, mask.shape, origin, mode)
-    spans = call.spans(call.axes(axes), mask.shape, origin, mode, "footprint")
+        return box_filter(call, kind, axes, mask.shape, origin, mode)
+    windows = call.windows_of(call.axes(axes), mask.shape, origin, mode, "footprint")
     if heights is not None and heights.shape != mask.shape:
         raise RuntimeError(f"structure array has incorrect shape: {heights.shape}, beside a footprint of {mask.shape}")
     values = heights.tobytes() if heights is not None and heights.any() else None
-    return call.run(kind, spans, [Pass(tuple([each.dim for each in spans]), mask.tobytes(), values)], _as_element(call))
+    dims = tuple([each.dim for each in windows])
+    return call.run(kind, windows, [Pass(dims, mask.tobytes(), values)], _cval_in_input_type(call))
 
 
-def _as_element(call: Call) -> float:
+def _cval_in_input_type(call: Call) -> float:
     """With a footprint, SciPy first converts `cval` to the type of the input."""
     if call.dtype == "float32":
         with np.errstate(over="ignore"):
             return float(np.float32(call.cval))
-    return call.cval if call.dtype in FLOATS or not math.isfinite(call.cval) else wrapped(int(call.cval), call.dtype)
+    if call.dtype in FLOATS or not math.isfinite(call.cval):
+        return call.cval
+    return wrapped(int(call.cval), call.dtype)

@@ -12,18 +12,18 @@ from slidewin._ops.filter import Pass
 from slidewin.ndimage._call import (
     Array,
     Axes,
+    AxisWindow,
     Call,
     Output,
     PerAxis,
-    Span,
-    boxes,
+    axis_window,
+    box_filter,
+    box_filter1d,
     check_size,
-    line,
     mirrored,
     modes_per_axis,
     per_axis,
     refuse_complex,
-    span,
 )
 
 _LEAST_SIGMA = 1e-15
@@ -45,7 +45,7 @@ def correlate1d(
     array([1, 3, 6, 4])
     """
     call, values = Call(input, output, cval), _line_of_weights(weights)
-    window = span(call.axis(axis), len(values), origin, mode)
+    window = axis_window(call.axis(axis), len(values), origin, mode)
     return call.run("weighted", [window], [Pass((window.dim,), values=values.tobytes())])
 
 
@@ -75,7 +75,7 @@ def correlate(
 ) -> Array:
     """The weighted sum of each element's neighbours. A tap whose weight is 0 is not read."""
     call, values = Call(input, output, cval), _weights(weights)
-    return _weighted(call, call.spans(call.axes(axes), values.shape, origin, mode, "weights"), values)
+    return _weighted(call, call.windows_of(call.axes(axes), values.shape, origin, mode, "weights"), values)
 
 
 def convolve(
@@ -90,8 +90,8 @@ def convolve(
 ) -> Array:
     """`correlate` with the weights reversed along every axis."""
     call, values = Call(input, output, cval), _weights(weights)
-    spans = call.spans(call.axes(axes), values.shape, origin, mode, "weights")
-    return _weighted(call, [each._replace(before=each.size - 1 - each.before) for each in spans], np.flip(values))
+    windows = call.windows_of(call.axes(axes), values.shape, origin, mode, "weights")
+    return _weighted(call, [each._replace(before=each.size - 1 - each.before) for each in windows], np.flip(values))
 
 
 def gaussian_filter1d(
@@ -148,7 +148,7 @@ def uniform_filter1d(
     origin: int = 0,
 ) -> Array:
     """The mean of each window along one axis. Integer results are truncated."""
-    return line(Call(input, output, cval), "mean", axis, size, origin, mode)
+    return box_filter1d(Call(input, output, cval), "mean", axis, size, origin, mode)
 
 
 def uniform_filter(
@@ -162,7 +162,7 @@ def uniform_filter(
     axes: Axes = None,
 ) -> Array:
     """`uniform_filter1d` along each axis."""
-    return boxes(Call(input, output, cval), "mean", axes, size, origin, mode)
+    return box_filter(Call(input, output, cval), "mean", axes, size, origin, mode)
 
 
 def _weights(weights: ArrayLike) -> NDArray[np.float64]:
@@ -178,23 +178,23 @@ def _line_of_weights(weights: ArrayLike) -> NDArray[np.float64]:
     return values
 
 
-def _weighted(call: Call, spans: list[Span], weights: NDArray[np.float64]) -> Array:
+def _weighted(call: Call, windows: list[AxisWindow], weights: NDArray[np.float64]) -> Array:
     footprint = np.asarray(weights != 0)
     if not footprint.any():
         return call.zeros()
-    dims = tuple([each.dim for each in spans])
-    return call.run("weighted", spans, [Pass(dims, footprint.tobytes(), weights.tobytes())])
+    dims = tuple([each.dim for each in windows])
+    return call.run("weighted", windows, [Pass(dims, footprint.tobytes(), weights.tobytes())])
 
 
 def _gaussian_pass(
     dim: int, sigma: float, order: int, mode: str, radius: int | None, truncate: float
-) -> tuple[Span, Pass]:
+) -> tuple[AxisWindow, Pass]:
     reach = int(truncate * float(sigma) + 0.5) if radius is None else radius
     if not isinstance(reach, numbers.Integral) or reach < 0:
         raise ValueError(f"Radius must be a nonnegative integer, but is {reach!r}")
     if order < 0:
         raise ValueError(f"order must be non-negative, but is {order}")
-    window = span(dim, check_size(2 * int(reach) + 1), 0, mode)
+    window = axis_window(dim, check_size(2 * int(reach) + 1), 0, mode)
     return window, Pass((dim,), values=_gaussian(float(sigma), float(-0.5 / (sigma * sigma)), order, int(reach)))
 
 

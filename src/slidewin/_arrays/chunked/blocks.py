@@ -64,8 +64,8 @@ def graph_of(
     operand: str = "x",
 ) -> HighLevelGraph:
     """`work` is given each block's index, and may name keys of `others`. Errors call the array `operand`."""
-    pieces = [
-        [list(_pieces(ranges, edges)) for ranges in blocks]
+    overlaps = [
+        [list(_overlaps(ranges, edges)) for ranges in blocks]
         for blocks, edges in zip(reads, map(edges_of, array.chunks), strict=True)
     ]
     lengths = [[sum(map(len, ranges)) for ranges in blocks] for blocks in reads]
@@ -74,7 +74,7 @@ def graph_of(
     for index in np.ndindex(*map(len, reads)):
         sources: dict[Shape, list[Slices]] = defaultdict(list)
         targets: dict[Shape, list[Slices]] = defaultdict(list)
-        for along_each_axis in product(*_at(index, pieces)):
+        for along_each_axis in product(*_at(index, overlaps)):
             chunk, source, target = zip(*along_each_axis, strict=True)
             sources[chunk].append(source)
             targets[chunk].append(target)
@@ -116,7 +116,7 @@ def _at(index: Shape, per_axis: Sequence[Sequence[Result]]) -> tuple[Result, ...
     return tuple(entries[at] for entries, at in zip(per_axis, index, strict=True))
 
 
-class _Piece(NamedTuple):
+class _Overlap(NamedTuple):
     """Along one axis: the part `source` of the input's chunk number `chunk` is the part `target` of a block's input."""
 
     chunk: int
@@ -124,14 +124,14 @@ class _Piece(NamedTuple):
     target: slice
 
 
-def _pieces(ranges: Sequence[range], edges: list[int]) -> Iterator[_Piece]:
+def _overlaps(ranges: Sequence[range], edges: list[int]) -> Iterator[_Overlap]:
     filled = 0
     for read in ranges:
         for chunk in range(bisect_right(edges, read.start) - 1, bisect_left(edges, read.stop)):
             start, stop = max(read.start, edges[chunk]), min(read.stop, edges[chunk + 1])
             if start < stop:
                 source = slice(start - edges[chunk], stop - edges[chunk])
-                yield _Piece(chunk, source, slice(filled, filled + stop - start))
+                yield _Overlap(chunk, source, slice(filled, filled + stop - start))
                 filled += stop - start
 
 

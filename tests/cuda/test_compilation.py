@@ -131,7 +131,7 @@ def accesses(kernel, verb):
 
 def targets_per_thread(launch):
     tiling = next((item for item in launch.arguments if hasattr(item, "row_taps")), None)
-    return tiling and len(tiling.target.rows) * tiling.sweeps[2].tile.value * tiling.target.vector.value
+    return tiling and len(tiling.target.rows) * tiling.axes[2].tile.value * tiling.target.vector.value
 
 
 @pytest.mark.parametrize(

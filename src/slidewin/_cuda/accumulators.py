@@ -23,9 +23,9 @@ _INFINITY = tl.constexpr(float("inf"))
 
 
 class Accumulator(NamedTuple):
-    """A `Reduction` as a kernel takes it. `worst` is the first half of the partial result of no elements.
+    """A `Reduction` as a kernel takes it. `identity` is the first half of the partial result of no elements.
 
-    A window that lies wholly in padding combines to `worst` if the reduction `selects`, and else to 0.
+    A window that lies wholly in padding combines to `identity` if the reduction `selects`, and else to 0.
     `limits` are the least and the greatest result of an integer sum.
     """
 
@@ -35,7 +35,7 @@ class Accumulator(NamedTuple):
     selects: bool
     first_type: tl.dtype
     second_type: tl.dtype
-    worst: tl.constexpr
+    identity: tl.constexpr
     with_argmax: bool
     p: float
     limits: tuple[tl.constexpr, tl.constexpr] | None
@@ -43,22 +43,22 @@ class Accumulator(NamedTuple):
 
 @triton.constexpr_function
 def empty_second(combine: str) -> int:
-    """The second half of the partial result of no elements. The first is the accumulator's `worst`."""
+    """The second half of the partial result of no elements. The first is the accumulator's `identity`."""
     return 0 if combine == "norm" else -1
 
 
 @triton.jit
 def empty(shape: tl.constexpr, accumulator: Accumulator) -> tl.tuple:
     second = tl.full(shape, empty_second(accumulator.combine), accumulator.second_type)
-    return tl.full(shape, accumulator.worst, accumulator.first_type), second
+    return tl.full(shape, accumulator.identity, accumulator.first_type), second
 
 
 @triton.jit
 def single(value: tl.tensor, index: tl.tensor, real: tl.tensor, accumulator: Accumulator) -> tl.tuple:
-    """The partial result of one element, which has been loaded as `worst` where it is not real."""
+    """The partial result of one element, which has been loaded as `identity` where it is not real."""
     value = value.to(accumulator.first_type)
     if accumulator.map is not None:
-        value = tl.where(real, evaluate(accumulator.map, value, None), accumulator.worst)
+        value = tl.where(real, evaluate(accumulator.map, value, None), accumulator.identity)
     if accumulator.combine == "norm":
         partial = (tl.abs(value), tl.full(value.shape, 1, accumulator.second_type))
     else:
@@ -126,7 +126,7 @@ def collapse(partials: tl.tuple, accumulator: Accumulator) -> tl.tuple:
             index = tl.where(best != best, tl.max(tl.where(first != first, second, -1), 0), first_equal)
             if first.dtype.is_floating():  # of +0 and -0, the one that the argmax names
                 best = _extreme_of_rows(
-                    tl.where(second == index[None, :, :], first, accumulator.worst), accumulator.combine
+                    tl.where(second == index[None, :, :], first, accumulator.identity), accumulator.combine
                 )
         merged = (best, index)
     return merged

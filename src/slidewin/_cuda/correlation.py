@@ -1,6 +1,6 @@
 """Depthwise correlation: y[k, o] = activation(bias[k] + sum over t of weight[k, t] x[k // m, o s - before + t d]).
 
-Bytes: x and y, once each. With the sweep reversed, the same kernel gathers dx from dy; given dy, it rounds the
+Bytes: x and y, once each. With the taps reversed, the same kernel gathers dx from dy; given dy, it rounds the
 activation's recomputed input into that input's gradient.
 """
 
@@ -13,7 +13,6 @@ import triton
 import triton.language as tl
 
 from slidewin._core.program import Buffer, Program
-from slidewin._cuda.filters import Filters, correlate, filters_for, load_weights, packed
 from slidewin._cuda.formulas import evaluate, flattened
 from slidewin._cuda.geometry import MULTIPLIER, conv_geometry
 from slidewin._cuda.lanes import Lanes, lanes_over, locate, vector_at
@@ -21,6 +20,7 @@ from slidewin._cuda.launch import KernelCall, fixed
 from slidewin._cuda.tiles import cursor_at, filled, load_row, source_corner, store_row, target_corner
 from slidewin._cuda.tiling import Budget, RegisterTiling, choose_tiles
 from slidewin._cuda.values import sum_type
+from slidewin._cuda.weights import WeightLayout, correlate, load_weights, packed, weight_layout
 from slidewin._ops.activations import ACTIVATIONS
 from slidewin._ops.conv import Conv
 
@@ -39,7 +39,7 @@ def conv_kernel(
     target_strides: tl.tuple,
     lanes: Lanes,
     tiling: RegisterTiling,
-    filters: Filters,
+    layout: WeightLayout,
     copies: tl.tensor,
     epilogue: tl.tuple,
     total_type: tl.constexpr,
@@ -48,19 +48,19 @@ def conv_kernel(
     """`copies` is how many of a channel's filters add into one target: 1 forward, the multiplier for dx."""
     vector: tl.constexpr = tiling.target.vector
     tile, live = locate(lanes, threads)
-    channel = tl.where(live, tile[3] * vector * filters.multiplier + tile[4], 0)  # so that no weight needs a mask
+    channel = tl.where(live, tile[3] * vector * layout.multiplier + tile[4], 0)  # so that no weight needs a mask
     if bias is None:
         start = tl.full((threads, vector), 0, total_type)
     else:
         start = tl.load(vector_at(bias, channel, vector)).to(total_type)
-    sums = filled(start, len(tiling.target.rows), tiling.sweeps[2].tile)
+    sums = filled(start, len(tiling.target.rows), tiling.axes[2].tile)
 
     for copy in range(copies):
         plane = (tile[0], tile[1], tile[2], tile[3], tile[4] + copy, tile[5])
-        for depth in range(tiling.sweeps[0].first_round, tiling.sweeps[0].end_round):
-            for height in range(tiling.sweeps[1].first_round, tiling.sweeps[1].end_round):
-                for width in range(tiling.sweeps[2].first_round, tiling.sweeps[2].end_round):
-                    weights = load_weights(weight, channel + copy, (depth, height, width), tiling, filters)
+        for depth in range(tiling.axes[0].first_round, tiling.axes[0].end_round):
+            for height in range(tiling.axes[1].first_round, tiling.axes[1].end_round):
+                for width in range(tiling.axes[2].first_round, tiling.axes[2].end_round):
+                    weights = load_weights(weight, channel + copy, (depth, height, width), tiling, layout)
                     around = source_corner(tile, (depth, height, width), tiling)
                     reader = cursor_at(source, source_strides, plane, around, live, tiling.source)
                     for row in tl.static_range(len(tiling.source.rows)):
@@ -112,7 +112,7 @@ def lower_correlation(
         *strides,
         lanes,
         tiles.tiling,
-        filters_for(op, geometry, tiles.tiling),
+        weight_layout(op, geometry, tiles.tiling),
         copies,
         epilogue,
         sum_type(op.dtype, op.window.taps > LONG_SUM),

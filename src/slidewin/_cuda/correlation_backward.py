@@ -22,10 +22,9 @@ from slidewin._core.program import Buffer, Program
 from slidewin._core.window import ceil_div
 from slidewin._cuda.correlation import lower_correlation
 from slidewin._cuda.elementwise import lower_fill
-from slidewin._cuda.filters import Filters, correlate, filters_for, load_weights, packed, tap_number
 from slidewin._cuda.geometry import CHANNEL, MULTIPLIER, conv_geometry
 from slidewin._cuda.lanes import Lanes, block_number, lanes_over, unravel
-from slidewin._cuda.launch import WARP, KernelCall, add_launch, fixed, power_of_two_above
+from slidewin._cuda.launch import WARP, KernelCall, add_launch, fixed, next_power_of_two
 from slidewin._cuda.slots import lower_add_slots
 from slidewin._cuda.tiles import (
     columns_inside,
@@ -41,6 +40,7 @@ from slidewin._cuda.tiles import (
 )
 from slidewin._cuda.tiling import TAP_REGISTERS, Budget, Patch, RegisterTiling, choose_tiles, patch, unrolled_taps
 from slidewin._cuda.values import multiply_add, sum_type
+from slidewin._cuda.weights import WeightLayout, correlate, load_weights, packed, tap_number, weight_layout
 from slidewin._ops.conv import Conv, ConvGradient
 
 MAX_WARPS = 4096
@@ -74,7 +74,7 @@ def _real_pairs(inputs_real: tl.tuple, dy_real: tl.tuple, column_sources: tl.tup
 
 
 @triton.jit
-def _weigh_row(
+def _add_to_tap_row(
     sums: tl.tuple,
     inputs: tl.tuple,
     dy_row: tl.tuple,
@@ -124,11 +124,11 @@ def conv_backward_kernel(
     dx_strides: tl.tuple,
     walk: Walk,
     tiling: RegisterTiling,
-    own: Patch,
-    filters: Filters,
+    bias_patch: Patch,
+    layout: WeightLayout,
     total_type: tl.constexpr,
 ) -> None:
-    """`own` is a tile's share of dy for the bias: the shares cover dy once, while the sources overlap."""
+    """`bias_patch` is a tile's share of dy for the bias: the shares cover dy once, while the sources overlap."""
     vector: tl.constexpr = tiling.target.vector
     depth, height, width, channel_set, copy, slot = unravel(block_number(walk.blocks), walk.blocks)
     rounds = (depth, height, width)
@@ -136,9 +136,9 @@ def conv_backward_kernel(
     group = channel_set if walk.warp_width == 1 else channel_set * walk.warp_width + thread % walk.warp_width
     has_channel = group * vector < walk.channels
     if dx is not None:
-        weights = load_weights(weight, tl.where(has_channel, group * vector, 0), rounds, tiling, filters)
+        weights = load_weights(weight, tl.where(has_channel, group * vector, 0), rounds, tiling, layout)
     zero = tl.full((32, vector), 0, total_type)
-    weight_sums = filled(zero, tiling.sweeps[0].taps * tiling.sweeps[1].taps, tiling.sweeps[2].taps)
+    weight_sums = filled(zero, tiling.axes[0].taps * tiling.axes[1].taps, tiling.axes[2].taps)
     bias_sum = zero
 
     for step in range(walk.steps):
@@ -155,7 +155,7 @@ def conv_backward_kernel(
             pairs_real = _real_pairs(
                 columns_inside(x_reader, tiling.target), columns_inside(dy_reader, tiling.source), tiling.column_sources
             )
-        dx_sums = filled(zero, len(tiling.target.rows), tiling.sweeps[2].tile)
+        dx_sums = filled(zero, len(tiling.target.rows), tiling.axes[2].tile)
 
         for row in tl.static_range(len(tiling.source.rows)):
             dy_row = load_row(dy_reader, tiling.source.rows[row], tiling.source, 0)
@@ -166,32 +166,34 @@ def conv_backward_kernel(
                 updated: tl.tuple = ()
                 for tap in tl.static_range(len(weight_sums)):
                     sums = weight_sums[tap]
-                    for to in tl.static_range(len(inputs)):
-                        if tiling.row_taps[row][to] == tap:
-                            real = row_real & rows_real[to]
-                            sums = _weigh_row(sums, inputs[to], dy_row, real, pairs_real, tiling.column_sources)
+                    for target_row in tl.static_range(len(inputs)):
+                        if tiling.row_taps[row][target_row] == tap:
+                            real = row_real & rows_real[target_row]
+                            sums = _add_to_tap_row(
+                                sums, inputs[target_row], dy_row, real, pairs_real, tiling.column_sources
+                            )
                     updated += (sums,)
                 weight_sums = updated
 
         if bias_slots is not None:
-            share = [tile[axis] * tiling.sweeps[axis].step for axis in (0, 1, 2)]
-            own_reader = cursor_at(dy, dy_strides, tile, share, live, own)
-            for row in tl.static_range(len(own.rows)):
-                owned = load_row(own_reader, own.rows[row], own, 0)
-                for column in tl.static_range(len(owned)):
-                    bias_sum += owned[column]
+            share = [tile[axis] * tiling.axes[axis].step for axis in (0, 1, 2)]
+            bias_reader = cursor_at(dy, dy_strides, tile, share, live, bias_patch)
+            for row in tl.static_range(len(bias_patch.rows)):
+                dy_share = load_row(bias_reader, bias_patch.rows[row], bias_patch, 0)
+                for column in tl.static_range(len(dy_share)):
+                    bias_sum += dy_share[column]
         if dx is not None:
             writer = cursor_at(dx, dx_strides, tile, corner, live, tiling.target)
             for row in tl.static_range(len(dx_sums)):
                 store_row(writer, tiling.target.rows[row], tiling.target, dx_sums[row])
 
     channel = channel_set * walk.warp_width * vector + tl.arange(0, walk.warp_width * vector)[:, None]
-    entry, out_channels = channel * filters.multiplier + copy, walk.channels * filters.multiplier
+    entry, out_channels = channel * layout.multiplier + copy, walk.channels * layout.multiplier
     if weight_slots is not None:
         unrolled = tl.arange(0, walk.padded_taps)[None, :]
-        taps = tap_number(rounds, unrolled // tiling.sweeps[2].taps, unrolled % tiling.sweeps[2].taps, tiling, filters)
-        taps += slot * filters.sizes[0] * filters.sizes[1] * filters.sizes[2]
-        mask = (channel < walk.channels) & (unrolled < len(weight_sums) * tiling.sweeps[2].taps)
+        taps = tap_number(rounds, unrolled // tiling.axes[2].taps, unrolled % tiling.axes[2].taps, tiling, layout)
+        taps += slot * layout.sizes[0] * layout.sizes[1] * layout.sizes[2]
+        mask = (channel < walk.channels) & (unrolled < len(weight_sums) * tiling.axes[2].taps)
         tl.store(
             weight_slots + taps * out_channels + entry,
             _weight_totals(weight_sums, walk.warp_width, walk.padded_taps),
@@ -219,16 +221,16 @@ def _lower_parameter_gradients(
     tiles = choose_tiles(geometry, True, Budget(targets, per_tap=1 + (dx is not None), threads=0))
     tiling, vector, channels = tiles.tiling, tiles.vector, geometry.others[0]
 
-    steps = [sweep.step.value for sweep in tiling.sweeps]
-    own = patch(geometry.out_shape, [range(step) for step in steps], tiling.source.alignment.value, vector)
+    steps = [along.step.value for along in tiling.axes]
+    bias_patch = patch(geometry.out_shape, [range(step) for step in steps], tiling.source.alignment.value, vector)
     counts = tuple(map(max, tiles.counts, map(ceil_div, geometry.out_shape, steps))) if dbias else tiles.counts
     walked = [axis for axis in geometry.order if axis not in (CHANNEL, MULTIPLIER)]
     lanes = lanes_over((*counts, *geometry.others), walked)
 
     warp_width = 1
     if geometry.channels_last:
-        warp_width = min(WARP, LINE_BYTES // (vector * geometry.itemsize), power_of_two_above(channels // vector))
-    rounds = [axis.size // sweep.taps.value for axis, sweep in zip(geometry.axes, tiling.sweeps, strict=True)]
+        warp_width = min(WARP, LINE_BYTES // (vector * geometry.itemsize), next_power_of_two(channels // vector))
+    rounds = [axis.size // along.taps.value for axis, along in zip(geometry.axes, tiling.axes, strict=True)]
     per_slot = (*rounds, ceil_div(channels, warp_width * vector), op.filters)
     groups = ceil_div(lanes.total, WARP // warp_width)
     walk_steps = ceil_div(groups, max(1, MAX_WARPS // math.prod(per_slot)))
@@ -236,7 +238,7 @@ def _lower_parameter_gradients(
     looped = [axis for axis in (2, 1, 0) if rounds[axis] > 1]
     blocks = lanes_over((*per_slot, slots), [*looped, *[MULTIPLIER] * (op.filters > 1), CHANNEL, SLOT])
 
-    padded_taps = power_of_two_above(op.window.taps // math.prod(rounds))
+    padded_taps = next_power_of_two(op.window.taps // math.prod(rounds))
     wide = arithmetic_type(op.dtype)
     weight_slots = dweight and program.temporary(contiguous(wide, (slots, math.prod(dweight.shape))))
     bias_slots = dbias and program.temporary(contiguous(wide, (slots, op.out_channels)))
@@ -245,8 +247,8 @@ def _lower_parameter_gradients(
         *map(geometry.strides, (*geometry.outputs, *geometry.inputs)),
         Walk(blocks, lanes, walk_steps, channels, fixed(warp_width), fixed(padded_taps)),
         tiling,
-        own,
-        filters_for(op, geometry, tiling),
+        bias_patch,
+        weight_layout(op, geometry, tiling),
         sum_type(x.dtype),
     )
     reach = max(tiles.reach, slots * op.window.taps * channels * op.filters, slots * walk_steps * WARP)

@@ -143,6 +143,6 @@ def add_launch(
     program.launch(KernelCall(kernel, operands, arguments, blocks, warps, reach), *operands)
 
 
-def power_of_two_above(value: int) -> int:
+def next_power_of_two(value: int) -> int:
     """The least power of two that is at least `value`."""
     return 1 << (value - 1).bit_length()

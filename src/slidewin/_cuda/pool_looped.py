@@ -32,8 +32,8 @@ from slidewin._cuda.axes import (
 from slidewin._cuda.formulas import evaluate, flattened
 from slidewin._cuda.geometry import WIDTH, Geometry
 from slidewin._cuda.lanes import Lanes, aligned, block_number, element_at, locate, offset_at, unravel, vector_at
-from slidewin._cuda.launch import WARP, Integer, KernelCall, add_launch, fixed, fixed_if, power_of_two_above
-from slidewin._cuda.values import masked_load, narrow, sum_dtype, worst_value
+from slidewin._cuda.launch import WARP, Integer, KernelCall, add_launch, fixed, fixed_if, next_power_of_two
+from slidewin._cuda.values import identity_of, masked_load, narrow, sum_dtype
 from slidewin._ops.pool import Pool
 from slidewin._ops.reductions import NORMS
 
@@ -139,7 +139,7 @@ def pool_looped_kernel(
             for width in range(0, split.taps[2], chunk.taps):
                 tap = width + first_taps
                 real = tap < row_taps[None, :, :]
-                value = masked_load(row + tap * aligned(steps[2], chunk.vector), real, spec.accumulator.worst)
+                value = masked_load(row + tap * aligned(steps[2], chunk.vector), real, spec.accumulator.identity)
                 tap_index = row_index[None, :, :] + tap * spec.window[2].argmax_per_tap
                 partials = merge(partials, single(value, tap_index, real, spec.accumulator), spec.accumulator)
 
@@ -167,7 +167,7 @@ def merge_pieces_kernel(
     piece = tl.arange(0, chunk.taps)[:, None, None]
     slot = (piece * spec.lanes.total + number[None, :, :]) * chunk.vector + tl.arange(0, chunk.vector)[None, None, :]
     real = (piece < count) & live[None, :, :]
-    first = masked_load(firsts + slot, real, spec.accumulator.worst)
+    first = masked_load(firsts + slot, real, spec.accumulator.identity)
     second = masked_load(seconds + slot, real, empty_second(spec.accumulator.combine))
     _write(y, argmax, collapse((first, second), spec.accumulator), output, live, spec)
 
@@ -192,7 +192,7 @@ def _accumulator(op: Pool, partial_dtypes: tuple[DType, DType]) -> Accumulator:
     reduction, is_norm = op.definition, op.reduction in NORMS
     limits = None
     if reduction.combine == "sum" and op.dtype not in FLOATS:
-        limits = fixed((worst_value(op.dtype, "max"), worst_value(op.dtype, "min")))
+        limits = fixed((identity_of(op.dtype, "max"), identity_of(op.dtype, "min")))
     combine: Literal["sum", "max", "min", "norm"] = "norm" if is_norm else reduction.combine
     return Accumulator(
         combine=combine,
@@ -201,7 +201,7 @@ def _accumulator(op: Pool, partial_dtypes: tuple[DType, DType]) -> Accumulator:
         selects=reduction.selects,
         first_type=getattr(tl, partial_dtypes[0]),
         second_type=getattr(tl, partial_dtypes[1]),
-        worst=fixed(worst_value(op.dtype, combine)),
+        identity=fixed(identity_of(op.dtype, combine)),
         with_argmax=op.argmax is not None,
         p=op.p,
         limits=limits,
@@ -209,11 +209,11 @@ def _accumulator(op: Pool, partial_dtypes: tuple[DType, DType]) -> Accumulator:
 
 
 def _chunk(geometry: Geometry, taps: list[int], outputs: int, vector: int) -> Chunk:
-    threads, row = WARPS * WARP, power_of_two_above(taps[WIDTH])
+    threads, row = WARPS * WARP, next_power_of_two(taps[WIDTH])
     width = geometry.axes[WIDTH]
     if not geometry.channels_last and (width.adaptive or width.stride > 1 or width.outputs == 1):
         # Threads share a row, to coalesce, but few enough that each takes several steps before they are merged.
-        at_once = min(row, max(8, power_of_two_above(math.prod(taps)) // 8), CHUNK if outputs < WARP else CHUNK // 4)
+        at_once = min(row, max(8, next_power_of_two(math.prod(taps)) // 8), CHUNK if outputs < WARP else CHUNK // 4)
         return Chunk(at_once, min(CHUNK // at_once, threads), 1)
     if outputs < WARP:
         at_once = min(row, WARP)

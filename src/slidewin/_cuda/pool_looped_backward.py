@@ -1,7 +1,7 @@
 """The gradient of any window, as a gather: dx[i] = the sum, over the windows o that hold i, of dy[o] / divisor[o]
 for an average, or of dy[o] where the argmax of o names i.
 
-Bytes: dx once; dy and the argmax come through the caches. The range of windows around i is found before the loop.
+Bytes: dx once; dy and the argmax come through the caches. The range of windows around i is winner before the loop.
 """
 
 from __future__ import annotations
@@ -87,8 +87,8 @@ def pool_looped_backward_kernel(
                 if argmax is None:
                     total += tl.where(hits, gradient * reciprocal_of(output, window, divisor, total_type), 0)
                 else:
-                    found = tl.load(element_at(argmax, output, place, argmax_strides, vector), hits, 0)
-                    total += tl.where(found == depth_term + height_term + width_term, gradient, 0)
+                    winner = tl.load(element_at(argmax, output, place, argmax_strides, vector), hits, 0)
+                    total += tl.where(winner == depth_term + height_term + width_term, gradient, 0)
     tl.store(element_at(dx, place, place, dx_strides, vector), narrow(total, dx.dtype.element_ty), live)
 
 

@@ -28,7 +28,7 @@ from slidewin._cuda.lanes import Lanes, locate
 from slidewin._cuda.launch import KernelCall, fixed
 from slidewin._cuda.tiles import cursor_at, load_row, source_corner, store_row, target_corner
 from slidewin._cuda.tiling import Budget, RegisterTiling, choose_tiles
-from slidewin._cuda.values import beats, extreme, worst_value
+from slidewin._cuda.values import beats, extreme, identity_of
 from slidewin._ops.pool import Pool
 
 
@@ -96,7 +96,7 @@ def pool_tiled_kernel(
     window: tl.tuple,
     divisor: DivisorRule,
     combine: tl.constexpr,
-    worst: tl.constexpr,
+    identity: tl.constexpr,
     threads: tl.constexpr,
 ) -> None:
     vector: tl.constexpr = tiling.target.vector
@@ -106,22 +106,22 @@ def pool_tiled_kernel(
     writer = cursor_at(y, y_strides, tile, corner, live, tiling.target)
     if argmax is not None:
         argmax_writer = cursor_at(argmax, argmax_strides, tile, corner, live, tiling.target)
-    rows = [load_row(reader, at, tiling.source, worst) for at in tiling.source.rows]
+    rows = [load_row(reader, at, tiling.source, identity) for at in tiling.source.rows]
     partials = [_reduce_row(row, tiling.column_sources, window[2], combine, argmax is not None) for row in rows]
 
     # Padding never beats anything, so a window of nothing better keeps the argmax that it starts with.
-    nothing = tl.full((threads, vector), worst, rows[0][0].dtype)
-    for to in tl.static_range(len(tiling.target.rows)):
-        depth, height = corner[0] + tiling.target.rows[to][0], corner[1] + tiling.target.rows[to][1]
+    nothing = tl.full((threads, vector), identity, rows[0][0].dtype)
+    for target_row in tl.static_range(len(tiling.target.rows)):
+        depth, height = corner[0] + tiling.target.rows[target_row][0], corner[1] + tiling.target.rows[target_row][1]
         results: tl.tuple = ()
-        for column in tl.static_range(tiling.sweeps[2].tile):
+        for column in tl.static_range(tiling.axes[2].tile):
             if argmax is None:
                 results += ((nothing,),)
             else:
                 results += ((nothing, first_argmax((depth, height, corner[2] + column), window)),)
         for row in tl.static_range(len(partials)):
-            if tiling.row_taps[row][to] >= 0:
-                row_index = row_argmax_term(depth, height, tiling.row_taps[row][to], window)
+            if tiling.row_taps[row][target_row] >= 0:
+                row_index = row_argmax_term(depth, height, tiling.row_taps[row][target_row], window)
                 results = _merge_row(results, partials[row], row_index, corner[2], window[2], combine)
 
         values: tl.tuple = ()
@@ -130,9 +130,9 @@ def pool_tiled_kernel(
                 values += (average(results[column][0], (depth, height, corner[2] + column), window, divisor),)
             else:
                 values += (results[column][0],)
-        store_row(writer, tiling.target.rows[to], tiling.target, values)
+        store_row(writer, tiling.target.rows[target_row], tiling.target, values)
         if argmax is not None:
-            store_row(argmax_writer, tiling.target.rows[to], tiling.target, [result[1] for result in results])
+            store_row(argmax_writer, tiling.target.rows[target_row], tiling.target, [result[1] for result in results])
 
 
 def lower(program: Program[KernelCall], op: Pool, geometry: Geometry, operands: Sequence[Buffer | None]) -> None:
@@ -151,6 +151,6 @@ def lower(program: Program[KernelCall], op: Pool, geometry: Geometry, operands: 
         device_window(geometry, argmax, unrolled=True),
         divisor_for(op),
         op.definition.combine,
-        fixed(worst_value(op.dtype, op.definition.combine)),
+        fixed(identity_of(op.dtype, op.definition.combine)),
     )
     tiles.launch(program, pool_tiled_kernel, operands, arguments)

@@ -44,7 +44,7 @@ def _columns(first: tl.tensor, patch: Patch) -> tl.tuple:
 def _gather_row(
     sums: tl.tuple,
     dy_row: tl.tuple,
-    found: tl.tuple,
+    argmax_row: tl.tuple,
     row_index: tl.tensor,
     outputs: tl.tuple,
     column_sources: tl.tuple,
@@ -56,11 +56,11 @@ def _gather_row(
         for tap in tl.static_range(len(column_sources[column])):
             if column_sources[column][tap] >= 0:
                 more = total + dy_row[column_sources[column][tap]]
-                if found is None:
+                if argmax_row is None:
                     total = more
                 else:
                     index = row_index + argmax_term(outputs[column_sources[column][tap]], tap, axis)
-                    total = tl.where(found[column_sources[column][tap]] == index, more, total)
+                    total = tl.where(argmax_row[column_sources[column][tap]] == index, more, total)
         updated += (total,)
     return updated
 
@@ -88,7 +88,7 @@ def pool_tiled_backward_kernel(
         argmax_reader = cursor_at(argmax, argmax_strides, tile, around, live, tiling.source)
     outputs = _columns(around[2], tiling.source)
     zero = tl.full((threads, vector), 0, total_type)
-    sums = filled(zero, len(tiling.target.rows), tiling.sweeps[2].tile)
+    sums = filled(zero, len(tiling.target.rows), tiling.axes[2].tile)
 
     for row in tl.static_range(len(tiling.source.rows)):
         depth, height = around[0] + tiling.source.rows[row][0], around[1] + tiling.source.rows[row][1]
@@ -100,22 +100,26 @@ def pool_tiled_backward_kernel(
                     dy_row[column] * reciprocal_of((depth, height, outputs[column]), window, divisor, zero.dtype),
                 )
         else:
-            found = load_row(argmax_reader, tiling.source.rows[row], tiling.source, 0)
+            argmax_row = load_row(argmax_reader, tiling.source.rows[row], tiling.source, 0)
 
         updated: tl.tuple = ()
-        for to in tl.static_range(len(sums)):
-            if tiling.row_taps[row][to] < 0:
-                updated += (sums[to],)
+        for target_row in tl.static_range(len(sums)):
+            if tiling.row_taps[row][target_row] < 0:
+                updated += (sums[target_row],)
             elif argmax is None:
-                updated += (_gather_row(sums[to], shares, None, 0, outputs, tiling.column_sources, window[2]),)
+                updated += (_gather_row(sums[target_row], shares, None, 0, outputs, tiling.column_sources, window[2]),)
             else:
-                row_index = row_argmax_term(depth, height, tiling.row_taps[row][to], window)
-                updated += (_gather_row(sums[to], dy_row, found, row_index, outputs, tiling.column_sources, window[2]),)
+                row_index = row_argmax_term(depth, height, tiling.row_taps[row][target_row], window)
+                updated += (
+                    _gather_row(
+                        sums[target_row], dy_row, argmax_row, row_index, outputs, tiling.column_sources, window[2]
+                    ),
+                )
         sums = updated
 
     writer = cursor_at(dx, dx_strides, tile, corner, live, tiling.target)
-    for to in tl.static_range(len(sums)):
-        store_row(writer, tiling.target.rows[to], tiling.target, sums[to])
+    for target_row in tl.static_range(len(sums)):
+        store_row(writer, tiling.target.rows[target_row], tiling.target, sums[target_row])
 
 
 def lower(program: Program[KernelCall], op: Pool, geometry: Geometry, operands: Sequence[Buffer | None]) -> None:

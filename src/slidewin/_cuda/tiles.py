@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from slidewin._cuda.lanes import aligned, inside, offset_at
-from slidewin._cuda.tiling import Patch, RegisterTiling, Sweep
+from slidewin._cuda.tiling import AxisTiling, Patch, RegisterTiling
 from slidewin._cuda.values import masked_load, narrow
 
 
@@ -24,22 +24,22 @@ class Cursor(NamedTuple):
 
 
 @triton.jit
-def _source_position(tile: tl.tensor, round_number: tl.tensor, sweep: Sweep) -> tl.tensor:
-    position = tile * sweep.step + (sweep.origin + round_number * sweep.jump)
-    if sweep.divisor > 1:
-        position = tl.where(position % sweep.divisor == 0, position // sweep.divisor, -1)
+def _source_position(tile: tl.tensor, round_number: tl.tensor, along: AxisTiling) -> tl.tensor:
+    position = tile * along.step + (along.origin + round_number * along.jump)
+    if along.divisor > 1:
+        position = tl.where(position % along.divisor == 0, position // along.divisor, -1)
     return position
 
 
 @triton.jit
 def source_corner(tile: tl.tuple, rounds: tl.tuple, tiling: RegisterTiling) -> tl.tuple:
     """Where the sources of a tile lie, in the given round of each axis."""
-    return [_source_position(tile[axis], rounds[axis], tiling.sweeps[axis]) for axis in (0, 1, 2)]
+    return [_source_position(tile[axis], rounds[axis], tiling.axes[axis]) for axis in (0, 1, 2)]
 
 
 @triton.jit
 def target_corner(tile: tl.tuple, tiling: RegisterTiling) -> tl.tuple:
-    return [tile[axis] * tiling.sweeps[axis].tile for axis in (0, 1, 2)]
+    return [tile[axis] * tiling.axes[axis].tile for axis in (0, 1, 2)]
 
 
 @triton.jit

@@ -22,7 +22,7 @@ from slidewin._core.program import Buffer, Program
 from slidewin._core.window import Axis, Shape, ceil_div
 from slidewin._cuda.geometry import CHANNEL, HEIGHT, WIDTH, Geometry, View, present
 from slidewin._cuda.lanes import Lanes
-from slidewin._cuda.launch import ACCESS_BYTES, WARP, Integer, KernelCall, add_launch, fixed, power_of_two_above
+from slidewin._cuda.launch import ACCESS_BYTES, WARP, Integer, KernelCall, add_launch, fixed, next_power_of_two
 
 WARPS = 4
 MAX_UNROLLED = 49
@@ -36,7 +36,7 @@ ENOUGH_THREADS = 132 * 8 * WARP
 """Eight warps on each multiprocessor of an H100: smaller problems get smaller tiles."""
 
 
-class Sweep(NamedTuple):
+class AxisTiling(NamedTuple):
     """Along one axis, tile i has its sources around (i * step + origin + round * jump) / divisor, if that is whole."""
 
     tile: tl.constexpr
@@ -67,7 +67,7 @@ class RegisterTiling(NamedTuple):
     """`row_taps[source row][target row]` is a row of the window, `column_sources[target column][tap]` is one of
     the columns that a source row's runs hold, and either is -1 where there is none."""
 
-    sweeps: tuple[Sweep, ...]
+    axes: tuple[AxisTiling, ...]
     source: Patch
     target: Patch
     row_taps: tuple[tuple[tl.constexpr, ...], ...]
@@ -134,10 +134,10 @@ def _useful_rounds(axis: Axis, taps: int) -> tuple[int, int]:
     return first // taps, ceil_div(end, taps)
 
 
-def _sweep(
+def _axis_tiling(
     axis: Axis, tile: int, taps: int, backward: bool, alignment: int
-) -> tuple[Sweep, list[list[int | None]], int]:
-    """An axis's sweep, the source offset of each target and tap, and what is left of the sources' alignment."""
+) -> tuple[AxisTiling, list[list[int | None]], int]:
+    """An axis's tiling, the source offset of each target and tap, and what is left of the sources' alignment."""
     rounds, stride, dilation = axis.size // taps, axis.stride, axis.dilation
     jump = taps * dilation if rounds > 1 else 0
     offsets: list[list[int | None]]
@@ -158,7 +158,7 @@ def _sweep(
         step, origin, jump, divisor, alignment, offsets = 1, axis.before, -jump, stride, 1, [[0]]
     constants = fixed((taps, jump, divisor))
     useful = fixed((0, 1)) if rounds == 1 else _useful_rounds(axis, taps)
-    return Sweep(fixed(tile), fixed(step), origin, *useful, *constants), offsets, alignment
+    return AxisTiling(fixed(tile), fixed(step), origin, *useful, *constants), offsets, alignment
 
 
 def _runs(columns: Sequence[int], alignment: int) -> tuple[tuple[int, int], ...]:
@@ -184,7 +184,7 @@ def _tile(geometry: Geometry, taps: Shape, backward: bool, run: int, room: int) 
     tile = [max(1, count) for count in phases]
 
     def grow(axis: int, most: int) -> None:
-        while phases[axis] and 2 * tile[axis] <= min(most, power_of_two_above(extents[axis])):
+        while phases[axis] and 2 * tile[axis] <= min(most, next_power_of_two(extents[axis])):
             if 2 * math.prod(tile) > room:
                 return
             tile[axis] *= 2
@@ -235,11 +235,13 @@ def choose_tiles(geometry: Geometry, backward: bool, budget: Budget) -> TileGrid
     room = budget.targets // words
     if math.prod(target_shape) < room * budget.threads:
         room //= 2
-    run = max(target_run, source_run // (1 if backward else power_of_two_above(geometry.axes[WIDTH].stride)))
+    run = max(target_run, source_run // (1 if backward else next_power_of_two(geometry.axes[WIDTH].stride)))
     tile = _tile(geometry, taps, backward, run, max(1, room // vector))
 
     alignments = (1, 1, source_run)
-    sweeps, offsets, alignments = zip(*map(_sweep, geometry.axes, tile, taps, [backward] * 3, alignments), strict=True)
+    axes, offsets, alignments = zip(
+        *map(_axis_tiling, geometry.axes, tile, taps, [backward] * 3, alignments), strict=True
+    )
     reached = [sorted({offset for row in table for offset in row if offset is not None}) for table in offsets]
     source = patch(source_shape, reached, alignments[WIDTH], vector)
     target = patch(target_shape, [range(size) for size in tile], math.gcd(target_run, tile[WIDTH]), vector)
@@ -255,5 +257,5 @@ def choose_tiles(geometry: Geometry, backward: bool, budget: Budget) -> TileGrid
     held = [first + index for first, count in _runs(reached[WIDTH], alignments[WIDTH]) for index in range(count)]
     columns = tuple(tuple(-1 if offset is None else held.index(offset) for offset in row) for row in offsets[WIDTH])
     counts = tuple(map(ceil_div, target_shape[:CHANNEL], tile))
-    tiling = RegisterTiling(sweeps, source, target, fixed(row_taps), fixed(columns))
+    tiling = RegisterTiling(axes, source, target, fixed(row_taps), fixed(columns))
     return TileGrid(tiling, counts, vector, geometry.lanes(counts, vector), _reach(geometry, sources))

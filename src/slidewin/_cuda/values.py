@@ -11,7 +11,7 @@ import triton.language as tl
 from slidewin._core.dtypes import FLOATS, DType, arithmetic_type
 
 
-def worst_value(dtype: DType, combine: str) -> float:
+def identity_of(dtype: DType, combine: str) -> float:
     """What padding reads as, so that it never changes a result."""
     if combine not in ("max", "min"):
         return 0

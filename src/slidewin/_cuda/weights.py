@@ -19,7 +19,7 @@ from slidewin._cuda.values import multiply_add, widen
 from slidewin._ops.conv import Conv
 
 
-class Filters(NamedTuple):
+class WeightLayout(NamedTuple):
     """Tap t, row-major over `sizes`, of output channel k is at k * channel_stride + t * tap_stride."""
 
     sizes: tuple[Integer, ...]
@@ -28,14 +28,14 @@ class Filters(NamedTuple):
     tap_stride: Integer
 
 
-def filters_for(op: Conv, geometry: Geometry, tiling: RegisterTiling) -> Filters:
+def weight_layout(op: Conv, geometry: Geometry, tiling: RegisterTiling) -> WeightLayout:
     """The layout that `packed` gives."""
-    unrolled = [sweep.taps.value == axis.size for sweep, axis in zip(tiling.sweeps, geometry.axes, strict=True)]
+    unrolled = [along.taps.value == axis.size for along, axis in zip(tiling.axes, geometry.axes, strict=True)]
     sizes = tuple(fixed_if(known, axis.size) for known, axis in zip(unrolled, geometry.axes, strict=True))
     multiplier = fixed_if(op.filters == 1, op.filters)
     if geometry.channels_last:
-        return Filters(sizes, multiplier, fixed(1), op.out_shape[op.channel_dim])
-    return Filters(sizes, multiplier, math.prod(axis.size for axis in geometry.axes), fixed(1))
+        return WeightLayout(sizes, multiplier, fixed(1), op.out_shape[op.channel_dim])
+    return WeightLayout(sizes, multiplier, math.prod(axis.size for axis in geometry.axes), fixed(1))
 
 
 def packed(program: Program[KernelCall], parameter: Buffer, channels_last: bool = False) -> Buffer:
@@ -52,28 +52,28 @@ def packed(program: Program[KernelCall], parameter: Buffer, channels_last: bool 
 
 @triton.jit
 def tap_number(
-    rounds: tl.tuple, row: tl.tensor, column: tl.tensor, tiling: RegisterTiling, filters: Filters
+    rounds: tl.tuple, row: tl.tensor, column: tl.tensor, tiling: RegisterTiling, layout: WeightLayout
 ) -> tl.tensor:
     """The place in the whole window of an unrolled tap, in the given rounds."""
-    depth = rounds[0] * tiling.sweeps[0].taps + row // tiling.sweeps[1].taps
-    height = rounds[1] * tiling.sweeps[1].taps + row % tiling.sweeps[1].taps
-    return (depth * filters.sizes[1] + height) * filters.sizes[2] + rounds[2] * tiling.sweeps[2].taps + column
+    depth = rounds[0] * tiling.axes[0].taps + row // tiling.axes[1].taps
+    height = rounds[1] * tiling.axes[1].taps + row % tiling.axes[1].taps
+    return (depth * layout.sizes[1] + height) * layout.sizes[2] + rounds[2] * tiling.axes[2].taps + column
 
 
 @triton.jit
 def load_weights(
-    weight: tl.tensor, channel: tl.tensor, rounds: tl.tuple, tiling: RegisterTiling, filters: Filters
+    weight: tl.tensor, channel: tl.tensor, rounds: tl.tuple, tiling: RegisterTiling, layout: WeightLayout
 ) -> tl.tuple:
     """One round's weights, by row and column. `channel` is a scalar if the whole thread block shares it."""
     vector: tl.constexpr = tiling.target.vector
-    offset = channel * filters.channel_stride
+    offset = channel * layout.channel_stride
     first = weight + offset if len(offset.shape) == 0 and vector == 1 else vector_at(weight, offset, vector)
-    tap_stride = aligned(filters.tap_stride, vector)
+    tap_stride = aligned(layout.tap_stride, vector)
     rows: tl.tuple = ()
-    for row in tl.static_range(tiling.sweeps[0].taps * tiling.sweeps[1].taps):
-        start = first + tap_number(rounds, row, 0, tiling, filters) * tap_stride
+    for row in tl.static_range(tiling.axes[0].taps * tiling.axes[1].taps):
+        start = first + tap_number(rounds, row, 0, tiling, layout) * tap_stride
         columns: tl.tuple = ()
-        for column in tl.static_range(tiling.sweeps[2].taps):
+        for column in tl.static_range(tiling.axes[2].taps):
             columns += (widen(tl.load(start + column * tap_stride)),)
         rows += (columns,)
     return rows

@@ -11,13 +11,13 @@
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from slidewin._cuda.formulas import FlatFormula, evaluate, square_root
-from slidewin._cuda.values import beats, extreme
+from slidewin._cuda.values import Combine, beats, extreme
 
 _INFINITY = tl.constexpr(float("inf"))
 
@@ -29,7 +29,7 @@ class Accumulator(NamedTuple):
     `limits` are the least and the greatest result of an integer sum.
     """
 
-    combine: Literal["sum", "max", "min", "norm"]
+    combine: Combine
     map: FlatFormula | None
     finalize: FlatFormula | None
     selects: bool
@@ -42,7 +42,7 @@ class Accumulator(NamedTuple):
 
 
 @triton.constexpr_function
-def empty_second(combine: str) -> int:
+def empty_second(combine: Combine) -> int:
     """The second half of the partial result of no elements. The first is the accumulator's `identity`."""
     return 0 if combine == "norm" else -1
 

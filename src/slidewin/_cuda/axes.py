@@ -44,20 +44,21 @@ def device_window(geometry: Geometry, argmax: View | None, unrolled: bool) -> tu
         size, stride, dilation = (
             fixed_if(unrolled or value == 1, value) for value in (axis.size, axis.stride, axis.dilation)
         )
-        per_position, per_tap = (
-            (pitch, pitch * axis.dilation) if as_index else (fixed(0), fixed_if(unrolled, later_taps))
-        )
+        if as_index:  # a flat position in the input's plane
+            per_position, per_tap = pitch, pitch * axis.dilation
+        else:  # a tap's number within its window
+            per_position, per_tap = fixed(0), fixed_if(unrolled, later_taps)
         on_device = DeviceAxis(
-            axis.length,
-            axis.outputs,
-            size,
-            stride,
-            dilation,
-            axis.before,
-            axis.after,
-            per_position,
-            per_tap,
-            axis.adaptive,
+            length=axis.length,
+            outputs=axis.outputs,
+            size=size,
+            stride=stride,
+            dilation=dilation,
+            before=axis.before,
+            after=axis.after,
+            argmax_per_position=per_position,
+            argmax_per_tap=per_tap,
+            adaptive=axis.adaptive,
         )
         window.append(fixed(DeviceAxis(1, 1, 1, 1, 1, 0, 0, 0, 0, False)) if axis == UNIT else on_device)
         later_taps *= axis.size

@@ -24,7 +24,8 @@ from slidewin._cuda.weights import WeightLayout, correlate, load_weights, packed
 from slidewin._ops.activations import ACTIVATIONS
 from slidewin._ops.conv import Conv
 
-LONG_SUM = 4096
+MAX_FLOAT32_TAPS = 4096
+"""A larger window is summed in float64."""
 
 
 @triton.jit
@@ -99,7 +100,7 @@ def lower_correlation(
     else:
         geometry = conv_geometry(op, [source], [target, dy])
         strides = map(geometry.strides, (geometry.inputs[0], geometry.outputs[1], geometry.outputs[0]))
-    tiles = choose_tiles(geometry, backward, Budget(targets=32, per_tap=1))
+    tiles = choose_tiles(geometry, Budget(targets=32, per_tap=1), backward=backward)
     lanes, copies = tiles.lanes, fixed(1)
     if backward and op.filters > 1:
         order = [axis for axis in geometry.order if axis != MULTIPLIER]
@@ -115,7 +116,7 @@ def lower_correlation(
         weight_layout(op, geometry, tiles.tiling),
         copies,
         epilogue,
-        sum_type(op.dtype, op.window.taps > LONG_SUM),
+        sum_type(op.dtype, op.window.taps > MAX_FLOAT32_TAPS),
     )
     weight = packed(program, parameters[0], geometry.channels_last)
     bias = packed(program, parameters[1]) if op.has_bias and not backward else None

@@ -22,7 +22,7 @@ from slidewin._core.program import Buffer, Program
 from slidewin._core.window import ceil_div
 from slidewin._cuda.correlation import lower_correlation
 from slidewin._cuda.elementwise import lower_fill
-from slidewin._cuda.geometry import CHANNEL, MULTIPLIER, conv_geometry
+from slidewin._cuda.geometry import CHANNEL, DEPTH, HEIGHT, MULTIPLIER, WIDTH, conv_geometry
 from slidewin._cuda.lanes import Lanes, block_number, lanes_over, unravel
 from slidewin._cuda.launch import WARP, KernelCall, add_launch, fixed, next_power_of_two
 from slidewin._cuda.slots import lower_add_slots
@@ -218,7 +218,8 @@ def _lower_parameter_gradients(
     """The pass that fills the slots, and any `dx` with them, and then the sums of the slots."""
     geometry = conv_geometry(op, [x, dx], [dy])
     targets = 16 if math.prod(unrolled_taps(geometry.axes, backward=True)) <= 25 else 8
-    tiles = choose_tiles(geometry, True, Budget(targets, per_tap=1 + (dx is not None), threads=0))
+    per_tap = 1 if dx is None else 2  # the weight's gradient, and for dx the weight
+    tiles = choose_tiles(geometry, Budget(targets, per_tap, min_threads=0), backward=True)
     tiling, vector, channels = tiles.tiling, tiles.vector, geometry.others[0]
 
     steps = [along.step.value for along in tiling.axes]
@@ -235,8 +236,8 @@ def _lower_parameter_gradients(
     groups = ceil_div(lanes.total, WARP // warp_width)
     walk_steps = ceil_div(groups, max(1, MAX_WARPS // math.prod(per_slot)))
     slots = ceil_div(groups, walk_steps)
-    looped = [axis for axis in (2, 1, 0) if rounds[axis] > 1]
-    blocks = lanes_over((*per_slot, slots), [*looped, *[MULTIPLIER] * (op.filters > 1), CHANNEL, SLOT])
+    inner = [axis for axis in (WIDTH, HEIGHT, DEPTH, MULTIPLIER) if per_slot[axis] > 1]
+    blocks = lanes_over((*per_slot, slots), [*inner, CHANNEL, SLOT])
 
     padded_taps = next_power_of_two(op.window.taps // math.prod(rounds))
     wide = arithmetic_type(op.dtype)
@@ -252,7 +253,7 @@ def _lower_parameter_gradients(
         sum_type(x.dtype),
     )
     reach = max(tiles.reach, slots * op.window.taps * channels * op.filters, slots * walk_steps * WARP)
-    add_launch(program, conv_backward_kernel, operands, arguments, blocks.total, 1, reach)
+    add_launch(program, conv_backward_kernel, operands, arguments, blocks=blocks.total, warps=1, reach=reach)
     for partial_sums, gradient in ((weight_slots, dweight), (bias_slots, dbias)):
         if partial_sums and gradient:
             lower_add_slots(program, partial_sums, gradient)

@@ -32,7 +32,8 @@ def launch_per_element(
     threads = WARPS * WARP
     ends = [reach(buffer.shape, buffer.strides)[1] // ITEMSIZE[buffer.dtype] for buffer in operands if buffer]
     blocks = ceil_div(lanes.total, threads)
-    add_launch(program, kernel, operands, (*arguments, lanes, fixed(threads)), blocks, WARPS, max(lanes.total, *ends))
+    arguments = (*arguments, lanes, fixed(threads))
+    add_launch(program, kernel, operands, arguments, blocks=blocks, warps=WARPS, reach=max(lanes.total, *ends))
 
 
 @triton.jit

@@ -135,6 +135,7 @@ def add_launch(
     kernel: triton.JITFunction,
     operands: Sequence[Buffer | None],
     arguments: tuple[object, ...],
+    *,
     blocks: int,
     warps: int,
     reach: int,

@@ -7,9 +7,10 @@ as in global pooling, the longest axis is cut into pieces for separate blocks, a
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -33,7 +34,7 @@ from slidewin._cuda.formulas import evaluate, flattened
 from slidewin._cuda.geometry import WIDTH, Geometry
 from slidewin._cuda.lanes import Lanes, aligned, block_number, element_at, locate, offset_at, unravel, vector_at
 from slidewin._cuda.launch import WARP, Integer, KernelCall, add_launch, fixed, fixed_if, next_power_of_two
-from slidewin._cuda.values import identity_of, masked_load, narrow, sum_dtype
+from slidewin._cuda.values import LONG_SUM, Combine, identity_of, masked_load, narrow, sum_dtype, value_range
 from slidewin._ops.pool import Pool
 from slidewin._ops.reductions import NORMS
 
@@ -43,8 +44,6 @@ CHUNK = 1024
 ENOUGH_BLOCKS = 1024
 SHORTEST_PIECE = 16
 """Steps of the loop, below which a window is not worth cutting."""
-LONG_SUM = 64
-"""Terms per thread, past which sums are kept in float64."""
 STEEPEST_POWER = 2**20
 """A greater finite p takes float64. A GPU's float32 quotient is off by up to 2 ulp, and the error is raised to p."""
 
@@ -58,7 +57,7 @@ class Chunk(NamedTuple):
 
 
 class WindowSplit(NamedTuple):
-    """Each window is cut along `axis` into so many `pieces`, which have at most `taps` taps along each axis."""
+    """Each window is cut along `axis`, or -1 for none, into `pieces` of at most `taps` taps along each axis."""
 
     axis: tl.constexpr
     pieces: Integer
@@ -192,8 +191,8 @@ def _accumulator(op: Pool, partial_dtypes: tuple[DType, DType]) -> Accumulator:
     reduction, is_norm = op.definition, op.reduction in NORMS
     limits = None
     if reduction.combine == "sum" and op.dtype not in FLOATS:
-        limits = fixed((identity_of(op.dtype, "max"), identity_of(op.dtype, "min")))
-    combine: Literal["sum", "max", "min", "norm"] = "norm" if is_norm else reduction.combine
+        limits = fixed(value_range(op.dtype))
+    combine: Combine = "norm" if is_norm else reduction.combine
     return Accumulator(
         combine=combine,
         map=None if is_norm else flattened(reduction.map, op.p),
@@ -221,6 +220,20 @@ def _chunk(geometry: Geometry, taps: list[int], outputs: int, vector: int) -> Ch
     return Chunk(min(row, 4), threads, vector)
 
 
+def _split(taps: Sequence[int], chunk: Chunk, blocks: int) -> tuple[WindowSplit, int, int]:
+    """Cut the longest axis, if that gives idle multiprocessors work. Also the pieces, and the loop's steps in each."""
+    taps, steps = list(taps), [*taps[:WIDTH], ceil_div(taps[WIDTH], chunk.taps)]
+    longest = steps.index(max(steps))
+    wanted = max(1, min(ENOUGH_BLOCKS // blocks, math.prod(steps) // SHORTEST_PIECE, steps[longest]))
+    steps[longest] = ceil_div(steps[longest], wanted)
+    piece_taps = min(taps[longest], steps[longest] * (chunk.taps if longest == WIDTH else 1))
+    pieces = ceil_div(taps[longest], piece_taps)
+    taps[longest] = piece_taps
+    bounds = tuple(fixed_if(size == 1, size) for size in taps)
+    split = WindowSplit(fixed(longest if pieces > 1 else -1), fixed_if(pieces == 1, pieces), bounds)
+    return split, pieces, math.prod(steps)
+
+
 def lower(program: Program[KernelCall], op: Pool, geometry: Geometry, operands: Sequence[Buffer | None]) -> None:
     """`operands` are x, y, and the argmax or None."""
     geometry = geometry.with_whole_axes_joined()
@@ -231,30 +244,22 @@ def lower(program: Program[KernelCall], op: Pool, geometry: Geometry, operands: 
 
     chunk = _chunk(geometry, taps, lanes.total, vector)
     blocks = ceil_div(lanes.total, chunk.outputs)
+    split, pieces, steps = _split(taps, chunk, blocks)
 
-    steps = [*taps[:WIDTH], ceil_div(taps[WIDTH], chunk.taps)]
-    longest = steps.index(max(steps))
-    count = max(1, min(ENOUGH_BLOCKS // blocks, math.prod(steps) // SHORTEST_PIECE, steps[longest]))
-    steps[longest] = ceil_div(steps[longest], count)
-    piece = min(taps[longest], steps[longest] * (chunk.taps if longest == WIDTH else 1))
-    count, taps[longest] = ceil_div(taps[longest], piece), piece
-    bounds = tuple(fixed_if(size == 1, size) for size in taps)
-    split = WindowSplit(fixed(longest), count, bounds) if count > 1 else WindowSplit(fixed(-1), fixed(1), bounds)
-
-    partial_dtypes = _partial_dtypes(op, geometry, math.prod(steps))
+    partial_dtypes = _partial_dtypes(op, geometry, steps)
     window = device_window(geometry, argmax, unrolled=False)
     spec = OutputSpec(
         geometry.strides(y), geometry.strides(argmax), lanes, window, divisor_for(op), _accumulator(op, partial_dtypes)
     )
     arguments = (geometry.strides(x), spec, fixed(chunk), split)
-    if count == 1:
-        add_launch(program, pool_looped_kernel, operands, arguments, blocks, WARPS, geometry.reach)
+    launch = functools.partial(add_launch, program, reach=geometry.reach)
+    if pieces == 1:
+        launch(pool_looped_kernel, operands, arguments, blocks=blocks, warps=WARPS)
         return
 
-    halves = [program.temporary(contiguous(dtype, (count, lanes.total, vector))) for dtype in partial_dtypes]
-    add_launch(program, pool_looped_kernel, (operands[0], *halves), arguments, blocks * count, WARPS, geometry.reach)
-    at_once = WARP if count <= WARP else ENOUGH_BLOCKS
+    halves = [program.temporary(contiguous(dtype, (pieces, lanes.total, vector))) for dtype in partial_dtypes]
+    launch(pool_looped_kernel, (operands[0], *halves), arguments, blocks=blocks * pieces, warps=WARPS)
+    at_once = WARP if pieces <= WARP else ENOUGH_BLOCKS
     merged = Chunk(at_once, max(1, CHUNK // (at_once * vector)), vector)
-    merging = (spec, fixed(merged), count)
-    merge_blocks = ceil_div(lanes.total, merged.outputs)
-    add_launch(program, merge_pieces_kernel, (*halves, *operands[1:]), merging, merge_blocks, 2 * WARPS, geometry.reach)
+    blocks = ceil_div(lanes.total, merged.outputs)
+    launch(merge_pieces_kernel, (*halves, *operands[1:]), (spec, fixed(merged), pieces), blocks=blocks, warps=2 * WARPS)

@@ -26,11 +26,10 @@ from slidewin._cuda.axes import (
 from slidewin._cuda.geometry import Geometry
 from slidewin._cuda.lanes import Lanes, element_at, locate
 from slidewin._cuda.launch import WARP, KernelCall, add_launch, fixed, fixed_if
-from slidewin._cuda.values import narrow, sum_type
+from slidewin._cuda.values import LONG_SUM, narrow, sum_type
 from slidewin._ops.pool import Pool
 
 WARPS = 4
-LONG_SUM = 64
 
 
 @triton.jit
@@ -115,6 +114,7 @@ def lower(program: Program[KernelCall], op: Pool, geometry: Geometry, operands: 
         fixed(count),
         fixed(vector),
     )
+    blocks = ceil_div(lanes.total, count)
     add_launch(
-        program, pool_looped_backward_kernel, operands, arguments, ceil_div(lanes.total, count), WARPS, geometry.reach
+        program, pool_looped_backward_kernel, operands, arguments, blocks=blocks, warps=WARPS, reach=geometry.reach
     )

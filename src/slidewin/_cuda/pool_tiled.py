@@ -143,7 +143,7 @@ def lower(program: Program[KernelCall], op: Pool, geometry: Geometry, operands: 
         axis.size if axis.dilation > 1 else min(axis.size, axis.stride) for axis in geometry.axes
     )
     targets = min(32 if argmax is None else 16, 64 // (sources_per_target * geometry.axes[0].size))
-    tiles = choose_tiles(geometry, False, Budget(targets))
+    tiles = choose_tiles(geometry, Budget(targets), backward=False)
     arguments = (
         *map(geometry.strides, (*geometry.inputs, *geometry.outputs)),
         tiles.lanes,

@@ -126,7 +126,7 @@ def lower(program: Program[KernelCall], op: Pool, geometry: Geometry, operands: 
     """`operands` are dy, the argmax or None, and dx."""
     geometry = geometry.with_batch_as_rows()
     argmax = geometry.outputs[1]
-    tiles = choose_tiles(geometry, True, Budget(targets=32 if op.window.taps <= 9 else 16))
+    tiles = choose_tiles(geometry, Budget(targets=32 if op.window.taps <= 9 else 16), backward=True)
     arguments = (
         *map(geometry.strides, (*geometry.outputs, *geometry.inputs)),
         tiles.lanes,

@@ -38,4 +38,5 @@ def lower_add_slots(program: Program[KernelCall], slots: Buffer, gradient: Buffe
     arguments = (strides, entries, count, fixed(SLOTS_AT_ONCE))
     end = sum(size * stride for size, stride in zip(shape, strides, strict=True))
     reach = max(end, (count + SLOTS_AT_ONCE) * entries.total)
-    add_launch(program, add_slots_kernel, (slots, gradient), arguments, ceil_div(entries.total, WARP), WARPS, reach)
+    blocks = ceil_div(entries.total, WARP)
+    add_launch(program, add_slots_kernel, (slots, gradient), arguments, blocks=blocks, warps=WARPS, reach=reach)

@@ -20,7 +20,7 @@ import triton.language as tl
 from slidewin._core.dtypes import ITEMSIZE
 from slidewin._core.program import Buffer, Program
 from slidewin._core.window import Axis, Shape, ceil_div
-from slidewin._cuda.geometry import CHANNEL, HEIGHT, WIDTH, Geometry, View, present
+from slidewin._cuda.geometry import CHANNEL, DEPTH, HEIGHT, WIDTH, Geometry, View, present
 from slidewin._cuda.lanes import Lanes
 from slidewin._cuda.launch import ACCESS_BYTES, WARP, Integer, KernelCall, add_launch, fixed, next_power_of_two
 
@@ -80,7 +80,8 @@ class Budget:
 
     targets: int
     per_tap: int = 0
-    threads: int = ENOUGH_THREADS
+    min_threads: int = ENOUGH_THREADS
+    """`targets` is halved for a problem that would start fewer."""
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,9 @@ class TileGrid:
         """A launch with one thread for each tile. The kernel's last parameter is a block's number of threads."""
         threads = WARPS * WARP
         blocks = ceil_div(self.lanes.total, threads)
-        add_launch(program, kernel, operands, (*arguments, fixed(threads)), blocks, WARPS, self.reach)
+        add_launch(
+            program, kernel, operands, (*arguments, fixed(threads)), blocks=blocks, warps=WARPS, reach=self.reach
+        )
 
 
 def unrolled_taps(axes: Sequence[Axis], backward: bool) -> Shape:
@@ -154,11 +157,21 @@ def _axis_tiling(
         origin *= alignment
         distances = [[phase + target - tap * dilation for tap in range(taps)] for target in range(tile)]
         offsets = [[None if distance % stride else distance // stride for distance in row] for row in distances]
-    else:
-        step, origin, jump, divisor, alignment, offsets = 1, axis.before, -jump, stride, 1, [[0]]
-    constants = fixed((taps, jump, divisor))
-    useful = fixed((0, 1)) if rounds == 1 else _useful_rounds(axis, taps)
-    return AxisTiling(fixed(tile), fixed(step), origin, *useful, *constants), offsets, alignment
+    else:  # one target and one tap a round, which the kernel tests against the stride
+        step, jump, divisor = 1, -jump, stride
+        origin, alignment, offsets = axis.before, 1, [[0]]
+    first_round, end_round = fixed((0, 1)) if rounds == 1 else _useful_rounds(axis, taps)
+    along = AxisTiling(
+        tile=fixed(tile),
+        step=fixed(step),
+        origin=origin,
+        first_round=first_round,
+        end_round=end_round,
+        taps=fixed(taps),
+        jump=fixed(jump),
+        divisor=fixed(divisor),
+    )
+    return along, offsets, alignment
 
 
 def _runs(columns: Sequence[int], alignment: int) -> tuple[tuple[int, int], ...]:
@@ -191,14 +204,19 @@ def _tile(geometry: Geometry, taps: Shape, backward: bool, run: int, room: int) 
 
     width = geometry.axes[WIDTH]
     shares_columns = width.dilation == 1 and taps[WIDTH] > width.stride
+    columns = 4 if taps[WIDTH] > 3 else 2
     if geometry.channels_last:
         whole_sectors = geometry.others[0] * geometry.itemsize >= SECTOR_BYTES
-        grow(WIDTH, (4 if taps[WIDTH] > 3 else 2) if whole_sectors else 1)
+        if whole_sectors:
+            grow(WIDTH, columns)
         grow(HEIGHT, 4 if taps[WIDTH] <= 8 or taps[HEIGHT] > 1 else 1)
-        grow(WIDTH, 16 if whole_sectors else 1)
+        if whole_sectors:
+            grow(WIDTH, 16)
     else:
-        tile[WIDTH] = math.lcm(tile[WIDTH], run) if phases[WIDTH] in (1, 2, 4) else tile[WIDTH]
-        grow(WIDTH, (8 if taps[WIDTH] > 8 else 4 if taps[WIDTH] > 3 else 2) if shares_columns else 1)
+        if phases[WIDTH] in (1, 2, 4):
+            tile[WIDTH] = math.lcm(tile[WIDTH], run)
+        if shares_columns:
+            grow(WIDTH, 8 if taps[WIDTH] > 8 else columns)
         if HEIGHT not in geometry.order[:1] or WIDTH not in geometry.order:
             grow(HEIGHT, 8)
     return tuple(tile)
@@ -216,7 +234,7 @@ def _reach(geometry: Geometry, sources: Sequence[View | None]) -> int:
     )
 
 
-def choose_tiles(geometry: Geometry, backward: bool, budget: Budget) -> TileGrid:
+def choose_tiles(geometry: Geometry, budget: Budget, *, backward: bool) -> TileGrid:
     """Tiles for a geometry. The choice rests on a few thresholds, so that all sizes share a few variants."""
     sides = [(geometry.inputs, geometry.in_shape), (geometry.outputs, geometry.out_shape)]
     (sources, source_shape), (targets, target_shape) = reversed(sides) if backward else sides
@@ -233,15 +251,16 @@ def choose_tiles(geometry: Geometry, backward: bool, budget: Budget) -> TileGrid
         target_run = geometry.access_width(WIDTH, targets, target_shape)
 
     room = budget.targets // words
-    if math.prod(target_shape) < room * budget.threads:
+    if math.prod(target_shape) < room * budget.min_threads:
         room //= 2
     run = max(target_run, source_run // (1 if backward else next_power_of_two(geometry.axes[WIDTH].stride)))
     tile = _tile(geometry, taps, backward, run, max(1, room // vector))
 
-    alignments = (1, 1, source_run)
-    axes, offsets, alignments = zip(
-        *map(_axis_tiling, geometry.axes, tile, taps, [backward] * 3, alignments), strict=True
-    )
+    along_axes = [
+        _axis_tiling(geometry.axes[axis], tile[axis], taps[axis], backward, source_run if axis == WIDTH else 1)
+        for axis in (DEPTH, HEIGHT, WIDTH)
+    ]
+    axes, offsets, alignments = zip(*along_axes, strict=True)
     reached = [sorted({offset for row in table for offset in row if offset is not None}) for table in offsets]
     source = patch(source_shape, reached, alignments[WIDTH], vector)
     target = patch(target_shape, [range(size) for size in tile], math.gcd(target_run, tile[WIDTH]), vector)

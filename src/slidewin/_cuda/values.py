@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Literal
 
 import numpy as np
 import triton
@@ -10,18 +11,24 @@ import triton.language as tl
 
 from slidewin._core.dtypes import FLOATS, DType, arithmetic_type
 
+Combine = Literal["sum", "max", "min", "norm"]
 
-def identity_of(dtype: DType, combine: str) -> float:
-    """What padding reads as, so that it never changes a result."""
-    if combine not in ("max", "min"):
-        return 0
+LONG_SUM = 64
+"""Terms per thread, past which a pool or its gradient sums in float64."""
+
+
+def value_range(dtype: DType) -> tuple[float, float]:
     if dtype in FLOATS:
-        lowest, highest = -math.inf, math.inf
-    elif dtype == "bool":
-        lowest, highest = 0, 1
-    else:
-        lowest, highest = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
-    return lowest if combine == "max" else highest
+        return -math.inf, math.inf
+    if dtype == "bool":
+        return 0, 1
+    return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+
+
+def identity_of(dtype: DType, combine: Combine) -> float:
+    """What padding reads as, so that it never changes a result."""
+    lowest, highest = value_range(dtype)
+    return {"max": lowest, "min": highest}.get(combine, 0)
 
 
 def sum_dtype(dtype: DType, is_long: bool = False) -> DType:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,13 +17,25 @@ _EPSILON = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "bflo
 _KINKS = {"relu": (0,), "relu6": (0, 6), "hardswish": (-3, 3)}
 
 
+class _Sum(NamedTuple):
+    """What each value of a result is, for bounding its rounding error."""
+
+    terms: int
+    """0 if values are only moved."""
+    least_scale: float = 0.0
+    """Matters where a result has so few values that all may happen to be near zero."""
+
+
+_EXACT = _Sum(0)
+
+
 class Answer:
     """PyTorch's results for tensors, in float32 or better (a norm's in float64); naive ones in float64 for arrays."""
 
     def __init__(self, problem: Problem[Case]) -> None:
         self.problem = problem
         self.parts = _as_tuple(_reference(problem))
-        self.bounds = [self._bound(part, *sums) for part, sums in zip(self.parts, self._sums(), strict=False)]
+        self.bounds = [self._bound(part, summed) for part, summed in zip(self.parts, self._sums(), strict=False)]
 
     def fault(self, result: Any, slack: float = 1) -> str | None:
         """What is wrong with `result`, if anything, when it is allowed `slack` times our own error."""
@@ -50,43 +62,42 @@ class Answer:
         forward(*problem.operands, **statistics)
         for name, right in _statistics_after_a_call(problem).items():
             error = self._largest_error(statistics[name], right)
-            bound = self._bound(right, problem.case.values_per_statistic if problem.case.training else 0, 1.0)
+            bound = self._bound(
+                right, _Sum(problem.case.values_per_statistic, 1.0) if problem.case.training else _EXACT
+            )
             if not error <= bound:
                 return f"{name} is off by {error:.3g}, where {bound:.3g} is allowed"
         return None
 
-    def _sums(self) -> list[tuple[int, float]]:
-        """For each part of the result, the length of its sums (0 if values are only moved) and their least scale.
-
-        The scale matters where a part has so few values that all may happen to be near zero.
-        """
+    def _sums(self) -> list[_Sum]:
+        """For each part that the result may have: y and its indices, or the gradients of x, the weight and the bias."""
         case = self.problem.case
         per_output = math.prod(case.out_shape) // case.out_shape[1]
         per_weight = per_output
         if isinstance(case, ConvCase):
             taps = math.prod(case.kernel)
             fan_in, fan_out = taps * case.inputs_per_group, taps * case.outputs_per_group
-            forward, input_gradient = (fan_in, fan_in**-0.5), (fan_out, 0.0)
+            forward, input_gradient = _Sum(fan_in, fan_in**-0.5), _Sum(fan_out)
             per_weight = case.operation.multiply_adds // math.prod(case.weight_shape)
         elif isinstance(case, PoolCase):
             taps = case.operation.window.taps
-            forward = (0 if case.reduction in ("max", "min") else taps, taps**-0.5)
-            input_gradient = (taps, 0.0)
+            forward = _EXACT if case.reduction in ("max", "min") else _Sum(taps, taps**-0.5)
+            input_gradient = _Sum(taps)
         elif isinstance(case, NormCase):
-            forward = input_gradient = (case.values_per_statistic, 1.0)
+            forward = input_gradient = _Sum(case.values_per_statistic, 1.0)
         else:
-            forward = input_gradient = (0, 0.0)
-        backward = [input_gradient, (per_weight, per_weight**0.5), (per_output, per_output**0.5)]
-        parts = {"forward": [forward, (0, 0.0)], "backward": backward, "both": [forward, *backward]}
+            forward = input_gradient = _EXACT
+        backward = [input_gradient, _Sum(per_weight, per_weight**0.5), _Sum(per_output, per_output**0.5)]
+        parts = {"forward": [forward, _EXACT], "backward": backward, "both": [forward, *backward]}
         return parts[self.problem.direction]
 
-    def _bound(self, right: Any, terms: int, least_scale: float) -> float:
+    def _bound(self, right: Any, summed: _Sum) -> float:
         """One rounding to the dtype and a random walk of roundings in the sum, at the scale of the largest value."""
-        if not terms:
+        if not summed.terms:
             return 0.0
         dtype = self.problem.dtype
-        scale = max(float(right.max()), -float(right.min()), least_scale)
-        summing = _EPSILON["float64" if dtype == "float64" else "float32"] * (16 + 4 * math.sqrt(terms)) * scale
+        scale = max(float(right.max()), -float(right.min()), summed.least_scale)
+        summing = _EPSILON["float64" if dtype == "float64" else "float32"] * (16 + 4 * math.sqrt(summed.terms)) * scale
         return summing + (_EPSILON[dtype] * scale if dtype in _EPSILON else 0.5)
 
     def _largest_error(self, part: Any, right: Any) -> float:

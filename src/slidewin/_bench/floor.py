@@ -8,6 +8,7 @@ from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from slidewin._bench import probes
 from slidewin._bench.problem import Storage
@@ -20,7 +21,7 @@ _LARGE = 1 << 22  # and from which memcpy's streaming stores may repay the wakin
 
 def copies(total_bytes: int, device: str, threads: int) -> Iterator[Contender]:
     """Ways to copy into an existing buffer that read and write `total_bytes` between them."""
-    size = max(1, total_bytes // 8)
+    size = max(1, total_bytes // 8)  # each float32 is read and written
     source, target = (buffer[:size] for buffer in _buffers(device, 1 << (size - 1).bit_length()))
     source[:], target[:] = 1, 0  # untouched pages would all be one page of zeros
     if device != "numpy":
@@ -31,9 +32,11 @@ def copies(total_bytes: int, device: str, threads: int) -> Iterator[Contender]:
             yield Contender(COPY, lambda: torch.neg(source, out=target), "pytorch")
             return
     arrays = np.asarray(target), np.asarray(source)
-    if threads == 1 or 4 * size < (_LARGE if device == "numpy" else _SMALL):
+    # On tensors, PyTorch's own threads serve the sizes between the two limits.
+    serial_below, threaded_from = (_LARGE, _SMALL) if device == "numpy" else (_SMALL, _LARGE)
+    if threads == 1 or target.nbytes < serial_below:
         yield Contender(COPY, lambda: np.copyto(*arrays))
-    if threads > 1 and 4 * size >= (_SMALL if device == "numpy" else _LARGE):
+    if threads > 1 and target.nbytes >= threaded_from:
         yield Contender(COPY, _threaded_copy(*arrays, threads), "copy")
 
 
@@ -43,7 +46,7 @@ def multiply_rate(dtype: str, threads: int) -> float:
     return probes.run(probes.matrix_product, "float64" if dtype == "float64" else "float32", threads=threads)
 
 
-def _threaded_copy(target: Any, source: Any, threads: int) -> Callable[[], None]:
+def _threaded_copy(target: NDArray[np.float32], source: NDArray[np.float32], threads: int) -> Callable[[], None]:
     mine, *others = zip(np.array_split(target, threads), np.array_split(source, threads), strict=True)
     pool = _pool(threads - 1)
 

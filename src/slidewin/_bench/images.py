@@ -198,16 +198,18 @@ def _measure(case: ImageCase, dtype: str, has_peer: bool, threads: int, seconds:
         row.notes[OURS] = described(error)
         return row
     row.bytes = x.nbytes + y.nbytes
-    entrants = [Contender(name, partial(case.ours, x, out), "slidewin") for name, out in ((OURS, None), (OURS_OUT, y))]
+    contenders = [
+        Contender(name, partial(case.ours, x, out), "slidewin") for name, out in ((OURS, None), (OURS_OUT, y))
+    ]
     if has_peer:
         theirs = partial(case.theirs, x, np.empty_like(y))
         expected, most = theirs().astype(np.float64), _FLOAT_TOLERANCE if "float" in dtype else case.levels
         if not np.allclose(y, expected, rtol=0, atol=most, equal_nan=True):
             row.notes[OURS] = f"wrong: it differs from the peer's result by {np.nanmax(abs(y - expected)):.3g}"
             return row
-        entrants.append(Contender(case.peer, theirs, "slidewin" if case.peer == "copying" else case.peer))
-    entrants += floor.copies(row.bytes, "numpy", threads)
-    for entrant in entrants[:2]:
-        entrant.call()
-    row.seconds = race(entrants, seconds)
+        contenders.append(Contender(case.peer, theirs, "slidewin" if case.peer == "copying" else case.peer))
+    contenders += floor.copies(row.bytes, "numpy", threads)
+    for contender in contenders[:2]:
+        contender.call()
+    row.seconds = race(contenders, seconds)
     return row

@@ -33,15 +33,17 @@ def measure_case(case: Case, layout: str, dtypes: Sequence[str], direction: str,
 
         torch.compiler.reset()  # or it would stop compiling a function that it has met too often
     rows: list[Row] = []
-    entrants: list[Contender] = []
+    contenders: list[Contender] = []
     for dtype in dtypes:
         moved = case.bytes_moved(dtype, direction)
         row = Row(case.name, str(case), layout, dtype, direction, moved, case.flops(direction), family=case.family)
         problem = make_problem(case, Storage(method.device, layout), dtype, direction, method.threads)
-        entrants += [replace(entrant, name=(len(rows), entrant.name)) for entrant in _entrants(problem, method, row)]
+        contenders += [
+            replace(contender, name=(len(rows), contender.name)) for contender in _contenders(problem, method, row)
+        ]
         rows.append(row)
-    entrants.sort(key=lambda entrant: entrant.team or "")  # a change of team costs a pause
-    for (number, name), seconds in race(entrants, method.seconds).items():
+    contenders.sort(key=lambda contender: contender.team or "")  # a change of team costs a pause
+    for (number, name), seconds in race(contenders, method.seconds).items():
         rows[number].seconds[name] = seconds
     for row in rows:
         if row.flops and not row.failed and method.device != "cuda":
@@ -49,7 +51,7 @@ def measure_case(case: Case, layout: str, dtypes: Sequence[str], direction: str,
     return rows
 
 
-def _entrants(problem: Problem[Case], method: Method, row: Row) -> list[Contender]:
+def _contenders(problem: Problem[Case], method: Method, row: Row) -> list[Contender]:
     """Everything to be timed, already run once; nothing if our result is wrong.
 
     A peer that fails is left out, and one whose result differs is timed all the same. `row` gets a note of either.
@@ -59,7 +61,7 @@ def _entrants(problem: Problem[Case], method: Method, row: Row) -> list[Contende
     except (RuntimeError, ValueError) as error:
         row.notes[OURS] = f"not run, as PyTorch gave no answer to check by (--numpy needs none). {described(error)}"
         return []
-    entrants = []
+    contenders = []
     try:
         if fault := answer.statistics_fault(_our_function(problem.case)):
             row.notes[OURS] = f"wrong: {fault}"
@@ -68,21 +70,26 @@ def _entrants(problem: Problem[Case], method: Method, row: Row) -> list[Contende
             if fault := answer.fault(ours.call()):
                 row.notes[OURS] = f"wrong: {fault}"
                 return []
-            entrants.append(_ready(ours, problem, row))
+            contenders.append(_ready(ours, problem, row))
     except Exception as error:
         row.notes[OURS] = described(error)
         return []
-    in_float32 = (problem.dtype, method.device) == ("float32", "cpu") and not isinstance(problem.case, NormCase)
+    # Then PyTorch's call is the one that gave the answer. A norm's came from float64, and 1-D has a second variant.
+    torch_gave_answer = (
+        (problem.dtype, method.device) == ("float32", "cpu")
+        and not isinstance(problem.case, NormCase)
+        and problem.case.rank > 1
+    )
     for name in method.peers:
-        is_reference = name == "torch" and in_float32 and problem.case.rank > 1
+        is_reference = name == "torch" and torch_gave_answer
         try:
             for peer in peers.contenders(name, problem):
                 if not is_reference and (fault := answer.fault(peer.call(), _PEER_SLACK)):
                     row.notes[name] = f"timed, though {fault}"
-                entrants.append(_ready(peer, problem, row))
+                contenders.append(_ready(peer, problem, row))
         except Exception as error:
             row.notes[name] = described(error)
-    return entrants + [_ready(copy, problem, row) for copy in floor.copies(row.bytes, method.device, method.threads)]
+    return contenders + [_ready(copy, problem, row) for copy in floor.copies(row.bytes, method.device, method.threads)]
 
 
 def _our_function(case: Case) -> Callable[..., object]:

@@ -6,17 +6,18 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from slidewin._bench.results import OURS, Row
 from slidewin._bench.timing import Contender, duel
 
 if TYPE_CHECKING:
+    from torch.autograd.profiler_util import FunctionEvent
+
     from slidewin._bench.networks.training import Outcome
 
 _ROUNDS = 15
 _PROFILES = 3
-# Of the norm. Gradients of a deep untrained network are that sensitive to the order of a sum.
 
 
 @dataclass(frozen=True)
@@ -115,14 +116,15 @@ def _profile(side: Contender) -> dict[str, float]:
     return seconds
 
 
-def _operators(events: Iterable[Any]) -> Iterator[tuple[str, Any]]:
+def _operators(events: Iterable[FunctionEvent]) -> Iterator[tuple[str, FunctionEvent]]:
     """The outermost pools, convolutions and norms, under names that are the same with the drop-in off and on."""
     for event in events:
         name = event.name.lower()
         if name in ("aten::convolution", "aten::convolution_backward"):
             backward = name.endswith("backward")
-            x, weight = event.input_shapes[backward : backward + 2]
-            yield f"{'depthwise' if weight[1] == 1 < x[1] else 'dense'} convolution{' backward' * backward}", event
+            x, weight, *_ = event.input_shapes[1:] if backward else event.input_shapes  # backward, dy comes first
+            kind = "depthwise convolution" if weight[1] == 1 and x[1] > 1 else "dense convolution"
+            yield f"{kind} backward" if backward else kind, event
         elif "pool" in name:
             yield "pooling backward" if "backward" in name else name.removeprefix("aten::"), event
         elif any(norm in name for norm in ("batch_norm", "group_norm", "instance_norm")):

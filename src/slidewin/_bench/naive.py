@@ -39,7 +39,7 @@ def naive(case: Case, x: Any, *others: Any, **statistics: Floats) -> Any:
     if isinstance(case, ConvCase):
         return _conv(case, x, *(other.astype(np.float64) for other in others))
     assert isinstance(case, PoolCase)
-    return _pooled(case, x, *others)
+    return _pool(case, x, *others)
 
 
 def _norm(case: NormCase, x: Floats, weight: Floats, bias: Floats, statistics: dict[str, Floats]) -> Floats:
@@ -71,20 +71,20 @@ def _shuffle(case: ShuffleCase, x: Floats) -> Floats:
     return moved.reshape(case.out_shape)
 
 
-def _pooled(case: PoolCase, x: Floats, *others: Any) -> Any:
+def _pool(case: PoolCase, x: Floats, *others: Any) -> Any:
     if case.op == "max_unpool":
         planes = np.zeros((*x.shape[:2], math.prod(case.kernel)))
         np.put_along_axis(planes, others[0].reshape(*x.shape[:2], -1), x.reshape(*x.shape[:2], -1), axis=2)
         return planes.reshape(case.out_shape)
     if case.op == "lp_pool" and case.p == math.inf:
-        return np.maximum(_pool(case, "max", np.abs(x)), 0)
+        return np.maximum(_reduce_windows(case, "max", np.abs(x)), 0)
     if case.op == "lp_pool":
-        return _pool(case, "lp", np.abs(x) ** case.p) ** (1 / case.p)
-    y = _pool(case, case.reduction, x)
+        return _reduce_windows(case, "lp", np.abs(x) ** case.p) ** (1 / case.p)
+    y = _reduce_windows(case, case.reduction, x)
     return (y, _first_indices(case, x, y)) if case.return_indices else y
 
 
-def _pool(case: PoolCase, reduction: str, x: Any) -> Any:
+def _reduce_windows(case: PoolCase, reduction: str, x: Any) -> Any:
     for dim, axis in enumerate(case.operation.window.axes, start=2):
         x = _reduce_rows(np.moveaxis(x, dim, -1), axis, *_COMBINERS[reduction])
         if reduction == "avg":

@@ -128,7 +128,8 @@ def model_on_new_sizes(argument: str) -> list[float]:
             with slidewin.torch.enabled() if is_on else nullcontext(), torch.inference_mode():
                 start = time.perf_counter()
                 model(x)
-                totals[is_on] += (time.perf_counter() - start) * (request >= 0)
+                if request >= 0:
+                    totals[is_on] += time.perf_counter() - start
     return [total / requests for total in totals]
 
 

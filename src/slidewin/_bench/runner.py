@@ -51,6 +51,8 @@ def _progress(row: Row) -> str:
     if OURS in row.memory:
         return f"{row.memory[OURS] / 2**20:.1f} MB"
     floor = f", {figure(row.in_place / row.floor)}x the floor" if row.bytes else ""
-    leads = [*row.leads.values(), *([row.seconds[EAGER_LAST] / row.seconds[OURS]] if EAGER_LAST in row.seconds else [])]
+    leads = list(row.leads.values())
+    if EAGER_LAST in row.seconds:
+        leads.append(row.seconds[EAGER_LAST] / row.seconds[OURS])
     lead = f", lead {figure(min(leads))}x" if leads else ""
     return f"{row.dtype} {figure(row.seconds[OURS] * 1e3)} ms{floor}{lead}".lstrip()

@@ -81,12 +81,12 @@ def _rotation(count: int, row: Row, threads: int) -> None:
 
 
 def _fresh_results(kind: str, batch: int, row: Row, threads: int) -> None:
-    arrays = [np.ones(shape, np.float32) for shape in ((batch, 64, 112, 112), (64, 1, 3, 3), (batch, 64, 112, 112))]
+    arrays = [np.ones(shape, np.float32) for shape in ((batch, 64, 112, 112), (64, 1, 3, 3))]
     if kind == "tensor":
         import torch
 
         arrays = [torch.from_numpy(array) for array in arrays]  # type: ignore[misc]
-    x, weight, _ = arrays
+    x, weight = arrays
     convolve = partial(slidewin.depthwise_conv, x, weight, padding=1)
     out = convolve()  # as well aligned as any result
     row.seconds = duel(Contender(OURS_OUT, partial(convolve, out=out)), Contender(OURS, convolve), 0.5, _ROUNDS)

@@ -40,7 +40,9 @@ def figure(value: float | None, unit: str = "") -> str:
     """Three significant digits, without an exponent."""
     if value is None:
         return ""
-    return f"{value:.0f}{unit}" if value >= 99.95 else f"{value:#.3g}{unit}" if value >= 1e-4 else f"{value:.6f}{unit}"
+    if value >= 99.95:
+        return f"{value:.0f}{unit}"
+    return f"{value:#.3g}{unit}" if value >= 1e-4 else f"{value:.6f}{unit}"
 
 
 def grouped(rows: Iterable[Row], title: Callable[[Row], str]) -> dict[str, list[Row]]:

@@ -13,7 +13,9 @@ from typing import Any
 ROUNDS = 5
 
 _VERY_SLOW = 2.0  # seconds a call, at which one repeat is enough
-_SHORT_TURN = 0.05
+_SHORT_TURN = 0.05  # seconds, the longest turn of a duel
+_BEATEN_AT_ONCE, _BEATEN = 3, 1.3  # times the best variant's time, past which one drops out after one turn, or later
+_OVERTIME = 4  # times its share of seconds, past which a contender stops
 
 
 @dataclass
@@ -21,10 +23,10 @@ class Contender:
     """One way to do a job. Contenders with the same `name` are variants, and the fastest stands for them all."""
 
     name: Hashable
-    call: Callable[[], Any]
+    call: Callable[[], object]
     team: str | None = None
     """Whose worker threads it wakes, if any."""
-    setting: Callable[[], AbstractContextManager[Any]] = nullcontext
+    setting: Callable[[], AbstractContextManager[object]] = nullcontext
     """Entered around each turn, outside the timing."""
     stopwatch: Callable[[], float] | None = None
     """Seconds for one call, where the host's clock cannot tell."""
@@ -51,13 +53,14 @@ class Contender:
 def race(contenders: Sequence[Contender], seconds: float, rounds: int = ROUNDS) -> dict[Any, float]:
     """Seconds a call for each name: the median of its best turn. Each contender runs for about `seconds` in all."""
     best: dict[Any, float] = {}
-    awake: str | None = "unknown" if len({contender.team for contender in contenders} - {None}) > 1 else None
+    several_teams = len({contender.team for contender in contenders} - {None}) > 1
+    awake: str | None = None
     with _no_collection():
         for number in range(rounds):
             for contender in contenders if number % 2 == 0 else reversed(contenders):
                 if number and _has_run_enough(contender, best[contender.name], seconds):
                     continue
-                if awake and contender.team and contender.team != awake:
+                if several_teams and contender.team and contender.team != awake:
                     _let_threads_sleep()
                 awake = contender.team or awake
                 contender.take_turn(seconds / rounds)
@@ -82,8 +85,8 @@ def duel(first: Contender, second: Contender, seconds: float, rounds: int) -> di
 def _has_run_enough(contender: Contender, best_variant: float, seconds: float) -> bool:
     fastest = min(contender.turns)
     if len(contender.turns) == 1:
-        return fastest > max(_VERY_SLOW, seconds) or fastest > 3 * best_variant
-    return contender.spent > 4 * seconds or fastest > 1.3 * best_variant
+        return fastest > max(_VERY_SLOW, seconds) or fastest > _BEATEN_AT_ONCE * best_variant
+    return contender.spent > _OVERTIME * seconds or fastest > _BEATEN * best_variant
 
 
 def _let_threads_sleep() -> None:

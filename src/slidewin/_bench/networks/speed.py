@@ -29,14 +29,14 @@ def race_peers(case: NetworkCase, peer_names: Sequence[str], seconds: float) -> 
         return _race_training(case, peer_names, seconds)
     row = case.row()
     model, reference = _prepare(case)
-    entrants = [_ours(model, reference, freeze=freeze) for freeze in (True, False)]
+    contenders = [_ours(model, reference, freeze=freeze) for freeze in (True, False)]
     for name in peer_names:
         try:
-            entrants += _peer_variants(name, model, reference, row)
+            contenders += _peer_variants(name, model, reference, row)
         except Exception as error:
             row.notes[PEER_TITLES[name]] = described(error)
     with torch.inference_mode():
-        row.seconds = race(entrants, seconds)
+        row.seconds = race(contenders, seconds)
     return row
 
 
@@ -46,15 +46,15 @@ def _race_training(case: NetworkCase, peer_names: Sequence[str], seconds: float)
     x, sides = network.input(case.batch), [*peer_names, EAGER_LAST] if "torch" in peer_names else peer_names
     ours, eager = (training.step_for(side, network.model, x) for side in (OURS, "torch"))
     training.check(training.outcome_of(ours), training.outcome_of(eager))
-    entrants = [Contender(OURS, ours)]
+    contenders = [Contender(OURS, ours)]
     for side in [side for side in TRAINING_TITLES if side in sides]:
         try:
             step = training.step_for(side, network.model, x)
             step()
-            entrants.append(Contender(side, step))
+            contenders.append(Contender(side, step))
         except Exception as error:
             row.notes[TRAINING_TITLES[side]] = described(error)
-    row.seconds = race(entrants, seconds)
+    row.seconds = race(contenders, seconds)
     return row
 
 

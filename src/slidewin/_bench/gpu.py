@@ -6,7 +6,6 @@ import gc
 import statistics
 import time
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -32,7 +31,7 @@ def release() -> None:
     torch.cuda.empty_cache()
 
 
-def launch_cost(call: Callable[[], Any]) -> float:
+def launch_cost(call: Callable[[], object]) -> float:
     """Seconds that the host spends in a call, with the device idle so that no queue can fill."""
     samples = []
     for _ in range(_LAUNCHES):
@@ -44,7 +43,7 @@ def launch_cost(call: Callable[[], Any]) -> float:
     return statistics.median(samples)
 
 
-def replay_stopwatch(call: Callable[[], Any]) -> Callable[[], float]:
+def replay_stopwatch(call: Callable[[], object]) -> Callable[[], float]:
     """Capture `call`, several times over if it is short, and return what times one call on the device."""
     for _ in range(3):  # compiling and autotuning cannot be captured
         once = _device_seconds(call)
@@ -61,7 +60,7 @@ def replay_stopwatch(call: Callable[[], Any]) -> Callable[[], float]:
     return stopwatch
 
 
-def _device_seconds(call: Callable[[], Any]) -> float:
+def _device_seconds(call: Callable[[], object]) -> float:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     start.record()
     call()

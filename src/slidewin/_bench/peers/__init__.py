@@ -23,25 +23,28 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 class Peer(NamedTuple):
     title: str
-    module: str
-    function: str
-    """Yields a call for each setting that is worth trying on a problem, or none if the peer has no such operator."""
     needs: tuple[str, ...]
-    reuses_buffers: bool
+    reuses_buffers: bool = False
     """If so it meets our call with `out=`, runs only forward and only on the CPU."""
-    network_function: str = ""
-    """As `function`, for a PyTorch model, its input and a number of threads."""
+    module: str = ""
+    """Of this package. A peer without one meets only the cases of `images.py`, which hold its calls."""
+    function: str = "calls"
+    """Yields a call for each setting that is worth trying on a problem, or none if the peer has no such operator."""
+    network_function: str = "network_calls"
+    """As `function`, for a PyTorch model, its input and a number of threads. Only some peers have it."""
 
 
 PEERS = {
-    "torch": Peer("PyTorch", "pytorch", "eager", ("torch",), False, "eager_network"),
-    "compile": Peer("torch.compile", "pytorch", "compiled", ("torch",), False, "compiled_network"),
-    "onnxruntime": Peer("ONNX Runtime", "onnx_runtime", "calls", ("onnxruntime", "onnx"), True, "network_calls"),
-    "openvino": Peer("OpenVINO", "open_vino", "calls", ("openvino",), True, "network_calls"),
-    "opencv": Peer("OpenCV", "filters", "opencv", ("cv2",), True),
-    "scipy": Peer("SciPy", "filters", "scipy", ("scipy",), True),
-    "bottleneck": Peer("bottleneck", "", "", ("bottleneck",), False),
-    "copying": Peer("copying first", "", "", ("numpy",), True),
+    "torch": Peer("PyTorch", ("torch",), module="pytorch", function="eager", network_function="eager_network"),
+    "compile": Peer(
+        "torch.compile", ("torch",), module="pytorch", function="compiled", network_function="compiled_network"
+    ),
+    "onnxruntime": Peer("ONNX Runtime", ("onnxruntime", "onnx"), reuses_buffers=True, module="onnx_runtime"),
+    "openvino": Peer("OpenVINO", ("openvino",), reuses_buffers=True, module="open_vino"),
+    "opencv": Peer("OpenCV", ("cv2",), reuses_buffers=True, module="filters", function="opencv"),
+    "scipy": Peer("SciPy", ("scipy",), reuses_buffers=True, module="filters", function="scipy"),
+    "bottleneck": Peer("bottleneck", ("bottleneck",)),
+    "copying": Peer("copying first", ("numpy",), reuses_buffers=True),
 }
 
 
@@ -76,7 +79,7 @@ def contenders(name: str, problem: Problem[Case]) -> Iterator[Contender]:
     """The peer's variants. A 1-D problem is also offered as 2-D, for which peers often have better kernels."""
     peer = PEERS[name]
     if not peer.module:
-        return  # it meets only the cases of `images.py`, which hold its calls
+        return
     if peer.reuses_buffers and (problem.direction != "forward" or problem.storage.device == "cuda"):
         return
     if peer.module != "pytorch" and not isinstance(problem.case, WindowCase):

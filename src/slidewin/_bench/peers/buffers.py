@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from slidewin._bench.cases import ConvCase, PoolCase, WindowCase
 from slidewin._bench.problem import Problem
@@ -13,11 +14,11 @@ from slidewin._bench.problem import Problem
 class Buffers(NamedTuple):
     """NumPy views of a problem. A channels-last model takes and gives (N, *spatial, C), between two transposes."""
 
-    source: Any
-    target: Any
-    result: Any
+    source: NDArray[np.generic]
+    target: NDArray[np.generic]
+    result: NDArray[np.generic]
     """`target`, indexed (N, C, *spatial)."""
-    parameters: list[Any]
+    parameters: list[NDArray[np.generic]]
     to_first: list[int] | None
     to_last: list[int] | None
 

@@ -11,7 +11,7 @@ from slidewin._bench.cases import PoolCase, WindowCase
 from slidewin._bench.problem import Problem
 
 
-def opencv(problem: Problem[WindowCase]) -> Iterator[Callable[[], Any]]:
+def opencv(problem: Problem[WindowCase]) -> Iterator[Callable[[], object]]:
     case = problem.case
     if not _is_filter(problem) or case.rank != 2 or case.shape[2] == 1:
         return
@@ -25,7 +25,7 @@ def opencv(problem: Problem[WindowCase]) -> Iterator[Callable[[], Any]]:
         yield _into_buffer(problem, lambda x, y: morph(x, element, y))
 
 
-def scipy(problem: Problem[WindowCase]) -> Iterator[Callable[[], Any]]:
+def scipy(problem: Problem[WindowCase]) -> Iterator[Callable[[], object]]:
     case = problem.case
     if not _is_filter(problem) or case.rank != 1 or case.op == "avg_pool":
         return
@@ -50,11 +50,11 @@ def _is_filter(problem: Problem[WindowCase]) -> bool:
     )
 
 
-def _into_buffer(problem: Problem[WindowCase], apply: Callable[[Any, Any], Any]) -> Callable[[], Any]:
+def _into_buffer(problem: Problem[WindowCase], apply: Callable[[Any, Any], Any]) -> Callable[[], object]:
     result = np.asarray(problem.result_buffer())
     x, y = np.asarray(problem.operands[0])[0, 0], result[0, 0]
 
-    def call() -> Any:
+    def call() -> object:
         apply(x, y)
         return result
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnxruntime as ort
-from onnx import helper, numpy_helper
+from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from slidewin._bench.cases import ConvCase, PoolCase, WindowCase
 from slidewin._bench.peers.buffers import Buffers, buffers, window_attributes
@@ -24,7 +24,7 @@ _POOLS = {"max": "MaxPool", "avg": "AveragePool", "lp": "LpPool"}
 _OPSET, _IR_VERSION = 17, 8
 
 
-def calls(problem: Problem[WindowCase]) -> Iterator[Callable[[], Any]]:
+def calls(problem: Problem[WindowCase]) -> Iterator[Callable[[], object]]:
     """With its blocked layout, which absorbs channels-last transposes and exists only in 2-D, and without."""
     case, bound = problem.case, buffers(problem)
     if bound is None or case.operation.window.adaptive:
@@ -68,13 +68,13 @@ def _session(model: bytes, level: ort.GraphOptimizationLevel, threads: int) -> o
     return ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
-def _bound_call(model: bytes, bound: Buffers, level: Any, threads: int) -> Callable[[], Any]:
+def _bound_call(model: bytes, bound: Buffers, level: ort.GraphOptimizationLevel, threads: int) -> Callable[[], object]:
     session = _session(model, level, threads)
     binding = session.io_binding()
     for bind, name, array in ((binding.bind_input, "x", bound.source), (binding.bind_output, "y", bound.target)):
         bind(name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
 
-    def call() -> Any:
+    def call() -> object:
         session.run_with_iobinding(binding)
         return bound.result
 
@@ -84,8 +84,8 @@ def _bound_call(model: bytes, bound: Buffers, level: Any, threads: int) -> Calla
 def _model(problem: Problem[WindowCase], bound: Buffers, as_reduction: bool = False) -> bytes:
     case = problem.case
     assert isinstance(case, ConvCase | PoolCase)
-    nodes: list[Any] = []
-    constants: list[Any] = []
+    nodes: list[NodeProto] = []
+    constants: list[TensorProto] = []
 
     def add(op: str, *inputs: Any, **attributes: Any) -> str:
         """Append a node, whose inputs are names or constant arrays, and return the name of its output."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterator
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import openvino as ov
@@ -26,7 +26,7 @@ _SETTINGS = {
     "ENABLE_HYPER_THREADING": True,  # or it would use fewer threads than it is given
     "ENABLE_CPU_PINNING": False,  # nobody else's threads are pinned
 }
-_ACTIVATIONS: dict[str | None, Callable[[Any], Any]] = {
+_ACTIVATIONS: dict[str | None, Callable[[ov.Node], ov.Node]] = {
     None: lambda y: y,
     "relu": ops.relu,
     "relu6": lambda y: ops.clamp(y, 0, 6),
@@ -36,7 +36,7 @@ _ACTIVATIONS: dict[str | None, Callable[[Any], Any]] = {
 }
 
 
-def calls(problem: Problem[WindowCase]) -> Iterator[Callable[[], Any]]:
+def calls(problem: Problem[WindowCase]) -> Iterator[Callable[[], object]]:
     case, bound = problem.case, buffers(problem)
     if bound is None or case.op == "lp_pool":
         return
@@ -66,21 +66,23 @@ def _request(model: ov.Model, source: NDArray[np.generic], threads: int) -> ov.I
     return request
 
 
-def _bound_call(bound: Buffers, operator: Callable[..., Any], threads: int) -> Callable[[], Any]:
+def _bound_call(bound: Buffers, operator: Callable[..., ov.Node | ov.Output], threads: int) -> Callable[[], object]:
     source = ops.parameter(bound.source.shape, bound.source.dtype.type)
     y = operator(ops.transpose(source, bound.to_first) if bound.to_first else source, *bound.parameters)
     model = ov.Model([ops.result(ops.transpose(y, bound.to_last) if bound.to_last else y)], [source])
     request = _request(model, bound.source, threads)
     request.set_output_tensor(ov.Tensor(bound.target, shared_memory=True))
 
-    def call() -> Any:
+    def call() -> object:
         request.infer(share_outputs=True)
         return bound.result
 
     return call
 
 
-def _convolve(case: ConvCase, x: Any, weight: Any, bias: Any = None) -> Any:
+def _convolve(
+    case: ConvCase, x: ov.Node, weight: NDArray[np.generic], bias: NDArray[np.generic] | None = None
+) -> ov.Node:
     padding = list(case.padding)
     window = {
         "strides": list(case.stride),
@@ -102,7 +104,7 @@ def _convolve(case: ConvCase, x: Any, weight: Any, bias: Any = None) -> Any:
     return _ACTIVATIONS[case.activation](y)
 
 
-def _pool(case: PoolCase, x: Any) -> Any:
+def _pool(case: PoolCase, x: ov.Node) -> ov.Node | ov.Output:
     if case.operation.window.adaptive:
         sizes = np.array(case.kernel, np.int32)
         if case.reduction == "max":
@@ -117,7 +119,7 @@ def _pool(case: PoolCase, x: Any) -> Any:
     return ops.avg_pool(x, stride, padding, padding, kernel, not case.count_include_pad, rounding)
 
 
-def _pool_behind_identity(case: PoolCase, dtype: str, x: Any) -> Any:
+def _pool_behind_identity(case: PoolCase, dtype: str, x: ov.Node) -> ov.Node | ov.Output:
     """OpenVINO folds the transposes round a convolution but not round a lone pool, which takes its input's layout.
 
     A convolution that changes nothing therefore buys the channels-last pooling kernel, for less than transposing.
@@ -127,11 +129,11 @@ def _pool_behind_identity(case: PoolCase, dtype: str, x: Any) -> Any:
     return _pool(case, ops.group_convolution(x, identity, ones, zeros, zeros, ones))
 
 
-def _reduce(case: PoolCase, x: Any) -> Any:
+def _reduce(case: PoolCase, x: ov.Node) -> ov.Node | ov.Output:
     reduce = ops.reduce_max if case.reduction == "max" else ops.reduce_mean
     return reduce(x, np.arange(2, 2 + case.rank), keep_dims=True)
 
 
 @cache
-def _core() -> Any:
+def _core() -> ov.Core:
     return ov.Core()

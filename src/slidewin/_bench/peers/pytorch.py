@@ -74,12 +74,12 @@ def _pool(case: PoolCase) -> Callable[..., Any]:
     raise NotImplementedError(f"PyTorch has no {case}")
 
 
-def eager(problem: Problem[Case]) -> Iterator[Callable[[], Any]]:
+def eager(problem: Problem[Case]) -> Iterator[Callable[[], object]]:
     if problem.storage.device != "numpy":
         yield problem.timed_call(function(problem.case))
 
 
-def compiled(problem: Problem[Case]) -> Iterator[Callable[[], Any]]:
+def compiled(problem: Problem[Case]) -> Iterator[Callable[[], object]]:
     if problem.storage.device != "numpy":
         import torch._functorch.config as autograd_config
 

@@ -42,7 +42,7 @@ class Accumulator(NamedTuple):
 
 
 @triton.constexpr_function
-def empty_second(combine: Combine) -> int:
+def empty_second(combine: str) -> int:
     """The second half of the partial result of no elements. The first is the accumulator's `identity`."""
     return 0 if combine == "norm" else -1
 

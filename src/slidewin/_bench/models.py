@@ -6,7 +6,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from slidewin._bench.results import OURS, Row
 from slidewin._bench.timing import Contender, duel
@@ -122,7 +122,8 @@ def _operators(events: Iterable[FunctionEvent]) -> Iterator[tuple[str, FunctionE
         name = event.name.lower()
         if name in ("aten::convolution", "aten::convolution_backward"):
             backward = name.endswith("backward")
-            x, weight, *_ = event.input_shapes[1:] if backward else event.input_shapes  # backward, dy comes first
+            shapes = cast(list[list[int]], event.input_shapes)
+            x, weight, *_ = shapes[1:] if backward else shapes  # backward, dy comes first
             kind = "depthwise convolution" if weight[1] == 1 and x[1] > 1 else "dense convolution"
             yield f"{kind} backward" if backward else kind, event
         elif "pool" in name:

@@ -169,7 +169,7 @@ def random_view(rng, view):
         start, step = rng.randrange(view.shape[dim]), rng.randint(1, 2)
         choices = [
             views.permuted(view, rng.sample(range(rank), rank)),
-            views.sliced(view, dim, start, len(range(start, view.shape[dim], step)), step),
+            view.narrowed(dim, start, len(range(start, view.shape[dim], step)), step),
             views.reshaped(view, (*view.shape[:dim], math.prod(view.shape[dim:]))),
         ]
         view = rng.choice(choices) or view

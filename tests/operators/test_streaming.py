@@ -9,8 +9,8 @@ import reference
 import slidewin
 import trials
 from slidewin._core import cache
-from slidewin._cpu import norms
-from slidewin._cpu.jit.target import TARGETS
+from slidewin._cpu import lowering, norms
+from slidewin._cpu.jit.target import TARGETS, host_target
 from slidewin._cpu.kernels import copy
 from slidewin._cpu.loops.problem import Loop
 from slidewin._cpu.stencil import planner
@@ -61,6 +61,17 @@ def test_windows(size, channels_last, write_backs):
     pool = {"kernel_size": (3, 3), "stride": 2, "padding": 1, "axes": axes}
     trials.pool(rng, "max_pool", shape, pool, "float32", "dense")
     trials.pool_backward(rng, "avg_pool", shape, pool, "float32", "dense")
+    assert write_backs[0] is not None
+
+
+@pytest.mark.parametrize("channels", [1153, 1185])
+def test_a_vector_of_narrow_sums_steps_back_over_several_lines_of_a_wide_result(channels, write_backs, monkeypatch):
+    """LLVM splits AVX-512's vectors, if this CPU's are narrower."""
+    wide = host_target()._replace(vector_bytes=64, registers=32, masked_load_from=1, vector_constraint=None)
+    monkeypatch.setattr(lowering, "host_target", lambda: wide)
+    x = geometry.generator(channels).integers(0, 255, (3, 122, 3, channels), np.uint8)
+    rows = x.sum(2, keepdims=True, dtype=np.int64)
+    accuracy.assert_exact(slidewin.sum_pool(x, 3, 1, axes=(1, 2)), rows[:, :-2] + rows[:, 1:-1] + rows[:, 2:])
     assert write_backs[0] is not None
 
 

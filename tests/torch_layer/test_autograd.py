@@ -39,6 +39,11 @@ def test_second_derivatives(call):
     assert torch.autograd.gradgradcheck(call.ours, call.inputs(), check_fwd_over_rev=True, fast_mode=True)
 
 
+@pytest.mark.parametrize("name", ["max", "avg", "adaptive_avg", "unpool", "pixel_shuffle"])
+def test_batched_second_derivatives(name):
+    assert torch.autograd.gradgradcheck(CALLS[name].ours, CALLS[name].inputs(), check_batched_grad=True, fast_mode=True)
+
+
 @pytest.mark.parametrize("name", ["max", "indices", "avg", "adaptive_max", "unpool"])
 def test_three_derivatives_of_a_pool_need_no_standard_operator(name, monkeypatch):
     def third_derivative(function):

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 
 import slidewin
 from slidewin._bench import machine, peers
-from slidewin._bench.networks.cases import EAGER_LAST, NETWORK_SUITES
+from slidewin._bench.networks.cases import NETWORK_SUITES
 from slidewin._bench.results import OURS, Results, Row
 from slidewin._bench.suites import Choice, Job
 from slidewin._bench.table import figure
@@ -51,8 +51,5 @@ def _progress(row: Row) -> str:
     if OURS in row.memory:
         return f"{row.memory[OURS] / 2**20:.1f} MB"
     floor = f", {figure(row.in_place / row.floor)}x the floor" if row.bytes else ""
-    leads = list(row.leads.values())
-    if EAGER_LAST in row.seconds:
-        leads.append(row.seconds[EAGER_LAST] / row.seconds[OURS])
-    lead = f", lead {figure(min(leads))}x" if leads else ""
+    lead = f", lead {figure(row.lead)}x" if row.lead else ""
     return f"{row.dtype} {figure(row.seconds[OURS] * 1e3)} ms{floor}{lead}".lstrip()

@@ -35,13 +35,10 @@ class Buffer(NamedTuple):
         """A slice along the first axis."""
         return self.narrowed(0, start, count)
 
-    def narrowed(self, dim: int, start: int, count: int) -> Buffer:
+    def narrowed(self, dim: int, start: int, count: int, step: int = 1) -> Buffer:
         shape = *self.shape[:dim], count, *self.shape[dim + 1 :]
-        return self._replace(shape=shape, offset=self.offset + start * self.strides[dim])
-
-    def stepped(self, dim: int, start: int, count: int, step: int) -> Buffer:
         strides = *self.strides[:dim], self.strides[dim] * step, *self.strides[dim + 1 :]
-        return self.narrowed(dim, start, count)._replace(strides=strides)
+        return self._replace(shape=shape, strides=strides, offset=self.offset + start * self.strides[dim])
 
 
 class Launch(NamedTuple, Generic[Kernel]):

@@ -20,8 +20,8 @@ from slidewin._cpu.winograd import best_tile_size, lower_winograd
 from slidewin._ops.conv import Conv, ConvGradient
 from slidewin._ops.formulas import X, operand, substituted
 
-DENSE_FROM = 8
-"""From this multiplier on, each channel of a depthwise convolution is a dense one. Channels-last, from the next on."""
+DENSE_FROM, CHANNELS_LAST_DENSE_FROM = 8, 9
+"""From these multipliers on, each channel of a depthwise convolution is a dense one."""
 MOST_DENSE_TAPS = 1 << 16
 """For more, the dense kernels would need too much scratch, and the depthwise ones have totals in float64."""
 
@@ -29,7 +29,8 @@ MOST_DENSE_TAPS = 1 << 16
 def runs_depthwise(op: Conv) -> bool:
     if op.channels > 1 or op.transposed:
         return op.channels == op.filters == 1
-    return op.filters < DENSE_FROM + (op.order[-1] == op.channel_dim) or op.window.taps > MOST_DENSE_TAPS
+    dense_from = CHANNELS_LAST_DENSE_FROM if op.order[-1] == op.channel_dim else DENSE_FROM
+    return op.filters < dense_from or op.window.taps > MOST_DENSE_TAPS
 
 
 def lower_conv(
@@ -60,8 +61,8 @@ def lower_conv_gradient(
         of_weight = ConvGradient(adjoint, wants_x=False, wants_weight=True, wants_bias=False)
         lower_depthwise_gradient(program, target, of_weight, [x, dz, weight], [dweight])
     elif dweight is not None:
-        wide, filtered = (dz, x) if conv.transposed else (x, dz)
-        lower_weight_gradient(program, target, conv, wide, filtered, dweight)
+        under_window, per_filter = (dz, x) if conv.transposed else (x, dz)
+        lower_weight_gradient(program, target, conv, under_window, per_filter, dweight)
     if dbias is not None:
         adding = ConvGradient(_identity_on_result(conv), wants_x=False, wants_weight=False, wants_bias=True)
         lower_depthwise_gradient(program, target, adding, [dz, dz, weight], [dbias])  # it does not read the weight

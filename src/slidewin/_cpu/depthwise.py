@@ -65,7 +65,7 @@ def lower_depthwise(
     if groups is not None:
         op, arrays, pieces, pack_once = _of_group(op, groups), groups.arrays, pieces * groups.count, None
     stencil = _stencil(
-        target, op, arrays, pieces=pieces, is_transposed=groups is not None, is_read=fusion.sums_channels
+        target, op, arrays, pieces=pieces, in_plane_groups=groups is not None, sums_channels=fusion.sums_channels
     )
     packer, blocks = plan_blocks(stencil, op.window.dims, parameters)
     operands: list[Buffer | None] = [x, y, *parameters, *images]
@@ -120,9 +120,9 @@ def _lower_phases(
         axes = *op.window.axes[:number], own, *op.window.axes[number + 1 :]
         phase = replace(op, window=Window(with_sizes(op.window.shape, (dim,), (rows,)), op.window.dims, axes))
         for step in range(phases.width):
-            own_weight = weight.stepped(2 + number, phases.first_tap + step, taps, axis.stride)
+            own_weight = weight.narrowed(2 + number, phases.first_tap + step, taps, axis.stride)
             own_y, *operands = (
-                each.stepped(dim, phases.first + step, rows, axis.stride) for each in (y, *fusion.operands)
+                each.narrowed(dim, phases.first + step, rows, axis.stride) for each in (y, *fusion.operands)
             )
             own_inputs, own_fusion = [x, own_weight, *bias], Fusion(fusion.formula, tuple(operands))
             lower_depthwise(program, target, phase, own_inputs, own_y, own_fusion, pieces=pieces * axis.stride)
@@ -274,7 +274,7 @@ def _plan_sums(target: Target, op: Conv, x: Array, dz: Array, wants_weight: bool
         groups.arrays,
         for_weights=True,
         pieces=pieces * groups.count,
-        is_transposed=True,
+        in_plane_groups=True,
     )
     return transposed_sums(groups, plan_sums(inner, wants_weight, slots=1))
 
@@ -312,8 +312,8 @@ def _stencil(
     *,
     for_weights: bool = False,
     pieces: int = 1,
-    is_transposed: bool = False,
-    is_read: bool = False,
+    in_plane_groups: bool = False,
+    sums_channels: bool = False,
 ) -> StencilPlan:
     """`arrays` are the source, the destination, the parameters, and then those that blocks read in place."""
     window, dim, copies, backward = op.window, op.channel_dim, op.filters, op.transposed
@@ -339,6 +339,6 @@ def _stencil(
         repeat=repeat,
         rereads=_rereads(target, op.dtype),
         sizes_vary=op.sizes_vary,
-        streamed=() if for_weights or is_read else (1,),
+        streamed=() if for_weights or sums_channels else (1,),
     )
-    return StencilPlan(target, problem, requirements, pieces, is_transposed)
+    return StencilPlan(target, problem, requirements, pieces, in_plane_groups)

@@ -200,7 +200,7 @@ def _plan_max_gradient(target: Target, problem: PoolProblem) -> KernelPlan:
     op, window = problem.op, problem.op.window
     is_narrow = op.argmax == "uint8" and not window.adaptive
     if is_narrow and all(axis.stride <= MOST_SHUFFLED_STRIDE for axis in window.axes):
-        # A gather compares every tap for a vector of inputs. A scatter takes a few cycles for each output.
+        # The tile engine compares every tap for a vector of inputs. A scatter takes a few cycles for each output.
         requirements = Requirements(
             arithmetic_type(op.dtype),
             inputs=(0, 2),

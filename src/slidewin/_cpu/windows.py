@@ -67,7 +67,7 @@ def lower_window(
     if not (isinstance(op, Pool) and _has_wide_sums(op)):
         _lower_window(program, target, op, inputs, results)
         return
-    _lower_window(program, target, replace(op, is_hopeful=True), inputs, results)
+    _lower_window(program, target, replace(op, assumes_small_values=True), inputs, results)
     first_exact = len(program.launches)
     _lower_window(program, target, op, inputs, results)
     program.launches[first_exact:] = [

@@ -150,7 +150,7 @@ class NetworkBuilder:
         shape = with_sizes(parts[0].shape, (dim,), [sum([part.shape[dim] for part in parts])])
         output, start = self.network.temporary(Form(parts[0].dtype, shape, self._order_among(parts))), 0
         for part in parts:
-            self.copy(part, views.sliced(output, dim, start, part.shape[dim]))
+            self.copy(part, output.narrowed(dim, start, part.shape[dim]))
             start += part.shape[dim]
         self._concatenations[dim, all_parts] = output
         return output

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from slidewin._core.window import Window
-from slidewin._network import views
 from slidewin._network.graph import Copy, Network, Pad, Pointwise, Step, joined_names
 from slidewin._ops.conv import Conv
 from slidewin._ops.formulas import X
@@ -59,6 +58,6 @@ def _spelled_out(step: Step, pad: Pad) -> Iterator[Step]:
     for dim, (before, size) in enumerate(zip(pad.before, x.shape, strict=True)):
         for start, count in (0, before), (before + size, inside.shape[dim] - before - size):
             if count:
-                yield Step(Pointwise(), (), views.sliced(inside, dim, start, count), step.names, formula=X + pad.value)
-        inside = views.sliced(inside, dim, before, size)
+                yield Step(Pointwise(), (), inside.narrowed(dim, start, count), step.names, formula=X + pad.value)
+        inside = inside.narrowed(dim, before, size)
     yield Step(Copy(), (x,), inside, step.names)

@@ -8,19 +8,13 @@ from collections.abc import Sequence
 from slidewin._core.dtypes import ITEMSIZE
 from slidewin._core.memory import axis_order
 from slidewin._core.program import Buffer
-from slidewin._core.window import Shape, with_sizes
+from slidewin._core.window import Shape
 from slidewin._cpu.loops.problem import loops_of, merged
 
 
 def permuted(array: Buffer, dims: Sequence[int]) -> Buffer:
     shape, strides = (tuple([each[dim] for dim in dims]) for each in (array.shape, array.strides))
     return array._replace(shape=shape, strides=strides)
-
-
-def sliced(array: Buffer, dim: int, start: int, count: int, step: int = 1) -> Buffer:
-    stride = array.strides[dim]
-    shape, strides = with_sizes(array.shape, (dim,), [count]), with_sizes(array.strides, (dim,), [stride * step])
-    return array._replace(shape=shape, strides=strides, offset=array.offset + start * stride)
 
 
 def _moving_strides(array: Buffer) -> list[int]:

@@ -48,7 +48,7 @@ class Pool(Differentiable):
     """Of y, if it is not that of x."""
     min_count: int | None = None
     """If given, NaNs and padding are left out, and a window with fewer values gives NaN."""
-    is_hopeful: bool = False
+    assumes_small_values: bool = False
     """Of an average of 64-bit integers: its kernels are quick, and fail on large values."""
 
     @property

@@ -103,7 +103,8 @@ def _patches(x: Tensor, dim: int, axis: Axis, outputs: Integers) -> Tensor:
     first, count = axis.real_taps(outputs)
     taps = first[:, None] + np.minimum(counting(max(1, count.max())), count[:, None] - 1)
     positions = (axis.starts(outputs)[:, None] + taps * axis.dilation).clip(0, axis.length - 1)
-    return x.index_select(dim, torch.tensor(positions.ravel(), device=x.device)).unflatten(dim, positions.shape)
+    picked = x.index_select(dim, torch.tensor(positions.ravel(), device=x.device))
+    return picked.reshape(*x.shape[:dim], *positions.shape, *x.shape[dim + 1 :])  # batched gradients lack `unflatten`
 
 
 def window_sums(window: Window, x: Tensor) -> Tensor:

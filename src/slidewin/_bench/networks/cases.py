@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from slidewin._bench.results import Row
+from slidewin._bench.results import EAGER_LAST, Row
 
 NETWORK_SUITES = ("networks", "network-costs", "zoo")
 
@@ -48,7 +48,6 @@ SETUP = "setup"
 
 PEER_TITLES = {"torch": "eager", "compile": "Inductor", "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
 """The peers that run whole networks. We are a torch.compile too, so that peer goes by its back end's name."""
-EAGER_LAST = "torch, channels-last"
 TRAINING_TITLES = {"torch": "eager", EAGER_LAST: "channels-last", "compile": "Inductor"}
 
 

@@ -12,8 +12,8 @@ import slidewin.torch
 from slidewin._bench import peers
 from slidewin._bench.networks import architectures, training
 from slidewin._bench.networks.agreement import Reference, difference
-from slidewin._bench.networks.cases import EAGER_LAST, PEER_TITLES, TRAINING_TITLES, NetworkCase
-from slidewin._bench.results import OURS, OURS_UNFROZEN, Row, described
+from slidewin._bench.networks.cases import PEER_TITLES, TRAINING_TITLES, NetworkCase
+from slidewin._bench.results import EAGER_LAST, OURS, OURS_UNFROZEN, Row, described
 from slidewin._bench.timing import Contender, duel, race
 
 _ZOO_ROUNDS = 7

@@ -11,8 +11,7 @@ from torch import Tensor, nn
 
 from slidewin._bench.networks.agreement import TOLERANCE, WrongResult, relative_error, tensors
 from slidewin._bench.networks.architectures import to_channels_last
-from slidewin._bench.networks.cases import EAGER_LAST
-from slidewin._bench.results import OURS
+from slidewin._bench.results import EAGER_LAST, OURS
 
 Outcome = dict[Literal["output", "gradient", "state"], object]
 

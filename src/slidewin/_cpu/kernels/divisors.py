@@ -57,6 +57,5 @@ def plan_divisors(
         factors = plan_profiles(plan.placement, counted, "int64" if dtype == "int128" else dtype, spans_pixels)
     value = op.divisor or op.window.taps
     # A power of two has an exact reciprocal, and an integer over an odd number is never near a tie.
-    return Divisors(value, 1 / value, factors), value.bit_count() == 1 or (
-        op.result_type not in FLOATS and value % 2 == 1
-    )
+    needs_no_correction = value.bit_count() == 1 or (op.result_type not in FLOATS and value % 2 == 1)
+    return Divisors(value, 1 / value, factors), needs_no_correction

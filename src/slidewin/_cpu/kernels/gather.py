@@ -23,7 +23,7 @@ from slidewin._cpu.jit.values import UNSIGNED, Pointer, Value
 from slidewin._cpu.kernels.indexed import (
     ARGMAX,
     GROUP,
-    PLANES,
+    PLANE_ARRAY,
     Indexed,
     RunArguments,
     Runs,
@@ -59,7 +59,7 @@ class GatherArguments(NamedTuple, Generic[Int, Table]):
 
 def gather(k: Builder, frame: Frame, schedule: GatherSchedule, args: GatherArguments[Value, Pointer]) -> None:
     pixels, pixel_stride = args.pixels.held(), args.pixel_stride.held()
-    channel_stride, is_fetched = args.grid.dims[INNER].strides[PLANES].held(), frame.scratch
+    channel_stride, is_fetched = args.grid.dims[INNER].strides[PLANE_ARRAY].held(), frame.scratch
     with each_tile(k, frame, args.grid) as tile:
         result, plane, argmax = (
             frame.pointer(array, dtype) + tile.offset(array) for array, dtype in enumerate(schedule.dtypes)
@@ -99,7 +99,7 @@ def plan_gather(
     runs = Runs(shape, dims, sizes, arrays, window, backwards=fetches_once)
     if len(runs.plane_loops) > 1:
         return None
-    itemsize, pixels, inner = ITEMSIZE[arrays[PLANES].dtype], math.prod(sizes), runs.inner
+    itemsize, pixels, inner = ITEMSIZE[arrays[PLANE_ARRAY].dtype], math.prod(sizes), runs.inner
     shares = ceil_div(_LEAST_TILES, math.prod(loop.extent for loop in runs.outer))
     channels = min(inner.extent, round_up(ceil_div(inner.extent, shares), _LEAST_CHANNEL_BYTES // itemsize))
     cycles = math.prod(shape) * _CYCLES_PER_VALUE

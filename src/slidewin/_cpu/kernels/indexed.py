@@ -20,7 +20,7 @@ from slidewin._cpu.jit.frame import Int, Numbers, Table
 from slidewin._cpu.jit.values import BITS, UNSIGNED, Operand, Pointer, Scalar, Value
 from slidewin._cpu.loops.problem import Array, Loop, by_stride, loops_of, merged
 
-VALUES, PLANES, ARGMAX = range(3)
+VALUES, PLANE_ARRAY, ARGMAX = range(3)
 """A kernel's operands."""
 GROUP = 8
 """Values whose indices are worked out and checked together, in vectors."""
@@ -81,7 +81,7 @@ class Indexed(NamedTuple):
     channel: Operand
 
 
-class Run(NamedTuple):
+class IndexedRun(NamedTuple):
     schedule: RunSchedule
     length: Operand
     values: Pointer
@@ -98,7 +98,7 @@ def each_run(
     starts: Sequence[Pointer],
     channels: Operand,
     stretch: tuple[Value, Value] | None,
-) -> Iterator[Run]:
+) -> Iterator[IndexedRun]:
     """`starts` are a tile's values and argmax.
 
     With a `stretch` of a plane, its first pixel and their number, indices count from there. Rows that cannot name one
@@ -127,7 +127,7 @@ def each_run(
                 columns = k.load(origins.at(first), lanes) if schedule.planar else origins[column]
                 return _index_of_tap(taps, numbers, columns + origin.to(origins.dtype))
 
-            yield Run(schedule, rows.length if schedule.planar else channels, values, steps[0], indices)
+            yield IndexedRun(schedule, rows.length if schedule.planar else channels, values, steps[0], indices)
 
 
 def _index_of_tap(taps: TapIndices[Value, Pointer], argmax: Value, origin: Value) -> Value:
@@ -147,7 +147,7 @@ def _is_below(index: Value, limit: Value) -> Value:
 
 def each_value(
     k: Builder,
-    run: Run,
+    run: IndexedRun,
     limit: Callable[[], Value],
     usual: Callable[[Indexed], None],
     unusual: Callable[[Indexed], None],
@@ -199,7 +199,7 @@ class Runs:
         unit = Loop(1, (0, 0, 0))
         outer = merged(sorted(loops_of(shape, dims, arrays).values(), key=by_stride))
         strides = [abs(planes.strides[dim]) for dim, size in zip(dims, sizes, strict=True) if size > 1]
-        planar = not outer or abs(outer[-1].strides[PLANES]) >= min(strides, default=math.inf)
+        planar = not outer or abs(outer[-1].strides[PLANE_ARRAY]) >= min(strides, default=math.inf)
         self.inner = unit if planar else outer.pop()
         self.outer = [unit] * (2 - len(outer)) + outer
         self.plane_loops = merged([Loop(size, (planes.strides[dim],)) for dim, size in zip(dims, sizes, strict=True)])

@@ -81,7 +81,7 @@ def pool(
             fill=reducer.identity,
             convert=staged,
             watch=watch,
-            fold=reducer.fold,
+            fold=reducer.combine_staged,
         )
     else:
         source = InPlace(k, frame, schedule, args, 0, fill=reducer.padding(k), convert=mapped)

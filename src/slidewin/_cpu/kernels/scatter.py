@@ -25,7 +25,7 @@ from slidewin._cpu.jit.target import Target
 from slidewin._cpu.jit.values import UNSIGNED, Operand, Pointer, Value
 from slidewin._cpu.kernels.indexed import (
     ARGMAX,
-    PLANES,
+    PLANE_ARRAY,
     Indexed,
     PlaneRows,
     RunArguments,
@@ -135,7 +135,7 @@ def _write_out(
     runs, run = (1, rows.length) if schedule.runs.planar else (rows.length, channels)
     step = access.step_of(
         schedule.spacing,
-        rows.strides[0] if schedule.runs.planar else args.grid.dims[INNER].strides[PLANES],
+        rows.strides[0] if schedule.runs.planar else args.grid.dims[INNER].strides[PLANE_ARRAY],
         result.itemsize,
     )
     with k.loop(rows.number, (plane, rows.length * args.pixel_pitch)) as (row, built):
@@ -159,13 +159,13 @@ def plan_scatter(
     target: Target, shape: Shape, dims: Shape, sizes: Shape, arrays: Sequence[Array], window: Window | None
 ) -> KernelPlan:
     """`shape` is the values', and the result's `dims` have `sizes`. With a `window` they add up, as its gradient."""
-    adds, dtype = window is not None, arrays[PLANES].dtype
+    adds, dtype = window is not None, arrays[PLANE_ARRAY].dtype
     compute = arithmetic_type(dtype) if adds else UNSIGNED[8 * ITEMSIZE[dtype]]
     size, plane = ITEMSIZE[compute], math.prod(sizes)
     runs = Runs(shape, dims, sizes, arrays, window)
     destinations, inner = plane_rows(runs.plane_loops, 1), runs.inner
     planes = math.prod(loop.extent for loop in runs.outer)
-    lane_stride = destinations.strides[0] if runs.schedule.planar else inner.strides[PLANES]
+    lane_stride = destinations.strides[0] if runs.schedule.planar else inner.strides[PLANE_ARRAY]
     direct = ITEMSIZE[dtype] == size and destinations.number == 1 and lane_stride == size
     # Results do not depend on how a plane is shared out. Its stretches suit only values that are few, or whose
     # rows are known to land nearby, since each stretch goes through the rest in vain.

@@ -62,7 +62,7 @@ class Reducer:
     def combine(self, a: Value, b: Value, careful: bool) -> Value:
         return a + b
 
-    def fold(self, values: Sequence[Value], are_real: Sequence[Value | None]) -> Value:
+    def combine_staged(self, values: Sequence[Value], are_real: Sequence[Value | None]) -> Value:
         """Combines them all, and keeps any NaN. One that is not real repeats another, and must not count again."""
         if not self.overlap:
             values = [
@@ -70,7 +70,7 @@ class Reducer:
                 for value, real in zip(values, are_real, strict=True)
             ]
         total = reduce(partial(self.combine, careful=False), values)
-        if self.loses_nan and not total.k.target.max_keeps_nan:  # but for one in the last value
+        if self.loses_nan and not total.k.target.max_keeps_nan:  # x86's max keeps a NaN only in its second operand
             total = numerics.ones_where_nan(total.bits_as(same_width_integer(total.dtype)), values[:-1]).bits_as(
                 total.dtype
             )

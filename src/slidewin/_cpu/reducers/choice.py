@@ -50,5 +50,5 @@ def _of_integers(op: Pool) -> Reducer:
         return Sum(op.dtype, exact or widest)
     if result in FLOATS:
         return Mean(op.dtype, exact or "float64", op.float_arithmetic if digits <= _FLOAT32_DIGITS else "float64")
-    mean = hopeful_mean if op.is_hopeful else rounded_mean
+    mean = hopeful_mean if op.assumes_small_values else rounded_mean
     return mean(op.dtype, terms, result if op.divisor or op.result else None)

@@ -43,7 +43,12 @@ class StencilPlan:
     """Tiles for a problem, which may be one of so many `pieces` of a call. Kernels build their tables from it."""
 
     def __init__(
-        self, target: Target, problem: Problem, requirements: Requirements, pieces: int = 1, is_transposed: bool = False
+        self,
+        target: Target,
+        problem: Problem,
+        requirements: Requirements,
+        pieces: int = 1,
+        in_plane_groups: bool = False,
     ) -> None:
         self.target, self.problem, self.requirements = target, problem, requirements
         self.traversal, self.placement = traversal, placement = traverse(target, problem, requirements)
@@ -51,7 +56,7 @@ class StencilPlan:
         outer_steps = math.prod([loop.extent for loop in outer])
         outputs = outer_steps * math.prod(extents)
 
-        self._effort = _effort(traversal, pieces * outputs, is_transposed)
+        self._effort = _effort(traversal, pieces * outputs, in_plane_groups)
         vectors = ceil_div(extents[COLUMNS] * extents[INNER], traversal.lanes) if traversal.wide else extents[2]
         self.blocking = choose_blocking(traversal, vectors, self._effort)
         tile, cycles = choose_tile(self.blocking, placement, exact=outputs >= _SEARCHED_FROM)
@@ -72,12 +77,14 @@ class StencilPlan:
         traffic = read * traversal.input_bytes + outputs * traversal.output_bytes
         self.busy_cycles = cycles * outer_steps
         self.cycles = self.busy_cycles + traffic / _BYTES_PER_CYCLE
-        self._stays_in_cache = traffic * (1 if is_transposed else pieces) < PREFETCH_FROM
+        self._stays_in_cache = traffic * (1 if in_plane_groups else pieces) < PREFETCH_FROM
         self._prefetches_staging = any(traversal.folded) and not self._stays_in_cache
         self.scratch_bytes = self.scratch.nbytes
+        """Of staging and of write-backs. What a kernel needs for itself comes after."""
         self._write_backs: dict[int, WriteBackPlan] = {}
-        for array in requirements.streamed if self.busy_cycles < traffic * _MOST_STREAMED_CYCLES else ():
-            if outputs * traversal.itemsize_of(array) >= _STREAMED_FROM:
+        is_memory_bound = self.busy_cycles < traffic * _MOST_STREAMED_CYCLES
+        for array in requirements.streamed:
+            if is_memory_bound and outputs * traversal.itemsize_of(array) >= _STREAMED_FROM:
                 self._plan_write_back(array)
         self.grid = Grid.of(self._dims(), self.cycles)
 
@@ -88,6 +95,7 @@ class StencilPlan:
             self.traversal.itemsize_of(array),
             start=self.scratch_bytes,
             blocks=self.blocks_per_tile,
+            lanes=self.traversal.lanes,
             rows_back=self.blocking.height if self.traversal.in_place else 0,
         )
         if plan is not None:
@@ -241,7 +249,7 @@ class StencilPlan:
         )
 
 
-def _effort(traversal: Traversal, outputs: int, is_transposed: bool) -> Effort:
+def _effort(traversal: Traversal, outputs: int, in_plane_groups: bool) -> Effort:
     """A network has many kinds of convolution, and few of pool."""
     if traversal.requirements.sizes_vary:
         return "least"
@@ -249,4 +257,4 @@ def _effort(traversal: Traversal, outputs: int, is_transposed: bool) -> Effort:
     taps = depth.size * rows.size * columns.size
     if traversal.requirements.channel is None or taps > _MOST_COMMON_TAPS or outputs * taps >= _TAILORED_FROM:
         return "tailored"
-    return "least" if is_transposed else "common"
+    return "least" if in_plane_groups else "common"

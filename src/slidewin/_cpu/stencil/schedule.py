@@ -169,7 +169,7 @@ class Passes(NamedTuple, Generic[Int, Table]):
 
 
 class TileAxis(NamedTuple, Generic[Int]):
-    """A tile's dimension either lengthens its runs, by `run_step` bytes an element, or counts them."""
+    """A tile's dimension either lengthens its runs, by `run_step` bytes an element, or counts them and has a pitch."""
 
     run_step: Int
     stride: Int

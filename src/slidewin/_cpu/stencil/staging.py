@@ -30,7 +30,7 @@ class FoldedTap(NamedTuple):
     """No earlier window has read it."""
 
 
-class Run(NamedTuple):
+class StagedRun(NamedTuple):
     """Elements that are staged in one go."""
 
     source: Pointer
@@ -137,21 +137,21 @@ class Stage:
         channels = args.dims[INNER].extent
 
         @contextmanager
-        def each_row() -> Iterator[Run]:
+        def each_row() -> Iterator[StagedRun]:
             with k.nest([source, destination], *slices) as ((_, d), starts):
                 taps = self._folded_taps(DEPTH, depth.start + d, [FoldedTap()])
                 with k.nest(starts, (rows.length, (steps[1], args.reaches[1].pitch))) as ((h,), (row, staged)):
                     position = depth.start + d, rows.start + h, columns.start * channels
-                    yield Run(row, staged, position, self._folded_taps(ROWS, rows.start + h, taps))
+                    yield StagedRun(row, staged, position, self._folded_taps(ROWS, rows.start + h, taps))
 
         @contextmanager
-        def each_pixel() -> Iterator[Run]:
+        def each_pixel() -> Iterator[StagedRun]:
             split = self.schedule.split
             phases = (1 if split == 1 else k.minimum(split, columns.length), (strides[COLUMNS], args.phase_pitch))
             with each_row() as row, k.nest([row.source, row.destination], phases) as ((phase,), (first, staged)):
                 cursors = (first, strides[COLUMNS] * split), (staged, args.reaches[2].pitch)
                 with k.loop(columns.length - phase, *cursors, step=split) as (w, pixel, place):
-                    yield Run(pixel, place, (*row.position[:2], columns.start + phase + w), row.taps)
+                    yield StagedRun(pixel, place, (*row.position[:2], columns.start + phase + w), row.taps)
 
         elements = k.maximum(columns.length, 0) * channels if self.input.dense else tile.size(INNER)
         lane_stride = strides[COLUMNS if self.schedule.planar else INNER]
@@ -218,7 +218,7 @@ class Stage:
         for old, new in zip([*old_lows, *old_highs], [*lows, *highs], strict=True):
             old.value = new
 
-    def _copy(self, each_run: Callable[[], AbstractContextManager[Run]], elements: Value, step: Operand) -> None:
+    def _copy(self, each_run: Callable[[], AbstractContextManager[StagedRun]], elements: Value, step: Operand) -> None:
         """All runs' whole vectors, then all their tails, so that no loop tests for an edge."""
         k, layout = self.k, self.input
         split, upsampling = (self.schedule.split, self.schedule.upsampling) if layout.dense else (1, 1)
@@ -258,7 +258,7 @@ class Stage:
                 self._look_for_nans(self._move(part, step, done, left))
                 self._prefetch(part, taken)
 
-    def _prefetch(self, run: Run, elements: int) -> None:
+    def _prefetch(self, run: StagedRun, elements: int) -> None:
         if self._ahead is not None:
             for tap in filter(operator.attrgetter("is_new"), run.taps):
                 for offset in range(0, elements * run.source.itemsize, LINE):
@@ -268,7 +268,7 @@ class Stage:
         if self._watched is not None and self.watch is not None:
             self._watched.value = ones_where_nan(self._watched.value, list(map(self.watch, vectors)))
 
-    def _move(self, run: Run, step: Operand, done: Value, left: Value | None) -> list[Value]:
+    def _move(self, run: StagedRun, step: Operand, done: Value, left: Value | None) -> list[Value]:
         """Stages the run's first vectors, and gives them as they were converted."""
         k, layout, lanes = self.k, self.input, self.input.lanes
         split, upsampling = (self.schedule.split, self.schedule.upsampling) if layout.dense else (1, 1)

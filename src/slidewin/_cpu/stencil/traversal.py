@@ -121,14 +121,13 @@ class Facts(NamedTuple):
 class Traversal:
     def __init__(self, target: Target, requirements: Requirements, facts: Facts) -> None:
         self.target, self.requirements, self.facts = target, requirements, facts
-        self.stencils, self.channels, self.lanes = facts.stencils, facts.channels, facts.lanes
+        self.channels, self.lanes = facts.channels, facts.lanes
         self.flat, self.wide, self.planar = facts.flat, facts.wide, facts.channels == 1
         self.itemsize = BITS[requirements.compute] // 8
         self.folded = self._folded_axes()
-        self.stencils = tuple(
-            _ONE_TAP if fold else each for fold, each in zip((*self.folded, None), self.stencils, strict=True)
-        )
-        """As blocks see them."""
+        (depth, rows, columns), (folds_depth, folds_rows) = facts.stencils, self.folded
+        self.stencils = _ONE_TAP if folds_depth else depth, _ONE_TAP if folds_rows else rows, columns
+        """As blocks see them. The source's are in the facts."""
         taps = math.prod(stencil.size for stencil in self.stencils)
         is_large = taps > _MOST_TAPS_IN_ONE_SUM or self._direct_loads() > _PASSES_FROM * (1 + requirements.with_argmax)
         self.uses_passes = is_large and not requirements.weighted
@@ -152,16 +151,17 @@ class Traversal:
         """
         if not self.requirements.folds:
             return None, None
-        depth, rows, _ = self.stencils
-        wanted = self.flat or depth.size > depth.stride, self.flat and rows.size < 2 * rows.stride
+        depth, rows, _ = self.facts.stencils
+        depth_gains = self.flat or depth.size > depth.stride
+        rows_gain = self.flat and rows.size < 2 * rows.stride
         folded: list[Folded | None] = []
         taps = rereads = 1
-        for stencil, is_wanted in zip((depth, rows), wanted, strict=True):
+        for stencil, gains in ((depth, depth_gains), (rows, rows_gain)):
             more_taps, more_rereads = taps * stencil.size, rereads * ceil_div(stencil.size, stencil.stride)
             is_plain = stencil.size > 1 and stencil.dilation == stencil.upsampling == 1
             meets_elements = max(stencil.lead, stencil.overhang) < stencil.size
             is_cheap = more_taps <= _MOST_FOLDED_TAPS and more_rereads <= max(1, self.requirements.rereads)
-            if is_wanted and is_plain and meets_elements and is_cheap:
+            if gains and is_plain and meets_elements and is_cheap:
                 taps, rereads = more_taps, more_rereads
                 folded.append(Folded(stencil.size, stencil.stride, max(stencil.lead, stencil.overhang) > 0))
             else:

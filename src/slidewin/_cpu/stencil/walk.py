@@ -38,7 +38,7 @@ class Walk:
         outputs = [frame.pointer(each.array, each.dtype) + tile.offset(each.array) for each in source.schedule.outputs]
         with ExitStack() as stack:
             for output, write_back in self._write_backs.items():
-                outputs[output] = stack.enter_context(write_back.standing_for(outputs[output], tile))
+                outputs[output] = stack.enter_context(write_back.tile_in_scratch(outputs[output], tile))
             yield stack.enter_context(_each_block(source, tile, outputs, self._prefetcher(tile)))
             for write_back in self._write_backs.values():
                 write_back.write_share()

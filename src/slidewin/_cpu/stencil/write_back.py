@@ -37,11 +37,11 @@ class WriteBackPlan(NamedTuple):
 
 
 def plan_write_back(
-    sizes: Sequence[int], strides: Sequence[int], itemsize: int, *, start: int, blocks: int, rows_back: int
+    sizes: Sequence[int], strides: Sequence[int], itemsize: int, *, start: int, blocks: int, lanes: int, rows_back: int
 ) -> WriteBackPlan | None:
     """For tiles of these `sizes` and so many `blocks`, in an array of these `strides`. None if it would not gain.
 
-    A block may begin before its tile, by part of a vector and by `rows_back`. What it writes there is dropped.
+    A block may begin before its tile, by some of its `lanes` and by `rows_back`. What it writes there is dropped.
     """
     dims = sorted([dim for dim, size in enumerate(sizes) if size > 1], key=lambda dim: abs(strides[dim]))
     pitches, tile_bytes = [0] * len(sizes), itemsize
@@ -61,7 +61,7 @@ def plan_write_back(
         axes[dim] = TileAxis(run_step=0, stride=strides[dim], pitch=pitches[dim])
 
     lines = ceil_div(tile_bytes, LINE)
-    before = round_up(rows_back * pitches[ROWS], LINE) + LINE
+    before = round_up(rows_back * pitches[ROWS] + lanes * itemsize, LINE)
     copy_bytes = before + (lines + 1) * LINE
     first = start + round_up(lines * _QUEUED_BYTES, LINE) + before
     copies = TileCopies(start, first, first + copy_bytes, share=ceil_div(lines, blocks), axes=tuple(axes))
@@ -79,15 +79,15 @@ class WriteBack:
         self._next, self._end = k.variable(0), k.variable(0)
 
     @contextmanager
-    def standing_for(self, result: Pointer, tile: Tile) -> Iterator[Pointer]:
+    def tile_in_scratch(self, result: Pointer, tile: Tile) -> Iterator[Pointer]:
         """Gives the place in scratch that stands for `result`, the tile's first element."""
         k, axes = self._k, self._args.axes
         sizes = [tile.size(dim) for dim in range(PLANES, 0)]
         run = sum((size * axis.run_step for size, axis in zip(sizes, axes, strict=True)), k.value(0))
-        levels = [
-            (k.select(axis.pitch > 0, size, 1), (axis.pitch, axis.stride))
-            for size, axis in zip(sizes, axes, strict=True)
-        ]
+        levels = []
+        for size, axis in zip(sizes, axes, strict=True):
+            counts_runs = axis.pitch > 0
+            levels.append((k.select(counts_runs, size, 1), (axis.pitch, axis.stride)))
         starts = [self._scratch + self._copy.value, result.of("uint8")]
         with k.nest(starts, *levels) as (_, (_, destination)):
             for end in (destination, destination + run):
@@ -98,7 +98,7 @@ class WriteBack:
         self._next.value = self._end.value = self._queue.address
         with k.nest(starts, *levels) as (_, (source, destination)):
             self._enqueue(source, destination, run)
-        self._copy.value = self._args.first + self._args.second - self._copy.value
+        self._copy.value = k.select(self._copy.value.equals(self._args.first), self._args.second, self._args.first)
 
     def write_share(self) -> None:
         """So many lines that the queue is empty by the tile's end."""

@@ -99,13 +99,13 @@ def _slice(
     site: Site, x: Buffer, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
 ) -> Buffer:
     taken = range(x.shape[dim])[start:end:step]
-    return views.sliced(x, dim_of(x, dim), taken.start, len(taken), step if len(taken) > 1 else 1)
+    return x.narrowed(dim_of(x, dim), taken.start, len(taken), step if len(taken) > 1 else 1)
 
 
 @rule_for(aten.select.int, among=VIEWS)
 def _select(site: Site, x: Buffer, dim: int, index: int) -> Buffer:
     require(-x.shape[dim] <= index < x.shape[dim], "the index is out of range")
-    return squeeze(site, views.sliced(x, dim_of(x, dim), index % x.shape[dim], 1), dim)
+    return squeeze(site, x.narrowed(dim_of(x, dim), index % x.shape[dim], 1), dim)
 
 
 @rule_for(aten.unbind.int, among=VIEWS)
@@ -194,7 +194,7 @@ def _cropped(x: Buffer, pads: Sequence[int]) -> tuple[Buffer, list[int], list[in
     for dim, sides in enumerate(zip(before, after, strict=True)):
         start, rest = (max(0, -side) for side in sides)
         require(start + rest < x.shape[dim], "a tensor is empty")
-        x = views.sliced(x, dim, start, x.shape[dim] - start - rest)
+        x = x.narrowed(dim, start, x.shape[dim] - start - rest)
     return x, [max(0, side) for side in before], [max(0, side) for side in after]
 
 

@@ -104,10 +104,16 @@ def lower_winograd(
         is_input, image = generator is transform_input, images[0]
         cost = tiles * rows.shape[1] / schedule.lanes * _TRANSFORM_COST
         tasks = max(1, min(tiles, int(cost // _COST_PER_TASK)))
-        before = tuple([axis.before if is_input else 0 for axis in op.window.axes])
-        strides = tuple([each.strides for each in images])
         arguments = TransformArguments(
-            tasks, first, tiles, counts, image.shape[2:], before, image.shape[1], rows.strides[0], strides
+            tasks=tasks,
+            first_tile=first,
+            tiles=tiles,
+            tile_counts=counts,
+            lengths=image.shape[2:],
+            before=tuple([axis.before if is_input else 0 for axis in op.window.axes]),
+            channels=image.shape[1],
+            row_pitch=rows.strides[0],
+            strides=tuple([each.strides for each in images]),
         )
         code = schedule if is_input else schedule._replace(epilogue=epilogue)
         program.launch(

@@ -158,6 +158,5 @@ def plan_conv(plan: StencilPlan, op: Conv, constants: ConvConstants, blocks: Blo
     count = plan.channel_blocks
     flag_bytes = round_up(count, LINE)
     extra = ConvArguments(blocks, count, op.window.taps, start=plan.scratch_bytes, flag_bytes=flag_bytes)
-    return plan.with_kernel(
-        convolve, constants, extra, 0 if constants.is_packed else flag_bytes + count * blocks.nbytes
-    )
+    scratch = 0 if constants.is_packed else flag_bytes + count * blocks.nbytes
+    return plan.with_kernel(convolve, constants, extra, scratch)

@@ -139,7 +139,8 @@ def plan_pack_all(plan: StencilPlan, packer: Packer, blocks: Blocks[int, Numbers
     for dim in [plan.grid.dims[number] for number in plan.channel_dims]:
         advances = 0, 0, dim.advances[CHANNEL_NUMBERS], dim.advances[CHANNEL_BLOCK]
         dims.append(dim._replace(advances=advances, strides=(0, 0, dim.strides[CHANNEL_NUMBERS])))
-    grid = Grid.of(dims or [Dim(1, 1, 1, (0,) * 4, (0,) * 3)], cycles=0)
+    one_tile = Dim(tiles=1, size=1, extent=1, advances=(0, 0, 0, 0), strides=(0, 0, 0))
+    grid = Grid.of(dims or [one_tile], cycles=0)
     return KernelPlan(plan.target, pack_all, packer, (grid, blocks), scratch=0, tasks=grid.tasks, cycles=0)
 
 

@@ -27,6 +27,9 @@ from slidewin._cpu.loops.problem import Problem, fitted_lanes
 from slidewin._ops.pool import Pool
 
 START, COUNT, FIRST_WINDOW, WINDOWS = range(4)
+"""The columns of an axis's table, which has a row for each cell."""
+
+DY, DX = range(2)
 _MOST_CELL_ELEMENTS = 1 << 13
 
 
@@ -35,7 +38,8 @@ class BoxBackwardSchedule(NamedTuple):
     spacings: tuple[access.Spacing, ...]
     planar: bool
     lanes: int
-    streams: int
+    chains: int
+    """Vectors of channels that are summed side by side."""
     ragged: bool
     """The channels do not fill the last run's vectors."""
 
@@ -49,13 +53,13 @@ class BoxBackwardArguments(NamedTuple, Generic[Int, Table]):
 def box_backward(
     k: Builder, frame: Frame, schedule: BoxBackwardSchedule, args: BoxBackwardArguments[Value, Pointer]
 ) -> None:
-    dtype, spacings, planar, lanes, streams, ragged = schedule
+    dtype, spacings, planar, lanes, chains, ragged = schedule
     compute = arithmetic_type(dtype)
     lane_strides = _lane_strides(args.grid, planar)
     steps = [
         access.step_of(spacing, stride, ITEMSIZE[dtype]) for spacing, stride in zip(spacings, lane_strides, strict=True)
     ]
-    with each_box(k, frame, args.grid, args.tables, planar, streams * lanes) as box:
+    with each_box(k, frame, args.grid, args.tables, planar, chains * lanes) as box:
 
         def walk(array: int, first: int, count: int) -> tuple[list[Pointer], list[tuple[Value, tuple[Value]]]]:
             strides = window_strides(args.grid, array)
@@ -66,40 +70,40 @@ def box_backward(
                 (cell[count], (stride,)) for cell, stride in zip(box.cells, strides, strict=True)
             ]
 
-        real = [k.clamp(box.left - stream * lanes, 0, lanes) for stream in range(streams)]
+        real = [k.clamp(box.left - chain * lanes, 0, lanes) for chain in range(chains)]
         counts = [count if planar or ragged else None for count in real]
         sums = [k.variable(0, compute, lanes) for _ in counts]
-        starts, levels = walk(0, FIRST_WINDOW, WINDOWS)
+        starts, levels = walk(DY, FIRST_WINDOW, WINDOWS)
         with k.nest(starts, *levels) as (indices, (place,)):
             d, h, w = (
                 table[cell[FIRST_WINDOW] + index]
                 for table, cell, index in zip(args.divisors, box.cells, indices, strict=True)
             )
-            for stream, (total, count) in enumerate(zip(sums, counts, strict=True)):
-                gradient = access.load(k, place + steps[0] * (stream * lanes), lanes, count, steps[0])
+            for chain, (total, count) in enumerate(zip(sums, counts, strict=True)):
+                gradient = access.load(k, place + steps[DY] * (chain * lanes), lanes, count, steps[DY])
                 total.value += widen(gradient, compute) / (d * h * w).to(compute)
         values = [narrow(total.value, dtype) for total in sums]
-        starts, levels = walk(1, START, COUNT)
+        starts, levels = walk(DX, START, COUNT)
         if planar:
-            planes = (real[0], (args.grid.dims[PLANES].strides[1],))
+            planes = (real[0], (args.grid.dims[PLANES].strides[DX],))
             spilled, width = k.spill(values), levels[2][0]
             with k.nest(starts, planes, *levels[:2]) as ((plane, *_), (place,)):
                 value = k.value(spilled[plane], dtype, lanes)
                 with k.either(width >= lanes) as (long, short):
                     with long, k.loop(width, step=lanes) as (done,):  # the last vector moves back to end on the edge
-                        access.store(k, place + steps[1] * k.minimum(done, width - lanes), value, step=steps[1])
+                        access.store(k, place + steps[DX] * k.minimum(done, width - lanes), value, step=steps[DX])
                     with short:
-                        access.store(k, place, value, width, steps[1])
+                        access.store(k, place, value, width, steps[DX])
         else:
             with k.nest(starts, *levels) as (_, (place,)):
-                for stream, (value, count) in enumerate(zip(values, counts, strict=True)):
-                    k.prefetch(place + steps[1] * ((stream + streams) * lanes))
-                    access.store(k, place + steps[1] * (stream * lanes), value, count, steps[1])
+                for chain, (value, count) in enumerate(zip(values, counts, strict=True)):
+                    k.prefetch(place + steps[DX] * ((chain + chains) * lanes))
+                    access.store(k, place + steps[DX] * (chain * lanes), value, count, steps[DX])
 
 
 def _lane_strides(grid: Grid[Int], planar: bool) -> tuple[Int, Int]:
     """Channels-first, dy's lanes run across planes and dx's along a row."""
-    return grid.dims[PLANES if planar else INNER].strides[0], grid.dims[COLUMNS if planar else INNER].strides[1]
+    return grid.dims[PLANES if planar else INNER].strides[DY], grid.dims[COLUMNS if planar else INNER].strides[DX]
 
 
 def _longest_cells(problem: Problem) -> list[int]:
@@ -134,9 +138,9 @@ def plan_box_backward(target: Target, problem: Problem, op: Pool) -> KernelPlan:
     lanes = fitted_lanes(
         target.vector_bytes, ITEMSIZE[arithmetic_type(op.dtype)], slides[2].axis.size if planar else channels
     )
-    streams = next((count for count in (8, 4) if channels >= count * lanes), 1)
-    grid, cycles = box_grid(problem, [len(table) for table in tables], streams * lanes)
+    chains = next((count for count in (8, 4) if channels >= count * lanes), 1)
+    grid, cycles = box_grid(problem, [len(table) for table in tables], chains * lanes)
     spacings = tuple(access.spacing_of(stride, ITEMSIZE[op.dtype]) for stride in _lane_strides(grid, planar))
-    schedule = BoxBackwardSchedule(op.dtype, spacings, planar, lanes, streams, ragged=channels % (streams * lanes) > 0)
+    schedule = BoxBackwardSchedule(op.dtype, spacings, planar, lanes, chains, ragged=channels % (chains * lanes) > 0)
     arguments = BoxBackwardArguments(grid, tuple(tables), tuple(divisors))
     return KernelPlan(target, box_backward, schedule, arguments, scratch=0, tasks=grid.tasks, cycles=cycles)

@@ -27,12 +27,15 @@ from slidewin._cpu.reducers.base import Reducer
 from slidewin._ops.pool import Pool
 
 START, COUNT, FIRST_TAP, DIVISOR = range(4)
+"""The columns of an axis's table, which has a row for each output."""
+
 _SHORT_SUM = 128
+"""Taps in a lane, up to which a sum needs no float64 total."""
 _LONG_ROW = 1024
 _SMALL_PLANE_BYTES = 16 << 10
 _BYTES_AHEAD = 2048
 _PIXELS_AHEAD = 8
-_BLOCK = {"float32": 16, "float64": 1024}
+_TERMS_PER_FLUSH = {"float32": 16, "float64": 1024}
 
 
 class BoxSchedule(NamedTuple):
@@ -41,11 +44,12 @@ class BoxSchedule(NamedTuple):
     spacings: tuple[access.Spacing, ...]
     planar: bool
     lanes: int
-    streams: int
+    chains: int
     """Planes, or vectors of channels, that are reduced side by side."""
     ragged: bool
     """The channels do not fill the last run's vectors."""
     blocked: bool
+    """Whether sums move to float64 totals every few terms."""
     argmax_type: Scalar | None
 
 
@@ -61,12 +65,12 @@ class BoxArguments(NamedTuple, Generic[Int, Float, Table]):
 def box_pool(k: Builder, frame: Frame, schedule: BoxSchedule, args: BoxArguments[Value, Value, Pointer]) -> None:
     planar, lanes, reducer = schedule.planar, schedule.lanes, schedule.reducer
     strides = args.grid.dims[PLANES if planar else INNER].strides
-    with each_box(k, frame, args.grid, args.tables, planar, schedule.streams * (1 if planar else lanes)) as box:
+    with each_box(k, frame, args.grid, args.tables, planar, schedule.chains * (1 if planar else lanes)) as box:
         items = _reduce_box(k, frame.pointer(0, schedule.dtypes[0]), schedule, args, box)
         if planar:
             items = [k.reduce_each(reducer.merge, items)]
         divisor = box.cells[0][DIVISOR] * box.cells[1][DIVISOR] * box.cells[2][DIVISOR]
-        for stream, (total, *argmax) in enumerate(items):
+        for chain, (total, *argmax) in enumerate(items):
             by = Divisor(divisor.to(total.dtype if schedule.blocked else reducer.divisor_type))
             results = [reducer.finalize(total, by, args.parameter)]
             results += [value.to(same_width_integer(value.dtype)) for value in argmax]
@@ -75,19 +79,19 @@ def box_pool(k: Builder, frame: Frame, schedule: BoxSchedule, args: BoxArguments
                 for index, stride in zip(box.indices, window_strides(args.grid, array), strict=True):
                     place += index * stride
                 step = access.step_of(schedule.spacings[array], strides[array], place.itemsize)
-                count = k.clamp(box.left - stream * lanes, 0, result.lanes) if planar or schedule.ragged else None
-                access.store(k, place + step * (stream * lanes), narrow(result, place.dtype), count, step)
+                count = k.clamp(box.left - chain * lanes, 0, result.lanes) if planar or schedule.ragged else None
+                access.store(k, place + step * (chain * lanes), narrow(result, place.dtype), count, step)
 
 
 def _reduce_box(
     k: Builder, source: Pointer, schedule: BoxSchedule, args: BoxArguments[Value, Value, Pointer], box: Box
 ) -> list[Item]:
-    reducer, lanes, streams = schedule.reducer, schedule.lanes, range(schedule.streams)
+    reducer, lanes, chains = schedule.reducer, schedule.lanes, range(schedule.chains)
     nothing = [k.value(reducer.identity, reducer.compute, lanes)]
     if schedule.argmax_type:
         nothing.append(k.value(-1, schedule.argmax_type, lanes))
-    running = Fold(k, reducer.merge, [tuple(nothing) for _ in streams])
-    totals = [k.variable(0, "float64", lanes) for _ in streams]
+    running = Fold(k, reducer.merge, [tuple(nothing) for _ in chains])
+    totals = [k.variable(0, "float64", lanes) for _ in chains]
     added = k.variable(0)
     source += box.offsets[0]
     for cell, stride in zip(box.cells, window_strides(args.grid, 0), strict=True):
@@ -95,23 +99,22 @@ def _reduce_box(
     lane_stride = args.tap_strides[2] if schedule.planar else args.grid.dims[INNER].strides[0]
     step = access.step_of(schedule.spacings[0], lane_stride, source.itemsize)
     offsets: list[Operand]
-    if schedule.planar:  # past the last plane, streams repeat it
-        offsets = [k.minimum(box.left - 1, stream) * args.grid.dims[PLANES].strides[0] for stream in streams]
+    if schedule.planar:  # past the last plane, chains repeat it
+        offsets = [k.minimum(box.left - 1, chain) * args.grid.dims[PLANES].strides[0] for chain in chains]
     else:
-        offsets = [step * (stream * lanes) for stream in streams]
-    counts = [k.clamp(box.left - stream * lanes, 0, lanes) if schedule.ragged else None for stream in streams]
+        offsets = [step * (chain * lanes) for chain in chains]
+    counts = [k.clamp(box.left - chain * lanes, 0, lanes) if schedule.ragged else None for chain in chains]
 
     def flush() -> None:
         for total, (part,) in zip(totals, running.items, strict=True):
             total.value += part.to("float64")
-        running.restart([tuple(nothing) for _ in streams])
+        running.restart([tuple(nothing) for _ in chains])
 
     def take(place: Pointer, first_tap: Value, tail: Value | None = None) -> None:
         argmax, items = [], []
         if schedule.argmax_type:
-            argmax = [
-                k.iota(lanes, schedule.argmax_type) * (args.argmax_steps[2] if schedule.planar else 0) + first_tap
-            ]
+            taps_per_lane = args.argmax_steps[2] if schedule.planar else 0
+            argmax = [k.iota(lanes, schedule.argmax_type) * taps_per_lane + first_tap]
         for offset, count in zip(offsets, counts, strict=True):
             if args.prefetch_distance is not None:
                 k.prefetch(place + offset + args.prefetch_distance)
@@ -124,7 +127,7 @@ def _reduce_box(
         running.add(items)
         if schedule.blocked:
             added.value += 1
-            with k.when((added.value & (_BLOCK[reducer.compute] - 1)).equals(0)):
+            with k.when((added.value & (_TERMS_PER_FLUSH[reducer.compute] - 1)).equals(0)):
                 flush()
 
     levels = [
@@ -162,15 +165,13 @@ def plan_box_pool(target: Target, problem: Problem, op: Pool, reducer: Reducer) 
         divisor = op.counts(axis, outputs)
         if op.divisor is not None:
             divisor = np.full(axis.outputs, 1 if tables else op.divisor, np.int64)
-        tables.append(
-            np.stack(
-                [start, count, start * slide.index_step if wants_indices else first * slide.tap_step, divisor], axis=1
-            )
-        )
+        first_tap = start * slide.index_step if wants_indices else first * slide.tap_step
+        tables.append(np.stack([start, count, first_tap, divisor], axis=1))
 
     channels = problem.inner.extent
     lanes = fitted_lanes(target.vector_bytes, BITS[reducer.compute] // 8, slides[2].axis.size if planar else channels)
-    blocked = op.dtype in FLOATS and not reducer.overlap and op.window.taps > _SHORT_SUM * (lanes // 2 if planar else 1)
+    sums_floats = op.dtype in FLOATS and not reducer.overlap
+    blocked = sums_floats and op.window.taps > _SHORT_SUM * (lanes // 2 if planar else 1)
     elements = problem.planes * math.prod([slide.axis.length for slide in slides])
     is_cached = elements * ITEMSIZE[problem.dtypes[0]] < access.PREFETCH_FROM
     most = target.registers // (8 if with_argmax or blocked else 4)
@@ -178,16 +179,15 @@ def plan_box_pool(target: Target, problem: Problem, op: Pool, reducer: Reducer) 
         most = target.registers // 2  # from memory, a prefetch of the next run would then come too early
     if planar:
         available = min(8, lanes, problem.outer[-1].extent if problem.outer else 1)
-        if slides[2].axis.size > _LONG_ROW:  # more streams would only make fewer tasks
+        if slides[2].axis.size > _LONG_ROW:  # more chains would only make fewer tasks
             available = min(available, 2)
     else:
         available = ceil_div(channels, lanes)
-    streams = max(
-        count
-        for count in (1, 2, 4, 8)
-        if count <= min(most, available) and (planar or -available % count <= available // 4)
-    )
-    run = streams * (1 if planar else lanes)
+    choices = [count for count in (1, 2, 4, 8) if count <= min(most, available)]
+    if not planar:  # the last run's idle vectors may add a quarter to the work
+        choices = [count for count in choices if -available % count <= available // 4]
+    chains = max(choices)
+    run = chains * (1 if planar else lanes)
     grid, cycles = box_grid(problem, [slide.axis.outputs for slide in slides], run)
 
     strides = grid.dims[PLANES if planar else INNER].strides
@@ -206,7 +206,7 @@ def plan_box_pool(target: Target, problem: Problem, op: Pool, reducer: Reducer) 
         spacings=spacings,
         planar=planar,
         lanes=lanes,
-        streams=streams,
+        chains=chains,
         ragged=not planar and channels % run > 0,
         blocked=blocked,
         argmax_type=argmax_type,

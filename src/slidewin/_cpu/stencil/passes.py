@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from slidewin._core.window import ceil_div
 from slidewin._cpu.jit.builder import Builder, Fold, Item
 from slidewin._cpu.jit.frame import Numbers
 from slidewin._cpu.jit.values import Operand, Pointer, Scalar, Value
@@ -22,6 +23,10 @@ from slidewin._cpu.stencil.schedule import PASS_VECTORS, Passes
 _RADICES = (2, 3, 4, 5, 6)
 _COST_OF_A_PASS = 3
 """In loads."""
+
+_DESTINATION, _BYTES, _FIRST_SOURCE, _SOURCES = range(4)
+_OFFSET, _TAP_NUMBER = range(2)
+_PASS_WORDS, _SOURCE_WORDS = 4, 2
 
 
 class Piece(NamedTuple):
@@ -53,9 +58,8 @@ class PassPlan:
         self.buffers = 1
         self.final = [Piece(0, origin)]
         for axis in axes:
-            self.final = self._reduce(
-                axis, self.final[0] if len(self.final) == 1 else self._add(self.final, keep=False)
-            )
+            base = self.final[0] if len(self.final) == 1 else self._add_pass(self.final, keep=False)
+            self.final = self._reduce(axis, base)
         self.loads, self.stores = len(self._sources), len(self._rows)
 
     def arguments(self) -> Passes[int, Numbers]:
@@ -65,7 +69,7 @@ class PassPlan:
     def address(self, piece: Piece) -> int:
         return piece.buffer * self._buffer_bytes + piece.offset
 
-    def _add(self, pieces: Sequence[Piece], keep: bool) -> Piece:
+    def _add_pass(self, pieces: Sequence[Piece], keep: bool) -> Piece:
         """Combine pieces into a free buffer, or over themselves. Buffer 0 keeps its padding for the next tile."""
         free = (number for number in count(1) if number not in self._ends)
         buffer = next(free) if keep or pieces[0].buffer == 0 else pieces[0].buffer
@@ -84,7 +88,7 @@ class PassPlan:
                 break
             pieces = [base.moved(axis.step, tap * size) for tap in range(radix)]
             is_needed_later = not self._overlap and any(taps % (size * radix) for _, taps in axis.runs)
-            levels.append((size * radix, self._add(pieces, keep=is_needed_later)))
+            levels.append((size * radix, self._add_pass(pieces, keep=is_needed_later)))
         pieces = []
         for start, taps in axis.runs:
             done = 0
@@ -100,7 +104,8 @@ def _cheapest(counts: tuple[int, ...], overlap: bool) -> tuple[int, tuple[int, .
     """The fewest loads that reduce runs of so many taps, and the radices of the passes that take them."""
     best: tuple[int, tuple[int, ...]] = sum(counts), ()
     for radix in (radix for radix in _RADICES if radix <= min(counts)):
-        loads, radices = _cheapest(tuple(-(-taps // radix) if overlap else taps // radix for taps in counts), overlap)
+        remaining = tuple(ceil_div(taps, radix) if overlap else taps // radix for taps in counts)
+        loads, radices = _cheapest(remaining, overlap)
         left_over = 0 if overlap else sum(taps % radix for taps in counts)
         best = min(best, (loads + left_over + radix + _COST_OF_A_PASS, (radix, *radices)))
     return best
@@ -122,18 +127,19 @@ def run_passes(
     combine: Callable[[Item, Item], Item],
 ) -> None:
     width, vectors = lanes * scratch.itemsize, PASS_VECTORS // (1 if tap_type is None else 2)
-    with k.loop(passes.number, (passes.table, 32)) as (_, row):
-        destination, first, more = scratch + row[0], passes.sources.at(2 * row[2]), row[3] - 1
-        with k.loop(row[1], step=vectors * width) as (offset,):
+    with k.loop(passes.number, (passes.table, 8 * _PASS_WORDS)) as (_, row):
+        destination = scratch + row[_DESTINATION]
+        first, more = passes.sources.at(_SOURCE_WORDS * row[_FIRST_SOURCE]), row[_SOURCES] - 1
+        with k.loop(row[_BYTES], step=vectors * width) as (offset,):
 
             def read(source: Pointer) -> list[Item]:
-                start, number = scratch + offset + source[0], source[1]
+                start, number = scratch + offset + source[_OFFSET], source[_TAP_NUMBER]
                 return [
                     read_piece(k, start + vector * width, lanes, passes, tap_type, number) for vector in range(vectors)
                 ]
 
             totals = Fold(k, combine, read(first))
-            with k.loop(more, (first.at(2), 16)) as (_, source):
+            with k.loop(more, (first.at(_SOURCE_WORDS), 8 * _SOURCE_WORDS)) as (_, source):
                 totals.add(read(source))
             for vector, (values, *taps) in enumerate(totals.items):
                 k.store(destination + offset + vector * width, values)

@@ -17,7 +17,7 @@ Function = TypeVar("Function", bound=Callable[..., object])
 
 
 def remembered(entries: int) -> Callable[[Function], Function]:
-    """`lru_cache`, but for calls whose first argument lists many taps. Their kernels take far longer than planning."""
+    """`lru_cache`, bypassed where the first argument lists many taps. Such kernels take far longer than planning."""
 
     def decorate(function: Function) -> Function:
         cached = lru_cache(maxsize=entries)(function)

@@ -31,6 +31,7 @@ from slidewin._cpu.stencil.taps import tap_numbers
 from slidewin._cpu.stencil.walk import Walk
 
 _TOTALS = 2
+"""The launch's operand after x and dy."""
 _TERMS_PER_FLUSH = 1024
 _MOST_TASKS = 128
 _CYCLES_PER_TASK = 100_000
@@ -38,7 +39,7 @@ _CYCLES_PER_TOTAL = 100
 """Of work in a task, so that clearing and adding up its totals stay a small part of it."""
 
 
-class SumArguments(NamedTuple, Generic[Int]):
+class WeightGradientArguments(NamedTuple, Generic[Int]):
     sums: Int
     """Per set of weights: one for each tap, and the bias's."""
     start: Int
@@ -53,11 +54,11 @@ def weight_gradient(
     k: Builder,
     frame: Frame,
     constants: tuple[StencilSchedule, bool],
-    arguments: tuple[StencilArguments[Value, Pointer], SumArguments[Value]],
+    arguments: tuple[StencilArguments[Value, Pointer], WeightGradientArguments[Value]],
 ) -> None:
     (schedule, wants_weight), (args, extra) = constants, arguments
     compute, lanes = schedule.compute, schedule.lanes
-    source = summed_source(k, frame, schedule, args, lambda x: x - x)
+    source = summed_source(k, frame, schedule, args, watch=lambda x: x - x)  # NaN unless x is finite
     partials = frame.scratch.of(compute) + extra.start
     with k.loop(extra.vectors) as (vector,):
         k.store(partials.at(vector * lanes), k.value(0, compute, lanes))
@@ -100,9 +101,10 @@ def _correlate(block: Block, gradients: list[Value], sums: Pointer, wants_weight
             for output, tap in uses:
                 term = k.select(real[output], x, 0) if careful else x
                 key = tap, output % chains
-                totals[key] = (
-                    k.multiply_add(term, gradients[output], totals[key]) if key in totals else term * gradients[output]
-                )
+                if key in totals:
+                    totals[key] = k.multiply_add(term, gradients[output], totals[key])
+                else:
+                    totals[key] = term * gradients[output]
         for tap, place in enumerate(places):
             k.store(place, tree_reduce(Value.__add__, [total for key, total in totals.items() if key[0] == tap]))
 
@@ -152,7 +154,7 @@ def plan_sums(plan: StencilPlan, wants_weight: bool, slots: int | None = None) -
     sums, width = len(taps) + 1, sets.shape[1]
     vectors = round_up(len(sets) * sums, traversal.lanes)
     terms = plan.blocks_per_tile * plan.blocking.height // len(sets)
-    extra = SumArguments(
+    extra = WeightGradientArguments(
         sums=sums,
         start=plan.scratch_bytes,
         vectors=vectors,
@@ -187,6 +189,7 @@ def transposed_sums(groups: Groups, inner: Sums) -> Sums:
 
 
 def _bias_places(plan: StencilPlan, sets: Integers, set_pitch: int, block_pitch: int) -> Integers:
+    """The table `Sums.biases`: for each channel, where in the totals the lanes that hold it lie."""
     real, channel = np.ones((1, *sets.shape), bool), sets[None]
     within = len(plan.sizes) + (PLANES if plan.problem.planar else INNER)
     for dim in plan.channel_dims:
@@ -198,7 +201,7 @@ def _bias_places(plan: StencilPlan, sets: Integers, set_pitch: int, block_pitch:
     block, number, lane = np.nonzero(real)
     order = np.argsort(channel[real], kind="stable")
     channels = channel[real][order]
-    copy = counting(len(channels)) - np.searchsorted(channels, channels)
-    places = np.full((copy.max() + 1, channels[-1] + 1), -1, np.int64)
-    places[copy, channels] = (block * block_pitch + number * set_pitch + lane)[order]
+    row = counting(len(channels)) - np.searchsorted(channels, channels)
+    places = np.full((row.max() + 1, channels[-1] + 1), -1, np.int64)
+    places[row, channels] = (block * block_pitch + number * set_pitch + lane)[order]
     return places

@@ -23,6 +23,8 @@ from slidewin._ops.pool import Pool
 
 _LEAST_PIECES = 4
 _MOST_PIECES = 64
+_ENOUGH_PLANES = 256
+"""Channels-first, threads share so many without cutting them."""
 _LEAST_PIECE_BYTES = 64 << 10
 _LEAST_PIECE_TAPS = 64
 _MOST_TEMPORARY_BYTES = 1 << 20
@@ -32,9 +34,10 @@ def pieces_of_long_pool(problem: Problem, op: Pool) -> int:
     """How many pieces each box is worth cutting into, or 0."""
     if op.argmax or not problem.slides or not all([is_whole(slide.axis) for slide in problem.slides]):
         return 0
-    if not (op.reduction in ("max", "min", "linf") or (op.reduction in ("avg", "sum", "count") and op.dtype in FLOATS)):
+    sums_floats = op.reduction in ("avg", "sum", "count") and op.dtype in FLOATS
+    if not (sums_floats or op.reduction in ("max", "min", "linf")):
         return 0
-    if problem.planar and problem.planes >= 4 * _MOST_PIECES:
+    if problem.planar and problem.planes >= _ENOUGH_PLANES:
         return 0
     box_bytes = math.prod(slide.axis.length for slide in problem.slides) * problem.inner.extent * ITEMSIZE[op.dtype]
     pieces = min(
@@ -42,7 +45,7 @@ def pieces_of_long_pool(problem: Problem, op: Pool) -> int:
         join_whole_axes(problem).slides[0].axis.length,
         box_bytes // _LEAST_PIECE_BYTES,
         op.window.taps // _LEAST_PIECE_TAPS,
-        _MOST_TEMPORARY_BYTES // (8 * problem.planes),
+        _MOST_TEMPORARY_BYTES // (ITEMSIZE["float64"] * problem.planes),
     )
     return pieces if pieces >= _LEAST_PIECES else 0
 

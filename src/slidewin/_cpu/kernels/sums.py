@@ -114,11 +114,11 @@ def lower_sums(
 ) -> None:
     """The results have one element along each axis that is summed. There are two if the formula is a pair."""
     shape = fusion.operands[0].shape
-    spread = [each._replace(shape=shape, strides=_where_several(each)) for each in results]
+    spread = [each._replace(shape=shape, strides=_broadcast_strides(each)) for each in results]
     _lower(program, target, compute, spread, fusion)
 
 
-def _where_several(array: Buffer) -> tuple[int, ...]:
+def _broadcast_strides(array: Buffer) -> tuple[int, ...]:
     return tuple([stride if size > 1 else 0 for size, stride in zip(array.shape, array.strides, strict=True)])
 
 
@@ -167,10 +167,12 @@ def _loops(arrays: Sequence[Buffer], results: int) -> list[Loop]:
     largest = max(range(results, len(arrays)), key=elements)
     loops = loops_of(arrays[0].shape, (), arrays).values()
     unit = Loop(1, (0,) * len(arrays))
-    *outer, columns = merged(sorted(loops, key=lambda loop: -loop.strides[largest] or -math.inf)) or [unit]
+    broadcast_first = sorted(loops, key=lambda loop: -(loop.strides[largest] or math.inf))
+    *outer, columns = merged(broadcast_first) or [unit]
     if columns.strides[0]:
         summed = [number for number, loop in enumerate(outer) if not loop.strides[0]]
-        outer.append(outer.pop(max(summed, key=lambda number: outer[number].extent)) if summed else unit)
+        longest = max(summed, key=lambda number: outer[number].extent, default=None)
+        outer.append(unit if longest is None else outer.pop(longest))
     return rows.deepened([*outer, columns], len(arrays))
 
 

@@ -109,7 +109,8 @@ def plan_transposed(
     cycles *= math.prod(dim.tiles for dim in dims)
     grid, order = Grid.of(dims, cycles), list(range(len(dims)))
     if slots:
-        grid, order = grid._replace(tasks=slots * dims[CHANNELS].tiles), order[-1:] + order[:-1]
+        grid = grid._replace(tasks=slots * dims[CHANNELS].tiles)
+        order.insert(0, order.pop(CHANNELS))
     schedule = TransposedSchedule(inner.generator, inner.schedule, tuple(copies), tuple(order))
     arguments = TransposedArguments(grid, tuple(places), slot_bytes, inner_scratch=size, inner=inner.arguments)
     return KernelPlan(

@@ -34,22 +34,22 @@ def norm(k: Builder, frame: Frame, schedule: NormSchedule, args: NormArguments[V
         moments = task.partial_sums(3) if schedule.training else None
         if moments is not None:
             with k.when(args.launch.sums > 0):
-                _measure(task, moments.moved(task.part * task.next_part))
+                _gather_moments(task, moments.moved(task.part * task.next_part))
         with k.when(args.launch.writes > 0):
             sweep = task.sweep(schedule.writing, args.writing, task.channels)
-            coefficients = task.once_per_block(lambda: sweep.expanded(_prepare(task, moments)))
+            coefficients = task.once_per_block(lambda: sweep.expanded(_coefficients(task, moments)))
             sweep.write([Operands.X], Operands.RESULT, [coefficients], output)
 
 
-def _prepare(task: Task, moments: Tables | None) -> Tables:
+def _coefficients(task: Task, moments: Tables | None) -> Tables:
     """Each channel's coefficients. A block's first part also stores the statistics that are wanted."""
     statistics = task.given_statistics() if moments is None else _merge(task, moments)
     with task.k.when(task.part.equals(0)):
-        _keep(task, statistics)
+        _save_statistics(task, statistics)
     return task.coefficients(task.for_each_channel(statistics))
 
 
-def _measure(task: Task, moments: Tables) -> None:
+def _gather_moments(task: Task, moments: Tables) -> None:
     """Each group's count, mean and sum of squared deviations, over this task's part.
 
     One pass gives the sums of x and of its squares. That is enough unless the mean dwarfs the deviation, or squares
@@ -76,8 +76,8 @@ def _measure(task: Task, moments: Tables) -> None:
             pivots.store(entry, [k.select(abs(offset) < math.inf, pivot + offset, 0)])
             is_poor.value |= k.any(~is_good & k.first_lanes(k.minimum(task.groups - entry, space.lanes), space.lanes))
 
-    quickly = Summation(2, arithmetic_type(dtype), _add_moments, _about_zero)
-    settle(sweep.sums([Operands.X], [], quickly), _LEAST_FLOAT32_VARIANCE)
+    first_pass = Summation(2, arithmetic_type(dtype), _add_moments, _about_zero)
+    settle(sweep.sums([Operands.X], [], first_pass), _LEAST_FLOAT32_VARIANCE)
     with k.loop(_MOST_FURTHER_PASSES), k.when(is_poor.value):
         settle(sweep.sums([Operands.X], [sweep.expanded(pivots)], Summation(2, "float64", _add_moments)), 0)
 
@@ -110,18 +110,18 @@ def _merge(task: Task, moments: Tables) -> Tables:
         statistics.store(entry, [mean, task.inverse_deviation(squares.value * share)])
         if task.has(Operands.NEW_MEAN):
             with k.when(task.part.equals(0)):
-                _update(task, entry, Operands.MEAN, Operands.NEW_MEAN, mean)
-                _update(task, entry, Operands.SPREAD, Operands.NEW_VARIANCE, squares.value / (args.values - 1))
+                _update_running(task, entry, Operands.MEAN, Operands.NEW_MEAN, mean)
+                _update_running(task, entry, Operands.SPREAD, Operands.NEW_VARIANCE, squares.value / (args.values - 1))
     return statistics
 
 
-def _update(task: Task, entry: Value, old: Operands, new: Operands, found: Value) -> None:
+def _update_running(task: Task, entry: Value, old: Operands, new: Operands, found: Value) -> None:
     momentum = task.args.momentum
     running = task.statistic(old, entry) * (1 - momentum) + found * momentum
     task.store(new, task.first_group + entry, task.groups - entry, running)
 
 
-def _keep(task: Task, statistics: Tables) -> None:
+def _save_statistics(task: Task, statistics: Tables) -> None:
     """For the backward pass."""
     if task.has(Operands.USED_MEAN):
         first = task.sample * task.args.blocks.groups + task.first_group

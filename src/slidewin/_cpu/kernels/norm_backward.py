@@ -31,7 +31,7 @@ from slidewin._cpu.loops.sweep import Summation, Vectors
 from slidewin._cpu.loops.tables import Tables
 from slidewin._ops.activations import ACTIVATIONS
 
-_LAST_PLACE = {"float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
+_EPSILON = {"float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 
 
 def norm_backward(k: Builder, frame: Frame, schedule: NormSchedule, args: NormArguments[Value, Value]) -> None:
@@ -103,7 +103,7 @@ def _factors(task: Task, statistics: Tables, partial_sums: Tables | None, totals
         of_u = constant = task.k.value(0, "float64", space.lanes)
         if group_means is not None:
             mean_dz, mean_dz_u, *moments = group_means.load(entry)
-            residue, ratio = _restored(task, normaliser, moments)
+            residue, ratio = _undo_rounding(task, normaliser, moments)
             of_u = -ratio * ratio * ratio * (mean_dz_u - residue * mean_dz)
             constant = -ratio * mean_dz - of_u * residue
         factors.store(entry, [ratio * task.parameter(Operands.WEIGHT, entry), of_u, constant])
@@ -129,11 +129,11 @@ def _group_means(task: Task, sums: Tables) -> Tables:
     return task.for_each_channel(space.fold(terms, task.groups, task.args.blocks.group_size))
 
 
-def _restored(task: Task, normaliser: Normaliser, moments: Sequence[Value]) -> tuple[Value, Value]:
+def _undo_rounding(task: Task, normaliser: Normaliser, moments: Sequence[Value]) -> tuple[Value, Value]:
     """The residue and the ratio, corrected by the moments of u. Neither moves by more than its rounding did."""
     k, (unit, centre, residue, ratio) = task.k, normaliser
     if moments:
-        error = _LAST_PLACE[task.pointer(Operands.MEAN).dtype]
+        error = _EPSILON[task.pointer(Operands.MEAN).dtype]
         residue = k.clamp(moments[0], -abs(centre) * error, abs(centre) * error)
         if len(moments) > 1:
             step = reciprocal_of_binade(unit)

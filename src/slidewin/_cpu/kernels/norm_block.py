@@ -37,6 +37,7 @@ VECTORS = (Operands.MEAN, Operands.SPREAD, Operands.WEIGHT, Operands.BIAS)
 MOST_SUMS = 4
 
 _EXPONENT_BITS = 0x7FF << 52
+_TWICE_EXPONENT_BIAS = (2 * 1023) << 52
 
 
 class NormSchedule(NamedTuple):
@@ -270,4 +271,4 @@ def _binade(value: Value) -> Value:
 
 
 def reciprocal_of_binade(value: Value) -> Value:
-    return ((0x7FE << 52) - _binade(value).bits_as("int64")).bits_as("float64")
+    return (_TWICE_EXPONENT_BIAS - _binade(value).bits_as("int64")).bits_as("float64")

@@ -25,8 +25,8 @@ def reducer_for(op: Pool) -> Reducer:
     """Where NaNs are skipped, it only leaves them out of a sum or an extreme. Counting is a pool of its own."""
     reduction, with_argmax = op.definition, op.argmax is not None
     if reduction.selects:
-        largest, is_short = reduction.combine == "max", op.dtype in ("float16", "bfloat16") and not with_argmax
-        if is_short or op.skips_nan:
+        largest, is_half = reduction.combine == "max", op.dtype in ("float16", "bfloat16")
+        if op.skips_nan or (is_half and not with_argmax):
             return BitwiseExtreme(op.dtype, largest, with_argmax, op.skips_nan)
         return Extreme(op.dtype, largest, with_argmax)
     if not reduction.is_plain:
@@ -36,9 +36,10 @@ def reducer_for(op: Pool) -> Reducer:
     compute = op.float_arithmetic
     if op.reduction == "count":
         return Count(op.dtype, compute)
+    becomes_bfloat16 = op.result == "bfloat16"
     if reduction.divides:
-        return Mean(op.dtype, compute, compute, becomes_bfloat16=op.result == "bfloat16")
-    return (SkippingSum if op.skips_nan else Sum)(op.dtype, compute, becomes_bfloat16=op.result == "bfloat16")
+        return Mean(op.dtype, accumulator=compute, quotient=compute, becomes_bfloat16=becomes_bfloat16)
+    return (SkippingSum if op.skips_nan else Sum)(op.dtype, compute, becomes_bfloat16=becomes_bfloat16)
 
 
 def _of_integers(op: Pool) -> Reducer:
@@ -49,6 +50,7 @@ def _of_integers(op: Pool) -> Reducer:
         widest: DType = "float64" if result in FLOATS else "int64"
         return Sum(op.dtype, exact or widest)
     if result in FLOATS:
-        return Mean(op.dtype, exact or "float64", op.float_arithmetic if digits <= _FLOAT32_DIGITS else "float64")
+        quotient: DType = op.float_arithmetic if digits <= _FLOAT32_DIGITS else "float64"
+        return Mean(op.dtype, accumulator=exact or "float64", quotient=quotient)
     mean = hopeful_mean if op.assumes_small_values else rounded_mean
-    return mean(op.dtype, terms, result if op.divisor or op.result else None)
+    return mean(op.dtype, terms, saturates_to=result if op.divisor or op.result else None)

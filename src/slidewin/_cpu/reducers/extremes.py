@@ -98,10 +98,12 @@ class BitwiseExtreme(Extreme):
         if self.skips_nan:  # the identity would be a signalling NaN
             magnitude = integer_range(self.compute)[-1]
             infinity = magnitude - self._nans
-            bits = total.k.select(bits & magnitude > infinity, infinity + (self._nans + 1) // 2, bits)
+            quiet_nan = infinity + (self._nans + 1) // 2
+            bits = total.k.select((bits & magnitude) > infinity, quiet_nan, bits)
         return bits.bits_as(self._float)
 
 
 def _flip_negative(bits: Value) -> Value:
-    width = BITS[bits.dtype]
-    return bits ^ ((bits >> width - 1) & 2 ** (width - 1) - 1)
+    sign_bit = BITS[bits.dtype] - 1
+    magnitude = 2**sign_bit - 1
+    return bits ^ ((bits >> sign_bit) & magnitude)

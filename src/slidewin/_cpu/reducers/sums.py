@@ -17,7 +17,7 @@ _ROUNDED_DIGITS = {"float32": 22, "float64": 51}
 _TRUNCATED_DIGITS = {"float32": 20, "float64": 49}
 """The same, for `TruncatedMean`."""
 _COMMON_TERM_DIGITS = 8
-"""Windows of fewer terms than these count share their kernels."""
+"""All windows whose number of terms fits in so many binary digits share a kernel."""
 
 
 @dataclass(frozen=True)
@@ -131,7 +131,8 @@ def _divide_wide(total: Value, divisor: Value, rounds: bool) -> Value:
         low = ((high % by) << 32) | (size.to("uint64") & 0xFFFFFFFF)
         mean = ((high // by).to("int128") << 32) + (low // by).to("int128")
         if rounds:
-            mean += ((low % by) * 2 + ((low // by) & 1) > by).to("int128")
+            twice_remainder, is_odd = (low % by) * 2, (low // by) & 1
+            mean += (twice_remainder + is_odd > by).to("int128")
         return [k.select((total < 0) ^ (divisor < 0), -mean, mean)]
 
     is_large = size >= 2 ** _TRUNCATED_DIGITS["float64"]

@@ -70,7 +70,7 @@ def test_fusion_reaches_through_a_permutation(sketch, x):
 
 
 def test_a_value_that_is_needed_elsewhere_or_only_in_part_is_not_fused(sketch, x):
-    part = sketch.mapped(-A, views.sliced(sketch.convolved(x), 1, 0, 8))
+    part = sketch.mapped(-A, sketch.convolved(x).narrowed(1, 0, 8))
     assert sketch.after(fuse, sketch.mapped(-A, x), part) == "Conv Conv Pointwise Pointwise Copy Copy"
 
 

@@ -1,7 +1,7 @@
 """The gradient of any window, as a gather: dx[i] = the sum, over the windows o that hold i, of dy[o] / divisor[o]
 for an average, or of dy[o] where the argmax of o names i.
 
-Bytes: dx once; dy and the argmax come through the caches. The range of windows around i is winner before the loop.
+Bytes: dx once; dy and the argmax come through the caches. The range of windows around i is found before the loop.
 """
 
 from __future__ import annotations

@@ -13,8 +13,8 @@ from slidewin._cpu.reducers.sums import (
     Sum,
     digits_of_sum,
     exact_accumulator,
-    hopeful_mean,
     rounded_mean,
+    small_values_mean,
 )
 from slidewin._ops.pool import Pool
 
@@ -52,5 +52,5 @@ def _of_integers(op: Pool) -> Reducer:
     if result in FLOATS:
         quotient: DType = op.float_arithmetic if digits <= _FLOAT32_DIGITS else "float64"
         return Mean(op.dtype, accumulator=exact or "float64", quotient=quotient)
-    mean = hopeful_mean if op.assumes_small_values else rounded_mean
+    mean = small_values_mean if op.assumes_small_values else rounded_mean
     return mean(op.dtype, terms, saturates_to=result if op.divisor or op.result else None)

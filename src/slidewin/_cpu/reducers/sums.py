@@ -90,7 +90,7 @@ class RoundedMean(Mean):
 
 
 @dataclass(frozen=True)
-class HopefulMean(RoundedMean):
+class SmallValuesMean(RoundedMean):
     """Of 64-bit integers that have at most so many binary `digits`, as most do. Any other makes its launch fail."""
 
     digits: int
@@ -162,9 +162,9 @@ def rounded_mean(dtype: DType, terms: int, saturates_to: DType | None) -> Rounde
     return RoundedMean(dtype, exact_accumulator(dtype, digits) or quotient, quotient, saturates_to)
 
 
-def hopeful_mean(dtype: DType, terms: int, saturates_to: DType | None) -> HopefulMean:
+def small_values_mean(dtype: DType, terms: int, saturates_to: DType | None) -> SmallValuesMean:
     digits = _ROUNDED_DIGITS["float64"] - max(terms.bit_length(), _COMMON_TERM_DIGITS)
-    return HopefulMean(dtype, "int64", "float64", saturates_to, digits)
+    return SmallValuesMean(dtype, "int64", "float64", saturates_to, digits)
 
 
 def truncated_mean(dtype: DType, terms: int) -> TruncatedMean:

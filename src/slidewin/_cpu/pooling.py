@@ -10,6 +10,7 @@ from slidewin._core.dtypes import arithmetic_type
 from slidewin._core.memory import Form
 from slidewin._core.program import Buffer, Program
 from slidewin._core.window import Shape, Window, ceil_div
+from slidewin._cpu.jit.frame import LINE
 from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.target import Target
 from slidewin._cpu.kernels.argmax import MOST_TAP_NUMBER
@@ -35,7 +36,8 @@ from slidewin._ops.unpool import Unpool, UnpoolGradient
 
 _MOST_TEMPORARIES_PER_SCRATCH = 8
 """One axis at a time must take less memory than so many threads' tiles, which for a vast plane it does not."""
-_MOST_REREADS = 4
+_MOST_NARROW_REREADS = 4
+"""For vectors that are narrower than a cache line."""
 _MOST_ARGMAX_REREADS = 3
 _MOST_MAPPED_REREADS = 2
 _CYCLES_PER_BOX = 20
@@ -167,7 +169,7 @@ def _plan_forward(target: Target, problem: PoolProblem) -> KernelPlan:
             outputs=(1, 2) if with_argmax else (1,),
             with_argmax=with_argmax,
             overlap=reducer.overlap,
-            rereads=_rereads(reducer, with_argmax),
+            rereads=_rereads(target, reducer, with_argmax),
             folds=not with_argmax,
             sizes_vary=op.sizes_vary,
             streamed=(1, 2) if with_argmax else (1,),
@@ -216,10 +218,12 @@ def _plan_max_gradient(target: Target, problem: PoolProblem) -> KernelPlan:
     return plan_scatter(target, op.out_shape, window.dims, lengths, problem.arrays, window)
 
 
-def _rereads(reducer: Reducer, with_argmax: bool) -> float:
+def _rereads(target: Target, reducer: Reducer, with_argmax: bool) -> float:
     if with_argmax:
         return _MOST_ARGMAX_REREADS
-    return _MOST_REREADS if reducer.maps_cheaply else _MOST_MAPPED_REREADS
+    if not reducer.maps_cheaply:
+        return _MOST_MAPPED_REREADS
+    return math.inf if target.vector_bytes == LINE else _MOST_NARROW_REREADS
 
 
 def _prefers_boxes(target: Target, problem: Problem) -> bool:

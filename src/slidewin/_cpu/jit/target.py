@@ -22,6 +22,8 @@ class Target(NamedTuple):
     features: str = ""
     vector_bytes: int = 16
     registers: int = 16
+    cache_bytes: int = 1 << 20
+    """A core's second-level cache, in the smaller of the CPUs that have this as their best instruction set."""
     masked_load_from: int = 64
     """The smallest element, in bytes, that has a fast masked load."""
     has_masks: bool = False
@@ -66,7 +68,9 @@ TARGETS = {
         converts_float16=True,
     ),
     # AVX2 has masked stores too, but they take tens of cycles on AMD.
-    "avx2": Target("avx2", _X86, "haswell", vector_bytes=32, masked_load_from=4, converts_float16=True),
+    "avx2": Target(
+        "avx2", _X86, "haswell", vector_bytes=32, cache_bytes=512 << 10, masked_load_from=4, converts_float16=True
+    ),
     "sse2": Target("sse2", _X86, "x86-64", has_fma=False),
     "neon": Target(
         "neon",

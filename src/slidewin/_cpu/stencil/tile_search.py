@@ -173,7 +173,9 @@ def _cheapest_staged(blocking: Blocking, size_class: SizeClass) -> tuple[Shape, 
     per_vector += _PER_FOLDED_TAP * (folded_taps - 1)
     elements = size_class.outer_steps * extents[0] * math.prod(size_class.lengths) * extents[4]
     per_run = _PER_MEMORY_RUN if elements * traversal.input_bytes >= PREFETCH_FROM else _PER_CACHED_RUN
-    costs = Costs(per_vector, folded_taps, per_run, blocking.cycles, buffers, *blocking.shape)
+    costs = Costs(
+        per_vector, folded_taps, per_run, blocking.cycles, buffers, traversal.target.cache_bytes, *blocking.shape
+    )
     tiling = tiling_of(blocking, grid)
     cycles = estimate(tiling, extents, size_class.lengths, costs)
     tiles = math.prod(-(-extent // size) for extent, size in zip(extents, grid, strict=True)) * size_class.outer_steps

@@ -20,7 +20,8 @@ _PER_STAGED_RUN = 3
 _PER_CUT_PIXEL = 15
 _COMPUTING_SLOWED = 0.1
 """The share of a block's time that grows with the slowdown of a large tile."""
-_FOOTPRINTS = np.log2([20 << 10, 48 << 10, 192 << 10, 2 << 20, 1 << 40])
+_CACHE_SHARE = 3 / 8
+"""Of the second-level cache, that a tile may fill. Its source and the next tile's pass through there too."""
 _SLOWDOWNS = [1.0, 2.0, 2.3, 6.0, 12.0]
 
 Candidates = NDArray[np.float64]
@@ -118,6 +119,7 @@ class Costs(NamedTuple):
     per_source_run: float
     per_block: float
     buffers: float
+    cache_bytes: int
     block_rows: int
     block_lanes: int
 
@@ -142,7 +144,8 @@ def estimate(tiling: Tiling[Candidates], extents: Sequence[int], lengths: Sequen
     vectors = staged_rows * _ceil_div(real[2] * tiling.stencils[2].upsampling * tiling.pixel_pitch, vector_bytes)
     if costs.buffers > 2:
         vectors = tiling.nbytes / vector_bytes
-    slowdown = np.interp(np.log2(tiling.nbytes * costs.buffers), _FOOTPRINTS, _SLOWDOWNS)
+    footprints = 20 << 10, 48 << 10, _CACHE_SHARE * costs.cache_bytes, 2 << 20, 1 << 40
+    slowdown = np.interp(np.log2(tiling.nbytes * costs.buffers), np.log2(footprints), _SLOWDOWNS)
     runs = staged_rows * np.where(counts[4] > 1, real[2], 1)
     memory_runs = np.where((counts[3] > 1) | (counts[4] > 1), staged_rows, planes * real[0] * (counts[2] > 1))
     staging = (

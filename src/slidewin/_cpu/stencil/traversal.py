@@ -114,7 +114,7 @@ class Facts(NamedTuple):
     rows_are_aligned: bool
     """Each starts a whole number of vectors from the last."""
     rows_crowd_the_cache: bool
-    """A block's reads would fall into so few of its sets that each evicts the others."""
+    """A block's reads would fall into so few of its sets that a line is evicted before all its vectors are read."""
     rows_hold_a_stride: bool
 
 
@@ -152,7 +152,8 @@ class Traversal:
         if not self.requirements.folds:
             return None, None
         depth, rows, _ = self.facts.stencils
-        depth_gains = self.flat or depth.size > depth.stride
+        least_overlap = 2 if self.target.vector_bytes == LINE else 1
+        depth_gains = self.flat or depth.size - depth.stride >= least_overlap
         rows_gain = self.flat and rows.size < 2 * rows.stride
         folded: list[Folded | None] = []
         taps = rereads = 1
@@ -338,7 +339,7 @@ def _facts(
         if width == 1:
             for array in requirements.outputs:
                 spacings[array] = "unit"
-    backward_stride = stencils[1].upsampling > 1
+    can_crowd = not flat and stencils[1].upsampling == 1 and target.vector_bytes < LINE
     crowding = _rereads(stencils) * math.gcd(rows.strides[inputs[0]], _CACHE_WAY) * LINE // target.vector_bytes
     return Facts(
         dtypes=problem.dtypes,
@@ -355,7 +356,7 @@ def _facts(
         dense_rows=_is_dense(problem, columns, inputs, requirements.repeat),
         inputs_lie_alike=not flat and _lie_alike(placement, inputs, spacings, itemsizes),
         rows_are_aligned=not flat and rows.strides[inputs[0]] % (lanes * itemsizes[inputs[0]]) == 0,
-        rows_crowd_the_cache=not flat and not backward_stride and crowding > _MOST_CROWDING,
+        rows_crowd_the_cache=can_crowd and crowding > _MOST_CROWDING,
         rows_hold_a_stride=stencils[1].upsampling <= height,
     )
 

@@ -19,7 +19,7 @@ from targets.symbols import undefined_symbols
 
 torch = pytest.importorskip("torch")
 
-FAMILIES = {"pool", "max_backward", "box_pool", "box_backward", "scatter", "transposed"}
+FAMILIES = {"pool", "max_backward", "box_pool", "box_backward", "scatter", "gather", "transposed"}
 FAMILIES |= {"convolve", "weight_gradient", "clear", "add_partial_sums"}
 NORMS_AND_SHUFFLES = {"norm", "norm_backward", "copy"}
 STEM = {"kernel_size": (3, 3), "stride": 2, "padding": 1}
@@ -42,7 +42,11 @@ def _forward(rng, name, options, dtype, turn, indices=False):
     y, places = getattr(slidewin, name)(to_tensor(x), **options, return_indices=True)
     accuracy.check_pool(name, x, options, y, places)
     expected = reference.unpool(geometry.to_array(y), places.numpy(), (11, 21), axes)
-    accuracy.assert_exact(slidewin.max_unpool(y, places, (11, 21), axes=axes), expected)
+    restored = slidewin.max_unpool(y.requires_grad_(dtype in FLOATS), places, (11, 21), axes=axes)
+    accuracy.assert_exact(restored.detach(), expected)
+    if restored.requires_grad:  # only the values that were kept get a gradient, and they give the same plane
+        (kept,) = torch.autograd.grad(restored, y, restored.detach())
+        accuracy.assert_exact(slidewin.max_unpool(kept, places, (11, 21), axes=axes), expected)
 
 
 def exercise_floats(dtype):
@@ -116,7 +120,7 @@ def test_under_qemu(emulate, name, cpu, kind):
     plans = emulate(TARGETS[name], cpu)
     exercise(kind)
     families = {plan.generator.__name__ for plan in plans}
-    assert families >= ({"pool", "box_pool", "scatter"} if kind == "integers" else FAMILIES)
+    assert families >= ({"pool", "box_pool", "scatter", "retry"} if kind == "integers" else FAMILIES)
 
 
 @pytest.mark.emulated
@@ -223,13 +227,14 @@ def test_no_kernel_needs_a_symbol(compile_only, name, triple):
     slidewin.lp_pool(x.detach(), 2, p=3)
     slidewin.max_pool(torch.zeros(20, 8, 1), (2, 1), 1)
     slidewin.avg_pool(np.zeros((9, 9), np.int64), 2)
-    assert {source.generator.__name__ for source in kernels} == FAMILIES
+    slidewin.max_unpool(x, torch.zeros(x.shape, dtype=torch.int64), (22, 42)).sum().backward()
+    assert {source.generator.__name__ for source in kernels} == FAMILIES | {"retry"}
     slidewin.pixel_shuffle(slidewin.group_norm(x[:, :4], 2, activation="gelu"), 2).sum().backward()
     statistics = torch.zeros(21), torch.ones(21)
     for training in (True, False):
         slidewin.batch_norm(x, *statistics, training=training, activation="silu", channel_axis=-1).sum().backward()
     slidewin.channel_shuffle(x.detach(), 3, channel_axis=-1)
-    assert {source.generator.__name__ for source in kernels} == FAMILIES | NORMS_AND_SHUFFLES
+    assert {source.generator.__name__ for source in kernels} == FAMILIES | {"retry"} | NORMS_AND_SHUFFLES
     for source, arguments in kernels.items():
         assert symbols_needed(source, arguments) == [], source
 

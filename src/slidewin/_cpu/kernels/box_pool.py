@@ -35,6 +35,7 @@ _LONG_ROW = 1024
 _SMALL_PLANE_BYTES = 16 << 10
 _BYTES_AHEAD = 2048
 _PIXELS_AHEAD = 8
+_PLANE_CHAINS, _CHANNEL_CHAINS = (1, 2, 4, 8), (1, 2, 3, 4, 6, 8)
 _TERMS_PER_FLUSH = {"float32": 16, "float64": 1024}
 
 
@@ -183,7 +184,7 @@ def plan_box_pool(target: Target, problem: Problem, op: Pool, reducer: Reducer) 
             available = min(available, 2)
     else:
         available = ceil_div(channels, lanes)
-    choices = [count for count in (1, 2, 4, 8) if count <= min(most, available)]
+    choices = [count for count in (_PLANE_CHAINS if planar else _CHANNEL_CHAINS) if count <= min(most, available)]
     if not planar:  # the last run's idle vectors may add a quarter to the work
         choices = [count for count in choices if -available % count <= available // 4]
     chains = max(choices)

@@ -24,6 +24,8 @@ KEPT_BYTES = 384 << 10
 
 _CHUNK_TERMS = 640
 """A panel of so many stays in the second-level cache beside a tile of x."""
+_PLANAR_CHUNK_TERMS = 224
+"""For a window over planes, each of which adds lines of its own to what the first-level cache must hold."""
 _MOST_SUM_BYTES = 128 << 10
 _LIKELY_THREADS = 4
 _PRICED_THREADS = 2
@@ -94,6 +96,14 @@ class Choice(NamedTuple):
         return self.views * self.view.arguments.nbytes <= KEPT_BYTES
 
 
+def _most_chunk_channels(problem: Correlation) -> int:
+    reads_planes = problem.taps > 1 and not problem.is_channels_last(problem.x, problem.channels)
+    if not reads_planes or problem.depth <= _PLANAR_CHUNK_TERMS:
+        return _CHUNK_TERMS // problem.taps
+    most = max(1, _PLANAR_CHUNK_TERMS // problem.taps)
+    return 1 << (most.bit_length() - 1)  # a power of two seldom leaves a part of a chunk over
+
+
 class Chooser:
     def __init__(self, target: Target, problem: Correlation, is_packed: bool) -> None:
         self.target, self.problem, self.is_packed = target, problem, is_packed
@@ -101,7 +111,7 @@ class Chooser:
         self.itemsize = ITEMSIZE[problem.compute]
         self.lanes = lanes = target.vector_bytes // self.itemsize
         self.pixels, self.depth = problem.pixels, problem.depth
-        self.chunk = even_part(problem.channels, _CHUNK_TERMS // problem.taps, lanes)
+        self.chunk = even_part(problem.channels, _most_chunk_channels(problem), lanes)
         self.phases = math.prod(problem.phases)
         self.repeats = problem.groups * self.phases
         self.least_cost = self.repeats * self.pixels * problem.filters * (self.depth + moves.COPY_COST) / lanes

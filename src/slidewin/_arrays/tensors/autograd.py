@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from slidewin._arrays.operands import check_forms
+from slidewin._arrays.tensors import programs
 from slidewin._arrays.tensors.internals import PLACEHOLDERS, dispatch_modes, hidden_from_dynamo
 from slidewin._arrays.tensors.kinds import ORDINARY, check_memory, layout_of, needs_standard_operators
-from slidewin._arrays.tensors.programs import run_program
 from slidewin._ops.base import Differentiable, Operation
 
 
@@ -19,7 +19,7 @@ def run_kernels(op: Operation, *inputs: Tensor) -> list[Tensor]:
     """By a cached program if nothing needs to see that, and else through our operator. Autograd sees neither."""
     x = inputs[0]
     if not (dispatch_modes() or x.is_meta or (type(x) not in ORDINARY and isinstance(x, PLACEHOLDERS))):
-        return run_program(op, inputs)
+        return programs.run_program(op, inputs)
     from slidewin._arrays.tensors.graph_operator import run_operator
 
     with torch.no_grad():
@@ -75,7 +75,7 @@ def _run_linear(op: Operation, *inputs: Tensor) -> Sequence[Tensor]:
     """A gradient that autograd records in its turn, if a higher derivative may be asked for."""
     assert isinstance(op, Differentiable)
     dy = inputs[0]
-    if dy.is_cuda and not op.has_cuda_kernels:
+    if not (op.has_cuda_kernels or dy.is_meta or programs.runs_on_cpu(dy)):
         check_forms(op.inputs(), [layout_of(tensor) for tensor in inputs])
         check_memory(inputs)
         return op.standard(*inputs)

@@ -23,7 +23,7 @@ class Target(NamedTuple):
     vector_bytes: int = 16
     registers: int = 16
     cache_bytes: int = 1 << 20
-    """A core's second-level cache, in the smaller of the CPUs that have this as their best instruction set."""
+    """A core's second-level cache, as is typical of servers that have this as their best instruction set."""
     masked_load_from: int = 64
     """The smallest element, in bytes, that has a fast masked load."""
     has_masks: bool = False

@@ -146,6 +146,7 @@ def test_threads_call_at_once(freeze, backend):
     backend.assert_same(results, list(map(torch.no_grad()(model), images)))
 
 
+@pytest.mark.slow
 @both_ways
 def test_new_sizes_need_no_new_graph_and_soon_no_new_kernel(freeze, backend, monkeypatch):
     class Resizing(Block):

@@ -56,6 +56,7 @@ def test_a_training_step_is_checked_and_meets_eager_in_both_layouts(bench, tiny,
     assert "the gradient is off" in row["notes"]["slidewin"]
 
 
+@pytest.mark.slow
 def test_every_peer_computes_the_same_network(bench, tiny):
     status, (row,), _ = bench(f"networks {SMALL} --peers all")
     assert (status, row.get("notes")) == (0, None)

@@ -100,6 +100,7 @@ def random_norm_or_shuffle(rng, operator):
     return call
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "operator",
     ["native_batch_norm", "native_group_norm", "instance_norm", "channel_shuffle", "pixel_shuffle", "pixel_unshuffle"],

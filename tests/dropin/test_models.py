@@ -24,6 +24,7 @@ def mobile_network():
     return nn.Sequential(*stem, *separable(12, 16, 3, 1), nn.AvgPool2d(2), *separable(16, 24, 5, 2), *head)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
 def test_training_follows_the_same_curve(memory_format):
     """In float64, where rounding cannot flip a ReLU or a maximum and so part the two runs."""

@@ -119,6 +119,7 @@ def test_convolution_of_any_groups(fence, transposed, seed):
         run_conv(fence, rng, size, weight_shape, options, dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("channels_last", [False, True], ids=["first", "last"])
 @pytest.mark.parametrize(
     ("sizes", "options"),
@@ -145,6 +146,7 @@ def test_convolution_layers(fence, sizes, options, channels_last):
     run_conv(fence, geometry.generator(case), *case, "float32")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("channels_last", [False, True], ids=["first", "last"])
 @pytest.mark.parametrize(
     ("shape", "size", "stride"), [((1, 9, 30, 37), 15, 1), ((1, 3, 150, 203), 3, 2), ((1, 70, 41, 43), 3, 1)], ids=str

@@ -19,6 +19,7 @@ def case(shape, kernel, channels_last, multiplier=1, **options):
     return geometry.in_layout(shape, channels_last)[0], (shape[1] * multiplier, 1, *kernel), options
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", geometry.FLOATS)
 @pytest.mark.parametrize("rank", [1, 2, 3])
 @pytest.mark.parametrize("seed", geometry.seeds(1))

@@ -35,6 +35,7 @@ def with_gradients(function, operands, options, dy=None):
     return y, *torch.autograd.grad(y, operands, y.detach() if dy is None else dy)
 
 
+@pytest.mark.slow
 @both_ways
 @pytest.mark.parametrize("seed", geometry.seeds(4))
 def test_random_geometry(transposed, channels_last, seed):
@@ -195,6 +196,7 @@ def test_outputs_that_no_tap_reaches_get_the_bias_and_the_activation(groups, cha
     accuracy.check_conv_backward(*operands, case.options, y, *gradients)
 
 
+@pytest.mark.slow
 @both_ways
 @pytest.mark.parametrize("activation", [None, "hardswish"])
 def test_any_subset_of_gradients(activation, transposed, channels_last):
@@ -304,6 +306,7 @@ def test_equal_to_pytorch_where_sums_are_exact(transposed, seed):
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sizes", "options"),
     [

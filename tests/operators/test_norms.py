@@ -120,6 +120,7 @@ def test_channels_on_any_axis(mode, axis):
     trials.norm_backward(geometry.generator(mode, axis), (6, 4, 9, 21), options, "float32", "dense")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", geometry.LAYOUTS)
 def test_every_stride_pattern(layout, channels_last):
     for mode in MODES:
@@ -187,6 +188,7 @@ def test_out(mode, place):
     accuracy.check_norm(operands, MODES[mode], out, live)
 
 
+@pytest.mark.slow
 @each_mode
 def test_any_subset_of_operands_and_of_gradients(mode, channels_last):
     rng, call = geometry.generator(mode), case(SHAPE, mode, channels_last)
@@ -197,6 +199,7 @@ def test_any_subset_of_operands_and_of_gradients(mode, channels_last):
         trials.norm_backward(rng, *call, "float32", "dense", wanted)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("activation", [name for name in reference.ACTIVATIONS if name])
 def test_activations(activation, channels_last):
     for mode in MODES:

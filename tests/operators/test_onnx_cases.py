@@ -90,6 +90,7 @@ def test_every_operator_has_cases():
     assert {case.model.graph.node[0].op_type for case in CASES.values()} == set(FUNCTIONS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in CASES if name != DISPUTED])
 def test_generated_case(name):
     assert_matches(CASES[name], CASES[name].data_sets[0][1])

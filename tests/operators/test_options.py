@@ -75,6 +75,7 @@ def test_runs_are_the_padding_of_numpy(mode):
             assert found == padded[17 + start : 17 + stop].tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", geometry.seeds(5))
 @pytest.mark.parametrize("name", POOLS)
 def test_random_calls(name, seed, any_pieces):
@@ -93,6 +94,7 @@ def test_random_calls(name, seed, any_pieces):
         expected.check(*function(x, **options, return_indices=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", geometry.seeds(4))
 @pytest.mark.parametrize("name", POOLS)
 def test_dask_has_the_borders_of_the_whole(name, seed):
@@ -294,6 +296,7 @@ def test_dask_blocks_that_are_shorter_than_the_padding(mode, padding, length):
     Pooled("avg_pool", x, options).check(slidewin.avg_pool(da.from_array(x, 3), **options).compute())
 
 
+@pytest.mark.slow
 def test_one_dynamic_graph_serves_every_size():
     counter, weight = CompileCounterWithBackend("aot_eager"), torch.randn(3, 1, 3, 3)
 

@@ -63,6 +63,7 @@ def test_sizes_at_the_lanes_edges(name, window, channels_last):
         trials.pool_backward(rng, name, shape, options, "float32", "dense")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["uint8", "bfloat16", "float16", "float64"])
 def test_lane_edges_of_other_widths(dtype, channels_last):
     rng = geometry.generator(dtype, channels_last)

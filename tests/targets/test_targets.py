@@ -255,6 +255,7 @@ def test_no_filter_needs_a_symbol(compile_only, name, triple):
         assert symbols_needed(source, arguments) == [], source
 
 
+@pytest.mark.slow
 @on_every_system
 def test_no_dense_kernel_needs_a_symbol(compile_only, name, triple):
     kernels = compile_only(TARGETS[name]._replace(triple=triple))

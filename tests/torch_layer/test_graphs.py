@@ -32,6 +32,7 @@ def network_inputs(batch, height, width, memory_format=torch.contiguous_format):
     return x.requires_grad_(), torch.randn(4, 1, 3, 3, requires_grad=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 def test_each_call_compiles_to_one_graph(call):
     compiled = torch.compile(call.ours, fullgraph=True, backend="aot_eager")

@@ -2,10 +2,13 @@
 
 import doctest
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
+import fresh
 import slidewin
 
 ROOT = Path(__file__).parents[2]
@@ -27,3 +30,12 @@ def test_docstring(name):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page(page):
     run_examples(re.sub(r"(?m)^```.*$", "", page.read_text("utf-8")), page.name, {})
+
+
+@pytest.mark.slow
+def test_the_readmes_three_uses_run():
+    pytest.importorskip("torch")
+    (script,) = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"))
+    script += "print(*features.shape, *pooled.shape, *blurred.shape)"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=fresh.PATIENCE)
+    assert done.stdout == "1 64 111 111 1 64 56 56 1080 1920\n", done.stderr

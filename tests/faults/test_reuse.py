@@ -47,7 +47,7 @@ def address(array):
 
 
 def kept_bytes():
-    return sum(block.size for block, _ in reuse._kept)
+    return sum(block.size for block in reuse._kept)
 
 
 def test_a_dropped_result_is_reused(kind):
@@ -87,8 +87,6 @@ def test_a_weak_reference_to_a_base_never_sees_another_result():
 
 SPOILED_BASES = {
     "read-only": lambda base: base.setflags(write=False),
-    "shrunk": lambda base: base.resize(8, refcheck=False),
-    "grown": lambda base: base.resize(2 * SIZE, refcheck=False),
     "reshaped": lambda base: base.resize((2, base.size // 2), refcheck=False),
 }
 
@@ -104,6 +102,12 @@ def test_a_base_that_was_changed_is_not_reused(spoil):
     assert y.base.shape == shape
     assert (y == 3).all()
     assert kept_bytes() <= y.base.size
+
+
+@pytest.mark.parametrize("size", [8, 2 * SIZE])
+def test_a_base_cannot_be_resized(size):
+    with pytest.raises(ValueError, match="does not own its data"):
+        kept_result(np.asarray).base.resize(size, refcheck=False)
 
 
 @pytest.mark.parametrize(
@@ -172,6 +176,39 @@ def test_a_stream_of_new_sizes_keeps_nothing():
     for rows in range(1100, 1110):
         filled(torch.from_numpy, 1, rows)
     assert kept_bytes() == 0
+
+
+def test_a_result_that_is_made_beside_a_compiled_function_stays_its_own(kind):
+    """While any thread is inside one, Python calls functions another way, and counts other references."""
+    has_entered, may_leave = threading.Event(), threading.Event()
+
+    @torch.compiler.disable
+    def wait():
+        has_entered.set()
+        may_leave.wait()
+
+    waiting = threading.Thread(target=torch.compile(lambda: wait(), backend="eager"))
+    waiting.start()
+    try:
+        has_entered.wait()
+        live = kept_result(kind, 7)
+    finally:
+        may_leave.set()
+        waiting.join()
+    assert (filled(kind, 2) == 2).all()
+    assert (live == 7).all()
+
+
+def test_a_storage_in_use_stays_an_ordinary_one():
+    live = kept_result(torch.from_numpy, 7)
+    filled(torch.from_numpy, 2)
+    assert (type(live.untyped_storage()), vars(live.untyped_storage())) == (torch.UntypedStorage, {})
+
+
+def test_a_lazy_clone_keeps_its_values():
+    clone = torch._lazy_clone(kept_result(torch.from_numpy, 7))
+    assert (filled(torch.from_numpy, 2) == 2).all()
+    assert (clone == 7).all()
 
 
 def test_threads_never_share_a_block(kind):

@@ -1,16 +1,18 @@
 """Memory that is kept between calls, because the page faults of a large fresh result cost more than its kernel.
 
-A result is made on a block that we hold too. Once nothing else refers to the block, it serves the next result of its
-size. A size is kept only from its second request on, so that a stream of new sizes leaves nothing behind.
+A block of memory is lent to one owner at a time: an object that every array on the block keeps alive. The block serves
+the next result only once that owner has died. A size is kept from its second request on, so that a stream of new sizes
+leaves nothing behind.
 """
 
 from __future__ import annotations
 
 import operator
-import sys
 import weakref
+from abc import ABC, abstractmethod
 from collections import deque
-from typing import Generic, TypeVar, cast
+from collections.abc import Callable
+from typing import TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,50 +29,56 @@ PAGE = 4096
 KEPT_WORKSPACE = 2 << 20
 """The largest workspace that waits for the next call, whatever size that needs."""
 
-Memory = TypeVar("Memory")
 Bytes = NDArray[np.uint8]
 
 
-def references_to(value: object) -> int:
-    """Strong and weak ones, and a constant number that counting them takes."""
-    return sys.getrefcount(value) + weakref.getweakrefcount(value)
+class Block(ABC):
+    """Memory that can be lent. Each kind of block has a method that gives None while the last owner is alive."""
 
-
-class Block(Generic[Memory]):
-    """A subclass allocates `memory`, an object that every array on it refers to."""
-
-    memory: Memory
-
+    @abstractmethod
     def __init__(self, size: int) -> None:
         self.size = size
 
-    def references(self) -> int:
-        return references_to(self.memory)
-
     def is_intact(self) -> bool:
-        """Whether its users have left it as it was allocated."""
+        """Whether its borrowers have left the memory as it was allocated."""
         return True
 
     def serves(self, size: int) -> bool:
         return size == self.size
 
 
-class ArrayBlock(Block[Bytes]):
+class _Loan:
+    """The owner of a block's memory for one array, which has it as its base. So do that array's views."""
+
+    __slots__ = ("__array_interface__", "__weakref__", "_memory")
+
+    def __init__(self, memory: Bytes) -> None:
+        self._memory = memory
+        self.__array_interface__ = {"data": (address_of(memory), False), "shape": memory.shape, "typestr": "|u1"}
+
+
+class ArrayBlock(Block):
     def __init__(self, size: int) -> None:
         super().__init__(size)
-        self.memory = fresh_bytes(size)
+        self._memory = fresh_bytes(size)
+        self._owner: Callable[[], _Loan | None] = lambda: None
 
-    def is_intact(self) -> bool:
-        """It is a result's `base`, which can be made read-only, resized, or given another shape, strides or dtype."""
-        array = self.memory
-        return array.flags.writeable and (array.shape, array.strides, array.dtype) == ((self.size,), (1,), np.uint8)
+    def lend(self) -> Bytes | None:
+        if self._owner() is not None:
+            return None
+        owner = _Loan(self._memory)
+        self._owner = weakref.ref(owner)
+        return np.asarray(owner)
 
 
 class WorkspaceBlock(ArrayBlock):
     def serves(self, size: int) -> bool:
-        """So programs that take turns, as a forward and a backward pass do, need only one."""
+        """Any smaller need is served too, so a forward and a backward pass that take turns share one block."""
         return size <= self.size
 
+
+SomeBlock = TypeVar("SomeBlock", bound=Block)
+Borrowed = TypeVar("Borrowed")
 
 Workspace = tuple[int, int, Bytes]
 """An address on a page's boundary, the bytes from there on, and what owns them."""
@@ -78,34 +86,41 @@ Workspace = tuple[int, int, Bytes]
 workspaces: list[Workspace] = []
 """Those that no call is using. A call returns its own to the list that it began with, which may be gone by then."""
 
-_kept: list[tuple[Block[object], int]] = []
-"""Each block with its `references` when idle, the least recently used first."""
+_kept: list[Block] = []
+"""The least recently used block comes first."""
 _recent_requests: deque[tuple[type, int]] = deque(maxlen=2 * MOST_BLOCKS)
 _limit = DEFAULT_LIMIT
 _lock = fork_safe_lock()
+_is_lending = False
 
 
-def allocate(kind: type[Block[Memory]], size: int) -> Memory:
-    """Memory that nothing else refers to. It is not handed out again while the caller, or any array, holds it."""
+def borrow(kind: type[SomeBlock], size: int, lend: Callable[[SomeBlock], Borrowed | None]) -> Borrowed:
+    """Gives what `lend` makes of a block that has no owner: a kept one, or else a new one."""
+    global _is_lending
     with _lock:
-        for place in reversed(range(len(_kept))):
-            kept, idle = _kept[place]
-            if type(kept) is kind and kept.serves(size) and kept.references() == idle and kept.is_intact():
-                memory = cast(Memory, kept.memory)
-                _kept.append(_kept.pop(place))
-                return memory
-        will_keep = (kind, size) in _recent_requests and size <= _limit
-        _recent_requests.append((kind, size))
-        _make_room(size if will_keep else 0)
-        block = kind(size)
-        if will_keep:
-            _kept[:] = [(old, idle) for old, idle in _kept if not _is_superseded(old, idle, block)]
-            _kept.append((block, block.references()))  # type: ignore[arg-type]
-        return block.memory
+        if _is_lending:  # a finaliser or a signal handler has interrupted this thread's own search
+            return cast(Borrowed, lend(kind(size)))
+        try:
+            _is_lending = True
+            for block in _kept[::-1]:
+                if type(block) is kind and block.serves(size) and (borrowed := lend(block)) is not None:
+                    _kept.sort(key=lambda each: each is block)
+                    return borrowed
+            return cast(Borrowed, lend(_new_block(kind, size)))
+        finally:
+            _is_lending = False
 
 
-def _is_superseded(old: Block[object], idle: int, new: Block[Memory]) -> bool:
-    return type(old) is type(new) and new.serves(old.size) and old.references() == idle
+def _new_block(kind: type[SomeBlock], size: int) -> SomeBlock:
+    """If the block is kept, it replaces the smaller ones whose requests it can serve."""
+    will_keep = (kind, size) in _recent_requests and size <= _limit
+    _recent_requests.append((kind, size))
+    _make_room(size if will_keep else 0)
+    block = kind(size)
+    if will_keep:
+        _kept[:] = [old for old in _kept if not (type(old) is kind and old.size < size and block.serves(old.size))]
+        _kept.append(block)
+    return block
 
 
 def fresh_bytes(size: int) -> Bytes:
@@ -116,7 +131,7 @@ def allocate_bytes(size: int, kind: type[ArrayBlock] = ArrayBlock) -> Bytes:
     """At least `size` bytes. Large sizes are rounded up by at most an eighth, so that similar ones share blocks."""
     if size < REUSED_FROM:
         return fresh_bytes(size)
-    return allocate(kind, round_up(size, 1 << (size.bit_length() - 4)))
+    return borrow(kind, round_up(size, 1 << (size.bit_length() - 4)), kind.lend)
 
 
 def new_workspace(size: int) -> Workspace:
@@ -130,9 +145,9 @@ def is_worth_keeping(workspace: Workspace) -> bool:
 
 
 def _make_room(size: int) -> None:
-    """A block that is forgotten while in use lives on with its users."""
-    _kept[:] = [(block, idle) for block, idle in _kept if block.is_intact()]
-    while _kept and (len(_kept) + bool(size) > MOST_BLOCKS or sum(block.size for block, _ in _kept) + size > _limit):
+    """A block that is forgotten while it is lent lives on with its owner."""
+    _kept[:] = [block for block in _kept if block.is_intact()]
+    while _kept and (len(_kept) + bool(size) > MOST_BLOCKS or sum(block.size for block in _kept) + size > _limit):
         del _kept[0]
 
 

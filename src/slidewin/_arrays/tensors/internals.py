@@ -56,9 +56,7 @@ has_storage: Callable[[Tensor], bool] = _private("_C._has_storage", _has_storage
 empty_on_cpu = _private("_C._dynamo.guards._empty_strided_cpu", _empty_strided)
 TensorGuards: Any = _private("_C._dynamo.guards.TensorGuards", None)
 increment_version = _private("_C._increment_version", torch.autograd.graph.increment_version)
-storage_use_count: Callable[[int], int] | None = _private("_C._storage_Use_Count", None)
-if not hasattr(torch.UntypedStorage, "_cdata"):  # which is what that takes
-    storage_use_count = None
+lazy_clone: Callable[[Tensor], Tensor] = torch._lazy_clone
 forward_mode = (
     torch.autograd.forward_ad if hasattr(torch.autograd.forward_ad, "_current_level") else _UnknownForwardMode
 )

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import mmap
+import weakref
 from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, UntypedStorage, is_inference_mode_enabled
+from torch import Tensor, UntypedStorage
 
 from slidewin._arrays.tensors import internals
 from slidewin._arrays.tensors.kinds import DTYPES
@@ -18,46 +19,6 @@ from slidewin._core.memory import Form, dense_strides
 from slidewin._core.window import Shape, round_up
 
 _HUGE_PAGE = 2 << 20
-
-
-class LargeStorage:
-    """It has exactly its tensor's size, since `torch.save` writes a whole storage.
-
-    It keeps a tensor like the last that it gave, because a shallow copy of that is far quicker than a new one.
-    """
-
-    __slots__ = ("_form", "_template", "storage")
-
-    def __init__(self, size: int) -> None:
-        self.storage = UntypedStorage(size, device="cpu")
-        _advise_huge_pages(self.storage.data_ptr(), size)
-        self._form: tuple[object, ...] = ()
-        self.tensor((size,), (1,), torch.uint8)
-
-    def tensor(self, shape: Shape, strides: Shape, dtype: torch.dtype) -> Tensor:
-        form = shape, strides, dtype, is_inference_mode_enabled()
-        if form != self._form:
-            self._template = torch.empty(0, dtype=dtype, device="cpu").set_(self.storage, 0, shape, strides)
-            self._form = form
-        return self._template.data  # whose version is 0
-
-
-class StorageBlock(reuse.Block[LargeStorage]):
-    def __init__(self, size: int) -> None:
-        super().__init__(size)
-        self.memory = LargeStorage(size)
-        self._address = self.memory.storage.data_ptr()
-
-    def references(self) -> int:
-        """From a call that has just been given it, from Python, and from tensors."""
-        assert internals.storage_use_count is not None
-        tensors = internals.storage_use_count(self.memory.storage._cdata)
-        return super().references() + reuse.references_to(self.memory.storage) + tensors
-
-    def is_intact(self) -> bool:
-        """A storage can be resized or moved to shared memory, and `numpy()` fixes its size for ever."""
-        storage = self.memory.storage
-        return storage.nbytes() == self.size and storage.resizable() and storage.data_ptr() == self._address
 
 
 class Blueprint(NamedTuple):
@@ -77,9 +38,61 @@ def new_tensor(blueprint: Blueprint) -> Tensor:
     shape, strides, dtype, size = blueprint
     if size < reuse.REUSED_FROM:
         return internals.empty_on_cpu(shape, strides, dtype)
-    can_reuse = internals.storage_use_count is not None
-    memory = reuse.allocate(StorageBlock, size) if can_reuse else LargeStorage(size)
-    return memory.tensor(shape, strides, dtype)
+    return reuse.borrow(StorageBlock, size, lambda block: block.lend(blueprint))
+
+
+class _Released(UntypedStorage):
+    """The class of a storage while its block lets go of it. If the storage then dies, it hands itself back."""
+
+    hand_back: Callable[[UntypedStorage], None] | None = None
+
+    def __del__(self) -> None:
+        if self.hand_back is not None:
+            self.hand_back(self)
+
+
+class StorageBlock(reuse.Block):
+    """A result's owner is its storage, which is an ordinary one of exactly its size: it can be resized and saved.
+
+    PyTorch keeps a storage's Python object alive for as long as any tensor uses it. So the block learns that the last
+    result is gone by letting go of that object, and seeing it die. The memory then moves to a new storage.
+    """
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+        self._storage: UntypedStorage | None = UntypedStorage(size, device="cpu")
+        _advise_huge_pages(self._storage.data_ptr(), size)
+
+    def is_intact(self) -> bool:
+        """A storage can be resized or moved to shared memory, and `numpy()` fixes its size for ever."""
+        storage = self._storage
+        return storage is not None and storage.nbytes() == self.size and storage.resizable() and not storage.is_shared()
+
+    def lend(self, blueprint: Blueprint) -> Tensor | None:
+        if not (self._is_last_holder() and self.is_intact()):
+            return None
+        shape, strides, dtype, _ = blueprint
+        # A lazy clone shares the memory until it is written to. It then takes that over, if its original has gone.
+        tensor = internals.lazy_clone(internals.empty_on_cpu((0,), (1,), dtype).set_(self._storage, 0, shape, strides))
+        self._storage = tensor.untyped_storage()
+        tensor.data_ptr()  # which counts as a write
+        return tensor
+
+    def _is_last_holder(self) -> bool:
+        """Lets go of the storage, and takes it back whether it has died or not."""
+        storage, self._storage = self._storage, None
+        if storage is None:
+            return False
+        dead: list[UntypedStorage] = []
+        survivor = weakref.ref(storage)
+        storage.__class__, vars(storage)["hand_back"] = _Released, dead.append
+        del storage
+        self._storage = storage = survivor()
+        if storage is None:
+            return False
+        storage.__class__ = UntypedStorage
+        del vars(storage)["hand_back"]
+        return bool(dead)
 
 
 def _advise_huge_pages(address: int, size: int) -> None:

@@ -8,7 +8,8 @@ import hashlib
 import os
 import re
 import sys
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 from itertools import count
 from pathlib import Path
@@ -127,8 +128,7 @@ def target_machine(target: Target) -> Any:
 
 def compile_object(source: Source, arguments: Arguments | None, dump: Path | None = None) -> bytes:
     """Object code. Its IR and assembly are also written beside `dump`, if that is given."""
-    # LLVM's global context would keep about a megabyte of each module's constants and metadata for ever.
-    with _lock, binding().create_context() as context, build_module(source, arguments, context) as module:
+    with _lock, _own_context() as context, build_module(source, arguments, context) as module:
         machine = target_machine(source.target)
         if dump is not None:
             dump.parent.mkdir(parents=True, exist_ok=True)
@@ -136,6 +136,20 @@ def compile_object(source: Source, arguments: Arguments | None, dump: Path | Non
             with module.clone() as clone:
                 dump.with_suffix(".s").write_text(machine.emit_assembly(clone))
         return machine.emit_object(module)
+
+
+@contextmanager
+def _own_context() -> Iterator[object]:
+    """LLVM's global context would keep about a megabyte of each module's constants and metadata for ever.
+
+    Disposing of a context frees its modules. After an exception, such as Ctrl-C, the traceback may still hold one, which
+    would be freed a second time. So the context is disposed of only on success, and never by its finaliser.
+    """
+    context = binding().create_context()
+    context._owned = True
+    yield context
+    context._owned = False
+    context.close()
 
 
 def _cached_object(source: Source, arguments: Arguments | None) -> bytes:

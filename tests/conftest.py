@@ -8,6 +8,10 @@ import pytest
 pytest.register_assert_rewrite("accuracy", "trials")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--graphs", metavar="FIRST:END", help="the seeds of the back end's random graphs")
+
+
 def pytest_configure(config):
     if hasattr(config, "workerinput"):
         return

@@ -231,7 +231,10 @@ def test_training_mode_without_gradients_updates_the_statistics(freeze, backend)
 
 def test_a_model_made_in_inference_mode(backend):
     with torch.inference_mode():
-        backend.check(Block(), image(), freeze=True)
+        model = Block()
+        compiled = backend.check(model, image(), freeze=True)
+        model.load_state_dict(Block().state_dict())
+        backend.compare(compiled, model, image())
 
 
 def test_meta_tensors_and_our_own_functions(backend):
@@ -248,11 +251,10 @@ def test_a_weight_that_has_lost_its_memory_is_an_error(freeze, backend):
 
 
 def test_a_frozen_program_reads_no_memory_of_the_models(backend):
-    model, x = Block().requires_grad_(False), image()
-    compiled, expected = backend.check(model, x, freeze=True), model(x)
+    model, x = Block(), image()
+    compiled, expected = backend.check(model, x, freeze=True), torch.no_grad()(model)(x)
     for parameter in model.parameters():
-        parameter.fill_(torch.nan)
-        parameter.untyped_storage().resize_(0)
+        parameter.data.fill_(torch.nan)
     with torch.no_grad():
         backend.assert_same(compiled(x), expected)
 

@@ -103,7 +103,7 @@ def test_interpolation_with_dynamic_sizes(modes, backend):
         1 + modes[0].startswith("bi") + 2 * modes[0].startswith("tri"),
     )
     for x in image(3, 4, *[11] * rank), image(2, 4, *[16] * rank):
-        backend.assert_same(backend.step(compiled, model, [x]), backend.step(model, model, [x]))
+        backend.compare_training(compiled, model, model, x)
 
 
 def test_dropout_draws_in_the_order_of_memory(backend):

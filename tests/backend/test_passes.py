@@ -11,7 +11,7 @@ from slidewin._core.arena import lay_out_temporaries
 from slidewin._core.memory import contiguous
 from slidewin._core.program import Buffer, Program
 from slidewin._cpu.jit.target import host_target
-from slidewin._network import depth_first, views
+from slidewin._network import depth_first, verifier, views
 from slidewin._network.builder import NetworkBuilder
 from slidewin._network.fusion import fuse, inline
 from slidewin._network.graph import without_unread
@@ -41,7 +41,10 @@ class Sketch(NetworkBuilder):
     def after(self, transform, *results):
         for result in results:
             self.result(result, CHANNELS_LAST)
-        self.steps = without_unread(transform(self.network)).steps
+        transformed = transform(self.network)
+        verifier.verify(transformed)
+        verifier.verify_types(self.network, transformed)
+        self.steps = without_unread(transformed).steps
         return " ".join([type(step.work).__name__ for step in self.steps])
 
 
@@ -156,6 +159,31 @@ def test_a_step_that_mixes_samples_joins_no_loop(sketch, monkeypatch):
     y = sketch.mapped(A * B, *[sketch.given(16, 16, 8, 8) for _ in range(2)])
     sketch.result(sketch.mapped(A + B, y, views.permuted(y, (1, 0, 2, 3))), (0, 1, 2, 3))
     assert all(0 not in loop.places for loop in depth_first.run_depth_first(sketch.network).loops)
+
+
+SPOILED = {
+    "before it is written": lambda steps: steps[::-1],
+    "a second time": lambda steps: [steps[0], *steps],
+    "not written whole": lambda steps: steps[:-1],
+    "reaches outside": lambda steps: [steps[0].with_arrays(lambda array: array._replace(offset=4)), *steps[1:]],
+    "takes storage": lambda steps: [steps[0].with_arrays(lambda array: array._replace(dtype="float16")), *steps[1:]],
+    "lacks an operand": lambda steps: [steps[0], steps[1]._replace(formula=A + B), *steps[2:]],
+    "another type than before": lambda steps: [steps[0], steps[1]._replace(compute="float64"), *steps[2:]],
+}
+
+
+@pytest.mark.parametrize("complaint", SPOILED)
+def test_the_verifier_finds_a_bad_pass(complaint, sketch, x):
+    with pytest.raises(verifier.InvalidNetworkError, match=complaint):
+        sketch.after(lambda network: network.with_steps(SPOILED[complaint](network.steps)), sketch.mapped(-A, x))
+
+
+def test_the_verifier_finds_a_rounding_that_was_fused_away(sketch, x):
+    def careless(network):
+        return fuse(network.with_steps([step._replace(rounds=False) for step in network.steps]))
+
+    with pytest.raises(verifier.InvalidNetworkError, match="has taken in a rounding"):
+        sketch.after(careless, sketch.mapped(-A, sketch.mapped(A * A, x, rounds=True)))
 
 
 def offsets_of(view):

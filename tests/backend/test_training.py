@@ -1,5 +1,6 @@
 """A compiled training step is exactly a training step, in whatever loop it is taken."""
 
+import contextlib
 import copy
 import runpy
 import sys
@@ -43,10 +44,19 @@ def image(batch=3):
     return torch.randn(batch, 3, 6, 7)
 
 
+def joined(tensors):
+    return torch.cat([each.detach().flatten() for each in tensors])
+
+
 def state_of(model):
     gradients = [parameter.grad for parameter in model.parameters()]
-    numbers = [each.detach().flatten() for each in (*model.parameters(), *gradients) if each is not None]
-    return torch.cat(numbers), [each is None for each in gradients], list(model.buffers())
+    numbers = joined([each for each in (*model.parameters(), *gradients) if each is not None])
+    return numbers, [each is None for each in gradients], list(model.buffers())
+
+
+def gradients_of(model):
+    """All but that of a bias before a batch norm, which is nothing but rounding."""
+    return [each.grad for name, each in model.named_parameters() if name != "depthwise.bias"]
 
 
 def run_both(backend, loop, model=None, scale=1, **options):
@@ -57,7 +67,10 @@ def run_both(backend, loop, model=None, scale=1, **options):
         torch.manual_seed(1)
         loop(run, own)
     backend.assert_same(state_of(model), state_of(twin), scale)
-    assert backend.networks
+    backend.assert_same(
+        *[[each.contiguous() for each in gradients_of(own) if each is not None] for own in (model, twin)], scale
+    )
+    backend.assert_kernels_ran()
 
 
 def one_step(run, model):
@@ -176,19 +189,20 @@ def test_gradients_have_their_parameters_layout_and_repeat(layout, backend, smal
 
 
 def test_the_backward_pass_writes_only_over_saved_tensors_that_are_its_own(backend):
-    def is_unchanged_by_backward(pack, **options):
-        packed = []
-        with torch.autograd.graph.saved_tensors_hooks(lambda x: packed.append(pack(x)) or packed[-1], lambda x: x):
-            loss = compiled(image()).sum()
-        before = [each.clone() for each in packed]
-        loss.backward(**options)
-        return all(map(torch.equal, packed, before))
+    def is_unchanged_by_backward(has_hooks, **options):
+        hooks = torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda x: x)
+        with hooks if has_hooks else contextlib.nullcontext():
+            y = compiled(image())
+        saved = y.grad_fn.saved_tensors
+        before = [each.clone() for each in saved]
+        y.sum().backward(**options)
+        return all(map(torch.equal, saved, before))
 
     compiled = backend.compile(Block())
     compiled(image())
-    assert not is_unchanged_by_backward(torch.detach)
-    assert is_unchanged_by_backward(torch.detach, retain_graph=True)
-    assert is_unchanged_by_backward(torch.clone)
+    assert not is_unchanged_by_backward(has_hooks=False)
+    assert is_unchanged_by_backward(has_hooks=False, retain_graph=True)
+    assert is_unchanged_by_backward(has_hooks=True)
 
 
 def test_half_of_a_split_is_saved_alone(backend, small_turns):
@@ -242,7 +256,8 @@ def test_pytorch_can_take_over_either_pass(declined, backend, monkeypatch):
 
     find, calls = region.Region.find, iter(range(2))
     monkeypatch.setattr(region.Region, "find", lambda *arguments: None if next(calls) == declined else find(*arguments))
-    backend.check_training(Flattening(), image())
+    model = Flattening()
+    backend.compare_training(backend.compile(model), model, copy.deepcopy(model), image())
     assert len(backend.networks) == 1
 
 
@@ -258,10 +273,10 @@ def test_any_number_of_threads_gives_the_same_bits(backend, small_turns, monkeyp
     """Of 4 turns, each thread takes whole ones, or all share those that are left."""
     model, x = Block(), image(4)
     compiled = backend.compile(model)
-    expected = backend.step(compiled, model, [x])[-1]
+    expected = backend.step(compiled, model, [x]).gradients
     for threads in 1, 2, 3, 5:
         monkeypatch.setattr(region, "team", partial(own_team()._replace, size=threads, cycles_per_thread=1))
-        assert all(torch.equal(backend.step(compiled, model, [x])[-1], expected) for _ in range(20))
+        assert all(all(map(torch.equal, backend.step(compiled, model, [x]).gradients, expected)) for _ in range(20))
 
 
 @slow
@@ -274,8 +289,8 @@ def test_is_about_as_close_to_float64_as_eager(name, backend):
     ours = backend.step(backend.compile(model), model, [x])
     for each in zip(
         *[
-            [y[0], torch.cat([y[0].new_ones(1), *[b.flatten() for b in buffers]]), g]
-            for y, buffers, g in (right, theirs, ours)
+            [y[0], joined([y[0].new_ones(1), *buffers]), joined(gradients)]
+            for y, buffers, gradients, _ in (right, theirs, ours)
         ],
         strict=True,
     ):

@@ -19,7 +19,7 @@ from slidewin._core.program import Buffer
 from slidewin._core.window import Shape, with_sizes
 from slidewin._cpu.convolution import runs_depthwise
 from slidewin._network import views
-from slidewin._network.graph import Copy, LayerNorm, Network, Number, Pad, Pointwise, Step, Sum, Work
+from slidewin._network.graph import Copy, LayerNorm, Network, Number, Pad, Pointwise, Step, Sum, Work, arithmetic_for
 from slidewin._ops.conv import Conv, ConvGradient
 from slidewin._ops.formulas import Formula, parts_of
 from slidewin._ops.norm import Norm, NormGradient
@@ -30,9 +30,13 @@ _LEAST_TRANSPOSED = 64
 """Elements of an operand that is worth a copy into the output's layout. Fewer are gathered."""
 
 
+class MisfitError(ValueError):
+    """The shapes of a step's arrays do not fit each other."""
+
+
 def _check_fit(condition: bool) -> None:
     if not condition:
-        raise ValueError("the shapes do not fit")
+        raise MisfitError("the shapes do not fit")
 
 
 class NetworkBuilder:
@@ -43,7 +47,7 @@ class NetworkBuilder:
         """For the next step."""
         self._concatenations: dict[tuple[int, tuple[Buffer, ...]], Buffer] = {}
         self._copies: dict[tuple[Buffer, Shape], Buffer] = {}
-        self._numbers: dict[tuple[float, DType], Buffer] = {}
+        self._numbers: dict[tuple[str, DType], Buffer] = {}
 
     def input(self, layout: Layout) -> Buffer:
         array = self.network.add_storage(layout)
@@ -86,7 +90,7 @@ class NetworkBuilder:
         """All of its results."""
         _check_fit([each.shape for each in inputs] == [each.shape for each in op.inputs()])
         output, *extra = map(self.network.temporary, op.results())
-        self._append(Step(op, tuple(inputs), output, extra_outputs=tuple(extra)))
+        self._append(Step(op, tuple(inputs), output, arithmetic_for(*inputs), extra_outputs=tuple(extra)))
         return [output, *extra]
 
     def layer_norm(self, x: Buffer, eps: float, dtype: DType) -> Buffer:
@@ -111,7 +115,8 @@ class NetworkBuilder:
         spread = [views.broadcast(array, shape) for array in operands]
         output = self.network.temporary(Form(dtype, shape, self._order_among(spread)))
         matched = [views.broadcast(self.with_lanes_of(output, array), shape) for array in operands]
-        self._append(Step(Pointwise(), (), output, formula=formula, operands=tuple(matched), rounds=rounds))
+        compute = arithmetic_for(output, *matched)
+        self._append(Step(Pointwise(), (), output, compute, formula=formula, operands=tuple(matched), rounds=rounds))
         return output if shape == whole else views.broadcast(output, whole)
 
     def sums(self, formula: Formula, operands: Sequence[Buffer], dims: Sequence[int], dtype: DType) -> list[Buffer]:
@@ -121,15 +126,17 @@ class NetworkBuilder:
         form = Form(dtype, with_sizes(first.shape, tuple(dims), [1] * len(dims)), views.order_of(first))
         output, *extra = [self.network.temporary(form) for _ in parts_of(formula)]
         matched = [views.broadcast(self.with_lanes_of(first, array), first.shape) for array in operands]
-        self._append(Step(Sum(), (), output, formula=formula, operands=tuple(matched), extra_outputs=tuple(extra)))
+        step = Step(Sum(), (), output, arithmetic_for(output, *matched), formula=formula, operands=tuple(matched))
+        self._append(step.with_writes([output, *extra]))
         return [output, *extra]
 
     def number(self, value: float, dtype: DType) -> Buffer:
         """For a number that differs from layer to layer, or from size to size, while the kernel stays the same."""
-        if (value, dtype) not in self._numbers:
+        key = float(value).hex(), dtype  # which tells the two zeros apart
+        if key not in self._numbers:
             with self.unnamed():
-                self._numbers[value, dtype] = self._add(Number(value), [], Form(dtype, (), ()))
-        return self._numbers[value, dtype]
+                self._numbers[key] = self._add(Number(value), [], Form(dtype, (), ()))
+        return self._numbers[key]
 
     @contextmanager
     def unnamed(self) -> Iterator[None]:
@@ -172,7 +179,7 @@ class NetworkBuilder:
         return self._copies[array, order]
 
     def copy(self, source: Buffer, destination: Buffer) -> None:
-        self._append(Step(Copy(), (source,), destination))
+        self._append(Step(Copy(), (source,), destination, arithmetic_for(source)))
 
     def with_lanes_of(self, leader: Buffer, operand: Buffer) -> Buffer:
         """The operand, copied if it moves along the leader's contiguous axis and is not contiguous there itself."""
@@ -196,7 +203,7 @@ class NetworkBuilder:
 
     def _add(self, work: Work, inputs: Sequence[Buffer], form: Form) -> Buffer:
         output = self.network.temporary(form)
-        self._append(Step(work, tuple(inputs), output))
+        self._append(Step(work, tuple(inputs), output, arithmetic_for(*inputs or [output])))
         return output
 
     def _append(self, step: Step) -> None:

@@ -17,7 +17,7 @@ from slidewin._core.dtypes import FLOATS
 from slidewin._core.program import Buffer
 from slidewin._cpu.loops.epilogue import MOST_FUSED_OPERANDS
 from slidewin._network import views
-from slidewin._network.graph import LayerNorm, Network, Pointwise, Rewrite, Step, Sum, joined_names
+from slidewin._network.graph import LayerNorm, Network, Pointwise, Rewrite, Step, Sum, Uses, joined_names
 from slidewin._ops.activations import ACTIVATIONS
 from slidewin._ops.conv import Conv
 from slidewin._ops.formulas import Formula, X, operand, size_of, substituted
@@ -39,10 +39,17 @@ def fuse(network: Network) -> Network:
         if later is None or rewrite.only_writer(storage) is None:
             continue
         reader = rewrite.steps[later]
-        if isinstance(reader.work, Pointwise) and (fused := _fused(producer, reader)):
+        if not isinstance(reader.work, Pointwise) or not _can_wait(producer, later, rewrite):
+            continue
+        if fused := _fused(producer, reader):
             rewrite.drop(place)
             rewrite.replace(later, fused)
     return rewrite.finish()
+
+
+def _can_wait(producer: Step, place: int, uses: Uses) -> bool:
+    """Whether the step may move to this later place, which it cannot if its other outputs are needed by then."""
+    return all([reader > place for array in producer.extra_outputs for reader in uses.readers[array.number]])
 
 
 def _fused(producer: Step, reader: Step) -> Step | None:
@@ -80,7 +87,7 @@ def _can_fuse(producer: Step, reader: Step) -> bool:
     if isinstance(producer.work, Norm):
         return reader.formula in _ACTIVATION_NAMES and reader.output.dtype == producer.output.dtype
     if isinstance(producer.work, Pointwise):
-        # A fill is x + value with x = 0, and a later fusion would give x another meaning.
+        # A fill is a formula of x = 0, and a later fusion would give x another meaning.
         return bool(producer.operands)
     has_only_floats = all([array.dtype in FLOATS for array in (reader.output, *reader.operands)])
     return has_only_floats and isinstance(producer.work, (Conv, LayerNorm, Resample))
@@ -115,6 +122,8 @@ def _is_worth_inlining(producer: Step, readers: Sequence[Step]) -> bool:
 def _inlined(producer: Step, reader: Step) -> Step | None:
     """One step in the reader's shape."""
     storage, operands = producer.output.number, list[Buffer]()
+    if producer.compute != reader.compute:
+        return None
     if storage in [array.number for array in (*reader.inputs, reader.x_scale) if array]:
         return None
     replacements: dict[Formula, Formula] = {}
@@ -129,10 +138,9 @@ def _inlined(producer: Step, reader: Step) -> Step | None:
         own = {operand(old): _operand_among(operands, cast(Buffer, array)) for old, array in enumerate(moved)}
         replacements[operand(number)] = substituted(producer.formula, own)
     formula = substituted(reader.formula, replacements)
-    inlined = reader._replace(formula=formula, operands=tuple(operands), names=joined_names(producer, reader))
     if len(operands) > MOST_FUSED_OPERANDS or size_of(formula) > _LARGEST_FORMULA:
         return None
-    return inlined if producer.compute == reader.compute == inlined.compute else None
+    return reader._replace(formula=formula, operands=tuple(operands), names=joined_names(producer, reader))
 
 
 def _same_lanes(a: Buffer, b: Buffer) -> bool:

@@ -69,6 +69,8 @@ class Step(NamedTuple):
     work: Work
     inputs: tuple[Buffer, ...]
     output: Buffer
+    compute: DType
+    """The type of its arithmetic, which no pass changes."""
     names: tuple[str, ...] = ()
     """Of the operators that it stands for."""
     formula: Formula = X
@@ -93,12 +95,6 @@ class Step(NamedTuple):
         return self.output, *self.extra_outputs
 
     @property
-    def compute(self) -> DType:
-        """The type of its arithmetic."""
-        arrays = self.inputs or (self.output, *self.operands)
-        return "float64" if any([array.dtype == "float64" for array in arrays]) else "float32"
-
-    @property
     def is_dense_conv(self) -> bool:
         """Such a step is about as fast in any layout."""
         return isinstance(self.work, Conv) and not runs_depthwise(self.work)
@@ -114,6 +110,11 @@ class Step(NamedTuple):
             x_scale=self.x_scale and change(self.x_scale),
             extra_outputs=tuple(map(change, self.extra_outputs)),
         )
+
+
+def arithmetic_for(*arrays: Buffer) -> DType:
+    """The type in which a new step computes with these arrays."""
+    return "float64" if any([array.dtype == "float64" for array in arrays]) else "float32"
 
 
 class BatchLoop(NamedTuple):

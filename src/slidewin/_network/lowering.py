@@ -24,7 +24,18 @@ from slidewin._cpu.loops.pack_once import Transform
 from slidewin._cpu.norms import lower_norm, lower_norm_gradient
 from slidewin._cpu.pooling import lower_pool, lower_pool_gradient
 from slidewin._network import parts, views
-from slidewin._network.graph import BatchLoop, Copy, LayerNorm, Network, Number, Pointwise, Step, Sum, Uses
+from slidewin._network.graph import (
+    BatchLoop,
+    Copy,
+    LayerNorm,
+    Network,
+    Number,
+    Pointwise,
+    Step,
+    Sum,
+    Uses,
+    arithmetic_for,
+)
 from slidewin._ops.conv import Conv, ConvGradient
 from slidewin._ops.norm import Norm, NormGradient
 from slidewin._ops.pool import Pool, PoolGradient, adaptive_pool
@@ -111,7 +122,8 @@ class Lowered:
             all_slots.append(slots)
             first_slots.append(slots._replace(shape=array.shape, strides=slots.strides[1:]))
             totals.append(views.broadcast(array, (1, *array.shape)))
-        total = Step(Sum(), (), totals[0], formula=sum_of_operands(len(totals)), operands=tuple(all_slots))
+        formula = sum_of_operands(len(totals))
+        total = Step(Sum(), (), totals[0], arithmetic_for(*totals), formula=formula, operands=tuple(all_slots))
         return part.with_writes(first_slots), total.with_writes(totals)
 
     @cached_property

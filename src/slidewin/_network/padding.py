@@ -55,9 +55,10 @@ def _pads_with(work: Conv | Pool, value: float) -> bool:
 
 def _spelled_out(step: Step, pad: Pad) -> Iterator[Step]:
     (x,), inside = step.inputs, step.output
+    fill = (X + 1) * pad.value  # x is 0 here, and adding the value to it would lose the sign of a zero
     for dim, (before, size) in enumerate(zip(pad.before, x.shape, strict=True)):
         for start, count in (0, before), (before + size, inside.shape[dim] - before - size):
             if count:
-                yield Step(Pointwise(), (), inside.narrowed(dim, start, count), step.names, formula=X + pad.value)
+                yield Step(Pointwise(), (), inside.narrowed(dim, start, count), step.compute, step.names, fill)
         inside = inside.narrowed(dim, before, size)
-    yield Step(Copy(), (x,), inside, step.names)
+    yield Step(Copy(), (x,), inside, step.compute, step.names)

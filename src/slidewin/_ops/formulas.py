@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, TypeVar, cast
 
 Variable = Literal["x", "dy", "p", "operand"]
@@ -25,11 +26,19 @@ def _operator(name: Operator, reflected: bool = False) -> Callable[[Formula, Ter
 class Formula:
     name: Variable | Operator | FunctionName
     terms: tuple[Term, ...] = ()
+    _signs: tuple[float, ...] = field(init=False, repr=False)
+    """The signs of its numbers. Equal formulas are computed once, and Python takes 0.0 and -0.0 for equal."""
+
+    def __post_init__(self) -> None:
+        signs = [math.copysign(1, term) for term in self.terms if not isinstance(term, Formula)]
+        object.__setattr__(self, "_signs", tuple(signs))
 
     __add__ = _operator("add")
+    __radd__ = _operator("add", reflected=True)
     __sub__ = _operator("sub")
     __rsub__ = _operator("sub", reflected=True)
     __mul__ = _operator("mul")
+    __rmul__ = _operator("mul", reflected=True)
     __truediv__ = _operator("truediv")
     __rtruediv__ = _operator("truediv", reflected=True)
     __lt__ = _operator("lt")

@@ -1,6 +1,7 @@
 """Which elements of an axis each output is made of, for interpolation and for the padding that repeats elements.
 
-Interpolation follows PyTorch in computing positions in the type of the arithmetic, which decides the nearest element.
+Interpolation follows PyTorch in computing positions in the type of the arithmetic. To find the nearest element, it then
+rounds them to float32.
 """
 
 from __future__ import annotations
@@ -65,7 +66,7 @@ def interpolation(
     numbers = counting(outputs).astype(real)
     if mode in ("nearest", "nearest-exact"):
         places = (numbers + real(0.5 * (mode == "nearest-exact"))) * real(step)
-        return _picking(dim, np.minimum(places.astype(np.int64), length - 1))
+        return _picking(dim, np.minimum(places.astype(np.float32).astype(np.int64), length - 1))
     if aligns_corners:
         places = numbers * (real(length - 1) / real(max(1, outputs - 1))) * (outputs > 1)
     else:

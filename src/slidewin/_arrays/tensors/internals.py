@@ -78,6 +78,10 @@ def has_tangent(tensor: object) -> bool:
     return torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
 
 
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def is_before_dispatch() -> bool:
     """Whether a tracer sits above the dispatcher, as `make_fx(pre_dispatch=True)` does. It has a function mode too."""
     return _PRE_DISPATCH is None or _is_key_included(_PRE_DISPATCH)

@@ -30,7 +30,9 @@ _LN2_HIGH, _LN2_LOW = 0.693145751953125, 1.4286068203094173e-06
 
 
 def widen(value: Value, dtype: Scalar) -> Value:
-    """A stored element as `dtype`."""
+    """A stored element as `dtype`. Any byte but 0 is a true bool, which counts as 1."""
+    if value.dtype == "bool":
+        value = value.k.minimum(value.to("uint8"), 1)
     if value.dtype == "bfloat16":
         value = (value.to("uint32") << 16).bits_as("float32")
     elif value.dtype == "float16":

@@ -12,14 +12,15 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule
 from torch.utils._pytree import tree_leaves
 
+from slidewin._core.locks import fork_safe_lock
 from slidewin.torch._backend.decompositions import DECOMPOSITIONS
 from slidewin.torch._backend.formats import correct_formats, keep_instance_norms_whole
 from slidewin.torch._backend.freezing import Arguments, FrozenGraph, frozen_places
-from slidewin.torch._backend.guards import drop_convolution_guards
 from slidewin.torch._backend.interpolation import keep_interpolation_whole
 from slidewin.torch._backend.layer_rules import keep_plain_sums
 from slidewin.torch._backend.partition import partitioned
-from slidewin.torch._backend.timeline import TIMELINE
+from slidewin.torch._backend.patches import patch_pytorch
+from slidewin.torch._backend.timeline import run_graph
 from slidewin.torch._backend.training import forward_and_backward
 
 
@@ -30,16 +31,21 @@ class Options(NamedTuple):
 
 
 _DEFAULTS = Options()
+_lock = fork_safe_lock()
+
+patch_pytorch()
 
 
 def compile_graph(
     module: GraphModule, examples: Sequence[object], options: Mapping[str, object] | None = None, mode: str = "default"
 ) -> Callable[..., object]:
     chosen = _checked_options(options or {}, mode)
-    keep_interpolation_whole(module)
-    keep_instance_norms_whole(module)
-    correct_formats(module)
-    module.recompile()
+    for part in module.modules():  # a checkpoint, for one, has a graph of its own
+        if isinstance(part, GraphModule):
+            keep_interpolation_whole(part)
+            keep_instance_norms_whole(part)
+            correct_formats(part)
+            part.recompile()
     compiler = aot_autograd(
         inference_compiler=partial(_Graph, options=chosen),
         fw_compiler=_forward_graph,
@@ -49,7 +55,6 @@ def compile_graph(
         keep_inference_input_mutations=True,
     )
     compiled = compiler(module, examples)
-    drop_convolution_guards(module)
     may_train = torch.is_grad_enabled() and any([getattr(each, "requires_grad", False) for each in examples])
     return partial(_without_second_derivatives, compiled) if may_train else compiled
 
@@ -76,21 +81,19 @@ class _Graph:
         if not options.winograd:
             keep_plain_sums(module.graph)
         self._module, self._places = module, frozen_places(module) if options.freeze else None
-        self._select: Callable[[Arguments], tuple[GraphModule, Arguments]] = self._select_first
-
-    def _select_first(self, arguments: Arguments) -> tuple[GraphModule, Arguments]:
-        """Only real arguments tell parameters from buffers."""
-        if self._places is None:
-            whole = partitioned(self._module)
-            self._select = lambda arguments: (whole, arguments)
-        else:
-            self._select = FrozenGraph(self._module, self._places, arguments).select
-        return self._select(arguments)
+        self._run: Callable[[Arguments], object] | None = None
 
     def __call__(self, arguments: Arguments) -> object:
-        module, arguments = self._select(arguments)
-        timeline = TIMELINE.get()
-        return module.forward(*arguments) if timeline is None else timeline.run(module, arguments)
+        return (self._run or self._prepare(arguments))(arguments)
+
+    def _prepare(self, arguments: Arguments) -> Callable[[Arguments], object]:
+        """It waits for the first call, since only real arguments tell parameters from buffers."""
+        with _lock:
+            if self._run is None and self._places is not None:
+                self._run = FrozenGraph(self._module, self._places, arguments)
+            elif self._run is None:
+                self._run = partial(run_graph, partitioned(self._module))
+            return self._run
 
 
 def _forward_graph(module: GraphModule, examples: Sequence[object]) -> _Graph:

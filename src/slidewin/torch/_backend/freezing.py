@@ -1,8 +1,8 @@
 """With `freeze`, whatever depends only on a model's parameters and buffers is computed once for each model.
 
 They arrive as arguments, and two models of one class share a graph. So each call tells its model by the identity of the
-parameters, among which batch norm's statistics count here. Any other buffer that is found changed or replaced is state
-rather than a weight, and is an argument from then on.
+weights: the parameters, and batch norm's statistics. A model whose weights have changed is frozen again. Any other buffer
+that changes is state rather than a weight, and is an argument from then on. So is a weight that keeps changing.
 """
 
 from __future__ import annotations
@@ -18,59 +18,88 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
-from slidewin._arrays.tensors.kinds import check_storage
+from slidewin._core.locks import fork_safe_lock
 from slidewin.torch._backend.partition import partitioned
 from slidewin.torch._backend.rules import VIEWS, name_of, tensors_of
+from slidewin.torch._backend.timeline import run_graph
+from slidewin.torch._backend.watching import Watch, can_be_watched
 from slidewin.torch._picking import picker
 
 Arguments = Sequence[object]
 
-_version = operator.attrgetter("_version")
+_LEAST_CALLS = 10
+"""A weight that changes twice within so many calls is not worth freezing, which takes as long as dozens of them."""
+
+_lock = fork_safe_lock()
 
 
 class _FrozenModel:
-    def __init__(self, module: GraphModule, arguments: Arguments, parameters: list[int], buffers: list[int]) -> None:
-        frozen = {*parameters, *buffers}
-        self.module = partitioned(folded(module, {place: cast(Tensor, arguments[place]) for place in frozen}))
-        self.pick_variables = picker([place for place in range(len(arguments)) if place not in frozen])
-        self.weak_parameters: list[weakref.ref[Tensor]] = []
-        self._places, self._pick = buffers, picker(buffers)
-        self._buffers = self._pick(arguments)
-        self._versions = list(map(_version, self._buffers))
+    def __init__(self, module: GraphModule, arguments: Arguments, places: list[int], changed: set[int]) -> None:
+        """The arguments at these `places` are frozen. The `changed` ones are why the model is frozen again."""
+        self._places, self._changed, self._calls = places, changed, 0
+        self._pick_frozen = picker(places)
+        self._pick_variables = picker(sorted(set(range(len(arguments))).difference(places)))
+        self._watch = Watch(self._tensors(arguments))
+        whole = folded(module, dict(zip(places, self._tensors(arguments), strict=True)))
+        self._module = partitioned(whole)
+        self.weak_weights: list[weakref.ref[object]] = []
+        weakref.finalize(self, _drop_contents, whole, self._module).atexit = False
+
+    def __call__(self, arguments: Arguments) -> object:
+        self._calls += 1
+        return run_graph(self._module, self._pick_variables(arguments))
 
     def is_current(self, arguments: Arguments) -> bool:
-        buffers = self._pick(arguments)
-        return all(map(operator.is_, buffers, self._buffers)) and list(map(_version, buffers)) == self._versions
+        return self._watch.is_current(self._tensors(arguments))
 
-    def unchanged_buffers(self, arguments: Arguments) -> list[int]:
-        known = zip(self._places, self._buffers, self._versions, strict=True)
-        return [place for place, buffer, version in known if arguments[place] is buffer and _version(buffer) == version]
+    def frozen_again(self, module: GraphModule, arguments: Arguments, weights: Collection[int]) -> _FrozenModel:
+        changed = {self._places[number] for number in self._watch.changed(self._tensors(arguments))}
+        restless = changed & self._changed if self._calls < _LEAST_CALLS else set()
+        variables = restless | changed.difference(weights)
+        places = [place for place in self._places if place not in variables and can_be_watched(arguments[place])]
+        return _FrozenModel(module, arguments, places, changed)
+
+    def _tensors(self, arguments: Arguments) -> Sequence[Tensor]:
+        return cast(Sequence[Tensor], self._pick_frozen(arguments))
+
+
+def _drop_contents(*modules: GraphModule) -> None:
+    """A graph refers to itself, and would keep its constants and packed weights until Python's next full collection."""
+    for module in modules:
+        for name, _ in [*module.named_children(), *module.named_buffers(recurse=False, remove_duplicate=False)]:
+            delattr(module, name)
 
 
 class FrozenGraph:
     def __init__(self, module: GraphModule, places: list[int], arguments: Arguments) -> None:
-        """`places` are those of the `arguments` that are frozen."""
-        self._module = module
+        """`places` are those of the `arguments` that may be frozen."""
+        self._module, self._places = module, places
         nodes = module.graph.find_nodes(op="placeholder")
-        self._parameters = [place for place in places if _is_weight(nodes[place], arguments[place])]
-        self._buffers = sorted(set(places).difference(self._parameters))
-        self._pick = picker(self._parameters)
+        self._weights = [place for place in places if _is_weight(nodes[place], arguments[place])]
+        self._pick_weights = picker(self._weights)
         self._models: dict[tuple[int, ...], _FrozenModel] = {}
 
-    def select(self, arguments: Arguments) -> tuple[GraphModule, Arguments]:
-        """The module for this call's model, and its arguments."""
-        key = tuple(map(id, self._pick(arguments)))
+    def __call__(self, arguments: Arguments) -> object:
+        key = tuple(map(id, self._pick_weights(arguments)))
         model = self._models.get(key)
         if model is None or not model.is_current(arguments):
-            buffers = self._watchable(arguments) if model is None else model.unchanged_buffers(arguments)
-            model = self._models[key] = _FrozenModel(self._module, arguments, self._parameters, buffers)
-            forget = partial(_forget, self._models, key)
-            model.weak_parameters += [weakref.ref(parameter, forget) for parameter in self._pick(arguments)]
-        return model.module, model.pick_variables(arguments)
+            model = self._freeze(key, arguments)
+        return model(arguments)
 
-    def _watchable(self, arguments: Arguments) -> list[int]:
-        """An inference tensor does not count its changes."""
-        return [place for place in self._buffers if not cast(Tensor, arguments[place]).is_inference()]
+    def _freeze(self, key: tuple[int, ...], arguments: Arguments) -> _FrozenModel:
+        with _lock:
+            model = self._models.get(key)
+            if model is None:
+                places = [place for place in self._places if can_be_watched(arguments[place])]
+                model = _FrozenModel(self._module, arguments, places, set())
+            elif model.is_current(arguments):  # another thread has just frozen it
+                return model
+            else:
+                model = model.frozen_again(self._module, arguments, self._weights)
+            forget = partial(_forget, self._models, key)
+            model.weak_weights += [weakref.ref(weight, forget) for weight in self._pick_weights(arguments)]
+            self._models[key] = model
+            return model
 
 
 def _is_weight(node: Node, tensor: object) -> bool:
@@ -86,7 +115,6 @@ def folded(module: GraphModule, frozen: dict[int, Tensor]) -> GraphModule:
     nodes, returned = list(module.graph.nodes), _returned(module.graph)
     values: dict[Node, object] = {}
     for place, tensor in frozen.items():
-        check_storage(tensor)
         values[nodes[place]] = tensor.data  # which does not keep the parameter itself alive
     graph, attributes = Graph(), dict[str, object]()
     copies: dict[Node, Node] = {}

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Protocol, cast
 
 import numpy as np
@@ -20,6 +22,8 @@ from slidewin._ops.resample import Interpolation, Resample, interpolation, trans
 from slidewin.torch._backend.rules import LAYERS, Site, aten, rule_for
 from slidewin.torch._rules import require
 
+_Options = tuple[Sequence[int] | None, Sequence[float] | None, str, bool | None, bool | None]
+
 _MODES: dict[str, Interpolation] = {
     "nearest": "nearest",
     "nearest-exact": "nearest-exact",
@@ -28,15 +32,33 @@ _MODES: dict[str, Interpolation] = {
     "trilinear": "linear",
     "bicubic": "cubic",
 }
+_DISAGREEMENT = "PyTorch's kernels disagree on this scale"
 _SIGNATURE = inspect.signature(functional.interpolate)
+_SPELLINGS: dict[Callable[..., Tensor], dict[str, object]] = {
+    functional.interpolate: {},
+    functional.upsample: {},
+    functional.upsample_nearest: {},
+    functional.upsample_bilinear: {"mode": "bilinear", "align_corners": True},
+}
+"""The functions that interpolate, each with the arguments of `interpolate` that its name stands for."""
 
 _library = torch.library.Library("slidewin", "FRAGMENT")
-_library.define(
-    "interpolate(Tensor x, SymInt[]? size, float[]? factors, str mode, bool? align, bool? recompute) -> Tensor"
+
+
+def _define(schema: str, eager: Callable[..., Tensor], traced: Callable[..., Tensor]) -> torch._ops.OpOverload:
+    """Autograd passes through such an operator, and so sees PyTorch's own inside it, as a dual tensor needs."""
+    name = _library.define(schema)
+    _library.impl(name, eager, "CompositeExplicitAutograd")
+    _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"slidewin::{name}", traced, lib=_library)
+    return getattr(torch.ops.slidewin, name).default
+
+
+_INTERPOLATE = _define(
+    "interpolate(Tensor x, SymInt[]? size, float[]? factors, str mode, bool? align, bool? recompute) -> Tensor",
+    functional.interpolate,
+    functional.interpolate,
 )
-_library.impl("interpolate", functional.interpolate, "CompositeExplicitAutograd")
-torch.library.register_fake("slidewin::interpolate", functional.interpolate, lib=_library)
-_INTERPOLATE = torch.ops.slidewin.interpolate.default
 
 _BACKWARDS: dict[tuple[Interpolation, int], torch._ops.OpOverload] = {
     **{("nearest", rank): getattr(aten, f"upsample_nearest{rank}d_backward").default for rank in (1, 2, 3)},
@@ -64,34 +86,71 @@ def _traced_backward(dy: Tensor, shape: Sequence[int], *_: object) -> Tensor:
     return torch.empty(shape, dtype=dy.dtype, device=dy.device, memory_format=suggest_memory_format(dy))
 
 
-_library.define("interpolate_backward(Tensor dy, SymInt[] shape, str mode, bool align, float[]? scales) -> Tensor")
-_library.impl("interpolate_backward", _backward_in_pytorch, "CompositeExplicitAutograd")
-torch.library.register_fake("slidewin::interpolate_backward", _traced_backward, lib=_library)
-_INTERPOLATE_BACKWARD = torch.ops.slidewin.interpolate_backward.default
+_INTERPOLATE_BACKWARD = _define(
+    "interpolate_backward(Tensor dy, SymInt[] shape, str mode, bool align, float[]? scales) -> Tensor",
+    _backward_in_pytorch,
+    _traced_backward,
+)
+
+
+@dataclass(frozen=True)
+class _Resizing:
+    """An interpolation of planes of some lengths, or its transpose. Both are linear, and take any batch."""
+
+    lengths: Sequence[int]
+    size: Sequence[int] | None
+    factors: Sequence[float] | None
+    mode: str
+    align: bool | None
+    recompute: bool | None
+    is_transposed: bool = False
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if not self.is_transposed:
+            return _INTERPOLATE(x, self.size, self.factors, self.mode, self.align, self.recompute)
+        scales = None if self.recompute else self.factors
+        return _INTERPOLATE_BACKWARD(x, [*x.shape[:2], *self.lengths], self.mode, bool(self.align), scales)
 
 
 class _Context(Protocol):
-    arguments: tuple[object, ...]
+    resizing: _Resizing
 
 
-def _remember(
-    ctx: _Context, inputs: tuple[Tensor, object, Sequence[float] | None, str, bool, bool], output: Tensor
-) -> None:
-    x, _, factors, mode, align, recompute = inputs
-    ctx.arguments = x.shape, mode, bool(align), None if recompute else factors
+class _Resize(torch.autograd.Function):
+    """While a graph is traced, it gives the operators their derivatives, in both modes and under `torch.func`."""
+
+    @staticmethod
+    def forward(x: Tensor, resizing: _Resizing) -> Tensor:
+        return resizing(x)
+
+    @staticmethod
+    def setup_context(ctx: _Context, inputs: tuple[Tensor, _Resizing], output: Tensor) -> None:
+        _, ctx.resizing = inputs
+
+    @staticmethod
+    def backward(ctx: _Context, dy: Tensor) -> tuple[Tensor, None]:
+        return _Resize.apply(dy, replace(ctx.resizing, is_transposed=not ctx.resizing.is_transposed)), None
+
+    @staticmethod
+    def jvp(ctx: _Context, tangent: Tensor, _: None) -> Tensor:
+        return _Resize.apply(tangent, ctx.resizing)
+
+    @staticmethod
+    def vmap(info: object, dims: tuple[int, None], x: Tensor, resizing: _Resizing) -> tuple[Tensor, int]:
+        batches = x.movedim(dims[0], 0)
+        return _Resize.apply(batches.flatten(0, 1), resizing).unflatten(0, batches.shape[:2]), 0
 
 
-def _differentiate(ctx: _Context, dy: Tensor) -> tuple[Tensor | None, ...]:
-    return _INTERPOLATE_BACKWARD(dy, *ctx.arguments), *[None] * 5
-
-
-torch.library.register_autograd(_INTERPOLATE, _differentiate, setup_context=_remember, lib=_library)
+def _resize(x: Tensor, *options: *_Options) -> Tensor:
+    return _Resize.apply(x, _Resizing(x.shape[2:], *options))
 
 
 def keep_interpolation_whole(module: GraphModule) -> None:
     """In Dynamo's graph."""
-    for node in module.graph.find_nodes(op="call_function", target=functional.interpolate):
-        call = _SIGNATURE.bind(*node.args, **node.kwargs)
+    for node in module.graph.nodes:
+        if node.op != "call_function" or node.target not in _SPELLINGS:
+            continue
+        call = _SIGNATURE.bind(*node.args, **node.kwargs, **_SPELLINGS[node.target])
         call.apply_defaults()
         x, size, factors, mode, align, recompute, antialias = call.args
         traced, result = (each.meta["example_value"] for each in (x, node))
@@ -100,11 +159,12 @@ def keep_interpolation_whole(module: GraphModule) -> None:
         sizes, scales = (_per_axis(each, traced.ndim - 2) for each in (size, factors))
         has_plain_sizes = all([isinstance(_traced(each), (int, torch.SymInt)) for each in sizes or ()])
         if has_plain_sizes and all([isinstance(each, (int, float)) for each in scales or ()]):
-            node.target, node.args, node.kwargs = _INTERPOLATE, (x, sizes, scales, mode, align, recompute), {}
+            node.target, node.args, node.kwargs = _resize, (x, sizes, scales, mode, align, recompute), {}
 
 
 def _is_plain(x: Tensor) -> bool:
-    return x.is_cpu and x.is_floating_point() and isinstance(x, torch._subclasses.FakeTensor)
+    is_traced = isinstance(torch.func.debug_unwrap(x), torch._subclasses.FakeTensor)
+    return x.is_cpu and x.is_floating_point() and is_traced
 
 
 def _traced(argument: object) -> object:
@@ -154,16 +214,19 @@ def _tables(
 ) -> list[Resample]:
     """One for each axis that changes."""
     require(dtype in FLOATS, "it resamples a mask")
-    compute = arithmetic_type(dtype)
-    real, ops = np.dtype(compute).type, []
+    ops = []
     for dim, (length, outputs) in enumerate(zip(lengths, sizes, strict=True), 2):
-        step = 1 / scales[dim - 2] if scales else float(real(length) / real(outputs))
+        scale = scales[dim - 2] if scales else None
         # With 10 outputs of 10 at a factor of 1.05, some of them copy, and others step by 1 / 1.05.
-        require(
-            step == length / outputs or outputs not in (length, 2 * length), "PyTorch's kernels disagree on this scale"
+        require(scale is None or 1 / scale == length / outputs or outputs not in (length, 2 * length), _DISAGREEMENT)
+        if outputs == length:
+            continue
+        table = partial(
+            interpolation, dim, length, outputs, _MODES[mode], 1 / scale if scale else length / outputs, align
         )
-        if outputs != length:
-            ops.append(interpolation(dim, length, outputs, _MODES[mode], step, align, compute))
+        ops.append(table(arithmetic_type(dtype)))
+        if dtype == "float64" and mode.startswith("nearest"):  # for which some of them compute in float32
+            require(np.array_equal(ops[-1].indices, table("float32").indices), _DISAGREEMENT)
     return ops
 
 

@@ -20,7 +20,7 @@ from slidewin._ops.reductions import norm_name
 from slidewin.torch._backend import functions
 from slidewin.torch._backend.rules import LAYERS, Site, aten, rule_for
 from slidewin.torch._backend.view_rules import dim_of, squeeze, transpose
-from slidewin.torch._rules import Sizes, require
+from slidewin.torch._rules import Sizes, checked, require
 
 ConvOptions = tuple[Sizes, Sizes, Sizes, bool, Sizes, int]
 BackwardOptions = tuple[Sizes, Sizes, Sizes, bool, Sizes, int, Sequence[bool]]
@@ -58,8 +58,9 @@ def _conv_of(
     stride, padding, dilation = (_per_axis(each, rank) for each in (stride, padding, dilation))
     if transposed:
         output_padding = _per_axis(output_padding, rank)
-        return _if_faster(conv.conv_transpose(_layouts(*inputs), stride, padding, output_padding, groups, dilation))
-    return _if_faster(conv.conv(_layouts(*inputs), stride, padding, dilation, groups))
+        options = stride, padding, output_padding, groups, dilation
+        return _if_faster(checked(conv.conv_transpose, _layouts(*inputs), *options))
+    return _if_faster(checked(conv.conv, _layouts(*inputs), stride, padding, dilation, groups))
 
 
 @rule_for(aten.convolution.default, among=LAYERS)
@@ -100,7 +101,7 @@ def _convolution_backward(
 def _along_rows(x: Buffer, filters: Buffer) -> tuple[conv.Conv, Buffer]:
     """The product of x and the transposed filters is a convolution of one tap. Also gives its weight."""
     weight = filters._replace(shape=(*filters.shape, 1), strides=(*filters.strides, filters.strides[-1]))
-    return _if_faster(conv.conv(_layouts(x, weight), channel_axis=-1)), weight
+    return _if_faster(checked(conv.conv, _layouts(x, weight), channel_axis=-1)), weight
 
 
 @rule_for(aten.mm.default, among=LAYERS)
@@ -131,7 +132,7 @@ def _max_pool(
 ) -> pool.Pool:
     window = kernel_size, stride or kernel_size, padding, dilation
     kernel_size, stride, padding, dilation = (_per_axis(each, rank) for each in window)
-    return pool.fixed_pool(_layouts(x), "max", kernel_size, stride, padding, dilation, ceil_mode)
+    return checked(pool.fixed_pool, _layouts(x), "max", kernel_size, stride, padding, dilation, ceil_mode)
 
 
 def _avg_pool(
@@ -145,11 +146,11 @@ def _avg_pool(
     divisor_override: int | None = None,
 ) -> pool.Pool:
     window = [_per_axis(each, rank) for each in (kernel_size, stride or kernel_size, padding)]
-    return pool.avg_pool(_layouts(x), count_include_pad, divisor_override, *window, 1, ceil_mode)
+    return checked(pool.avg_pool, _layouts(x), count_include_pad, divisor_override, *window, 1, ceil_mode)
 
 
 def _adaptive_pool(reduction: str, rank: int, x: Buffer, sizes: Sizes) -> pool.Pool:
-    return pool.adaptive_pool(_layouts(x), reduction, _per_axis(sizes, rank))
+    return checked(pool.adaptive_pool, _layouts(x), reduction, _per_axis(sizes, rank))
 
 
 def _of_each_rank(makers: dict[str, PoolMaker]) -> dict[str, PoolMaker]:
@@ -203,14 +204,14 @@ def _reduce(
     """A pool whose one window is the whole of these axes."""
     dims = sorted([dim_of(x, each) for each in dim or range(len(x.shape))])
     require(1 <= len(dims) <= min(3, len(x.shape)), "it reduces more than three axes, or none")
-    op = pool.adaptive_pool(_layouts(x), reduction, (1,) * len(dims), tuple(dims))
+    op = checked(pool.adaptive_pool, _layouts(x), reduction, (1,) * len(dims), tuple(dims))
     y = _add_pool(site, op, x)
     return y if keepdim else squeeze(site, y, dims)
 
 
 @rule_for(aten.sum.dim_IntList, aten.sum.default)
 def _sum(site: Site, x: Buffer, dim: Sizes | None = None, keepdim: bool = False, dtype: object = None) -> Buffer:
-    require(x.dtype == site.dtype and x.shape, "it changes the dtype, or sums a number")
+    require(x.dtype == site.dtype and x.dtype in FLOATS and x.shape, "it changes the dtype, or sums a mask or a number")
     dims = [dim_of(x, each) for each in dim or range(len(x.shape))]
     (total,) = site.builder.sums(operand(0), [x], dims, x.dtype)
     return total if keepdim else squeeze(site, total, dims)

@@ -14,7 +14,7 @@ from slidewin._ops import norm
 from slidewin._ops.formulas import multiply_add, operand, sqrt
 from slidewin.torch._backend import functions
 from slidewin.torch._backend.rules import LAYERS, POINTWISE, Site, aten, rule_for
-from slidewin.torch._rules import Sizes, require
+from slidewin.torch._rules import Sizes, checked, require
 
 Results = Sequence[Buffer | None]
 
@@ -108,7 +108,7 @@ def _batch_norm_backward(
 
 def _group_norm_of(x: Buffer, weight: Buffer | None, bias: Buffer | None, groups: int, eps: float) -> norm.Norm:
     given = {"x": x, "weight": weight, "bias": bias}
-    return norm.group_norm({name: array.layout() for name, array in given.items() if array}, groups, eps)
+    return checked(norm.group_norm, {name: array.layout() for name, array in given.items() if array}, groups, eps)
 
 
 @rule_for(aten.native_group_norm.default, among=LAYERS)

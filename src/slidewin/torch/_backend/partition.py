@@ -34,11 +34,14 @@ _UNLISTED = ""
 """The reason for what is no operator of the model's, such as arithmetic on sizes."""
 LEAST_ELEMENTS = 1 << 14
 """That a region without a layer must write to be worth its call."""
+_DEEPEST_VIEW = 64
+"""Chains of views are followed by recursion, which this bounds."""
 
 
 class _Partition:
     def __init__(self, graph: Graph) -> None:
-        self.views: set[Node] = set()
+        self.views: dict[Node, int] = {}
+        """Each with the number of views that lead from its base to it."""
         self.reasons: dict[Node, str] = {}
         self.pieces: list[Node | list[Node]] = []
         """In the order in which they run: a node for PyTorch, or the members of a region."""
@@ -61,9 +64,10 @@ class _Partition:
 
     def _assign(self, node: Node) -> None:
         reads_region = any([source in self._open for source in self.sources(node)])
+        depth = 1 + max([self.views.get(source, 0) for source in node.all_input_nodes], default=0)
         picks_a_result = node.target is operator.getitem
         if picks_a_result and node.args[0] in self.views:
-            self.views.add(node)
+            self.views[node] = depth
         elif node.op != "call_function":
             self._leave(node, _UNLISTED, closes=node.op == "output")
         elif picks_a_result or is_number(node):
@@ -73,8 +77,10 @@ class _Partition:
                 self._leave(node, _UNLISTED, closes=reads_region)
         elif (reason := reason_to_decline(node) or _reason_to_keep_in_place(node)) is not None:
             self._leave(node, reason, closes=reads_region or _may_write(node))
+        elif node.target in VIEWS and depth > _DEEPEST_VIEW:
+            self._leave(node, "it ends a long chain of views", closes=reads_region)
         elif node.target in VIEWS:
-            self.views.add(node)
+            self.views[node] = depth
         else:
             self._open[node] = None
 

@@ -229,11 +229,16 @@ def _pointwise(make: Callable[..., Formula], site: Site, *args: object, **kwargs
 
 def _arithmetic(make: Callable[..., Formula], site: Site, *args: object, **kwargs: object) -> Buffer:
     require(site.dtype in FLOATS, "it is arithmetic on masks")
-    # A float64 tensor without axes does not widen the result, and PyTorch rounds it first.
-    args = tuple(
-        [cast_to(site, each) if isinstance(each, Buffer) and each.dtype == "float64" else each for each in args]
-    )
-    return _pointwise(make, site, *args, **kwargs)
+    compute = arithmetic_type(site.dtype)
+
+    def narrowed(argument: object) -> object:
+        """A float64 tensor without axes counts as a number, and does not widen the arithmetic."""
+        if isinstance(argument, Buffer) and argument.dtype == "float64" != compute:
+            with site.builder.unnamed():
+                return site.builder.pointwise(operand(0), [argument], compute, rounds=True)
+        return argument
+
+    return _pointwise(make, site, *map(narrowed, args), **kwargs)
 
 
 def _compare(make: Callable[..., Formula], site: Site, *args: object) -> Buffer:
@@ -275,13 +280,17 @@ def _prelu_backward(site: Site, dy: Buffer, x: Buffer, weight: Buffer) -> tuple[
     return dx, site.builder.pointwise(where(z > 0, 0, g * z), [dy, x], site.dtype)
 
 
-def _register(rule: Callable[..., Buffer], table: dict[str, Callable[..., Formula]]) -> None:
+def _register(rule: Callable[..., Buffer], table: dict[str, Callable[..., Formula]]) -> set[object]:
+    """Gives the table's operators."""
+    operators: set[object] = set()
     for names, make in table.items():
         for name in names.split():
             packet, _, overload = name.partition(".")
-            rule_for(getattr(getattr(aten, packet), overload or "default"), among=POINTWISE)(partial(rule, make))
+            operators.add(target := getattr(getattr(aten, packet), overload or "default"))
+            rule_for(target, among=POINTWISE)(partial(rule, make))
+    return operators
 
 
 _register(_arithmetic, _ARITHMETIC | _GRADIENTS)
-_register(_compare, _COMPARISONS)
 _register(_logic, _LOGIC)
+COMPARISONS = _register(_compare, _COMPARISONS)

@@ -20,7 +20,7 @@ from slidewin._core.dtypes import FLOATS, DType
 from slidewin._core.memory import Layout, axis_order
 from slidewin._core.program import Buffer
 from slidewin._core.window import Shape
-from slidewin._network.builder import NetworkBuilder
+from slidewin._network.builder import MisfitError, NetworkBuilder
 from slidewin.torch._rules import Declined, require
 
 aten = torch.ops.aten
@@ -102,7 +102,7 @@ def apply_rule(builder: NetworkBuilder, node: Node, values: Mapping[Node, Value]
     builder.names = (name_of(node),)
     try:
         value = RULES[node.target](Site(builder, node), *args, **kwargs)
-    except (TypeError, ValueError) as error:  # from the checks of an operation
+    except MisfitError as error:
         raise Declined(str(error)) from error
     for array in [value] if isinstance(value, Buffer) else cast(Iterable[Buffer | None], value):
         require(array is None or 0 not in array.shape, "a tensor is empty")

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.fx import Node
 
+from slidewin._arrays.tensors.internals import has_saved_tensor_hooks
 from slidewin._arrays.tensors.memory import Blueprint, new_tensor
 from slidewin._core.memory import Form, contiguous
 from slidewin._core.window import round_up
@@ -26,7 +27,7 @@ SPENT = "slidewin_spent"
 """In the `meta` of a region's input, if it is saved and nothing else reads it."""
 SPACING = LINE
 _OURS = "slidewin_block"
-"""An attribute of a block's storage. A hook on saved tensors may give back others, which are not ours to write to."""
+"""An attribute of a block's storage. A hook on saved tensors may keep them or give back others, so it rules that out."""
 
 
 def restore_traced_order(node: Node) -> None:
@@ -57,7 +58,8 @@ class ResultAllocator:
         if not self._saved_bytes:
             return [new_tensor(blueprint) for blueprint, _ in self._blueprints]
         block = new_tensor(Blueprint.of(contiguous("uint8", (self._saved_bytes,))))
-        setattr(block.untyped_storage(), _OURS, True)
+        if not has_saved_tensor_hooks():
+            setattr(block.untyped_storage(), _OURS, True)
         return [
             new_tensor(each) if offset is None else _inside(block, each, offset) for each, offset in self._blueprints
         ]

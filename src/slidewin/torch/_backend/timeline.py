@@ -36,6 +36,11 @@ TIMELINE: ContextVar[Timeline | None] = ContextVar("slidewin_timeline", default=
 _WARM_UPS, _LEAST_RUNS, _MOST_RUNS, _SECONDS = 2, 3, 25, 1.0
 
 
+def run_graph(module: GraphModule, arguments: Sequence[object]) -> object:
+    timeline = TIMELINE.get()
+    return module.forward(*arguments) if timeline is None else timeline.run(module, arguments)
+
+
 class _PyTorchStep(NamedTuple):
     """A step that is left to PyTorch."""
 

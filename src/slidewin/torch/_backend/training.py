@@ -9,18 +9,21 @@ from __future__ import annotations
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import cast
 
 from functorch.compile import default_partition
 from torch.fx import Graph, GraphModule, Node
+from torch.utils.checkpoint import CheckpointPolicy
 
 from slidewin.torch._backend import functions
 from slidewin.torch._backend.joint import call_before, dense_like, has_kernels, simplify
+from slidewin.torch._backend.pointwise_rules import COMPARISONS
 from slidewin.torch._backend.rules import (
     LAYERS,
     POINTWISE,
     VIEWS,
+    aten,
     hint,
     is_number,
     reason_to_decline,
@@ -31,6 +34,7 @@ from slidewin.torch._backend.saved import ANY_ORDER, SAVED
 
 _PASS = "partitioner_tag"
 """In a node's `meta`, AOTAutograd's word for the pass to which it belongs."""
+_EXTREMES = aten.amax.default, aten.amin.default
 
 
 def forward_and_backward(
@@ -38,7 +42,7 @@ def forward_and_backward(
 ) -> tuple[GraphModule, GraphModule]:
     simplify(joint.graph, num_fwd_outputs)
     _copy_small_parts(joint.graph)
-    _compute_again(joint.graph)
+    _compute_again(joint.graph, num_fwd_outputs)
     forward, backward = default_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
     _mark_saved(forward.graph, backward.graph, num_fwd_outputs)
     return forward, backward
@@ -49,7 +53,25 @@ def _is_view(node: Node) -> bool:
 
 
 def _base(node: Node) -> Node:
-    return _base(cast(Node, node.args[0])) if _is_view(node) else node
+    while _is_view(node):
+        node = cast(Node, node.args[0])
+    return node
+
+
+def _reached(starts: Iterable[Node], following: Callable[[Node], Iterable[Node]]) -> set[Node]:
+    """The starts and all that follows from them. A chain of operators may be longer than Python can recurse."""
+    found, waiting = set(starts), list(starts)
+    while waiting:
+        new = set(following(waiting.pop())) - found
+        found |= new
+        waiting += new
+    return found
+
+
+def _readers(node: Node) -> set[Node]:
+    """The nodes that use it, directly or through views."""
+    views = _reached([node], lambda each: filter(_is_view, each.users))
+    return {user for view in views for user in view.users} - views
 
 
 def _elements(node: Node) -> int:
@@ -84,40 +106,80 @@ def _copy_small_parts(graph: Graph) -> None:
                     user.replace_input_with(part, copy)
 
 
-def _compute_again(graph: Graph) -> None:
+def _compute_again(graph: Graph, forward_outputs: int) -> None:
     """The backward pass gets copies of the views, and of the pointwise operators that need nothing new to be saved."""
     forward, backward = _passes(graph)
+    repeatable = _repeatable(forward, backward, _returned(graph, forward_outputs))
+    order = {node: place for place, node in enumerate(forward)}
+    copies: dict[Node, Node] = {}
+
+    def uncopied_sources(node: Node) -> list[Node]:
+        return [source for source in node.all_input_nodes if source in repeatable and source not in copies]
+
+    for reader in backward:
+        for node in sorted(_reached(uncopied_sources(reader), uncopied_sources), key=order.__getitem__):
+            with graph.inserting_before(reader):
+                copies[node] = graph.node_copy(node, lambda source: copies.get(source, source))
+            copies[node].meta[_PASS] = "is_backward"
+            copies[node].meta.pop("recompute", None)
+        for source in reader.all_input_nodes:
+            if source in copies:
+                reader.replace_input_with(source, copies[source])
+
+
+def _returned(graph: Graph, forward_outputs: int) -> set[Node]:
+    """The nodes whose memory the caller gets."""
+    results = cast(Sequence[Node | None], graph.output_node().args[0])
+    return {_base(node) for node in results[:forward_outputs] if isinstance(node, Node)}
+
+
+def _repeatable(forward: Sequence[Node], backward: Sequence[Node], returned: set[Node]) -> set[Node]:
+    """The nodes that the backward pass may compute again. It saves whatever it compares, even in a checkpoint."""
+    compared = _compared(backward)
+    for node in compared:
+        if "recompute" in node.meta:
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     available = {_base(source) for node in backward for source in node.all_input_nodes}
-    repeated: set[Node] = set()
+    changeable = returned - available
+    repeatable: set[Node] = set()
     for node in forward:
         if node.op != "call_function" or _base(node).op != "call_function":
             continue
         if _is_view(node):
-            repeated.add(node)
-        elif node.target in POINTWISE and reason_to_decline(node) is None and _needs_nothing_new(node, available):
-            repeated.add(node)
-            available.add(node)
-    copies: dict[Node, Node] = {}
-
-    def again(node: Node) -> Node:
-        if node in repeated and node not in copies:
-            copies[node] = graph.node_copy(node, again)
-            copies[node].meta[_PASS] = "is_backward"
-            copies[node].meta.pop("recompute", None)
-        return copies.get(node, node)
-
-    for node in backward:
-        with graph.inserting_before(node):
-            for source in node.all_input_nodes:
-                if source in repeated:
-                    node.replace_input_with(source, again(source))
+            repeatable.add(node)
+        elif node.target in POINTWISE and node not in compared and reason_to_decline(node) is None:
+            if _needs_nothing_new(node, available, changeable) and not _has_exacting_reader(node):
+                repeatable.add(node)
+                available.add(node)
+    return repeatable
 
 
-def _needs_nothing_new(node: Node, available: set[Node]) -> bool:
-    """Whether it reads one tensor of its own size, which is available, and no input, which a caller may change."""
+def _compared(backward: Sequence[Node]) -> set[Node]:
+    """The values of the forward pass that reach a comparison of two tensors, as in the gradient of `amax`.
+
+    Computed again, such a value might round otherwise, and no longer equal the extreme that was found in it.
+    """
+    later = set(backward)
+    comparisons = [node for node in backward if node.target in COMPARISONS and len(node.all_input_nodes) > 1]
+    reached = _reached(comparisons, lambda node: node.all_input_nodes if node in later else ())
+    return {_base(node) for node in reached} - later
+
+
+def _has_exacting_reader(node: Node) -> bool:
+    """Whether a gradient may count on its very bits, as those of `logsumexp` and of `exp(x - x.amax())` do."""
+    readers = [each for each in _readers(node) if each.op != "output" and each.meta.get(_PASS) == "is_forward"]
+    return any([each.target in _EXTREMES or reason_to_decline(each) is not None for each in readers])
+
+
+def _needs_nothing_new(node: Node, available: set[Node], changeable: set[Node]) -> bool:
+    """Whether it reads one tensor of its own size, which is available, and nothing that a caller may change.
+
+    That is an input, or a result that the backward pass has no other need of.
+    """
     sources = [source for source in node.all_input_nodes if not is_number(source)]
     large = {_base(source) for source in sources if _elements(source) == _elements(node)}
-    return len(large) == 1 and large <= available and all([_base(source).op == "call_function" for source in sources])
+    is_ours = [base.op == "call_function" and base not in changeable for base in map(_base, sources)]
+    return len(large) == 1 and large <= available and all(is_ours)
 
 
 def _mark_saved(forward: Graph, backward: Graph, forward_outputs: int) -> None:
@@ -138,9 +200,6 @@ def _mark_saved(forward: Graph, backward: Graph, forward_outputs: int) -> None:
 
 
 def _is_read_only_by_rules(node: Node) -> bool:
-    for user in node.users:
-        if user.target is not operator.getitem and reason_to_decline(user) is not None:
-            return False
-        if _is_view(user) and not _is_read_only_by_rules(user):
-            return False
-    return True
+    views = _reached([node], lambda each: filter(_is_view, each.users))
+    users = [user for view in views for user in view.users if user.target is not operator.getitem]
+    return all([reason_to_decline(user) is None for user in users])

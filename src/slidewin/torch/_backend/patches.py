@@ -1,0 +1,52 @@
+"""Two changes to PyTorch's compiler, made when the back end is loaded. Neither changes any other back end's results."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import SymInt, Tensor
+from torch._dynamo.backends import registry
+from torch._prims_common import suggest_memory_format
+from torch._subclasses import FakeTensor
+
+from slidewin.torch._backend.rules import hint
+
+_NAME = "slidewin"
+
+
+class _Backends(dict[str, Callable[..., object]]):
+    """PyTorch's table of loaded back ends, in which ours may be entered any number of times.
+
+    PyTorch looks a name up, loads its entry point and enters it, all without a lock, and refuses a name that is there.
+    So of several threads that begin with `torch.compile`, all but one would fail.
+    """
+
+    def __contains__(self, name: object) -> bool:
+        return name != _NAME and super().__contains__(name)
+
+
+_select_convolution = torch._C._select_conv_backend
+
+
+def _select_convolution_without_guards(x: Tensor, weight: Tensor, *args: object, **kwargs: object) -> object:
+    """Chooses among PyTorch's convolutions at the traced sizes, where the choice has no effect on the graph.
+
+    Tracing asks which one would run, to learn the result's format. At batch 1 that depends on the input's size, so each
+    layer would leave a guard with a threshold of its own, and a stream of sizes would be traced again and again. But on
+    the CPU they differ in format only for channels-last volumes.
+    """
+    is_symbolic = isinstance(x, FakeTensor) and isinstance(x.numel(), SymInt)
+    if is_symbolic and x.is_cpu and x.layout == torch.strided and not any(map(_is_channels_last_volume, (x, weight))):
+        shape = *x.shape[:2], *map(hint, x.shape[2:])
+        x = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=suggest_memory_format(x))
+    return _select_convolution(x, weight, *args, **kwargs)  # type: ignore[arg-type]
+
+
+def _is_channels_last_volume(tensor: Tensor) -> bool:
+    return tensor.ndim == 5 and suggest_memory_format(tensor) == torch.channels_last_3d
+
+
+def patch_pytorch() -> None:
+    registry._COMPILER_FNS = _Backends(registry._COMPILER_FNS)
+    torch._C._select_conv_backend = _select_convolution_without_guards  # type: ignore[assignment]

@@ -1,0 +1,101 @@
+"""Notices when the tensors of a frozen model change.
+
+PyTorch counts most writes in a tensor's version, and an assignment to `.data` shows in its address. Two kinds of write
+show in neither, and have checks of their own: a batch norm's to its running statistics, and a fused optimizer's.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import operator
+import weakref
+from collections.abc import Sequence
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+
+from slidewin._arrays.tensors.kinds import check_storage, describe, span_of
+from slidewin._core.locks import fork_safe_lock
+
+_version = operator.attrgetter("_version")
+_watches: weakref.WeakSet[Watch] = weakref.WeakSet()
+_lock = fork_safe_lock()
+
+
+def can_be_watched(tensor: object) -> bool:
+    """Only a plain tensor on the CPU can. One that was made in inference mode does not count its changes."""
+    if not (isinstance(tensor, Tensor) and tensor.is_cpu) or tensor.is_nested:
+        return False
+    check_storage(tensor)
+    return describe([tensor]) is not None and not tensor.is_inference()
+
+
+class Watch:
+    """The state of some tensors at one moment. It keeps their memory alive, so that no other takes their addresses."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._identities = list(map(id, tensors))
+        self._suspects: set[int] = set()
+        """The identities of those that an optimizer has had a step with, or that have died."""
+        with _lock:
+            _listen_to_optimizers()
+            _watches.add(self)
+        # A tensor must be free to die, and to take its frozen model along. Another may then get its identity.
+        self._references = [weakref.ref(each, partial(_add, self._suspects, id(each))) for each in tensors]
+        self._storages = [each.untyped_storage() for each in tensors]
+        self._versions = list(map(_version, tensors))
+        self._addresses = list(map(Tensor.data_ptr, tensors))
+        self._vectors = [number for number, each in enumerate(tensors) if each.ndim == 1 and not each.requires_grad]
+        """The numbers of those that may be running statistics, whose bytes are compared."""
+        self._memories = [_memory_of(tensors[number]) for number in self._vectors]
+        self._copies = list(map(bytearray, self._memories))
+
+    def is_current(self, tensors: Sequence[Tensor]) -> bool:
+        """Every call asks this, so it has no loop in Python. It says whether `changed` would find nothing."""
+        return (
+            not self._suspects
+            and list(map(id, tensors)) == self._identities
+            and list(map(Tensor.data_ptr, tensors)) == self._addresses
+            and list(map(_version, tensors)) == self._versions
+            and self._copies == self._memories
+        )
+
+    def changed(self, tensors: Sequence[Tensor]) -> set[int]:
+        """The numbers of the tensors that have been written to or replaced."""
+        found = {
+            number
+            for number, tensor in enumerate(tensors)
+            if id(tensor) in self._suspects
+            or (id(tensor), tensor.data_ptr()) != (self._identities[number], self._addresses[number])
+            or _version(tensor) != self._versions[number]
+        }
+        vectors = zip(self._vectors, self._copies, self._memories, strict=True)
+        return found | {number for number, copy, memory in vectors if number not in found and copy != memory}
+
+    def notice_step(self, identities: set[int]) -> None:
+        self._suspects.update(identities.intersection(self._identities))
+
+
+def _add(suspects: set[int], identity: int, _: object) -> None:
+    suspects.add(identity)
+
+
+def _memory_of(tensor: Tensor) -> memoryview:
+    """It may be read only while the tensor has the same address."""
+    return memoryview((ctypes.c_char * span_of(tensor)).from_address(tensor.data_ptr()))
+
+
+@cache
+def _listen_to_optimizers() -> None:
+    register_optimizer_step_post_hook(_after_step)
+
+
+def _after_step(optimizer: Optimizer, *_: object) -> None:
+    if torch.compiler.is_compiling():  # a compiled step counts its writes
+        return
+    trained = {id(each) for group in optimizer.param_groups for each in group["params"] if each.requires_grad}
+    with _lock:
+        for watch in _watches:
+            watch.notice_step(trained)

@@ -1,0 +1,133 @@
+"""A frozen model follows its weights."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from slidewin._network.residents import Residents
+
+
+def network():
+    layers = nn.Conv2d(3, 24, 3), nn.BatchNorm2d(24), nn.ReLU(), nn.Conv2d(24, 24, 3, groups=24), nn.Conv2d(24, 5, 1)
+    return nn.Sequential(*layers).eval()
+
+
+def image():
+    return torch.randn(2, 3, 9, 8)
+
+
+def optimizer_step(**options):
+    def step(model):
+        model(image()).square().mean().backward()
+        torch.optim.Adam(model.parameters(), 0.1, **options).step()
+
+    return step
+
+
+def move_statistics(model):
+    with torch.no_grad():
+        model.train()(image() * 3 + 1)
+    model.eval()
+
+
+def compiled_training_pass(model):
+    torch.compile(model.train(), backend="slidewin")(image() * 3 + 1).sum().backward()
+    model.eval()
+
+
+def assign_data(model):
+    model[0].weight.data = torch.randn(24, 3, 3, 3)
+
+
+def replace_a_parameter(model):
+    model[3].weight = nn.Parameter(torch.randn(24, 1, 3, 3))
+
+
+CHANGES = {
+    "load_state_dict": lambda model: model.load_state_dict(network().state_dict()),
+    "one element": lambda model: model[4].weight.detach()[4, 23].fill_(9),
+    "in inference mode": torch.inference_mode()(lambda model: model[0].bias.add_(1)),
+    "optimizer": optimizer_step(),
+    "fused optimizer": optimizer_step(fused=True),
+    "statistics": move_statistics,
+    "compiled training": compiled_training_pass,
+    "assignment to data": assign_data,
+    "replacement": replace_a_parameter,
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_change_is_seen_and_frozen_in_its_turn(change, backend):
+    model = network()
+    compiled = backend.check(model, image(), freeze=True)
+    first = backend.networks[0]
+    change(model)
+    backend.networks.clear()
+    for _ in range(2):
+        backend.compare(compiled, model, image())
+    assert [len(each.steps) for each in backend.networks] == [len(first.steps)]
+
+
+def test_weights_that_keep_changing_are_not_frozen_each_time(backend):
+    model = network()
+    compiled = backend.check(model, image(), freeze=True)
+    for _ in range(6):
+        optimizer_step(fused=True)(model)
+        move_statistics(model)
+        backend.compare(compiled, model, image())
+    assert len(backend.networks) == 3
+
+
+def test_the_step_of_another_models_optimizer_changes_nothing(backend):
+    model = network()
+    compiled = backend.check(model, image(), freeze=True)
+    optimizer_step(fused=True)(network())
+    backend.compare(compiled, model, image())
+    assert len(backend.networks) == 1
+
+
+def test_a_parameter_as_the_input(backend):
+    model, x = network(), nn.Parameter(image())
+    compiled = backend.compile(model, freeze=True)
+    with torch.no_grad():
+        for _ in range(4):
+            backend.assert_same(compiled(x), model(x))
+            x.copy_(image())
+    backend.assert_kernels_ran()
+
+
+def test_statistics_that_are_read_by_other_operators_than_a_norm(backend):
+    model = network()
+
+    def by_hand(x):
+        return functional.relu(model[0](x) - model[1].running_mean[:, None, None])
+
+    compiled = backend.check(by_hand, image(), freeze=True)
+    move_statistics(model)
+    backend.compare(compiled, by_hand, image())
+
+
+def test_old_packed_weights_go_at_once(backend):
+    model = network()
+    compiled = backend.check(model, image(), freeze=True)
+    gc.collect()
+    residents = [weakref.ref(each) for each in gc.get_objects() if type(each) is Residents]
+    gc.disable()
+    try:
+        model.load_state_dict(network().state_dict())
+        backend.compare(compiled, model, image())
+        assert [each() for each in residents].count(None) == 1
+    finally:
+        gc.enable()
+
+
+def test_a_weight_that_loses_its_memory_later_is_an_error(backend):
+    model = network()
+    compiled = backend.check(model, image(), freeze=True)
+    model[1].running_mean.untyped_storage().resize_(0)
+    with torch.no_grad(), pytest.raises(RuntimeError, match="its storage holds only 0"):
+        compiled(image())

@@ -27,7 +27,7 @@ LARGE = 2 << 20
 
 def in_order(tensor, order):
     """A copy whose axes lie in this order in memory."""
-    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype).copy_(tensor)
+    return torch.empty_permuted(tensor.shape, tuple(order), dtype=tensor.dtype).copy_(tensor)
 
 
 class RandomModel(nn.Module):
@@ -204,7 +204,7 @@ class RandomModel(nn.Module):
             f"(({name}.double() + 1e6) - 1e6).to({self.dtype})",
             f"({name}.to({other}).tanh() * {name}).to({self.dtype})",
             f"({name}.to({other}) * np.float64(0.3)).to({self.dtype})",
-            f"{name} * x.to({self.rng.choice([torch.float16, torch.bfloat16])}).detach().amax()",
+            f"{name} * x.to({self.rng.choice([torch.float16, torch.bfloat16])}).flatten().amax().detach()",
         ]
         self.let(self.rng.choice(turns))
 
@@ -224,7 +224,7 @@ class RandomModel(nn.Module):
             f"torch.native_layer_norm({name}, {list(shape[2:])}, None, None, 0.01)",
         ])  # fmt: skip
         self.say(f"y, *statistics = {norm}")
-        self.say(f"statistic = (statistics[{self.rng.randrange(2)}].detach() + 1).mean()")
+        self.say(f"statistic = (statistics[{self.rng.randrange(2)}].detach() + 1).flatten().mean()")
         self.let(f"{self.let('y.relu()')} + statistic")
 
     def one_channel(self, name, shape):

@@ -69,7 +69,7 @@ class StorageBlock(reuse.Block):
         return storage is not None and storage.nbytes() == self.size and storage.resizable() and not storage.is_shared()
 
     def lend(self, blueprint: Blueprint) -> Tensor | None:
-        if not (self._is_last_holder() and self.is_intact()):
+        if not (self._is_last_holder() and self.is_intact()) or self._storage is None:
             return None
         shape, strides, dtype, _ = blueprint
         # A lazy clone shares the memory until it is written to. It then takes that over, if its original has gone.

@@ -142,8 +142,8 @@ def compile_object(source: Source, arguments: Arguments | None, dump: Path | Non
 def _own_context() -> Iterator[object]:
     """LLVM's global context would keep about a megabyte of each module's constants and metadata for ever.
 
-    Disposing of a context frees its modules. After an exception, such as Ctrl-C, the traceback may still hold one, which
-    would be freed a second time. So the context is disposed of only on success, and never by its finaliser.
+    Disposing of a context frees its modules. After an exception, such as Ctrl-C, the traceback may still hold one,
+    which would be freed a second time. So the context is disposed of only on success, and never by its finaliser.
     """
     context = binding().create_context()
     context._owned = True

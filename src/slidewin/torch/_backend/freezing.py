@@ -1,8 +1,8 @@
 """With `freeze`, whatever depends only on a model's parameters and buffers is computed once for each model.
 
 They arrive as arguments, and two models of one class share a graph. So each call tells its model by the identity of the
-weights: the parameters, and batch norm's statistics. A model whose weights have changed is frozen again. Any other buffer
-that changes is state rather than a weight, and is an argument from then on. So is a weight that keeps changing.
+weights: the parameters, and batch norm's statistics. A model whose weights have changed is frozen again. Any other
+buffer that changes is state rather than a weight, and is an argument from then on. So is a weight that keeps changing.
 """
 
 from __future__ import annotations

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import torch
 from torch import SymInt, Tensor
 from torch._dynamo.backends import registry
@@ -15,7 +13,7 @@ from slidewin.torch._backend.rules import hint
 _NAME = "slidewin"
 
 
-class _Backends(dict[str, Callable[..., object]]):
+class _Backends(dict[str, registry.CompilerFn]):
     """PyTorch's table of loaded back ends, in which ours may be entered any number of times.
 
     PyTorch looks a name up, loads its entry point and enters it, all without a lock, and refuses a name that is there.

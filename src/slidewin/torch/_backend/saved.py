@@ -27,7 +27,7 @@ SPENT = "slidewin_spent"
 """In the `meta` of a region's input, if it is saved and nothing else reads it."""
 SPACING = LINE
 _OURS = "slidewin_block"
-"""An attribute of a block's storage. A hook on saved tensors may keep them or give back others, so it rules that out."""
+"""An attribute of a block's storage, if it may be overwritten. It may not if a hook has seen what is saved."""
 
 
 def restore_traced_order(node: Node) -> None:

@@ -136,6 +136,7 @@ def _returned(graph: Graph, forward_outputs: int) -> set[Node]:
 def _repeatable(forward: Sequence[Node], backward: Sequence[Node], returned: set[Node]) -> set[Node]:
     """The nodes that the backward pass may compute again. It saves whatever it compares, even in a checkpoint."""
     compared = _compared(backward)
+    exact = compared | {node for node in forward if node.target in POINTWISE and _has_exacting_reader(node)}
     for node in compared:
         if "recompute" in node.meta:
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
@@ -147,11 +148,14 @@ def _repeatable(forward: Sequence[Node], backward: Sequence[Node], returned: set
             continue
         if _is_view(node):
             repeatable.add(node)
-        elif node.target in POINTWISE and node not in compared and reason_to_decline(node) is None:
-            if _needs_nothing_new(node, available, changeable) and not _has_exacting_reader(node):
-                repeatable.add(node)
-                available.add(node)
+        elif _is_cheap(node) and node not in exact and _needs_nothing_new(node, available, changeable):
+            repeatable.add(node)
+            available.add(node)
     return repeatable
+
+
+def _is_cheap(node: Node) -> bool:
+    return node.target in POINTWISE and reason_to_decline(node) is None
 
 
 def _compared(backward: Sequence[Node]) -> set[Node]:

@@ -14,10 +14,10 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from slidewin._arrays import ndarrays
 from slidewin._core.borders import Mode
 from slidewin._core.dtypes import DTYPES, DType
-from slidewin._core.memory import axis_order
 from slidewin._core.window import Axis, Shape, Window
 from slidewin._ops.arguments import MAX_WINDOW
 from slidewin._ops.filter import Filter, Kind, Pass
+from slidewin.ndimage._masks import unmasked
 
 if TYPE_CHECKING:
     import dask.array
@@ -57,7 +57,10 @@ class Call:
     def __init__(self, input: ArrayLike, output: Output, cval: float) -> None:
         dask_array = sys.modules.get("dask.array")
         self._is_lazy = dask_array is not None and isinstance(input, dask_array.Array)
-        self._x = cast(Array, input) if self._is_lazy else ndarrays.as_array("input", np.asarray(input))
+        if self._is_lazy:
+            self._x = _checked_lazy(cast("dask.array.Array", input))
+        else:
+            self._x = ndarrays.as_array("input", unmasked("input", input))
         self.shape: Shape = self._x.shape
         self.dtype = _dtype_name("input", self._x.dtype)
         self._out: Array | None = None
@@ -73,7 +76,7 @@ class Call:
             return dtype
         if self._is_lazy:
             raise TypeError("the result for a Dask array is lazy, so output can only be a dtype")
-        self._out = np.asarray(output)
+        self._out = unmasked("output", output)
         if self._out.shape != self.shape:
             raise RuntimeError(f"output shape not correct: {self._out.shape}, for an input of shape {self.shape}")
         return self._out.dtype
@@ -109,7 +112,7 @@ class Call:
 
     def zeros(self) -> Array:
         if self._out is None:
-            return np.zeros_like(self._x, self._result_type)
+            return np.zeros_like(self._x, self._result_type, order="C")
         self._out[...] = 0
         return self._out
 
@@ -123,9 +126,9 @@ class Call:
             x, windows, passes = x[None], [AxisWindow(0, 1, 0, "edge")], [each._replace(dims=(0,)) for each in passes]
         axes = [_axis(x.shape[each.dim], each) for each in windows]
         window = Window(x.shape, tuple([each.dim for each in windows]), tuple(axes))
-        order = tuple(range(x.ndim)) if self._is_lazy else axis_order(x.shape, x.strides)
         modes = tuple([each.mode for each in windows])
-        op = Filter(window, self.dtype, order, self.result, modes, constant, kind, tuple(passes))
+        c_order = tuple(range(x.ndim))
+        op = Filter(window, self.dtype, c_order, self.result, modes, constant, kind, tuple(passes))
         if self._is_lazy:
             y = _lazily(op, cast("dask.array.Array", x))
         elif self._out is None:
@@ -136,11 +139,16 @@ class Call:
         return (y if self.shape else y.reshape(())).astype(self._result_type, copy=False)
 
 
-def _lazily(op: Filter, x: dask.array.Array) -> Array:
+def _checked_lazy(x: dask.array.Array) -> Array:
     from slidewin._arrays.chunked.calls import check_known
-    from slidewin._arrays.chunked.windows import filtered
 
     check_known("input", x)
+    return cast(Array, x)
+
+
+def _lazily(op: Filter, x: dask.array.Array) -> Array:
+    from slidewin._arrays.chunked.windows import filtered
+
     return cast(Array, filtered(op, x) if x.size else x.astype(op.result))
 
 
@@ -163,7 +171,7 @@ def refuse_complex(name: str, dtype: np.dtype[np.generic]) -> None:
 def _constant(cval: float) -> float:
     if type(cval) is float:
         return cval
-    refuse_complex("cval", np.asarray(cval).dtype)
+    refuse_complex("cval", unmasked("cval", cval).dtype)
     if isinstance(cval, (str, bytes)):
         raise TypeError(f"cval must be a real number, not {cval!r}")
     return int(cval) if isinstance(cval, numbers.Integral) else float(cval)

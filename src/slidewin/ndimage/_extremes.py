@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from slidewin._core.dtypes import FLOATS, wrapped
 from slidewin._ops.filter import Pass
 from slidewin.ndimage._call import Array, Axes, Call, Output, PerAxis, box_filter, box_filter1d, mirrored, per_axis
+from slidewin.ndimage._masks import unmasked
 
 
 class _Element(NamedTuple):
@@ -68,7 +69,7 @@ def maximum_filter(
     axes: Axes = None,
 ) -> Array:
     """The largest element of each window, which is a box of `size` or the true taps of a `footprint`."""
-    return _extreme("max", input, output, _with_warning(_Element(size, footprint, None, mode, cval, origin, axes)))
+    return _extreme("max", input, output, _checked(_Element(size, footprint, None, mode, cval, origin, axes)))
 
 
 def minimum_filter(
@@ -83,7 +84,7 @@ def minimum_filter(
     axes: Axes = None,
 ) -> Array:
     """The smallest element of each window, which is a box of `size` or the true taps of a `footprint`."""
-    return _extreme("min", input, output, _with_warning(_Element(size, footprint, None, mode, cval, origin, axes)))
+    return _extreme("min", input, output, _checked(_Element(size, footprint, None, mode, cval, origin, axes)))
 
 
 def grey_erosion(
@@ -99,7 +100,7 @@ def grey_erosion(
     axes: Axes = None,
 ) -> Array:
     """The least, over each window, of its elements less the heights in `structure`."""
-    element = _with_warning(_Element(size, footprint, structure, mode, cval, origin, axes))
+    element = _checked(_Element(size, footprint, structure, mode, cval, origin, axes))
     return _eroded(input, output, element)
 
 
@@ -116,7 +117,7 @@ def grey_dilation(
     axes: Axes = None,
 ) -> Array:
     """The greatest, over each window turned round, of its elements plus the heights in `structure`."""
-    element = _with_warning(_Element(size, footprint, structure, mode, cval, origin, axes))
+    element = _checked(_Element(size, footprint, structure, mode, cval, origin, axes))
     return _dilated(input, output, element)
 
 
@@ -133,7 +134,7 @@ def grey_opening(
     axes: Axes = None,
 ) -> Array:
     """An erosion and then a dilation, which removes bright spots that the window does not fit into."""
-    element = _with_warning(_Element(size, footprint, structure, mode, cval, origin, axes))
+    element = _checked(_Element(size, footprint, structure, mode, cval, origin, axes))
     return _dilated(_eroded(input, None, element), output, element)
 
 
@@ -150,14 +151,16 @@ def grey_closing(
     axes: Axes = None,
 ) -> Array:
     """A dilation and then an erosion, which fills dark spots that the window does not fit into."""
-    element = _with_warning(_Element(size, footprint, structure, mode, cval, origin, axes))
+    element = _checked(_Element(size, footprint, structure, mode, cval, origin, axes))
     return _eroded(_dilated(input, None, element), output, element)
 
 
-def _with_warning(element: _Element) -> _Element:
+def _checked(element: _Element) -> _Element:
     if element.size is not None and element.footprint is not None:
         warnings.warn("ignoring size because footprint is set", UserWarning, stacklevel=3)
-    return element
+    footprint = None if element.footprint is None else unmasked("footprint", element.footprint)
+    structure = None if element.structure is None else unmasked("structure", element.structure)
+    return element._replace(footprint=footprint, structure=structure)
 
 
 def _check_given(element: _Element) -> None:

@@ -25,6 +25,7 @@ from slidewin.ndimage._call import (
     per_axis,
     refuse_complex,
 )
+from slidewin.ndimage._masks import unmasked
 
 _LEAST_SIGMA = 1e-15
 """Up to this, `gaussian_filter` leaves an axis alone."""
@@ -166,7 +167,7 @@ def uniform_filter(
 
 
 def _weights(weights: ArrayLike) -> NDArray[np.float64]:
-    values = np.asarray(weights)
+    values = unmasked("weights", weights)
     refuse_complex("weights", values.dtype)
     return values.astype(np.float64, copy=False)
 

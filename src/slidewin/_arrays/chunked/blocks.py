@@ -173,9 +173,10 @@ def run(
 ) -> list[Array]:
     """The scheduler runs a task on every core, and accounts for memory. So this takes one thread, and keeps none.
 
-    `op` takes the place of the inner operation of any `border`.
+    `op` takes the place of the inner operation of any `border`. The result is laid out as x is, except that a
+    filter's keeps the order that the filter names.
     """
-    ordered: Operation = replace(op, order=axis_order(x.shape, x.strides))
+    ordered: Operation = op if isinstance(op, Filter) else replace(op, order=axis_order(x.shape, x.strides))
     if border is not None:
         ordered = replace(border, inner=cast(Pool | Conv, ordered))
     with single_threaded():

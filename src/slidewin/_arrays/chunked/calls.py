@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 import dask.array as da
+import numpy as np
 
 from slidewin._arrays import ndarrays
 from slidewin._arrays.chunked import norms, shuffles, windows
@@ -49,6 +50,11 @@ def call(
 
 
 def check_known(name: str, array: da.Array) -> None:
+    if isinstance(array._meta, np.ma.MaskedArray):
+        raise TypeError(
+            f"{name} is a masked array of shape {array.shape}, whose mask would be lost; "
+            f"pass dask.array.ma.filled({name}, ...)"
+        )
     ndarrays.as_array(name, array._meta)
     if any(math.isnan(size) for size in array.shape):
         raise ValueError(f"{name} has unknown chunk sizes, in shape {array.shape}; call {name}.compute_chunk_sizes()")

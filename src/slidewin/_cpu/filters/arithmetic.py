@@ -1,4 +1,8 @@
-"""The types in which a launch computes: the narrowest that give SciPy's integers exactly, and floats to rounding."""
+"""The types in which a launch computes.
+
+SciPy sums in float64, and converts each pass to the result's type. A filter here does the same, and takes a narrower
+type only where that provably gives the same result.
+"""
 
 from __future__ import annotations
 
@@ -12,11 +16,13 @@ from numpy.typing import NDArray
 
 from slidewin._core.dtypes import FLOATS, ITEMSIZE, DType, integer_range
 from slidewin._core.window import Integers
+from slidewin._cpu.filters.means import NarrowMean
+from slidewin._cpu.jit.values import BITS
 from slidewin._cpu.reducers.base import Reducer
 from slidewin._cpu.reducers.choice import reducer_for
 from slidewin._cpu.reducers.extremes import BitwiseExtreme, Extreme
 from slidewin._cpu.reducers.partial import PartialReducer, between_launches
-from slidewin._cpu.reducers.sums import Count, Mean, Sum, truncated_mean
+from slidewin._cpu.reducers.sums import Count, Mean, Sum, digits_of_sum, truncated_mean
 from slidewin._ops.filter import Filter, Pass, number_in
 from slidewin._ops.pool import Pool
 
@@ -25,11 +31,13 @@ Method = Literal["combine", "fused", "unfused", "checked", "heights"]
 multiply-adds in float32 and again in SciPy's way wherever that could truncate to another integer."""
 Floats = NDArray[np.float64]
 
-_FLOAT32_EPSILON = 2.0**-24
+_FLOAT32_DIGITS = 24
+_FLOAT32_EPSILON = 2.0**-_FLOAT32_DIGITS
 _MOST_TOLERANCE = 0.01
 """With more, too many vectors would be computed twice."""
-_FLOAT32_SCALE = 1e20
-"""Weights and constants within this factor of 1 leave float32 room for the data."""
+_FLOAT64_DIGITS = 53
+_CANCELLED = 2.0**-20
+"""Where weights add up to less than this share of their magnitudes, a flat area leaves little but rounding."""
 
 
 class Arithmetic(NamedTuple):
@@ -70,7 +78,8 @@ def of_filter(op: Filter, passes: Sequence[Pass], source: DType) -> Arithmetic:
     if not passes:  # any reducer that keeps elements as they are
         return Arithmetic(Extreme(source, largest=True), source, op.result, constant, source)
     if op.kind == "weighted":
-        return _weighted(source, op.result, constant, [np.frombuffer(each.values or b"") for each in passes])
+        weighted = _weighted_floats if op.result in FLOATS else _weighted_integers
+        return weighted(source, op.result, constant, passes)
     if op.kind == "mean":
         return _mean(source, op.result, constant, [axis.size for axis in op.window.along(dims).axes])
     return _extreme(source, op.result, constant, op.kind == "max", passes[0])
@@ -111,37 +120,69 @@ def _extreme(source: DType, result: DType, constant: float | None, largest: bool
     return Arithmetic(reducer, source, result, constant, dtype, method=method, chains=is_native and source == result)
 
 
-def _float_type(source: DType, result: DType, constant: float | None) -> DType:
-    is_narrow = result in FLOATS and ITEMSIZE[result] <= 4 and (ITEMSIZE[source] <= 2 or source == "float32")
-    is_huge = constant is not None and _FLOAT32_SCALE < abs(constant) < math.inf
-    return "float32" if is_narrow and not is_huge else "float64"
-
-
 def _mean(source: DType, result: DType, constant: float | None, sizes: Sequence[int]) -> Arithmetic:
+    """The constant border that a later pass finds has been through the earlier ones, so the result must hold it."""
     if result not in FLOATS and source not in FLOATS and holds(source, constant):
-        reducer = truncated_mean(source, max(sizes))
-        return Arithmetic(reducer, source, result, constant, source, rounds_passes=True, chains=source == result)
-    compute = _float_type(source, result, constant)
-    of_floats = Arithmetic(Mean(compute, compute, compute), source, result, constant, chains=result in FLOATS)
-    if result == "float64":  # whose users compare it, bit for bit, with one axis after the other
-        return of_floats._replace(rounds_passes=True)
-    return of_floats._replace(divisor=math.prod(sizes))
+        truncated = truncated_mean(source, max(sizes))
+        return Arithmetic(truncated, source, result, constant, source, rounds_passes=True, chains=source == result)
+    reducer = Mean("float64", "float64", "float64")
+    if result in FLOATS and result != "float64":
+        is_exact = (
+            len(sizes) == 1 and _is_short(source, constant) and digits_of_sum(source, sizes[0]) <= _FLOAT32_DIGITS
+        )
+        reducer = Mean("float32", "float32", "float32") if is_exact else NarrowMean("float64", "float64", "float64")
+    chains = result in FLOATS and holds(result, constant)
+    return Arithmetic(reducer, source, result, constant, rounds_passes=True, chains=chains)
 
 
-def _weighted(source: DType, result: DType, constant: float | None, weights: Sequence[Floats]) -> Arithmetic:
+def _is_short(source: DType, constant: float | None) -> bool:
+    """Whether every element, the border's included, is an integer of at most 16 bits."""
+    return source not in FLOATS and ITEMSIZE[source] <= 2 and holds(source, constant)
+
+
+def _weights_of(each: Pass) -> Floats:
+    return np.frombuffer(each.values or b"")
+
+
+def _weighted_floats(source: DType, result: DType, constant: float | None, passes: Sequence[Pass]) -> Arithmetic:
     """A pass would change any constant but 0, which the next one must find as it was."""
+    first, *later = passes
+    compute: DType = "float64"
+    method: Method = "fused"
+    if not later and _is_short(source, constant) and tolerance(source, _weights_of(first)) == 0:
+        compute = "float32"
+    elif _fusing_shows(first, source) or any([_fusing_shows(each, result) for each in later]):
+        method = "unfused"
+    reducer = Sum(compute, compute)
+    return Arithmetic(reducer, source, result, constant, method=method, rounds_passes=True, chains=not constant)
+
+
+def _fusing_shows(each: Pass, source: DType) -> bool:
+    """Whether multiply-adds could leave a residue on a flat area, where SciPy's rounded products cancel to 0.
+
+    They leave none if the products are exact, or if the taps are subtracted in pairs before they are weighed.
+    """
+    weights = _weights_of(each)
+    with np.errstate(over="ignore", invalid="ignore"):
+        cancels = abs(weights.sum()) < _CANCELLED * np.abs(weights).sum()
+    if not cancels:
+        return False
+    mantissas, _ = np.frexp(weights)
+    spare_digits = max(1, _FLOAT64_DIGITS - BITS[source])
+    are_products_exact = not (np.ldexp(mantissas, spare_digits) % 1).any()
+    is_odd_line = each.footprint is None and len(weights) % 2 == 1 and np.array_equal(weights, -weights[::-1])
+    return not (are_products_exact or is_odd_line)
+
+
+def _weighted_integers(source: DType, result: DType, constant: float | None, passes: Sequence[Pass]) -> Arithmetic:
+    weights = list(map(_weights_of, passes))
     scales = [float(np.abs(each).max(initial=0)) for each in weights]
-    if result in FLOATS:
-        is_moderate = all([scale == 0 or 1 / _FLOAT32_SCALE < scale < _FLOAT32_SCALE for scale in scales])
-        compute = _float_type(source, result, constant) if is_moderate else "float64"
-        return Arithmetic(Sum(compute, compute), source, result, constant, method="fused", chains=not constant)
     is_whole = all([scale < 2**63 for scale in scales]) and not any([(each % 1).any() for each in weights])
-    is_short = source not in FLOATS and ITEMSIZE[source] <= 2
     method: Method = "unfused"
-    compute = "float64"
+    compute: DType = "float64"
     if source in ("int64", "uint64") and is_whole and holds(source, constant):
         compute = source
-    elif is_short and holds(source, constant) and max([tolerance(source, each) for each in weights]) <= _MOST_TOLERANCE:
+    elif _is_short(source, constant) and max([tolerance(source, each) for each in weights]) <= _MOST_TOLERANCE:
         compute, method = "float32", "checked"
     chains = source == result and not constant
     constant_type: DType = compute if compute == source else "float64"

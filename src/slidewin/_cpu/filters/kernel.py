@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from slidewin._core.dtypes import FLOATS, DType
 from slidewin._cpu.filters.geometry import COUNTS, DESTINATION, SOURCE
-from slidewin._cpu.filters.scans import run_scan
+from slidewin._cpu.filters.scans import Finish, run_scan
 from slidewin._cpu.filters.schedule import Arguments, Counted, FilterSchedule, StepRow
 from slidewin._cpu.filters.staging import Stager
 from slidewin._cpu.filters.taps import StepTaps
@@ -32,8 +32,10 @@ def filter_tiles(k: Builder, frame: Frame, schedule: FilterSchedule, args: Argum
                 _run_step(k, schedule, args, scratch, step, loops)
             elif schedule.method == "combine":
                 with k.either(step.scan > 0) as (scans, joins):
-                    with scans, k.nest([scratch + step.destination], *loops[:-1]) as (_, (place,)):
-                        run_scan(k, schedule, step, place, loops[-1])
+                    with scans:
+                        finish = _finisher(k, schedule, args, step)
+                        with k.nest([scratch + step.destination], *loops[:-1]) as (_, (place,)):
+                            run_scan(k, schedule, step, place, loops[-1], finish)
                     with joins:
                         _run_step(k, schedule, args, scratch, step, loops)
         last, _ = _read_step(args.steps + (args.step_count - 1) * row_bytes, 0)
@@ -52,21 +54,29 @@ def _divisor_of(schedule: FilterSchedule, step: StepRow[Value]) -> Divisor:
     return Divisor(step.divisor.to(dtype), reciprocal, schedule.needs_no_correction)
 
 
-def _run_step(
-    k: Builder, schedule: FilterSchedule, args: Arguments, scratch: Pointer, step: StepRow[Value], loops: list[Level]
-) -> None:
-    taps, reducer, divisor = StepTaps(k, schedule, args, step), schedule.reducer, _divisor_of(schedule, step)
+def _finisher(k: Builder, schedule: FilterSchedule, args: Arguments, step: StepRow[Value]) -> Finish:
+    """A step that ends a pass may have to divide its totals, and round them to the result's type."""
+    reducer, divisor = schedule.reducer, _divisor_of(schedule, step)
 
     def rounded(total: Value) -> Value:
         return widen(cast(reducer.finalize(total, divisor, args.numbers[0]), schedule.result), reducer.compute)
 
+    def finish(total: Value) -> Value:
+        if not schedule.rounds_passes:
+            return total
+        if schedule.is_weighted:  # each step is a whole pass
+            return rounded(total)
+        return k.branch(step.divisor > 0, lambda: [rounded(total)], lambda: [total])[0]
+
+    return finish
+
+
+def _run_step(
+    k: Builder, schedule: FilterSchedule, args: Arguments, scratch: Pointer, step: StepRow[Value], loops: list[Level]
+) -> None:
+    taps, finish = StepTaps(k, schedule, args, step), _finisher(k, schedule, args, step)
     with k.nest([scratch], *loops) as (_, (place,)):
-        total = taps.total(place)
-        if schedule.rounds_passes and schedule.method == "combine":
-            (total,) = k.branch(step.divisor > 0, lambda: [rounded(total)], lambda: [total])
-        elif schedule.rounds_passes:
-            total = rounded(total)
-        k.store(place + step.destination, total)
+        k.store(place + step.destination, finish(taps.total(place)))
 
 
 def _write_tile(

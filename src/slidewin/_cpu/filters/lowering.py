@@ -20,6 +20,7 @@ from slidewin._cpu.filters.arithmetic import Arithmetic
 from slidewin._cpu.filters.geometry import DESTINATION, Geometry, geometry_of
 from slidewin._cpu.filters.planner import FilterPlan
 from slidewin._cpu.filters.schedule import Completion, Counted
+from slidewin._cpu.jit.frame import LINE
 from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.target import Target
 from slidewin._cpu.kernels.copy import lower_copy
@@ -86,12 +87,12 @@ def lower_pool_as_filter(
 
 
 def _lower(program: Program[KernelPlan], target: Target, work: _Work, x: Buffer, y: Buffer) -> None:
-    """Large temporaries hold one band of the outermost dimension at a time."""
+    """Large temporaries hold one band of the result at a time."""
     launches = _Launches(target, work, x, y)
     if launches.temporary_bytes <= _BAND_BYTES:
         launches.append_to(program)
         return
-    dim = next(dim for dim in axis_order(x.shape, x.strides) if y.shape[dim] > 1)
+    dim = _band_dim(x, y, launches.temporary_bytes)
     replays, first = Replays(program), 0
     for origin, axis in _bands(work, dim, launches.temporary_bytes):
         source = x.narrowed(dim, origin, axis.length)
@@ -102,6 +103,14 @@ def _lower(program: Program[KernelPlan], target: Target, work: _Work, x: Buffer,
             band = replace(work, window=Window(source.shape, work.window.dims, tuple(axes)), counts=tuple(counts))
             with replays.recording(axis, [source, result, *counts]):
                 _Launches(target, band, source, result).append_to(program)
+
+
+def _band_dim(x: Buffer, y: Buffer, temporary_bytes: int) -> int:
+    """Bands cut the outermost dimension of x, or the next if a band would hold only parts of y's cache lines."""
+    outermost, *others = [dim for dim in axis_order(x.shape, x.strides) if y.shape[dim] > 1]
+    stride = abs(y.strides[outermost])
+    run_bytes = max(1, y.shape[outermost] * _BAND_BYTES // temporary_bytes) * stride
+    return others[0] if others and run_bytes < LINE else outermost
 
 
 def _bands(work: _Work, dim: int, temporary_bytes: int) -> list[Segment]:

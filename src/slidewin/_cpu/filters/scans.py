@@ -10,19 +10,27 @@ from slidewin._cpu.jit.builder import Builder, Level
 from slidewin._cpu.jit.values import Operand, Pointer, Value, is_float
 from slidewin._cpu.reducers.base import Reducer
 
+Finish = Callable[[Value], Value]
+"""A function from the totals of whole windows to what a step stores for them."""
 
-def run_scan(k: Builder, schedule: FilterSchedule, step: StepRow[Value], start: Pointer, line: Level) -> None:
+
+def run_scan(
+    k: Builder, schedule: FilterSchedule, step: StepRow[Value], start: Pointer, line: Level, finish: Finish
+) -> None:
+    """Only a scan across rows can end a pass, so only that one calls `finish`."""
     with k.either(step.scans_row > 0) as (along_row, across_rows):
         with along_row:
             if schedule.prefix_channels:
                 _prefix_sums(k, schedule.prefix_channels, schedule.scan_lanes, start, line[0])
             else:
-                _van_herk(k, schedule.reducer, schedule.scan_lanes, start, line, step.scan)
+                _van_herk(k, schedule.reducer, schedule.scan_lanes, start, line, step.scan, lambda total: total)
         with across_rows:
-            _van_herk(k, schedule.reducer, schedule.lanes, start, line, step.scan)
+            _van_herk(k, schedule.reducer, schedule.lanes, start, line, step.scan, finish)
 
 
-def _van_herk(k: Builder, reducer: Reducer, lanes: int, start: Pointer, line: Level, size: Value) -> None:
+def _van_herk(
+    k: Builder, reducer: Reducer, lanes: int, start: Pointer, line: Level, size: Value, finish: Finish
+) -> None:
     """A window is the end of one stretch of its size and the start of the next. Nothing is subtracted."""
     outputs, (pitch,) = line
     identity, rounds = k.value(reducer.identity, start.dtype, lanes), is_float(start.dtype) and not reducer.overlap
@@ -43,11 +51,12 @@ def _van_herk(k: Builder, reducer: Reducer, lanes: int, start: Pointer, line: Le
 
     def complete(entering: Pointer, total: Value) -> None:
         window = entering + back
-        k.store(window, combine(k.load(window, lanes), total))
+        k.store(window, finish(combine(k.load(window, lanes), total)))
 
     back = pitch * (1 - size)
     with k.loop(outputs, (start, pitch * size), step=size) as (first, stretch):
         each_total(size, stretch + pitch * (size - 1), -pitch, k.store)
+        k.store(stretch, finish(k.load(stretch, lanes)))  # the first window is the stretch itself
         each_total(k.minimum(size, outputs - first) - 1, stretch + pitch * size, pitch, complete)
 
 

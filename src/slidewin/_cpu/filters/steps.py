@@ -22,6 +22,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from slidewin._core.dtypes import FLOATS
 from slidewin._core.window import Integers, Shape, ceil_div, counting, integers, with_sizes
 from slidewin._cpu.filters.arithmetic import Arithmetic, Floats, tolerance
 from slidewin._cpu.filters.geometry import Geometry
@@ -132,8 +133,11 @@ def steps_for(
             plan.weighted_line(each.dims[0], np.frombuffer(each.values))
         else:
             plan.box(each.dims[0], shape[0])
-    if not plan.steps or plan.steps[-1].scan:
+    if not plan.steps:
         plan.copy(divisor=1)
+    elif (last := plan.steps[-1]).scan:  # a copy writes the result, and so takes over the division
+        plan.steps[-1] = last._replace(divisor=0)
+        plan.copy(last.divisor)
     if not arithmetic.rounds_passes:
         plan.steps[-1] = plan.steps[-1]._replace(divisor=arithmetic.divisor)
     return plan.steps
@@ -166,8 +170,6 @@ class _Steps:
         else:
             self._grow(along, _growths_along_row(size, may_overlap, self._shortcuts.scan_lanes))
         if self._arithmetic.rounds_passes:
-            if self.steps[-1].scan:
-                self.copy(divisor=size)
             self.steps[-1] = self.steps[-1]._replace(divisor=size)
 
     def _by_prefix_sums(self, size: int) -> None:
@@ -196,7 +198,7 @@ class _Steps:
         """The order of the sum is SciPy's, which decides how it truncates: symmetric taps pair up, from the outside."""
         along, size, half = self._numbers.get(dim, self._row), len(weights), len(weights) // 2
         left, right = weights[:half], weights[::-1][:half]
-        slack = _SYMMETRY_SLACK if self._arithmetic.rounds_passes else 0
+        slack = 0 if self._arithmetic.result in FLOATS else _SYMMETRY_SLACK
         with np.errstate(invalid="ignore", over="ignore"):
             is_even = size % 2 == 1 and bool((abs(left - right) <= slack).all())
             is_odd = size % 2 == 1 and not is_even and bool((abs(left + right) <= slack).all())

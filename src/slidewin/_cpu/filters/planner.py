@@ -238,6 +238,7 @@ class FilterPlan:
             loops = [(1, 0), *loops[: step.along], *loops[step.along + 1 :], loops[step.along]]
         row = StepRow(
             first_tap=first_tap,
+            twins=step.taps.twins,
             sums=step.taps.sums,
             differences=step.taps.differences,
             singles=step.taps.singles,
@@ -279,6 +280,7 @@ class FilterPlan:
             lanes=self._lanes,
             scan_lanes=self._shortcuts.scan_lanes,
             prefix_channels=self._shortcuts.prefix_channels,
+            twin_lag=self._shortcuts.twin_lag,
             pixel=geometry.pixel(itemsize),
             is_dense=geometry.is_dense(SOURCE, itemsize),
             has_dense_pixels=geometry.channels.strides[SOURCE] == itemsize,

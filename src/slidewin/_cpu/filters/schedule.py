@@ -31,6 +31,8 @@ class FilterSchedule(NamedTuple):
     """Of a scan along a row."""
     prefix_channels: int
     """If not 0, that scan gives prefix sums of pixels of so many channels."""
+    twin_lag: int
+    """If not 0, a step may have twin pairs, which lie so many elements apart."""
     pixel: Pixel | None
     is_dense: bool
     has_dense_pixels: bool
@@ -95,6 +97,7 @@ class StepRow(NamedTuple, Generic[Int]):
     """The start of a step's row in their table. A count and a stride follow for each of rank + 1 loops."""
 
     first_tap: Int
+    twins: Int
     sums: Int
     differences: Int
     singles: Int

@@ -15,6 +15,7 @@ A step reads its taps at offsets that are never negative, so it can overwrite th
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import pairwise
@@ -22,7 +23,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slidewin._core.dtypes import FLOATS
+from slidewin._core.dtypes import FLOATS, ITEMSIZE
 from slidewin._core.window import Integers, Shape, ceil_div, counting, integers, with_sizes
 from slidewin._cpu.filters.arithmetic import Arithmetic, Floats, tolerance
 from slidewin._cpu.filters.geometry import Geometry
@@ -40,18 +41,22 @@ _MOST_DIRECT_TAPS = 8
 _LEAST_RUNNING_SUM = 5
 _LEAST_SCAN_LANES = 8
 _MOST_PREFIX_CHANNELS = 4
+_MOST_TWIN_VECTORS = 3
+"""With a lag of 1 vector, twins take 18 loads for a block in place of 32. With 3, as for RGB, they take 22."""
 _SYMMETRY_SLACK = 2.0**-52
 """By which SciPy lets the weights of a pair differ. Only integer results follow it there."""
 _RADICES = (2, 3, 4, 5, 6)
 
 
 class Taps(NamedTuple):
-    """The first tap, then pairs that are added, pairs that are subtracted, and single taps."""
+    """The first tap, then twin pairs, other pairs that are added, pairs that are subtracted, and single taps."""
 
     buffers: Integers
     offsets: Integers
     """A row for each tap, with an entry for each dimension."""
     values: Floats | None = None
+    twins: int = 0
+    """Twins are two added pairs along a row. The second's taps lie `Shortcuts.twin_lag` inside the first's."""
     sums: int = 0
     differences: int = 0
     subtracts: bool = False
@@ -59,7 +64,7 @@ class Taps(NamedTuple):
 
     @property
     def singles(self) -> int:
-        return len(self.buffers) - 1 - 2 * (self.sums + self.differences) - self.subtracts
+        return len(self.buffers) - 1 - 4 * self.twins - 2 * (self.sums + self.differences) - self.subtracts
 
 
 class Step(NamedTuple):
@@ -99,18 +104,27 @@ def _cycles(taps: int) -> float:
 
 
 class Shortcuts(NamedTuple):
-    """Ways to a flat cost. Only integers may be subtracted."""
+    """Ways to a lower cost. Only integers may be subtracted."""
 
     scan_lanes: int
     prefix_channels: int = 0
     """If not 0, a row's pixels have so many channels, and it can be turned into prefix sums."""
     running_rows: int = 0
     """If not 0, staging carries out the first pass, which has this size."""
+    twin_lag: int = 0
+    """If not 0, taps of a row that lie so many elements apart share most of a block's loads.
+
+    The lag is a whole number both of vectors and of pixels. Weighing such taps together changes the order of the sum,
+    which a result that is narrower than the sum all but never shows.
+    """
 
 
 def shortcuts_for(geometry: Geometry, passes: Sequence[Pass], arithmetic: Arithmetic, lanes: int) -> Shortcuts:
     *outer, rows, _ = geometry.dimensions
     reducer, channels = arithmetic.reducer, geometry.channels.extent
+    if arithmetic.method == "fused" and ITEMSIZE[arithmetic.result] < 8:
+        lag = math.lcm(lanes, channels)
+        return Shortcuts(lanes, twin_lag=lag if lag <= _MOST_TWIN_VECTORS * lanes else 0)
     if arithmetic.method != "combine" or reducer.overlap or is_float(reducer.compute):
         return Shortcuts(max(lanes, _LEAST_SCAN_LANES))
     is_first = passes[0].dims == (rows.dim,) and all([each.axis.size == 1 for each in outer])
@@ -149,7 +163,7 @@ class _Steps:
         self._arithmetic, self._shortcuts = arithmetic, shortcuts
         self._numbers = {each.dim: number for number, each in enumerate(geometry.dimensions)}
         self._halo = tuple([each.axis.size - 1 for each in geometry.dimensions])
-        self._row = len(self._halo) - 1
+        self._row, self._channels = len(self._halo) - 1, geometry.channels.extent
         self._buffer = 0
 
     def copy(self, divisor: int) -> None:
@@ -202,16 +216,19 @@ class _Steps:
         with np.errstate(invalid="ignore", over="ignore"):
             is_even = size % 2 == 1 and bool((abs(left - right) <= slack).all())
             is_odd = size % 2 == 1 and not is_even and bool((abs(left + right) <= slack).all())
-        order = np.roll(counting(size), 1)
+        order, pairs, twins = np.roll(counting(size), 1), counting(half), 0
+        if is_even and along == self._row and self._shortcuts.twin_lag:
+            pairs, twins = _twins_first(half, self._shortcuts.twin_lag // self._channels)
         if is_even or is_odd:
-            order = np.append(half, np.stack([counting(half), size - 1 - counting(half)], axis=1))
+            order = np.append(half, np.stack([pairs, size - 1 - pairs], axis=1))
         offsets = np.zeros((size, len(self._halo)), np.int64)
         offsets[:, along] = order
         taps = Taps(
             np.full(size, self._buffer, np.int64),
             offsets,
             weights[order],
-            sums=half if is_even else 0,
+            twins=twins,
+            sums=half - 2 * twins if is_even else 0,
             differences=half if is_odd else 0,
         )
         self._halo = with_sizes(self._halo, (along,), (self._halo[along] + 1 - size,))
@@ -264,6 +281,14 @@ class _Steps:
         offsets = np.zeros((len(places), len(self._halo)), np.int64)
         buffers, offsets[:, along] = integers(places).T
         return Taps(buffers, offsets)
+
+
+def _twins_first(count: int, lag: int) -> tuple[Integers, int]:
+    """An order for so many pairs that starts with twins, which are `lag` pairs apart, and the number of those twins."""
+    pairs = counting(count)
+    outer = pairs[(pairs // lag % 2 == 0) & (pairs + lag < count)]
+    twins = np.stack([outer, outer + lag], axis=1).ravel()
+    return np.append(twins, np.delete(pairs, twins)), len(outer)
 
 
 def _cycles_of(growths: Sequence[Growth]) -> float:

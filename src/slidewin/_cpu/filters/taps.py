@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from functools import cache
 
 from slidewin._core.dtypes import FLOATS
 from slidewin._cpu.filters.schedule import Arguments, FilterSchedule, StepRow
@@ -71,6 +72,10 @@ class StepTaps:
             total.value = k.multiply_add(term, weight, total.value) if fuses else total.value + term * weight
 
         total, first = k.variable(element(0) * weights[0]), k.value(1)
+        if self.schedule.twin_lag:
+            with k.loop(step.twins, (first, 4)) as (_, tap):
+                total.value = self._with_twins(total.value, place, tap)
+            first += 4 * step.twins
         for count, join in ((step.sums, operator.add), (step.differences, operator.sub)):
             with k.loop(count, (first, 2)) as (_, tap):
                 add(join(element(tap), element(tap + 1)), tap)
@@ -78,6 +83,24 @@ class StepTaps:
         with k.loop(step.singles, (first, 1)) as (_, tap):
             add(element(tap), tap)
         return total.value
+
+    def _with_twins(self, total: Value, place: Pointer, tap: Value) -> Value:
+        """Adds two pairs to `total`. The inner pair reads the outer pair's vectors, moved along by a few."""
+        k, lanes = self.k, min(total.lanes, self.k.target.vector_bytes // place.itemsize)
+        left, right, lag = place + self._offsets[tap], place + self._offsets[tap + 1], self.schedule.twin_lag
+        outer_weight, inner_weight = (k.value(self._values[at], total.dtype, lanes) for at in (tap, tap + 2))
+
+        @cache
+        def vector(side: Pointer, first: int) -> Value:
+            return k.load(side.at(first), lanes)
+
+        totals = {}
+        for first in sorted(range(0, total.lanes, lanes), key=lambda first: first % lag):  # so few vectors stay live
+            part = k.shuffle([total], range(first, first + lanes))
+            part = k.multiply_add(vector(left, first) + vector(right, first), outer_weight, part)
+            totals[first] = k.multiply_add(vector(left, first + lag) + vector(right, first - lag), inner_weight, part)
+            k.keep_order()
+        return k.shuffle([totals[first] for first in sorted(totals)], range(total.lanes))
 
     def _checked(self, place: Pointer, total: Value) -> Value:
         """Truncated. A vector with a sum that lies within the tolerance of an integer is summed again, in float64."""

@@ -72,12 +72,18 @@ def random_options(rng, name, x):
 
 
 def assert_as_scipy(name, x, options, y):
-    """Integers are exact. Floats may be off by some roundings of the largest value met."""
+    """Integers are exact. Floats may be off by some roundings of the largest value met.
+
+    In a linear filter those are float64's roundings, and then a float32 result may be the neighbour of SciPy's.
+    """
     expected = getattr(scipy.ndimage, name)(x, **options)
     assert (y.dtype, y.shape) == (expected.dtype, expected.shape)
     if y.dtype.kind != "f":
         np.testing.assert_array_equal(y, expected.view("u1") > 0 if y.dtype.kind == "b" else expected)
         return
-    epsilon = max(np.finfo(each.dtype).eps for each in (x, y) if each.dtype.kind == "f")
+    is_linear = "imum" not in name and "grey" not in name
+    epsilon = 2.0**-52 if is_linear else max(np.finfo(each.dtype).eps for each in (x, y) if each.dtype.kind == "f")
+    last_place = 2.0**-23 if is_linear and y.dtype == np.float32 else 0
     largest = max(abs(x.astype(float)).max(), abs(expected).max(), 3) * abs(np.asarray(options.get("weights", 1))).sum()
-    np.testing.assert_allclose(y, expected, rtol=0, atol=(64 if epsilon < 1e-9 else 16) * epsilon * max(largest, 1))
+    roundings = (64 if epsilon < 1e-9 else 16) * epsilon * max(largest, 1)
+    np.testing.assert_allclose(y, expected, rtol=last_place, atol=roundings)

@@ -18,27 +18,12 @@ from fence import Fence
 from filter_trials import windows_of
 from ndimage.calls import DTYPES, MODES, assert_as_scipy, random_input, random_options
 from slidewin import ndimage
-from slidewin._core import cache
-from slidewin._cpu.filters import lowering, planner
 
 CROSS = [[0, 1, 0], [1, 1, 1], [0, 1, 0]]
 
 
 def disk(radius):
     return np.hypot(*np.ogrid[-radius : radius + 1, -radius : radius + 1]) <= radius
-
-
-@pytest.fixture(params=["as planned", "small tiles", "a launch for each axis"])
-def any_plan(request, monkeypatch):
-    if request.param == "small tiles":
-        monkeypatch.setattr(planner, "_SLOWDOWNS", ((2048, 1), (4096, 1e3), (np.inf, 1e6)))
-    elif request.param == "a launch for each axis":
-        monkeypatch.setattr(lowering._Launches, "_is_small", lambda self: False)
-        monkeypatch.setattr(lowering._Launches, "_cheapest_cuts", lambda self: range(len(self._work.passes) + 1))
-        monkeypatch.setattr(lowering, "_BAND_BYTES", 1024)
-        monkeypatch.setattr(lowering, "_LEAST_OUTPUTS_PER_HALO", 0)
-    cache.clear()
-    request.addfinalizer(cache.clear)
 
 
 @pytest.mark.parametrize("name", ndimage.__all__)

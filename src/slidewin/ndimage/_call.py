@@ -111,8 +111,11 @@ class Call:
         return [axis_window(*each, mode) for each in zip(sorted(dims), shape, origins, strict=True)]
 
     def zeros(self) -> Array:
+        if self._is_lazy:  # the chunks of Dask's own zeros are read-only views of one element
+            broadcast = cast("dask.array.Array", np.zeros_like(self._x, self._result_type))
+            return cast(Array, broadcast.map_blocks(np.copy, order="C", dtype=self._result_type))
         if self._out is None:
-            return np.zeros_like(self._x, self._result_type, order="C")
+            return np.zeros(self.shape, self._result_type)
         self._out[...] = 0
         return self._out
 

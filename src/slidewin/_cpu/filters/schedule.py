@@ -8,7 +8,7 @@ from slidewin._core.dtypes import DType
 from slidewin._cpu.filters.arithmetic import Method
 from slidewin._cpu.filters.geometry import Pixel
 from slidewin._cpu.jit.frame import Int, Table
-from slidewin._cpu.jit.values import Pointer, Value
+from slidewin._cpu.jit.values import Pointer, Value, is_float
 from slidewin._cpu.loops.grid import Grid
 from slidewin._cpu.reducers.base import Reducer
 from slidewin._ops.formulas import Formula
@@ -47,6 +47,10 @@ class FilterSchedule(NamedTuple):
     @property
     def is_weighted(self) -> bool:
         return self.method not in ("combine", "heights")
+
+    @property
+    def adds_floats(self) -> bool:
+        return is_float(self.reducer.compute) and not self.reducer.overlap
 
 
 class Staged(NamedTuple, Generic[Int, Table]):

@@ -61,7 +61,7 @@ class Stager:
         k, args = self.k, self.args
         rows = self._list_rows(tile) if args.running is None else self._list_running_rows(tile, args.running)
         stride = args.grid.dims[-1].strides[SOURCE].held()
-        if self.schedule.is_weighted:
+        if self.schedule.is_weighted or self.schedule.adds_floats:
             self._clear_ends(rows, args.staged[-2].pitch.held())
         with self._each_stretch(-1, tile.origin(-1), args.staged[-1].slots) as stretch:
             start = self._buffer.at(stretch.slot * self._channels)
@@ -138,7 +138,11 @@ class Stager:
         return starting + 2 * rows.slots
 
     def _clear_ends(self, rows: Value, pitch: Value) -> None:
-        """What lies beyond a row is computed with, too. Left from tile to tile, it would decay to denormals."""
+        """What lies beyond a row is computed with, too, and must not be left from tile to tile.
+
+        Under weights it would decay to denormals, which are slow. In a sum it would grow until it overflowed, which
+        a pool takes for a sign that some results are spoilt.
+        """
         k, zeros = self.k, self.k.value(0, self._buffer.dtype, self.schedule.lanes)
         block_bytes = self.schedule.lanes * self._buffer.itemsize
         whole = self.args.staged[-1].slots * self.args.staged[-1].pitch & -block_bytes

@@ -1,4 +1,4 @@
-"""The layout of a filter's result, and masked arrays."""
+"""The layout of a filter's result, masked arrays, and the bytes of bools."""
 
 import dask.array as da
 import numpy as np
@@ -95,3 +95,10 @@ def test_an_object_that_is_read_as_a_masked_array_is_refused():
 def test_a_lazy_masked_array_is_refused_at_the_call(name, options):
     with pytest.raises(TypeError, match=r"dask\.array\.ma\.filled\(input"):
         getattr(ndimage, name)(da.ma.masked_less(da.ones((4, 5)), 0), **options)
+
+
+@pytest.mark.parametrize("name", ["uniform_filter", "gaussian_filter"])
+def test_any_true_byte_counts_as_one(name):
+    stored, function = np.tile(np.uint8([0, 255, 0, 0, 1, 128, 0]), 10), getattr(ndimage, name)
+    expected = getattr(scipy.ndimage, name)(stored > 0, 3, output=np.float64)
+    np.testing.assert_allclose(function(stored.view(bool), 3, output=np.float32), expected, rtol=2**-23)

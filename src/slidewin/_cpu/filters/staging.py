@@ -172,6 +172,8 @@ class Stager:
         self.k.store(place, values)
 
     def _put(self, place: Pointer, elements: Value) -> None:
+        if self.schedule.source == "bool":  # any byte but 0 is true
+            elements = self.k.minimum(elements, 1)
         self._store(place, self.schedule.reducer.map(elements, self._parameter))
 
     def _fill_run(self, place: Pointer, count: Value) -> None:

@@ -31,10 +31,10 @@ def bell(sigma):
 
 
 def axis_by_axis(x, lines, dtype, mode="symmetric", cval=0):
-    """Weighted means along the first axes, in float64. Each but the last is rounded to `dtype`."""
+    """Weighted means along the first axes, in float64. Each but the last is rounded to float32, then to `dtype`."""
     constant, exact = {"constant_values": cval} if mode == "constant" else {}, None
     for axis, line in enumerate(lines):
-        x = (x if exact is None else exact.astype(dtype)).astype(np.float64)
+        x = (x if exact is None else exact.astype(np.float32).astype(dtype)).astype(np.float64)
         shape = [len(line) if each == axis else 1 for each in range(x.ndim)]
         exact = (windows_of(x, shape, mode, **constant).reshape(*x.shape, -1) * line).sum(-1) / line.sum()
     return exact

@@ -28,6 +28,8 @@ def random_input(rng, dtype, layouts=("dense", "dense", *geometry.LAYOUTS)):
 
 def random_options(rng, name, x):
     options = {"mode": pick(rng, list(MODES)), "cval": pick(rng, (0.0, 0.0, 3, 2.5))}
+    if x.dtype.kind == "b" and name in ("grey_opening", "grey_closing"):  # SciPy's bools between the two can be 2
+        options["cval"] = min(options["cval"], 1)
     if rng.random() < 0.15 or (x.dtype.kind == "b" and "imum" not in name):  # SciPy's bools can be any byte
         options["output"] = pick(rng, ("float32", "float64", "int32", "uint8"))
 
@@ -76,7 +78,7 @@ def assert_as_scipy(name, x, options, y):
 
     In a linear filter those are float64's roundings, and then a float32 result may be the neighbour of SciPy's.
     """
-    expected = getattr(scipy.ndimage, name)(x, **options)
+    expected = getattr(scipy.ndimage, name)(x.copy(), **options)  # SciPy misreads some broadcast arrays
     assert (y.dtype, y.shape) == (expected.dtype, expected.shape)
     if y.dtype.kind != "f":
         np.testing.assert_array_equal(y, expected.view("u1") > 0 if y.dtype.kind == "b" else expected)

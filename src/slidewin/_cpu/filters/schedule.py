@@ -8,7 +8,7 @@ from slidewin._core.dtypes import DType
 from slidewin._cpu.filters.arithmetic import Method
 from slidewin._cpu.filters.geometry import Pixel
 from slidewin._cpu.jit.frame import Int, Table
-from slidewin._cpu.jit.values import Pointer, Value
+from slidewin._cpu.jit.values import Pointer, Value, is_float
 from slidewin._cpu.loops.grid import Grid
 from slidewin._cpu.reducers.base import Reducer
 from slidewin._ops.formulas import Formula
@@ -31,6 +31,8 @@ class FilterSchedule(NamedTuple):
     """Of a scan along a row."""
     prefix_channels: int
     """If not 0, that scan gives prefix sums of pixels of so many channels."""
+    twin_lag: int
+    """If not 0, a step may have twin pairs, which lie so many elements apart."""
     pixel: Pixel | None
     is_dense: bool
     has_dense_pixels: bool
@@ -45,6 +47,10 @@ class FilterSchedule(NamedTuple):
     @property
     def is_weighted(self) -> bool:
         return self.method not in ("combine", "heights")
+
+    @property
+    def adds_floats(self) -> bool:
+        return is_float(self.reducer.compute) and not self.reducer.overlap
 
 
 class Staged(NamedTuple, Generic[Int, Table]):
@@ -95,6 +101,7 @@ class StepRow(NamedTuple, Generic[Int]):
     """The start of a step's row in their table. A count and a stride follow for each of rank + 1 loops."""
 
     first_tap: Int
+    twins: Int
     sums: Int
     differences: Int
     singles: Int

@@ -72,7 +72,7 @@ def lower_depthwise(
     if pack_once is not None:
         packed = contiguous("uint8", (stencil.channel_blocks * blocks.nbytes,))
         operands[WEIGHT : WEIGHT + len(parameters)] = [None] * len(parameters)
-        operands[WEIGHT] = pack_once(plan_pack_all(stencil, packer, blocks), parameters, packed)
+        operands[WEIGHT] = pack_once(plan_pack_all(target, packer, blocks), parameters, packed)
     sums_form = _partial_sums(stencil, y) if fusion.sums_channels and groups is None else None
     constants = ConvConstants(
         packer,

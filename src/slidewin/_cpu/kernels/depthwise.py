@@ -117,7 +117,7 @@ class _Parameters:
         packed = (self._flags + self._args.flag_bytes + number * blocks.nbytes).of(packer.compute)
         with k.when(self._flags[number].equals(0)):
             self._flags[number] = 1
-            pack_block(k, self._frame, WEIGHT, packer, blocks, tile, packed)
+            pack_block(k, self._frame, WEIGHT, packer, blocks, number, packed)
         return packed
 
 

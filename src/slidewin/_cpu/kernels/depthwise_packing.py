@@ -1,6 +1,8 @@
 """A depthwise convolution's weight and other parameters, in the order and the type in which its kernel reads them.
 
 Each block of channels has the taps of all its sets of weights, and then each further parameter for all the sets.
+`Blocks` and a block's number alone decide what the block holds, so it is the same whether the convolution packs it on
+the way or a launch of its own does so beforehand.
 """
 
 from __future__ import annotations
@@ -16,14 +18,14 @@ from slidewin._core.memory import reach
 from slidewin._core.window import Integers, Shape, counting, round_up
 from slidewin._cpu.jit import access
 from slidewin._cpu.jit.builder import Builder
-from slidewin._cpu.jit.frame import Frame, Int, Numbers, Table
+from slidewin._cpu.jit.frame import Frame, Int, Numbers, Table, quotient
 from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.numerics import widen
+from slidewin._cpu.jit.target import Target
 from slidewin._cpu.jit.values import Pointer, Scalar, Value
-from slidewin._cpu.loops.grid import INNER, PLANES, Dim, Grid, Tile, each_tile
+from slidewin._cpu.loops.grid import INNER, PLANES
 from slidewin._cpu.loops.problem import Array
 from slidewin._cpu.stencil.planner import StencilPlan
-from slidewin._cpu.stencil.schedule import CHANNEL_BLOCK
 from slidewin._cpu.stencil.taps import tap_numbers
 from slidewin._cpu.stencil.traversal import Traversal
 
@@ -41,6 +43,7 @@ class Packer(NamedTuple):
     compute: Scalar
     lanes: int
     steps_back: bool
+    """Whether lanes are channels, and a block's last vector moves back to end on its last channel."""
 
 
 class Packing(NamedTuple, Generic[Int, Table]):
@@ -55,43 +58,80 @@ class Packing(NamedTuple, Generic[Int, Table]):
     highest: Int
 
 
+class ChannelCut(NamedTuple, Generic[Int]):
+    """A loop over channels, cut into so many `blocks` of `size` steps. The last block may have fewer."""
+
+    blocks: Int
+    size: Int
+    extent: Int
+    stride: Int
+    """Channels from one step to the next."""
+
+
+_UNCUT = ChannelCut(blocks=1, size=1, extent=1, stride=0)
+
+
 class Blocks(NamedTuple, Generic[Int, Table]):
+    """The blocks are numbered along two nested loops, since a multiplier may have a loop of its own."""
+
     parameters: tuple[Packing[Int, Table], ...]
     nbytes: Int
     """Of one block."""
+    outer: ChannelCut[Int]
+    inner: ChannelCut[Int]
+
+
+class _Channels(NamedTuple):
+    """The channels of one block."""
+
+    first: Value
+    length: Value
+    """Along the inner loop."""
+    stride: Value
 
 
 def pack_block(
-    k: Builder, frame: Frame, first: int, packer: Packer, blocks: Blocks[Value, Pointer], tile: Tile, packed: Pointer
+    k: Builder, frame: Frame, first: int, packer: Packer, blocks: Blocks[Value, Pointer], number: Value, packed: Pointer
 ) -> None:
-    """For the channels of `tile`. The parameters are the launch's operands from number `first` on."""
-    for number, (dtype, packing) in enumerate(zip(packer.dtypes, blocks.parameters, strict=True), first):
-        _pack(k, frame.pointer(number, dtype), packing, tile, packed, packer)
+    """Packs the block of this `number`. The parameters are the launch's operands from `first` on."""
+    outer, inner = blocks.outer, blocks.inner
+    outer_block = quotient(number, inner.blocks)
+    inner_start = (number - outer_block * inner.blocks) * inner.size
+    channels = _Channels(
+        first=outer_block * outer.size * outer.stride + inner_start * inner.stride,
+        length=k.minimum(inner.size, inner.extent - inner_start),
+        stride=inner.stride,
+    )
+    for operand, (dtype, packing) in enumerate(zip(packer.dtypes, blocks.parameters, strict=True), first):
+        _pack(k, frame.pointer(operand, dtype), packing, channels, packed, packer)
 
 
 def _pack(
-    k: Builder, parameter: Pointer, packing: Packing[Value, Pointer], tile: Tile, packed: Pointer, packer: Packer
+    k: Builder,
+    parameter: Pointer,
+    packing: Packing[Value, Pointer],
+    channels: _Channels,
+    packed: Pointer,
+    packer: Packer,
 ) -> None:
     offsets, lanes = Pointer(packing.offsets.address.held(), packing.offsets.dtype), packer.lanes
-    start = tile.offset(CHANNEL_NUMBERS) * packing.channel_stride
+    start = channels.first * packing.channel_stride
     first, destination = Pointer((parameter + start).address.held(), parameter.dtype), packed + packing.start
     lowest, highest = (k.value(end - start, offsets.dtype, lanes) for end in (packing.lowest, packing.highest))
     with k.loop(packing.size, step=lanes) as (index,):
         places = k.load(offsets.at(index), lanes)
         if packer.steps_back:  # and so does the set of weights for the last vector
-            channels = tile.size(INNER)
-            back = (-channels & (lanes - 1)) * tile.dims[INNER].strides[CHANNEL_NUMBERS] * packing.channel_stride
-            places -= k.select(index >= channels // lanes * packing.set_size, back, 0)
+            back = (-channels.length & (lanes - 1)) * channels.stride * packing.channel_stride
+            places -= k.select(index >= channels.length // lanes * packing.set_size, back, 0)
         inside = k.clamp(places, lowest, highest)  # the last block may have fewer channels
         k.store(destination.at(index), widen(access.gather(k, first, inside), packed.dtype))
 
 
-def pack_all(k: Builder, frame: Frame, packer: Packer, arguments: tuple[Grid[Value], Blocks[Value, Pointer]]) -> None:
+def pack_all(k: Builder, frame: Frame, packer: Packer, blocks: Blocks[Value, Pointer]) -> None:
     """Its operands are the parameters, and then the packed blocks."""
-    grid, blocks = arguments
-    with each_tile(k, frame, grid) as tile:
-        packed = frame.pointer(len(packer.dtypes), packer.compute) + tile.offset(CHANNEL_BLOCK) * blocks.nbytes
-        pack_block(k, frame, 0, packer, blocks, tile, packed)
+    with frame.tasks(1), k.loop(blocks.outer.blocks * blocks.inner.blocks) as (number,):
+        packed = frame.pointer(len(packer.dtypes), packer.compute) + number * blocks.nbytes
+        pack_block(k, frame, 0, packer, blocks, number, packed)
 
 
 class ChannelSets(NamedTuple):
@@ -129,19 +169,19 @@ def plan_blocks(plan: StencilPlan, dims: Shape, parameters: Sequence[Array]) -> 
         packings.append(plan_packing(sets, None if packings else steps, parameter.shape, parameter.strides, nbytes))
         nbytes += packings[-1].size * traversal.itemsize
     dtypes = tuple([parameter.dtype for parameter in parameters])
-    packer = Packer(dtypes, plan.requirements.compute, traversal.lanes, traversal.steps_back)
-    return packer, Blocks(tuple(packings), nbytes)
+    lanes_are_channels = plan.strides[INNER][CHANNEL_NUMBERS] != 0
+    packer = Packer(dtypes, plan.requirements.compute, traversal.lanes, traversal.steps_back and lanes_are_channels)
+    cuts = [
+        ChannelCut(plan.counts[dim], plan.sizes[dim], plan.extents[dim], plan.strides[dim][CHANNEL_NUMBERS])
+        for dim in plan.channel_dims
+    ]
+    outer, inner = [_UNCUT] * (2 - len(cuts)) + cuts
+    return packer, Blocks(tuple(packings), nbytes, outer, inner)
 
 
-def plan_pack_all(plan: StencilPlan, packer: Packer, blocks: Blocks[int, Numbers]) -> KernelPlan:
-    """Its grid has only what the channels decide, so that images of all sizes can share the result."""
-    dims = []
-    for dim in [plan.grid.dims[number] for number in plan.channel_dims]:
-        advances = 0, 0, dim.advances[CHANNEL_NUMBERS], dim.advances[CHANNEL_BLOCK]
-        dims.append(dim._replace(advances=advances, strides=(0, 0, dim.strides[CHANNEL_NUMBERS])))
-    one_tile = Dim(tiles=1, size=1, extent=1, advances=(0, 0, 0, 0), strides=(0, 0, 0))
-    grid = Grid.of(dims or [one_tile], cycles=0)
-    return KernelPlan(plan.target, pack_all, packer, (grid, blocks), scratch=0, tasks=grid.tasks, cycles=0)
+def plan_pack_all(target: Target, packer: Packer, blocks: Blocks[int, Numbers]) -> KernelPlan:
+    """The plan has only what the channels decide, so that images of all sizes can share the result."""
+    return KernelPlan(target, pack_all, packer, blocks, scratch=0, tasks=1, cycles=0)
 
 
 def _plan_packing(

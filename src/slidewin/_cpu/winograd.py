@@ -1,7 +1,7 @@
-"""A frozen 3x3 convolution in three launches: a transform of x, a matrix product for each point, and a transform back.
+"""A frozen 3x3 convolution as a transform of x, a matrix product for each point, and a transform back.
 
-It takes up to four times fewer multiply-adds, for up to four times as many bytes of weights. Its rounding errors follow
-the largest value in a tile, and a value that is not finite fails the call. So only whole networks use it.
+It takes up to four times fewer multiply-adds, for up to five times as many bytes of weights. A fourth launch sums
+plainly those few tiles in which a value would reach beyond its own windows.
 """
 
 from __future__ import annotations
@@ -16,15 +16,23 @@ from slidewin._core.program import Buffer, Program
 from slidewin._core.window import Axis, Window, ceil_div
 from slidewin._cpu.dense.lowering import lower_correlation
 from slidewin._cpu.dense.views import spread_out
-from slidewin._cpu.jit.compiler import Generator
 from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.target import Target
-from slidewin._cpu.kernels.winograd import TransformArguments, TransformSchedule, transform_input, transform_output
+from slidewin._cpu.kernels.winograd import (
+    InputArguments,
+    OutputArguments,
+    Piece,
+    Source,
+    TransformSchedule,
+    transform_input,
+    transform_output,
+)
+from slidewin._cpu.kernels.winograd_plain import PlainArguments, PlainSchedule, plain_panels, plan_packing, sum_plainly
 from slidewin._cpu.loops.epilogue import Epilogue, Fusion, Output
 from slidewin._cpu.loops.moves import spacing_of
 from slidewin._cpu.loops.pack_once import PackOnce
 from slidewin._ops.conv import Conv
-from slidewin._ops.winograd import TAPS, TILE_SIZES, WeightTransform
+from slidewin._ops.winograd import TAPS, TILE_SIZES, WeightTransform, points_of
 
 _TRANSFORM_COST = 9
 """For each vector of a tile's row."""
@@ -41,6 +49,13 @@ _TYPICAL_IMAGE = 1, 28, 28
 _PIECE_BYTES = 2 << 20
 """Of transformed rows, which so stay in the caches. A piece is larger if the weights are."""
 _COST_PER_TASK = 10_000
+_PLAIN_PIXELS_PER_TASK = 256
+"""So many share the fetching of a panel of weights, if all are summed plainly."""
+
+
+def _products_of(size: int) -> int:
+    """There is a matrix product for each point, and one for the margin."""
+    return points_of(size) + 1
 
 
 def best_tile_size(target: Target, op: Conv, x: Buffer, y: Buffer, fusion: Fusion) -> int | None:
@@ -65,7 +80,7 @@ def best_tile_size(target: Target, op: Conv, x: Buffer, y: Buffer, fusion: Fusio
     def cost(size: int) -> float:
         tiles = samples * math.prod([ceil_div(length, size) for length in lengths])
         per_point = columns * (op.channels + _SUM_COST) + (columns + channel_vectors) * _TRANSFORM_COST
-        return (size + 2) ** 2 * (tiles * per_point + fetching)
+        return _products_of(size) * (tiles * per_point + fetching)
 
     plain = TAPS * TAPS * max(samples * math.prod(lengths) * columns * op.channels, fetching)
     best = min(TILE_SIZES, key=cost)
@@ -82,49 +97,73 @@ def lower_winograd(
     size: int,
 ) -> None:
     """`arrays` are x, the weight and y. All pieces have as many tiles, and the last steps back to end on the last."""
-    (x, weight, y), points, itemsize = arrays, (size + 2) ** 2, ITEMSIZE[op.dtype]
+    (x, weight, y), itemsize = arrays, ITEMSIZE[op.dtype]
     counts = tuple([ceil_div(length, size) for length in y.shape[2:]])
     total = y.shape[0] * math.prod(counts)
-    room = max(_PIECE_BYTES, points * math.prod(weight.shape[:2]) * itemsize)
-    transformed_bytes = total * points * (x.shape[1] + y.shape[1]) * itemsize
+    room = max(_PIECE_BYTES, points_of(size) * math.prod(weight.shape[:2]) * itemsize)
+    transformed_bytes = total * points_of(size) * (x.shape[1] + y.shape[1]) * itemsize
     tiles = ceil_div(total, max(1, transformed_bytes // room))
 
     def rows_for(image: Buffer) -> Buffer:
-        pitch = spread_out(points * image.shape[1] * itemsize)
-        rows = program.temporary(contiguous(op.dtype, (tiles, pitch // itemsize)))
-        return rows._replace(shape=(tiles, points * image.shape[1]))
+        length = _products_of(size) * image.shape[1]
+        rows = program.temporary(contiguous(op.dtype, (tiles, spread_out(length * itemsize) // itemsize)))
+        return rows._replace(shape=(tiles, length))
 
     factors, sums, outputs = rows_for(x), rows_for(y), [y, *fusion.operands]
+    margins = sums.narrowed(1, points_of(size) * y.shape[1], y.shape[1])
     products: Program[KernelPlan] = Program((), ())
     _lower_products(products, target, op, (factors, weight, sums), pack_once, size)
-    schedule = TransformSchedule(size, op.dtype, target.vector_bytes // itemsize)
-    epilogue = Epilogue(fusion.formula, (Output(y.dtype, "unit"), *map(_operand, fusion.operands)))
-
-    def transform(generator: Generator, first: int, rows: Buffer, images: Sequence[Buffer]) -> None:
-        is_input, image = generator is transform_input, images[0]
-        cost = tiles * rows.shape[1] / schedule.lanes * _TRANSFORM_COST
-        tasks = max(1, min(tiles, int(cost // _COST_PER_TASK)))
-        arguments = TransformArguments(
-            tasks=tasks,
-            first_tile=first,
-            tiles=tiles,
-            tile_counts=counts,
-            lengths=image.shape[2:],
-            before=tuple([axis.before if is_input else 0 for axis in op.window.axes]),
-            channels=image.shape[1],
-            row_pitch=rows.strides[0],
-            strides=tuple([each.strides for each in images]),
-        )
-        code = schedule if is_input else schedule._replace(epilogue=epilogue)
-        program.launch(
-            KernelPlan(target, generator, code, arguments, image.shape[1] * itemsize, tasks, cost), rows, *images
-        )
+    planner = _Planner(target, op, size, (x, weight, y), fusion)
+    packing, packed_bytes = plan_packing(target, op.dtype, planner.lanes, planner.panels)
+    plain_weights = pack_once(packing, [weight], contiguous("uint8", (packed_bytes,)))
 
     for start in range(0, total, tiles):
-        first = min(start, total - tiles)
-        transform(transform_input, first, factors, [x])
+        of_factors = Piece(min(start, total - tiles), tiles, counts, y.shape[2:], row_pitch=factors.strides[0])
+        of_sums = of_factors._replace(row_pitch=sums.strides[0])
+        program.launch(planner.input_transform(of_factors), factors, x)
         program.launches += products.launches
-        transform(transform_output, first, sums, outputs)
+        program.launch(planner.output_transform(of_sums), sums, *outputs)
+        program.launch(planner.plain_sum(of_sums), margins, x, plain_weights, *outputs)
+
+
+class _Planner:
+    """Plans the kernels that run before and after the matrix products of a piece."""
+
+    def __init__(
+        self, target: Target, op: Conv, size: int, arrays: tuple[Buffer, Buffer, Buffer], fusion: Fusion
+    ) -> None:
+        (x, weight, y), itemsize = arrays, ITEMSIZE[op.dtype]
+        self.lanes = target.vector_bytes // itemsize
+        self.panels = plain_panels(op, weight, self.lanes)
+        self._target, self._schedule = target, TransformSchedule(size, op.dtype, self.lanes)
+        self._channels, self._filters, self._pixel_bytes = x.shape[1], y.shape[1], x.shape[1] * itemsize
+        self._source = Source(x.shape[2:], tuple([axis.before for axis in op.window.axes]), x.strides)
+        self._epilogue = Epilogue(fusion.formula, (Output(y.dtype, "unit"), *map(_operand, fusion.operands)))
+        self._strides = tuple([each.strides for each in (y, *fusion.operands)])
+
+    def input_transform(self, piece: Piece[int]) -> KernelPlan:
+        tasks, cost = self._tasks_and_cost(piece, self._channels)
+        arguments = InputArguments(tasks, piece, self._channels, self._source)
+        return KernelPlan(self._target, transform_input, self._schedule, arguments, self._pixel_bytes, tasks, cost)
+
+    def output_transform(self, piece: Piece[int]) -> KernelPlan:
+        tasks, cost = self._tasks_and_cost(piece, self._filters)
+        schedule = self._schedule._replace(epilogue=self._epilogue)
+        arguments = OutputArguments(tasks, piece, self._filters, self._strides)
+        return KernelPlan(self._target, transform_output, schedule, arguments, 0, tasks, cost)
+
+    def plain_sum(self, piece: Piece[int]) -> KernelPlan:
+        """Its cost is that of reading the margins, which is all that it usually does."""
+        (size, dtype, lanes, _), panels = self._schedule, self.panels
+        parts = ceil_div(piece.tiles * size * size, _PLAIN_PIXELS_PER_TASK)
+        schedule = PlainSchedule(size, dtype, lanes, panels.width // lanes, self._epilogue)
+        arguments = PlainArguments(parts, piece, panels, self._source, self._strides)
+        tasks, cost = parts * panels.groups * panels.per_group, piece.tiles * self._filters / lanes * _TRANSFORM_COST
+        return KernelPlan(self._target, sum_plainly, schedule, arguments, self._pixel_bytes, tasks, cost)
+
+    def _tasks_and_cost(self, piece: Piece[int], channels: int) -> tuple[int, float]:
+        cost = piece.tiles * _products_of(self._schedule.size) * channels / self.lanes * _TRANSFORM_COST
+        return max(1, min(piece.tiles, int(cost // _COST_PER_TASK))), cost
 
 
 def _operand(array: Buffer) -> Output:
@@ -139,8 +178,8 @@ def _lower_products(
     pack_once: PackOnce,
     size: int,
 ) -> None:
-    """A convolution of one tap along the tiles, with the groups of `op` for each point."""
-    (factors, weight, sums), groups = arrays, (size + 2) ** 2 * op.groups
+    """A convolution of one tap along the tiles, with the groups of `op` for each point and for the margin."""
+    (factors, weight, sums), groups = arrays, _products_of(size) * op.groups
     window = Window(factors.shape, (0,), (Axis(factors.shape[0], factors.shape[0]),))
     product = replace(op, window=window, order=(0, 1), groups=groups, has_bias=False)
     transformed = Buffer(weight.number, *contiguous(op.dtype, product.weight_shape).layout())

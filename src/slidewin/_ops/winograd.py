@@ -4,10 +4,20 @@
 
 Each product is that of two polynomials at one point, the last point being infinity. In two dimensions each matrix is
 applied along both axes, so a tile of 4x4 takes 36 products for each channel and filter, and not 144.
+
+The method mixes all pixels of a tile, so an output's rounding error follows the whole tile and not its own window. One
+more product, the *margin*, tells where that matters. With |w| the largest magnitude among a channel's 3x3 weights:
+
+    margin[filter] = Σ_channel |w| (MOST_CONTRAST * mean |x| of the quietest block - mean |x| of the tile)
+
+A *block* is the 2x2 pixels that the windows of 2x2 neighbouring outputs share, so every window holds one. Where the
+margin is finite and not negative, what the tile adds to a filter's error is therefore bounded by what each of its
+windows holds, in the channels that this filter reads. Elsewhere the tile must be summed plainly.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
@@ -22,12 +32,25 @@ TAPS = 3
 _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 """By m. With these for 4, rounding errors are less than half of what the usual 1 and 2 give."""
 TILE_SIZES = tuple(_POINTS)
+BLOCK = 2
+MOST_CONTRAST = 32
+"""The bound on errors grows with it. At 16, some layers of a trained ResNet-18 sum 8% of a photograph plainly."""
+
+
+def points_of(size: int) -> int:
+    """A tile of this size has so many products. Its margin follows them."""
+    return (size + TAPS - 1) ** 2
 
 
 class Transforms(NamedTuple):
-    input: Matrix
+    """The transforms of x and y are each two sparse matrices, applied in turn.
+
+    A point and its negative share the even and the odd part of a polynomial, which saves a quarter of the operations.
+    """
+
+    input: tuple[Matrix, Matrix]
     weight: Matrix
-    output: Matrix
+    output: tuple[Matrix, Matrix]
 
 
 @cache
@@ -41,7 +64,30 @@ def transforms(size: int) -> Transforms:
         finite = [[point**power for power in range(count)] for point in points]
         return np.array([*finite, [0] * (count - 1) + [1]], np.float64)
 
-    return Transforms(np.array(rows, np.float64), powers(TAPS) / np.array(scales, np.float64)[:, None], powers(size).T)
+    weight = powers(TAPS) / np.array(scales, np.float64)[:, None]
+    return Transforms(_factored_input(np.array(rows, np.float64), points), weight, _factored_output(powers(size).T))
+
+
+def _factored_input(matrix: Matrix, points: Sequence[float]) -> tuple[Matrix, Matrix]:
+    """The rows of the points p and -p are `even + p * odd` and `even - p * odd`."""
+    parts, join = matrix.copy(), np.eye(len(matrix))
+    for first in range(1, len(points), 2):
+        pair, point = slice(first, first + 2), points[first]
+        positive, negative = matrix[pair]
+        parts[pair] = (positive + negative) / 2, (positive - negative) / (2 * point)
+        join[pair, pair] = [[1, point], [1, -point]]
+    return parts, join
+
+
+def _factored_output(matrix: Matrix) -> tuple[Matrix, Matrix]:
+    """An even power takes the sum of the products at p and -p, and an odd power their difference."""
+    products = matrix.shape[1]
+    split, powers = np.eye(products), matrix.copy()
+    for first in range(1, products - 1, 2):
+        pair = slice(first, first + 2)
+        split[pair, pair] = [[1, 1], [1, -1]]
+        powers[:, pair] = matrix[:, pair] @ split[pair, pair] / 2
+    return split, powers
 
 
 @dataclass(frozen=True)
@@ -49,7 +95,20 @@ class WeightTransform:
     size: int
 
     def __call__(self, weight: NDArray[np.generic]) -> NDArray[np.generic]:
-        """From filters, channels and 3x3 taps to products, filters and channels."""
+        """From filters, channels and 3x3 taps to products, filters and channels. The last product is the margin."""
         matrix = transforms(self.size).weight
         taps = weight.reshape(-1, TAPS * TAPS).astype(np.float64)
-        return np.stack([np.einsum("wt,t->w", taps, row).astype(weight.dtype) for row in np.kron(matrix, matrix)])
+        with np.errstate(all="ignore"):  # what is not finite here is summed plainly
+            products = [np.einsum("wt,t->w", taps, row).astype(weight.dtype) for row in np.kron(matrix, matrix)]
+            return np.stack([*products, _margin_weights(taps.reshape(*weight.shape[:2], -1)).astype(weight.dtype)])
+
+
+def _margin_weights(weight: Matrix) -> Matrix:
+    """From filters, channels and taps to the |w| of each filter's channels, end to end.
+
+    A filter that skips a tap in all its channels, as a cross or a causal mask does, has a smaller window than the
+    margin assumes. It gets NaN, and so is always summed plainly.
+    """
+    is_read = (weight != 0).any(axis=1)
+    skips_taps = is_read.any(axis=1) & ~is_read.all(axis=1)
+    return np.where(skips_taps[:, None], np.nan, np.abs(weight).max(axis=2)).ravel()

@@ -2,6 +2,7 @@
 
 One reads overlapping tiles of x, and writes a row of products' factors for each. The other reads such rows of summed
 products, and writes tiles of y. Both must move each row once, at about four multiply-adds for each of its vectors.
+A row has all channels for each point of the tile, and then for its margin.
 """
 
 from __future__ import annotations
@@ -14,10 +15,10 @@ from typing import Generic, NamedTuple
 from slidewin._core.dtypes import DType
 from slidewin._cpu.jit import access
 from slidewin._cpu.jit.builder import Builder, tree_reduce
-from slidewin._cpu.jit.frame import Frame, Int, fail, quotient
+from slidewin._cpu.jit.frame import Frame, Int, quotient
 from slidewin._cpu.jit.values import Operand, Pointer, Value
 from slidewin._cpu.loops.epilogue import Epilogue, finish
-from slidewin._ops.winograd import Matrix, transforms
+from slidewin._ops.winograd import BLOCK, MOST_CONTRAST, Matrix, points_of, transforms
 
 ROWS, IMAGE = range(2)
 """A launch's operands. Those of the epilogue follow the image."""
@@ -31,43 +32,92 @@ class TransformSchedule(NamedTuple):
     epilogue: Epilogue | None = None
 
 
-class TransformArguments(NamedTuple, Generic[Int]):
-    tasks: Int
+class Piece(NamedTuple, Generic[Int]):
+    """The tiles of y that one launch works on, each with a row."""
+
     first_tile: Int
     tiles: Int
     tile_counts: tuple[Int, ...]
     """Down and across a sample."""
     lengths: tuple[Int, ...]
-    before: tuple[Int, ...]
-    channels: Int
+    """The height and width of y."""
     row_pitch: Int
+
+
+class Source(NamedTuple, Generic[Int]):
+    """Where the pixels of x lie."""
+
+    lengths: tuple[Int, ...]
+    before: tuple[Int, ...]
+    strides: tuple[Int, ...]
+    """Along the samples, channels, height and width."""
+
+
+class InputArguments(NamedTuple, Generic[Int]):
+    tasks: Int
+    piece: Piece[Int]
+    channels: Int
+    source: Source[Int]
+
+
+class OutputArguments(NamedTuple, Generic[Int]):
+    tasks: Int
+    piece: Piece[Int]
+    channels: Int
     strides: tuple[tuple[Int, ...], ...]
-    """Of each image: along the samples, channels, height and width."""
+    """Of y, and of each operand of the epilogue."""
 
 
-class _Tile(NamedTuple):
-    row: Pointer
+class Pixel(NamedTuple):
     sample: Value
     top: Value
     left: Value
 
-    def corner(self, image: Pointer, strides: Sequence[Value]) -> Pointer:
+    def moved(self, down: Operand, across: Operand) -> Pixel:
+        return Pixel(self.sample, self.top + down, self.left + across)
+
+    def place_in(self, image: Pointer, strides: Sequence[Value]) -> Pointer:
         return image + self.sample * strides[0] + self.top * strides[2] + self.left * strides[3]
 
 
+def corner_of(piece: Piece[Value], number: Value, size: int) -> Pixel:
+    """The first output of the tile that has this number in the whole of y."""
+    down, across = piece.tile_counts
+    band = quotient(number, across)
+    sample = quotient(band, down)
+    return Pixel(sample, (band - sample * down) * size, (number - band * across) * size)
+
+
 @contextmanager
-def _each_tile(
-    k: Builder, frame: Frame, schedule: TransformSchedule, args: TransformArguments[Value]
-) -> Iterator[_Tile]:
-    down, across = args.tile_counts
-    with frame.tasks(args.tasks) as task:
-        first, end = (quotient(number * args.tiles, args.tasks) for number in (task, task + 1))
-        rows = frame.pointer(ROWS, schedule.dtype) + first * args.row_pitch
-        with k.loop(end - first, (args.first_tile + first, 1), (rows, args.row_pitch)) as (_, number, row):
-            band = quotient(number, across)
-            sample = quotient(band, down)
-            top, left = (band - sample * down) * schedule.size, (number - band * across) * schedule.size
-            yield _Tile(row, sample, top - args.before[0], left - args.before[1])
+def each_row(
+    k: Builder, rows: Pointer, piece: Piece[Value], part: Value, parts: Value
+) -> Iterator[tuple[Value, Pointer]]:
+    """Gives the number and the row of each tile in one of so many `parts` of the piece."""
+    first, end = (quotient(number * piece.tiles, parts) for number in (part, part + 1))
+    cursors = (piece.first_tile + first, 1), (rows + first * piece.row_pitch, piece.row_pitch)
+    with k.loop(end - first, *cursors) as (_, number, row):
+        yield number, row
+
+
+class PaddedWindows:
+    """The pixels of x from the start of one output's window on. A pixel of `zeros` stands in for padding."""
+
+    def __init__(self, k: Builder, x: Pointer, source: Source[Value], output: Pixel, zeros: Pointer) -> None:
+        self._k, self._source, self._zeros = k, source, zeros
+        self._first = output.moved(-source.before[0], -source.before[1])
+        self._start = self._first.place_in(x, source.strides)
+
+    def at(self, down: Operand, across: Operand) -> Pointer:
+        (height, width), strides, pixel = self._source.lengths, self._source.strides, self._first.moved(down, across)
+        is_inside = (pixel.top.to("uint64") < height.to("uint64")) & (pixel.left.to("uint64") < width.to("uint64"))
+        place = self._start + strides[2] * down + strides[3] * across
+        return Pointer(self._k.select(is_inside, place.address, self._zeros.address), place.dtype)
+
+
+def _transformed(k: Builder, matrices: Sequence[Matrix], vectors: list[Value]) -> list[Value]:
+    for matrix in matrices:
+        vectors = _times(k, matrix, vectors)
+    return vectors
 
 
 def _times(k: Builder, matrix: Matrix, vectors: Sequence[Value]) -> list[Value]:
@@ -82,55 +132,92 @@ def _times(k: Builder, matrix: Matrix, vectors: Sequence[Value]) -> list[Value]:
     return results
 
 
-def transform_input(k: Builder, frame: Frame, schedule: TransformSchedule, args: TransformArguments[Value]) -> None:
-    """Its scratch holds a pixel of zeros, which is read in the place of padding."""
-    matrix, (strides,), lanes = transforms(schedule.size).input, args.strides, schedule.lanes
-    zeros, side = frame.scratch.of(schedule.dtype), range(len(matrix))
+class _Margin:
+    """A tile's factor of the margin, for a vector of channels. It sums magnitudes as the tile's columns are loaded."""
+
+    def __init__(self, k: Builder, size: int) -> None:
+        self._k, self._size = k, size
+        self._starts = range(1, size, BLOCK)
+        """Of the blocks, along either axis of the tile."""
+        self._columns: list[list[Value]] = []
+
+    def add_column(self, pixels: Sequence[Value]) -> None:
+        """Keeps the column's share of each block, and then the sum of its two ends."""
+        magnitudes = list(map(abs, pixels))
+        shares = [magnitudes[start] + magnitudes[start + 1] for start in self._starts]
+        self._columns.append([*shares, magnitudes[0] + magnitudes[-1]])
+
+    def factor(self, outputs: Sequence[Value]) -> Value:
+        """So many `outputs` are left down and across y. The blocks of those past its edges do not count."""
+        k, columns = self._k, self._columns
+        blocks = {
+            (top, left): columns[left][number] + columns[left + 1][number]
+            for number, top in enumerate(self._starts)
+            for left in self._starts
+        }
+        border = [*columns[0], *[column[-1] for column in columns[1:-1]], *columns[-1]]
+        tile = tree_reduce(Value.__add__, [*border, *blocks.values()])
+        quietest = blocks.pop((1, 1))
+        for (top, left), block in blocks.items():
+            has_outputs = (outputs[0] >= top) & (outputs[1] >= left)
+            handicap = k.select(has_outputs, k.value(0, block.dtype), math.inf)
+            quietest = k.minimum(quietest, block + handicap)
+        return k.multiply_add(quietest, MOST_CONTRAST * points_of(self._size) / BLOCK**2, -tile)
+
+
+def transform_input(k: Builder, frame: Frame, schedule: TransformSchedule, args: InputArguments[Value]) -> None:
+    """Its scratch holds a pixel of zeros."""
+    (size, dtype, lanes, _), piece = schedule, args.piece
+    matrices, side, zeros = transforms(size).input, range(size + 2), frame.scratch.of(dtype)
     access.zero(k, zeros, args.channels)
-    with _each_tile(k, frame, schedule, args) as tile:
-        corner = tile.corner(frame.pointer(IMAGE, schedule.dtype), strides)
-
-        def address(down: int, across: int) -> Value:
-            places = zip((tile.top + down, tile.left + across), args.lengths, strict=True)
-            is_inside = [place.to("uint64") < length.to("uint64") for place, length in places]
-            pixel = corner + strides[2] * down + strides[3] * across
-            return k.select(is_inside[0] & is_inside[1], pixel.address, zeros.address)
-
-        pixels = [[Pointer(address(down, across), schedule.dtype) for down in side] for across in side]
+    with (
+        frame.tasks(args.tasks) as task,
+        each_row(k, frame.pointer(ROWS, dtype), piece, task, args.tasks) as (number, factors),
+    ):
+        corner = corner_of(piece, number, size)
+        outputs = piece.lengths[0] - corner.top, piece.lengths[1] - corner.left
+        windows = PaddedWindows(k, frame.pointer(IMAGE, dtype), args.source, corner, zeros)
+        pixels = [[windows.at(down, across) for down in side] for across in side]
         with k.loop(args.channels, step=lanes) as (channel,):
-            count, columns = k.minimum(args.channels - channel, lanes), []
+            count, columns, margin = k.minimum(args.channels - channel, lanes), [], _Margin(k, size)
             for column in pixels:
                 loaded = access.load_each(k, [pixel.at(channel) for pixel in column], lanes, count, None)
-                columns.append(_times(k, matrix, loaded))
-            places = k.ladder(tile.row.at(channel), args.channels * zeros.itemsize, range(len(side) ** 2))
+                columns.append(_transformed(k, matrices, loaded))
+                margin.add_column(loaded)
+            pitch = args.channels * zeros.itemsize
+            access.store(k, factors.at(channel) + pitch * points_of(size), margin.factor(outputs), count)
+            places = k.ladder(factors.at(channel), pitch, range(points_of(size)))
             for row in zip(*columns, strict=True):
-                access.store_each(k, [next(places) for _ in side], _times(k, matrix, row), count, None)
+                access.store_each(k, [next(places) for _ in side], _transformed(k, matrices, list(row)), count, None)
 
 
-def transform_output(k: Builder, frame: Frame, schedule: TransformSchedule, args: TransformArguments[Value]) -> None:
-    """It fails the call if a sum is not finite, since that has then spread over its tile."""
-    size, dtype, lanes, epilogue = schedule
+def transform_output(k: Builder, frame: Frame, schedule: TransformSchedule, args: OutputArguments[Value]) -> None:
+    """Where a sum is not finite, it makes the tile's margins negative: the plain sum might not overflow."""
+    (size, dtype, lanes, epilogue), piece = schedule, args.piece
     assert epilogue is not None
-    matrix, side = transforms(size).output, size + 2
-    with _each_tile(k, frame, schedule, args) as tile:
+    matrices, side = transforms(size).output, size + 2
+    with (
+        frame.tasks(args.tasks) as task,
+        each_row(k, frame.pointer(ROWS, dtype), piece, task, args.tasks) as (number, products),
+    ):
+        corner = corner_of(piece, number, size)
         corners = [
-            tile.corner(frame.pointer(IMAGE + number, output.dtype), strides)
-            for number, (output, strides) in enumerate(zip(epilogue.outputs, args.strides, strict=True))
+            corner.place_in(frame.pointer(IMAGE + operand, output.dtype), strides)
+            for operand, (output, strides) in enumerate(zip(epilogue.outputs, args.strides, strict=True))
         ]
-        height, last = k.minimum(args.lengths[0] - tile.top, size), args.lengths[1] - tile.left - 1
+        height, last = k.minimum(piece.lengths[0] - corner.top, size), piece.lengths[1] - corner.left - 1
         # A column past the edge goes to the last one's place, before that one does.
         lefts = [k.minimum(last, column) for column in reversed(range(size))]
         probe = k.variable(0, dtype, lanes)
         with k.loop(args.channels, step=lanes) as (channel,):
-            count = k.minimum(args.channels - channel, lanes)
-            sources = k.ladder(tile.row.at(channel), args.channels * tile.row.itemsize, range(side * side))
-            rows = [
-                _times(k, matrix, access.load_each(k, [next(sources) for _ in range(side)], lanes, count, None))
-                for _ in range(side)
-            ]
-            columns = [_times(k, matrix, column) for column in zip(*rows, strict=True)]
+            count, rows = k.minimum(args.channels - channel, lanes), []
+            sources = k.ladder(products.at(channel), args.channels * products.itemsize, range(points_of(size)))
+            for _ in range(side):
+                loaded = access.load_each(k, [next(sources) for _ in range(side)], lanes, count, None)
+                rows.append(_transformed(k, matrices, loaded))
+            columns = [_transformed(k, matrices, list(column)) for column in zip(*rows, strict=True)]
             sums = k.spill([value for row in zip(*reversed(columns), strict=True) for value in row])
-            starts = [corner + channel * strides[1] for corner, strides in zip(corners, args.strides, strict=True)]
+            starts = [start + channel * strides[1] for start, strides in zip(corners, args.strides, strict=True)]
             pitches: list[Operand] = [size * lanes * sums.itemsize, *[strides[2] for strides in args.strides]]
             with k.nest([sums, *starts], (height, pitches)) as (_, (row, *starts)):
                 values = [k.load(row.at(column * lanes), lanes) for column in range(size)]
@@ -140,5 +227,6 @@ def transform_output(k: Builder, frame: Frame, schedule: TransformSchedule, args
                     for start, strides, output in zip(starts, args.strides, epilogue.outputs, strict=True)
                 ]
                 finish(k, epilogue, values, places, [strides[1] for strides in args.strides], count)
-        with k.when(k.any(~(abs(probe.value) < math.inf))):
-            fail(k)
+        with k.when(k.any(~(abs(probe.value) < math.inf))), k.loop(args.channels, step=lanes) as (channel,):
+            margins = products.at(args.channels * points_of(size) + channel)
+            access.store(k, margins, k.value(-1, dtype, lanes), k.minimum(args.channels - channel, lanes))

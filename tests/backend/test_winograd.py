@@ -1,0 +1,147 @@
+"""Under Winograd's method a value reaches only its own windows, and ordinary data is not summed plainly."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import reference
+from slidewin._cpu import convolution, winograd
+from slidewin._ops.formulas import X
+from slidewin.torch._backend import region
+
+BOUND = 2e-5
+"""Of Σ |w| Σ |x|: over the channels, the largest weight times the sum of the output's own window."""
+
+
+class Layer(nn.Module):
+    """Its 3x3 convolution reads and writes channels-last, and has an epilogue."""
+
+    def __init__(self, weight, groups, padding):
+        super().__init__()
+        self.weight, self.groups, self.padding = nn.Parameter(weight, requires_grad=False), groups, padding
+
+    def forward(self, x, residual):
+        sums = functional.conv2d(x.permute(0, 3, 1, 2), self.weight, padding=self.padding, groups=self.groups)
+        return sums.permute(0, 2, 3, 1) * 0.5 + residual
+
+
+class Frozen:
+    """A compiled layer, and its reference in float64."""
+
+    def __init__(self, backend, weight, groups, padding):
+        self.compiled = backend.compile(Layer(weight, groups, padding), freeze=True)
+        self.weight, self.options = weight.double().numpy(), {"groups": groups, "padding": padding, "channel_axis": -1}
+
+    def check(self, x, residual=0.0):
+        """Each output is judged on the scale of its own window, so a window of zeros must give exactly zero."""
+        wide, largest = x.double().numpy(), np.abs(self.weight).max((2, 3), keepdims=True)
+        with np.errstate(invalid="ignore"):
+            sums = reference.conv(wide, self.weight, **self.options)
+            scale = reference.conv(np.abs(wide), np.broadcast_to(largest, self.weight.shape), **self.options)
+        residuals = residual * torch.randn(sums.shape)
+        actual, expected = self.compiled(x, residuals).numpy(), sums / 2 + residuals.numpy()
+        is_finite = np.isfinite(expected)
+        np.testing.assert_array_equal(actual[~is_finite], expected[~is_finite])
+        errors, allowed = np.abs(actual[is_finite] - expected[is_finite]), BOUND * (scale[is_finite] / 2 + residual)
+        assert (errors <= allowed).all()
+        return actual
+
+
+@pytest.fixture(params=[2, 4])
+def frozen(request, backend, monkeypatch):
+    """Makes layers that run by Winograd's method, with tiles of either size, and never in PyTorch."""
+    sizes = []
+
+    def lower(*arguments):
+        sizes.append(arguments[-1])
+        winograd.lower_winograd(*arguments)
+
+    monkeypatch.setattr(convolution, "lower_winograd", lower)
+    monkeypatch.setattr(winograd, "TILE_SIZES", [request.param])
+    monkeypatch.setattr(winograd, "_MOST_COST", math.inf)
+    monkeypatch.setattr(region.Region, "_in_pytorch", None)
+    yield lambda weight, groups=1, padding=1: Frozen(backend, weight, groups, padding)
+    assert set(sizes) == {request.param}
+
+
+def with_patches(x, value, channels=slice(None)):
+    """Patches of several sizes, at every offset within a tile, and at the edges."""
+    for top, left, size in (0, 0, 3), (1, 6, 4), (6, 3, 3), (3, 5, 7), (4, 8, 1), (-3, -5, 5), (-1, -1, 1):
+        patched = x.clone()
+        patched[-1, top:, left:][:size, :size, channels] = value
+        yield patched
+
+
+def test_a_hole_in_a_mask_stays_zero(frozen):
+    layer = frozen(torch.ones(32, 32, 3, 3))
+    for mask in with_patches(torch.ones(1, 13, 14, 32), 0):
+        layer.check(mask)
+    for mask in with_patches(torch.zeros(1, 13, 14, 32), 1):
+        layer.check(mask)
+
+
+def test_a_huge_or_missing_value_reaches_only_its_windows(frozen):
+    layer, x = frozen(torch.randn(35, 17, 3, 3) / 200), torch.randn(2, 13, 14, 17)
+    for value in -1e9, 3e4, 3e38, math.inf, math.nan:
+        for channels in slice(None), 16:
+            for patched in with_patches(x, value, channels):
+                layer.check(patched, residual=1.0)
+    layer.check(torch.full_like(x, -3e38))
+
+
+def test_each_filter_is_judged_by_the_channels_that_it_reads(frozen):
+    """The groups end inside a vector. Filter 3 reads one channel, and channel 7 is on a scale of its own."""
+    weight, x = torch.randn(38, 33, 3, 3), torch.randn(1, 13, 14, 66)
+    weight[3, :5] = weight[3, 6:] = 0
+    weight[:19, 7] *= 1e-9
+    x[..., 7] *= 1e9
+    layer = frozen(weight, groups=2)
+    for value, channels in (0, slice(33)), (0, slice(33, None)), (0, 5), (1e7, 5), (1e7, 33):
+        for patched in with_patches(x, value, channels):
+            layer.check(patched)
+
+
+def test_a_tap_that_a_filter_skips_reaches_nothing(frozen):
+    weight = torch.rand(32, 32, 3, 3)
+    weight[31, :, 2] = 0
+    layer, x = frozen(weight), torch.rand(1, 13, 14, 32)
+    for first_row in range(4, 8):
+        mask = torch.where(torch.arange(13)[:, None, None] < first_row, 0, x)
+        assert not layer.check(mask)[0, :first_row, :, 31].any()
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf, 3e38])
+def test_a_weight_whose_transform_is_not_finite(value, frozen):
+    weight = torch.randn(32, 32, 3, 3)
+    weight[20, 3, 0, 0] = weight[20, 3, 1, 0] = value
+    frozen(weight, padding=0).check(torch.randn(1, 13, 14, 32) / 100)
+
+
+def test_windows_in_the_padding_and_pieces_that_step_back(frozen, monkeypatch):
+    monkeypatch.setattr(winograd, "_PIECE_BYTES", 0)
+    layer = frozen(torch.randn(7, 9, 3, 3), padding=(4, 0))
+    for patched in with_patches(torch.randn(5, 13, 19, 9), -1e9):
+        layer.check(patched.flip(0))
+        layer.check(patched)
+
+
+@pytest.mark.parametrize("shape", [(13, 14), (7, 9)])
+def test_ordinary_data_is_not_summed_plainly(shape, frozen, monkeypatch):
+    """The plain sum gives NaN here, so any tile that took it would be wrong."""
+    plain_sum = winograd._Planner.plain_sum
+
+    def poisoned(planner, piece):
+        plan = plain_sum(planner, piece)
+        epilogue = plan.schedule.epilogue._replace(formula=X * math.inf * 0)
+        return plan._replace(schedule=plan.schedule._replace(epilogue=epilogue))
+
+    monkeypatch.setattr(winograd._Planner, "plain_sum", poisoned)
+    layer, x = frozen(torch.randn(32, 32, 3, 3)), torch.randn(2, *shape, 32)
+    for ordinary in x, x.relu(), x[:, :1, :1].relu().expand_as(x).contiguous(), 0 * x, 1e-20 * x, 1e20 * x:
+        layer.check(ordinary)
+    with pytest.raises(AssertionError):
+        layer.check(x.index_fill(1, torch.tensor(3), -1e9))

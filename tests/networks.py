@@ -10,7 +10,7 @@ from slidewin._network import residents
 from slidewin.torch._backend import region
 
 KERNELS = {"pointwise", "layer_norm", "resample", "channel_means", "transform_input", "transform_output", "pack_all"}
-KERNELS |= {"sums", "store_number"}
+KERNELS |= {"sums", "store_number", "sum_plainly"}
 
 
 class EveryKernel(nn.Module):
@@ -20,6 +20,7 @@ class EveryKernel(nn.Module):
         self.depthwise, self.batch_norm = nn.Conv2d(width, width, 3, groups=width), nn.BatchNorm2d(width)
         self.excite, self.project, self.norm = nn.Conv2d(width, width, 1), nn.Conv2d(width, 19, 1), nn.LayerNorm(19)
         self.eval().requires_grad_(False)
+        self.dense.weight[[0, -1], :, 0, 0] = 0  # filters that skip a tap are summed plainly
         self.in_training = nn.BatchNorm2d(19, affine=False, track_running_stats=False)
 
     def forward(self, x):

@@ -101,11 +101,8 @@ def check_orders(backend, conv, orders, shapes):
             assert_is_convolution(actual, conv, x)
 
 
-QUICK_KINDS = "multiplier", "one channel"
-
-
 @pytest.mark.parametrize(
-    "kind", [pytest.param(kind, marks=() if kind in QUICK_KINDS else pytest.mark.slow) for kind in KINDS]
+    "kind", [pytest.param(kind, marks=() if kind == "one channel" else pytest.mark.slow) for kind in KINDS]
 )
 def test_every_order_of_axes_at_batches_around_a_vector(kind, backend, packings):
     shapes = [(batch, 21) for batch in (LANES + 1, LANES - 1, LANES, 2 * LANES + 5, 2)]

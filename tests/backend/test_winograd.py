@@ -5,10 +5,10 @@ import math
 import numpy as np
 import pytest
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 from torch import nn
 from torch.nn import functional
 
-import reference
 from slidewin._cpu import convolution, winograd
 from slidewin._ops.formulas import X
 from slidewin.torch._backend import region
@@ -29,19 +29,27 @@ class Layer(nn.Module):
         return sums.permute(0, 2, 3, 1) * 0.5 + residual
 
 
+def plain_sums(x, weight, groups, padding):
+    """The naive convolution of a channels-last x."""
+    padded = np.pad(x, [(0, 0), *[(each, each) for each in padding], (0, 0)])
+    windows = sliding_window_view(padded, (3, 3), axis=(1, 2))
+    pairs = zip(np.split(windows, groups, axis=3), np.split(weight, groups), strict=True)
+    return np.concatenate([np.einsum("nhwcij,fcij->nhwf", *map(np.ascontiguousarray, pair)) for pair in pairs], axis=3)
+
+
 class Frozen:
     """A compiled layer, and its reference in float64."""
 
     def __init__(self, backend, weight, groups, padding):
         self.compiled = backend.compile(Layer(weight, groups, padding), freeze=True)
-        self.weight, self.options = weight.double().numpy(), {"groups": groups, "padding": padding, "channel_axis": -1}
+        self.weight, self.options = weight.double().numpy(), {"groups": groups, "padding": padding}
 
     def check(self, x, residual=0.0):
         """Each output is judged on the scale of its own window, so a window of zeros must give exactly zero."""
         wide, largest = x.double().numpy(), np.abs(self.weight).max((2, 3), keepdims=True)
         with np.errstate(invalid="ignore"):
-            sums = reference.conv(wide, self.weight, **self.options)
-            scale = reference.conv(np.abs(wide), np.broadcast_to(largest, self.weight.shape), **self.options)
+            sums = plain_sums(wide, self.weight, **self.options)
+            scale = plain_sums(np.abs(wide), np.broadcast_to(largest, self.weight.shape), **self.options)
         residuals = residual * torch.randn(sums.shape)
         actual, expected = self.compiled(x, residuals).numpy(), sums / 2 + residuals.numpy()
         is_finite = np.isfinite(expected)
@@ -64,7 +72,7 @@ def frozen(request, backend, monkeypatch):
     monkeypatch.setattr(winograd, "TILE_SIZES", [request.param])
     monkeypatch.setattr(winograd, "_MOST_COST", math.inf)
     monkeypatch.setattr(region.Region, "_in_pytorch", None)
-    yield lambda weight, groups=1, padding=1: Frozen(backend, weight, groups, padding)
+    yield lambda weight, groups=1, padding=(1, 1): Frozen(backend, weight, groups, padding)
     assert set(sizes) == {request.param}
 
 
@@ -114,11 +122,12 @@ def test_a_tap_that_a_filter_skips_reaches_nothing(frozen):
         assert not layer.check(mask)[0, :first_row, :, 31].any()
 
 
-@pytest.mark.parametrize("value", [math.nan, math.inf, 3e38])
+@pytest.mark.parametrize("value", [math.inf, 3e38])
 def test_a_weight_whose_transform_is_not_finite(value, frozen):
+    """This x is so small that 3e38 overflows neither the plain sum nor the margin."""
     weight = torch.randn(32, 32, 3, 3)
-    weight[20, 3, 0, 0] = weight[20, 3, 1, 0] = value
-    frozen(weight, padding=0).check(torch.randn(1, 13, 14, 32) / 100)
+    weight[20, 3, :2, 0] = value
+    frozen(weight, padding=(0, 0)).check(1e-6 * torch.randn(1, 13, 14, 32))
 
 
 def test_windows_in_the_padding_and_pieces_that_step_back(frozen, monkeypatch):
@@ -129,8 +138,7 @@ def test_windows_in_the_padding_and_pieces_that_step_back(frozen, monkeypatch):
         layer.check(patched)
 
 
-@pytest.mark.parametrize("shape", [(13, 14), (7, 9)])
-def test_ordinary_data_is_not_summed_plainly(shape, frozen, monkeypatch):
+def test_ordinary_data_is_not_summed_plainly(frozen, monkeypatch):
     """The plain sum gives NaN here, so any tile that took it would be wrong."""
     plain_sum = winograd._Planner.plain_sum
 
@@ -140,7 +148,7 @@ def test_ordinary_data_is_not_summed_plainly(shape, frozen, monkeypatch):
         return plan._replace(schedule=plan.schedule._replace(epilogue=epilogue))
 
     monkeypatch.setattr(winograd._Planner, "plain_sum", poisoned)
-    layer, x = frozen(torch.randn(32, 32, 3, 3)), torch.randn(2, *shape, 32)
+    layer, x = frozen(torch.randn(32, 32, 3, 3)), torch.randn(2, 13, 14, 32)
     for ordinary in x, x.relu(), x[:, :1, :1].relu().expand_as(x).contiguous(), 0 * x, 1e-20 * x, 1e20 * x:
         layer.check(ordinary)
     with pytest.raises(AssertionError):

@@ -16,6 +16,7 @@ from slidewin._core.program import Buffer, Program
 from slidewin._core.window import Axis, Window, ceil_div
 from slidewin._cpu.dense.lowering import lower_correlation
 from slidewin._cpu.dense.views import spread_out
+from slidewin._cpu.dense.winograd_plain import PlainArguments, PlainSchedule, plain_panels, plan_packing, sum_plainly
 from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.target import Target
 from slidewin._cpu.kernels.winograd import (
@@ -27,7 +28,6 @@ from slidewin._cpu.kernels.winograd import (
     transform_input,
     transform_output,
 )
-from slidewin._cpu.kernels.winograd_plain import PlainArguments, PlainSchedule, plain_panels, plan_packing, sum_plainly
 from slidewin._cpu.loops.epilogue import Epilogue, Fusion, Output
 from slidewin._cpu.loops.moves import spacing_of
 from slidewin._cpu.loops.pack_once import PackOnce

@@ -66,6 +66,8 @@ class RandomModel(nn.Module):
         self.source, scope = "\n    ".join(lines), {"F": functional, "torch": torch, "np": np}
         exec(self.source, scope)
         self.run = scope["forward"]
+        self.has_open_formats = any([self.scope[name].shape[1] == 1 for name in self.names])
+        """Whether it has a tensor that is both channels-first and channels-last, which tracing may take otherwise."""
         del self.scope
 
     def draw_shape(self, resizable, large):

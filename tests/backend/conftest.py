@@ -35,6 +35,7 @@ class Backend:
         self.networks = []
         self.calls = []
         """For each call of a region, whether our kernels ran it."""
+        self.compares_strides = True
 
     @property
     def steps(self):
@@ -98,15 +99,14 @@ class Backend:
         noises = [max([_largest(a - b) for b in bs], default=0) for a, *bs in zip(gradients, *others, strict=True)]
         return Step([each.detach() for each in results], list(module.buffers()), gradients, noises)
 
-    @staticmethod
-    def assert_same(actual, expected, scale=1):
+    def assert_same(self, actual, expected, scale=1):
         (actual, structure), (expected, expected_structure) = tree_flatten(actual), tree_flatten(expected)
         assert structure == expected_structure
         for got, wanted in zip(actual, expected, strict=True):
             if not isinstance(wanted, torch.Tensor):
                 assert got == wanted
                 continue
-            assert _telling_strides(got) == _telling_strides(wanted)
+            assert _telling_strides(got) == _telling_strides(wanted) or not self.compares_strides
             tolerance = scale * TOLERANCES.get(wanted.dtype, 0) * _largest(wanted)
             torch.testing.assert_close(got, wanted, rtol=0, atol=tolerance, equal_nan=True)
 

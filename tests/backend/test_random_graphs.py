@@ -32,14 +32,15 @@ def test_agrees_with_eager(seed, backend, request):
     backend.assert_kernels_ran()
 
 
-def drawn(seed, **options):
+def drawn(seed, backend, **options):
     model = RandomModel(seed, **options)
     print(model.source, model.shape, model.orders, model, sep="\n")
+    backend.compares_strides = not model.has_open_formats
     return model
 
 
 def inference(seed, backend, freeze=False):
-    model = drawn(seed)
+    model = drawn(seed, backend)
     backend.check(model, *model.inputs(), left=None, freeze=freeze, fullgraph=True)
     assert {name for name, reason in backend.left if reason != "a tensor is empty"} <= LEFT_TO_PYTORCH
 
@@ -50,20 +51,20 @@ def frozen(seed, backend):
 
 def training(seed, backend):
     """In float64, since in float32 rounding may carry a value across a kink."""
-    model = drawn(seed, dtype=torch.float64).train()
+    model = drawn(seed, backend, dtype=torch.float64).train()
     # PyTorch's gradient of hardsigmoid has a float32 constant.
     scale = 1e5 if model.narrowest == torch.float64 else 2e7
     backend.check_training(model, *model.inputs(), left=None, scale=scale, fullgraph=True)
 
 
 def training32(seed, backend):
-    model = drawn(seed).train()
+    model = drawn(seed, backend).train()
     backend.check_training(model, *model.inputs(), left=None, scale=5, fullgraph=True)
 
 
 def changing(seed, backend):
     """The weights of a frozen model change between calls, in each of the usual ways."""
-    model = drawn(seed)
+    model = drawn(seed, backend)
     compiled, start = backend.check(model, *model.inputs(), left=None, freeze=True), copy.deepcopy(model.state_dict())
 
     def step():
@@ -81,7 +82,7 @@ def changing(seed, backend):
 
 
 def threads(seed, backend):
-    model = drawn(seed, large=True)
+    model = drawn(seed, backend, large=True)
     compiled = backend.check(model, *model.inputs(), left=None, freeze=seed % 20 < 10)
     inputs = [model.inputs() for _ in range(4)]
     with ThreadPoolExecutor(4) as pool:
@@ -91,7 +92,7 @@ def threads(seed, backend):
 
 
 def sizes(seed, backend):
-    model = drawn(seed, resizable=True)
+    model = drawn(seed, backend, resizable=True)
     compiled = backend.compile(model, freeze=seed % 20 < 10)
     for elements in model.rng.sample([60, 300, 1000, 2000, 8000], 4):
         side = round(elements ** (1 / model.rank))

@@ -134,15 +134,11 @@ class RegionProgram:
         self.executable, self.results, self.numbers = executable, results, numbers
         self.nbytes = 0 if executable is None else executable.nbytes
 
-    def run(self, addresses: list[int]) -> list[object] | None:
-        """None if a kernel has met a value that it would not pass on as PyTorch does.
-
-        Only Winograd's method fails so, and no frozen program overwrites its inputs.
-        """
+    def run(self, addresses: list[int]) -> list[object]:
         assert self.executable is not None
         tensors = self.results.allocate()
-        has_failed = self.executable.run(team(), addresses + [tensor.data_ptr() for tensor in tensors])
-        return None if has_failed else [*tensors, *self.numbers]
+        self.executable.run(team(), addresses + [tensor.data_ptr() for tensor in tensors])
+        return [*tensors, *self.numbers]
 
 
 class Region(torch.nn.Module):
@@ -160,8 +156,7 @@ class Region(torch.nn.Module):
     def __call__(self, *arguments: Argument) -> Sequence[object]:
         """It has no hooks, and so saves the time that looking for them takes."""
         found = self.find(arguments)
-        results = None if found is None else found[0].run(found[1])
-        return self._in_pytorch(*self.constants, *arguments) if results is None else results
+        return self._in_pytorch(*self.constants, *arguments) if found is None else found[0].run(found[1])
 
     def find(self, arguments: Sequence[Argument]) -> tuple[RegionProgram, list[int]] | None:
         """The program and the tensors' addresses, or None if PyTorch must run this call."""

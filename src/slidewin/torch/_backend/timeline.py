@@ -50,7 +50,7 @@ class _PyTorchStep(NamedTuple):
 
 
 _OUTSIDE = _PyTorchStep("Python", None, "Dynamo's guards, and code that it did not trace")
-_DECLINED_REGION = _PyTorchStep("region", None, "no program for these tensors or values")
+_DECLINED_REGION = _PyTorchStep("region", None, "no program for these tensors")
 
 
 class _Clocked:
@@ -86,7 +86,7 @@ class _Clocked:
             for each in program.repeats
         ]
 
-    def run(self, addresses: list[int]) -> tuple[Sequence[object] | None, dict[int, float]]:
+    def run(self, addresses: list[int]) -> tuple[Sequence[object], dict[int, float]]:
         """Also gives the seconds of each step, by its place."""
         self._readings[:] = [(0, perf_counter())]
         results, seconds = self._compiled.run(addresses), dict.fromkeys(self._listed, 0.0)
@@ -122,15 +122,15 @@ class Timeline:
 
     def run_region(self, region: Region, arguments: Sequence[Argument]) -> Sequence[object]:
         found, start = region.find(arguments), perf_counter()
-        results = found and self._run_clocked(region, arguments, *found)
-        if results is None:
-            results = region(*arguments)
-            self._record(region, _DECLINED_REGION, perf_counter() - start)
+        if found is not None:
+            return self._run_clocked(region, arguments, *found)
+        results = region(*arguments)
+        self._record(region, _DECLINED_REGION, perf_counter() - start)
         return results
 
     def _run_clocked(
         self, region: Region, arguments: Sequence[Argument], compiled: RegionProgram, addresses: list[int]
-    ) -> Sequence[object] | None:
+    ) -> Sequence[object]:
         if compiled not in self._clocked:
             self._clocked[compiled] = _Clocked(region, arguments)
         clocked = self._clocked[compiled]

@@ -20,6 +20,8 @@ from slidewin._cpu.kernels.copy import lower_copy
 from slidewin._cpu.kernels.gather import plan_gather
 from slidewin._cpu.kernels.long_pool import lower_long_pool, pieces_of_long_pool
 from slidewin._cpu.kernels.max_backward import plan_max_backward
+from slidewin._cpu.kernels.mend import lower_mend_of_norm_gradient, mending
+from slidewin._cpu.kernels.norm_pool_backward import lower_shares, lower_slopes
 from slidewin._cpu.kernels.pool import plan_pool
 from slidewin._cpu.kernels.scatter import plan_scatter, scatter, scatter_cycles
 from slidewin._cpu.kernels.separable import SeparablePool
@@ -32,6 +34,7 @@ from slidewin._cpu.stencil.planner import StencilPlan
 from slidewin._cpu.stencil.tile_search import MOST_SCRATCH
 from slidewin._cpu.stencil.traversal import MOST_SHUFFLED_STRIDE, Requirements
 from slidewin._ops.pool import Pool, PoolGradient, Winners
+from slidewin._ops.reductions import NORMS
 from slidewin._ops.unpool import Unpool, UnpoolGradient
 
 _MOST_TEMPORARIES_PER_SCRATCH = 8
@@ -71,6 +74,14 @@ Planner = Callable[[Target, PoolProblem], KernelPlan]
 def lower_pool(
     program: Program[KernelPlan], target: Target, op: Pool, inputs: Sequence[Buffer], results: Sequence[Buffer]
 ) -> None:
+    with mending(program, target, op, inputs[0], results[0]):
+        lower_unmended_pool(program, target, op, inputs, results)
+
+
+def lower_unmended_pool(
+    program: Program[KernelPlan], target: Target, op: Pool, inputs: Sequence[Buffer], results: Sequence[Buffer]
+) -> None:
+    """Its sums and powers may leave their range. This is for a caller that mends a larger whole itself."""
     problem = PoolProblem(op, [*inputs, *results], backward=False)
     if pieces := pieces_of_long_pool(problem.moving, op):
         lower_long_pool(program, target, problem.moving, op, pieces, inputs[0], results[0])
@@ -81,10 +92,28 @@ def lower_pool(
 def lower_pool_gradient(
     program: Program[KernelPlan], target: Target, op: PoolGradient, inputs: Sequence[Buffer], results: Sequence[Buffer]
 ) -> None:
-    (dy, *argmax), (dx,) = inputs, results
-    problem = PoolProblem(op.pool, [dy, dx, *argmax], backward=True)
-    planner = _plan_max_gradient if argmax else _plan_average_gradient
-    _launch_in_bounded_scratch(program, target, planner, problem, [dy, dx, *argmax])
+    (dy, *saved), (dx,) = inputs, results
+    if op.pool.reduction in NORMS:
+        _lower_norm_gradient(program, target, op.pool, dy, saved, dx)
+        return
+    with mending(program, target, op.pool, dy, dx, backward=True):
+        _lower_linear_gradient(program, target, op.pool, [dy, dx, *saved])
+
+
+def _lower_linear_gradient(program: Program[KernelPlan], target: Target, op: Pool, arrays: Sequence[Buffer]) -> None:
+    """`arrays` are dy, dx and any argmax."""
+    planner = _plan_max_gradient if op.argmax else _plan_average_gradient
+    _launch_in_bounded_scratch(program, target, planner, PoolProblem(op, arrays, backward=True), arrays)
+
+
+def _lower_norm_gradient(
+    program: Program[KernelPlan], target: Target, op: Pool, dy: Buffer, saved: Sequence[Buffer], dx: Buffer
+) -> None:
+    (y, x), shares = saved, program.temporary(op.results()[0])
+    lower_shares(program, target, op.p, dy, y, shares)
+    _lower_linear_gradient(program, target, replace(op, reduction="avg", divisor=1), [shares, dx])
+    lower_slopes(program, target, op.p, dx, x, dx)
+    lower_mend_of_norm_gradient(program, target, op, dy, dx, y, x)
 
 
 def lower_unpool(

@@ -23,13 +23,14 @@ from slidewin._cpu.filters.lowering import lower_filter, lower_pool_as_filter
 from slidewin._cpu.filters.schedule import SLACK, Completion
 from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._cpu.jit.target import Target
+from slidewin._cpu.kernels.mend import mending
 from slidewin._cpu.kernels.number import lower_number
 from slidewin._cpu.kernels.pointwise import lower_pointwise
 from slidewin._cpu.kernels.reindex import lower_reindex
 from slidewin._cpu.kernels.retry import plan_retry
 from slidewin._cpu.loops.epilogue import Fusion
 from slidewin._cpu.loops.replay import Replays
-from slidewin._cpu.pooling import lower_pool
+from slidewin._cpu.pooling import lower_unmended_pool
 from slidewin._ops.arguments import MAX_AXES
 from slidewin._ops.bordered import Bordered
 from slidewin._ops.conv import Conv
@@ -64,9 +65,23 @@ def lower_window(
     inputs: Sequence[Buffer],
     results: Sequence[Buffer],
 ) -> None:
-    if not (isinstance(op, Pool) and _has_wide_sums(op)):
+    inner = op.inner if isinstance(op, Bordered) else op
+    if isinstance(inner, Conv):
         _lower_window(program, target, op, inputs, results)
-        return
+    elif isinstance(op, Pool) and _has_wide_sums(op):
+        _lower_wide_sums(program, target, op, inputs, results)
+    else:
+        with mending(program, target, inner, inputs[0], results[0], border=_border_of(op)):
+            _lower_window(program, target, op, inputs, results)
+
+
+def _border_of(op: Pool | Conv | Bordered) -> tuple[Mode, float] | None:
+    return (op.mode, number_in(op.constant)) if isinstance(op, Bordered) else None
+
+
+def _lower_wide_sums(
+    program: Program[KernelPlan], target: Target, op: Pool, inputs: Sequence[Buffer], results: Sequence[Buffer]
+) -> None:
     _lower_window(program, target, replace(op, assumes_small_values=True), inputs, results)
     first_exact = len(program.launches)
     _lower_window(program, target, op, inputs, results)
@@ -91,8 +106,7 @@ def _lower_window(
     inner, x = op.inner if isinstance(op, Bordered) else op, inputs[0]
     is_bordered, is_scattered = isinstance(op, Bordered), _is_scattered(inner, x) and _can_gather(inner.window, x)
     if isinstance(inner, Pool) and _suits_filter(inner) and (is_bordered or is_scattered or _is_long(inner, x)):
-        border = (op.mode, number_in(op.constant)) if isinstance(op, Bordered) else None
-        lower_pool_as_filter(program, target, inner, x, results[0], border)
+        lower_pool_as_filter(program, target, inner, x, results[0], _border_of(op))
     elif is_bordered or is_scattered or _needs_counts(inner) or len(inner.window.dims) > MAX_AXES:
         _Pieces(program, target, op, inputs, results, gathers_all=is_scattered).lower()
     else:
@@ -107,7 +121,7 @@ def _lower_dense(
     elif _suits_filter(op) and _is_long(op, inputs[0]):
         lower_pool_as_filter(program, target, op, inputs[0], results[0])
     else:
-        lower_pool(program, target, op, inputs, results)
+        lower_unmended_pool(program, target, op, inputs, results)
 
 
 def _needs_counts(op: Pool | Conv) -> bool:

@@ -154,26 +154,33 @@ class Pool(Differentiable):
         """The type that floats are added in."""
         return "float64" if "float64" in (self.dtype, self.result) else "float32"
 
+    @property
+    def sums_may_overflow(self) -> bool:
+        """Whether it is a sum or an average of floats whose range is as wide as that of its arithmetic."""
+        has_full_range = self.dtype in FLOATS and self.dtype != "float16"
+        return (
+            self.reduction in ("avg", "sum") and has_full_range and self.float_arithmetic == arithmetic_type(self.dtype)
+        )
+
     def counting(self, result: DType) -> Pool:
         """What gives the number of values in each window."""
         return Pool(self.window, self.dtype, self.order, "count", result=result)
 
     def _norm_gradient(self, run: Runner, dy: Tensor, x: Tensor) -> Tensor:
-        """dx = sign(x) |x|^(p - 1) times the sum of dy / y^(p - 1) over the windows that hold x."""
+        """dx is the sum of dy sign(x) (|x| / y)^(p - 1) over the windows that hold x."""
         import torch
 
         if self.p == math.inf:
             largest = replace(self, reduction="max")._with_argmax()
             _, argmax = run(largest, x.abs())
             return run(PoolGradient(largest), dy, argmax)[0].mul_(x.sign())
-        wide: DType = "float64" if self.p > 2 else arithmetic_type(self.dtype)  # high powers need the range
-        x = x.to(getattr(torch, wide))
-        (y,) = run(replace(self, dtype=wide), x)
-        shares = torch.where(y == 0, 0, dy / y.pow(self.p - 1))
-        (total,) = run(PoolGradient(replace(self, dtype=wide, reduction="avg", divisor=1)), shares)
-        slope = x if self.p == 2 else x.abs().pow_(self.p - 1).copysign_(x)
-        unreached = (total == 0) | (x == 0)
-        return total.mul_(slope).masked_fill_(unreached, 0).to(dy.dtype)
+        if self.p == 1:
+            (total,) = run(PoolGradient(replace(self, reduction="avg", divisor=1)), dy)
+            return total.mul_(x.sign()).masked_fill_(x == 0, 0)
+        wide = replace(self, dtype=arithmetic_type(self.dtype) if self.p == 2 else "float64")
+        x = x.to(getattr(torch, wide.dtype))
+        (y,) = run(wide, x)
+        return run(PoolGradient(wide), dy.to(x.dtype), y, x)[0].to(dy.dtype)
 
     # In standard operators
 
@@ -234,17 +241,23 @@ class Pool(Differentiable):
 
 @dataclass(frozen=True, slots=True)
 class PoolGradient(Linear):
-    """Reads dy and any argmax of a maximum, minimum or average, and gives dx. A stray argmax is skipped."""
+    """Reads dy and any argmax of a maximum, minimum or average, and gives dx. A stray argmax is skipped.
+
+    For a p-norm in float32 or float64 it reads dy, y and x instead. Autograd never records that, which has no adjoint.
+    """
 
     pool: Pool
 
     def inputs(self) -> tuple[Form, ...]:
+        if self.pool.reduction in NORMS:
+            return *self.pool.results(), *self.pool.results(), *self.pool.inputs()
         return self.pool.results()
 
     def results(self) -> tuple[Form, ...]:
         return self.pool.inputs()
 
     def adjoint(self) -> Differentiable:
+        assert self.pool.reduction not in NORMS
         return self.pool if self.pool.argmax is None else Winners(self.pool)
 
     def standard(self, *inputs: Tensor) -> Tensors:

@@ -21,12 +21,13 @@ from slidewin._cpu.jit.values import Operand, Pointer, Scalar, Value
 
 
 class FrameWord:
-    """Its words. COUNTERS is the address of the first thread's count of claimed tasks, and FAILED that of a flag.
+    """Its words. COUNTERS is the address of the first thread's count of claimed tasks.
 
+    FAILED and RANGE_ERROR are the addresses of two flags, which all the launches of a call share.
     THREADS share the kernel's tasks. THREAD is this one's number in its team, even if it has them to itself.
     """
 
-    PLAN, THREADS, THREAD, COUNTERS, COUNTER_PITCH, SCRATCH, FAILED, OPERANDS = range(8)
+    PLAN, THREADS, THREAD, COUNTERS, COUNTER_PITCH, SCRATCH, FAILED, RANGE_ERROR, OPERANDS = range(9)
 
 
 MOST_OPERANDS = 16

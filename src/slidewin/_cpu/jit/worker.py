@@ -20,13 +20,15 @@ from contextlib import contextmanager
 
 from slidewin._cpu.jit.builder import Builder
 from slidewin._cpu.jit.frame import MOST_OPERANDS, FrameWord, quotient, shared_tasks
+from slidewin._cpu.jit.target import FloatMode
 from slidewin._cpu.jit.values import Pointer, Value
 
 
 class CallWord:
     """TEAM is `GOMP_parallel` or our pool's mailbox, and THREAD_NUMBER `omp_get_thread_num` or 0."""
 
-    FAILED, FLOAT_MODE, IMAGE, THREADS, THREAD_NUMBER, WORKER, TEAM, COUNTER_PITCH, SCRATCH, ADDRESSES = range(10)
+    FAILED, RANGE_ERROR, FLOAT_MODE, IMAGE = range(4)
+    THREADS, THREAD_NUMBER, WORKER, TEAM, COUNTER_PITCH, SCRATCH, ADDRESSES = range(4, 11)
 
 
 class ImageWord:
@@ -129,6 +131,7 @@ def _new_frame(k: Builder, call: Pointer, thread: Value, threads: Value) -> Poin
     frame, image = k.spill([k.value(0)] * (FrameWord.OPERANDS + MOST_OPERANDS)), Pointer(call[CallWord.IMAGE], "int64")
     frame[FrameWord.THREADS], frame[FrameWord.THREAD] = threads, thread
     frame[FrameWord.FAILED] = call.at(CallWord.FAILED).address
+    frame[FrameWord.RANGE_ERROR] = call.at(CallWord.RANGE_ERROR).address
     frame[FrameWord.COUNTER_PITCH] = call[CallWord.COUNTER_PITCH]
     frame[FrameWord.SCRATCH] = call[CallWord.SCRATCH] + thread * image[ImageWord.SCRATCH_BYTES]
     return frame
@@ -157,23 +160,22 @@ def _each_launch(
 
 def publish_float_mode(k: Builder, call: Pointer) -> None:
     """If the caller alone flushed denormals, results would depend on who ran which task."""
-    call[CallWord.FLOAT_MODE] = _read_float_mode(k) | _PUBLISHED
+    call[CallWord.FLOAT_MODE] = read_register(k, k.target.float_mode) | _PUBLISHED
 
 
 @contextmanager
 def _in_callers_float_mode(k: Builder, call: Pointer) -> Iterator[None]:
-    own, published = _read_float_mode(k), call[CallWord.FLOAT_MODE]
+    own, published = read_register(k, k.target.float_mode), call[CallWord.FLOAT_MODE]
     callers = published ^ _PUBLISHED
     differs = published.differs(0) & callers.differs(own)
     with k.when(differs):
-        _write_float_mode(k, callers)
+        write_register(k, k.target.float_mode, callers)
     yield
     with k.when(differs):
-        _write_float_mode(k, own)
+        write_register(k, k.target.float_mode, own)
 
 
-def _read_float_mode(k: Builder) -> Value:
-    register = k.target.float_mode
+def read_register(k: Builder, register: FloatMode) -> Value:
     if not register.through_memory:
         return k.compute(k.call("i64", register.read), "int64")
     place = k.spill([k.value(0, "uint32")])
@@ -181,6 +183,5 @@ def _read_float_mode(k: Builder) -> Value:
     return k.load(place).to("int64")
 
 
-def _write_float_mode(k: Builder, mode: Value) -> None:
-    register = k.target.float_mode
-    k.emit(k.call("void", register.write, k.spill([mode.to("uint32")]) if register.through_memory else mode))
+def write_register(k: Builder, register: FloatMode, bits: Value) -> None:
+    k.emit(k.call("void", register.write, k.spill([bits.to("uint32")]) if register.through_memory else bits))

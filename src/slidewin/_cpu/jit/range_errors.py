@@ -1,0 +1,66 @@
+"""Noticing at no cost that a kernel's arithmetic has overflowed or underflowed.
+
+The CPU keeps a sticky status flag for each. Zeros, infinities and NaNs in the data raise neither, so a kernel needs no
+test in its loops: it is enough to clear the flags before it and to read them after it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from slidewin._cpu.jit.builder import Builder
+from slidewin._cpu.jit.compiler import Generator
+from slidewin._cpu.jit.frame import Arguments, Frame, FrameWord
+from slidewin._cpu.jit.kernel import KernelPlan
+from slidewin._cpu.jit.target import FloatMode
+from slidewin._cpu.jit.values import Pointer, Value
+from slidewin._cpu.jit.worker import read_register, write_register
+
+
+class _Status(NamedTuple):
+    """The register that holds the flags, and the bit of each."""
+
+    register: FloatMode
+    overflow: int
+    underflow: int
+
+
+_ARM_STATUS = _Status(FloatMode("aarch64.get.fpsr", "aarch64.set.fpsr", through_memory=False), 1 << 2, 1 << 3)
+
+
+class WatchSchedule(NamedTuple):
+    generator: Generator
+    inner: Hashable
+    minds_underflow: bool
+
+
+def note_range_error(k: Builder) -> None:
+    """Tells the later launches of this call that a value has left the range of its type."""
+    Pointer(k.frame[FrameWord.RANGE_ERROR], "int64")[0] = 1
+
+
+def had_range_error(k: Builder) -> Value:
+    """Whether any earlier launch of this call has noted one. That launch may belong to another step of a network."""
+    return Pointer(k.frame[FrameWord.RANGE_ERROR], "int64")[0].differs(0)
+
+
+def watch(k: Builder, frame: Frame, schedule: WatchSchedule, arguments: Arguments) -> None:
+    """Runs a kernel, notes whether it raised a flag, and leaves the thread's flags as they were."""
+    status = _ARM_STATUS if k.target.name == "neon" else _Status(k.target.float_mode, 1 << 3, 1 << 4)
+    flags = status.overflow | (status.underflow if schedule.minds_underflow else 0)
+    before = read_register(k, status.register)
+    with k.when((before & flags).differs(0)):
+        write_register(k, status.register, before & ~flags)
+    k.keep_order()
+    schedule.generator(k, frame, schedule.inner, arguments)
+    k.keep_order()
+    after = read_register(k, status.register)
+    with k.when((after & flags).differs(0)):
+        note_range_error(k)
+    with k.when(((after ^ before) & flags).differs(0)):
+        write_register(k, status.register, before)
+
+
+def plan_watch(inner: KernelPlan, minds_underflow: bool) -> KernelPlan:
+    return inner._replace(generator=watch, schedule=WatchSchedule(inner.generator, inner.schedule, minds_underflow))

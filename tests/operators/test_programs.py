@@ -17,6 +17,8 @@ from slidewin._cpu import depthwise, windows
 from slidewin._cpu.filters.kernel import filter_tiles
 from slidewin._cpu.jit.executable import Executable
 from slidewin._cpu.jit.frame import pack
+from slidewin._cpu.jit.range_errors import watch
+from slidewin._cpu.kernels.mend import mend
 from slidewin._cpu.lowering import lower
 from slidewin._cpu.stencil import planner
 from slidewin._cpu.stencil.tile_search import MOST_SCRATCH
@@ -41,8 +43,19 @@ def program_of(op, channels_last=False):
     return lower(op, [*map(laid_out, op.inputs())], [*map(laid_out, op.results())])
 
 
+def quick_plans(program):
+    """Without the launch that mends a pool, and without the `watch` around the others."""
+    return [
+        plan._replace(generator=plan.schedule.generator, schedule=plan.schedule.inner)
+        if plan.generator is watch
+        else plan
+        for plan, _ in program.launches
+        if plan.generator is not mend
+    ]
+
+
 def plans_of(op, channels_last=False):
-    return [plan for plan, _ in program_of(op, channels_last).launches]
+    return quick_plans(program_of(op, channels_last))
 
 
 @pytest.mark.parametrize(
@@ -63,7 +76,7 @@ def test_a_huge_window_is_reduced_in_passes_and_in_bounded_scratch(name, shape, 
     op = pool_op(name, shape, "float32", options)
     for each in [op, PoolGradient(op)] if name == "avg_pool" else [op]:
         program = program_of(each)
-        assert all(plan.generator is filter_tiles or plan.arguments[0].passes for plan, _ in program.launches)
+        assert all(plan.generator is filter_tiles or plan.arguments[0].passes for plan in quick_plans(program))
         assert all(plan.scratch <= MOST_SCRATCH for plan, _ in program.launches)
         assert sum(form.nbytes for form in program.temporaries) <= (len(shape) - 1) * op.inputs()[0].nbytes
 

@@ -80,13 +80,14 @@ class Emulator:
             places.append(
                 append(ctypes.string_at(resident[number], form.nbytes) if is_resident else b"\xff" * form.nbytes)
             )
-        failed = append(bytes(8))
+        failed, range_error = append(bytes(8)), append(bytes(8))
         for plan, operands in program.launches:
             pointers = {
                 FrameWord.PLAN: append(pack(plan.arguments)[0]),
                 FrameWord.COUNTERS: append(bytes(8)),
                 FrameWord.SCRATCH: append(b"\xff" * plan.scratch),
                 FrameWord.FAILED: failed,
+                FrameWord.RANGE_ERROR: range_error,
             }
             for word, operand in enumerate(operands, FrameWord.OPERANDS):
                 pointers[word] = places[operand.number] + operand.offset if operand else 0

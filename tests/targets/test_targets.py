@@ -8,24 +8,31 @@ import pytest
 import accuracy
 import filter_trials
 import geometry
+import range_trials
 import reference
 import slidewin
 import trials
 from geometry import FLOATS, INTEGERS, to_tensor
 from slidewin import ndimage
 from slidewin._cpu.jit import compiler, thread_pool, worker
+from slidewin._cpu.jit.range_errors import watch
 from slidewin._cpu.jit.target import TARGETS, host_target
 from targets.symbols import undefined_symbols
 
 torch = pytest.importorskip("torch")
 
 FAMILIES = {"pool", "max_backward", "box_pool", "box_backward", "scatter", "gather", "transposed"}
-FAMILIES |= {"convolve", "weight_gradient", "clear", "add_partial_sums"}
+FAMILIES |= {"convolve", "weight_gradient", "clear", "add_partial_sums", "mend"}
 NORMS_AND_SHUFFLES = {"norm", "norm_backward", "copy"}
 STEM = {"kernel_size": (3, 3), "stride": 2, "padding": 1}
 LARGE = {"kernel_size": (9, 11), "stride": 1, "padding": "same"}
 ADAPTIVE = {"output_size": (2, 3)}
 CHANNELS = (19, 3, 37, 16)
+
+
+def families_of(kernels):
+    """The names of these plans' or sources' generators, and of those that a `watch` runs."""
+    return {(each.schedule if each.generator is watch else each).generator.__name__ for each in kernels}
 
 
 def _shape_and_axes(turn):
@@ -119,7 +126,7 @@ def exercise(kind):
 def test_under_qemu(emulate, name, cpu, kind):
     plans = emulate(TARGETS[name], cpu)
     exercise(kind)
-    families = {plan.generator.__name__ for plan in plans}
+    families = families_of(plans)
     assert families >= ({"pool", "box_pool", "scatter", "retry"} if kind == "integers" else FAMILIES)
 
 
@@ -148,7 +155,23 @@ def test_filters_under_qemu(emulate, name, cpu, channels):
     plans = emulate(TARGETS[name], cpu)
     filter_trials.check_pools(channels)
     filter_trials.check_filters(channels)
-    assert {"filter_tiles", "reindex"} <= {plan.generator.__name__ for plan in plans}
+    assert {"filter_tiles", "reindex"} <= families_of(plans)
+
+
+def exercise_range(dtype):
+    """Each method of `mend`. The first two rest on the CPU's status flags."""
+    rng, window = geometry.generator("targets", "range"), {**STEM, "axes": (2, 3)}
+    for name, options in [("avg_pool", {}), ("lp_pool", {}), ("lp_pool", {"p": 100})]:
+        range_trials.pool(rng, name, (2, 5, 11, 21), window | options, dtype, convert=to_tensor)
+    range_trials.norm_gradient(rng, (2, 5, 11, 21), window, dtype)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize(("name", "cpu", "dtype"), [("neon", "neoverse-n1", "float32"), ("sse2", "qemu64", "float64")])
+def test_range_under_qemu(emulate, name, cpu, dtype):
+    plans = emulate(TARGETS[name], cpu)
+    exercise_range(dtype)
+    assert "mend" in families_of(plans)
 
 
 @pytest.mark.slow
@@ -170,6 +193,7 @@ def test_schedule_on_this_host(use_target, name, kind):
     )
     exercise(kind)
     if kind == "float32":
+        exercise_range(kind)
         exercise_norms_and_shuffles(kind)
         exercise_convolutions(kind)
         filter_trials.check_pools(channels=3)
@@ -228,13 +252,26 @@ def test_no_kernel_needs_a_symbol(compile_only, name, triple):
     slidewin.max_pool(torch.zeros(20, 8, 1), (2, 1), 1)
     slidewin.avg_pool(np.zeros((9, 9), np.int64), 2)
     slidewin.max_unpool(x, torch.zeros(x.shape, dtype=torch.int64), (22, 42)).sum().backward()
-    assert {source.generator.__name__ for source in kernels} == FAMILIES | {"retry"}
+    assert families_of(kernels) == FAMILIES | {"retry"}
     slidewin.pixel_shuffle(slidewin.group_norm(x[:, :4], 2, activation="gelu"), 2).sum().backward()
     statistics = torch.zeros(21), torch.ones(21)
     for training in (True, False):
         slidewin.batch_norm(x, *statistics, training=training, activation="silu", channel_axis=-1).sum().backward()
     slidewin.channel_shuffle(x.detach(), 3, channel_axis=-1)
-    assert {source.generator.__name__ for source in kernels} == FAMILIES | {"retry"} | NORMS_AND_SHUFFLES
+    assert families_of(kernels) == FAMILIES | {"retry"} | NORMS_AND_SHUFFLES
+    for source, arguments in kernels.items():
+        assert symbols_needed(source, arguments) == [], source
+
+
+@pytest.mark.slow
+@on_every_system
+def test_no_mending_needs_a_symbol(compile_only, name, triple):
+    kernels = compile_only(TARGETS[name]._replace(triple=triple))
+    x = torch.zeros(9, 9, dtype=torch.bfloat16, requires_grad=True)
+    slidewin.avg_pool(x.detach(), 3, 1, 1, pad_mode="reflect")
+    for p in (2, 100):
+        slidewin.lp_pool(x, 3, p=p).sum().backward()
+    assert "mend" in families_of(kernels)
     for source, arguments in kernels.items():
         assert symbols_needed(source, arguments) == [], source
 

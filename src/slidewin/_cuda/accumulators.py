@@ -4,9 +4,11 @@
 |----------|------------------------|-----------------------------------|
 | max, min | the extreme            | its argmax, or -1 for no element  |
 | sum      | the sum                | unused                            |
+| mean     | the sum                | the sum in `SUM_UNIT`s            |
 | norm     | the largest magnitude  | the sum of (magnitude / first)^p  |
 
 "norm" stands in for the formulas of the p-norms. Scaling by the largest magnitude keeps every power within range.
+"mean" stands in for the sum of an average, if that may overflow.
 """
 
 from __future__ import annotations
@@ -17,7 +19,7 @@ import triton
 import triton.language as tl
 
 from slidewin._cuda.formulas import FlatFormula, evaluate, square_root
-from slidewin._cuda.values import Combine, beats, extreme
+from slidewin._cuda.values import SUM_UNIT, Combine, beats, extreme
 
 _INFINITY = tl.constexpr(float("inf"))
 
@@ -44,7 +46,7 @@ class Accumulator(NamedTuple):
 @triton.constexpr_function
 def empty_second(combine: str) -> int:
     """The second half of the partial result of no elements. The first is the accumulator's `identity`."""
-    return 0 if combine == "norm" else -1
+    return 0 if combine in ("norm", "mean") else -1
 
 
 @triton.jit
@@ -61,6 +63,8 @@ def single(value: tl.tensor, index: tl.tensor, real: tl.tensor, accumulator: Acc
         value = tl.where(real, evaluate(accumulator.map, value, None), accumulator.identity)
     if accumulator.combine == "norm":
         partial = (tl.abs(value), tl.full(value.shape, 1, accumulator.second_type))
+    elif accumulator.combine == "mean":
+        partial = (value, value * (1 / SUM_UNIT))
     else:
         partial = (value, tl.broadcast_to(tl.where(real, index, -1).to(accumulator.second_type), value.shape))
     return partial
@@ -89,6 +93,8 @@ def merge(earlier: tl.tuple, later: tl.tuple, accumulator: Accumulator) -> tl.tu
     """Two partial results as one. The elements of `later` all come after those of `earlier`."""
     if accumulator.combine == "sum":
         merged = (earlier[0] + later[0], earlier[1])
+    elif accumulator.combine == "mean":
+        merged = (earlier[0] + later[0], earlier[1] + later[1])
     elif accumulator.combine == "norm":
         grows = later[0] > earlier[0]
         lesser = (tl.where(grows, earlier[0], later[0]), tl.where(grows, earlier[1], later[1]))
@@ -116,6 +122,8 @@ def collapse(partials: tl.tuple, accumulator: Accumulator) -> tl.tuple:
     first, second = partials
     if accumulator.combine == "sum":
         merged = (tl.sum(first, 0), tl.max(second, 0))
+    elif accumulator.combine == "mean":
+        merged = (tl.sum(first, 0), tl.sum(second, 0))
     elif accumulator.combine == "norm":
         largest = _extreme_of_rows(first, "max")
         merged = (largest, tl.sum(_rescaled(partials, largest[None, :, :], accumulator.p), 0))

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from slidewin._cuda.geometry import UNIT, Geometry, View
 from slidewin._cuda.launch import Integer, fixed, fixed_if
-from slidewin._cuda.values import divide, rounded_quotient
+from slidewin._cuda.values import SUM_UNIT, divide, rounded_quotient
 from slidewin._ops.pool import Pool
 
 
@@ -139,6 +139,14 @@ def average(total: tl.tensor, output: tl.tuple, window: tl.tuple, divisor: Divis
     else:
         mean = rounded_quotient(total, count)
     return mean
+
+
+@triton.jit
+def average_in_range(totals: tl.tuple, output: tl.tuple, window: tl.tuple, divisor: DivisorRule) -> tl.tensor:
+    """The average from a window's plain sum, or from its sum in `SUM_UNIT`s if the plain one is not finite."""
+    is_finite = tl.abs(totals[0]) < float("inf")
+    mean = average(tl.where(is_finite, totals[0], totals[1]), output, window, divisor)
+    return tl.where(is_finite, mean, mean * SUM_UNIT)
 
 
 @triton.jit

@@ -25,6 +25,7 @@ from slidewin._cuda.axes import (
     DivisorRule,
     argmax_term,
     average,
+    average_in_range,
     device_window,
     divisor_for,
     real_taps,
@@ -83,10 +84,12 @@ def _write(
     value = partial[0]
     if spec.accumulator.combine == "norm":
         value = norm(partial, spec.accumulator.p)
-    elif spec.accumulator.combine != "sum" and not spec.accumulator.selects:
+    elif spec.accumulator.combine == "max" and not spec.accumulator.selects:
         for axis in tl.static_range(3):
             value = tl.where(real_taps(output[axis], spec.window[axis])[1] > 0, value, 0)
-    if spec.divisor is not None:
+    if spec.accumulator.combine == "mean":
+        value = average_in_range(partial, output, spec.window, spec.divisor)
+    elif spec.divisor is not None:
         value = average(value, output, spec.window, spec.divisor)
     value = evaluate(spec.accumulator.finalize, value, None)
     if spec.accumulator.limits is not None:
@@ -178,6 +181,9 @@ def _partial_dtypes(op: Pool, geometry: Geometry, terms: int) -> tuple[DType, DT
         needs_float64 = op.p < 1 or STEEPEST_POWER < op.p < math.inf
         dtype = sum_dtype(op.dtype, terms > LONG_SUM or needs_float64)
         return dtype, dtype
+    if op.sums_may_overflow:
+        dtype = sum_dtype(op.dtype, terms > LONG_SUM)
+        return dtype, dtype
     if reduction.combine == "sum":
         first = sum_dtype(op.dtype, terms > LONG_SUM or reduction.in_float64)
     elif op.dtype in FLOATS:
@@ -193,6 +199,8 @@ def _accumulator(op: Pool, partial_dtypes: tuple[DType, DType]) -> Accumulator:
     if reduction.combine == "sum" and op.dtype not in FLOATS:
         limits = fixed(value_range(op.dtype))
     combine: Combine = "norm" if is_norm else reduction.combine
+    if op.sums_may_overflow:
+        combine = "mean"
     return Accumulator(
         combine=combine,
         map=None if is_norm else flattened(reduction.map, op.p),

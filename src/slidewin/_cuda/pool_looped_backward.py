@@ -1,5 +1,5 @@
 """The gradient of any window, as a gather: dx[i] = the sum, over the windows o that hold i, of dy[o] / divisor[o]
-for an average, or of dy[o] where the argmax of o names i.
+for an average, of dy[o] where the argmax of o names i, or of dy[o] sign(x[i]) (|x[i]| / y[o])^(p - 1) for a p-norm.
 
 Bytes: dx once; dy and the argmax come through the caches. The range of windows around i is found before the loop.
 """
@@ -30,6 +30,8 @@ from slidewin._cuda.values import LONG_SUM, narrow, sum_type
 from slidewin._ops.pool import Pool
 
 WARPS = 4
+_LEAST_RATIO = tl.constexpr(2.0**-1022)
+"""A smaller float64 has lost digits."""
 
 
 @triton.jit
@@ -55,25 +57,45 @@ def _visit(position: tl.tensor, windows: tl.tuple, step: tl.tensor, axis: Device
 
 
 @triton.jit
+def _norm_slope(x: tl.tensor, y: tl.tensor, p: tl.constexpr) -> tl.tensor:
+    """The derivative of a p-norm y by one of its elements. Unless p is 2, both are float64."""
+    if p == 2:
+        slope = x / y
+    else:
+        ratio = tl.abs(x) / y
+        logarithm = tl.where(ratio >= _LEAST_RATIO, tl.log2(ratio), tl.log2(tl.abs(x)) - tl.log2(y))
+        size = tl.exp2(tl.full(x.shape, p - 1, x.dtype) * logarithm)
+        slope = tl.where(x < 0, -size, size)
+    return slope
+
+
+@triton.jit
 def pool_looped_backward_kernel(
     dy: tl.tensor,
     argmax: tl.tensor,
+    y: tl.tensor,
     dx: tl.tensor,
+    x: tl.tensor,
     dy_strides: tl.tuple,
     argmax_strides: tl.tuple,
+    y_strides: tl.tuple,
     dx_strides: tl.tuple,
+    x_strides: tl.tuple,
     lanes: Lanes,
     window: tl.tuple,
     overlaps: tl.tuple,
     divisor: DivisorRule,
+    p: tl.constexpr,
     total_type: tl.constexpr,
     count: tl.constexpr,
     vector: tl.constexpr,
 ) -> None:
-    """`overlaps` is the most windows that span one position, along each axis."""
+    """`overlaps` is the most windows that span one position, along each axis. Only a p-norm has x and y."""
     place, live = locate(lanes, count)
     windows = [_windows_around(place[axis], window[axis]) for axis in (0, 1, 2)]
     total = tl.full((count, vector), 0, total_type)
+    if x is not None:
+        element = tl.load(element_at(x, place, place, x_strides, vector), live, 0)
     for depth_step in range(overlaps[0]):
         depth, depth_hits, depth_term = _visit(place[0], windows[0], depth_step, window[0])
         for height_step in range(overlaps[1]):
@@ -83,7 +105,11 @@ def pool_looped_backward_kernel(
                 hits = live & depth_hits & height_hits & width_hits
                 output = (depth, height, width)
                 gradient = tl.load(element_at(dy, output, place, dy_strides, vector), hits, 0).to(total_type)
-                if argmax is None:
+                if x is not None:
+                    norm = tl.load(element_at(y, output, place, y_strides, vector), hits, 0)
+                    has_slope = (element != 0) & (norm != 0) & (norm != float("inf"))
+                    total += tl.where(has_slope, gradient * _norm_slope(element, norm, p), 0)
+                elif argmax is None:
                     total += tl.where(hits, gradient * reciprocal_of(output, window, divisor, total_type), 0)
                 else:
                     winner = tl.load(element_at(argmax, output, place, argmax_strides, vector), hits, 0)
@@ -97,7 +123,7 @@ def _overlap(axis: Axis) -> int:
 
 
 def lower(program: Program[KernelCall], op: Pool, geometry: Geometry, operands: Sequence[Buffer | None]) -> None:
-    """`operands` are dy, the argmax or None, and dx."""
+    """`operands` are dy, the argmax, y, dx and x. Those that the gradient does not read are None."""
     geometry = geometry.with_whole_axes_joined()
     argmax = geometry.outputs[1]
     vector = geometry.channel_width()
@@ -110,6 +136,7 @@ def lower(program: Program[KernelCall], op: Pool, geometry: Geometry, operands: 
         device_window(geometry, argmax, unrolled=False),
         tuple(fixed_if(overlap == 1, overlap) for overlap in overlaps),
         divisor_for(op),
+        op.p,
         sum_type(op.dtype, math.prod(overlaps) > LONG_SUM),
         fixed(count),
         fixed(vector),

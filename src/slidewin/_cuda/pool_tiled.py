@@ -18,6 +18,7 @@ from slidewin._cuda.axes import (
     DivisorRule,
     argmax_term,
     average,
+    average_in_range,
     device_window,
     divisor_for,
     first_argmax,
@@ -28,15 +29,17 @@ from slidewin._cuda.lanes import Lanes, locate
 from slidewin._cuda.launch import KernelCall, fixed
 from slidewin._cuda.tiles import cursor_at, load_row, source_corner, store_row, target_corner
 from slidewin._cuda.tiling import Budget, RegisterTiling, choose_tiles
-from slidewin._cuda.values import beats, extreme, identity_of
+from slidewin._cuda.values import SUM_UNIT, beats, extreme, identity_of
 from slidewin._ops.pool import Pool
 
 
 @triton.jit
 def _merge(earlier: tl.tuple, later: tl.tuple, combine: tl.constexpr) -> tl.tuple:
-    """Two partial results as one. Each is (value,) or (value, argmax)."""
+    """Two partial results as one. Each is (value,), (value, argmax), or for a "mean" a sum in two units."""
     if combine == "sum":
         merged: tl.tuple = (earlier[0] + later[0],)
+    elif combine == "mean":
+        merged = (earlier[0] + later[0], earlier[1] + later[1])
     elif len(earlier) == 1:
         merged = (extreme(earlier[0], later[0], combine),)
     else:
@@ -57,6 +60,8 @@ def _reduce_row(
             element: tl.tuple = (sources[column_sources[column][tap]],)
             if with_argmax:
                 element += (tap * axis.argmax_per_tap,)
+            elif combine == "mean":
+                element += (element[0] * (1 / SUM_UNIT),)
             elements += (element,)
         partial = elements[0]
         for tap in tl.static_range(1, len(elements)):
@@ -77,7 +82,7 @@ def _merge_row(
     merged: tl.tuple = ()
     for column in tl.static_range(len(results)):
         partial = partials[column]
-        if len(partial) == 2:
+        if len(partial) == 2 and combine != "mean":
             partial = (partial[0], row_index + argmax_term(first_column + column, 0, axis) + partial[1])
         merged += (_merge(results[column], partial, combine),)
     return merged
@@ -115,7 +120,9 @@ def pool_tiled_kernel(
         depth, height = corner[0] + tiling.target.rows[target_row][0], corner[1] + tiling.target.rows[target_row][1]
         results: tl.tuple = ()
         for column in tl.static_range(tiling.axes[2].tile):
-            if argmax is None:
+            if combine == "mean":
+                results += ((nothing, nothing),)
+            elif argmax is None:
                 results += ((nothing,),)
             else:
                 results += ((nothing, first_argmax((depth, height, corner[2] + column), window)),)
@@ -126,7 +133,9 @@ def pool_tiled_kernel(
 
         values: tl.tuple = ()
         for column in tl.static_range(len(results)):
-            if divisor is not None:
+            if combine == "mean":
+                values += (average_in_range(results[column], (depth, height, corner[2] + column), window, divisor),)
+            elif divisor is not None:
                 values += (average(results[column][0], (depth, height, corner[2] + column), window, divisor),)
             else:
                 values += (results[column][0],)
@@ -150,7 +159,7 @@ def lower(program: Program[KernelCall], op: Pool, geometry: Geometry, operands: 
         tiles.tiling,
         device_window(geometry, argmax, unrolled=True),
         divisor_for(op),
-        op.definition.combine,
+        "mean" if op.sums_may_overflow else op.definition.combine,
         fixed(identity_of(op.dtype, op.definition.combine)),
     )
     tiles.launch(program, pool_tiled_kernel, operands, arguments)

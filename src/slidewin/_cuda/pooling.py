@@ -43,8 +43,14 @@ def lower_pool_gradient(
 ) -> None:
     pool, reduction = op.pool, op.pool.definition
     is_average = reduction.is_plain and reduction.combine == "sum" and reduction.divides
-    if pool.argmax is None and not is_average:
-        raise ValueError(f"the gradient of a {pool.reduction!r} pool has no kernel: it takes an argmax or an average")
+    is_norm = pool.reduction in ("l2", "lp")
+    if pool.argmax is None and not (is_average or is_norm):
+        problem = "has no kernel: it takes an argmax, an average or a p-norm"
+        raise ValueError(f"the gradient of a {pool.reduction!r} pool {problem}")
     dy, argmax, (dx,) = inputs[0], inputs[1] if pool.argmax else None, results
-    lower = pool_tiled_backward.lower if _is_tiled(pool, backward=True) else pool_looped_backward.lower
-    lower(program, pool, pool_geometry(pool.window, [dx], [dy, argmax]), (dy, argmax, dx))
+    if _is_tiled(pool, backward=True):
+        pool_tiled_backward.lower(program, pool, pool_geometry(pool.window, [dx], [dy, argmax]), (dy, argmax, dx))
+        return
+    y, x = inputs[1:] if is_norm else (None, None)
+    geometry = pool_geometry(pool.window, [dx, x], [dy, argmax, y])
+    pool_looped_backward.lower(program, pool, geometry, (dy, argmax, y, dx, x))

@@ -11,10 +11,12 @@ import triton.language as tl
 
 from slidewin._core.dtypes import FLOATS, DType, arithmetic_type
 
-Combine = Literal["sum", "max", "min", "norm"]
+Combine = Literal["sum", "max", "min", "norm", "mean"]
 
 LONG_SUM = 64
 """Terms per thread, past which a pool or its gradient sums in float64."""
+SUM_UNIT = tl.constexpr(2.0**40)
+"""An average of floats also adds its elements in this unit, in which no window's sum overflows."""
 
 
 def value_range(dtype: DType) -> tuple[float, float]:

@@ -195,13 +195,22 @@ class Pool(Differentiable):
             if reduction.divides:
                 return (standard.integer_means(window, x, self._divisors(x), result),)
             return (standard.window_sums(window, x.long()).to(result),)
+        if self.reduction == "l2" and self.dtype != "float16":
+            return (standard.euclidean_norms(window, x).to(result),)
+        if self.reduction == "lp" and self.p > 1:
+            return (standard.window_norms(window, x.double(), self.p).to(result),)
         converts_integers = self.result is not None and not x.is_floating_point()
-        in_float64 = reduction.in_float64 or self.result == "float64" or converts_integers
+        in_float64 = reduction.in_float64 or self.result == "float64" or converts_integers or self.sums_may_overflow
         terms = standard.evaluate(reduction.map, x=x.double() if in_float64 else standard.widened(x), p=self.p)
         is_value = ~terms.isnan() if self.skips_nan else None
         counts = None if is_value is None else standard.window_sums(window, is_value.long())
+        unit = None
         if reduction.combine == "sum":
-            total, argmax = standard.window_sums(window, terms if is_value is None else terms.where(is_value, 0)), []
+            terms, argmax = terms if is_value is None else terms.where(is_value, 0), []
+            if self.sums_may_overflow and self.dtype == "float64":
+                total, unit = standard.window_sums_in_range(window, terms)
+            else:
+                total = standard.window_sums(window, terms)
         else:
             largest = reduction.combine == "max"
             lowest, highest = standard.limits(x.dtype) if reduction.selects else (0, 0)
@@ -209,6 +218,8 @@ class Pool(Differentiable):
             total = standard.take(terms, window.dims, argmax[0], lowest if largest else highest)
         if reduction.divides:
             total = total / (self._divisors(x) if counts is None or self.divisor else counts.clamp_min(1))
+        if unit is not None:
+            total = total * unit
         if counts is not None:
             is_missing = counts < self.fewest_values
             total = total.masked_fill(is_missing, math.nan)

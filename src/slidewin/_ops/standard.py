@@ -17,6 +17,8 @@ from slidewin._ops import formulas
 
 _SKIPPED = 2**61
 """Added to the index of an element that must lose ties."""
+_SQUARES_UNIT = 2.0**600
+"""Scaled by this, a float64 whose square overflows or underflows has one that does neither."""
 
 
 def gradients_of(
@@ -107,11 +109,51 @@ def _patches(x: Tensor, dim: int, axis: Axis, outputs: Integers) -> Tensor:
     return picked.reshape(*x.shape[:dim], *positions.shape, *x.shape[dim + 1 :])  # batched gradients lack `unflatten`
 
 
+def _zero_padded_patches(x: Tensor, dim: int, axis: Axis, outputs: Integers) -> Tensor:
+    """As `_patches`, with zeros after each window's real taps."""
+    patches, count = _patches(x, dim, axis, outputs), axis.real_taps(outputs)[1]
+    is_real = counting(max(1, count.max())) < count[:, None]
+    return patches if is_real.all() else torch.where(along(is_real, dim, patches), patches, 0)
+
+
 def window_sums(window: Window, x: Tensor) -> Tensor:
     for dim, axis, outputs in each_axis(window):
-        patches, count = _patches(x, dim, axis, outputs), axis.real_taps(outputs)[1]
-        is_real = counting(max(1, count.max())) < count[:, None]
-        x = torch.where(along(is_real, dim, patches), patches, 0).sum(dim + 1)
+        x = _zero_padded_patches(x, dim, axis, outputs).sum(dim + 1)
+    return x
+
+
+def window_sums_in_range(window: Window, x: Tensor) -> tuple[Tensor, Tensor]:
+    """The sums of a float64 `x`, and the unit of each: 1, or a power of two if the plain sum is not finite."""
+    unit = 2.0 ** math.prod([axis.size for _, axis, _ in each_axis(window)]).bit_length()
+    plain, scaled = window_sums(window, x), window_sums(window, x / unit)
+    is_finite = plain.isfinite()
+    return torch.where(is_finite, plain, scaled), torch.where(is_finite, 1, plain.new_full((), unit))
+
+
+def euclidean_norms(window: Window, x: Tensor) -> Tensor:
+    """In float64, which holds the square of any narrower float.
+
+    Squares of float64 are summed at three scales, and each window takes the one that keeps its sum in range. Unlike
+    `window_norms`, this gives a row of zeros its second derivative.
+    """
+    if x.dtype != torch.float64:
+        return _power(window_sums(window, x.double().square()), 0.5)
+    total = window_sums(window, x * x)  # the gradient of `square` doubles x, which may overflow
+    is_huge, is_tiny = total == math.inf, total < 1 / _SQUARES_UNIT
+    of_huge = window_sums(window, (x / _SQUARES_UNIT).square())
+    of_tiny = window_sums(window, (x.clamp(-1, 1) * _SQUARES_UNIT).square())
+    root = _power(torch.where(is_huge, of_huge, torch.where(is_tiny, of_tiny, total)), 0.5)
+    return torch.where(is_huge, root * _SQUARES_UNIT, torch.where(is_tiny, root / _SQUARES_UNIT, root))
+
+
+def window_norms(window: Window, x: Tensor, p: float) -> Tensor:
+    """The p-norms, one axis after another. Each patch is divided by its largest magnitude, so no power is above 1."""
+    x = x.abs()
+    for dim, axis, outputs in each_axis(window):
+        patches = _zero_padded_patches(x, dim, axis, outputs)
+        largest = patches.detach().amax(dim + 1)
+        unit = torch.where((largest > 0) & (largest < math.inf), largest, 1)
+        x = _power(_power(patches / unit.unsqueeze(dim + 1), p).sum(dim + 1), 1 / p) * unit
     return x
 
 

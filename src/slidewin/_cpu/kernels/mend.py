@@ -42,6 +42,8 @@ _CYCLES_PER_RESULT = 0.5
 """To look at it."""
 _SUM_SCALE = 2.0**-64
 """No window has enough taps to make a sum overflow at this scale."""
+_LEADING_BITS = -(1 << 33)
+"""They keep 20 digits of a float64, whose product with a divisor is then exact."""
 _LEAST_NORMAL = {"float32": 2.0**-126, "float64": 2.0**-1022}
 _DIGITS = {"float32": 24, "float64": 53}
 
@@ -122,9 +124,18 @@ def _sum(taps: WindowTaps, skips_nan: bool, args: MendArguments[Value, Value]) -
         added = later - earlier
         errors.value += (earlier - (later - added)) + (term - added)
         count.value += is_counted.to("float64")
-    exact = k.select(abs(total.value) < math.inf, total.value + errors.value, total.value)
     divisor = k.select(k.value(args.divisor, "float64", lanes).equals(0), count.value, args.divisor)
-    return k.select(count.value < args.fewest_values, math.nan, exact / divisor / _SUM_SCALE)
+    return k.select(
+        count.value < args.fewest_values, math.nan, _quotient(total.value, errors.value, divisor) / _SUM_SCALE
+    )
+
+
+def _quotient(total: Value, error: Value, divisor: Value) -> Value:
+    """(total + error) / divisor, without rounding the sum first. So the mean of equal values is that value."""
+    plain = total / divisor
+    leading = (plain.bits_as("int64") & _LEADING_BITS).bits_as("float64")
+    remainder = total - leading * divisor + error
+    return total.k.select(abs(plain) < math.inf, leading + remainder / divisor, plain)
 
 
 def _norm(taps: WindowTaps, schedule: MendSchedule, args: MendArguments[Value, Value], quick: Value) -> Value:

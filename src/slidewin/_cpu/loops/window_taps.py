@@ -61,9 +61,9 @@ class Tap(NamedTuple):
 
 
 class _Position(NamedTuple):
-    """A tap along one axis. `index` is always that of some element, so it is safe to read."""
+    """A tap along one axis. `element` is always within the axis, so it is safe to read."""
 
-    index: Value
+    element: Value
     is_inside: Value
     is_counted: Value
 
@@ -92,7 +92,7 @@ class WindowTaps:
             for number, (axis, index) in enumerate(zip(self.axes[:-1], self.indices[:-1], strict=True)):
                 position = loops.enter_context(self._along(axis, index))
                 strides = [source.strides[number] for source in self.sources]
-                places = [place + position.index * stride for place, stride in zip(places, strides, strict=True)]
+                places = [place + position.element * stride for place, stride in zip(places, strides, strict=True)]
                 is_inside, is_counted = is_inside & position.is_inside, is_counted & position.is_counted
             elements = [reader.read(place) for reader, place in zip(readers, places, strict=True)]
             if self.mode == "constant":

@@ -35,18 +35,13 @@ class WatchSchedule(NamedTuple):
     minds_underflow: bool
 
 
-def note_range_error(k: Builder) -> None:
-    """Tells the later launches of this call that a value has left the range of its type."""
-    Pointer(k.frame[FrameWord.RANGE_ERROR], "int64")[0] = 1
-
-
 def had_range_error(k: Builder) -> Value:
-    """Whether any earlier launch of this call has noted one. That launch may belong to another step of a network."""
+    """Whether a watched launch of this call has raised a flag so far, in any step of a network."""
     return Pointer(k.frame[FrameWord.RANGE_ERROR], "int64")[0].differs(0)
 
 
 def watch(k: Builder, frame: Frame, schedule: WatchSchedule, arguments: Arguments) -> None:
-    """Runs a kernel, notes whether it raised a flag, and leaves the thread's flags as they were."""
+    """Runs a kernel, tells the later launches if it raised a flag, and leaves the thread's flags as they were."""
     status = _ARM_STATUS if k.target.name == "neon" else _Status(k.target.float_mode, 1 << 3, 1 << 4)
     flags = status.overflow | (status.underflow if schedule.minds_underflow else 0)
     before = read_register(k, status.register)
@@ -57,7 +52,7 @@ def watch(k: Builder, frame: Frame, schedule: WatchSchedule, arguments: Argument
     k.keep_order()
     after = read_register(k, status.register)
     with k.when((after & flags).differs(0)):
-        note_range_error(k)
+        Pointer(k.frame[FrameWord.RANGE_ERROR], "int64")[0] = 1
     with k.when(((after ^ before) & flags).differs(0)):
         write_register(k, status.register, before)
 

@@ -26,7 +26,7 @@ from slidewin._cpu.jit.values import Value
 from slidewin._cpu.loops.grid import Dim, Grid, each_tile
 from slidewin._cpu.loops.problem import Loop, Slide, axes_of, canonical, unit_slide
 from slidewin._cpu.loops.window_taps import Source, TapAxis, WindowTaps, tap_axis
-from slidewin._cpu.reducers.mapped import SAFE_POWER_DIGITS, powers_may_leave_range
+from slidewin._cpu.reducers.mapped import powers_may_leave_range, wide_power
 from slidewin._ops.pool import Pool
 
 Method = Literal["sum", "squares", "powers", "slopes"]
@@ -66,7 +66,9 @@ class MendArguments(NamedTuple, Generic[Int, Float]):
     """It is 0 where each window counts its own."""
     fewest_values: Float
     p: Float
-    least_safe: Float
+    least_safe_element: Float
+    """The power of a smaller magnitude underflows."""
+    least_safe_norm: Float
     """A norm above this has lost nothing to underflow."""
 
 
@@ -108,7 +110,7 @@ def _may_be_spoilt(method: Method, result: Value, args: MendArguments[Value, Val
     is_infinite = abs(result).equals(math.inf)
     if method == "sum":  # whose parts may have overflowed in both directions
         return is_infinite | result.is_nan()
-    return is_infinite if method == "slopes" else is_infinite | (result < args.least_safe)
+    return is_infinite if method == "slopes" else is_infinite | (result <= args.least_safe_norm)
 
 
 def _sum(taps: WindowTaps, skips_nan: bool, args: MendArguments[Value, Value]) -> Value:
@@ -148,7 +150,7 @@ def _norm(taps: WindowTaps, schedule: MendSchedule, args: MendArguments[Value, V
         if is_euclidean:
             has_lost_term.value |= _square_underflows(magnitude.to(arithmetic_type(schedule.dtypes[SOURCE])))
         else:
-            has_lost_term.value |= (magnitude > 0) & (magnitude < args.least_safe)
+            has_lost_term.value |= (magnitude > 0) & (magnitude < args.least_safe_element)
     is_spoilt = (has_lost_term.value | quick.equals(math.inf)) & (largest.value < math.inf)
 
     def rescaled() -> list[Value]:
@@ -156,8 +158,8 @@ def _norm(taps: WindowTaps, schedule: MendSchedule, args: MendArguments[Value, V
         total = k.variable(0, "float64", lanes)
         with taps.each() as tap:
             ratio = abs(tap.elements[0]) / unit
-            total.value += ratio * ratio if is_euclidean else _power(ratio, args.p)
-        root = k.intrinsic("sqrt", total.value) if is_euclidean else _power(total.value, 1 / args.p)
+            total.value += ratio * ratio if is_euclidean else wide_power(ratio, args.p)
+        root = k.intrinsic("sqrt", total.value) if is_euclidean else wide_power(total.value, 1 / args.p)
         return [k.select(is_spoilt, unit * root, quick)]
 
     return k.branch(k.any(is_spoilt), rescaled, lambda: [quick])[0]
@@ -169,12 +171,6 @@ def _square_underflows(magnitude: Value) -> Value:
     square, scaled = magnitude * magnitude, magnitude * (1 / bound)
     is_inexact = (square * (1 / bound) * (1 / bound)).differs(scaled * scaled) | square.equals(0)
     return (magnitude > 0) & (magnitude < bound) & is_inexact
-
-
-def _power(base: Value, exponent: Value) -> Value:
-    """Unlike `numerics.power`, this reaches both ends of the range of float64."""
-    root = numerics.power(base, exponent * 0.5)
-    return root * root
 
 
 def _norm_gradient(taps: WindowTaps, x: Value, p: Value) -> Value:
@@ -211,13 +207,12 @@ def mending(
     method = _method_for(op, backward)
     if method is None:
         return
-    if method != "powers":  # which come from `exp`, raise no flag, and are checked by their reducer
-        plans = {id(plan): plan for plan, _ in program.launches[first:]}
-        watched = {key: plan_watch(plan, minds_underflow=method == "squares") for key, plan in plans.items()}
-        program.launches[first:] = [each._replace(kernel=watched[id(each.kernel)]) for each in program.launches[first:]]
-    most_tasks = max([plan.tasks for plan, _ in program.launches[first:]])
+    plans = {id(plan): plan for plan, _ in program.launches[first:]}  # pieces that share a plan must go on sharing it
+    watched = {key: plan_watch(plan, minds_underflow=method != "sum") for key, plan in plans.items()}
+    program.launches[first:] = [each._replace(kernel=watched[id(each.kernel)]) for each in program.launches[first:]]
+    most_tasks = max([plan.tasks for plan in plans.values()])
     plan = _plan_mend(target, op, method, [source, result], border, backward, most_tasks)
-    program.launch(plan._replace(cycles=0), source, result)
+    program.launch(plan._replace(cycles=0), source, result)  # it seldom runs, so no thread should wake for it
 
 
 def lower_mend_of_norm_gradient(program: Program[KernelPlan], target: Target, op: Pool, *arrays: Buffer) -> None:
@@ -236,11 +231,12 @@ def _method_for(op: Pool, backward: bool) -> Method | None:
     return "powers" if powers_may_leave_range(op) else None
 
 
-def _least_safe(op: Pool, method: Method) -> float:
-    if method == "squares":
-        compute = op.float_arithmetic
-        return math.sqrt(_LEAST_NORMAL[compute] * 2.0 ** _DIGITS[compute] * op.window.taps)
-    return 2.0 ** (-(SAFE_POWER_DIGITS + 1) / max(op.p, 1))
+def _underflow_bounds(op: Pool) -> tuple[float, float]:
+    """The `least_safe_element` and the `least_safe_norm`."""
+    compute = "float64" if op.definition.in_float64 else op.float_arithmetic
+    least_term = _LEAST_NORMAL[compute]
+    least_total = least_term * 2.0 ** _DIGITS[compute] * op.window.taps
+    return (least_term / 2) ** (1 / op.p), least_total ** (1 / op.p)
 
 
 def _plan_mend(
@@ -270,6 +266,7 @@ def _plan_mend(
     counts_own = not backward and op.definition.divides and op.divisor is None
     divisor = op.divisor or (op.window.taps if op.definition.divides else 1)
     mode, constant = border or (None, 0)
+    least_element, least_norm = _underflow_bounds(op)
     arguments = MendArguments(
         grid,
         axes=tuple([tap_axis(slide.axis, op.count_include_pad) for slide in four]),
@@ -277,7 +274,8 @@ def _plan_mend(
         divisor=0.0 if counts_own else float(divisor),
         fewest_values=float(op.fewest_values if op.skips_nan else 0),
         p=op.p,
-        least_safe=_least_safe(op, method),
+        least_safe_element=least_element,
+        least_safe_norm=least_norm,
     )
     spacing = access.spacing_of(four[-1].strides[RESULT], ITEMSIZE[arrays[RESULT].dtype])
     schedule = MendSchedule(method, problem.dtypes, spacing, backward, mode, op.skips_nan)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from slidewin._core.dtypes import FLOATS, DType
 from slidewin._cpu.reducers.base import Reducer
 from slidewin._cpu.reducers.extremes import BitwiseExtreme, Extreme
-from slidewin._cpu.reducers.mapped import CheckedPowers, Mapped, powers_may_leave_range
+from slidewin._cpu.reducers.mapped import Mapped, WidePowers, powers_may_leave_range
 from slidewin._cpu.reducers.sums import (
     Count,
     Mean,
@@ -30,7 +30,7 @@ def reducer_for(op: Pool) -> Reducer:
             return BitwiseExtreme(op.dtype, largest, with_argmax, op.skips_nan)
         return Extreme(op.dtype, largest, with_argmax)
     if not reduction.is_plain:
-        return (CheckedPowers if powers_may_leave_range(op) else Mapped)(op.dtype, reduction)
+        return (WidePowers if powers_may_leave_range(op) else Mapped)(op.dtype, reduction)
     if op.dtype not in FLOATS:
         return _of_integers(op)
     compute = op.float_arithmetic

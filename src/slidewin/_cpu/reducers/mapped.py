@@ -6,14 +6,15 @@ import math
 from dataclasses import dataclass
 
 from slidewin._cpu.jit.formulas import emit
-from slidewin._cpu.jit.numerics import Divisor, divide, widen
-from slidewin._cpu.jit.range_errors import note_range_error
+from slidewin._cpu.jit.numerics import Divisor, divide, power, widen
 from slidewin._cpu.jit.values import Scalar, Value
 from slidewin._cpu.reducers.base import Reducer
 from slidewin._ops.pool import Pool
 from slidewin._ops.reductions import Reduction
 
-SAFE_POWER_DIGITS = 900
+_LARGEST_ROOT = 2.0**600
+"""Its square overflows, and that of its reciprocal underflows to 0."""
+_SAFE_POWER_DIGITS = 900
 """A float64 within so many binary digits of 1 leaves room for any sum, and for all the digits of its last term."""
 _FLOAT32_RANGE_DIGITS = 149
 
@@ -53,27 +54,23 @@ class Mapped(Reducer):
 
 
 @dataclass(frozen=True)
-class CheckedPowers(Mapped):
-    """A p-norm that notes a range error if a power or a root comes near an end of the range of float64."""
+class WidePowers(Mapped):
+    """A p-norm that takes each power as a square, by `wide_power`, so that the CPU flags one that leaves the range."""
 
     def map(self, element: Value, parameter: Value) -> Value:
-        k, magnitude, term = element.k, abs(widen(element, "float64")), super().map(element, parameter)
-        is_tiny = (k.minimum(magnitude, term) < 2.0**-SAFE_POWER_DIGITS) & (magnitude > 0)
-        is_huge = (term > 2.0**SAFE_POWER_DIGITS) & (magnitude < math.inf)
-        _note_where(is_tiny | is_huge)
-        return term
+        return wide_power(abs(widen(element, "float64")), parameter)
 
     def finalize(self, total: Value, divisor: Divisor | None, parameter: Value) -> Value:
-        root = super().finalize(total, divisor, parameter)
-        _note_where(root.equals(math.inf) & (total < math.inf))
-        return root
+        return wide_power(total, 1 / parameter)
 
 
-def _note_where(mask: Value) -> None:
-    with mask.k.when(mask.k.any(mask) if mask.lanes > 1 else mask):
-        note_range_error(mask.k)
+def wide_power(base: Value, exponent: Value) -> Value:
+    """Unlike `power`, which stops short of both ends of the range, this overflows and underflows as a product does."""
+    root = base.k.clamp(power(base, exponent * 0.5), 1 / _LARGEST_ROOT, _LARGEST_ROOT)
+    root = base.k.select((base > 0) & (base < math.inf), root, base)
+    return root * root
 
 
 def powers_may_leave_range(op: Pool) -> bool:
     """Whether `op` is a p-norm whose powers, which are float64, can overflow or underflow."""
-    return op.reduction == "lp" and (op.dtype == "float64" or op.p * _FLOAT32_RANGE_DIGITS > SAFE_POWER_DIGITS)
+    return op.reduction == "lp" and (op.dtype == "float64" or op.p * _FLOAT32_RANGE_DIGITS > _SAFE_POWER_DIGITS)

@@ -147,6 +147,7 @@ def targets_per_thread(launch):
         ("max 2x2/2", "float32", False, True, 80),
         *[("max global 512x512", "float32", last, True, 80 + 10 * last) for last in (False, True)],
         *[("avg global, huge", "bfloat16", False, training, 80) for training in (False, True)],
+        ("avg 3x3/1", "float32", True, False, 90),
         ("max adaptive", "uint64", True, False, 90),
         ("lp 3x3/2", "float16", True, False, 90),
     ],

@@ -22,7 +22,7 @@ from targets.symbols import undefined_symbols
 torch = pytest.importorskip("torch")
 
 FAMILIES = {"pool", "max_backward", "box_pool", "box_backward", "scatter", "gather", "transposed"}
-FAMILIES |= {"convolve", "weight_gradient", "clear", "add_partial_sums", "mend"}
+FAMILIES |= {"convolve", "weight_gradient", "clear", "add_partial_sums"}
 NORMS_AND_SHUFFLES = {"norm", "norm_backward", "copy"}
 STEM = {"kernel_size": (3, 3), "stride": 2, "padding": 1}
 LARGE = {"kernel_size": (9, 11), "stride": 1, "padding": "same"}

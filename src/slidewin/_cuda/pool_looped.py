@@ -35,7 +35,7 @@ from slidewin._cuda.formulas import evaluate, flattened
 from slidewin._cuda.geometry import WIDTH, Geometry
 from slidewin._cuda.lanes import Lanes, aligned, block_number, element_at, locate, offset_at, unravel, vector_at
 from slidewin._cuda.launch import WARP, Integer, KernelCall, add_launch, fixed, fixed_if, next_power_of_two
-from slidewin._cuda.values import LONG_SUM, Combine, identity_of, masked_load, narrow, sum_dtype, value_range
+from slidewin._cuda.values import LONG_SUM, combine_for, identity_of, masked_load, narrow, sum_dtype, value_range
 from slidewin._ops.pool import Pool
 from slidewin._ops.reductions import NORMS
 
@@ -181,7 +181,7 @@ def _partial_dtypes(op: Pool, geometry: Geometry, terms: int) -> tuple[DType, DT
         needs_float64 = op.p < 1 or STEEPEST_POWER < op.p < math.inf
         dtype = sum_dtype(op.dtype, terms > LONG_SUM or needs_float64)
         return dtype, dtype
-    if op.sums_may_overflow:
+    if combine_for(op) == "mean":
         dtype = sum_dtype(op.dtype, terms > LONG_SUM)
         return dtype, dtype
     if reduction.combine == "sum":
@@ -198,9 +198,7 @@ def _accumulator(op: Pool, partial_dtypes: tuple[DType, DType]) -> Accumulator:
     limits = None
     if reduction.combine == "sum" and op.dtype not in FLOATS:
         limits = fixed(value_range(op.dtype))
-    combine: Combine = "norm" if is_norm else reduction.combine
-    if op.sums_may_overflow:
-        combine = "mean"
+    combine = combine_for(op)
     return Accumulator(
         combine=combine,
         map=None if is_norm else flattened(reduction.map, op.p),

@@ -29,7 +29,7 @@ from slidewin._cuda.lanes import Lanes, locate
 from slidewin._cuda.launch import KernelCall, fixed
 from slidewin._cuda.tiles import cursor_at, load_row, source_corner, store_row, target_corner
 from slidewin._cuda.tiling import Budget, RegisterTiling, choose_tiles
-from slidewin._cuda.values import SUM_UNIT, beats, extreme, identity_of
+from slidewin._cuda.values import SUM_UNIT, beats, combine_for, extreme, identity_of
 from slidewin._ops.pool import Pool
 
 
@@ -159,7 +159,7 @@ def lower(program: Program[KernelCall], op: Pool, geometry: Geometry, operands: 
         tiles.tiling,
         device_window(geometry, argmax, unrolled=True),
         divisor_for(op),
-        "mean" if op.sums_may_overflow else op.definition.combine,
+        combine_for(op),
         fixed(identity_of(op.dtype, op.definition.combine)),
     )
     tiles.launch(program, pool_tiled_kernel, operands, arguments)

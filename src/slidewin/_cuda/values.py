@@ -10,6 +10,8 @@ import triton
 import triton.language as tl
 
 from slidewin._core.dtypes import FLOATS, DType, arithmetic_type
+from slidewin._ops.pool import Pool
+from slidewin._ops.reductions import NORMS
 
 Combine = Literal["sum", "max", "min", "norm", "mean"]
 
@@ -17,6 +19,12 @@ LONG_SUM = 64
 """Terms per thread, past which a pool or its gradient sums in float64."""
 SUM_UNIT = tl.constexpr(2.0**40)
 """An average of floats also adds its elements in this unit, in which no window's sum overflows."""
+
+
+def combine_for(op: Pool) -> Combine:
+    if op.reduction in NORMS:
+        return "norm"
+    return "mean" if op.reduction == "avg" and op.sums_may_overflow else op.definition.combine
 
 
 def value_range(dtype: DType) -> tuple[float, float]:

@@ -100,11 +100,11 @@ def test_every_16_bit_pattern(dtype):
     options = {"kernel_size": (2, 1)}
     accuracy.check_pool("max_pool", x, options, max_pool(x, **options))
     accuracy.check_pool("min_pool", x, options, *min_pool(x, **options, return_indices=True))
-    # The mean of neighbouring patterns is a tie, to be rounded to even. Larger sums would overflow float32.
+    # The mean of neighbouring patterns is a tie, to be rounded to even.
     with np.errstate(invalid="ignore"):
-        modest = patterns[abs(patterns.astype(np.float32)) < 1e38]
-    exact = (modest[:-1].astype(np.float32) + modest[1:].astype(np.float32)) / 2
-    accuracy.assert_exact(avg_pool(modest, 2, 1), exact.astype(modest.dtype))
+        finite = patterns[np.isfinite(patterns.astype(np.float32))]
+    exact = (finite[:-1].astype(np.float64) + finite[1:].astype(np.float64)) / 2
+    accuracy.assert_exact(avg_pool(finite, 2, 1), exact.astype(finite.dtype))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

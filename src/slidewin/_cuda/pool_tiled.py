@@ -151,7 +151,8 @@ def lower(program: Program[KernelCall], op: Pool, geometry: Geometry, operands: 
     sources_per_target = math.prod(
         axis.size if axis.dilation > 1 else min(axis.size, axis.stride) for axis in geometry.axes
     )
-    targets = min(32 if argmax is None else 16, 64 // (sources_per_target * geometry.axes[0].size))
+    has_pairs = argmax is not None or combine_for(op) == "mean"
+    targets = min(16 if has_pairs else 32, 64 // (sources_per_target * geometry.axes[0].size))
     tiles = choose_tiles(geometry, Budget(targets), backward=False)
     arguments = (
         *map(geometry.strides, (*geometry.inputs, *geometry.outputs)),

@@ -25,6 +25,7 @@ from slidewin._cuda.axes import (
     DivisorRule,
     argmax_term,
     average,
+    average_in_range,
     device_window,
     divisor_for,
     real_taps,
@@ -34,7 +35,7 @@ from slidewin._cuda.formulas import evaluate, flattened
 from slidewin._cuda.geometry import WIDTH, Geometry
 from slidewin._cuda.lanes import Lanes, aligned, block_number, element_at, locate, offset_at, unravel, vector_at
 from slidewin._cuda.launch import WARP, Integer, KernelCall, add_launch, fixed, fixed_if, next_power_of_two
-from slidewin._cuda.values import LONG_SUM, Combine, identity_of, masked_load, narrow, sum_dtype, value_range
+from slidewin._cuda.values import LONG_SUM, combine_for, identity_of, masked_load, narrow, sum_dtype, value_range
 from slidewin._ops.pool import Pool
 from slidewin._ops.reductions import NORMS
 
@@ -83,10 +84,12 @@ def _write(
     value = partial[0]
     if spec.accumulator.combine == "norm":
         value = norm(partial, spec.accumulator.p)
-    elif spec.accumulator.combine != "sum" and not spec.accumulator.selects:
+    elif spec.accumulator.combine == "max" and not spec.accumulator.selects:
         for axis in tl.static_range(3):
             value = tl.where(real_taps(output[axis], spec.window[axis])[1] > 0, value, 0)
-    if spec.divisor is not None:
+    if spec.accumulator.combine == "mean":
+        value = average_in_range(partial, output, spec.window, spec.divisor)
+    elif spec.divisor is not None:
         value = average(value, output, spec.window, spec.divisor)
     value = evaluate(spec.accumulator.finalize, value, None)
     if spec.accumulator.limits is not None:
@@ -178,6 +181,9 @@ def _partial_dtypes(op: Pool, geometry: Geometry, terms: int) -> tuple[DType, DT
         needs_float64 = op.p < 1 or STEEPEST_POWER < op.p < math.inf
         dtype = sum_dtype(op.dtype, terms > LONG_SUM or needs_float64)
         return dtype, dtype
+    if combine_for(op) == "mean":
+        dtype = sum_dtype(op.dtype, terms > LONG_SUM)
+        return dtype, dtype
     if reduction.combine == "sum":
         first = sum_dtype(op.dtype, terms > LONG_SUM or reduction.in_float64)
     elif op.dtype in FLOATS:
@@ -192,7 +198,7 @@ def _accumulator(op: Pool, partial_dtypes: tuple[DType, DType]) -> Accumulator:
     limits = None
     if reduction.combine == "sum" and op.dtype not in FLOATS:
         limits = fixed(value_range(op.dtype))
-    combine: Combine = "norm" if is_norm else reduction.combine
+    combine = combine_for(op)
     return Accumulator(
         combine=combine,
         map=None if is_norm else flattened(reduction.map, op.p),

@@ -154,26 +154,33 @@ class Pool(Differentiable):
         """The type that floats are added in."""
         return "float64" if "float64" in (self.dtype, self.result) else "float32"
 
+    @property
+    def sums_may_overflow(self) -> bool:
+        """Whether it is a sum or an average of floats whose range is as wide as that of its arithmetic."""
+        has_full_range = self.dtype in FLOATS and self.dtype != "float16"
+        return (
+            self.reduction in ("avg", "sum") and has_full_range and self.float_arithmetic == arithmetic_type(self.dtype)
+        )
+
     def counting(self, result: DType) -> Pool:
         """What gives the number of values in each window."""
         return Pool(self.window, self.dtype, self.order, "count", result=result)
 
     def _norm_gradient(self, run: Runner, dy: Tensor, x: Tensor) -> Tensor:
-        """dx = sign(x) |x|^(p - 1) times the sum of dy / y^(p - 1) over the windows that hold x."""
+        """dx is the sum of dy sign(x) (|x| / y)^(p - 1) over the windows that hold x."""
         import torch
 
         if self.p == math.inf:
             largest = replace(self, reduction="max")._with_argmax()
             _, argmax = run(largest, x.abs())
             return run(PoolGradient(largest), dy, argmax)[0].mul_(x.sign())
-        wide: DType = "float64" if self.p > 2 else arithmetic_type(self.dtype)  # high powers need the range
-        x = x.to(getattr(torch, wide))
-        (y,) = run(replace(self, dtype=wide), x)
-        shares = torch.where(y == 0, 0, dy / y.pow(self.p - 1))
-        (total,) = run(PoolGradient(replace(self, dtype=wide, reduction="avg", divisor=1)), shares)
-        slope = x if self.p == 2 else x.abs().pow_(self.p - 1).copysign_(x)
-        unreached = (total == 0) | (x == 0)
-        return total.mul_(slope).masked_fill_(unreached, 0).to(dy.dtype)
+        if self.p == 1:
+            (total,) = run(PoolGradient(replace(self, reduction="avg", divisor=1)), dy)
+            return total.mul_(x.sign()).masked_fill_(x == 0, 0)
+        wide = replace(self, dtype=arithmetic_type(self.dtype) if self.p == 2 else "float64")
+        x = x.to(getattr(torch, wide.dtype))
+        (y,) = run(wide, x)
+        return run(PoolGradient(wide), dy.to(x.dtype), y, x)[0].to(dy.dtype)
 
     # In standard operators
 
@@ -188,13 +195,22 @@ class Pool(Differentiable):
             if reduction.divides:
                 return (standard.integer_means(window, x, self._divisors(x), result),)
             return (standard.window_sums(window, x.long()).to(result),)
+        if self.reduction == "l2" and self.dtype != "float16":
+            return (standard.euclidean_norms(window, x).to(result),)
+        if self.reduction == "lp" and self.p > 1:
+            return (standard.window_norms(window, x.double(), self.p).to(result),)
         converts_integers = self.result is not None and not x.is_floating_point()
-        in_float64 = reduction.in_float64 or self.result == "float64" or converts_integers
+        in_float64 = reduction.in_float64 or self.result == "float64" or converts_integers or self.sums_may_overflow
         terms = standard.evaluate(reduction.map, x=x.double() if in_float64 else standard.widened(x), p=self.p)
         is_value = ~terms.isnan() if self.skips_nan else None
         counts = None if is_value is None else standard.window_sums(window, is_value.long())
+        unit = None
         if reduction.combine == "sum":
-            total, argmax = standard.window_sums(window, terms if is_value is None else terms.where(is_value, 0)), []
+            terms, argmax = terms if is_value is None else terms.where(is_value, 0), []
+            if self.sums_may_overflow and self.dtype == "float64":
+                total, unit = standard.window_sums_in_range(window, terms)
+            else:
+                total = standard.window_sums(window, terms)
         else:
             largest = reduction.combine == "max"
             lowest, highest = standard.limits(x.dtype) if reduction.selects else (0, 0)
@@ -202,6 +218,8 @@ class Pool(Differentiable):
             total = standard.take(terms, window.dims, argmax[0], lowest if largest else highest)
         if reduction.divides:
             total = total / (self._divisors(x) if counts is None or self.divisor else counts.clamp_min(1))
+        if unit is not None:
+            total = total * unit
         if counts is not None:
             is_missing = counts < self.fewest_values
             total = total.masked_fill(is_missing, math.nan)
@@ -234,17 +252,23 @@ class Pool(Differentiable):
 
 @dataclass(frozen=True, slots=True)
 class PoolGradient(Linear):
-    """Reads dy and any argmax of a maximum, minimum or average, and gives dx. A stray argmax is skipped."""
+    """Reads dy and any argmax of a maximum, minimum or average, and gives dx. A stray argmax is skipped.
+
+    For a p-norm in float32 or float64 it reads dy, y and x instead. Autograd never records that, which has no adjoint.
+    """
 
     pool: Pool
 
     def inputs(self) -> tuple[Form, ...]:
+        if self.pool.reduction in NORMS:
+            return *self.pool.results(), *self.pool.results(), *self.pool.inputs()
         return self.pool.results()
 
     def results(self) -> tuple[Form, ...]:
         return self.pool.inputs()
 
     def adjoint(self) -> Differentiable:
+        assert self.pool.reduction not in NORMS
         return self.pool if self.pool.argmax is None else Winners(self.pool)
 
     def standard(self, *inputs: Tensor) -> Tensors:

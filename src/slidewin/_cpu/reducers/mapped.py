@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from slidewin._cpu.jit.formulas import emit
-from slidewin._cpu.jit.numerics import Divisor, divide
+from slidewin._cpu.jit.numerics import Divisor, divide, power, widen
 from slidewin._cpu.jit.values import Scalar, Value
 from slidewin._cpu.reducers.base import Reducer
+from slidewin._ops.pool import Pool
 from slidewin._ops.reductions import Reduction
+
+_LARGEST_ROOT = 2.0**600
+"""Its square overflows, and that of its reciprocal underflows to 0."""
+_SAFE_POWER_DIGITS = 900
+"""A float64 within so many binary digits of 1 leaves room for any sum, and for all the digits of its last term."""
+_FLOAT32_RANGE_DIGITS = 149
 
 
 @dataclass(frozen=True)
@@ -43,3 +51,26 @@ class Mapped(Reducer):
         if self.divides and divisor is not None:
             total = divide(total, divisor)
         return emit(self.reduction.finalize, x=total, p=parameter)
+
+
+@dataclass(frozen=True)
+class WidePowers(Mapped):
+    """A p-norm that takes each power as a square, by `wide_power`, so that the CPU flags one that leaves the range."""
+
+    def map(self, element: Value, parameter: Value) -> Value:
+        return wide_power(abs(widen(element, "float64")), parameter)
+
+    def finalize(self, total: Value, divisor: Divisor | None, parameter: Value) -> Value:
+        return wide_power(total, 1 / parameter)
+
+
+def wide_power(base: Value, exponent: Value) -> Value:
+    """Unlike `power`, which stops short of both ends of the range, this overflows and underflows as a product does."""
+    root = base.k.clamp(power(base, exponent * 0.5), 1 / _LARGEST_ROOT, _LARGEST_ROOT)
+    root = base.k.select((base > 0) & (base < math.inf), root, base)
+    return root * root
+
+
+def powers_may_leave_range(op: Pool) -> bool:
+    """Whether `op` is a p-norm whose powers, which are float64, can overflow or underflow."""
+    return op.reduction == "lp" and (op.dtype == "float64" or op.p * _FLOAT32_RANGE_DIGITS > _SAFE_POWER_DIGITS)

@@ -12,9 +12,10 @@ import range_trials
 import slidewin
 from geometry import to_tensor
 from range_trials import WIDE_FLOATS, extreme_values
-from slidewin._core import cache
+from slidewin._core import cache, reuse
 from slidewin._cpu import pooling
 from slidewin._cpu.jit import executable
+from slidewin._cpu.jit.threads import single_threaded
 from slidewin._cpu.jit.worker import CallWord
 
 STEM = {"kernel_size": (3, 3), "stride": (2, 2), "padding": (1, 1), "dilation": (1, 1)}
@@ -148,6 +149,18 @@ def test_zeros_and_nans_take_no_second_pass(monkeypatch, options, channels_last)
         function(each, **STEM, **options, axes=axes)
     cache.clear()
     assert statuses == [0, 1]
+
+
+def test_what_earlier_tiles_leave_in_scratch_takes_no_second_pass(monkeypatch):
+    """The filter kernel sums beyond a row's end, where leftovers would grow from tile to tile until they overflow."""
+    x, statuses, run = geometry.generator("leftovers").random((512, 56, 70), np.float32), [], executable.Executable.run
+    monkeypatch.setattr(executable, "_FAILED_BYTE", 8 * CallWord.RANGE_ERROR)
+    monkeypatch.setattr(executable.Executable, "run", lambda *arguments: statuses.append(run(*arguments)))
+    slidewin.release_memory()
+    monkeypatch.setattr(reuse, "fresh_bytes", lambda size: np.zeros(size, np.uint8))
+    with single_threaded():
+        slidewin.avg_pool(x, (9, 9), 1, "same", pad_mode="edge", axes=(1, 2))
+    assert statuses == [0]
 
 
 def test_an_out_that_is_strided_or_overlaps_the_input():

@@ -13,20 +13,8 @@ from slidewin._cpu.jit.builder import Builder
 from slidewin._cpu.jit.compiler import Generator
 from slidewin._cpu.jit.frame import Arguments, Frame, FrameWord
 from slidewin._cpu.jit.kernel import KernelPlan
-from slidewin._cpu.jit.target import FloatMode
 from slidewin._cpu.jit.values import Pointer, Value
 from slidewin._cpu.jit.worker import read_register, write_register
-
-
-class _Status(NamedTuple):
-    """The register that holds the flags, and the bit of each."""
-
-    register: FloatMode
-    overflow: int
-    underflow: int
-
-
-_ARM_STATUS = _Status(FloatMode("aarch64.get.fpsr", "aarch64.set.fpsr", through_memory=False), 1 << 2, 1 << 3)
 
 
 class WatchSchedule(NamedTuple):
@@ -42,7 +30,7 @@ def had_range_error(k: Builder) -> Value:
 
 def watch(k: Builder, frame: Frame, schedule: WatchSchedule, arguments: Arguments) -> None:
     """Runs a kernel, tells the later launches if it raised a flag, and leaves the thread's flags as they were."""
-    status = _ARM_STATUS if k.target.name == "neon" else _Status(k.target.float_mode, 1 << 3, 1 << 4)
+    status = k.target.float_status
     flags = status.overflow | (status.underflow if schedule.minds_underflow else 0)
     before = read_register(k, status.register)
     with k.when((before & flags).differs(0)):

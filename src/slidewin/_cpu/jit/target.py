@@ -7,12 +7,23 @@ from functools import cache
 from typing import Any, NamedTuple
 
 
-class FloatMode(NamedTuple):
-    """The intrinsics for the register that says how floats round, and whether denormals are flushed."""
+class Register(NamedTuple):
+    """The intrinsics for a register that controls floating-point arithmetic, or reports on it."""
 
     read: str
     write: str
     through_memory: bool
+
+
+class FloatStatus(NamedTuple):
+    """The register that holds the sticky flags for overflow and underflow, and the bit of each."""
+
+    register: Register
+    overflow: int
+    underflow: int
+
+
+_MXCSR = Register("x86.sse.stmxcsr", "x86.sse.ldmxcsr", through_memory=True)
 
 
 class Target(NamedTuple):
@@ -33,7 +44,9 @@ class Target(NamedTuple):
     """Whether the floating-point max instruction propagates NaN."""
     pause: tuple[str, ...] = ("x86.sse2.pause",)
     """The intrinsic for a turn of a spin loop, and its arguments."""
-    float_mode: FloatMode = FloatMode("x86.sse.stmxcsr", "x86.sse.ldmxcsr", through_memory=True)
+    float_mode: Register = _MXCSR
+    """It says how floats round, and whether denormals are flushed."""
+    float_status: FloatStatus = FloatStatus(_MXCSR, 1 << 3, 1 << 4)
     vector_constraint: str | None = "v"
     """What inline assembly calls a vector register, if the CPU has them that wide."""
     string_fill: str | None = None
@@ -81,7 +94,10 @@ TARGETS = {
         converts_float16=True,
         max_keeps_nan=True,
         pause=("aarch64.isb", "i32 15"),
-        float_mode=FloatMode("aarch64.get.fpcr", "aarch64.set.fpcr", through_memory=False),
+        float_mode=Register("aarch64.get.fpcr", "aarch64.set.fpcr", through_memory=False),
+        float_status=FloatStatus(
+            Register("aarch64.get.fpsr", "aarch64.set.fpsr", through_memory=False), 1 << 2, 1 << 3
+        ),
         vector_constraint="w",
     ),
 }

@@ -20,7 +20,7 @@ from contextlib import contextmanager
 
 from slidewin._cpu.jit.builder import Builder
 from slidewin._cpu.jit.frame import MOST_OPERANDS, FrameWord, quotient, shared_tasks
-from slidewin._cpu.jit.target import FloatMode
+from slidewin._cpu.jit.target import Register
 from slidewin._cpu.jit.values import Pointer, Value
 
 
@@ -175,7 +175,7 @@ def _in_callers_float_mode(k: Builder, call: Pointer) -> Iterator[None]:
         write_register(k, k.target.float_mode, own)
 
 
-def read_register(k: Builder, register: FloatMode) -> Value:
+def read_register(k: Builder, register: Register) -> Value:
     if not register.through_memory:
         return k.compute(k.call("i64", register.read), "int64")
     place = k.spill([k.value(0, "uint32")])
@@ -183,5 +183,5 @@ def read_register(k: Builder, register: FloatMode) -> Value:
     return k.load(place).to("int64")
 
 
-def write_register(k: Builder, register: FloatMode, bits: Value) -> None:
+def write_register(k: Builder, register: Register, bits: Value) -> None:
     k.emit(k.call("void", register.write, k.spill([bits.to("uint32")]) if register.through_memory else bits))

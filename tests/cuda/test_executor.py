@@ -78,6 +78,16 @@ def test_a_guarded_load_neither_reads_nor_writes_where_it_is_off():
     assert words.tolist() == [*range(1, THREADS), 7]
 
 
+@pytest.mark.parametrize(
+    "instruction",
+    ["atom.global.gpu.relaxed.max.s32 %r3, [%rd0], %r2;", "red.global.gpu.relaxed.max.s32 [%rd0], %r2;"],
+    ids=["atom", "red"],
+)
+def test_an_atomic_maximum_keeps_the_largest_signed_value(instruction):
+    words = execute(f"sub.s32 %r2, 40, %r0; {instruction} bar.sync 0; ld.global.b32 %r1, [%rd0];")
+    assert (words == 40).all()
+
+
 def test_a_barrier_waits_for_the_threads_that_loop_longest():
     words = execute("""
         mov.b32 %r1, 0;

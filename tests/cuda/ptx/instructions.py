@@ -217,10 +217,10 @@ def store(threads, instruction):
     threads.store(_space_of(instruction), threads.address(address), values)
 
 
-@executes(r"atom\.global\.gpu\.relaxed\.max\.s(32|64)")
+@executes(r"(atom|red)\.global\.gpu\.relaxed\.max\.s(32|64)")
 def atomic_maximum(threads, instruction):
-    """The threads take turns, in the order of their numbers."""
-    destination, address, source = instruction.operands
+    """The threads take turns, in the order of their numbers. Only `atom` gives each the value that it found."""
+    address, source = instruction.operands[-2:]
     addresses, values = threads.address(address), threads.read(source, instruction.type)
     found = threads.load("global", addresses, values.itemsize).view(values.dtype)[:, 0]
     largest = {}
@@ -229,7 +229,8 @@ def atomic_maximum(threads, instruction):
         largest[addresses[thread]] = max(found[thread], values[thread])
     final = np.array([largest.get(at, 0) for at in addresses], values.dtype)
     threads.store("global", addresses, final[:, None])
-    threads.write(destination, instruction.type, found)
+    if instruction.parts[0] == "atom":
+        threads.write(instruction.operands[0], instruction.type, found)
 
 
 # Exchanges within a warp

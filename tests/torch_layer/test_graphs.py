@@ -91,7 +91,33 @@ def test_export_holds_standard_operators_and_keeps_gradients():
     assert_close(value_and_gradients(program.module(), inputs), value_and_gradients(network, inputs))
 
 
+needs_trace = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no jit.trace")
+
+
+@needs_trace
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit")
 def test_a_trace_follows_new_values_and_batch_sizes():
     traced, inputs = torch.jit.trace(network, network_inputs(2, 9, 10), check_trace=False), network_inputs(3, 9, 10)
     assert_close(traced(*inputs), network(*inputs))
+
+
+@needs_trace
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit")
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: slidewin.max_pool(x, 3, 2, 1),
+        lambda x: slidewin.adaptive_avg_pool(x, (3, 4)),
+        lambda x: slidewin.avg_pool(x, 3, 1, 1, pad_mode="reflect"),
+        lambda x: slidewin.conv(x, torch.ones(3, 2, 3, 3), padding=1),
+        lambda x: slidewin.conv_transpose(x, torch.ones(2, 3, 3, 3), stride=2),
+    ],
+    ids=["max", "adaptive", "border", "conv", "transposed"],
+)
+def test_a_trace_refuses_a_larger_image_rather_than_crop_it(call):
+    traced = torch.jit.trace(call, torch.ones(1, 2, 5, 6), check_trace=False)
+    x = torch.arange(180.0).view(3, 2, 5, 6)
+    assert_close(traced(x), call(x))
+    for shape in (1, 2, 9, 6), (1, 2, 5, 9):
+        with pytest.raises(RuntimeError, match="split_with_sizes"):
+            traced(torch.ones(shape))

@@ -11,12 +11,15 @@ from torch import Tensor
 from slidewin._arrays.operands import check_out
 from slidewin._arrays.tensors import kinds
 from slidewin._arrays.tensors.autograd import run_kernels, with_gradients
-from slidewin._arrays.tensors.internals import PLACEHOLDERS, increment_version
+from slidewin._arrays.tensors.internals import PLACEHOLDERS, increment_version, is_tracing
 from slidewin._arrays.tensors.lookup import look_up
 from slidewin._arrays.tensors.programs import TensorProgram, check_values, check_writable, new_program, store_updates
 from slidewin._core import cache
 from slidewin._core.dtypes import INTEGERS
 from slidewin._ops.base import Differentiable, Function
+from slidewin._ops.bordered import Bordered
+from slidewin._ops.conv import Conv
+from slidewin._ops.pool import Pool
 from slidewin._ops.standard import in_order
 
 Returned = Tensor | tuple[Tensor, ...]
@@ -93,8 +96,23 @@ def _standard(op: Differentiable, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     unwrapped = [torch.func.debug_unwrap(tensor) for tensor in inputs]
     if kinds.describe(unwrapped) is not None:
         check_values(op, unwrapped)
+    if is_tracing():
+        inputs = [_with_checked_window_axes(op, inputs[0]), *inputs[1:]]
     results = [in_order(result, form.order) for result, form in zip(op.standard(*inputs), op.results(), strict=True)]
     return store_updates(op.updated, inputs, results)
+
+
+def _with_checked_window_axes(op: Differentiable, x: Tensor) -> Tensor:
+    """Gives x through operators that raise if a trace of `op` is run on another size of any window axis.
+
+    The standard operators hold those sizes as constants, and `jit.trace` has no guards that would notice.
+    """
+    windowed = op.inner if isinstance(op, Bordered) else op
+    if isinstance(windowed, (Pool, Conv)):
+        shape = op.inputs()[0].shape
+        for dim in windowed.window.dims:
+            (x,) = x.split_with_sizes([shape[dim]], dim)
+    return x
 
 
 def _checked(

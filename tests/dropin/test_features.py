@@ -227,6 +227,7 @@ def test_onnx_export(model, x, dynamo, tmp_path):
     assert_close(torch.from_numpy(found), expected)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no jit.trace")
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_trace_is_the_same_and_follows_new_inputs(model, x):
     def operators(traced):

@@ -9,14 +9,18 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import slidewin.torch
+from slidewin._arrays.tensors import versions
 from slidewin._cpu.jit import compiler
 from slidewin._cpu.jit.target import TARGETS
-from slidewin.torch import Record, _abi, _gate, _thresholds, _version
+from slidewin.torch import Record, _abi, _gate, _thresholds
 
 needs_gates = pytest.mark.skipif(not _abi.is_known(), reason="this PyTorch has no gates")
+expects_no_gates = pytest.mark.filterwarnings("ignore:slidewin cannot read the C")
 
 
-@pytest.fixture(params=[pytest.param(True, marks=needs_gates), False], ids=["gates", "python"])
+@pytest.fixture(
+    params=[pytest.param(True, marks=needs_gates), pytest.param(False, marks=expects_no_gates)], ids=["gates", "python"]
+)
 def with_and_without_gates(request, monkeypatch):
     monkeypatch.setattr(_abi, "is_known", lambda: request.param)
 
@@ -166,10 +170,28 @@ def test_layouts_are_checked_before_a_gate_is_trusted(monkeypatch, request, fact
     monkeypatch.setattr(_abi, fact, wrong)
     _abi._passes_trial.cache_clear()
     request.addfinalizer(_abi._passes_trial.cache_clear)
-    slidewin.torch.enable()
+    with pytest.warns(RuntimeWarning, match="cannot read the C"):
+        slidewin.torch.enable()
     assert_close(declined_calls(), expected)
     assert trips_through_python(declined_calls) > 0
 
 
+@needs_gates
+def test_a_missing_symbol_is_an_error_that_names_it(monkeypatch, request):
+    monkeypatch.setattr(_abi, "_NEW_LIBRARY", "aoti_torch_vanished")
+    _abi._passes_trial.cache_clear()
+    request.addfinalizer(_abi._passes_trial.cache_clear)
+    with pytest.raises(RuntimeError, match=r"aoti_torch_vanished.*supports PyTorch 2\.11 to"):
+        slidewin.torch.enable()
+
+
+@needs_gates
+def test_a_newer_pytorch_is_told_that_it_has_no_gates(monkeypatch):
+    monkeypatch.setattr(versions, "NEWEST_TESTED", (2, 0))
+    with pytest.warns(RuntimeWarning, match=re.escape(torch.__version__)) as caught:
+        slidewin.torch.enable()
+    assert [warning.filename for warning in caught if warning.category is RuntimeWarning] == [__file__]
+
+
 def test_the_tested_versions_pass_the_trial():
-    assert _abi.is_known() == (sys.platform == "linux" and _version.version() <= _version.NEWEST_TESTED)
+    assert _abi.is_known() == (sys.platform == "linux" and versions.version() <= versions.NEWEST_TESTED)

@@ -258,18 +258,24 @@ def test_transforms(name):
     assert_same_on_and_off(lambda: (per_sample(x), torch.func.jvp(module, (x,), (x.cos(),))))
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
-def test_export_and_trace_give_the_same_graphs():
+def exported_operators(model, x):
+    program = torch.export.export(model, (x,))
+    return [[node.target for node in each.graph.nodes] for each in (program, program.run_decompositions())]
+
+
+def traced_operators(model, x):
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip("this PyTorch has no jit.trace")
+    return [node.kind() for node in torch.jit.trace(model, x).inlined_graph.nodes()]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore:Converting a tensor to a Python")
+@pytest.mark.parametrize("operators", [exported_operators, traced_operators], ids=["export", "trace"])
+def test_export_and_trace_give_the_same_graphs(operators):
     model, x = nn.Sequential(*map(layer, LAYERS)).eval(), torch.randn(3, 8, 4, 6)
-
-    def graphs():
-        program, traced = torch.export.export(model, (x,)), torch.jit.trace(model, x)
-        exported = [[node.target for node in each.graph.nodes] for each in (program, program.run_decompositions())]
-        return exported, [node.kind() for node in traced.inlined_graph.nodes()]
-
-    expected = graphs()
+    expected = operators(model, x)
     slidewin.torch.enable(force=True)
-    assert graphs() == expected
+    assert operators(model, x) == expected
 
 
 @pytest.mark.parametrize("name", geometry.hard_norms())

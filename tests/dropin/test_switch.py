@@ -18,7 +18,8 @@ from torch.nn import functional as F
 import fresh
 import slidewin.torch
 from dropin.on_and_off import TRAINING, Block, assert_same_on_and_off, images, output_and_gradients, ran, reasons
-from slidewin.torch import Record, _abi, _dispatch, _formats, _overrides, _version
+from slidewin._arrays.tensors import versions
+from slidewin.torch import Record, _abi, _dispatch, _formats, _overrides
 
 
 def small_pool():
@@ -119,16 +120,23 @@ def changed_schema(monkeypatch):
     monkeypatch.setattr(_overrides, "OVERRIDES", [changed])
 
 
+def vanished_operator(monkeypatch):
+    monkeypatch.setattr(_overrides, "OVERRIDES", [_overrides.Override("_vanished_pool2d", lambda x: None)])
+
+
 def changed_layout(monkeypatch):
-    monkeypatch.setattr(_version, "NEWEST_TESTED", (2, 0))
+    monkeypatch.setattr(versions, "NEWEST_TESTED", (2, 0))
     monkeypatch.setattr(_formats, "looks_channels_last", lambda x: False)
 
 
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda monkeypatch: monkeypatch.setattr(torch, "__version__", "2.10.0"), "needs 2.11"),
+        (lambda monkeypatch: monkeypatch.setattr(torch, "__version__", "2.10.0"), r"2\.10\.0.*too old.*2\.11 to"),
         (lambda monkeypatch: monkeypatch.delattr(torch.library, "get_kernel"), "get_kernel"),
+        (lambda monkeypatch: monkeypatch.delattr(torch._C, "_select_conv_backend"), "_select_conv_backend"),
+        (lambda monkeypatch: monkeypatch.setattr(torch._C, "_ConvBackend", object), "Slow2d"),
+        (vanished_operator, "_vanished_pool2d"),
         (changed_schema, "arguments of aten::avg_pool2d"),
         (changed_layout, "memory layout"),
     ],
@@ -167,8 +175,9 @@ def test_settings_that_pytorch_refuses_leave_the_earlier_ones(monkeypatch):
     assert slidewin.torch.report() == [Record("max_pool2d", True, "", 2)]
 
 
+@pytest.mark.filterwarnings("ignore:slidewin cannot read the C")
 def test_a_newer_pytorch_that_fits_is_accepted(monkeypatch):
-    monkeypatch.setattr(_version, "NEWEST_TESTED", (2, 0))
+    monkeypatch.setattr(versions, "NEWEST_TESTED", (2, 0))
     assert_same_on_and_off(small_pool)
     assert ran() == {"max_pool2d"}
 

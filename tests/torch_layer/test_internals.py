@@ -1,47 +1,56 @@
-"""The explicit functions work on a PyTorch that lacks any of the private parts that they like to use."""
+"""A private part of PyTorch that has vanished or changed gives an error that names it and the supported versions."""
 
 import operator
 import re
+import runpy
+import sys
 from pathlib import Path
 
 import pytest
+import torch
 
-import fresh
+import slidewin
+from slidewin._arrays.tensors import internals
+from slidewin._core import cache
 
-pytestmark = pytest.mark.slow
-
-SOURCE = Path(__file__).parents[2] / "src" / "slidewin" / "_arrays" / "tensors" / "internals.py"
-PRIVATE = [*re.findall(r'_private\(\s*"([\w.]+)"', SOURCE.read_text("utf-8")), "_C._dynamo.eval_frame"]
-ONLY_FOR_SPEED = [name for name in PRIVATE if re.search("_dynamo|Use_Count|_version|autocast|_has_storage", name)]
-
-
-def check_without(names):
-    """PyTorch needs its parts itself, so they are hidden only while slidewin looks them up."""
-    import torch
-    import torch._dynamo
-
-    look_up = operator.attrgetter
-    operator.attrgetter = lambda *paths: look_up("nothing") if paths[0] in names else look_up(*paths)
-    import slidewin._arrays.tensors.calls
-
-    operator.attrgetter = look_up
-    from torch_layer.calls import CALLS, value_and_gradients
-
-    for call in [CALLS[name] for name in ("indices", "unpool", "conv")] * 2:
-        found, expected = (value_and_gradients(function, call.inputs()) for function in (call.ours, call.theirs))
-        torch.testing.assert_close(found, expected)
-    x, out = torch.randn(1100, 1024), torch.empty(1100, 1024)
-    assert all(torch.equal(slidewin.max_pool(x + turn, 1), x + turn) for turn in range(3))
-    assert slidewin.max_pool(x, 1, out=out)._version > 0
-    assert torch.equal(torch.func.vmap(lambda row: slidewin.max_pool(row, 1))(x), out)
-    return type(slidewin.max_pool(x.requires_grad_(), 2).grad_fn).__name__
+PRIVATE = sorted(
+    {
+        *re.findall(r"^    \w+ = torch\.(_C\.[\w.]+)$", Path(internals.__file__).read_text("utf-8"), re.MULTILINE),
+        "_subclasses.fake_tensor.FakeTensor",
+        "_subclasses.functional_tensor.FunctionalTensor",
+        "autograd.forward_ad._current_level",
+    }
+)
 
 
-def test_kernels_still_run_without_what_only_saves_time():
-    assert len(ONLY_FOR_SPEED) >= 5
-    assert fresh.run(check_without, ONLY_FOR_SPEED) == "SlidewinBackward"
+def clear_error(name):
+    return pytest.raises(RuntimeError, match=rf"{re.escape(torch.__version__)}.*{name}.*supports PyTorch 2\.11 to 2\.")
 
 
-@pytest.mark.parametrize("names", [PRIVATE, ["_C._len_torch_dispatch_stack"]], ids=["all", "modes"])
-def test_results_are_right_when_observers_cannot_be_asked_for(names):
-    assert fresh.run(check_without, names)
+@pytest.mark.parametrize("path", PRIVATE)
+def test_a_missing_name(path):
+    owner, _, name = path.rpartition(".")
+    with pytest.MonkeyPatch.context() as patch, clear_error(name):
+        patch.delattr(operator.attrgetter(owner)(torch), name)
+        runpy.run_path(internals.__file__)
+
+
+def test_a_missing_module():
+    with pytest.MonkeyPatch.context() as patch, clear_error("functional_tensor"):
+        patch.setitem(sys.modules, "torch._subclasses.functional_tensor", None)
+        runpy.run_path(internals.__file__)
+
+
+def test_guards_that_take_other_arguments(monkeypatch):
+    monkeypatch.setattr(internals, "TensorGuards", lambda tensors: None)
+    cache.clear()
+    x = torch.ones(3, 7, 11)
+    slidewin.max_pool(x, 2)
+    with clear_error("TensorGuards"):
+        slidewin.max_pool(x, 2)  # only a repeated call leaves a guard
+
+
+def test_a_frame_strategy_that_takes_other_arguments(monkeypatch):
+    monkeypatch.setattr(internals, "_set_frame_strategy", lambda code: None)
+    with clear_error("set_code_exec_strategy"):
+        internals.hidden_from_dynamo(lambda: None)

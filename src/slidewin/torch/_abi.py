@@ -15,7 +15,7 @@ from typing import Protocol
 
 import torch
 
-from slidewin.torch._version import NEWEST_TESTED, version
+from slidewin._arrays.tensors import versions
 
 # A `c10::IValue` is a payload and a 32-bit tag. A tensor's address is that of the value that holds it.
 VALUE_BYTES, TAG_OFFSET = 16, 8
@@ -48,15 +48,14 @@ class BoxedKernel(Protocol):
 
 def is_known() -> bool:
     """Whether the layouts above are this PyTorch's."""
-    return sys.platform == "linux" and version() <= NEWEST_TESTED and _passes_trial()
+    return sys.platform == "linux" and versions.version() <= versions.NEWEST_TESTED and _passes_trial()
 
 
 @cache
 def _passes_trial() -> bool:
     """Looks at a kernel of an operator of our own, and then at a call of it from inside a native kernel."""
-    needed = UNDEFINED_TENSOR, _NEW_FUNCTION, _DELETE_FUNCTION, _IMPLEMENT, _NEW_LIBRARY, _DELETE_LIBRARY
-    if not all(hasattr(library(), name) for name in needed):
-        return False
+    for symbol in _NEW_FUNCTION, _DELETE_FUNCTION, _IMPLEMENT, _NEW_LIBRARY, _DELETE_LIBRARY:
+        address_of(symbol)  # which raises if it is missing
     owner = torch.library.Library("slidewin", "FRAGMENT")
     try:
         owner.define("trial(Tensor x, Tensor? absent, int[] sizes, bool flag, int groups, float eps) -> ()")
@@ -112,7 +111,9 @@ def _is_in_a_library(address: int) -> bool:
 
 
 def address_of(symbol: str) -> int:
-    return ctypes.cast(getattr(library(), symbol), ctypes.c_void_p).value or 0
+    with versions.private_names():
+        function = getattr(library(), symbol)
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 def boxed_call(kernel: BoxedKernel) -> tuple[int, int]:

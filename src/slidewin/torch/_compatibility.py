@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import inspect
 import operator
+import sys
+import warnings
 
 import torch
 
+from slidewin._arrays.tensors import versions
 from slidewin._arrays.tensors.kinds import DTYPES
 from slidewin._core.memory import dense_strides
-from slidewin.torch import _overrides, _version
+from slidewin.torch import _abi, _conv_rules, _overrides
 from slidewin.torch._overrides import Arguments, Override
-from slidewin.torch._version import OLDEST, version
 
 _INTERNALS = (
     "library.get_kernel",
@@ -23,33 +25,35 @@ _INTERNALS = (
     "_C._get_nnpack_enabled",
     "_C._get_cudnn_enabled",
     "_C._autograd._top_saved_tensors_default_hooks",
-    "_C._len_torch_dispatch_stack",
+    "_C.DispatchKeySet.raw_repr",
+    "Tensor._cdata",
     "_C._DisableTorchDispatch",
     "_C.DisableTorchFunction",
-    "_C._AutoDispatchBelowADInplaceOrView",
+    *[f"_C._ConvBackend.{name}" for name in _conv_rules.NAMED_BACKENDS],
 )
 
 
 def check() -> None:
     """Raise RuntimeError unless the overrides would compute what PyTorch does. None may be installed meanwhile."""
-    try:
-        problem = _problem()
-    except (AttributeError, ImportError) as error:
-        problem = f"an internal is missing: {error}"
-    if problem is not None:
-        raise RuntimeError(f"slidewin.torch cannot be enabled on PyTorch {torch.__version__}: {problem}")
-
-
-def _problem() -> str | None:
-    if version() < OLDEST:
-        return f"it needs {OLDEST[0]}.{OLDEST[1]} or later"
-    operator.attrgetter(*_INTERNALS)(torch)
-    for override in _overrides.OVERRIDES:
+    if versions.version() < versions.OLDEST:
+        raise versions.unsupported("that version is too old")
+    with versions.private_names():
+        operator.attrgetter(*_INTERNALS)(torch)
+        schemas = [override.operator._schema for override in _overrides.OVERRIDES]
+    is_untested = versions.version() > versions.NEWEST_TESTED
+    for override, schema in zip(_overrides.OVERRIDES, schemas, strict=True):
         if not _takes_the_same_arguments(override):
-            return f"the arguments of {override.operator._schema} have changed"
-        if version() > _version.NEWEST_TESTED and not _gives_the_same_layout(override):
-            return f"the memory layout that aten::{override.name} returns has changed"
-    return None
+            raise versions.unsupported(f"the arguments of {schema} have changed")
+        if is_untested and not _gives_the_same_layout(override):
+            raise versions.unsupported(f"the memory layout that aten::{override.name} returns has changed")
+    if sys.platform == "linux" and not _abi.is_known():
+        warnings.warn(
+            f"slidewin cannot read the C++ objects of this PyTorch ({torch.__version__}), so each call that the "
+            "drop-in leaves to PyTorch costs some tens of microseconds, and the drop-in must not be switched while "
+            f"other threads run models. It knows the official builds of {versions.supported_versions()}.",
+            RuntimeWarning,
+            stacklevel=4,  # the caller of `enable`
+        )
 
 
 def _takes_the_same_arguments(override: Override) -> bool:

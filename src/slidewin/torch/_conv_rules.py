@@ -26,6 +26,8 @@ _BY_GROUP = ("Slow2d", "SlowDilated2d", "SlowTranspose2d")
 _LIKE_THE_WEIGHT = ("Slow2d", "SlowTranspose2d")
 """They give the weight's gradient the format that the converted weight looks to have."""
 _NNPACK = "NnpackSpatial"
+NAMED_BACKENDS = (*_BY_GROUP, *_LIKE_THE_WEIGHT, _NNPACK)
+"""`_compatibility` checks that PyTorch still has backends of these names."""
 
 
 class _Choice(NamedTuple):

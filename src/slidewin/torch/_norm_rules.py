@@ -8,6 +8,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from slidewin._arrays.tensors.kinds import DTYPE_NAMES, layout_of
+from slidewin._arrays.tensors.versions import version
 from slidewin._core.dtypes import FLOATS
 from slidewin._core.memory import Layout, dense_strides
 from slidewin._ops import norm, shuffle
@@ -15,7 +16,6 @@ from slidewin._ops.norm import Norm, NormGradient
 from slidewin._ops.shuffle import Shuffle
 from slidewin.torch._formats import is_dense, is_only_channels_last, looks_channels_last
 from slidewin.torch._rules import AMBIGUOUS, checked, in_order, require, require_float, require_form
-from slidewin.torch._version import version
 
 _SHUFFLED_DTYPES = (*FLOATS, "bool", "uint8", "int8", "int16", "int32", "int64", "complex64", "complex128")
 """Those that PyTorch has kernels for."""

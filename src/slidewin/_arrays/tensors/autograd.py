@@ -12,6 +12,7 @@ from slidewin._arrays.operands import check_forms
 from slidewin._arrays.tensors import programs
 from slidewin._arrays.tensors.internals import PLACEHOLDERS, dispatch_modes, hidden_from_dynamo
 from slidewin._arrays.tensors.kinds import ORDINARY, check_memory, layout_of, needs_standard_operators
+from slidewin._arrays.tensors.versions import private_names
 from slidewin._ops.base import Differentiable, Operation
 
 
@@ -90,5 +91,5 @@ def _check_saved(op: Differentiable, dy: Tensor, saved: Sequence[Tensor]) -> Non
 
 # `Function.apply` and the engine's `apply` each add frames of checks for transforms, which never get here.
 _record = super(torch.autograd.Function, Slidewin).apply  # type: ignore[misc]
-if hasattr(Slidewin, "_backward_cls"):
+with private_names():
     Slidewin._backward_cls.apply = Slidewin.backward

@@ -1,18 +1,44 @@
-"""All that the explicit functions use of PyTorch's private parts, each with what stands in if it is missing."""
+"""The private parts of PyTorch that the explicit functions use. Importing this fails clearly if one is missing."""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from slidewin._core.window import Shape
+from slidewin._arrays.tensors.versions import private_names, unsupported
 
 Found = TypeVar("Found")
 Callback = TypeVar("Callback", bound=Callable[..., object])
+
+with private_names():
+    from torch._subclasses.fake_tensor import FakeTensor
+    from torch._subclasses.functional_tensor import FunctionalTensor
+
+    dispatch_modes = torch._C._len_torch_dispatch_stack
+    has_function_modes = torch._C._is_torch_function_mode_enabled
+    has_transforms = torch._C._are_functorch_transforms_active
+    is_tracing = torch._C._is_tracing
+    is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+    is_zero_tensor = Tensor._is_zerotensor
+    has_storage = torch._C._has_storage
+    empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+    TensorGuards = torch._C._dynamo.guards.TensorGuards
+    increment_version = torch._C._increment_version
+    forward_mode = torch.autograd.forward_ad
+
+    _is_key_included = torch._C._dispatch_tls_is_dispatch_key_included
+    _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
+    _set_frame_strategy = torch._C._dynamo.eval_frame.set_code_exec_strategy
+    _FrameStrategy = torch._C._dynamo.eval_frame._FrameExecStrategy
+    _SKIP_FRAME = torch._C._dynamo.eval_frame._FrameAction.SKIP
+    _READ_ON_EACH_CALL = forward_mode._current_level, TensorGuards.check
+
+PLACEHOLDERS = FakeTensor, FunctionalTensor
+"""What stands for a tensor while a graph is recorded."""
 
 
 def _private(path: str, stand_in: Found) -> Found:
@@ -22,75 +48,33 @@ def _private(path: str, stand_in: Found) -> Found:
         return stand_in
 
 
-def _maybe(*_: object) -> bool:
-    """If we cannot ask whether something is watching, it may be, and standard operators are right in any case."""
-    return True
-
-
-def _empty_strided(shape: Shape, strides: Shape, dtype: torch.dtype) -> Tensor:
-    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
-
-
-def _has_storage(tensor: Tensor) -> bool:
-    try:
-        return tensor.data_ptr() >= 0
-    except RuntimeError:
-        return False
-
-
-class _Missing(Tensor):
-    """Without its class, a placeholder is taken for any other wrapper."""
-
-
-class _UnknownForwardMode:
-    _current_level = 0
-
-
-dispatch_modes: Callable[[], int] = _private("_C._len_torch_dispatch_stack", _maybe)
-has_function_modes: Callable[[], bool] = _private("_C._is_torch_function_mode_enabled", _maybe)
-has_transforms: Callable[[], bool] = _private("_C._are_functorch_transforms_active", _maybe)
-is_tracing: Callable[[], bool] = _private("_C._is_tracing", _maybe)
-is_any_autocast_enabled: Callable[[], bool] = _private("_C._is_any_autocast_enabled", _maybe)
-is_zero_tensor: Callable[[Tensor], bool] = _private("Tensor._is_zerotensor", lambda tensor: tensor.data_ptr() == 0)
-has_storage: Callable[[Tensor], bool] = _private("_C._has_storage", _has_storage)
-empty_on_cpu = _private("_C._dynamo.guards._empty_strided_cpu", _empty_strided)
-TensorGuards: Any = _private("_C._dynamo.guards.TensorGuards", None)
-increment_version = _private("_C._increment_version", torch.autograd.graph.increment_version)
 storage_use_count: Callable[[int], int] | None = _private("_C._storage_Use_Count", None)
 if not hasattr(torch.UntypedStorage, "_cdata"):  # which is what that takes
     storage_use_count = None
-forward_mode = (
-    torch.autograd.forward_ad if hasattr(torch.autograd.forward_ad, "_current_level") else _UnknownForwardMode
-)
-
-PLACEHOLDERS = (
-    _private("_subclasses.fake_tensor.FakeTensor", _Missing),
-    _private("_subclasses.functional_tensor.FunctionalTensor", _Missing),
-)
-"""What stands for a tensor while a graph is recorded."""
-
-_is_key_included: Callable[[object], bool] = _private("_C._dispatch_tls_is_dispatch_key_included", _maybe)
-_PRE_DISPATCH = _private("_C.DispatchKey.PreDispatch", None)
 
 
 def has_tangent(tensor: object) -> bool:
     """An open level of forward mode must change no other call, which checkpointing may repeat once it has closed."""
-    if forward_mode is _UnknownForwardMode or not isinstance(tensor, Tensor):
-        return True
-    return torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
+    return not isinstance(tensor, Tensor) or forward_mode.unpack_dual(tensor).tangent is not None
 
 
 def is_before_dispatch() -> bool:
     """Whether a tracer sits above the dispatcher, as `make_fx(pre_dispatch=True)` does. It has a function mode too."""
-    return _PRE_DISPATCH is None or _is_key_included(_PRE_DISPATCH)
+    return _is_key_included(_PRE_DISPATCH)
+
+
+def guard_for(*tensors: Tensor) -> Callable[..., bool]:
+    """A quick test of whether other tensors have these ones' shapes, strides, dtypes and dispatch keys."""
+    try:
+        return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    except TypeError as error:
+        raise unsupported("the arguments of torch._C._dynamo.guards.TensorGuards have changed") from error
 
 
 def hidden_from_dynamo(function: Callback) -> Callback:
     """`torch.compiler.disable` for a callback, without its cost per call or the import of the compiler."""
     try:
-        frames = operator.attrgetter("_C._dynamo.eval_frame")(torch)
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    except (AttributeError, TypeError):
-        return torch.compiler.disable(function)
+        _set_frame_strategy(function.__code__, _FrameStrategy(_SKIP_FRAME, _SKIP_FRAME))
+    except TypeError as error:
+        raise unsupported("the arguments of torch._C._dynamo.eval_frame.set_code_exec_strategy have changed") from error
     return function

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from slidewin._arrays.tensors import internals
+from slidewin._arrays.tensors.internals import guard_for
 from slidewin._arrays.tensors.kinds import ORDINARY, check_storage, describe, span_of
 from slidewin._core import cache
 from slidewin._core.cache import Cached
@@ -72,7 +72,7 @@ def look_up(
     entry: Cached | None = cache.find(key)
     if entry is None:
         return cache.find_or_add(key, make), addresses
-    if internals.TensorGuards is not None and all([tensor.is_cpu for tensor in tensors]) and all(addresses):
+    if all([tensor.is_cpu for tensor in tensors]) and all(addresses):
         _leave_guard(label, tensors, read, entry)  # which cannot check the alignment that a CUDA program depends on
     return entry, addresses
 
@@ -83,12 +83,8 @@ def _leave_guard(label: Hashable, tensors: Sequence[Tensor], read: Sequence[Tens
     has_duplicates = len(set(map(id, tensors))) < len(tensors)  # which a guard never accepts
     if len(others) >= _MOST_GUARDS or has_duplicates or recall(label, tensors) is not None:
         return
-    try:
-        fits = internals.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-    except (AttributeError, TypeError):  # its interface has changed
-        return
     extents = [(number, tensor.itemsize, span_of(tensor)) for number, tensor in enumerate(read)]
-    guard = _Guard(fits, extents, weakref.ref(entry, partial(_drop_orphans, _guards, key)))
+    guard = _Guard(guard_for(*tensors), extents, weakref.ref(entry, partial(_drop_orphans, _guards, key)))
     _guards[key] = [guard, *_guards.get(key, [])]
 
 

@@ -1,4 +1,5 @@
-# Each target first installs what it needs into .venv. ARGS goes to the benchmark or to pytest:
+# Each target first installs what it needs into .venv, at the versions in constraints.txt.
+# ARGS goes to the benchmark or to pytest:
 #   make bench ARGS=--help
 #   make test ARGS="-k unpool"
 
@@ -6,8 +7,11 @@ PYTHON ?= python3
 WORKERS ?= 2
 VENV := .venv
 BIN := $(VENV)/bin
+INSTALL := $(BIN)/pip install --disable-pip-version-check --constraint constraints.txt
+NEWEST := .venv-newest
+UV := $(NEWEST)/bin/uv
 
-.PHONY: bench test test-slow test-emulated lint clean
+.PHONY: bench test test-slow test-emulated test-newest constraints lint clean
 
 bench: $(VENV)/bench.installed
 ifdef ARGS
@@ -28,18 +32,34 @@ test-slow: $(VENV)/test.installed
 test-emulated: $(VENV)/test.installed
 	$(BIN)/python -m pytest -n $(WORKERS) --dist loadfile -m 'emulated or triton' $(ARGS)
 
+# The quick, slow and CUDA tests, on the newest release of every dependency, in an environment of their own.
+test-newest: $(UV)
+	$(UV) pip install --python $(NEWEST)/bin/python --upgrade --editable '.[test]'
+	$(NEWEST)/bin/python -m pytest -n $(WORKERS) -m 'not (emulated or huge or network)' $(ARGS)
+
+# Moves every pin to the newest release that constraints.in allows, for all platforms and Python versions at once.
+constraints: $(UV)
+	$(UV) pip compile pyproject.toml constraints.in --all-extras --universal --python-version 3.11 --upgrade \
+		--no-annotate --quiet --custom-compile-command 'make constraints' --output-file constraints.txt
+
 lint: $(VENV)/test.installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
 clean:
-	rm -rf $(VENV) dist .mypy_cache .pytest_cache .ruff_cache
+	rm -rf $(VENV) $(NEWEST) dist .mypy_cache .pytest_cache .ruff_cache
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
+$(UV):
+	$(PYTHON) -m venv $(NEWEST)
+	$(NEWEST)/bin/pip install --disable-pip-version-check uv
+
 # The stamp is named after the extra that was installed.
-$(VENV)/%.installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --disable-pip-version-check --editable '.[$*]'
+# The build back end is installed first, since pip's own build environment would ignore its pin.
+$(VENV)/%.installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) hatchling editables
+	$(INSTALL) --no-build-isolation --editable '.[$*]'
 	touch $@

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 import fresh
 import slidewin
@@ -92,6 +93,20 @@ def test_a_platform_is_asked_only_for_wheels_that_it_has(wheel, system, machine,
     assert all("0.45.1" in versions for versions in llvmlite)
     assert all("0.46.0" in versions for versions in llvmlite) == has_new_llvmlite
     assert any(each.name == "triton" for each in needed) == has_triton
+
+
+@pytest.mark.parametrize(("system", "machine"), [("linux", "x86_64"), ("linux", "aarch64"), ("darwin", "arm64")])
+@pytest.mark.parametrize("python", ["3.11", "3.14"])
+def test_every_dependency_of_the_make_targets_has_one_pin_that_fits(wheel, system, machine, python):
+    lines = (ROOT / "constraints.txt").read_text("utf-8").splitlines()
+    environment = {"sys_platform": system, "platform_machine": machine, "python_full_version": f"{python}.0"}
+    pins = [Requirement(line) for line in lines if not line.startswith("#")]
+    pins = [pin for pin in pins if pin.marker is None or pin.marker.evaluate(environment)]
+    for needed in requirements(wheel, system, machine, "test") + requirements(wheel, system, machine, "bench"):
+        matches = [pin.specifier for pin in pins if pin.name == canonicalize_name(needed.name)]
+        assert len(matches) == 1, f"run `make constraints` to pin {needed}"
+        (exact,) = matches[0]
+        assert exact.operator == "==" and exact.version in needed.specifier
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git_url"])

@@ -44,7 +44,7 @@ def test_a_missing_module():
 def test_guards_that_take_other_arguments(monkeypatch):
     monkeypatch.setattr(internals, "TensorGuards", lambda tensors: None)
     cache.clear()
-    x = torch.ones(3, 7, 11)
+    x = torch.ones(1, 3, 7, 11)
     slidewin.max_pool(x, 2)
     with clear_error("TensorGuards"):
         slidewin.max_pool(x, 2)  # only a repeated call leaves a guard

@@ -52,9 +52,12 @@ def calls(problem: Problem[WindowCase]) -> Iterator[Callable[[], object]]:
 
 
 def network_calls(model: nn.Module, x: Tensor, threads: int) -> Iterator[Callable[[], object]]:
-    """Converted for this one shape."""
+    """The model is converted for this one shape. OpenVINO traces a module with `jit.trace`, where PyTorch has that."""
+    import torch
+
     with warnings.catch_warnings(action="ignore"):
-        converted = ov.convert_model(model, example_input=x, input=list(x.shape))
+        source = model if hasattr(torch.jit, "trace") else torch.export.export(model, (x,))
+        converted = ov.convert_model(source, example_input=x, input=list(x.shape))
     request = _request(converted, x.numpy(), threads)
     yield lambda: request.infer(share_outputs=True).to_tuple()
 

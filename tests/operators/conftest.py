@@ -2,13 +2,17 @@ import pytest
 import torch
 
 import slidewin
-from slidewin._arrays.tensors import internals, programs
+from slidewin._arrays.tensors import programs
 
 
 @pytest.fixture(autouse=True)
 def _poison_new_tensors(monkeypatch):
     """In this mode `torch.empty` fills with NaN or the largest integer, so an unwritten gradient shows."""
-    monkeypatch.setattr(programs, "new_tensor", lambda blueprint: internals._empty_strided(*blueprint[:3]))
+
+    def new_tensor(blueprint):
+        return torch.empty_strided(blueprint.shape, blueprint.strides, dtype=blueprint.dtype, device="cpu")
+
+    monkeypatch.setattr(programs, "new_tensor", new_tensor)
     torch.use_deterministic_algorithms(True)
     yield
     torch.use_deterministic_algorithms(False)

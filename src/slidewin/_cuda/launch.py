@@ -110,9 +110,8 @@ class KernelCall:
 
     def compile(self, target: GPUTarget | None = None) -> CompiledKernel:
         """The compiled kernel, for the current device unless a `GPUTarget` is given."""
-        return triton.compile(
-            self.source(), target, {"num_warps": self.warps, "num_stages": 1, "sanitize_overflow": False}
-        )
+        options = {"num_warps": self.warps, "num_stages": 1, "sanitize_overflow": False, "enable_fp_fusion": True}
+        return triton.compile(self.source(), target, options)
 
     def __call__(self, *tensors: torch.Tensor | None) -> None:
         """Start it on the current stream of the first tensor's device. That one is never absent."""

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor, is_grad_enabled
 
-from slidewin._arrays.tensors.internals import hidden_from_dynamo
+from slidewin._arrays.tensors.internals import has_saved_tensor_hooks, hidden_from_dynamo
 from slidewin._arrays.tensors.kinds import is_observed
 from slidewin._arrays.tensors.lookup import look_up, recall
 from slidewin._arrays.tensors.programs import TensorProgram, new_program
@@ -73,7 +72,8 @@ def kernel_for(
         program, addresses = found
         if isinstance(program, PassedOn):
             return pass_on(program.reason, args)
-        if program.trains and _has_saved_tensor_hooks():
+        # Checkpointing matches saved tensors by position, between two passes of which only one may be ours.
+        if program.trains and has_saved_tensor_hooks():
             return pass_on(HOOKED, args)
         counts[taken] += 1
         if unread:
@@ -93,11 +93,6 @@ def _given(optional: Sequence[Tensor | None]) -> tuple[list[Tensor], tuple[int, 
         else:
             tensors.append(tensor)
     return tensors, absent
-
-
-def _has_saved_tensor_hooks() -> bool:
-    """Checkpointing matches saved tensors by position, between two passes of which only one may be ours."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def _decide(

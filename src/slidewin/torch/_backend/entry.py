@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch._dynamo.backends.common import aot_autograd
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import Node
 from torch.fx import GraphModule
 from torch.utils._pytree import tree_leaves
 
@@ -106,15 +108,21 @@ def _forward_graph(module: GraphModule, examples: Sequence[object]) -> _Graph:
 
 def _without_second_derivatives(compiled: Callable[..., object], *arguments: object) -> object:
     """AOTAutograd's own error is skipped by a second derivative that asks for certain inputs, which then get zero."""
-    inputs = [each for each in arguments if type(each) is Tensor]
+    inputs = [each for each in arguments if isinstance(each, Tensor) and type(each) is not torch.nn.Parameter]
     histories = [each.grad_fn for each in inputs]
+    earlier = {_history_of(each) for each in inputs}
     results = compiled(*arguments)
-    bases = [each if each._base is None else each._base for each in tree_leaves(results) if isinstance(each, Tensor)]
-    nodes = {each.grad_fn for each in bases if each.grad_fn and each.grad_fn.name() == "CompiledFunctionBackward"}
+    new = {_history_of(each) for each in tree_leaves(results) if isinstance(each, Tensor)} - earlier
+    nodes = {node for node in new if isinstance(node, BackwardCFunction)}
     of_written_inputs = {each.grad_fn for each, old in zip(inputs, histories, strict=True) if each.grad_fn is not old}
     for node in filter(None, nodes | of_written_inputs):
         node.register_prehook(_refuse_create_graph)
     return results
+
+
+def _history_of(tensor: Tensor) -> Node | None:
+    """The node of autograd's graph that made the tensor, or the one that it is a view of."""
+    return (tensor if tensor._base is None else tensor._base).grad_fn
 
 
 def _refuse_create_graph(gradients: object) -> None:

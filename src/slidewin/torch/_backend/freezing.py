@@ -153,7 +153,8 @@ def _returned(graph: Graph) -> set[Node]:
     while waiting:
         node = waiting.pop()
         found.add(node)
-        if node.target is operator.getitem or node.target in VIEWS or getattr(node.target, "is_view", False):
+        is_view = isinstance(node.target, torch._ops.OpOverload) and node.target.is_view
+        if is_view or node.target is operator.getitem or node.target in VIEWS:
             waiting.append(cast(Node, node.args[0]))
     return found
 

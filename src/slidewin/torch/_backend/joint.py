@@ -26,12 +26,12 @@ from slidewin.torch._backend.rules import (
 from slidewin.torch._rules import Declined
 
 
-def simplify(graph: Graph, forward_outputs: int) -> None:
+def simplify(graph: Graph, forward_inputs: int, forward_outputs: int) -> None:
     _split_batch_norms(graph)
     _drop_unread_statistics(graph)
     _drop_indices(graph)
     _drop_restriding(graph)
-    _order_gradients(graph, forward_outputs)
+    _order_gradients(graph, forward_inputs, forward_outputs)
 
 
 def _calls(graph: Graph, *targets: object) -> list[Node]:
@@ -122,10 +122,10 @@ def has_kernels(node: Node) -> bool:
         return False
 
 
-def _order_gradients(graph: Graph, forward_outputs: int) -> None:
+def _order_gradients(graph: Graph, forward_inputs: int, forward_outputs: int) -> None:
     """Each gets the layout of its input. The last outputs are one for each input of the forward pass."""
     output = graph.output_node()
-    inputs = [node for node in graph.find_nodes(op="placeholder") if "primals" in node.name]
+    inputs = graph.find_nodes(op="placeholder")[:forward_inputs]
     results = list(cast(Sequence[Node | None], output.args[0]))
     if len(results) != forward_outputs + len(inputs):
         return

@@ -16,6 +16,7 @@ from functorch.compile import default_partition
 from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
+from slidewin._arrays.tensors.versions import unsupported
 from slidewin.torch._backend import functions
 from slidewin.torch._backend.joint import call_before, dense_like, has_kernels, simplify
 from slidewin.torch._backend.pointwise_rules import COMPARISONS
@@ -38,9 +39,12 @@ _EXTREMES = aten.amax.default, aten.amin.default
 
 
 def forward_and_backward(
-    joint: GraphModule, inputs: Sequence[object], *, num_fwd_outputs: int, **options: object
+    joint: GraphModule, inputs: tuple[Sequence[object], Sequence[object]], *, num_fwd_outputs: int, **options: object
 ) -> tuple[GraphModule, GraphModule]:
-    simplify(joint.graph, num_fwd_outputs)
+    """`inputs` are those of the forward pass, and the gradients of its results."""
+    if {"is_forward", "is_backward"}.isdisjoint([node.meta.get(_PASS) for node in joint.graph.nodes]):
+        raise unsupported(f"its joint graphs no longer tell the two passes apart by {_PASS!r}")
+    simplify(joint.graph, len(inputs[0]), num_fwd_outputs)
     _copy_small_parts(joint.graph)
     _compute_again(joint.graph, num_fwd_outputs)
     forward, backward = default_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)

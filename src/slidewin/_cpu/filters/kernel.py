@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from slidewin._core.dtypes import FLOATS, DType
 from slidewin._cpu.filters.geometry import COUNTS, DESTINATION, SOURCE
-from slidewin._cpu.filters.scans import Finish, run_scan
+from slidewin._cpu.filters.scans import Finish, run_scan, unchanged
 from slidewin._cpu.filters.schedule import Arguments, Counted, FilterSchedule, StepRow
 from slidewin._cpu.filters.staging import Stager
 from slidewin._cpu.filters.taps import StepTaps
@@ -61,14 +61,12 @@ def _finisher(k: Builder, schedule: FilterSchedule, args: Arguments, step: StepR
     def rounded(total: Value) -> Value:
         return widen(cast(reducer.finalize(total, divisor, args.numbers[0]), schedule.result), reducer.compute)
 
-    def finish(total: Value) -> Value:
-        if not schedule.rounds_passes:
-            return total
-        if schedule.is_weighted:  # each step is a whole pass
-            return rounded(total)
+    def rounded_at_the_end(total: Value) -> Value:
         return k.branch(step.divisor > 0, lambda: [rounded(total)], lambda: [total])[0]
 
-    return finish
+    if not schedule.rounds_passes:
+        return unchanged
+    return rounded if schedule.is_weighted else rounded_at_the_end  # a weighted step is a whole pass
 
 
 def _run_step(

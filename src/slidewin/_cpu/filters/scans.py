@@ -14,6 +14,10 @@ Finish = Callable[[Value], Value]
 """A function from the totals of whole windows to what a step stores for them."""
 
 
+def unchanged(total: Value) -> Value:
+    return total
+
+
 def run_scan(
     k: Builder, schedule: FilterSchedule, step: StepRow[Value], start: Pointer, line: Level, finish: Finish
 ) -> None:
@@ -23,7 +27,7 @@ def run_scan(
             if schedule.prefix_channels:
                 _prefix_sums(k, schedule.prefix_channels, schedule.scan_lanes, start, line[0])
             else:
-                _van_herk(k, schedule.reducer, schedule.scan_lanes, start, line, step.scan, lambda total: total)
+                _van_herk(k, schedule.reducer, schedule.scan_lanes, start, line, step.scan, unchanged)
         with across_rows:
             _van_herk(k, schedule.reducer, schedule.lanes, start, line, step.scan, finish)
 
@@ -56,7 +60,8 @@ def _van_herk(
     back = pitch * (1 - size)
     with k.loop(outputs, (start, pitch * size), step=size) as (first, stretch):
         each_total(size, stretch + pitch * (size - 1), -pitch, k.store)
-        k.store(stretch, finish(k.load(stretch, lanes)))  # the first window is the stretch itself
+        if finish is not unchanged:
+            k.store(stretch, finish(k.load(stretch, lanes)))  # the first window is the stretch itself
         each_total(k.minimum(size, outputs - first) - 1, stretch + pitch * size, pitch, complete)
 
 

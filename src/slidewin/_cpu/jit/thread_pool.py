@@ -85,8 +85,9 @@ class ThreadPool:
         alarm: queue.SimpleQueue[None] = queue.SimpleQueue()
         while True:
             self._serve.call(self._mailbox.ctypes.data_as(compiler.FRAME_POINTER))
-            self._asleep.append(alarm)
-            alarm.get()
+            if self._mailbox[_SEATS] <= 0:  # or else a caller took it for awake while it was waiting for the GIL
+                self._asleep.append(alarm)
+                alarm.get()
 
 
 _pools: list[ThreadPool] = []

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import operator
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import cast
 
@@ -78,13 +78,20 @@ class FrozenGraph:
         self._weights = [place for place in places if _is_weight(nodes[place], arguments[place])]
         self._pick_weights = picker(self._weights)
         self._models: dict[tuple[int, ...], _FrozenModel] = {}
+        self._latest: Callable[[], _FrozenModel | None] = lambda: None
+        """A weak reference to the model of the last call. If its tensors are this call's, no key is needed."""
 
     def __call__(self, arguments: Arguments) -> object:
+        model = self._latest()
+        if model is None or not model.is_current(arguments):
+            model = self._model_for(arguments)
+            self._latest = weakref.ref(model)
+        return model(arguments)
+
+    def _model_for(self, arguments: Arguments) -> _FrozenModel:
         key = tuple(map(id, self._pick_weights(arguments)))
         model = self._models.get(key)
-        if model is None or not model.is_current(arguments):
-            model = self._freeze(key, arguments)
-        return model(arguments)
+        return model if model is not None and model.is_current(arguments) else self._freeze(key, arguments)
 
     def _freeze(self, key: tuple[int, ...], arguments: Arguments) -> _FrozenModel:
         with _lock:

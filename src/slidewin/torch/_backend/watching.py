@@ -9,13 +9,14 @@ from __future__ import annotations
 import ctypes
 import operator
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cache, partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
+from slidewin._arrays.tensors.internals import has_storage
 from slidewin._arrays.tensors.kinds import check_storage, describe, span_of
 from slidewin._core.locks import fork_safe_lock
 
@@ -36,15 +37,15 @@ class Watch:
     """The state of some tensors at one moment. It keeps their memory alive, so that no other takes their addresses."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._identities = list(map(id, tensors))
+        self._storages = [tensor.untyped_storage() for tensor in tensors]
         self._suspects: set[int] = set()
-        """The identities of those that an optimizer has had a step with, or that have died."""
+        """The numbers of the tensors that an optimizer has had a step with, or that have been replaced and have died."""
+        self._references = [
+            weakref.ref(tensor, partial(_add, self._suspects, number)) for number, tensor in enumerate(tensors)
+        ]
         with _lock:
             _listen_to_optimizers()
             _watches.add(self)
-        # A tensor must be free to die, and to take its frozen model along. Another may then get its identity.
-        self._references = [weakref.ref(each, partial(_add, self._suspects, id(each))) for each in tensors]
-        self._storages = [each.untyped_storage() for each in tensors]
         self._versions = list(map(_version, tensors))
         self._addresses = list(map(Tensor.data_ptr, tensors))
         self._vectors = [number for number, each in enumerate(tensors) if each.ndim == 1 and not each.requires_grad]
@@ -53,10 +54,9 @@ class Watch:
         self._copies = list(map(bytearray, self._memories))
 
     def is_current(self, tensors: Sequence[Tensor]) -> bool:
-        """Every call asks this, so it has no loop in Python. It says whether `changed` would find nothing."""
+        """Whether `changed` would find nothing. Every call asks this, so it has no loop in Python."""
         return (
             not self._suspects
-            and list(map(id, tensors)) == self._identities
             and list(map(Tensor.data_ptr, tensors)) == self._addresses
             and list(map(_version, tensors)) == self._versions
             and self._copies == self._memories
@@ -64,22 +64,20 @@ class Watch:
 
     def changed(self, tensors: Sequence[Tensor]) -> set[int]:
         """The numbers of the tensors that have been written to or replaced."""
-        found = {
+        found = self._suspects | {
             number
             for number, tensor in enumerate(tensors)
-            if id(tensor) in self._suspects
-            or (id(tensor), tensor.data_ptr()) != (self._identities[number], self._addresses[number])
-            or _version(tensor) != self._versions[number]
+            if tensor.data_ptr() != self._addresses[number] or _version(tensor) != self._versions[number]
         }
         vectors = zip(self._vectors, self._copies, self._memories, strict=True)
         return found | {number for number, copy, memory in vectors if number not in found and copy != memory}
 
-    def notice_step(self, identities: set[int]) -> None:
-        self._suspects.update(identities.intersection(self._identities))
+    def notice_step(self, storages: Collection[UntypedStorage]) -> None:
+        self._suspects.update([number for number, storage in enumerate(self._storages) if storage in storages])
 
 
-def _add(suspects: set[int], identity: int, _: object) -> None:
-    suspects.add(identity)
+def _add(suspects: set[int], number: int, _: object) -> None:
+    suspects.add(number)
 
 
 def _memory_of(tensor: Tensor) -> memoryview:
@@ -93,9 +91,10 @@ def _listen_to_optimizers() -> None:
 
 
 def _after_step(optimizer: Optimizer, *_: object) -> None:
-    if torch.compiler.is_compiling():  # a compiled step counts its writes
+    if torch.compiler.is_compiling() or not _watches:  # a compiled step counts its writes
         return
-    trained = {id(each) for group in optimizer.param_groups for each in group["params"] if each.requires_grad}
+    trained = [each for group in optimizer.param_groups for each in group["params"] if each.requires_grad]
+    storages = {each.untyped_storage() for each in trained if has_storage(each)}
     with _lock:
         for watch in _watches:
-            watch.notice_step(trained)
+            watch.notice_step(storages)

@@ -39,7 +39,7 @@ class Watch:
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._storages = [tensor.untyped_storage() for tensor in tensors]
         self._suspects: set[int] = set()
-        """The numbers of the tensors that an optimizer has had a step with, or that have been replaced and have died."""
+        """The numbers of the tensors that an optimizer has had a step with, or that have died."""
         self._references = [
             weakref.ref(tensor, partial(_add, self._suspects, number)) for number, tensor in enumerate(tensors)
         ]

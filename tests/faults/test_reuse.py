@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import queue
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -180,20 +181,19 @@ def test_a_stream_of_new_sizes_keeps_nothing():
 
 def test_a_result_that_is_made_beside_a_compiled_function_stays_its_own(kind):
     """While any thread is inside one, Python calls functions another way, and counts other references."""
-    has_entered, may_leave = threading.Event(), threading.Event()
+    has_entered, may_leave = queue.SimpleQueue(), queue.SimpleQueue()
 
-    @torch.compiler.disable
     def wait():
-        has_entered.set()
-        may_leave.wait()
+        has_entered.put(None)
+        may_leave.get()
 
-    waiting = threading.Thread(target=torch.compile(lambda: wait(), backend="eager"))
+    waiting = threading.Thread(target=torch.compile(wait, backend="eager"))
     waiting.start()
     try:
-        has_entered.wait()
+        has_entered.get()
         live = kept_result(kind, 7)
     finally:
-        may_leave.set()
+        may_leave.put(None)
         waiting.join()
     assert (filled(kind, 2) == 2).all()
     assert (live == 7).all()

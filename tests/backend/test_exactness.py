@@ -66,6 +66,17 @@ def test_any_byte_but_zero_is_true(length, backend):
     backend.assert_kernels_ran()
 
 
+@pytest.mark.parametrize("groups", [1, 16])
+def test_the_mean_of_a_convolution_does_not_overflow(groups, backend):
+    conv = nn.Conv2d(16, 16, 1, groups=groups, bias=False).requires_grad_(False)
+    nn.init.dirac_(conv.weight, groups)
+    x = torch.full((2, 16, 32, 32), torch.finfo().min).contiguous(memory_format=torch.channels_last)
+    x[0, :3], x[1, 5, 7, 7] = 2, 0
+    means = backend.compile(lambda x: functional.adaptive_avg_pool2d(conv(x), 1))(x)
+    torch.testing.assert_close(means, x.double().mean((2, 3), keepdim=True).float())
+    assert [len(step.writes) for step in backend.steps] == [2]
+
+
 def test_statistics_are_written_before_they_are_read(backend):
     def model(x):
         y, mean, _ = torch.native_group_norm(x, None, None, 2, 8, 30, 4, 1e-5)

@@ -7,8 +7,10 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.optim.sgd import sgd
 
 from slidewin._network.residents import Residents
+from slidewin.torch._backend import freezing
 
 
 def network():
@@ -26,6 +28,29 @@ def optimizer_step(**options):
         torch.optim.Adam(model.parameters(), 0.1, **options).step()
 
     return step
+
+
+def give_gradients(model):
+    for parameter in model.parameters():
+        parameter.grad = torch.randn_like(parameter)
+    return list(model.parameters())
+
+
+def compiled_step(model):
+    torch.compile(torch.optim.AdamW(give_gradients(model), 0.1, fused=True).step, backend="eager")()
+
+
+@torch.no_grad()
+def functional_step(model):
+    parameters = give_gradients(model)
+    settings = {"weight_decay": 0, "momentum": 0, "lr": 0.1, "dampening": 0, "nesterov": False, "maximize": False}
+    sgd(parameters, [each.grad for each in parameters], [None] * len(parameters), fused=True, **settings)
+
+
+class ThroughData(torch.optim.Optimizer):
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.data -= 0.1 * parameter.grad
 
 
 def move_statistics(model):
@@ -53,6 +78,9 @@ CHANGES = {
     "in inference mode": torch.inference_mode()(lambda model: model[0].bias.add_(1)),
     "optimizer": optimizer_step(),
     "fused optimizer": optimizer_step(fused=True),
+    "compiled step": compiled_step,
+    "functional step": functional_step,
+    "step through data": lambda model: ThroughData(give_gradients(model), {}).step(),
     "statistics": move_statistics,
     "compiled training": compiled_training_pass,
     "assignment to data": assign_data,
@@ -82,10 +110,25 @@ def test_weights_that_keep_changing_are_not_frozen_each_time(backend):
     assert len(backend.networks) == 3
 
 
+def test_weights_that_have_come_to_rest_are_frozen_again_and_another_models_at_once(backend, monkeypatch):
+    monkeypatch.setattr(freezing, "_RETRY_CALLS", 4)
+    model = network()
+    compiled = backend.check(model, image(), freeze=True)
+    for _ in range(2):
+        model.load_state_dict(network().state_dict())
+        backend.compare(compiled, model, image())
+    backend.check(network(), image(), freeze=True)
+    for _ in range(5):
+        backend.compare(compiled, model, image())
+    frozen, again, restless, other, rested = [len(each.steps) for each in backend.networks]
+    assert frozen == again == other == rested < restless
+
+
 def test_the_step_of_another_models_optimizer_changes_nothing(backend):
     model = network()
     compiled = backend.check(model, image(), freeze=True)
     optimizer_step(fused=True)(network())
+    torch.optim.SGD(nn.LazyLinear(3).parameters()).step()
     backend.compare(compiled, model, image())
     assert len(backend.networks) == 1
 

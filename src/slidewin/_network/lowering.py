@@ -16,6 +16,7 @@ from slidewin._cpu.jit.target import Target
 from slidewin._cpu.kernels.channel_means import lower_channel_means
 from slidewin._cpu.kernels.copy import lower_copy
 from slidewin._cpu.kernels.layer_norm import lower_layer_norm
+from slidewin._cpu.kernels.mend import lower_mend_of_means
 from slidewin._cpu.kernels.number import lower_number
 from slidewin._cpu.kernels.pointwise import lower_pointwise
 from slidewin._cpu.kernels.resample import lower_resample
@@ -167,11 +168,12 @@ class Lowered:
         partial_sums = lower_fused_conv(self.program, self._target, op, step.inputs, y, step.fusion, pack_once)
         if not step.extra_outputs:
             return
-        if partial_sums is not None:
-            lower_channel_means(self.program, self._target, partial_sums, step.extra_outputs[0], math.prod(y.shape[2:]))
+        (means,), pool = step.extra_outputs, adaptive_pool([y.layout()], "avg", (1,) * len(op.window.dims))
+        if partial_sums is None:
+            lower_pool(self.program, self._target, replace(pool, sizes_vary=op.sizes_vary), [y], [means])
             return
-        pool = adaptive_pool([y.layout()], "avg", (1,) * len(op.window.dims))
-        lower_pool(self.program, self._target, replace(pool, sizes_vary=op.sizes_vary), [y], step.extra_outputs)
+        lower_channel_means(self.program, self._target, partial_sums, means, math.prod(y.shape[2:]))
+        lower_mend_of_means(self.program, self._target, pool, y, means)
 
     def _pack_once(
         self, kernel: KernelPlan, parameters: Sequence[Buffer], form: Form, transform: Transform | None = None

@@ -55,7 +55,8 @@ class StorageBlock(reuse.Block):
     """A result's owner is its storage, which is an ordinary one of exactly its size: it can be resized and saved.
 
     PyTorch keeps a storage's Python object alive for as long as any tensor uses it. So the block learns that the last
-    result is gone by letting go of that object, and seeing it die. The memory then moves to a new storage.
+    result is gone by letting go of that object, and seeing it die. Python reports that only once for each object, so
+    the memory then moves to a new storage.
     """
 
     def __init__(self, size: int) -> None:
@@ -85,13 +86,14 @@ class StorageBlock(reuse.Block):
             return False
         dead: list[UntypedStorage] = []
         survivor = weakref.ref(storage)
-        storage.__class__, vars(storage)["hand_back"] = _Released, dead.append
-        del storage
-        self._storage = storage = survivor()
-        if storage is None:
-            return False
-        storage.__class__ = UntypedStorage
-        del vars(storage)["hand_back"]
+        try:
+            storage.__class__, vars(storage)["hand_back"] = _Released, dead.append
+            del storage
+        finally:
+            self._storage = storage = survivor()
+            if storage is not None:
+                storage.__class__ = UntypedStorage
+                vars(storage).pop("hand_back", None)
         return bool(dead)
 
 

@@ -56,6 +56,8 @@ class MendSchedule(NamedTuple):
     backward: bool
     mode: Mode | None
     skips_nan: bool
+    is_watched: bool
+    """Whether the launches before note their range errors. If not, the results must always be looked through."""
 
 
 class MendArguments(NamedTuple, Generic[Int, Float]):
@@ -73,11 +75,10 @@ class MendArguments(NamedTuple, Generic[Int, Float]):
 
 
 def mend(k: Builder, frame: Frame, schedule: MendSchedule, args: MendArguments[Value, Value]) -> None:
-    """The gradient of a p-norm marks its spoilt results with infinities, and notes no error. So it is always read."""
     method, dtypes, dims = schedule.method, schedule.dtypes, args.grid.dims[-_AXES:]
     lanes = k.target.vector_bytes // ITEMSIZE["float64"]
     step = access.step_of(schedule.spacing, dims[-1].strides[RESULT], ITEMSIZE[dtypes[RESULT]])
-    with nullcontext() if method == "slopes" else k.when(had_range_error(k)), each_tile(k, frame, args.grid) as tile:
+    with k.when(had_range_error(k)) if schedule.is_watched else nullcontext(), each_tile(k, frame, args.grid) as tile:
         arrays = [
             Source(frame.pointer(array, dtype) + tile.offset(array), [dim.strides[array] for dim in dims])
             for array, dtype in enumerate(dtypes)
@@ -211,14 +212,20 @@ def mending(
     watched = {key: plan_watch(plan, minds_underflow=method != "sum") for key, plan in plans.items()}
     program.launches[first:] = [each._replace(kernel=watched[id(each.kernel)]) for each in program.launches[first:]]
     most_tasks = max([plan.tasks for plan in plans.values()])
-    plan = _plan_mend(target, op, method, [source, result], border, backward, most_tasks)
+    plan = _plan_mend(target, op, method, [source, result], border, backward, most_tasks, is_watched=True)
     program.launch(plan._replace(cycles=0), source, result)  # it seldom runs, so no thread should wake for it
 
 
 def lower_mend_of_norm_gradient(program: Program[KernelPlan], target: Target, op: Pool, *arrays: Buffer) -> None:
-    """`arrays` are dy, dx, the norms and x."""
+    """`arrays` are dy, dx, the norms and x. The spoilt elements of dx have been marked with infinities."""
     most_tasks = program.launches[-1].kernel.tasks
     program.launch(_plan_mend(target, op, "slopes", arrays, None, True, most_tasks), *arrays)
+
+
+def lower_mend_of_means(program: Program[KernelPlan], target: Target, op: Pool, x: Buffer, means: Buffer) -> None:
+    """For a global average that was summed by the kernel that wrote x, which is not watched."""
+    if op.sums_may_overflow:
+        program.launch(_plan_mend(target, op, "sum", [x, means], None, False, most_tasks=1), x, means)
 
 
 def _method_for(op: Pool, backward: bool) -> Method | None:
@@ -247,6 +254,7 @@ def _plan_mend(
     border: tuple[Mode, float] | None,
     backward: bool,
     most_tasks: int,
+    is_watched: bool = False,
 ) -> KernelPlan:
     """With no more tasks than the launches before, it asks for no more threads and no more scratch."""
     loops, slides = axes_of(op.window.without_identities(), arrays)
@@ -278,6 +286,6 @@ def _plan_mend(
         least_safe_norm=least_norm,
     )
     spacing = access.spacing_of(four[-1].strides[RESULT], ITEMSIZE[arrays[RESULT].dtype])
-    schedule = MendSchedule(method, problem.dtypes, spacing, backward, mode, op.skips_nan)
+    schedule = MendSchedule(method, problem.dtypes, spacing, backward, mode, op.skips_nan, is_watched)
     cycles = math.prod(arrays[RESULT].shape) * _CYCLES_PER_RESULT
     return KernelPlan(target, mend, schedule, arguments, scratch=0, tasks=grid.tasks, cycles=cycles)

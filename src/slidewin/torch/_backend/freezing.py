@@ -2,7 +2,8 @@
 
 They arrive as arguments, and two models of one class share a graph. So each call tells its model by the identity of the
 weights: the parameters, and batch norm's statistics. A model whose weights have changed is frozen again. Any other
-buffer that changes is state rather than a weight, and is an argument from then on. So is a weight that keeps changing.
+buffer that changes is state rather than a weight, and is an argument from then on. So, for a while, is a weight
+that keeps changing.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ import operator
 import weakref
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -29,14 +30,26 @@ Arguments = Sequence[object]
 
 _LEAST_CALLS = 10
 """A weight that changes twice within so many calls is not worth freezing, which takes as long as dozens of them."""
+_RETRY_CALLS = 1000
+"""After so many calls such a weight is frozen again, in case it has come to rest."""
 
 _lock = fork_safe_lock()
 
 
+class _Choice(NamedTuple):
+    """Which of a graph's arguments are frozen. Each field has their places."""
+
+    frozen: frozenset[int]
+    changed: frozenset[int] = frozenset()
+    """Those that had changed when the choice was made."""
+    restless: frozenset[int] = frozenset()
+    """The weights that are not frozen, because they keep changing."""
+
+
 class _FrozenModel:
-    def __init__(self, module: GraphModule, arguments: Arguments, places: list[int], changed: set[int]) -> None:
-        """The arguments at these `places` are frozen. The `changed` ones are why the model is frozen again."""
-        self._places, self._changed, self._calls = places, changed, 0
+    def __init__(self, module: GraphModule, arguments: Arguments, choice: _Choice) -> None:
+        places = [place for place in sorted(choice.frozen) if can_be_watched(arguments[place])]
+        self.places, self._choice, self._calls = places, choice, 0
         self._pick_frozen = picker(places)
         self._pick_variables = picker(sorted(set(range(len(arguments))).difference(places)))
         self._watch = Watch(self._tensors(arguments))
@@ -50,14 +63,19 @@ class _FrozenModel:
         return run_graph(self._module, self._pick_variables(arguments))
 
     def is_current(self, arguments: Arguments) -> bool:
-        return self._watch.is_current(self._tensors(arguments))
+        is_time_to_retry = self._choice.restless and self._calls >= _RETRY_CALLS
+        return not is_time_to_retry and self._watch.is_current(self._tensors(arguments))
 
-    def frozen_again(self, module: GraphModule, arguments: Arguments, weights: Collection[int]) -> _FrozenModel:
-        changed = {self._places[number] for number in self._watch.changed(self._tensors(arguments))}
-        restless = changed & self._changed if self._calls < _LEAST_CALLS else set()
-        variables = restless | changed.difference(weights)
-        places = [place for place in self._places if place not in variables and can_be_watched(arguments[place])]
-        return _FrozenModel(module, arguments, places, changed)
+    def next_choice(self, arguments: Arguments, weights: Collection[int]) -> _Choice:
+        """What to freeze once this model is no longer current."""
+        frozen, changed_before, restless = self._choice
+        changed = frozenset([self.places[number] for number in self._watch.changed(self._tensors(arguments))])
+        frozen -= changed.difference(weights)
+        if self._calls >= _RETRY_CALLS:
+            return _Choice(frozen | restless, changed | restless)
+        if self._calls < _LEAST_CALLS:
+            restless |= changed.intersection(changed_before, weights)
+        return _Choice(frozen - restless, changed, restless)
 
     def _tensors(self, arguments: Arguments) -> Sequence[Tensor]:
         return cast(Sequence[Tensor], self._pick_frozen(arguments))
@@ -75,8 +93,8 @@ class FrozenGraph:
         """`places` are those of the `arguments` that may be frozen."""
         self._module, self._places = module, places
         nodes = module.graph.find_nodes(op="placeholder")
-        self._weights = [place for place in places if _is_weight(nodes[place], arguments[place])]
-        self._pick_weights = picker(self._weights)
+        self._weights = {place for place in places if _is_weight(nodes[place], arguments[place])}
+        self._pick_weights = picker(sorted(self._weights))
         self._models: dict[tuple[int, ...], _FrozenModel] = {}
         self._latest: Callable[[], _FrozenModel | None] = lambda: None
         """A weak reference to the model of the last call. If its tensors are this call's, no key is needed."""
@@ -85,7 +103,8 @@ class FrozenGraph:
         model = self._latest()
         if model is None or not model.is_current(arguments):
             model = self._model_for(arguments)
-            self._latest = weakref.ref(model)
+            if self._weights.issubset(model.places):  # or it would not notice another model's weights
+                self._latest = weakref.ref(model)
         return model(arguments)
 
     def _model_for(self, arguments: Arguments) -> _FrozenModel:
@@ -96,13 +115,10 @@ class FrozenGraph:
     def _freeze(self, key: tuple[int, ...], arguments: Arguments) -> _FrozenModel:
         with _lock:
             model = self._models.get(key)
-            if model is None:
-                places = [place for place in self._places if can_be_watched(arguments[place])]
-                model = _FrozenModel(self._module, arguments, places, set())
-            elif model.is_current(arguments):  # another thread has just frozen it
+            if model is not None and model.is_current(arguments):  # another thread has just frozen it
                 return model
-            else:
-                model = model.frozen_again(self._module, arguments, self._weights)
+            choice = _Choice(frozenset(self._places)) if model is None else model.next_choice(arguments, self._weights)
+            model = _FrozenModel(self._module, arguments, choice)
             forget = partial(_forget, self._models, key)
             model.weak_weights += [weakref.ref(weight, forget) for weight in self._pick_weights(arguments)]
             self._models[key] = model

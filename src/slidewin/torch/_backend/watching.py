@@ -16,9 +16,11 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
-from slidewin._arrays.tensors.internals import has_storage
-from slidewin._arrays.tensors.kinds import check_storage, describe, span_of
+from slidewin._arrays.tensors.internals import has_storage, hidden_from_dynamo
+from slidewin._arrays.tensors.kinds import ORDINARY, check_storage, describe, span_of
 from slidewin._core.locks import fork_safe_lock
+
+_FUSED_STEPS = "_fused_sgd_", "_fused_adagrad_", "_fused_adam_", "_fused_adamw_"
 
 _version = operator.attrgetter("_version")
 _watches: weakref.WeakSet[Watch] = weakref.WeakSet()
@@ -48,7 +50,7 @@ class Watch:
             _watches.add(self)
         self._versions = list(map(_version, tensors))
         self._addresses = list(map(Tensor.data_ptr, tensors))
-        self._vectors = [number for number, each in enumerate(tensors) if each.ndim == 1 and not each.requires_grad]
+        self._vectors = [number for number, each in enumerate(tensors) if each.ndim <= 1 and not each.requires_grad]
         """The numbers of those that may be running statistics, whose bytes are compared."""
         self._memories = [_memory_of(tensors[number]) for number in self._vectors]
         self._copies = list(map(bytearray, self._memories))
@@ -86,15 +88,35 @@ def _memory_of(tensor: Tensor) -> memoryview:
 
 
 @cache
-def _listen_to_optimizers() -> None:
+def _listen_to_optimizers() -> torch.library.Library:
+    """The library's kernels stay in PyTorch's dispatcher for as long as it lives, which the cache sees to."""
     register_optimizer_step_post_hook(_after_step)
+    library = torch.library.Library("aten", "IMPL")
+    for name in _FUSED_STEPS:
+        packet = getattr(torch.ops.aten, name)
+        for step in [getattr(packet, overload) for overload in packet.overloads()]:
+            library.impl(step, partial(_fused_step, step), "ADInplaceOrView", with_keyset=True)
+    return library
 
 
 def _after_step(optimizer: Optimizer, *_: object) -> None:
-    if torch.compiler.is_compiling() or not _watches:  # a compiled step counts its writes
-        return
-    trained = [each for group in optimizer.param_groups for each in group["params"] if each.requires_grad]
-    storages = {each.untyped_storage() for each in trained if has_storage(each)}
+    """It is for optimizers that write through `.data`, as many outside PyTorch do."""
+    if not torch.compiler.is_dynamo_compiling():
+        parameters = [each for group in optimizer.param_groups for each in group["params"] if type(each) in ORDINARY]
+        _notice_writes([each for each in parameters if each.requires_grad or each.grad is not None])
+
+
+@hidden_from_dynamo
+def _fused_step(
+    step: torch._ops.OpOverload, keys: torch.DispatchKeySet, parameters: list[Tensor], *args: object, **kwargs: object
+) -> None:
+    """It stands where other operators count their writes, and so sees a step however that was called."""
+    step.redispatch(keys & torch._C._after_ADInplaceOrView_keyset, parameters, *args, **kwargs)
+    _notice_writes([each for each in parameters if type(each) in ORDINARY])
+
+
+def _notice_writes(tensors: Sequence[Tensor]) -> None:
+    storages = {tensor.untyped_storage() for tensor in tensors if has_storage(tensor)}
     with _lock:
         for watch in _watches:
             watch.notice_step(storages)

@@ -48,6 +48,8 @@ class RandomModel(nn.Module):
         self.orders = [rng.choice([axes, (0, *axes[2:], 1), rng.sample(axes, len(axes))]) for _ in range(2)]
         self.scope = dict(zip(("x", "mask"), self.inputs(), strict=True), F=functional, torch=torch, np=np, self=self)
         self.lines, self.names, self.computed = [], ["x"], set()
+        self.has_open_formats = False
+        """Whether an axis of one element leaves a format open, which the tracer may settle otherwise than eager."""
         moves = [self.conv] * 4 + [self.unary, self.binary] * 3 + [self.gate, self.extreme, self.mixed, self.softmax]
         if resizable:
             moves += [self.branch] * 3
@@ -66,8 +68,7 @@ class RandomModel(nn.Module):
         self.source, scope = "\n    ".join(lines), {"F": functional, "torch": torch, "np": np}
         exec(self.source, scope)
         self.run = scope["forward"]
-        self.has_open_formats = any([self.scope[name].shape[1] == 1 for name in self.names])
-        """Whether it has a tensor that is both channels-first and channels-last, which tracing may take otherwise."""
+        self.has_open_formats |= any([self.scope[name].shape[1] == 1 for name in self.names])
         del self.scope
 
     def draw_shape(self, resizable, large):
@@ -183,6 +184,7 @@ class RandomModel(nn.Module):
         self.let(f"F.interpolate({name}, {[self.rng.randint(2, 12) for _ in shape[2:]]}, mode={mode!r})")
 
     def shuffle(self, name, shape):
+        self.has_open_formats |= shape[0] == 1
         self.let(f"{name}.unflatten(1, ({math.gcd(shape[1], 6)}, -1)).transpose(1, 2).flatten(1, 2)")
 
     def write(self, name, shape):

@@ -70,13 +70,14 @@ class Backend:
         return compiled
 
     def compare_training(self, compiled, model, twin, *inputs, scale=1):
-        """Each gradient is judged on its own scale, or else by the rounding in eager's."""
+        """Each gradient is judged on its own scale, unless it is lost in eager's rounding."""
         ours, theirs = self.step(compiled, model, inputs), self.step(twin, twin, inputs, repeats=(1.37, 0.61))
         self.assert_same(ours[:2], theirs[:2], scale)
         largest = max(map(_largest, theirs.gradients))
         for got, wanted, noise in zip(ours.gradients, theirs.gradients, theirs.noises, strict=True):
             share = scale * TOLERANCES[wanted.dtype]
-            tolerance = max(share * _largest(wanted), min(scale * 64 * noise, share * largest))
+            rounding = max(scale * 64 * noise, torch.finfo(wanted.dtype).eps * largest)
+            tolerance = max(share * _largest(wanted), min(rounding, share * largest))
             torch.testing.assert_close(got, wanted, rtol=0, atol=tolerance, equal_nan=True)
 
     @staticmethod

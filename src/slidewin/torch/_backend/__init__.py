@@ -11,6 +11,7 @@ PRIVATE_NAMES = (
     "torch:Tensor._base",
     "torch:Tensor._version",
     "torch:_C._after_ADInplaceOrView_keyset",
+    "torch:_C._after_autograd_keyset",
     "torch:_C._autograd._get_current_graph_task_keep_graph",
     "torch:_C._nn.pad",
     "torch:_C._select_conv_backend",

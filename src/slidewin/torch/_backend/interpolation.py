@@ -15,6 +15,7 @@ from torch._prims_common import suggest_memory_format
 from torch.fx import GraphModule, Node
 from torch.nn import functional
 
+from slidewin._arrays.tensors.internals import has_tangent
 from slidewin._core.dtypes import FLOATS, DType, arithmetic_type
 from slidewin._core.program import Buffer
 from slidewin._network import views
@@ -46,12 +47,19 @@ _library = torch.library.Library("slidewin", "FRAGMENT")
 
 
 def _define(schema: str, eager: Callable[..., Tensor], traced: Callable[..., Tensor]) -> torch._ops.OpOverload:
-    """Autograd passes through such an operator, and so sees PyTorch's own inside it, as a dual tensor needs."""
+    """A dual tensor goes to PyTorch's own operators, which carry its tangent. Other derivatives are `_Resize`'s."""
+
+    def in_autograd(keys: torch.DispatchKeySet, x: Tensor, *options: object) -> Tensor:
+        if has_tangent(x):
+            return eager(x, *options)
+        return operator.redispatch(keys & torch._C._after_autograd_keyset, x, *options)
+
     name = _library.define(schema)
+    operator = getattr(torch.ops.slidewin, name).default
     _library.impl(name, eager, "CompositeExplicitAutograd")
-    _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    _library.impl(name, in_autograd, "Autograd", with_keyset=True)
     torch.library.register_fake(f"slidewin::{name}", traced, lib=_library)
-    return getattr(torch.ops.slidewin, name).default
+    return operator
 
 
 _INTERPOLATE = _define(

@@ -27,13 +27,14 @@ class _Backends(dict[str, registry.CompilerFn]):
 _select_convolution = torch._C._select_conv_backend
 
 
-def _select_convolution_without_guards(x: Tensor, weight: Tensor, *args: object, **kwargs: object) -> object:
+def _select_convolution_without_guards(input: Tensor, weight: Tensor, *args: object, **kwargs: object) -> object:
     """Chooses among PyTorch's convolutions at the traced sizes, where the choice has no effect on the graph.
 
     Tracing asks which one would run, to learn the result's format. At batch 1 that depends on the input's size, so each
     layer would leave a guard with a threshold of its own, and a stream of sizes would be traced again and again. But on
-    the CPU they differ in format only for channels-last volumes.
+    the CPU they differ in format only for channels-last volumes. PyTorch may pass any argument by its name.
     """
+    x = input
     is_symbolic = isinstance(x, FakeTensor) and isinstance(x.numel(), SymInt)
     if is_symbolic and x.is_cpu and x.layout == torch.strided and not any(map(_is_channels_last_volume, (x, weight))):
         shape = *x.shape[:2], *map(hint, x.shape[2:])

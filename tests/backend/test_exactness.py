@@ -77,6 +77,14 @@ def test_the_mean_of_a_convolution_does_not_overflow(groups, backend):
     assert [len(step.writes) for step in backend.steps] == [2]
 
 
+def test_no_factor_overflows_where_eagers_does_not(backend):
+    def model(zeros, huge):
+        slopes = torch.ops.aten.gelu_backward(zeros + 1, huge * -1e-23, approximate="tanh")
+        return torch.addcmul(zeros, zeros, huge, value=2), slopes.abs() > 1e-30
+
+    backend.check(model, torch.zeros(4, 40), torch.full((4, 40), 3e38))
+
+
 def test_statistics_are_written_before_they_are_read(backend):
     def model(x):
         y, mean, _ = torch.native_group_norm(x, None, None, 2, 8, 30, 4, 1e-5)
@@ -200,6 +208,8 @@ def test_the_nearest_element_in_float64(mode, lengths, backend):
 
 SPELLINGS = {
     "checkpoint": lambda x: checkpoint(functional.interpolate, x, None, 1.04, "bilinear", use_reentrant=False),
+    "linear operator": lambda x: torch.ops.aten.upsample_bilinear2d.vec(x, None, False, [1.04, 1.04]),
+    "nearest operator": lambda x: torch.ops.aten.upsample_nearest2d.vec(x, None, [1.04, 1.04]),
     "upsample": lambda x: functional.upsample(x, scale_factor=1.04, mode="bilinear"),
     "upsample_nearest": lambda x: functional.upsample_nearest(x, scale_factor=1.04),
     "upsample_bilinear": lambda x: functional.upsample_bilinear(x, scale_factor=1.04),
@@ -241,7 +251,8 @@ def test_a_branch_on_a_size_is_the_models_own(sizes, backend):
 @pytest.mark.parametrize("rank", [1, pytest.param(2, marks=slow), pytest.param(3, marks=slow)])
 def test_a_stream_of_sizes_ends_in_two_graphs(rank, backend):
     conv = getattr(nn, f"Conv{rank}d")
-    model = nn.Sequential(conv(3, 8, 3), conv(8, 32, 1), conv(32, 128, 3), conv(128, 4, 1))
+    pool = getattr(nn, f"MaxPool{rank}d")(2, 1)
+    model = nn.Sequential(conv(3, 8, 3), conv(8, 32, 1), pool, conv(32, 128, 3), conv(128, 4, 1))
     compiled, lengths = backend.compile(model), [round(total ** (1 / rank)) for total in (400, 1000, 3000, 9000)]
     for length in 8, 9:
         backend.compare(compiled, model, torch.randn(1, 3, *range(length, length + rank)))

@@ -158,3 +158,9 @@ def test_bad_thread_count(count, error):
 def test_the_advice_for_an_ambiguous_window_covers_images():
     with pytest.raises(ValueError, match=r"kernel_size=\(2, 2\) with channel_axis=-1"):
         slidewin.max_pool(np.zeros((480, 640, 3), np.uint8), 2)
+
+
+def test_masked_elements_inside_a_list():
+    plane = np.ma.masked_equal([[1.0, -9999], [1, 1]], -9999)
+    with pytest.raises(TypeError, match=r"x has masked elements.*filled"):
+        slidewin.avg_pool([plane, plane], (2, 2))

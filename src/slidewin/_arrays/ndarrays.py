@@ -10,6 +10,7 @@ from typing import cast
 import numpy as np
 from numpy.typing import NDArray
 
+from slidewin._arrays.masks import unmasked
 from slidewin._arrays.operands import check_forms, check_out, overlaps_with
 from slidewin._core import cache, reuse
 from slidewin._core.dtypes import DTYPES, DType, register
@@ -218,7 +219,7 @@ def as_operand(name: str, value: object, dtype: np.dtype[np.generic]) -> Array:
 def as_array(name: str, value: object) -> Array:
     """`value` as a plain array in native byte order."""
     _refuse_lossy(name, value)
-    array = np.asarray(value)
+    array = unmasked(name, value)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 

@@ -12,12 +12,12 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from slidewin._arrays import ndarrays
+from slidewin._arrays.masks import unmasked
 from slidewin._core.borders import Mode
 from slidewin._core.dtypes import DTYPES, DType
 from slidewin._core.window import Axis, Shape, Window
 from slidewin._ops.arguments import MAX_WINDOW
 from slidewin._ops.filter import Filter, Kind, Pass
-from slidewin.ndimage._masks import unmasked
 
 if TYPE_CHECKING:
     import dask.array

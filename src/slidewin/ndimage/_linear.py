@@ -8,6 +8,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from slidewin._arrays.masks import unmasked
 from slidewin._ops.filter import Pass
 from slidewin.ndimage._call import (
     Array,
@@ -25,7 +26,6 @@ from slidewin.ndimage._call import (
     per_axis,
     refuse_complex,
 )
-from slidewin.ndimage._masks import unmasked
 
 _LEAST_SIGMA = 1e-15
 """Up to this, `gaussian_filter` leaves an axis alone."""

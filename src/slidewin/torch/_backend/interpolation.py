@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
 from torch.fx import GraphModule, Node
+from torch.fx.node import Argument
 from torch.nn import functional
 
 from slidewin._arrays.tensors.internals import has_tangent
@@ -35,13 +36,38 @@ _MODES: dict[str, Interpolation] = {
 }
 _DISAGREEMENT = "PyTorch's kernels disagree on this scale"
 _SIGNATURE = inspect.signature(functional.interpolate)
-_SPELLINGS: dict[Callable[..., Tensor], dict[str, object]] = {
-    functional.interpolate: {},
-    functional.upsample: {},
-    functional.upsample_nearest: {},
-    functional.upsample_bilinear: {"mode": "bilinear", "align_corners": True},
+_Arguments = tuple[Argument, ...]
+"""Those of `interpolate`, in its order."""
+
+
+def _from_function(*args: object, **kwargs: object) -> _Arguments:
+    call = _SIGNATURE.bind(*args, **kwargs)
+    call.apply_defaults()
+    return call.args
+
+
+def _from_operator(mode: str, x: object, size: object, *options: object) -> _Arguments:
+    """An exported model calls these. Those for the nearest element have no `align_corners`."""
+    align, factors = (None, *options)[-2:]
+    return _from_function(x, size, factors, mode, align)
+
+
+_SPELLINGS: dict[object, Callable[..., _Arguments]] = {
+    functional.interpolate: _from_function,
+    functional.upsample: _from_function,
+    functional.upsample_nearest: _from_function,
+    functional.upsample_bilinear: partial(_from_function, mode="bilinear", align_corners=True),
+    **{getattr(aten, f"upsample_nearest{rank}d").vec: partial(_from_operator, "nearest") for rank in (1, 2, 3)},
+    **{
+        getattr(aten, f"_upsample_nearest_exact{rank}d").vec: partial(_from_operator, "nearest-exact")
+        for rank in (1, 2, 3)
+    },
+    aten.upsample_linear1d.vec: partial(_from_operator, "linear"),
+    aten.upsample_bilinear2d.vec: partial(_from_operator, "bilinear"),
+    aten.upsample_trilinear3d.vec: partial(_from_operator, "trilinear"),
+    aten.upsample_bicubic2d.vec: partial(_from_operator, "bicubic"),
 }
-"""The functions that interpolate, each with the arguments of `interpolate` that its name stands for."""
+"""The functions that interpolate, each with what reads its arguments."""
 
 _library = torch.library.Library("slidewin", "FRAGMENT")
 
@@ -158,10 +184,10 @@ def keep_interpolation_whole(module: GraphModule) -> None:
     for node in module.graph.nodes:
         if node.op != "call_function" or node.target not in _SPELLINGS:
             continue
-        call = _SIGNATURE.bind(*node.args, **node.kwargs, **_SPELLINGS[node.target])
-        call.apply_defaults()
-        x, size, factors, mode, align, recompute, antialias = call.args
-        traced, result = (each.meta["example_value"] for each in (x, node))
+        if node.kwargs and isinstance(node.target, torch._ops.OpOverload):
+            continue
+        x, size, factors, mode, align, recompute, antialias = _SPELLINGS[node.target](*node.args, **node.kwargs)
+        traced, result = (cast(Node, each).meta["example_value"] for each in (x, node))
         if antialias or mode not in _MODES or not _is_plain(traced) or result.dtype != traced.dtype:
             continue
         sizes, scales = (_per_axis(each, traced.ndim - 2) for each in (size, factors))

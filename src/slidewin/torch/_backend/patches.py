@@ -1,4 +1,4 @@
-"""Two changes to PyTorch's compiler, made when the back end is loaded. Neither changes any other back end's results."""
+"""Three changes to PyTorch's compiler, made when the back end is loaded. None changes any other back end's results."""
 
 from __future__ import annotations
 
@@ -8,9 +8,10 @@ from torch._dynamo.backends import registry
 from torch._prims_common import suggest_memory_format
 from torch._subclasses import FakeTensor
 
-from slidewin.torch._backend.rules import hint
+from slidewin.torch._backend.rules import aten, hint
 
 _NAME = "slidewin"
+_COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
 
 
 class _Backends(dict[str, registry.CompilerFn]):
@@ -46,6 +47,15 @@ def _is_channels_last_volume(tensor: Tensor) -> bool:
     return tensor.ndim == 5 and suggest_memory_format(tensor) == torch.channels_last_3d
 
 
+def _max_pool1d(x: Tensor, *options: object, **named: object) -> Tensor:
+    """PyTorch's own makes a symbolic length a constant, and so would have a graph traced for every length."""
+    if isinstance(x.shape[-1], SymInt):
+        return aten.max_pool1d_with_indices.default(x, *options, **named)[0]
+    return aten.max_pool1d.default._op_dk(_COMPOSITE, x, *options, **named)
+
+
 def patch_pytorch() -> None:
+    if _COMPOSITE not in aten.max_pool1d.default.py_kernels:
+        aten.max_pool1d.default.py_impl(_COMPOSITE)(_max_pool1d)
     registry._COMPILER_FNS = _Backends(registry._COMPILER_FNS)
     torch._C._select_conv_backend = _select_convolution_without_guards  # type: ignore[assignment]

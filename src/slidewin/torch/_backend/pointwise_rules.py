@@ -6,7 +6,7 @@ import math
 import operator
 from collections.abc import Callable
 from functools import partial
-from typing import cast
+from typing import TypeVar, cast
 
 import torch
 from torch.fx import Node
@@ -35,12 +35,16 @@ from slidewin._ops.formulas import (
 from slidewin.torch._backend.rules import POINTWISE, Site, aten, is_number, name_of, rule_for
 from slidewin.torch._rules import require
 
+Factor = TypeVar("Factor", Formula, float)
+
 _EXP_NEARLY_OVERFLOWS = 80
 _SATURATED = 20
 """From here on tanh is 1, in float64 too."""
 _GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 _GELU_CUBIC = 0.044715 * _GELU_LINEAR
 """GELU's approximation is x times the sigmoid of a polynomial with these coefficients."""
+_GELU_FLAT = 1e4
+"""Its slope is 0 or 1 long before this, and further out the polynomial would overflow."""
 
 
 def _activation_backward(name: ActivationName, dy: Formula, x: Formula) -> Formula:
@@ -51,7 +55,7 @@ def _activation(name: ActivationName, x: Formula) -> Formula:
     return substituted(ACTIVATIONS[name].value, {X: x})
 
 
-def _times(x: Term, factor: float) -> Term:
+def _times(x: Factor, factor: float) -> Factor:
     return x if factor == 1 else x * factor
 
 
@@ -107,6 +111,7 @@ def _gelu(x: Formula, approximate: str = "none") -> Formula:
 def _gelu_backward(dy: Formula, x: Formula, approximate: str = "none") -> Formula:
     if approximate == "none":
         return _activation_backward("gelu", dy, x)
+    x = _clamp(x, -_GELU_FLAT, _GELU_FLAT)
     gate = _sigmoid(x * multiply_add(x * x, _GELU_CUBIC, _GELU_LINEAR))
     return dy * gate * multiply_add(x * (1 - gate), multiply_add(x * x, 3 * _GELU_CUBIC, _GELU_LINEAR), 1)
 
@@ -136,7 +141,7 @@ _ARITHMETIC: dict[str, Callable[..., Formula]] = {
     "rsub.Tensor rsub.Scalar": lambda a, b, alpha=1: b - _times(a, alpha),
     "mul.Tensor mul.Scalar": operator.mul,
     "div.Tensor div.Scalar": operator.truediv,
-    "addcmul": lambda a, b, c, value=1: multiply_add(b, _times(c, value), a),
+    "addcmul": lambda a, b, c, value=1: multiply_add(_times(b, value), c, a),
     "addcdiv": lambda a, b, c, value=1: a + _times(b, value) / c,
     "neg": operator.neg,
     "abs": abs,

@@ -1,4 +1,4 @@
-"""Masked arrays. No filter skips a masked element, so one that is masked is refused."""
+"""Masked arrays. No kernel skips a masked element, so one that is masked is refused."""
 
 from __future__ import annotations
 

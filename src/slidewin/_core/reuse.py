@@ -68,7 +68,7 @@ class ArrayBlock(Block):
             return None
         owner = _Loan(self._memory)
         self._owner = weakref.ref(owner)
-        return np.asarray(owner)
+        return np.asarray(owner, np.uint8)
 
 
 class WorkspaceBlock(ArrayBlock):

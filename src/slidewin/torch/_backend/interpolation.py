@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol, cast
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
@@ -17,16 +16,12 @@ from torch.fx.node import Argument
 from torch.nn import functional
 
 from slidewin._arrays.tensors.internals import has_tangent
-from slidewin._core.dtypes import FLOATS, DType, arithmetic_type
-from slidewin._core.program import Buffer
-from slidewin._network import views
-from slidewin._ops.resample import Interpolation, Resample, interpolation, transposed
-from slidewin.torch._backend.rules import LAYERS, Site, aten, rule_for
-from slidewin.torch._rules import require
+from slidewin._ops.resample import Interpolation
+from slidewin.torch._backend.rules import aten
 
 _Options = tuple[Sequence[int] | None, Sequence[float] | None, str, bool | None, bool | None]
 
-_MODES: dict[str, Interpolation] = {
+MODES: dict[str, Interpolation] = {
     "nearest": "nearest",
     "nearest-exact": "nearest-exact",
     "linear": "linear",
@@ -34,7 +29,6 @@ _MODES: dict[str, Interpolation] = {
     "trilinear": "linear",
     "bicubic": "cubic",
 }
-_DISAGREEMENT = "PyTorch's kernels disagree on this scale"
 _SIGNATURE = inspect.signature(functional.interpolate)
 _Arguments = tuple[Argument, ...]
 """Those of `interpolate`, in its order."""
@@ -88,7 +82,7 @@ def _define(schema: str, eager: Callable[..., Tensor], traced: Callable[..., Ten
     return operator
 
 
-_INTERPOLATE = _define(
+INTERPOLATE = _define(
     "interpolate(Tensor x, SymInt[]? size, float[]? factors, str mode, bool? align, bool? recompute) -> Tensor",
     functional.interpolate,
     functional.interpolate,
@@ -111,7 +105,7 @@ def _backward_in_pytorch(
     dy: Tensor, shape: Sequence[int], mode: str, align: bool, scales: Sequence[float] | None
 ) -> Tensor:
     corners = [] if mode.startswith("nearest") else [align]
-    dx = _BACKWARDS[_MODES[mode], dy.ndim - 2](dy, dy.shape[2:], shape, *corners, *(scales or ()))
+    dx = _BACKWARDS[MODES[mode], dy.ndim - 2](dy, dy.shape[2:], shape, *corners, *(scales or ()))
     return dx.contiguous(memory_format=suggest_memory_format(dy))
 
 
@@ -120,7 +114,7 @@ def _traced_backward(dy: Tensor, shape: Sequence[int], *_: object) -> Tensor:
     return torch.empty(shape, dtype=dy.dtype, device=dy.device, memory_format=suggest_memory_format(dy))
 
 
-_INTERPOLATE_BACKWARD = _define(
+INTERPOLATE_BACKWARD = _define(
     "interpolate_backward(Tensor dy, SymInt[] shape, str mode, bool align, float[]? scales) -> Tensor",
     _backward_in_pytorch,
     _traced_backward,
@@ -141,9 +135,9 @@ class _Resizing:
 
     def __call__(self, x: Tensor) -> Tensor:
         if not self.is_transposed:
-            return _INTERPOLATE(x, self.size, self.factors, self.mode, self.align, self.recompute)
+            return INTERPOLATE(x, self.size, self.factors, self.mode, self.align, self.recompute)
         scales = None if self.recompute else self.factors
-        return _INTERPOLATE_BACKWARD(x, [*x.shape[:2], *self.lengths], self.mode, bool(self.align), scales)
+        return INTERPOLATE_BACKWARD(x, [*x.shape[:2], *self.lengths], self.mode, bool(self.align), scales)
 
 
 class _Context(Protocol):
@@ -188,7 +182,7 @@ def keep_interpolation_whole(module: GraphModule) -> None:
             continue
         x, size, factors, mode, align, recompute, antialias = _SPELLINGS[node.target](*node.args, **node.kwargs)
         traced, result = (cast(Node, each).meta["example_value"] for each in (x, node))
-        if antialias or mode not in _MODES or not _is_plain(traced) or result.dtype != traced.dtype:
+        if antialias or mode not in MODES or not _is_plain(traced) or result.dtype != traced.dtype:
             continue
         sizes, scales = (_per_axis(each, traced.ndim - 2) for each in (size, factors))
         has_plain_sizes = all([isinstance(_traced(each), (int, torch.SymInt)) for each in sizes or ()])
@@ -211,63 +205,3 @@ def _per_axis(argument: object, rank: int) -> list[Node | float] | None:
     if isinstance(argument, Node) and argument.target is torch.Size:
         argument = argument.args[0]
     return list(argument) if isinstance(argument, (list, tuple)) else [argument] * rank  # type: ignore[list-item]
-
-
-@rule_for(_INTERPOLATE, among=LAYERS)
-def _interpolate(
-    site: Site,
-    x: Buffer,
-    size: Sequence[int] | None,
-    factors: Sequence[float] | None,
-    mode: str,
-    align: bool | None,
-    recompute: bool | None,
-) -> Buffer:
-    lengths = x.shape[2:]
-    sizes = size or [int(length * factor) for length, factor in zip(lengths, factors or (), strict=True)]
-    require(min(sizes) > 0, "a tensor is empty")
-    return _resampled(site, x, _tables(x.dtype, lengths, sizes, mode, bool(align), None if recompute else factors))
-
-
-@rule_for(_INTERPOLATE_BACKWARD, among=LAYERS)
-def _interpolate_backward(
-    site: Site, dy: Buffer, shape: Sequence[int], mode: str, align: bool, scales: Sequence[float] | None
-) -> Buffer:
-    ops = [transposed(op, shape[op.dim]) for op in _tables(dy.dtype, shape[2:], dy.shape[2:], mode, align, scales)]
-    require(all(ops), "it skips elements, or enlarges very much")
-    return _resampled(site, dy, cast(list[Resample], ops))
-
-
-def _tables(
-    dtype: DType,
-    lengths: Sequence[int],
-    sizes: Sequence[int],
-    mode: str,
-    align: bool,
-    scales: Sequence[float] | None,
-) -> list[Resample]:
-    """One for each axis that changes."""
-    require(dtype in FLOATS, "it resamples a mask")
-    ops = []
-    for dim, (length, outputs) in enumerate(zip(lengths, sizes, strict=True), 2):
-        scale = scales[dim - 2] if scales else None
-        # With 10 outputs of 10 at a factor of 1.05, some of them copy, and others step by 1 / 1.05.
-        require(scale is None or 1 / scale == length / outputs or outputs not in (length, 2 * length), _DISAGREEMENT)
-        if outputs == length:
-            continue
-        table = partial(
-            interpolation, dim, length, outputs, _MODES[mode], 1 / scale if scale else length / outputs, align
-        )
-        ops.append(table(arithmetic_type(dtype)))
-        if dtype == "float64" and mode.startswith("nearest"):  # for which some of them compute in float32
-            require(np.array_equal(ops[-1].indices, table("float32").indices), _DISAGREEMENT)
-    return ops
-
-
-def _resampled(site: Site, x: Buffer, ops: list[Resample]) -> Buffer:
-    """The axes that shrink come first, and then the innermost, whose lanes may have to be gathered."""
-    shape, dtype, order = x.shape, x.dtype, views.order_of(x)
-    ops = sorted(ops, key=lambda op: (op.indices.shape[1] > shape[op.dim], -order.index(op.dim)))
-    for op in ops:
-        x = site.builder.resample(op, x, dtype if op is ops[-1] else arithmetic_type(dtype))
-    return x

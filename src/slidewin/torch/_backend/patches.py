@@ -8,10 +8,15 @@ from torch._dynamo.backends import registry
 from torch._prims_common import suggest_memory_format
 from torch._subclasses import FakeTensor
 
+from slidewin._arrays.tensors.versions import private_names
 from slidewin.torch._backend.rules import aten, hint
 
 _NAME = "slidewin"
 _COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
+
+with private_names():
+    _select_convolution = torch._C._select_conv_backend
+    _native_max_pool1d = aten.max_pool1d.default._op_dk
 
 
 class _Backends(dict[str, registry.CompilerFn]):
@@ -23,9 +28,6 @@ class _Backends(dict[str, registry.CompilerFn]):
 
     def __contains__(self, name: object) -> bool:
         return name != _NAME and super().__contains__(name)
-
-
-_select_convolution = torch._C._select_conv_backend
 
 
 def _select_convolution_without_guards(input: Tensor, weight: Tensor, *args: object, **kwargs: object) -> object:
@@ -51,7 +53,7 @@ def _max_pool1d(x: Tensor, *options: object, **named: object) -> Tensor:
     """PyTorch's own makes a symbolic length a constant, and so would have a graph traced for every length."""
     if isinstance(x.shape[-1], SymInt):
         return aten.max_pool1d_with_indices.default(x, *options, **named)[0]
-    return aten.max_pool1d.default._op_dk(_COMPOSITE, x, *options, **named)
+    return _native_max_pool1d(_COMPOSITE, x, *options, **named)
 
 
 def patch_pytorch() -> None:

@@ -27,7 +27,7 @@ from slidewin._network.graph import Network
 from slidewin._network.lowering import Lowered
 from slidewin._network.passes import optimised
 from slidewin._network.residents import Residents
-from slidewin.torch._backend import interpolation, layer_rules, norm_rules, pointwise_rules, view_rules  # noqa: F401 (they register their rules)
+from slidewin.torch._backend import interpolation_rules, layer_rules, norm_rules, pointwise_rules, view_rules  # noqa: F401 (they register their rules)
 from slidewin.torch._backend.rules import (
     Value,
     apply_rule,

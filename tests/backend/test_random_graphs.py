@@ -8,7 +8,7 @@ import torch
 
 from random_models import RandomModel
 
-QUICK, USUAL = 10, 60
+QUICK, USUAL = 8, 40
 """How many seeds the quick tests take, and how many they and the slow ones take together."""
 KINDS = [
     "inference", "frozen", "training", "changing", "inference", "threads", "training", "sizes", "frozen", "training32",

@@ -28,6 +28,8 @@ posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX per
 WORKER = 1
 ALL = WORKER + 2
 """The kernels of `use`: the one that runs every program, and one for each pool."""
+AVERAGE = 2
+"""The kernels of an average: the pool, and the one that mends an overflow."""
 
 
 def use(names=("max_pool", "min_pool")):
@@ -170,7 +172,7 @@ def use_read_only():
 
 
 def test_a_read_only_cache_is_still_read(filled):
-    assert compiles(filled, use_read_only) == 1
+    assert compiles(filled, use_read_only) == AVERAGE
     assert len(list(filled.iterdir())) == ALL
 
 
@@ -231,6 +233,6 @@ def test_the_oldest_kernels_make_room_and_nothing_else_does(filled):
         with file.open("wb") as stream:
             stream.truncate(cache.MAX_BYTES)
         os.utime(file, (0, 0))
-    assert compiles(filled, use, ["avg_pool"]) == 1
+    assert compiles(filled, use, ["avg_pool"]) == AVERAGE
     assert (old.exists(), notes.exists()) == (False, True)
     assert compiles(filled) == 0

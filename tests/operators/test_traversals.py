@@ -53,7 +53,7 @@ def test_narrow_planes(kernels, shape, dtype):
         rng, "avg_pool", shape, {"kernel_size": size, "count_include_pad": False, **window}, dtype, "dense"
     )
     trials.conv_backward(rng, shape, (shape[1], 1, *size), {**window, "activation": "relu"}, dtype, "dense")
-    assert set(kernels) == {"transposed", "clear", "add_partial_sums"}
+    assert set(kernels) == {"transposed", "mend", "clear", "add_partial_sums"}
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
@@ -166,8 +166,8 @@ def test_an_average_and_its_gradient_by_axes(one_axis_at_a_time, channels_last, 
     shape, axes = geometry.in_layout(shape, channels_last)
     options = {**options, "count_include_pad": False, "axes": axes}
     trials.pool_backward(geometry.generator(shape, dtype), "avg_pool", shape, options, dtype)
-    assert set(one_axis_at_a_time) == {"pool"}
-    assert len(one_axis_at_a_time) >= 4
+    assert set(one_axis_at_a_time) == {"pool", "mend"}
+    assert one_axis_at_a_time.count("pool") >= 4
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "int8"])
@@ -177,4 +177,4 @@ def test_nothing_is_rounded_between_axes(one_axis_at_a_time, dtype):
     x[0], x[1], x[0, 0] = 127, -127, 126
     y = slidewin.avg_pool(x, (2, 40), 1, divisor_override=1)
     assert y.astype(float).tolist() == [[-1] + [0] * 24]
-    assert one_axis_at_a_time == ["pool", "pool"]
+    assert one_axis_at_a_time == ["pool", "pool"] + ["mend"] * (dtype == "bfloat16")  # float16 cannot overflow

@@ -124,7 +124,7 @@ def test_an_adaptive_pool_that_enlarges_is_no_global_average(backend):
         (lambda y: y.softmax(1), "softmax", "no kernel for this operator"),
         (lambda y: y.long(), "to_copy", "a tensor has dtype int64"),
         (lambda y: y**1.7, "pow", "no kernel for the exponent 1.7"),
-        (lambda y: y.double() * 1e300, "mul", "a number is extreme"),
+        (lambda y: (y.double() * 1e300 / 1e300).float(), "mul", "a number is extreme"),
         (lambda y: y[:0] + 1, "add", "a tensor is empty"),
         (lambda y: y.as_strided((3, 3), (2, 1), 5), "as_strided", "it addresses memory directly"),
         (

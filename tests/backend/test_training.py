@@ -56,7 +56,8 @@ def state_of(model):
 
 def gradients_of(model):
     """All but that of a bias before a batch norm, which is nothing but rounding."""
-    return [each.grad for name, each in model.named_parameters() if name != "depthwise.bias"]
+    gradients = [each.grad for name, each in model.named_parameters() if name != "depthwise.bias"]
+    return [each.contiguous() for each in gradients if each is not None]
 
 
 def run_both(backend, loop, model=None, scale=1, **options):
@@ -67,10 +68,10 @@ def run_both(backend, loop, model=None, scale=1, **options):
         torch.manual_seed(1)
         loop(run, own)
     backend.assert_same(state_of(model), state_of(twin), scale)
-    backend.assert_same(
-        *[[each.contiguous() for each in gradients_of(own) if each is not None] for own in (model, twin)], scale
-    )
+    if scale == 1:
+        backend.assert_same(gradients_of(model), gradients_of(twin))
     backend.assert_kernels_ran()
+    return model, twin
 
 
 def one_step(run, model):
@@ -176,7 +177,12 @@ def test_autocast(backend):
         assert y.dtype == torch.bfloat16
         y.float().square().sum().backward()
 
-    run_both(backend, loop, scale=2000)
+    exact = Block()
+    models = run_both(backend, loop, copy.deepcopy(exact), scale=2000)
+    torch.manual_seed(1)
+    exact(image()).square().sum().backward()
+    for ours, theirs, right in zip(*map(gradients_of, (*models, exact)), strict=True):
+        assert relative_error(ours, right) <= 3 * relative_error(theirs, right) + 0.02
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=["first", "last"])

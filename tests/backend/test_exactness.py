@@ -97,7 +97,7 @@ def test_the_tangent_of_a_group_norm(backend):
     def model(x, tangent):
         return torch.func.jvp(lambda x: functional.group_norm(x, 4).relu(), (x,), (tangent,))
 
-    backend.check(model, *torch.randn(2, 2, 8, 5, 6).clone().unbind(), left=None)
+    backend.check(model, *torch.randn(2, 2, 8, 5, 6).clone().unbind(), left=None, dynamic=False)
 
 
 EXTREMES = {
@@ -195,7 +195,7 @@ def test_an_interpolation_under_a_transform(transform, backend):
     def function(x):
         return functional.interpolate(x, scale_factor=1.04, mode="bilinear") * 2
 
-    backend.check(lambda x: transform(function, x), torch.randn(2, 3, 10, 30), left=None, fullgraph=True)
+    backend.check(lambda x: transform(function, x), torch.randn(2, 3, 10, 30), left=None, fullgraph=True, dynamic=False)
 
 
 @pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])

@@ -46,7 +46,7 @@ _MOST_COST = 0.85
 """Times that of the plain convolution."""
 _TYPICAL_IMAGE = 1, 28, 28
 """Samples, height and width. Where sizes vary it stands for them all, so that the weights are packed only once."""
-_PIECE_BYTES = 2 << 20
+_PIECE_BYTES = 1 << 20
 """Of transformed rows, which so stay in the caches. A piece is larger if the weights are."""
 _COST_PER_TASK = 10_000
 _PLAIN_PIXELS_PER_TASK = 256

@@ -154,13 +154,14 @@ def _polynomial(x: Value, coefficients: list[float]) -> Value:
     return total
 
 
-def exp(x: Value) -> Value:
+def exp(x: Value, most_digits: int | None = None) -> Value:
     """e^x to about 2 units in the last place, and twice that at the ends of its range.
 
-    It is 0 or inf in the lowest and highest half binade.
+    It is 0 or inf in the lowest and highest half binade, unless `most_digits` stops it at 2 to the power of ± that.
     """
     k, form = x.k, _FORMATS[x.dtype]
-    x = k.clamp(x, -form.bias * math.log(2), (form.bias + 1) * math.log(2))
+    lowest, highest = (-form.bias, form.bias + 1) if most_digits is None else (-most_digits, most_digits)
+    x = k.clamp(x, lowest * math.log(2), highest * math.log(2))
     offset = _rounding_constant(x.dtype) + form.bias  # which leaves the result's exponent in the low bits
     shifted = k.multiply_add(x, 1 / math.log(2), offset)
     power = shifted - offset
@@ -235,9 +236,9 @@ def log(x: Value) -> Value:
     return k.select((x > 0) & (x < math.inf), _log_of_positive(x), special)
 
 
-def power(x: Value, exponent: Operand) -> Value:
-    """x^exponent, for a float64 x that is not negative and a positive exponent."""
-    return x.k.select((x > 0) & (x < math.inf), exp(_log_of_positive(x) * exponent), x)
+def power(x: Value, exponent: Operand, most_digits: int | None = None) -> Value:
+    """x^exponent, for a float64 x that is not negative and a positive exponent. `most_digits` is as for `exp`."""
+    return x.k.select((x > 0) & (x < math.inf), exp(_log_of_positive(x) * exponent, most_digits), x)
 
 
 def ones_where_nan(bits: Value, floats: Sequence[Value]) -> Value:

@@ -68,10 +68,8 @@ class MendArguments(NamedTuple, Generic[Int, Float]):
     """It is 0 where each window counts its own."""
     fewest_values: Float
     p: Float
-    least_safe_element: Float
-    """The power of a smaller magnitude underflows."""
     least_safe_norm: Float
-    """A norm above this has lost nothing to underflow."""
+    """A Euclidean norm above this has lost nothing to underflow."""
 
 
 def mend(k: Builder, frame: Frame, schedule: MendSchedule, args: MendArguments[Value, Value]) -> None:
@@ -111,7 +109,7 @@ def _may_be_spoilt(method: Method, result: Value, args: MendArguments[Value, Val
     is_infinite = abs(result).equals(math.inf)
     if method == "sum":  # whose parts may have overflowed in both directions
         return is_infinite | result.is_nan()
-    return is_infinite if method == "slopes" else is_infinite | (result <= args.least_safe_norm)
+    return is_infinite | (result <= args.least_safe_norm) if method == "squares" else is_infinite
 
 
 def _sum(taps: WindowTaps, skips_nan: bool, args: MendArguments[Value, Value]) -> Value:
@@ -150,8 +148,6 @@ def _norm(taps: WindowTaps, schedule: MendSchedule, args: MendArguments[Value, V
         largest.value = k.maximum(magnitude, largest.value)
         if is_euclidean:
             has_lost_term.value |= _square_underflows(magnitude.to(arithmetic_type(schedule.dtypes[SOURCE])))
-        else:
-            has_lost_term.value |= (magnitude > 0) & (magnitude < args.least_safe_element)
     is_spoilt = (has_lost_term.value | quick.equals(math.inf)) & (largest.value < math.inf)
 
     def rescaled() -> list[Value]:
@@ -209,7 +205,7 @@ def mending(
     if method is None:
         return
     plans = {id(plan): plan for plan, _ in program.launches[first:]}  # pieces that share a plan must go on sharing it
-    watched = {key: plan_watch(plan, minds_underflow=method != "sum") for key, plan in plans.items()}
+    watched = {key: plan_watch(plan, minds_underflow=method == "squares") for key, plan in plans.items()}
     program.launches[first:] = [each._replace(kernel=watched[id(each.kernel)]) for each in program.launches[first:]]
     most_tasks = max([plan.tasks for plan in plans.values()])
     plan = _plan_mend(target, op, method, [source, result], border, backward, most_tasks, is_watched=True)
@@ -238,12 +234,9 @@ def _method_for(op: Pool, backward: bool) -> Method | None:
     return "powers" if powers_may_leave_range(op) else None
 
 
-def _underflow_bounds(op: Pool) -> tuple[float, float]:
-    """The `least_safe_element` and the `least_safe_norm`."""
-    compute = "float64" if op.definition.in_float64 else op.float_arithmetic
-    least_term = _LEAST_NORMAL[compute]
-    least_total = least_term * 2.0 ** _DIGITS[compute] * op.window.taps
-    return (least_term / 2) ** (1 / op.p), least_total ** (1 / op.p)
+def _least_safe_norm(op: Pool) -> float:
+    compute = op.float_arithmetic
+    return math.sqrt(_LEAST_NORMAL[compute] * 2.0 ** _DIGITS[compute] * op.window.taps)
 
 
 def _plan_mend(
@@ -274,7 +267,6 @@ def _plan_mend(
     counts_own = not backward and op.definition.divides and op.divisor is None
     divisor = op.divisor or (op.window.taps if op.definition.divides else 1)
     mode, constant = border or (None, 0)
-    least_element, least_norm = _underflow_bounds(op)
     arguments = MendArguments(
         grid,
         axes=tuple([tap_axis(slide.axis, op.count_include_pad) for slide in four]),
@@ -282,8 +274,7 @@ def _plan_mend(
         divisor=0.0 if counts_own else float(divisor),
         fewest_values=float(op.fewest_values if op.skips_nan else 0),
         p=op.p,
-        least_safe_element=least_element,
-        least_safe_norm=least_norm,
+        least_safe_norm=_least_safe_norm(op),
     )
     spacing = access.spacing_of(four[-1].strides[RESULT], ITEMSIZE[arrays[RESULT].dtype])
     schedule = MendSchedule(method, problem.dtypes, spacing, backward, mode, op.skips_nan, is_watched)

@@ -7,8 +7,9 @@ A row has all channels for each point of the tile, and then for its margin.
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Generic, NamedTuple
 
@@ -133,36 +134,49 @@ def _times(k: Builder, matrix: Matrix, vectors: Sequence[Value]) -> list[Value]:
 
 
 class _Margin:
-    """A tile's factor of the margin, for a vector of channels. It sums magnitudes as the tile's columns are loaded."""
+    """A tile's factor of the margin, for a vector of channels.
 
-    def __init__(self, k: Builder, size: int) -> None:
-        self._k, self._size = k, size
-        self._starts = range(1, size, BLOCK)
-        """Of the blocks, along either axis of the tile."""
-        self._columns: list[list[Value]] = []
+    It sums magnitudes as the tile's columns are loaded, and keeps few vectors: the transform needs all the registers.
+    """
 
-    def add_column(self, pixels: Sequence[Value]) -> None:
-        """Keeps the column's share of each block, and then the sum of its two ends."""
-        magnitudes = list(map(abs, pixels))
-        shares = [magnitudes[start] + magnitudes[start + 1] for start in self._starts]
-        self._columns.append([*shares, magnitudes[0] + magnitudes[-1]])
+    def __init__(self, k: Builder, size: int, handicaps: Mapping[tuple[int, int], Value]) -> None:
+        self._k, self._size, self._handicaps = k, size, handicaps
+        self._halves: list[Value] = []
+        """The share of the previous column in each of its blocks."""
+        self._tile: Value | None = None
+        self._quietest: Value | None = None
 
-    def factor(self, outputs: Sequence[Value]) -> Value:
-        """So many `outputs` are left down and across y. The blocks of those past its edges do not count."""
-        k, columns = self._k, self._columns
-        blocks = {
-            (top, left): columns[left][number] + columns[left + 1][number]
-            for number, top in enumerate(self._starts)
-            for left in self._starts
-        }
-        border = [*columns[0], *[column[-1] for column in columns[1:-1]], *columns[-1]]
-        tile = tree_reduce(Value.__add__, [*border, *blocks.values()])
-        quietest = blocks.pop((1, 1))
-        for (top, left), block in blocks.items():
-            has_outputs = (outputs[0] >= top) & (outputs[1] >= left)
-            handicap = k.select(has_outputs, k.value(0, block.dtype), math.inf)
-            quietest = k.minimum(quietest, block + handicap)
-        return k.multiply_add(quietest, MOST_CONTRAST * points_of(self._size) / BLOCK**2, -tile)
+    def add_column(self, across: int, pixels: Sequence[Value]) -> None:
+        magnitudes, starts = list(map(abs, pixels)), _block_starts(self._size)
+        shares = [magnitudes[top] + magnitudes[top + 1] for top in starts]
+        terms = [magnitudes[0], magnitudes[-1], *([] if self._tile is None else [self._tile])]
+        if across in starts:
+            self._halves, shares = shares, []
+        elif across - 1 in starts:
+            shares = list(map(Value.__add__, self._halves, shares))
+            for top, block in zip(starts, shares, strict=True):
+                self._add_block(block, self._handicaps.get((top, across - 1)))
+        self._tile = tree_reduce(Value.__add__, [*terms, *shares])
+
+    def _add_block(self, block: Value, handicap: Value | None) -> None:
+        block = block if handicap is None else block + handicap
+        self._quietest = block if self._quietest is None else self._k.minimum(self._quietest, block)
+
+    def factor(self) -> Value:
+        assert self._tile is not None and self._quietest is not None
+        return self._k.multiply_add(self._quietest, MOST_CONTRAST * points_of(self._size) / BLOCK**2, -self._tile)
+
+
+def _block_starts(size: int) -> range:
+    """Where the blocks begin, along either axis of a tile."""
+    return range(1, size, BLOCK)
+
+
+def _handicaps(k: Builder, schedule: TransformSchedule, outputs: Sequence[Value]) -> dict[tuple[int, int], Value]:
+    """Infinity for each block that lies past the `outputs` that are left down and across y, and else 0."""
+    starts, zero = _block_starts(schedule.size), k.value(0, schedule.dtype)
+    _first, *others = itertools.product(starts, starts)
+    return {(top, left): k.select((outputs[0] >= top) & (outputs[1] >= left), zero, math.inf) for top, left in others}
 
 
 def transform_input(k: Builder, frame: Frame, schedule: TransformSchedule, args: InputArguments[Value]) -> None:
@@ -175,17 +189,17 @@ def transform_input(k: Builder, frame: Frame, schedule: TransformSchedule, args:
         each_row(k, frame.pointer(ROWS, dtype), piece, task, args.tasks) as (number, factors),
     ):
         corner = corner_of(piece, number, size)
-        outputs = piece.lengths[0] - corner.top, piece.lengths[1] - corner.left
+        handicaps = _handicaps(k, schedule, (piece.lengths[0] - corner.top, piece.lengths[1] - corner.left))
         windows = PaddedWindows(k, frame.pointer(IMAGE, dtype), args.source, corner, zeros)
         pixels = [[windows.at(down, across) for down in side] for across in side]
         with k.loop(args.channels, step=lanes) as (channel,):
-            count, columns, margin = k.minimum(args.channels - channel, lanes), [], _Margin(k, size)
-            for column in pixels:
+            count, columns, margin = k.minimum(args.channels - channel, lanes), [], _Margin(k, size, handicaps)
+            for across, column in enumerate(pixels):
                 loaded = access.load_each(k, [pixel.at(channel) for pixel in column], lanes, count, None)
                 columns.append(_transformed(k, matrices, loaded))
-                margin.add_column(loaded)
+                margin.add_column(across, loaded)
             pitch = args.channels * zeros.itemsize
-            access.store(k, factors.at(channel) + pitch * points_of(size), margin.factor(outputs), count)
+            access.store(k, factors.at(channel) + pitch * points_of(size), margin.factor(), count)
             places = k.ladder(factors.at(channel), pitch, range(points_of(size)))
             for row in zip(*columns, strict=True):
                 access.store_each(k, [next(places) for _ in side], _transformed(k, matrices, list(row)), count, None)

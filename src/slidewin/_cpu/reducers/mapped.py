@@ -16,6 +16,7 @@ _LARGEST_ROOT = 2.0**600
 """Its square overflows, and that of its reciprocal underflows to 0."""
 _SAFE_POWER_DIGITS = 900
 """A float64 within so many binary digits of 1 leaves room for any sum, and for all the digits of its last term."""
+_MOST_POWER_DIGITS = 1000
 _FLOAT32_RANGE_DIGITS = 149
 
 
@@ -55,13 +56,19 @@ class Mapped(Reducer):
 
 @dataclass(frozen=True)
 class WidePowers(Mapped):
-    """A p-norm that takes each power as a square, by `wide_power`, so that the CPU flags one that leaves the range."""
+    """A p-norm whose powers stop short of both ends of the range.
+
+    A total near either end may have lost something. It is made to overflow, which the CPU flags.
+    """
 
     def map(self, element: Value, parameter: Value) -> Value:
-        return wide_power(abs(widen(element, "float64")), parameter)
+        return power(abs(widen(element, "float64")), parameter, _MOST_POWER_DIGITS)
 
     def finalize(self, total: Value, divisor: Divisor | None, parameter: Value) -> Value:
-        return wide_power(total, 1 / parameter)
+        k, safe = total.k, 2.0**_SAFE_POWER_DIGITS
+        is_unsafe = (total > safe) | ((total > 0) & (total < 1 / safe))
+        huge = k.select(is_unsafe, safe, k.value(0, "float64", total.lanes))
+        return wide_power(k.multiply_add(huge, huge, total), 1 / parameter)
 
 
 def wide_power(base: Value, exponent: Value) -> Value:

@@ -2,11 +2,13 @@
 
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from torch.optim.sgd import sgd
 
 from slidewin._network.residents import Residents
@@ -98,6 +100,46 @@ def test_a_change_is_seen_and_frozen_in_its_turn(change, backend):
     for _ in range(2):
         backend.compare(compiled, model, image())
     assert [len(each.steps) for each in backend.networks] == [len(first.steps)]
+
+
+@pytest.fixture
+def groups():
+    """Two ranks in this process."""
+    store, gloo = torch.distributed.HashStore(), torch.distributed.ProcessGroupGloo
+
+    def join(rank):
+        options = gloo._Options()
+        options._devices = [gloo.create_device(hostname="127.0.0.1")]
+        return gloo(store, rank, 2, options)
+
+    with ThreadPoolExecutor(2) as pool:
+        return list(pool.map(join, range(2)))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("name", ["broadcast", "allreduce", "recv"])
+def test_a_collective_is_seen_although_it_ends_after_a_call(name, mode, groups, backend):
+    model, sent = network(), [torch.randn(24, 3, 3, 3)]
+    compiled = backend.check(model, image(), freeze=True)
+    sender, receiver = groups[0], torch.distributed.ProcessGroup(torch.distributed.HashStore(), 1, 2)
+    receiver._register_backend(torch.device("cpu"), receiver.BackendType.GLOO, groups[1])
+    before = model[0].weight.detach().clone()
+    with mode():
+        work = getattr(receiver, name)([model[0].weight], *[0, 0] if name == "recv" else [])
+    backend.compare(compiled, model, image())
+    (sender.send(sent, 1, 0) if name == "recv" else getattr(sender, name)(sent)).wait()
+    work.wait()
+    assert not torch.equal(before, model[0].weight)
+    backend.compare(compiled, model, image())
+
+
+def test_parameters_that_are_parts_of_one_vector(backend):
+    model = network()
+    vector = parameters_to_vector(model.parameters()).detach()
+    compiled = backend.check(model, image(), freeze=True)
+    for _ in range(3):
+        vector_to_parameters(vector.add_(0.1), model.parameters())
+        backend.compare(compiled, model, image())
 
 
 def test_weights_that_keep_changing_are_not_frozen_each_time(backend):

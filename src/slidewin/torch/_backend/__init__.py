@@ -13,6 +13,7 @@ PRIVATE_NAMES = (
     "torch:_C._after_ADInplaceOrView_keyset",
     "torch:_C._after_autograd_keyset",
     "torch:_C._autograd._get_current_graph_task_keep_graph",
+    "torch:_C._dispatch_get_all_op_names",
     "torch:_C._nn.pad",
     "torch:_C._select_conv_backend",
     "torch:_fused_adagrad_",

@@ -1,7 +1,8 @@
 """Notices when the tensors of a frozen model change.
 
-PyTorch counts most writes in a tensor's version, and an assignment to `.data` shows in its address. Two kinds of write
-show in neither, and have checks of their own: a batch norm's to its running statistics, and a fused optimizer's.
+PyTorch counts most writes in a tensor's version, and an assignment to `.data` shows in its address. Three kinds of
+write show in neither, and have checks of their own: a batch norm's to its running statistics, a fused optimizer's, and
+those of `torch.distributed`.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor, UntypedStorage
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+from torch.utils._pytree import tree_leaves
 
 from slidewin._arrays.tensors.internals import has_storage, hidden_from_dynamo
 from slidewin._arrays.tensors.kinds import ORDINARY, check_storage, describe, span_of
@@ -24,15 +26,24 @@ _FUSED_STEPS = "_fused_sgd_", "_fused_adagrad_", "_fused_adam_", "_fused_adamw_"
 
 _version = operator.attrgetter("_version")
 _watches: weakref.WeakSet[Watch] = weakref.WeakSet()
+_transfers: list[tuple[torch.distributed.Work, set[UntypedStorage]]] = []
+"""The collectives that may still be writing to watched memory."""
 _lock = fork_safe_lock()
 
 
 def can_be_watched(tensor: object) -> bool:
-    """Only a plain tensor on the CPU can. One that was made in inference mode does not count its changes."""
+    """Only a plain tensor on the CPU can. One that was made in inference mode does not count its changes.
+
+    Nor does one that is part of a larger tensor, as after `vector_to_parameters`, count the writes to that tensor.
+    """
     if not (isinstance(tensor, Tensor) and tensor.is_cpu) or tensor.is_nested:
         return False
     check_storage(tensor)
-    return describe([tensor]) is not None and not tensor.is_inference()
+    if describe([tensor]) is None or tensor.is_inference():
+        return False
+    storage = tensor.untyped_storage()
+    is_mapped_file = not storage.resizable()
+    return is_mapped_file or tensor._base is not None or storage.nbytes() == span_of(tensor)
 
 
 class Watch:
@@ -41,13 +52,17 @@ class Watch:
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._storages = [tensor.untyped_storage() for tensor in tensors]
         self._suspects: set[int] = set()
-        """The numbers of the tensors that an optimizer has had a step with, or that have died."""
+        """The numbers of the tensors that an optimizer or a collective has written to, or that have died."""
         self._references = [
             weakref.ref(tensor, partial(_add, self._suspects, number)) for number, tensor in enumerate(tensors)
         ]
         with _lock:
             _listen_to_optimizers()
+            _listen_to_collectives()
             _watches.add(self)
+            _forget_finished_transfers()
+            for _, storages in _transfers:
+                self.notice_writes(storages)
         self._versions = list(map(_version, tensors))
         self._addresses = list(map(Tensor.data_ptr, tensors))
         self._vectors = [number for number, each in enumerate(tensors) if each.ndim <= 1 and not each.requires_grad]
@@ -74,8 +89,11 @@ class Watch:
         vectors = zip(self._vectors, self._copies, self._memories, strict=True)
         return found | {number for number, copy, memory in vectors if number not in found and copy != memory}
 
-    def notice_step(self, storages: Collection[UntypedStorage]) -> None:
-        self._suspects.update([number for number, storage in enumerate(self._storages) if storage in storages])
+    def notice_writes(self, storages: Collection[UntypedStorage]) -> set[UntypedStorage]:
+        """Returns those of the `storages` that it watches."""
+        written = {number: storage for number, storage in enumerate(self._storages) if storage in storages}
+        self._suspects.update(written)
+        return set(written.values())
 
 
 def _add(suspects: set[int], number: int, _: object) -> None:
@@ -112,11 +130,39 @@ def _fused_step(
 ) -> None:
     """It stands where other operators count their writes, and so sees a step however that was called."""
     step.redispatch(keys & torch._C._after_ADInplaceOrView_keyset, parameters, *args, **kwargs)
-    _notice_writes([each for each in parameters if type(each) in ORDINARY])
+    _notice_writes(parameters)
 
 
-def _notice_writes(tensors: Sequence[Tensor]) -> None:
-    storages = {tensor.untyped_storage() for tensor in tensors if has_storage(tensor)}
+@cache
+def _listen_to_collectives() -> torch.library.Library:
+    """Every operator of `c10d` whose name ends in an underscore writes to its first argument."""
+    library = torch.library.Library("c10d", "FRAGMENT")
+    for name in torch._C._dispatch_get_all_op_names():
+        if name.startswith("c10d::") and name.endswith("_") and "barrier" not in name:
+            collective = getattr(torch.ops.c10d, name.removeprefix("c10d::")).default
+            library.impl(collective, partial(_collective, collective), "BackendSelect", with_keyset=True)
+    return library
+
+
+@hidden_from_dynamo
+def _collective(collective: torch._ops.OpOverload, keys: torch.DispatchKeySet, *args: object) -> object:
+    """A collective may go on writing after it has returned, so its work is kept until that is complete."""
+    results = collective.redispatch(keys.remove(torch.DispatchKey.BackendSelect), *args)
+    watched = _notice_writes(tree_leaves(args[0]))
+    work = results[-1] if isinstance(results, tuple) else results
     with _lock:
-        for watch in _watches:
-            watch.notice_step(storages)
+        _forget_finished_transfers()
+        if watched and work is not None:
+            _transfers.append((torch.distributed.Work.unbox(work), watched))
+    return results
+
+
+def _forget_finished_transfers() -> None:
+    _transfers[:] = [(work, storages) for work, storages in _transfers if not work.is_completed()]
+
+
+def _notice_writes(tensors: Sequence[Tensor]) -> set[UntypedStorage]:
+    """Tells every watch, and returns the storages that any of them watches."""
+    storages = {each.untyped_storage() for each in tensors if type(each) in ORDINARY and has_storage(each)}
+    with _lock:
+        return {storage for watch in _watches for storage in watch.notice_writes(storages)}

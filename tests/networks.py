@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from slidewin._network import residents
+from slidewin._cpu import residents
 from slidewin.torch._backend import region
 
 KERNELS = {"pointwise", "layer_norm", "resample", "channel_means", "transform_input", "transform_output", "pack_all"}

@@ -20,7 +20,7 @@ from slidewin._api import (
 )
 from slidewin._core.reuse import get_reuse_limit, release_memory, set_reuse_limit
 from slidewin._core.version import __version__ as __version__
-from slidewin._cpu.jit.threads import get_num_threads, set_num_threads
+from slidewin._runtime.threads import get_num_threads, set_num_threads
 
 __all__ = [
     "adaptive_avg_pool",

@@ -18,8 +18,8 @@ from slidewin._bench.cases import OPERATORS, Case, parse_case
 from slidewin._bench.networks.cases import NETWORK_SUITES
 from slidewin._bench.report import PASSES, render
 from slidewin._bench.results import Results
-from slidewin._cpu.jit import cache
-from slidewin._cpu.jit.target import host_target
+from slidewin._runtime import disk_cache
+from slidewin._runtime.machine import host_target
 
 _DTYPES = ("float32", "float64", "float16", "bfloat16", "uint8", "int8", "int16", "int32")
 _CHART_FORMATS = (".svg", ".png", ".pdf")
@@ -138,12 +138,12 @@ def _info(options: argparse.Namespace) -> int:
 
 
 def describe_cpu() -> dict[str, str]:
-    target, files = host_target(), cache.entries()
+    target, files = host_target(), disk_cache.entries()
     megabytes = sum(size for _, size, _ in files) / 2**20
     return {
         "target": f"{target.name} ({target.cpu}; {target.registers} registers of {8 * target.vector_bytes} bits)",
         "threads": str(slidewin.get_num_threads()),
-        "cache": f"{cache.directory()} ({len(files)} kernels, {megabytes:.1f} of {cache.MAX_BYTES >> 20} MB)",
+        "cache": f"{disk_cache.directory()} ({len(files)} kernels, {megabytes:.1f} of {disk_cache.MAX_BYTES >> 20} MB)",
     }
 
 

@@ -8,7 +8,9 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_map_only
 
 from slidewin._core import reuse
-from slidewin._network import depth_first, passes, verifier
+from slidewin._graph import verifier
+from slidewin._graph.passes import depth_first
+from slidewin._graph.passes import order as passes
 from slidewin.torch._backend import entry, freezing, partition, region, saved
 from slidewin.torch._backend.rules import name_of
 

@@ -5,7 +5,7 @@ import timm
 import torch
 
 from slidewin._bench.networks import architectures
-from slidewin._network.graph import Copy, Pointwise
+from slidewin._ops.elementary import Copy, Fill, Pointwise
 from slidewin._ops.pool import Pool
 
 slow = pytest.mark.slow
@@ -29,7 +29,7 @@ def test_is_one_program_that_agrees_with_eager(name, freeze, passes, backend):
     backend.check(model, torch.randn(2, 3, 97, 128), freeze=freeze, scale=5)
     assert len(backend.networks) == 1
     if passes is not None:
-        assert len([step for step in backend.steps if isinstance(step.work, (Pool, Copy, Pointwise))]) == passes
+        assert len([step for step in backend.steps if isinstance(step.op, (Pool, Copy, Pointwise, Fill))]) == passes
 
 
 @pytest.mark.network

@@ -14,8 +14,8 @@ from torch.nn import functional
 
 import slidewin
 import slidewin.torch
-from slidewin._cpu.jit import compiler
-from slidewin._network.residents import Residents
+from slidewin._cpu.residents import Residents
+from slidewin._runtime import compiler
 
 both_ways = pytest.mark.parametrize("freeze", [False, True], ids=["not frozen", "frozen"])
 
@@ -278,7 +278,7 @@ def test_it_needs_no_import_and_no_compiler():
 import sys, torch
 model, x = torch.nn.Conv2d(3, 8, 3).requires_grad_(False), torch.randn(1, 3, 8, 8)
 torch.testing.assert_close(torch.compile(model, backend="slidewin")(x), model(x))
-assert sys.modules["slidewin._cpu.jit.compiler"]._loaded
+assert sys.modules["slidewin._runtime.compiler"]._loaded
 """
     subprocess.run([sys.executable, "-c", f"import os; os.environ['PATH'] = ''\n{script}"], check=True)
 

@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from torch.optim.sgd import sgd
 
-from slidewin._network.residents import Residents
+from slidewin._cpu.residents import Residents
 from slidewin.torch._backend import freezing
 
 

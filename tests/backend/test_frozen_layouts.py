@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import reference
-from slidewin._cpu.jit.target import host_target
-from slidewin._network import residents
+from slidewin._cpu import residents
+from slidewin._runtime.machine import host_target
 from slidewin.torch._backend import region
 
 LANES = host_target().vector_bytes // 4

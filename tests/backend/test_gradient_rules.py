@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from slidewin._network.graph import Sum
+from slidewin._ops.elementary import Sum
 
 slow = pytest.mark.slow
 layouts = pytest.mark.parametrize("last", [pytest.param(False, marks=slow), True], ids=["first", "last"])
@@ -128,7 +128,7 @@ def test_sums_at_every_edge(dims, backend):
         products = x.double() * y.double()
         error = (compiled(x, y) - products.sum(dims)).abs() / products.abs().sum(dims)
         assert error.max() < 1e-6
-    assert {type(step.work) for step in backend.steps} == {Sum}
+    assert {type(step.op) for step in backend.steps} == {Sum}
 
 
 def test_a_nan_reaches_the_statistics_of_its_channel_alone(backend):

@@ -14,10 +14,11 @@ import reference
 from fence import Fence
 from networks import check_every_kernel
 from slidewin._core.memory import Layout
-from slidewin._cpu import convolution, winograd
-from slidewin._cpu.jit.executable import Executable
-from slidewin._cpu.jit.target import host_target
-from slidewin._cpu.jit.threads import own_team
+from slidewin._cpu import convolution
+from slidewin._cpu.dense.winograd import lowering as winograd
+from slidewin._runtime.executable import Executable
+from slidewin._runtime.machine import host_target
+from slidewin._runtime.threads import own_team
 
 
 class Residual(nn.Module):

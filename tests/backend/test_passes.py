@@ -7,21 +7,23 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
+from slidewin._core import views
 from slidewin._core.arena import lay_out_temporaries
 from slidewin._core.memory import contiguous
 from slidewin._core.program import Buffer, Program
-from slidewin._cpu.jit.target import host_target
-from slidewin._network import depth_first, verifier, views
-from slidewin._network.builder import NetworkBuilder
-from slidewin._network.fusion import fuse, inline
-from slidewin._network.graph import without_unread
-from slidewin._network.lowering import Lowered
-from slidewin._network.padding import fold_padding
-from slidewin._network.passes import optimised
-from slidewin._network.placement import place_at_destinations
-from slidewin._network.squeeze_excite import fold_means, fold_scales
+from slidewin._cpu.network import Lowered
+from slidewin._graph import layers, verifier
+from slidewin._graph.builder import NetworkBuilder
+from slidewin._graph.network import without_unread
+from slidewin._graph.passes import depth_first
+from slidewin._graph.passes.fusion import fuse, inline
+from slidewin._graph.passes.order import optimised
+from slidewin._graph.passes.placement import place_at_destinations
+from slidewin._graph.passes.squeeze_excite import fold_means, fold_scales
+from slidewin._graph.step import Fusion
 from slidewin._ops import conv, pool
 from slidewin._ops.formulas import X, at_least, exp, operand
+from slidewin._runtime.machine import host_target
 
 A, B = operand(0), operand(1)
 CHANNELS_LAST = 0, 2, 3, 1
@@ -33,7 +35,7 @@ class Sketch(NetworkBuilder):
 
     def convolved(self, x, filters=16, size=1, groups=1):
         inputs = x, self.given(filters, x.shape[1] // groups, size, size)
-        return self.conv(conv.conv(inputs, groups=groups), inputs)
+        return layers.convolve(self, conv.conv(inputs, groups=groups), *inputs)
 
     def mapped(self, formula, *operands, **options):
         return self.pointwise(formula, operands, "float32", **options)
@@ -45,7 +47,7 @@ class Sketch(NetworkBuilder):
         verifier.verify(transformed)
         verifier.verify_types(self.network, transformed)
         self.steps = without_unread(transformed).steps
-        return " ".join([type(step.work).__name__ for step in self.steps])
+        return " ".join([type(step.op).__name__ for step in self.steps])
 
 
 @pytest.fixture
@@ -87,28 +89,28 @@ def test_fused_formulas_and_their_operands_stay_bounded(sketch, x):
     assert 4 < len(sketch.after(fuse, x).split()) < 20
 
 
-@pytest.mark.parametrize(("value", "kinds"), [(0, "Conv Conv Copy"), (1, "Conv Pointwise Pointwise Copy Conv Copy")])
+@pytest.mark.parametrize(("value", "kinds"), [(0, "Conv Conv Copy"), (1, "Conv Fill Fill Copy Conv Copy")])
 def test_only_zeros_become_a_convolutions_padding(value, kinds, sketch, x):
     y = sketch.convolved(sketch.pad(x, (0, 0, 1, 0), (0, 0, 0, 2), value), size=3)
-    assert sketch.after(fold_padding, y) == kinds
-    paddings = [(axis.before, axis.after) for axis in sketch.steps[-2].work.window.axes]
+    assert sketch.after(without_unread, y) == kinds
+    paddings = [(axis.before, axis.after) for axis in sketch.steps[-2].op.window.axes]
     assert paddings == ([(0, 0)] * 2 if value else [(1, 0), (0, 2)])
 
 
 @pytest.mark.parametrize(("value", "folds"), [(-math.inf, True), (0, False)])
 def test_only_the_lowest_value_becomes_a_max_pools_padding(value, folds, sketch, x):
     padded = sketch.pad(x, (0, 0, 1, 1), (0, 0, 1, 1), value)
-    y = sketch.pool(pool.fixed_pool([padded], "max", (3, 3)), padded)
-    assert (sketch.after(fold_padding, y) == "Conv Pool Copy") == folds
+    y = layers.pool(sketch, pool.fixed_pool([padded], "max", (3, 3)), padded)
+    assert (sketch.after(without_unread, y) == "Conv Pool Copy") == folds
 
 
 def test_squeeze_and_excite_makes_no_pass_over_the_tensor(sketch, x):
     x = sketch.convolved(x, size=3, groups=16)
-    gate = sketch.convolved(sketch.pool(pool.adaptive_pool([x], "avg", (1, 1)), x))
+    gate = sketch.convolved(layers.pool(sketch, pool.adaptive_pool([x], "avg", (1, 1)), x))
     y = sketch.convolved(sketch.mapped(A * B, gate, x))
     assert sketch.after(lambda network: fold_means(fold_scales(network)), y) == "Conv Conv Conv Conv Copy"
-    assert sketch.steps[1].extra_outputs[0].shape == (2, 16, 1, 1)
-    assert sketch.steps[3].x_scale.strides == (64, 4, 0, 0)
+    assert sketch.steps[1].outputs[1].shape == (2, 16, 1, 1)
+    assert sketch.steps[3].fusion.x_scale.strides == (64, 4, 0, 0)
 
 
 def test_a_scale_that_varies_with_the_position_stays(sketch, x):
@@ -150,7 +152,7 @@ def test_a_sum_over_the_batch_ends_a_loop_and_its_temporaries_shrink(sketch, mon
     sketch.result(sketch.convolved(sketch.mapped(A - B, x, total), size=3, groups=16), CHANNELS_LAST)
     network = optimised(sketch.network)
     assert network.loops == [(range(3), 6), (range(3, 5), 6)]
-    program = Lowered(network, host_target(), ()).program
+    program = Lowered(network, host_target()).program
     assert lay_out_temporaries(program).size_for([1, 1]) <= 8 * depth_first.TURN_BYTES
 
 
@@ -167,7 +169,7 @@ SPOILED = {
     "not written whole": lambda steps: steps[:-1],
     "reaches outside": lambda steps: [steps[0].with_arrays(lambda array: array._replace(offset=4)), *steps[1:]],
     "takes storage": lambda steps: [steps[0].with_arrays(lambda array: array._replace(dtype="float16")), *steps[1:]],
-    "lacks an operand": lambda steps: [steps[0], steps[1]._replace(formula=A + B), *steps[2:]],
+    "lacks an operand": lambda steps: [steps[0], steps[1]._replace(fusion=Fusion(A)), *steps[2:]],
     "another type than before": lambda steps: [steps[0], steps[1]._replace(compute="float64"), *steps[2:]],
 }
 

@@ -17,7 +17,7 @@ from torchvision.ops import SqueezeExcitation, stochastic_depth
 import slidewin.torch
 from slidewin._bench.networks import architectures
 from slidewin._bench.networks.agreement import relative_error
-from slidewin._cpu.jit.threads import own_team
+from slidewin._runtime.threads import own_team
 from slidewin.torch._backend import region
 
 slow = pytest.mark.slow

@@ -9,7 +9,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from torch import nn
 from torch.nn import functional
 
-from slidewin._cpu import convolution, winograd
+from slidewin._cpu import convolution
+from slidewin._cpu.dense.winograd import lowering as winograd
 from slidewin._ops.formulas import X
 from slidewin.torch._backend import region
 
@@ -130,7 +131,7 @@ def test_a_weight_whose_transform_is_not_finite(value, frozen):
     frozen(weight, padding=(0, 0)).check(1e-6 * torch.randn(1, 13, 14, 32))
 
 
-def test_windows_in_the_padding_and_pieces_that_step_back(frozen, monkeypatch):
+def test_windows_in_the_padding_and_pieces_of_rows(frozen, monkeypatch):
     monkeypatch.setattr(winograd, "_PIECE_BYTES", 0)
     layer = frozen(torch.randn(7, 9, 3, 3), padding=(4, 0))
     for patched in with_patches(torch.randn(5, 13, 19, 9), -1e9):

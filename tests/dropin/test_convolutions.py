@@ -14,8 +14,9 @@ from torch.nn import functional as F
 import geometry
 import slidewin.torch
 from dropin.on_and_off import assert_same_on_and_off, forms, laid_out, outcome, ran, reasons
-from slidewin.torch import Record, _conv_rules
-from slidewin.torch._rules import Declined
+from slidewin.torch import Record
+from slidewin.torch._aten import Declined
+from slidewin.torch._dropin import conv_rules
 
 aten = torch.ops.aten
 BOTH = {"convolution", "convolution_backward"}
@@ -228,4 +229,4 @@ def test_cuda_has_only_depthwise_kernels(channels, weight_shape, transposed, gro
     with FakeTensorMode():
         x, weight = torch.empty(2, channels, 6, 6, device="cuda"), torch.empty(weight_shape, device="cuda")
     with pytest.raises(Declined, match="not depthwise"):
-        _conv_rules.convolution(x, weight, None, [1], [0], [1], transposed, [0], groups)
+        conv_rules.convolution(x, weight, None, [1], [0], [1], transposed, [0], groups)

@@ -10,11 +10,12 @@ from torch.testing import assert_close
 
 import slidewin.torch
 from slidewin._arrays.tensors import versions
-from slidewin._cpu.jit import compiler
-from slidewin._cpu.jit.target import TARGETS
-from slidewin.torch import Record, _abi, _gate, _thresholds
+from slidewin._runtime import compiler
+from slidewin._runtime.machine import TARGETS
+from slidewin.torch import Record
+from slidewin.torch._dropin import abi, gate, thresholds
 
-needs_gates = pytest.mark.skipif(not _abi.is_known(), reason="this PyTorch has no gates")
+needs_gates = pytest.mark.skipif(not abi.is_known(), reason="this PyTorch has no gates")
 expects_no_gates = pytest.mark.filterwarnings("ignore:slidewin cannot read the C")
 
 
@@ -22,7 +23,7 @@ expects_no_gates = pytest.mark.filterwarnings("ignore:slidewin cannot read the C
     params=[pytest.param(True, marks=needs_gates), pytest.param(False, marks=expects_no_gates)], ids=["gates", "python"]
 )
 def with_and_without_gates(request, monkeypatch):
-    monkeypatch.setattr(_abi, "is_known", lambda: request.param)
+    monkeypatch.setattr(abi, "is_known", lambda: request.param)
 
 
 def declined_calls():
@@ -77,8 +78,8 @@ def test_a_small_norm_of_a_new_size_never_enters_python():
 
     slidewin.torch.enable()
     for training, least in [
-        (False, _thresholds.MIN_EVAL_BATCH_NORM_SIZE),
-        (True, _thresholds.MIN_TRAINING_BATCH_NORM_SIZE),
+        (False, thresholds.MIN_EVAL_BATCH_NORM_SIZE),
+        (True, thresholds.MIN_TRAINING_BATCH_NORM_SIZE),
     ]:
         assert trips_through_python(normalise(least // 128 - 1, training)) == 0
         assert trips_through_python(normalise(least // 128, training)) > 0
@@ -156,7 +157,7 @@ def test_enable_is_silent_even_if_pytorch_warns_always(capfd):
 @needs_gates
 @pytest.mark.parametrize(("name", "jump"), [("neon", r"\bbr\s+x"), ("sse2", r"\bjmpq?\s+\*")])
 def test_a_gate_leaves_by_a_jump_on_every_architecture(name, jump):
-    module = compiler.build_module(compiler.Source(TARGETS[name], _gate.gate, None, ""), None)
+    module = compiler.build_module(compiler.Source(TARGETS[name], gate.gate, None, ""), None)
     assert re.search(jump, compiler.target_machine(TARGETS[name]).emit_assembly(module))
 
 
@@ -167,9 +168,9 @@ def test_a_gate_leaves_by_a_jump_on_every_architecture(name, jump):
 )
 def test_layouts_are_checked_before_a_gate_is_trusted(monkeypatch, request, fact, wrong):
     expected = declined_calls()
-    monkeypatch.setattr(_abi, fact, wrong)
-    _abi._passes_trial.cache_clear()
-    request.addfinalizer(_abi._passes_trial.cache_clear)
+    monkeypatch.setattr(abi, fact, wrong)
+    abi._passes_trial.cache_clear()
+    request.addfinalizer(abi._passes_trial.cache_clear)
     with pytest.warns(RuntimeWarning, match="cannot read the C"):
         slidewin.torch.enable()
     assert_close(declined_calls(), expected)
@@ -178,9 +179,9 @@ def test_layouts_are_checked_before_a_gate_is_trusted(monkeypatch, request, fact
 
 @needs_gates
 def test_a_missing_symbol_is_an_error_that_names_it(monkeypatch, request):
-    monkeypatch.setattr(_abi, "_NEW_LIBRARY", "aoti_torch_vanished")
-    _abi._passes_trial.cache_clear()
-    request.addfinalizer(_abi._passes_trial.cache_clear)
+    monkeypatch.setattr(abi, "_NEW_LIBRARY", "aoti_torch_vanished")
+    abi._passes_trial.cache_clear()
+    request.addfinalizer(abi._passes_trial.cache_clear)
     with pytest.raises(RuntimeError, match=r"aoti_torch_vanished.*supports PyTorch 2\.11 to"):
         slidewin.torch.enable()
 
@@ -194,4 +195,4 @@ def test_a_newer_pytorch_is_told_that_it_has_no_gates(monkeypatch):
 
 
 def test_the_tested_versions_pass_the_trial():
-    assert _abi.is_known() == (sys.platform == "linux" and versions.version() <= versions.NEWEST_TESTED)
+    assert abi.is_known() == (sys.platform == "linux" and versions.version() <= versions.NEWEST_TESTED)

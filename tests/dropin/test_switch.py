@@ -19,7 +19,8 @@ import fresh
 import slidewin.torch
 from dropin.on_and_off import TRAINING, Block, assert_same_on_and_off, images, output_and_gradients, ran, reasons
 from slidewin._arrays.tensors import versions
-from slidewin.torch import Record, _abi, _dispatch, _formats, _overrides
+from slidewin.torch import Record
+from slidewin.torch._dropin import abi, dispatch, formats, overrides
 
 
 def small_pool():
@@ -27,7 +28,7 @@ def small_pool():
 
 
 def dispatch_tables():
-    return [torch._C._dispatch_dump_table(override.operator.name()) for override in _overrides.OVERRIDES]
+    return [torch._C._dispatch_dump_table(override.operator.name()) for override in overrides.OVERRIDES]
 
 
 def test_a_model_runs_on_our_kernels_forward_and_backward():
@@ -116,17 +117,17 @@ def test_other_threads_are_covered():
 
 
 def changed_schema(monkeypatch):
-    changed = _overrides.Override("avg_pool2d", lambda x, kernel_size: None)
-    monkeypatch.setattr(_overrides, "OVERRIDES", [changed])
+    changed = overrides.Override("avg_pool2d", lambda x, kernel_size: None)
+    monkeypatch.setattr(overrides, "OVERRIDES", [changed])
 
 
 def vanished_operator(monkeypatch):
-    monkeypatch.setattr(_overrides, "OVERRIDES", [_overrides.Override("_vanished_pool2d", lambda x: None)])
+    monkeypatch.setattr(overrides, "OVERRIDES", [overrides.Override("_vanished_pool2d", lambda x: None)])
 
 
 def changed_layout(monkeypatch):
     monkeypatch.setattr(versions, "NEWEST_TESTED", (2, 0))
-    monkeypatch.setattr(_formats, "looks_channels_last", lambda x: False)
+    monkeypatch.setattr(formats, "looks_channels_last", lambda x: False)
 
 
 @pytest.mark.parametrize(
@@ -159,14 +160,14 @@ def test_new_settings_need_no_second_check(monkeypatch):
 
 
 def test_settings_that_pytorch_refuses_leave_the_earlier_ones(monkeypatch):
-    register = _dispatch._Replacement.register
+    register = dispatch._Replacement.register
 
     def refusing(replacement, settings):
         if not settings.force and replacement.override.name == "_convolution":
             raise RuntimeError("refused")
         return register(replacement, settings)
 
-    monkeypatch.setattr(_dispatch._Replacement, "register", refusing)
+    monkeypatch.setattr(dispatch._Replacement, "register", refusing)
     slidewin.torch.enable(force=True)
     small_pool()
     with pytest.raises(RuntimeError, match="refused"):
@@ -213,7 +214,7 @@ def test_blocks_that_overlap_end_in_any_order(order, forcing):
 
 def switch_while_models_run(gates):
     if not gates:
-        _abi.is_known = lambda: False
+        abi.is_known = lambda: False
     sys.setswitchinterval(1e-4)
     torch.set_num_threads(1)
     model, x, tables, done = Block(), images(), dispatch_tables(), threading.Event()

@@ -19,7 +19,7 @@ import accuracy
 import fresh
 import geometry
 import slidewin
-from slidewin._cpu.jit import cache, compiler
+from slidewin._runtime import compiler, disk_cache
 
 pytestmark = pytest.mark.slow
 
@@ -127,10 +127,10 @@ def test_versions_without_sources_are_told_apart(tmp_path, zipped):
 
 def test_reading_takes_memory_for_the_kernel_alone(tmp_path, monkeypatch):
     monkeypatch.setenv("SLIDEWIN_CACHE_DIR", str(tmp_path))
-    cache.write("key", b"code")
+    disk_cache.write("key", b"code")
     tracemalloc.start()
     try:
-        assert cache.read("key") == b"code"
+        assert disk_cache.read("key") == b"code"
         assert tracemalloc.get_traced_memory()[1] < 1 << 20
     finally:
         tracemalloc.stop()
@@ -144,7 +144,7 @@ def test_kernels_of_another_cpu_are_not_used(tmp_path):
 
 def use_after_removal():
     use(["max_pool"])
-    shutil.rmtree(cache.directory())
+    shutil.rmtree(disk_cache.directory())
     return use()
 
 
@@ -231,7 +231,7 @@ def test_the_oldest_kernels_make_room_and_nothing_else_does(filled):
     old, notes = min(filled.iterdir()).with_stem("old"), filled / "notes.txt"
     for file in (old, notes):
         with file.open("wb") as stream:
-            stream.truncate(cache.MAX_BYTES)
+            stream.truncate(disk_cache.MAX_BYTES)
         os.utime(file, (0, 0))
     assert compiles(filled, use, ["avg_pool"]) == AVERAGE
     assert (old.exists(), notes.exists()) == (False, True)

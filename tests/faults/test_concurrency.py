@@ -13,7 +13,7 @@ import accuracy
 import fresh
 import geometry
 import slidewin
-from slidewin._cpu.jit import compiler, threads
+from slidewin._runtime import compiler, threads
 
 pytestmark = pytest.mark.slow
 

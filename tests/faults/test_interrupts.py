@@ -10,7 +10,7 @@ import pytest
 import fresh
 import slidewin
 from slidewin._core import cache
-from slidewin._cpu.jit import compiler
+from slidewin._runtime import compiler
 
 
 def interrupt_each_line():

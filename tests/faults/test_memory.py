@@ -15,10 +15,10 @@ import geometry
 import slidewin
 from operations import conv_op, pool_op
 from slidewin._core import reuse
-from slidewin._cpu import windows
-from slidewin._cpu.jit import cache
-from slidewin._cpu.jit.threads import single_threaded
 from slidewin._cpu.lowering import lower
+from slidewin._cpu.window.pool import lowering as pools
+from slidewin._runtime import disk_cache
+from slidewin._runtime.threads import single_threaded
 
 pytestmark = pytest.mark.slow
 
@@ -102,7 +102,7 @@ def largest_kernels(sizes):
         slidewin.max_pool(x, (size, size), 1, return_indices=True)
         slidewin.avg_pool(x, (size, size), 1)
         slidewin.depthwise_conv(x, np.ones((1, 1, size, size), np.float32))
-        largest.append(max(file.stat().st_size for file in cache.directory().iterdir()))
+        largest.append(max(file.stat().st_size for file in disk_cache.directory().iterdir()))
     return largest
 
 
@@ -121,7 +121,7 @@ def growth_over_different_calls():
             assert slidewin.max_pool(image[:, :height, :width], (3, 3), 2, 1).all()
         gc.collect()
         resident.append(process_bytes(1))
-    return resident[1] - resident[0], len(cache.entries())
+    return resident[1] - resident[0], len(disk_cache.entries())
 
 
 @linux_only
@@ -162,7 +162,7 @@ def test_planning_keeps_no_table_of_a_huge_window(op):
 def test_only_threads_that_can_get_a_task_have_scratch(monkeypatch, kind):
     import torch
 
-    monkeypatch.setattr(windows, "_LONG_WINDOW", 302)  # the tile engine makes it one launch, with few and large tiles
+    monkeypatch.setattr(pools, "_LONG_WINDOW", 302)  # the tile engine makes it one launch, with few and large tiles
     x, options = np.ones((500, 600), np.float32), {"kernel_size": (301, 301), "stride": 1, "padding": "same"}
     ((plan, _),) = lowered(pool_op("max_pool", x.shape, "float32", options)).launches
     sizes, margin = [], 16 * plan.scratch

@@ -26,11 +26,11 @@ from operations import conv_op, pool_op, unpool_op
 from slidewin._arrays.tensors import programs
 from slidewin._arrays.tensors.kinds import layout_of
 from slidewin._core import cache, reuse
-from slidewin._cpu.jit import executable
-from slidewin._cpu.jit.threads import own_team
 from slidewin._cpu.lowering import lower
 from slidewin._ops.conv import ConvGradient
 from slidewin._ops.pool import PoolGradient
+from slidewin._runtime import executable
+from slidewin._runtime.threads import own_team
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
 

@@ -13,7 +13,7 @@ import torch
 
 import slidewin
 from slidewin._core import reuse
-from slidewin._cpu.jit import executable
+from slidewin._runtime import executable
 
 SHAPE = (1100, 1024)
 SIZE = 4 * 1100 * 1024

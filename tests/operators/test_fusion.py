@@ -8,14 +8,14 @@ import geometry
 import reference
 from slidewin._arrays.ndarrays import layout_of
 from slidewin._core.memory import address_of
-from slidewin._core.program import Program
 from slidewin._cpu.dense.lowering import lower_correlation
-from slidewin._cpu.jit.executable import Executable
-from slidewin._cpu.jit.target import host_target
-from slidewin._cpu.jit.threads import own_team
-from slidewin._cpu.loops.epilogue import Fusion
+from slidewin._cpu.jit import CpuProgram
+from slidewin._graph.step import Fusion
 from slidewin._ops.conv import conv, conv_transpose
 from slidewin._ops.formulas import X, at_least, operand
+from slidewin._runtime.executable import Executable
+from slidewin._runtime.machine import host_target
+from slidewin._runtime.threads import own_team
 
 LAYERS = {
     "pointwise": ((2, 19, 9, 11), 37, (1, 1), {}),
@@ -32,7 +32,7 @@ def run_fused(arrays, options, packs_once):
     arrays = x, weight, np.broadcast_to(x_scale, x.shape), *np.broadcast_arrays(scale, shift, residual), y
     layouts, transposed = list(map(layout_of, arrays)), "output_padding" in options
     op = (conv_transpose if transposed else conv)(layouts[:2], **options)
-    program = Program(layouts[:-1], layouts[-1:])
+    program = CpuProgram(host_target(), layouts[:-1], layouts[-1:])
     x, weight, x_scale, *operands = program.inputs
     fusion = Fusion(at_least(X * operand(0) + operand(1) + operand(2), 0), tuple(operands), x_scale)
 
@@ -43,7 +43,7 @@ def run_fused(arrays, options, packs_once):
 
     buffers = x, weight, program.results[0]
     packing = pack_once if packs_once else None
-    lower_correlation(program, host_target(), op, buffers, fusion, backwards=transposed, pack_once=packing)
+    lower_correlation(program, op, buffers, fusion, packing)
     assert bool(program.temporaries) == packs_once
     Executable(program).run(own_team(), list(map(address_of, arrays)))
 

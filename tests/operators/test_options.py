@@ -16,11 +16,13 @@ from fence import Fence
 from geometry import FLOATS, INTEGERS, pick, to_array, to_tensor
 from operations import pool_op
 from option_reference import MODES, Padded, Pooled, random_call
-from slidewin._core import borders, cache, pieces
+from slidewin._core import borders, cache
 from slidewin._core.memory import Layout
-from slidewin._cpu import windows
 from slidewin._cpu.filters import lowering
 from slidewin._cpu.lowering import lower
+from slidewin._cpu.window import gathering
+from slidewin._cpu.window.pool import lowering as pools
+from slidewin._graph import cutter
 
 nan = np.nan
 POOLS = ("max_pool", "min_pool", "avg_pool", "sum_pool", "lp_pool")
@@ -31,13 +33,13 @@ def any_pieces(request, monkeypatch):
     """Small arrays are then cut up, and routed, as large ones are."""
     if request.param:
         for module, name, value in [
-            (windows, "_PIECE_BYTES", 1024),
-            (windows, "_LEAST_GATHERED", 1),
-            (windows, "_LONG_ROW_BYTES", 1),
+            (gathering, "_PIECE_BYTES", 1024),
+            (gathering, "_LEAST_GATHERED", 1),
+            (pools, "_LONG_ROW_BYTES", 1),
             (lowering, "_BAND_BYTES", 256),
-            (pieces, "_LEAST_ROW", 4),
-            (pieces, "_LEAST_INTERIOR", 0.1),
-            (pieces, "_LEAST_OUTPUTS_PER_HALO", 1),
+            (cutter, "_LEAST_ROW", 4),
+            (cutter, "_LEAST_INTERIOR", 0.1),
+            (cutter, "_LEAST_OUTPUTS_PER_HALO", 1),
         ]:
             monkeypatch.setattr(module, name, value)
         cache.clear()

@@ -13,19 +13,20 @@ import trials
 from operations import conv_op, pool_op, unpool_op
 from slidewin._core import cache
 from slidewin._core.memory import Form
-from slidewin._cpu import depthwise, windows
 from slidewin._cpu.filters.kernel import filter_tiles
-from slidewin._cpu.jit.executable import Executable
 from slidewin._cpu.jit.frame import pack
 from slidewin._cpu.jit.range_errors import watch
-from slidewin._cpu.kernels.mend import mend
 from slidewin._cpu.lowering import lower
-from slidewin._cpu.stencil import planner
-from slidewin._cpu.stencil.tile_search import MOST_SCRATCH
+from slidewin._cpu.window.depthwise import gradients
+from slidewin._cpu.window.pool import lowering as pools
+from slidewin._cpu.window.pool.mend import mend
+from slidewin._cpu.window.stencil import planner
+from slidewin._cpu.window.stencil.tile_search import MOST_SCRATCH
 from slidewin._ops.conv import ConvGradient
 from slidewin._ops.formulas import Formula, P, X, exp, power, sqrt, where
 from slidewin._ops.pool import PoolGradient
 from slidewin._ops.reductions import REDUCTIONS, Reduction, reduction_named
+from slidewin._runtime.executable import Executable
 
 
 @pytest.fixture(autouse=True)
@@ -92,7 +93,7 @@ def test_the_workspace_of_a_huge_window_does_not_grow_with_the_batch(channels_la
 
 @pytest.mark.parametrize(("shape", "size"), [((4096, 4096), 127), ((40_000, 40_000), 401)])
 def test_one_launch_where_temporaries_would_save_no_memory(monkeypatch, shape, size):
-    monkeypatch.setattr(windows, "_LONG_WINDOW", size + 1)  # which keeps it on the tile engine
+    monkeypatch.setattr(pools, "_LONG_WINDOW", size + 1)  # which keeps it on the tile engine
     assert len(plans_of(pool_op("avg_pool", shape, "float32", {"kernel_size": size, "stride": 1}))) == 1
 
 
@@ -167,7 +168,7 @@ def test_the_block_heights_that_only_large_calls_get(monkeypatch, channels_last,
 @pytest.mark.parametrize(("batch", "dtype"), [(7, "float32"), (6, "bfloat16")])
 def test_a_backward_pass_in_pieces_of_the_batch(monkeypatch, channels_last, batch, dtype):
     """Each piece is five launches on the same temporaries, and the last piece may be smaller."""
-    monkeypatch.setattr(depthwise, "_TEMPORARY_ELEMENTS", 3 * 10 * 40 * 50)
+    monkeypatch.setattr(gradients, "_TEMPORARY_ELEMENTS", 3 * 10 * 40 * 50)
     (shape, _), weight_shape = geometry.in_layout((batch, 5, 40, 50), channels_last), (10, 1, 3, 3)
     options = {"padding": 1, "activation": "relu6", "channel_axis": -1 if channels_last else 1}
     assert len(plans_of(ConvGradient(conv_op(shape, weight_shape, dtype, options), True, True, True))) > 8

@@ -13,10 +13,10 @@ import slidewin
 from geometry import to_tensor
 from range_trials import WIDE_FLOATS, extreme_values
 from slidewin._core import cache, reuse
-from slidewin._cpu import pooling
-from slidewin._cpu.jit import executable
-from slidewin._cpu.jit.threads import single_threaded
-from slidewin._cpu.jit.worker import CallWord
+from slidewin._cpu.window.pool import choice
+from slidewin._runtime import executable
+from slidewin._runtime.threads import single_threaded
+from slidewin._runtime.worker import CallWord
 
 STEM = {"kernel_size": (3, 3), "stride": (2, 2), "padding": (1, 1), "dilation": (1, 1)}
 
@@ -104,8 +104,8 @@ def test_each_kernel(name, size, options, channels_last):
 
 
 def test_one_axis_at_a_time(monkeypatch):
-    monkeypatch.setattr(pooling, "MOST_SCRATCH", 0)
-    monkeypatch.setattr(pooling, "_beats_boxes", lambda plan: True)
+    monkeypatch.setattr(choice, "MOST_SCRATCH", 0)
+    monkeypatch.setattr(choice, "_beats_boxes", lambda plan: True)
     options = {"kernel_size": (5, 5), "stride": 1, "dilation": 2, "axes": (0, 1)}
     cache.clear()
     range_trials.pool(geometry.generator("separable"), "avg_pool", (30, 41), options, "float32")

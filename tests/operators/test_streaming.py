@@ -9,11 +9,12 @@ import reference
 import slidewin
 import trials
 from slidewin._core import cache
-from slidewin._cpu import lowering, norms
-from slidewin._cpu.jit.target import TARGETS, host_target
-from slidewin._cpu.kernels import copy
-from slidewin._cpu.loops.problem import Loop
-from slidewin._cpu.stencil import planner
+from slidewin._core.loops import Loop
+from slidewin._cpu import lowering
+from slidewin._cpu.rows import copy
+from slidewin._cpu.rows.norm import lowering as norms
+from slidewin._cpu.window.stencil import planner
+from slidewin._runtime.machine import TARGETS, host_target
 
 OFFSETS = (0, 1, 4, 16, 32)
 """Bytes from the start of a line."""

@@ -13,8 +13,7 @@ import slidewin
 import trials
 from slidewin._core import cache
 from slidewin._core.program import Program
-from slidewin._cpu import pooling
-from slidewin._cpu.kernels import separable
+from slidewin._cpu.window.pool import choice
 
 pytestmark = pytest.mark.slow
 
@@ -110,10 +109,10 @@ def test_a_strided_gradient_in_bands(size, stride, dilation):
 @pytest.fixture
 def one_axis_at_a_time(monkeypatch, kernels):
     """Small windows go the way of huge ones, a few planes at a time. Gives the names of the kernels."""
-    monkeypatch.setattr(pooling, "MOST_SCRATCH", 0)
-    monkeypatch.setattr(pooling, "_MOST_TEMPORARIES_PER_SCRATCH", math.inf)
-    monkeypatch.setattr(pooling, "_beats_boxes", lambda plan: True)
-    monkeypatch.setattr(separable, "_PIECE_BYTES", 8000)
+    monkeypatch.setattr(choice, "MOST_SCRATCH", 0)
+    monkeypatch.setattr(choice, "_MOST_TEMPORARIES_PER_SCRATCH", math.inf)
+    monkeypatch.setattr(choice, "_beats_boxes", lambda plan: True)
+    monkeypatch.setattr(choice, "_PIECE_BYTES", 8000)
     yield kernels
     cache.clear()
 

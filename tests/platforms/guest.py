@@ -22,8 +22,8 @@ import geometry
 import reference
 import slidewin
 import trials
-from slidewin._cpu.jit import compiler
-from slidewin._cpu.jit.target import host_target
+from slidewin._runtime import compiler
+from slidewin._runtime.machine import host_target
 
 MEM_RESERVE, MEM_RELEASE, PAGE_NOACCESS = 0x2000, 0x8000, 1
 

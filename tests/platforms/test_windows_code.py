@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from slidewin._cpu.jit import compiler
-from slidewin._cpu.jit.target import TARGETS
+from slidewin._runtime import compiler
+from slidewin._runtime.machine import TARGETS
 
 PAGE = 4096
 X86 = TARGETS["avx2"]._replace(triple="x86_64-pc-windows-msvc")

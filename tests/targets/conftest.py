@@ -15,14 +15,15 @@ from slidewin._arrays import ndarrays
 from slidewin._core import cache
 from slidewin._core.memory import Layout
 from slidewin._core.reuse import PAGE
-from slidewin._cpu import lowering, pooling
-from slidewin._cpu.jit import compiler
+from slidewin._cpu import lowering
 from slidewin._cpu.jit.frame import FrameWord, pack
+from slidewin._cpu.window.pool import choice
+from slidewin._runtime import compiler
 
 
 @pytest.fixture
 def use_target(monkeypatch):
-    monkeypatch.setattr(pooling, "scatter_cycles", lambda *_: math.inf)  # or narrow vectors would skip the gather
+    monkeypatch.setattr(choice, "scatter_cycles", lambda *_: math.inf)  # or narrow vectors would skip the gather
     cache.clear()
     yield lambda target: monkeypatch.setattr(lowering, "host_target", lambda: target)
     cache.clear()

@@ -14,9 +14,9 @@ import slidewin
 import trials
 from geometry import FLOATS, INTEGERS, to_tensor
 from slidewin import ndimage
-from slidewin._cpu.jit import compiler, thread_pool, worker
 from slidewin._cpu.jit.range_errors import watch
-from slidewin._cpu.jit.target import TARGETS, host_target
+from slidewin._runtime import compiler, thread_pool, worker
+from slidewin._runtime.machine import TARGETS, host_target
 from targets.symbols import undefined_symbols
 
 torch = pytest.importorskip("torch")

@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 
 from slidewin._arrays.masks import unmasked
 from slidewin._arrays.operands import check_forms, check_out, overlaps_with
-from slidewin._core import cache, reuse
-from slidewin._core.dtypes import DTYPES, DType, register
-from slidewin._core.memory import Layout, address_of, may_overlap_itself
-from slidewin._cpu.jit.executable import Executable
-from slidewin._cpu.jit.threads import own_team
+from slidewin._core import DType, Layout, cache, reuse
+from slidewin._core.dtypes import DTYPES, register
+from slidewin._core.memory import address_of, may_overlap_itself
 from slidewin._cpu.lowering import lower
 from slidewin._ops.base import Function, Operation
+from slidewin._runtime.executable import Executable
+from slidewin._runtime.threads import own_team
 
 Array = NDArray[np.generic]
 

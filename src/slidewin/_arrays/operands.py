@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from slidewin._core.dtypes import ITEMSIZE
-from slidewin._core.memory import Form, Layout, may_overlap_itself
+from slidewin._core import ITEMSIZE, Form, Layout
+from slidewin._core.memory import may_overlap_itself
 from slidewin._ops.base import Operation
 
 

@@ -15,7 +15,7 @@ from slidewin._bench import floor
 from slidewin._bench.cases.text import joined
 from slidewin._bench.results import OURS, OURS_OUT, Row, described
 from slidewin._bench.timing import Contender, race
-from slidewin._core.window import Shape
+from slidewin._core import Shape
 from slidewin.ndimage._call import Array
 
 Filter = Callable[[Array, Array | None], Array]

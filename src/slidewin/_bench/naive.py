@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slidewin._bench.cases import Case, ConvCase, NormCase, PoolCase, ShuffleCase, WindowCase
-from slidewin._core.window import Axis
+from slidewin._core import Axis
 
 Floats = NDArray[np.float64]
 

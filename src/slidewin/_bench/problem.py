@@ -11,8 +11,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from slidewin._bench.cases import Case, ConvCase, NormCase, PoolCase
-from slidewin._core.dtypes import FLOATS
-from slidewin._core.window import Shape
+from slidewin._core import FLOATS, Shape
 
 # Operands repeat a block of random numbers, which is far quicker than drawing them all. Prime lengths,
 # one for each role, keep the repeats out of step with rows, planes and one another.

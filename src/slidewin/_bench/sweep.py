@@ -12,7 +12,7 @@ from slidewin._bench.cases import Case, ConvCase, PoolCase, WindowCase, parse_ca
 from slidewin._bench.cases.pool import ADAPTIVE_POOLS
 from slidewin._bench.cases.shuffle import SHUFFLES
 from slidewin._bench.cases.text import joined
-from slidewin._core.window import Shape
+from slidewin._core import Shape
 
 CALLS = 200
 

@@ -1,1 +1,7 @@
-"""What every operation, kind of array and device shares: geometry, programs, their cache, and reused memory."""
+"""Geometry, layouts, programs and memory. The words that all other layers use are imported from here."""
+
+from slidewin._core.dtypes import FLOATS, ITEMSIZE, DType, arithmetic_type
+from slidewin._core.loops import Array, Loop
+from slidewin._core.memory import Form, Layout, axis_order, contiguous
+from slidewin._core.program import Buffer, Program
+from slidewin._core.window import Axis, Shape, Window, ceil_div, round_up, with_sizes

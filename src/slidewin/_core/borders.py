@@ -74,6 +74,11 @@ def padded(axis: Axis) -> Axis:
     return axis._replace(length=axis.before + axis.length + axis.after, before=0, after=0)
 
 
+def is_crossed(axis: Axis) -> bool:
+    """Whether the axis has padding beyond either end of its input."""
+    return axis.before > 0 or axis.after > 0
+
+
 def with_repeated(segment: Segment, length: int, mode: Mode) -> Segment:
     """A segment of an axis of this length, grown to hold what its padding repeats. Its other padding turns negative."""
     low, axis = segment

@@ -5,7 +5,8 @@ It is plain data, and holds no address. Each device has its own kind of kernel, 
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Generic, NamedTuple, TypeVar
 
 from slidewin._core.dtypes import DType
@@ -30,10 +31,6 @@ class Buffer(NamedTuple):
 
     def layout(self) -> Layout:
         return Layout(self.dtype, self.shape, self.strides, self.alignment)
-
-    def samples(self, start: int, count: int) -> Buffer:
-        """A slice along the first axis."""
-        return self.narrowed(0, start, count)
 
     def narrowed(self, dim: int, start: int, count: int, step: int = 1) -> Buffer:
         shape = *self.shape[:dim], count, *self.shape[dim + 1 :]
@@ -84,3 +81,12 @@ class Program(Generic[Kernel]):
 
     def launch(self, kernel: Kernel, *operands: Buffer | None) -> None:
         self.launches.append(Launch(kernel, operands))
+
+    @contextmanager
+    def set_aside(self) -> Iterator[list[Launch[Kernel]]]:
+        """Collects the launches that are made inside in a list of their own, for the caller to change or repeat."""
+        earlier, self.launches = self.launches, []
+        try:
+            yield self.launches
+        finally:
+            self.launches = earlier

@@ -25,7 +25,7 @@ def split(axis: Axis, boundaries: Sequence[int]) -> list[Segment]:
     cuts = {cut for cut in cuts if 0 < cut < axis.outputs and _start(axis, cut) < axis.length and _end(axis, cut) > 0}
     if axis.adaptive or not cuts:
         return [Segment(0, axis)]
-    return [_segment(axis, first, stop) for first, stop in pairwise([0, *sorted(cuts), axis.outputs])]
+    return [segment_of(axis, first, stop) for first, stop in pairwise([0, *sorted(cuts), axis.outputs])]
 
 
 def _start(axis: Axis, first: int) -> int:
@@ -38,10 +38,11 @@ def _end(axis: Axis, stop: int) -> int:
     return _start(axis, stop - 1) + axis.extent
 
 
-def _segment(axis: Axis, first: int, stop: int) -> Segment:
+def segment_of(axis: Axis, first: int, stop: int) -> Segment:
+    """Returns the segment that gives the outputs from `first` up to `stop`."""
     start, end = _start(axis, first), _end(axis, stop)
-    low, high = max(start, 0), min(end, axis.length)
-    after = min(end - high, axis.after)  # the rest is ceil mode's overhang, which must not pass for padding
+    low, high = max(start, 0), min(end, axis.length + min(axis.after, 0))
+    after = min(end - high, max(axis.after, 0))  # the rest is ceil mode's overhang, which must not pass for padding
     stride = axis.stride if stop - first > 1 else 1
     part = axis._replace(length=high - low, outputs=stop - first, stride=stride, before=low - start, after=after)
     return Segment(low, part)

@@ -167,5 +167,29 @@ class Window(NamedTuple):
         moving = [dim for dim, axis in zip(self.dims, self.axes, strict=True) if not axis.is_identity]
         return self.along(moving or self.dims[-1:])
 
+    def axis_along(self, dim: int) -> Axis:
+        """Along a dimension outside the window, each output reads the input at its own index."""
+        return self.axes[self.dims.index(dim)] if dim in self.dims else Axis(self.shape[dim], self.shape[dim])
+
+    def resized(self, dim: int, axis: Axis) -> Window:
+        """Returns the window with this axis along a dimension, which need not be one of its own."""
+        axes = [axis if each == dim else old for each, old in zip(self.dims, self.axes, strict=True)]
+        return Window(with_sizes(self.shape, (dim,), (axis.length,)), self.dims, tuple(axes))
+
+    def with_padding(self, before: Shape, after: Shape) -> Window | None:
+        """Returns the same windows over an array that lacks these borders, or None if any lies off the window."""
+        if any([before[dim] or after[dim] for dim in range(len(self.shape)) if dim not in self.dims]):
+            return None
+        return self.with_axes(
+            [
+                axis._replace(
+                    length=axis.length - before[dim] - after[dim],
+                    before=axis.before + before[dim],
+                    after=axis.after + after[dim],
+                )
+                for dim, axis in zip(self.dims, self.axes, strict=True)
+            ]
+        )
+
     def with_axes(self, axes: Sequence[Axis]) -> Window:
         return Window(with_sizes(self.shape, self.dims, [axis.length for axis in axes]), self.dims, tuple(axes))

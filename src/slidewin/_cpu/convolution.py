@@ -1,106 +1,101 @@
-"""Which kernels run a convolution and its gradients: the tile engine's for a depthwise one, else the dense ones."""
+"""Which family runs a convolution and its gradients: the tile engine if it is depthwise, else the dense kernels."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from slidewin._core.dtypes import arithmetic_type
-from slidewin._core.memory import Form
-from slidewin._core.program import Buffer, Program
-from slidewin._core.window import Axis, Window
-from slidewin._cpu.dense.lowering import lower_correlation, lower_weight_gradient
-from slidewin._cpu.depthwise import is_per_channel, lower_depthwise, lower_depthwise_gradient
-from slidewin._cpu.jit.kernel import KernelPlan
-from slidewin._cpu.jit.target import Target
-from slidewin._cpu.kernels.clear import lower_clear
-from slidewin._cpu.loops.epilogue import Fusion, activation_of
-from slidewin._cpu.loops.pack_once import PackOnce
-from slidewin._cpu.winograd import best_tile_size, lower_winograd
-from slidewin._ops.conv import Conv, ConvGradient
+from slidewin._core import Buffer, Form, arithmetic_type
+from slidewin._cpu.dense.lowering import lower_correlation, lower_dense_weight_gradient
+from slidewin._cpu.dense.winograd.lowering import best_tile_size, lower_winograd
+from slidewin._cpu.jit import CpuProgram
+from slidewin._cpu.loops.epilogue import activation_of
+from slidewin._cpu.rows.channel_means import lower_channel_means
+from slidewin._cpu.rows.clear import lower_clear
+from slidewin._cpu.window.depthwise.gradients import (
+    lower_bias_gradient,
+    lower_depthwise_gradient,
+    lower_depthwise_weight_gradient,
+)
+from slidewin._cpu.window.depthwise.lowering import lower_depthwise
+from slidewin._cpu.window.gathering import gathering, is_worth_gathering, pieces_of, without_border
+from slidewin._cpu.window.pool.lowering import lower_pool
+from slidewin._cpu.window.pool.mend import lower_mend_of_means
+from slidewin._graph.step import Fusion, Step
+from slidewin._ops.bordered import Bordered
+from slidewin._ops.conv import Conv, ConvGradient, WeightGradient
 from slidewin._ops.formulas import X, operand, substituted
-
-DENSE_FROM, CHANNELS_LAST_DENSE_FROM = 8, 9
-"""From these multipliers on, each channel of a depthwise convolution is a dense one."""
-MOST_DENSE_TAPS = 1 << 16
-"""For more, the dense kernels would need too much scratch, and the depthwise ones have totals in float64."""
+from slidewin._ops.pool import adaptive_pool
 
 
-def runs_depthwise(op: Conv) -> bool:
-    if op.channels > 1 or op.transposed:
-        return op.channels == op.filters == 1
-    dense_from = CHANNELS_LAST_DENSE_FROM if op.order[-1] == op.channel_dim else DENSE_FROM
-    return op.filters < dense_from or op.window.taps > MOST_DENSE_TAPS
+def lower_conv(program: CpuProgram, step: Step[Conv | Bordered]) -> None:
+    op = without_border(step.op)
+    may_gather = op.channels == 1 and not op.transposed and step.fusion.x_scale is None
+    is_scattered = may_gather and is_worth_gathering(op.window, step.inputs[0])
+    if is_scattered or isinstance(step.op, Bordered):
+        lower = gathering(program, _lower_with_means, op.dtype, gathers_all=is_scattered)
+        for piece in pieces_of(step, op.dtype, cuts_all=is_scattered):
+            lower(piece.step)
+    else:
+        _lower_with_means(program, Step(op, step.inputs, step.outputs, step.fusion))
 
 
-def lower_conv(
-    program: Program[KernelPlan], target: Target, op: Conv, inputs: Sequence[Buffer], results: Sequence[Buffer]
-) -> None:
-    lower_fused_conv(program, target, op, inputs, results[0], activation_of(op.activation))
-
-
-def lower_conv_gradient(
-    program: Program[KernelPlan], target: Target, op: ConvGradient, inputs: Sequence[Buffer], results: Sequence[Buffer]
-) -> None:
-    conv, (dy, x, weight, *_), (dx, dweight, dbias) = op.conv, inputs, op.arrange(results)
-    if 0 in dy.shape:
-        for result in results:
-            lower_clear(program, target, result)
+def _lower_with_means(program: CpuProgram, step: Step[Conv]) -> None:
+    op, y = step.op, step.output
+    fusion = step.fusion if op.activation is None else activation_of(op.activation)
+    partial_sums = _lower_sums(program, op, step.inputs, y, fusion)
+    if not op.gives_means:
         return
-    if runs_depthwise(conv) and not conv.transposed:
-        lower_depthwise_gradient(program, target, op, inputs, results)
-        return
-    dz = dy  # the gradient of the activation's input
-    if conv.activation is not None:
-        dz = program.temporary(Form(arithmetic_type(conv.dtype), conv.out_shape, conv.order))
-        lower_fused_conv(program, target, conv, inputs[1:], dz, activation_of(conv.activation, dy))
-    adjoint = replace(conv, has_bias=False, activation=None, transposed=not conv.transposed)
-    if dx is not None:
-        lower_fused_conv(program, target, adjoint, [dz, weight], dx, Fusion())
-    if dweight is not None and runs_depthwise(conv):
-        of_weight = ConvGradient(adjoint, wants_x=False, wants_weight=True, wants_bias=False)
-        lower_depthwise_gradient(program, target, of_weight, [x, dz, weight], [dweight])
-    elif dweight is not None:
-        under_window, per_filter = (dz, x) if conv.transposed else (x, dz)
-        lower_weight_gradient(program, target, conv, under_window, per_filter, dweight)
-    if dbias is not None:
-        adding = ConvGradient(_identity_on_result(conv), wants_x=False, wants_weight=False, wants_bias=True)
-        lower_depthwise_gradient(program, target, adding, [dz, dz, weight], [dbias])  # it does not read the weight
+    means, pool = step.outputs[1], adaptive_pool([y.layout()], "avg", (1,) * len(op.window.dims))
+    if partial_sums is None:
+        lower_pool(program, Step(replace(pool, sizes_vary=op.sizes_vary), (y,), (means,)))
+    else:
+        lower_channel_means(program, partial_sums, means, math.prod(y.shape[2:]))
+        lower_mend_of_means(program, pool, y, means)
 
 
-def lower_fused_conv(
-    program: Program[KernelPlan],
-    target: Target,
-    op: Conv,
-    inputs: Sequence[Buffer],
-    y: Buffer,
-    fusion: Fusion,
-    pack_once: PackOnce | None = None,
-) -> Buffer | None:
-    """`fusion` takes the place of the activation. Gives any partial sums of y's channels."""
-    if runs_depthwise(op):
-        return lower_depthwise(program, target, op, inputs, y, fusion, pack_once)
+def _lower_sums(program: CpuProgram, op: Conv, inputs: Sequence[Buffer], y: Buffer, fusion: Fusion) -> Buffer | None:
+    """`fusion` takes the place of the activation. Returns the partial sums of y's channels, if the kernel left any."""
+    if op.runs_depthwise:
+        return lower_depthwise(program, op, inputs, y, fusion)
     x, weight, *bias = inputs
     if bias:
         strides = tuple([bias[0].strides[0] if dim == op.channel_dim else 0 for dim in range(len(y.shape))])
         formula = substituted(fusion.formula, {X: X + operand(len(fusion.operands))})
         operands = *fusion.operands, bias[0]._replace(shape=y.shape, strides=strides)
         fusion = fusion._replace(formula=formula, operands=operands)
-    if pack_once is not None and (size := best_tile_size(target, op, x, y, fusion)):
-        lower_winograd(program, target, op, (x, weight, y), fusion, pack_once, size)
+    if program.is_constant(weight) and (size := best_tile_size(program.target, op, x, y, fusion)):
+        lower_winograd(program, Step(replace(op, has_bias=False, gives_means=False), (x, weight), (y,), fusion), size)
         return None
-    return lower_correlation(program, target, op, (x, weight, y), fusion, backwards=op.transposed, pack_once=pack_once)
+    return lower_correlation(program, op, (x, weight, y), fusion)
 
 
-def packed_parameters(op: Conv, inputs: Sequence[Buffer], fusion: Fusion) -> list[Buffer]:
-    """Those that must never change, if `lower_fused_conv` is to pack them once."""
-    if not runs_depthwise(op):
-        return [inputs[1]]
-    return [*inputs[1:], *[array for array in fusion.operands if is_per_channel(op, array)]]
+def lower_conv_gradient(program: CpuProgram, step: Step[ConvGradient]) -> None:
+    conv, (dy, x, weight, *_), (dx, dweight, dbias) = step.op.conv, step.inputs, step.op.arrange(step.outputs)
+    if 0 in dy.shape:
+        for result in step.outputs:
+            lower_clear(program, result)
+        return
+    if conv.runs_depthwise and not conv.transposed:
+        lower_depthwise_gradient(program, step)
+        return
+    dz = dy  # the gradient of the activation's input
+    if conv.activation is not None:
+        dz = program.temporary(Form(arithmetic_type(conv.dtype), conv.out_shape, conv.order))
+        _lower_sums(program, conv, step.inputs[1:], dz, activation_of(conv.activation, dy))
+    if dx is not None:
+        _lower_sums(program, conv.adjoint(), [dz, weight], dx, Fusion())
+    if dweight is not None:
+        lower_weight_gradient(program, Step(WeightGradient(conv), (dz, x), (dweight,)))
+    if dbias is not None:
+        lower_bias_gradient(program, conv, dz, dbias)
 
 
-def _identity_on_result(op: Conv) -> Conv:
-    """A depthwise convolution of one tap, whose bias has the same gradient."""
-    shape, dims = op.out_shape, op.window.dims
-    window = Window(shape, dims, tuple([Axis(shape[dim], shape[dim]) for dim in dims]))
-    return Conv(window, op.dtype, op.order, op.channel_dim, groups=op.out_channels, filters=1, has_bias=True)
+def lower_weight_gradient(program: CpuProgram, step: Step[WeightGradient]) -> None:
+    """A transposed convolution has the weight of its adjoint, for which x and dy swap parts."""
+    conv, (dy, x) = step.op.conv, step.inputs
+    lower = lower_depthwise_weight_gradient if conv.runs_depthwise else lower_dense_weight_gradient
+    if conv.transposed:
+        conv, dy, x = conv.adjoint(), x, dy
+    lower(program, conv, x, dy, step.output)

@@ -1,49 +1,74 @@
-"""From an operation to its program."""
+"""The CPU's table of lowerings, which serves single calls and the steps of networks alike."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from slidewin._core.memory import Layout
-from slidewin._core.program import Program
-from slidewin._cpu import convolution, norms, pooling, shuffling, windows
+from slidewin._core import Layout
+from slidewin._cpu.convolution import lower_conv, lower_conv_gradient, lower_weight_gradient
 from slidewin._cpu.filters.lowering import lower_filter
-from slidewin._cpu.jit.kernel import KernelPlan
-from slidewin._cpu.jit.target import host_target
-from slidewin._cpu.kernels.copy import lower_copy
+from slidewin._cpu.jit import CpuProgram
+from slidewin._cpu.rows.copy import lower_copy
+from slidewin._cpu.rows.layer_norm import lower_layer_norm
+from slidewin._cpu.rows.norm.lowering import lower_norm, lower_norm_gradient
+from slidewin._cpu.rows.number import lower_fill
+from slidewin._cpu.rows.pointwise import lower_pointwise
+from slidewin._cpu.rows.resample import lower_resample
+from slidewin._cpu.rows.shuffle import lower_shuffle
+from slidewin._cpu.rows.sums import lower_sums
+from slidewin._cpu.window.pool.choice import lower_pool_gradient, lower_unpool, lower_unpool_gradient, lower_winners
+from slidewin._cpu.window.pool.lowering import lower_pool
+from slidewin._graph.step import Step
 from slidewin._ops.base import Operation
 from slidewin._ops.bordered import Bordered
-from slidewin._ops.conv import Conv, ConvGradient
+from slidewin._ops.conv import Conv, ConvGradient, WeightGradient
+from slidewin._ops.elementary import Copy, Fill, Pointwise, Sum
 from slidewin._ops.filter import Filter
+from slidewin._ops.layer_norm import LayerNorm
 from slidewin._ops.norm import Norm, NormGradient
 from slidewin._ops.pool import Pool, PoolGradient, Winners
+from slidewin._ops.resample import Resample
 from slidewin._ops.shuffle import Shuffle
 from slidewin._ops.unpool import Unpool, UnpoolGradient
+from slidewin._runtime.machine import host_target
 
-LOWERINGS: dict[type[Operation], Callable[..., None]] = {
-    Pool: windows.lower_window,
-    Bordered: windows.lower_window,
+LOWERINGS: dict[type[Operation], Callable[[CpuProgram, Step], None]] = {
+    Pool: lower_pool,
+    PoolGradient: lower_pool_gradient,
+    Winners: lower_winners,
+    Unpool: lower_unpool,
+    UnpoolGradient: lower_unpool_gradient,
     Filter: lower_filter,
-    PoolGradient: pooling.lower_pool_gradient,
-    Winners: pooling.lower_winners,
-    Unpool: pooling.lower_unpool,
-    UnpoolGradient: pooling.lower_unpool_gradient,
-    Conv: windows.lower_window,
-    ConvGradient: convolution.lower_conv_gradient,
-    Norm: norms.lower_norm,
-    NormGradient: norms.lower_norm_gradient,
-    Shuffle: shuffling.lower_shuffle,
+    Conv: lower_conv,
+    ConvGradient: lower_conv_gradient,
+    WeightGradient: lower_weight_gradient,
+    Bordered: lambda program, step: LOWERINGS[type(step.op.inner)](program, step),
+    Norm: lower_norm,
+    NormGradient: lower_norm_gradient,
+    LayerNorm: lower_layer_norm,
+    Resample: lower_resample,
+    Shuffle: lower_shuffle,
+    Fill: lower_fill,
+    Copy: lambda program, step: lower_copy(program, step.inputs[0], step.output),
+    Pointwise: lambda program, step: lower_pointwise(program, step.compute, step.output, step.fusion),
+    Sum: lambda program, step: lower_sums(program, step.compute, step.outputs, step.fusion),
 }
-"""Each takes a program, the target, the operation, its inputs and its results, and appends launches."""
+"""Each function appends a step's launches to a program."""
 
 
-def lower(op: Operation, inputs: Sequence[Layout], results: Sequence[Layout]) -> Program[KernelPlan]:
-    """If the last results of `op` are updates, and have no layouts here, the program copies them into its inputs."""
-    program: Program[KernelPlan] = Program(inputs, results)
+def lower_step(program: CpuProgram, step: Step) -> None:
+    LOWERINGS[type(step.op)](program, step)
+
+
+def lower(op: Operation, inputs: Sequence[Layout], results: Sequence[Layout]) -> CpuProgram:
+    """Returns the program of a single call.
+
+    If the last results of `op` are updates, and have no layouts here, the program copies them into its inputs.
+    """
+    program = CpuProgram(host_target(), inputs, results)
     if any([0 not in result.shape for result in results]):
-        target = host_target()
         updates = [program.temporary(form) for form in op.results()[len(results) :]] if op.updated else []
-        LOWERINGS[type(op)](program, target, op, program.inputs, program.results + updates)
+        lower_step(program, Step(op, tuple(program.inputs), (*program.results, *updates)))
         for update, number in zip(updates, op.updated, strict=False):
-            lower_copy(program, target, update, program.inputs[number])
+            lower_copy(program, update, program.inputs[number])
     return program

@@ -12,7 +12,7 @@ from dataclasses import replace
 import triton
 import triton.language as tl
 
-from slidewin._core.program import Buffer, Program
+from slidewin._core import Buffer, Program
 from slidewin._cuda.formulas import evaluate, flattened
 from slidewin._cuda.geometry import MULTIPLIER, conv_geometry
 from slidewin._cuda.lanes import Lanes, lanes_over, locate, vector_at

@@ -16,10 +16,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from slidewin._core.dtypes import arithmetic_type
-from slidewin._core.memory import Form, contiguous
-from slidewin._core.program import Buffer, Program
-from slidewin._core.window import ceil_div
+from slidewin._core import Buffer, Form, Program, arithmetic_type, ceil_div, contiguous
 from slidewin._cuda.correlation import lower_correlation
 from slidewin._cuda.elementwise import lower_fill
 from slidewin._cuda.geometry import CHANNEL, DEPTH, HEIGHT, MULTIPLIER, WIDTH, conv_geometry

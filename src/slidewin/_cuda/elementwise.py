@@ -10,10 +10,8 @@ from collections.abc import Sequence
 import triton
 import triton.language as tl
 
-from slidewin._core.dtypes import ITEMSIZE
-from slidewin._core.memory import axis_order, reach
-from slidewin._core.program import Buffer, Program
-from slidewin._core.window import ceil_div
+from slidewin._core import ITEMSIZE, Buffer, Program, axis_order, ceil_div
+from slidewin._core.memory import reach
 from slidewin._cuda.lanes import Lanes, dot, lanes_over, locate
 from slidewin._cuda.launch import WARP, KernelCall, add_launch, element_strides, fixed
 

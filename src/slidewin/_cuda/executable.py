@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from slidewin._core.program import Program
+from slidewin._core import Program
 from slidewin._cuda.launch import KernelCall
 
 _BYTES_PER_LAUNCH = 16 << 10

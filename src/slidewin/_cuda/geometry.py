@@ -12,9 +12,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from slidewin._core.dtypes import ITEMSIZE, DType
-from slidewin._core.program import Buffer
-from slidewin._core.window import Axis, Shape, Window, fixed_axis
+from slidewin._core import ITEMSIZE, Axis, Buffer, DType, Shape, Window
+from slidewin._core.window import fixed_axis
 from slidewin._cuda.lanes import Lanes, lanes_over
 from slidewin._cuda.launch import ACCESS_BYTES, Integer, element_strides, fixed, fixed_if
 from slidewin._ops.conv import Conv

@@ -16,9 +16,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
-from slidewin._core.dtypes import ITEMSIZE, DType
-from slidewin._core.program import Buffer, Program
-from slidewin._core.window import Shape
+from slidewin._core import ITEMSIZE, Buffer, DType, Program, Shape
 
 Integer: TypeAlias = int | tl.constexpr
 """A kernel's argument: an `int` is passed at run time, and a constant is compiled in."""

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from slidewin._core.memory import Layout
-from slidewin._core.program import Program
+from slidewin._core import Layout, Program
 from slidewin._cuda import correlation, correlation_backward, pooling, unpooling
 from slidewin._cuda.launch import KernelCall
 from slidewin._ops.base import Operation

@@ -15,10 +15,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from slidewin._core.dtypes import FLOATS, ITEMSIZE, DType
-from slidewin._core.memory import contiguous
-from slidewin._core.program import Buffer, Program
-from slidewin._core.window import ceil_div
+from slidewin._core import FLOATS, ITEMSIZE, Buffer, DType, Program, ceil_div, contiguous
 from slidewin._cuda.accumulators import Accumulator, collapse, empty, empty_second, merge, norm, single
 from slidewin._cuda.axes import (
     DeviceAxis,

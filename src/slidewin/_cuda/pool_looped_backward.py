@@ -12,8 +12,7 @@ from collections.abc import Sequence
 import triton
 import triton.language as tl
 
-from slidewin._core.program import Buffer, Program
-from slidewin._core.window import Axis, ceil_div
+from slidewin._core import Axis, Buffer, Program, ceil_div
 from slidewin._cuda.axes import (
     DeviceAxis,
     DivisorRule,

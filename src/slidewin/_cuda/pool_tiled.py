@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import triton
 import triton.language as tl
 
-from slidewin._core.program import Buffer, Program
+from slidewin._core import Buffer, Program
 from slidewin._cuda.axes import (
     DeviceAxis,
     DivisorRule,

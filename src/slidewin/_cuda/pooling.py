@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from slidewin._core.dtypes import FLOATS
-from slidewin._core.program import Buffer, Program
+from slidewin._core import FLOATS, Buffer, Program
 from slidewin._cuda import pool_looped, pool_looped_backward, pool_tiled, pool_tiled_backward
 from slidewin._cuda.geometry import pool_geometry
 from slidewin._cuda.launch import KernelCall

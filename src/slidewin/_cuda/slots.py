@@ -8,8 +8,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from slidewin._core.program import Buffer, Program
-from slidewin._core.window import ceil_div
+from slidewin._core import Buffer, Program, ceil_div
 from slidewin._cuda.lanes import Lanes, block_number, dot, lanes_over, unravel
 from slidewin._cuda.launch import WARP, KernelCall, add_launch, element_strides, fixed
 

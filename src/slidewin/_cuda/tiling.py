@@ -17,9 +17,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from slidewin._core.dtypes import ITEMSIZE
-from slidewin._core.program import Buffer, Program
-from slidewin._core.window import Axis, Shape, ceil_div
+from slidewin._core import ITEMSIZE, Axis, Buffer, Program, Shape, ceil_div
 from slidewin._cuda.geometry import CHANNEL, DEPTH, HEIGHT, WIDTH, Geometry, View, present
 from slidewin._cuda.lanes import Lanes
 from slidewin._cuda.launch import ACCESS_BYTES, WARP, Integer, KernelCall, add_launch, fixed, next_power_of_two

@@ -13,10 +13,8 @@ from collections.abc import Sequence
 import triton
 import triton.language as tl
 
-from slidewin._core.dtypes import DType
-from slidewin._core.memory import Form, dense_strides
-from slidewin._core.program import Buffer, Program
-from slidewin._core.window import with_sizes
+from slidewin._core import Buffer, DType, Form, Program, with_sizes
+from slidewin._core.memory import dense_strides
 from slidewin._cuda.elementwise import launch_per_element, lower_fill
 from slidewin._cuda.lanes import Lanes, cast_like, dot, inside, lanes_over, locate, unravel
 from slidewin._cuda.launch import NARROW_LIMIT, KernelCall, element_strides

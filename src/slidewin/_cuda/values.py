@@ -9,7 +9,7 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from slidewin._core.dtypes import FLOATS, DType, arithmetic_type
+from slidewin._core import FLOATS, DType, arithmetic_type
 from slidewin._ops.pool import Pool
 from slidewin._ops.reductions import NORMS
 

@@ -8,8 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from slidewin._core.memory import Form
-from slidewin._core.program import Buffer, Program
+from slidewin._core import Buffer, Form, Program
 from slidewin._cuda.elementwise import lower_copy
 from slidewin._cuda.geometry import Geometry
 from slidewin._cuda.lanes import aligned, vector_at

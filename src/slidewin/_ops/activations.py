@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Literal, NamedTuple
 
-from slidewin._core.window import Shape
+from slidewin._core import Shape
 from slidewin._ops.arguments import complaint
 from slidewin._ops.formulas import DY, Formula, X, at_least, at_most, exp, multiply_add, normal_cdf, where
 
@@ -36,6 +36,7 @@ ACTIVATIONS: dict[ActivationName, Activation] = {
     "silu": Activation(X / (exp(-X) + 1), DY * _SIGMOID * multiply_add(X, 1 - _SIGMOID, 1), is_costly=True),
     "gelu": Activation(X * normal_cdf(X), DY * multiply_add(X, _NORMAL_DENSITY, normal_cdf(X)), is_costly=True),
 }
+ACTIVATION_NAMES = {activation.value: name for name, activation in ACTIVATIONS.items()}
 
 
 def check_activation(activation: object, shape: Shape) -> ActivationName | None:

@@ -10,9 +10,8 @@ from typing import SupportsIndex, TypeGuard, cast
 
 import numpy as np
 
-from slidewin._core.dtypes import DType
-from slidewin._core.memory import Layout
-from slidewin._core.window import Axis, Shape, Window, ceil_div, fixed_axis
+from slidewin._core import Axis, DType, Layout, Shape, Window, ceil_div
+from slidewin._core.window import fixed_axis
 
 MAX_WINDOW = 2**24
 """Elements under a window, dilation included, unless it is no larger than the input."""

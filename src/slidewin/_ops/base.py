@@ -1,14 +1,20 @@
-"""What every operation provides."""
+"""What every operation declares. Single calls and networks use the same operations.
+
+The passes and the cutter learn all that they know of an operation from these declarations, and never ask for its type.
+Each default is the cautious one, so a new operation is right with none of them.
+"""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress, product
-from typing import TYPE_CHECKING, Literal, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple, Protocol, Self, TypeVar
 
-from slidewin._core.memory import Form, Layout
+from slidewin._core import FLOATS, Axis, DType, Form, Layout, Shape, with_sizes
+from slidewin._core.borders import Mode
+from slidewin._ops.formulas import Formula
 
 if TYPE_CHECKING:
     import numpy as np
@@ -28,16 +34,47 @@ GradientKind = Literal["kernel", "linear", "composite"]
     linear      the same, for a linear operation, which autograd can record for a higher derivative
     composite   anything else, such as applying PyTorch's operators to them
 """
+OutputLayouts = Literal["as_planned", "same_lanes", "any_lanes", "any_dense"]
+"""The layouts in which an operation writes its first result about as fast as in the one that it asked for.
+
+    as_planned  only those very strides
+    same_lanes  any that is contiguous along the same axis
+    any_lanes   any that is contiguous along some axis
+    any_dense   any order of the axes that leaves no gaps
+"""
 
 OPERATIONS: dict[str, Callable[..., Operation]] = {}
 FUNCTIONS: dict[str, Function] = {}
 """Both by name, for graphs, which hold only constants."""
 
 
+class Dependence(NamedTuple):
+    """Along one dimension, this tells which inputs a range of an operation's outputs needs."""
+
+    axis: Axis
+    """The outputs need what these windows cover. For a pointwise operation that is their own range."""
+    is_batch: bool = False
+    """Whether the dimension only lists samples, which are all treated alike."""
+    border: Mode | None = None
+    """If the padding repeats elements, those are needed too."""
+    parameters: int = 0
+    """So many of the last inputs, such as a weight, do not have the dimension."""
+    cuts_parameters: bool = False
+    """Whether the outputs need only their own share of each parameter's first axis, and not all of it."""
+    sums: int = 0
+    """So many of the last results are sums over the dimension, of which a range gives one term."""
+
+
 class Operation(ABC):
-    """Checked and normalised work that a back end can lower. A subclass is a frozen dataclass, and so a cache key."""
+    """Checked and normalised work that a device can lower. A subclass is a frozen dataclass, and so a cache key."""
 
     __slots__ = ()
+
+    is_pointwise: ClassVar[bool] = False
+    """Whether its result is just its step's formula."""
+    sums_formula: ClassVar[bool] = False
+    """Whether its step's formula gives the terms of a sum, and so has the shape of the operands."""
+    is_copy: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         OPERATIONS[cls.__name__] = cls
@@ -62,6 +99,96 @@ class Operation(ABC):
     def check_values(self, *inputs: NDArray[np.generic] | Tensor) -> None:  # noqa: B027
         """Raise ValueError for elements, such as indices, that would make a kernel fail."""
 
+    @property
+    def multiply_adds(self) -> int:
+        """It is 0 where the bytes that are moved set the pace."""
+        return 0
+
+    # The box of input that a box of output needs
+
+    def dependence(self, dim: int) -> Dependence | None:
+        """Returns None if the operation cannot be cut along this dimension."""
+        return None
+
+    def resized(self, dim: int, axis: Axis) -> Self:
+        """Returns the operation with a segment of its dependence's axis along this dimension."""
+        raise NotImplementedError
+
+    # What may fuse with it
+
+    @property
+    def contiguous_dim(self) -> int | None:
+        """If its kernel needs the first input to be contiguous along a certain dimension, this is the one."""
+        return None
+
+    @property
+    def output_layouts(self) -> OutputLayouts:
+        return "same_lanes"
+
+    def takes_epilogue(self, formula: Formula, dtypes: Sequence[DType]) -> bool:
+        """Whether its kernels can apply a formula to the first result. It and its operands have `dtypes`."""
+        return False
+
+    def takes_input_scale(self, scale: Layout) -> bool:
+        """Whether its kernels can multiply the first input by this array as they read it."""
+        return False
+
+    def with_padding(self, before: Shape, after: Shape, value: float) -> Self | None:
+        """Returns the operation that gives the same from a first input without this constant padding, if any."""
+        return None
+
+    def with_channel_means(self) -> Self | None:
+        """Returns the operation that also gives the mean of each channel of each sample of its result, if any does."""
+        return None
+
+    @property
+    def averages_channels(self) -> bool:
+        """Whether such means of its input are all that it gives."""
+        return False
+
+
+def are_floats(dtypes: Sequence[DType]) -> bool:
+    return all([dtype in FLOATS for dtype in dtypes])
+
+
+@dataclass(frozen=True, slots=True)
+class OnShape(Operation):
+    """Unless a subclass says otherwise, each element of one result depends on that element of one input."""
+
+    shape: Shape
+    dtype: DType
+    order: Shape
+
+    def inputs(self) -> tuple[Form, ...]:
+        return (Form(self.dtype, self.shape, self.order),)
+
+    def results(self) -> tuple[Form, ...]:
+        return (Form(self.dtype, self.shape, self.order),)
+
+    def index_for_index(self, dim: int) -> Dependence:
+        return Dependence(Axis(self.shape[dim], self.shape[dim]), is_batch=True)
+
+    def dependence(self, dim: int) -> Dependence | None:
+        return self.index_for_index(dim)
+
+    def resized(self, dim: int, axis: Axis) -> Self:
+        return replace(self, shape=with_sizes(self.shape, (dim,), (axis.length,)))
+
+
+@dataclass(frozen=True, slots=True)
+class AlongRows(OnShape):
+    """Each row of the result depends on that whole row of the input. Rows run along the innermost axis of `order`."""
+
+    @property
+    def contiguous_dim(self) -> int:
+        return self.order[-1]
+
+    def dependence(self, dim: int) -> Dependence | None:
+        return None if dim == self.contiguous_dim else self.index_for_index(dim)
+
+    def takes_epilogue(self, formula: Formula, dtypes: Sequence[DType]) -> bool:
+        return are_floats(dtypes)
+
 
 class ParameterGradients(Operation):
     """Gives those of the gradients of x, a weight and a bias that are wanted."""
@@ -71,6 +198,8 @@ class ParameterGradients(Operation):
     wants_x: bool
     wants_weight: bool
     wants_bias: bool
+
+    output_layouts = "as_planned"
 
     def arrange(self, results: Sequence[Result]) -> tuple[Result | None, ...]:
         """All three, with None for each that is not wanted."""

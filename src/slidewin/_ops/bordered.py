@@ -6,11 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from slidewin._core import borders
+from slidewin._core import Axis, Form, Window, borders
 from slidewin._core.borders import Mode, Run
-from slidewin._core.memory import Form
-from slidewin._core.window import Axis, Window
-from slidewin._ops.base import Differentiable, Operand, Runner
+from slidewin._ops.base import Dependence, Differentiable, Operand, Runner
 from slidewin._ops.conv import Conv
 from slidewin._ops.filter import Filter, number_in
 from slidewin._ops.pool import Pool
@@ -32,6 +30,21 @@ class Bordered(Differentiable):
     @property
     def has_cuda_kernels(self) -> bool:
         return False
+
+    @property
+    def window(self) -> Window:
+        return self.inner.window
+
+    @property
+    def border(self) -> tuple[Mode, float]:
+        return self.mode, number_in(self.constant)
+
+    def dependence(self, dim: int) -> Dependence | None:
+        inner = self.inner.dependence(dim)
+        return inner._replace(border=self.mode) if inner and dim in self.window.dims else inner
+
+    def resized(self, dim: int, axis: Axis) -> Bordered:
+        return replace(self, inner=self.inner.resized(dim, axis))
 
     @property
     def on_padded(self) -> Pool | Conv:
@@ -65,10 +78,11 @@ class Bordered(Differentiable):
         if isinstance(inner, Pool) and inner.is_linear:
             dx, *others = inner.gradients(run, needed, dy)
         else:
-            dx, *others = inner.gradients(run, needed, dy, *run(self._padding(), x), *parameters)
+            dx, *others = inner.gradients(run, needed, dy, *run(self.padding(), x), *parameters)
         return [None if dx is None else self._folded(dx), *others]
 
-    def _padding(self) -> Filter:
+    def padding(self) -> Filter:
+        """Returns the operation that makes the padded x."""
         op, axes = self.inner, self.inner.window.axes
         copying = [Axis(axis.length, borders.padded(axis).length, before=axis.before) for axis in axes]
         return Filter(

@@ -10,21 +10,25 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 from typing import TYPE_CHECKING, NamedTuple
 
-from slidewin._core.dtypes import FLOATS, DType
-from slidewin._core.memory import Form, Layout, axis_order, contiguous
-from slidewin._core.window import Shape, Window, with_sizes
+from slidewin._core import FLOATS, Axis, DType, Form, Layout, Shape, Window, axis_order, contiguous, with_sizes
 from slidewin._ops import arguments as check
 from slidewin._ops.activations import ActivationName, check_activation
-from slidewin._ops.base import Differentiable, Function, ParameterGradients, Runner
+from slidewin._ops.base import Dependence, Differentiable, Function, Operation, ParameterGradients, Runner, are_floats
+from slidewin._ops.formulas import Formula
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from slidewin._ops.base import GradientKind, Gradients, Tensors
+    from slidewin._ops.base import GradientKind, Gradients, OutputLayouts, Tensors
+
+DENSE_FROM, CHANNELS_LAST_DENSE_FROM = 8, 9
+"""From these multipliers on, each channel of a depthwise convolution fills vectors as a dense one."""
+MOST_DENSE_TAPS = 1 << 16
+"""For more, the dense kernels would need too much scratch, and the depthwise ones have totals in float64."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +53,16 @@ class Conv(Differentiable):
     """Whether it will meet other sizes, which should share its kernels rather than each have the best."""
     is_plain_sum: bool = False
     """Whether Winograd's method is ruled out."""
+    gives_means: bool = False
+    """Whether a second result holds the mean of each channel of each sample of y."""
+
+    @property
+    def runs_depthwise(self) -> bool:
+        """Whether each channel is best filtered by itself. Otherwise the work is a matrix product."""
+        if self.channels > 1 or self.transposed:
+            return self.channels == self.filters == 1
+        dense_from = CHANNELS_LAST_DENSE_FROM if self.order[-1] == self.channel_dim else DENSE_FROM
+        return self.filters < dense_from or self.window.taps > MOST_DENSE_TAPS
 
     @property
     def filtered_shape(self) -> Shape:
@@ -81,7 +95,46 @@ class Conv(Differentiable):
         return (x, weight, contiguous(self.dtype, (self.out_channels,))) if self.has_bias else (x, weight)
 
     def results(self) -> tuple[Form, ...]:
-        return (Form(self.dtype, self.out_shape, self.order),)
+        y = Form(self.dtype, self.out_shape, self.order)
+        return (y, y._replace(shape=(*y.shape[:2], *[1] * len(self.window.dims)))) if self.gives_means else (y,)
+
+    def dependence(self, dim: int) -> Dependence | None:
+        parameters = 1 + self.has_bias
+        if dim == self.channel_dim:
+            return Dependence(Axis(self.groups, self.groups), parameters=parameters, cuts_parameters=True)
+        axis = self.window.axis_along(dim)
+        if (self.gives_means and dim > 0) or (self.transposed and not axis.is_identity):
+            return None
+        return Dependence(axis, is_batch=axis.is_identity, parameters=parameters)
+
+    def resized(self, dim: int, axis: Axis) -> Conv:
+        if dim != self.channel_dim:
+            return replace(self, window=self.window.resized(dim, axis))
+        channels = axis.length * self.channels
+        return replace(self, window=self.window.resized(dim, Axis(channels, channels)), groups=axis.length)
+
+    @property
+    def output_layouts(self) -> OutputLayouts:
+        return "same_lanes" if self.runs_depthwise else "any_lanes"
+
+    def takes_epilogue(self, formula: Formula, dtypes: Sequence[DType]) -> bool:
+        return self.activation is None and are_floats(dtypes)
+
+    def takes_input_scale(self, scale: Layout) -> bool:
+        varies_with_position = any([scale.strides[dim] for dim in self.window.dims])
+        return scale.dtype == self.dtype and not (self.runs_depthwise or varies_with_position)
+
+    def with_padding(self, before: Shape, after: Shape, value: float) -> Conv | None:
+        window = self.window.with_padding(before, after) if value == 0 and not self.transposed else None
+        return window and replace(self, window=window)
+
+    def with_channel_means(self) -> Conv | None:
+        has_samples = self.channel_dim == 1 and self.window.dims[0] == 2
+        return replace(self, gives_means=True) if has_samples and not self.gives_means else None
+
+    def adjoint(self) -> Conv:
+        """Returns the convolution that gives the gradient of x, from that of the sums and from the weight."""
+        return replace(self, has_bias=False, activation=None, transposed=not self.transposed)
 
     @property
     def gradient_kind(self) -> GradientKind:
@@ -153,6 +206,45 @@ class ConvGradient(ParameterGradients):
         bias = contiguous(x.dtype, (self.conv.out_channels,))
         forms = x, weight._replace(order=self.weight_order or weight.order), bias
         return tuple(compress(forms, (self.wants_x, self.wants_weight, self.wants_bias)))
+
+    def dependence(self, dim: int) -> Dependence | None:
+        return _summing_samples(self.conv, dim, 1 + self.conv.has_bias, self.wants_weight + self.wants_bias)
+
+    def resized(self, dim: int, axis: Axis) -> ConvGradient:
+        return replace(self, conv=self.conv.resized(dim, axis))
+
+
+@dataclass(frozen=True, slots=True)
+class WeightGradient(Operation):
+    """Reads dy and x, and gives the gradient of the weight of a convolution that has no activation."""
+
+    conv: Conv
+
+    def inputs(self) -> tuple[Form, ...]:
+        return self.conv.results()[0], self.conv.inputs()[0]
+
+    def results(self) -> tuple[Form, ...]:
+        return self.conv.inputs()[1:2]
+
+    @property
+    def multiply_adds(self) -> int:
+        return self.conv.multiply_adds
+
+    def dependence(self, dim: int) -> Dependence | None:
+        return _summing_samples(self.conv, dim, parameters=0, sums=1)
+
+    def resized(self, dim: int, axis: Axis) -> WeightGradient:
+        return WeightGradient(self.conv.resized(dim, axis))
+
+    @property
+    def output_layouts(self) -> OutputLayouts:
+        return "as_planned" if self.conv.runs_depthwise else "any_dense"
+
+
+def _summing_samples(conv: Conv, dim: int, parameters: int, sums: int) -> Dependence | None:
+    """A convolution's gradients can be cut only along a batch."""
+    forward = conv.dependence(dim)
+    return forward._replace(parameters=parameters, sums=sums) if forward and forward.is_batch else None
 
 
 class _Operands(NamedTuple):

@@ -8,14 +8,12 @@ the type of y as in C, which truncates and wraps round.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
+from slidewin._core import Axis, DType, Form, Shape, Window
 from slidewin._core.borders import Mode
-from slidewin._core.dtypes import DType
-from slidewin._core.memory import Form
-from slidewin._core.window import Shape, Window
-from slidewin._ops.base import Operation
+from slidewin._ops.base import Dependence, Operation
 
 Kind = Literal["max", "min", "mean", "weighted"]
 
@@ -48,6 +46,13 @@ class Filter(Operation):
 
     def results(self) -> tuple[Form, ...]:
         return (Form(self.result, self.window.out_shape, self.order),)
+
+    def dependence(self, dim: int) -> Dependence:
+        border = self.modes[self.window.dims.index(dim)] if dim in self.window.dims else None
+        return Dependence(self.window.axis_along(dim), border=border)
+
+    def resized(self, dim: int, axis: Axis) -> Filter:
+        return replace(self, window=self.window.resized(dim, axis))
 
 
 def number_in(text: str) -> float:

@@ -28,10 +28,16 @@ class Formula:
     terms: tuple[Term, ...] = ()
     _signs: tuple[float, ...] = field(init=False, repr=False)
     """The signs of its numbers. Equal formulas are computed once, and Python takes 0.0 and -0.0 for equal."""
+    _hash: int = field(init=False, repr=False, compare=False)
+    """Passes look formulas up all the time, and hashing one anew would walk all of it."""
 
     def __post_init__(self) -> None:
         signs = [math.copysign(1, term) for term in self.terms if not isinstance(term, Formula)]
         object.__setattr__(self, "_signs", tuple(signs))
+        object.__setattr__(self, "_hash", hash((self.name, self.terms)))
+
+    def __hash__(self) -> int:
+        return self._hash
 
     __add__ = _operator("add")
     __radd__ = _operator("add", reflected=True)

@@ -13,12 +13,12 @@ from dataclasses import dataclass, replace
 from itertools import compress
 from typing import TYPE_CHECKING, Self
 
-from slidewin._core.dtypes import FLOATS, ITEMSIZE, DType
-from slidewin._core.memory import Form, Layout, axis_order, contiguous, may_overlap_itself
-from slidewin._core.window import Shape
+from slidewin._core import FLOATS, ITEMSIZE, DType, Form, Layout, Shape, axis_order, contiguous
+from slidewin._core.memory import may_overlap_itself
 from slidewin._ops import arguments as check
-from slidewin._ops.activations import ActivationName, check_activation
+from slidewin._ops.activations import ACTIVATION_NAMES, ActivationName, check_activation
 from slidewin._ops.base import Differentiable, Operand, ParameterGradients, Runner, with_optional_operands
+from slidewin._ops.formulas import Formula
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -95,6 +95,9 @@ class Norm(Differentiable):
 
     def results(self) -> tuple[Form, ...]:
         return Form(self.dtype, self.shape, self.order), *self.statistics(), *[self.parameter()] * len(self.updated)
+
+    def takes_epilogue(self, formula: Formula, dtypes: Sequence[DType]) -> bool:
+        return self.activation is None and formula in ACTIVATION_NAMES and list(dtypes) == [self.dtype]
 
     def for_training(self) -> Self:
         return replace(self, statistics_dtype="float64")

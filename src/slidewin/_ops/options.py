@@ -11,10 +11,10 @@ from typing import TypeVar, cast
 
 import numpy as np
 
+from slidewin._core import FLOATS, Axis, DType, Layout, Shape, Window
 from slidewin._core.borders import MODES, Mode
-from slidewin._core.dtypes import FLOATS, INTEGERS, DType, integer_range
-from slidewin._core.memory import Layout
-from slidewin._core.window import Axis, Shape, Window, counting
+from slidewin._core.dtypes import INTEGERS, integer_range
+from slidewin._core.window import counting
 from slidewin._ops import arguments as check
 from slidewin._ops import conv, pool
 from slidewin._ops.base import Function

@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from slidewin._core.dtypes import FLOATS, DType, arithmetic_type
-from slidewin._core.memory import Form, Layout, axis_order
-from slidewin._core.window import Axis, Integers, Shape, Window, adaptive_axis
+from slidewin._core import FLOATS, Axis, DType, Form, Layout, Shape, Window, arithmetic_type, axis_order
+from slidewin._core.window import Integers, adaptive_axis
 from slidewin._ops import arguments as check
-from slidewin._ops.base import Differentiable, Function, Linear, Operand, Runner
+from slidewin._ops.base import Dependence, Differentiable, Function, Linear, Operand, Runner
 from slidewin._ops.reductions import NORMS, Reduction, norm_name, reduction_named
 
 if TYPE_CHECKING:
@@ -23,6 +22,8 @@ if TYPE_CHECKING:
     from slidewin._ops.base import GradientKind, Gradients, Tensors
 
 MAX_DIVISOR = 2**31 - 1
+_NEUTRAL = {"max": -math.inf, "min": math.inf, "avg": 0.0}
+"""A pool's own padding behaves as if it held this value."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,6 +92,27 @@ class Pool(Differentiable):
     def results(self) -> tuple[Form, ...]:
         y = Form(self.result_type, self.out_shape, self.order)
         return (y,) if self.argmax is None else (y, y._replace(dtype=self.argmax))
+
+    def dependence(self, dim: int) -> Dependence | None:
+        axis = self.window.axis_along(dim)
+        return None if axis.adaptive else Dependence(axis, is_batch=dim not in self.window.dims)
+
+    def resized(self, dim: int, axis: Axis) -> Pool:
+        return replace(self, window=self.window.resized(dim, axis))
+
+    def with_padding(self, before: Shape, after: Shape, value: float) -> Pool | None:
+        counts_padding = self.reduction != "avg" or self.count_include_pad
+        if value != _NEUTRAL.get(self.reduction) or not counts_padding or self.window.adaptive or self.argmax:
+            return None
+        window = self.window.with_padding(before, after)
+        return window and replace(self, window=window)
+
+    @property
+    def averages_channels(self) -> bool:
+        if self.reduction != "avg" or self.divisor is not None:
+            return False
+        is_whole = all([axis == adaptive_axis(axis.length, 1) for axis in self.window.axes])
+        return is_whole and self.window.dims == tuple(range(2, len(self.window.shape)))
 
     # The gradient
 
@@ -259,6 +281,8 @@ class PoolGradient(Linear):
 
     pool: Pool
 
+    output_layouts = "as_planned"
+
     def inputs(self) -> tuple[Form, ...]:
         if self.pool.reduction in NORMS:
             return *self.pool.results(), *self.pool.results(), *self.pool.inputs()
@@ -266,6 +290,12 @@ class PoolGradient(Linear):
 
     def results(self) -> tuple[Form, ...]:
         return self.pool.inputs()
+
+    def dependence(self, dim: int) -> Dependence | None:
+        return None if dim in self.pool.window.dims else self.pool.dependence(dim)
+
+    def resized(self, dim: int, axis: Axis) -> PoolGradient:
+        return PoolGradient(self.pool.resized(dim, axis))
 
     def adjoint(self) -> Differentiable:
         assert self.pool.reduction not in NORMS

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from functools import cache
 from typing import Literal, NamedTuple
 
-from slidewin._core.dtypes import DTYPES, FLOATS, INTEGERS, DType
+from slidewin._core import FLOATS, DType
+from slidewin._core.dtypes import DTYPES, INTEGERS
 from slidewin._ops.formulas import Formula, P, X, evaluate, power, sqrt
 
 

@@ -6,15 +6,18 @@ rounds them to float32.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from slidewin._core import DType, Form, with_sizes
 from slidewin._core.borders import sources
-from slidewin._core.dtypes import DType
 from slidewin._core.window import Integers, counting
+from slidewin._ops.base import Dependence, OnShape, are_floats
+from slidewin._ops.formulas import Formula
 
 Interpolation = Literal["nearest", "nearest-exact", "linear", "cubic"]
 Floats = NDArray[np.floating]
@@ -26,41 +29,62 @@ _MOST_TAPS = 64
 
 
 @dataclass(frozen=True, eq=False)
-class Resample:
-    """Each table has a row for each tap, and a column for each output."""
+class Taps:
+    """Each output along `dim` is a weighted sum. Each table has a row for each tap, and a column for each output."""
 
     dim: int
     indices: Integers
     weights: Floats
 
+    @property
+    def outputs(self) -> int:
+        return self.indices.shape[1]
 
-def _picking(dim: int, indices: Integers) -> Resample:
-    return Resample(dim, indices[None], np.ones((1, len(indices)), np.float64))
+
+@dataclass(frozen=True, slots=True)
+class Resample(OnShape):
+    """It is linear, so its gradient is the resampling by the `transposed` taps."""
+
+    taps: Taps
+    result: DType
+
+    def results(self) -> tuple[Form, ...]:
+        return (Form(self.result, with_sizes(self.shape, (self.taps.dim,), (self.taps.outputs,)), self.order),)
+
+    def dependence(self, dim: int) -> Dependence | None:
+        return None if dim == self.taps.dim else self.index_for_index(dim)
+
+    def takes_epilogue(self, formula: Formula, dtypes: Sequence[DType]) -> bool:
+        return are_floats(dtypes)
 
 
-def transposed(op: Resample, length: int) -> Resample | None:
+def _picking(dim: int, indices: Integers) -> Taps:
+    return Taps(dim, indices[None], np.ones((1, len(indices)), np.float64))
+
+
+def transposed(forward: Taps, length: int) -> Taps | None:
     """What gives the gradient of an input of this length. None if some element has no taps, or very many.
 
     An element with fewer taps than the others repeats its last, whose weight is shared out by halving. A weight of 0
     would turn an infinity into a NaN.
     """
-    order = np.argsort(op.indices, axis=None, kind="stable")
-    counts = np.bincount(op.indices.ravel(), minlength=length)
+    order = np.argsort(forward.indices, axis=None, kind="stable")
+    counts = np.bincount(forward.indices.ravel(), minlength=length)
     if not 0 < counts.min() <= counts.max() <= _MOST_TAPS:
         return None
     taps = counting(counts.max())[:, None]
     entries = order[np.cumsum(counts) - counts + np.minimum(taps, counts - 1)]
     halvings = np.maximum(np.minimum(taps + 1, len(taps) - 1) - (counts - 1), 0)
-    return Resample(op.dim, entries % op.indices.shape[1], op.weights.ravel()[entries] * 0.5**halvings)
+    return Taps(forward.dim, entries % forward.outputs, forward.weights.ravel()[entries] * 0.5**halvings)
 
 
-def repeating_edges(dim: int, length: int, before: int, after: int, reflects: bool) -> Resample:
+def repeating_edges(dim: int, length: int, before: int, after: int, reflects: bool) -> Taps:
     return _picking(dim, sources(counting(-before, length + after), length, "reflect" if reflects else "edge"))
 
 
 def interpolation(
     dim: int, length: int, outputs: int, mode: Interpolation, step: float, aligns_corners: bool, compute: DType
-) -> Resample:
+) -> Taps:
     """Outputs lie `step` elements apart, unless the corners are aligned."""
     real = np.dtype(compute).type
     numbers = counting(outputs).astype(real)
@@ -77,7 +101,7 @@ def interpolation(
     fraction = (places - lower).clip(0, 1).astype(np.float64)
     taps = _taps_around(lower.astype(np.int64), 2 if mode == "linear" else 4)
     weights = np.stack([1 - fraction, fraction]) if mode == "linear" else _cubic_weights(fraction)
-    return Resample(dim, taps.clip(0, length - 1), weights)
+    return Taps(dim, taps.clip(0, length - 1), weights)
 
 
 def _taps_around(lower: Integers, taps: int) -> Integers:

@@ -8,9 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import chain
 from typing import TYPE_CHECKING
 
-from slidewin._core.dtypes import ITEMSIZE, DType
-from slidewin._core.memory import Form, Layout, axis_order
-from slidewin._core.window import Shape
+from slidewin._core import ITEMSIZE, DType, Form, Layout, Shape, axis_order
 from slidewin._ops import arguments as check
 from slidewin._ops.base import Function, Linear
 

@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from slidewin._core import Axis, Shape, Window
 from slidewin._core.borders import Mode, sources
-from slidewin._core.window import Axis, Integers, Shape, Window, counting
+from slidewin._core.window import Integers, counting
 from slidewin._ops import formulas
 
 _SKIPPED = 2**61

@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from slidewin._core.dtypes import DTYPES, INTEGERS, DType
-from slidewin._core.memory import Form, Layout, axis_order
-from slidewin._core.window import Shape, with_sizes
+from slidewin._core import DType, Form, Layout, Shape, axis_order, with_sizes
+from slidewin._core.dtypes import DTYPES, INTEGERS
 from slidewin._ops import arguments as check
 from slidewin._ops.base import Function, Linear
 

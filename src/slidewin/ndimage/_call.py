@@ -13,9 +13,9 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from slidewin._arrays import ndarrays
 from slidewin._arrays.masks import unmasked
+from slidewin._core import Axis, DType, Shape, Window
 from slidewin._core.borders import Mode
-from slidewin._core.dtypes import DTYPES, DType
-from slidewin._core.window import Axis, Shape, Window
+from slidewin._core.dtypes import DTYPES
 from slidewin._ops.arguments import MAX_WINDOW
 from slidewin._ops.filter import Filter, Kind, Pass
 

@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from slidewin._arrays.masks import unmasked
-from slidewin._core.dtypes import FLOATS, wrapped
+from slidewin._core import FLOATS
+from slidewin._core.dtypes import wrapped
 from slidewin._ops.filter import Pass
 from slidewin.ndimage._call import Array, Axes, Call, Output, PerAxis, box_filter, box_filter1d, mirrored, per_axis
 

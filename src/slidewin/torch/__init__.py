@@ -8,11 +8,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from slidewin._core.locks import fork_safe_lock
-from slidewin.torch import _compatibility, _report
-from slidewin.torch._dispatch import Installation
+from slidewin.torch._dropin import compatibility as _compatibility
+from slidewin.torch._dropin import report as _report
+from slidewin.torch._dropin.dispatch import Installation
+from slidewin.torch._dropin.kernel import Settings
+from slidewin.torch._dropin.report import Record, Report
 from slidewin.torch._explanation import Explanation, Step
-from slidewin.torch._kernel import Settings
-from slidewin.torch._report import Record, Report
 
 __all__ = ["Explanation", "Record", "Report", "Step", "disable", "enable", "enabled", "explain", "report"]
 

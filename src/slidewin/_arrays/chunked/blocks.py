@@ -20,9 +20,7 @@ from slidewin._arrays import ndarrays
 from slidewin._arrays.chunked.graphs import NumPyDType, array_of, key_name, native
 from slidewin._arrays.ndarrays import Array
 from slidewin._arrays.operands import BrokenOperandError
-from slidewin._core.memory import axis_order
-from slidewin._core.window import Shape, ceil_div
-from slidewin._cpu.jit.threads import single_threaded
+from slidewin._core import Shape, axis_order, ceil_div
 from slidewin._ops.base import Operation
 from slidewin._ops.bordered import Bordered
 from slidewin._ops.conv import Conv
@@ -31,6 +29,7 @@ from slidewin._ops.norm import Norm
 from slidewin._ops.pool import Pool
 from slidewin._ops.shuffle import Shuffle
 from slidewin._ops.unpool import Unpool
+from slidewin._runtime.threads import single_threaded
 
 Reads = Sequence[Sequence[range]]
 """Along one axis: for each block, the ranges of the array that, end to end, make its input."""

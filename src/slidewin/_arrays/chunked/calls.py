@@ -10,7 +10,8 @@ import numpy as np
 from slidewin._arrays import ndarrays
 from slidewin._arrays.chunked import norms, shuffles, windows
 from slidewin._arrays.chunked.graphs import NumPyDType, native
-from slidewin._core.memory import Layout, dense_strides
+from slidewin._core import Layout
+from slidewin._core.memory import dense_strides
 from slidewin._ops.base import Function
 from slidewin._ops.bordered import Bordered
 from slidewin._ops.conv import Conv

@@ -12,7 +12,7 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.typing import Key
 
 from slidewin._arrays.ndarrays import Array
-from slidewin._core.window import Shape
+from slidewin._core import Shape
 
 Chunks = tuple[Shape, ...]
 NumPyDType = np.dtype[np.generic]

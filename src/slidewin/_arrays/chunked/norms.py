@@ -11,7 +11,7 @@ from dask.base import tokenize
 from slidewin._arrays.chunked.blocks import Parameters, Work, consecutive, graph_of, in_units, run
 from slidewin._arrays.chunked.graphs import array_of
 from slidewin._arrays.ndarrays import Array
-from slidewin._core.window import Shape
+from slidewin._core import Shape
 from slidewin._ops.norm import Norm
 
 

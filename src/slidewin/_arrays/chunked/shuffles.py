@@ -17,7 +17,7 @@ from dask.base import tokenize
 from slidewin._arrays.chunked.blocks import Reads, Work, edges_of, graph_of, in_units, run
 from slidewin._arrays.chunked.graphs import array_of
 from slidewin._arrays.ndarrays import Array
-from slidewin._core.window import Shape
+from slidewin._core import Shape
 from slidewin._ops.shuffle import Shuffle
 
 

@@ -18,10 +18,10 @@ from slidewin._arrays import ndarrays
 from slidewin._arrays.chunked.blocks import Parameters, Work, edges_of, graph_of, in_units, run
 from slidewin._arrays.chunked.graphs import array_of, item_of, meta_of
 from slidewin._arrays.ndarrays import Array
-from slidewin._core import borders
+from slidewin._core import Axis, Shape, Window, borders, ceil_div
 from slidewin._core.borders import Mode
 from slidewin._core.segments import Segment, split
-from slidewin._core.window import Axis, Shape, Window, ceil_div, counting
+from slidewin._core.window import counting
 from slidewin._ops.bordered import Bordered
 from slidewin._ops.conv import Conv
 from slidewin._ops.filter import Filter

@@ -16,8 +16,9 @@ from torch import Tensor
 from slidewin._arrays.tensors.internals import hidden_from_dynamo
 from slidewin._arrays.tensors.kinds import DTYPES
 from slidewin._arrays.tensors.programs import run_program
+from slidewin._core import Axis, Window
 from slidewin._core.memory import dense_strides
-from slidewin._core.window import Axis, Window, adaptive_axis
+from slidewin._core.window import adaptive_axis
 from slidewin._ops.base import OPERATIONS, Operation
 
 _INTEGER = "#"

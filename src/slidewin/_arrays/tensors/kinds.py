@@ -22,9 +22,9 @@ from slidewin._arrays.tensors.internals import (
     is_tracing,
     is_zero_tensor,
 )
-from slidewin._core.dtypes import DType, register
-from slidewin._core.memory import WIDEST_ALIGNMENT, Layout, reach
-from slidewin._core.window import Shape
+from slidewin._core import DType, Layout, Shape
+from slidewin._core.dtypes import register
+from slidewin._core.memory import WIDEST_ALIGNMENT, reach
 
 
 def _name_of(dtype: torch.dtype) -> DType:

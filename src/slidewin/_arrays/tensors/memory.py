@@ -14,9 +14,8 @@ from torch import Tensor, UntypedStorage
 
 from slidewin._arrays.tensors import internals
 from slidewin._arrays.tensors.kinds import DTYPES
-from slidewin._core import reuse
-from slidewin._core.memory import Form, dense_strides
-from slidewin._core.window import Shape, round_up
+from slidewin._core import Form, Shape, reuse, round_up
+from slidewin._core.memory import dense_strides
 
 _HUGE_PAGE = 2 << 20
 

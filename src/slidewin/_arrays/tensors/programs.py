@@ -13,11 +13,11 @@ from slidewin._arrays.tensors.internals import increment_version
 from slidewin._arrays.tensors.kinds import ORDINARY, check_memory, layout_of, resolved
 from slidewin._arrays.tensors.lookup import look_up, recall
 from slidewin._arrays.tensors.memory import Blueprint, new_tensor
-from slidewin._core.memory import Layout
-from slidewin._cpu.jit.executable import Executable
-from slidewin._cpu.jit.threads import openmp_team
+from slidewin._core import Layout
 from slidewin._cpu.lowering import lower
 from slidewin._ops.base import Differentiable, Operation
+from slidewin._runtime.executable import Executable
+from slidewin._runtime.threads import openmp_team
 
 _LIBRARY = torch._C.__file__
 

@@ -6,8 +6,7 @@ from abc import ABC, abstractmethod
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Self, cast
 
-from slidewin._core.dtypes import ITEMSIZE, DType
-from slidewin._core.window import Shape
+from slidewin._core import ITEMSIZE, DType, Shape
 
 
 @dataclass(frozen=True)

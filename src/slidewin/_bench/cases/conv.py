@@ -9,8 +9,7 @@ from typing import Self
 
 from slidewin._bench.cases.text import Options, brief, parse_shape, per_axis
 from slidewin._bench.cases.window import WindowCase
-from slidewin._core.memory import contiguous
-from slidewin._core.window import Shape
+from slidewin._core import Shape, contiguous
 from slidewin._ops.conv import Conv, conv, conv_transpose
 
 _OPTIONS = {

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from slidewin._bench.cases.base import Case
 from slidewin._bench.cases.text import Options, joined, parse_shape
-from slidewin._core.window import Shape
+from slidewin._core import Shape
 from slidewin._ops.activations import check_activation
 
 _OPTIONS = {"batch_norm": ("training", "activation"), "group_norm": ("num_groups", "activation")}

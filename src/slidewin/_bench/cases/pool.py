@@ -8,7 +8,7 @@ from functools import cached_property
 
 from slidewin._bench.cases.text import Options, joined, parse_shape, per_axis
 from slidewin._bench.cases.window import WindowCase
-from slidewin._core.memory import contiguous
+from slidewin._core import contiguous
 from slidewin._ops import pool
 
 _OPTIONS = {

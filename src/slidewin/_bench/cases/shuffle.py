@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from slidewin._bench.cases.base import Case
 from slidewin._bench.cases.text import Options, joined, parse_shape
-from slidewin._core.window import Shape
+from slidewin._core import Shape
 
 _OPTION = {"channel_shuffle": "groups", "pixel_shuffle": "factor", "pixel_unshuffle": "factor"}
 SHUFFLES = tuple(_OPTION)

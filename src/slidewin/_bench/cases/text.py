@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from slidewin._core.window import Shape
+from slidewin._core import Shape
 
 T = TypeVar("T")
 

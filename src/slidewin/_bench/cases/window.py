@@ -8,7 +8,7 @@ from typing import Self
 
 from slidewin._bench.cases.base import Case
 from slidewin._bench.cases.text import brief, joined
-from slidewin._core.window import Shape
+from slidewin._core import Shape
 from slidewin._ops.conv import Conv
 from slidewin._ops.pool import Pool
 

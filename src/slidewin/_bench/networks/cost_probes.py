@@ -26,7 +26,7 @@ from slidewin._bench.networks.speed import compiled
 from slidewin._bench.peers import pytorch
 from slidewin._bench.results import OURS
 from slidewin._core.reuse import release_memory
-from slidewin._network.residents import Residents
+from slidewin._cpu.residents import Residents
 
 _SIDES = range(128, 321)
 _TRACED_SIZE = (224, 232)  # Dynamo would take equal sides to be always equal

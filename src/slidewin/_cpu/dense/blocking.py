@@ -6,11 +6,11 @@ import math
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 
-from slidewin._core.window import Axis, Shape, ceil_div, round_up
+from slidewin._core import Axis, Shape, ceil_div, round_up
 from slidewin._cpu.dense.problem import BATCH, Correlation, D, H, W
 from slidewin._cpu.dense.tiles import Tiling, tiling_of
 from slidewin._cpu.dense.views import Cut, View, dense_cut, phased_cut, smaller, unfolded_cut
-from slidewin._cpu.jit.frame import LINE
+from slidewin._cpu.jit import LINE
 
 CYCLES_PER_COST = 0.75
 MANY = 840

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Generic, Literal, NamedTuple
 
-from slidewin._core.dtypes import DType
+from slidewin._core import DType
 from slidewin._cpu.dense.lookahead import Footprint, Lookahead, has_any
 from slidewin._cpu.dense.micro import Steps, Sums, by_width, columns_of, outer_product, rows_of
 from slidewin._cpu.dense.problem import D, Strides, W
@@ -18,9 +18,8 @@ from slidewin._cpu.dense.tiles import Tile, Tiling, digits, fill_pixel_table, of
 from slidewin._cpu.dense.viewer import ViewCache, Viewer, fill_tap_table
 from slidewin._cpu.dense.views import Staging, ViewArguments
 from slidewin._cpu.dense.weights import Packing, PanelCache, PanelIndex, Panels
-from slidewin._cpu.jit.builder import Builder, Level
-from slidewin._cpu.jit.frame import Frame, Int
-from slidewin._cpu.jit.values import Pointer, Value
+from slidewin._cpu.jit import Builder, Frame, Int, Pointer, Value
+from slidewin._cpu.jit.builder import Level
 from slidewin._cpu.loops import moves
 from slidewin._cpu.loops.channel_sums import sum_channels
 from slidewin._cpu.loops.epilogue import Epilogue, finish

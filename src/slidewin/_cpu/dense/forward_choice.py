@@ -5,9 +5,8 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from slidewin._core.dtypes import ITEMSIZE
+from slidewin._core import ITEMSIZE, Shape, ceil_div, round_up
 from slidewin._core.reuse import PAGE
-from slidewin._core.window import Shape, ceil_div, round_up
 from slidewin._cpu.dense import blocking, weights
 from slidewin._cpu.dense.blocking import MANY, even_part, few_or_many
 from slidewin._cpu.dense.micro import MOST_COLUMNS, RegisterTile, best_tile
@@ -15,8 +14,7 @@ from slidewin._cpu.dense.problem import BATCH, Correlation, W
 from slidewin._cpu.dense.tiles import Tiling, pixel_step
 from slidewin._cpu.dense.views import Cut, View, is_aliasing, staged_view, view_in_place
 from slidewin._cpu.dense.weights import Panels
-from slidewin._cpu.jit.frame import LINE
-from slidewin._cpu.jit.target import Target
+from slidewin._cpu.jit import LINE, Target
 from slidewin._cpu.loops import moves
 
 KEPT_BYTES = 384 << 10

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from slidewin._core.dtypes import ITEMSIZE
-from slidewin._core.window import ceil_div, round_up
+from slidewin._core import ITEMSIZE, ceil_div, round_up
 from slidewin._cpu.dense import blocking, forward, lookahead, weights
 from slidewin._cpu.dense.forward_choice import KEPT_BYTES, Choice, Chooser
 from slidewin._cpu.dense.lookahead import NOTHING, Footprint, footprint_of
 from slidewin._cpu.dense.problem import BATCH, Correlation, W
 from slidewin._cpu.dense.viewer import TAG_BYTES
 from slidewin._cpu.dense.views import source_footprint, spread_out
-from slidewin._cpu.jit.kernel import KernelPlan
-from slidewin._cpu.jit.target import Target
+from slidewin._cpu.jit import KernelPlan, Target
 from slidewin._cpu.loops.epilogue import Epilogue, Output
 from slidewin._cpu.loops.moves import spacing_of
 

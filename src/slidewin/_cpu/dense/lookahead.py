@@ -11,9 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import reduce
 from typing import Generic, NamedTuple
 
-from slidewin._cpu.jit.builder import Builder
-from slidewin._cpu.jit.frame import LINE, Int
-from slidewin._cpu.jit.values import Pointer, Value
+from slidewin._cpu.jit import LINE, Builder, Int, Pointer, Value
 
 LEAST_COST = 100_000
 LEAST_BYTES = 1 << 20

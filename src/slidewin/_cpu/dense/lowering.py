@@ -2,53 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import product
 from typing import NamedTuple
 
-from slidewin._core.memory import contiguous
-from slidewin._core.program import Buffer, Program
-from slidewin._core.window import Axis
+from slidewin._core import Axis, Buffer, Form, contiguous
 from slidewin._cpu.dense.forward_plan import plan_forward
 from slidewin._cpu.dense.phases import Phases, phases_of, with_fewest_taps
 from slidewin._cpu.dense.problem import BATCH, UNIT_AXIS, Correlation, D, Image, Strides, WeightStrides
 from slidewin._cpu.dense.weight_gradient_plan import launch_weight_gradient
-from slidewin._cpu.jit.kernel import KernelPlan
-from slidewin._cpu.jit.target import Target
+from slidewin._cpu.jit import CpuProgram, KernelPlan
 from slidewin._cpu.loops.channel_sums import partial_sums_of
-from slidewin._cpu.loops.epilogue import Fusion
-from slidewin._cpu.loops.pack_once import PackOnce
+from slidewin._graph.step import Fusion
 from slidewin._ops.conv import Conv
+
+Pack = Callable[[KernelPlan, Sequence[Buffer], Form], Buffer]
 
 _NO_PHASES = (0, 0, 0)
 
 
 def lower_correlation(
-    program: Program[KernelPlan],
-    target: Target,
-    op: Conv,
-    arrays: tuple[Buffer, Buffer, Buffer],
-    fusion: Fusion,
-    *,
-    backwards: bool,
-    pack_once: PackOnce | None = None,
+    program: CpuProgram, op: Conv, arrays: tuple[Buffer, Buffer, Buffer], fusion: Fusion, pack: Pack | None = None
 ) -> Buffer | None:
-    """`arrays` are the source, the weight and the destination. `backwards`, the window slides over the destination.
+    """`arrays` are the source, the weight and the destination. Returns any partial sums of the destination's channels.
 
-    Gives any partial sums of the destination's channels.
+    A constant weight is packed once, and so is any for which the caller says how to `pack` it.
     """
+    backwards, pack_once = op.transposed, pack or (program.pack_once if program.is_constant(arrays[1]) else None)
     source, weight, destination = arrays
     outputs = [destination, *fusion.operands]
     problem = _correlation(op, source, weight, outputs, fusion, backwards)
     pieces = _backwards(problem) if backwards else [_Piece(problem, 0, [0] * len(outputs))]
-    can_sum = (
-        fusion.sums_channels and not backwards and partial_sums_of(destination, problem.compute, tiles=1) is not None
-    )
+    can_sum = op.gives_means and not backwards and partial_sums_of(destination, problem.compute, tiles=1) is not None
     partial_sums = None
     for piece in pieces:
         simple = piece.problem.simplified()
         sums_channels = can_sum and simple.axes[BATCH] == problem.axes[BATCH]
-        plan = plan_forward(target, simple, packs_once=pack_once is not None, sums_channels=sums_channels)
+        plan = plan_forward(program.target, simple, packs_once=pack_once is not None, sums_channels=sums_channels)
         if plan.summed_tiles and (form := partial_sums_of(destination, problem.compute, plan.summed_tiles)):
             partial_sums = program.temporary(form)
         weights = weight._replace(offset=weight.offset + piece.weight_offset)
@@ -62,12 +52,10 @@ def lower_correlation(
     return partial_sums
 
 
-def lower_weight_gradient(
-    program: Program[KernelPlan], target: Target, op: Conv, x: Buffer, dy: Buffer, result: Buffer
-) -> None:
-    """The window slides over `x`, and `dy` has a channel for each filter. A transposed convolution swaps them."""
+def lower_dense_weight_gradient(program: CpuProgram, op: Conv, x: Buffer, dy: Buffer, result: Buffer) -> None:
+    """The window slides over `x`, and `dy` has a channel for each filter."""
     problem = _correlation(op, x, result, [dy], Fusion(), backwards=False).simplified()
-    launch_weight_gradient(program, target, problem, x, dy, result)
+    launch_weight_gradient(program, problem, x, dy, result)
 
 
 def _correlation(

@@ -12,13 +12,10 @@ from contextlib import contextmanager
 from functools import lru_cache
 from typing import NamedTuple
 
-from slidewin._core.window import ceil_div
+from slidewin._core import ceil_div
 from slidewin._cpu.dense.lookahead import Lookahead
-from slidewin._cpu.jit import access
-from slidewin._cpu.jit.builder import Builder, Variable
-from slidewin._cpu.jit.frame import quotient
-from slidewin._cpu.jit.target import Target
-from slidewin._cpu.jit.values import Operand, Pointer, Scalar, Value
+from slidewin._cpu.jit import Builder, Operand, Pointer, Scalar, Target, Value, access, quotient
+from slidewin._cpu.jit.builder import Variable
 
 MOST_ROWS = 8
 """Each takes a general register for its address, and x86 has few. 8 sums hide a multiply-add's latency."""

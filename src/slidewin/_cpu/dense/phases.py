@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from slidewin._core.window import Axis, ceil_div
+from slidewin._core import Axis, ceil_div
 
 
 class Phases(NamedTuple):

@@ -10,9 +10,8 @@ from __future__ import annotations
 import math
 from typing import Generic, NamedTuple
 
-from slidewin._core.dtypes import ITEMSIZE, DType, arithmetic_type
-from slidewin._core.window import Axis, Shape
-from slidewin._cpu.jit.frame import Int
+from slidewin._core import ITEMSIZE, Axis, DType, Shape, arithmetic_type
+from slidewin._cpu.jit import Int
 from slidewin._ops.formulas import Formula, X
 
 BATCH, D, H, W = range(4)

@@ -11,10 +11,8 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Generic, NamedTuple
 
-from slidewin._core.window import Shape, ceil_div, round_up
-from slidewin._cpu.jit.builder import Builder
-from slidewin._cpu.jit.frame import Int, quotient
-from slidewin._cpu.jit.values import Operand, Pointer, Value
+from slidewin._core import Shape, ceil_div, round_up
+from slidewin._cpu.jit import Builder, Int, Operand, Pointer, Value, quotient
 
 
 class Tiling(NamedTuple, Generic[Int]):

@@ -10,11 +10,9 @@ from slidewin._cpu.dense.lookahead import Footprint, Lookahead
 from slidewin._cpu.dense.problem import BATCH, D, W
 from slidewin._cpu.dense.tiles import Tile, offset_of
 from slidewin._cpu.dense.views import AxisView, Staging, ViewArguments
-from slidewin._cpu.jit import access
-from slidewin._cpu.jit.builder import Builder, Level
-from slidewin._cpu.jit.frame import quotient
+from slidewin._cpu.jit import Builder, Pointer, Value, access, quotient
+from slidewin._cpu.jit.builder import Level
 from slidewin._cpu.jit.numerics import widen
-from slidewin._cpu.jit.values import Pointer, Value
 from slidewin._cpu.loops import moves
 
 

@@ -10,11 +10,10 @@ import math
 from collections.abc import Sequence
 from typing import Generic, NamedTuple
 
-from slidewin._core.dtypes import ITEMSIZE, DType
-from slidewin._core.window import Axis, Shape, ceil_div, round_up
+from slidewin._core import ITEMSIZE, Axis, DType, Shape, ceil_div, round_up
 from slidewin._cpu.dense.lookahead import Footprint, footprint_of
 from slidewin._cpu.dense.problem import Image, W
-from slidewin._cpu.jit.frame import LINE, Int
+from slidewin._cpu.jit import LINE, Int
 from slidewin._cpu.loops import moves
 from slidewin._cpu.loops.moves import Spacing, Style
 

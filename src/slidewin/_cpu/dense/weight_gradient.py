@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Generic, NamedTuple
 
-from slidewin._core.dtypes import DType
+from slidewin._core import DType
 from slidewin._cpu.dense.lookahead import Footprint, Lookahead, has_any
 from slidewin._cpu.dense.micro import Steps, by_width, dot_products, outer_product, rows_of
 from slidewin._cpu.dense.problem import WeightStrides
@@ -20,11 +20,9 @@ from slidewin._cpu.dense.tiles import Tiling, digits, fill_pixel_table, offset_o
 from slidewin._cpu.dense.viewer import TAG_BYTES, ViewCache, Viewer, fill_tap_table
 from slidewin._cpu.dense.views import Staging, ViewArguments
 from slidewin._cpu.dense.weights import terms_of
-from slidewin._cpu.jit import access
-from slidewin._cpu.jit.builder import Builder, Level
-from slidewin._cpu.jit.frame import Frame, Int, quotient
+from slidewin._cpu.jit import Builder, Frame, Int, Pointer, Value, access, quotient
+from slidewin._cpu.jit.builder import Level
 from slidewin._cpu.jit.numerics import narrow
-from slidewin._cpu.jit.values import Pointer, Value
 from slidewin._cpu.loops import moves
 from slidewin._cpu.loops.moves import Spacing, Style
 

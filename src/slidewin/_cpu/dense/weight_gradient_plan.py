@@ -5,10 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from slidewin._core.dtypes import ITEMSIZE
-from slidewin._core.memory import contiguous
-from slidewin._core.program import Buffer, Program
-from slidewin._core.window import Axis, Shape, ceil_div, round_up
+from slidewin._core import ITEMSIZE, Axis, Buffer, Shape, ceil_div, contiguous, round_up
 from slidewin._cpu.dense import blocking, lookahead, weight_gradient, weights
 from slidewin._cpu.dense.blocking import even_part, few_or_many
 from slidewin._cpu.dense.micro import MOST_ROWS, RegisterTile, best_tile, most_columns
@@ -17,8 +14,7 @@ from slidewin._cpu.dense.tiles import Tiling, pixel_step
 from slidewin._cpu.dense.viewer import TAG_BYTES
 from slidewin._cpu.dense.views import Cut, View, source_footprint, spread_out, staged_view, view_in_place
 from slidewin._cpu.dense.weight_gradient import Blocks
-from slidewin._cpu.jit.kernel import KernelPlan
-from slidewin._cpu.jit.target import Target
+from slidewin._cpu.jit import CpuProgram, KernelPlan, Target
 from slidewin._cpu.loops import moves
 
 _BLOCK_TERMS = 288
@@ -143,28 +139,26 @@ def _exchanged(problem: Correlation) -> Correlation:
     )
 
 
-def launch_weight_gradient(
-    program: Program[KernelPlan], target: Target, problem: Correlation, x: Buffer, dy: Buffer, result: Buffer
-) -> None:
+def launch_weight_gradient(program: CpuProgram, problem: Correlation, x: Buffer, dy: Buffer, result: Buffer) -> None:
     """The problem's weight is `result`, which is dense."""
-    choices = [_choose(target, problem, along_filters) for along_filters in (True, False)]
+    choices = [_choose(program.target, problem, along_filters) for along_filters in (True, False)]
     is_pointwise = all([axis == Axis(axis.length, axis.length, after=axis.after) for axis in problem.axes])
     if is_pointwise:
-        choices.append(_choose(target, _exchanged(problem), along_filters=True))
+        choices.append(_choose(program.target, _exchanged(problem), along_filters=True))
     choice = min(choices, key=lambda each: (blocking.is_huge(each.views[0]), each.cost))
     if choice.problem is not problem:
         x, dy = dy, x
     slots = _slots(choice)
     if slots == 1:
-        program.launch(_plan(target, choice, 1), x, dy, result)
+        program.launch(_plan(program.target, choice, 1), x, dy, result)
         return
     elements = math.prod(result.shape)
     partial = program.temporary(contiguous(problem.compute, (slots, elements)))
-    program.launch(_plan(target, choice._replace(problem=_widened(choice.problem)), slots), x, dy, partial)
+    program.launch(_plan(program.target, choice._replace(problem=_widened(choice.problem)), slots), x, dy, partial)
     arguments = weight_gradient.SlotArguments(ceil_div(elements, weight_gradient.ELEMENTS_PER_TASK), elements, slots)
     dtypes, cycles = (problem.compute, result.dtype), elements * slots / _SLOT_ELEMENTS_PER_CYCLE
     adding = KernelPlan(
-        target, weight_gradient.add_slots, dtypes, arguments, scratch=0, tasks=arguments.tasks, cycles=cycles
+        program.target, weight_gradient.add_slots, dtypes, arguments, scratch=0, tasks=arguments.tasks, cycles=cycles
     )
     program.launch(adding, partial, result)
 

@@ -9,13 +9,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Generic, NamedTuple
 
-from slidewin._core.dtypes import ITEMSIZE, DType
-from slidewin._core.window import ceil_div, round_up
+from slidewin._core import ITEMSIZE, DType, ceil_div, round_up
 from slidewin._cpu.dense.problem import Correlation, D, WeightStrides
 from slidewin._cpu.dense.tiles import digits, offset_of
-from slidewin._cpu.jit.builder import Builder, Level
-from slidewin._cpu.jit.frame import Frame, Int
-from slidewin._cpu.jit.values import Operand, Pointer, Value
+from slidewin._cpu.jit import Builder, Frame, Int, Operand, Pointer, Value
+from slidewin._cpu.jit.builder import Level
 from slidewin._cpu.loops import moves
 from slidewin._cpu.loops.moves import Style
 

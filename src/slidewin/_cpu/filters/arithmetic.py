@@ -14,7 +14,8 @@ from typing import Literal, NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from slidewin._core.dtypes import FLOATS, ITEMSIZE, DType, integer_range
+from slidewin._core import FLOATS, ITEMSIZE, DType
+from slidewin._core.dtypes import integer_range
 from slidewin._core.window import Integers
 from slidewin._cpu.filters.means import NarrowMean
 from slidewin._cpu.jit.values import BITS

@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
+from slidewin._core import ITEMSIZE, Array, Axis, Loop, Shape, Window
 from slidewin._core.borders import Mode
-from slidewin._core.dtypes import ITEMSIZE
-from slidewin._core.window import Axis, Shape, Window
-from slidewin._cpu.loops.problem import Array, Loop
 
 SOURCE, DESTINATION, COUNTS = range(3)
 

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from slidewin._core.dtypes import FLOATS, DType
+from slidewin._core import FLOATS, DType
 from slidewin._cpu.filters.geometry import COUNTS, DESTINATION, SOURCE
 from slidewin._cpu.filters.scans import Finish, run_scan, unchanged
 from slidewin._cpu.filters.schedule import Arguments, Counted, FilterSchedule, StepRow
 from slidewin._cpu.filters.staging import Stager
 from slidewin._cpu.filters.taps import StepTaps
-from slidewin._cpu.jit import access
-from slidewin._cpu.jit.builder import Builder, Level
+from slidewin._cpu.jit import LINE, Builder, Frame, Pointer, Value, access, quotient
+from slidewin._cpu.jit.builder import Level
 from slidewin._cpu.jit.formulas import emit
-from slidewin._cpu.jit.frame import LINE, Frame, quotient
 from slidewin._cpu.jit.numerics import Divisor, cast, widen
-from slidewin._cpu.jit.values import Pointer, Value, is_float
+from slidewin._cpu.jit.values import is_float
 from slidewin._cpu.loops.grid import Tile, each_tile
 from slidewin._ops.formulas import Formula
 

@@ -6,26 +6,21 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from slidewin._core import borders
+from slidewin._core import ITEMSIZE, Array, Buffer, Form, Shape, Window, axis_order, with_sizes
 from slidewin._core.borders import Mode
-from slidewin._core.dtypes import ITEMSIZE
-from slidewin._core.memory import Form, axis_order
-from slidewin._core.program import Buffer, Program
-from slidewin._core.segments import Segment, split
-from slidewin._core.window import Axis, Shape, Window, with_sizes
 from slidewin._cpu.filters import arithmetic
 from slidewin._cpu.filters.arithmetic import Arithmetic
 from slidewin._cpu.filters.geometry import DESTINATION, Geometry, geometry_of
 from slidewin._cpu.filters.planner import FilterPlan
 from slidewin._cpu.filters.schedule import Completion, Counted
-from slidewin._cpu.jit.frame import LINE
-from slidewin._cpu.jit.kernel import KernelPlan
-from slidewin._cpu.jit.target import Target
-from slidewin._cpu.kernels.copy import lower_copy
-from slidewin._cpu.loops.problem import Array
-from slidewin._cpu.loops.replay import Replays
+from slidewin._cpu.jit import LINE, CpuProgram, Target
+from slidewin._cpu.loops.replay import PieceLowering
+from slidewin._cpu.rows.copy import lower_copy
+from slidewin._graph import cutter
+from slidewin._graph.step import Step
+from slidewin._ops.bordered import Bordered
 from slidewin._ops.filter import Filter, Pass
 from slidewin._ops.pool import Pool
 
@@ -35,6 +30,7 @@ _SMALL_WINDOW = 16
 """Passes up to this size always share a launch, if a row is long enough to fill vectors."""
 _LONG_ROW = 32
 _MOST_COLOURS = 8
+_NO_BORDER: tuple[Mode, None] = "constant", None
 
 
 @dataclass(frozen=True)
@@ -51,29 +47,22 @@ class _Work:
     """One array, if there is a completion."""
 
 
-def lower_filter(
-    program: Program[KernelPlan], target: Target, op: Filter, inputs: Sequence[Buffer], results: Sequence[Buffer]
-) -> None:
+def lower_filter(program: CpuProgram, step: Step[Filter]) -> None:
+    op = step.op
+
     def arithmetic_of(start: int, stop: int) -> Arithmetic:
         return arithmetic.of_filter(op, op.passes[start:stop], op.result if start else op.dtype)
 
     modes = dict(zip(op.window.dims, op.modes, strict=True))
-    _lower(program, target, _Work(op.window, modes, op.passes, arithmetic_of), inputs[0], results[0])
+    _lower(program, _Work(op.window, modes, op.passes, arithmetic_of), step)
 
 
 def lower_pool_as_filter(
-    program: Program[KernelPlan],
-    target: Target,
-    op: Pool,
-    x: Buffer,
-    y: Buffer,
-    border: tuple[Mode, float] | None = None,
-    completion: Completion | None = None,
-    counts: tuple[Buffer, ...] = (),
+    program: CpuProgram, step: Step[Pool | Bordered], completion: Completion | None = None
 ) -> None:
-    """For a stride and a dilation of 1, and no argmax. A `border` is a mode and its constant."""
-    mode: Mode = "constant" if border is None else border[0]
-    constant = None if border is None else border[1]
+    """The pool has a stride and a dilation of 1, and no argmax. A `completion` reads the step's one operand."""
+    op, (x,) = cast(Pool, step.op.inner if isinstance(step.op, Bordered) else step.op), step.inputs
+    mode, constant = step.op.border if isinstance(step.op, Bordered) else _NO_BORDER
     window = op.window.without_identities()
     dims = [dim for dim in axis_order(x.shape, x.strides) if dim in window.dims]
 
@@ -82,27 +71,26 @@ def lower_pool_as_filter(
 
     counts_inside = op.definition.divides and op.divisor_varies
     modes, passes = dict.fromkeys(dims, mode), [Pass((dim,)) for dim in dims]
-    work = _Work(window, modes, passes, arithmetic_of, counts_inside, op.p, completion, counts)
-    _lower(program, target, work, x, y)
+    _lower(program, _Work(window, modes, passes, arithmetic_of, counts_inside, op.p, completion, step.operands), step)
 
 
-def _lower(program: Program[KernelPlan], target: Target, work: _Work, x: Buffer, y: Buffer) -> None:
+def _lower(program: CpuProgram, work: _Work, step: Step[Filter | Pool | Bordered]) -> None:
     """Large temporaries hold one band of the result at a time."""
-    launches = _Launches(target, work, x, y)
+    (x,), y = step.inputs, step.output
+    launches = _Launches(program.target, work, x, y)
     if launches.temporary_bytes <= _BAND_BYTES:
         launches.append_to(program)
         return
-    dim = _band_dim(x, y, launches.temporary_bytes)
-    replays, first = Replays(program), 0
-    for origin, axis in _bands(work, dim, launches.temporary_bytes):
-        source = x.narrowed(dim, origin, axis.length)
-        result, *counts = [each.narrowed(dim, first, axis.outputs) for each in (y, *work.counts)]
-        first += axis.outputs
-        if not replays.replay(axis, [source, result, *counts]):
-            axes = [axis if at == dim else each for at, each in zip(work.window.dims, work.window.axes, strict=True)]
-            band = replace(work, window=Window(source.shape, work.window.dims, tuple(axes)), counts=tuple(counts))
-            with replays.recording(axis, [source, result, *counts]):
-                _Launches(target, band, source, result).append_to(program)
+
+    def lower_band(program: CpuProgram, band: Step[Filter | Pool | Bordered]) -> None:
+        own = replace(work, window=band.op.window.along(work.window.dims), counts=band.operands)
+        _Launches(program.target, own, band.inputs[0], band.output).append_to(program)
+
+    dim, lower = _band_dim(x, y, launches.temporary_bytes), PieceLowering(program, lower_band)
+    axis = work.window.axis_along(dim)
+    size = max(1, axis.outputs * _BAND_BYTES // launches.temporary_bytes, _LEAST_OUTPUTS_PER_HALO * (axis.size - 1))
+    for band in cutter.cut(cutter.whole(step), dim, range(size, axis.outputs, size)):
+        lower(band.step)
 
 
 def _band_dim(x: Buffer, y: Buffer, temporary_bytes: int) -> int:
@@ -111,14 +99,6 @@ def _band_dim(x: Buffer, y: Buffer, temporary_bytes: int) -> int:
     stride = abs(y.strides[outermost])
     run_bytes = max(1, y.shape[outermost] * _BAND_BYTES // temporary_bytes) * stride
     return others[0] if others and run_bytes < LINE else outermost
-
-
-def _bands(work: _Work, dim: int, temporary_bytes: int) -> list[Segment]:
-    length = work.window.shape[dim]
-    (whole,) = work.window.along([dim]).axes or [Axis(length, length)]
-    size = max(1, whole.outputs * _BAND_BYTES // temporary_bytes, _LEAST_OUTPUTS_PER_HALO * (whole.size - 1))
-    segments = split(whole, range(size, whole.outputs, size))
-    return [borders.with_repeated(each, length, work.modes.get(dim, "edge")) for each in segments]
 
 
 def _order_for(work: _Work, x: Buffer) -> Shape:
@@ -153,7 +133,7 @@ class _Launches:
         temporaries = [self._launch(*group).temporary for group in self._groups]
         self.temporary_bytes = max([form.nbytes for form in temporaries if form is not None], default=0)
 
-    def append_to(self, program: Program[KernelPlan]) -> None:
+    def append_to(self, program: CpuProgram) -> None:
         work, source = self._work, self._x
         for start, stop in self._groups:
             (geometry, plan, temporary), is_last = self._launch(start, stop), stop == len(work.passes)
@@ -163,7 +143,7 @@ class _Launches:
             program.launch(kernel, source, destination, *self._counts_for(stop))
             source = destination
         if source is not self._y:
-            lower_copy(program, self._target, source, self._y)
+            lower_copy(program, source, self._y)
 
     def _counts_for(self, stop: int) -> tuple[Buffer, ...]:
         return self._work.counts if stop == len(self._work.passes) else ()

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from slidewin._cpu.jit import Value
 from slidewin._cpu.jit.numerics import Divisor
-from slidewin._cpu.jit.values import Value
 from slidewin._cpu.reducers.sums import Mean
 
 _SHORTFALL = 2.0**-30

@@ -8,9 +8,9 @@ from functools import cached_property
 
 import numpy as np
 
-from slidewin._core import borders
-from slidewin._core.dtypes import FLOATS, ITEMSIZE, DType, wrapped
-from slidewin._core.window import Shape, ceil_div, integers, round_up
+from slidewin._core import FLOATS, ITEMSIZE, DType, Loop, Shape, borders, ceil_div, round_up
+from slidewin._core.dtypes import wrapped
+from slidewin._core.window import integers
 from slidewin._cpu.filters.arithmetic import Arithmetic, Floats, as_elements
 from slidewin._cpu.filters.geometry import DESTINATION, SOURCE, Geometry
 from slidewin._cpu.filters.kernel import filter_tiles
@@ -26,12 +26,10 @@ from slidewin._cpu.filters.schedule import (
     StepRow,
 )
 from slidewin._cpu.filters.steps import Step, shortcuts_for, steps_for
-from slidewin._cpu.jit.frame import LINE, Numbers
-from slidewin._cpu.jit.kernel import KernelPlan
-from slidewin._cpu.jit.target import Target
+from slidewin._cpu.jit import LINE, KernelPlan, Target
+from slidewin._cpu.jit.frame import Numbers
 from slidewin._cpu.jit.values import BITS
 from slidewin._cpu.loops.grid import Dim, Grid
-from slidewin._cpu.loops.problem import Loop
 from slidewin._cpu.reducers.partial import whole_of
 from slidewin._cpu.reducers.sums import RoundedMean
 from slidewin._ops.filter import Pass

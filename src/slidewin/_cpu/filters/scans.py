@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from slidewin._core.window import ceil_div
+from slidewin._core import ceil_div
 from slidewin._cpu.filters.schedule import FilterSchedule, StepRow
-from slidewin._cpu.jit.builder import Builder, Level
-from slidewin._cpu.jit.values import Operand, Pointer, Value, is_float
+from slidewin._cpu.jit import Builder, Operand, Pointer, Value
+from slidewin._cpu.jit.builder import Level
+from slidewin._cpu.jit.values import is_float
 from slidewin._cpu.reducers.base import Reducer
 
 Finish = Callable[[Value], Value]

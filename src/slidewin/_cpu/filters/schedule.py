@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Generic, NamedTuple
 
-from slidewin._core.dtypes import DType
+from slidewin._core import DType
 from slidewin._cpu.filters.arithmetic import Method
 from slidewin._cpu.filters.geometry import Pixel
-from slidewin._cpu.jit.frame import Int, Table
-from slidewin._cpu.jit.values import Pointer, Value, is_float
+from slidewin._cpu.jit import Int, Pointer, Table, Value
+from slidewin._cpu.jit.values import is_float
 from slidewin._cpu.loops.grid import Grid
 from slidewin._cpu.reducers.base import Reducer
 from slidewin._ops.formulas import Formula

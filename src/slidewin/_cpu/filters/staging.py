@@ -13,11 +13,8 @@ from typing import NamedTuple
 from slidewin._core.borders import CONSTANT, Run
 from slidewin._cpu.filters.geometry import DESTINATION, SOURCE, Pixel
 from slidewin._cpu.filters.schedule import ROWS_AHEAD, Arguments, FilterSchedule, RowCopy, RunningSum
-from slidewin._cpu.jit import access
-from slidewin._cpu.jit.builder import Builder, tree_reduce
-from slidewin._cpu.jit.frame import LINE, Frame
+from slidewin._cpu.jit import LINE, Builder, Frame, Operand, Pointer, Value, access, tree_reduce
 from slidewin._cpu.jit.permute import permute
-from slidewin._cpu.jit.values import Operand, Pointer, Value
 from slidewin._cpu.loops.grid import Place
 from slidewin._cpu.reducers.partial import whole_of
 

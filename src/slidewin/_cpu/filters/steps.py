@@ -23,8 +23,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slidewin._core.dtypes import FLOATS, ITEMSIZE
-from slidewin._core.window import Integers, Shape, ceil_div, counting, integers, with_sizes
+from slidewin._core import FLOATS, ITEMSIZE, Shape, ceil_div, with_sizes
+from slidewin._core.window import Integers, counting, integers
 from slidewin._cpu.filters.arithmetic import Arithmetic, Floats, tolerance
 from slidewin._cpu.filters.geometry import Geometry
 from slidewin._cpu.jit.values import is_float

@@ -6,10 +6,10 @@ import operator
 from collections.abc import Callable
 from functools import cache
 
-from slidewin._core.dtypes import FLOATS
+from slidewin._core import FLOATS
 from slidewin._cpu.filters.schedule import Arguments, FilterSchedule, StepRow
-from slidewin._cpu.jit.builder import Builder
-from slidewin._cpu.jit.values import BITS, Pointer, Value, is_float
+from slidewin._cpu.jit import Builder, Pointer, Value
+from slidewin._cpu.jit.values import BITS, is_float
 
 
 class StepTaps:

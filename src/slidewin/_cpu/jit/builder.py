@@ -11,7 +11,6 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import count as counter
 from typing import Any, TypeVar, overload
 
-from slidewin._cpu.jit.target import Target
 from slidewin._cpu.jit.values import (
     BITS,
     SIGNED,
@@ -25,6 +24,7 @@ from slidewin._cpu.jit.values import (
     is_float,
     is_signed,
 )
+from slidewin._runtime.machine import Target
 
 _ATTRIBUTES = 'nounwind "no-builtins" "min-legal-vector-width"="512" "prefer-vector-width"="512"'
 # Windows grows a stack only when the page just below it is touched, so a large frame must touch each page in turn.

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
-from slidewin._cpu.jit.compiler import Generator
-from slidewin._cpu.jit.frame import Arguments
-from slidewin._cpu.jit.target import Target
+from slidewin._cpu.jit.builder import Builder
+from slidewin._cpu.jit.frame import Arguments, Frame
+from slidewin._runtime.machine import Target
+
+Generator = Callable[[Builder, Frame, Any, Any], None]
+"""Emits a kernel, given its schedule (constants) and its arguments (run-time values)."""
 
 
 class KernelPlan(NamedTuple):

@@ -10,11 +10,10 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from slidewin._cpu.jit.builder import Builder
-from slidewin._cpu.jit.compiler import Generator
 from slidewin._cpu.jit.frame import Arguments, Frame, FrameWord
-from slidewin._cpu.jit.kernel import KernelPlan
+from slidewin._cpu.jit.kernel import Generator, KernelPlan
+from slidewin._cpu.jit.registers import read_register, write_register
 from slidewin._cpu.jit.values import Pointer, Value
-from slidewin._cpu.jit.worker import read_register, write_register
 
 
 class WatchSchedule(NamedTuple):

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from slidewin._cpu.jit.builder import Builder
 from slidewin._cpu.jit.frame import LINE
-from slidewin._cpu.jit.target import Target
 from slidewin._cpu.jit.values import BITS, Operand, Pointer, Value
+from slidewin._runtime.machine import Target
 
 MOST_SIDE = 16
 _CHEAP_SHUFFLE_BITS = 128

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from slidewin._core.dtypes import ITEMSIZE, DType
+from slidewin._core import ITEMSIZE, DType
 
 if TYPE_CHECKING:
     from slidewin._cpu.jit.builder import Builder

@@ -7,12 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from slidewin._core.dtypes import ITEMSIZE, DType
-from slidewin._core.memory import Form
-from slidewin._core.program import Buffer
-from slidewin._cpu.jit import access
-from slidewin._cpu.jit.builder import Builder
-from slidewin._cpu.jit.values import Operand, Pointer, Value
+from slidewin._core import ITEMSIZE, Buffer, DType, Form
+from slidewin._cpu.jit import Builder, Operand, Pointer, Value, access
 
 _VECTORS = 4
 """Side by side, to hide the latency of an addition."""

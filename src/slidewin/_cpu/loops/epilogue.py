@@ -5,38 +5,22 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from slidewin._core.dtypes import DType
-from slidewin._core.program import Buffer
-from slidewin._cpu.jit.builder import Builder
+from slidewin._core import Buffer, DType
+from slidewin._cpu.jit import Builder, Operand, Pointer, Value
 from slidewin._cpu.jit.formulas import emit
-from slidewin._cpu.jit.frame import MOST_OPERANDS
 from slidewin._cpu.jit.numerics import narrow, widen
-from slidewin._cpu.jit.values import Operand, Pointer, Value
 from slidewin._cpu.loops import moves
 from slidewin._cpu.loops.moves import Spacing
+from slidewin._graph.step import Fusion
 from slidewin._ops.activations import ACTIVATIONS, ActivationName
-from slidewin._ops.formulas import DY, Formula, X, operand, size_of, substituted
+from slidewin._ops.formulas import DY, Formula, operand, size_of, substituted
 
-MOST_FUSED_OPERANDS = MOST_OPERANDS - 6
-"""A kernel has at most six arrays of its own."""
 _CYCLES_PER_ARRAY = 3
 
 
-class Fusion(NamedTuple):
-    """What a kernel does besides its own work. Each array has y's shape, and stride 0 where it is broadcast."""
-
-    formula: Formula = X
-    """Gives y from the kernel's value, which it calls x, and from the `operands`."""
-    operands: tuple[Buffer, ...] = ()
-    x_scale: Buffer | None = None
-    """Of a dense convolution, and with the shape of its x. It multiplies x, but not the padding."""
-    sums_channels: bool = False
-    """Asks a convolution for partial sums of y's channels. It may decline."""
-
-    @property
-    def cycles_per_vector(self) -> int:
-        """Roughly. It decides how many threads are woken."""
-        return _CYCLES_PER_ARRAY * (1 + len(self.operands)) + size_of(self.formula) // 2
+def cycles_per_vector(fusion: Fusion) -> int:
+    """This rough estimate decides how many threads are woken."""
+    return _CYCLES_PER_ARRAY * (1 + len(fusion.operands)) + size_of(fusion.formula) // 2
 
 
 def activation_of(name: ActivationName | None, dy: Buffer | None = None) -> Fusion:

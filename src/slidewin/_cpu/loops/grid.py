@@ -7,11 +7,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Generic, NamedTuple
 
-from slidewin._core.window import ceil_div
-from slidewin._cpu.jit.builder import Builder, tree_reduce
-from slidewin._cpu.jit.frame import Frame, Int, quotient
-from slidewin._cpu.jit.values import Value
-from slidewin._cpu.loops.problem import Loop
+from slidewin._core import Loop, ceil_div
+from slidewin._cpu.jit import Builder, Frame, Int, Value, quotient, tree_reduce
 
 PLANES, DEPTH, ROWS, COLUMNS, INNER = range(-5, 0)
 """The last five dimensions of a grid. All before them are outer loops, as PLANES is."""

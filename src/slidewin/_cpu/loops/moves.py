@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
-from slidewin._core.dtypes import ITEMSIZE, DType
-from slidewin._cpu.jit import access
-from slidewin._cpu.jit.builder import Builder, Level
+from slidewin._core import ITEMSIZE, DType
+from slidewin._cpu.jit import Builder, Operand, Pointer, Value, access
+from slidewin._cpu.jit.builder import Level
 from slidewin._cpu.jit.numerics import widen
 from slidewin._cpu.jit.transpose import transposed
-from slidewin._cpu.jit.values import Operand, Pointer, Value
 
 Spacing = access.Spacing | Literal["double"]
 Write = Callable[[Value, Sequence[Pointer], Value | None], None]

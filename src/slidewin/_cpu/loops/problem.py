@@ -11,21 +11,10 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import NamedTuple
 
-from slidewin._core.dtypes import ITEMSIZE, DType
-from slidewin._core.memory import Layout
-from slidewin._core.program import Buffer
-from slidewin._core.window import Axis, Shape, Window
-
-Array = Buffer | Layout
+from slidewin._core import ITEMSIZE, Array, Axis, DType, Loop, Shape, Window
+from slidewin._core.loops import loops_of, merged
 
 _UNIT_AXIS = Axis(1, 1)
-
-
-class Loop(NamedTuple):
-    """An axis that no window slides along, with its stride in each array."""
-
-    extent: int
-    strides: Shape
 
 
 class Slide(NamedTuple):
@@ -87,24 +76,6 @@ def axes_of(window: Window, arrays: Sequence[Array]) -> tuple[dict[int, Loop], l
         index_step *= axis.length
         tap_step *= axis.size
     return loops, slides[::-1]
-
-
-def loops_of(shape: Shape, dims: Shape, arrays: Sequence[Array]) -> dict[int, Loop]:
-    """The axes of `shape` other than `dims`, by dimension."""
-    strides = zip(*[array.strides for array in arrays], strict=True)
-    return {dim: Loop(shape[dim], each) for dim, each in enumerate(strides) if dim not in dims}
-
-
-def merged(loops: Sequence[Loop]) -> list[Loop]:
-    """Consecutive loops joined wherever every array steps through them as through one."""
-    result: list[Loop] = []
-    for loop in loops:
-        if loop.extent == 1:
-            continue
-        if result and result[-1].strides == tuple([stride * loop.extent for stride in loop.strides]):
-            loop = Loop(result.pop().extent * loop.extent, loop.strides)
-        result.append(loop)
-    return result
 
 
 def by_stride(item: Loop | Slide) -> tuple[int, int]:

@@ -1,34 +1,33 @@
-"""Planning once for the pieces of an array that differ only in where they lie."""
+"""Planning once for all the pieces of a step that differ only in where they lie."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
+from typing import Generic
 
-from slidewin._core.program import Buffer, Launch, Program
-from slidewin._cpu.jit.kernel import KernelPlan
+from slidewin._core.program import Launch
+from slidewin._cpu.jit import CpuProgram, KernelPlan
+from slidewin._graph.step import Op, Step
 
 
-class Replays:
-    """A piece has a key, and a slice of each of some different arrays. Pieces with one key share their temporaries."""
+class PieceLowering(Generic[Op]):
+    """Lowers pieces with the function `lower`. Those that are alike share their plans and their temporaries."""
 
-    def __init__(self, program: Program[KernelPlan]) -> None:
-        self._program = program
-        self._recorded: dict[Hashable, tuple[list[Launch[KernelPlan]], Sequence[Buffer]]] = {}
+    def __init__(self, program: CpuProgram, lower: Callable[[CpuProgram, Step[Op]], None]) -> None:
+        self._program, self._lower = program, lower
+        self._planned: dict[Hashable, tuple[list[Launch[KernelPlan]], dict[int, int]]] = {}
 
-    @contextmanager
-    def recording(self, key: Hashable, slices: Sequence[Buffer]) -> Iterator[None]:
-        start = len(self._program.launches)
-        yield
-        self._recorded[key] = self._program.launches[start:], slices
-
-    def replay(self, key: Hashable, slices: Sequence[Buffer]) -> bool:
-        """Whether there were launches to append again."""
-        if key not in self._recorded:
-            return False
-        launches, recorded = self._recorded[key]
-        moves = {new.number: new.offset - old.offset for new, old in zip(slices, recorded, strict=True)}
+    def __call__(self, step: Step[Op]) -> None:
+        program, arrays = self._program, step.reads + step.outputs
+        # A constant may have been packed, and the packed copy would not move with it.
+        starts = {array.number: 0 if program.is_constant(array) else array.offset for array in arrays}
+        key = step.op, *[array._replace(offset=array.offset - starts[array.number]) for array in arrays]
+        if key not in self._planned:
+            with program.set_aside() as launches:
+                self._lower(program, step)
+            self._planned[key] = launches, starts
+        launches, planned_starts = self._planned[key]
+        moves = {number: start - planned_starts[number] for number, start in starts.items()}
         for plan, operands in launches:
             moved = [each and each._replace(offset=each.offset + moves.get(each.number, 0)) for each in operands]
-            self._program.launch(plan, *moved)
-        return True
+            program.launch(plan, *moved)

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 
-from slidewin._core.dtypes import DType, arithmetic_type
-from slidewin._cpu.jit import numerics
-from slidewin._cpu.jit.builder import Builder, Item
-from slidewin._cpu.jit.values import Scalar, Value, is_float, same_width_integer
+from slidewin._core import DType, arithmetic_type
+from slidewin._cpu.jit import Builder, Scalar, Value, numerics
+from slidewin._cpu.jit.builder import Item
+from slidewin._cpu.jit.values import is_float, same_width_integer
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from slidewin._core.dtypes import FLOATS, DType
+from slidewin._core import FLOATS, DType
 from slidewin._cpu.reducers.base import Reducer
 from slidewin._cpu.reducers.extremes import BitwiseExtreme, Extreme
 from slidewin._cpu.reducers.mapped import Mapped, WidePowers, powers_may_leave_range

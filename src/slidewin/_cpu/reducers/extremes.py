@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from slidewin._core.dtypes import FLOATS, DType, arithmetic_type, integer_range
+from slidewin._core import FLOATS, DType, arithmetic_type
+from slidewin._core.dtypes import integer_range
+from slidewin._cpu.jit import Scalar, Value
 from slidewin._cpu.jit.builder import Item
 from slidewin._cpu.jit.numerics import Divisor, widen
-from slidewin._cpu.jit.values import BITS, Scalar, Value, is_float, same_width_integer
+from slidewin._cpu.jit.values import BITS, is_float, same_width_integer
 from slidewin._cpu.reducers.base import Reducer
 
 _MANTISSA_BITS: dict[DType, int] = {"float16": 10, "bfloat16": 7, "float32": 23, "float64": 52}

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from slidewin._cpu.jit import Scalar, Value
 from slidewin._cpu.jit.formulas import emit
 from slidewin._cpu.jit.numerics import Divisor, divide, power, widen
-from slidewin._cpu.jit.values import Scalar, Value
 from slidewin._cpu.reducers.base import Reducer
 from slidewin._ops.pool import Pool
 from slidewin._ops.reductions import Reduction

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from slidewin._core.dtypes import DType, register
-from slidewin._cpu.jit.builder import Builder
+from slidewin._core import DType
+from slidewin._core.dtypes import register
+from slidewin._cpu.jit import Builder, Scalar, Value
 from slidewin._cpu.jit.numerics import Divisor
-from slidewin._cpu.jit.values import BITS, Scalar, Value
+from slidewin._cpu.jit.values import BITS
 from slidewin._cpu.reducers.base import Reducer
 
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 
-from slidewin._core.dtypes import DType, integer_range
-from slidewin._cpu.jit import numerics
-from slidewin._cpu.jit.builder import Builder
+from slidewin._core import DType
+from slidewin._core.dtypes import integer_range
+from slidewin._cpu.jit import Builder, Scalar, Value, numerics
 from slidewin._cpu.jit.frame import fail
-from slidewin._cpu.jit.values import BITS, Scalar, Value, is_signed
+from slidewin._cpu.jit.values import BITS, is_signed
 from slidewin._cpu.reducers.base import Reducer
 
 _ROUNDED_DIGITS = {"float32": 22, "float64": 51}

@@ -9,22 +9,6 @@ from torch import Tensor
 from torch._decomp import get_decompositions
 
 
-def _batch_norm(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, momentum: float, eps: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    """With running statistics it is a scale and a shift, which freezing folds, and a multiply-add, which fuses."""
-    if not x.is_cpu:
-        return NotImplemented
-    wide = torch.promote_types(x.dtype, torch.float32)
-    scale = torch.rsqrt(variance.to(wide) + eps)
-    if weight is not None:
-        scale = scale * weight
-    shift = -mean * scale if bias is None else torch.addcmul(bias, mean, scale, value=-1)
-    per_channel = -1, *[1] * (x.ndim - 2)
-    y = torch.addcmul(shift.view(per_channel), x, scale.view(per_channel))
-    return y.to(x.dtype), mean.new_empty(0), mean.new_empty(0)
-
-
 def _roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
     """As the CPU's kernel does it, which also gives it that kernel's strides."""
     if not (x.is_cpu and dims and x.numel()):
@@ -54,6 +38,5 @@ _FACTORIES = [
 DECOMPOSITIONS: dict[torch._ops.OpOverload, Callable[..., object]] = {
     **{factory: get_decompositions([factory])[factory] for factory in _FACTORIES},
     torch.ops.aten.native_dropout.default: _dropout,
-    torch.ops.aten._native_batch_norm_legit_no_training.default: _batch_norm,
     torch.ops.aten.roll.default: _roll,
 }

@@ -9,10 +9,8 @@ from functools import cache, partial
 import torch
 
 from slidewin._api import conv
-from slidewin._core.dtypes import ITEMSIZE, DType
-from slidewin._network import views
-from slidewin._network.graph import Step
-from slidewin._ops.conv import Conv, ConvGradient
+from slidewin._core import ITEMSIZE, DType, views
+from slidewin._graph.step import Step
 
 _SIDE = 768
 _LEAST_COPY_BITS, _MOST_COPY_BITS = 20, 26
@@ -21,13 +19,12 @@ _LEAST_COPY_BITS, _MOST_COPY_BITS = 20, 26
 
 def floor_of(step: Step) -> float:
     threads = torch.get_num_threads()
-    nbytes = sum([views.distinct_elements(array) * ITEMSIZE[array.dtype] for array in {*step.reads, *step.writes}])
+    nbytes = sum([views.distinct_elements(array) * ITEMSIZE[array.dtype] for array in {*step.reads, *step.outputs}])
     bits = min(max(nbytes.bit_length(), _LEAST_COPY_BITS), _MOST_COPY_BITS)
     moving = nbytes * _seconds_per_byte(1 << bits, threads)
-    work = step.work.conv if isinstance(step.work, ConvGradient) else step.work
-    if not isinstance(work, Conv):
+    if not step.op.multiply_adds:
         return moving
-    return max(moving, work.multiply_adds * _seconds_per_multiply_add(step.compute, threads))
+    return max(moving, step.op.multiply_adds * _seconds_per_multiply_add(step.compute, threads))
 
 
 def _least_seconds(call: Callable[[], object]) -> float:

@@ -14,10 +14,20 @@ def scale_and_shift(inverse_deviation: Tensor, weight: Tensor | None, bias: Tens
     return inverse_deviation * (1 if weight is None else weight), zeros if bias is None else zeros + bias
 
 
-def normalised(x: Tensor, mean: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
-    """A batch norm's result."""
-    mean, scale, shift = (each.view(-1, *[1] * (x.ndim - 2)) for each in (mean, scale, shift))
-    return torch.addcmul(shift, x - mean, scale, out=torch.empty_like(x))
+def folded_scale_and_shift(
+    weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    """These two stand for a batch norm in eval."""
+    wide = torch.promote_types(mean.dtype, torch.float32)
+    scale, shift = scale_and_shift(torch.rsqrt(variance.to(wide) + eps), weight, bias)
+    return scale, shift - mean * scale
+
+
+def normalised(x: Tensor, mean: Tensor | None, scale: Tensor, shift: Tensor) -> Tensor:
+    """Returns a batch norm's result."""
+    shape = -1, *[1] * (x.ndim - 2)
+    centred = x if mean is None else x - mean.view(shape)
+    return torch.addcmul(shift.view(shape), centred, scale.view(shape), out=torch.empty_like(x))
 
 
 def max_pool_backward(pool: str, dy: Tensor, x: Tensor, *options: object) -> Tensor:

@@ -6,13 +6,15 @@ import operator
 from collections.abc import Sequence
 from typing import cast
 
+import torch
 from torch import Tensor
 from torch._prims_common import is_contiguous_or_false
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import Argument
 
-from slidewin._core.dtypes import arithmetic_type
+from slidewin._core import arithmetic_type
+from slidewin.torch._aten import Declined
 from slidewin.torch._backend import functions
 from slidewin.torch._backend.layer_rules import MAX_POOLS
 from slidewin.torch._backend.rules import (
@@ -23,12 +25,12 @@ from slidewin.torch._backend.rules import (
     traced_layout,
     traced_order,
 )
-from slidewin.torch._rules import Declined
 
 
 def simplify(graph: Graph, forward_inputs: int, forward_outputs: int) -> None:
     _split_batch_norms(graph)
     _drop_unread_statistics(graph)
+    _split_batch_norms_in_eval(graph)
     _drop_indices(graph)
     _drop_restriding(graph)
     _order_gradients(graph, forward_inputs, forward_outputs)
@@ -71,6 +73,22 @@ def _split_batch_norms(graph: Graph) -> None:
         both = call_before(y, functions.scale_and_shift, inverse_deviation, weight, bias, value=(vector, vector))
         scale, shift = (call_before(y, operator.getitem, both, n, value=vector) for n in (0, 1))
         _replace(y, functions.normalised, x, mean, scale, shift)
+
+
+def _split_batch_norms_in_eval(graph: Graph) -> None:
+    """Each becomes a scale and a shift, and a pointwise operator that can be computed again."""
+    for norm in _calls(graph, aten._native_batch_norm_legit_no_training.default):
+        for unread in [user for user in norm.users if user.args[1] != 0 and not user.users]:
+            graph.erase_node(unread)
+        if len(norm.users) != 1 or reason_to_decline(norm) is not None:
+            continue
+        (y,), (x, weight, bias, mean, variance, _, eps) = norm.users, norm.args
+        (traced,) = tensors_of(cast(Node, mean))
+        vector = traced.new_empty(traced.shape, dtype=torch.promote_types(traced.dtype, torch.float32))
+        both = call_before(y, functions.folded_scale_and_shift, weight, bias, mean, variance, eps, value=(vector,) * 2)
+        scale, shift = (call_before(y, operator.getitem, both, n, value=vector) for n in (0, 1))
+        _replace(y, functions.normalised, x, None, scale, shift)
+        graph.erase_node(norm)
 
 
 def _drop_unread_statistics(graph: Graph) -> None:

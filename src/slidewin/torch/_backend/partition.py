@@ -15,6 +15,7 @@ from typing import cast
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+from slidewin.torch._aten import TOO_SMALL
 from slidewin.torch._backend.region import Region
 from slidewin.torch._backend.rules import (
     LAYERS,
@@ -26,7 +27,6 @@ from slidewin.torch._backend.rules import (
     tensors_of,
 )
 from slidewin.torch._backend.saved import ANY_ORDER, SAVED, SPENT, restore_traced_order
-from slidewin.torch._rules import TOO_SMALL
 
 REASON = "slidewin_reason"
 """In the `meta` of a node that PyTorch runs."""

@@ -16,17 +16,18 @@ from torch.fx import Graph, GraphModule, Node
 from slidewin._arrays.operands import BrokenOperandError
 from slidewin._arrays.tensors.kinds import check_storage, describe, is_observed, layout_of
 from slidewin._arrays.tensors.lookup import look_up, recall
+from slidewin._core import Buffer, Layout, views
 from slidewin._core.arena import places_in_spent_inputs
-from slidewin._core.program import Buffer
-from slidewin._cpu.jit.executable import Executable
-from slidewin._cpu.jit.target import host_target
-from slidewin._cpu.jit.threads import Team, openmp_team
-from slidewin._network import views
-from slidewin._network.builder import NetworkBuilder
-from slidewin._network.graph import Network
-from slidewin._network.lowering import Lowered
-from slidewin._network.passes import optimised
-from slidewin._network.residents import Residents
+from slidewin._cpu.network import Lowered
+from slidewin._cpu.residents import Residents
+from slidewin._graph.builder import NetworkBuilder
+from slidewin._graph.constants import Constants
+from slidewin._graph.network import Network
+from slidewin._graph.passes.order import optimised
+from slidewin._runtime.executable import Executable
+from slidewin._runtime.machine import host_target
+from slidewin._runtime.threads import Team, openmp_team
+from slidewin.torch._aten import Declined, require
 from slidewin.torch._backend import interpolation_rules, layer_rules, norm_rules, pointwise_rules, view_rules  # noqa: F401 (they register their rules)
 from slidewin.torch._backend.rules import (
     Value,
@@ -45,7 +46,6 @@ from slidewin.torch._backend.saved import (
     restore_traced_order,
     spare_places,
 )
-from slidewin.torch._rules import Declined, require
 
 Argument = Tensor | int | float
 
@@ -73,15 +73,16 @@ def _without_collection() -> Iterator[None]:
 class RegionNetwork:
     """A region as a network, for some arguments."""
 
-    def __init__(self, graph: Graph, arguments: Sequence[Argument]) -> None:
-        """Raises `Declined` if a rule declines these sizes."""
+    def __init__(self, graph: Graph, constants: Constants, arguments: Sequence[Argument]) -> None:
+        """The graph's first inputs are the constants. Raises `Declined` if a rule declines these sizes."""
         inputs = graph.find_nodes(op="placeholder")
-        _check_as_traced(inputs, arguments)
-        sizes = [size for node in inputs for tensor in tensors_of(node) for size in tensor.shape]
-        builder = NetworkBuilder(sizes_vary=any([isinstance(size, torch.SymInt) for size in sizes]))
-        values: dict[Node, Value] = {}
-        for node, argument in zip(inputs, arguments, strict=True):
-            values[node] = _input(builder, argument) if isinstance(argument, Tensor) else argument
+        fixed, variables = inputs[: -len(arguments)], inputs[-len(arguments) :]
+        _check_as_traced(variables, arguments)
+        sizes = [size for node in variables for tensor in tensors_of(node) for size in tensor.shape]
+        builder = NetworkBuilder(constants, sizes_vary=any([isinstance(size, torch.SymInt) for size in sizes]))
+        values: dict[Node, Value] = {node: builder.constant(number) for number, node in enumerate(fixed)}
+        for node, argument in zip(variables, arguments, strict=True):
+            values[node] = builder.input(_layout_of(argument)) if isinstance(argument, Tensor) else argument
         outputs = cast(Sequence[Node], graph.output_node().args[0])
         tensors = {node for node in outputs if not is_number(node)}
         self.results = ResultAllocator()
@@ -101,10 +102,16 @@ class RegionNetwork:
         self.results.add(form, is_saved=keeps_order and SAVED in node.meta)
 
 
-def _input(builder: NetworkBuilder, tensor: Tensor) -> Buffer:
+def _layout_of(tensor: Tensor) -> Layout:
     require(describe([tensor]) is not None, "a tensor is not plain")
     traced_layout(tensor)  # which declines what has no kernels
-    return builder.input(layout_of(tensor))
+    return layout_of(tensor)
+
+
+def _locate(constants: Sequence[Tensor], number: int) -> int:
+    require(describe([constants[number]]) is not None, "a tensor is not plain")
+    check_storage(constants[number])
+    return constants[number].data_ptr()
 
 
 def _check_as_traced(inputs: Sequence[Node], arguments: Sequence[Argument]) -> None:
@@ -146,7 +153,9 @@ class Region(torch.nn.Module):
 
     def __init__(self, graph: Graph, constants: Sequence[Tensor]) -> None:
         super().__init__()
-        self.graph, self.constants, self.residents = graph, constants, Residents()
+        self.graph, self.constants = graph, constants
+        self._numbered = Constants([layout_of(tensor) for tensor in constants])
+        self.residents = Residents(self._numbered, partial(_locate, constants))
         inputs = graph.find_nodes(op="placeholder")[len(constants) :]
         self._tensor_count = sum([not is_number(node) for node in inputs])
         self._spent = [number for number, node in enumerate(inputs) if node.meta.get(SPENT)]
@@ -170,9 +179,9 @@ class Region(torch.nn.Module):
 
     def lower(self, arguments: Sequence[Argument]) -> tuple[RegionNetwork, Lowered, dict[int, int]]:
         """Also gives the addresses of the program's residents."""
-        built = RegionNetwork(self.graph, [*self.constants, *arguments])
-        lowered = Lowered(built.network, host_target(), range(len(self.constants)))
-        return built, lowered, self.residents.addresses_for(lowered, self._locate, team())
+        built = RegionNetwork(self.graph, self._numbered, arguments)
+        lowered = Lowered(built.network, host_target())
+        return built, lowered, self.residents.addresses_for(lowered.program, team())
 
     @_without_collection()
     def _compile(self, arguments: Sequence[Argument], spare: dict[int, int]) -> RegionProgram:
@@ -182,10 +191,6 @@ class Region(torch.nn.Module):
             return RegionProgram(None, ResultAllocator(), [])
         lent = places_in_spent_inputs(lowered.program, spare, SPACING) if spare else {}
         return RegionProgram(Executable(lowered.program, residents, lent), built.results, built.numbers)
-
-    def _locate(self, constant: int) -> int:
-        check_storage(self.constants[constant])
-        return self.constants[constant].data_ptr()
 
     @cached_property
     def _in_pytorch(self) -> GraphModule:

@@ -16,12 +16,9 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from slidewin._arrays.tensors.kinds import DTYPE_NAMES
-from slidewin._core.dtypes import FLOATS, DType
-from slidewin._core.memory import Layout, axis_order
-from slidewin._core.program import Buffer
-from slidewin._core.window import Shape
-from slidewin._network.builder import MisfitError, NetworkBuilder
-from slidewin.torch._rules import Declined, require
+from slidewin._core import FLOATS, Buffer, DType, Layout, Shape, axis_order
+from slidewin._graph.builder import NetworkBuilder, UnsupportedError
+from slidewin.torch._aten import Declined, require
 
 aten = torch.ops.aten
 
@@ -74,6 +71,11 @@ def rule_for(*operators: object, among: set[object] | None = None) -> Callable[[
     return register
 
 
+def dim_of(array: Buffer, dim: int, extra: int = 0) -> int:
+    """Returns the axis counted from the front, in the array with so many `extra` axes."""
+    return dim % max(1, len(array.shape) + extra)
+
+
 def tensors_of(node: Node) -> list[Tensor]:
     """The traced ones."""
     traced = node.meta.get("val")
@@ -102,7 +104,7 @@ def apply_rule(builder: NetworkBuilder, node: Node, values: Mapping[Node, Value]
     builder.names = (name_of(node),)
     try:
         value = RULES[node.target](Site(builder, node), *args, **kwargs)
-    except MisfitError as error:
+    except UnsupportedError as error:
         raise Declined(str(error)) from error
     for array in [value] if isinstance(value, Buffer) else cast(Iterable[Buffer | None], value):
         require(array is None or 0 not in array.shape, "a tensor is empty")

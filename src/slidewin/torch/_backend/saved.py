@@ -13,9 +13,8 @@ from torch.fx import Node
 
 from slidewin._arrays.tensors.internals import has_saved_tensor_hooks
 from slidewin._arrays.tensors.memory import Blueprint, new_tensor
-from slidewin._core.memory import Form, contiguous
-from slidewin._core.window import round_up
-from slidewin._cpu.jit.frame import LINE
+from slidewin._core import Form, contiguous, round_up
+from slidewin._cpu.jit import LINE
 from slidewin.torch._backend.functions import in_order
 from slidewin.torch._backend.rules import tensors_of, traced_order
 

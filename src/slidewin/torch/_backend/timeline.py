@@ -19,16 +19,17 @@ from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 from torch.utils._pytree import tree_leaves
 
-from slidewin._cpu.jit.executable import Executable
-from slidewin._cpu.jit.target import host_target
-from slidewin._cpu.kernels.callback import plan_callback
-from slidewin._network import graph
-from slidewin._network.lowering import Lowered
+from slidewin._cpu.callback import plan_callback
+from slidewin._cpu.network import Lowered
+from slidewin._graph.step import Step
+from slidewin._runtime.executable import Executable
+from slidewin._runtime.machine import host_target
 from slidewin.torch._backend.floor import floor_of
 from slidewin.torch._backend.partition import REASON
 from slidewin.torch._backend.region import Argument, Region, RegionProgram
 from slidewin.torch._backend.rules import name_of
-from slidewin.torch._explanation import Explanation, Step
+from slidewin.torch._explanation import Explanation
+from slidewin.torch._explanation import Step as TimedStep
 
 TIMELINE: ContextVar[Timeline | None] = ContextVar("slidewin_timeline", default=None)
 """While there is one, graphs run through it."""
@@ -65,9 +66,7 @@ class _Clocked:
         self._read_clock = ctypes.CFUNCTYPE(None, ctypes.c_int64)(
             lambda place: self._readings.append((place, perf_counter()))
         )
-        self._listed = [
-            place for place, step in enumerate(self.steps) if step.names or isinstance(step.work, graph.Copy)
-        ] or [0]
+        self._listed = [place for place, step in enumerate(self.steps) if step.names or step.op.is_copy] or [0]
         self._insert_clocks(lowered)
         self._compiled = RegionProgram(Executable(lowered.program, residents), built.results, built.numbers)
 
@@ -97,7 +96,7 @@ class _Clocked:
 
 class Timeline:
     def __init__(self) -> None:
-        self._times: dict[Hashable, tuple[graph.Step | _PyTorchStep, list[float]]] = {}
+        self._times: dict[Hashable, tuple[Step | _PyTorchStep, list[float]]] = {}
         self._visits: Counter[Hashable] = Counter()
         """In this call of the model, which may come to a graph more than once."""
         self._clocked: dict[RegionProgram, _Clocked] = {}
@@ -153,7 +152,7 @@ class Timeline:
             TIMELINE.reset(token)
         self._record(None, _OUTSIDE, perf_counter() - self._last)
 
-    def _record(self, key: Hashable, step: graph.Step | _PyTorchStep, seconds: float) -> None:
+    def _record(self, key: Hashable, step: Step | _PyTorchStep, seconds: float) -> None:
         self._visits[key] += 1
         self._times.setdefault((key, self._visits[key]), (step, []))[1].append(seconds)
 
@@ -179,11 +178,11 @@ class _TimedInterpreter(Interpreter):
         return result
 
 
-def _described(step: graph.Step | _PyTorchStep, seconds: float) -> Step:
+def _described(step: Step | _PyTorchStep, seconds: float) -> TimedStep:
     if isinstance(step, _PyTorchStep):
-        return Step((step.name,), step.shape, seconds, None, step.reason)
-    shape = (step.operands[0] if isinstance(step.work, graph.Sum) else step.output).shape
-    return Step(step.names or ("copy",), shape, seconds, floor_of(step), "")
+        return TimedStep((step.name,), step.shape, seconds, None, step.reason)
+    shape = (step.operands[0] if step.op.sums_formula else step.output).shape
+    return TimedStep(step.names or ("copy",), shape, seconds, floor_of(step), "")
 
 
 def explain_model(model: Callable[..., object], inputs: Sequence[object], freeze: bool) -> Explanation:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate, product
 from typing import cast
@@ -11,25 +11,14 @@ from typing import cast
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from slidewin._core.program import Buffer
-from slidewin._core.window import ceil_div, with_sizes
-from slidewin._network import views
-from slidewin._network.builder import NetworkBuilder
-from slidewin._ops.resample import Resample, repeating_edges, transposed
+from slidewin._core import Buffer, Shape, ceil_div, views, with_sizes
+from slidewin._graph import shapes
+from slidewin._graph.elementwise import constant
+from slidewin._ops.resample import Taps, repeating_edges
+from slidewin._ops.shuffle import Shuffle, channel_shuffle, pixel_shuffle, pixel_unshuffle
+from slidewin.torch._aten import checked, require
 from slidewin.torch._backend import functions
-from slidewin.torch._backend.pointwise_rules import cast_to, constant
-from slidewin.torch._backend.rules import POINTWISE, VIEWS, Site, aten, rule_for, tensors_of
-from slidewin.torch._rules import require
-
-
-def dim_of(array: Buffer, dim: int, extra: int = 0) -> int:
-    return dim % max(1, len(array.shape) + extra)
-
-
-def reshape(builder: NetworkBuilder, x: Buffer, sizes: Sequence[int]) -> Buffer:
-    elements = math.prod(x.shape)
-    shape = tuple([size if size >= 0 else elements // max(1, -math.prod(sizes)) for size in sizes])
-    return builder.reshape(x, shape)
+from slidewin.torch._backend.rules import POINTWISE, VIEWS, Site, aten, dim_of, rule_for, tensors_of
 
 
 @rule_for(aten.lift_fresh_copy.default, functions.in_order)
@@ -57,7 +46,8 @@ def _as_strided(site: Site, x: Buffer, *_: object) -> Buffer:
 @rule_for(aten.reshape.default)
 @rule_for(aten.view.default, aten._unsafe_view.default, among=VIEWS)
 def _view(site: Site, x: Buffer, sizes: Sequence[int]) -> Buffer:
-    return reshape(site.builder, x, sizes)
+    rest = math.prod(x.shape) // max(1, -math.prod(sizes))
+    return site.builder.reshape(x, tuple([size if size >= 0 else rest for size in sizes]))
 
 
 @rule_for(aten.unsqueeze.default, among=VIEWS)
@@ -67,12 +57,11 @@ def _unsqueeze(site: Site, x: Buffer, dim: int) -> Buffer:
 
 
 @rule_for(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims, among=VIEWS)
-def squeeze(site: Site, x: Buffer, dim: Sequence[int] | int | None = None) -> Buffer:
+def _squeeze(site: Site, x: Buffer, dim: Sequence[int] | int | None = None) -> Buffer:
     if dim is None:
         dim = range(len(x.shape))
     named = [dim] if isinstance(dim, int) else dim
-    dims = [dim_of(x, each) for each in named]
-    return site.builder.reshape(x, tuple([size for each, size in enumerate(x.shape) if size > 1 or each not in dims]))
+    return shapes.squeeze(site.builder, x, [dim_of(x, each) for each in named])
 
 
 @rule_for(aten.expand.default, among=VIEWS)
@@ -89,7 +78,7 @@ def _permute(site: Site, x: Buffer, dims: Sequence[int]) -> Buffer:
 
 
 @rule_for(aten.transpose.int, aten.t.default, among=VIEWS)
-def transpose(site: Site, x: Buffer, dim0: int = 0, dim1: int = -1) -> Buffer:
+def _transpose(site: Site, x: Buffer, dim0: int = 0, dim1: int = -1) -> Buffer:
     swapped = {dim_of(x, dim0): dim_of(x, dim1), dim_of(x, dim1): dim_of(x, dim0)}
     return views.permuted(x, [swapped.get(dim, dim) for dim in range(len(x.shape))])
 
@@ -105,7 +94,7 @@ def _slice(
 @rule_for(aten.select.int, among=VIEWS)
 def _select(site: Site, x: Buffer, dim: int, index: int) -> Buffer:
     require(-x.shape[dim] <= index < x.shape[dim], "the index is out of range")
-    return squeeze(site, x.narrowed(dim_of(x, dim), index % x.shape[dim], 1), dim)
+    return _squeeze(site, x.narrowed(dim_of(x, dim), index % x.shape[dim], 1), dim)
 
 
 @rule_for(aten.unbind.int, among=VIEWS)
@@ -123,9 +112,9 @@ def _split(site: Site, x: Buffer, sizes: Sequence[int] | int, dim: int = 0) -> l
 
 @rule_for(aten.cat.default)
 def _cat(site: Site, parts: Sequence[Buffer], dim: int = 0) -> Buffer:
-    dim = dim_of(parts[0], dim)
-    require(len({with_sizes(part.shape, (dim,), [1]) for part in parts}) == 1, "the shapes do not fit")
-    return site.builder.concatenate([cast_to(site, part) for part in parts], dim)
+    return site.builder.concatenate(
+        [shapes.cast(site.builder, part, site.dtype) for part in parts], dim_of(parts[0], dim)
+    )
 
 
 @rule_for(aten.stack.default)
@@ -135,7 +124,7 @@ def _stack(site: Site, parts: Sequence[Buffer], dim: int = 0) -> Buffer:
 
 @rule_for(aten.copy.default)
 def _copy(site: Site, old: Buffer, new: Buffer, non_blocking: bool = False) -> Buffer:
-    return _expand(site, cast_to(site, new), old.shape)
+    return _expand(site, shapes.cast(site.builder, new, site.dtype), old.shape)
 
 
 @rule_for(aten.slice_scatter.default)
@@ -153,10 +142,8 @@ def _slice_scatter(
 def _slice_backward(site: Site, dy: Buffer, shape: Sequence[int], dim: int, start: int, end: int, step: int) -> Buffer:
     require(step == 1, "the slice has a step")
     taken, zeros = range(shape[dim])[start:end], (0,) * len(shape)
-    if len(taken) == shape[dim]:
-        return dy
     before, after = (with_sizes(zeros, (dim,), [count]) for count in (taken.start, shape[dim] - taken.stop))
-    return site.builder.pad(dy, before, after, 0)
+    return shapes.pad(site.builder, dy, before, after, 0)
 
 
 @rule_for(aten.select_backward.default)
@@ -165,67 +152,38 @@ def _select_backward(site: Site, dy: Buffer, shape: Sequence[int], dim: int, ind
     return _slice_backward(site, _unsqueeze(site, dy, dim), shape, dim, start, start + 1, 1)
 
 
-@rule_for(aten.channel_shuffle.default)
-def _channel_shuffle(site: Site, x: Buffer, groups: int) -> Buffer:
-    grouped = reshape(site.builder, x, (x.shape[0], groups, -1, *x.shape[2:]))
-    return reshape(site.builder, transpose(site, grouped, 1, 2), x.shape)
+def _shuffle(check: Callable[..., Shuffle], site: Site, x: Buffer, number: int) -> Buffer:
+    return shapes.shuffle(site.builder, checked(check, [x.layout()], number), x)
 
 
-@rule_for(aten.pixel_shuffle.default)
-def _pixel_shuffle(site: Site, x: Buffer, factor: int) -> Buffer:
-    *batch, _, height, width = x.shape
-    split = reshape(site.builder, x, (math.prod(batch), -1, factor, factor, height, width))
-    return reshape(
-        site.builder, views.permuted(split, (0, 1, 4, 2, 5, 3)), (*batch, -1, height * factor, width * factor)
-    )
-
-
-@rule_for(aten.pixel_unshuffle.default)
-def _pixel_unshuffle(site: Site, x: Buffer, factor: int) -> Buffer:
-    *batch, channels, height, width = x.shape
-    height, width = height // factor, width // factor
-    split = reshape(site.builder, x, (-1, channels, height, factor, width, factor))
-    return reshape(site.builder, views.permuted(split, (0, 1, 3, 5, 2, 4)), (*batch, -1, height, width))
-
-
-def _cropped(x: Buffer, pads: Sequence[int]) -> tuple[Buffer, list[int], list[int]]:
-    """x less any negative padding, and the padding before and after each axis. PyTorch lists the last axis first."""
-    before, after = ([0] * (len(x.shape) - len(pads) // 2) + list(pads[side::2][::-1]) for side in (0, 1))
-    for dim, sides in enumerate(zip(before, after, strict=True)):
-        start, rest = (max(0, -side) for side in sides)
-        require(start + rest < x.shape[dim], "a tensor is empty")
-        x = x.narrowed(dim, start, x.shape[dim] - start - rest)
-    return x, [max(0, side) for side in before], [max(0, side) for side in after]
+def _sides(x: Buffer, pads: Sequence[int]) -> tuple[Shape, Shape]:
+    """Returns the padding before and after each axis. PyTorch lists the last axis first."""
+    before, after = ((0,) * (len(x.shape) - len(pads) // 2) + tuple(pads[side::2][::-1]) for side in (0, 1))
+    return before, after
 
 
 @rule_for(aten.constant_pad_nd.default)
 def _constant_pad(site: Site, x: Buffer, pads: Sequence[int], value: float = 0) -> Buffer:
     require(x.dtype != "bool" and not any([isinstance(each, Node) for each in site.node.args[2:]]), "its value varies")
-    x, before, after = _cropped(x, pads)
-    return site.builder.pad(x, tuple(before), tuple(after), constant(value)) if any(before + after) else x
+    return shapes.pad(site.builder, x, *_sides(x, pads), constant(value))
 
 
 def _repeating_pad(reflects: bool, site: Site, x: Buffer, pads: Sequence[int]) -> Buffer:
-    for op in _edge_tables(reflects, x, pads):
-        x = site.builder.resample(op, x, x.dtype)
-    return x
+    return shapes.resample(site.builder, x, _edge_tables(reflects, x, pads))
 
 
 def _repeating_pad_backward(reflects: bool, site: Site, dy: Buffer, x: Buffer, pads: Sequence[int]) -> Buffer:
-    for op in _edge_tables(reflects, x, pads):
-        backward = transposed(op, x.shape[op.dim])
-        require(backward and dy.shape[op.dim] == op.indices.shape[1], "it pads very much")
-        dy = site.builder.resample(cast(Resample, backward), dy, dy.dtype)
-    return dy
+    return shapes.resample_gradient(site.builder, dy, x.shape, _edge_tables(reflects, x, pads))
 
 
-def _edge_tables(reflects: bool, x: Buffer, pads: Sequence[int]) -> list[Resample]:
-    require(min(pads) >= 0 and x.dtype != "bool", "it crops, or pads a mask")
-    _, before, after = _cropped(x, pads)
-    dims = [dim for dim in reversed(views.order_of(x)) if before[dim] or after[dim]]
-    return [repeating_edges(dim, x.shape[dim], before[dim], after[dim], reflects) for dim in dims]
+def _edge_tables(reflects: bool, x: Buffer, pads: Sequence[int]) -> list[Taps]:
+    require(min(pads) >= 0, "it crops")
+    sides = enumerate(zip(*_sides(x, pads), strict=True))
+    return [repeating_edges(dim, x.shape[dim], *both, reflects) for dim, both in sides if any(both)]
 
 
+for _check in channel_shuffle, pixel_shuffle, pixel_unshuffle:
+    rule_for(getattr(aten, _check.__name__).default)(partial(_shuffle, _check))
 for _kind, _rank in product(("reflection", "replication"), (1, 2, 3)):
     for _suffix, _rule in ("", _repeating_pad), ("_backward", _repeating_pad_backward):
         rule_for(getattr(aten, f"{_kind}_pad{_rank}d{_suffix}").default)(partial(_rule, _kind == "reflection"))

@@ -1,0 +1,1 @@
+"""Winograd's method for frozen 3x3 convolutions."""

@@ -1,0 +1,49 @@
+"""A program for the CPU while it is being planned."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slidewin._core import Buffer, Form, Layout, Program
+from slidewin._cpu.jit.kernel import KernelPlan
+from slidewin._runtime.machine import Target
+
+Transform = Callable[[NDArray[np.generic]], NDArray[np.generic]]
+
+
+class Packing(NamedTuple):
+    """A kernel that rearranges a network's constants once, before the program first runs."""
+
+    kernel: KernelPlan
+    parameters: tuple[Buffer, ...]
+    """They are the kernel's first operands, and their numbers are those of the model's constants."""
+    result: Form
+    """It is the kernel's last operand."""
+    transform: Transform | None
+    """If there is one, the kernel reads the contiguous array that it makes of the one parameter."""
+
+
+class CpuProgram(Program[KernelPlan]):
+    """A program that knows the CPU that it is for, and which of its temporaries never change."""
+
+    def __init__(self, target: Target, inputs: Sequence[Layout], results: Sequence[Layout]) -> None:
+        super().__init__(inputs, results)
+        self.target = target
+        self.constants: dict[int, Packing | int] = {}
+        """Each temporary that is filled before the first run has its packing here, or the constant that it copies."""
+
+    def is_constant(self, *arrays: Buffer) -> bool:
+        return all([array.number in self.constants for array in arrays])
+
+    def pack_once(
+        self, kernel: KernelPlan, parameters: Sequence[Buffer], form: Form, transform: Transform | None = None
+    ) -> Buffer:
+        """Returns the array that the kernel will have made of these constants."""
+        packed = self.temporary(form)
+        constants = [each._replace(number=cast(int, self.constants[each.number])) for each in parameters]
+        self.constants[packed.number] = Packing(kernel, tuple(constants), form, transform)
+        return packed

@@ -1,1 +1,0 @@
-"""One operation a file: its kernel, then the function that plans it."""

@@ -1,0 +1,1 @@
+"""Batch, group and instance norm, and their gradients."""

@@ -1,0 +1,90 @@
+"""The last step of a parameter's gradient: each element is the sum of its partial totals, in a fixed order."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Generic, NamedTuple
+
+import numpy as np
+
+from slidewin._core import DType, ceil_div, round_up
+from slidewin._core.window import Integers
+from slidewin._cpu.jit import Builder, Frame, Int, KernelPlan, Pointer, Table, Target, Value, access
+from slidewin._cpu.jit.frame import Numbers
+from slidewin._cpu.jit.numerics import narrow
+
+_ELEMENTS_PER_TASK = 1024
+_CYCLES_PER_TERM = 3
+_MOST_LANES = 8
+
+
+class Terms(NamedTuple):
+    """Where in one array of totals the terms of each result lie, or None for a result that is not wanted.
+
+    A table has a column for each element, and -1 where a row has no term. Each term recurs in every slot.
+    """
+
+    places: Sequence[Integers | None]
+    slots: int
+    slot_pitch: int
+
+
+class TermTable(NamedTuple, Generic[Int, Table]):
+    places: Table
+    rows: Int
+    row_pitch: Int
+    slots: Int
+    slot_pitch: Int
+
+
+class Destination(NamedTuple, Generic[Int, Table]):
+    elements: Int
+    terms: tuple[TermTable[Int, Table], ...]
+    """In each array of totals."""
+
+
+class PartialSumArguments(NamedTuple, Generic[Int, Table]):
+    tasks: Int
+    destinations: tuple[Destination[Int, Table] | None, ...]
+
+
+def add_partial_sums(k: Builder, frame: Frame, dtype: DType, args: PartialSumArguments[Value, Pointer]) -> None:
+    lanes = k.target.vector_bytes // 8
+    with frame.tasks(args.tasks) as task:
+        first = task * _ELEMENTS_PER_TASK
+        for number, destination in enumerate(args.destinations):
+            if destination is None:
+                continue
+            with k.loop(k.minimum(destination.elements - first, _ELEMENTS_PER_TASK), step=lanes) as (done,):
+                element, total = first + done, k.variable(0, "float64", lanes)
+                for array, terms in enumerate(destination.terms, len(args.destinations)):
+                    totals = frame.pointer(array, "float64")
+                    with k.loop(terms.rows, (terms.places.at(element), 8 * terms.row_pitch)) as (_, row):
+                        places = k.load(row, lanes)
+                        with k.loop(terms.slots, (totals, 8 * terms.slot_pitch)) as (_, slot):
+                            total.value += k.select(places < 0, 0, access.gather(k, slot, k.maximum(places, 0) * 8))
+                count = k.minimum(destination.elements - element, lanes)
+                access.store(k, frame.pointer(number, dtype).at(element), narrow(total.value, dtype), count)
+
+
+def plan_partial_sums(target: Target, dtype: DType, sources: Sequence[Terms]) -> KernelPlan:
+    """Its operands are the dense results, and then the totals that each of `sources` describes."""
+    destinations: list[Destination[int, Numbers] | None] = []
+    tasks = cycles = 0
+    for tables in zip(*(source.places for source in sources), strict=True):
+        terms = tuple(
+            _term_table(table, source) for table, source in zip(tables, sources, strict=True) if table is not None
+        )
+        elements = 0 if tables[0] is None else tables[0].shape[1]
+        destinations.append(Destination(elements, terms) if terms else None)
+        tasks = max(tasks, ceil_div(elements, _ELEMENTS_PER_TASK))
+        cycles += sum(_CYCLES_PER_TERM * elements * each.rows * each.slots for each in terms)
+    arguments = PartialSumArguments(tasks, tuple(destinations))
+    return KernelPlan(target, add_partial_sums, dtype, arguments, scratch=0, tasks=tasks, cycles=cycles)
+
+
+def _term_table(places: Integers, source: Terms) -> TermTable[int, Numbers]:
+    rows, elements = places.shape
+    padded = np.full((rows, round_up(elements, _MOST_LANES)), -1, np.int64)
+    padded[:, :elements] = places
+    return TermTable(padded, rows, padded.shape[1], source.slots, source.slot_pitch)

@@ -1,0 +1,1 @@
+"""Pools and depthwise convolutions: windows that read each channel by itself."""

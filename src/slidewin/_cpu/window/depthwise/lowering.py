@@ -1,0 +1,132 @@
+"""The launches of a depthwise convolution, forwards or transposed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import cast
+
+from slidewin._core import (
+    Array,
+    Axis,
+    Buffer,
+    DType,
+    Form,
+    contiguous,
+)
+from slidewin._cpu.dense.phases import phases_of
+from slidewin._cpu.jit import CpuProgram
+from slidewin._cpu.loops.channel_sums import partial_sums_of
+from slidewin._cpu.loops.grid import DEPTH, INNER, PLANES
+from slidewin._cpu.window.depthwise.kernel import LONG_SUM, WEIGHT, ConvConstants, plan_conv
+from slidewin._cpu.window.depthwise.packing import plan_blocks, plan_pack_all
+from slidewin._cpu.window.depthwise.planning import of_group, per_channel, plan_stencil, plane_groups
+from slidewin._cpu.window.stencil.planner import StencilPlan
+from slidewin._cpu.window.stencil.traversal import MOST_BAND_UPSAMPLING
+from slidewin._cpu.window.transposed import plan_transposed
+from slidewin._graph.step import Fusion
+from slidewin._ops.conv import Conv
+from slidewin._ops.formulas import Formula, operand, substituted
+
+
+def lower_depthwise(
+    program: CpuProgram, op: Conv, inputs: Sequence[Buffer], y: Buffer, fusion: Fusion, pieces: int = 1
+) -> Buffer | None:
+    """Gives any partial sums of y's channels. The call may be one of so many `pieces` of a larger one."""
+    if (axis := _axis_to_split(op, y)) is not None:
+        _lower_phases(program, op, inputs, y, fusion, axis, pieces)
+        return None
+    x, *parameters = inputs
+    epilogue, vectors, images = _sorted_operands(op, fusion)
+    parameters += vectors
+    is_packed = program.is_constant(*parameters)
+    arrays: list[Array] = [x, y, *[per_channel(op, each.dtype, each.strides[0]) for each in parameters], *images]
+    groups = plane_groups(program.target, op, arrays)
+    if groups is not None:
+        op, arrays, pieces, is_packed = of_group(op, groups), groups.arrays, pieces * groups.count, False
+    stencil = plan_stencil(
+        program.target,
+        op,
+        arrays,
+        pieces=pieces,
+        in_plane_groups=groups is not None,
+        sums_channels=op.gives_means,
+    )
+    packer, blocks = plan_blocks(stencil, op.window.dims, parameters)
+    operands: list[Buffer | None] = [x, y, *parameters, *images]
+    if is_packed:
+        packed = contiguous("uint8", (stencil.channel_blocks * blocks.nbytes,))
+        operands[WEIGHT : WEIGHT + len(parameters)] = [None] * len(parameters)
+        operands[WEIGHT] = program.pack_once(plan_pack_all(program.target, packer, blocks), parameters, packed)
+    sums_form = _partial_sums(stencil, y) if op.gives_means and groups is None else None
+    constants = ConvConstants(
+        packer,
+        is_packed=is_packed,
+        has_bias=op.has_bias,
+        epilogue=epilogue,
+        sums_channels=sums_form is not None,
+        is_long=op.window.taps > LONG_SUM,
+    )
+    plan = plan_conv(stencil, op, constants, blocks)
+    partial_sums = sums_form and program.temporary(sums_form)
+    program.launch(plan if groups is None else plan_transposed(groups, plan, written=(1,)), *operands, partial_sums)
+    return partial_sums
+
+
+def _axis_to_split(op: Conv, y: Buffer) -> int | None:
+    """The number of one whose stride, run backwards, is too long for a block. Its kernel would multiply zeros.
+
+    The innermost axis stays whole, so that every launch writes whole rows.
+    """
+    dims, axes = op.window.dims, op.window.axes
+    outermost_first = sorted(range(len(dims)), key=lambda number: -abs(y.strides[dims[number]]))
+    for number in outermost_first[:-1] if op.transposed else ():
+        axis = axes[number]
+        if axis.dilation == 1 and MOST_BAND_UPSAMPLING < axis.stride <= axis.size:
+            return number
+    return None
+
+
+def _lower_phases(
+    program: CpuProgram, op: Conv, inputs: Sequence[Buffer], y: Buffer, fusion: Fusion, number: int, pieces: int
+) -> None:
+    """Each phase of this axis is a transposed convolution of stride 1, with some of the taps, into some of y's rows."""
+    (x, weight, *bias), dim, axis = inputs, op.window.dims[number], op.window.axes[number]
+    for phases in phases_of(axis)[0]:
+        rows, taps = phases.axis.outputs, phases.axis.size
+        own = Axis(rows, axis.outputs, taps, before=taps - 1 - phases.axis.before, after=taps - 1)
+        phase = replace(op, window=op.window.resized(dim, own), gives_means=False)
+        for step in range(phases.width):
+            own_weight = weight.narrowed(2 + number, phases.first_tap + step, taps, axis.stride)
+            own_y, *operands = (
+                each.narrowed(dim, phases.first + step, rows, axis.stride) for each in (y, *fusion.operands)
+            )
+            own_inputs, own_fusion = [x, own_weight, *bias], Fusion(fusion.formula, tuple(operands))
+            lower_depthwise(program, phase, own_inputs, own_y, own_fusion, pieces=pieces * axis.stride)
+
+
+def _is_per_channel(op: Conv, array: Buffer) -> bool:
+    """Such an operand of the epilogue is packed with the weight."""
+    return not any(array.strides[: op.channel_dim] + array.strides[op.channel_dim + 1 :])
+
+
+def _sorted_operands(op: Conv, fusion: Fusion) -> tuple[Formula, list[Buffer], list[Buffer]]:
+    """The epilogue, renumbered: first its operands with one value for each channel, as vectors, and then the others."""
+    vectors, images, dim = {}, {}, op.channel_dim
+    for number, array in enumerate(fusion.operands):
+        if _is_per_channel(op, array):
+            vectors[number] = array._replace(shape=(array.shape[dim],), strides=(array.strides[dim],))
+        else:
+            images[number] = array
+    renumbering = {operand(old): operand(new) for new, old in enumerate([*vectors, *images])}
+    return substituted(fusion.formula, renumbering), list(vectors.values()), list(images.values())
+
+
+def _partial_sums(stencil: StencilPlan, y: Buffer) -> Form | None:
+    """Where a tile is some pixels and channels of one sample."""
+    if (stencil.extents[PLANES], stencil.extents[INNER]) != y.shape[:2] or stencil.sizes[PLANES] > 1:
+        return None
+    if stencil.channel_dims != [len(stencil.extents) + INNER] or stencil.problem.outer[:-1]:
+        return None
+    return partial_sums_of(y, cast(DType, stencil.requirements.compute), math.prod(stencil.counts[DEPTH:INNER]))

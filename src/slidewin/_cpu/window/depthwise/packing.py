@@ -1,0 +1,204 @@
+"""A depthwise convolution's weight and other parameters, in the order and the type in which its kernel reads them.
+
+Each block of channels has the taps of all its sets of weights, and then each further parameter for all the sets.
+`Blocks` and a block's number alone decide what the block holds, so it is the same whether the convolution packs it on
+the way or a launch of its own does so beforehand.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Generic, NamedTuple
+
+import numpy as np
+
+from slidewin._core import Array, DType, Shape, round_up
+from slidewin._core.memory import reach
+from slidewin._core.window import Integers, counting
+from slidewin._cpu.jit import Builder, Frame, Int, KernelPlan, Pointer, Scalar, Table, Target, Value, access, quotient
+from slidewin._cpu.jit.frame import Numbers
+from slidewin._cpu.jit.numerics import widen
+from slidewin._cpu.loops.grid import INNER, PLANES
+from slidewin._cpu.window.stencil.planner import StencilPlan
+from slidewin._cpu.window.stencil.taps import tap_numbers
+from slidewin._cpu.window.stencil.traversal import Traversal
+
+CHANNEL_NUMBERS = 2
+"""Among a problem's arrays, an imaginary one whose offsets count channels."""
+
+_MOST_REMEMBERED_TAPS = 2048
+
+
+class Packer(NamedTuple):
+    """What the code that packs depends on."""
+
+    dtypes: tuple[DType, ...]
+    """Of the weight, and then of each other parameter."""
+    compute: Scalar
+    lanes: int
+    steps_back: bool
+    """Whether lanes are channels, and a block's last vector moves back to end on its last channel."""
+
+
+class Packing(NamedTuple, Generic[Int, Table]):
+    """Where in a parameter each packed value of a block of channels comes from."""
+
+    start: Int
+    size: Int
+    set_size: Int
+    offsets: Table
+    channel_stride: Int
+    lowest: Int
+    highest: Int
+
+
+class ChannelCut(NamedTuple, Generic[Int]):
+    """A loop over channels, cut into so many `blocks` of `size` steps. The last block may have fewer."""
+
+    blocks: Int
+    size: Int
+    extent: Int
+    stride: Int
+    """Channels from one step to the next."""
+
+
+_UNCUT = ChannelCut(blocks=1, size=1, extent=1, stride=0)
+
+
+class Blocks(NamedTuple, Generic[Int, Table]):
+    """The blocks are numbered along two nested loops, since a multiplier may have a loop of its own."""
+
+    parameters: tuple[Packing[Int, Table], ...]
+    nbytes: Int
+    """Of one block."""
+    outer: ChannelCut[Int]
+    inner: ChannelCut[Int]
+
+
+class _Channels(NamedTuple):
+    """The channels of one block."""
+
+    first: Value
+    length: Value
+    """Along the inner loop."""
+    stride: Value
+
+
+def pack_block(
+    k: Builder, frame: Frame, first: int, packer: Packer, blocks: Blocks[Value, Pointer], number: Value, packed: Pointer
+) -> None:
+    """Packs the block of this `number`. The parameters are the launch's operands from `first` on."""
+    outer, inner = blocks.outer, blocks.inner
+    outer_block = quotient(number, inner.blocks)
+    inner_start = (number - outer_block * inner.blocks) * inner.size
+    channels = _Channels(
+        first=outer_block * outer.size * outer.stride + inner_start * inner.stride,
+        length=k.minimum(inner.size, inner.extent - inner_start),
+        stride=inner.stride,
+    )
+    for operand, (dtype, packing) in enumerate(zip(packer.dtypes, blocks.parameters, strict=True), first):
+        _pack(k, frame.pointer(operand, dtype), packing, channels, packed, packer)
+
+
+def _pack(
+    k: Builder,
+    parameter: Pointer,
+    packing: Packing[Value, Pointer],
+    channels: _Channels,
+    packed: Pointer,
+    packer: Packer,
+) -> None:
+    offsets, lanes = Pointer(packing.offsets.address.held(), packing.offsets.dtype), packer.lanes
+    start = channels.first * packing.channel_stride
+    first, destination = Pointer((parameter + start).address.held(), parameter.dtype), packed + packing.start
+    lowest, highest = (k.value(end - start, offsets.dtype, lanes) for end in (packing.lowest, packing.highest))
+    with k.loop(packing.size, step=lanes) as (index,):
+        places = k.load(offsets.at(index), lanes)
+        if packer.steps_back:  # and so does the set of weights for the last vector
+            back = (-channels.length & (lanes - 1)) * channels.stride * packing.channel_stride
+            places -= k.select(index >= channels.length // lanes * packing.set_size, back, 0)
+        inside = k.clamp(places, lowest, highest)  # the last block may have fewer channels
+        k.store(destination.at(index), widen(access.gather(k, first, inside), packed.dtype))
+
+
+def pack_all(k: Builder, frame: Frame, packer: Packer, blocks: Blocks[Value, Pointer]) -> None:
+    """Its operands are the parameters, and then the packed blocks."""
+    with frame.tasks(1), k.loop(blocks.outer.blocks * blocks.inner.blocks) as (number,):
+        packed = frame.pointer(len(packer.dtypes), packer.compute) + number * blocks.nbytes
+        pack_block(k, frame, 0, packer, blocks, number, packed)
+
+
+class ChannelSets(NamedTuple):
+    """A tile has a `number` of sets of weights: one for each plane, or for each vector of its pattern of channels."""
+
+    traversal: Traversal
+    number: int
+    step: int
+    """Channels from one plane, or one lane, to the next."""
+
+    @staticmethod
+    def of(plan: StencilPlan) -> ChannelSets:
+        if plan.traversal.planar:
+            return ChannelSets(plan.traversal, plan.sizes[PLANES], plan.strides[PLANES][CHANNEL_NUMBERS])
+        return ChannelSets(plan.traversal, plan.scratch.period, plan.strides[INNER][CHANNEL_NUMBERS])
+
+    def channels(self) -> Integers:
+        """For each set and each of its lanes, the channel, counted from the tile's first."""
+        traversal = self.traversal
+        if traversal.planar:
+            return counting(self.number)[:, None] * self.step
+        elements = counting(self.number * traversal.lanes).reshape(-1, traversal.lanes)
+        return (elements % traversal.channels if traversal.flat else elements) * self.step
+
+
+def plan_blocks(plan: StencilPlan, dims: Shape, parameters: Sequence[Array]) -> tuple[Packer, Blocks[int, Numbers]]:
+    """The first parameter is the weight, whose taps lie along these `dims` of x."""
+    sets, traversal, weight = ChannelSets.of(plan), plan.traversal, parameters[0]
+    steps = tuple([weight.strides[2 + dims.index(dim)] if dim in dims else 0 for dim in traversal.facts.dims])
+    is_large = traversal.listed_taps * sets.number > _MOST_REMEMBERED_TAPS
+    plan_packing = _plan_packing if is_large else _remembered_packing
+    packings: list[Packing[int, Numbers]] = []
+    nbytes = 0
+    for parameter in parameters:
+        packings.append(plan_packing(sets, None if packings else steps, parameter.shape, parameter.strides, nbytes))
+        nbytes += packings[-1].size * traversal.itemsize
+    dtypes = tuple([parameter.dtype for parameter in parameters])
+    lanes_are_channels = plan.strides[INNER][CHANNEL_NUMBERS] != 0
+    packer = Packer(dtypes, plan.requirements.compute, traversal.lanes, traversal.steps_back and lanes_are_channels)
+    cuts = [
+        ChannelCut(plan.counts[dim], plan.sizes[dim], plan.extents[dim], plan.strides[dim][CHANNEL_NUMBERS])
+        for dim in plan.channel_dims
+    ]
+    outer, inner = [_UNCUT] * (2 - len(cuts)) + cuts
+    return packer, Blocks(tuple(packings), nbytes, outer, inner)
+
+
+def plan_pack_all(target: Target, packer: Packer, blocks: Blocks[int, Numbers]) -> KernelPlan:
+    """The plan has only what the channels decide, so that images of all sizes can share the result."""
+    return KernelPlan(target, pack_all, packer, blocks, scratch=0, tasks=1, cycles=0)
+
+
+def _plan_packing(
+    sets: ChannelSets, tap_strides: Shape | None, shape: Shape, strides: Shape, start: int
+) -> Packing[int, Numbers]:
+    """Of a weight, with its strides along D, H and W, or of a parameter with one value for each channel."""
+    offsets = sets.channels() * strides[0]
+    if tap_strides is not None:
+        offsets = offsets[:, None, :] + tap_numbers(sets.traversal, tap_strides)[:, None]
+    lowest, highest = reach(shape, strides, 0)
+    is_near = max(highest - lowest, np.abs(offsets).max()) < 2**31
+    table = np.zeros(round_up(offsets.size, sets.traversal.lanes), np.int32 if is_near else np.int64)
+    table[: offsets.size] = offsets.ravel()
+    return Packing(
+        start,
+        size=table.size,
+        set_size=offsets[0].size,
+        offsets=table,
+        channel_stride=strides[0],
+        lowest=lowest,
+        highest=highest,
+    )
+
+
+_remembered_packing = lru_cache(maxsize=1024)(_plan_packing)

@@ -1,0 +1,205 @@
+"""The gradients of a depthwise convolution's weight and bias.
+
+    dweight[c, t] = Σ_o dy[c, o] * x[c // multiplier, o * stride + t * dilation - before]    dbias[c] = Σ_o dy[c, o]
+
+It must read x and dy once. A lane adds about a thousand terms in float32 before they go to its task's
+float64 totals. Tasks depend on the shape alone, and their totals are added in order.
+"""
+
+from __future__ import annotations
+
+from typing import Generic, NamedTuple
+
+import numpy as np
+
+from slidewin._core import ceil_div, round_up
+from slidewin._core.window import Integers, counting
+from slidewin._cpu.jit import Builder, Frame, Int, KernelPlan, Pointer, Value, tree_reduce
+from slidewin._cpu.jit.numerics import widen
+from slidewin._cpu.loops.grid import INNER, PLANES
+from slidewin._cpu.rows.partial_sums import Terms
+from slidewin._cpu.window.depthwise.packing import CHANNEL_NUMBERS, ChannelSets
+from slidewin._cpu.window.groups import Groups
+from slidewin._cpu.window.stencil.blocks import Block
+from slidewin._cpu.window.stencil.planner import StencilPlan
+from slidewin._cpu.window.stencil.schedule import StencilArguments, StencilSchedule
+from slidewin._cpu.window.stencil.taps import tap_numbers
+from slidewin._cpu.window.stencil.walk import Walk
+from slidewin._cpu.window.stencil.weighted import each_band, summed_source
+from slidewin._cpu.window.transposed import TransposedArguments, plan_transposed
+
+_TOTALS = 2
+"""The launch's operand after x and dy."""
+_TERMS_PER_FLUSH = 1024
+_MOST_TASKS = 128
+_CYCLES_PER_TASK = 100_000
+_CYCLES_PER_TOTAL = 100
+"""Of work in a task, so that clearing and adding up its totals stay a small part of it."""
+
+
+class WeightGradientArguments(NamedTuple, Generic[Int]):
+    sums: Int
+    """Per set of weights: one for each tap, and the bias's."""
+    start: Int
+    """Of the vectors of partial sums, in scratch."""
+    vectors: Int
+    totals: Int
+    """Per task."""
+    tiles_per_flush: Int
+
+
+def weight_gradient(
+    k: Builder,
+    frame: Frame,
+    constants: tuple[StencilSchedule, bool],
+    arguments: tuple[StencilArguments[Value, Pointer], WeightGradientArguments[Value]],
+) -> None:
+    (schedule, wants_weight), (args, extra) = constants, arguments
+    compute, lanes = schedule.compute, schedule.lanes
+    source = summed_source(k, frame, schedule, args, watch=lambda x: x - x)  # NaN unless x is finite
+    partials = frame.scratch.of(compute) + extra.start
+    with k.loop(extra.vectors) as (vector,):
+        k.store(partials.at(vector * lanes), k.value(0, compute, lanes))
+    unflushed = k.variable(0)
+    walk = Walk(frame, source)
+    with walk.each_tile() as tile:
+        has_nonfinite = source.load(tile) if wants_weight else None
+        with walk.each_block(tile) as block:
+            gradients = [widen(gradient, compute) for gradient in block.load(0)]
+            sums = partials.at(block.channel_group * extra.sums * lanes)
+            needs_care = has_nonfinite if block.repeated is None else block.repeated > 0
+            if needs_care is None:
+                _correlate(block, gradients, sums, wants_weight, careful=False)
+            else:
+                with k.either(~needs_care, likely=True) as branches:
+                    for branch, careful in zip(branches, (False, True), strict=True):
+                        with branch:
+                            _correlate(block, gradients, sums, wants_weight, careful)
+        unflushed.value += 1
+        with k.when(tile.is_last_of_task | (unflushed.value >= extra.tiles_per_flush)):
+            unflushed.value = 0
+            totals = frame.pointer(_TOTALS, "float64").at(tile.task * extra.totals)
+            _flush(k, schedule, partials, extra.vectors, totals)
+
+
+def _correlate(block: Block, gradients: list[Value], sums: Pointer, wants_weight: bool, careful: bool) -> None:
+    """Past the tile's edge dy is 0, which is enough unless x is infinite or NaN there, or rows repeat."""
+    k, lanes = block.k, block.schedule.lanes
+    if careful:
+        real = [k.first_lanes(block.count(output), lanes, sums.dtype) for output in range(len(gradients))]
+        gradients = [k.select(mask, gradient, 0) for mask, gradient in zip(real, gradients, strict=True)]
+    k.store(sums, k.load(sums, lanes) + tree_reduce(Value.__add__, gradients))
+    if not wants_weight:
+        return
+    for places, rows in each_band(block, sums.at(lanes), lanes * sums.itemsize):
+        chains = 1 if len(places) > 4 else 2  # enough independent sums to hide the multiply-add's latency
+        totals: dict[tuple[int, int], Value] = {(tap, 0): k.load(place, lanes) for tap, place in enumerate(places)}
+        for row, uses in rows:
+            x = block.source.read(block, row)
+            for output, tap in uses:
+                term = k.select(real[output], x, 0) if careful else x
+                key = tap, output % chains
+                if key in totals:
+                    totals[key] = k.multiply_add(term, gradients[output], totals[key])
+                else:
+                    totals[key] = term * gradients[output]
+        for tap, place in enumerate(places):
+            k.store(place, tree_reduce(Value.__add__, [total for key, total in totals.items() if key[0] == tap]))
+
+
+def _flush(k: Builder, schedule: StencilSchedule, partials: Pointer, vectors: Value, totals: Pointer) -> None:
+    """Move the partial sums to the totals. Where all lanes belong to one channel, they are added up first."""
+    lanes = schedule.lanes
+    taken = lanes if schedule.planar else 1
+    cursors = (partials, taken * lanes * partials.itemsize), (totals, 8 * lanes)
+    with k.loop(vectors, *cursors, step=taken) as (_, source, total):
+        sums = [k.load(source.at(vector * lanes), lanes) for vector in range(taken)]
+        for vector in range(taken):
+            k.store(source.at(vector * lanes), k.value(0, schedule.compute, lanes))
+        if schedule.planar:
+            sums = list(k.reduce_each(lambda a, b: (a[0] + b[0],), [(vector,) for vector in sums]))
+        k.store(total, k.load(total, lanes) + sums[0].to("float64"))
+
+
+class Sums(NamedTuple):
+    """A kernel that takes the addresses of x, dy and `size` totals, all zero, and where it leaves each term."""
+
+    kernel: KernelPlan
+    size: int
+    biases: Integers
+    """A row for each lane that a channel may have, with -1 where it has not."""
+    taps: Integers
+    """From a bias's place to each of its weights'."""
+    slots: int
+    slot_pitch: int
+
+    def terms(self, wants_weight: bool, wants_bias: bool) -> Terms:
+        biases = self.biases[:, :, None]
+        weights = np.where(biases < 0, -1, biases + self.taps).reshape(len(biases), -1) if wants_weight else None
+        return Terms([weights, self.biases if wants_bias else None], self.slots, self.slot_pitch)
+
+
+def _slots(cycles: float, blocks: int, tiles: int, totals: int) -> int:
+    """Tasks for each of so many blocks of channels, which have `tiles` between them. A task has `totals` of its own."""
+    pairs = ceil_div(int(cycles), 2 * (_CYCLES_PER_TASK + _CYCLES_PER_TOTAL * totals))
+    return min(tiles // blocks, ceil_div(min(_MOST_TASKS, 2 * pairs), blocks))
+
+
+def plan_sums(plan: StencilPlan, wants_weight: bool, slots: int | None = None) -> Sums:
+    traversal, blocks = plan.traversal, plan.channel_blocks
+    taps = tap_numbers(traversal, tuple(slide.tap_step for slide in plan.placement.slides))
+    sets = ChannelSets.of(plan).channels()
+    sums, width = len(taps) + 1, sets.shape[1]
+    vectors = round_up(len(sets) * sums, traversal.lanes)
+    terms = plan.blocks_per_tile * plan.blocking.height // len(sets)
+    extra = WeightGradientArguments(
+        sums=sums,
+        start=plan.scratch_bytes,
+        vectors=vectors,
+        totals=vectors * width,
+        tiles_per_flush=max(1, _TERMS_PER_FLUSH // max(1, terms)),
+    )
+    slots = slots or _slots(plan.cycles, blocks, plan.grid.tiles, extra.totals)
+    plan.grid = plan.grid._replace(tasks=blocks * slots)
+    scratch = vectors * traversal.lanes * traversal.itemsize
+    return Sums(
+        kernel=plan.with_kernel(weight_gradient, wants_weight, extra, scratch, channels_first=True),
+        size=plan.grid.tasks * extra.totals,
+        biases=_bias_places(plan, sets, sums * width, slots * extra.totals),
+        taps=(1 + np.argsort(taps)) * width,
+        slots=slots,
+        slot_pitch=extra.totals,
+    )
+
+
+def transposed_sums(groups: Groups, inner: Sums) -> Sums:
+    """`inner`, which has one slot, for every group of planes."""
+    origins = groups.origins
+    whole = plan_transposed(groups, inner.kernel, written=())
+    assert isinstance(whole.arguments, TransposedArguments)
+    slots = _slots(whole.cycles, len(origins), whole.arguments.grid.tiles, inner.size)
+    biases = np.empty((len(inner.biases), origins[-1] + inner.biases.shape[1]), np.int64)
+    for number, origin in enumerate(origins):
+        places = np.where(inner.biases < 0, -1, inner.biases + number * slots * inner.size)
+        biases[:, origin : origin + places.shape[1]] = places
+    kernel = plan_transposed(groups, inner.kernel, written=(), slots=slots, slot_bytes=8 * inner.size)
+    return Sums(kernel, kernel.tasks * inner.size, biases, inner.taps, slots=slots, slot_pitch=inner.size)
+
+
+def _bias_places(plan: StencilPlan, sets: Integers, set_pitch: int, block_pitch: int) -> Integers:
+    """The table `Sums.biases`: for each channel, where in the totals the lanes that hold it lie."""
+    real, channel = np.ones((1, *sets.shape), bool), sets[None]
+    within = len(plan.sizes) + (PLANES if plan.problem.planar else INNER)
+    for dim in plan.channel_dims:
+        origins = counting(plan.counts[dim])[:, None, None] * plan.sizes[dim]
+        stride = plan.strides[dim][CHANNEL_NUMBERS]
+        inside = origins + sets // stride * (dim == within) < plan.extents[dim]
+        real = (real[:, None] & inside).reshape(-1, *sets.shape)
+        channel = (channel[:, None] + origins * stride).reshape(-1, *sets.shape)
+    block, number, lane = np.nonzero(real)
+    order = np.argsort(channel[real], kind="stable")
+    channels = channel[real][order]
+    row = counting(len(channels)) - np.searchsorted(channels, channels)
+    places = np.full((row.max() + 1, channels[-1] + 1), -1, np.int64)
+    places[row, channels] = (block * block_pitch + number * set_pitch + lane)[order]
+    return places

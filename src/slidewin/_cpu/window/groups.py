@@ -1,0 +1,116 @@
+"""Groups of planes that are worth transposing, so that a kernel's lanes run across them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+from slidewin._core import ITEMSIZE, Array, Layout, Loop, Shape, Window, ceil_div, round_up
+from slidewin._core.loops import loops_of, merged
+from slidewin._core.memory import dense_strides
+from slidewin._cpu.jit import Target
+from slidewin._cpu.jit.transpose import MOST_SIDE
+from slidewin._cpu.loops.problem import by_stride
+
+_GROUP_BYTES = 40 << 10
+_MOST_GROUP_BYTES = 512 << 10
+_MOST_RELAID_BYTES = 2 << 20
+BUSY_LANES = 0.65
+"""The share of its lanes that a row may fill, and still gain from being transposed."""
+
+
+def grouped(
+    target: Target,
+    window: Window,
+    arrays: Sequence[Array],
+    run: int,
+    busy: float = BUSY_LANES,
+) -> Groups | None:
+    """The call's groups, if they pay: where rows of `run` elements would idle many lanes, or layouts differ.
+
+    `arrays` are in the order of the kernel's pointers. A parameter has no shape, and a stride only along the channels.
+    """
+    lanes = target.vector_bytes // max(4, ITEMSIZE[arrays[0].dtype])
+    is_short = run <= busy * round_up(run, lanes)
+    inner_dim, *others = {_contiguous_dim(array) for array in arrays if array.shape}
+    if inner_dim is not None and not others and not (is_short and inner_dim in window.dims):
+        return None
+    loops = merged(sorted(loops_of(window.shape, window.dims, arrays).values(), key=by_stride))
+    if not loops or loops[-1].extent < MOST_SIDE:
+        return None
+    strides = loops[-1].strides
+    planes = {
+        number: tuple([array.shape[dim] for dim in window.dims]) for number, array in enumerate(arrays) if array.shape
+    }
+    copied = [number for number in planes if strides[number] != ITEMSIZE[arrays[number].dtype]]
+    changes_layout = any(math.prod(plane) > 1 for number, plane in planes.items() if number not in copied)
+    if not copied or not (changes_layout or is_short):
+        return None
+    plane_bytes = sum(math.prod(plane) * ITEMSIZE[arrays[number].dtype] for number, plane in planes.items())
+    is_possible = (
+        plane_bytes * MOST_SIDE <= (_MOST_RELAID_BYTES if changes_layout else _MOST_GROUP_BYTES)
+        and all(_is_dense(arrays[number], window.dims, planes[number]) for number in copied)
+        and all(
+            strides[number] or not any(array.strides) for number, array in enumerate(arrays) if number not in planes
+        )
+    )
+    if not is_possible:
+        return None
+    room = max(1, _GROUP_BYTES // (plane_bytes * MOST_SIDE))
+    copied_planes = {number: planes[number] for number in copied}
+    return Groups(target, window, arrays, loops, copied_planes, room=room, has_weights=len(planes) < len(arrays))
+
+
+def _contiguous_dim(array: Array) -> int | None:
+    itemsize = ITEMSIZE[array.dtype]
+    dim = array.strides.index(itemsize) if itemsize in array.strides else None
+    return dim if dim is not None and array.shape[dim] > 1 else None
+
+
+class Groups:
+    """How a call's planes fall into groups of samples and channels, and the channels-last problem that one group is."""
+
+    def __init__(
+        self,
+        target: Target,
+        window: Window,
+        arrays: Sequence[Array],
+        loops: Sequence[Loop],
+        copied: Mapping[int, Shape],
+        room: int,
+        has_weights: bool,
+    ) -> None:
+        """A group has `room` squares' worth of planes. Samples share their weights, so those come first."""
+        unit = Loop(1, (0,) * len(arrays))
+        *self.outer, self.samples, self.channels = [unit] * (3 - len(loops)) + list(loops)
+        self.target, self.copied = target, copied
+        samples = max(n for n in range(1, room + 1) if self.samples.extent % n == 0) if has_weights else 1
+        count = ceil_div(self.channels.extent, room // samples * MOST_SIDE)
+        channels = min(self.channels.extent, round_up(ceil_div(self.channels.extent, count), MOST_SIDE))
+        self.count = math.prod([loop.extent for loop in loops]) // (samples * channels)
+        dims = tuple(range(2, 2 + len(window.dims)))
+        self.window = Window((samples, channels, *(axis.length for axis in window.axes)), dims, window.axes)
+
+        def seen_by_kernel(number: int, array: Array) -> Layout:
+            shape = array.shape and (samples, channels, *[array.shape[dim] for dim in window.dims])
+            if number in copied:
+                return Layout(array.dtype, shape, dense_strides(shape, (0, *dims, 1), ITEMSIZE[array.dtype]))
+            within_plane = [array.strides[dim] for dim in window.dims]
+            return Layout(
+                array.dtype, shape, (self.samples.strides[number], self.channels.strides[number], *within_plane)
+            )
+
+        self.arrays: list[Array] = [seen_by_kernel(number, array) for number, array in enumerate(arrays)]
+
+    @property
+    def origins(self) -> list[int]:
+        """The first channel of each group."""
+        extent, size = self.channels.extent, self.window.shape[1]
+        return [min(origin, extent - size) for origin in range(0, extent, size)]
+
+
+def _is_dense(array: Array, dims: Shape, plane: Shape) -> bool:
+    strides = dense_strides(plane, tuple(range(len(plane))), ITEMSIZE[array.dtype])
+    return all(
+        size == 1 or array.strides[dim] == stride for dim, size, stride in zip(dims, plane, strides, strict=True)
+    )

@@ -1,0 +1,1 @@
+"""Pooling and unpooling, and their gradients. `lowering` chooses among the kernels."""

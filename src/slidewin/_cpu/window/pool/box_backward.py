@@ -1,0 +1,142 @@
+"""The gradient of an average over boxes.
+
+    dx[i] = Σ dy[o] / divisor[o] over the windows o that hold i
+
+Along each axis, a cell is a stretch of inputs that the same windows hold, so a box of cells has one value.
+It is computed once and written all over the box. dx must be written once.
+"""
+
+from __future__ import annotations
+
+from typing import Generic, NamedTuple
+
+import numpy as np
+
+from slidewin._core import ITEMSIZE, DType, arithmetic_type
+from slidewin._core.window import counting
+from slidewin._cpu.jit import Builder, Frame, Int, KernelPlan, Pointer, Table, Target, Value, access
+from slidewin._cpu.jit.frame import Numbers
+from slidewin._cpu.jit.numerics import narrow, widen
+from slidewin._cpu.loops.grid import COLUMNS, INNER, PLANES, Grid
+from slidewin._cpu.loops.problem import Problem, fitted_lanes
+from slidewin._cpu.window.pool.boxes import box_grid, each_box, join_whole_axes, window_strides
+from slidewin._ops.pool import Pool
+
+START, COUNT, FIRST_WINDOW, WINDOWS = range(4)
+"""The columns of an axis's table, which has a row for each cell."""
+
+DY, DX = range(2)
+_MOST_CELL_ELEMENTS = 1 << 13
+
+
+class BoxBackwardSchedule(NamedTuple):
+    dtype: DType
+    spacings: tuple[access.Spacing, ...]
+    planar: bool
+    lanes: int
+    chains: int
+    """Vectors of channels that are summed side by side."""
+    ragged: bool
+    """The channels do not fill the last run's vectors."""
+
+
+class BoxBackwardArguments(NamedTuple, Generic[Int, Table]):
+    grid: Grid[Int]
+    tables: tuple[Table, ...]
+    divisors: tuple[Table, ...]
+
+
+def box_backward(
+    k: Builder, frame: Frame, schedule: BoxBackwardSchedule, args: BoxBackwardArguments[Value, Pointer]
+) -> None:
+    dtype, spacings, planar, lanes, chains, ragged = schedule
+    compute = arithmetic_type(dtype)
+    lane_strides = _lane_strides(args.grid, planar)
+    steps = [
+        access.step_of(spacing, stride, ITEMSIZE[dtype]) for spacing, stride in zip(spacings, lane_strides, strict=True)
+    ]
+    with each_box(k, frame, args.grid, args.tables, planar, chains * lanes) as box:
+
+        def walk(array: int, first: int, count: int) -> tuple[list[Pointer], list[tuple[Value, tuple[Value]]]]:
+            strides = window_strides(args.grid, array)
+            start = sum(
+                (cell[first] * stride for cell, stride in zip(box.cells, strides, strict=True)), box.offsets[array]
+            )
+            return [frame.pointer(array, dtype) + start], [
+                (cell[count], (stride,)) for cell, stride in zip(box.cells, strides, strict=True)
+            ]
+
+        real = [k.clamp(box.left - chain * lanes, 0, lanes) for chain in range(chains)]
+        counts = [count if planar or ragged else None for count in real]
+        sums = [k.variable(0, compute, lanes) for _ in counts]
+        starts, levels = walk(DY, FIRST_WINDOW, WINDOWS)
+        with k.nest(starts, *levels) as (indices, (place,)):
+            d, h, w = (
+                table[cell[FIRST_WINDOW] + index]
+                for table, cell, index in zip(args.divisors, box.cells, indices, strict=True)
+            )
+            for chain, (total, count) in enumerate(zip(sums, counts, strict=True)):
+                gradient = access.load(k, place + steps[DY] * (chain * lanes), lanes, count, steps[DY])
+                total.value += widen(gradient, compute) / (d * h * w).to(compute)
+        values = [narrow(total.value, dtype) for total in sums]
+        starts, levels = walk(DX, START, COUNT)
+        if planar:
+            planes = (real[0], (args.grid.dims[PLANES].strides[DX],))
+            spilled, width = k.spill(values), levels[2][0]
+            with k.nest(starts, planes, *levels[:2]) as ((plane, *_), (place,)):
+                value = k.value(spilled[plane], dtype, lanes)
+                with k.either(width >= lanes) as (long, short):
+                    with long, k.loop(width, step=lanes) as (done,):  # the last vector moves back to end on the edge
+                        access.store(k, place + steps[DX] * k.minimum(done, width - lanes), value, step=steps[DX])
+                    with short:
+                        access.store(k, place, value, width, steps[DX])
+        else:
+            with k.nest(starts, *levels) as (_, (place,)):
+                for chain, (value, count) in enumerate(zip(values, counts, strict=True)):
+                    k.prefetch(place + steps[DX] * ((chain + chains) * lanes))
+                    access.store(k, place + steps[DX] * (chain * lanes), value, count, steps[DX])
+
+
+def _lane_strides(grid: Grid[Int], planar: bool) -> tuple[Int, Int]:
+    """Channels-first, dy's lanes run across planes and dx's along a row."""
+    return grid.dims[PLANES if planar else INNER].strides[DY], grid.dims[COLUMNS if planar else INNER].strides[DX]
+
+
+def _longest_cells(problem: Problem) -> list[int]:
+    """Along D, H and W. Large boxes are cut up, so that threads can share them and memory is written in order."""
+    room = max(1, _MOST_CELL_ELEMENTS // problem.inner.extent)
+    longest = []
+    for slide in reversed(problem.three_slides()):
+        longest.append(room if room < slide.axis.size else slide.axis.length)
+        room = max(1, room // slide.axis.size)
+    return longest[::-1]
+
+
+def plan_box_backward(target: Target, problem: Problem, op: Pool) -> KernelPlan:
+    """The windows must not be dilated."""
+    problem = join_whole_axes(problem)
+    slides, planar = problem.three_slides(), problem.planar
+    tables: list[Numbers] = []
+    divisors: list[Numbers] = []
+    for slide, longest in zip(slides, _longest_cells(problem), strict=True):
+        axis, outputs = slide.axis, counting(slide.axis.outputs)
+        first, count = axis.real_taps(outputs)
+        starts = np.clip(axis.starts(outputs) + first, 0, axis.length)
+        edges = np.unique(np.concatenate([starts, starts + count, counting(0, axis.length, longest), [axis.length]]))
+        first_window = np.searchsorted(starts + count, edges[:-1], side="right")
+        windows = np.searchsorted(starts, edges[:-1], side="right") - first_window
+        tables.append(np.stack([edges[:-1], np.diff(edges), first_window, windows], axis=1))
+        if op.divisor is None:
+            divisors.append(axis.counted_taps(outputs, op.count_include_pad))
+        else:  # all of it is the first axis's factor
+            divisors.append(np.full(axis.outputs, 1 if divisors else op.divisor, np.int64))
+    channels = problem.inner.extent
+    lanes = fitted_lanes(
+        target.vector_bytes, ITEMSIZE[arithmetic_type(op.dtype)], slides[2].axis.size if planar else channels
+    )
+    chains = next((count for count in (8, 4) if channels >= count * lanes), 1)
+    grid, cycles = box_grid(problem, [len(table) for table in tables], chains * lanes)
+    spacings = tuple(access.spacing_of(stride, ITEMSIZE[op.dtype]) for stride in _lane_strides(grid, planar))
+    schedule = BoxBackwardSchedule(op.dtype, spacings, planar, lanes, chains, ragged=channels % (chains * lanes) > 0)
+    arguments = BoxBackwardArguments(grid, tuple(tables), tuple(divisors))
+    return KernelPlan(target, box_backward, schedule, arguments, scratch=0, tasks=grid.tasks, cycles=cycles)

@@ -1,0 +1,54 @@
+"""The pointwise parts of a p-norm's gradient, which come before and after the gradient of a sum:
+
+    share = dy / y^(p - 1)        dx = sign(x) |x|^(p - 1) times the sum of the shares of the windows that hold x
+
+Either factor may leave its range where their product does not. An infinity then takes its place, and marks the
+elements of dx that `mend` must compute again.
+"""
+
+from __future__ import annotations
+
+import math
+
+from slidewin._core import Buffer
+from slidewin._cpu.jit import CpuProgram
+from slidewin._cpu.rows.number import number_like
+from slidewin._cpu.rows.pointwise import lower_pointwise
+from slidewin._graph.step import Fusion
+from slidewin._ops.formulas import Formula, equals, exp, log, operand, where
+
+_SAFE_RANGE = {"float32": (2.0**-124, 2.0**90), "float64": (2.0**-1020, 2.0**980)}
+"""Of a factor. The upper end leaves room for any sum of shares."""
+_EXPONENT = operand(2)
+
+
+def lower_shares(program: CpuProgram, p: float, dy: Buffer, y: Buffer, shares: Buffer) -> None:
+    gradient, norm = operand(0), operand(1)
+    power = norm if p == 2 else exp(log(norm) * _EXPONENT)
+    share = gradient / power
+    is_unsafe = _is_unsafe(abs(share), shares) if p == 2 else _is_unsafe(abs(share), shares) | _is_unsafe(power, shares)
+    marked = where(is_unsafe, where(equals(gradient, 0), 0, math.inf), share)
+    _lower_formula(program, p, where(equals(norm, 0) | equals(norm, math.inf), 0, marked), dy, y, shares)
+
+
+def lower_slopes(program: CpuProgram, p: float, totals: Buffer, x: Buffer, dx: Buffer) -> None:
+    total, element = operand(0), operand(1)
+    if p == 2:
+        product = total * element
+    else:
+        power = exp(log(abs(element)) * _EXPONENT)
+        product = where(_is_unsafe(power, dx), math.inf, total * where(element < 0, -power, power))
+    _lower_formula(program, p, where(equals(total, 0) | equals(element, 0), 0, product), totals, x, dx)
+
+
+def _is_unsafe(magnitude: Formula, result: Buffer) -> Formula:
+    lowest, highest = _SAFE_RANGE[result.dtype]
+    return (magnitude < lowest) | (magnitude > highest)
+
+
+def _lower_formula(program: CpuProgram, p: float, formula: Formula, first: Buffer, second: Buffer, y: Buffer) -> None:
+    """The exponent is an operand, so that every p but 2 shares one kernel."""
+    operands = [first, second]
+    if p != 2:
+        operands.append(number_like(program, p - 1, y.dtype, y))
+    lower_pointwise(program, y.dtype, y, Fusion(formula, tuple(operands)))

@@ -1,0 +1,206 @@
+"""Values sent to the places that their argmax names: unpooling, and the gradient of max or min over large windows.
+
+    y[index[o]] = x[o]    or    dx[index[o]] += dy[o]
+
+It must read the values and their argmax, and write the result, once. A plane is zeroed just ahead of the highest
+index met so far, so that a line is still in the cache when its value arrives. The same comparison catches
+every index outside the plane. One thread owns a plane, or a stretch of one, and goes through the values in
+logical order.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Generic, NamedTuple
+
+from slidewin._core import ITEMSIZE, Array, DType, Loop, Shape, Window, arithmetic_type, ceil_div, round_up
+from slidewin._cpu.jit import LINE, Builder, Frame, Int, KernelPlan, Operand, Pointer, Table, Target, Value, access
+from slidewin._cpu.jit.frame import fail
+from slidewin._cpu.jit.numerics import narrow, widen
+from slidewin._cpu.jit.values import UNSIGNED
+from slidewin._cpu.loops.grid import INNER, Dim, Grid, each_tile
+from slidewin._cpu.window.pool.indexed import (
+    ARGMAX,
+    PLANE_ARRAY,
+    Indexed,
+    PlaneRows,
+    RunArguments,
+    Runs,
+    RunSchedule,
+    each_run,
+    each_value,
+    plane_rows,
+)
+
+PIXELS = -2
+"""The dimension of the grid that cuts a plane."""
+_ZEROED_AHEAD = 16384
+_LEAST_SHARES, _MOST_SHARES = 4, 32
+_CYCLES_PER_SHARE = 2_000_000
+"""A few planes are cut into shares for the threads. Each costs some locality, so only much work gets many."""
+_LEAST_STRETCH = 1 << 14
+_SPARSE_FROM = 16
+"""Places per value."""
+_SCRATCH_BYTES = 256 << 10
+"""What a tile that is built in scratch aims at."""
+
+_CYCLES_PER_VALUE = 7
+_CYCLES_PER_PLACE = 0.2
+_CYCLES_PER_CONVERTED_PLACE = 0.45
+_BYTES_PER_CYCLE = 12
+
+
+class ScatterSchedule(NamedTuple):
+    dtype: DType
+    argmax_type: DType
+    adds: bool
+    runs: RunSchedule
+    direct: bool
+    """Values go straight to the result. Otherwise a plane is built in scratch, and then written out."""
+    packed: bool
+    """The tile's channels of neighbouring pixels are neighbours too."""
+    spacing: access.Spacing
+
+
+class ScatterArguments(NamedTuple, Generic[Int, Table]):
+    grid: Grid[Int]
+    runs: RunArguments[Int, Table]
+    destinations: PlaneRows[Int, Table]
+    pixel_pitch: Int
+    ahead: Int
+
+
+def scatter(k: Builder, frame: Frame, schedule: ScatterSchedule, args: ScatterArguments[Value, Pointer]) -> None:
+    compute = arithmetic_type(schedule.dtype) if schedule.adds else schedule.dtype
+    size, lanes = ITEMSIZE[compute], k.target.vector_bytes // ITEMSIZE[compute]
+    with each_tile(k, frame, args.grid) as tile:
+        source, result, argmax = (
+            frame.pointer(array, dtype) + tile.offset(array)
+            for array, dtype in enumerate((schedule.dtype, schedule.dtype, schedule.argmax_type))
+        )
+        first, pixels = tile.origin(PIXELS), tile.size(PIXELS)
+        plane = result if schedule.direct else frame.scratch.of(compute)
+        channels = 1 if schedule.runs.planar else tile.size(INNER)
+        pitch = size if schedule.runs.planar else args.pixel_pitch.held()
+        zeroed, ahead = k.variable(0), k.variable(0)
+
+        def zero_up_to(end: Value) -> None:
+            fresh = end - zeroed.value
+            runs, run = (1, fresh * pitch // size) if schedule.packed else (fresh, channels)
+            with k.nest([plane + zeroed.value * pitch], (runs, (pitch,))) as (_, (place,)):
+                access.zero(k, place, run)
+            zeroed.value, ahead.value = end, 0
+
+        def prefetch() -> None:
+            for _ in range(2):
+                k.prefetch(plane + zeroed.value * pitch + ahead.value)
+                ahead.value += LINE
+
+        def put(item: Indexed) -> None:
+            place, value = (plane + item.index_in_plane * pitch).at(item.channel), k.load(item.value)
+            k.store(place, k.load(place) + widen(value, compute) if schedule.adds else value)
+
+        def zero_and_put(item: Indexed) -> None:
+            index = item.index_in_plane
+            with k.either(index.to("uint64") < pixels) as (inside, outside):
+                with inside:
+                    zero_up_to(k.minimum(index + args.ahead, pixels))
+                    put(item)
+                with outside, k.when((index + first + 1).to("uint64") > args.grid.dims[PIXELS].extent):
+                    fail(k)
+
+        with each_run(k, schedule.runs, args.runs, (source, argmax), channels, (first, pixels)) as run:
+            each_value(k, run, lambda: zeroed.value, put, zero_and_put, prefetch)
+        zero_up_to(pixels)
+        if not schedule.direct:
+            _write_out(k, schedule, args, plane, result, channels, lanes)
+
+
+def _write_out(
+    k: Builder,
+    schedule: ScatterSchedule,
+    args: ScatterArguments[Value, Pointer],
+    plane: Pointer,
+    result: Pointer,
+    channels: Operand,
+    lanes: int,
+) -> None:
+    rows = args.destinations
+    runs, run = (1, rows.length) if schedule.runs.planar else (rows.length, channels)
+    step = access.step_of(
+        schedule.spacing,
+        rows.strides[0] if schedule.runs.planar else args.grid.dims[INNER].strides[PLANE_ARRAY],
+        result.itemsize,
+    )
+    with k.loop(rows.number, (plane, rows.length * args.pixel_pitch)) as (row, built):
+        starts = [built, result + rows.offsets[0][row]]
+        with k.nest(starts, (runs, (args.pixel_pitch, rows.strides[0]))) as (_, (source, destination)):
+
+            def move(first: Value, count: Value | None) -> None:
+                access.store(
+                    k, destination + first * step, narrow(k.load(source.at(first), lanes), schedule.dtype), count, step
+                )
+
+            access.each_vector(k, run, lanes, move)
+
+
+def scatter_cycles(values: int, places: int, dtype: DType) -> float:
+    per_place = _CYCLES_PER_PLACE if dtype == arithmetic_type(dtype) else _CYCLES_PER_CONVERTED_PLACE
+    return _CYCLES_PER_VALUE * values + places * per_place
+
+
+def plan_scatter(
+    target: Target, shape: Shape, dims: Shape, sizes: Shape, arrays: Sequence[Array], window: Window | None
+) -> KernelPlan:
+    """`shape` is the values', and the result's `dims` have `sizes`. With a `window` they add up, as its gradient."""
+    adds, dtype = window is not None, arrays[PLANE_ARRAY].dtype
+    compute = arithmetic_type(dtype) if adds else UNSIGNED[8 * ITEMSIZE[dtype]]
+    size, plane = ITEMSIZE[compute], math.prod(sizes)
+    runs = Runs(shape, dims, sizes, arrays, window)
+    destinations, inner = plane_rows(runs.plane_loops, 1), runs.inner
+    planes = math.prod(loop.extent for loop in runs.outer)
+    lane_stride = destinations.strides[0] if runs.schedule.planar else inner.strides[PLANE_ARRAY]
+    direct = ITEMSIZE[dtype] == size and destinations.number == 1 and lane_stride == size
+    # Results do not depend on how a plane is shared out. Its stretches suit only values that are few, or whose
+    # rows are known to land nearby, since each stretch goes through the rest in vain.
+    values = math.prod(shape[dim] for dim in dims)
+    cycles = planes * inner.extent * (scatter_cycles(values, plane, dtype) + plane * size / _BYTES_PER_CYCLE)
+    wanted = ceil_div(min(_MOST_SHARES, max(_LEAST_SHARES, int(cycles / _CYCLES_PER_SHARE))), planes)
+    is_local = runs.arguments.taps is not None and runs.arguments.rows.number > 1
+    stretches = 1
+    if direct and (is_local or _SPARSE_FROM * values <= plane):
+        stretches = min(wanted, ceil_div(plane * inner.extent, _LEAST_STRETCH))
+    shares = ceil_div(wanted, stretches) if direct else ceil_div(plane * inner.extent * size, _SCRATCH_BYTES)
+    channels = min(inner.extent, round_up(ceil_div(inner.extent, shares), LINE // size))
+    pitch = destinations.strides[0] if direct else channels * size
+
+    cuts = Dim.cut(Loop(plane, (0, pitch, 0)), ceil_div(plane, stretches)), Dim.cut(inner, channels)
+    grid = Grid.of([*map(Dim.cut, runs.outer), *cuts], cycles)
+    packed = not direct or (pitch == channels * size and channels == inner.extent)
+    spacing = "unit" if direct else access.spacing_of(lane_stride, ITEMSIZE[dtype])
+    schedule = ScatterSchedule(
+        dtype=dtype if adds else compute,
+        argmax_type=arrays[ARGMAX].dtype,
+        adds=adds,
+        runs=runs.schedule,
+        direct=direct,
+        packed=packed,
+        spacing=spacing,
+    )
+    arguments = ScatterArguments(
+        grid=grid,
+        runs=runs.arguments,
+        destinations=destinations,
+        pixel_pitch=pitch,
+        ahead=ceil_div(_ZEROED_AHEAD, channels * size),
+    )
+    return KernelPlan(
+        target,
+        scatter,
+        schedule,
+        arguments,
+        scratch=0 if direct else plane * pitch + LINE,
+        tasks=grid.tasks,
+        cycles=cycles,
+    )

@@ -1,0 +1,72 @@
+"""Numbers that vary along an axis only near its ends, such as an average's divisor, in tables that stay small."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Generic, NamedTuple
+
+import numpy as np
+
+from slidewin._core import Axis, ceil_div
+from slidewin._core.window import Integers, counting
+from slidewin._cpu.jit import Builder, Int, Pointer, Scalar, Table, Value
+from slidewin._cpu.jit.frame import Numbers
+from slidewin._cpu.window.stencil.schedule import Position
+from slidewin._cpu.window.stencil.traversal import Placement
+
+_MOST_RUN = 512
+"""Elements in a row of a block."""
+
+
+class Profile(NamedTuple, Generic[Int, Table]):
+    """The two ends of the axis, with one block's worth of the constant middle between them."""
+
+    table: Table
+    head: Int
+    tail: Int
+    last: Int
+
+
+def plan_profiles(
+    placement: Placement, values: Callable[[int, Axis, Integers], Numbers], dtype: Scalar, spans_pixels: bool
+) -> tuple[Profile[int, Numbers], ...]:
+    """Tables of `values(number, axis, outputs)` along D, H and W, for vectors that may span pixels."""
+    repeats = (1, 1, placement.extents[-1] if spans_pixels else 1)
+    return tuple(
+        _profile(slide.axis, partial(values, number, slide.axis), dtype, repeats[number])
+        for number, slide in enumerate(placement.slides)
+    )
+
+
+def _profile(axis: Axis, values: Callable[[Integers], Numbers], dtype: Scalar, repeat: int) -> Profile[int, Numbers]:
+    """`values` at each output of `axis`, each `repeat` times over."""
+    head = min(axis.outputs, ceil_div(axis.before, axis.stride))
+    tail = axis.outputs - ceil_div(axis.overhang, axis.stride)
+    middle = ceil_div(_MOST_RUN, repeat)
+    if tail - head <= middle:
+        head, tail, middle = axis.outputs, axis.outputs, 0
+    outputs = counting(head + middle + axis.outputs - tail)
+    outputs[head + middle :] += tail - head - middle
+    size = len(outputs) * repeat
+    table = np.ones(size + _MOST_RUN, dtype)
+    table[:size] = values(outputs).repeat(repeat)
+    return Profile(table, head * repeat, (tail - middle) * repeat, size)
+
+
+def read_profiles(
+    k: Builder,
+    profiles: Sequence[Profile[Value, Pointer]],
+    position: Position,
+    lanes: int,
+    below: int = 0,
+    right: int = 0,
+) -> list[Value]:
+    """The D and H profiles' values, and `lanes` of the W profile's, within a block of a position."""
+    values = []
+    for (table, head, tail, last), index, width, beyond in zip(
+        profiles, position, (1, 1, lanes), (0, below, right), strict=True
+    ):
+        entry = k.minimum(k.minimum(index, head) + k.maximum(index - tail, 0), last)
+        values.append(k.load(table.at(entry).at(beyond), width, constant=True))
+    return values

@@ -1,0 +1,1 @@
+"""The passes over a network. `order` lists them."""

@@ -1,0 +1,109 @@
+"""Where a batch outgrows the caches, neighbouring steps take a few samples at a time, and all run before the next few.
+
+Each step then finds in the cache what the one before has written, and an array that only these steps use is never there
+in full. A sum over the batch, such as a norm's statistics, ends such a loop for the steps that need it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from slidewin._core import ITEMSIZE, Buffer, views
+from slidewin._graph.batches import Batching, batching_of
+from slidewin._graph.network import BatchLoop, Network
+from slidewin._graph.step import Step
+
+TURN_BYTES = 512 << 10
+"""A loop's largest array should have about so many bytes in one turn."""
+_SMALL_SHARE = 0.25
+"""A step with arrays under this share of `TURN_BYTES` need not join a loop, and does not end one unless it must."""
+_MOST_PARAMETER_SHARE = 0.5
+"""Each turn fetches and packs a step's weights again, so they may be only this share of its largest array."""
+_MOST_SLOTS = 2
+"""Each turn has a slot for every weight's gradient. Together they may take so many of its largest array."""
+_MOST_SHRINKING = 6
+"""A step whose arrays are so many times smaller than the loop's largest would lose by being cut as finely."""
+
+
+def _largest_nbytes(arrays: Sequence[Buffer]) -> int:
+    return max([views.distinct_elements(array) * ITEMSIZE[array.dtype] for array in arrays], default=0)
+
+
+def _turns(batch: int, largest: int, parameters: int) -> int:
+    """Returns as many turns as the cache asks for, if the batch and the parameters allow that."""
+    most = min(batch, largest * _MOST_PARAMETER_SHARE / max(1, parameters), largest / (_SMALL_SHARE * TURN_BYTES))
+    allowed = [turns for turns in range(2, int(most) + 1) if batch % turns == 0]
+    return next((turns for turns in allowed if largest / turns <= TURN_BYTES), max(allowed, default=1))
+
+
+class _OpenLoop:
+    def __init__(self) -> None:
+        self.before: list[Step] = []
+        self.steps: list[Step] = []
+        self.after: list[Step] = []
+        self.turns = 1
+        self._batch = self._largest = self._parameters = self._accumulated = 0
+        self._spans: dict[int, int] = {}
+        self._written: set[int] = set()
+        self._unfinished: set[int] = set()
+        """The storages that are only written by the loop's end, or after it."""
+
+    def take(self, step: Step) -> bool:
+        """Whether the step has found a place in, before or after the loop."""
+        read = {array.number for array in step.reads}
+        batching = batching_of(step)
+        nbytes = _largest_nbytes(batching.batched)
+        is_small = nbytes < _SMALL_SHARE * TURN_BYTES
+        if is_small and read.isdisjoint(self._written) and read.isdisjoint(self._unfinished):
+            self.before.append(step)
+        elif read.isdisjoint(self._unfinished) and self._try_to_join(step, batching, nbytes, is_small):
+            self.steps.append(step)
+            written = self._unfinished if batching.accumulates else self._written
+            written.update(_storages_written(step))
+        elif is_small:
+            self.after.append(step)
+            self._unfinished.update(_storages_written(step))
+        else:
+            return False
+        return True
+
+    def _try_to_join(self, step: Step, batching: Batching, nbytes: int, is_small: bool) -> bool:
+        batch, largest = math.gcd(self._batch, batching.size), max(self._largest, nbytes)
+        if batch == 1 or (not is_small and nbytes * _MOST_SHRINKING < largest):
+            return False
+        parameters = max(self._parameters, _largest_nbytes(batching.shared))
+        turns, spans = _turns(batch, largest, parameters), dict(self._spans)
+        is_consistent = all([spans.setdefault(storage, span) == span for storage, span in batching.spans])
+        accumulated = self._accumulated + (_largest_nbytes(step.outputs) if batching.accumulates else 0)
+        if turns < max(2, self.turns) or not is_consistent or turns * accumulated > _MOST_SLOTS * largest:
+            return False
+        self._accumulated = accumulated
+        self.turns, self._batch, self._largest, self._parameters, self._spans = turns, batch, largest, parameters, spans
+        return True
+
+
+def _storages_written(step: Step) -> list[int]:
+    return [array.number for array in step.outputs]
+
+
+def run_depth_first(network: Network) -> Network:
+    if all([_largest_nbytes([step.output]) <= TURN_BYTES for step in network.steps]):
+        return network
+    result, loop = network.with_steps([]), _OpenLoop()
+    result.loops = []
+
+    def close() -> _OpenLoop:
+        start = len(result.steps) + len(loop.before)
+        if len(loop.steps) > 1:
+            result.loops.append(BatchLoop(range(start, start + len(loop.steps)), loop.turns))
+        result.steps += [*loop.before, *loop.steps, *loop.after]
+        return _OpenLoop()
+
+    for step in network.steps:
+        if not loop.take(step):
+            loop = close()
+            if not loop.take(step):
+                result.steps.append(step)
+    close()
+    return result

@@ -1,0 +1,1 @@
+"""The drop-in, which puts our kernels behind PyTorch's own operators."""

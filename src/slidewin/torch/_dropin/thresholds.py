@@ -1,0 +1,160 @@
+"""Which calls would not gain. Work is the number of outputs times the taps of a window, and size the elements of x."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from torch import Tensor
+
+from slidewin._core import Axis, Shape, ceil_div
+from slidewin._cpu.jit.transpose import MOST_SIDE
+from slidewin._ops.base import Operation
+from slidewin._ops.conv import Conv, ConvGradient
+from slidewin._ops.norm import Norm, NormGradient
+from slidewin._ops.pool import Pool, PoolGradient
+from slidewin._ops.shuffle import Shuffle
+from slidewin.torch._aten import TOO_SMALL
+from slidewin.torch._dropin.conv_rules import kind_of
+from slidewin.torch._dropin.rules import NO_GAIN, RELAYOUT
+
+MIN_MAX_POOL_WORK = 32_768  # from an eighth of this it gains forward, but less than its Python backward loses
+MIN_1D_MAX_POOL_WORK = 131_072  # PyTorch vectorises this, unless it needs a gradient
+MIN_AVG_POOL_WORK = 16_384
+MIN_GLOBAL_AVG_POOL_WORK = 1_048_576  # PyTorch runs this as `mean`, which is fast
+MIN_CHANNELS_LAST_MAX_POOL_WORK = 262_144  # PyTorch vectorises these, and not the channels-first ones
+MIN_CHANNELS_LAST_AVG_POOL_WORK = 2_097_152
+MIN_VECTOR_CHANNELS = 8  # with fewer, PyTorch's channels-last pools are as slow as its others
+MIN_CONV_WORK = 4_096  # multiply-adds
+MIN_LONE_CONV_WORK = {"one-channel": 32_768, "dense": 131_072, "pointwise": 393_216}
+"""For one sample and one group, PyTorch has a route with little overhead."""
+MIN_WIDE_GROUP = 16  # channels
+MIN_WIDE_CONV_REACH, MIN_NARROW_CONV_REACH = 0.72, 0.15
+MOST_CONV_LAUNCHES = 64
+MOST_TRANSPOSED_PLANE = 16_384
+
+MIN_EVAL_BATCH_NORM_SIZE = 1_572_864  # it gains a little from a third of this, but less than a new size costs to plan
+MIN_TRAINING_BATCH_NORM_SIZE = 65_536
+MIN_CHANNELS_LAST_TRAINING_BATCH_NORM_SIZE = 524_288  # an (N, C) input is channels-last
+MIN_GROUP_NORM_SIZE = 1_048_576
+MIN_GROUP_NORM_PLANE = 256
+MIN_INSTANCE_NORM_SIZE = 4_096
+MIN_CHANNEL_SHUFFLE_SIZE = 2_097_152  # within the caches, PyTorch runs this as fast as a copy
+MIN_PIXEL_SHUFFLE_SIZE = 8_192
+MIN_CHANNELS_LAST_PIXEL_SHUFFLE_SIZE = 131_072
+
+
+class LeastSize(NamedTuple):
+    """No call of an operator gains on a smaller x, which a gate can see for itself."""
+
+    size: int = 0
+    flag: str | None = None
+    """An argument that makes it `size_with_flag` instead."""
+    size_with_flag: int = 0
+
+
+def for_batch_norm(flag: str) -> LeastSize:
+    return LeastSize(MIN_EVAL_BATCH_NORM_SIZE, flag, MIN_TRAINING_BATCH_NORM_SIZE)
+
+
+def is_small_global_average(operator: str, x: Tensor, others: tuple[object, ...]) -> bool:
+    """Known without checking the call. Squeeze-and-excite makes many such, each of a new shape for a new image size."""
+    is_global = operator == "adaptive_avg_pool2d" and others == ([1, 1],)
+    return is_global and x.is_floating_point() and x.numel() < MIN_GLOBAL_AVG_POOL_WORK
+
+
+def reason_to_pass_on(operator: str, op: Operation, x: Tensor) -> str | None:
+    """None for a call that gains."""
+    if isinstance(op, (Conv, ConvGradient)):
+        reason = reason_to_pass_on_convolution(op)
+    else:
+        reason = TOO_SMALL if is_too_small(operator, op, x) else None
+    return reason or (RELAYOUT if transposes_slowly(op, x.stride()) else None)
+
+
+def reason_to_pass_on_convolution(op: Conv | ConvGradient) -> str | None:
+    """Gates remember the answer, so it may depend on nothing but the operation."""
+    conv = op.conv if isinstance(op, ConvGradient) else op
+    kind, is_lone = kind_of(conv), conv.window.shape[0] == 1
+    if conv.multiply_adds < (MIN_LONE_CONV_WORK.get(kind, MIN_CONV_WORK) if is_lone else MIN_CONV_WORK):
+        return TOO_SMALL
+    if conv.channels == conv.filters == 1 or kind == "depthwise":
+        return None
+    if conv.dtype not in ("float32", "float64"):  # we widen, where PyTorch may have instructions for 16 bits
+        return NO_GAIN
+    backwards = op.wants_x and not conv.transposed if isinstance(op, ConvGradient) else conv.transposed
+    axes, is_wide = conv.window.axes, min(conv.channels, conv.filters) >= MIN_WIDE_GROUP
+    reach = math.prod(map(_share_inside, axes))
+    if backwards:
+        if math.prod([min(axis.size, axis.stride) for axis in axes if axis.dilation > 1]) > MOST_CONV_LAUNCHES:
+            return NO_GAIN
+        # A lone window wastes nothing, but each of its taps reads a wide weight by itself, which is as slow.
+        spread = [axis for axis in axes if is_wide or axis.outputs > 1 or axis.dilation > 1]
+        reach *= math.prod([min(1.0, axis.outputs * axis.stride / axis.length) for axis in spread])
+    return NO_GAIN if reach < (MIN_WIDE_CONV_REACH if is_wide else MIN_NARROW_CONV_REACH) else None
+
+
+def _share_inside(axis: Axis) -> float:
+    """Of the taps. We multiply by the padding under the others, which PyTorch skips."""
+    return 1 - (_taps_outside(axis, axis.before) + _taps_outside(axis, axis.overhang)) / (axis.outputs * axis.size)
+
+
+def _taps_outside(axis: Axis, padding: int) -> int:
+    """Of all windows, on one side."""
+    overlaps = range(padding, 0, -axis.dilation)[: axis.size]
+    return sum([min(axis.outputs, ceil_div(overlap, axis.stride)) for overlap in overlaps])
+
+
+def is_too_small(operator: str, op: Operation, x: Tensor) -> bool:
+    """Of a pool, norm or shuffle. A gradient is judged as its forward pass is."""
+    op = _forward_of(op)
+    channels_last = x.stride(1) == 1 < x.shape[1]
+    if isinstance(op, (Norm, Shuffle)):
+        return x.numel() < _least_size(operator, op, channels_last)
+    assert isinstance(op, Pool)
+    is_batched = x.ndim == len(op.window.dims) + 2
+    return math.prod(op.out_shape) * op.window.taps < _least_work(
+        op, is_batched and channels_last and x.shape[1] >= MIN_VECTOR_CHANNELS
+    )
+
+
+def transposes_slowly(op: Operation, strides: Shape) -> bool:
+    """Across layouts we gather few or large planes. That loses into channels-last, and in a 1-D max pool."""
+    if not isinstance(op, (Pool, Conv)) or (isinstance(op, Conv) and kind_of(op) != "depthwise"):
+        return False
+    shape, order = op.window.shape, op.order
+    if len(shape) != len(op.window.dims) + 2 or shape[1] == 1 or (strides[1] == 1) == (order[-1] == 1):
+        return False
+    if shape[1] >= MOST_SIDE and math.prod(shape[2:]) <= MOST_TRANSPOSED_PLANE:
+        return False
+    return order[-1] == 1 or (isinstance(op, Pool) and op.reduction == "max" and len(shape) == 3)
+
+
+def _forward_of(op: Operation) -> Operation:
+    if isinstance(op, PoolGradient):
+        return op.pool
+    return op.norm if isinstance(op, NormGradient) else op
+
+
+def _least_size(operator: str, op: Norm | Shuffle, channels_last: bool) -> float:
+    if operator == "channel_shuffle":
+        return MIN_CHANNEL_SHUFFLE_SIZE
+    if isinstance(op, Shuffle):
+        return MIN_CHANNELS_LAST_PIXEL_SHUFFLE_SIZE if channels_last else MIN_PIXEL_SHUFFLE_SIZE
+    if operator == "instance_norm":
+        return MIN_INSTANCE_NORM_SIZE
+    if op.per_sample:
+        return MIN_GROUP_NORM_SIZE if op.positions >= MIN_GROUP_NORM_PLANE else math.inf
+    if op.training:
+        return MIN_CHANNELS_LAST_TRAINING_BATCH_NORM_SIZE if channels_last else MIN_TRAINING_BATCH_NORM_SIZE
+    return MIN_EVAL_BATCH_NORM_SIZE
+
+
+def _least_work(op: Pool, channels_last: bool) -> int:
+    if op.reduction == "avg" and all(axis.outputs == 1 for axis in op.window.axes):
+        return MIN_GLOBAL_AVG_POOL_WORK
+    if channels_last:
+        return MIN_CHANNELS_LAST_MAX_POOL_WORK if op.reduction == "max" else MIN_CHANNELS_LAST_AVG_POOL_WORK
+    if op.reduction == "max":
+        return MIN_1D_MAX_POOL_WORK if len(op.window.axes) == 1 else MIN_MAX_POOL_WORK
+    return MIN_AVG_POOL_WORK

@@ -74,7 +74,7 @@ def test_the_mean_of_a_convolution_does_not_overflow(groups, backend):
     x[0, :3], x[1, 5, 7, 7] = 2, 0
     means = backend.compile(lambda x: functional.adaptive_avg_pool2d(conv(x), 1))(x)
     torch.testing.assert_close(means, x.double().mean((2, 3), keepdim=True).float())
-    assert [len(step.writes) for step in backend.steps] == [2]
+    assert [len(step.outputs) for step in backend.steps] == [2]
 
 
 def test_no_factor_overflows_where_eagers_does_not(backend):

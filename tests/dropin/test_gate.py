@@ -13,7 +13,7 @@ from slidewin._arrays.tensors import versions
 from slidewin._runtime import compiler
 from slidewin._runtime.machine import TARGETS
 from slidewin.torch import Record
-from slidewin.torch._dropin import abi, gate, thresholds
+from slidewin.torch._dropin import abi, gate, kernel, thresholds
 
 needs_gates = pytest.mark.skipif(not abi.is_known(), reason="this PyTorch has no gates")
 expects_no_gates = pytest.mark.filterwarnings("ignore:slidewin cannot read the C")
@@ -44,7 +44,7 @@ def trips_through_python(function):
         function()
     finally:
         sys.setprofile(None)
-    return sum(file.endswith("_kernel.py") for file in files)
+    return sum(file == kernel.__file__ for file in files)
 
 
 @needs_gates

@@ -12,9 +12,13 @@ from slidewin._core.program import Buffer
 from slidewin._core.window import Shape
 
 
+def _view(array: Buffer, shape: Shape, strides: Shape) -> Buffer:
+    return Buffer(array.number, array.dtype, shape, strides, array.alignment, array.offset)
+
+
 def permuted(array: Buffer, dims: Sequence[int]) -> Buffer:
     shape, strides = (tuple([each[dim] for dim in dims]) for each in (array.shape, array.strides))
-    return array._replace(shape=shape, strides=strides)
+    return _view(array, shape, strides)
 
 
 def _moving_strides(array: Buffer) -> list[int]:
@@ -24,7 +28,7 @@ def _moving_strides(array: Buffer) -> list[int]:
 def broadcast(array: Buffer, shape: Shape) -> Buffer:
     """With stride 0 along every axis on which it has one element."""
     strides = _moving_strides(array)
-    return array._replace(shape=shape, strides=(*[0] * (len(shape) - len(strides)), *strides))
+    return _view(array, shape, (*[0] * (len(shape) - len(strides)), *strides))
 
 
 def canonical(array: Buffer) -> Buffer:
@@ -34,9 +38,8 @@ def canonical(array: Buffer) -> Buffer:
 
 def without_repeats(array: Buffer) -> Buffer:
     """With one element along every axis on which it has stride 0."""
-    return array._replace(
-        shape=tuple([n if stride else 1 for n, stride in zip(array.shape, array.strides, strict=True)])
-    )
+    shape = [size if stride else 1 for size, stride in zip(array.shape, array.strides, strict=True)]
+    return _view(array, tuple(shape), array.strides)
 
 
 def distinct_elements(array: Buffer) -> int:
@@ -91,7 +94,7 @@ def reshaped(array: Buffer, shape: Shape) -> Buffer | None:
         (stride,) = run.strides
         for dim in reversed(split):
             strides[dim], stride = stride, stride * shape[dim]
-    return array._replace(shape=shape, strides=tuple(strides))
+    return _view(array, shape, tuple(strides))
 
 
 class Correspondence:
@@ -129,6 +132,8 @@ class Correspondence:
 
 def covers(view: Buffer, dense: Buffer) -> bool:
     """Whether a view of a dense array's storage holds each of its elements once."""
+    if (view.shape, view.strides) == (dense.shape, dense.strides):
+        return True
     if math.prod(view.shape) != math.prod(dense.shape):
         return False
     runs = merged(sorted(loops_of(view.shape, (), [view]).values(), key=lambda loop: -loop.strides[0]))

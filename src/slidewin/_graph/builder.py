@@ -218,8 +218,10 @@ class NetworkBuilder:
 
 
 def _broadcast_shape(arrays: Sequence[Buffer]) -> Shape:
-    rank = max([len(array.shape) for array in arrays])
-    shapes = [(1,) * (rank - len(array.shape)) + array.shape for array in arrays]
+    if len(distinct := {array.shape for array in arrays}) == 1:
+        return distinct.pop()
+    rank = max(map(len, distinct))
+    shapes = [(1,) * (rank - len(shape)) + shape for shape in distinct]
     whole = tuple(map(max, zip(*shapes, strict=True)))
     require(all([size in (1, largest) for shape in shapes for size, largest in zip(shape, whole, strict=True)]))
     return whole

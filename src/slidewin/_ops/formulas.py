@@ -6,6 +6,7 @@ import math
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Literal, TypeVar, cast
 
 Variable = Literal["x", "dy", "p", "operand"]
@@ -28,12 +29,15 @@ class Formula:
     terms: tuple[Term, ...] = ()
     _signs: tuple[float, ...] = field(init=False, repr=False)
     """The signs of its numbers. Equal formulas are computed once, and Python takes 0.0 and -0.0 for equal."""
+    size: int = field(init=False, repr=False, compare=False)
+    """This counts its operations, variables and operands, each as often as it is written."""
     _hash: int = field(init=False, repr=False, compare=False)
     """Passes look formulas up all the time, and hashing one anew would walk all of it."""
 
     def __post_init__(self) -> None:
         signs = [math.copysign(1, term) for term in self.terms if not isinstance(term, Formula)]
         object.__setattr__(self, "_signs", tuple(signs))
+        object.__setattr__(self, "size", 1 + sum([term.size for term in self.terms if isinstance(term, Formula)]))
         object.__setattr__(self, "_hash", hash((self.name, self.terms)))
 
     def __hash__(self) -> int:
@@ -69,6 +73,7 @@ P = Formula("p")
 """In a reduction's formula, the pool's `p`."""
 
 
+@cache
 def operand(number: int) -> Formula:
     """In an epilogue, one of the arrays that are broadcast against the result."""
     return Formula("operand", (number,))
@@ -145,8 +150,7 @@ def substituted(formula: Formula, replacements: Mapping[Formula, Formula]) -> Fo
 
 
 def size_of(formula: Formula) -> int:
-    """Its operations, variables and operands, each as often as it is written."""
-    return 1 + sum([size_of(term) for term in formula.terms if isinstance(term, Formula)])
+    return formula.size
 
 
 def evaluate(

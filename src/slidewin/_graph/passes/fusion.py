@@ -50,8 +50,10 @@ def _fused(producer: Step, reader: Step) -> Step | None:
     if others or producer.rounds or producer.compute != reader.compute or not views.covers(view, producer.output):
         return None
 
+    is_unmoved = view == views.canonical(producer.output)
+
     def in_producers_shape(array: Buffer) -> Buffer | None:
-        return views.Correspondence(view, array).of(producer.output)
+        return views.canonical(array) if is_unmoved else views.Correspondence(view, array).of(producer.output)
 
     output, operands = in_producers_shape(reader.output), list(producer.operands)
     if output is None or not (producer.op.output_layouts == "any_lanes" or _same_lanes(output, producer.output)):

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from slidewin._cpu import residents
+from slidewin._cpu import constants
 from slidewin.torch._backend import region
 
 KERNELS = {"pointwise", "layer_norm", "resample", "channel_means", "transform_input", "transform_output", "pack_all"}
@@ -40,7 +40,7 @@ def check_every_kernel(monkeypatch, target, run, width=67):
         plans.extend(plan for plan, _ in program.launches)
         return SimpleNamespace(nbytes=0, run=lambda team, addresses: run(program, addresses, resident or {}))
 
-    for module in region, residents:
+    for module in region, constants:
         monkeypatch.setattr(module, "Executable", stand_in)
     monkeypatch.setattr(region, "host_target", lambda: target)
     monkeypatch.setattr(region.Region, "_in_pytorch", None)

@@ -14,7 +14,7 @@ from torch.nn import functional
 
 import slidewin
 import slidewin.torch
-from slidewin._cpu.residents import Residents
+from slidewin._cpu.constants import ConstantMemory
 from slidewin._runtime import compiler
 
 both_ways = pytest.mark.parametrize("freeze", [False, True], ids=["not frozen", "frozen"])
@@ -60,12 +60,12 @@ def test_two_models_of_one_class_keep_their_own_weights(freeze, backend):
 def test_a_frozen_model_takes_its_packed_weights_with_it(backend):
     model = Block()
     backend.check(model, image(), freeze=True)
-    residents = [weakref.ref(each) for each in gc.get_objects() if type(each) is Residents]
-    count = len(residents)
+    constants = [weakref.ref(each) for each in gc.get_objects() if type(each) is ConstantMemory]
+    count = len(constants)
     del model
     gc.collect()
     gc.collect()
-    assert len([each for each in residents if each() is not None]) < count
+    assert len([each for each in constants if each() is not None]) < count
 
 
 class Counting(nn.Module):

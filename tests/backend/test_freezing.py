@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from torch.optim.sgd import sgd
 
-from slidewin._cpu.residents import Residents
+from slidewin._cpu.constants import ConstantMemory
 from slidewin.torch._backend import freezing
 
 
@@ -200,12 +200,12 @@ def test_old_packed_weights_go_at_once(backend):
     model = network()
     compiled = backend.check(model, image(), freeze=True)
     gc.collect()
-    residents = [weakref.ref(each) for each in gc.get_objects() if type(each) is Residents]
+    constants = [weakref.ref(each) for each in gc.get_objects() if type(each) is ConstantMemory]
     gc.disable()
     try:
         model.load_state_dict(network().state_dict())
         backend.compare(compiled, model, image())
-        assert [each() for each in residents].count(None) == 1
+        assert [each() for each in constants].count(None) == 1
     finally:
         gc.enable()
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import reference
-from slidewin._cpu import residents
+from slidewin._cpu import constants
 from slidewin._runtime.machine import host_target
 from slidewin.torch._backend import region
 
@@ -18,13 +18,13 @@ LANES = host_target().vector_bytes // 4
 @pytest.fixture
 def packings(monkeypatch):
     """The names of the kernels that have packed weights. A call that is left to PyTorch fails."""
-    names, run_packing = [], residents._run_packing
+    names, run_packing = [], constants._run_packing
 
     def watched(packing, *arguments):
         names.append(packing.kernel.generator.__name__)
         run_packing(packing, *arguments)
 
-    monkeypatch.setattr(residents, "_run_packing", watched)
+    monkeypatch.setattr(constants, "_run_packing", watched)
     monkeypatch.setattr(region.Region, "_in_pytorch", None)
     return names
 

@@ -15,19 +15,21 @@ from slidewin._core.reuse import PAGE
 from slidewin._core.window import round_up
 
 Lifetimes = dict[int, list[int]]
-"""The first and the last launch of each array, in the order of the first."""
+"""These are the first and the last launch of each array, in the order of the first."""
 Place = tuple[int, int]
-"""The number of an input, and an offset from its start."""
+"""This is the number of an input, and an offset from its start."""
 
 
 class Arena(NamedTuple):
     offsets: list[int]
     nbytes: int
-    rooms: list[tuple[int, int]]
-    """For each repeat, where the temporaries of a turn start, and their bytes. Those of further turns would follow."""
+    private_areas: list[tuple[int, int]]
+    """Each repeat has here the start and the size of one turn's temporaries. Each further thread's copy follows."""
 
     def size_for(self, turns_at_once: Sequence[int]) -> int:
-        ends = [start + turns * nbytes for (start, nbytes), turns in zip(self.rooms, turns_at_once, strict=True)]
+        ends = [
+            start + turns * nbytes for (start, nbytes), turns in zip(self.private_areas, turns_at_once, strict=True)
+        ]
         return max([self.nbytes, *ends])
 
 
@@ -45,18 +47,18 @@ def lay_out_temporaries(program: Program[Kernel], elsewhere: Container[int] = ()
     ]
     offsets = _lowest_gaps(lifetimes, sizes)
     ends = {number: offset + sizes[number] for number, offset in offsets.items()}
-    rooms = []
+    private_areas = []
     for repeat, own in zip(program.repeats, per_repeat, strict=True):
         live = [number for number, (first, last) in lifetimes.items() if first <= repeat.launches[0] <= last]
         start = max([ends[number] for number in live], default=0)
-        in_room = _lowest_gaps(own, sizes)
-        offsets |= {number: start + offset for number, offset in in_room.items()}
-        rooms.append((start, max([offset + sizes[number] for number, offset in in_room.items()], default=0)))
-    return Arena([offsets.get(number, 0) for number in sizes], max(ends.values(), default=0), rooms)
+        in_area = _lowest_gaps(own, sizes)
+        offsets |= {number: start + offset for number, offset in in_area.items()}
+        private_areas.append((start, max([offset + sizes[number] for number, offset in in_area.items()], default=0)))
+    return Arena([offsets.get(number, 0) for number in sizes], max(ends.values(), default=0), private_areas)
 
 
-def places_in_spent_inputs(program: Program[Kernel], offsets: Mapping[int, int], spacing: int) -> dict[int, Place]:
-    """For the temporaries that fit where some inputs lie, once those have been read for the last time.
+def places_in_donated_inputs(program: Program[Kernel], offsets: Mapping[int, int], spacing: int) -> dict[int, Place]:
+    """Returns places for the temporaries that fit where donated inputs lie, after those have last been read.
 
     The inputs are dense, and lie at these offsets in one block. Each owns the bytes up to a multiple of `spacing`.
     """
@@ -95,7 +97,7 @@ def _lifetimes(program: Program[Kernel]) -> Lifetimes:
 def _lowest_gaps(
     lifetimes: Lifetimes, sizes: Mapping[int, int], in_use: Sequence[tuple[int, int, int]] = (), limit: float = math.inf
 ) -> dict[int, int]:
-    """The offsets of those that end within the limit. `in_use` has starts, ends and last launches, by start."""
+    """Returns the offsets of those that end within the limit. `in_use` has starts, ends and last launches, by start."""
     offsets = {}
     for number, (first, last) in lifetimes.items():
         in_use = [each for each in in_use if each[2] >= first]

@@ -12,7 +12,7 @@ from slidewin._core.window import Axis, Integers, counting, integers
 Mode = Literal["reflect", "symmetric", "edge", "wrap", "constant"]
 MODES: tuple[Mode, ...] = get_args(Mode)
 CONSTANT = -1
-"""In the place of an element's index."""
+"""This stands in the place of an element's index where the padding is a constant."""
 
 
 class Run(NamedTuple):
@@ -25,7 +25,7 @@ class Run(NamedTuple):
 
 
 def sources(positions: Integers, length: int, mode: Mode) -> Integers:
-    """The element of an axis that each position repeats."""
+    """Returns the element of an axis that each position repeats."""
     if mode == "constant":
         return np.where((positions >= 0) & (positions < length), positions, CONSTANT)
     if mode == "edge" or length == 1:
@@ -38,7 +38,7 @@ def sources(positions: Integers, length: int, mode: Mode) -> Integers:
 
 
 def runs(start: int, stop: int, length: int, mode: Mode) -> Integers:
-    """The `Run`s that cover these positions, as the rows of a table."""
+    """Returns the `Run`s that cover these positions, as the rows of a table."""
     if start >= 0 and stop <= length:
         return integers([Run(start, stop, start, 1)])
     if mode in ("constant", "edge") or length <= 1:
@@ -54,7 +54,7 @@ def runs(start: int, stop: int, length: int, mode: Mode) -> Integers:
 
 
 def runs_of_padding(axis: Axis, mode: Mode) -> list[Run]:
-    """Those that repeat elements. They are found on a short axis and moved apart, so the length may be symbolic."""
+    """Returns the runs that repeat elements. They are found on a short axis, so the length may be symbolic."""
     reach = int(max(axis.before, axis.after)) + 1
     length = 2 * reach if axis.length >= 2 * reach else int(axis.length)
 
@@ -70,7 +70,7 @@ def runs_of_padding(axis: Axis, mode: Mode) -> list[Run]:
 
 
 def padded(axis: Axis) -> Axis:
-    """The same windows, once the padding has been made part of the input."""
+    """Returns the same windows, once the padding has been made part of the input."""
     return axis._replace(length=axis.before + axis.length + axis.after, before=0, after=0)
 
 
@@ -80,7 +80,7 @@ def is_crossed(axis: Axis) -> bool:
 
 
 def with_repeated(segment: Segment, length: int, mode: Mode) -> Segment:
-    """A segment of an axis of this length, grown to hold what its padding repeats. Its other padding turns negative."""
+    """Grows a segment of an axis of this length to hold what its padding repeats. Other padding turns negative."""
     low, axis = segment
     high = grown_high = low + axis.length
     grown_low = low

@@ -34,7 +34,7 @@ _chance = random.Random(0)
 _lock = fork_safe_lock()
 
 find: Callable[[Hashable], Any] = _entries.get
-"""The entry under a key, or None. Each kind of key has its own type of entry."""
+"""This is the entry under a key, or None. Each kind of key has its own type of entry."""
 
 
 def find_or_add(key: Hashable, make: Callable[[], Cached]) -> Cached:
@@ -66,7 +66,7 @@ def _evict(place: int) -> None:
 
 
 def quick_key(arguments: tuple[object, ...]) -> bytes | None:
-    """For `find`: a key that takes lists, and tells 1 from 1.0 and True. Only Python's literals can hit with it."""
+    """Returns a key for `find` that takes lists, and tells 1 from 1.0 and True. Only Python's literals can hit."""
     try:
         return marshal.dumps(arguments, 2)  # type: ignore[arg-type]
     except ValueError:
@@ -74,7 +74,7 @@ def quick_key(arguments: tuple[object, ...]) -> bytes | None:
 
 
 def exact_key(arguments: tuple[object, ...]) -> bytes | None:
-    """For `find_or_add`: the key of the literals that mean the same as `arguments`, if there are any."""
+    """Returns a key for `find_or_add`: that of the literals that mean the same as `arguments`, if any do."""
     try:
         return quick_key(tuple([each if type(each) in _LITERALS else _literal(each) for each in arguments]))
     except TypeError:

@@ -22,14 +22,14 @@ INTEGERS = tuple(name for name in DTYPES if "int" in name)
 
 
 def register(name: str, itemsize: int) -> DType:
-    """Any type whose elements are plain bytes. Those that are not a `DType` can be moved, but not computed with."""
+    """Names a type whose elements are plain bytes. One that is no `DType` can be moved, but not computed with."""
     dtype = cast(DType, name)
     ITEMSIZE[dtype] = itemsize
     return dtype
 
 
 def name_of(dtype: object) -> str | None:
-    """Of what a user gave as a type: PyTorch's, or anything for `numpy.dtype`."""
+    """Returns the name of a user's type, which may be PyTorch's or anything that `numpy.dtype` takes."""
     if dtype is None:
         return None
     name = str(dtype)
@@ -39,17 +39,17 @@ def name_of(dtype: object) -> str | None:
 
 
 def arithmetic_type(dtype: DType) -> DType:
-    """The type in which floats stored as `dtype` are summed."""
+    """Returns the type in which floats stored as `dtype` are summed."""
     return "float64" if dtype == "float64" else "float32"
 
 
 def integer_range(dtype: DType) -> range:
-    """The values of an integer type, or of bool."""
+    """Returns the values of an integer type, or of bool."""
     bits = 1 if dtype == "bool" else 8 * ITEMSIZE[dtype]
     return range(-(2 ** (bits - 1)), 2 ** (bits - 1)) if dtype.startswith("int") else range(2**bits)
 
 
 def wrapped(number: int, dtype: DType) -> int:
-    """As C converts it to an integer type."""
+    """Converts the number to an integer type as C does."""
     values = integer_range("uint8" if dtype == "bool" else dtype)
     return (number - values.start) % (values.stop - values.start) + values.start

@@ -13,20 +13,20 @@ Array = Buffer | Layout
 
 
 class Loop(NamedTuple):
-    """An axis that no window slides along, with its stride in each array."""
+    """A loop is an axis that no window slides along, with its stride in each array."""
 
     extent: int
     strides: Shape
 
 
 def loops_of(shape: Shape, dims: Shape, arrays: Sequence[Array]) -> dict[int, Loop]:
-    """The axes of `shape` other than `dims`, by dimension."""
+    """Returns the axes of `shape` other than `dims`, by dimension."""
     strides = zip(*[array.strides for array in arrays], strict=True)
     return {dim: Loop(shape[dim], each) for dim, each in enumerate(strides) if dim not in dims}
 
 
 def merged(loops: Sequence[Loop]) -> list[Loop]:
-    """Consecutive loops joined wherever every array steps through them as through one."""
+    """Joins consecutive loops wherever every array steps through them as through one."""
     result: list[Loop] = []
     for loop in loops:
         if loop.extent == 1:

@@ -20,22 +20,22 @@ _word_at = ctypes.c_size_t.from_address
 
 
 class Layout(NamedTuple):
-    """All that a program may know of an array. The strides are in bytes."""
+    """A layout is all that a program may know of an array. The strides are in bytes."""
 
     dtype: DType
     shape: Shape
     strides: Shape
     alignment: int = WIDEST_ALIGNMENT
-    """Of the first element's address. Only CUDA kernels depend on it."""
+    """The first element's address is a multiple of this. Only CUDA kernels depend on it."""
 
     @property
     def bounds(self) -> tuple[int, int]:
-        """The lowest byte that it touches and the one past its highest, counted from its first element."""
+        """Returns the lowest byte that it touches and the one past its highest, counted from its first element."""
         return (0, 0) if 0 in self.shape else reach(self.shape, self.strides, ITEMSIZE[self.dtype])
 
 
 class Form(NamedTuple):
-    """An array that is expected or has yet to be made. `order` lists its axes, outermost in memory first."""
+    """A form is an array that is expected or has yet to be made. `order` lists its axes, outermost in memory first."""
 
     dtype: DType
     shape: Shape
@@ -54,12 +54,12 @@ def contiguous(dtype: DType, shape: Shape) -> Form:
 
 
 def address_of(array: NDArray[np.generic]) -> int:
-    """`array.ctypes.data` at a fifth of the cost: in NumPy's stable ABI the pointer follows the object's header."""
+    """Returns `array.ctypes.data` at a fifth of the cost: in NumPy's stable ABI it follows the object's header."""
     return _word_at(id(array) + _HEADER).value
 
 
 def axis_order(shape: Shape, strides: Shape) -> Shape:
-    """The axes from outermost to innermost. A broadcast axis keeps its logical place."""
+    """Returns the axes from outermost to innermost. A broadcast axis keeps its logical place."""
     movable = [dim for dim, stride in enumerate(strides) if stride != 0]
     ordered = sorted(movable, key=lambda dim: (-abs(strides[dim]), shape[dim] == 1))
     if len(movable) == len(shape):
@@ -68,7 +68,7 @@ def axis_order(shape: Shape, strides: Shape) -> Shape:
 
 
 def dense_strides(shape: Shape, order: Shape, itemsize: int = 1) -> Shape:
-    """The strides of an array without gaps whose axes lie in `order`."""
+    """Returns the strides of an array without gaps whose axes lie in `order`."""
     strides = [0] * len(shape)
     step = itemsize
     for dim in reversed(order):
@@ -78,7 +78,7 @@ def dense_strides(shape: Shape, order: Shape, itemsize: int = 1) -> Shape:
 
 
 def reach(shape: Shape, strides: Shape, itemsize: int = 1) -> tuple[int, int]:
-    """The lowest offset that a non-empty array touches and the one past its highest, from its first element."""
+    """Returns the lowest offset that a non-empty array touches and the one past its highest, from its first element."""
     lowest, end = 0, itemsize
     for size, stride in zip(shape, strides, strict=True):
         if stride < 0:

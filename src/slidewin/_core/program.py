@@ -17,7 +17,7 @@ Kernel = TypeVar("Kernel")
 
 
 class Buffer(NamedTuple):
-    """A `Layout` that starts `offset` bytes into one of a program's arrays.
+    """A buffer is a `Layout` that starts `offset` bytes into one of a program's arrays.
 
     The arrays are numbered: first the inputs, then the results, then the temporaries.
     """
@@ -49,9 +49,9 @@ class Repeat(NamedTuple):
     launches: range
     turns: int
     advances: Mapping[int, int]
-    """The bytes by which some arrays move on with each turn."""
+    """These are the bytes by which some arrays move on with each turn."""
     own: frozenset[int]
-    """The temporaries that no other launch uses. Turns that run at once have separate ones."""
+    """These are the temporaries that no other launch uses. Turns that run at once have separate ones."""
 
 
 class Program(Generic[Kernel]):
@@ -68,14 +68,14 @@ class Program(Generic[Kernel]):
         self.temporaries: list[Form] = []
         self.launches: list[Launch[Kernel]] = []
         self.repeats: list[Repeat] = []
-        """In order. Only the CPU runs them."""
+        """They are listed in order, and only the CPU runs them."""
 
     @property
     def array_count(self) -> int:
         return len(self.inputs) + len(self.results) + len(self.temporaries)
 
     def temporary(self, form: Form) -> Buffer:
-        """An array that lasts for one run, and starts out uninitialised."""
+        """Returns an array that lasts for one run, and starts out uninitialised."""
         self.temporaries.append(form)
         return Buffer(self.array_count - 1, *form.layout())
 

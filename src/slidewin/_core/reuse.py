@@ -22,18 +22,18 @@ from slidewin._core.memory import address_of
 from slidewin._core.window import round_up
 
 REUSED_FROM = 2 << 20
-"""Bytes. The C library recycles smaller blocks well, and hands out the one that is likeliest to be in the cache."""
+"""Memory is kept from so many bytes on. The C library recycles smaller blocks well, and keeps them in the cache."""
 DEFAULT_LIMIT = 512 << 20
 MOST_BLOCKS = 32
 PAGE = 4096
 KEPT_WORKSPACE = 2 << 20
-"""The largest workspace that waits for the next call, whatever size that needs."""
+"""This is the largest workspace that waits for the next call, whatever size that needs."""
 
 Bytes = NDArray[np.uint8]
 
 
 class Block(ABC):
-    """Memory that can be lent. Each kind of block has a method that gives None while the last owner is alive."""
+    """A block is memory that can be lent. Each kind has a method that gives None while the last owner is alive."""
 
     @abstractmethod
     def __init__(self, size: int) -> None:
@@ -48,7 +48,7 @@ class Block(ABC):
 
 
 class _Loan:
-    """The owner of a block's memory for one array, which has it as its base. So do that array's views."""
+    """A loan is the owner of a block's memory for one array, which has it as its base. So do that array's views."""
 
     __slots__ = ("__array_interface__", "__weakref__", "_memory")
 
@@ -81,10 +81,10 @@ SomeBlock = TypeVar("SomeBlock", bound=Block)
 Borrowed = TypeVar("Borrowed")
 
 Workspace = tuple[int, int, Bytes]
-"""An address on a page's boundary, the bytes from there on, and what owns them."""
+"""This is an address on a page's boundary, the bytes from there on, and what owns them."""
 
 workspaces: list[Workspace] = []
-"""Those that no call is using. A call returns its own to the list that it began with, which may be gone by then."""
+"""No call is using these. A call returns its own to the list that it began with, which may be gone by then."""
 
 _kept: list[Block] = []
 """The least recently used block comes first."""
@@ -128,7 +128,7 @@ def fresh_bytes(size: int) -> Bytes:
 
 
 def allocate_bytes(size: int, kind: type[ArrayBlock] = ArrayBlock) -> Bytes:
-    """At least `size` bytes. Large sizes are rounded up by at most an eighth, so that similar ones share blocks."""
+    """Returns at least `size` bytes. Large sizes are rounded up by at most an eighth, so similar ones share blocks."""
     if size < REUSED_FROM:
         return fresh_bytes(size)
     return borrow(kind, round_up(size, 1 << (size.bit_length() - 4)), kind.lend)
@@ -152,7 +152,7 @@ def _make_room(size: int) -> None:
 
 
 def _drop_workspaces() -> None:
-    """Those of calls that are under way too."""
+    """Drops the kept workspaces, and those of the calls that are under way."""
     global workspaces
     dropped, workspaces = workspaces, []
     dropped.clear()
@@ -179,7 +179,7 @@ def set_reuse_limit(nbytes: int) -> None:
 
 
 def get_reuse_limit() -> int:
-    """The most bytes that are kept for reuse. It starts at 512 MiB.
+    """Returns the most bytes that are kept for reuse. It starts at 512 MiB.
 
     >>> get_reuse_limit() >= 0
     True

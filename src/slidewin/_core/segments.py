@@ -17,7 +17,7 @@ class Segment(NamedTuple):
 
 
 def split(axis: Axis, boundaries: Sequence[int]) -> list[Segment]:
-    """Segments that follow these boundaries in the input, so that an aligned block reduction reads no neighbour.
+    """Returns segments that follow these boundaries in the input, so aligned blocks read no neighbour.
 
     An adaptive axis stays whole, and windows that lie wholly in padding stay with the nearest that do not.
     """
@@ -29,7 +29,7 @@ def split(axis: Axis, boundaries: Sequence[int]) -> list[Segment]:
 
 
 def _start(axis: Axis, first: int) -> int:
-    """Where the outputs from `first` on begin to read."""
+    """Returns where the outputs from `first` on begin to read."""
     return first * axis.stride - axis.before
 
 

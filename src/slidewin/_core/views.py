@@ -26,7 +26,7 @@ def _moving_strides(array: Buffer) -> list[int]:
 
 
 def broadcast(array: Buffer, shape: Shape) -> Buffer:
-    """With stride 0 along every axis on which it has one element."""
+    """Returns the array in this shape, with stride 0 along every axis on which it has one element."""
     strides = _moving_strides(array)
     return _view(array, shape, (*[0] * (len(shape) - len(strides)), *strides))
 
@@ -37,7 +37,7 @@ def canonical(array: Buffer) -> Buffer:
 
 
 def without_repeats(array: Buffer) -> Buffer:
-    """With one element along every axis on which it has stride 0."""
+    """Returns the array with one element along every axis on which it has stride 0."""
     shape = [size if stride else 1 for size, stride in zip(array.shape, array.strides, strict=True)]
     return _view(array, tuple(shape), array.strides)
 
@@ -47,7 +47,7 @@ def distinct_elements(array: Buffer) -> int:
 
 
 def lane_dim(array: Buffer) -> int | None:
-    """The axis along which its elements are neighbours."""
+    """Returns the axis along which its elements are neighbours."""
     itemsize = ITEMSIZE[array.dtype]
     for dim, (size, stride) in enumerate(zip(array.shape, array.strides, strict=True)):
         if size > 1 and stride == itemsize:
@@ -65,7 +65,7 @@ def order_with_innermost(array: Array, dim: int) -> Shape:
 
 
 def order_of(array: Array) -> Shape:
-    """The axes from outermost to innermost."""
+    """Returns the axes from outermost to innermost."""
     return axis_order(array.shape, array.strides)
 
 
@@ -85,7 +85,7 @@ def reshape_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
 
 
 def reshaped(array: Buffer, shape: Shape) -> Buffer | None:
-    """None if no strides can do it."""
+    """Returns the array in another shape, or None if no strides can do that."""
     strides, loops = [0] * len(shape), loops_of(array.shape, (), [array])
     for joined, split in reshape_groups(array.shape, shape):
         run, *others = merged([loops[dim] for dim in joined])
@@ -98,7 +98,7 @@ def reshaped(array: Buffer, shape: Shape) -> Buffer | None:
 
 
 class Correspondence:
-    """Pairs each element of `source` with the one at the same index in `destination`, which has the same shape."""
+    """A correspondence pairs each element of `source` with the one at the same index in `destination`."""
 
     def __init__(self, source: Buffer, destination: Buffer) -> None:
         self._source, self._destination = source, destination
@@ -106,7 +106,7 @@ class Correspondence:
         self._loops = merged(sorted(loops, key=lambda loop: -loop.strides[0]))
 
     def of(self, view: Buffer) -> Buffer | None:
-        """The partners of a view of the source's storage. None unless it lies in the source, and strides reach them.
+        """Returns the partners of a view, or None unless it lies in the source and strides reach them.
 
         An offset in the source is a number with a digit for each loop. Partners are evenly spaced if no digit carries.
         """

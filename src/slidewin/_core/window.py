@@ -22,7 +22,7 @@ def round_up(a: int, multiple: int) -> int:
 
 
 def with_sizes(shape: Shape, dims: Shape, sizes: Sequence[int]) -> Shape:
-    """`shape`, with each of `dims` resized."""
+    """Returns `shape`, with each of `dims` resized."""
     resized = list(shape)
     for dim, size in zip(dims, sizes, strict=True):
         resized[dim] = size
@@ -30,7 +30,7 @@ def with_sizes(shape: Shape, dims: Shape, sizes: Sequence[int]) -> Shape:
 
 
 def counting(start: int, stop: int | None = None, step: int = 1) -> Integers:
-    """`numpy.arange` in 64 bits. NumPy's default integer has only 32 on Windows before version 2."""
+    """Returns `numpy.arange` in 64 bits. NumPy's default integer has only 32 on Windows before version 2."""
     return np.arange(start, stop, step, dtype=np.int64)
 
 
@@ -39,7 +39,7 @@ def integers(values: Sequence[int] | Sequence[Sequence[int]]) -> Integers:
 
 
 class Axis(NamedTuple):
-    """A window sliding along one axis: tap t of output o reads input `start(o) + t * dilation`.
+    """An axis is a window sliding along one axis: tap t of output o reads input `start(o) + t * dilation`.
 
     A fixed window starts at `o * stride - before`. An adaptive one spans floor(o L / O) to
     ceil((o + 1) L / O), and its `size` is that of its longest span.
@@ -58,17 +58,17 @@ class Axis(NamedTuple):
 
     @property
     def extent(self) -> int:
-        """The distance from the first tap to the last, inclusive."""
+        """Returns the distance from the first tap to the last, inclusive."""
         return (self.size - 1) * self.dilation + 1
 
     @property
     def span(self) -> int:
-        """The distance from the first window's first tap to the last window's last, inclusive."""
+        """Returns the distance from the first window's first tap to the last window's last, inclusive."""
         return (self.outputs - 1) * self.stride + self.extent
 
     @property
     def overhang(self) -> int:
-        """How far the last window reaches past the input's end: padding, and what `ceil_mode` adds."""
+        """Returns how far the last window reaches past the input's end: padding, and what `ceil_mode` adds."""
         if self.adaptive:
             return 0
         return max(0, self.span - self.before - self.length)
@@ -116,7 +116,7 @@ def fixed_axis(
     ceil_mode: bool,
     is_bordered: bool = False,
 ) -> Axis:
-    """The axis of a fixed window. It has fewer than one output if the window does not fit.
+    """Returns the axis of a fixed window. It has fewer than one output if the window does not fit.
 
     If it `is_bordered`, its padding counts as input, where a window may start.
     """
@@ -129,7 +129,7 @@ def fixed_axis(
 
 
 def adaptive_axis(length: int, outputs: int) -> Axis:
-    """The axis of an adaptive window, which is a fixed one when the outputs divide the length."""
+    """Returns the axis of an adaptive window, which is a fixed one when the outputs divide the length."""
     if not isinstance(length + outputs, int):  # symbolic, in a graph that must serve every size
         return Axis(length, outputs, length // outputs + 2, adaptive=True)
     if length % outputs == 0:
@@ -139,7 +139,7 @@ def adaptive_axis(length: int, outputs: int) -> Axis:
 
 
 class Window(NamedTuple):
-    """Some axes of an array of `shape`: `axes[i]` slides along `dims[i]`, and `dims` ascend."""
+    """A window is some axes of an array of `shape`: `axes[i]` slides along `dims[i]`, and `dims` ascend."""
 
     shape: Shape
     dims: Shape
@@ -158,7 +158,7 @@ class Window(NamedTuple):
         return any([axis.adaptive for axis in self.axes])
 
     def along(self, dims: Sequence[int]) -> Window:
-        """With only the axes that slide along these dimensions."""
+        """Returns the window with only the axes that slide along these dimensions."""
         kept = [number for number, dim in enumerate(self.dims) if dim in dims]
         return Window(self.shape, tuple([self.dims[at] for at in kept]), tuple([self.axes[at] for at in kept]))
 

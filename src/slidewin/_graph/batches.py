@@ -21,7 +21,7 @@ class Batching(NamedTuple):
 
     @property
     def spans(self) -> set[tuple[int, int]]:
-        """Each array's storage, with the bytes that all parts together advance in it."""
+        """Returns each array's storage, with the bytes that all parts together advance in it."""
         batched = {(array.number, array.shape[0] * array.strides[0]) for array in self.batched}
         return batched | {(array.number, 0) for array in self.shared}
 

@@ -16,7 +16,7 @@ _lock = fork_safe_lock()
 
 
 class Constants:
-    """A model's constants, by number. Its networks for all sizes share them."""
+    """This numbers a model's constants, which its networks for all sizes share."""
 
     def __init__(self, layouts: Sequence[Layout] = ()) -> None:
         """The first constants have these layouts, and the front end knows where they lie."""

@@ -15,7 +15,7 @@ from slidewin._graph.step import Step
 
 
 class BatchLoop(NamedTuple):
-    """Neighbouring steps that all run on one part of the batch, and then on the next."""
+    """A batch loop is neighbouring steps that all run on one part of the batch, and then on the next."""
 
     places: range
     turns: int
@@ -49,7 +49,7 @@ class Network:
 
 
 class Uses:
-    """The places in a list of the steps that write each storage, and of those that read it."""
+    """This holds the places of the steps that write each storage, and of those that read it."""
 
     def __init__(self, network: Network) -> None:
         self.writers: list[set[int]] = [set() for _ in network.storages]
@@ -81,7 +81,7 @@ class Uses:
 
 
 class Rewrite(Uses):
-    """A network's steps while a pass changes them. Each keeps its place, and the uses stay up to date."""
+    """A rewrite holds a network's steps while a pass changes them. Each keeps its place, and uses stay up to date."""
 
     def __init__(self, network: Network) -> None:
         super().__init__(network)

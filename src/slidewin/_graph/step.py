@@ -16,7 +16,7 @@ MOST_FUSED_OPERANDS = 10
 
 
 class Fusion(NamedTuple):
-    """The pointwise work that a step does besides its operation. An array has stride 0 where it is broadcast."""
+    """A fusion is the pointwise work that a step does besides its operation. A broadcast array has stride 0."""
 
     formula: Formula = X
     """This epilogue gives the first output from the operation's own value, which it calls x, and from the operands."""

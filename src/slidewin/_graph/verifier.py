@@ -48,7 +48,7 @@ def verify(network: Network) -> None:
 
 
 def _elements(masks: list[Mask], array: Buffer) -> Mask:
-    """The array's part of a mask that has an entry for each element of its storage."""
+    """Returns the array's part of a mask that has an entry for each element of its storage."""
     itemsize = ITEMSIZE[array.dtype]
     strides = [stride // itemsize for stride in array.strides]
     return np.ndarray(array.shape, bool, masks[array.number], array.offset // itemsize, strides)
@@ -103,6 +103,6 @@ def verify_types(before: Network, after: Network) -> None:
 
 
 def _computing_steps(network: Network) -> dict[int, Step]:
-    """The steps that write a whole storage and are no copies, by that storage."""
+    """Returns the steps that write a whole storage and are no copies, by that storage."""
     steps = [step for step in network.steps if not step.op.is_copy]
     return {step.output.number: step for step in steps if views.covers(step.output, network.whole(step.output.number))}

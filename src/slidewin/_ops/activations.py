@@ -15,7 +15,7 @@ ActivationName = Literal["relu", "relu6", "hardswish", "silu", "gelu"]
 class Activation(NamedTuple):
     value: Formula
     gradient: Formula
-    """Of its input. At a kink it is PyTorch's."""
+    """This gives the gradient of the activation's input. At a kink it is PyTorch's."""
     is_costly: bool = False
     """Whether computing it takes longer than reading its input from memory."""
 

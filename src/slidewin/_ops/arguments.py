@@ -14,15 +14,15 @@ from slidewin._core import Axis, DType, Layout, Shape, Window, ceil_div
 from slidewin._core.window import fixed_axis
 
 MAX_WINDOW = 2**24
-"""Elements under a window, dilation included, unless it is no larger than the input."""
+"""A window may span so many elements, dilation included, and more only if it is no larger than the input."""
 MAX_PADDING = 2**24
-"""Elements on one side of one axis, unless the window is longer still."""
+"""One side of one axis may have so much padding, and more only if the window is longer still."""
 MAX_RESULT = 2**34
-"""Elements in a result, unless it is at most `MAX_GROWTH` times the input."""
+"""A result may have so many elements, and more only if it is at most `MAX_GROWTH` times the input."""
 MAX_GROWTH = 16
 
 MAX_AXES = 3
-"""Of a window, not counting those that do nothing."""
+"""A window may have so many axes, not counting those that do nothing."""
 
 NAMED_PADDING = ("valid", "same", "same_lower", "causal")
 
@@ -36,7 +36,7 @@ def complaint(name: str, value: object, shape: Shape, problem: str) -> str:
 
 
 def integer(name: str, item: object, shape: Shape, least: int | None = None, whole: object = None) -> int:
-    """`item` as an int. `whole` is the argument that it is a part of, for the message."""
+    """Returns `item` as an int. `whole` is the argument that it is a part of, for the message."""
     if type(item) is int and (least is None or item >= least):
         return item
     shown = item if whole is None else whole
@@ -113,7 +113,7 @@ def channel_dimension(channel_axis: object, shape: Shape) -> int:
 
 
 def window_dims(name: str, size: object, axes: object, channel_axis: object, shape: Shape) -> Shape:
-    """The dimensions that the argument `name`, of value `size`, covers, in the order of its entries."""
+    """Returns the dimensions that the argument `name`, of value `size`, covers, in the order of its entries."""
     channel = None if channel_axis is None else dimension("channel_axis", channel_axis, shape)
     if axes is None:
         dims = _implied_dims(name, size, channel, shape)
@@ -188,7 +188,7 @@ def fixed_window(
     ceil_mode: bool = False,
     is_bordered: bool = False,
 ) -> Window:
-    """A checked window of `sizes` taps. For messages, `source` names what gave them, and has its value."""
+    """Returns a checked window of `sizes` taps. For messages, `source` names what gave them, and has its value."""
     rank = len(dims)
     strides = sizes if stride is None else positive_per_axis("stride", stride, rank, shape)
     dilations = positive_per_axis("dilation", dilation, rank, shape)
@@ -221,7 +221,7 @@ def transposed_axes(
     output_padding: object,
     dilation: object,
 ) -> tuple[Axis, ...]:
-    """Of a window that slides over the result of a transposed convolution, and has an output for each element of x.
+    """Returns the axes of a window that slides over a transposed convolution's result, to give the shape of x.
 
     A named padding other than "valid" is that of a convolution over `stride` times as many elements.
     """

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     Gradients = Sequence[Tensor | None]
 
 Operand = TypeVar("Operand")
-"""A tensor, or its form."""
+"""This is a tensor, or its form."""
 Result = TypeVar("Result")
 GradientKind = Literal["kernel", "linear", "composite"]
 """What an operation's `gradients` does with dy and the saved tensors.
@@ -35,7 +35,7 @@ GradientKind = Literal["kernel", "linear", "composite"]
     composite   anything else, such as applying PyTorch's operators to them
 """
 OutputLayouts = Literal["as_planned", "same_lanes", "any_lanes", "any_dense"]
-"""The layouts in which an operation writes its first result about as fast as in the one that it asked for.
+"""An operation writes its first result in these layouts about as fast as in the one that it asked for.
 
     as_planned  only those very strides
     same_lanes  any that is contiguous along the same axis
@@ -45,7 +45,7 @@ OutputLayouts = Literal["as_planned", "same_lanes", "any_lanes", "any_dense"]
 
 OPERATIONS: dict[str, Callable[..., Operation]] = {}
 FUNCTIONS: dict[str, Function] = {}
-"""Both by name, for graphs, which hold only constants."""
+"""This is both by name, for graphs, which hold only constants."""
 
 
 class Dependence(NamedTuple):
@@ -66,7 +66,7 @@ class Dependence(NamedTuple):
 
 
 class Operation(ABC):
-    """Checked and normalised work that a device can lower. A subclass is a frozen dataclass, and so a cache key."""
+    """An operation is checked work that a device can lower. A subclass is a frozen dataclass, and so a cache key."""
 
     __slots__ = ()
 
@@ -81,19 +81,19 @@ class Operation(ABC):
 
     @abstractmethod
     def inputs(self) -> tuple[Form, ...]:
-        """The dtypes and shapes that it reads. Their strides are free."""
+        """Returns the dtypes and shapes that it reads. Their strides are free."""
 
     @abstractmethod
     def results(self) -> tuple[Form, ...]: ...
 
     @property
     def updated(self) -> tuple[int, ...]:
-        """The numbers of the inputs into which its last results are copied. A user's call does not return those."""
+        """Returns the numbers of the inputs that its last results are copied into. A user's call does not get those."""
         return ()
 
     @property
     def has_cuda_kernels(self) -> bool:
-        """If not, CUDA tensors take standard operators."""
+        """Whether CUDA has kernels for it. If not, CUDA tensors take standard operators."""
         return True
 
     def check_values(self, *inputs: NDArray[np.generic] | Tensor) -> None:  # noqa: B027
@@ -202,34 +202,34 @@ class ParameterGradients(Operation):
     output_layouts = "as_planned"
 
     def arrange(self, results: Sequence[Result]) -> tuple[Result | None, ...]:
-        """All three, with None for each that is not wanted."""
+        """Returns all three, with None for each that is not wanted."""
         given = iter(results)
         return tuple([next(given) if wanted else None for wanted in (self.wants_x, self.wants_weight, self.wants_bias)])
 
 
 class Runner(Protocol):
     def __call__(self, op: Operation, /, *inputs: Tensor) -> Tensors:
-        """The results of `op`, from its kernels."""
+        """Returns the results of `op`, from its kernels."""
 
 
 class Differentiable(Operation):
-    """An operation that autograd may record. Only its first result has a gradient."""
+    """Autograd may record such an operation. Only its first result has a gradient."""
 
     __slots__ = ()
 
     @abstractmethod
     def standard(self, *inputs: Tensor) -> Tensors:
-        """The results in standard operators, which PyTorch can differentiate to any order, batch and export.
+        """Returns the results in standard operators, which PyTorch can differentiate to any order, batch and export.
 
         This is slower than the kernels. It leaves the batch size symbolic, if it is.
         """
 
     def for_training(self) -> Self:
-        """The same work, with any further results that the backward pass needs. They go before the updates."""
+        """Returns the same work, with any further results that the backward pass needs. They go before the updates."""
         return self
 
     def saved(self, inputs: Sequence[Operand], results: Sequence[Operand]) -> Sequence[Operand]:
-        """What the backward pass reads."""
+        """Returns what the backward pass reads."""
         return inputs
 
     @property
@@ -237,18 +237,18 @@ class Differentiable(Operation):
         return "composite"
 
     def gradients(self, run: Runner, needed: Sequence[bool], dy: Tensor, *saved: Tensor) -> Gradients:
-        """One for each input, as quickly as possible."""
+        """Returns a gradient for each input, as quickly as possible."""
         return self.standard_gradients(needed, dy, *saved)
 
     def standard_gradients(self, needed: Sequence[bool], dy: Tensor, *saved: Tensor) -> Gradients:
-        """`gradients`, for a backward pass that is itself differentiated or batched."""
+        """Returns what `gradients` does, for a backward pass that is itself differentiated or batched."""
         from slidewin._ops.standard import gradients_of
 
         return gradients_of(lambda *inputs: self.standard(*inputs)[0], saved, needed, dy)
 
 
 class Linear(Differentiable):
-    """Linear in its first input. Any other holds indices. Its gradient is its adjoint, so kernels serve every order."""
+    """Such an operation is linear in its first input, and any other holds indices. Its gradient is its adjoint."""
 
     __slots__ = ()
 
@@ -269,16 +269,16 @@ class Linear(Differentiable):
 
 @dataclass(frozen=True, eq=False)
 class Function:
-    """How calls of a public function become operations: `check(layouts of the operands, *other arguments)`."""
+    """A public function's calls become operations by `check(layouts of the operands, *other arguments)`."""
 
     check: Callable[..., Differentiable]
     operands: tuple[str, ...]
-    """Their names. The last may be left out."""
+    """These are the names of the operands. The last may be left out."""
     symbolic: tuple[str, ...] = ()
-    """The arguments that may follow the sizes in a graph. The graph is specialised for the others."""
+    """These are the arguments that may follow the sizes in a graph. The graph is specialised for the others."""
     follows_autocast: bool = False
     constants: tuple[str, ...] = ()
-    """The operands that can have no gradient."""
+    """These are the operands that can have no gradient."""
     on_cuda: bool = True
     """Whether it has kernels there. If not, CUDA tensors take standard operators."""
 
@@ -293,7 +293,7 @@ class Function:
 def with_optional_operands(
     check: Callable[..., Differentiable], optional: tuple[str, ...], constants: tuple[str, ...] = (), *, on_cuda: bool
 ) -> dict[tuple[bool, ...], Function]:
-    """A function of x for each choice among the `optional` operands. `check` gets their layouts by name."""
+    """Returns a function of x for each choice among the `optional` operands. `check` gets their layouts by name."""
 
     def function(names: tuple[str, ...]) -> Function:
         def by_name(layouts: Sequence[Layout], *arguments: object) -> Differentiable:

@@ -54,7 +54,7 @@ class Bordered(Differentiable):
 
     @property
     def _selecting(self) -> Pool | None:
-        """`inner`, if it has an argmax. The gradient follows that, whatever the borders."""
+        """Returns `inner` if it has an argmax. The gradient follows that, whatever the borders."""
         return self.inner if isinstance(self.inner, Pool) and self.inner.argmax else None
 
     def inputs(self) -> tuple[Form, ...]:

@@ -39,13 +39,13 @@ class Conv(Differentiable):
     """It slides over x or, if `transposed`, over y."""
     dtype: DType
     order: Shape
-    """Of the axes of y, and of the gradient of x."""
+    """The axes of y, and of the gradient of x, lie in this order."""
     channel_dim: int
     groups: int
     filters: int
-    """In each group. They are the channels of y or, if `transposed`, those of x."""
+    """Each group has so many filters. They are the channels of y or, if `transposed`, those of x."""
     channels: int = 1
-    """That each filter covers."""
+    """Each filter covers so many channels."""
     has_bias: bool = False
     activation: ActivationName | None = None
     transposed: bool = False
@@ -66,7 +66,7 @@ class Conv(Differentiable):
 
     @property
     def filtered_shape(self) -> Shape:
-        """Of the array with an element for each filter and window."""
+        """Returns the shape of the array that has an element for each filter and window."""
         return with_sizes(self.window.out_shape, (self.channel_dim,), (self.groups * self.filters,))
 
     @property
@@ -87,7 +87,7 @@ class Conv(Differentiable):
 
     @property
     def multiply_adds(self) -> int:
-        """Taps over padding included."""
+        """The count includes the taps over padding."""
         return math.prod(self.filtered_shape) * self.channels * self.window.taps
 
     def inputs(self) -> tuple[Form, ...]:
@@ -196,7 +196,7 @@ class ConvGradient(ParameterGradients):
     wants_weight: bool
     wants_bias: bool
     weight_order: Shape | None = None
-    """Of the axes of the weight's gradient, which is otherwise contiguous."""
+    """The axes of the weight's gradient lie in this order. Without one it is contiguous."""
 
     def inputs(self) -> tuple[Form, ...]:
         return *self.conv.results(), *self.conv.inputs()
@@ -248,14 +248,14 @@ def _summing_samples(conv: Conv, dim: int, parameters: int, sums: int) -> Depend
 
 
 class _Operands(NamedTuple):
-    """What the checks of all three functions share."""
+    """This holds what the checks of all three functions share."""
 
     x: Layout
     weight: Layout
     bias: Layout | None
     channel_dim: int
     dims: Shape
-    """Of the window."""
+    """The window slides along these dimensions."""
 
     @property
     def channels(self) -> int:
@@ -388,7 +388,7 @@ def conv_transpose(
 
 
 def _groups(given: _Operands, groups: object) -> tuple[int, int]:
-    """Their number, and the filters in each."""
+    """Returns their number, and the filters in each."""
     count, filters = check.group_count("groups", groups, given.channels, given.x.shape), given.weight.shape[0]
     if filters == 0 or filters % count:
         problem = f"must be a positive multiple of groups={count}"

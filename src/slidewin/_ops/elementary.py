@@ -25,11 +25,11 @@ class Pointwise(OnShape):
 
 @dataclass(frozen=True, slots=True)
 class Sum(OnShape):
-    """The sums of its step's formula along `dims`, which keep one element. A `pair` of formulas has two results."""
+    """It sums its step's formula along `dims`, which keep one element. A `pair` of formulas has two results."""
 
     dims: Shape
     count: int = 1
-    """The number of its results."""
+    """This is the number of its results."""
 
     sums_formula = True
 

@@ -19,13 +19,13 @@ Kind = Literal["max", "min", "mean", "weighted"]
 
 
 class Pass(NamedTuple):
-    """A window over these dimensions, which ascend and belong to no other pass. Its taps are in row-major order."""
+    """A pass slides over these dimensions, which ascend and belong to no other pass. Its taps are row-major."""
 
     dims: Shape
     footprint: bytes | None = None
-    """A bool for each tap. None stands for all the taps of a single dimension."""
+    """This has a bool for each tap. None stands for all the taps of a single dimension."""
     values: bytes | None = None
-    """A float64 for each tap: its weight or its height."""
+    """This has a float64 for each tap: its weight or its height."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,9 +35,9 @@ class Filter(Operation):
     order: Shape
     result: DType
     modes: tuple[Mode, ...]
-    """For each axis of the window."""
+    """Each axis of the window has its own mode."""
     constant: str
-    """See `number_in`."""
+    """`number_in` reads the border's constant from this text."""
     kind: Kind = "max"
     passes: tuple[Pass, ...] = ()
 

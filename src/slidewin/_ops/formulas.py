@@ -11,7 +11,7 @@ from typing import Literal, TypeVar, cast
 
 Variable = Literal["x", "dy", "p", "operand"]
 Operator = Literal["add", "sub", "mul", "truediv", "neg", "abs", "lt", "le", "gt", "ge", "or_"]
-"""Named as in Python's `operator`."""
+"""These are named as in Python's `operator`."""
 FunctionName = Literal[
     "where", "equals", "at_least", "at_most", "multiply_add", "sqrt", "power",
     "exp", "expm1", "log", "erf", "normal_cdf", "pair",
@@ -28,7 +28,7 @@ class Formula:
     name: Variable | Operator | FunctionName
     terms: tuple[Term, ...] = ()
     _signs: tuple[float, ...] = field(init=False, repr=False)
-    """The signs of its numbers. Equal formulas are computed once, and Python takes 0.0 and -0.0 for equal."""
+    """These are the signs of its numbers. Equal formulas are computed once, and Python takes 0.0 and -0.0 for equal."""
     size: int = field(init=False, repr=False, compare=False)
     """This counts its operations, variables and operands, each as often as it is written."""
     _hash: int = field(init=False, repr=False, compare=False)
@@ -68,14 +68,14 @@ Term = Formula | float
 
 X = Formula("x")
 DY = Formula("dy")
-"""In a gradient's formula, the gradient of the result."""
+"""In a gradient's formula, this is the gradient of the result."""
 P = Formula("p")
-"""In a reduction's formula, the pool's `p`."""
+"""In a reduction's formula, this is the pool's `p`."""
 
 
 @cache
 def operand(number: int) -> Formula:
-    """In an epilogue, one of the arrays that are broadcast against the result."""
+    """Stands in an epilogue for one of the arrays that are broadcast against the result."""
     return Formula("operand", (number,))
 
 
@@ -105,7 +105,7 @@ def exp(x: Formula) -> Formula:
 
 
 def expm1(x: Formula) -> Formula:
-    """e^x - 1, precise near 0 too."""
+    """Returns e^x - 1, precisely near 0 too."""
     return Formula("expm1", (x,))
 
 
@@ -122,27 +122,27 @@ def sqrt(x: Formula) -> Formula:
 
 
 def power(base: Formula, exponent: Term) -> Formula:
-    """For a float64 base that is not negative, and a positive exponent."""
+    """The base is a float64 that is not negative, and the exponent is positive."""
     return Formula("power", (base, exponent))
 
 
 def normal_cdf(x: Formula) -> Formula:
-    """The probability that a standard normal variable is below x."""
+    """Returns the probability that a standard normal variable is below x."""
     return Formula("normal_cdf", (x,))
 
 
 def pair(first: Formula, second: Formula) -> Formula:
-    """Two formulas that are summed in one pass. It has no value itself."""
+    """Joins two formulas that are summed in one pass. The pair has no value itself."""
     return Formula("pair", (first, second))
 
 
 def parts_of(formula: Formula) -> tuple[Formula, ...]:
-    """Both of a pair, or else the formula alone."""
+    """Returns both of a pair, or else the formula alone."""
     return cast(tuple[Formula, ...], formula.terms) if formula.name == "pair" else (formula,)
 
 
 def substituted(formula: Formula, replacements: Mapping[Formula, Formula]) -> Formula:
-    """`formula`, with other formulas in the place of some of its variables and operands."""
+    """Returns `formula`, with other formulas in the place of some of its variables and operands."""
     if formula.name == "operand" or not formula.terms:
         return replacements.get(formula, formula)
     terms = [substituted(term, replacements) if isinstance(term, Formula) else term for term in formula.terms]
@@ -156,7 +156,7 @@ def size_of(formula: Formula) -> int:
 def evaluate(
     formula: Formula, functions: Mapping[str, Callable[..., Element]], *operands: Element, **variables: Element | float
 ) -> Element:
-    """On elements that have Python's operators. `functions` has each `FunctionName` that it uses."""
+    """Evaluates a formula on elements that have Python's operators. `functions` has each `FunctionName` in it."""
     known: dict[Formula, Element | float] = {Formula(name): value for name, value in variables.items()}  # type: ignore[arg-type]
     known |= {operand(number): value for number, value in enumerate(operands)}
 

@@ -62,7 +62,7 @@ class Norm(Differentiable):
 
     @property
     def position_dims(self) -> Shape:
-        """The axes along which one channel shares its statistics."""
+        """Returns the axes along which one channel shares its statistics."""
         return self._summed_dims(len(self.shape))
 
     def _summed_dims(self, ndim: int) -> Shape:
@@ -86,7 +86,7 @@ class Norm(Differentiable):
         return (contiguous(self.statistics_dtype, shape),) * 2
 
     def _affine(self, per_input: Sequence[Operand]) -> Sequence[Operand]:
-        """Those of the weight and the bias, as far as there are any."""
+        """Returns those of the weight and the bias, as far as there are any."""
         return per_input[3:] if self.has_running else per_input[1:]
 
     def inputs(self) -> tuple[Form, ...]:
@@ -143,7 +143,7 @@ class Norm(Differentiable):
         return dx, *[None] * (2 * self.has_running), *others
 
     def _grouped(self, x: Tensor) -> Tensor:
-        """In float64, with the channels as two axes: the group, and the place in it."""
+        """Returns x in float64, with the channels as two axes: the group, and the place in it."""
         return x.double().unflatten(self.channel_dim, (self.groups, self.channels // max(1, self.groups)))
 
     def _along_channels(self, parameter: Tensor) -> Tensor:
@@ -226,7 +226,7 @@ def group_norm(
 
 
 def _norm(function: str, operands: Mapping[str, Layout], eps: object, activation: object, channel_axis: object) -> Norm:
-    """With the statistics of each channel."""
+    """Checks what both norms share, and returns one that has the statistics of each channel."""
     x, *parameters = operands.values()
     shape = x.shape
     check.dtype_among(FLOATS, x, function)

@@ -24,9 +24,9 @@ from slidewin._ops.pool import Pool
 
 Windowed = TypeVar("Windowed", Pool, Conv)
 Border = tuple[object, object]
-"""`pad_mode` and `pad_value`."""
+"""It holds `pad_mode` and `pad_value`."""
 NanOptions = tuple[object, object]
-"""`skipna` and `min_count`."""
+"""It holds `skipna` and `min_count`."""
 
 
 def extreme_pool(

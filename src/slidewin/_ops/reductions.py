@@ -18,7 +18,7 @@ class Reduction(NamedTuple):
     """It must take 0 to 0, which is what padding then adds."""
     finalize: Formula = X
     divides: bool = False
-    """By the number of taps, as an average counts them."""
+    """Whether the total is divided by the number of taps, as an average counts them."""
     dtypes: tuple[DType, ...] = FLOATS
     """Only floats can have a `map` or a `finalize`."""
     in_float64: bool = False
@@ -63,7 +63,7 @@ _ON_FLOATS: dict[str, Callable[..., float]] = {
 
 
 def norm_name(p: float) -> str:
-    """The cheapest reduction that computes a p-norm."""
+    """Returns the cheapest reduction that computes a p-norm."""
     return {1: "l1", 2: "l2", math.inf: "linf"}.get(p, "lp")
 
 

@@ -23,9 +23,9 @@ Interpolation = Literal["nearest", "nearest-exact", "linear", "cubic"]
 Floats = NDArray[np.floating]
 
 _CUBIC_SHARPNESS = -0.75
-"""The parameter of Keys's kernel."""
+"""This is the parameter of Keys's kernel."""
 _MOST_TAPS = 64
-"""Of a gradient. They are all written out in its kernel."""
+"""A gradient may have so many taps, which are all written out in its kernel."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -23,11 +23,11 @@ class Shuffle(Linear):
     dtype: DType
     order: Shape
     factors: Shape
-    """Their sizes."""
+    """These are their sizes."""
     source: tuple[Shape, ...]
-    """For each axis of x, the numbers of its factors, the most significant first."""
+    """This lists the factors of each axis of x, the most significant first."""
     target: tuple[Shape, ...]
-    """The same for y."""
+    """This lists the factors of each axis of y."""
 
     def inputs(self) -> tuple[Form, ...]:
         return (self._form(self.source),)
@@ -40,7 +40,7 @@ class Shuffle(Linear):
         return Form(self.dtype, shape, self.order)
 
     def adjoint(self) -> Shuffle:
-        """Of a permutation, that is its inverse."""
+        """The adjoint of a permutation is its inverse."""
         return replace(self, source=self.target, target=self.source)
 
     def standard(self, *inputs: Tensor) -> Tensors:
@@ -77,7 +77,7 @@ def pixel_unshuffle(operands: Sequence[Layout], factor: object, channel_axis: ob
 
 
 def _pixel_arguments(shape: Shape, factor: object, channel_axis: object) -> tuple[int, int, Shape]:
-    """The factor, the axis of the channels, and those of the height and the width."""
+    """Returns the factor, the axis of the channels, and those of the height and the width."""
     if len(shape) < 3:
         raise ValueError(f"x needs channels, a height and a width (input shape {shape})")
     first, last = len(shape) - 3, len(shape) - 1

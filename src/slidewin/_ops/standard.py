@@ -17,7 +17,7 @@ from slidewin._core.window import Integers, counting
 from slidewin._ops import formulas
 
 _SKIPPED = 2**61
-"""Added to the index of an element that must lose ties."""
+"""This is added to the index of an element that must lose ties."""
 _SQUARES_UNIT = 2.0**600
 """Scaled by this, a float64 whose square overflows or underflows has one that does neither."""
 
@@ -25,7 +25,7 @@ _SQUARES_UNIT = 2.0**600
 def gradients_of(
     function: Callable[..., Tensor], inputs: Sequence[Tensor], needed: Sequence[bool], dy: Tensor
 ) -> list[Tensor | None]:
-    """The `needed` gradients of `function(*inputs)`, themselves differentiable if gradients are enabled."""
+    """Returns the `needed` gradients of `function(*inputs)`, themselves differentiable if gradients are enabled."""
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # One input may be computed from another. Aliases keep that path out of these partial derivatives.
@@ -46,7 +46,7 @@ def limits(dtype: torch.dtype) -> tuple[float, float]:
 
 
 def in_order(x: Tensor, order: Shape) -> Tensor:
-    """`x` with its axes in `order` in memory."""
+    """Returns `x` with its axes in `order` in memory."""
     return x.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
 
 
@@ -54,7 +54,7 @@ def in_order(x: Tensor, order: Shape) -> Tensor:
 
 
 def _power(x: Tensor, exponent: float) -> Tensor:
-    """A power whose derivatives at zero are zero."""
+    """Returns a power whose derivatives at zero are zero."""
     is_zero = x == 0
     return x.masked_fill(is_zero, 1).pow(exponent).masked_fill(is_zero, 0)
 
@@ -79,13 +79,13 @@ def evaluate(formula: formulas.Formula, **variables: Tensor | float) -> Tensor:
 
 
 def each_axis(window: Window) -> list[tuple[int, Axis, Integers]]:
-    """Each dimension with its axis, symbolic sizes made concrete, and its outputs. The innermost comes first."""
+    """Returns each dimension with its axis, in concrete sizes, and its outputs. The innermost comes first."""
     axes = [Axis._make(map(int, axis)) for axis in window.axes]
     return [(dim, axis, counting(axis.outputs)) for dim, axis in zip(window.dims, axes, strict=True)][::-1]
 
 
 def along(table: NDArray[np.generic], dim: int, like: Tensor) -> Tensor:
-    """A table as a tensor that broadcasts against `like`, its first axis at `dim`."""
+    """Returns a table as a tensor that broadcasts against `like`, its first axis at `dim`."""
     return torch.tensor(table.reshape(table.shape + (1,) * (like.ndim - dim - table.ndim)), device=like.device)
 
 
@@ -102,7 +102,7 @@ def pad(window: Window, mode: Mode, constant: float, x: Tensor) -> Tensor:
 
 
 def _patches(x: Tensor, dim: int, axis: Axis, outputs: Integers) -> Tensor:
-    """`x` with `dim` split into outputs and taps. Each window's real taps come first, and the last one repeats."""
+    """Splits `dim` into outputs and taps. Each window's real taps come first, and the last one repeats."""
     first, count = axis.real_taps(outputs)
     taps = first[:, None] + np.minimum(counting(max(1, count.max())), count[:, None] - 1)
     positions = (axis.starts(outputs)[:, None] + taps * axis.dilation).clip(0, axis.length - 1)
@@ -111,7 +111,7 @@ def _patches(x: Tensor, dim: int, axis: Axis, outputs: Integers) -> Tensor:
 
 
 def _zero_padded_patches(x: Tensor, dim: int, axis: Axis, outputs: Integers) -> Tensor:
-    """As `_patches`, with zeros after each window's real taps."""
+    """Returns what `_patches` does, with zeros after each window's real taps."""
     patches, count = _patches(x, dim, axis, outputs), axis.real_taps(outputs)[1]
     is_real = counting(max(1, count.max())) < count[:, None]
     return patches if is_real.all() else torch.where(along(is_real, dim, patches), patches, 0)
@@ -124,7 +124,7 @@ def window_sums(window: Window, x: Tensor) -> Tensor:
 
 
 def window_sums_in_range(window: Window, x: Tensor) -> tuple[Tensor, Tensor]:
-    """The sums of a float64 `x`, and the unit of each: 1, or a power of two if the plain sum is not finite."""
+    """Returns the sums of a float64 `x`, and the unit of each: 1, or a power of two if the plain sum is not finite."""
     unit = 2.0 ** math.prod([axis.size for _, axis, _ in each_axis(window)]).bit_length()
     plain, scaled = window_sums(window, x), window_sums(window, x / unit)
     is_finite = plain.isfinite()
@@ -132,7 +132,7 @@ def window_sums_in_range(window: Window, x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def euclidean_norms(window: Window, x: Tensor) -> Tensor:
-    """In float64, which holds the square of any narrower float.
+    """Returns the norms in float64, which holds the square of any narrower float.
 
     Squares of float64 are summed at three scales, and each window takes the one that keeps its sum in range. Unlike
     `window_norms`, this gives a row of zeros its second derivative.
@@ -148,7 +148,7 @@ def euclidean_norms(window: Window, x: Tensor) -> Tensor:
 
 
 def window_norms(window: Window, x: Tensor, p: float) -> Tensor:
-    """The p-norms, one axis after another. Each patch is divided by its largest magnitude, so no power is above 1."""
+    """Takes the p-norms one axis after another. Each patch is divided by its largest magnitude, so no power tops 1."""
     x = x.abs()
     for dim, axis, outputs in each_axis(window):
         patches = _zero_padded_patches(x, dim, axis, outputs)
@@ -159,7 +159,7 @@ def window_norms(window: Window, x: Tensor, p: float) -> Tensor:
 
 
 def window_argmax(window: Window, x: Tensor, largest: bool, is_value: Tensor | None = None) -> Tensor:
-    """The index of each window's last NaN or else its first extreme, or -1 for a window wholly in padding.
+    """Returns the index of each window's last NaN or else its first extreme, or -1 for a window wholly in padding.
 
     Elements where `is_value` is false lose to all others. A window of such alone gives the index of one of them.
     """
@@ -184,7 +184,7 @@ def window_argmax(window: Window, x: Tensor, largest: bool, is_value: Tensor | N
 
 
 def integer_means(window: Window, x: Tensor, divisor: Tensor | int, result: torch.dtype) -> Tensor:
-    """Long division of each window's exact sum, which is held as two digits in base 2^32."""
+    """Divides each window's exact sum, which is held as two digits in base 2^32, by long division."""
     base, wide = 2**32, x.to(torch.int64)
     high, low = wide >> 32, wide & (base - 1)
     if x.dtype == torch.uint64:  # whose top bit is no sign
@@ -208,7 +208,7 @@ def integer_means(window: Window, x: Tensor, divisor: Tensor | int, result: torc
 
 
 def take(x: Tensor, dims: Shape, indices: Tensor, missing: float) -> Tensor:
-    """The elements of each plane at flat `indices`, with `missing` for -1."""
+    """Returns the elements of each plane at flat `indices`, with `missing` for -1."""
     planes, flat = flat_planes(x, dims), flat_planes(indices, dims)
     if planes.shape[-1] == 0:
         planes = functional.pad(planes, (0, 1))
@@ -220,13 +220,13 @@ def take(x: Tensor, dims: Shape, indices: Tensor, missing: float) -> Tensor:
 
 
 def flat_positions(x: Tensor, dims: Shape) -> Tensor:
-    """Each element's index in its plane, broadcast over the other axes."""
+    """Returns each element's index in its plane, broadcast over the other axes."""
     shape = [size if dim in dims else 1 for dim, size in enumerate(x.shape)]
     return torch.arange(math.prod(shape), device=x.device).view(shape)
 
 
 def flat_planes(x: Tensor, dims: Shape) -> Tensor:
-    """`x` with `dims` moved to the end and merged."""
+    """Returns `x` with `dims` moved to the end and merged."""
     outer = [dim for dim in range(x.ndim) if dim not in dims]
     return x.permute(*outer, *dims).reshape(*[x.shape[dim] for dim in outer], math.prod([x.shape[dim] for dim in dims]))
 

@@ -68,7 +68,7 @@ class Unpool(Linear):
         return (take(x, self.dims, self.last_writers(indices), 0),)
 
     def last_writers(self, indices: Tensor) -> Tensor:
-        """For each element of an unpooled plane, the position of the last index that names it, or -1."""
+        """Returns, for each element of an unpooled plane, the position of the last index that names it, or -1."""
         import torch
 
         from slidewin._ops.standard import flat_planes, unflattened

@@ -30,7 +30,7 @@ Matrix = NDArray[np.float64]
 
 TAPS = 3
 _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
-"""By m. With these for 4, rounding errors are less than half of what the usual 1 and 2 give."""
+"""Each m has these points. With those for 4, rounding errors are less than half of what the usual 1 and 2 give."""
 TILE_SIZES = tuple(_POINTS)
 BLOCK = 2
 MOST_CONTRAST = 32
@@ -95,7 +95,7 @@ class WeightTransform:
     size: int
 
     def __call__(self, weight: NDArray[np.generic]) -> NDArray[np.generic]:
-        """From filters, channels and 3x3 taps to products, filters and channels. The last product is the margin."""
+        """Turns filters, channels and 3x3 taps into products, filters and channels. The last product is the margin."""
         matrix = transforms(self.size).weight
         taps = weight.reshape(-1, TAPS * TAPS).astype(np.float64)
         with np.errstate(all="ignore"):  # what is not finite here is summed plainly
@@ -104,7 +104,7 @@ class WeightTransform:
 
 
 def _margin_weights(weight: Matrix) -> Matrix:
-    """From filters, channels and taps to the |w| of each filter's channels, end to end.
+    """Turns filters, channels and taps into the |w| of each filter's channels, end to end.
 
     A filter that skips a tap in all its channels, as a cross or a causal mask does, has a smaller window than the
     margin assumes. It gets NaN, and so is always summed plainly.

@@ -29,7 +29,7 @@ MAX_LOADED = 1024
 
 
 class Source(NamedTuple):
-    """All that decides a kernel's code. Of the arguments only the structure does, which `signature` spells."""
+    """A source is all that decides a kernel's code. Of the arguments only their structure, the `signature`, does."""
 
     target: Target
     generator: Generator
@@ -38,7 +38,7 @@ class Source(NamedTuple):
 
 
 class Kernel:
-    """Loaded code. It is unmapped when the last reference goes, so a running call must hold one."""
+    """A kernel is loaded code. It is unmapped when the last reference goes, so a running call must hold one."""
 
     def __init__(self, library: Any) -> None:
         self._library = library
@@ -52,7 +52,7 @@ _lock = locks.fork_safe_lock()  # a fork waits for a compile, whose locks in LLV
 
 
 class _ExitGuard:
-    """Keeps daemon threads out of LLVM once the interpreter exits, since LLVM's globals are then destroyed.
+    """It keeps daemon threads out of LLVM once the interpreter exits, since LLVM's globals are then destroyed.
 
     The exiting thread waits for any compile and keeps the locks, under which its own finalizers can still compile.
     That must come after the last exit handler, which may be waiting for a daemon's result, and before daemons are
@@ -85,7 +85,7 @@ def load(source: Source, arguments: Arguments | None) -> Kernel:
 
 
 def build_module(source: Source, arguments: Arguments | None, context: object = None) -> Any:
-    """The kernel as an LLVM module, tidied but not vectorised or unrolled: the generator has done that."""
+    """Returns the kernel as an LLVM module, tidied but not vectorised or unrolled: the generator has done that."""
     llvm, k = binding(), Builder(source.target)
     if arguments is None:  # the thread pool's own routines have no plan, and take only the builder
         source.generator(k, cast(Frame, None), source.schedule, None)
@@ -125,7 +125,7 @@ def target_machine(target: Target) -> Any:
 
 
 def compile_object(source: Source, arguments: Arguments | None, dump: Path | None = None) -> bytes:
-    """Object code. Its IR and assembly are also written beside `dump`, if that is given."""
+    """Returns the kernel's object code. Its IR and assembly are also written beside `dump`, if that is given."""
     with _lock, _own_context() as context, build_module(source, arguments, context) as module:
         machine = target_machine(source.target)
         if dump is not None:
@@ -183,7 +183,7 @@ def _linker() -> Any:
 
 @cache
 def _generator_digest() -> str:
-    """Changes with the package's version and with its sources. A zipped, frozen or .pyc-only package shows none."""
+    """The digest changes with the package's version and sources. A zipped, frozen or .pyc-only package shows none."""
     digest = hashlib.sha256(__version__.encode())
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(path.read_bytes())

@@ -55,7 +55,7 @@ def write(key: str, code: bytes) -> None:
 
 
 def entries() -> list[tuple[float, int, str]]:
-    """The age, size and path of each file, oldest first."""
+    """Returns the age, size and path of each file, oldest first."""
     found = []
     folder = directory()
     if folder is not None:

@@ -17,13 +17,13 @@ from slidewin._runtime import compiler
 from slidewin._runtime.machine import host_target
 from slidewin._runtime.thread_pool import shared_pool
 from slidewin._runtime.threads import Team
-from slidewin._runtime.worker import CallWord, ImageWord, LaunchWord, OperandWord, SegmentWord, work
+from slidewin._runtime.worker import CallWord, LaunchWord, OperandWord, SegmentWord, TableWord, work
 
 _FAILED_BYTE = 8 * CallWord.FAILED
 _WORKSPACE = 0
-"""Among a call's addresses. The temporaries lie there, and then the scratch of each thread that can get a task."""
-_NONE_RESIDENT: Mapping[int, int] = {}
-_NONE_LENT: Mapping[int, Place] = {}
+"""The workspace has this place among a call's addresses. It holds the temporaries, and then each thread's scratch."""
+_NO_CONSTANTS: Mapping[int, int] = {}
+_NONE_DONATED: Mapping[int, Place] = {}
 _NO_WORKSPACE: reuse.Workspace = (0, -1, reuse.fresh_bytes(0))
 
 
@@ -31,36 +31,47 @@ class Executable:
     """It holds its kernels, whose code would else be unmapped when a cache evicts them."""
 
     __slots__ = (
-        "_address", "_alone", "_arena", "_arrays", "_cycles", "_image", "_kernels", "_pitch", "_repeats", "_scratch",
-        "_tasks", "_worker", "nbytes",
+        "_address",
+        "_alone",
+        "_arena",
+        "_arrays",
+        "_cycles",
+        "_kernels",
+        "_pitch",
+        "_repeats",
+        "_scratch",
+        "_table",
+        "_tasks",
+        "_worker",
+        "nbytes",
     )  # fmt: skip
 
     def __init__(
         self,
         program: Program[KernelPlan],
-        resident: Mapping[int, int] = _NONE_RESIDENT,
-        lent: Mapping[int, Place] = _NONE_LENT,
+        constants: Mapping[int, int] = _NO_CONSTANTS,
+        donated: Mapping[int, Place] = _NONE_DONATED,
     ) -> None:
-        """`resident` has the address of each temporary that the caller has filled, and keeps for as long as it runs.
+        """`constants` has the address of each temporary that the caller has filled, and keeps for as long as it runs.
 
-        `lent` has the place of each that lies in the memory of inputs.
+        `donated` has the place of each that lies in the memory of inputs.
         """
         self._arrays = len(program.inputs) + len(program.results)
-        arena = lay_out_temporaries(program, resident.keys() | lent.keys())
+        arena = lay_out_temporaries(program, constants.keys() | donated.keys())
         places = [(1 + number, 0) for number in range(self._arrays)] + [(_WORKSPACE, each) for each in arena.offsets]
-        for number, (array_number, offset) in lent.items():
+        for number, (array_number, offset) in donated.items():
             places[number] = 1 + array_number, offset
-        for number, address in resident.items():
+        for number, address in constants.items():
             places[number] = 1 + self._arrays, address  # in a call, the word after the last address is 0
 
         launches, segments = program.launches, _segments(program, arena)
         launch_words = [LaunchWord.OPERANDS + OperandWord.WORDS * len(launch.operands) for launch in launches]
-        plans_start = 8 * (ImageWord.FIRST_SEGMENT + SegmentWord.FIRST_LAUNCH * len(segments) + sum(launch_words))
+        plans_start = 8 * (TableWord.FIRST_SEGMENT + SegmentWord.FIRST_LAUNCH * len(segments) + sum(launch_words))
         words: list[int] = []
         plans = bytearray()
         loaded: dict[int, tuple[compiler.Kernel, int]] = {}
         scratch, self._tasks, self._cycles = 0, 1, 0
-        for (span, turns, advances, own), room_bytes in segments:
+        for (span, turns, advances, own), private_bytes in segments:
             words += turns, len(span), SegmentWord.FIRST_LAUNCH + sum(launch_words[span.start : span.stop])
             for plan, operands in launches[span.start : span.stop]:
                 assert len(operands) <= MOST_OPERANDS
@@ -76,21 +87,21 @@ class Executable:
                         words += _WORKSPACE, 0, 0, 0
                         continue
                     number, (address, offset) = operand.number, places[operand.number]
-                    per_turn, per_room = advances.get(number, 0), room_bytes if number in own else 0
-                    words += address, offset + operand.offset, per_turn, per_room
+                    per_turn, per_copy = advances.get(number, 0), private_bytes if number in own else 0
+                    words += address, offset + operand.offset, per_turn, per_copy
                 scratch, self._tasks = max(scratch, plan.scratch), max(self._tasks, plan.tasks, turns)
                 self._cycles += int(plan.cycles) * turns
 
         self._kernels = [kernel for kernel, _ in loaded.values()]
-        self._arena = arena._replace(offsets=[])  # the image has them
+        self._arena = arena._replace(offsets=[])  # the table has them
         self._repeats = [(len(each.launches), each.turns) for each in program.repeats]
         self._scratch, self._pitch = round_up(scratch, PAGE), round_up(8 * (len(launches) + len(segments)), LINE)
         header = [len(segments), len(launches), self._tasks, _counters_offset(self._arrays), self._scratch]
-        self._image = array("q", struct.pack(f"{plans_start // 8}q", *header, *words) + plans)
-        self._address = self._image.buffer_info()[0]
+        self._table = array("q", struct.pack(f"{plans_start // 8}q", *header, *words) + plans)
+        self._address = self._table.buffer_info()[0]
         self._alone = _call_layout(self._arrays, self._pitch, 1)
         self._worker = _worker()
-        self.nbytes = 8 * len(self._image)
+        self.nbytes = 8 * len(self._table)
 
     def run(self, team: Team, addresses: Sequence[int]) -> int:
         """Takes the addresses of the inputs and the results. Returns non-zero if a kernel met a bad index."""
@@ -132,18 +143,18 @@ class Executable:
         return call[_FAILED_BYTE]
 
     def _needs_of_repeats(self, threads: int) -> tuple[int, int]:
-        """The bytes of the temporaries, and of a row of counters."""
+        """Returns the bytes of the temporaries, and of a row of counters."""
         temporaries = self._arena.size_for([min(turns, threads) for _, turns in self._repeats])
         counters = sum([(launches + 1) * (turns % threads) for launches, turns in self._repeats])
         return temporaries, self._pitch + round_up(8 * counters, LINE)
 
 
 def _segments(program: Program[KernelPlan], arena: Arena) -> list[tuple[Repeat, int]]:
-    """The repeats, and the launches between them as repeats of one turn. Each with the bytes of a turn's own."""
+    """Returns the repeats, and the launches between as repeats of one turn, each with its turn's private bytes."""
     segments: list[tuple[Repeat, int]] = []
     done = 0
-    for repeat, (_, room_bytes) in zip(program.repeats, arena.rooms, strict=True):
-        segments += (_once(range(done, repeat.launches.start)), 0), (repeat, room_bytes)
+    for repeat, (_, private_bytes) in zip(program.repeats, arena.private_areas, strict=True):
+        segments += (_once(range(done, repeat.launches.start)), 0), (repeat, private_bytes)
         done = repeat.launches.stop
     segments.append((_once(range(done, len(program.launches))), 0))
     return [each for each in segments if each[0].launches]
@@ -159,9 +170,9 @@ def _counters_offset(arrays: int) -> int:
 
 @lru_cache(maxsize=256)
 def _call_layout(arrays: int, pitch: int, threads: int) -> struct.Struct:
-    """Packs a call's words from IMAGE to the last address, and zeroes the rest."""
-    words = CallWord.ADDRESSES + 1 + arrays - CallWord.IMAGE
-    return struct.Struct(f"{8 * CallWord.IMAGE}x{words}Q{LINE + (1 + threads) * pitch}x")
+    """Packs a call's words from TABLE to the last address, and zeroes the rest."""
+    words = CallWord.ADDRESSES + 1 + arrays - CallWord.TABLE
+    return struct.Struct(f"{8 * CallWord.TABLE}x{words}Q{LINE + (1 + threads) * pitch}x")
 
 
 @cache

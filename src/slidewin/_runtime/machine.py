@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 
 class Register(NamedTuple):
-    """The intrinsics for a register that controls floating-point arithmetic, or reports on it."""
+    """A register is the intrinsics for a register that controls floating-point arithmetic, or reports on it."""
 
     read: str
     write: str
@@ -16,7 +16,7 @@ class Register(NamedTuple):
 
 
 class FloatStatus(NamedTuple):
-    """The register that holds the sticky flags for overflow and underflow, and the bit of each."""
+    """This names the register that holds the sticky flags for overflow and underflow, and the bit of each."""
 
     register: Register
     overflow: int
@@ -34,32 +34,32 @@ class Target(NamedTuple):
     vector_bytes: int = 16
     registers: int = 16
     cache_bytes: int = 1 << 20
-    """A core's second-level cache, as is typical of servers that have this as their best instruction set."""
+    """This is a core's second-level cache, as is typical of servers that have this as their best instruction set."""
     masked_load_from: int = 64
-    """The smallest element, in bytes, that has a fast masked load."""
+    """This is the smallest element, in bytes, that has a fast masked load."""
     has_masks: bool = False
     converts_float16: bool = False
     has_fma: bool = True
     max_keeps_nan: bool = False
     """Whether the floating-point max instruction propagates NaN."""
     pause: tuple[str, ...] = ("x86.sse2.pause",)
-    """The intrinsic for a turn of a spin loop, and its arguments."""
+    """This is the intrinsic for a turn of a spin loop, and its arguments."""
     float_mode: Register = _MXCSR
     """It says how floats round, and whether denormals are flushed."""
     float_status: FloatStatus = FloatStatus(_MXCSR, 1 << 3, 1 << 4)
     vector_constraint: str | None = "v"
-    """What inline assembly calls a vector register, if the CPU has them that wide."""
+    """This is what inline assembly calls a vector register, if the CPU has them that wide."""
     string_fill: str | None = None
-    """Assembly that takes an address, a number of bytes and their value. LLVM assembles only for the host."""
+    """This assembly takes an address, a number of bytes and their value. LLVM assembles only for the host."""
 
     @property
     def multiplies_natively(self) -> list[str]:
-        """The 16-bit floats for whose products the CPU has instructions. No kernel here uses those."""
+        """Returns the 16-bit floats for whose products the CPU has instructions. No kernel here uses those."""
         features = self.features.split(",")
         return [dtype for dtype, feature in _SHORT_PRODUCTS if feature in features]
 
     def shuffle_bytes(self, itemsize: int) -> int:
-        """The widest vectors whose lanes of this size can be rearranged at will, in a few instructions."""
+        """Returns the widest vectors whose lanes of this size can be rearranged at will, in a few instructions."""
         has_byte_permutes = "+avx512vbmi" in self.features.split(",")
         if itemsize >= 4 or (self.has_masks and (itemsize == 2 or has_byte_permutes)):
             return self.vector_bytes
@@ -119,7 +119,7 @@ def binding() -> Any:
 
 @cache
 def host_target() -> Target:
-    """The best target that this CPU runs, no higher than SLIDEWIN_TARGET."""
+    """Returns the best target that this CPU runs, no higher than SLIDEWIN_TARGET."""
     cap = os.environ.get("SLIDEWIN_TARGET", "").strip().lower()
     cap = _ALIASES.get(cap, cap)
     if cap and cap not in TARGETS:

@@ -1,7 +1,7 @@
 """Our own threads. After a call they spin in machine code for about 100 µs, and then sleep in Python.
 
-A call is posted with a number of seats. Helpers that are awake take one each; the caller works too,
-withdraws the seats that are left, and waits only for those that were taken. So a slow waker never delays it.
+A call is posted with a number of vacancies. Helpers that are awake take one each; the caller works too,
+withdraws the vacancies that are left, and waits only for those that were taken. So a slow waker never delays it.
 """
 
 from __future__ import annotations
@@ -19,17 +19,17 @@ from slidewin._runtime import compiler
 from slidewin._runtime.machine import host_target
 from slidewin._runtime.worker import CallWord, publish_float_mode
 
-_SEATS, _CALL, _FINISHED = 0, 1, 16  # words of the mailbox
+_VACANCIES, _CALL, _FINISHED = 0, 1, 16  # words of the mailbox
 _SPINS = 2000
 
 
 def lead(k: Builder, *_: object) -> None:
-    mailbox, seats = Pointer(k.frame[CallWord.TEAM], "int64"), k.frame[CallWord.THREADS] - 1
+    mailbox, vacancies = Pointer(k.frame[CallWord.TEAM], "int64"), k.frame[CallWord.THREADS] - 1
     publish_float_mode(k, k.frame)
     mailbox[_CALL], mailbox[_FINISHED] = k.frame.address, 0
-    k.atomic("xchg", mailbox.at(_SEATS), seats)
+    k.atomic("xchg", mailbox.at(_VACANCIES), vacancies)
     k.call_address(k.frame[CallWord.WORKER], k.frame.address, k.value(0))
-    taken = seats - k.maximum(k.atomic("xchg", mailbox.at(_SEATS), 0), 0)
+    taken = vacancies - k.maximum(k.atomic("xchg", mailbox.at(_VACANCIES), 0), 0)
     with k.repeat_while(lambda: k.load_shared(mailbox.at(_FINISHED)) < taken):
         k.pause()
 
@@ -40,11 +40,11 @@ def serve(k: Builder, *_: object) -> None:
     with k.repeat_while(lambda: idle.value < _SPINS):
         k.pause()
         idle.value += 1
-        with k.when(k.load_shared(mailbox.at(_SEATS)) > 0):
-            seat = k.atomic("sub", mailbox.at(_SEATS), 1)
-            with k.when(seat > 0):
+        with k.when(k.load_shared(mailbox.at(_VACANCIES)) > 0):
+            index = k.atomic("sub", mailbox.at(_VACANCIES), 1)
+            with k.when(index > 0):
                 call = Pointer(mailbox[_CALL], "int64")
-                k.call_address(call[CallWord.WORKER], call.address, seat)
+                k.call_address(call[CallWord.WORKER], call.address, index)
                 k.atomic("add", mailbox.at(_FINISHED), 1)
                 idle.value = 0
 
@@ -84,7 +84,7 @@ class ThreadPool:
         alarm: queue.SimpleQueue[None] = queue.SimpleQueue()
         while True:
             self._serve.call(self._mailbox.ctypes.data_as(compiler.FRAME_POINTER))
-            if self._mailbox[_SEATS] <= 0:  # or else a caller took it for awake while it was waiting for the GIL
+            if self._mailbox[_VACANCIES] <= 0:  # or else a caller took it for awake while it was waiting for the GIL
                 self._asleep.append(alarm)
                 alarm.get()
 

@@ -19,11 +19,11 @@ MAX_THREADS = 1024
 class Team(NamedTuple):
     size: int
     cycles_per_thread: int
-    """The least work for which one more thread is worth waking."""
+    """This is the least work for which one more thread is worth waking."""
     parallel: int = 0
-    """The address of GOMP_parallel, or 0 for our own pool."""
+    """This is the address of GOMP_parallel, or 0 for our own pool."""
     thread_number: int = 0
-    """The address of omp_get_thread_num."""
+    """This is the address of omp_get_thread_num."""
 
 
 _OWN_CYCLES = 40_000
@@ -57,7 +57,7 @@ def set_num_threads(n: int) -> None:
 
 
 def get_num_threads() -> int:
-    """The most threads that a call on NumPy arrays uses.
+    """Returns the most threads that a call on NumPy arrays uses.
 
     It starts as the least of OMP_NUM_THREADS, the CPUs that the process may run on and its container's quota.
 
@@ -88,7 +88,7 @@ def _own_team(size: int) -> Team:
 
 @cache
 def openmp_team(library: str, size: int) -> Team:
-    """The OpenMP team that `library` is linked to, or our own pool if it has none or a fork has broken it."""
+    """Returns the OpenMP team that `library` is linked to, or our own pool if it has none or a fork has broken it."""
     size = min(size, MAX_THREADS)
     if not _forked:
         with contextlib.suppress(OSError, AttributeError):
@@ -107,7 +107,7 @@ def _default_threads() -> int:
 
 
 def cpu_quotas(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> Iterator[int]:
-    """The CPU quotas of this process's control group and its ancestors, in whole cores."""
+    """Returns the CPU quotas of this process's control group and its ancestors, in whole cores."""
     groups = {Path()}
     with contextlib.suppress(OSError):
         for line in membership.read_text().splitlines():

@@ -9,7 +9,7 @@ threads spread evenly and share each launch. Then they help with the others.
 
 A *call* is its `CallWord`s, the addresses of the workspace and the arrays, and then rows of counters with a word for
 each piece of shared work: how many threads are inside it, and for each thread the tasks claimed from its share. A
-program's *image* is its `ImageWord`s, then each segment, and then the plans. A segment is its `SegmentWord`s, and for
+program's *table* is its `TableWord`s, then each segment, and then the plans. A segment is its `SegmentWord`s, and for
 each launch its `LaunchWord`s and the `OperandWord`s of each operand.
 """
 
@@ -26,11 +26,11 @@ from slidewin._cpu.jit.registers import read_register, write_register
 class CallWord:
     """TEAM is `GOMP_parallel` or our pool's mailbox, and THREAD_NUMBER `omp_get_thread_num` or 0."""
 
-    FAILED, RANGE_ERROR, FLOAT_MODE, IMAGE = range(4)
+    FAILED, RANGE_ERROR, FLOAT_MODE, TABLE = range(4)
     THREADS, THREAD_NUMBER, WORKER, TEAM, COUNTER_PITCH, SCRATCH, ADDRESSES = range(4, 11)
 
 
-class ImageWord:
+class TableWord:
     """TASKS is the most that a launch has, or a segment's turns. COUNTERS is an offset in the call."""
 
     SEGMENTS, LAUNCHES, TASKS, COUNTERS, SCRATCH_BYTES, FIRST_SEGMENT = range(6)
@@ -43,15 +43,15 @@ class SegmentWord:
 
 
 class LaunchWord:
-    """PLAN is an offset in the image."""
+    """PLAN is an offset in the table."""
 
     KERNEL, PLAN, OPERAND_COUNT, OPERANDS = range(4)
 
 
 class OperandWord:
-    """ADDRESS is a place among the call's. PER_ROOM separates the temporaries of turns that run at once."""
+    """ADDRESS is a place among the call's. PER_COPY separates the temporaries of turns that run at once."""
 
-    ADDRESS, OFFSET, PER_TURN, PER_ROOM, WORDS = range(5)
+    ADDRESS, OFFSET, PER_TURN, PER_COPY, WORDS = range(5)
 
 
 _PUBLISHED = 1 << 62
@@ -59,34 +59,34 @@ _PUBLISHED = 1 << 62
 
 def work(k: Builder, *_: object) -> None:
     """Takes the call and, in our own pool, the thread's number. An OpenMP team's caller first starts the others."""
-    call, seat = k.frame, k.parameter()
+    call, pool_index = k.frame, k.parameter()
     threads = call[CallWord.THREADS]
     with k.either((threads > 1) & call[CallWord.FLOAT_MODE].equals(0)) as (starting, started):
         with starting:
             publish_float_mode(k, call)
             k.call_address(call[CallWord.TEAM], call[CallWord.WORKER], call.address, threads, k.value(0))
         with started, _in_callers_float_mode(k, call):
-            _run_segments(k, call, seat)
+            _run_segments(k, call, pool_index)
 
 
-def _run_segments(k: Builder, call: Pointer, seat: Value) -> None:
-    image = Pointer(call[CallWord.IMAGE], "int64")
+def _run_segments(k: Builder, call: Pointer, pool_index: Value) -> None:
+    table = Pointer(call[CallWord.TABLE], "int64")
     team, ask_openmp = call[CallWord.THREADS], call[CallWord.THREAD_NUMBER]
     (thread,) = k.branch(
         ask_openmp.differs(0),
         lambda: [k.call_address(ask_openmp).to("int32").to("int64")],
-        lambda: [k.select(team > 1, seat, 0)],
+        lambda: [k.select(team > 1, pool_index, 0)],
     )
-    threads = k.minimum(team, image[ImageWord.TASKS])
+    threads = k.minimum(team, table[TableWord.TASKS])
     together, alone = (_new_frame(k, call, thread, sharing) for sharing in (threads, k.value(1)))
     own_counter = k.spill([k.value(0)])
     alone[FrameWord.COUNTERS] = own_counter.address
-    counters = k.variable(call.address + image[ImageWord.COUNTERS])
-    cursor = k.variable(image.at(ImageWord.FIRST_SEGMENT).address)
+    counters = k.variable(call.address + table[TableWord.COUNTERS])
+    cursor = k.variable(table.at(TableWord.FIRST_SEGMENT).address)
 
     @contextmanager
     def shared_work(inside: Pointer) -> Iterator[None]:
-        must_wait = image[ImageWord.LAUNCHES] > 1
+        must_wait = table[TableWord.LAUNCHES] > 1
         together[FrameWord.COUNTERS] = inside.address + call[CallWord.COUNTER_PITCH]
         with k.when(must_wait):
             k.atomic("add", inside, 1)
@@ -98,7 +98,7 @@ def _run_segments(k: Builder, call: Pointer, seat: Value) -> None:
 
     def run_separately(segment: Pointer, turns: Value) -> None:
         with shared_work(Pointer(counters.value, "int64")), shared_tasks(k, together, turns) as turn:
-            with _each_launch(k, call, segment, alone, turn, room=thread) as (_, kernel):
+            with _each_launch(k, call, segment, alone, turn, copy=thread) as (_, kernel):
                 own_counter[0] = 0
                 k.call_address(kernel, alone.address)
         counters.value += 8
@@ -110,14 +110,14 @@ def _run_segments(k: Builder, call: Pointer, seat: Value) -> None:
             number = k.select(number >= turns, number - turns, number)
             row = Pointer(counters.value, "int64").at(number * (launches + 1))
             with k.when(k.load_shared(row.at(launches)).equals(0)):
-                with _each_launch(k, call, segment, together, first_turn + number, room=number) as (launch, kernel):
+                with _each_launch(k, call, segment, together, first_turn + number, copy=number) as (launch, kernel):
                     with shared_work(row.at(launch)):
                         k.call_address(kernel, together.address)
                 with k.when(turns > 1):
                     k.atomic("xchg", row.at(launches), 1)
         counters.value += 8 * turns * (launches + 1)
 
-    with k.loop(k.select(thread < threads, image[ImageWord.SEGMENTS], 0)):  # the other threads have no scratch
+    with k.loop(k.select(thread < threads, table[TableWord.SEGMENTS], 0)):  # the other threads have no scratch
         segment = Pointer(cursor.value, "int64")
         cursor.value = segment.at(segment[SegmentWord.WORDS]).address
         separate_turns = quotient(segment[SegmentWord.TURNS], threads) * threads
@@ -127,32 +127,32 @@ def _run_segments(k: Builder, call: Pointer, seat: Value) -> None:
 
 
 def _new_frame(k: Builder, call: Pointer, thread: Value, threads: Value) -> Pointer:
-    frame, image = k.spill([k.value(0)] * (FrameWord.OPERANDS + MOST_OPERANDS)), Pointer(call[CallWord.IMAGE], "int64")
+    frame, table = k.spill([k.value(0)] * (FrameWord.OPERANDS + MOST_OPERANDS)), Pointer(call[CallWord.TABLE], "int64")
     frame[FrameWord.THREADS], frame[FrameWord.THREAD] = threads, thread
     frame[FrameWord.FAILED] = call.at(CallWord.FAILED).address
     frame[FrameWord.RANGE_ERROR] = call.at(CallWord.RANGE_ERROR).address
     frame[FrameWord.COUNTER_PITCH] = call[CallWord.COUNTER_PITCH]
-    frame[FrameWord.SCRATCH] = call[CallWord.SCRATCH] + thread * image[ImageWord.SCRATCH_BYTES]
+    frame[FrameWord.SCRATCH] = call[CallWord.SCRATCH] + thread * table[TableWord.SCRATCH_BYTES]
     return frame
 
 
 @contextmanager
 def _each_launch(
-    k: Builder, call: Pointer, segment: Pointer, frame: Pointer, turn: Value, room: Value
+    k: Builder, call: Pointer, segment: Pointer, frame: Pointer, turn: Value, copy: Value
 ) -> Iterator[tuple[Value, Value]]:
     """Puts its plan and operands in the frame, and gives its number and its kernel.
 
-    The turn's own temporaries are in this `room`.
+    The turn's own temporaries exist once for each turn that runs at once, and it uses this `copy`.
     """
     cursor = k.variable(segment.at(SegmentWord.FIRST_LAUNCH).address)
     with k.loop(segment[SegmentWord.LAUNCHES]) as (launch,):
         words = Pointer(cursor.value, "int64")
         operands, count = words.at(LaunchWord.OPERANDS), words[LaunchWord.OPERAND_COUNT]
         cursor.value = operands.at(OperandWord.WORDS * count).address
-        frame[FrameWord.PLAN] = call[CallWord.IMAGE] + words[LaunchWord.PLAN]
+        frame[FrameWord.PLAN] = call[CallWord.TABLE] + words[LaunchWord.PLAN]
         with k.loop(count, (operands, 8 * OperandWord.WORDS)) as (number, operand):
             start = call[CallWord.ADDRESSES + operand[OperandWord.ADDRESS]] + operand[OperandWord.OFFSET]
-            distance = turn * operand[OperandWord.PER_TURN] + room * operand[OperandWord.PER_ROOM]
+            distance = turn * operand[OperandWord.PER_TURN] + copy * operand[OperandWord.PER_COPY]
             frame[FrameWord.OPERANDS + number] = start + distance
         yield launch, words[LaunchWord.KERNEL]
 

@@ -20,7 +20,7 @@ __all__ = ["Explanation", "Record", "Report", "Step", "disable", "enable", "enab
 
 @dataclass(eq=False)
 class _Block:
-    """An open `with enabled()`, on any thread."""
+    """A block is an open `with enabled()`, on any thread."""
 
     settings_after: Settings | None
 
@@ -62,7 +62,7 @@ def disable() -> None:
 
 @contextmanager
 def enabled(*, force: bool = False, cuda: bool | None = None) -> Iterator[None]:
-    """`enable` for the length of a block, after which the earlier state returns.
+    """Call `enable` for the length of a block, after which the earlier state returns.
 
     Of blocks that overlap, on several threads, the latest that is still open decides.
 
@@ -88,7 +88,7 @@ def enabled(*, force: bool = False, cuda: bool | None = None) -> Iterator[None]:
 
 
 def report() -> Report:
-    """Which calls ran on slidewin since the last `enable`, which went to PyTorch, and why. It prints as a table.
+    """Tell which calls ran on slidewin since the last `enable`, which went to PyTorch, and why, as a table.
 
     >>> import torch
     >>> with enabled():

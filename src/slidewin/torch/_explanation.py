@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Step:
-    """Some of a model's `operators`, which run as one and give a tensor of this `shape`.
+    """A step is some of a model's `operators`, which run as one and give a tensor of this `shape`.
 
     `floor` is the time in seconds that its bytes or its multiply-adds alone would take, and is None for a step that is
     left to PyTorch. Only such a step has a `reason`.
@@ -21,7 +21,7 @@ class Step:
 
 
 class Explanation(list[Step]):
-    """A list of steps that prints as a table."""
+    """An explanation is a list of steps that prints as a table."""
 
     @property
     def seconds(self) -> float:
@@ -29,7 +29,7 @@ class Explanation(list[Step]):
 
     @property
     def share_left(self) -> float:
-        """Of the time, the fraction that is left to PyTorch."""
+        """Returns the fraction of the time that is left to PyTorch."""
         return sum([step.seconds for step in self if step.reason]) / (self.seconds or 1)
 
     def __repr__(self) -> str:

@@ -26,7 +26,7 @@ from slidewin._bench.networks.speed import compiled
 from slidewin._bench.peers import pytorch
 from slidewin._bench.results import OURS
 from slidewin._core.reuse import release_memory
-from slidewin._cpu.residents import Residents
+from slidewin._cpu.constants import ConstantMemory
 
 _SIDES = range(128, 321)
 _TRACED_SIZE = (224, 232)  # Dynamo would take equal sides to be always equal
@@ -162,7 +162,7 @@ def _peak_after_first(call: Callable[[], object]) -> int:
 
 
 def _packed_bytes() -> int:
-    return sum(each.nbytes for each in gc.get_objects() if type(each) is Residents)
+    return sum(each.nbytes for each in gc.get_objects() if type(each) is ConstantMemory)
 
 
 def _resident_after_trace(model: nn.Module, x: Tensor, backend: str) -> int:

@@ -47,7 +47,7 @@ class _OpenLoop:
         self._spans: dict[int, int] = {}
         self._written: set[int] = set()
         self._unfinished: set[int] = set()
-        """The storages that are only written by the loop's end, or after it."""
+        """These are the storages that are only written by the loop's end, or after it."""
 
     def take(self, step: Step) -> bool:
         """Whether the step has found a place in, before or after the loop."""

@@ -28,7 +28,7 @@ def place_at_destinations(network: Network) -> Network:
 
 
 def _moved(step: Step, source: Buffer, destination: Buffer) -> Step | None:
-    """None if strides cannot reach one of its arrays there, or its vectors would no longer be contiguous."""
+    """Returns None if strides cannot reach an array there, or its vectors would no longer be contiguous."""
     correspondence, moves = views.Correspondence(source, destination), {}
     for array in step.reads + step.outputs:
         if array.number != source.number:

@@ -121,7 +121,7 @@ def _without_second_derivatives(compiled: Callable[..., object], *arguments: obj
 
 
 def _history_of(tensor: Tensor) -> Node | None:
-    """The node of autograd's graph that made the tensor, or the one that it is a view of."""
+    """Returns the node of autograd's graph that made the tensor, or the one that it is a view of."""
     return (tensor if tensor._base is None else tensor._base).grad_fn
 
 

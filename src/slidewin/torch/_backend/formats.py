@@ -25,7 +25,7 @@ _INSTANCE_NORM = inspect.signature(functional.instance_norm)
 
 
 def keep_instance_norms_whole(module: GraphModule) -> None:
-    """In Dynamo's graph. Tracing would make each a batch norm of one sample, which only channels-first can be."""
+    """Rewrites Dynamo's graph. Tracing would make each a batch norm of one sample, which must be channels-first."""
     for node in module.graph.find_nodes(op="call_function", target=functional.instance_norm):
         call = _INSTANCE_NORM.bind(*node.args, **node.kwargs)
         call.apply_defaults()
@@ -39,7 +39,7 @@ def _instance_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: f
 
 
 def correct_formats(module: GraphModule) -> None:
-    """In Dynamo's graph. Within a region, a change of format costs nothing."""
+    """Rewrites Dynamo's graph. Within a region, a change of format costs nothing."""
     for node in list(module.graph.nodes):
         if node.op == "call_function" and node.args and _follows_its_input(node):
             users = list(node.users)

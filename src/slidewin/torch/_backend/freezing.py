@@ -41,9 +41,9 @@ class _Choice(NamedTuple):
 
     frozen: frozenset[int]
     changed: frozenset[int] = frozenset()
-    """Those that had changed when the choice was made."""
+    """These are those that had changed when the choice was made."""
     restless: frozenset[int] = frozenset()
-    """The weights that are not frozen, because they keep changing."""
+    """These are the weights that are not frozen, because they keep changing."""
 
 
 class _FrozenModel:
@@ -67,7 +67,7 @@ class _FrozenModel:
         return not is_time_to_retry and self._watch.is_current(self._tensors(arguments))
 
     def next_choice(self, arguments: Arguments, weights: Collection[int]) -> _Choice:
-        """What to freeze once this model is no longer current."""
+        """Returns what to freeze once this model is no longer current."""
         frozen, changed_before, restless = self._choice
         changed = frozenset([self.places[number] for number in self._watch.changed(self._tensors(arguments))])
         frozen -= changed.difference(weights)
@@ -97,7 +97,7 @@ class FrozenGraph:
         self._pick_weights = picker(sorted(self._weights))
         self._models: dict[tuple[int, ...], _FrozenModel] = {}
         self._latest: Callable[[], _FrozenModel | None] = lambda: None
-        """A weak reference to the model of the last call. If its tensors are this call's, no key is needed."""
+        """This is a weak reference to the model of the last call. If its tensors are this call's, no key is needed."""
 
     def __call__(self, arguments: Arguments) -> object:
         model = self._latest()
@@ -134,7 +134,7 @@ def _forget(models: dict[tuple[int, ...], _FrozenModel], key: tuple[int, ...], _
 
 
 def folded(module: GraphModule, frozen: dict[int, Tensor]) -> GraphModule:
-    """Without the `frozen` arguments. Each tensor that depends on no other is an attribute."""
+    """Returns the graph without the `frozen` arguments. Each tensor that depends on no other is an attribute."""
     nodes, returned = list(module.graph.nodes), _returned(module.graph)
     values: dict[Node, object] = {}
     for place, tensor in frozen.items():
@@ -171,7 +171,7 @@ def _is_foldable(node: Node, known: Collection[Node]) -> bool:
 
 
 def _returned(graph: Graph) -> set[Node]:
-    """The nodes whose memory a caller gets, and may write to. Each call must make them anew."""
+    """Returns the nodes whose memory a caller gets, and may write to. Each call must make them anew."""
     found, waiting = set(), list(graph.output_node().all_input_nodes)
     while waiting:
         node = waiting.pop()
@@ -183,7 +183,7 @@ def _returned(graph: Graph) -> set[Node]:
 
 
 def frozen_places(module: GraphModule) -> list[int]:
-    """Of the parameters and buffers that the graph, which is being compiled, does not write to."""
+    """Returns the places of the parameters and buffers that the graph, which is being compiled, does not write to."""
     facts = torch._guards.TracingContext.get().fw_metadata
     assert facts is not None
     if len(facts.input_info) != len(module.graph.find_nodes(op="placeholder")):  # some are tokens of side effects

@@ -31,12 +31,12 @@ def normalised(x: Tensor, mean: Tensor | None, scale: Tensor, shift: Tensor) -> 
 
 
 def max_pool_backward(pool: str, dy: Tensor, x: Tensor, *options: object) -> Tensor:
-    """For the operator of this name, and without its indices."""
+    """Returns the gradient of the operator of this name, without being given its indices."""
     _, indices = getattr(torch.ops.aten, pool)(x, *options)
     own_options = () if pool.startswith("adaptive") else options
     return getattr(torch.ops.aten, f"{pool}_backward")(dy, x, *own_options, indices)
 
 
 def in_order(tensor: Tensor, order: Sequence[int]) -> Tensor:
-    """A dense copy, whose axes lie in this order from the outermost on."""
+    """Returns a dense copy, whose axes lie in this order from the outermost on."""
     return torch.empty_permuted(tensor.shape, tuple(order), dtype=tensor.dtype, device=tensor.device).copy_(tensor)

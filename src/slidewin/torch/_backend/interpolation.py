@@ -31,7 +31,7 @@ MODES: dict[str, Interpolation] = {
 }
 _SIGNATURE = inspect.signature(functional.interpolate)
 _Arguments = tuple[Argument, ...]
-"""Those of `interpolate`, in its order."""
+"""These are the arguments of `interpolate`, in its order."""
 
 
 def _from_function(*args: object, **kwargs: object) -> _Arguments:
@@ -61,7 +61,7 @@ _SPELLINGS: dict[object, Callable[..., _Arguments]] = {
     aten.upsample_trilinear3d.vec: partial(_from_operator, "trilinear"),
     aten.upsample_bicubic2d.vec: partial(_from_operator, "bicubic"),
 }
-"""The functions that interpolate, each with what reads its arguments."""
+"""These are the functions that interpolate, each with what reads its arguments."""
 
 _library = torch.library.Library("slidewin", "FRAGMENT")
 
@@ -98,7 +98,7 @@ _BACKWARDS: dict[tuple[Interpolation, int], torch._ops.OpOverload] = {
     ("linear", 3): aten.upsample_trilinear3d_backward.default,
     ("cubic", 2): aten.upsample_bicubic2d_backward.default,
 }
-"""By mode and rank."""
+"""Each mode and rank has its own operator."""
 
 
 def _backward_in_pytorch(
@@ -123,7 +123,7 @@ INTERPOLATE_BACKWARD = _define(
 
 @dataclass(frozen=True)
 class _Resizing:
-    """An interpolation of planes of some lengths, or its transpose. Both are linear, and take any batch."""
+    """It interpolates planes of some lengths, or does the transpose of that. Both are linear, and take any batch."""
 
     lengths: Sequence[int]
     size: Sequence[int] | None
@@ -174,7 +174,7 @@ def _resize(x: Tensor, *options: *_Options) -> Tensor:
 
 
 def keep_interpolation_whole(module: GraphModule) -> None:
-    """In Dynamo's graph."""
+    """Replaces each interpolation in Dynamo's graph with an operator of ours, which tracing leaves whole."""
     for node in module.graph.nodes:
         if node.op != "call_function" or node.target not in _SPELLINGS:
             continue

@@ -41,7 +41,7 @@ def _calls(graph: Graph, *targets: object) -> list[Node]:
 
 
 def call_before(place: Node, function: object, *args: Argument, value: object) -> Node:
-    """A new node, which belongs to the same operator and pass. `value` stands for its result."""
+    """Returns a new node, which belongs to the same operator and pass. `value` stands for its result."""
     with place.graph.inserting_before(place):
         node = place.graph.call_function(function, args)  # type: ignore[arg-type]
     node.meta = place.meta | {"val": value}
@@ -55,7 +55,7 @@ def _replace(old: Node, function: object, *args: Argument) -> None:
 
 
 def _split_batch_norms(graph: Graph) -> None:
-    """Into the statistics, and a pointwise operator that can be computed again."""
+    """Each norm in training becomes its statistics, and a pointwise operator that can be computed again."""
     for norm in _calls(graph, aten._native_batch_norm_legit_functional.default, aten._native_batch_norm_legit.no_stats):
         results = [user for user in norm.users if user.args[1] == 0]
         if len(results) != 1 or reason_to_decline(norm) is not None:

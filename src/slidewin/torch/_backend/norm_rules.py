@@ -23,7 +23,7 @@ def _per_channel(site: Site, vector: Buffer, x: Buffer) -> Buffer:
 
 
 def _as_traced(site: Site, results: Results, shapes: Sequence[Sequence[int]]) -> Results:
-    """Each in its shape, and in the dtype that PyTorch gives it."""
+    """Returns each result in its shape, and in the dtype that PyTorch gives it."""
 
     def converted(array: Buffer, dtype: DType) -> Buffer:
         return array if array.dtype == dtype else site.builder.pointwise(operand(0), [array], dtype)

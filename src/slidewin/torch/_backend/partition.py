@@ -26,10 +26,10 @@ from slidewin.torch._backend.rules import (
     reason_to_decline,
     tensors_of,
 )
-from slidewin.torch._backend.saved import ANY_ORDER, SAVED, SPENT, restore_traced_order
+from slidewin.torch._backend.saved import ANY_ORDER, DONATED, SAVED, restore_traced_order
 
 REASON = "slidewin_reason"
-"""In the `meta` of a node that PyTorch runs."""
+"""A node that PyTorch runs has its reason under this key of its `meta`."""
 _UNLISTED = ""
 """The reason for what is no operator of the model's, such as arithmetic on sizes."""
 LEAST_ELEMENTS = 1 << 14
@@ -41,16 +41,16 @@ _DEEPEST_VIEW = 64
 class _Partition:
     def __init__(self, graph: Graph) -> None:
         self.views: dict[Node, int] = {}
-        """Each with the number of views that lead from its base to it."""
+        """Each view has here the number of views that lead from its base to it."""
         self.reasons: dict[Node, str] = {}
         self.pieces: list[Node | list[Node]] = []
-        """In the order in which they run: a node for PyTorch, or the members of a region."""
+        """Each piece is a node for PyTorch, or the members of a region. They run in this order."""
         self._open: dict[Node, None] = {}
         for node in graph.nodes:
             self._assign(node)
 
     def sources(self, node: Node) -> Iterator[Node]:
-        """The nodes that it reads, directly or through views."""
+        """Returns the nodes that it reads, directly or through views."""
         for source in node.all_input_nodes:
             yield from self.sources(source) if source in self.views else [source]
 
@@ -85,7 +85,7 @@ class _Partition:
             self._open[node] = None
 
     def _leave(self, node: Node, reason: str, closes: bool) -> None:
-        """To PyTorch. Unless it `closes` the open region, it runs before that."""
+        """Leaves the node to PyTorch. Unless it `closes` the open region, it runs before that."""
         if closes:
             self._close()
         self.reasons[node] = reason
@@ -102,7 +102,7 @@ class _Partition:
 
 
 def _is_computable(node: Node) -> bool:
-    """Of a node that gives a number, or picks one of several results."""
+    """Whether a region can evaluate a node that gives a number, or that picks one of several results."""
     if node.target is aten.sym_size.int:
         return reason_to_decline(node) is None
     is_plain_python = not isinstance(node.target, torch._ops.OperatorBase)
@@ -126,7 +126,7 @@ def _is_worth_a_call(members: Iterable[Node]) -> bool:
 
 
 class _Copier:
-    """Fills a new graph with nodes of the old one. A view is copied when it is first read."""
+    """A copier fills a new graph with nodes of the old one. A view is copied when it is first read."""
 
     def __init__(self) -> None:
         self.graph = Graph()
@@ -159,7 +159,7 @@ def partitioned(module: GraphModule) -> GraphModule:
 
 
 def _region(module: GraphModule, partition: _Partition, nodes: list[Node]) -> tuple[Region, list[Node], list[Node]]:
-    """The region, and the nodes of the old graph that are its inputs and its outputs. Of each, tensors come first."""
+    """Returns the region, and the old graph's nodes that are its inputs and outputs. Tensors come before numbers."""
     members = set(nodes)
     sources = dict.fromkeys([source for node in nodes for source in partition.sources(node) if source not in members])
     constants = [node for node in sources if node.op == "get_attr"]
@@ -170,8 +170,8 @@ def _region(module: GraphModule, partition: _Partition, nodes: list[Node]) -> tu
     inner = _Copier()
     for node in constants + inputs:
         inner.copies[node] = inner.graph.placeholder(node.name)
-        is_spent = node.op == "placeholder" and SAVED in node.meta and members.issuperset(partition.readers(node))
-        inner.copies[node].meta = node.meta | {SPENT: is_spent}
+        is_donated = node.op == "placeholder" and SAVED in node.meta and members.issuperset(partition.readers(node))
+        inner.copies[node].meta = node.meta | {DONATED: is_donated}
     for node in nodes:
         inner.copy(node)
     inner.graph.output(tuple(map(inner.copy, outputs)))

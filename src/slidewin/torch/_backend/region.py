@@ -17,9 +17,9 @@ from slidewin._arrays.operands import BrokenOperandError
 from slidewin._arrays.tensors.kinds import check_storage, describe, is_observed, layout_of
 from slidewin._arrays.tensors.lookup import look_up, recall
 from slidewin._core import Buffer, Layout, views
-from slidewin._core.arena import places_in_spent_inputs
+from slidewin._core.arena import places_in_donated_inputs
+from slidewin._cpu.constants import ConstantMemory
 from slidewin._cpu.network import Lowered
-from slidewin._cpu.residents import Residents
 from slidewin._graph.builder import NetworkBuilder
 from slidewin._graph.constants import Constants
 from slidewin._graph.network import Network
@@ -39,12 +39,12 @@ from slidewin.torch._backend.rules import (
 )
 from slidewin.torch._backend.saved import (
     ANY_ORDER,
+    DONATED,
     SAVED,
     SPACING,
-    SPENT,
     ResultAllocator,
+    donated_places,
     restore_traced_order,
-    spare_places,
 )
 
 Argument = Tensor | int | float
@@ -71,7 +71,7 @@ def _without_collection() -> Iterator[None]:
 
 
 class RegionNetwork:
-    """A region as a network, for some arguments."""
+    """A region network is a region as a network, for some arguments."""
 
     def __init__(self, graph: Graph, constants: Constants, arguments: Sequence[Argument]) -> None:
         """The graph's first inputs are the constants. Raises `Declined` if a rule declines these sizes."""
@@ -155,12 +155,12 @@ class Region(torch.nn.Module):
         super().__init__()
         self.graph, self.constants = graph, constants
         self._numbered = Constants([layout_of(tensor) for tensor in constants])
-        self.residents = Residents(self._numbered, partial(_locate, constants))
+        self.memory = ConstantMemory(self._numbered, partial(_locate, constants))
         inputs = graph.find_nodes(op="placeholder")[len(constants) :]
         self._tensor_count = sum([not is_number(node) for node in inputs])
-        self._spent = [number for number, node in enumerate(inputs) if node.meta.get(SPENT)]
+        self._donated = [number for number, node in enumerate(inputs) if node.meta.get(DONATED)]
         self._token = object()
-        """Stands for this region in the cache of programs, which must not keep it, and so its weights, alive."""
+        """It stands for this region in the cache of programs, which must not keep it, and so its weights, alive."""
 
     def __call__(self, *arguments: Argument) -> Sequence[object]:
         """It has no hooks, and so saves the time that looking for them takes."""
@@ -168,29 +168,29 @@ class Region(torch.nn.Module):
         return self._in_pytorch(*self.constants, *arguments) if found is None else found[0].run(found[1])
 
     def find(self, arguments: Sequence[Argument]) -> tuple[RegionProgram, list[int]] | None:
-        """The program and the tensors' addresses, or None if PyTorch must run this call."""
+        """Returns the program and the tensors' addresses, or None if PyTorch must run this call."""
         tensors = cast(Sequence[Tensor], arguments[: self._tensor_count])
         if is_observed(tensors, by_modes=False):
             return None
-        spare = spare_places(tensors, self._spent)
-        label = self._token, spare, *arguments[self._tensor_count :]
-        found = recall(label, tensors) or look_up(label, tensors, partial(self._compile, arguments, dict(spare)))
+        donated = donated_places(tensors, self._donated)
+        label = self._token, donated, *arguments[self._tensor_count :]
+        found = recall(label, tensors) or look_up(label, tensors, partial(self._compile, arguments, dict(donated)))
         return None if found is None or found[0].executable is None else found
 
     def lower(self, arguments: Sequence[Argument]) -> tuple[RegionNetwork, Lowered, dict[int, int]]:
-        """Also gives the addresses of the program's residents."""
+        """Also gives the addresses of the program's constants."""
         built = RegionNetwork(self.graph, self._numbered, arguments)
         lowered = Lowered(built.network, host_target())
-        return built, lowered, self.residents.addresses_for(lowered.program, team())
+        return built, lowered, self.memory.addresses_for(lowered.program, team())
 
     @_without_collection()
-    def _compile(self, arguments: Sequence[Argument], spare: dict[int, int]) -> RegionProgram:
+    def _compile(self, arguments: Sequence[Argument], donated: dict[int, int]) -> RegionProgram:
         try:
-            built, lowered, residents = self.lower(arguments)
+            built, lowered, constants = self.lower(arguments)
         except Declined:
             return RegionProgram(None, ResultAllocator(), [])
-        lent = places_in_spent_inputs(lowered.program, spare, SPACING) if spare else {}
-        return RegionProgram(Executable(lowered.program, residents, lent), built.results, built.numbers)
+        places = places_in_donated_inputs(lowered.program, donated, SPACING) if donated else {}
+        return RegionProgram(Executable(lowered.program, constants, places), built.results, built.numbers)
 
     @cached_property
     def _in_pytorch(self) -> GraphModule:

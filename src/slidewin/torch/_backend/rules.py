@@ -34,12 +34,12 @@ class Site(NamedTuple):
 
     @property
     def dtype(self) -> DType:
-        """Of the operator's first result."""
+        """Returns the dtype of the operator's first result."""
         return DTYPE_NAMES[tensors_of(self.node)[0].dtype]
 
     @property
     def dtypes(self) -> list[DType | None]:
-        """Of each of several results, or None for one that the operator does not give."""
+        """Returns the dtype of each result, or None for one that the operator does not give."""
         return [None if each is None else DTYPE_NAMES[each.dtype] for each in self.node.meta["val"]]
 
     @property
@@ -52,11 +52,11 @@ SomeRule = TypeVar("SomeRule", bound=Rule)
 
 RULES: dict[object, Rule] = {}
 VIEWS: set[object] = set()
-"""The operators whose result shares its argument's memory, and so costs nothing wherever it is taken."""
+"""These are the operators whose result shares its argument's memory, and so costs nothing wherever it is taken."""
 POINTWISE: set[object] = set()
-"""The operators that are cheaper to compute again than to save."""
+"""These are the operators that are cheaper to compute again than to save."""
 LAYERS: set[object] = set()
-"""The operators that make a region worth its call, however small it is."""
+"""These are the operators that make a region worth its call, however small it is."""
 
 _SYMBOLIC = SymInt, SymFloat, SymBool
 
@@ -77,7 +77,7 @@ def dim_of(array: Buffer, dim: int, extra: int = 0) -> int:
 
 
 def tensors_of(node: Node) -> list[Tensor]:
-    """The traced ones."""
+    """Returns the tensors that the node gave when it was traced."""
     traced = node.meta.get("val")
     return [each for each in (traced if isinstance(traced, (tuple, list)) else [traced]) if isinstance(each, Tensor)]
 
@@ -87,7 +87,7 @@ def is_number(node: Node) -> bool:
 
 
 def name_of(node: Node) -> str:
-    """Of the operator that the model called, which may have been decomposed."""
+    """Returns the name of the operator that the model called, which may have been decomposed."""
     target = node.meta.get("original_aten", node.target)
     name = getattr(target, "__name__", str(target)).split(".")[0].strip("_").removeprefix("native_")
     if name.startswith("batch_norm") and not name.endswith("backward"):
@@ -112,7 +112,7 @@ def apply_rule(builder: NetworkBuilder, node: Node, values: Mapping[Node, Value]
 
 
 def reason_to_decline(node: Node) -> str | None:
-    """None if a rule takes the node at its traced sizes."""
+    """Returns None if a rule takes the node at its traced sizes."""
     builder = NetworkBuilder()
     try:
         require(node.target in RULES or node.target is aten.sym_size.int, "no kernel for this operator")
@@ -129,7 +129,7 @@ def reason_to_decline(node: Node) -> str | None:
 
 
 def hint(number: SymInt | SymFloat | SymBool | int) -> int:
-    """Its value when the graph was traced. Asking leaves no guard."""
+    """Returns its value when the graph was traced. Asking leaves no guard."""
     value = number.node.hint if isinstance(number, _SYMBOLIC) else number
     require(value is not None, "a size depends on the data")
     return cast(int, value)
@@ -146,7 +146,7 @@ def traced_layout(tensor: Tensor) -> Layout:
 
 
 def traced_order(tensor: Tensor) -> Shape:
-    """Of its axes, from the outermost on."""
+    """Returns the order of a traced tensor's axes, from the outermost on."""
     layout = traced_layout(tensor)
     return axis_order(layout.shape, layout.strides)
 

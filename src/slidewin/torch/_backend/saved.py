@@ -19,18 +19,18 @@ from slidewin.torch._backend.functions import in_order
 from slidewin.torch._backend.rules import tensors_of, traced_order
 
 ANY_ORDER = "slidewin_any_order"
-"""In the `meta` of a tensor that only regions read, saved or not. It keeps the layout in which it was computed."""
+"""This key of `meta` marks a tensor that only regions read. It keeps the layout in which it was computed."""
 SAVED = "slidewin_saved"
-"""In the `meta` of a saved tensor, as it leaves the forward graph and as it enters the backward one."""
-SPENT = "slidewin_spent"
-"""In the `meta` of a region's input, if it is saved and nothing else reads it."""
+"""This key of `meta` marks a saved tensor, as it leaves the forward graph and as it enters the backward one."""
+DONATED = "slidewin_donated"
+"""This key of `meta` marks a region's input that is saved and has no other reader, so its memory may be reused."""
 SPACING = LINE
 _OURS = "slidewin_block"
-"""An attribute of a block's storage, if it may be overwritten. It may not if a hook has seen what is saved."""
+"""A block's storage has this attribute if it may be overwritten. It may not if a hook has seen what is saved."""
 
 
 def restore_traced_order(node: Node) -> None:
-    """For an input that may have `ANY_ORDER`, if PyTorch is to read it after all."""
+    """Copies an input that may have `ANY_ORDER` into its traced order, if PyTorch is to read it after all."""
     users = list(node.users)
     with node.graph.inserting_before(min(users)):
         restored = node.graph.call_function(in_order, (node, traced_order(tensors_of(node)[0])))
@@ -39,13 +39,13 @@ def restore_traced_order(node: Node) -> None:
 
 
 class ResultAllocator:
-    """Makes the tensors that a call of a region gives."""
+    """It makes the tensors that a call of a region gives."""
 
     __slots__ = ("_blueprints", "_saved_bytes")
 
     def __init__(self) -> None:
         self._blueprints: list[tuple[Blueprint, int | None]] = []
-        """Each with its offset in the block, if it is saved."""
+        """Each result that is saved has its offset in the block here."""
         self._saved_bytes = 0
 
     def add(self, form: Form, is_saved: bool) -> None:
@@ -69,11 +69,13 @@ def _inside(block: Tensor, blueprint: Blueprint, offset: int) -> Tensor:
     return block.view(dtype).as_strided(shape, strides, offset // dtype.itemsize)
 
 
-def spare_places(tensors: Sequence[Tensor], spent: Sequence[int]) -> tuple[tuple[int, int], ...]:
-    """Of the `spent` tensors in the largest block, the numbers and the offsets. There are none if the graph is kept."""
-    if not spent or torch._C._autograd._get_current_graph_task_keep_graph():
+def donated_places(tensors: Sequence[Tensor], donated: Sequence[int]) -> tuple[tuple[int, int], ...]:
+    """Returns the number and offset of each donated tensor in the largest block, or none if the graph is kept."""
+    if not donated or torch._C._autograd._get_current_graph_task_keep_graph():
         return ()
-    plain = [number for number in spent if type(tensors[number]) is Tensor and tensors[number].layout == torch.strided]
+    plain = [
+        number for number in donated if type(tensors[number]) is Tensor and tensors[number].layout == torch.strided
+    ]
     storages = [tensors[number].untyped_storage() for number in plain]
     ours = [storage for storage in storages if hasattr(storage, _OURS)]
     block = max(ours, key=UntypedStorage.nbytes, default=None)

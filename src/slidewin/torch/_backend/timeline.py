@@ -43,7 +43,7 @@ def run_graph(module: GraphModule, arguments: Sequence[object]) -> object:
 
 
 class _PyTorchStep(NamedTuple):
-    """A step that is left to PyTorch."""
+    """A py torch step is a step that is left to PyTorch."""
 
     name: str
     shape: tuple[int, ...] | None
@@ -55,20 +55,20 @@ _DECLINED_REGION = _PyTorchStep("region", None, "no program for these tensors")
 
 
 class _Clocked:
-    """A region's program, in which the first thread reads the clock after each step, in each turn that it takes.
+    """In this copy of a region's program, the first thread reads the clock after each step of each of its turns.
 
     A step without a name, such as the arithmetic on a norm's statistics, counts toward the one before it.
     """
 
     def __init__(self, region: Region, arguments: Sequence[Argument]) -> None:
-        built, lowered, residents = region.lower(arguments)
+        built, lowered, constants = region.lower(arguments)
         self.steps, self._readings = built.network.steps, list[tuple[int, float]]()
         self._read_clock = ctypes.CFUNCTYPE(None, ctypes.c_int64)(
             lambda place: self._readings.append((place, perf_counter()))
         )
         self._listed = [place for place, step in enumerate(self.steps) if step.names or step.op.is_copy] or [0]
         self._insert_clocks(lowered)
-        self._compiled = RegionProgram(Executable(lowered.program, residents), built.results, built.numbers)
+        self._compiled = RegionProgram(Executable(lowered.program, constants), built.results, built.numbers)
 
     def _insert_clocks(self, lowered: Lowered) -> None:
         function, program = ctypes.cast(self._read_clock, ctypes.c_void_p).value or 0, lowered.program
@@ -98,7 +98,7 @@ class Timeline:
     def __init__(self) -> None:
         self._times: dict[Hashable, tuple[Step | _PyTorchStep, list[float]]] = {}
         self._visits: Counter[Hashable] = Counter()
-        """In this call of the model, which may come to a graph more than once."""
+        """They are counted for one call of the model, which may come to a graph more than once."""
         self._clocked: dict[RegionProgram, _Clocked] = {}
         self._last = perf_counter()
 

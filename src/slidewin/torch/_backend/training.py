@@ -34,7 +34,7 @@ from slidewin.torch._backend.rules import (
 from slidewin.torch._backend.saved import ANY_ORDER, SAVED
 
 _PASS = "partitioner_tag"
-"""In a node's `meta`, AOTAutograd's word for the pass to which it belongs."""
+"""Under this key of a node's `meta`, AOTAutograd notes the pass to which it belongs."""
 _EXTREMES = aten.amax.default, aten.amin.default
 
 
@@ -63,7 +63,7 @@ def _base(node: Node) -> Node:
 
 
 def _reached(starts: Iterable[Node], following: Callable[[Node], Iterable[Node]]) -> set[Node]:
-    """The starts and all that follows from them. A chain of operators may be longer than Python can recurse."""
+    """Returns the starts and all that follows from them. A chain of operators may be longer than Python can recurse."""
     found, waiting = set(starts), list(starts)
     while waiting:
         new = set(following(waiting.pop())) - found
@@ -73,7 +73,7 @@ def _reached(starts: Iterable[Node], following: Callable[[Node], Iterable[Node]]
 
 
 def _readers(node: Node) -> set[Node]:
-    """The nodes that use it, directly or through views."""
+    """Returns the nodes that use it, directly or through views."""
     views = _reached([node], lambda each: filter(_is_view, each.users))
     return {user for view in views for user in view.users} - views
 
@@ -83,7 +83,7 @@ def _elements(node: Node) -> int:
 
 
 def _passes(graph: Graph) -> tuple[list[Node], list[Node]]:
-    """The nodes of the forward pass, and those of the backward pass that read elements."""
+    """Returns the nodes of the forward pass, and those of the backward pass that read elements."""
     nodes = list(graph.nodes)
     end = max([place for place, node in enumerate(nodes) if node.meta.get(_PASS) == "is_forward"], default=0) + 1
     later = [node for node in nodes[end:-1] if node.meta.get(_PASS) != "must_be_in_forward"]
@@ -132,13 +132,13 @@ def _compute_again(graph: Graph, forward_outputs: int) -> None:
 
 
 def _returned(graph: Graph, forward_outputs: int) -> set[Node]:
-    """The nodes whose memory the caller gets."""
+    """Returns the nodes whose memory the caller gets."""
     results = cast(Sequence[Node | None], graph.output_node().args[0])
     return {_base(node) for node in results[:forward_outputs] if isinstance(node, Node)}
 
 
 def _repeatable(forward: Sequence[Node], backward: Sequence[Node], returned: set[Node]) -> set[Node]:
-    """The nodes that the backward pass may compute again. It saves whatever it compares, even in a checkpoint."""
+    """Returns the nodes that the backward pass may compute again. What it compares is saved, even in a checkpoint."""
     compared = _compared(backward)
     exact = compared | {node for node in forward if node.target in POINTWISE and _has_exacting_reader(node)}
     for node in compared:
@@ -163,7 +163,7 @@ def _is_cheap(node: Node) -> bool:
 
 
 def _compared(backward: Sequence[Node]) -> set[Node]:
-    """The values of the forward pass that reach a comparison of two tensors, as in the gradient of `amax`.
+    """Returns the values of the forward pass that reach a comparison of two tensors, as in the gradient of `amax`.
 
     Computed again, such a value might round otherwise, and no longer equal the extreme that was found in it.
     """
@@ -191,7 +191,7 @@ def _needs_nothing_new(node: Node, available: set[Node], changeable: set[Node]) 
 
 
 def _mark_saved(forward: Graph, backward: Graph, forward_outputs: int) -> None:
-    """The saved tensors that nobody sees but our kernels."""
+    """Marks the saved tensors that nobody sees but our kernels."""
     results = cast(Sequence[Node | None], forward.output_node().args[0])
     seen = {
         _base(node)

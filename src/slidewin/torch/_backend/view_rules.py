@@ -131,7 +131,7 @@ def _copy(site: Site, old: Buffer, new: Buffer, non_blocking: bool = False) -> B
 def _slice_scatter(
     site: Site, x: Buffer, new: Buffer, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
 ) -> Buffer:
-    """An assignment to a slice."""
+    """This operator is an assignment to a slice."""
     require(step == 1, "the slice has a step")
     taken = range(x.shape[dim])[start:end]
     parts = _slice(site, x, dim, None, taken.start), new, _slice(site, x, dim, taken.stop)

@@ -27,7 +27,7 @@ _FUSED_STEPS = "_fused_sgd_", "_fused_adagrad_", "_fused_adam_", "_fused_adamw_"
 _version = operator.attrgetter("_version")
 _watches: weakref.WeakSet[Watch] = weakref.WeakSet()
 _transfers: list[tuple[torch.distributed.Work, set[UntypedStorage]]] = []
-"""The collectives that may still be writing to watched memory."""
+"""These are the collectives that may still be writing to watched memory."""
 _lock = fork_safe_lock()
 
 
@@ -47,12 +47,12 @@ def can_be_watched(tensor: object) -> bool:
 
 
 class Watch:
-    """The state of some tensors at one moment. It keeps their memory alive, so that no other takes their addresses."""
+    """A watch holds the state of some tensors. It keeps their memory alive, so that no other takes their addresses."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._storages = [tensor.untyped_storage() for tensor in tensors]
         self._suspects: set[int] = set()
-        """The numbers of the tensors that an optimizer or a collective has written to, or that have died."""
+        """These are the numbers of the tensors that an optimizer or a collective has written to, or that have died."""
         self._references = [
             weakref.ref(tensor, partial(_add, self._suspects, number)) for number, tensor in enumerate(tensors)
         ]
@@ -66,7 +66,7 @@ class Watch:
         self._versions = list(map(_version, tensors))
         self._addresses = list(map(Tensor.data_ptr, tensors))
         self._vectors = [number for number, each in enumerate(tensors) if each.ndim <= 1 and not each.requires_grad]
-        """The numbers of those that may be running statistics, whose bytes are compared."""
+        """These are the numbers of those that may be running statistics, whose bytes are compared."""
         self._memories = [_memory_of(tensors[number]) for number in self._vectors]
         self._copies = list(map(bytearray, self._memories))
 
@@ -80,7 +80,7 @@ class Watch:
         )
 
     def changed(self, tensors: Sequence[Tensor]) -> set[int]:
-        """The numbers of the tensors that have been written to or replaced."""
+        """Returns the numbers of the tensors that have been written to or replaced."""
         found = self._suspects | {
             number
             for number, tensor in enumerate(tensors)

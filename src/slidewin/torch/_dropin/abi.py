@@ -21,7 +21,7 @@ from slidewin._arrays.tensors import versions
 VALUE_BYTES, TAG_OFFSET = 16, 8
 NONE, TENSOR, DOUBLE, INT, BOOL, LIST = 0, 1, 3, 5, 10, 14
 LIST_ITEMS_OFFSET = 16
-"""Of the vector in a `ListImpl`. A vector, such as the stack of arguments, starts with its begin and end."""
+"""A `ListImpl` has its vector here. A vector, such as the stack of arguments, starts with its begin and end."""
 UNDEFINED_TENSOR = "_ZN3c1019UndefinedTensorImpl10_singletonE"
 
 _NEW_FUNCTION = (
@@ -36,12 +36,12 @@ _OPAQUE_WORDS = 64
 
 @cache
 def library() -> ctypes.CDLL:
-    """PyTorch's symbols, and those of the C library."""
+    """Returns PyTorch's symbols, and those of the C library."""
     return ctypes.CDLL(torch._C.__file__)
 
 
 class BoxedKernel(Protocol):
-    """What `torch.library.get_kernel` returns."""
+    """This is what `torch.library.get_kernel` returns."""
 
     def call_boxed(self, keys: torch._C.DispatchKeySet, /, *args: object) -> object: ...
 
@@ -88,7 +88,7 @@ def _reads_a_call(operator: torch._ops.OpOverload) -> bool:
 
 
 def _values_in(vector: int) -> list[tuple[int, object]]:
-    """The tag and payload of each, read as a gate reads them."""
+    """Returns the tag and payload of each value, read as a gate reads them."""
     begin, end = _peek(vector, "2Q")
     values: list[tuple[int, object]] = []
     for address in range(begin, end, VALUE_BYTES)[:_OPAQUE_WORDS]:
@@ -117,7 +117,7 @@ def address_of(symbol: str) -> int:
 
 
 def boxed_call(kernel: BoxedKernel) -> tuple[int, int]:
-    """The functor and the function of a kernel, which keeps them alive.
+    """Returns the functor and the function of a kernel, which keeps them alive.
 
     They are called as `function(functor, operator, keys, stack)`.
     """
@@ -127,7 +127,7 @@ def boxed_call(kernel: BoxedKernel) -> tuple[int, int]:
 
 
 class Registration:
-    """Makes the machine code at `function` the kernel of an operator for a dispatch key, until `remove`."""
+    """It makes the machine code at `function` the kernel of an operator for a dispatch key, until `remove`."""
 
     def __init__(self, namespace: str, name: str, key: str, function: int) -> None:
         symbols, self._handle = library(), ctypes.c_void_p()

@@ -20,11 +20,11 @@ from slidewin.torch._dropin.overrides import OVERRIDES, Override
 
 _IDLE_KEYS = {"CPU": "PrivateUse2", "CUDA": "PrivateUse3"}
 _HELD_KERNELS = 256
-"""The switches that a thread may sleep through inside a Python kernel which has no gate."""
+"""A thread may sleep through so many switches inside a Python kernel that has no gate."""
 
 
 class Installation:
-    """Every override, registered until `remove`."""
+    """An installation is every override, registered until `remove`."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = kernel.settings = settings
@@ -41,7 +41,7 @@ class Installation:
         _forget_routes()
 
     def update_report(self) -> None:
-        """With the calls that the gates have passed on."""
+        """Adds the calls that the gates have passed on to the report."""
         for replacement in self._replacements:
             for reason, calls in replacement.gate.drain() if replacement.gate else ():
                 report.counts[replacement.override.reported_name, reason] += calls
@@ -52,7 +52,7 @@ class Installation:
 
 
 class _Replacement:
-    """Our kernel for one operator and device, and any gate before it."""
+    """A replacement is our kernel for one operator and device, and any gate before it."""
 
     def __init__(self, override: Override, device: str, gated: bool) -> None:
         self.override, self._device = override, device

@@ -13,7 +13,7 @@ def order(ndim: int, channels_last: bool) -> Shape:
 
 
 def looks_channels_last(x: Tensor) -> bool:
-    """PyTorch's guess from strides alone, which settles the cases that axes of size 1 leave open."""
+    """Returns PyTorch's guess from strides alone, which settles the cases that axes of size 1 leave open."""
     if x.ndim not in (4, 5) or x.stride(1) == 0:
         return False
     covered = 0
@@ -34,12 +34,12 @@ def is_dense(x: Tensor, channels_last: bool | None = None) -> bool:
 
 
 def is_only_channels_last(x: Tensor) -> bool:
-    """Batch norm's reading of a dense tensor. One that fits both formats is channels-first, whatever it looks like."""
+    """Whether batch norm reads a dense tensor as channels-last. One that fits both formats is channels-first."""
     return is_dense(x, channels_last=True) and not x.is_contiguous()
 
 
 def convolution_settings() -> tuple[bool, ...]:
-    """What PyTorch's choice among its implementations, and so a result's format, depends on besides the arguments."""
+    """Returns what PyTorch's choice of implementation, and so a result's format, depends on besides the arguments."""
     return (
         torch._C._get_mkldnn_enabled(),
         torch._C._get_nnpack_enabled(),

@@ -28,13 +28,13 @@ _ORIGINAL, _PYTHON = 0, 2
 """Each kernel takes two words: its functor and its function."""
 _ARGUMENT_COUNT, _X_PLACE, _FLAG_PLACE, _LEAST_SIZE, _LEAST_SIZE_WITH_FLAG, _SALT = range(4, 10)
 _COUNTS = 10
-"""A count of calls for each reason. After them come the slots."""
+"""This is a count of calls for each reason. After them come the slots."""
 _REASON_MASK = 0xFF
 """A slot holds a fingerprint, with the number of its reason in these bits, so that one store replaces both."""
 _SLOTS = _COUNTS + _REASON_MASK + 1
 _SLOT_BITS = 14
 _SMALL = 0
-"""The number of the reason for a call below the least size."""
+"""This is the number of the reason for a call below the least size."""
 _MULTIPLIER = 0x2545F4914F6CDD1D
 _ORDINARY_KEYS = ("CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "ADInplaceOrView", "BackendSelect")
 _QUERIES = ("aoti_torch_get_dim", "aoti_torch_get_dtype", "aoti_torch_get_sizes", "aoti_torch_get_strides")
@@ -82,7 +82,7 @@ def _is_small(k: Builder, state: Pointer, first: Pointer) -> Value:
 
 
 def _fingerprint(k: Builder, seed: Value, first: Pointer, end: Value) -> Value:
-    """A hash of the shapes, strides, dtypes and numbers among the arguments, or 0 if there is anything else."""
+    """Returns a hash of the shapes, strides, dtypes and numbers among the arguments, or 0 if there is anything else."""
     total, is_readable = k.variable(seed), k.variable(1, "mask")
 
     def mix(word: Value) -> None:
@@ -121,14 +121,14 @@ def _fingerprint(k: Builder, seed: Value, first: Pointer, end: Value) -> Value:
 
 
 def _ordinary_keys() -> int:
-    """The keys of dense tensors whose sizes are numbers, and that nothing but autograd watches."""
+    """Returns the keys of dense tensors whose sizes are numbers, and that nothing but autograd watches."""
     sets = [torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name)) for name in _ORDINARY_KEYS]
     return int(reduce(torch._C.DispatchKeySet.__or__, sets).raw_repr())
 
 
 @cache
 def _thread_key() -> int:
-    """Where the gate leaves a call's fingerprint for Python, on the calling thread."""
+    """Returns where the gate leaves a call's fingerprint for Python, on the calling thread."""
     key = ctypes.c_uint()
     abi.library().pthread_key_create(ctypes.byref(key), None)
     abi.library().pthread_getspecific.restype = ctypes.c_int64
@@ -141,7 +141,7 @@ def _object_code() -> bytes:
 
 
 class Gate:
-    """The gate of one operator and key."""
+    """A gate is the gate of one operator and key."""
 
     def __init__(self, override: Override) -> None:
         parameters, self._least = override.parameters, override.least
@@ -168,7 +168,7 @@ class Gate:
         self._state[_LEAST_SIZE_WITH_FLAG] = self._least.size_with_flag
 
     def pass_on_from_now(self, reason: str) -> None:
-        """Of calls like the one that this thread has just brought to Python."""
+        """Makes the gate pass on all calls like the one that this thread has just brought to Python."""
         fingerprint = abi.library().pthread_getspecific(_thread_key())
         if reason not in self._reason_numbers:
             self._reason_numbers.setdefault(reason, next(self._unused_numbers))
@@ -176,7 +176,7 @@ class Gate:
             self._state[_SLOTS + (fingerprint % 2**64 >> 64 - _SLOT_BITS)] = fingerprint | number
 
     def drain(self) -> Iterator[tuple[str, int]]:
-        """The reasons and numbers of the calls passed on since the last time."""
+        """Returns the reasons and numbers of the calls passed on since the last time."""
         for reason, number in self._reason_numbers.copy().items():
             total = int(self._state[_COUNTS + number]) if number <= _REASON_MASK else 0
             if fresh := total - self._drained.get(number, 0):

@@ -19,7 +19,7 @@ from slidewin.torch._dropin.report import TAKEN, counts
 from slidewin.torch._dropin.rules import AMBIGUOUS, HOOKED, MIXED_DEVICES, NOT_PLAIN, OBSERVED, RELAYOUT
 
 _UNSEEN_BY_GATES = (RELAYOUT, MIXED_DEVICES, NOT_PLAIN, OBSERVED, HOOKED)
-"""Reasons that rest on more than a fingerprint holds. So does `AMBIGUOUS`, where an override has a context."""
+"""These reasons rest on more than a fingerprint holds. So does `AMBIGUOUS`, where an override has a context."""
 _has_names = getattr(Tensor, "has_names", None)  # named tensors are gone from later versions
 
 
@@ -29,7 +29,7 @@ class Settings(NamedTuple):
 
 
 settings = Settings(force=False, cuda=False)
-"""Those of the latest `enable`."""
+"""These are those of the latest `enable`."""
 
 
 class PassedOn:
@@ -85,7 +85,7 @@ def kernel_for(
 
 
 def _given(optional: Sequence[Tensor | None]) -> tuple[list[Tensor], tuple[int, ...]]:
-    """The tensors, and the places of the absent ones. Only those tell a lone weight from a lone bias."""
+    """Returns the tensors, and the places of the absent ones. Only those tell a lone weight from a lone bias."""
     tensors: list[Tensor] = []
     absent: tuple[int, ...] = ()
     for tensor in optional:

@@ -20,7 +20,7 @@ from slidewin.torch._dropin.formats import is_dense, is_only_channels_last, look
 from slidewin.torch._dropin.rules import AMBIGUOUS, in_order, optional_layout, require_form
 
 _SHUFFLED_DTYPES = (*FLOATS, "bool", "uint8", "int8", "int16", "int32", "int64", "complex64", "complex128")
-"""Those that PyTorch has kernels for."""
+"""These are those that PyTorch has kernels for."""
 _STRIDED_GROUP_NORM_SINCE = (2, 14)
 """Earlier versions may refuse an x that their `group_norm` would have copied first."""
 
@@ -118,7 +118,7 @@ def instance_norm(
     eps: float,
     cudnn_enabled: bool,
 ) -> Norm:
-    """A group norm with a group for each channel. PyTorch's result is always contiguous."""
+    """It is a group norm with a group for each channel. PyTorch's result is always contiguous."""
     require(running_mean is None and running_var is None, "running statistics")
     require(use_input_stats and x.ndim > 2 and eps > 0)
     op = _aten.group_norm(layout_of(x), optional_layout(weight), optional_layout(bias), x.shape[1], eps)

@@ -26,15 +26,15 @@ class Override:
     """How a call of `aten::name` becomes an operation, and that operation's results the call's."""
 
     name: str
-    """With a dot and the overload, unless that is the default."""
+    """The name ends in a dot and the overload, unless that is the default."""
     rule: Callable[..., Operation]
     """Takes the call's arguments."""
     inputs: Names = ("x",)
-    """The arguments that the operation reads, in its order. Those that a call leaves None are skipped."""
+    """These are the arguments that the operation reads, in its order. Those that a call leaves None are skipped."""
     eval_inputs: Names | None = None
-    """Those that it reads instead when the argument `train` is false."""
+    """These are those that it reads instead when the argument `train` is false."""
     unread: Names = ()
-    """Further tensors that the rule looks at. Their memory may be gone."""
+    """These are further tensors that the rule looks at. Their memory may be gone."""
     run: runners.Runner = finish
     composite: bool = False
     """Whether it is taken above autograd, because PyTorch would break it up into something slower or save more than
@@ -52,7 +52,7 @@ class Override:
 
     @cached_property
     def parameters(self) -> list[str]:
-        """The names in its schema, with the input called x."""
+        """Returns the names in its schema, with the input called x."""
         names = [argument.name for argument in self.operator._schema.arguments]
         return ["x" if name in ("self", "input") else name for name in names]
 
@@ -62,13 +62,13 @@ class Override:
 
     @property
     def literal_places(self) -> slice:
-        """Of the arguments that are not tensors, which every schema has side by side."""
+        """Returns the places of the arguments that are not tensors, which every schema has side by side."""
         schema = self.operator._schema
         places = [place for place, argument in enumerate(schema.arguments) if "Tensor" not in str(argument.type)]
         return slice(places[0], places[-1] + 1) if places else slice(0)
 
     def tensor_picker(self) -> Picker:
-        """A function from a call's arguments to its inputs, followed by the unread tensors. Some may be None."""
+        """Returns a function from a call's arguments to its inputs and then the unread tensors. Some may be None."""
         pick = self._picker(self.inputs)
         if self.eval_inputs is None:
             return pick

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 TAKEN = ""
 
 counts: defaultdict[tuple[str, str], int] = defaultdict(int)
-"""By operator and the reason for passing it on, or `TAKEN`."""
+"""Calls are counted by operator, and by the reason for passing them on or else `TAKEN`."""
 
 
 @dataclass(frozen=True)
 class Record:
-    """`count` calls of PyTorch's operator `op`, which `ran` on slidewin or else went to PyTorch for `reason`."""
+    """A record says that `count` calls of PyTorch's `op` either `ran` on slidewin, or went to PyTorch for `reason`."""
 
     op: str
     ran: bool
@@ -22,7 +22,7 @@ class Record:
 
 
 class Report(list[Record]):
-    """A list of records that prints as a table."""
+    """A report is a list of records that prints as a table."""
 
     def __repr__(self) -> str:
         if not self:

@@ -42,7 +42,7 @@ def optional_layout(tensor: Tensor | None) -> Layout | None:
 
 
 def require_form(form: Form, tensor: Tensor | None) -> None:
-    """For a backward operator, which is given what stands for each result of the forward one."""
+    """Checks what a backward operator is given in the place of one of the forward operator's results."""
     require(tensor is not None and tensor.shape == form.shape and DTYPE_NAMES[tensor.dtype] == form.dtype)
 
 

@@ -49,7 +49,7 @@ class LeastSize(NamedTuple):
 
     size: int = 0
     flag: str | None = None
-    """An argument that makes it `size_with_flag` instead."""
+    """This is an argument that makes it `size_with_flag` instead."""
     size_with_flag: int = 0
 
 
@@ -58,13 +58,13 @@ def for_batch_norm(flag: str) -> LeastSize:
 
 
 def is_small_global_average(operator: str, x: Tensor, others: tuple[object, ...]) -> bool:
-    """Known without checking the call. Squeeze-and-excite makes many such, each of a new shape for a new image size."""
+    """This is known without checking the call. Squeeze-and-excite makes many such, of new shapes at each new size."""
     is_global = operator == "adaptive_avg_pool2d" and others == ([1, 1],)
     return is_global and x.is_floating_point() and x.numel() < MIN_GLOBAL_AVG_POOL_WORK
 
 
 def reason_to_pass_on(operator: str, op: Operation, x: Tensor) -> str | None:
-    """None for a call that gains."""
+    """Returns None for a call that gains."""
     if isinstance(op, (Conv, ConvGradient)):
         reason = reason_to_pass_on_convolution(op)
     else:
@@ -95,18 +95,18 @@ def reason_to_pass_on_convolution(op: Conv | ConvGradient) -> str | None:
 
 
 def _share_inside(axis: Axis) -> float:
-    """Of the taps. We multiply by the padding under the others, which PyTorch skips."""
+    """Returns the share of the taps that lie inside the input. We multiply by the padding, which PyTorch skips."""
     return 1 - (_taps_outside(axis, axis.before) + _taps_outside(axis, axis.overhang)) / (axis.outputs * axis.size)
 
 
 def _taps_outside(axis: Axis, padding: int) -> int:
-    """Of all windows, on one side."""
+    """Counts the taps of all windows that lie in the padding of one side."""
     overlaps = range(padding, 0, -axis.dilation)[: axis.size]
     return sum([min(axis.outputs, ceil_div(overlap, axis.stride)) for overlap in overlaps])
 
 
 def is_too_small(operator: str, op: Operation, x: Tensor) -> bool:
-    """Of a pool, norm or shuffle. A gradient is judged as its forward pass is."""
+    """Whether a pool, norm or shuffle is too small to gain. A gradient is judged as its forward pass is."""
     op = _forward_of(op)
     channels_last = x.stride(1) == 1 < x.shape[1]
     if isinstance(op, (Norm, Shuffle)):

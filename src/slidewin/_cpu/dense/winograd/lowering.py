@@ -34,22 +34,22 @@ from slidewin._ops.conv import Conv
 from slidewin._ops.winograd import TAPS, TILE_SIZES, WeightTransform, points_of
 
 _TRANSFORM_COST = 9
-"""For each vector of a tile's row."""
+"""This is what a transform costs for each vector of a tile's row."""
 _SUM_COST = 10
-"""Of starting and storing a vector of sums."""
+"""This is what it costs to start and to store a vector of sums."""
 _WEIGHT_BYTE_COST = 0.25
 """A network's weights come from memory. All three are in multiply-adds of vectors, as measured on Zen 4."""
 _LEAST_GROUP = 32
-"""Channels. With fewer, each product is too short for the task that it takes."""
+"""With fewer channels in a group, each product is too short for the task that it takes."""
 _MOST_COST = 0.85
-"""Times that of the plain convolution."""
+"""The method is used if it costs at most this share of the plain convolution."""
 _TYPICAL_IMAGE = 1, 28, 28
-"""Samples, height and width. Where sizes vary it stands for them all, so that the weights are packed only once."""
+"""Where sizes vary, these samples, height and width stand for them all, so that the weights are packed only once."""
 _PIECE_BYTES = 3 << 19
 """A piece's transformed rows take at most about so much, and stay in the caches. It may be twice its weights."""
 _COST_PER_TASK = 10_000
 _PLAIN_PIXELS_PER_TASK = 256
-"""So many share the fetching of a panel of weights, if all are summed plainly."""
+"""So many pixels share the fetching of a panel of weights, if all are summed plainly."""
 
 
 def _products_of(size: int) -> int:
@@ -58,7 +58,7 @@ def _products_of(size: int) -> int:
 
 
 def best_tile_size(target: Target, op: Conv, x: Buffer, y: Buffer, fusion: Fusion) -> int | None:
-    """None if the plain convolution is better."""
+    """Returns the cheapest size of tile, or None if the plain convolution is better."""
     axes, itemsize = op.window.axes, ITEMSIZE[op.dtype]
     if op.is_plain_sum or op.transposed or fusion.x_scale is not None:
         return None
@@ -129,7 +129,7 @@ def _tiles_of(y: Buffer, size: int) -> int:
 
 
 class _Planner:
-    """Plans the kernels that run before and after the matrix products of a piece."""
+    """A planner plans the kernels that run before and after the matrix products of a piece."""
 
     def __init__(self, target: Target, step: Step[Conv], size: int) -> None:
         op, (x, weight), y, fusion = step.op, step.inputs, step.output, step.fusion

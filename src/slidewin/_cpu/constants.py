@@ -25,7 +25,7 @@ from slidewin._runtime.threads import Team
 _lock = fork_safe_lock()
 
 
-class Residents:
+class ConstantMemory:
     """It must outlive every run of a program that has its addresses."""
 
     def __init__(self, constants: Constants, locate: Callable[[int], int]) -> None:

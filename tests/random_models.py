@@ -193,7 +193,7 @@ class RandomModel(nn.Module):
         self.say(self.rng.choice([f"{copy}.relu_()", f"{copy} += {name}", f"{copy}[:, :1] *= 3", f"{copy}[0] = 1"]))
 
     def softmax(self, name, shape):
-        self.let(f"{name}.softmax(1)")
+        self.let(f"{name}.{'softmax' if shape[1] % 2 else 'log_softmax'}(1)")
 
     def extreme(self, name, shape):
         dims = self.rng.sample(range(len(shape)), self.rng.randint(1, 2))

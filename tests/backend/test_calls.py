@@ -286,7 +286,7 @@ assert sys.modules["slidewin._runtime.compiler"]._loaded
 @both_ways
 def test_explain_lists_the_steps_in_order(freeze, backend):
     block = Block()
-    explanation = slidewin.torch.explain(lambda x: block(x)["logits"].softmax(1), image(), freeze=freeze)
+    explanation = slidewin.torch.explain(lambda x: block(x)["logits"].cumsum(1), image(), freeze=freeze)
     ours = [step for step in explanation if "convolution" in step.operators or "addmm" in step.operators]
     assert [(step.operators, step.shape) for step in ours] == [
         (("convolution",), (2, 24, 6, 5)),
@@ -294,7 +294,7 @@ def test_explain_lists_the_steps_in_order(freeze, backend):
         (("addmm",), (2, 5)),
     ]
     assert all([step.seconds > 0 and step.floor > 0 and not step.reason for step in ours])
-    assert [step.operators for step in explanation if step.reason] == [("Python",), ("softmax",), ("Python",)]
+    assert [step.operators for step in explanation if step.reason] == [("Python",), ("cumsum",), ("Python",)]
     assert 0 < explanation.share_left < 1
     assert "no kernel for this operator" in repr(explanation).splitlines()[-3]
 

@@ -121,7 +121,7 @@ def test_an_adaptive_pool_that_enlarges_is_no_global_average(backend):
 @pytest.mark.parametrize(
     ("function", "name", "reason"),
     [
-        (lambda y: y.softmax(1), "softmax", "no kernel for this operator"),
+        (lambda y: y.cumsum(1), "cumsum", "no kernel for this operator"),
         (lambda y: y.long(), "to_copy", "a tensor has dtype int64"),
         (lambda y: y**1.7, "pow", "no kernel for the exponent 1.7"),
         (lambda y: (y.double() * 1e300 / 1e300).float(), "mul", "a number is extreme"),

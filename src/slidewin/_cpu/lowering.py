@@ -15,6 +15,7 @@ from slidewin._cpu.rows.number import lower_fill
 from slidewin._cpu.rows.pointwise import lower_pointwise
 from slidewin._cpu.rows.resample import lower_resample
 from slidewin._cpu.rows.shuffle import lower_shuffle
+from slidewin._cpu.rows.softmax import lower_softmax
 from slidewin._cpu.rows.sums import lower_sums
 from slidewin._cpu.window.pool.choice import lower_pool_gradient, lower_unpool, lower_unpool_gradient, lower_winners
 from slidewin._cpu.window.pool.lowering import lower_pool
@@ -29,6 +30,7 @@ from slidewin._ops.norm import Norm, NormGradient
 from slidewin._ops.pool import Pool, PoolGradient, Winners
 from slidewin._ops.resample import Resample
 from slidewin._ops.shuffle import Shuffle
+from slidewin._ops.softmax import Softmax
 from slidewin._ops.unpool import Unpool, UnpoolGradient
 from slidewin._runtime.machine import host_target
 
@@ -46,6 +48,7 @@ LOWERINGS: dict[type[Operation], Callable[[CpuProgram, Step], None]] = {
     Norm: lower_norm,
     NormGradient: lower_norm_gradient,
     LayerNorm: lower_layer_norm,
+    Softmax: lower_softmax,
     Resample: lower_resample,
     Shuffle: lower_shuffle,
     Fill: lower_fill,

@@ -109,9 +109,9 @@ def explain(model: Callable[..., object], *inputs: object, freeze: bool = False)
     those of the backward pass are among them.
 
     >>> import torch
-    >>> model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.ReLU(), torch.nn.Softmax(1)).eval()
+    >>> model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.ReLU(), torch.nn.LogSoftmax(1)).eval()
     >>> [(step.operators, step.reason) for step in explain(model, torch.zeros(1, 3, 8, 8))[1:-1]]
-    [(('convolution', 'relu'), ''), (('softmax',), 'no kernel for this operator')]
+    [(('convolution', 'relu'), ''), (('log_softmax',), 'no kernel for this operator')]
     """
     from slidewin.torch._backend.timeline import explain_model  # which imports PyTorch's compiler
 

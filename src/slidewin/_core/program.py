@@ -44,7 +44,7 @@ class Launch(NamedTuple, Generic[Kernel]):
 
 
 class Repeat(NamedTuple):
-    """Neighbouring launches that run for so many turns, in any order or at once. No turn reads what another writes."""
+    """A repeat runs neighbouring launches for some turns, in any order or at once. No turn reads another's writes."""
 
     launches: range
     turns: int

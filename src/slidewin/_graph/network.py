@@ -15,7 +15,7 @@ from slidewin._graph.step import Step
 
 
 class BatchLoop(NamedTuple):
-    """A batch loop is neighbouring steps that all run on one part of the batch, and then on the next."""
+    """In such a loop, neighbouring steps all run on one part of the batch, and then on the next."""
 
     places: range
     turns: int

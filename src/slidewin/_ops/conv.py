@@ -388,7 +388,7 @@ def conv_transpose(
 
 
 def _groups(given: _Operands, groups: object) -> tuple[int, int]:
-    """Returns their number, and the filters in each."""
+    """Returns the number of groups, and the filters in each."""
     count, filters = check.group_count("groups", groups, given.channels, given.x.shape), given.weight.shape[0]
     if filters == 0 or filters % count:
         problem = f"must be a positive multiple of groups={count}"

@@ -86,7 +86,7 @@ class Norm(Differentiable):
         return (contiguous(self.statistics_dtype, shape),) * 2
 
     def _affine(self, per_input: Sequence[Operand]) -> Sequence[Operand]:
-        """Returns those of the weight and the bias, as far as there are any."""
+        """Picks the entries of the weight and the bias, as far as there are any."""
         return per_input[3:] if self.has_running else per_input[1:]
 
     def inputs(self) -> tuple[Form, ...]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 
 class Register(NamedTuple):
-    """A register is the intrinsics for a register that controls floating-point arithmetic, or reports on it."""
+    """This names the intrinsics for a register that controls floating-point arithmetic, or reports on it."""
 
     read: str
     write: str

@@ -41,7 +41,7 @@ class _Choice(NamedTuple):
 
     frozen: frozenset[int]
     changed: frozenset[int] = frozenset()
-    """These are those that had changed when the choice was made."""
+    """These had changed when the choice was made."""
     restless: frozenset[int] = frozenset()
     """These are the weights that are not frozen, because they keep changing."""
 

@@ -20,7 +20,7 @@ with private_names():
 
 
 class _Backends(dict[str, registry.CompilerFn]):
-    """A backends is PyTorch's table of loaded back ends, in which ours may be entered any number of times.
+    """This is PyTorch's table of loaded back ends, in which ours may be entered any number of times.
 
     PyTorch looks a name up, loads its entry point and enters it, all without a lock, and refuses a name that is there.
     So of several threads that begin with `torch.compile`, all but one would fail.

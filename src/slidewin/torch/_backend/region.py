@@ -71,7 +71,7 @@ def _without_collection() -> Iterator[None]:
 
 
 class RegionNetwork:
-    """A region network is a region as a network, for some arguments."""
+    """This is the network that a region becomes for some arguments."""
 
     def __init__(self, graph: Graph, constants: Constants, arguments: Sequence[Argument]) -> None:
         """The graph's first inputs are the constants. Raises `Declined` if a rule declines these sizes."""

@@ -129,7 +129,7 @@ def reason_to_decline(node: Node) -> str | None:
 
 
 def hint(number: SymInt | SymFloat | SymBool | int) -> int:
-    """Returns its value when the graph was traced. Asking leaves no guard."""
+    """Returns the number's value when the graph was traced. Asking leaves no guard."""
     value = number.node.hint if isinstance(number, _SYMBOLIC) else number
     require(value is not None, "a size depends on the data")
     return cast(int, value)

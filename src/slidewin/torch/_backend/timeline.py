@@ -43,7 +43,7 @@ def run_graph(module: GraphModule, arguments: Sequence[object]) -> object:
 
 
 class _PyTorchStep(NamedTuple):
-    """A py torch step is a step that is left to PyTorch."""
+    """This step is left to PyTorch."""
 
     name: str
     shape: tuple[int, ...] | None

@@ -34,7 +34,7 @@ NAMED_BACKENDS = (*_BY_GROUP, *_LIKE_THE_WEIGHT, _NNPACK)
 
 
 class _Choice(NamedTuple):
-    """A choice is what PyTorch makes of a call. A 1-D convolution is a 2-D one of one row."""
+    """This is what PyTorch makes of a call. A 1-D convolution is a 2-D one of one row."""
 
     backend: str
     channels_last: bool

@@ -24,7 +24,7 @@ _HELD_KERNELS = 256
 
 
 class Installation:
-    """An installation is every override, registered until `remove`."""
+    """It keeps every override registered until `remove`."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = kernel.settings = settings

@@ -29,7 +29,7 @@ class Settings(NamedTuple):
 
 
 settings = Settings(force=False, cuda=False)
-"""These are those of the latest `enable`."""
+"""The latest `enable` has chosen these."""
 
 
 class PassedOn:

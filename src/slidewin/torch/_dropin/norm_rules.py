@@ -20,7 +20,7 @@ from slidewin.torch._dropin.formats import is_dense, is_only_channels_last, look
 from slidewin.torch._dropin.rules import AMBIGUOUS, in_order, optional_layout, require_form
 
 _SHUFFLED_DTYPES = (*FLOATS, "bool", "uint8", "int8", "int16", "int32", "int64", "complex64", "complex128")
-"""These are those that PyTorch has kernels for."""
+"""PyTorch has kernels for these."""
 _STRIDED_GROUP_NORM_SINCE = (2, 14)
 """Earlier versions may refuse an x that their `group_norm` would have copied first."""
 

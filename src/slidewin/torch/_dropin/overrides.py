@@ -32,7 +32,7 @@ class Override:
     inputs: Names = ("x",)
     """These are the arguments that the operation reads, in its order. Those that a call leaves None are skipped."""
     eval_inputs: Names | None = None
-    """These are those that it reads instead when the argument `train` is false."""
+    """It reads these instead when the argument `train` is false."""
     unread: Names = ()
     """These are further tensors that the rule looks at. Their memory may be gone."""
     run: runners.Runner = finish

@@ -3,6 +3,8 @@
 import ast
 import graphlib
 import re
+import sys
+import types
 from pathlib import Path
 
 import numpy as np
@@ -85,6 +87,59 @@ def test_no_table_has_numpys_default_integer():
     ]
     assert calls
     assert untyped == []
+
+
+def test_the_graph_never_asks_for_an_operations_type():
+    """Only the builder and its formulas name any operation, and they do so to make one."""
+    folder = ROOT / "src" / "slidewin" / "_graph"
+    readers = [
+        *(folder / "passes").glob("*.py"),
+        *[folder / f"{name}.py" for name in ("cutter", "batches", "verifier")],
+    ]
+    modules = {name.split(".")[2] for path in readers for name in imports_of(path) if name.startswith("slidewin._ops")}
+    assert modules == {"base", "formulas"}
+
+
+def test_every_path_on_the_page_exists():
+    paths = re.findall(r"`([\w/]+(?:\.py|/))`", PAGE)
+    assert len(paths) > 30
+    assert [path for path in paths if not any((ROOT / "src").rglob(path.rstrip("/")))] == []
+
+
+@pytest.fixture(scope="module")
+def example():
+    module = sys.modules["example_operation"] = types.ModuleType("example_operation")
+    exec(re.search(r"## Adding an operation.*?```python\n(.*?)```", PAGE, re.DOTALL)[1], vars(module))
+    return module
+
+
+@pytest.mark.parametrize("axis", [0, -1])
+def test_the_example_of_a_new_operation(example, axis):
+    import torch
+
+    x = geometry.values(geometry.generator(axis), (19, 3, 37), "float32")
+    np.testing.assert_allclose(example.centre(x, axis), x - x.mean(axis, float, keepdims=True), atol=1e-5)
+    tensor = torch.randn(3, 5, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(lambda x: example.centre(x, axis), tensor)
+
+
+def test_the_new_operation_fuses_in_a_network(example):
+    import torch
+
+    import slidewin.torch
+
+    @torch.library.custom_op("example::centre", mutates_args=())
+    def centre(x: torch.Tensor, axis: int) -> torch.Tensor:
+        return x - x.mean(axis, keepdim=True)
+
+    def model(x):
+        return centre(x, 1).relu()
+
+    centre.register_fake(lambda x, axis: torch.empty_like(x))
+    example.compile_as_centre(torch.ops.example.centre.default)
+    x = torch.randn(200, 201)
+    torch.testing.assert_close(torch.compile(model, backend="slidewin")(x), model(x))
+    assert ("centre", "relu") in [step.operators for step in slidewin.torch.explain(model, x)]
 
 
 @pytest.fixture

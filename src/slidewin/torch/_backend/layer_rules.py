@@ -10,7 +10,6 @@ from torch.fx import Graph
 
 from slidewin._core import Buffer, DType
 from slidewin._graph import layers
-from slidewin._ops.base import Operation
 from slidewin._ops.conv import Conv
 from slidewin._ops.pool import Pool
 from slidewin._ops.softmax import softmax
@@ -18,7 +17,7 @@ from slidewin._runtime.machine import host_target
 from slidewin.torch import _aten
 from slidewin.torch._aten import ConvOptions, Sizes, require
 from slidewin.torch._backend import functions
-from slidewin.torch._backend.rules import LAYERS, Site, aten, dim_of, rule_for
+from slidewin.torch._backend.rules import LAYERS, Site, add_operation, aten, dim_of, rule_for
 
 BackwardOptions = tuple[Sizes, Sizes, Sizes, bool, Sizes, int, Sequence[bool]]
 PoolReader = Callable[..., Pool]
@@ -104,11 +103,6 @@ for _name, _read in _AVERAGES.items():
     rule_for(getattr(aten, f"{_name}_backward").default, among=LAYERS)(_rule)
 
 
-def _apply(check: Callable[..., Operation], site: Site, x: Buffer, *options: object) -> Buffer:
-    """This is the rule for any operator whose arguments are one tensor and then those of our own check."""
-    return site.builder.apply(_aten.checked(check, [x.layout()], *options), x)[0]
-
-
 def _reduce(
     reduction: str, site: Site, x: Buffer, dim: Sizes | None = None, keepdim: bool = False, dtype: object = None
 ) -> Buffer:
@@ -131,4 +125,4 @@ rule_for(aten.sum.dim_IntList, aten.sum.default)(partial(_reduce, "sum"))
 rule_for(aten.mean.dim, aten.mean.default)(partial(_reduce, "avg"))
 rule_for(aten.amax.default)(partial(_reduce, "max"))
 rule_for(aten.amin.default)(partial(_reduce, "min"))
-rule_for(aten._softmax.default)(lambda site, x, dim, half_to_float: _apply(softmax, site, x, dim))
+add_operation(aten._softmax.default, softmax, arguments=1)

@@ -18,7 +18,8 @@ from torch.fx.node import map_arg
 from slidewin._arrays.tensors.kinds import DTYPE_NAMES
 from slidewin._core import FLOATS, Buffer, DType, Layout, Shape, axis_order
 from slidewin._graph.builder import NetworkBuilder, UnsupportedError
-from slidewin.torch._aten import Declined, require
+from slidewin._ops.base import Operation
+from slidewin.torch._aten import Declined, checked, require
 
 aten = torch.ops.aten
 
@@ -69,6 +70,15 @@ def rule_for(*operators: object, among: set[object] | None = None) -> Callable[[
         return rule
 
     return register
+
+
+def add_operation(target: object, check: Callable[..., Operation], arguments: int | None = None) -> None:
+    """Takes an operator of one tensor. Its other arguments, or the first so many of them, go to one of our checks."""
+
+    def rule(site: Site, x: Buffer, *options: object) -> Buffer:
+        return site.builder.apply(checked(check, [x.layout()], *options[:arguments]), x)[0]
+
+    RULES[target] = rule
 
 
 def dim_of(array: Buffer, dim: int, extra: int = 0) -> int:

@@ -13,20 +13,16 @@ from slidewin._cpu.jit.transpose import MOST_SIDE
 from slidewin._cpu.loops.problem import by_stride
 
 _GROUP_BYTES = 40 << 10
+"""A group aims at this size, so that it stays near the first-level cache."""
 _MOST_GROUP_BYTES = 512 << 10
 _MOST_RELAID_BYTES = 2 << 20
+"""Even the smallest group must fit these limits: the first for short rows, the second for a change of layout."""
 BUSY_LANES = 0.65
-"""The share of its lanes that a row may fill, and still gain from being transposed."""
+"""A row that fills at most this share of its vectors' lanes gains from being transposed."""
 
 
-def grouped(
-    target: Target,
-    window: Window,
-    arrays: Sequence[Array],
-    run: int,
-    busy: float = BUSY_LANES,
-) -> Groups | None:
-    """The call's groups, if they pay: where rows of `run` elements would idle many lanes, or layouts differ.
+def grouped(target: Target, window: Window, arrays: Sequence[Array], run: int, busy: float) -> Groups | None:
+    """Returns the call's groups, if they pay: where rows of `run` elements would idle many lanes, or layouts differ.
 
     `arrays` are in the order of the kernel's pointers. A parameter has no shape, and a stride only along the channels.
     """
@@ -68,7 +64,7 @@ def _contiguous_dim(array: Array) -> int | None:
 
 
 class Groups:
-    """How a call's planes fall into groups of samples and channels, and the channels-last problem that one group is."""
+    """A call's planes fall into groups of samples and channels. `window` and `arrays` describe one, channels-last."""
 
     def __init__(
         self,
@@ -104,7 +100,7 @@ class Groups:
 
     @property
     def origins(self) -> list[int]:
-        """The first channel of each group."""
+        """These are the first channels of the groups."""
         extent, size = self.channels.extent, self.window.shape[1]
         return [min(origin, extent - size) for origin in range(0, extent, size)]
 

@@ -24,8 +24,8 @@ SAMPLES, CHANNELS = -2, -1
 _CYCLES_PER_ELEMENT = 0.3
 
 
-class Copy(NamedTuple):
-    """An array that the kernel meets in scratch."""
+class TransposedArray(NamedTuple):
+    """The kernel meets this array in scratch. It is transposed in squares of this `side`."""
 
     array: int
     dtype: DType
@@ -36,14 +36,14 @@ class Copy(NamedTuple):
 class TransposedSchedule(NamedTuple):
     generator: Generator
     inner: Hashable
-    copies: tuple[Copy, ...]
+    copies: tuple[TransposedArray, ...]
     order: tuple[int, ...]
 
 
 class TransposedArguments(NamedTuple, Generic[Int]):
     grid: Grid[Int]
     places: tuple[tuple[Int, Int], ...]
-    """Each copy's start in scratch, and the elements of its planes."""
+    """Each copy has its start in scratch here, and the number of elements in its planes."""
     slot_bytes: Int | None
     inner_scratch: Int
     inner: Arguments
@@ -90,7 +90,7 @@ def transposed(k: Builder, frame: Frame, schedule: TransposedSchedule, args: Tra
 def plan_transposed(
     groups: Groups, inner: KernelPlan, written: Collection[int], slots: int = 0, slot_bytes: int | None = None
 ) -> KernelPlan:
-    """`inner` for every group.
+    """Returns the kernel that runs `inner`, compiled inline, for every group.
 
     With `slots`, each group of channels has so many tasks, and each task its own `slot_bytes` of the last array.
     """
@@ -99,7 +99,7 @@ def plan_transposed(
     for number, plane in groups.copied.items():
         itemsize, pixels = ITEMSIZE[groups.arrays[number].dtype], math.prod(plane)
         side = square_side(groups.target, itemsize, pixels)
-        copies.append(Copy(number, UNSIGNED[8 * itemsize], side, is_written=number in written))
+        copies.append(TransposedArray(number, UNSIGNED[8 * itemsize], side, is_written=number in written))
         places.append((size, pixels))
         size += round_up(samples * channels * pixels * itemsize, LINE)
         cycles += samples * channels * pixels * _CYCLES_PER_ELEMENT

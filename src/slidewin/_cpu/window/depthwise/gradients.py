@@ -9,24 +9,14 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from slidewin._core import (
-    Array,
-    Axis,
-    Buffer,
-    Form,
-    Window,
-    arithmetic_type,
-    contiguous,
-    with_sizes,
-)
-from slidewin._cpu.jit import CpuProgram, Target
+from slidewin._core import Axis, Buffer, Form, Window, arithmetic_type, contiguous, with_sizes
+from slidewin._cpu.jit import CpuProgram
 from slidewin._cpu.loops.epilogue import activation_of
 from slidewin._cpu.loops.replay import PieceLowering
 from slidewin._cpu.rows.clear import lower_clear
 from slidewin._cpu.rows.partial_sums import plan_partial_sums
 from slidewin._cpu.window.depthwise.lowering import lower_depthwise
-from slidewin._cpu.window.depthwise.planning import of_group, per_channel, plan_stencil, plane_groups
-from slidewin._cpu.window.depthwise.weight_gradient import Sums, plan_sums, transposed_sums
+from slidewin._cpu.window.depthwise.weight_gradient import GradientSums, plan_sums
 from slidewin._cpu.window.pool.lowering import lower_pool
 from slidewin._graph import cutter
 from slidewin._graph.step import Fusion, Step
@@ -42,11 +32,11 @@ class _Totals:
 
     def __init__(self, program: CpuProgram, dweight: Buffer | None, dbias: Buffer | None) -> None:
         self._program, self._dweight, self._dbias = program, dweight, dbias
-        self._totals: list[tuple[Sums, Buffer]] = []
+        self._totals: list[tuple[GradientSums, Buffer]] = []
 
     def add(self, op: Conv, x: Buffer, dz: Buffer, pieces: int = 1) -> None:
         if self._dweight or self._dbias:
-            sums = _plan_sums(self._program.target, op, x, dz, self._dweight is not None, pieces)
+            sums = plan_sums(self._program.target, op, x, dz, self._dweight is not None, pieces)
             totals = self._program.temporary(contiguous("float64", (sums.size,)))
             self._program.launch(sums.kernel, x, dz, totals)
             self._totals.append((sums, totals))
@@ -101,11 +91,16 @@ def lower_bias_gradient(program: CpuProgram, op: Conv, dz: Buffer, dbias: Buffer
 
 
 def _lower_input_gradient(program: CpuProgram, op: Conv, dz: Buffer, weight: Buffer, dx: Buffer, pieces: int) -> None:
-    adding = _sum_of_shares(op)
-    shares = dx if op.filters == 1 else program.temporary(adding.inputs()[0])
+    if op.filters == 1:
+        lower_depthwise(program, op.adjoint(), [dz, weight], dx, Fusion(), pieces)
+        return
+    shape, dim, copies = op.window.shape, op.channel_dim, op.filters
+    axis = Axis(op.out_channels, shape[dim], copies, copies if shape[dim] > 1 else 1)
+    window = Window(with_sizes(shape, (dim,), (axis.length,)), (dim,), (axis,))
+    adding = Pool(window, arithmetic_type(op.dtype), op.order, "avg", divisor=1)
+    shares = program.temporary(adding.inputs()[0])
     lower_depthwise(program, op.adjoint(), [dz, weight], shares, Fusion(), pieces)
-    if op.filters > 1:
-        lower_pool(program, Step(adding, (shares,), (dx,)))
+    lower_pool(program, Step(adding, (shares,), (dx,)))
 
 
 def _samples_at_once(op: ConvGradient) -> int:
@@ -117,26 +112,3 @@ def _samples_at_once(op: ConvGradient) -> int:
         return shape[0]
     sample = max(math.prod(conv.out_shape[1:]), conv.filters * math.prod(shape[1:]))
     return min(shape[0], max(1, _TEMPORARY_ELEMENTS // sample))
-
-
-def _sum_of_shares(op: Conv) -> Pool:
-    shape, dim, copies = op.window.shape, op.channel_dim, op.filters
-    axis = Axis(op.out_channels, shape[dim], copies, copies if shape[dim] > 1 else 1)
-    window = Window(with_sizes(shape, (dim,), (axis.length,)), (dim,), (axis,))
-    return Pool(window, arithmetic_type(op.dtype), op.order, "avg", divisor=1)
-
-
-def _plan_sums(target: Target, op: Conv, x: Array, dz: Array, wants_weight: bool, pieces: int) -> Sums:
-    arrays = [x, dz, per_channel(op, op.dtype, 1)]
-    groups = plane_groups(target, op, arrays)
-    if groups is None:
-        return plan_sums(plan_stencil(target, op, arrays, for_weights=True, pieces=pieces), wants_weight)
-    inner = plan_stencil(
-        target,
-        of_group(op, groups),
-        groups.arrays,
-        for_weights=True,
-        pieces=pieces * groups.count,
-        in_plane_groups=True,
-    )
-    return transposed_sums(groups, plan_sums(inner, wants_weight, slots=1))

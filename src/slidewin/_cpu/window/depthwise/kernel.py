@@ -16,20 +16,20 @@ from slidewin._cpu.jit.formulas import emit
 from slidewin._cpu.jit.frame import Numbers
 from slidewin._cpu.jit.numerics import widen
 from slidewin._cpu.loops.channel_sums import sum_channels
-from slidewin._cpu.loops.grid import COLUMNS, DEPTH, INNER, PLANES, ROWS, Tile
-from slidewin._cpu.window.depthwise.packing import Blocks, Packer, pack_block
+from slidewin._cpu.loops.grid import INNER, PLANES, Tile
+from slidewin._cpu.window.depthwise.packing import ChannelBlocks, Packer, pack_block
 from slidewin._cpu.window.stencil.planner import StencilPlan
-from slidewin._cpu.window.stencil.schedule import CHANNEL_BLOCK, StencilArguments, StencilSchedule
+from slidewin._cpu.window.stencil.schedule import CHANNEL_BLOCK, WINDOW_DIMS, StencilArguments, StencilSchedule
 from slidewin._cpu.window.stencil.walk import Walk
 from slidewin._cpu.window.stencil.weighted import each_band, summed_source
 from slidewin._ops.conv import Conv
 from slidewin._ops.formulas import Formula
 
 SOURCE, DESTINATION, WEIGHT = range(3)
-"""A launch's operands. After the weight come any bias, the epilogue's operands, and any partial sums of channels."""
+"""These are a launch's first operands. Then come any bias, the epilogue's operands, and any partial sums."""
 
 LONG_SUM = 4096
-"""Taps, past which sums move to float64 totals in blocks."""
+"""Past so many taps, sums move to float64 totals in blocks."""
 _BANDS_PER_BLOCK = 32
 
 
@@ -45,11 +45,11 @@ class ConvConstants(NamedTuple):
 
 
 class ConvArguments(NamedTuple, Generic[Int, Table]):
-    blocks: Blocks[Int, Table]
+    blocks: ChannelBlocks[Int, Table]
     block_count: Int
     taps: Int
     start: Int
-    """Of a flag for each block of channels, in scratch. The packed blocks follow."""
+    """A flag for each block of channels lies here in scratch. The packed blocks follow."""
     flag_bytes: Int
 
 
@@ -100,7 +100,7 @@ def convolve(
 
 
 class _Parameters:
-    """Unless they come packed, they change between calls, and each thread packs a block when it first meets it."""
+    """Parameters that do not come packed change between calls, so each thread packs a block when it first meets it."""
 
     def __init__(self, k: Builder, frame: Frame, conv: ConvConstants, args: ConvArguments[Value, Pointer]) -> None:
         self._k, self._frame, self._conv, self._args = k, frame, conv, args
@@ -112,8 +112,8 @@ class _Parameters:
     def of(self, tile: Tile) -> Pointer:
         k, packer, blocks, number = self._k, self._conv.packer, self._args.blocks, tile.offset(CHANNEL_BLOCK)
         if self._conv.is_packed:
-            return self._frame.pointer(WEIGHT, packer.compute) + number * blocks.nbytes
-        packed = (self._flags + self._args.flag_bytes + number * blocks.nbytes).of(packer.compute)
+            return self._frame.pointer(WEIGHT, packer.compute) + number * blocks.block_bytes
+        packed = (self._flags + self._args.flag_bytes + number * blocks.block_bytes).of(packer.compute)
         with k.when(self._flags[number].equals(0)):
             self._flags[number] = 1
             pack_block(k, self._frame, WEIGHT, packer, blocks, number, packed)
@@ -121,11 +121,11 @@ class _Parameters:
 
 
 def _sum_tile(k: Builder, y: Pointer, tile: Tile, partial_sums: Pointer) -> None:
-    """The tile is one sample thick."""
+    """Sums each channel of a tile, which is one sample thick."""
     slot = tile.indices[PLANES]
-    for dim in (DEPTH, ROWS, COLUMNS):
+    for dim in WINDOW_DIMS:
         slot = slot * tile.dims[dim].tiles + tile.indices[dim]
-    pixels = [(tile.size(dim), tile.dims[dim].strides[DESTINATION]) for dim in (DEPTH, ROWS, COLUMNS)]
+    pixels = [(tile.size(dim), tile.dims[dim].strides[DESTINATION]) for dim in WINDOW_DIMS]
     destination = partial_sums.at(slot * tile.dims[INNER].extent + tile.origin(INNER))
     sum_channels(k, y + tile.offset(DESTINATION), pixels, tile.size(INNER), destination)
 
@@ -153,9 +153,9 @@ class _LongSums:
         return self._k.load(self._totals.at(number * running.lanes), running.lanes) + running.value.to("float64")
 
 
-def plan_conv(plan: StencilPlan, op: Conv, constants: ConvConstants, blocks: Blocks[int, Numbers]) -> KernelPlan:
+def plan_conv(plan: StencilPlan, op: Conv, constants: ConvConstants, blocks: ChannelBlocks[int, Numbers]) -> KernelPlan:
     count = plan.channel_blocks
     flag_bytes = round_up(count, LINE)
     extra = ConvArguments(blocks, count, op.window.taps, start=plan.scratch_bytes, flag_bytes=flag_bytes)
-    scratch = 0 if constants.is_packed else flag_bytes + count * blocks.nbytes
+    scratch = 0 if constants.is_packed else flag_bytes + count * blocks.block_bytes
     return plan.with_kernel(convolve, constants, extra, scratch)

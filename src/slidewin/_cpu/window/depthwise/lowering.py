@@ -7,21 +7,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import cast
 
-from slidewin._core import (
-    Array,
-    Axis,
-    Buffer,
-    DType,
-    Form,
-    contiguous,
-)
+from slidewin._core import Array, Axis, Buffer, DType, Form, contiguous
 from slidewin._cpu.dense.phases import phases_of
-from slidewin._cpu.jit import CpuProgram
+from slidewin._cpu.jit import CpuProgram, KernelPlan
 from slidewin._cpu.loops.channel_sums import partial_sums_of
 from slidewin._cpu.loops.grid import DEPTH, INNER, PLANES
 from slidewin._cpu.window.depthwise.kernel import LONG_SUM, WEIGHT, ConvConstants, plan_conv
-from slidewin._cpu.window.depthwise.packing import plan_blocks, plan_pack_all
-from slidewin._cpu.window.depthwise.planning import of_group, per_channel, plan_stencil, plane_groups
+from slidewin._cpu.window.depthwise.packing import pack_all, plan_blocks
+from slidewin._cpu.window.depthwise.planning import per_channel, plan_stencil
 from slidewin._cpu.window.stencil.planner import StencilPlan
 from slidewin._cpu.window.stencil.traversal import MOST_BAND_UPSAMPLING
 from slidewin._cpu.window.transposed import plan_transposed
@@ -33,32 +26,23 @@ from slidewin._ops.formulas import Formula, operand, substituted
 def lower_depthwise(
     program: CpuProgram, op: Conv, inputs: Sequence[Buffer], y: Buffer, fusion: Fusion, pieces: int = 1
 ) -> Buffer | None:
-    """Gives any partial sums of y's channels. The call may be one of so many `pieces` of a larger one."""
+    """Returns any partial sums of y's channels. The call may be one of so many `pieces` of a larger one."""
     if (axis := _axis_to_split(op, y)) is not None:
         _lower_phases(program, op, inputs, y, fusion, axis, pieces)
         return None
     x, *parameters = inputs
     epilogue, vectors, images = _sorted_operands(op, fusion)
     parameters += vectors
-    is_packed = program.is_constant(*parameters)
     arrays: list[Array] = [x, y, *[per_channel(op, each.dtype, each.strides[0]) for each in parameters], *images]
-    groups = plane_groups(program.target, op, arrays)
-    if groups is not None:
-        op, arrays, pieces, is_packed = of_group(op, groups), groups.arrays, pieces * groups.count, False
-    stencil = plan_stencil(
-        program.target,
-        op,
-        arrays,
-        pieces=pieces,
-        in_plane_groups=groups is not None,
-        sums_channels=op.gives_means,
-    )
-    packer, blocks = plan_blocks(stencil, op.window.dims, parameters)
+    stencil, groups = plan_stencil(program.target, op, arrays, pieces)
+    is_packed = groups is None and program.is_constant(*parameters)
+    packer, blocks = plan_blocks(stencil, (op if groups is None else groups).window.dims, parameters)
     operands: list[Buffer | None] = [x, y, *parameters, *images]
     if is_packed:
-        packed = contiguous("uint8", (stencil.channel_blocks * blocks.nbytes,))
+        packed = contiguous("uint8", (stencil.channel_blocks * blocks.block_bytes,))
         operands[WEIGHT : WEIGHT + len(parameters)] = [None] * len(parameters)
-        operands[WEIGHT] = program.pack_once(plan_pack_all(program.target, packer, blocks), parameters, packed)
+        packing = KernelPlan(program.target, pack_all, packer, blocks, scratch=0, tasks=1, cycles=0)
+        operands[WEIGHT] = program.pack_once(packing, parameters, packed)
     sums_form = _partial_sums(stencil, y) if op.gives_means and groups is None else None
     constants = ConvConstants(
         packer,
@@ -75,7 +59,7 @@ def lower_depthwise(
 
 
 def _axis_to_split(op: Conv, y: Buffer) -> int | None:
-    """The number of one whose stride, run backwards, is too long for a block. Its kernel would multiply zeros.
+    """Returns the number of an axis whose stride, run backwards, is so long that a block would multiply zeros.
 
     The innermost axis stays whole, so that every launch writes whole rows.
     """
@@ -106,16 +90,11 @@ def _lower_phases(
             lower_depthwise(program, phase, own_inputs, own_y, own_fusion, pieces=pieces * axis.stride)
 
 
-def _is_per_channel(op: Conv, array: Buffer) -> bool:
-    """Such an operand of the epilogue is packed with the weight."""
-    return not any(array.strides[: op.channel_dim] + array.strides[op.channel_dim + 1 :])
-
-
 def _sorted_operands(op: Conv, fusion: Fusion) -> tuple[Formula, list[Buffer], list[Buffer]]:
-    """The epilogue, renumbered: first its operands with one value for each channel, as vectors, and then the others."""
+    """Returns the renumbered epilogue, its operands that are packed with the weight, and then its other operands."""
     vectors, images, dim = {}, {}, op.channel_dim
     for number, array in enumerate(fusion.operands):
-        if _is_per_channel(op, array):
+        if not any(array.strides[:dim] + array.strides[dim + 1 :]):  # it has one value for each channel
             vectors[number] = array._replace(shape=(array.shape[dim],), strides=(array.strides[dim],))
         else:
             images[number] = array
@@ -124,7 +103,7 @@ def _sorted_operands(op: Conv, fusion: Fusion) -> tuple[Formula, list[Buffer], l
 
 
 def _partial_sums(stencil: StencilPlan, y: Buffer) -> Form | None:
-    """Where a tile is some pixels and channels of one sample."""
+    """Returns the form of the channels' partial sums, if each tile is some pixels and channels of one sample."""
     if (stencil.extents[PLANES], stencil.extents[INNER]) != y.shape[:2] or stencil.sizes[PLANES] > 1:
         return None
     if stencil.channel_dims != [len(stencil.extents) + INNER] or stencil.problem.outer[:-1]:

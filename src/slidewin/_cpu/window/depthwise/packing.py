@@ -1,8 +1,8 @@
 """A depthwise convolution's weight and other parameters, in the order and the type in which its kernel reads them.
 
 Each block of channels has the taps of all its sets of weights, and then each further parameter for all the sets.
-`Blocks` and a block's number alone decide what the block holds, so it is the same whether the convolution packs it on
-the way or a launch of its own does so beforehand.
+`ChannelBlocks` and a block's number alone decide what the block holds, so it is the same whether the convolution packs
+it on the way or a launch of its own does so beforehand.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ import numpy as np
 from slidewin._core import Array, DType, Shape, round_up
 from slidewin._core.memory import reach
 from slidewin._core.window import Integers, counting
-from slidewin._cpu.jit import Builder, Frame, Int, KernelPlan, Pointer, Scalar, Table, Target, Value, access, quotient
+from slidewin._cpu.jit import Builder, Frame, Int, Pointer, Scalar, Table, Value, access, quotient
 from slidewin._cpu.jit.frame import Numbers
 from slidewin._cpu.jit.numerics import widen
 from slidewin._cpu.loops.grid import INNER, PLANES
@@ -25,24 +25,24 @@ from slidewin._cpu.window.stencil.taps import tap_numbers
 from slidewin._cpu.window.stencil.traversal import Traversal
 
 CHANNEL_NUMBERS = 2
-"""Among a problem's arrays, an imaginary one whose offsets count channels."""
+"""The problem's array of this number is an imaginary one, whose offsets count channels."""
 
 _MOST_REMEMBERED_TAPS = 2048
 
 
 class Packer(NamedTuple):
-    """What the code that packs depends on."""
+    """The code that packs depends on these."""
 
     dtypes: tuple[DType, ...]
-    """Of the weight, and then of each other parameter."""
+    """These are the weight's type, and then each other parameter's."""
     compute: Scalar
     lanes: int
     steps_back: bool
     """Whether lanes are channels, and a block's last vector moves back to end on its last channel."""
 
 
-class Packing(NamedTuple, Generic[Int, Table]):
-    """Where in a parameter each packed value of a block of channels comes from."""
+class ParameterMap(NamedTuple, Generic[Int, Table]):
+    """This tells where in a parameter each packed value of a block of channels comes from."""
 
     start: Int
     size: Int
@@ -54,78 +54,61 @@ class Packing(NamedTuple, Generic[Int, Table]):
 
 
 class ChannelCut(NamedTuple, Generic[Int]):
-    """A loop over channels, cut into so many `blocks` of `size` steps. The last block may have fewer."""
+    """A loop over channels is cut into so many `blocks` of `size` steps. The last block may have fewer."""
 
     blocks: Int
     size: Int
     extent: Int
     stride: Int
-    """Channels from one step to the next."""
+    """Each step moves on by so many channels."""
 
 
 _UNCUT = ChannelCut(blocks=1, size=1, extent=1, stride=0)
 
 
-class Blocks(NamedTuple, Generic[Int, Table]):
+class ChannelBlocks(NamedTuple, Generic[Int, Table]):
     """The blocks are numbered along two nested loops, since a multiplier may have a loop of its own."""
 
-    parameters: tuple[Packing[Int, Table], ...]
-    nbytes: Int
-    """Of one block."""
+    parameters: tuple[ParameterMap[Int, Table], ...]
+    block_bytes: Int
     outer: ChannelCut[Int]
     inner: ChannelCut[Int]
 
 
-class _Channels(NamedTuple):
-    """The channels of one block."""
-
-    first: Value
-    length: Value
-    """Along the inner loop."""
-    stride: Value
-
-
 def pack_block(
-    k: Builder, frame: Frame, first: int, packer: Packer, blocks: Blocks[Value, Pointer], number: Value, packed: Pointer
+    k: Builder,
+    frame: Frame,
+    first: int,
+    packer: Packer,
+    blocks: ChannelBlocks[Value, Pointer],
+    number: Value,
+    packed: Pointer,
 ) -> None:
     """Packs the block of this `number`. The parameters are the launch's operands from `first` on."""
-    outer, inner = blocks.outer, blocks.inner
+    outer, inner, lanes = blocks.outer, blocks.inner, packer.lanes
     outer_block = quotient(number, inner.blocks)
     inner_start = (number - outer_block * inner.blocks) * inner.size
-    channels = _Channels(
-        first=outer_block * outer.size * outer.stride + inner_start * inner.stride,
-        length=k.minimum(inner.size, inner.extent - inner_start),
-        stride=inner.stride,
-    )
-    for operand, (dtype, packing) in enumerate(zip(packer.dtypes, blocks.parameters, strict=True), first):
-        _pack(k, frame.pointer(operand, dtype), packing, channels, packed, packer)
+    first_channel = outer_block * outer.size * outer.stride + inner_start * inner.stride
+    length = k.minimum(inner.size, inner.extent - inner_start)
+    for operand, (dtype, source) in enumerate(zip(packer.dtypes, blocks.parameters, strict=True), first):
+        offsets = Pointer(source.offsets.address.held(), source.offsets.dtype)
+        start = first_channel * source.channel_stride
+        parameter = Pointer((frame.pointer(operand, dtype) + start).address.held(), dtype)
+        destination = packed + source.start
+        lowest, highest = (k.value(end - start, offsets.dtype, lanes) for end in (source.lowest, source.highest))
+        with k.loop(source.size, step=lanes) as (index,):
+            places = k.load(offsets.at(index), lanes)
+            if packer.steps_back:  # and so does the set of weights for the last vector
+                back = (-length & (lanes - 1)) * inner.stride * source.channel_stride
+                places -= k.select(index >= length // lanes * source.set_size, back, 0)
+            inside = k.clamp(places, lowest, highest)  # the last block may have fewer channels
+            k.store(destination.at(index), widen(access.gather(k, parameter, inside), packed.dtype))
 
 
-def _pack(
-    k: Builder,
-    parameter: Pointer,
-    packing: Packing[Value, Pointer],
-    channels: _Channels,
-    packed: Pointer,
-    packer: Packer,
-) -> None:
-    offsets, lanes = Pointer(packing.offsets.address.held(), packing.offsets.dtype), packer.lanes
-    start = channels.first * packing.channel_stride
-    first, destination = Pointer((parameter + start).address.held(), parameter.dtype), packed + packing.start
-    lowest, highest = (k.value(end - start, offsets.dtype, lanes) for end in (packing.lowest, packing.highest))
-    with k.loop(packing.size, step=lanes) as (index,):
-        places = k.load(offsets.at(index), lanes)
-        if packer.steps_back:  # and so does the set of weights for the last vector
-            back = (-channels.length & (lanes - 1)) * channels.stride * packing.channel_stride
-            places -= k.select(index >= channels.length // lanes * packing.set_size, back, 0)
-        inside = k.clamp(places, lowest, highest)  # the last block may have fewer channels
-        k.store(destination.at(index), widen(access.gather(k, first, inside), packed.dtype))
-
-
-def pack_all(k: Builder, frame: Frame, packer: Packer, blocks: Blocks[Value, Pointer]) -> None:
-    """Its operands are the parameters, and then the packed blocks."""
+def pack_all(k: Builder, frame: Frame, packer: Packer, blocks: ChannelBlocks[Value, Pointer]) -> None:
+    """Packs the parameters into the last operand. Only the channels decide its plan, so all image sizes share it."""
     with frame.tasks(1), k.loop(blocks.outer.blocks * blocks.inner.blocks) as (number,):
-        packed = frame.pointer(len(packer.dtypes), packer.compute) + number * blocks.nbytes
+        packed = frame.pointer(len(packer.dtypes), packer.compute) + number * blocks.block_bytes
         pack_block(k, frame, 0, packer, blocks, number, packed)
 
 
@@ -135,7 +118,7 @@ class ChannelSets(NamedTuple):
     traversal: Traversal
     number: int
     step: int
-    """Channels from one plane, or one lane, to the next."""
+    """So many channels lie between one plane, or one lane, and the next."""
 
     @staticmethod
     def of(plan: StencilPlan) -> ChannelSets:
@@ -144,7 +127,7 @@ class ChannelSets(NamedTuple):
         return ChannelSets(plan.traversal, plan.scratch.period, plan.strides[INNER][CHANNEL_NUMBERS])
 
     def channels(self) -> Integers:
-        """For each set and each of its lanes, the channel, counted from the tile's first."""
+        """Returns, for each set and each of its lanes, the channel, counted from the tile's first."""
         traversal = self.traversal
         if traversal.planar:
             return counting(self.number)[:, None] * self.step
@@ -152,37 +135,34 @@ class ChannelSets(NamedTuple):
         return (elements % traversal.channels if traversal.flat else elements) * self.step
 
 
-def plan_blocks(plan: StencilPlan, dims: Shape, parameters: Sequence[Array]) -> tuple[Packer, Blocks[int, Numbers]]:
+def plan_blocks(
+    plan: StencilPlan, dims: Shape, parameters: Sequence[Array]
+) -> tuple[Packer, ChannelBlocks[int, Numbers]]:
     """The first parameter is the weight, whose taps lie along these `dims` of x."""
     sets, traversal, weight = ChannelSets.of(plan), plan.traversal, parameters[0]
-    steps = tuple([weight.strides[2 + dims.index(dim)] if dim in dims else 0 for dim in traversal.facts.dims])
+    steps = tuple([weight.strides[2 + dims.index(dim)] if dim in dims else 0 for dim in traversal.dims])
     is_large = traversal.listed_taps * sets.number > _MOST_REMEMBERED_TAPS
     plan_packing = _plan_packing if is_large else _remembered_packing
-    packings: list[Packing[int, Numbers]] = []
+    packings: list[ParameterMap[int, Numbers]] = []
     nbytes = 0
     for parameter in parameters:
         packings.append(plan_packing(sets, None if packings else steps, parameter.shape, parameter.strides, nbytes))
         nbytes += packings[-1].size * traversal.itemsize
     dtypes = tuple([parameter.dtype for parameter in parameters])
-    lanes_are_channels = plan.strides[INNER][CHANNEL_NUMBERS] != 0
-    packer = Packer(dtypes, plan.requirements.compute, traversal.lanes, traversal.steps_back and lanes_are_channels)
+    steps_back = traversal.tail == "steps_back" and plan.strides[INNER][CHANNEL_NUMBERS] != 0
+    packer = Packer(dtypes, plan.requirements.compute, traversal.lanes, steps_back)
     cuts = [
         ChannelCut(plan.counts[dim], plan.sizes[dim], plan.extents[dim], plan.strides[dim][CHANNEL_NUMBERS])
         for dim in plan.channel_dims
     ]
     outer, inner = [_UNCUT] * (2 - len(cuts)) + cuts
-    return packer, Blocks(tuple(packings), nbytes, outer, inner)
-
-
-def plan_pack_all(target: Target, packer: Packer, blocks: Blocks[int, Numbers]) -> KernelPlan:
-    """The plan has only what the channels decide, so that images of all sizes can share the result."""
-    return KernelPlan(target, pack_all, packer, blocks, scratch=0, tasks=1, cycles=0)
+    return packer, ChannelBlocks(tuple(packings), nbytes, outer, inner)
 
 
 def _plan_packing(
     sets: ChannelSets, tap_strides: Shape | None, shape: Shape, strides: Shape, start: int
-) -> Packing[int, Numbers]:
-    """Of a weight, with its strides along D, H and W, or of a parameter with one value for each channel."""
+) -> ParameterMap[int, Numbers]:
+    """Returns the map of a weight with these strides along D, H and W, or else of a value for each channel."""
     offsets = sets.channels() * strides[0]
     if tap_strides is not None:
         offsets = offsets[:, None, :] + tap_numbers(sets.traversal, tap_strides)[:, None]
@@ -190,15 +170,8 @@ def _plan_packing(
     is_near = max(highest - lowest, np.abs(offsets).max()) < 2**31
     table = np.zeros(round_up(offsets.size, sets.traversal.lanes), np.int32 if is_near else np.int64)
     table[: offsets.size] = offsets.ravel()
-    return Packing(
-        start,
-        size=table.size,
-        set_size=offsets[0].size,
-        offsets=table,
-        channel_stride=strides[0],
-        lowest=lowest,
-        highest=highest,
-    )
+    set_size, channel_stride = offsets[0].size, strides[0]
+    return ParameterMap(start, table.size, set_size, table, channel_stride, lowest, highest)
 
 
 _remembered_packing = lru_cache(maxsize=1024)(_plan_packing)

@@ -12,13 +12,14 @@ from typing import Generic, NamedTuple
 
 import numpy as np
 
-from slidewin._core import ceil_div, round_up
+from slidewin._core import Array, ceil_div, round_up
 from slidewin._core.window import Integers, counting
-from slidewin._cpu.jit import Builder, Frame, Int, KernelPlan, Pointer, Value, tree_reduce
+from slidewin._cpu.jit import Builder, Frame, Int, KernelPlan, Pointer, Target, Value, tree_reduce
 from slidewin._cpu.jit.numerics import widen
 from slidewin._cpu.loops.grid import INNER, PLANES
 from slidewin._cpu.rows.partial_sums import Terms
 from slidewin._cpu.window.depthwise.packing import CHANNEL_NUMBERS, ChannelSets
+from slidewin._cpu.window.depthwise.planning import per_channel, plan_stencil
 from slidewin._cpu.window.groups import Groups
 from slidewin._cpu.window.stencil.blocks import Block
 from slidewin._cpu.window.stencil.planner import StencilPlan
@@ -27,24 +28,25 @@ from slidewin._cpu.window.stencil.taps import tap_numbers
 from slidewin._cpu.window.stencil.walk import Walk
 from slidewin._cpu.window.stencil.weighted import each_band, summed_source
 from slidewin._cpu.window.transposed import TransposedArguments, plan_transposed
+from slidewin._ops.conv import Conv
 
 _TOTALS = 2
-"""The launch's operand after x and dy."""
+"""The totals are the launch's operand after x and dy."""
 _TERMS_PER_FLUSH = 1024
 _MOST_TASKS = 128
 _CYCLES_PER_TASK = 100_000
 _CYCLES_PER_TOTAL = 100
-"""Of work in a task, so that clearing and adding up its totals stay a small part of it."""
+"""A task has so much work for each of its totals, so that clearing and adding them up stay a small part of it."""
 
 
 class WeightGradientArguments(NamedTuple, Generic[Int]):
     sums: Int
-    """Per set of weights: one for each tap, and the bias's."""
+    """Each set of weights has so many sums: the bias's, and one for each tap."""
     start: Int
-    """Of the vectors of partial sums, in scratch."""
+    """The `vectors` of partial sums start here in scratch."""
     vectors: Int
     totals: Int
-    """Per task."""
+    """Each task has so many totals."""
     tiles_per_flush: Int
 
 
@@ -108,7 +110,7 @@ def _correlate(block: Block, gradients: list[Value], sums: Pointer, wants_weight
 
 
 def _flush(k: Builder, schedule: StencilSchedule, partials: Pointer, vectors: Value, totals: Pointer) -> None:
-    """Move the partial sums to the totals. Where all lanes belong to one channel, they are added up first."""
+    """Moves the partial sums to the totals. Where all lanes belong to one channel, they are added up first."""
     lanes = schedule.lanes
     taken = lanes if schedule.planar else 1
     cursors = (partials, taken * lanes * partials.itemsize), (totals, 8 * lanes)
@@ -121,15 +123,15 @@ def _flush(k: Builder, schedule: StencilSchedule, partials: Pointer, vectors: Va
         k.store(total, k.load(total, lanes) + sums[0].to("float64"))
 
 
-class Sums(NamedTuple):
-    """A kernel that takes the addresses of x, dy and `size` totals, all zero, and where it leaves each term."""
+class GradientSums(NamedTuple):
+    """The `kernel` takes x, dy and `size` totals, all zero. The other fields say where it leaves each term."""
 
     kernel: KernelPlan
     size: int
     biases: Integers
-    """A row for each lane that a channel may have, with -1 where it has not."""
+    """This table has a row for each lane that a channel may have, with -1 where it has not."""
     taps: Integers
-    """From a bias's place to each of its weights'."""
+    """Each of a channel's weights lies so far from its bias."""
     slots: int
     slot_pitch: int
 
@@ -140,12 +142,19 @@ class Sums(NamedTuple):
 
 
 def _slots(cycles: float, blocks: int, tiles: int, totals: int) -> int:
-    """Tasks for each of so many blocks of channels, which have `tiles` between them. A task has `totals` of its own."""
+    """Returns the tasks for each of so many `blocks` of channels, which share the `tiles`. Each has its `totals`."""
     pairs = ceil_div(int(cycles), 2 * (_CYCLES_PER_TASK + _CYCLES_PER_TOTAL * totals))
     return min(tiles // blocks, ceil_div(min(_MOST_TASKS, 2 * pairs), blocks))
 
 
-def plan_sums(plan: StencilPlan, wants_weight: bool, slots: int | None = None) -> Sums:
+def plan_sums(target: Target, op: Conv, x: Array, dz: Array, wants_weight: bool, pieces: int) -> GradientSums:
+    plan, groups = plan_stencil(target, op, [x, dz, per_channel(op, op.dtype, 1)], pieces, for_weights=True)
+    if groups is None:
+        return _sums_of(plan, wants_weight)
+    return _transposed_sums(groups, _sums_of(plan, wants_weight, slots=1))
+
+
+def _sums_of(plan: StencilPlan, wants_weight: bool, slots: int | None = None) -> GradientSums:
     traversal, blocks = plan.traversal, plan.channel_blocks
     taps = tap_numbers(traversal, tuple(slide.tap_step for slide in plan.placement.slides))
     sets = ChannelSets.of(plan).channels()
@@ -162,7 +171,7 @@ def plan_sums(plan: StencilPlan, wants_weight: bool, slots: int | None = None) -
     slots = slots or _slots(plan.cycles, blocks, plan.grid.tiles, extra.totals)
     plan.grid = plan.grid._replace(tasks=blocks * slots)
     scratch = vectors * traversal.lanes * traversal.itemsize
-    return Sums(
+    return GradientSums(
         kernel=plan.with_kernel(weight_gradient, wants_weight, extra, scratch, channels_first=True),
         size=plan.grid.tasks * extra.totals,
         biases=_bias_places(plan, sets, sums * width, slots * extra.totals),
@@ -172,8 +181,8 @@ def plan_sums(plan: StencilPlan, wants_weight: bool, slots: int | None = None) -
     )
 
 
-def transposed_sums(groups: Groups, inner: Sums) -> Sums:
-    """`inner`, which has one slot, for every group of planes."""
+def _transposed_sums(groups: Groups, inner: GradientSums) -> GradientSums:
+    """Returns the sums that run `inner`, which has one slot, for every group of planes."""
     origins = groups.origins
     whole = plan_transposed(groups, inner.kernel, written=())
     assert isinstance(whole.arguments, TransposedArguments)
@@ -183,11 +192,11 @@ def transposed_sums(groups: Groups, inner: Sums) -> Sums:
         places = np.where(inner.biases < 0, -1, inner.biases + number * slots * inner.size)
         biases[:, origin : origin + places.shape[1]] = places
     kernel = plan_transposed(groups, inner.kernel, written=(), slots=slots, slot_bytes=8 * inner.size)
-    return Sums(kernel, kernel.tasks * inner.size, biases, inner.taps, slots=slots, slot_pitch=inner.size)
+    return GradientSums(kernel, kernel.tasks * inner.size, biases, inner.taps, slots=slots, slot_pitch=inner.size)
 
 
 def _bias_places(plan: StencilPlan, sets: Integers, set_pitch: int, block_pitch: int) -> Integers:
-    """The table `Sums.biases`: for each channel, where in the totals the lanes that hold it lie."""
+    """Returns the table `GradientSums.biases`: for each channel, where in the totals the lanes that hold it lie."""
     real, channel = np.ones((1, *sets.shape), bool), sets[None]
     within = len(plan.sizes) + (PLANES if plan.problem.planar else INNER)
     for dim in plan.channel_dims:

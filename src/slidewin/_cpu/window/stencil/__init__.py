@@ -1,10 +1,10 @@
-"""The tile engine behind every fixed window.
+"""The tile engine runs every fixed window of a pool or a depthwise convolution.
 
-Blocks of outputs, several vectors high, are computed in registers while the next tile is prefetched. They read
-from one of two sources. A `staging` source copies the tile to cache-resident scratch, converted, padded and
-split by stride phase, so that every tap is a constant offset and no edge needs a test. An `in_place` source
-serves vectors of channels, which no border cuts, straight from the input.
+A thread takes the result a *tile* at a time, and computes each tile in *blocks* of up to 14 vectors, in registers.
+Meanwhile it prefetches the next tile. A block's vertical taps form *bands*, whose loads its rows share, and the block
+loops over its *entries*: one for each band and each tap along D and W. So a large window takes no more code.
 
-`traversal`, `blocking`, `tile_search`, `taps` and `scratch` plan for whole classes of sizes, and `remembering` keeps
-what they find. `planner` draws on them once per shape, and gives a `schedule` and its arguments. The others emit code.
+    planned for a class of sizes   choice, traversal, blocking, taps, tile_search, tile_cost, tile_layout, scratch
+    planned for each shape         placement, and planner, which gives a schedule and its arguments
+    emitted                        walk, blocks and weighted, which read taps from in_place or from staging
 """

@@ -8,9 +8,9 @@ import numpy as np
 
 from slidewin._core import ceil_div
 from slidewin._core.window import counting
+from slidewin._cpu.window.stencil.placement import Stencil
 from slidewin._cpu.window.stencil.remembering import remembered
-from slidewin._cpu.window.stencil.schedule import Band, Borders, Steps
-from slidewin._cpu.window.stencil.tiling import Stencil
+from slidewin._cpu.window.stencil.schedule import AxisSteps, Band, Borders
 from slidewin._cpu.window.stencil.traversal import MOST_BAND, MOST_SHUFFLED_STRIDE, Traversal
 
 _HEIGHTS = (14, 12, 10, 8, 7, 6, 4, 3, 2, 1)
@@ -20,11 +20,11 @@ _MOST_STAGED_HEIGHT = 8
 _MOST_UNROLLED = 5
 _MOST_LIGHT_TAPS = 16
 _LOADS_PER_BLOCK = 4
-"""A block's overhead, where heights are compared by their loads and stores."""
+"""A block's overhead counts as so many loads, where heights are compared by their loads and stores."""
 _MANY_VECTORS = 65
-"""From so many on, the tallest block wastes too little at the end to matter."""
+"""From so many vectors on, the tallest block wastes too little at the end to matter."""
 
-# A block's cycles. Only their ratios matter, to each other and to the costs in `tiling`.
+# These are a block's cycles. Only their ratios matter, to each other and to the costs in `tile_cost`.
 _PER_BLOCK = 20
 _PER_STORED_VECTOR = 2
 _PER_TAP = 0.6
@@ -32,11 +32,11 @@ _PER_COMPARED_TAP = 1.5
 _PER_TRACKED_TAP = 2
 
 Effort = Literal["tailored", "common", "least"]
-"""How many heights there are to choose from. Each is a kernel to compile, which only a large call is worth."""
+"""The effort says how many heights there are to choose from. Each is a kernel, which only a large call is worth."""
 
 
-class Bands:
-    """The taps along `axis`, cut into bands. `tops` lists the first taps of each of the `kinds`, which differ in size.
+class TapBands:
+    """The taps along `axis` are cut into bands, of `kinds` that differ in size. `tops` lists each kind's first taps.
 
     Along a long filter, taps that lie a whole vector apart share their loads as vertical ones do.
     """
@@ -63,10 +63,11 @@ class Bands:
 
 def _vertical_band(traversal: Traversal) -> Band:
     rows, weighted = traversal.stencils[1], traversal.requirements.weighted
-    band = None if traversal.uses_passes else traversal.whole_band()
     if traversal.in_place:
         band = Band(rows.size, rows.stride, rows.upsampling, rows.dilation, rows.shift)
-    elif band is None or (band.size > MOST_BAND and not weighted):
+    elif not traversal.uses_passes and (whole := traversal.whole_band()) and (weighted or whole.size <= MOST_BAND):
+        band = whole
+    else:
         band = Band(1, 1 if traversal.wide else rows.stride)
     if band.upsampling == 1 and weighted:
         return band._replace(size=ceil_div(band.size, ceil_div(band.size, traversal.most_band)))
@@ -74,15 +75,22 @@ def _vertical_band(traversal: Traversal) -> Band:
 
 
 class Blocking:
+    """This has all that follows from a traversal and a block's height."""
+
     def __init__(self, traversal: Traversal, height: int) -> None:
         self.traversal, self.height, self.bands = traversal, height, bands_of(traversal)
         self.listed_taps = traversal.listed_taps
         band, requirements = self.bands.kinds[0], traversal.requirements
+        depth, rows, columns = traversal.stencils
         self.shape = (1, height * traversal.lanes) if traversal.wide else (height, traversal.lanes)
-        """Rows, and elements of a row."""
-        self.row_upsampling = traversal.stencils[1].upsampling // band.upsampling
-        """Staged rows per source row."""
-        self.spare_rows = 0 if traversal.wide else (height - 1) * traversal.stencils[1].stride + 1
+        """A block has so many rows, and so many elements of a row."""
+        self.steps = 1, depth.stride, self.shape[0] * rows.stride // band.upsampling, columns.stride
+        """From one block to the next, the reads move on by so many planes, slices, rows and pixels."""
+        if traversal.in_place:  # no zeros lie between the elements there
+            self.steps = 1, depth.stride // depth.upsampling, self.steps[2], columns.stride // columns.upsampling
+        self.row_upsampling = rows.upsampling // band.upsampling
+        """Each row of the source takes so many staged rows."""
+        self.spare_rows = 0 if traversal.wide else (height - 1) * rows.stride + 1
         """Outputs past a tile's edge are computed and thrown away, and their reads need room."""
         self.borders = self._borders() if traversal.in_place else None
         taps = height * band.size / band.upsampling if requirements.weighted else len(band.uses(height))
@@ -101,18 +109,18 @@ class Blocking:
         return Borders(_steps(depth), _steps(columns), above, below, has_bands=self.bands.kinds[0].size < rows.size)
 
 
-def _steps(stencil: Stencil) -> Steps | None:
+def _steps(stencil: Stencil) -> AxisSteps | None:
     if stencil.size == stencil.upsampling == 1 and max(stencil.lead, stencil.overhang) <= 0:
         return None
-    return Steps(stencil.stride, stencil.dilation, stencil.upsampling, stencil.shift)
+    return AxisSteps(stencil.stride, stencil.dilation, stencil.upsampling, stencil.shift)
 
 
-bands_of = remembered(256)(Bands)
+bands_of = remembered(256)(TapBands)
 _blocking = remembered(1024)(Blocking)
 
 
 def choose_blocking(traversal: Traversal, vectors: int, effort: Effort) -> Blocking:
-    """The tallest block that fits the registers, and wastes little at the end of so many vectors."""
+    """Returns the tallest block that fits the registers, and wastes little at the end of so many vectors."""
     return _best_blocking(traversal, min(vectors, _MANY_VECTORS), effort)
 
 

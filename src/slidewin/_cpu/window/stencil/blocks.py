@@ -15,38 +15,38 @@ from slidewin._cpu.window.stencil.prefetch import Prefetcher
 from slidewin._cpu.window.stencil.schedule import Position, StencilArguments, StencilSchedule
 
 
-class Row(NamedTuple):
-    """One vector that a block reads."""
+class TapRow(NamedTuple):
+    """A tap row is one vector that a block reads."""
 
     place: Pointer
-    """In the first input, or in its buffer."""
+    """It lies here in the first input, or in that input's buffer."""
     is_real: Value | None = None
-    """Given where it may lie in padding that is not staged."""
+    """Whether it is no padding, where padding is not staged and the row may lie in it."""
 
 
 class TapSource(Protocol):
-    """Where blocks read one input: a `Stage` or an `InPlace`."""
+    """Blocks read each input through a source, which is a `Stage` or an `InPlace`."""
 
     k: Builder
     schedule: StencilSchedule
     args: StencilArguments[Value, Pointer]
 
     def load(self, tile: Tile) -> Value | None:
-        """Make a tile ready. A source that watches for NaNs says whether it met one."""
+        """Makes a tile ready. A source that watches for NaNs says whether it met one."""
 
     def start(self, tile: Place) -> Pointer:
-        """What entries' offsets count from, for the tile's first output."""
+        """Returns the place that the entries' offsets count from, for the tile's first output."""
 
-    def entries(self, block: Block, kind: int) -> AbstractContextManager[tuple[Value, Iterator[Row]]]:
-        """A loop over the bands of one kind: the entry's number, and the rows that the block reads for it."""
+    def entries(self, block: Block, kind: int) -> AbstractContextManager[tuple[Value, Iterator[TapRow]]]:
+        """Loops over the bands of one kind. Gives the entry's number, and the rows that the block reads for it."""
 
-    def read(self, block: Block, row: Row) -> Value:
-        """A row's elements, converted."""
+    def read(self, block: Block, row: TapRow) -> Value:
+        """Returns a row's elements, converted."""
 
 
 @dataclass
 class Block:
-    """`schedule.height` vectors of outputs. Those past the tile's edge are computed, and never stored."""
+    """A block is `schedule.height` vectors of outputs. Those past the tile's edge are computed, and never stored."""
 
     k: Builder
     schedule: StencilSchedule
@@ -55,12 +55,12 @@ class Block:
     prefetcher: Prefetcher
     tile: Tile
     staged: Pointer
-    """Add an entry's offset to reach its tap for the block's first output."""
+    """With an entry's offset added, this is the entry's tap for the block's first output."""
     outputs: list[Pointer]
     indices: tuple[Value, ...]
-    """Within the tile: plane, slice, row, pixel, and element of the run."""
+    """These count the plane, slice, row, pixel, and element of the run, within the tile."""
     column: Value
-    """Which vector of the pattern of channels the block starts on."""
+    """The block starts on this vector of the pattern of channels."""
     rows_left: Value
     lanes_left: Value
     row_pitch: Value
@@ -69,16 +69,16 @@ class Block:
 
     @property
     def channel_group(self) -> Value:
-        """Which of the tile's sets of weights applies."""
+        """Of the tile's sets of weights, the one with this number applies."""
         return self.indices[0] if self.schedule.planar else self.column
 
     def rows(self, offset: Operand, rows: Sequence[int]) -> Iterator[Pointer]:
-        """The addresses of these staged rows of the block, `offset` bytes on."""
+        """Returns the addresses of these staged rows of the block, `offset` bytes on."""
         pitch = self.schedule.lanes * self.staged.itemsize if self.schedule.wide else self.row_pitch
         return self.prefetcher.between(self.k.ladder(self.staged + offset, pitch, rows), len(rows))
 
     def position(self, vector: int) -> Position:
-        """Where one of the block's vectors lies in the result."""
+        """Returns where one of the block's vectors lies in the result."""
         _, d, h, w, element = self.indices
         below, beyond = (0, vector * self.schedule.lanes) if self.schedule.wide else (vector, 0)
         column = self.tile.origin(COLUMNS)
@@ -86,12 +86,12 @@ class Block:
         return self.tile.origin(DEPTH) + d, self.tile.origin(ROWS) + h + below, column
 
     def profile_place(self, vector: int) -> tuple[Position, int, int, int]:
-        """The arguments of `read_profiles` for one of the block's vectors."""
+        """Returns the arguments of `read_profiles` for one of the block's vectors."""
         lanes = self.schedule.lanes if self.schedule.flat else 1
         return self.position(0), lanes, *((0, vector * lanes) if self.schedule.wide else (vector, 0))
 
     def pixels(self, vector: int, dtype: Scalar) -> Value:
-        """For each lane of one of the block's vectors, the pixel that it belongs to, counted from the tile's left."""
+        """Returns the pixel of each lane of one of the block's vectors, counted from the tile's left."""
         k, schedule = self.k, self.schedule
         if not schedule.flat:
             return self.indices[3].to(dtype)
@@ -101,7 +101,7 @@ class Block:
         return elements.to(dtype)
 
     def count(self, vector: Value | int) -> Value:
-        """How many lanes of one of the block's vectors are real outputs."""
+        """Returns how many lanes of one of the block's vectors are real outputs."""
         k, lanes = self.k, self.schedule.lanes
         if self.schedule.wide:
             return k.clamp(self.lanes_left - vector * lanes, 0, lanes)
@@ -109,7 +109,7 @@ class Block:
         return k.select(is_new, k.minimum(self.lanes_left, lanes), 0)
 
     def load(self, output: int) -> list[Value]:
-        """The block's part of an array, with zeros past the tile's edge."""
+        """Returns the block's part of an array, with zeros past the tile's edge."""
         k, lanes, step, height = self.k, self.schedule.lanes, self._step(output), self.schedule.height
 
         def one_by_one() -> list[Value]:
@@ -146,7 +146,8 @@ class Block:
         return self.rows_left >= self.schedule.height
 
     def shared_count(self) -> Value | None:
-        if self.schedule.wide or not self.schedule.ragged:
+        """Returns the number of real lanes in each vector of a regular block, or None if that is all of them."""
+        if self.schedule.wide or self.schedule.tail != "masked":
             return None
         return self.k.minimum(self.lanes_left, self.schedule.lanes)
 
@@ -168,5 +169,6 @@ class Block:
 
 
 def lane_step(schedule: StencilSchedule, args: StencilArguments[Value, Pointer], output: int) -> Operand:
+    """Returns the bytes between neighbouring lanes in an output."""
     array, dtype, spacing = schedule.outputs[output]
     return access.step_of(spacing, args.dims[COLUMNS if schedule.planar else INNER].strides[array], BITS[dtype] // 8)

@@ -12,9 +12,8 @@ from contextlib import contextmanager
 from slidewin._cpu.jit import LINE, Builder, Frame, Pointer, Value, access
 from slidewin._cpu.jit.builder import Level
 from slidewin._cpu.loops.grid import COLUMNS, DEPTH, ROWS, Place, Tile
-from slidewin._cpu.window.stencil.blocks import Block, Row
-from slidewin._cpu.window.stencil.schedule import Borders, StencilArguments, StencilSchedule, Steps
-from slidewin._cpu.window.stencil.staging import WINDOW_DIMS
+from slidewin._cpu.window.stencil.blocks import Block, TapRow
+from slidewin._cpu.window.stencil.schedule import WINDOW_DIMS, AxisSteps, Borders, StencilArguments, StencilSchedule
 
 
 class InPlace:
@@ -45,7 +44,7 @@ class InPlace:
         pass
 
     def start(self, tile: Place) -> Pointer:
-        """Where tap 0 of the tile's first output would lie. A stride that is run backwards is left to `entries`."""
+        """Returns where tap 0 of the tile's first output would lie. `entries` sees to a stride that runs backwards."""
         place = self._first + tile.offset(self.array)
         axes = self.borders.depth, None, self.borders.columns
         for dim, reach, axis in zip(WINDOW_DIMS, self.args.reaches, axes, strict=True):
@@ -54,7 +53,7 @@ class InPlace:
         return place
 
     @contextmanager
-    def entries(self, block: Block, kind: int) -> Iterator[tuple[Value, Iterator[Row]]]:
+    def entries(self, block: Block, kind: int) -> Iterator[tuple[Value, Iterator[TapRow]]]:
         k, borders, band = self.k, self.borders, self.schedule.bands[kind]
         d, h, w = block.position(0)
         rows, reach = list(band.uses(self.schedule.height)), self.args.reaches[1]
@@ -82,10 +81,10 @@ class InPlace:
             ]
             with k.nest([place, entry], *taps) as (_, (place, entry)):
                 places = k.ladder(place, row_stride, rows)
-                yield entry, map(Row, block.prefetcher.between(places, len(rows)), is_real)
+                yield entry, map(TapRow, block.prefetcher.between(places, len(rows)), is_real)
 
-    def _real_taps(self, number: int, position: Value, axis: Steps) -> tuple[Value, Value, Value]:
-        """The first tap that meets an element, how far that element is from `start`, and how many taps do."""
+    def _real_taps(self, number: int, position: Value, axis: AxisSteps) -> tuple[Value, Value, Value]:
+        """Returns the first tap that meets an element, how far that element is from `start`, and how many taps do."""
         k, reach, taps = self.k, self.args.reaches[number], self.args.tap_counts[number]
         if axis.upsampling > 1:
             element = k.maximum((position + (axis.shift + axis.upsampling - 1)) // axis.upsampling - reach.lead, 0)
@@ -97,7 +96,7 @@ class InPlace:
         end = k.minimum((k.maximum(reach.length - element, 0) + rounding) // axis.dilation, taps)
         return first, first * axis.dilation, end - first
 
-    def read(self, block: Block, row: Row) -> Value:
+    def read(self, block: Block, row: TapRow) -> Value:
         k, place = self.k, row.place
         if not self._is_first:
             narrowing = (self._first.itemsize // self._own.itemsize).bit_length() - 1

@@ -18,45 +18,49 @@ from slidewin._core import ceil_div
 from slidewin._cpu.jit import Builder, Operand, Pointer, Scalar, Value
 from slidewin._cpu.jit.builder import Fold, Item
 from slidewin._cpu.jit.frame import Numbers
-from slidewin._cpu.window.stencil.schedule import PASS_VECTORS, Passes
+from slidewin._cpu.window.stencil.schedule import Passes
 
+PASS_VECTORS = 8
+"""A pass reduces so many vectors at a time, which may run over the end of the tile."""
 _RADICES = (2, 3, 4, 5, 6)
-_COST_OF_A_PASS = 3
-"""In loads."""
+_LOADS_PER_PASS = 3
+"""A pass's store and loop cost as much as so many loads."""
 
 _DESTINATION, _BYTES, _FIRST_SOURCE, _SOURCES = range(4)
 _OFFSET, _TAP_NUMBER = range(2)
 _PASS_WORDS, _SOURCE_WORDS = 4, 2
 
 
-class Piece(NamedTuple):
-    """A partial window: where it lies for the tile's first output, and the number of its first tap."""
+class PartialWindow(NamedTuple):
+    """A partial window lies at `offset` for the tile's first output, and its first tap has this `number`."""
 
     buffer: int
     offset: int
     number: int = 0
 
-    def moved(self, step: Piece, times: int = 1) -> Piece:
-        return Piece(self.buffer, self.offset + times * step.offset, self.number + times * step.number)
+    def moved(self, step: PartialWindow, times: int = 1) -> PartialWindow:
+        return PartialWindow(self.buffer, self.offset + times * step.offset, self.number + times * step.number)
 
 
 class Progressions(NamedTuple):
-    """An axis's taps: the first of each stride phase with their count, and the step between them."""
+    """An axis's taps form a run in each stride phase, which has a first tap and a count. All have one step."""
 
-    runs: Sequence[tuple[Piece, int]]
-    step: Piece
+    runs: Sequence[tuple[PartialWindow, int]]
+    step: PartialWindow
 
 
 class PassPlan:
-    """The passes that reduce these axes. The last few pieces, `final`, are left to the blocks."""
+    """This plans the passes that reduce these axes. The last few pieces, `final`, are left to the blocks."""
 
-    def __init__(self, axes: Sequence[Progressions], overlap: bool, origin: int, size: int, buffer_bytes: int) -> None:
+    def __init__(
+        self, axes: Sequence[Progressions], overlap: bool, origin: int = 0, size: int = 0, buffer_bytes: int = 0
+    ) -> None:
         self._overlap, self._buffer_bytes = overlap, buffer_bytes
         self._rows: list[tuple[int, int, int, int]] = []
         self._sources: list[tuple[int, int]] = []
         self._ends = {0: origin + size}  # of the valid data in each live buffer
         self.buffers = 1
-        self.final = [Piece(0, origin)]
+        self.final = [PartialWindow(0, origin)]
         for axis in axes:
             base = self.final[0] if len(self.final) == 1 else self._add_pass(self.final, keep=False)
             self.final = self._reduce(axis, base)
@@ -66,11 +70,11 @@ class PassPlan:
         tables = np.array(self._rows, np.int64), np.array(self._sources, np.int64)
         return Passes(len(self._rows), *tables, self.buffers * self._buffer_bytes)
 
-    def address(self, piece: Piece) -> int:
+    def address(self, piece: PartialWindow) -> int:
         return piece.buffer * self._buffer_bytes + piece.offset
 
-    def _add_pass(self, pieces: Sequence[Piece], keep: bool) -> Piece:
-        """Combine pieces into a free buffer, or over themselves. Buffer 0 keeps its padding for the next tile."""
+    def _add_pass(self, pieces: Sequence[PartialWindow], keep: bool) -> PartialWindow:
+        """Combines pieces into a free buffer, or over themselves. Buffer 0 keeps its padding for the next tile."""
         free = (number for number in count(1) if number not in self._ends)
         buffer = next(free) if keep or pieces[0].buffer == 0 else pieces[0].buffer
         size = min(self._ends[piece.buffer] - piece.offset for piece in pieces)
@@ -78,9 +82,9 @@ class PassPlan:
         self._sources += [(self.address(piece), piece.number) for piece in pieces]
         self._ends = {**(self._ends if keep else {}), buffer: size}
         self.buffers = max(self.buffers, buffer + 1)
-        return Piece(buffer, 0)
+        return PartialWindow(buffer, 0)
 
-    def _reduce(self, axis: Progressions, base: Piece) -> list[Piece]:
+    def _reduce(self, axis: Progressions, base: PartialWindow) -> list[PartialWindow]:
         levels = [(1, base)]
         for radix in _cheapest(tuple(taps for _, taps in axis.runs), self._overlap)[1]:
             size, base = levels[-1]
@@ -101,19 +105,20 @@ class PassPlan:
 
 @lru_cache(maxsize=4096)
 def _cheapest(counts: tuple[int, ...], overlap: bool) -> tuple[int, tuple[int, ...]]:
-    """The fewest loads that reduce runs of so many taps, and the radices of the passes that take them."""
+    """Returns the fewest loads that reduce runs of so many taps, and the radices of the passes that take them."""
     best: tuple[int, tuple[int, ...]] = sum(counts), ()
     for radix in (radix for radix in _RADICES if radix <= min(counts)):
         remaining = tuple(ceil_div(taps, radix) if overlap else taps // radix for taps in counts)
         loads, radices = _cheapest(remaining, overlap)
         left_over = 0 if overlap else sum(taps % radix for taps in counts)
-        best = min(best, (loads + left_over + radix + _COST_OF_A_PASS, (radix, *radices)))
+        best = min(best, (loads + left_over + radix + _LOADS_PER_PASS, (radix, *radices)))
     return best
 
 
 def read_piece(
     k: Builder, place: Pointer, lanes: int, passes: Passes[Value, Pointer], tap_type: Scalar | None, number: Operand
 ) -> Item:
+    """Loads partial windows and, given a `tap_type`, the numbers of their winning taps, counted on from `number`."""
     values = k.load(place, lanes)
     return (values,) if tap_type is None else (values, k.load(place.of(tap_type) + passes.twin, lanes) + number)
 

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Hashable
+import operator
+from collections.abc import Hashable, Sequence
 
 from slidewin._core import Loop, Shape, Window, ceil_div
 from slidewin._core.window import Integers
@@ -19,28 +20,32 @@ from slidewin._cpu.loops.grid import COLUMNS, DEPTH, INNER, PLANES, Dim, Grid
 from slidewin._cpu.loops.problem import Problem, Slide
 from slidewin._cpu.window.stencil import prefetch
 from slidewin._cpu.window.stencil.blocking import Effort, choose_blocking
+from slidewin._cpu.window.stencil.choice import traverse
+from slidewin._cpu.window.stencil.placement import is_vertical
 from slidewin._cpu.window.stencil.schedule import FoldedSource, Reach, StencilArguments, StencilSchedule
 from slidewin._cpu.window.stencil.scratch import scratch_for
+from slidewin._cpu.window.stencil.tile_layout import slots_of
 from slidewin._cpu.window.stencil.tile_search import choose_tile
-from slidewin._cpu.window.stencil.traversal import Requirements, Traversal, traverse
+from slidewin._cpu.window.stencil.traversal import Requirements, Traversal
 from slidewin._cpu.window.stencil.write_back import WriteBackPlan, plan_write_back
 
 _BYTES_PER_CYCLE = 12
 _STREAMED_FROM = 20 << 20
-"""Bytes of a result. One that goes past the caches is copied once more, so it must be well beyond them."""
+"""A result of so many bytes may go past the caches. It is then copied once more, so it must be well beyond them."""
 _MOST_STREAMED_CYCLES = 0.25
-"""Of computing for each byte that is read or written, above which memory does not set the pace."""
+"""With more cycles of computing for each byte that is read or written, memory does not set the pace."""
 _MOST_PREFETCHED = 256 << 10
+"""A tile of more bytes would not stay in the cache until it is needed."""
 _MOST_COMMON_TAPS = 49
 """Larger windows are rare enough to have kernels of their own."""
 _TAILORED_FROM = 1 << 25
-"""Outputs times taps. Less takes a fraction of a millisecond, which a kernel of its own could hardly shorten."""
+"""Fewer outputs times taps take a fraction of a millisecond, which a kernel of their own could hardly shorten."""
 _SEARCHED_FROM = 1 << 22
-"""Outputs, from which a search for these very sizes takes a small part of the first call."""
+"""From so many outputs on, a search for these very sizes takes a small part of the first call."""
 
 
 class StencilPlan:
-    """Tiles for a problem, which may be one of so many `pieces` of a call. Kernels build their tables from it."""
+    """This plans the tiles of a problem, which may be one of so many `pieces` of a call. Kernels add their tables."""
 
     def __init__(
         self,
@@ -59,11 +64,11 @@ class StencilPlan:
         self._effort = _effort(traversal, pieces * outputs, in_plane_groups)
         vectors = ceil_div(extents[COLUMNS] * extents[INNER], traversal.lanes) if traversal.wide else extents[2]
         self.blocking = choose_blocking(traversal, vectors, self._effort)
-        tile, cycles = choose_tile(self.blocking, placement, exact=outputs >= _SEARCHED_FROM)
+        tile, cycles = choose_tile(self.blocking, placement, outputs >= _SEARCHED_FROM, is_vertical(problem))
         numbers_passes = traversal.uses_passes and requirements.with_argmax
         self.scratch = scratch_for(self.blocking, tile, self.argmax_steps if numbers_passes else (0, 0, 0))
 
-        # By dimension of the grid
+        # These lists have an entry for each dimension of the grid.
         self.extents = [loop.extent for loop in outer] + list(extents)
         self.sizes = [1] * len(outer) + list(tile)
         self.counts = list(map(ceil_div, self.extents, self.sizes))
@@ -71,7 +76,7 @@ class StencilPlan:
         self.strides = [axis.strides for axis in axes]
         channel = requirements.channel
         self.channel_dims = [] if channel is None else [dim for dim, each in enumerate(self.strides) if each[channel]]
-        """The dimensions along which the weights change."""
+        """The weights change along these dimensions."""
 
         read = outer_steps * extents[0] * math.prod(placement.lengths) * extents[INNER]
         traffic = read * traversal.input_bytes + outputs * traversal.output_bytes
@@ -80,11 +85,11 @@ class StencilPlan:
         self._stays_in_cache = traffic * (1 if in_plane_groups else pieces) < PREFETCH_FROM
         self._prefetches_staging = any(traversal.folded) and not self._stays_in_cache
         self.scratch_bytes = self.scratch.nbytes
-        """Of staging and of write-backs. What a kernel needs for itself comes after."""
+        """Staging and write-backs take so many bytes. What a kernel needs for itself comes after."""
         self._write_backs: dict[int, WriteBackPlan] = {}
         is_memory_bound = self.busy_cycles < traffic * _MOST_STREAMED_CYCLES
         for array in requirements.streamed:
-            if is_memory_bound and outputs * traversal.itemsize_of(array) >= _STREAMED_FROM:
+            if is_memory_bound and outputs * traversal.itemsizes[array] >= _STREAMED_FROM:
                 self._plan_write_back(array)
         self.grid = Grid.of(self._dims(), self.cycles)
 
@@ -92,7 +97,7 @@ class StencilPlan:
         plan = plan_write_back(
             self._largest_tile,
             [strides[array] for strides in self.strides[PLANES:]],
-            self.traversal.itemsize_of(array),
+            self.traversal.itemsizes[array],
             start=self.scratch_bytes,
             blocks=self.blocks_per_tile,
             lanes=self.traversal.lanes,
@@ -102,7 +107,7 @@ class StencilPlan:
             self._write_backs[array], self.scratch_bytes = plan, plan.end
 
     def with_axes_of(self, window: Window) -> StencilPlan:
-        """A copy whose placement has these axes in its slides. It serves to plan profiles, and not to run."""
+        """Returns a copy whose placement has these axes in its slides. It serves to plan profiles, and not to run."""
         axes, plan = dict(zip(window.dims, window.axes, strict=True)), copy.copy(self)
         slides = [slide._replace(axis=axes.get(slide.dim, slide.axis)) for slide in self.placement.slides]
         plan.placement = self.placement._replace(slides=tuple(slides))
@@ -145,20 +150,8 @@ class StencilPlan:
                 block_step *= count
         return dims[::-1]
 
-    def _block_pitches(self) -> Shape:
-        if not self.traversal.in_place:
-            return self.scratch.block_pitches
-        depth, rows, columns = self.traversal.stencils
-        planes, slices, lines, pixels = [strides[self.requirements.inputs[0]] for strides in self.strides[PLANES:INNER]]
-        return (
-            planes,
-            slices * (depth.stride // depth.upsampling),
-            lines * (rows.stride * self.blocking.height // rows.upsampling),
-            pixels * (columns.stride // columns.upsampling),
-        )
-
     def _prefetches(self) -> tuple[Shape, Numbers]:
-        """Nothing is prefetched for arrays that stay in the cache."""
+        """Returns the requests and their table. Nothing is prefetched for arrays that stay in the cache."""
         arrays = *self.requirements.inputs, *self.requirements.outputs
         if self._stays_in_cache:
             return (0,) * len(arrays), prefetch.NO_REQUESTS
@@ -169,12 +162,12 @@ class StencilPlan:
         )
 
     def _lines_of_a_tile(self, array: int) -> Integers:
-        """No lines, if the tile would not stay in the cache."""
-        box, itemsize = self._largest_tile, self.traversal.itemsize_of(array)
+        """Returns the offsets of the lines that are prefetched for a tile."""
+        box, itemsize = self._largest_tile, self.traversal.itemsizes[array]
         if array in self.requirements.inputs:
             if self._prefetches_staging:
                 return prefetch.NO_LINES
-            slots = [each.slots(size) for each, size in zip(self.traversal.facts.stencils, box[1:4], strict=True)]
+            slots = map(slots_of, self.traversal.source_stencils, box[1:4])
             box[1:4] = map(min, slots, self.placement.lengths)
             box[4] = ceil_div(box[4], self.requirements.repeat)
         if math.prod(box) * itemsize > _MOST_PREFETCHED or array in self._write_backs:
@@ -186,71 +179,71 @@ class StencilPlan:
         self, generator: Generator, constants: Hashable, extra: object, scratch: int = 0, channels_first: bool = False
     ) -> KernelPlan:
         """`generator` gets (schedule, `constants`) and (arguments, `extra`), and `scratch` bytes past the buffers."""
-        traversal, blocking, buffers = self.traversal, self.blocking, self.scratch
-        order = list(range(len(self.sizes)))
+        requests, prefetches = self._prefetches()
+        return KernelPlan(
+            self.target,
+            generator,
+            (self._schedule(requests, channels_first), constants),
+            (self._arguments(prefetches), extra),
+            scratch=self.scratch_bytes + scratch,
+            tasks=self.grid.tasks,
+            cycles=self.cycles,
+        )
+
+    def _schedule(self, requests: Shape, channels_first: bool) -> StencilSchedule:
+        traversal, blocking, order = self.traversal, self.blocking, list(range(len(self.sizes)))
         if channels_first:
             order.sort(key=lambda dim: dim not in self.channel_dims)
-        requests, prefetches = self._prefetches()
-        schedule = StencilSchedule(
+        return StencilSchedule(
+            kind=traversal.kind,
             compute=self.requirements.compute,
             lanes=traversal.lanes,
             planar=traversal.planar,
-            flat=traversal.flat,
+            tail=traversal.tail,
             height=blocking.height,
-            wide=traversal.wide,
             bands=blocking.bands.kinds,
             unrolled=blocking.bands.unrolled,
             split=traversal.stencils[2].split,
-            upsampling=traversal.stencils[2].upsampling,
-            inputs=buffers.inputs,
+            inputs=self.scratch.inputs,
             outputs=traversal.outputs,
-            ragged=not traversal.steps_back and (not traversal.in_place or traversal.channels % traversal.lanes > 0),
-            steps_back=traversal.steps_back,
             borders=blocking.borders,
             folded=traversal.folded,
             prefetches_staging=self._prefetches_staging,
             requests=requests,
             order=tuple(order),
         )
+
+    def _arguments(self, prefetches: Numbers) -> StencilArguments[int, Numbers]:
+        traversal, scratch, write_backs = self.traversal, self.scratch, self._write_backs
+        pitches: Sequence[int] = scratch.pitches
+        if traversal.in_place:
+            pitches = [strides[self.requirements.inputs[0]] for strides in self.strides[PLANES:INNER]]
         lengths, sources = list(self.placement.lengths), []
         for axis, fold in enumerate(traversal.folded):
-            sources.append(fold and FoldedSource(lengths[axis], traversal.facts.stencils[axis].lead))
+            sources.append(fold and FoldedSource(lengths[axis], traversal.source_stencils[axis].lead))
             if fold:
                 lengths[axis] = self.extents[DEPTH + axis]
-        reaches = [Reach(length, *reach) for length, reach in zip(lengths, buffers.reaches, strict=True)]
-        arguments: StencilArguments[int, Numbers] = StencilArguments(
+        return StencilArguments(
             grid=self.grid,
-            pitches=self._block_pitches(),
-            reaches=tuple(reaches),
+            pitches=tuple(map(operator.mul, pitches, self.blocking.steps)),
+            reaches=tuple([Reach(length, *reach) for length, reach in zip(lengths, scratch.reaches, strict=True)]),
             folded=tuple(sources),
-            origin=buffers.origin,
-            buffer_bytes=buffers.buffer_bytes,
-            staged_bytes=buffers.staged_bytes,
-            row_pitch=buffers.tiling.row_pitch,
-            phase_pitch=buffers.tiling.phase_pitch,
-            period=buffers.period,
-            entries=buffers.entries,
-            tap_counts=buffers.tap_counts,
+            origin=scratch.origin,
+            buffer_bytes=scratch.buffer_bytes,
+            staged_bytes=scratch.staged_bytes,
+            row_pitch=scratch.layout.row_pitch,
+            phase_pitch=scratch.layout.phase_pitch,
+            period=scratch.period,
+            entries=scratch.entries,
+            tap_counts=scratch.tap_counts,
             prefetches=prefetches,
-            passes=buffers.passes,
-            copies=tuple(
-                self._write_backs[array].copies if array in self._write_backs else None
-                for array in self.requirements.outputs
-            ),
-        )
-        return KernelPlan(
-            self.target,
-            generator,
-            (schedule, constants),
-            (arguments, extra),
-            scratch=self.scratch_bytes + scratch,
-            tasks=self.grid.tasks,
-            cycles=self.cycles,
+            passes=scratch.passes,
+            copies=tuple([write_backs[at].copies if at in write_backs else None for at in self.requirements.outputs]),
         )
 
 
 def _effort(traversal: Traversal, outputs: int, in_plane_groups: bool) -> Effort:
-    """A network has many kinds of convolution, and few of pool."""
+    """A network has many kinds of convolution and few of pool, so only small convolutions share their kernels."""
     if traversal.requirements.sizes_vary:
         return "least"
     depth, rows, columns = traversal.stencils

@@ -31,7 +31,7 @@ class Prefetcher:
         self._cursor = k.variable(table.address)
 
     def between(self, rows: Iterator[Pointer], count: int) -> Iterator[Pointer]:
-        """The `count` rows of one entry, with its requests among them."""
+        """Gives the `count` rows of one entry, with its requests among them."""
         k, bases = self.k, self._bases
         offsets = Pointer(self._cursor.value, self._dtype)
         for number, row in enumerate(rows):
@@ -43,7 +43,7 @@ class Prefetcher:
 
 
 def plan_requests(boxes: Sequence[Integers], entries: int, coarse: bool) -> tuple[tuple[int, ...], NDArray[np.int32]]:
-    """Requests per entry for each array, and their table, for a tile of so many entries in all."""
+    """Returns the requests per entry for each array, and their table, for a tile of so many entries in all."""
     requests = tuple(min(_MOST_REQUESTS, ceil_div(len(box), entries + entries // 8)) for box in boxes)
     if coarse:
         requests = tuple(_COARSE_REQUESTS[bisect_left(_COARSE_REQUESTS, count)] for count in requests)
@@ -55,7 +55,7 @@ def plan_requests(boxes: Sequence[Integers], entries: int, coarse: bool) -> tupl
 
 
 def offsets_in(box: Sequence[tuple[int, int]], itemsize: int) -> Integers:
-    """The requests that cover a box of (count, stride) axes."""
+    """Returns the offsets of the lines that cover a box of (count, stride) axes."""
     run, starts = itemsize, np.zeros(1, np.int64)
     for count, stride in sorted(box, key=lambda axis: abs(axis[1])):
         if 0 <= stride <= run + LINE and len(starts) == 1:

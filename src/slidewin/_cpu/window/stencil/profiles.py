@@ -12,15 +12,15 @@ from slidewin._core import Axis, ceil_div
 from slidewin._core.window import Integers, counting
 from slidewin._cpu.jit import Builder, Int, Pointer, Scalar, Table, Value
 from slidewin._cpu.jit.frame import Numbers
+from slidewin._cpu.window.stencil.placement import Placement
 from slidewin._cpu.window.stencil.schedule import Position
-from slidewin._cpu.window.stencil.traversal import Placement
 
 _MOST_RUN = 512
-"""Elements in a row of a block."""
+"""A row of a block has at most so many elements."""
 
 
 class Profile(NamedTuple, Generic[Int, Table]):
-    """The two ends of the axis, with one block's worth of the constant middle between them."""
+    """A profile holds the two ends of the axis, with one block's worth of the constant middle between them."""
 
     table: Table
     head: Int
@@ -31,7 +31,7 @@ class Profile(NamedTuple, Generic[Int, Table]):
 def plan_profiles(
     placement: Placement, values: Callable[[int, Axis, Integers], Numbers], dtype: Scalar, spans_pixels: bool
 ) -> tuple[Profile[int, Numbers], ...]:
-    """Tables of `values(number, axis, outputs)` along D, H and W, for vectors that may span pixels."""
+    """Returns tables of `values(number, axis, outputs)` along D, H and W, for vectors that may span pixels."""
     repeats = (1, 1, placement.extents[-1] if spans_pixels else 1)
     return tuple(
         _profile(slide.axis, partial(values, number, slide.axis), dtype, repeats[number])
@@ -40,7 +40,7 @@ def plan_profiles(
 
 
 def _profile(axis: Axis, values: Callable[[Integers], Numbers], dtype: Scalar, repeat: int) -> Profile[int, Numbers]:
-    """`values` at each output of `axis`, each `repeat` times over."""
+    """Returns the profile of `values` at each output of `axis`, each `repeat` times over."""
     head = min(axis.outputs, ceil_div(axis.before, axis.stride))
     tail = axis.outputs - ceil_div(axis.overhang, axis.stride)
     middle = ceil_div(_MOST_RUN, repeat)
@@ -62,7 +62,7 @@ def read_profiles(
     below: int = 0,
     right: int = 0,
 ) -> list[Value]:
-    """The D and H profiles' values, and `lanes` of the W profile's, within a block of a position."""
+    """Returns the D and H profiles' values, and `lanes` of the W profile's, within a block of a position."""
     values = []
     for (table, head, tail, last), index, width, beyond in zip(
         profiles, position, (1, 1, lanes), (0, below, right), strict=True

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from functools import lru_cache
-from typing import Any, Protocol, TypeVar, cast
+from typing import Protocol, TypeVar, cast
 
 _MOST_LISTED_TAPS = 1024
 
@@ -17,12 +17,12 @@ Function = TypeVar("Function", bound=Callable[..., object])
 
 
 def remembered(entries: int) -> Callable[[Function], Function]:
-    """`lru_cache`, bypassed where the first argument lists many taps. Such kernels take far longer than planning."""
+    """Returns an `lru_cache` that is bypassed if the first argument lists many taps. Such kernels dwarf planning."""
 
     def decorate(function: Function) -> Function:
         cached = lru_cache(maxsize=entries)(function)
 
-        def call(first: HasTaps, *others: Any) -> object:
+        def call(first: HasTaps, *others: Hashable) -> object:
             return (cached if first.listed_taps <= _MOST_LISTED_TAPS else function)(first, *others)
 
         return cast(Function, call)

@@ -7,18 +7,40 @@ An argument is an int or a table when planned, and a run-time value or a pointer
 from __future__ import annotations
 
 from functools import lru_cache
-from typing import Generic, NamedTuple
+from typing import Generic, Literal, NamedTuple
 
 from slidewin._cpu.jit import Int, Scalar, Table, Value
 from slidewin._cpu.jit.access import Spacing
-from slidewin._cpu.loops.grid import Dim, Grid
+from slidewin._cpu.loops.grid import COLUMNS, DEPTH, ROWS, Dim, Grid
+
+WINDOW_DIMS = (DEPTH, ROWS, COLUMNS)
+CHANNEL_BLOCK = -1
+"""The last of a dimension's advances counts blocks of channels, each with weights of its own."""
+
+TraversalKind = Literal["channels_in_place", "staged_channels", "staged_rows", "staged_strips"]
+"""These are the four ways through a problem.
+
+                        a vector holds            a block's vectors lie   and are read from
+    channels_in_place   one pixel's channels      one above the other     the input, as no border cuts them
+    staged_channels     one pixel's channels      one above the other     a copy of the tile in scratch
+    staged_rows         a stretch of a flat row   one above the other     such a copy
+    staged_strips       a stretch of a flat row   side by side            such a copy
+"""
+FLAT_KINDS = ("staged_rows", "staged_strips")
+"""These take a row as one run of W * C elements, in which neighbouring taps lie C apart."""
+
+Tail = Literal["whole", "masked", "steps_back"]
+"""The last vector of a run is always whole, or is masked, or moves back to end on the last channel.
+
+Masks can cost half as much again as the whole block. Stepping back needs a vector's worth of channels, read in place.
+"""
 
 Position = tuple[Value, Value, Value]
-"""Along D, H and W. W counts elements where a vector spans pixels, and pixels where it does not."""
+"""A position counts along D, H and W. W counts elements where a vector spans pixels, and pixels where it does not."""
 
 
 class Band(NamedTuple):
-    """Vertical taps that are handled together in registers, so that neighbouring outputs share their loads."""
+    """A band's vertical taps are handled together in registers, so that neighbouring outputs share their loads."""
 
     size: int
     stride: int = 1
@@ -27,13 +49,13 @@ class Band(NamedTuple):
     shift: int = 0
 
     def reads(self, output: int) -> list[tuple[int, int]]:
-        """The (tap, staged row) pairs of one row of a block."""
+        """Returns the (tap, staged row) pairs of one row of a block."""
         places = [output * self.stride + self.shift + tap * self.dilation for tap in range(self.size)]
         return [(tap, place // self.upsampling) for tap, place in enumerate(places) if place % self.upsampling == 0]
 
     @lru_cache(maxsize=1024)  # noqa: B019
     def uses(self, outputs: int) -> dict[int, list[tuple[int, int]]]:
-        """For each staged row that a block reads, from the top, the (output, tap) pairs that it serves."""
+        """Returns, for each staged row that a block reads, from the top, the (output, tap) pairs that it serves."""
         found: dict[int, list[tuple[int, int]]] = {}
         for output in range(outputs):
             for tap, row in self.reads(output):
@@ -41,31 +63,48 @@ class Band(NamedTuple):
         return dict(sorted(found.items()))
 
 
-class Input(NamedTuple):
-    """How one array is read through a window."""
+class StencilInput(NamedTuple):
+    """An input is read through the window. The fields from `lanes` on say how `runs` stages it."""
 
     array: int
     dtype: Scalar
     spacing: Spacing
+    repeat: int
+    """Each channel is staged so many times over."""
     lanes: int
     dense: bool
-    """A row is one run of elements, rather than a run for each pixel."""
+    """Whether a whole row is one run. Otherwise each pixel is a run of its own."""
     group: int = 1
-    """Elements per pixel, where a dense row's pixels are shuffled apart for a stride."""
-    repeat: int = 1
-    """Copies of each channel."""
+    """Where a dense row's pixels are shuffled apart for a stride, each has so many elements."""
+    split: int = 1
+    upsampling: int = 1
+
+    @property
+    def chunk_reads(self) -> int:
+        return self.lanes * self.group * self.split
+
+    @property
+    def chunk_writes(self) -> int:
+        """A chunk writes so many elements to each stride phase."""
+        return self.lanes * self.group * self.upsampling * self.repeat
 
 
-class Output(NamedTuple):
-    """How an array that is shaped like the result is reached."""
-
+class StencilOutput(NamedTuple):
     array: int
     dtype: Scalar
     spacing: Spacing
 
 
-class Steps(NamedTuple):
-    """As in `tiling.Stencil`. An axis that is run backwards through a stride is not dilated."""
+class Folded(NamedTuple):
+    """A folded axis has its taps reduced as they are staged, so that blocks see one tap and a stride of 1."""
+
+    size: int
+    stride: int
+    is_padded: bool
+
+
+class AxisSteps(NamedTuple):
+    """These fields of a `Stencil` are compiled in. An axis that is run backwards through a stride is not dilated."""
 
     stride: int
     dilation: int
@@ -73,59 +112,52 @@ class Steps(NamedTuple):
     shift: int
 
 
-class Folded(NamedTuple):
-    """An axis whose taps are reduced as they are staged, so that blocks see one tap and a stride of 1."""
-
-    size: int
-    stride: int
-    is_padded: bool
-
-
 class Borders(NamedTuple):
-    """What reading in place needs. An axis that has one tap and no padding has no steps."""
+    """Reading in place needs these. An axis that has one tap and no padding has no steps."""
 
-    depth: Steps | None
-    columns: Steps | None
+    depth: AxisSteps | None
+    columns: AxisSteps | None
     above: int
-    """Rows at the top of a block's reads that may lie in padding."""
+    """So many rows at the top of a block's reads may lie in padding, and `below` at the bottom."""
     below: int
     has_bands: bool
-    """More than one, along H."""
+    """Whether H has more than one band."""
 
 
 class StencilSchedule(NamedTuple):
+    kind: TraversalKind
     compute: Scalar
     lanes: int
     planar: bool
-    flat: bool
-    """A row of pixels is one run of lanes. Otherwise each pixel has vectors of its own."""
+    """Whether a pixel has just one element, as in channels-first."""
+    tail: Tail
     height: int
-    """Vectors in a block."""
-    wide: bool
-    """They lie side by side in one row, rather than one above the other."""
+    """A block has so many vectors."""
     bands: tuple[Band, ...]
     unrolled: int
-    """The number of entries, if it is compiled in, or 0."""
+    """This is the number of entries if it is compiled in, and otherwise 0."""
     split: int
-    """Stride phases of a staged row."""
-    upsampling: int
-    """Staged pixels per source pixel, all but the first zero: a stride, run backwards."""
-    inputs: tuple[Input, ...]
-    outputs: tuple[Output, ...]
-    ragged: bool
-    """The last vector of a run may be partial."""
-    steps_back: bool
-    """Instead, it moves back to end on the last channel. Masks can cost half as much again as the whole block."""
+    """A staged row has so many stride phases."""
+    inputs: tuple[StencilInput, ...]
+    outputs: tuple[StencilOutput, ...]
     borders: Borders | None
-    """None where tiles are staged."""
+    """It is None where tiles are staged."""
     folded: tuple[Folded | None, ...]
-    """Along D and H."""
+    """These are the folds along D and H."""
     prefetches_staging: bool
-    """With folded axes, staging takes longer than the blocks. So it asks for the next tile's input itself."""
+    """Whether staging asks for the next tile's input itself. With folded axes it takes longer than the blocks."""
     requests: tuple[int, ...]
-    """Prefetches per entry, for each input and output."""
+    """Each entry makes so many prefetches for each input and output."""
     order: tuple[int, ...]
-    """The dimensions, from the one whose tiles change slowest."""
+    """This lists the dimensions, from the one whose tiles change slowest."""
+
+    @property
+    def flat(self) -> bool:
+        return self.kind in FLAT_KINDS
+
+    @property
+    def wide(self) -> bool:
+        return self.kind == "staged_strips"
 
 
 class Reach(NamedTuple, Generic[Int]):
@@ -139,32 +171,32 @@ class Reach(NamedTuple, Generic[Int]):
 
 
 class FoldedSource(NamedTuple, Generic[Int]):
-    """What lies behind a folded axis: so many elements, after so much padding."""
+    """The source of a folded axis has `length` elements, after `lead` of padding."""
 
     length: Int
     lead: Int
 
 
 class Entries(NamedTuple, Generic[Int, Table]):
-    """Where in scratch the top tap of each band lies, for the tile's first output."""
+    """The entries of one kind of band have their top taps at these `offsets`, for the tile's first output."""
 
     number: Int
     offsets: Table
     first_row: Int
-    """Of the first band. This and the rest serve to read in place."""
+    """The first band starts at this row. This field and those below serve to read in place."""
     bands: Int
     steps: tuple[Int, ...]
-    """From one entry to the next, along D, H and W."""
+    """The entry's number grows by these with each step along D, H and W."""
 
 
 class Passes(NamedTuple, Generic[Int, Table]):
-    """Rows of (destination, bytes, first source, sources), and of each source's (offset, number)."""
+    """`table` has rows of (destination, bytes, first source, sources), and `sources` of (offset, tap number)."""
 
     number: Int
     table: Table
     sources: Table
     twin: Int
-    """Bytes from a value to the number of its tap."""
+    """So many bytes lie between a value and the number of its tap."""
 
 
 class TileAxis(NamedTuple, Generic[Int]):
@@ -176,43 +208,38 @@ class TileAxis(NamedTuple, Generic[Int]):
 
 
 class TileCopies(NamedTuple, Generic[Int]):
-    """An output whose tiles are built in scratch, at `first` and `second` in turn. The grid has the strides there."""
+    """An output's tiles are built in scratch, at `first` and `second` by turns. The grid has the strides there."""
 
     queue: Int
     first: Int
     second: Int
     share: Int
-    """Lines that leave after each block."""
+    """So many lines leave after each block."""
     axes: tuple[TileAxis[Int], ...]
 
 
 class StencilArguments(NamedTuple, Generic[Int, Table]):
     grid: Grid[Int]
     pitches: tuple[Int, ...]
-    """Bytes in scratch from one step of the block loops to the next, for planes, D, H and W."""
+    """The block loops over planes, D, H and W move on by so many bytes in the first input, or in its buffer."""
     reaches: tuple[Reach[Int], ...]
     folded: tuple[FoldedSource[Int] | None, ...]
     origin: Int
-    """Where the first input's tile starts in scratch."""
+    """The first input's tile starts here in scratch."""
     buffer_bytes: Int
-    """From one input's buffer to the next."""
+    """So many bytes lie between one input's buffer and the next."""
     staged_bytes: Int
     row_pitch: Int
     phase_pitch: Int
     period: Int
-    """Columns after which a row's pattern of channels repeats."""
+    """A row's pattern of channels repeats after so many vectors."""
     entries: tuple[Entries[Int, Table], ...]
     tap_counts: tuple[Int, ...]
     prefetches: Table
     passes: Passes[Int, Table] | None
     copies: tuple[TileCopies[Int] | None, ...]
-    """For each output that is written past the caches."""
+    """Each output that is written past the caches has these."""
 
     @property
     def dims(self) -> tuple[Dim[Int], ...]:
         return self.grid.dims
-
-
-CHANNEL_BLOCK = -1
-"""The last of a dimension's advances counts blocks of channels, each with weights of its own."""
-PASS_VECTORS = 8

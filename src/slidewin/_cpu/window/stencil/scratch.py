@@ -9,11 +9,11 @@ from slidewin._core.window import integers
 from slidewin._cpu.jit import LINE
 from slidewin._cpu.jit.frame import Numbers
 from slidewin._cpu.window.stencil.blocking import Blocking
-from slidewin._cpu.window.stencil.passes import PassPlan
+from slidewin._cpu.window.stencil.passes import PASS_VECTORS, PassPlan
 from slidewin._cpu.window.stencil.remembering import remembered
-from slidewin._cpu.window.stencil.schedule import PASS_VECTORS, Entries
+from slidewin._cpu.window.stencil.schedule import Entries
 from slidewin._cpu.window.stencil.taps import entry_offsets, entry_steps, progressions
-from slidewin._cpu.window.stencil.tile_search import tiling_of
+from slidewin._cpu.window.stencil.tile_layout import TileLayout
 
 _BUFFER_MULTIPLE = 4 * LINE
 
@@ -24,28 +24,27 @@ class Scratch:
     def __init__(self, blocking: Blocking, sizes: Shape, argmax_steps: Shape) -> None:
         traversal = blocking.traversal
         requirements, (depth, rows, columns) = traversal.requirements, traversal.stencils
-        self.tiling = tiling = tiling_of(blocking, (1, 1, 1, 1, sizes[4]) if traversal.in_place else sizes)
+        self.layout = layout = TileLayout(blocking, (1, 1, 1, 1, sizes[4]) if traversal.in_place else sizes)
 
         self.origin = 0
-        """An offset that puts the first real element of each row at the start of a vector."""
-        if traversal.flat and tiling.phase_pitch > LINE:
-            padding = max(0, columns.lead) // columns.split * tiling.pixel_pitch
+        """This offset puts the first real element of each row at the start of a vector."""
+        if traversal.flat and layout.phase_pitch > LINE:
+            padding = max(0, columns.lead) // columns.split * layout.pixel_pitch
             self.origin = -padding % (traversal.lanes * traversal.itemsize)
-        last_write = traversal.row_multiple * traversal.itemsize
-        self.staged_bytes = round_up(self.origin + tiling.nbytes + last_write, _BUFFER_MULTIPLE)
+        self.staged_bytes = round_up(self.origin + layout.nbytes + layout.chunk_bytes, _BUFFER_MULTIPLE)
 
-        spare = blocking.spare_rows * tiling.row_pitch + (max(PASS_VECTORS, blocking.height) + 2) * LINE
+        spare = blocking.spare_rows * layout.row_pitch + (max(PASS_VECTORS, blocking.height) + 2) * LINE
         self.buffer_bytes = round_up(self.staged_bytes + spare, _BUFFER_MULTIPLE)
 
         self.pass_plan: PassPlan | None = None
         buffers = len(requirements.inputs)
         if traversal.uses_passes:
-            axes = progressions(traversal, tiling, argmax_steps)
-            self.pass_plan = PassPlan(axes, requirements.overlap, self.origin, tiling.nbytes, self.buffer_bytes)
+            axes = progressions(traversal, layout, argmax_steps)
+            self.pass_plan = PassPlan(axes, requirements.overlap, self.origin, layout.nbytes, self.buffer_bytes)
             tables = [integers([self.pass_plan.address(piece) for piece in self.pass_plan.final])]
             buffers = self.pass_plan.buffers * (1 + requirements.with_argmax)
         else:
-            tables = [self.origin + offsets for offsets in entry_offsets(traversal, tiling)]
+            tables = [self.origin + offsets for offsets in entry_offsets(traversal, layout)]
         self.nbytes = buffers * (LINE if traversal.in_place else self.buffer_bytes)
         self.passes = None if self.pass_plan is None else self.pass_plan.arguments()
         self.entries: tuple[Entries[int, Numbers], ...] = tuple(
@@ -56,26 +55,21 @@ class Scratch:
 
         channels, lanes = sizes[4], traversal.lanes
         self.period = channels // math.gcd(channels, lanes) if traversal.flat else ceil_div(channels, lanes)
-        """Vectors after which a row's pattern of channels repeats."""
-        self.inputs = traversal.inputs(whole_pixels=channels >= traversal.channels)
-        self.block_pitches = (
-            tiling.plane_pitch,
-            tiling.slice_pitch * depth.stride,
-            tiling.row_pitch * (blocking.shape[0] * rows.stride // blocking.bands.kinds[0].upsampling),
-            tiling.pixel_pitch * columns.stride,
-        )
+        """A row's pattern of channels repeats after so many vectors."""
+        self.inputs = tuple([layout.input(array, channels >= traversal.channels) for array in requirements.inputs])
+        self.pitches = layout.plane_pitch, layout.slice_pitch, layout.row_pitch, layout.pixel_pitch
         source_pitches = (
-            tiling.slice_pitch * depth.upsampling,
-            tiling.row_pitch * blocking.row_upsampling,
-            tiling.pixel_pitch * columns.upsampling,
+            layout.slice_pitch * depth.upsampling,
+            layout.row_pitch * blocking.row_upsampling,
+            layout.pixel_pitch * columns.upsampling,
         )
         self.reaches = [
             (size * each.stride // each.upsampling, each.lead // each.upsampling, slots, pitch)
             for each, size, slots, pitch in zip(
-                traversal.stencils, sizes[1:4], tiling.slots, source_pitches, strict=True
+                traversal.stencils, sizes[1:4], layout.slots, source_pitches, strict=True
             )
         ]
-        """Each axis's `Reach`, but for its length."""
+        """This has each axis's `Reach`, but for its length."""
 
 
 scratch_for = remembered(512)(Scratch)

@@ -9,19 +9,19 @@ import numpy as np
 from slidewin._core import Shape, ceil_div
 from slidewin._core.window import Integers, counting, integers
 from slidewin._cpu.window.stencil.blocking import bands_of
-from slidewin._cpu.window.stencil.passes import Piece, Progressions
+from slidewin._cpu.window.stencil.passes import PartialWindow, Progressions
 from slidewin._cpu.window.stencil.remembering import remembered
-from slidewin._cpu.window.stencil.tiling import Tiling
+from slidewin._cpu.window.stencil.tile_layout import TileLayout
 from slidewin._cpu.window.stencil.traversal import Traversal
 
 
-def progressions(traversal: Traversal, tiling: Tiling[int], argmax_steps: Shape) -> list[Progressions]:
-    """For a window that is reduced in passes."""
+def progressions(traversal: Traversal, layout: TileLayout[int], argmax_steps: Shape = (0, 0, 0)) -> list[Progressions]:
+    """Returns the taps along D, H and W of a window that is reduced in passes."""
     axes = []
     for axis, stencil in enumerate(traversal.stencils):
         period = stencil.split // math.gcd(stencil.split, stencil.dilation)
         *firsts, following = (
-            Piece(0, tiling.offset_of(axis, tap), tap * argmax_steps[axis])
+            PartialWindow(0, layout.offset_of(axis, tap), tap * argmax_steps[axis])
             for tap in (*range(min(period, stencil.size)), period)
         )
         runs = [(first, ceil_div(stencil.size - phase, period)) for phase, first in enumerate(firsts)]
@@ -31,8 +31,8 @@ def progressions(traversal: Traversal, tiling: Tiling[int], argmax_steps: Shape)
 
 @remembered(64)
 def _entry_taps(traversal: Traversal) -> list[Integers]:
-    """For each kind of band, the (D, H, W) taps at the top of its entries, in logical row-major order."""
-    bands, order = bands_of(traversal), sorted(range(3), key=traversal.facts.dims.__getitem__)
+    """Returns, for each kind of band, the (D, H, W) taps at the top of its entries, in logical row-major order."""
+    bands, order = bands_of(traversal), sorted(range(3), key=traversal.dims.__getitem__)
     grids = []
     for tops in bands.tops:
         taps = [tops if axis == bands.axis else counting(each.size) for axis, each in enumerate(traversal.stencils)]
@@ -42,7 +42,7 @@ def _entry_taps(traversal: Traversal) -> list[Integers]:
 
 
 def tap_numbers(traversal: Traversal, steps: Shape, whole_bands: bool = True) -> Integers:
-    """Σ tap * step over D, H and W for every tap, or each band's first, in the order in which a block meets them."""
+    """Returns Σ tap * step over D, H and W for every tap, or each band's first, in the order that blocks meet them."""
     return integers(steps) @ _ordered_taps(traversal, whole_bands)
 
 
@@ -58,21 +58,21 @@ def _ordered_taps(traversal: Traversal, whole_bands: bool) -> Integers:
         axis=1,
     )
     last = integers([[stencil.size - 1] for stencil in traversal.stencils])
-    return last - taps if traversal.facts.backward else taps
+    return last - taps if traversal.backward else taps
 
 
 def entry_steps(traversal: Traversal, bands: int) -> Shape:
-    """From one entry to the next, along D, H and W, for a kind of which H has so many `bands`."""
-    (depth, _, columns), dims = traversal.stencils, traversal.facts.dims
+    """Returns how an entry's number grows along D, H and W, for a kind of which H has so many `bands`."""
+    (depth, _, columns), dims = traversal.stencils, traversal.dims
     counts, order = (depth.size, bands, columns.size), sorted(range(3), key=dims.__getitem__)
     return tuple([math.prod([counts[inner] for inner in order[order.index(axis) + 1 :]]) for axis in range(3)])
 
 
-def entry_offsets(traversal: Traversal, tiling: Tiling[int]) -> list[Integers]:
-    """For each kind of band, where the top tap of each entry lies from a tile's origin."""
+def entry_offsets(traversal: Traversal, layout: TileLayout[int]) -> list[Integers]:
+    """Returns, for each kind of band, where the top tap of each entry lies from a tile's origin."""
     upsampling, rows = bands_of(traversal).kinds[0].upsampling, traversal.stencils[1]
     tables = []
     for depth, top, columns in _entry_taps(traversal):
-        vertical = tiling.offset_of(1, top) if upsampling == 1 else top * rows.dilation // upsampling * tiling.row_pitch
-        tables.append(tiling.offset_of(0, depth) + vertical + tiling.offset_of(2, columns))
+        vertical = layout.offset_of(1, top) if upsampling == 1 else top * rows.dilation // upsampling * layout.row_pitch
+        tables.append(layout.offset_of(0, depth) + vertical + layout.offset_of(2, columns))
     return tables

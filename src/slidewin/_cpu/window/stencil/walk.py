@@ -9,8 +9,8 @@ from slidewin._cpu.jit import Frame, Operand, Pointer
 from slidewin._cpu.jit.builder import Level
 from slidewin._cpu.loops.grid import COLUMNS, DEPTH, INNER, PLANES, ROWS, Tile, each_tile
 from slidewin._cpu.window.stencil.blocks import Block, TapSource, lane_step
+from slidewin._cpu.window.stencil.padding import source_offset
 from slidewin._cpu.window.stencil.prefetch import Prefetcher
-from slidewin._cpu.window.stencil.staging import source_offset
 from slidewin._cpu.window.stencil.write_back import WriteBack
 
 
@@ -73,7 +73,7 @@ def _each_block(source: TapSource, tile: Tile, outputs: list[Pointer], prefetche
     lane_steps = [staged.itemsize, *(lane_step(schedule, args, output) for output in range(len(outputs)))]
     with k.nest([staged, *outputs], *levels[:3]) as ((plane, d, h), starts), ExitStack() as inside:
         h, repeated = h * high, None
-        if schedule.borders is not None:
+        if schedule.borders is not None:  # in place, a block that would pass the last row moves up
             band = schedule.bands[0]
             repeated = k.maximum(h + high - rows, 0) // band.upsampling * band.upsampling
             strides = args.dims[ROWS].strides
@@ -84,10 +84,9 @@ def _each_block(source: TapSource, tile: Tile, outputs: list[Pointer], prefetche
         column = k.variable(0)
         cursors = [(start, step * lanes) for start, step in zip(starts, lane_steps, strict=True)]
         with k.loop(run, *cursors, step=lanes) as (element, staged, *outputs):
-            if schedule.steps_back:
+            if schedule.tail == "steps_back":
                 element = k.minimum(element, run - lanes)
                 staged, *outputs = (start + element * step for start, step in zip(starts, lane_steps, strict=True))
-            rows_left, lanes_left = rows - h, run - element
             yield Block(
                 k,
                 schedule,
@@ -98,9 +97,9 @@ def _each_block(source: TapSource, tile: Tile, outputs: list[Pointer], prefetche
                 staged=staged,
                 outputs=outputs,
                 indices=(plane, d, h, w, element),
+                rows_left=rows - h,
+                lanes_left=run - element,
                 column=column.value,
-                rows_left=rows_left,
-                lanes_left=lanes_left,
                 row_pitch=args.row_pitch.held(),
                 repeated=repeated,
             )

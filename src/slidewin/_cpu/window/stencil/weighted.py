@@ -6,17 +6,17 @@ from collections.abc import Callable, Iterator, Sequence
 
 from slidewin._cpu.jit import Builder, Frame, Pointer, Scalar, Value
 from slidewin._cpu.jit.numerics import widen
-from slidewin._cpu.window.stencil.blocks import Block, Row, TapSource
+from slidewin._cpu.window.stencil.blocks import Block, TapRow, TapSource
 from slidewin._cpu.window.stencil.in_place import InPlace
 from slidewin._cpu.window.stencil.schedule import Position, StencilArguments, StencilSchedule
 from slidewin._cpu.window.stencil.staging import Stage
 
-Rows = Iterator[tuple[Row, Sequence[tuple[int, int]]]]
-"""Each row, for a source to `read`, with the (output, tap) pairs that it serves."""
+Rows = Iterator[tuple[TapRow, Sequence[tuple[int, int]]]]
+"""This gives each row, for a source to `read`, with the (output, tap) pairs that it serves."""
 
 
 def each_band(block: Block, values: Pointer, step: int) -> Iterator[tuple[list[Pointer], Rows]]:
-    """Inside a run-time loop over each kind of band: its taps' places in `values`, `step` bytes apart, and its rows."""
+    """Emits a loop for each kind of band. Gives its taps' places in `values`, `step` bytes apart, and its rows."""
     for kind, band in enumerate(block.schedule.bands):
         with block.source.entries(block, kind) as (entry, places):
             first, uses = values + entry * (band.size * step), band.uses(block.schedule.height)
@@ -33,7 +33,7 @@ def summed_source(
     number: int = 0,
     dtype: Scalar | None = None,
 ) -> TapSource:
-    """An input that is padded with zeros, in the type of the sums unless `dtype` is given."""
+    """Returns an input that is padded with zeros, in the type of the sums unless `dtype` is given."""
 
     def convert(element: Value, *_: Position) -> Value:
         return widen(element, dtype or schedule.compute)

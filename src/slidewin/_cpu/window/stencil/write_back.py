@@ -20,24 +20,24 @@ from slidewin._cpu.window.stencil.schedule import TileAxis, TileCopies
 
 _LEAST_RUN = 1024
 _LEAST_ALIGNED_RUN = 256
-"""Bytes. The lines at a run's ends are read after all, unless it starts and ends with a line."""
+"""Runs must have so many bytes. The lines at a run's ends are read after all, unless they are aligned."""
 _MOST_TILE_BYTES = 256 << 10
 _QUEUED_BYTES = 16
-"""A line's addresses in scratch and in the result."""
+"""The queue holds a line's addresses in scratch and in the result."""
 
 
 class WriteBackPlan(NamedTuple):
     copies: TileCopies[int]
     pitches: Shape
-    """In a copy, along a tile's five dimensions."""
+    """A copy has these strides along a tile's five dimensions."""
     end: int
-    """Of its part of scratch."""
+    """Its part of scratch ends here."""
 
 
 def plan_write_back(
     sizes: Sequence[int], strides: Sequence[int], itemsize: int, *, start: int, blocks: int, lanes: int, rows_back: int
 ) -> WriteBackPlan | None:
-    """For tiles of these `sizes` and so many `blocks`, in an array of these `strides`. None if it would not gain.
+    """Returns the plan for tiles of these `sizes` and `blocks` in an array of these `strides`, if it would gain.
 
     A block may begin before its tile, by some of its `lanes` and by `rows_back`. What it writes there is dropped.
     """
@@ -67,7 +67,7 @@ def plan_write_back(
 
 
 class WriteBack:
-    """One output's two copies, and the queue of the lines that the last tile has left in one of them."""
+    """This holds one output's two copies, and the queue of the lines that the last tile has left in one of them."""
 
     def __init__(self, frame: Frame, args: TileCopies[Value]) -> None:
         k = self._k = frame.k
@@ -99,7 +99,7 @@ class WriteBack:
         self._copy.value = k.select(self._copy.value.equals(self._args.first), self._args.second, self._args.first)
 
     def write_share(self) -> None:
-        """So many lines that the queue is empty by the tile's end."""
+        """Writes so many lines that the queue is empty by the tile's end."""
         self._write_until(self._k.minimum(self._next.value + self._args.share * _QUEUED_BYTES, self._end.value))
 
     def write_all(self) -> None:
@@ -115,7 +115,7 @@ class WriteBack:
             self._next.value += _QUEUED_BYTES
 
     def _enqueue(self, source: Pointer, destination: Pointer, size: Value) -> None:
-        """A run's whole lines. Its ends are stored at once."""
+        """Queues a run's whole lines. Its ends are stored at once."""
         k = self._k
         head = k.minimum(-destination.address & LINE - 1, size)
         whole = (size - head) & -LINE

@@ -43,18 +43,16 @@ def grouped(target: Target, window: Window, arrays: Sequence[Array], run: int, b
     if not copied or not (changes_layout or is_short):
         return None
     plane_bytes = sum(math.prod(plane) * ITEMSIZE[arrays[number].dtype] for number, plane in planes.items())
-    is_possible = (
-        plane_bytes * MOST_SIDE <= (_MOST_RELAID_BYTES if changes_layout else _MOST_GROUP_BYTES)
-        and all(_is_dense(arrays[number], window.dims, planes[number]) for number in copied)
-        and all(
-            strides[number] or not any(array.strides) for number, array in enumerate(arrays) if number not in planes
-        )
-    )
-    if not is_possible:
+    if plane_bytes * MOST_SIDE > (_MOST_RELAID_BYTES if changes_layout else _MOST_GROUP_BYTES):
         return None
-    room = max(1, _GROUP_BYTES // (plane_bytes * MOST_SIDE))
+    if not all(_is_dense(arrays[number], window.dims, planes[number]) for number in copied):
+        return None
+    parameters = [number for number in range(len(arrays)) if number not in planes]
+    if any(any(arrays[number].strides) and not strides[number] for number in parameters):  # lanes must be channels
+        return None
+    squares = max(1, _GROUP_BYTES // (plane_bytes * MOST_SIDE))
     copied_planes = {number: planes[number] for number in copied}
-    return Groups(target, window, arrays, loops, copied_planes, room=room, has_weights=len(planes) < len(arrays))
+    return Groups(target, window, arrays, loops, copied_planes, squares, has_weights=bool(parameters))
 
 
 def _contiguous_dim(array: Array) -> int | None:
@@ -73,15 +71,15 @@ class Groups:
         arrays: Sequence[Array],
         loops: Sequence[Loop],
         copied: Mapping[int, Shape],
-        room: int,
+        squares: int,
         has_weights: bool,
     ) -> None:
-        """A group has `room` squares' worth of planes. Samples share their weights, so those come first."""
+        """A group has the planes of so many transposed `squares`. Samples share their weights, so they come first."""
         unit = Loop(1, (0,) * len(arrays))
         *self.outer, self.samples, self.channels = [unit] * (3 - len(loops)) + list(loops)
         self.target, self.copied = target, copied
-        samples = max(n for n in range(1, room + 1) if self.samples.extent % n == 0) if has_weights else 1
-        count = ceil_div(self.channels.extent, room // samples * MOST_SIDE)
+        samples = max(n for n in range(1, squares + 1) if self.samples.extent % n == 0) if has_weights else 1
+        count = ceil_div(self.channels.extent, squares // samples * MOST_SIDE)
         channels = min(self.channels.extent, round_up(ceil_div(self.channels.extent, count), MOST_SIDE))
         self.count = math.prod([loop.extent for loop in loops]) // (samples * channels)
         dims = tuple(range(2, 2 + len(window.dims)))

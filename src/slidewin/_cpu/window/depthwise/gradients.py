@@ -104,7 +104,7 @@ def _lower_input_gradient(program: CpuProgram, op: Conv, dz: Buffer, weight: Buf
 
 
 def _samples_at_once(op: ConvGradient) -> int:
-    """An input without a batch axis is one piece, whatever its first axis is."""
+    """Returns the samples in a piece. An input without a batch axis is one piece, whatever its first axis is."""
     conv, shape = op.conv, op.conv.window.shape
     has_batch = len(shape) == len(conv.window.dims) + 2
     needs_temporary = conv.activation is not None or (conv.filters > 1 and op.wants_x)

@@ -14,11 +14,14 @@ from slidewin._cpu.window.stencil.schedule import AxisSteps, Band, Borders
 from slidewin._cpu.window.stencil.traversal import MOST_BAND, MOST_SHUFFLED_STRIDE, Traversal
 
 _HEIGHTS = (14, 12, 10, 8, 7, 6, 4, 3, 2, 1)
-_FLAT_HEIGHTS = (8, 7, 4, 2, 1)
+_FEW_HEIGHTS = (8, 7, 4, 2, 1)
+"""Flat rows, and staged calls that share their kernels, choose among these heights and the tallest that fits."""
 _MOST_STAGED_HEIGHT = 8
 """Taller blocks need tiles that outgrow the first-level cache."""
 _MOST_UNROLLED = 5
+"""A staged pool's loop over entries is unrolled if it has at most so many."""
 _MOST_LIGHT_TAPS = 16
+"""A convolution with more taps in a slice is worth the taller blocks."""
 _LOADS_PER_BLOCK = 4
 """A block's overhead counts as so many loads, where heights are compared by their loads and stores."""
 _MANY_VECTORS = 65
@@ -134,6 +137,7 @@ def _best_blocking(traversal: Traversal, vectors: int, effort: Effort) -> Blocki
 
 
 def _heights(traversal: Traversal, vectors: int, effort: Effort) -> list[int]:
+    """Returns the heights that are on offer, tallest first."""
     rows, columns = traversal.stencils[1:]
     if rows.stride > MOST_SHUFFLED_STRIDE and not (traversal.wide or traversal.in_place):
         return [1]
@@ -142,7 +146,7 @@ def _heights(traversal: Traversal, vectors: int, effort: Effort) -> list[int]:
     if traversal.flat and not is_heavy and (vectors > _HEIGHTS[0] or effort != "tailored"):
         heights = [height for height in heights if height <= _MOST_STAGED_HEIGHT]
     if traversal.flat or (effort != "tailored" and not traversal.in_place):
-        heights = [height for height in heights if height in _FLAT_HEIGHTS or height == heights[0]]
+        heights = [height for height in heights if height in _FEW_HEIGHTS or height == heights[0]]
     common = heights[:2]
     if traversal.in_place:
         common = [height for height in heights if height in (7, 4) or (height == heights[0] and effort == "common")]

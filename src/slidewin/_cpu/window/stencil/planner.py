@@ -30,6 +30,7 @@ from slidewin._cpu.window.stencil.traversal import Requirements, Traversal
 from slidewin._cpu.window.stencil.write_back import WriteBackPlan, plan_write_back
 
 _BYTES_PER_CYCLE = 12
+"""Memory is taken to move so many bytes in a cycle, where a call's work is shared out in tasks."""
 _STREAMED_FROM = 20 << 20
 """A result of so many bytes may go past the caches. It is then copied once more, so it must be well beyond them."""
 _MOST_STREAMED_CYCLES = 0.25

@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Protocol, TypeVar, cast
 
 _MOST_LISTED_TAPS = 1024
+"""Only the cache of programs, which counts their bytes, holds the tables of more taps."""
 
 
 class HasTaps(Hashable, Protocol):

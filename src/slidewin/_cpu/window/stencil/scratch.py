@@ -19,7 +19,7 @@ _BUFFER_MULTIPLE = 4 * LINE
 
 
 class Scratch:
-    """`argmax_steps` number the taps along D, H and W, where passes track the winner."""
+    """This lays out a tile of these `sizes`. Where passes track the winner, `argmax_steps` number the taps."""
 
     def __init__(self, blocking: Blocking, sizes: Shape, argmax_steps: Shape) -> None:
         traversal = blocking.traversal

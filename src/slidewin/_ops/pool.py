@@ -13,7 +13,8 @@ import numpy as np
 from slidewin._core import FLOATS, Axis, DType, Form, Layout, Shape, Window, arithmetic_type, axis_order
 from slidewin._core.window import Integers, adaptive_axis
 from slidewin._ops import arguments as check
-from slidewin._ops.base import Dependence, Differentiable, Function, Linear, Operand, Runner
+from slidewin._ops.base import Dependence, Differentiable, Function, Linear, Operand, Runner, are_floats
+from slidewin._ops.formulas import Formula, X
 from slidewin._ops.reductions import NORMS, Reduction, norm_name, reduction_named
 
 if TYPE_CHECKING:
@@ -99,6 +100,15 @@ class Pool(Differentiable):
 
     def resized(self, dim: int, axis: Axis) -> Pool:
         return replace(self, window=self.window.resized(dim, axis))
+
+    def takes_epilogue(self, formula: Formula, dtypes: Sequence[DType]) -> bool:
+        """Whether it is a plain extreme or average, and the formula is more than a change of dtype.
+
+        The mean of each channel takes none, since the step before may give that mean for free.
+        """
+        has_options = self.argmax or self.result or self.skips_nan or len(self.window.dims) > check.MAX_AXES
+        is_plain = self.reduction in ("max", "min", "avg") and not has_options
+        return is_plain and formula != X and not self.averages_channels and are_floats([self.dtype, *dtypes])
 
     def with_padding(self, before: Shape, after: Shape, value: float) -> Pool | None:
         counts_padding = self.reduction != "avg" or self.count_include_pad

@@ -27,6 +27,10 @@ def had_range_error(k: Builder) -> Value:
     return Pointer(k.frame[FrameWord.RANGE_ERROR], "int64")[0].differs(0)
 
 
+def note_range_error(k: Builder) -> None:
+    Pointer(k.frame[FrameWord.RANGE_ERROR], "int64")[0] = 1
+
+
 def watch(k: Builder, frame: Frame, schedule: WatchSchedule, arguments: Arguments) -> None:
     """Runs a kernel, tells the later launches if it raised a flag, and leaves the thread's flags as they were."""
     status = k.target.float_status
@@ -39,7 +43,7 @@ def watch(k: Builder, frame: Frame, schedule: WatchSchedule, arguments: Argument
     k.keep_order()
     after = read_register(k, status.register)
     with k.when((after & flags).differs(0)):
-        Pointer(k.frame[FrameWord.RANGE_ERROR], "int64")[0] = 1
+        note_range_error(k)
     with k.when(((after ^ before) & flags).differs(0)):
         write_register(k, status.register, before)
 

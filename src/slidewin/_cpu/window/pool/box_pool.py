@@ -35,6 +35,7 @@ from slidewin._cpu.loops.grid import INNER, PLANES, Grid
 from slidewin._cpu.loops.problem import Problem, fitted_lanes
 from slidewin._cpu.reducers.base import Reducer
 from slidewin._cpu.window.pool.boxes import Box, box_grid, each_box, join_whole_axes, window_strides
+from slidewin._cpu.window.pool.epilogue import FIRST_OPERAND, PoolEpilogue
 from slidewin._ops.pool import Pool
 
 START, COUNT, FIRST_TAP, DIVISOR = range(4)
@@ -63,6 +64,7 @@ class BoxSchedule(NamedTuple):
     blocked: bool
     """Whether sums move to float64 totals every few terms."""
     argmax_type: Scalar | None
+    epilogue: PoolEpilogue | None
 
 
 class BoxArguments(NamedTuple, Generic[Int, Float, Table]):
@@ -82,17 +84,31 @@ def box_pool(k: Builder, frame: Frame, schedule: BoxSchedule, args: BoxArguments
         if planar:
             items = [k.reduce_each(reducer.merge, items)]
         divisor = box.cells[0][DIVISOR] * box.cells[1][DIVISOR] * box.cells[2][DIVISOR]
+
+        def locate(array: int, chain: int, width: int) -> tuple[Pointer, Value | None, Operand]:
+            """Returns where a chain's results lie in an array, how many are real, and the step between them."""
+            place = frame.pointer(array, schedule.dtypes[array]) + box.offsets[array]
+            for index, stride in zip(box.indices, window_strides(args.grid, array), strict=True):
+                place += index * stride
+            step = access.step_of(schedule.spacings[array], strides[array], place.itemsize)
+            count = k.clamp(box.left - chain * lanes, 0, width) if planar or schedule.ragged else None
+            return place + step * (chain * lanes), count, step
+
+        def with_epilogue(epilogue: PoolEpilogue, pooled: Value, chain: int) -> list[Value]:
+            width = pooled.lanes
+            places = [locate(array, chain, width) for array in range(FIRST_OPERAND, len(schedule.dtypes))]
+            operands = [[access.load(k, place, width, count, step)] for place, count, step in places]
+            return epilogue.apply([pooled], operands, lambda _: k.clamp(box.left - chain * lanes, 0, width))
+
         for chain, (total, *argmax) in enumerate(items):
             by = Divisor(divisor.to(total.dtype if schedule.blocked else reducer.divisor_type))
             results = [reducer.finalize(total, by, args.parameter)]
+            if schedule.epilogue is not None:
+                results = with_epilogue(schedule.epilogue, results[0], chain)
             results += [value.to(same_width_integer(value.dtype)) for value in argmax]
             for array, result in enumerate(results, 1):
-                place = frame.pointer(array, schedule.dtypes[array]) + box.offsets[array]
-                for index, stride in zip(box.indices, window_strides(args.grid, array), strict=True):
-                    place += index * stride
-                step = access.step_of(schedule.spacings[array], strides[array], place.itemsize)
-                count = k.clamp(box.left - chain * lanes, 0, result.lanes) if planar or schedule.ragged else None
-                access.store(k, place + step * (chain * lanes), narrow(result, place.dtype), count, step)
+                place, count, step = locate(array, chain, result.lanes)
+                access.store(k, place, narrow(result, place.dtype), count, step)
 
 
 def _reduce_box(
@@ -164,9 +180,11 @@ def _reduce_box(
     return running.items
 
 
-def plan_box_pool(target: Target, problem: Problem, op: Pool, reducer: Reducer) -> KernelPlan:
+def plan_box_pool(
+    target: Target, problem: Problem, op: Pool, reducer: Reducer, epilogue: PoolEpilogue | None = None
+) -> KernelPlan:
     problem = join_whole_axes(problem)
-    slides, planar, with_argmax = problem.three_slides(), problem.planar, len(problem.dtypes) > 2
+    slides, planar, with_argmax = problem.three_slides(), problem.planar, op.argmax is not None
     wants_indices = problem.dtypes[-1] == "int64"
     argmax_steps = tuple(slide.argmax_step(problem.dtypes[-1]) for slide in slides)
     tables: list[Numbers] = []
@@ -222,6 +240,7 @@ def plan_box_pool(target: Target, problem: Problem, op: Pool, reducer: Reducer) 
         ragged=not planar and channels % run > 0,
         blocked=blocked,
         argmax_type=argmax_type,
+        epilogue=epilogue,
     )
     arguments = BoxArguments(
         grid=grid,

@@ -13,10 +13,11 @@ from slidewin._cpu.loops.replay import PieceLowering
 from slidewin._cpu.reducers.base import Reducer
 from slidewin._cpu.reducers.choice import reducer_for
 from slidewin._cpu.rows.copy import lower_copy
-from slidewin._cpu.window.groups import BUSY_LANES, grouped
+from slidewin._cpu.window.groups import BUSY_LANES, Groups, grouped
 from slidewin._cpu.window.pool.argmax import MOST_TAP_NUMBER
 from slidewin._cpu.window.pool.box_backward import plan_box_backward
 from slidewin._cpu.window.pool.box_pool import plan_box_pool
+from slidewin._cpu.window.pool.epilogue import PoolEpilogue
 from slidewin._cpu.window.pool.gather import plan_gather
 from slidewin._cpu.window.pool.kernel import plan_pool
 from slidewin._cpu.window.pool.long_pool import lower_long_pool, pieces_of_long_pool
@@ -78,6 +79,15 @@ def lower_dense_pool(program: CpuProgram, step: Step[Pool]) -> None:
         lower_long_pool(program, problem.moving, step.op, pieces, step.inputs[0], step.output)
     else:
         _launch_in_bounded_scratch(program, _plan_forward, problem, step)
+
+
+def plan_fused_pool(target: Target, step: Step[Pool], epilogue: PoolEpilogue) -> KernelPlan | None:
+    """Returns one kernel of x, y and the epilogue's operands, or None if the pool is better run in another way."""
+    problem = PoolProblem(step.op, (step.inputs[0], step.output, *step.operands), backward=False)
+    if pieces_of_long_pool(problem.moving, step.op) or _groups_to_transpose(target, problem, problem.arrays[:2]):
+        return None
+    plan = _plan_forward(target, problem, epilogue)
+    return plan if plan.scratch <= MOST_SCRATCH else None
 
 
 def _problem_of(step: Step[Pool | PoolGradient]) -> PoolProblem:
@@ -160,14 +170,18 @@ def _lower_separable(program: CpuProgram, step: Step[Pool | PoolGradient]) -> No
     _separable(step).lower(program, step.inputs[0], step.output)
 
 
-def _transposing_if_faster(planner: Planner, target: Target, problem: PoolProblem) -> KernelPlan:
+def _groups_to_transpose(target: Target, problem: PoolProblem, arrays: Sequence[Array]) -> Groups | None:
     window = problem.op.window
     last = window.axes[-1]
     run = problem.arrays[1].shape[window.dims[-1]]
     if _prefers_boxes(target, problem.moving):
         run = last.size if last.outputs > 1 else window.taps
     is_light = not problem.backward and (last.adaptive or last.size <= last.stride)  # transposing weighs twice as much
-    groups = grouped(target, window, problem.arrays, run, BUSY_LANES / (1 + is_light))
+    return grouped(target, window, arrays, run, BUSY_LANES / (1 + is_light))
+
+
+def _transposing_if_faster(planner: Planner, target: Target, problem: PoolProblem) -> KernelPlan:
+    groups = _groups_to_transpose(target, problem, problem.arrays)
     if groups is not None:
         op = replace(problem.op, window=groups.window)
         inner = planner(target, PoolProblem(op, groups.arrays, problem.backward))
@@ -176,7 +190,7 @@ def _transposing_if_faster(planner: Planner, target: Target, problem: PoolProble
     return planner(target, problem)
 
 
-def _plan_forward(target: Target, problem: PoolProblem) -> KernelPlan:
+def _plan_forward(target: Target, problem: PoolProblem, epilogue: PoolEpilogue | None = None) -> KernelPlan:
     op, with_argmax = problem.op, problem.op.argmax is not None
     reducer = reducer_for(op)
     boxes = problem.whole if with_argmax else problem.moving
@@ -184,7 +198,7 @@ def _plan_forward(target: Target, problem: PoolProblem) -> KernelPlan:
     if not _prefers_boxes(target, boxes) and last_tap < MOST_TAP_NUMBER:
         requirements = Requirements(
             reducer.compute,
-            outputs=(1, 2) if with_argmax else (1,),
+            outputs=tuple(range(1, len(problem.arrays))),
             with_argmax=with_argmax,
             overlap=reducer.overlap,
             rereads=_rereads(target, reducer, with_argmax),
@@ -194,8 +208,8 @@ def _plan_forward(target: Target, problem: PoolProblem) -> KernelPlan:
         )
         plan = StencilPlan(target, problem.whole, requirements)
         if _beats_boxes(plan):
-            return plan_pool(plan, op, reducer)
-    return plan_box_pool(target, boxes, op, reducer)
+            return plan_pool(plan, op, reducer, epilogue=epilogue)
+    return plan_box_pool(target, boxes, op, reducer, epilogue)
 
 
 def _plan_average_gradient(target: Target, problem: PoolProblem) -> KernelPlan:

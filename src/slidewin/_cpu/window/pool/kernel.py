@@ -21,6 +21,7 @@ from slidewin._cpu.jit.numerics import Divisor, divide
 from slidewin._cpu.reducers.base import Reducer
 from slidewin._cpu.window.pool.argmax import Argmax, entry_argmax, finish_argmax, plan_argmax
 from slidewin._cpu.window.pool.divisors import Divisors, divisor_at, plan_divisors
+from slidewin._cpu.window.pool.epilogue import PoolEpilogue
 from slidewin._cpu.window.stencil.blocks import Block, TapSource
 from slidewin._cpu.window.stencil.in_place import InPlace
 from slidewin._cpu.window.stencil.passes import read_piece, run_passes
@@ -37,6 +38,9 @@ class PoolConstants(NamedTuple):
     divides_elements: bool
     """As the gradient of an average does, where it is staged."""
     needs_no_correction: bool
+    epilogue: PoolEpilogue | None
+    operands_vary: tuple[bool, ...]
+    """Whether each operand of the epilogue may differ between a block's vectors. One for each channel does not."""
 
 
 class PoolArguments(NamedTuple, Generic[Int, Float, Table]):
@@ -51,7 +55,8 @@ def pool(
     constants: tuple[StencilSchedule, PoolConstants],
     arguments: tuple[StencilArguments[Value, Pointer], PoolArguments[Value, Value, Pointer]],
 ) -> None:
-    (schedule, (reducer, divides_elements, needs_no_correction)), (args, extra) = constants, arguments
+    (schedule, (reducer, divides_elements, needs_no_correction, epilogue, operands_vary)) = constants
+    args, extra = arguments
 
     def divisor(position: Position, lanes: int, *within: int) -> Divisor:
         assert extra.divisors is not None
@@ -111,9 +116,14 @@ def pool(
             divisors = [
                 divisor(*block.profile_place(row)) if reducer.divides else None for row in range(schedule.height)
             ]
-            block.store(
-                0, [reducer.finalize(total, by, extra.parameter) for total, by in zip(totals, divisors, strict=True)]
-            )
+            values = [reducer.finalize(total, by, extra.parameter) for total, by in zip(totals, divisors, strict=True)]
+            if epilogue is not None:
+                operands = [
+                    block.load(output) if varies else block.load(output)[:1] * schedule.height
+                    for output, varies in enumerate(operands_vary, 1)
+                ]
+                values = epilogue.apply(values, operands, block.count)
+            block.store(0, values)
 
 
 def _retry_on_nan(block: Block, reduce: Callable[..., list[Value]]) -> list[Value]:
@@ -210,7 +220,12 @@ def _reduce_rows_in_place(
 
 
 def plan_pool(
-    plan: StencilPlan, op: Pool, reducer: Reducer, divides_elements: bool = False, is_one_axis: bool = False
+    plan: StencilPlan,
+    op: Pool,
+    reducer: Reducer,
+    divides_elements: bool = False,
+    is_one_axis: bool = False,
+    epilogue: PoolEpilogue | None = None,
 ) -> KernelPlan:
     """`is_one_axis` says that the plan slides along just one of the window's axes. The divisor is still the whole's."""
     divisors, needs_no_correction = None, False
@@ -218,4 +233,7 @@ def plan_pool(
         counted = plan.with_axes_of(op.window) if is_one_axis else plan
         divisors, needs_no_correction = plan_divisors(counted, op, reducer, divides_elements)
     extra = PoolArguments(op.p, divisors, plan_argmax(plan) if plan.requirements.with_argmax else None)
-    return plan.with_kernel(pool, PoolConstants(reducer, divides_elements, needs_no_correction), extra)
+    operands = plan.requirements.outputs[1:] if epilogue else ()
+    operands_vary = tuple([any([slide.strides[array] for slide in plan.placement.slides]) for array in operands])
+    constants = PoolConstants(reducer, divides_elements, needs_no_correction, epilogue, operands_vary)
+    return plan.with_kernel(pool, constants, extra)

@@ -14,11 +14,13 @@ from slidewin._cpu.filters.geometry import geometry_of
 from slidewin._cpu.filters.lowering import lower_pool_as_filter
 from slidewin._cpu.filters.schedule import SLACK, Completion
 from slidewin._cpu.jit import CpuProgram
+from slidewin._cpu.loops.epilogue import cycles_per_vector
 from slidewin._cpu.rows.number import number_like
 from slidewin._cpu.rows.pointwise import lower_pointwise
 from slidewin._cpu.window.gathering import gathering, is_worth_gathering, pieces_of, without_border
-from slidewin._cpu.window.pool.choice import lower_dense_pool
-from slidewin._cpu.window.pool.mend import mending
+from slidewin._cpu.window.pool.choice import lower_dense_pool, plan_fused_pool
+from slidewin._cpu.window.pool.epilogue import PoolEpilogue
+from slidewin._cpu.window.pool.mend import lower_mend_of_marks, mending
 from slidewin._cpu.window.pool.reindex import lower_reindex
 from slidewin._cpu.window.pool.retry import plan_retry
 from slidewin._graph.cutter import Piece
@@ -40,6 +42,9 @@ _COUNT, _FEWEST, _DIVISOR, _TOTAL = map(operand, range(4))
 
 def lower_pool(program: CpuProgram, step: Step[Pool | Bordered]) -> None:
     op, border = without_border(step.op), step.op.border if isinstance(step.op, Bordered) else None
+    if step.formula != X:
+        _lower_with_epilogue(program, Step(op, step.inputs, step.outputs, step.fusion, step.compute))
+        return
     if border is None and _has_wide_sums(op):
         _lower_unmended(program, step._replace(op=replace(op, assumes_small_values=True)))
         with program.set_aside() as exact:
@@ -48,6 +53,23 @@ def lower_pool(program: CpuProgram, step: Step[Pool | Bordered]) -> None:
         return
     with mending(program, op, step.inputs[0], step.output, border=border):
         _lower_unmended(program, step)
+
+
+def _lower_with_epilogue(program: CpuProgram, step: Step[Pool]) -> None:
+    """The tile engine and the box kernel apply the epilogue themselves. After any other, it is a launch of its own."""
+    op, (x,), y, operands = step.op, step.inputs, step.output, step.operands
+    epilogue = PoolEpilogue(step.formula, step.compute, marks_overflow=op.sums_may_overflow)
+    is_direct = not (is_worth_gathering(op.window, x) or _prefers_filter(op, x))
+    if is_direct and (plan := plan_fused_pool(program.target, step, epilogue)):
+        vectors = math.prod(y.shape) * ITEMSIZE[step.compute] / program.target.vector_bytes
+        program.launch(plan._replace(cycles=plan.cycles + vectors * cycles_per_vector(step.fusion)), x, y, *operands)
+        if epilogue.marks_overflow:
+            lower_mend_of_marks(program, op, epilogue, x, y, *operands)
+        return
+    pooled = program.temporary(op.results()[0])
+    lower_pool(program, Step(op, (x,), (pooled,)))
+    formula = substituted(step.formula, {X: operand(len(operands))})
+    lower_pointwise(program, step.compute, y, Fusion(formula, (*operands, pooled)))
 
 
 def _has_wide_sums(op: Pool) -> bool:
@@ -95,12 +117,15 @@ def _reindex(program: CpuProgram, whole: Pool, piece: Piece[Pool | Bordered], di
 
 
 def _lower_dense(program: CpuProgram, step: Step[Pool]) -> None:
-    op = step.op
-    is_long = max([axis.size for axis in op.window.axes]) >= _LONG_WINDOW
-    if is_long and _suits_filter(op) and _has_long_rows(op, step.inputs[0]):
+    if _prefers_filter(step.op, step.inputs[0]):
         lower_pool_as_filter(program, step)
     else:
         lower_dense_pool(program, step)
+
+
+def _prefers_filter(op: Pool, x: Buffer) -> bool:
+    is_long = max([axis.size for axis in op.window.axes]) >= _LONG_WINDOW
+    return is_long and _suits_filter(op) and _has_long_rows(op, x)
 
 
 def _needs_counts(op: Pool) -> bool:

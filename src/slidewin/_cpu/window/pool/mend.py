@@ -19,11 +19,12 @@ from slidewin._cpu.jit.range_errors import had_range_error, plan_watch
 from slidewin._cpu.loops.grid import Dim, Grid, each_tile
 from slidewin._cpu.loops.problem import Slide, axes_of, canonical, unit_slide
 from slidewin._cpu.reducers.mapped import powers_may_leave_range, wide_power
+from slidewin._cpu.window.pool.epilogue import FIRST_OPERAND, PoolEpilogue
 from slidewin._cpu.window.pool.window_taps import Source, TapAxis, WindowTaps, tap_axis
 from slidewin._ops.pool import Pool
 
-Method = Literal["sum", "squares", "powers", "slopes"]
-"""What is mended: a sum or an average, a Euclidean norm, any other p-norm, or the gradient of a p-norm."""
+Method = Literal["sum", "marks", "squares", "powers", "slopes"]
+"""What is mended: a sum or an average, one with an epilogue, a Euclidean norm, another p-norm, or its gradient."""
 
 SOURCE, RESULT, NORMS, X = range(4)
 """The arrays. Only the gradient of a p-norm has the last two, and its source is dy."""
@@ -51,6 +52,7 @@ class MendSchedule(NamedTuple):
     skips_nan: bool
     is_watched: bool
     """Whether the launches before note their range errors. If not, the results must always be looked through."""
+    epilogue: PoolEpilogue | None
 
 
 class MendArguments(NamedTuple, Generic[Int, Float]):
@@ -84,11 +86,15 @@ def mend(k: Builder, frame: Frame, schedule: MendSchedule, args: MendArguments[V
             with k.when(k.any(_may_be_spoilt(method, quick, args) & k.first_lanes(count, lanes))):
                 indices = [*corner[:-1], k.minimum(k.iota(lanes, "int64"), count - 1) + corner[-1]]
                 constant = numerics.widen(numerics.cast(args.constant, dtypes[SOURCE]), "float64")
-                sources = [arrays[SOURCE], *arrays[NORMS:X]]
+                sources = [arrays[SOURCE], arrays[NORMS]] if method == "slopes" else [arrays[SOURCE]]
                 taps = WindowTaps(k, args.axes, indices, sources, schedule.backward, schedule.mode, constant)
                 if method == "slopes":
                     x = access.load(k, arrays[X].at(corner), lanes, count, arrays[X].strides[-1])
                     careful = _norm_gradient(taps, numerics.widen(x, "float64"), args.p)
+                elif schedule.epilogue is not None:
+                    others = arrays[FIRST_OPERAND:]
+                    operands = [access.load(k, each.at(corner), lanes, count, each.strides[-1]) for each in others]
+                    careful = schedule.epilogue.value_of(_sum(taps, False, args), operands)
                 elif method == "sum":
                     careful = _sum(taps, schedule.skips_nan, args)
                 else:
@@ -99,6 +105,8 @@ def mend(k: Builder, frame: Frame, schedule: MendSchedule, args: MendArguments[V
 
 
 def _may_be_spoilt(method: Method, result: Value, args: MendArguments[Value, Value]) -> Value:
+    if method == "marks":
+        return result.is_nan()
     is_infinite = abs(result).equals(math.inf)
     if method == "sum":  # whose parts may have overflowed in both directions
         return is_infinite | result.is_nan()
@@ -211,6 +219,13 @@ def lower_mend_of_norm_gradient(program: CpuProgram, op: Pool, *arrays: Buffer) 
     program.launch(_plan_mend(program.target, op, "slopes", arrays, None, True, most_tasks), *arrays)
 
 
+def lower_mend_of_marks(program: CpuProgram, op: Pool, epilogue: PoolEpilogue, *arrays: Buffer) -> None:
+    """The arrays are those of the launch before, which has stored NaN wherever a sum was not finite."""
+    most_tasks = program.launches[-1].kernel.tasks
+    plan = _plan_mend(program.target, op, "marks", arrays, None, False, most_tasks, is_watched=True, epilogue=epilogue)
+    program.launch(plan._replace(cycles=0), *arrays)
+
+
 def lower_mend_of_means(program: CpuProgram, op: Pool, x: Buffer, means: Buffer) -> None:
     """For a global average that was summed by the kernel that wrote x, which is not watched."""
     if op.sums_may_overflow:
@@ -241,6 +256,7 @@ def _plan_mend(
     backward: bool,
     most_tasks: int,
     is_watched: bool = False,
+    epilogue: PoolEpilogue | None = None,
 ) -> KernelPlan:
     """With no more tasks than the launches before, it asks for no more threads and no more scratch."""
     loops, slides = axes_of(op.window.without_identities(), arrays)
@@ -270,6 +286,6 @@ def _plan_mend(
         least_safe_norm=_least_safe_norm(op),
     )
     spacing = access.spacing_of(four[-1].strides[RESULT], ITEMSIZE[arrays[RESULT].dtype])
-    schedule = MendSchedule(method, problem.dtypes, spacing, backward, mode, op.skips_nan, is_watched)
+    schedule = MendSchedule(method, problem.dtypes, spacing, backward, mode, op.skips_nan, is_watched, epilogue)
     cycles = math.prod(arrays[RESULT].shape) * _CYCLES_PER_RESULT
     return KernelPlan(target, mend, schedule, arguments, scratch=0, tasks=grid.tasks, cycles=cycles)

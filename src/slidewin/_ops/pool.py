@@ -1,4 +1,4 @@
-"""Pooling: one of the `reductions` over each window, fixed or adaptive."""
+"""A pool applies one of the `reductions` to each window, fixed or adaptive."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class Pool(Differentiable):
     window: Window
     dtype: DType
     order: Shape
-    """Of the axes of its results, and of its input's gradient."""
+    """The axes of its results, and of its input's gradient, lie in this order."""
     reduction: str
     argmax: DType | None = None
     count_include_pad: bool = True
@@ -47,11 +47,11 @@ class Pool(Differentiable):
     sizes_vary: bool = False
     """Whether it will meet other sizes, which should share its kernels rather than each have the best."""
     result: DType | None = None
-    """Of y, if it is not that of x."""
+    """This is the dtype of y, if that is not the dtype of x."""
     min_count: int | None = None
     """If given, NaNs and padding are left out, and a window with fewer values gives NaN."""
     assumes_small_values: bool = False
-    """Of an average of 64-bit integers: its kernels are quick, and fail on large values."""
+    """Whether an average of 64-bit integers has quick kernels, which fail on large values."""
 
     @property
     def result_type(self) -> DType:
@@ -74,13 +74,13 @@ class Pool(Differentiable):
         return self.window.out_shape
 
     def counts(self, axis: Axis, outputs: Integers) -> Integers:
-        """One axis's factor of an average's divisor. For integers, no elements average to 0 rather than NaN."""
+        """Returns one axis's factor of an average's divisor. The average of no integers is 0 rather than NaN."""
         counts = axis.counted_taps(outputs, self.count_include_pad)
         return counts if self.result_type in FLOATS else np.maximum(counts, 1)
 
     @property
     def divisor_varies(self) -> bool:
-        """Of a fixed window: whether an average divides by less at the edges."""
+        """Whether an average over a fixed window divides by less at the edges."""
         if self.divisor is not None:
             return False
         if self.count_include_pad:
@@ -130,7 +130,7 @@ class Pool(Differentiable):
         return self._with_argmax() if self.argmax is None and self.definition.selects else self
 
     def _with_argmax(self) -> Pool:
-        """The narrowest that serves the backward pass. Indices do so for any size, should a graph leave it open."""
+        """Adds the narrowest argmax that serves the backward pass. Indices do even if a graph leaves sizes open."""
         taps = self.window.taps
         if not isinstance(taps, int) or taps >= 2**15 or self.skips_nan:
             return replace(self, argmax="int64")
@@ -162,10 +162,14 @@ class Pool(Differentiable):
         return self.standard_gradients(needed, dy, *saved)
 
     def _as_average(self) -> Pool:
-        return replace(self, reduction="avg", divisor=1) if self.reduction == "sum" else self
+        return self.as_sum() if self.reduction == "sum" else self
+
+    def as_sum(self) -> Pool:
+        """Returns the plain sum of the same windows, as an average, whose gradient every device has."""
+        return replace(self, reduction="avg", divisor=1)
 
     def _sum_gradient(self, run: Runner, dy: Tensor, *saved: Tensor) -> Tensor:
-        """Of one that changes the type or skips NaNs. Only the second needs x."""
+        """Returns dx for a sum or an average that changes the type or skips NaNs. Only the second needs x."""
         import torch
 
         wide = self.float_arithmetic
@@ -183,19 +187,18 @@ class Pool(Differentiable):
 
     @property
     def float_arithmetic(self) -> DType:
-        """The type that floats are added in."""
+        """Floats are added in this type."""
         return "float64" if "float64" in (self.dtype, self.result) else "float32"
 
     @property
     def sums_may_overflow(self) -> bool:
         """Whether it is a sum or an average of floats whose range is as wide as that of its arithmetic."""
         has_full_range = self.dtype in FLOATS and self.dtype != "float16"
-        return (
-            self.reduction in ("avg", "sum") and has_full_range and self.float_arithmetic == arithmetic_type(self.dtype)
-        )
+        is_widened = self.float_arithmetic != arithmetic_type(self.dtype)
+        return self.reduction in ("avg", "sum") and has_full_range and not is_widened
 
     def counting(self, result: DType) -> Pool:
-        """What gives the number of values in each window."""
+        """Returns the pool that gives the number of values in each window."""
         return Pool(self.window, self.dtype, self.order, "count", result=result)
 
     def _norm_gradient(self, run: Runner, dy: Tensor, x: Tensor) -> Tensor:
@@ -207,7 +210,7 @@ class Pool(Differentiable):
             _, argmax = run(largest, x.abs())
             return run(PoolGradient(largest), dy, argmax)[0].mul_(x.sign())
         if self.p == 1:
-            (total,) = run(PoolGradient(replace(self, reduction="avg", divisor=1)), dy)
+            (total,) = run(PoolGradient(self.as_sum()), dy)
             return total.mul_(x.sign()).masked_fill_(x == 0, 0)
         wide = replace(self, dtype=arithmetic_type(self.dtype) if self.p == 2 else "float64")
         x = x.to(getattr(torch, wide.dtype))
@@ -261,7 +264,7 @@ class Pool(Differentiable):
 
     @property
     def fewest_values(self) -> int:
-        """That a window must hold, once NaNs are skipped, for its result not to be NaN. Only a sum needs none."""
+        """A window with fewer values, once NaNs are skipped, gives NaN. Only a sum needs none."""
         is_sum = self.reduction == "sum" or self.divisor is not None
         return max(self.min_count or 0, 0 if is_sum else 1)
 
@@ -435,13 +438,13 @@ def adaptive_pool(
 
 
 def _refuse_empty(shape: Shape, dims: Shape) -> None:
-    """Among more axes, that waits until those that do nothing are known."""
+    """With more than `MAX_AXES`, this check waits until those that do nothing are known."""
     if len(dims) <= check.MAX_AXES:
         check.not_empty(shape, dims)
 
 
 def _within_max_axes(window: Window, argmax: DType | None, axes: object, name: str, value: object) -> Window:
-    """Indices count through all the axes that were named, so with those the window keeps them."""
+    """Drops idle axes from a window that has too many. With an argmax they stay, since indices count through them."""
     if len(window.dims) <= check.MAX_AXES:
         return window
     moving = window.without_identities()
@@ -477,5 +480,5 @@ def _power(p: object, shape: Shape) -> float:
 
 
 FIXED_POOL = Function(fixed_pool, ("x",), symbolic=("kernel_size",))
-"""For a new reduction that needs no options; see docs/architecture.md."""
+"""This serves a new reduction that needs no options; see docs/architecture.md."""
 ADAPTIVE_POOL = Function(adaptive_pool, ("x",), symbolic=("output_size",))

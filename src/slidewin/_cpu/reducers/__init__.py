@@ -1,1 +1,1 @@
-"""Each of `_ops.reductions` in vector code, by dtype: y = finalize(combine(map(x) for x in the window))."""
+"""A reducer is one of `_ops.reductions` in vector code: y = finalize(combine(map(x) for x in the window))."""

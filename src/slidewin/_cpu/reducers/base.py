@@ -1,4 +1,4 @@
-"""What the kernels ask of a reduction."""
+"""This is all that the kernels ask of a reduction."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from slidewin._cpu.jit.values import is_float, same_width_integer
 
 @dataclass(frozen=True)
 class Reducer:
-    """A plain sum. `parameter` is a run-time float64: the p of a norm. `divisor` is given if it `divides`."""
+    """By default it is a plain sum. `parameter` is a norm's p, at run time, and `divisor` is given if it `divides`."""
 
     dtype: DType
 
@@ -50,7 +50,7 @@ class Reducer:
         return self.overlap and is_float(self.compute)
 
     def padding(self, k: Builder) -> Value:
-        """A stored element that maps to `identity`."""
+        """Returns a stored element that maps to `identity`."""
         if not self.identity:
             return k.value(0, self.dtype)
         identity = k.value(self.identity, self.compute)
@@ -65,26 +65,24 @@ class Reducer:
     def combine_staged(self, values: Sequence[Value], are_real: Sequence[Value | None]) -> Value:
         """Combines them all, and keeps any NaN. One that is not real repeats another, and must not count again."""
         if not self.overlap:
-            values = [
-                value if real is None else _zero_unless(real, value)
-                for value, real in zip(values, are_real, strict=True)
-            ]
+            values = list(map(_zero_unless, are_real, values))
         total = reduce(partial(self.combine, careful=False), values)
         if self.loses_nan and not total.k.target.max_keeps_nan:  # x86's max keeps a NaN only in its second operand
-            total = numerics.ones_where_nan(total.bits_as(same_width_integer(total.dtype)), values[:-1]).bits_as(
-                total.dtype
-            )
+            bits = total.bits_as(same_width_integer(total.dtype))
+            return numerics.ones_where_nan(bits, values[:-1]).bits_as(total.dtype)
         return total
 
     def merge(self, a: Item, b: Item, careful: bool = True, ordered: bool = False) -> Item:
-        """`combine`, for values that may carry an argmax."""
+        """Combines values that may carry an argmax."""
         return (self.combine(a[0], b[0], careful),)
 
     def finalize(self, total: Value, divisor: numerics.Divisor | None, parameter: Value) -> Value:
         return total
 
 
-def _zero_unless(condition: Value, vector: Value) -> Value:
-    """Without the branch that choosing by one condition for all lanes would take."""
+def _zero_unless(condition: Value | None, vector: Value) -> Value:
+    """Masks the bits, since choosing by one condition for all lanes would take a branch."""
+    if condition is None:
+        return vector
     bits = vector.bits_as(same_width_integer(vector.dtype)) if is_float(vector.dtype) else vector
     return (bits & -condition.to(bits.dtype)).bits_as(vector.dtype)

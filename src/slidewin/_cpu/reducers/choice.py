@@ -1,28 +1,19 @@
-"""Which reducer serves a pool."""
+"""Chooses the reducer for a pool."""
 
 from __future__ import annotations
 
 from slidewin._core import FLOATS, DType
+from slidewin._cpu.reducers import sums
 from slidewin._cpu.reducers.base import Reducer
 from slidewin._cpu.reducers.extremes import BitwiseExtreme, Extreme
 from slidewin._cpu.reducers.mapped import Mapped, WidePowers, powers_may_leave_range
-from slidewin._cpu.reducers.sums import (
-    Count,
-    Mean,
-    SkippingSum,
-    Sum,
-    digits_of_sum,
-    exact_accumulator,
-    rounded_mean,
-    small_values_mean,
-)
 from slidewin._ops.pool import Pool
 
 _FLOAT32_DIGITS = 24
 
 
 def reducer_for(op: Pool) -> Reducer:
-    """Where NaNs are skipped, it only leaves them out of a sum or an extreme. Counting is a pool of its own."""
+    """Where NaNs are skipped, the reducer only leaves them out. Counting the other values is a pool of its own."""
     reduction, with_argmax = op.definition, op.argmax is not None
     if reduction.selects:
         largest, is_half = reduction.combine == "max", op.dtype in ("float16", "bfloat16")
@@ -35,22 +26,22 @@ def reducer_for(op: Pool) -> Reducer:
         return _of_integers(op)
     compute = op.float_arithmetic
     if op.reduction == "count":
-        return Count(op.dtype, compute)
+        return sums.Count(op.dtype, compute)
     becomes_bfloat16 = op.result == "bfloat16"
     if reduction.divides:
-        return Mean(op.dtype, accumulator=compute, quotient=compute, becomes_bfloat16=becomes_bfloat16)
-    return (SkippingSum if op.skips_nan else Sum)(op.dtype, compute, becomes_bfloat16=becomes_bfloat16)
+        return sums.Mean(op.dtype, accumulator=compute, quotient=compute, becomes_bfloat16=becomes_bfloat16)
+    return (sums.SkippingSum if op.skips_nan else sums.Sum)(op.dtype, compute, becomes_bfloat16=becomes_bfloat16)
 
 
 def _of_integers(op: Pool) -> Reducer:
     result, terms = op.result_type, max(op.window.taps, abs(op.divisor or 0))
-    digits = digits_of_sum(op.dtype, terms)
-    exact = exact_accumulator(op.dtype, digits)
+    digits = sums.digits_of_sum(op.dtype, terms)
+    exact = sums.exact_accumulator(op.dtype, digits)
     if not op.definition.divides:
         widest: DType = "float64" if result in FLOATS else "int64"
-        return Sum(op.dtype, exact or widest)
+        return sums.Sum(op.dtype, exact or widest)
     if result in FLOATS:
         quotient: DType = op.float_arithmetic if digits <= _FLOAT32_DIGITS else "float64"
-        return Mean(op.dtype, accumulator=exact or "float64", quotient=quotient)
-    mean = small_values_mean if op.assumes_small_values else rounded_mean
+        return sums.Mean(op.dtype, accumulator=exact or "float64", quotient=quotient)
+    mean = sums.small_values_mean if op.assumes_small_values else sums.rounded_mean
     return mean(op.dtype, terms, saturates_to=result if op.divisor or op.result else None)

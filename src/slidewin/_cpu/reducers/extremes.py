@@ -1,4 +1,4 @@
-"""The largest or smallest element of a window."""
+"""These reducers give the largest or smallest element of a window."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ class Extreme(Reducer):
 
 @dataclass(frozen=True)
 class BitwiseExtreme(Extreme):
-    """Floats compared as integers. That needs no care for NaNs, and 16-bit ones have twice the lanes of float32.
+    """Floats are compared as integers. That needs no care for NaNs, and 16-bit ones have twice the lanes of float32.
 
     Flipping a negative's magnitude orders the bits, with NaNs at both ends. A rotation then carries them all to the
     winning end, or to the losing end if they are skipped.
@@ -70,7 +70,7 @@ class BitwiseExtreme(Extreme):
 
     @property
     def _float(self) -> DType:
-        """An argmax needs lanes of 32 bits or more."""
+        """This is the float whose bits are compared. An argmax needs lanes of 32 bits or more."""
         return arithmetic_type(self.dtype) if self.with_argmax else self.dtype
 
     @property
@@ -82,13 +82,12 @@ class BitwiseExtreme(Extreme):
         return integer_range(self.compute)[0 if self.largest else -1]
 
     @property
-    def _nans(self) -> int:
-        """Of each sign."""
+    def _nans_of_each_sign(self) -> int:
         return 2 ** _MANTISSA_BITS[self._float] - 1
 
     @property
     def _rotation(self) -> int:
-        return self._nans if self.largest == self.skips_nan else -self._nans
+        return self._nans_of_each_sign if self.largest == self.skips_nan else -self._nans_of_each_sign
 
     def map(self, element: Value, parameter: Value) -> Value:
         if self.with_argmax:
@@ -99,8 +98,8 @@ class BitwiseExtreme(Extreme):
         bits = _flip_negative(total - self._rotation)
         if self.skips_nan:  # the identity would be a signalling NaN
             magnitude = integer_range(self.compute)[-1]
-            infinity = magnitude - self._nans
-            quiet_nan = infinity + (self._nans + 1) // 2
+            infinity = magnitude - self._nans_of_each_sign
+            quiet_nan = infinity + (self._nans_of_each_sign + 1) // 2
             bits = total.k.select((bits & magnitude) > infinity, quiet_nan, bits)
         return bits.bits_as(self._float)
 

@@ -1,4 +1,4 @@
-"""Any reduction of floats, straight from its formulas."""
+"""These reducers compute any reduction of floats straight from its formulas."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from slidewin._ops.pool import Pool
 from slidewin._ops.reductions import Reduction
 
 _LARGEST_ROOT = 2.0**600
-"""Its square overflows, and that of its reciprocal underflows to 0."""
+"""The square of this overflows, and that of its reciprocal underflows to 0."""
 _SAFE_POWER_DIGITS = 900
 """A float64 within so many binary digits of 1 leaves room for any sum, and for all the digits of its last term."""
 _MOST_POWER_DIGITS = 1000
@@ -26,6 +26,7 @@ class Mapped(Reducer):
 
     @property
     def overlap(self) -> bool:
+        """Whether it is a largest magnitude, which is the only extreme that can have a map."""
         return self.reduction.combine != "sum"
 
     @property
@@ -44,9 +45,7 @@ class Mapped(Reducer):
         return emit(self.reduction.map, x=super().map(element, parameter), p=parameter)
 
     def combine(self, a: Value, b: Value, careful: bool) -> Value:
-        if self.reduction.combine == "sum":
-            return a + b
-        return (a.k.maximum if self.reduction.combine == "max" else a.k.minimum)(a, b, careful)
+        return a.k.maximum(a, b, careful) if self.overlap else a + b
 
     def finalize(self, total: Value, divisor: Divisor | None, parameter: Value) -> Value:
         if self.divides and divisor is not None:
@@ -56,7 +55,7 @@ class Mapped(Reducer):
 
 @dataclass(frozen=True)
 class WidePowers(Mapped):
-    """A p-norm whose powers stop short of both ends of the range.
+    """This p-norm's powers stop short of both ends of the range.
 
     A total near either end may have lost something. It is made to overflow, which the CPU flags.
     """
@@ -79,5 +78,5 @@ def wide_power(base: Value, exponent: Value) -> Value:
 
 
 def powers_may_leave_range(op: Pool) -> bool:
-    """Whether `op` is a p-norm whose powers, which are float64, can overflow or underflow."""
+    """Returns whether `op` is a p-norm whose powers, which are float64, can overflow or underflow."""
     return op.reduction == "lp" and (op.dtype == "float64" or op.p * _FLOAT32_RANGE_DIGITS > _SAFE_POWER_DIGITS)

@@ -1,4 +1,4 @@
-"""A reduction whose axes take several launches. Only the first maps, and only the last finalizes."""
+"""A reduction's axes may take several launches. Only the first maps, and only the last finalizes."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from slidewin._cpu.reducers.base import Reducer
 
 @dataclass(frozen=True)
 class PartialReducer(Reducer):
-    """One launch's share of `whole`, whose identity must be 0."""
+    """This is one launch's share of `whole`, whose identity must be 0."""
 
     whole: Reducer
     is_first: bool
@@ -50,7 +50,7 @@ class PartialReducer(Reducer):
 
 
 def between_launches(reducer: Reducer) -> DType:
-    """The type of its arithmetic, which may be int128, a type that no other array has."""
+    """Returns the type of its arithmetic, which may be int128, a type that no other array has."""
     return register(reducer.compute, BITS[reducer.compute] // 8)
 
 

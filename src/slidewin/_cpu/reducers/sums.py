@@ -1,4 +1,4 @@
-"""The sum, the count or the average of a window."""
+"""These reducers give the sum, the count or the average of a window."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from slidewin._cpu.jit.values import BITS, is_signed
 from slidewin._cpu.reducers.base import Reducer
 
 _ROUNDED_DIGITS = {"float32": 22, "float64": 51}
-"""The binary digits up to which `numerics.round_even` holds."""
+"""`numerics.round_even` holds up to so many binary digits."""
 _TRUNCATED_DIGITS = {"float32": 20, "float64": 49}
-"""The same, for `TruncatedMean`."""
+"""`TruncatedMean` is exact up to so many."""
 _COMMON_TERM_DIGITS = 8
 """All windows whose number of terms fits in so many binary digits share a kernel."""
 
@@ -24,7 +24,7 @@ _COMMON_TERM_DIGITS = 8
 class Sum(Reducer):
     accumulator: Scalar
     becomes_bfloat16: bool = field(default=False, kw_only=True)
-    """From floats of another type."""
+    """Whether floats of another type are summed into bfloat16, whose rounding could lose one of their NaNs."""
 
     @property
     def compute(self) -> Scalar:
@@ -44,7 +44,7 @@ class SkippingSum(Sum):
 
 @dataclass(frozen=True)
 class Count(Sum):
-    """Of the floats that are not NaN."""
+    """It counts the floats that are not NaN."""
 
     def padding(self, k: Builder) -> Value:
         return numerics.narrow(k.value(math.nan, "float32"), self.dtype)
@@ -57,7 +57,7 @@ class Count(Sum):
 @dataclass(frozen=True)
 class Mean(Sum):
     quotient: Scalar
-    """The type in which it divides."""
+    """The sum is divided in this type."""
 
     divides = True
 
@@ -91,7 +91,7 @@ class RoundedMean(Mean):
 
 @dataclass(frozen=True)
 class SmallValuesMean(RoundedMean):
-    """Of 64-bit integers that have at most so many binary `digits`, as most do. Any other makes its launch fail."""
+    """It averages 64-bit integers of at most so many binary `digits`, usually 43. Any other makes its launch fail."""
 
     digits: int
 
@@ -108,7 +108,7 @@ class SmallValuesMean(RoundedMean):
 
 @dataclass(frozen=True)
 class TruncatedMean(Mean):
-    """Of integers, rounded toward zero. A slightly raised reciprocal lifts exact quotients, and no others."""
+    """It rounds a mean of integers toward zero. A slightly raised reciprocal lifts only exact quotients."""
 
     def finalize(self, total: Value, divisor: numerics.Divisor | None, parameter: Value) -> Value:
         assert divisor is not None
@@ -119,7 +119,7 @@ class TruncatedMean(Mean):
 
 
 def _divide_wide(total: Value, divisor: Value, rounds: bool) -> Value:
-    """A 128-bit sum over a divisor below 2^32: to nearest even, or else toward zero. Most sums fit a float64."""
+    """Divides a 128-bit sum by less than 2^32, to nearest even or else toward zero. Most sums fit a float64."""
     k, size = total.k, abs(total)
 
     def in_floats() -> list[Value]:
@@ -144,7 +144,7 @@ def digits_of_sum(dtype: DType, terms: int) -> int:
 
 
 def exact_accumulator(dtype: DType, digits: int) -> Scalar | None:
-    """The narrowest integer of at most 32 bits that holds a sum."""
+    """Returns the narrowest integer of at most 32 bits that holds a sum."""
     if digits <= 16:
         return "int16" if is_signed(dtype) else "uint16"
     return "int32" if digits <= 31 else None

@@ -1,6 +1,7 @@
-"""Borders and scattered views, for kernels that know neither.
+"""Serves borders and scattered views to kernels that know neither.
 
 The input is *gathered* into a dense, padded temporary, one cache-sized piece at a time, and only where that is needed.
+So a large result is cut into a box that reads no border, which runs in place, and thin pieces around it.
 """
 
 from __future__ import annotations
@@ -43,7 +44,7 @@ def without_border(op: Inner | Bordered) -> Inner:
 
 
 def is_worth_gathering(window: Window, x: Buffer) -> bool:
-    """Whether x is scattered, its pieces would be small, and the windows read enough of them."""
+    """Returns whether x is scattered, its pieces would be small, and the windows read enough of them."""
     if math.prod(x.shape) < _LEAST_GATHERED or 0 in x.strides or not _is_scattered(window, x):
         return False
     least = [axis.length if axis.adaptive else min(axis.length, axis.extent) for axis in window.axes]
@@ -53,7 +54,7 @@ def is_worth_gathering(window: Window, x: Buffer) -> bool:
 
 
 def _is_scattered(window: Window, x: Buffer) -> bool:
-    """Whether no vector can be loaded from x as it lies, as in `image[..., ::-1]` and `rgba[..., :3]`."""
+    """Returns whether no vector can be loaded from x as it lies, as in `image[..., ::-1]` and `rgba[..., :3]`."""
     itemsize, order = ITEMSIZE[x.dtype], [dim for dim in views.order_of(x) if x.shape[dim] > 1]
     if x.strides[order[-1]] != itemsize:
         return True
@@ -64,7 +65,7 @@ def _is_scattered(window: Window, x: Buffer) -> bool:
 
 
 def pieces_of(step: Step, dtype: DType, cuts_all: bool) -> Iterator[Piece]:
-    """Each fits the cache in this dtype. Unless it `cuts_all`, the box that reads no border stays whole."""
+    """Yields pieces that fit the cache in this dtype. Unless it `cuts_all`, a box without a border stays whole."""
     whole, order, elements = cutter.whole(step), views.order_of(step.inputs[0]), cutter.elements_read(step)
     room = max(_PIECE_BYTES // ITEMSIZE[dtype], elements // _MOST_PIECES)
     for box in [whole] if cuts_all or elements <= room else cutter.framed(whole, order):

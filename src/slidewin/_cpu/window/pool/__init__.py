@@ -1,1 +1,1 @@
-"""Pooling and unpooling, and their gradients. `lowering` chooses among the kernels."""
+"""These kernels pool and unpool, and give the gradients. A pool enters at `lowering`."""

@@ -1,4 +1,4 @@
-"""Which tap won: the argmax that max and min pooling over fixed windows write beside their values."""
+"""The argmax says which tap won. Over fixed windows, max and min pooling write it beside their values."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The gradient of an average over boxes.
+"""Computes the gradient of an average over boxes.
 
     dx[i] = Σ dy[o] / divisor[o] over the windows o that hold i
 
@@ -19,11 +19,11 @@ from slidewin._cpu.jit.frame import Numbers
 from slidewin._cpu.jit.numerics import narrow, widen
 from slidewin._cpu.loops.grid import COLUMNS, INNER, PLANES, Grid
 from slidewin._cpu.loops.problem import Problem, fitted_lanes
-from slidewin._cpu.window.pool.boxes import box_grid, each_box, join_whole_axes, window_strides
+from slidewin._cpu.window.pool.boxes import box_grid, divisor_factors, each_box, join_whole_axes, window_strides
 from slidewin._ops.pool import Pool
 
 START, COUNT, FIRST_WINDOW, WINDOWS = range(4)
-"""The columns of an axis's table, which has a row for each cell."""
+"""These are the columns of an axis's table, which has a row for each cell."""
 
 DY, DX = range(2)
 _MOST_CELL_ELEMENTS = 1 << 13
@@ -35,9 +35,9 @@ class BoxBackwardSchedule(NamedTuple):
     planar: bool
     lanes: int
     chains: int
-    """Vectors of channels that are summed side by side."""
+    """So many vectors of channels are summed side by side."""
     ragged: bool
-    """The channels do not fill the last run's vectors."""
+    """Whether the channels do not fill the last run's vectors."""
 
 
 class BoxBackwardArguments(NamedTuple, Generic[Int, Table]):
@@ -52,32 +52,25 @@ def box_backward(
     dtype, spacings, planar, lanes, chains, ragged = schedule
     compute = arithmetic_type(dtype)
     lane_strides = _lane_strides(args.grid, planar)
-    steps = [
-        access.step_of(spacing, stride, ITEMSIZE[dtype]) for spacing, stride in zip(spacings, lane_strides, strict=True)
-    ]
+    steps = [access.step_of(spacings[array], lane_strides[array], ITEMSIZE[dtype]) for array in (DY, DX)]
     with each_box(k, frame, args.grid, args.tables, planar, chains * lanes) as box:
 
         def walk(array: int, first: int, count: int) -> tuple[list[Pointer], list[tuple[Value, tuple[Value]]]]:
-            strides = window_strides(args.grid, array)
-            start = sum(
-                (cell[first] * stride for cell, stride in zip(box.cells, strides, strict=True)), box.offsets[array]
-            )
-            return [frame.pointer(array, dtype) + start], [
-                (cell[count], (stride,)) for cell, stride in zip(box.cells, strides, strict=True)
-            ]
+            """Returns the start and the loops over an array's part of the box, which these columns describe."""
+            axes = list(zip(box.cells, window_strides(args.grid, array), strict=True))
+            start = sum((cell[first] * stride for cell, stride in axes), box.offsets[array])
+            return [frame.pointer(array, dtype) + start], [(cell[count], (stride,)) for cell, stride in axes]
 
         real = [k.clamp(box.left - chain * lanes, 0, lanes) for chain in range(chains)]
         counts = [count if planar or ragged else None for count in real]
         sums = [k.variable(0, compute, lanes) for _ in counts]
         starts, levels = walk(DY, FIRST_WINDOW, WINDOWS)
         with k.nest(starts, *levels) as (indices, (place,)):
-            d, h, w = (
-                table[cell[FIRST_WINDOW] + index]
-                for table, cell, index in zip(args.divisors, box.cells, indices, strict=True)
-            )
+            axes = zip(args.divisors, box.cells, indices, strict=True)
+            depth, rows, columns = (table[cell[FIRST_WINDOW] + index] for table, cell, index in axes)
             for chain, (total, count) in enumerate(zip(sums, counts, strict=True)):
                 gradient = access.load(k, place + steps[DY] * (chain * lanes), lanes, count, steps[DY])
-                total.value += widen(gradient, compute) / (d * h * w).to(compute)
+                total.value += widen(gradient, compute) / (depth * rows * columns).to(compute)
         values = [narrow(total.value, dtype) for total in sums]
         starts, levels = walk(DX, START, COUNT)
         if planar:
@@ -103,7 +96,7 @@ def _lane_strides(grid: Grid[Int], planar: bool) -> tuple[Int, Int]:
 
 
 def _longest_cells(problem: Problem) -> list[int]:
-    """Along D, H and W. Large boxes are cut up, so that threads can share them and memory is written in order."""
+    """Returns a limit for D, H and W. Threads can share a box that is cut up, and write its memory in order."""
     room = max(1, _MOST_CELL_ELEMENTS // problem.inner.extent)
     longest = []
     for slide in reversed(problem.three_slides()):
@@ -117,7 +110,6 @@ def plan_box_backward(target: Target, problem: Problem, op: Pool) -> KernelPlan:
     problem = join_whole_axes(problem)
     slides, planar = problem.three_slides(), problem.planar
     tables: list[Numbers] = []
-    divisors: list[Numbers] = []
     for slide, longest in zip(slides, _longest_cells(problem), strict=True):
         axis, outputs = slide.axis, counting(slide.axis.outputs)
         first, count = axis.real_taps(outputs)
@@ -126,17 +118,12 @@ def plan_box_backward(target: Target, problem: Problem, op: Pool) -> KernelPlan:
         first_window = np.searchsorted(starts + count, edges[:-1], side="right")
         windows = np.searchsorted(starts, edges[:-1], side="right") - first_window
         tables.append(np.stack([edges[:-1], np.diff(edges), first_window, windows], axis=1))
-        if op.divisor is None:
-            divisors.append(axis.counted_taps(outputs, op.count_include_pad))
-        else:  # all of it is the first axis's factor
-            divisors.append(np.full(axis.outputs, 1 if divisors else op.divisor, np.int64))
     channels = problem.inner.extent
-    lanes = fitted_lanes(
-        target.vector_bytes, ITEMSIZE[arithmetic_type(op.dtype)], slides[2].axis.size if planar else channels
-    )
+    row = slides[2].axis.size if planar else channels
+    lanes = fitted_lanes(target.vector_bytes, ITEMSIZE[arithmetic_type(op.dtype)], row)
     chains = next((count for count in (8, 4) if channels >= count * lanes), 1)
     grid, cycles = box_grid(problem, [len(table) for table in tables], chains * lanes)
     spacings = tuple(access.spacing_of(stride, ITEMSIZE[op.dtype]) for stride in _lane_strides(grid, planar))
     schedule = BoxBackwardSchedule(op.dtype, spacings, planar, lanes, chains, ragged=channels % (chains * lanes) > 0)
-    arguments = BoxBackwardArguments(grid, tuple(tables), tuple(divisors))
+    arguments = BoxBackwardArguments(grid, tuple(tables), tuple(divisor_factors(op, slides)))
     return KernelPlan(target, box_backward, schedule, arguments, scratch=0, tasks=grid.tasks, cycles=cycles)

@@ -1,4 +1,4 @@
-"""Pooling over boxes: the reduction of `pool`, read straight from the input, which it must read once.
+"""Pools boxes straight from the input, which it must read once.
 
 Channels-last, lanes hold channels. Channels-first, they run along the box's rows and are combined at the
 end, for a few planes at a time. Long sums move from their lanes to float64 totals in blocks.
@@ -13,37 +13,32 @@ import numpy as np
 
 from slidewin._core import FLOATS, ITEMSIZE, DType, ceil_div
 from slidewin._core.window import counting
-from slidewin._cpu.jit import (
-    Builder,
-    Float,
-    Frame,
-    Int,
-    KernelPlan,
-    Operand,
-    Pointer,
-    Scalar,
-    Table,
-    Target,
-    Value,
-    access,
-)
+from slidewin._cpu.jit import Builder, Float, Frame, Int, KernelPlan, Operand, Pointer, Table, Target, Value, access
 from slidewin._cpu.jit.builder import Fold, Item
 from slidewin._cpu.jit.frame import Numbers
 from slidewin._cpu.jit.numerics import Divisor, narrow
-from slidewin._cpu.jit.values import BITS, same_width_integer
+from slidewin._cpu.jit.values import BITS, Scalar, same_width_integer
 from slidewin._cpu.loops.grid import INNER, PLANES, Grid
 from slidewin._cpu.loops.problem import Problem, fitted_lanes
 from slidewin._cpu.reducers.base import Reducer
-from slidewin._cpu.window.pool.boxes import Box, box_grid, each_box, join_whole_axes, window_strides
+from slidewin._cpu.window.pool.boxes import (
+    CellBox,
+    box_grid,
+    divisor_factors,
+    each_box,
+    join_whole_axes,
+    window_strides,
+)
 from slidewin._cpu.window.pool.epilogue import FIRST_OPERAND, PoolEpilogue
 from slidewin._ops.pool import Pool
 
 START, COUNT, FIRST_TAP, DIVISOR = range(4)
-"""The columns of an axis's table, which has a row for each output."""
+"""These are the columns of an axis's table, which has a row for each output."""
 
 _SHORT_SUM = 128
-"""Taps in a lane, up to which a sum needs no float64 total."""
+"""With up to so many taps in a lane, a sum needs no float64 total."""
 _LONG_ROW = 1024
+"""For longer rows, more than two chains would only make fewer tasks."""
 _SMALL_PLANE_BYTES = 16 << 10
 _BYTES_AHEAD = 2048
 _PIXELS_AHEAD = 8
@@ -58,9 +53,9 @@ class BoxSchedule(NamedTuple):
     planar: bool
     lanes: int
     chains: int
-    """Planes, or vectors of channels, that are reduced side by side."""
+    """So many planes, or vectors of channels, are reduced side by side."""
     ragged: bool
-    """The channels do not fill the last run's vectors."""
+    """Whether the channels do not fill the last run's vectors."""
     blocked: bool
     """Whether sums move to float64 totals every few terms."""
     argmax_type: Scalar | None
@@ -112,7 +107,7 @@ def box_pool(k: Builder, frame: Frame, schedule: BoxSchedule, args: BoxArguments
 
 
 def _reduce_box(
-    k: Builder, source: Pointer, schedule: BoxSchedule, args: BoxArguments[Value, Value, Pointer], box: Box
+    k: Builder, source: Pointer, schedule: BoxSchedule, args: BoxArguments[Value, Value, Pointer], box: CellBox
 ) -> list[Item]:
     reducer, lanes, chains = schedule.reducer, schedule.lanes, range(schedule.chains)
     nothing = [k.value(reducer.identity, reducer.compute, lanes)]
@@ -188,13 +183,10 @@ def plan_box_pool(
     wants_indices = problem.dtypes[-1] == "int64"
     argmax_steps = tuple(slide.argmax_step(problem.dtypes[-1]) for slide in slides)
     tables: list[Numbers] = []
-    for slide in slides:
+    for slide, divisor in zip(slides, divisor_factors(op, slides), strict=True):
         axis, outputs = slide.axis, counting(slide.axis.outputs)
         first, count = axis.real_taps(outputs)
         start = axis.starts(outputs) + first * axis.dilation
-        divisor = op.counts(axis, outputs)
-        if op.divisor is not None:
-            divisor = np.full(axis.outputs, 1 if tables else op.divisor, np.int64)
         first_tap = start * slide.index_step if wants_indices else first * slide.tap_step
         tables.append(np.stack([start, count, first_tap, divisor], axis=1))
 
@@ -204,57 +196,42 @@ def plan_box_pool(
     blocked = sums_floats and op.window.taps > _SHORT_SUM * (lanes // 2 if planar else 1)
     elements = problem.planes * math.prod([slide.axis.length for slide in slides])
     is_cached = elements * ITEMSIZE[problem.dtypes[0]] < access.PREFETCH_FROM
-    most = target.registers // (8 if with_argmax or blocked else 4)
+    most_chains = target.registers // (8 if with_argmax or blocked else 4)
     if is_cached and not with_argmax and (not planar or slides[2].axis.outputs == 1):
-        most = target.registers // 2  # from memory, a prefetch of the next run would then come too early
-    if planar:
-        available = min(8, lanes, problem.outer[-1].extent if problem.outer else 1)
-        if slides[2].axis.size > _LONG_ROW:  # more chains would only make fewer tasks
-            available = min(available, 2)
-    else:
-        available = ceil_div(channels, lanes)
-    choices = [count for count in (_PLANE_CHAINS if planar else _CHANNEL_CHAINS) if count <= min(most, available)]
-    if not planar:  # the last run's idle vectors may add a quarter to the work
-        choices = [count for count in choices if -available % count <= available // 4]
-    chains = max(choices)
+        most_chains = target.registers // 2  # from memory, a prefetch of the next run would then come too early
+    chains = _chains(problem, lanes, most_chains)
     run = chains * (1 if planar else lanes)
     grid, cycles = box_grid(problem, [slide.axis.outputs for slide in slides], run)
 
     strides = grid.dims[PLANES if planar else INNER].strides
     tap_strides = tuple(slide.strides[0] * slide.axis.dilation for slide in slides)
     lane_strides = (tap_strides[2] if planar else strides[0], *strides[1:])
-    spacings = tuple(
-        access.spacing_of(stride, ITEMSIZE[dtype]) for stride, dtype in zip(lane_strides, problem.dtypes, strict=True)
-    )
+    spacings = tuple(map(access.spacing_of, lane_strides, [ITEMSIZE[dtype] for dtype in problem.dtypes]))
     argmax_type: Scalar | None = None
     if with_argmax:
         plane = max(slide.index_step * slide.axis.length for slide in slides)
         argmax_type = "uint32" if plane < 2**31 else "uint64"
+    ragged = not planar and channels % run > 0
     schedule = BoxSchedule(
-        reducer=reducer,
-        dtypes=problem.dtypes,
-        spacings=spacings,
-        planar=planar,
-        lanes=lanes,
-        chains=chains,
-        ragged=not planar and channels % run > 0,
-        blocked=blocked,
-        argmax_type=argmax_type,
-        epilogue=epilogue,
+        reducer, problem.dtypes, spacings, planar, lanes, chains, ragged, blocked, argmax_type, epilogue
     )
-    arguments = BoxArguments(
-        grid=grid,
-        tables=tuple(tables),
-        tap_strides=tap_strides,
-        argmax_steps=argmax_steps,
-        prefetch_distance=None if is_cached else _prefetch_distance(problem, run, strides[0]),
-        parameter=op.p,
-    )
+    prefetch_distance = None if is_cached else _prefetch_distance(problem, run, strides[0])
+    arguments = BoxArguments(grid, tuple(tables), tap_strides, argmax_steps, prefetch_distance, op.p)
     return KernelPlan(target, box_pool, schedule, arguments, scratch=0, tasks=grid.tasks, cycles=cycles)
 
 
+def _chains(problem: Problem, lanes: int, most: int) -> int:
+    """Returns how many planes or vectors go side by side. The last run's idle vectors may add a quarter to the work."""
+    if problem.planar:
+        planes = problem.outer[-1].extent if problem.outer else 1
+        has_long_rows = problem.three_slides()[2].axis.size > _LONG_ROW
+        return max([count for count in _PLANE_CHAINS if count <= min(2 if has_long_rows else most, lanes, planes)])
+    vectors = ceil_div(problem.inner.extent, lanes)
+    return max([count for count in _CHANNEL_CHAINS if count <= min(most, vectors) and -vectors % count <= vectors // 4])
+
+
 def _prefetch_distance(problem: Problem, run: int, stride: int) -> int:
-    """Bytes from an element to the one that takes its place in the next run, row of boxes or page."""
+    """Returns the bytes from an element to the one that takes its place in the next run, row of boxes or page."""
     rows, columns = problem.three_slides()[1:]
     if problem.planar:
         if abs(stride) <= _SMALL_PLANE_BYTES and stride:

@@ -1,4 +1,4 @@
-"""Windows that barely overlap (adaptive, global and block pooling), as boxes with run-time bounds.
+"""Windows that barely overlap (adaptive, global and block pooling) are read as boxes with run-time bounds.
 
 Nothing is staged, since no element is used often. Each axis is cut into cells, described by a table.
 """
@@ -10,27 +10,31 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
+import numpy as np
+
 from slidewin._core import Axis, Loop, ceil_div
+from slidewin._core.window import Integers, counting
 from slidewin._cpu.jit import Builder, Frame, Pointer, Value
 from slidewin._cpu.loops.grid import COLUMNS, DEPTH, INNER, PLANES, ROWS, Dim, Grid, each_tile
 from slidewin._cpu.loops.problem import Problem, Slide
+from slidewin._ops.pool import Pool
 
-CELL_WORDS = 4
+_CELL_WORDS = 4
 _ELEMENTS_PER_TILE = 1 << 13
 _FEW_TILES = 64
-"""Below so many, the channels are cut too, so that threads can share the work."""
+"""With fewer tiles, the channels are cut too, so that threads can share the work."""
 _ELEMENTS_PER_CYCLE = 2
 _CYCLES_PER_PLANAR_BOX = 20
 _CYCLES_PER_CHANNEL_OF_A_BOX = 2
 
 
-class Box(NamedTuple):
-    """One cell of each axis, for a run of planes (channels-first) or channels (channels-last)."""
+class CellBox(NamedTuple):
+    """A box has one cell of each axis, for a run of planes (channels-first) or channels (channels-last)."""
 
     offsets: list[Value]
-    """Of the run in each array."""
+    """The run starts at these offsets in the arrays."""
     left: Value
-    """Planes or channels from the run's first to the tile's end."""
+    """So many planes or channels lie from the run's first to the tile's end."""
     indices: list[Value]
     cells: list[Pointer]
 
@@ -38,7 +42,7 @@ class Box(NamedTuple):
 @contextmanager
 def each_box(
     k: Builder, frame: Frame, grid: Grid[Value], tables: Sequence[Pointer], planar: bool, run: int
-) -> Iterator[Box]:
+) -> Iterator[CellBox]:
     lane_dim = PLANES if planar else INNER
     strides = grid.dims[lane_dim].strides
     with each_tile(k, frame, grid) as tile:
@@ -46,12 +50,9 @@ def each_box(
         cursors = [(tile.offset(array), stride * run) for array, stride in enumerate(strides)]
         with k.loop(size, *cursors, step=run) as (done, *offsets), k.loop(tile.size(COLUMNS)) as (column,):
             indices = [tile.indices[DEPTH], tile.indices[ROWS], tile.origin(COLUMNS) + column]
-            yield Box(
-                offsets,
-                size - done,
-                indices,
-                [table.at(index * CELL_WORDS) for table, index in zip(tables, indices, strict=True)],
-            )
+            left = size - done
+            cells = [table.at(index * _CELL_WORDS) for table, index in zip(tables, indices, strict=True)]
+            yield CellBox(offsets, left, indices, cells)
 
 
 def window_strides(grid: Grid[Value], array: int) -> list[Value]:
@@ -59,7 +60,7 @@ def window_strides(grid: Grid[Value], array: int) -> list[Value]:
 
 
 def box_grid(problem: Problem, cells: Sequence[int], run: int) -> tuple[Grid[int], float]:
-    """The grid over so many cells of each axis, and the cycles that it takes."""
+    """Returns the grid over so many cells of each axis, and the cycles that it takes."""
     slides = problem.three_slides()
     outer = [problem.unit_loop()] * (2 - len(problem.outer)) + list(problem.outer)
     elements = math.prod(max(slide.axis.length, slide.axis.outputs * slide.axis.size) for slide in slides)
@@ -77,8 +78,15 @@ def box_grid(problem: Problem, cells: Sequence[int], run: int) -> tuple[Grid[int
     return Grid.of(dims, cycles), cycles
 
 
+def divisor_factors(op: Pool, slides: Sequence[Slide]) -> list[Integers]:
+    """Returns each axis's factor of the divisor, at each output. The first axis has all of a fixed divisor."""
+    if op.divisor is None:
+        return [op.counts(slide.axis, counting(slide.axis.outputs)) for slide in slides]
+    return [np.full(slide.axis.outputs, 1 if number else op.divisor, np.int64) for number, slide in enumerate(slides)]
+
+
 def join_whole_axes(problem: Problem) -> Problem:
-    """Global pooling over neighbouring axes, as one long axis."""
+    """Returns the problem with neighbouring axes that are pooled whole as one long axis."""
     pooled = int(problem.backward)  # the array that the windows lie on
     slides: list[Slide] = []
     for slide in problem.slides:

@@ -1,4 +1,8 @@
-"""Which kernels run a pool, an unpooling, and their gradients."""
+"""Chooses the kernel for a pool without a border, for an unpooling, and for their gradients.
+
+Windows that overlap go to the tile engine (`kernel`, `max_backward`), and those that barely do are read as `boxes`.
+Either runs on `transposed` planes where rows are short. `long_pool` and `separable` take two launches or more.
+"""
 
 from __future__ import annotations
 
@@ -6,23 +10,22 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from slidewin._core import Array, Buffer, Form, Loop, Shape, Window, arithmetic_type, ceil_div, views
+from slidewin._core import Array, Loop, arithmetic_type, ceil_div, views
 from slidewin._cpu.jit import LINE, CpuProgram, KernelPlan, Target
 from slidewin._cpu.loops.problem import Problem, axes_of, canonical
 from slidewin._cpu.loops.replay import PieceLowering
 from slidewin._cpu.reducers.base import Reducer
 from slidewin._cpu.reducers.choice import reducer_for
-from slidewin._cpu.rows.copy import lower_copy
 from slidewin._cpu.window.groups import BUSY_LANES, Groups, grouped
 from slidewin._cpu.window.pool.argmax import MOST_TAP_NUMBER
 from slidewin._cpu.window.pool.box_backward import plan_box_backward
 from slidewin._cpu.window.pool.box_pool import plan_box_pool
 from slidewin._cpu.window.pool.epilogue import PoolEpilogue
-from slidewin._cpu.window.pool.gather import plan_gather
+from slidewin._cpu.window.pool.gather import lower_gather
 from slidewin._cpu.window.pool.kernel import plan_pool
 from slidewin._cpu.window.pool.long_pool import lower_long_pool, pieces_of_long_pool
 from slidewin._cpu.window.pool.max_backward import plan_max_backward
-from slidewin._cpu.window.pool.mend import lower_mend_of_norm_gradient, mending
+from slidewin._cpu.window.pool.mend import lower_mend, mending
 from slidewin._cpu.window.pool.norm_backward import lower_shares, lower_slopes
 from slidewin._cpu.window.pool.scatter import plan_scatter, scatter, scatter_cycles
 from slidewin._cpu.window.pool.separable import SeparablePool
@@ -39,15 +42,18 @@ from slidewin._ops.unpool import Unpool, UnpoolGradient
 _PIECE_BYTES = 32 << 20
 """A pool that goes one axis at a time has temporaries of about this size, unless a single plane takes more."""
 _MOST_TEMPORARIES_PER_SCRATCH = 8
-"""One axis at a time must take less memory than so many threads' tiles, which for a vast plane it does not."""
+"""One axis at a time must take less memory than so many threads' tiles, which for a vast plane it does not.
+
+Such a plane, a single huge axis and a pool with an argmax therefore keep tiles that may exceed `MOST_SCRATCH`.
+"""
 _MOST_NARROW_REREADS = 4
-"""For vectors that are narrower than a cache line."""
 _MOST_ARGMAX_REREADS = 3
 _MOST_MAPPED_REREADS = 2
+"""Staging pays beyond so many reads of an element: in vectors under a cache line, with an argmax, or with a map."""
 _CYCLES_PER_BOX = 20
 _CYCLES_PER_BOX_TAP = 0.25
 
-# Where boxes are preferred. "Sharing" is the number of windows that hold an element.
+# These bounds say where boxes are preferred. "Sharing" is the number of windows that hold an element.
 _MOST_BOX_SHARING = 2
 _MOST_STRIDED_BOX_SHARING = 16
 _LEAST_BOX_TAPS = 16
@@ -56,7 +62,7 @@ _LEAST_PLANAR_BOX_WIDTH = 8
 
 
 class PoolProblem:
-    """A pool or its gradient on these arrays: the one that is read, the one that is written, and any argmax."""
+    """This is a pool or its gradient on some arrays: the one that is read, the one that is written, and any others."""
 
     def __init__(self, op: Pool, arrays: Sequence[Array], backward: bool) -> None:
         self.op, self.arrays, self.backward = op, arrays, backward
@@ -90,6 +96,35 @@ def plan_fused_pool(target: Target, step: Step[Pool], epilogue: PoolEpilogue) ->
     return plan if plan.scratch <= MOST_SCRATCH else None
 
 
+def lower_pool_gradient(program: CpuProgram, step: Step[PoolGradient]) -> None:
+    op, dx = step.op.pool, step.output
+    if op.reduction not in NORMS:
+        with mending(program, op, step.inputs[0], dx, backward=True):
+            planner = _plan_max_gradient if op.argmax else _plan_average_gradient
+            _launch_in_bounded_scratch(program, planner, _problem_of(step), step)
+        return
+    (dy, y, x), shares = step.inputs, program.temporary(op.results()[0])
+    summing = Step(PoolGradient(op.as_sum()), (shares,), (dx,))
+    lower_shares(program, op.p, dy, y, shares)
+    _launch_in_bounded_scratch(program, _plan_average_gradient, _problem_of(summing), summing)
+    lower_slopes(program, op.p, dx, x, dx)
+    lower_mend(program, op, "slopes", (dy, dx, y, x), program.launches[-1].kernel.tasks, backward=True)
+
+
+def lower_unpool(program: CpuProgram, step: Step[Unpool]) -> None:
+    """The kernel fails if an index is out of range."""
+    arrays = step.inputs[0], step.output, step.inputs[1]
+    program.launch(plan_scatter(program.target, arrays, step.op.dims, window=None), *arrays)
+
+
+def lower_unpool_gradient(program: CpuProgram, step: Step[UnpoolGradient]) -> None:
+    lower_gather(program, step.inputs[0], step.inputs[1], step.output, step.op.unpool.dims, window=None)
+
+
+def lower_winners(program: CpuProgram, step: Step[Winners]) -> None:
+    lower_gather(program, step.inputs[0], step.inputs[1], step.output, step.op.pool.window.dims, step.op.pool.window)
+
+
 def _problem_of(step: Step[Pool | PoolGradient]) -> PoolProblem:
     arrays = step.inputs[0], *step.outputs, *step.inputs[1:]
     if isinstance(step.op, PoolGradient):
@@ -97,57 +132,10 @@ def _problem_of(step: Step[Pool | PoolGradient]) -> PoolProblem:
     return PoolProblem(step.op, arrays, backward=False)
 
 
-def lower_pool_gradient(program: CpuProgram, step: Step[PoolGradient]) -> None:
-    op = step.op.pool
-    if op.reduction in NORMS:
-        _lower_norm_gradient(program, op, *step.inputs, dx=step.output)
-        return
-    with mending(program, op, step.inputs[0], step.output, backward=True):
-        _lower_linear_gradient(program, step)
-
-
-def _lower_linear_gradient(program: CpuProgram, step: Step[PoolGradient]) -> None:
-    planner = _plan_max_gradient if step.op.pool.argmax else _plan_average_gradient
-    _launch_in_bounded_scratch(program, planner, _problem_of(step), step)
-
-
-def _lower_norm_gradient(program: CpuProgram, op: Pool, dy: Buffer, y: Buffer, x: Buffer, *, dx: Buffer) -> None:
-    shares = program.temporary(op.results()[0])
-    lower_shares(program, op.p, dy, y, shares)
-    _lower_linear_gradient(program, Step(PoolGradient(replace(op, reduction="avg", divisor=1)), (shares,), (dx,)))
-    lower_slopes(program, op.p, dx, x, dx)
-    lower_mend_of_norm_gradient(program, op, dy, dx, y, x)
-
-
-def lower_unpool(program: CpuProgram, step: Step[Unpool]) -> None:
-    """The kernel fails if an index is out of range."""
-    op, arrays = step.op, (step.inputs[0], step.output, step.inputs[1])
-    program.launch(plan_scatter(program.target, op.shape, op.dims, op.sizes, arrays, window=None), *arrays)
-
-
-def lower_unpool_gradient(program: CpuProgram, step: Step[UnpoolGradient]) -> None:
-    _lower_gather(program, step.op.unpool.dims, step.inputs, step.output, window=None)
-
-
-def lower_winners(program: CpuProgram, step: Step[Winners]) -> None:
-    _lower_gather(program, step.op.pool.window.dims, step.inputs, step.output, step.op.pool.window)
-
-
-def _lower_gather(program: CpuProgram, dims: Shape, inputs: Sequence[Buffer], y: Buffer, window: Window | None) -> None:
-    x, argmax = inputs
-    sizes = tuple([x.shape[dim] for dim in dims])
-    if plan := plan_gather(program.target, y.shape, dims, sizes, (y, x, argmax), window):
-        program.launch(plan, y, x, argmax)
-        return
-    order = *[dim for dim in range(len(x.shape)) if dim not in dims], *dims
-    in_planes = program.temporary(Form(x.dtype, x.shape, order))
-    lower_copy(program, x, in_planes)
-    _lower_gather(program, dims, (in_planes, argmax), y, window)
-
-
 def _launch_in_bounded_scratch(
     program: CpuProgram, planner: Planner, problem: PoolProblem, step: Step[Pool | PoolGradient]
 ) -> None:
+    """A tile holds whole windows. Where it would be too large, a pool without an argmax runs one axis at a time."""
     plan = _transposing_if_faster(planner, program.target, problem)
     if plan.scratch > MOST_SCRATCH and problem.op.argmax is None and len(problem.moving.slides) > 1:
         outer = [dim for dim in views.order_of(step.inputs[0]) if dim not in problem.op.window.dims]
@@ -176,8 +164,8 @@ def _groups_to_transpose(target: Target, problem: PoolProblem, arrays: Sequence[
     run = problem.arrays[1].shape[window.dims[-1]]
     if _prefers_boxes(target, problem.moving):
         run = last.size if last.outputs > 1 else window.taps
-    is_light = not problem.backward and (last.adaptive or last.size <= last.stride)  # transposing weighs twice as much
-    return grouped(target, window, arrays, run, BUSY_LANES / (1 + is_light))
+    reads_once = not problem.backward and (last.adaptive or last.size <= last.stride)  # so transposing weighs double
+    return grouped(target, window, arrays, run, BUSY_LANES / 2 if reads_once else BUSY_LANES)
 
 
 def _transposing_if_faster(planner: Planner, target: Target, problem: PoolProblem) -> KernelPlan:
@@ -213,15 +201,11 @@ def _plan_forward(target: Target, problem: PoolProblem, epilogue: PoolEpilogue |
 
 
 def _plan_average_gradient(target: Target, problem: PoolProblem) -> KernelPlan:
-    op = problem.op
+    op, compute = problem.op, arithmetic_type(problem.op.dtype)
     undilated = all(axis.dilation == 1 for axis in op.window.axes)
     if not (op.window.adaptive or (undilated and _prefers_boxes(target, problem.moving))):
-        requirements = Requirements(
-            arithmetic_type(op.dtype),
-            rereads=0 if op.divisor_varies else math.inf,
-            folds=not op.divisor_varies,
-            streamed=(1,),
-        )
+        rereads = 0 if op.divisor_varies else math.inf
+        requirements = Requirements(compute, rereads=rereads, folds=not op.divisor_varies, streamed=(1,))
         plan = StencilPlan(target, problem.whole, requirements)
         if not undilated or _beats_boxes(plan):  # staging divides each element; in place, the sums are divided
             if plan.traversal.in_place or any(plan.traversal.folded):
@@ -235,19 +219,13 @@ def _plan_max_gradient(target: Target, problem: PoolProblem) -> KernelPlan:
     is_narrow = op.argmax == "uint8" and not window.adaptive
     if is_narrow and all(axis.stride <= MOST_SHUFFLED_STRIDE for axis in window.axes):
         # The tile engine compares every tap for a vector of inputs. A scatter takes a few cycles for each output.
-        requirements = Requirements(
-            arithmetic_type(op.dtype),
-            inputs=(0, 2),
-            weighted=True,
-            rereads=math.inf,
-            streamed=(1,),
-        )
+        compute = arithmetic_type(op.dtype)
+        requirements = Requirements(compute, inputs=(0, 2), weighted=True, rereads=math.inf, streamed=(1,))
         plan = StencilPlan(target, problem.whole, requirements)
         is_cheaper = plan.busy_cycles < scatter_cycles(math.prod(op.out_shape), math.prod(window.shape), op.dtype)
         if is_cheaper and plan.scratch.nbytes <= MOST_SCRATCH:
             return plan_max_backward(plan)
-    lengths = tuple(axis.length for axis in window.axes)
-    return plan_scatter(target, op.out_shape, window.dims, lengths, problem.arrays, window)
+    return plan_scatter(target, problem.arrays, window.dims, window)
 
 
 def _rereads(target: Target, reducer: Reducer, with_argmax: bool) -> float:
@@ -259,7 +237,7 @@ def _rereads(target: Target, reducer: Reducer, with_argmax: bool) -> float:
 
 
 def _prefers_boxes(target: Target, problem: Problem) -> bool:
-    """Boxes suit windows that share few elements, if they are large enough to pay for their bounds."""
+    """Returns whether the windows share few elements, and are large enough to pay for a box's run-time bounds."""
     sharing = taps = 1
     for slide in problem.slides:
         axis = slide.axis
@@ -272,18 +250,15 @@ def _prefers_boxes(target: Target, problem: Problem) -> bool:
     columns = problem.slides[-1].axis
     if problem.planar:
         strided = columns.stride > MOST_SHUFFLED_STRIDE or (columns.outputs <= 2 and columns.size >= 4)
-        if strided and sharing <= _MOST_STRIDED_BOX_SHARING:
-            return True
-        return (
-            sharing <= _MOST_BOX_SHARING and columns.size >= _LEAST_PLANAR_BOX_WIDTH and taps >= _LEAST_PLANAR_BOX_TAPS
-        )
+        is_large = columns.size >= _LEAST_PLANAR_BOX_WIDTH and taps >= _LEAST_PLANAR_BOX_TAPS
+        return (strided and sharing <= _MOST_STRIDED_BOX_SHARING) or (is_large and sharing <= _MOST_BOX_SHARING)
     is_shuffled = columns.stride <= MOST_SHUFFLED_STRIDE < columns.outputs
     few_channels = problem.inner.extent * 8 < target.vector_bytes and is_shuffled
     return sharing <= _MOST_BOX_SHARING and taps >= _LEAST_BOX_TAPS and not few_channels
 
 
 def _beats_boxes(plan: StencilPlan) -> bool:
-    """A huge tile may be mostly padding or the gaps of a dilation, which boxes skip."""
+    """Returns whether the tile engine is faster. A huge tile may be mostly padding or gaps, which boxes skip."""
     if plan.scratch.nbytes <= MOST_SCRATCH:
         return True
     axes = [slide.axis for slide in plan.problem.slides]

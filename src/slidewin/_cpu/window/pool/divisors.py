@@ -1,16 +1,16 @@
-"""An average's divisor over fixed windows: one number, or a factor for each axis that is less near its ends."""
+"""Over fixed windows, an average's divisor is one number, or a factor for each axis that is less near its ends."""
 
 from __future__ import annotations
 
 from typing import Generic, NamedTuple
 
-from slidewin._core import FLOATS, Axis
-from slidewin._core.window import Integers
+from slidewin._core import FLOATS
 from slidewin._cpu.jit import Builder, Float, Int, Pointer, Scalar, Table, Value
 from slidewin._cpu.jit.frame import Numbers
 from slidewin._cpu.jit.numerics import Divisor
 from slidewin._cpu.jit.values import is_float
 from slidewin._cpu.reducers.base import Reducer
+from slidewin._cpu.reducers.partial import PartialReducer
 from slidewin._cpu.window.stencil.planner import StencilPlan
 from slidewin._cpu.window.stencil.profiles import Profile, plan_profiles, read_profiles
 from slidewin._cpu.window.stencil.schedule import Position
@@ -21,7 +21,7 @@ class Divisors(NamedTuple, Generic[Int, Float, Table]):
     value: Int
     reciprocal: Float
     factors: tuple[Profile[Int, Table], ...] | None
-    """Where the divisor varies: each axis's factor of it. Dividing is then cheaper than building a reciprocal."""
+    """Where the divisor varies, each axis has a factor. Dividing is then cheaper than building a reciprocal."""
 
 
 def divisor_at(
@@ -45,16 +45,14 @@ def divisor_at(
 def plan_divisors(
     plan: StencilPlan, op: Pool, reducer: Reducer, divides_elements: bool
 ) -> tuple[Divisors[int, float, Numbers], bool]:
-    """For dividing elements as they are staged, or else sums. Also says if the reciprocal needs no correction."""
-    dtype = reducer.divisor_type
-    spans_pixels = plan.scratch.inputs[0].dense if divides_elements else plan.traversal.flat
-
-    def counted(number: int, axis: Axis, outputs: Integers) -> Integers:
-        return op.counts(axis, outputs)
-
+    """Returns the divisors of staged elements or else of sums, and whether their reciprocal needs no correction."""
     factors = None
     if op.divisor_varies:
-        factors = plan_profiles(plan.placement, counted, "int64" if dtype == "int128" else dtype, spans_pixels)
+        if isinstance(reducer, PartialReducer):  # the launch slides along one axis, but divides for them all
+            plan = plan.with_axes_of(op.window)
+        dtype = "int64" if reducer.divisor_type == "int128" else reducer.divisor_type
+        spans_pixels = plan.scratch.inputs[0].dense if divides_elements else plan.traversal.flat
+        factors = plan_profiles(plan.placement, lambda _, axis, outputs: op.counts(axis, outputs), dtype, spans_pixels)
     value = op.divisor or op.window.taps
     # A power of two has an exact reciprocal, and an integer over an odd number is never near a tie.
     needs_no_correction = value.bit_count() == 1 or (op.result_type not in FLOATS and value % 2 == 1)

@@ -32,7 +32,7 @@ class PoolEpilogue(NamedTuple):
     def apply(
         self, pooled: Sequence[Value], operands: Sequence[Sequence[Value]], real_lanes: Callable[[int], Operand]
     ) -> list[Value]:
-        """Returns the vectors to store. Each operand has one for each, and `real_lanes` takes a vector's number."""
+        """Returns the vectors to store. `real_lanes` says how many lanes of the vector with some number are outputs."""
         k, lanes = pooled[0].k, pooled[0].lanes
         pooled = [widen(value, self.compute) for value in pooled]
         results = [self.value_of(value, others) for value, *others in zip(pooled, *operands, strict=True)]
@@ -44,6 +44,7 @@ class PoolEpilogue(NamedTuple):
 
         # x - x is NaN unless x is finite. It is +0 otherwise, and subtracting that changes no bit.
         results = [result - (value - value) for result, value in zip(results, pooled, strict=True)]
+        # One test covers all the vectors. Only after it are the lanes past the edge, which may hold anything, left out.
         with k.when(anywhere(tree_reduce(Value.__add__, results).is_nan())):
             for number, result in enumerate(results):
                 with k.when(anywhere(result.is_nan() & k.first_lanes(real_lanes(number), lanes, self.compute))):

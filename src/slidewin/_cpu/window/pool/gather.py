@@ -1,4 +1,4 @@
-"""Values fetched from the places that their argmax names: the adjoint of `scatter`, and so its gradient.
+"""Fetches values from the places that their argmax names. This is the adjoint of `scatter`, and so its gradient.
 
     y[o] = x[index[o]], or 0 for an index outside the plane
 
@@ -9,24 +9,14 @@ gradient a plane's indices are met backwards, and a byte for each place says whe
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Generic, NamedTuple
 
-from slidewin._core import ITEMSIZE, Array, DType, Shape, Window, ceil_div, round_up
-from slidewin._cpu.jit import Builder, Frame, Int, KernelPlan, Pointer, Table, Target, Value, access
+from slidewin._core import ITEMSIZE, Buffer, DType, Form, Shape, Window, ceil_div, round_up
+from slidewin._cpu.jit import Builder, CpuProgram, Frame, Int, KernelPlan, Pointer, Table, Value, access
 from slidewin._cpu.jit.values import UNSIGNED
 from slidewin._cpu.loops.grid import INNER, Dim, Grid, each_tile
-from slidewin._cpu.window.pool.indexed import (
-    ARGMAX,
-    GROUP,
-    PLANE_ARRAY,
-    Indexed,
-    RunArguments,
-    Runs,
-    RunSchedule,
-    each_run,
-    each_value,
-)
+from slidewin._cpu.rows.copy import lower_copy
+from slidewin._cpu.window.pool.indexed import GROUP, PLANE_ARRAY, Indexed, RunArguments, Runs, RunSchedule, each_run
 
 _CYCLES_PER_VALUE = 5
 _BYTES_AHEAD = 16 << 10
@@ -82,28 +72,29 @@ def gather(k: Builder, frame: Frame, schedule: GatherSchedule, args: GatherArgum
             item.value[0] = 0
 
         with each_run(k, schedule.runs, args.runs, (result, argmax), channels, stretch=None) as run:
-            each_value(k, run, lambda: pixels, fetch, give_zero, prefetch)
+            run.each_value(lambda: pixels, fetch, give_zero, prefetch)
 
 
-def plan_gather(
-    target: Target, shape: Shape, dims: Shape, sizes: Shape, arrays: Sequence[Array], window: Window | None
-) -> KernelPlan | None:
-    """The arguments are those of `plan_scatter`. None unless one stride leads through each plane."""
+def lower_gather(program: CpuProgram, x: Buffer, argmax: Buffer, y: Buffer, dims: Shape, window: Window | None) -> None:
+    """Without a `window`, this is an unpooling's gradient. x is copied unless one stride leads through each plane."""
     fetches_once = window is None
-    runs = Runs(shape, dims, sizes, arrays, window, backwards=fetches_once)
+    runs = Runs((y, x, argmax), dims, window, backwards=fetches_once)
     if len(runs.plane_loops) > 1:
-        return None
-    itemsize, pixels, inner = ITEMSIZE[arrays[PLANE_ARRAY].dtype], math.prod(sizes), runs.inner
+        order = *[dim for dim in range(len(x.shape)) if dim not in dims], *dims
+        in_planes = program.temporary(Form(x.dtype, x.shape, order))
+        lower_copy(program, x, in_planes)
+        lower_gather(program, in_planes, argmax, y, dims, window)
+        return
+    itemsize, pixels, inner = ITEMSIZE[x.dtype], runs.pixels_per_plane, runs.inner
     shares = ceil_div(_LEAST_TILES, math.prod(loop.extent for loop in runs.outer))
     channels = min(inner.extent, round_up(ceil_div(inner.extent, shares), _LEAST_CHANNEL_BYTES // itemsize))
-    cycles = math.prod(shape) * _CYCLES_PER_VALUE
+    cycles = math.prod(y.shape) * _CYCLES_PER_VALUE
     grid = Grid.of([*map(Dim.cut, runs.outer), Dim.cut(inner, channels)], cycles)
     bits = UNSIGNED[8 * itemsize]
-    schedule = GatherSchedule((bits, bits, arrays[ARGMAX].dtype), runs.schedule, fetches_once)
+    schedule = GatherSchedule((bits, bits, argmax.dtype), runs.schedule, fetches_once)
     stride = runs.plane_loops[0].strides[0] if runs.plane_loops else 0
-    values = math.prod([shape[dim] for dim in dims]) * channels
-    step = pixels * stride * GROUP // (2 * max(1, values))
+    step = pixels * stride * GROUP // (2 * max(1, runs.values_per_plane * channels))
     start, step = (pixels * stride - _BYTES_AHEAD, -step) if fetches_once else (_BYTES_AHEAD, step)
     arguments = GatherArguments(grid, runs.arguments, pixels, stride, prefetch_from=start, prefetch_step=step)
     scratch = pixels * channels if fetches_once else 0
-    return KernelPlan(target, gather, schedule, arguments, scratch=scratch, tasks=grid.tasks, cycles=cycles)
+    program.launch(KernelPlan(program.target, gather, schedule, arguments, scratch, grid.tasks, cycles), y, x, argmax)

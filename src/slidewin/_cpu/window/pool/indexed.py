@@ -1,4 +1,4 @@
-"""Walking values together with the places in a plane that their argmax names, as `scatter` and `gather` do.
+"""`scatter` and `gather` both walk some values together with the places in a plane that their argmax names.
 
 A *run* is a row of one plane, channels-first, and some channels of one pixel, channels-last.
 """
@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Generic, NamedTuple
 
 import numpy as np
@@ -21,17 +22,17 @@ from slidewin._cpu.jit.values import BITS, UNSIGNED
 from slidewin._cpu.loops.problem import by_stride
 
 VALUES, PLANE_ARRAY, ARGMAX = range(3)
-"""A kernel's operands."""
+"""These are the arrays: the values, the planes that they index, and their argmax."""
 GROUP = 8
-"""Values whose indices are worked out and checked together, in vectors."""
+"""So many values have their indices worked out and checked together, in vectors."""
 _MOST_JOINED = 4096
-"""Windows in a plane whose rows are joined into one. Each then has an entry in a table."""
+"""A plane of up to so many windows is walked as one row. Each window then has an entry in a table."""
 _FRACTION_BITS: dict[Scalar, int] = {"int32": 16, "int64": 32}
-"""So many make the quotient exact for an argmax of 8 and of 15 bits."""
+"""So many bits make a quotient in fixed point exact for an argmax of 8 and of 15 bits."""
 
 
 class PlaneRows(NamedTuple, Generic[Int, Table]):
-    """A plane in logical order: the offsets of its rows in some arrays, and the strides along a row."""
+    """A plane is walked in logical order, by the offsets of its rows in some arrays and the strides along a row."""
 
     number: Int
     offsets: tuple[Table, ...]
@@ -40,8 +41,9 @@ class PlaneRows(NamedTuple, Generic[Int, Table]):
 
 
 class Carry(NamedTuple, Generic[Int]):
+    """An index moves by `step` for each row or slice of taps, whose number has this fixed-point reciprocal."""
+
     reciprocal: Int
-    """Of the taps in a row or a slice, in fixed point."""
     step: Int
 
 
@@ -53,19 +55,19 @@ class TapIndices(NamedTuple, Generic[Int, Table]):
 
     row_origins: Table
     column_origins: Table
-    number: Int
-    """Of taps. Any other argmax lies outside every plane."""
+    taps: Int
+    """An argmax that is not below this number lies outside every plane."""
     step: Int
     carries: tuple[Carry[Int], ...]
     lowest: Int
     highest: Int
-    """Of a row's indices, from its origin."""
+    """Counted from a row's origin, its indices lie from `lowest` to `highest`."""
 
 
 class RunSchedule(NamedTuple):
     planar: bool
     spacings: tuple[access.Spacing, ...]
-    """Along a run, of the values and of their argmax."""
+    """The values and their argmax have these spacings along a run."""
     backwards: bool
 
 
@@ -81,13 +83,47 @@ class Indexed(NamedTuple):
     channel: Operand
 
 
-class IndexedRun(NamedTuple):
+Visitor = Callable[[Indexed], None]
+
+
+@dataclass(frozen=True)
+class IndexedRun:
+    k: Builder
     schedule: RunSchedule
     length: Operand
     values: Pointer
     step: Operand
     indices: Callable[[Value, int], Value]
-    """Gives so many lanes of them, from a place in the run."""
+    """This gives so many indices, from a place in the run on."""
+
+    def each_value(
+        self, limit: Callable[[], Value], usual: Visitor, unusual: Visitor, prefetch: Callable[[], None]
+    ) -> None:
+        """Visits the values in order, prefetching before each group. A usual index is from 0 and below the limit."""
+        k, backwards = self.k, self.schedule.backwards
+
+        def indexed(place: Value, index: Value) -> Indexed:
+            return Indexed(self.values + place * self.step, index, 0 if self.schedule.planar else place)
+
+        with k.loop(self.length, step=GROUP) as (done,):
+            prefetch()
+            count = k.minimum(self.length - done, GROUP)
+            first = self.length - done - count if backwards else done
+            left = k.variable(count)
+            with k.when(count.equals(GROUP)):
+                indices = self.indices(first, GROUP)
+                with k.when(~k.any(~_is_below(indices, limit()))):
+                    for lane in range(GROUP)[:: -1 if backwards else 1]:
+                        usual(indexed(first + lane, indices.lane(lane).to("int64")))
+                    left.value = 0
+            with k.loop(left.value) as (visited,):
+                place = first + (count - 1 - visited if backwards else visited)
+                item = indexed(place, self.indices(place, 1).to("int64"))
+                with k.either(_is_below(item.index_in_plane, limit()), likely=True) as (inside, outside):
+                    with inside:
+                        usual(item)
+                    with outside:
+                        unusual(item)
 
 
 @contextmanager
@@ -99,10 +135,9 @@ def each_run(
     channels: Operand,
     stretch: tuple[Value, Value] | None,
 ) -> Iterator[IndexedRun]:
-    """`starts` are a tile's values and argmax.
+    """Loops over the runs of a tile, whose values and argmax are at `starts`.
 
-    With a `stretch` of a plane, its first pixel and their number, indices count from there. Rows that cannot name one
-    of those pixels are then left out.
+    A `stretch` is a first pixel and a count. Indices then count from there, and rows that cannot name one are left out.
     """
     rows, taps = args.rows, args.taps
     strides = rows.strides if schedule.planar else args.channel_strides
@@ -127,7 +162,7 @@ def each_run(
                 columns = k.load(origins.at(first), lanes) if schedule.planar else origins[column]
                 return _index_of_tap(taps, numbers, columns + origin.to(origins.dtype))
 
-            yield IndexedRun(schedule, rows.length if schedule.planar else channels, values, steps[0], indices)
+            yield IndexedRun(k, schedule, rows.length if schedule.planar else channels, values, steps[0], indices)
 
 
 def _index_of_tap(taps: TapIndices[Value, Pointer], argmax: Value, origin: Value) -> Value:
@@ -136,66 +171,23 @@ def _index_of_tap(taps: TapIndices[Value, Pointer], argmax: Value, origin: Value
     index = number * taps.step.to(dtype) + origin
     for reciprocal, step in taps.carries:
         index += (number * reciprocal.to(dtype) >> _FRACTION_BITS[dtype]) * step.to(dtype)
-    return argmax.k.select(_is_below(number, taps.number), index, -(2 ** (BITS[dtype] - 2)))
+    return argmax.k.select(_is_below(number, taps.taps), index, -(2 ** (BITS[dtype] - 2)))
 
 
 def _is_below(index: Value, limit: Value) -> Value:
-    """And not negative."""
+    """Returns whether the index is below the limit and not negative."""
     unsigned = UNSIGNED[BITS[index.dtype]]
     return index.to(unsigned) < limit.to(unsigned)
 
 
-def each_value(
-    k: Builder,
-    run: IndexedRun,
-    limit: Callable[[], Value],
-    usual: Callable[[Indexed], None],
-    unusual: Callable[[Indexed], None],
-    prefetch: Callable[[], None],
-) -> None:
-    """In order: `usual` for the values whose indices are from 0 and below the `limit`, and `unusual` for the others.
-
-    `prefetch` comes before each few.
-    """
-    backwards = run.schedule.backwards
-
-    def indexed(place: Value, index: Value) -> Indexed:
-        return Indexed(run.values + place * run.step, index, 0 if run.schedule.planar else place)
-
-    with k.loop(run.length, step=GROUP) as (done,):
-        prefetch()
-        count = k.minimum(run.length - done, GROUP)
-        first, left = run.length - done - count if backwards else done, k.variable(count)
-        with k.when(count.equals(GROUP)):
-            indices = run.indices(first, GROUP)
-            with k.when(~k.any(~_is_below(indices, limit()))):
-                for lane in range(GROUP)[:: -1 if backwards else 1]:
-                    usual(indexed(first + lane, indices.lane(lane).to("int64")))
-                left.value = 0
-        with k.loop(left.value) as (turn,):
-            place = first + (count - 1 - turn if backwards else turn)
-            item = indexed(place, run.indices(place, 1).to("int64"))
-            with k.either(_is_below(item.index_in_plane, limit()), likely=True) as (inside, outside):
-                with inside:
-                    usual(item)
-                with outside:
-                    unusual(item)
-
-
 class Runs:
-    """The loops over values of `shape`, whose `dims` make up a plane. The other array's `dims` have `sizes`."""
+    """This plans the loops over the values. Their `dims` make up a plane, and a narrow argmax names a window's taps."""
 
-    def __init__(
-        self,
-        shape: Shape,
-        dims: Shape,
-        sizes: Shape,
-        arrays: Sequence[Array],
-        window: Window | None,
-        backwards: bool = False,
-    ) -> None:
-        """A narrow argmax names taps of the `window`."""
+    def __init__(self, arrays: Sequence[Array], dims: Shape, window: Window | None, backwards: bool = False) -> None:
         values, planes, argmax = arrays
+        shape, sizes = values.shape, [planes.shape[dim] for dim in dims]
+        self.values_per_plane = math.prod([shape[dim] for dim in dims])
+        self.pixels_per_plane = math.prod(sizes)
         unit = Loop(1, (0, 0, 0))
         outer = merged(sorted(loops_of(shape, dims, arrays).values(), key=by_stride))
         strides = [abs(planes.strides[dim]) for dim, size in zip(dims, sizes, strict=True) if size > 1]
@@ -206,15 +198,11 @@ class Runs:
 
         loops = [Loop(shape[dim], (values.strides[dim], argmax.strides[dim])) for dim in dims]
         taps = None
-        if window is None or argmax.dtype == "int64":
-            loops = merged(loops)
-        else:
-            is_one_row = (
-                planar and len(merged(loops)) == 1 and math.prod([loop.extent for loop in loops]) <= _MOST_JOINED
-            )
-            taps = _taps(window, argmax, is_one_row)
-            loops = merged(loops) if is_one_row else loops
-        rows = plane_rows(loops, 2)
+        joins_rows = True
+        if window is not None and argmax.dtype != "int64":
+            joins_rows = planar and len(merged(loops)) == 1 and self.values_per_plane <= _MOST_JOINED
+            taps = _taps(window, argmax, joins_rows)
+        rows = plane_rows(merged(loops) if joins_rows else loops, 2)
         channel_strides = self.inner.strides[VALUES], self.inner.strides[ARGMAX]
         self.arguments = RunArguments(_reversed(rows, planar) if backwards else rows, channel_strides, taps)
         itemsizes = ITEMSIZE[values.dtype], ITEMSIZE[argmax.dtype]
@@ -231,7 +219,7 @@ def plane_rows(loops: Sequence[Loop], arrays: int) -> PlaneRows[int, Numbers]:
 
 
 def _reversed(rows: PlaneRows[int, Numbers], planar: bool) -> PlaneRows[int, Numbers]:
-    """The kernel reverses a row that is a run."""
+    """Returns the same plane from its end. Where a row is a run, the kernel reverses that itself."""
     if planar:
         return rows._replace(offsets=tuple([offsets[::-1] for offsets in rows.offsets]))
     offsets = [
@@ -268,7 +256,7 @@ def _taps(window: Window, argmax: Array, is_one_row: bool) -> TapIndices[int, Nu
     return TapIndices(
         row_origins=_sum_grid(origins[:-1]),
         column_origins=origins[-1].astype(dtype),
-        number=window.taps,
+        taps=window.taps,
         step=tap_steps[-1],
         carries=tuple(carries),
         lowest=int(origins[-1].min()),

@@ -1,6 +1,6 @@
-"""Pooling over fixed windows, and the gradient of an average, which is the same sum run backwards.
+"""The tile engine pools fixed windows, and gives the gradient of an average, which is the same sum run backwards.
 
-    y[o] = finalize(combine(map(x[o * stride + t * dilation - before]) for t in taps))
+    y[o] = epilogue(finalize(combine(map(x[o * stride + t * dilation - before]) for t in taps)))
 
 It must read x and write y once. Rows are reduced first, and neighbouring outputs share them.
 """
@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from functools import reduce as reduce_in_order
+from itertools import groupby
 from typing import Generic, NamedTuple
 
 from slidewin._cpu.jit import Builder, Float, Frame, Int, KernelPlan, Operand, Pointer, Table, Value, tree_reduce
@@ -36,7 +37,7 @@ from slidewin._ops.pool import Pool
 class PoolConstants(NamedTuple):
     reducer: Reducer
     divides_elements: bool
-    """As the gradient of an average does, where it is staged."""
+    """Whether staging divides each element, as the gradient of an average does."""
     needs_no_correction: bool
     epilogue: PoolEpilogue | None
     operands_vary: tuple[bool, ...]
@@ -69,7 +70,7 @@ def pool(
         lanes = element.lanes if schedule.inputs[0].dense else 1
         return divide(mapped(element), divisor(position, lanes)) if divides_elements else mapped(element)
 
-    # A plain max is one instruction that may drop a NaN, so tiles that hold one take a careful path.
+    # x86's max may drop a NaN, and so may tracking an argmax. Tiles or blocks that hold one take a careful path.
     watches = reducer.loses_nan and (extra.argmax is not None or not k.target.max_keeps_nan)
     source: TapSource
     if schedule.borders is None:
@@ -127,7 +128,7 @@ def pool(
 
 
 def _retry_on_nan(block: Block, reduce: Callable[..., list[Value]]) -> list[Value]:
-    """In place, nobody has looked for NaNs beforehand."""
+    """Reduces a block again, with care, if it met a NaN. In place, no staging has looked for one beforehand."""
     k = block.k
     seen = k.variable(0, block.schedule.compute, block.schedule.lanes)
     hopeful = reduce(False, seen)
@@ -137,9 +138,8 @@ def _retry_on_nan(block: Block, reduce: Callable[..., list[Value]]) -> list[Valu
 def _reduce_block(
     block: Block, reducer: Reducer, argmax: Argmax[Value, Pointer] | None, careful: bool, seen: Variable | None = None
 ) -> list[Value]:
-    """The block's values, followed by their taps' numbers if there is an argmax."""
+    """Returns the block's values, followed by their taps' numbers if there is an argmax."""
     k, schedule, band = block.k, block.schedule, block.schedule.bands[0]
-
     if careful:  # the table of prefetches has room for one visit to each entry, and this may be a second
         block = replace(block, prefetcher=Prefetcher(k, (), (), block.args.prefetches))
     combine = partial(reducer.merge, careful=careful, ordered=block.args.passes is None)
@@ -162,9 +162,7 @@ def _reduce_block(
     items = []
     for output in range(schedule.height):
         reads = [row for _, row in band.reads(output)]
-        pairs = [
-            pair(tuple(row for row in reads if row // span == half)) for half in sorted({row // span for row in reads})
-        ]
+        pairs = [pair(tuple(members)) for _, members in groupby(reads, key=lambda row: row // span)]
         item = tree_reduce(combine, pairs) if pairs else (k.value(reducer.identity, schedule.compute, schedule.lanes),)
         items.append(numbered(item, -output * band.stride))
     return [value for part in zip(*items, strict=True) for value in part]
@@ -173,18 +171,16 @@ def _reduce_block(
 def _reduce_rows(
     block: Block, argmax: Argmax[Value, Pointer] | None, combine: Callable[[Item, Item], Item], unroll: bool
 ) -> dict[int, Item]:
-    """Each staged row that the block reads, reduced over all entries."""
-    k, schedule, entries = block.k, block.schedule, block.args.entries[0]
+    """Returns each staged row that the block reads, reduced over all entries."""
+    k, schedule = block.k, block.schedule
+    entries, passes = block.args.entries[0], block.args.passes
     rows = list(schedule.bands[0].uses(schedule.height))
-
     number_of = partial(entry_argmax, block, argmax)
 
     def column(entry: Operand) -> list[Item]:
         number, places = number_of(entry), block.rows(entries.offsets[entry], rows)
-        if number and block.args.passes is not None:
-            return [
-                read_piece(k, place, schedule.lanes, block.args.passes, number[0].dtype, *number) for place in places
-            ]
+        if number and passes is not None:
+            return [read_piece(k, place, schedule.lanes, passes, number[0].dtype, *number) for place in places]
         return [(k.load(place, schedule.lanes), *number) for place in places]
 
     if schedule.unrolled and unroll:
@@ -220,18 +216,11 @@ def _reduce_rows_in_place(
 
 
 def plan_pool(
-    plan: StencilPlan,
-    op: Pool,
-    reducer: Reducer,
-    divides_elements: bool = False,
-    is_one_axis: bool = False,
-    epilogue: PoolEpilogue | None = None,
+    plan: StencilPlan, op: Pool, reducer: Reducer, divides_elements: bool = False, epilogue: PoolEpilogue | None = None
 ) -> KernelPlan:
-    """`is_one_axis` says that the plan slides along just one of the window's axes. The divisor is still the whole's."""
     divisors, needs_no_correction = None, False
     if divides_elements or reducer.divides:
-        counted = plan.with_axes_of(op.window) if is_one_axis else plan
-        divisors, needs_no_correction = plan_divisors(counted, op, reducer, divides_elements)
+        divisors, needs_no_correction = plan_divisors(plan, op, reducer, divides_elements)
     extra = PoolArguments(op.p, divisors, plan_argmax(plan) if plan.requirements.with_argmax else None)
     operands = plan.requirements.outputs[1:] if epilogue else ()
     operands_vary = tuple([any([slide.strides[array] for slide in plan.placement.slides]) for array in operands])

@@ -1,6 +1,6 @@
-"""Global pooling of a few very large boxes, in two steps, so that every thread has a share and reads memory in order.
+"""Pools a few very large boxes whole, in two steps, so that every thread has a share and reads memory in order.
 
-The first step reduces pieces of each box into a small temporary, and the second reduces those.
+The box kernel reduces pieces of each box into a small temporary, and then those. Partial sums are kept in float64.
 """
 
 from __future__ import annotations
@@ -20,14 +20,14 @@ from slidewin._ops.pool import Pool
 _LEAST_PIECES = 4
 _MOST_PIECES = 64
 _ENOUGH_PLANES = 256
-"""Channels-first, threads share so many without cutting them."""
+"""Channels-first, threads can share so many planes without cutting them."""
 _LEAST_PIECE_BYTES = 64 << 10
 _LEAST_PIECE_TAPS = 64
 _MOST_TEMPORARY_BYTES = 1 << 20
 
 
 def pieces_of_long_pool(problem: Problem, op: Pool) -> int:
-    """How many pieces each box is worth cutting into, or 0."""
+    """Returns how many pieces each box is worth cutting into, or 0."""
     if op.argmax or not problem.slides or not all([is_whole(slide.axis) for slide in problem.slides]):
         return 0
     sums_floats = op.reduction in ("avg", "sum", "count") and op.dtype in FLOATS

@@ -1,4 +1,4 @@
-"""A pool as users call it, with its border, its NaNs and its view.
+"""Lowers a pool as users call it, with its border, its NaNs, its view and its epilogue.
 
 The filter kernel does borders itself, and takes long windows of stride 1. Any other pool goes to the kernels of
 `choice`, in pieces if it must first be gathered or counted.
@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from slidewin._core import FLOATS, ITEMSIZE, Buffer, DType, Form, contiguous, views
+from slidewin._core import FLOATS, ITEMSIZE, Axis, Buffer, DType, Form, contiguous, views
 from slidewin._cpu.filters.geometry import geometry_of
 from slidewin._cpu.filters.lowering import lower_pool_as_filter
 from slidewin._cpu.filters.schedule import SLACK, Completion
@@ -20,10 +20,9 @@ from slidewin._cpu.rows.pointwise import lower_pointwise
 from slidewin._cpu.window.gathering import gathering, is_worth_gathering, pieces_of, without_border
 from slidewin._cpu.window.pool.choice import lower_dense_pool, plan_fused_pool
 from slidewin._cpu.window.pool.epilogue import PoolEpilogue
-from slidewin._cpu.window.pool.mend import lower_mend_of_marks, mending
+from slidewin._cpu.window.pool.mend import lower_mend, mending
 from slidewin._cpu.window.pool.reindex import lower_reindex
-from slidewin._cpu.window.pool.retry import plan_retry
-from slidewin._graph.cutter import Piece
+from slidewin._cpu.window.pool.retry import retrying
 from slidewin._graph.step import Fusion, Step
 from slidewin._ops.arguments import MAX_AXES
 from slidewin._ops.bordered import Bordered
@@ -44,15 +43,13 @@ def lower_pool(program: CpuProgram, step: Step[Pool | Bordered]) -> None:
     op, border = without_border(step.op), step.op.border if isinstance(step.op, Bordered) else None
     if step.formula != X:
         _lower_with_epilogue(program, Step(op, step.inputs, step.outputs, step.fusion, step.compute))
-        return
-    if border is None and _has_wide_sums(op):
+    elif border is None and _has_wide_sums(op):
         _lower_unmended(program, step._replace(op=replace(op, assumes_small_values=True)))
-        with program.set_aside() as exact:
+        with retrying(program):
             _lower_unmended(program, step)
-        program.launches += [launch._replace(kernel=plan_retry(launch.kernel)) for launch in exact]
-        return
-    with mending(program, op, step.inputs[0], step.output, border=border):
-        _lower_unmended(program, step)
+    else:
+        with mending(program, op, step.inputs[0], step.output, border=border):
+            _lower_unmended(program, step)
 
 
 def _lower_with_epilogue(program: CpuProgram, step: Step[Pool]) -> None:
@@ -64,7 +61,7 @@ def _lower_with_epilogue(program: CpuProgram, step: Step[Pool]) -> None:
         vectors = math.prod(y.shape) * ITEMSIZE[step.compute] / program.target.vector_bytes
         program.launch(plan._replace(cycles=plan.cycles + vectors * cycles_per_vector(step.fusion)), x, y, *operands)
         if epilogue.marks_overflow:
-            lower_mend_of_marks(program, op, epilogue, x, y, *operands)
+            lower_mend(program, op, "marks", (x, y, *operands), plan.tasks, is_watched=True, epilogue=epilogue)
         return
     pooled = program.temporary(op.results()[0])
     lower_pool(program, Step(op, (x,), (pooled,)))
@@ -73,7 +70,7 @@ def _lower_with_epilogue(program: CpuProgram, step: Step[Pool]) -> None:
 
 
 def _has_wide_sums(op: Pool) -> bool:
-    """Exact sums of 64-bit integers have 128 bits, which no vector holds. So it pays to try small values first."""
+    """Returns whether exact sums have 128 bits, which no vector holds. It then pays to try small values first."""
     is_rounded = op.reduction == "avg" and op.result_type not in FLOATS and not op.skips_nan
     return is_rounded and op.dtype in ("int64", "uint64")
 
@@ -87,7 +84,7 @@ def _lower_unmended(program: CpuProgram, step: Step[Pool | Bordered]) -> None:
     elif needs_gathering or _needs_counts(op) or len(op.window.dims) > MAX_AXES:
         _lower_in_pieces(program, step, is_scattered)
     else:
-        _lower_dense(program, Step(op, step.inputs, step.outputs, step.fusion))
+        _lower_dense(program, Step(op, step.inputs, step.outputs))
 
 
 def _lower_in_pieces(program: CpuProgram, step: Step[Pool | Bordered], is_scattered: bool) -> None:
@@ -104,16 +101,7 @@ def _lower_in_pieces(program: CpuProgram, step: Step[Pool | Bordered], is_scatte
     for piece in pieces_of(step, dtype, cuts_all=is_scattered or is_counted):
         lower(piece.step)
         if op.argmax == "int64":  # the number of a tap would be the same in any piece
-            _reindex(program, op, piece, dims)
-
-
-def _reindex(program: CpuProgram, whole: Pool, piece: Piece[Pool | Bordered], dims: tuple[int, ...]) -> None:
-    """The piece's indices count through its own padded input, along `dims`."""
-    op, starts = piece.step.op, dict(enumerate(piece.origin))
-    window, mode = (op.on_padded.window, op.mode) if isinstance(op, Bordered) else (op.window, "edge")
-    if isinstance(op, Bordered):
-        starts = {dim: start - op.window.axis_along(dim).before for dim, start in starts.items()}
-    lower_reindex(program, whole.window, mode, window.along(dims), starts, piece.step.outputs, _needs_counts(whole))
+            lower_reindex(program, op.window, piece, dims, skips_nan=is_counted)
 
 
 def _lower_dense(program: CpuProgram, step: Step[Pool]) -> None:
@@ -129,7 +117,7 @@ def _prefers_filter(op: Pool, x: Buffer) -> bool:
 
 
 def _needs_counts(op: Pool) -> bool:
-    """Two pools that skip NaNs need none: a plain extreme, which of no values is NaN, and a sum that may be of none."""
+    """Returns whether values must be counted. An extreme of none is NaN by itself, and a plain sum may be of none."""
     if op.min_count is None:
         return False
     if op.definition.selects:
@@ -138,15 +126,12 @@ def _needs_counts(op: Pool) -> bool:
 
 
 def _suits_filter(op: Pool) -> bool:
-    return not (op.argmax or _needs_counts(op)) and all(
-        [
-            axis.stride == axis.dilation == 1
-            and not axis.adaptive
-            and not axis.passes_padding
-            and axis.size <= _MOST_TAPS_PER_OUTPUT * axis.outputs
-            for axis in op.window.axes
-        ]
-    )
+    return not (op.argmax or _needs_counts(op)) and all(map(_slides_by_one, op.window.axes))
+
+
+def _slides_by_one(axis: Axis) -> bool:
+    is_plain = axis.stride == axis.dilation == 1 and not (axis.adaptive or axis.passes_padding)
+    return is_plain and axis.size <= _MOST_TAPS_PER_OUTPUT * axis.outputs
 
 
 def _has_long_rows(op: Pool, x: Buffer) -> bool:
@@ -155,7 +140,7 @@ def _has_long_rows(op: Pool, x: Buffer) -> bool:
 
 
 def _lower_counted(program: CpuProgram, step: Step[Pool]) -> None:
-    """Counts the values, reduces them, and completes y from both."""
+    """Counts the values of a piece, reduces them while they are still in the cache, and completes y from both."""
     op, (x,), (y, *argmax) = step.op, step.inputs, step.outputs
     compute = op.float_arithmetic
     form = Form("uint16" if op.window.taps < 2**16 else "float64", y.shape, views.order_of(x))

@@ -1,4 +1,4 @@
-"""The gradient of max or min pooling over small windows, as a gather that needs no atomics and no zeroing.
+"""The gradient of max or min pooling over small windows is a gather that needs no atomics and no zeroing.
 
     dx[i] = Σ dy[o] over the outputs o whose argmax names the tap that lies on i
 

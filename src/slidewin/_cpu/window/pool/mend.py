@@ -1,8 +1,8 @@
 """Computes again those results of a pool whose sum or powers have left the range of their type.
 
-The quick kernels add and square without care, and the call notes if that overflows or underflows. Only then does this
-kernel do anything. It looks through the results for any that may be spoilt, and computes each such one from its own
-window, in float64 and at a safe scale. All others keep their bits, so no result depends on data outside its window.
+The quick kernels add and square without care, and the CPU's flags tell if that overflowed or underflowed. Only then
+does this kernel look through the results for any that may be spoilt, and compute each such one from its own window, in
+float64 and at a safe scale. All others keep their bits, so no result depends on data outside its window.
 """
 
 from __future__ import annotations
@@ -14,30 +14,32 @@ from typing import Generic, Literal, NamedTuple
 
 from slidewin._core import ITEMSIZE, Axis, Buffer, DType, Loop, arithmetic_type, ceil_div
 from slidewin._core.borders import Mode
-from slidewin._cpu.jit import Builder, CpuProgram, Float, Frame, Int, KernelPlan, Target, Value, access, numerics
+from slidewin._cpu.jit import Builder, CpuProgram, Float, Frame, Int, KernelPlan, Value, access, numerics
 from slidewin._cpu.jit.range_errors import had_range_error, plan_watch
 from slidewin._cpu.loops.grid import Dim, Grid, each_tile
 from slidewin._cpu.loops.problem import Slide, axes_of, canonical, unit_slide
 from slidewin._cpu.reducers.mapped import powers_may_leave_range, wide_power
 from slidewin._cpu.window.pool.epilogue import FIRST_OPERAND, PoolEpilogue
-from slidewin._cpu.window.pool.window_taps import Source, TapAxis, WindowTaps, tap_axis
+from slidewin._cpu.window.pool.window_taps import StridedArray, TapAxis, WindowTaps, tap_axis
 from slidewin._ops.pool import Pool
 
 Method = Literal["sum", "marks", "squares", "powers", "slopes"]
-"""What is mended: a sum or an average, one with an epilogue, a Euclidean norm, another p-norm, or its gradient."""
+"""It mends a sum or an average, one with an epilogue, a Euclidean norm, another p-norm, or a p-norm's gradient."""
+
+Border = tuple[Mode, float]
+"""A border has a mode and a constant."""
 
 SOURCE, RESULT, NORMS, X = range(4)
-"""The arrays. Only the gradient of a p-norm has the last two, and its source is dy."""
+"""These are the arrays. Only the gradient of a p-norm has the last two, and its source is dy."""
 
 _AXES = 4
-"""Three for the window, and one for the channels."""
+"""The kernel has three axes for the window, and one for the channels."""
 _TILE_ELEMENTS = 4096
-_CYCLES_PER_RESULT = 0.5
-"""To look at it."""
+_CYCLES_TO_CHECK_A_RESULT = 0.5
 _SUM_SCALE = 2.0**-64
 """No window has enough taps to make a sum overflow at this scale."""
 _LEADING_BITS = -(1 << 33)
-"""They keep 20 digits of a float64, whose product with a divisor is then exact."""
+"""These bits keep 20 digits of a float64, whose product with a divisor is then exact."""
 _LEAST_NORMAL = {"float32": 2.0**-126, "float64": 2.0**-1022}
 _DIGITS = {"float32": 24, "float64": 53}
 
@@ -45,8 +47,7 @@ _DIGITS = {"float32": 24, "float64": 53}
 class MendSchedule(NamedTuple):
     method: Method
     dtypes: tuple[DType, ...]
-    spacing: access.Spacing
-    """Of the result's lanes."""
+    result_spacing: access.Spacing
     backward: bool
     mode: Mode | None
     skips_nan: bool
@@ -60,7 +61,7 @@ class MendArguments(NamedTuple, Generic[Int, Float]):
     axes: tuple[TapAxis[Int], ...]
     constant: Float
     divisor: Float
-    """It is 0 where each window counts its own."""
+    """The divisor is 0 where each window counts its own."""
     fewest_values: Float
     p: Float
     least_safe_norm: Float
@@ -70,10 +71,10 @@ class MendArguments(NamedTuple, Generic[Int, Float]):
 def mend(k: Builder, frame: Frame, schedule: MendSchedule, args: MendArguments[Value, Value]) -> None:
     method, dtypes, dims = schedule.method, schedule.dtypes, args.grid.dims[-_AXES:]
     lanes = k.target.vector_bytes // ITEMSIZE["float64"]
-    step = access.step_of(schedule.spacing, dims[-1].strides[RESULT], ITEMSIZE[dtypes[RESULT]])
+    step = access.step_of(schedule.result_spacing, dims[-1].strides[RESULT], ITEMSIZE[dtypes[RESULT]])
     with k.when(had_range_error(k)) if schedule.is_watched else nullcontext(), each_tile(k, frame, args.grid) as tile:
         arrays = [
-            Source(frame.pointer(array, dtype) + tile.offset(array), [dim.strides[array] for dim in dims])
+            StridedArray(frame.pointer(array, dtype) + tile.offset(array), [dim.strides[array] for dim in dims])
             for array, dtype in enumerate(dtypes)
         ]
         *outer, top, left = (tile.origin(dim) for dim in range(-_AXES, 0))
@@ -114,7 +115,7 @@ def _may_be_spoilt(method: Method, result: Value, args: MendArguments[Value, Val
 
 
 def _sum(taps: WindowTaps, skips_nan: bool, args: MendArguments[Value, Value]) -> Value:
-    """A sum or an average. Each addition's rounding error is kept, so that a long window stays precise."""
+    """Returns a sum or an average. Each addition's rounding error is kept, so that a long window stays precise."""
     k, lanes = taps.k, taps.indices[-1].lanes
     total, errors, count = (k.variable(0, "float64", lanes) for _ in range(3))
     with taps.each() as tap:
@@ -127,13 +128,12 @@ def _sum(taps: WindowTaps, skips_nan: bool, args: MendArguments[Value, Value]) -
         errors.value += (earlier - (later - added)) + (term - added)
         count.value += is_counted.to("float64")
     divisor = k.select(k.value(args.divisor, "float64", lanes).equals(0), count.value, args.divisor)
-    return k.select(
-        count.value < args.fewest_values, math.nan, _quotient(total.value, errors.value, divisor) / _SUM_SCALE
-    )
+    is_missing = count.value < args.fewest_values
+    return k.select(is_missing, math.nan, _quotient(total.value, errors.value, divisor) / _SUM_SCALE)
 
 
 def _quotient(total: Value, error: Value, divisor: Value) -> Value:
-    """(total + error) / divisor, without rounding the sum first. So the mean of equal values is that value."""
+    """Returns (total + error) / divisor, without rounding the sum first. So the mean of equal values is that value."""
     plain = total / divisor
     leading = (plain.bits_as("int64") & _LEADING_BITS).bits_as("float64")
     remainder = total - leading * divisor + error
@@ -141,7 +141,7 @@ def _quotient(total: Value, error: Value, divisor: Value) -> Value:
 
 
 def _norm(taps: WindowTaps, schedule: MendSchedule, args: MendArguments[Value, Value], quick: Value) -> Value:
-    """A p-norm, from magnitudes that are divided by their largest. A small one that lost no term stays `quick`."""
+    """Returns a p-norm, from magnitudes divided by their largest. A small one that lost no term stays `quick`."""
     k, lanes, is_euclidean = taps.k, quick.lanes, schedule.method == "squares"
     largest, has_lost_term = k.variable(0, "float64", lanes), k.variable(0, "mask", lanes)
     with taps.each() as tap:
@@ -164,7 +164,7 @@ def _norm(taps: WindowTaps, schedule: MendSchedule, args: MendArguments[Value, V
 
 
 def _square_underflows(magnitude: Value) -> Value:
-    """Whether the square loses digits, which it keeps at a larger scale."""
+    """Returns whether the square loses digits, which it keeps at a larger scale."""
     bound = math.sqrt(_LEAST_NORMAL[magnitude.dtype])
     square, scaled = magnitude * magnitude, magnitude * (1 / bound)
     is_inexact = (square * (1 / bound) * (1 / bound)).differs(scaled * scaled) | square.equals(0)
@@ -172,7 +172,7 @@ def _square_underflows(magnitude: Value) -> Value:
 
 
 def _norm_gradient(taps: WindowTaps, x: Value, p: Value) -> Value:
-    """The sum of dy sign(x) (|x| / y)^(p - 1) over the windows that hold x."""
+    """Returns the sum of dy sign(x) (|x| / y)^(p - 1) over the windows that hold x."""
     k, magnitude = taps.k, abs(x)
     total, logarithm = k.variable(0, "float64", x.lanes), numerics.log(magnitude)
     with taps.each() as tap, k.when(k.any(tap.is_real)):
@@ -192,13 +192,10 @@ def mending(
     source: Buffer,
     result: Buffer,
     *,
-    border: tuple[Mode, float] | None = None,
+    border: Border | None = None,
     backward: bool = False,
 ) -> Iterator[None]:
-    """Watches the launches that are added inside, which compute `op` or its gradient, and then mends their result.
-
-    A `border` is a mode and its constant.
-    """
+    """Watches the launches that are added inside, which compute `op` or its gradient, and then mends their result."""
     method = _method_for(op, backward)
     if method is None:
         yield
@@ -209,31 +206,17 @@ def mending(
     watched = {key: plan_watch(plan, minds_underflow=method == "squares") for key, plan in plans.items()}
     program.launches += [each._replace(kernel=watched[id(each.kernel)]) for each in launches]
     most_tasks = max([plan.tasks for plan in plans.values()])
-    plan = _plan_mend(program.target, op, method, [source, result], border, backward, most_tasks, is_watched=True)
-    program.launch(plan._replace(cycles=0), source, result)  # it seldom runs, so no thread should wake for it
-
-
-def lower_mend_of_norm_gradient(program: CpuProgram, op: Pool, *arrays: Buffer) -> None:
-    """`arrays` are dy, dx, the norms and x. The spoilt elements of dx have been marked with infinities."""
-    most_tasks = program.launches[-1].kernel.tasks
-    program.launch(_plan_mend(program.target, op, "slopes", arrays, None, True, most_tasks), *arrays)
-
-
-def lower_mend_of_marks(program: CpuProgram, op: Pool, epilogue: PoolEpilogue, *arrays: Buffer) -> None:
-    """The arrays are those of the launch before, which has stored NaN wherever a sum was not finite."""
-    most_tasks = program.launches[-1].kernel.tasks
-    plan = _plan_mend(program.target, op, "marks", arrays, None, False, most_tasks, is_watched=True, epilogue=epilogue)
-    program.launch(plan._replace(cycles=0), *arrays)
+    lower_mend(program, op, method, (source, result), most_tasks, border=border, backward=backward, is_watched=True)
 
 
 def lower_mend_of_means(program: CpuProgram, op: Pool, x: Buffer, means: Buffer) -> None:
-    """For a global average that was summed by the kernel that wrote x, which is not watched."""
+    """Mends a global average that was summed by the kernel that wrote x, which is not watched."""
     if op.sums_may_overflow:
-        program.launch(_plan_mend(program.target, op, "sum", [x, means], None, False, most_tasks=1), x, means)
+        lower_mend(program, op, "sum", (x, means), most_tasks=1)
 
 
 def _method_for(op: Pool, backward: bool) -> Method | None:
-    """None if nothing can leave its range on the way to a result that is within it."""
+    """Returns None if nothing can leave its range on the way to a result that is within it."""
     if op.sums_may_overflow:
         divides_first = backward and (op.window.adaptive or op.divisor_varies)
         return None if divides_first else "sum"
@@ -242,23 +225,19 @@ def _method_for(op: Pool, backward: bool) -> Method | None:
     return "powers" if powers_may_leave_range(op) else None
 
 
-def _least_safe_norm(op: Pool) -> float:
-    compute = op.float_arithmetic
-    return math.sqrt(_LEAST_NORMAL[compute] * 2.0 ** _DIGITS[compute] * op.window.taps)
-
-
-def _plan_mend(
-    target: Target,
+def lower_mend(
+    program: CpuProgram,
     op: Pool,
     method: Method,
     arrays: Sequence[Buffer],
-    border: tuple[Mode, float] | None,
-    backward: bool,
     most_tasks: int,
+    *,
+    border: Border | None = None,
+    backward: bool = False,
     is_watched: bool = False,
     epilogue: PoolEpilogue | None = None,
-) -> KernelPlan:
-    """With no more tasks than the launches before, it asks for no more threads and no more scratch."""
+) -> None:
+    """With no more tasks than the launches before, the kernel asks for no more threads and no more scratch."""
     loops, slides = axes_of(op.window.without_identities(), arrays)
     problem = canonical(loops.values(), slides, arrays, backward=backward)
     channels = Slide(Axis(problem.inner.extent, problem.inner.extent), problem.inner.strides)
@@ -276,6 +255,7 @@ def _plan_mend(
     counts_own = not backward and op.definition.divides and op.divisor is None
     divisor = op.divisor or (op.window.taps if op.definition.divides else 1)
     mode, constant = border or (None, 0)
+    compute = op.float_arithmetic
     arguments = MendArguments(
         grid,
         axes=tuple([tap_axis(slide.axis, op.count_include_pad) for slide in four]),
@@ -283,9 +263,10 @@ def _plan_mend(
         divisor=0.0 if counts_own else float(divisor),
         fewest_values=float(op.fewest_values if op.skips_nan else 0),
         p=op.p,
-        least_safe_norm=_least_safe_norm(op),
+        least_safe_norm=math.sqrt(_LEAST_NORMAL[compute] * 2.0 ** _DIGITS[compute] * op.window.taps),
     )
     spacing = access.spacing_of(four[-1].strides[RESULT], ITEMSIZE[arrays[RESULT].dtype])
     schedule = MendSchedule(method, problem.dtypes, spacing, backward, mode, op.skips_nan, is_watched, epilogue)
-    cycles = math.prod(arrays[RESULT].shape) * _CYCLES_PER_RESULT
-    return KernelPlan(target, mend, schedule, arguments, scratch=0, tasks=grid.tasks, cycles=cycles)
+    # A kernel that waits for a flag seldom runs, so no thread should wake for it.
+    cycles = 0 if is_watched else math.prod(arrays[RESULT].shape) * _CYCLES_TO_CHECK_A_RESULT
+    program.launch(KernelPlan(program.target, mend, schedule, arguments, 0, grid.tasks, cycles), *arrays)

@@ -1,4 +1,4 @@
-"""The pointwise parts of a p-norm's gradient, which come before and after the gradient of a sum:
+"""A p-norm's gradient is that of a sum, with one pointwise step before it and one after:
 
     share = dy / y^(p - 1)        dx = sign(x) |x|^(p - 1) times the sum of the shares of the windows that hold x
 
@@ -18,7 +18,7 @@ from slidewin._graph.step import Fusion
 from slidewin._ops.formulas import Formula, equals, exp, log, operand, where
 
 _SAFE_RANGE = {"float32": (2.0**-124, 2.0**90), "float64": (2.0**-1020, 2.0**980)}
-"""Of a factor. The upper end leaves room for any sum of shares."""
+"""A factor must lie in this range, whose upper end leaves room for any sum of shares."""
 _EXPONENT = operand(2)
 
 
@@ -48,7 +48,5 @@ def _is_unsafe(magnitude: Formula, result: Buffer) -> Formula:
 
 def _lower_formula(program: CpuProgram, p: float, formula: Formula, first: Buffer, second: Buffer, y: Buffer) -> None:
     """The exponent is an operand, so that every p but 2 shares one kernel."""
-    operands = [first, second]
-    if p != 2:
-        operands.append(number_like(program, p - 1, y.dtype, y))
-    lower_pointwise(program, y.dtype, y, Fusion(formula, tuple(operands)))
+    exponents = () if p == 2 else (number_like(program, p - 1, y.dtype, y),)
+    lower_pointwise(program, y.dtype, y, Fusion(formula, (first, second, *exponents)))

@@ -5,13 +5,11 @@ An index becomes -1 where it names a constant, and where a pool that skips NaNs 
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
 from typing import Generic, NamedTuple
 
 import numpy as np
 
 from slidewin._core import Buffer, Layout, Shape, Window, arithmetic_type, borders
-from slidewin._core.borders import Mode
 from slidewin._core.memory import dense_strides
 from slidewin._core.window import counting
 from slidewin._cpu.jit import Builder, CpuProgram, Frame, Int, KernelPlan, Pointer, Table, Value, access
@@ -21,6 +19,9 @@ from slidewin._cpu.loops import moves
 from slidewin._cpu.loops.epilogue import Output
 from slidewin._cpu.loops.grid import Grid
 from slidewin._cpu.rows import walk
+from slidewin._graph.cutter import Piece
+from slidewin._ops.bordered import Bordered
+from slidewin._ops.pool import Pool
 
 INDICES, Y, BASE = range(3)
 """BASE is no array. Its offsets are the share of an index that comes from axes that do nothing."""
@@ -37,14 +38,14 @@ class ReindexedAxis(NamedTuple, Generic[Int, Table]):
     index_step: Int
     before: Int
     padding: Table
-    """The element at each position before the axis, at one that is not used, and at each after it."""
+    """This table has the element at each position before the axis, an unused one, and that at each after it."""
 
 
 class ReindexArguments(NamedTuple, Generic[Int, Table]):
     grid: Grid[Int]
     base: Int
     axes: tuple[ReindexedAxis[Int, Table], ...]
-    """The innermost first."""
+    """The innermost axis comes first."""
 
 
 def reindex(
@@ -78,7 +79,7 @@ def reindex(
 
 
 def _quotient(numbers: Value, divisor: Value) -> Value:
-    """Through float64, since no target divides vectors of integers."""
+    """Divides in float64, since no target divides vectors of integers."""
     offset = numbers.k.value(_WHOLE_FLOATS, "float64")
     as_floats, by = (numbers | offset.bits_as("int64")).bits_as("float64") - offset, divisor.to("float64")
     return round_even((as_floats - (by - 1) * 0.5) * (1 / by))
@@ -95,24 +96,22 @@ def _element_at(k: Builder, axis: ReindexedAxis[Value, Pointer], positions: Valu
 
 
 def lower_reindex(
-    program: CpuProgram,
-    window: Window,
-    mode: Mode,
-    piece: Window,
-    starts: Mapping[int, int],
-    results: Sequence[Buffer],
-    skips_nan: bool,
+    program: CpuProgram, window: Window, piece: Piece[Pool | Bordered], dims: Shape, skips_nan: bool
 ) -> None:
-    """`piece` slides along some of the window's dimensions, and starts at these positions of x."""
-    y, indices = results
-    steps = _index_steps(window)
-    idle = {dim: step for dim, step in steps.items() if dim not in piece.dims}
+    """The piece's indices count through its own padded input, along `dims`, which are among those of the `window`."""
+    op, (y, indices), starts = piece.step.op, piece.step.outputs, piece.origin
+    padded, mode = (op.on_padded.window, op.mode) if isinstance(op, Bordered) else (op.window, "edge")
+    if isinstance(op, Bordered):
+        starts = tuple([start - op.window.axis_along(dim).before for dim, start in enumerate(starts)])
+    lengths = tuple([axis.length for axis in window.axes])
+    steps = dict(zip(window.dims, dense_strides(lengths, tuple(range(len(lengths)))), strict=True))
+    idle = {dim: step for dim, step in steps.items() if dim not in dims}
     base = Layout("int64", y.shape, tuple([idle.get(dim, 0) for dim in range(len(y.shape))]))
     arrays: list[Buffer | Layout] = [indices, y, base]
     loops = walk.deepened(walk.loops_in_order(arrays), len(arrays))
     axes: list[ReindexedAxis[int, Numbers]] = []
-    for dim, axis in zip(piece.dims[::-1], piece.axes[::-1], strict=True):
-        length, start = window.shape[dim], starts[dim]
+    for dim in reversed(dims):
+        axis, length, start = padded.axis_along(dim), window.shape[dim], starts[dim]
         before, end = max(0, -start), max(length, start + axis.length)
         padding = borders.sources(np.append(counting(-before, 1), counting(length, end)), length, mode)
         axes.append(ReindexedAxis(axis.length, start, length, steps[dim], before, padding))
@@ -120,11 +119,5 @@ def lower_reindex(
     grid = walk.grid_of_rows(loops, cycles)
     outputs = *walk.outputs_along(loops[-1], [indices.dtype, y.dtype]), Output("int64", "any")
     arguments = ReindexArguments(grid, sum([starts[dim] * step for dim, step in idle.items()]), tuple(axes))
-    program.launch(
-        KernelPlan(program.target, reindex, (outputs, skips_nan), arguments, 0, grid.tasks, cycles), indices, y
-    )
-
-
-def _index_steps(window: Window) -> dict[int, int]:
-    lengths: Shape = tuple([axis.length for axis in window.axes])
-    return dict(zip(window.dims, dense_strides(lengths, tuple(range(len(lengths)))), strict=True))
+    plan = KernelPlan(program.target, reindex, (outputs, skips_nan), arguments, 0, grid.tasks, cycles)
+    program.launch(plan, indices, y)

@@ -1,11 +1,12 @@
-"""Any kernel, run only if an earlier launch of its call has failed: the exact way, after a quick one was tried."""
+"""Runs any kernel only if an earlier launch of its call has failed, as the exact way after a quick one."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
-from slidewin._cpu.jit import Builder, Frame, KernelPlan
+from slidewin._cpu.jit import Builder, CpuProgram, Frame
 from slidewin._cpu.jit.frame import Arguments, has_failed
 from slidewin._cpu.jit.kernel import Generator
 
@@ -20,5 +21,9 @@ def retry(k: Builder, frame: Frame, schedule: RetrySchedule, arguments: Argument
         schedule.generator(k, frame, schedule.inner, arguments)
 
 
-def plan_retry(inner: KernelPlan) -> KernelPlan:
-    return inner._replace(generator=retry, schedule=RetrySchedule(inner.generator, inner.schedule))
+@contextmanager
+def retrying(program: CpuProgram) -> Iterator[None]:
+    with program.set_aside() as launches:
+        yield
+    for plan, operands in launches:
+        program.launch(plan._replace(generator=retry, schedule=RetrySchedule(plan.generator, plan.schedule)), *operands)

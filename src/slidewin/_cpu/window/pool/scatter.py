@@ -1,4 +1,4 @@
-"""Values sent to the places that their argmax names: unpooling, and the gradient of max or min over large windows.
+"""Sends values to the places that their argmax names, for unpooling and the gradient of max over large windows.
 
     y[index[o]] = x[o]    or    dx[index[o]] += dy[o]
 
@@ -20,30 +20,20 @@ from slidewin._cpu.jit.frame import fail
 from slidewin._cpu.jit.numerics import narrow, widen
 from slidewin._cpu.jit.values import UNSIGNED
 from slidewin._cpu.loops.grid import INNER, Dim, Grid, each_tile
-from slidewin._cpu.window.pool.indexed import (
-    ARGMAX,
-    PLANE_ARRAY,
-    Indexed,
-    PlaneRows,
-    RunArguments,
-    Runs,
-    RunSchedule,
-    each_run,
-    each_value,
-    plane_rows,
-)
+from slidewin._cpu.window.pool import indexed
+from slidewin._cpu.window.pool.indexed import ARGMAX, PLANE_ARRAY, Indexed, PlaneRows, RunArguments, Runs, RunSchedule
 
 PIXELS = -2
-"""The dimension of the grid that cuts a plane."""
-_ZEROED_AHEAD = 16384
+"""This dimension of the grid cuts a plane."""
+_BYTES_ZEROED_AHEAD = 16384
 _LEAST_SHARES, _MOST_SHARES = 4, 32
 _CYCLES_PER_SHARE = 2_000_000
 """A few planes are cut into shares for the threads. Each costs some locality, so only much work gets many."""
-_LEAST_STRETCH = 1 << 14
+_LEAST_STRETCH_ELEMENTS = 1 << 14
 _SPARSE_FROM = 16
-"""Places per value."""
+"""With so many places for each value, every stretch of a plane can afford to go through all the values."""
 _SCRATCH_BYTES = 256 << 10
-"""What a tile that is built in scratch aims at."""
+"""A tile that is built in scratch aims at this size, which stays in the second-level cache."""
 
 _CYCLES_PER_VALUE = 7
 _CYCLES_PER_PLACE = 0.2
@@ -57,9 +47,9 @@ class ScatterSchedule(NamedTuple):
     adds: bool
     runs: RunSchedule
     direct: bool
-    """Values go straight to the result. Otherwise a plane is built in scratch, and then written out."""
+    """Whether values go straight to the result. Otherwise a plane is built in scratch, and then written out."""
     packed: bool
-    """The tile's channels of neighbouring pixels are neighbours too."""
+    """Whether the tile's channels of neighbouring pixels are neighbours too."""
     spacing: access.Spacing
 
 
@@ -68,12 +58,12 @@ class ScatterArguments(NamedTuple, Generic[Int, Table]):
     runs: RunArguments[Int, Table]
     destinations: PlaneRows[Int, Table]
     pixel_pitch: Int
-    ahead: Int
+    pixels_ahead: Int
 
 
 def scatter(k: Builder, frame: Frame, schedule: ScatterSchedule, args: ScatterArguments[Value, Pointer]) -> None:
     compute = arithmetic_type(schedule.dtype) if schedule.adds else schedule.dtype
-    size, lanes = ITEMSIZE[compute], k.target.vector_bytes // ITEMSIZE[compute]
+    size = ITEMSIZE[compute]
     with each_tile(k, frame, args.grid) as tile:
         source, result, argmax = (
             frame.pointer(array, dtype) + tile.offset(array)
@@ -105,16 +95,16 @@ def scatter(k: Builder, frame: Frame, schedule: ScatterSchedule, args: ScatterAr
             index = item.index_in_plane
             with k.either(index.to("uint64") < pixels) as (inside, outside):
                 with inside:
-                    zero_up_to(k.minimum(index + args.ahead, pixels))
+                    zero_up_to(k.minimum(index + args.pixels_ahead, pixels))
                     put(item)
                 with outside, k.when((index + first + 1).to("uint64") > args.grid.dims[PIXELS].extent):
                     fail(k)
 
-        with each_run(k, schedule.runs, args.runs, (source, argmax), channels, (first, pixels)) as run:
-            each_value(k, run, lambda: zeroed.value, put, zero_and_put, prefetch)
+        with indexed.each_run(k, schedule.runs, args.runs, (source, argmax), channels, (first, pixels)) as run:
+            run.each_value(lambda: zeroed.value, put, zero_and_put, prefetch)
         zero_up_to(pixels)
         if not schedule.direct:
-            _write_out(k, schedule, args, plane, result, channels, lanes)
+            _write_out(k, schedule, args, plane, result, channels)
 
 
 def _write_out(
@@ -124,23 +114,19 @@ def _write_out(
     plane: Pointer,
     result: Pointer,
     channels: Operand,
-    lanes: int,
 ) -> None:
-    rows = args.destinations
+    """Rounds a plane that was built in scratch, and stores it in the result."""
+    rows, lanes = args.destinations, k.target.vector_bytes // plane.itemsize
     runs, run = (1, rows.length) if schedule.runs.planar else (rows.length, channels)
-    step = access.step_of(
-        schedule.spacing,
-        rows.strides[0] if schedule.runs.planar else args.grid.dims[INNER].strides[PLANE_ARRAY],
-        result.itemsize,
-    )
+    stride = rows.strides[0] if schedule.runs.planar else args.grid.dims[INNER].strides[PLANE_ARRAY]
+    step = access.step_of(schedule.spacing, stride, result.itemsize)
     with k.loop(rows.number, (plane, rows.length * args.pixel_pitch)) as (row, built):
         starts = [built, result + rows.offsets[0][row]]
         with k.nest(starts, (runs, (args.pixel_pitch, rows.strides[0]))) as (_, (source, destination)):
 
             def move(first: Value, count: Value | None) -> None:
-                access.store(
-                    k, destination + first * step, narrow(k.load(source.at(first), lanes), schedule.dtype), count, step
-                )
+                place = destination + first * step
+                access.store(k, place, narrow(k.load(source.at(first), lanes), schedule.dtype), count, step)
 
             access.each_vector(k, run, lanes, move)
 
@@ -150,27 +136,24 @@ def scatter_cycles(values: int, places: int, dtype: DType) -> float:
     return _CYCLES_PER_VALUE * values + places * per_place
 
 
-def plan_scatter(
-    target: Target, shape: Shape, dims: Shape, sizes: Shape, arrays: Sequence[Array], window: Window | None
-) -> KernelPlan:
-    """`shape` is the values', and the result's `dims` have `sizes`. With a `window` they add up, as its gradient."""
+def plan_scatter(target: Target, arrays: Sequence[Array], dims: Shape, window: Window | None) -> KernelPlan:
+    """The arrays are the values, the result and the argmax. With a `window`, values add up, as in its gradient."""
     adds, dtype = window is not None, arrays[PLANE_ARRAY].dtype
     compute = arithmetic_type(dtype) if adds else UNSIGNED[8 * ITEMSIZE[dtype]]
-    size, plane = ITEMSIZE[compute], math.prod(sizes)
-    runs = Runs(shape, dims, sizes, arrays, window)
-    destinations, inner = plane_rows(runs.plane_loops, 1), runs.inner
+    runs = Runs(arrays, dims, window)
+    size, values, plane = ITEMSIZE[compute], runs.values_per_plane, runs.pixels_per_plane
+    destinations, inner = indexed.plane_rows(runs.plane_loops, 1), runs.inner
     planes = math.prod(loop.extent for loop in runs.outer)
     lane_stride = destinations.strides[0] if runs.schedule.planar else inner.strides[PLANE_ARRAY]
     direct = ITEMSIZE[dtype] == size and destinations.number == 1 and lane_stride == size
     # Results do not depend on how a plane is shared out. Its stretches suit only values that are few, or whose
     # rows are known to land nearby, since each stretch goes through the rest in vain.
-    values = math.prod(shape[dim] for dim in dims)
     cycles = planes * inner.extent * (scatter_cycles(values, plane, dtype) + plane * size / _BYTES_PER_CYCLE)
     wanted = ceil_div(min(_MOST_SHARES, max(_LEAST_SHARES, int(cycles / _CYCLES_PER_SHARE))), planes)
     is_local = runs.arguments.taps is not None and runs.arguments.rows.number > 1
     stretches = 1
     if direct and (is_local or _SPARSE_FROM * values <= plane):
-        stretches = min(wanted, ceil_div(plane * inner.extent, _LEAST_STRETCH))
+        stretches = min(wanted, ceil_div(plane * inner.extent, _LEAST_STRETCH_ELEMENTS))
     shares = ceil_div(wanted, stretches) if direct else ceil_div(plane * inner.extent * size, _SCRATCH_BYTES)
     channels = min(inner.extent, round_up(ceil_div(inner.extent, shares), LINE // size))
     pitch = destinations.strides[0] if direct else channels * size
@@ -179,28 +162,9 @@ def plan_scatter(
     grid = Grid.of([*map(Dim.cut, runs.outer), *cuts], cycles)
     packed = not direct or (pitch == channels * size and channels == inner.extent)
     spacing = "unit" if direct else access.spacing_of(lane_stride, ITEMSIZE[dtype])
-    schedule = ScatterSchedule(
-        dtype=dtype if adds else compute,
-        argmax_type=arrays[ARGMAX].dtype,
-        adds=adds,
-        runs=runs.schedule,
-        direct=direct,
-        packed=packed,
-        spacing=spacing,
-    )
-    arguments = ScatterArguments(
-        grid=grid,
-        runs=runs.arguments,
-        destinations=destinations,
-        pixel_pitch=pitch,
-        ahead=ceil_div(_ZEROED_AHEAD, channels * size),
-    )
-    return KernelPlan(
-        target,
-        scatter,
-        schedule,
-        arguments,
-        scratch=0 if direct else plane * pitch + LINE,
-        tasks=grid.tasks,
-        cycles=cycles,
-    )
+    stored = dtype if adds else compute
+    schedule = ScatterSchedule(stored, arrays[ARGMAX].dtype, adds, runs.schedule, direct, packed, spacing)
+    pixels_ahead = ceil_div(_BYTES_ZEROED_AHEAD, channels * size)
+    arguments = ScatterArguments(grid, runs.arguments, destinations, pitch, pixels_ahead)
+    scratch = 0 if direct else plane * pitch + LINE
+    return KernelPlan(target, scatter, schedule, arguments, scratch, grid.tasks, cycles)

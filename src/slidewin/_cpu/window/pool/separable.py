@@ -1,4 +1,4 @@
-"""A huge window, one axis at a time, since a tile that held all of it would take too much scratch.
+"""Reduces a huge window one axis at a time, since a tile that held all of it would take too much scratch.
 
     combine over (h, w) of map(x[h, w]) = combine over h of (combine over w of map(x[h, w]))
 
@@ -23,7 +23,7 @@ from slidewin._ops.pool import Pool
 
 
 class SeparablePool:
-    """A pool without an argmax, or the gradient of an average, over a fixed window of two or three axes."""
+    """This is a pool without an argmax, or the gradient of an average, over a fixed window of two or three axes."""
 
     def __init__(self, problem: Problem, op: Pool) -> None:
         self._problem, self._op = problem, op
@@ -36,9 +36,9 @@ class SeparablePool:
             read, written = written, read
         moving = [number for number, slide in enumerate(problem.slides) if not slide.is_identity]
         self._order = sorted(moving, key=lambda number: written[number] / read[number])
-        """The slide of each launch. Those that shrink go first, so that no temporary outgrows both arrays."""
+        """Each launch has its slide here. Those that shrink go first, so that no temporary outgrows both arrays."""
         self._planes = [tuple(read)]
-        """The sizes along the slides, before the first launch and after each."""
+        """These are the sizes along the slides, before the first launch and after each."""
         for number in self._order:
             read[number] = written[number]
             self._planes.append(tuple(read))
@@ -60,7 +60,7 @@ class SeparablePool:
         if not op.definition.selects:
             reducer = PartialReducer(problem.dtypes[0], reducer, is_first, is_last)
         plan = StencilPlan(target, problem, Requirements(reducer.compute, overlap=reducer.overlap))
-        return plan_pool(plan, op, reducer, divides_elements=problem.backward and is_first, is_one_axis=True)
+        return plan_pool(plan, op, reducer, divides_elements=problem.backward and is_first)
 
     def _problem_of(self, launch: int, is_first: bool, is_last: bool) -> Problem:
         """The other slides do nothing, but stay slides, along which a divisor can vary."""

@@ -1,4 +1,4 @@
-"""The taps of a vector of neighbouring windows, one by one and straight from the array.
+"""Visits the taps of a vector of neighbouring windows, one by one and straight from the array.
 
 This serves any window, border and layout with the same code, and shares no work between windows. Run backwards, the
 taps of an input are the outputs whose windows hold it.
@@ -19,7 +19,7 @@ from slidewin._cpu.jit.numerics import widen
 
 
 class TapAxis(NamedTuple, Generic[Int]):
-    """An `Axis` as a kernel's argument. An average counts the positions from `first_counted` up to `end_counted`."""
+    """This is an `Axis` as a kernel's argument. An average counts from `first_counted` up to `end_counted`."""
 
     length: Int
     outputs: Int
@@ -38,9 +38,7 @@ def tap_axis(axis: Axis, counts_padding: bool) -> TapAxis[int]:
     return TapAxis(axis.length, axis.outputs, *steps, int(axis.adaptive), *counted)
 
 
-class Source(NamedTuple):
-    """An array, with its stride along each axis."""
-
+class StridedArray(NamedTuple):
     start: Pointer
     strides: Sequence[Value]
 
@@ -50,15 +48,15 @@ class Source(NamedTuple):
 
 class Tap(NamedTuple):
     elements: list[Value]
-    """One float64 vector for each source. It is 0 where the tap is not real."""
+    """Each source gives one float64 vector, which is 0 where the tap is not real."""
     is_real: Value
-    """Where the tap lies in the array or in its border."""
+    """Whether the tap lies in the array or in its border, for each lane."""
     is_counted: Value
-    """Where the tap counts in an average's divisor."""
+    """Whether it counts in an average's divisor."""
 
 
 class _Position(NamedTuple):
-    """A tap along one axis. `element` is always within the axis, so it is safe to read."""
+    """This is where a tap lies along one axis. `element` is always within the axis, so it is safe to read."""
 
     element: Value
     is_inside: Value
@@ -72,11 +70,11 @@ class WindowTaps:
     k: Builder
     axes: Sequence[TapAxis[Value]]
     indices: Sequence[Value]
-    sources: Sequence[Source]
+    sources: Sequence[StridedArray]
     backward: bool
     mode: Mode | None
     constant: Value
-    """What a constant border holds, as a float64."""
+    """A constant border holds this float64."""
 
     @contextmanager
     def each(self) -> Iterator[Tap]:
@@ -119,7 +117,7 @@ class WindowTaps:
             yield _Position(self._element_at(position, axis.length), is_inside, is_counted)
 
     def _element_at(self, position: Value, length: Value) -> Value:
-        """The element that a position repeats, as `borders.sources` gives it, or the nearest if it repeats none."""
+        """Returns the element that a position repeats, as in `borders.sources`, or else the nearest."""
         k, nearest = self.k, self.k.clamp(position, 0, length - 1)
         if self.mode in (None, "constant", "edge"):
             return nearest
@@ -139,9 +137,8 @@ class _Reader:
 
     def __init__(self, itemsize: int, offsets: Value) -> None:
         self._offsets, self._first = offsets, offsets.lane(0)
-        self._are_neighbours = offsets.k.are_equal(
-            offsets, offsets.k.iota(offsets.lanes, "int64") * itemsize + self._first
-        )
+        neighbours = offsets.k.iota(offsets.lanes, "int64") * itemsize + self._first
+        self._are_neighbours = offsets.k.are_equal(offsets, neighbours)
 
     def read(self, place: Pointer) -> Value:
         k = self._offsets.k

@@ -222,7 +222,9 @@ def plan_pool(
     if divides_elements or reducer.divides:
         divisors, needs_no_correction = plan_divisors(plan, op, reducer, divides_elements)
     extra = PoolArguments(op.p, divisors, plan_argmax(plan) if plan.requirements.with_argmax else None)
-    operands = plan.requirements.outputs[1:] if epilogue else ()
-    operands_vary = tuple([any([slide.strides[array] for slide in plan.placement.slides]) for array in operands])
+    operands_vary: tuple[bool, ...] = ()
+    if epilogue is not None:
+        slides, operands = plan.placement.slides, plan.requirements.outputs[1:]
+        operands_vary = tuple([any([slide.strides[array] for slide in slides]) for array in operands])
     constants = PoolConstants(reducer, divides_elements, needs_no_correction, epilogue, operands_vary)
     return plan.with_kernel(pool, constants, extra)

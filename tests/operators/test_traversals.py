@@ -176,4 +176,5 @@ def test_nothing_is_rounded_between_axes(one_axis_at_a_time, dtype):
     x[0], x[1], x[0, 0] = 127, -127, 126
     y = slidewin.avg_pool(x, (2, 40), 1, divisor_override=1)
     assert y.astype(float).tolist() == [[-1] + [0] * 24]
-    assert one_axis_at_a_time == ["pool", "pool"] + ["mend"] * (dtype == "bfloat16")  # float16 cannot overflow
+    launches = ["pool", "pool"] * 2  # a piece's launches are noted as they are planned, and again as they are placed
+    assert one_axis_at_a_time == launches + ["mend"] * (dtype == "bfloat16")  # float16 cannot overflow

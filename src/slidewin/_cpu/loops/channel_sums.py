@@ -1,4 +1,4 @@
-"""The sum of each channel over a tile of y, taken while the tile is in the cache of the thread that wrote it.
+"""Sums each channel over a tile of y, while the tile is in the cache of the thread that wrote it.
 
 A global average of y then needs no pass over it, only one over these partial sums.
 """
@@ -11,13 +11,13 @@ from slidewin._core import ITEMSIZE, Buffer, DType, Form
 from slidewin._cpu.jit import Builder, Operand, Pointer, Value, access
 
 _VECTORS = 4
-"""Side by side, to hide the latency of an addition."""
+"""So many vectors are summed side by side, to hide the latency of an addition."""
 
 
 def partial_sums_of(y: Buffer, compute: DType, tiles: int) -> Form | None:
-    """For a y of samples, channels and positions, with so many tiles to a sample.
+    """Returns the form of the partial sums of a y of samples, channels and positions, with so many tiles to a sample.
 
-    None unless it is channels-last, and has the type of the arithmetic.
+    There are none unless y is channels-last, and has the type of the arithmetic.
     """
     if y.strides[1] != ITEMSIZE[y.dtype] or y.dtype != compute:
         return None

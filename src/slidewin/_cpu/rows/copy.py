@@ -20,28 +20,29 @@ from slidewin._cpu.jit.access import PREFETCH_FROM, STREAM_FROM
 from slidewin._cpu.jit.permute import permute
 from slidewin._cpu.jit.values import UNSIGNED
 from slidewin._cpu.loops.grid import Dim, Grid, each_tile
+from slidewin._cpu.rows import walk
 
 SOURCE, DESTINATION = range(2)
 
 _MOST_VECTORS = 24
-"""In a box. With more, spills and compiling cost more than wide vectors gain."""
+"""A box has at most so many vectors. With more, spills and compiling cost more than wide vectors gain."""
 _LONGEST_RUN = 4
-"""Vectors, up to which a run grows so that none of them overlap."""
+"""A run grows up to so many vectors, so that none of them overlap."""
 _TILE_BYTES = 32 << 10
 _PREFETCH_BYTES = 1024
 _LONG_ROW_BYTES = 4096
-"""From here a ragged row gains by streaming, as measured on Ice Lake."""
+"""From this length a ragged row gains by streaming, as measured on Ice Lake."""
 _CYCLES_PER_VECTOR = 6
-_LEAST_LOOPS = 4
-"""Padding the nest to this depth lets shapes share kernels."""
 
 
-class Box(NamedTuple):
+class CopySchedule(NamedTuple):
+    """The schedule describes a box. An element is moved as one or more words of up to 8 bytes."""
+
     word: DType
     lanes: int
     extents: Shape
     contiguous: tuple[Shape, Shape]
-    """For each array, the axes of the box that form a run of neighbouring words, the outermost first."""
+    """Each array lists here the axes of the box that form a run of neighbouring words, the outermost first."""
     prefetches: bool
     streams: bool
     """Whether it writes past the caches. Its runs in the destination are then a whole number of vectors."""
@@ -50,7 +51,7 @@ class Box(NamedTuple):
         return math.prod([self.extents[axis] for axis in self.contiguous[array]])
 
     def vectors(self, array: int) -> list[list[Shape]]:
-        """The indices of each vector's words. The last vector of a run steps back to end with it."""
+        """Returns the indices of each vector's words. The last vector of a run steps back to end with it."""
         inside = self.contiguous[array]
         axes = [axis for axis in range(len(self.extents)) if axis not in inside] + list(inside)
         points = product(*[range(self.extents[axis]) for axis in axes])
@@ -63,14 +64,14 @@ class Box(NamedTuple):
 class CopyArguments(NamedTuple, Generic[Int]):
     grid: Grid[Int]
     steps: tuple[Int, ...]
-    """The extent of the box along each dimension of the grid."""
+    """The box has these extents along the dimensions of the grid."""
     box_strides: tuple[tuple[Int, ...], ...]
-    """For each axis of the box, in each array."""
+    """Each axis of the box has its stride in each array here."""
     ahead: tuple[Int, ...]
-    """Bytes from a box to the one that it prefetches."""
+    """A box prefetches the one so many bytes ahead."""
 
 
-def copy(k: Builder, frame: Frame, box: Box, args: CopyArguments[Value]) -> None:
+def copy(k: Builder, frame: Frame, box: CopySchedule, args: CopyArguments[Value]) -> None:
     with each_tile(k, frame, args.grid) as tile, ExitStack() as nest:
         corners = [frame.pointer(array, box.word) for array in (SOURCE, DESTINATION)]
         levels = []  # all is found before the nest begins, since its inner loops may be very short
@@ -85,7 +86,7 @@ def copy(k: Builder, frame: Frame, box: Box, args: CopyArguments[Value]) -> None
         _copy_box(k, box, corners, args)
 
 
-def _copy_box(k: Builder, box: Box, corners: Sequence[Pointer], args: CopyArguments[Value]) -> None:
+def _copy_box(k: Builder, box: CopySchedule, corners: Sequence[Pointer], args: CopyArguments[Value]) -> None:
     def address(array: int, index: Shape) -> Pointer:
         pointer, offset = corners[array], 0
         for axis, position in enumerate(index):
@@ -117,17 +118,15 @@ def lower_copy(program: CpuProgram, source: Buffer, destination: Buffer) -> None
 
 
 def plan_copy(target: Target, dtype: DType, loops: Sequence[Loop]) -> KernelPlan:
-    """An element is moved as one or more words of up to 8 bytes."""
     itemsize = ITEMSIZE[dtype]
     word = math.gcd(itemsize, 8)
     loops = [*loops, Loop(itemsize // word, (word, word))]
-    loops = merged(sorted(loops, key=lambda loop: -abs(loop.strides[DESTINATION])))
-    loops = [Loop(1, (0, 0))] * (_LEAST_LOOPS - len(loops)) + loops
+    loops = walk.deepened(merged(sorted(loops, key=lambda loop: -abs(loop.strides[DESTINATION]))), 2)
     lanes, steps, runs = _fit_box(loops, word, target.shuffle_bytes(word) // word)
     boxed = [axis for axis, step in enumerate(steps) if step > 1]
     in_source, in_destination = (tuple([boxed.index(axis) for axis in run]) for run in runs)
     nbytes = word * math.prod([loop.extent for loop in loops])
-    box = Box(
+    box = CopySchedule(
         UNSIGNED[8 * word],
         lanes,
         extents=tuple([steps[axis] for axis in boxed]),
@@ -166,7 +165,7 @@ def _gains_by_streaming(loops: Sequence[Loop], steps: Sequence[int], run: Shape,
 
 
 def _fit_box(loops: Sequence[Loop], word: int, lanes: int) -> tuple[int, list[int], list[Shape]]:
-    """The widest vectors for which there is a box, its extent along each loop, and each array's contiguous loops."""
+    """Returns the most lanes for which there is a box, its extent along each loop, and each array's run of loops."""
     chains = [_contiguous_loops(loops, array, word) for array in (SOURCE, DESTINATION)]
     while lanes > 1:
         steps = [1] * len(loops)
@@ -184,7 +183,7 @@ def _fit_box(loops: Sequence[Loop], word: int, lanes: int) -> tuple[int, list[in
 
 
 def _contiguous_loops(loops: Sequence[Loop], array: int, word: int) -> list[int]:
-    """The loops that walk an array word by word, the innermost first."""
+    """Returns the loops that walk an array word by word, the innermost first."""
     by_stride = {loop.strides[array]: axis for axis, loop in enumerate(loops) if loop.extent > 1}
     chain, run = [], word
     while run in by_stride:
@@ -195,7 +194,7 @@ def _contiguous_loops(loops: Sequence[Loop], array: int, word: int) -> list[int]
 
 @lru_cache(maxsize=256)
 def _run_of_vectors(extents: Shape, lanes: int) -> Shape:
-    """How much of each of these contiguous loops it takes to fill a vector, or better a whole number of them."""
+    """Returns how much of each of these contiguous loops fills a vector, or better a whole number of vectors."""
     taken, run = [], 1
     for extent in extents:
         exact = lanes // math.gcd(run, lanes)

@@ -1,4 +1,8 @@
-"""The last step of a parameter's gradient: each element is the sum of its partial totals, in a fixed order."""
+"""Adds up partial sums that tables locate, in a fixed order and in float64.
+
+A depthwise weight's gradient needs this, since it leaves its terms in the order of its lanes and taps, and a channel
+may have several lanes. Partial sums that strides can reach are added by `lower_sums`.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +23,7 @@ _MOST_LANES = 8
 
 
 class Terms(NamedTuple):
-    """Where in one array of totals the terms of each result lie, or None for a result that is not wanted.
+    """Each result that is wanted has a table of where its terms lie in one array of totals.
 
     A table has a column for each element, and -1 where a row has no term. Each term recurs in every slot.
     """
@@ -37,15 +41,15 @@ class TermTable(NamedTuple, Generic[Int, Table]):
     slot_pitch: Int
 
 
-class Destination(NamedTuple, Generic[Int, Table]):
+class ResultTerms(NamedTuple, Generic[Int, Table]):
     elements: Int
     terms: tuple[TermTable[Int, Table], ...]
-    """In each array of totals."""
+    """There is a table for each array of totals."""
 
 
 class PartialSumArguments(NamedTuple, Generic[Int, Table]):
     tasks: Int
-    destinations: tuple[Destination[Int, Table] | None, ...]
+    destinations: tuple[ResultTerms[Int, Table] | None, ...]
 
 
 def add_partial_sums(k: Builder, frame: Frame, dtype: DType, args: PartialSumArguments[Value, Pointer]) -> None:
@@ -68,15 +72,15 @@ def add_partial_sums(k: Builder, frame: Frame, dtype: DType, args: PartialSumArg
 
 
 def plan_partial_sums(target: Target, dtype: DType, sources: Sequence[Terms]) -> KernelPlan:
-    """Its operands are the dense results, and then the totals that each of `sources` describes."""
-    destinations: list[Destination[int, Numbers] | None] = []
+    """Returns a kernel whose operands are the dense results, and then the totals that each of `sources` describes."""
+    destinations: list[ResultTerms[int, Numbers] | None] = []
     tasks = cycles = 0
     for tables in zip(*(source.places for source in sources), strict=True):
         terms = tuple(
             _term_table(table, source) for table, source in zip(tables, sources, strict=True) if table is not None
         )
         elements = 0 if tables[0] is None else tables[0].shape[1]
-        destinations.append(Destination(elements, terms) if terms else None)
+        destinations.append(ResultTerms(elements, terms) if terms else None)
         tasks = max(tasks, ceil_div(elements, _ELEMENTS_PER_TASK))
         cycles += sum(_CYCLES_PER_TERM * elements * each.rows * each.slots for each in terms)
     arguments = PartialSumArguments(tasks, tuple(destinations))

@@ -21,18 +21,18 @@ from slidewin._graph.step import Step
 from slidewin._ops.resample import Resample
 
 X, OFFSETS, WEIGHTS = range(-3, 0)
-"""The last arrays of the walk. y and the epilogue's operands come first."""
+"""These are the last arrays of the walk. y and the epilogue's operands come first."""
 
 _CYCLES_PER_TAP = 2
 
 
 class ResampleSchedule(NamedTuple):
     sources: tuple[Output, ...]
-    """x, the table of offsets and that of weights."""
+    """The sources are x, the table of offsets and the table of weights."""
     lanes: int
     taps: int
     is_weighted: bool
-    """Otherwise there is one tap, whose weights are all 1."""
+    """Whether there is more to do than to copy one tap."""
     gathers: bool
     """Whether the lanes run along the resampled axis."""
     epilogue: Epilogue

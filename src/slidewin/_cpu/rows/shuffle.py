@@ -1,4 +1,4 @@
-"""A shuffle as a program: one copy, over the factors of its axes."""
+"""Lowers a shuffle to one copy, over the factors of its axes."""
 
 from __future__ import annotations
 

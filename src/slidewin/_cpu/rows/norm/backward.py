@@ -13,19 +13,19 @@ from collections.abc import Sequence
 
 from slidewin._core import arithmetic_type
 from slidewin._cpu.jit import Builder, Frame, Operand, Value, access, formulas
-from slidewin._cpu.rows.norm.block import (
+from slidewin._cpu.rows.norm.sweep import Vectors
+from slidewin._cpu.rows.norm.tables import Tables
+from slidewin._cpu.rows.norm.task import (
     Normaliser,
     NormArguments,
     NormSchedule,
+    NormTask,
     Operands,
-    Task,
     centred,
     each_task,
     normalised,
     reciprocal_of_binade,
 )
-from slidewin._cpu.rows.norm.sweep import Summation, Vectors
-from slidewin._cpu.rows.norm.tables import Tables
 from slidewin._ops.activations import ACTIVATIONS
 
 _EPSILON = {"float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
@@ -66,8 +66,7 @@ def norm_backward(k: Builder, frame: Frame, schedule: NormSchedule, args: NormAr
                 with k.when(args.launch.sums > 0):
                     if schedule.stores_dz:
                         sweep.write([Operands.X, Operands.DY], Operands.RESULT, [coefficients], through_activation)
-                    summation = Summation(partial_sums.count, arithmetic_type(schedule.dtype), add)
-                    sums = sweep.sums(read, [coefficients], summation)
+                    sums = sweep.sums(read, [coefficients], partial_sums.count, arithmetic_type(schedule.dtype), add)
                     with task.space.each_vector(task.channels) as (entry,):
                         partial_sums.moved(task.part * task.next_part).store(entry, sums.load(entry))
             with k.when(args.launch.writes > 0):
@@ -78,10 +77,10 @@ def norm_backward(k: Builder, frame: Frame, schedule: NormSchedule, args: NormAr
             _store_totals(task, totals)
 
 
-def _sums_needed(task: Task) -> int:
-    """Those of dz and of dz u, where u is the centred x. Those of u and of u² restore statistics that were rounded.
+def _sums_needed(task: NormTask) -> int:
+    """Returns how many of the sums of dz, dz u, u and u² are needed, where u is the centred x.
 
-    PyTorch saves them in the parameters' dtype.
+    The last two restore statistics that were rounded, as PyTorch's are to the parameters' dtype.
     """
     dtype = task.schedule.operands[Operands.MEAN]
     if not task.schedule.training or dtype == "float64":
@@ -89,8 +88,8 @@ def _sums_needed(task: Task) -> int:
     return 4 if dtype != "float32" and task.schedule.knows_eps else 3
 
 
-def _factors(task: Task, statistics: Tables, partial_sums: Tables | None, totals: Tables) -> Tables:
-    """For each channel, dx / unit as a sum of multiples of dz, u and 1. This adds to dweight and dbias too."""
+def _factors(task: NormTask, statistics: Tables, partial_sums: Tables | None, totals: Tables) -> Tables:
+    """Returns each channel's multiples of dz, u and 1 whose sum is dx / unit. Adds to dweight and dbias too."""
     space, training = task.space, task.schedule.training
     factors = space.new(3, arithmetic_type(task.schedule.dtype))
     sums = space.zeros(2, task.channels) if partial_sums is None else _merged(task, partial_sums)
@@ -109,25 +108,25 @@ def _factors(task: Task, statistics: Tables, partial_sums: Tables | None, totals
     return factors
 
 
-def _merged(task: Task, partial_sums: Tables) -> Tables:
+def _merged(task: NormTask, partial_sums: Tables) -> Tables:
     sums = task.space.zeros(partial_sums.count, task.channels)
     with task.each_part(partial_sums) as part, task.space.each_vector(task.channels) as (entry,):
         sums.add(entry, part.load(entry))
     return sums
 
 
-def _group_means(task: Task, sums: Tables) -> Tables:
-    """For each channel, the means over its group. The terms with dz are weighted."""
+def _group_means(task: NormTask, sums: Tables) -> Tables:
+    """Returns for each channel the means over its group. The terms with dz are weighted."""
     space, share = task.space, 1 / task.args.values
     terms = space.new(sums.count)
     with space.each_vector(task.channels) as (entry,):
         weight, (dz, dz_u, *moments) = task.parameter(Operands.WEIGHT, entry), sums.load(entry)
         terms.store(entry, [term * share for term in (dz * weight, dz_u * weight, *moments)])
-    return task.for_each_channel(space.fold(terms, task.groups, task.args.blocks.group_size))
+    return task.for_each_channel(space.fold(terms, task.groups, task.args.partition.group_size))
 
 
-def _undo_rounding(task: Task, normaliser: Normaliser, moments: Sequence[Value]) -> tuple[Value, Value]:
-    """The residue and the ratio, corrected by the moments of u. Neither moves by more than its rounding did."""
+def _undo_rounding(task: NormTask, normaliser: Normaliser, moments: Sequence[Value]) -> tuple[Value, Value]:
+    """Returns the residue and the ratio, corrected by the moments of u. Neither moves by more than its rounding did."""
     k, (unit, centre, residue, ratio) = task.k, normaliser
     if moments:
         error = _EPSILON[task.pointer(Operands.MEAN).dtype]
@@ -139,11 +138,11 @@ def _undo_rounding(task: Task, normaliser: Normaliser, moments: Sequence[Value])
     return residue, ratio
 
 
-def _store_totals(task: Task, totals: Tables) -> None:
-    """Into the gradients themselves if there is one slot. Otherwise a last launch adds up the slots."""
+def _store_totals(task: NormTask, totals: Tables) -> None:
+    """Stores into the gradients themselves if there is one slot. Otherwise a last launch adds up the slots."""
     if not (task.has(Operands.DWEIGHT) or task.has(Operands.DBIAS)):
         return
-    k, space, blocks = task.k, task.space, task.args.blocks
+    k, space, blocks = task.k, task.space, task.args.partition
     channels = blocks.groups * blocks.group_size
     with space.each_vector(task.channels) as (entry,):
         channel, left, (dweight, dbias) = task.first_channel + entry, task.channels - entry, totals.load(entry)

@@ -1,6 +1,7 @@
 """Batch and group norm:  y = activation((x - mean) / sqrt(variance + eps) * weight + bias).
 
 It must read x and write y. In training it first reads x for the statistics, which are gathered in float64.
+New running statistics go to temporaries, since they may also be the weight or the bias.
 """
 
 from __future__ import annotations
@@ -9,17 +10,17 @@ import math
 
 from slidewin._core import arithmetic_type
 from slidewin._cpu.jit import Builder, Frame, Value, formulas
-from slidewin._cpu.rows.norm.block import NormArguments, NormSchedule, Operands, Task, each_task, normalised
-from slidewin._cpu.rows.norm.sweep import Summation, Vectors
+from slidewin._cpu.rows.norm.sweep import Vectors
 from slidewin._cpu.rows.norm.tables import Tables
+from slidewin._cpu.rows.norm.task import NormArguments, NormSchedule, NormTask, Operands, each_task, normalised
 from slidewin._ops.activations import ACTIVATIONS
 
 _BITS_TO_SPARE = {"float64": 3, "float32": 14, "float16": 14, "bfloat16": 14}
-"""How many bits of a float64 variance may be lost to cancellation."""
+"""A float64 variance may lose this many bits to cancellation."""
 _LEAST_FLOAT32_VARIANCE = 2.0**-100
 """Below this, squares may have underflowed."""
 _MOST_FURTHER_PASSES = 2
-"""The second is for a huge constant, whose first mean may be off by a last place that outweighs eps."""
+"""The second pass is for a huge constant, whose first mean may be off by a last place that outweighs eps."""
 
 
 def norm(k: Builder, frame: Frame, schedule: NormSchedule, args: NormArguments[Value, Value]) -> None:
@@ -38,16 +39,16 @@ def norm(k: Builder, frame: Frame, schedule: NormSchedule, args: NormArguments[V
             sweep.write([Operands.X], Operands.RESULT, [coefficients], output)
 
 
-def _coefficients(task: Task, moments: Tables | None) -> Tables:
-    """Each channel's coefficients. A block's first part also stores the statistics that are wanted."""
+def _coefficients(task: NormTask, moments: Tables | None) -> Tables:
+    """Returns each channel's coefficients. A block's first part also stores the statistics that are wanted."""
     statistics = task.given_statistics() if moments is None else _merge(task, moments)
     with task.k.when(task.part.equals(0)):
         _save_statistics(task, statistics)
     return task.coefficients(task.for_each_channel(statistics))
 
 
-def _gather_moments(task: Task, moments: Tables) -> None:
-    """Each group's count, mean and sum of squared deviations, over this task's part.
+def _gather_moments(task: NormTask, moments: Tables) -> None:
+    """Stores each group's count, mean and sum of squared deviations, over this task's part.
 
     One pass gives the sums of x and of its squares. That is enough unless the mean dwarfs the deviation, or squares
     leave the range of their type. Such groups are summed again, wholly in float64, about the mean that was found.
@@ -73,10 +74,9 @@ def _gather_moments(task: Task, moments: Tables) -> None:
             pivots.store(entry, [k.select(abs(offset) < math.inf, pivot + offset, 0)])
             is_poor.value |= k.any(~is_good & k.first_lanes(k.minimum(task.groups - entry, space.lanes), space.lanes))
 
-    first_pass = Summation(2, arithmetic_type(dtype), _add_moments, _about_zero)
-    settle(sweep.sums([Operands.X], [], first_pass), _LEAST_FLOAT32_VARIANCE)
+    settle(sweep.sums([Operands.X], [], 2, arithmetic_type(dtype), _add_moments, _about_zero), _LEAST_FLOAT32_VARIANCE)
     with k.loop(_MOST_FURTHER_PASSES), k.when(is_poor.value):
-        settle(sweep.sums([Operands.X], [sweep.expanded(pivots)], Summation(2, "float64", _add_moments)), 0)
+        settle(sweep.sums([Operands.X], [sweep.expanded(pivots)], 2, "float64", _add_moments), 0)
 
 
 def _add_moments(vectors: Vectors, pivot: Vectors, sums: Vectors) -> Vectors:
@@ -85,13 +85,13 @@ def _add_moments(vectors: Vectors, pivot: Vectors, sums: Vectors) -> Vectors:
 
 
 def _about_zero(centre: Value, terms: Value, sums: Vectors) -> Vectors:
-    """Deviations from a segment's centre are as small as the spread, whatever the mean. So float32 can sum a few."""
+    """Returns the sums of x and of its squares, given those of the deviations from a centre."""
     total = centre.k.multiply_add(centre, terms, sums[0])
     return total, centre.k.multiply_add(centre, total + sums[0], sums[1])
 
 
-def _merge(task: Task, moments: Tables) -> Tables:
-    """Each group's mean and inverse deviation, from the moments of all parts. This updates the running statistics."""
+def _merge(task: NormTask, moments: Tables) -> Tables:
+    """Returns each group's mean and inverse deviation over all parts, and updates the running statistics."""
     k, space, args = task.k, task.space, task.args
     statistics, share = space.new(2), 1 / args.values
     with space.each_vector(task.groups) as (entry,):
@@ -112,16 +112,16 @@ def _merge(task: Task, moments: Tables) -> Tables:
     return statistics
 
 
-def _update_running(task: Task, entry: Value, old: Operands, new: Operands, found: Value) -> None:
+def _update_running(task: NormTask, entry: Value, old: Operands, new: Operands, found: Value) -> None:
     momentum = task.args.momentum
     running = task.statistic(old, entry) * (1 - momentum) + found * momentum
     task.store(new, task.first_group + entry, task.groups - entry, running)
 
 
-def _save_statistics(task: Task, statistics: Tables) -> None:
-    """For the backward pass."""
+def _save_statistics(task: NormTask, statistics: Tables) -> None:
+    """Stores the statistics that the backward pass reads."""
     if task.has(Operands.USED_MEAN):
-        first = task.sample * task.args.blocks.groups + task.first_group
+        first = task.sample * task.args.partition.groups + task.first_group
         with task.space.each_vector(task.groups) as (entry,):
             mean, inverse_deviation = statistics.load(entry)
             task.store(Operands.USED_MEAN, first + entry, task.groups - entry, mean)

@@ -1,4 +1,4 @@
-"""One pass over some channels of arrays of one shape, with coefficients and sums for each channel.
+"""A sweep is one pass over some channels of arrays of one shape, with coefficients and sums for each channel.
 
 Lanes run in one of two ways:
 
@@ -16,36 +16,23 @@ from itertools import product
 from typing import Generic, NamedTuple
 
 from slidewin._core import ITEMSIZE, DType, arithmetic_type
-from slidewin._cpu.jit import Int, Operand, Pointer, Target, Value, access, quotient, tree_reduce
+from slidewin._cpu.jit import Int, Operand, Pointer, Value, access, quotient, tree_reduce
 from slidewin._cpu.jit.access import Spacing
 from slidewin._cpu.jit.numerics import narrow, widen
 from slidewin._cpu.loops.grid import Dim, Place
 from slidewin._cpu.rows.norm.tables import Tables, TableSpace, table_lanes
 
 ROWS, RUN = -2, -1
-"""The last two dimensions of a sweep. Along rows, the run has one element."""
+"""These are the last two dimensions of a sweep. Along rows, the run has one element."""
 SEGMENT = 64
-"""The most vectors that are summed in registers, before their sums are added to the tables."""
+"""Up to so many vectors are summed in registers. Converting each of them to float64 would cost as much as a copy."""
 _TYPICAL_OF = 4
-"""With fewer, one outlier among them would cost a segment's sums several bits."""
+"""A segment's centre is the mean of so many vectors. With fewer, one outlier would cost its sums several bits."""
 
 Vectors = Sequence[Value]
 Pointers = Sequence[Pointer]
-"""One into each array."""
-Pointwise = Callable[[Vectors, Vectors], Value]
-"""From a vector of each array that is read, and the coefficients."""
-
-
-class Summation(NamedTuple):
-    """So many `kinds` of sum for each channel. A segment is summed in `dtype`, and the segments in float64."""
-
-    kinds: int
-    dtype: DType
-    add: Callable[[Vectors, Vectors, Vectors], Vectors]
-    """From a vector of each array that is read, the coefficients and the sums so far, the new sums."""
-    uncentre: Callable[[Value, Value, Vectors], Vectors] | None = None
-    """If given, `add` gets the first array less a centre that is typical of the segment. This then takes that centre,
-    the number of terms and the segment's sums, all in float64, and gives the sums for the array itself."""
+"""A place in a sweep has one pointer into each array."""
+_Map = Callable[[Vectors, Vectors], Value]
 
 
 class SweepSchedule(NamedTuple):
@@ -53,45 +40,42 @@ class SweepSchedule(NamedTuple):
     lanes: int
     along_rows: bool
     spacings: tuple[Spacing, ...]
-    """Of the lanes, in each array."""
+    """Each array has the spacing of its lanes here."""
     prefetched: tuple[int, ...]
-    """The numbers of those arrays."""
+    """These are the numbers of the arrays that are prefetched."""
     streams: bool
     """Whether it writes past the caches, to an array whose lanes are neighbours."""
     together: int
-    """Vectors that are computed side by side, so that no operation need wait for the one before."""
+    """So many vectors are computed side by side, so that no operation need wait for the one before."""
 
 
 class SweepArguments(NamedTuple, Generic[Int]):
     parts: Int
     dims: tuple[Dim[Int], ...]
-    """All axes but the channels, cut into parts."""
+    """These are all axes but the channels, cut into parts."""
     channel_strides: tuple[Int, ...]
     lane_strides: tuple[Int, ...]
     ahead: tuple[Int, ...]
-    """Bytes from a vector to the one that it prefetches."""
+    """A vector prefetches the one so many bytes ahead."""
     height: Int
     plane: Int
-    """The neighbouring entries of a table of sums that belong to one channel."""
+    """So many neighbouring entries of a table of sums belong to one channel."""
     repeats: Int
-
-
-def lanes_of(target: Target, dtype: DType) -> int:
-    return target.vector_bytes // ITEMSIZE[arithmetic_type(dtype)]
+    """So many rows that touch each other are taken as one, so that vectors are full."""
 
 
 class _Patch(NamedTuple):
-    """A few rows of vectors that share their coefficients. `entry` is their place in a table of sums."""
+    """A patch is a few rows of vectors that share their coefficients. `entry` is their place in a table of sums."""
 
     corners: Pointers
     rows: Value
     width: Value | None
-    """Elements in a row, or None for exactly one vector."""
+    """A row has so many elements, or exactly one vector if this is None."""
     entry: Value
 
 
 class Sweep:
-    """One part of `channels` channels, whose first elements are at `starts`."""
+    """Walks one part of `channels` channels, whose first elements are at `starts`."""
 
     def __init__(
         self,
@@ -116,20 +100,20 @@ class Sweep:
 
     @property
     def positions(self) -> Value:
-        """The elements of one channel."""
+        """Returns how many elements one channel has in this part."""
         count = tree_reduce(Value.__mul__, self._sizes)
         return count * self._args.plane if self._schedule.along_rows else count
 
     def expanded(self, coefficients: Tables) -> Tables:
-        """From an entry for each channel, the tables that `write` and `sums` take."""
+        """Returns the tables that `write` and `sums` take, given tables with an entry for each channel."""
         if not self._schedule.along_rows:
             return coefficients
         row = self._space.spread(coefficients, self._channels, self._args.plane)
         self._space.repeat(row, self._channels * self._args.plane, self._args.repeats)
         return row
 
-    def write(self, read: Sequence[int], written: int, coefficients: Sequence[Tables], function: Pointwise) -> None:
-        """An array may be both read and written."""
+    def write(self, read: Sequence[int], written: int, coefficients: Sequence[Tables], function: _Map) -> None:
+        """Writes `function(vectors read, coefficients)`. An array may be both read and written."""
 
         def visit(patch: _Patch, factors: Vectors) -> None:
             def write_vectors(places: Sequence[Pointers], count: Value | None) -> None:
@@ -141,13 +125,27 @@ class Sweep:
 
         self._each_patch(coefficients, visit, self._sizes[RUN])
 
-    def sums(self, read: Sequence[int], coefficients: Sequence[Tables], summation: Summation) -> Tables:
-        k, args, space, lanes, dtype = self.k, self._args, self._space, self._lanes, summation.dtype
+    def sums(
+        self,
+        read: Sequence[int],
+        coefficients: Sequence[Tables],
+        kinds: int,
+        dtype: DType,
+        add: Callable[[Vectors, Vectors, Vectors], Vectors],
+        uncentre: Callable[[Value, Value, Vectors], Vectors] | None = None,
+    ) -> Tables:
+        """Returns so many `kinds` of sum for each channel. A segment is summed in `dtype`, and segments in float64.
+
+        `add(vectors read, coefficients, sums so far)` gives the new sums. With `uncentre`, it gets the first array less
+        a centre that is typical of the segment, so that its terms are small whatever the mean. Then
+        `uncentre(centre, number of terms, segment's sums)` gives the sums of the array itself, all in float64.
+        """
+        k, args, space, lanes = self.k, self._args, self._space, self._lanes
         width = self._channels * args.plane
-        totals = space.zeros(summation.kinds, width * args.repeats + lanes)
+        totals = space.zeros(kinds, width * args.repeats + lanes)
 
         def visit(patch: _Patch, factors: Vectors) -> None:
-            centre = self._typical(patch, read[0]) if summation.uncentre else None
+            centre = self._typical(patch, read[0]) if uncentre else None
             sets = {
                 vectors: [k.variable(0, dtype, vectors * lanes) for _ in range(totals.count)]
                 for vectors in (1, self._schedule.together)
@@ -158,7 +156,7 @@ class Sweep:
                 if centre is not None:
                     vectors[0] -= _joined([centre] * len(places))
                 before = [total.value for total in sums]
-                after = summation.add(vectors, _repeated(factors, len(places)), before)
+                after = add(vectors, _repeated(factors, len(places)), before)
                 for total, old, new in zip(sums, before, after, strict=True):
                     if count is not None:
                         new = k.select(_joined([k.first_lanes(count, lanes, dtype)] * len(places)), new, old)
@@ -167,8 +165,8 @@ class Sweep:
             self._each_vector(patch, add_vectors)
             of_each_kind = zip(*sets.values(), strict=True)
             sums: Vectors = [_folded([total.value for total in same], lanes).to("float64") for same in of_each_kind]
-            if summation.uncentre and centre is not None:
-                sums = summation.uncentre(centre.to("float64"), self._terms(patch), sums)
+            if uncentre and centre is not None:
+                sums = uncentre(centre.to("float64"), self._terms(patch), sums)
             entries = lanes if self._schedule.along_rows else table_lanes(k.target)
             totals.add(patch.entry, [_folded([total], entries) for total in sums])
 
@@ -241,7 +239,7 @@ class Sweep:
                 visit([self._moved(row, whole)], patch.width - whole)
 
     def _typical(self, patch: _Patch, array: int) -> Value:
-        """The mean of a few vectors that are spread over a patch."""
+        """Returns the mean of a few vectors that are spread over a patch."""
         k, lanes = self.k, self._lanes
         count = None if patch.width is None else k.minimum(patch.width, lanes)
         columns = k.value(0) if patch.width is None else quotient(patch.width, k.value(lanes))
@@ -253,7 +251,7 @@ class Sweep:
         return tree_reduce(Value.__add__, samples)
 
     def _terms(self, patch: _Patch) -> Value:
-        """How many elements of a patch each lane meets."""
+        """Returns how many elements of a patch each lane meets."""
         k, lanes = self.k, self._lanes
         rows = k.value(patch.rows, "float64", lanes)
         if patch.width is None:
@@ -276,7 +274,7 @@ class Sweep:
         return [pointer + lanes * self._step(array) for array, pointer in enumerate(pointers)]
 
     def _load(self, places: Sequence[Pointers], arrays: Sequence[int], count: Value | None) -> list[Value]:
-        """For each array, its vectors at all the places, end to end."""
+        """Returns for each array its vectors at all the places, end to end."""
         for pointers, array in product(places, arrays):
             self._prefetch(pointers, array)
         return [_joined([self._load_one(pointers[array], array, count) for pointers in places]) for array in arrays]
@@ -309,5 +307,5 @@ def _pieces(vector: Value, lanes: int) -> Vectors:
 
 
 def _folded(vectors: Vectors, lanes: int) -> Value:
-    """The sum of all their pieces of so many lanes."""
+    """Returns the sum of all their pieces of so many lanes."""
     return tree_reduce(Value.__add__, [piece for vector in vectors for piece in _pieces(vector, lanes)])

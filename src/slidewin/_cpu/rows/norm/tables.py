@@ -12,11 +12,11 @@ from slidewin._cpu.jit.numerics import narrow
 
 MOST_TABLES = 60
 _SLACK = 32
-"""Entries past a table's end, which whole vectors may read and overwrite."""
+"""Whole vectors may read and overwrite so many entries past a table's end."""
 
 
 def pitch_for(entries: int) -> int:
-    """Bytes from table to table: an odd number of lines, so that they fall in different sets of the cache."""
+    """Returns the bytes from table to table: an odd number of lines, which fall in different sets of the cache."""
     return round_up(8 * (entries + _SLACK), 2 * LINE) + LINE
 
 
@@ -26,7 +26,7 @@ def table_lanes(target: Target) -> int:
 
 @dataclass(frozen=True)
 class Tables:
-    """`count` tables of one length and dtype."""
+    """These are `count` tables of one length and dtype, which lie `pitch` bytes apart."""
 
     first: Pointer
     count: int
@@ -73,7 +73,7 @@ class TableSpace:
         return tables
 
     def spread(self, tables: Tables, entries: Value, times: Value) -> Tables:
-        """a b becomes a a a b b b. Each store's excess is overwritten by the next."""
+        """Turns a b into a a a b b b. Each store's excess is overwritten by the next."""
         k, spread = self.k, self._new_unless_once(tables, times)
         lanes = k.target.vector_bytes // tables.first.itemsize
         with k.when(times > 1), k.loop(entries, (k.value(0), times)) as (entry, first):
@@ -83,7 +83,7 @@ class TableSpace:
         return spread
 
     def fold(self, tables: Tables, entries: Value, times: Value) -> Tables:
-        """The converse of `spread`: each of `entries` is the sum of so many neighbours."""
+        """Sums the neighbouring entries that `spread` would have made from one."""
         k, lanes, folded = self.k, self.lanes, self._new_unless_once(tables, times)
         with k.when(times > 1), self._each_pair(tables, folded) as (source, target):
             with self.each_vector(entries) as (entry,):
@@ -98,12 +98,12 @@ class TableSpace:
         return folded
 
     def repeat(self, tables: Tables, entries: Value, times: Value) -> None:
-        """a b becomes a b a b a b, in place."""
+        """Turns a b into a b a b a b, in place."""
         with self.k.loop(times - 1, (entries.held(), entries)) as (_, first), self.each_vector(entries) as (entry,):
             tables.store(first + entry, tables.load(entry))
 
     def add_repeats(self, tables: Tables, entries: Value, times: Value) -> Tables:
-        """The converse of `repeat`."""
+        """Sums the entries that `repeat` would have made from one."""
         k, added = self.k, self._new_unless_once(tables, times)
         with k.when(times > 1), self._each_pair(tables, added) as (source, target):
             with self.each_vector(entries) as (entry,):

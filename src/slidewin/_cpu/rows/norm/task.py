@@ -1,9 +1,4 @@
-"""What a norm's two kernels share: their tasks, and how statistics become coefficients.
-
-A *block* is some whole groups of channels of one sample. Each kernel sums over a block, and then writes it. With enough
-blocks one task does both, and reads the block from its cache the second time. Otherwise blocks are cut into parts:
-one launch leaves each part's sums in a temporary, and in a second each task merges them and writes its own part.
-"""
+"""What a norm's two kernels share: their tasks, and how statistics become coefficients."""
 
 from __future__ import annotations
 
@@ -18,13 +13,14 @@ from slidewin._cpu.jit import Builder, Float, Frame, Int, Pointer, Value, access
 from slidewin._cpu.jit.access import Spacing
 from slidewin._cpu.jit.builder import Variable
 from slidewin._cpu.jit.numerics import narrow, widen
+from slidewin._cpu.rows.norm.partition import Partition
 from slidewin._cpu.rows.norm.sweep import Sweep, SweepArguments, SweepSchedule
 from slidewin._cpu.rows.norm.tables import Tables, TableSpace
 from slidewin._ops.activations import ActivationName
 
 
 class Operands(IntEnum):
-    """RESULT is y or dx. SPREAD is a given variance or inverse deviation, and TOTALS the sums of each slot."""
+    """RESULT is y or dx. SPREAD is a given variance or inverse deviation, and TOTALS has the sums of each slot."""
 
     X, DY, RESULT, MEAN, SPREAD, WEIGHT, BIAS = range(7)
     USED_MEAN, USED_INVERSE_DEVIATION, NEW_MEAN, NEW_VARIANCE, DWEIGHT, DBIAS, PARTIAL_SUMS, TOTALS = range(7, 15)
@@ -41,21 +37,22 @@ _TWICE_EXPONENT_BIAS = (2 * 1023) << 52
 class NormSchedule(NamedTuple):
     dtype: DType
     operands: tuple[DType | None, ...]
-    """The dtype of each that is present."""
+    """Each of the `Operands` has its dtype here, or None if it is absent."""
     vector_spacing: Spacing
     activation: ActivationName | None
     training: bool
     from_variance: bool
+    """Whether SPREAD is a variance."""
     knows_eps: bool
-    """PyTorch does not tell it to a group norm's gradient."""
+    """Whether the arguments have the true eps. PyTorch does not tell it to a group norm's gradient."""
     stores_dz: bool
-    """Whether the gradient of the activation's input waits in dx between the two passes."""
+    """Whether the gradient of the activation's input waits in dx between the two sweeps, as a costly one does."""
     summing: SweepSchedule | None
     writing: SweepSchedule | None
 
 
-class Launch(NamedTuple, Generic[Int]):
-    """The last three are flags. A launch that follows another goes `backwards`, to start on what is still cached."""
+class NormLaunch(NamedTuple, Generic[Int]):
+    """A launch `sums`, `writes` or does both. A second launch goes `backwards`, to start on what is cached."""
 
     tasks: Int
     parts: Int
@@ -64,28 +61,16 @@ class Launch(NamedTuple, Generic[Int]):
     backwards: Int
 
 
-class Blocks(NamedTuple, Generic[Int]):
-    """A *slot* is the samples that one task takes in turn."""
-
-    in_a_sample: Int
-    groups_each: Int
-    groups: Int
-    group_size: Int
-    samples: Int
-    samples_per_slot: Int
+class NormArguments(NamedTuple, Generic[Int, Float]):
+    launch: NormLaunch[Int]
+    partition: Partition[Int]
     table_pitch: Int
     partial_pitch: Int
-
-
-class NormArguments(NamedTuple, Generic[Int, Float]):
-    launch: Launch[Int]
-    blocks: Blocks[Int]
     sample_strides: tuple[Int, ...]
-    """In the `ARRAYS` and the `VECTORS`."""
     channel_strides: tuple[Int, ...]
-    """In the same. In statistics they go from group to group."""
+    """Both have a stride for each of the `ARRAYS` and `VECTORS`. In statistics, the second goes from group to group."""
     values: Float
-    """How many there are in a group."""
+    """A group has this many values."""
     eps: Float
     momentum: Float
     summing: SweepArguments[Int] | None
@@ -93,7 +78,7 @@ class NormArguments(NamedTuple, Generic[Int, Float]):
 
 
 class Normaliser(NamedTuple):
-    """For some channels:  (x - mean) * inverse deviation = (x * unit - centre - residue) * ratio.
+    """These factors give  (x - mean) * inverse deviation = (x * unit - centre - residue) * ratio.
 
     `unit` is a power of two near the inverse deviation, and `centre` has the type of the arithmetic. So one
     multiply-add gives `x * unit - centre` without cancellation or overflow, whatever the mean and the scale.
@@ -105,8 +90,8 @@ class Normaliser(NamedTuple):
     ratio: Value
 
 
-class Task:
-    """`last_block` is the number of the block that this thread has worked on last."""
+class NormTask:
+    """A task takes one part of one block, in each sample of its slot. `last_block` is what its thread did before."""
 
     def __init__(
         self,
@@ -118,15 +103,15 @@ class Task:
     ) -> None:
         self.k = k = frame.k
         self.schedule, self.args, self._frame, self._last_block = schedule, args, frame, last_block
-        blocks = args.blocks
-        self.space = TableSpace(k, frame.scratch, blocks.table_pitch)
+        partition = args.partition
+        self.space = TableSpace(k, frame.scratch, args.table_pitch)
         whole = quotient(number, args.launch.parts)
         self.part = number - whole * args.launch.parts
-        self.slot = quotient(whole, blocks.in_a_sample)
-        self._block = whole - self.slot * blocks.in_a_sample
-        self.first_group = self._block * blocks.groups_each
-        self.groups = k.minimum(blocks.groups - self.first_group, blocks.groups_each)
-        self.first_channel, self.channels = self.first_group * blocks.group_size, self.groups * blocks.group_size
+        self.slot = quotient(whole, partition.blocks_per_sample)
+        self._block = whole - self.slot * partition.blocks_per_sample
+        self.first_group = self._block * partition.groups_per_block
+        self.groups = k.minimum(partition.groups - self.first_group, partition.groups_per_block)
+        self.first_channel, self.channels = self.first_group * partition.group_size, self.groups * partition.group_size
         self.sample = k.value(0)
 
     def has(self, operand: Operands) -> bool:
@@ -137,19 +122,19 @@ class Task:
 
     @contextmanager
     def each_sample(self) -> Iterator[None]:
-        blocks = self.args.blocks
-        first = self.slot * blocks.samples_per_slot
-        count = self.k.minimum(blocks.samples - first, blocks.samples_per_slot)
+        partition = self.args.partition
+        first = self.slot * partition.samples_per_slot
+        count = self.k.minimum(partition.samples - first, partition.samples_per_slot)
         with self.k.loop(count, (first, 1)) as (_, self.sample):
             yield
             self._last_block.value = self._block_number
 
     @property
     def _block_number(self) -> Value:
-        return self.sample * self.args.blocks.in_a_sample + self._block
+        return self.sample * self.args.partition.blocks_per_sample + self._block
 
     def once_per_block(self, prepare: Callable[[], Tables]) -> Tables:
-        """Tables outlast their task, so a thread that goes on to another part of a block has them already.
+        """Returns the tables that `prepare` fills, unless this thread has them already from another part of the block.
 
         The first part always prepares, since it also stores what was found.
         """
@@ -168,7 +153,7 @@ class Task:
         offset = self.sample * self.args.sample_strides[operand] + channel * self.args.channel_strides[operand]
         return self.pointer(operand) + offset
 
-    # Vectors of channels or groups, in float64. `entry` counts from the block's first.
+    # Vectors of channels or groups are in float64, and `entry` counts from the block's first.
 
     def parameter(self, operand: Operands, entry: Value) -> Value:
         if not self.has(operand):
@@ -187,7 +172,7 @@ class Task:
         return k.select(vector.is_nan(), float("nan"), vector)  # rounding would turn some of float32's NaNs into 0
 
     def store(self, operand: Operands, index: Value, left: Value, vector: Value) -> None:
-        """Into a dense result, if it is wanted."""
+        """Stores up to `left` lanes in a dense result, if that is wanted."""
         if self.has(operand):
             pointer = self.pointer(operand).at(index)
             access.store(self.k, pointer, narrow(vector, pointer.dtype), self.k.minimum(left, self.space.lanes))
@@ -195,18 +180,17 @@ class Task:
     # Sums
 
     def partial_sums(self, count: int) -> Tables:
-        """Those of this block's first part. The other parts' follow, `next_part` bytes apart."""
+        """Returns the sums of this block's first part. The other parts' follow, `next_part` bytes apart."""
         assert self.args.summing is not None
-        launch, blocks = self.args.launch, self.args.blocks
         number = self._block_number * self.args.summing.parts
         shared = self.pointer(Operands.PARTIAL_SUMS).address + number * self.next_part
-        is_own = launch.sums.equals(launch.writes)  # a task that does both needs no temporary
+        is_own = self.args.launch.sums.equals(self.args.launch.writes)  # a task that does both needs no temporary
         address = self.k.select(is_own, self.space.new(count).first.address, shared)
-        return Tables(Pointer(address, "float64"), count, blocks.partial_pitch)
+        return Tables(Pointer(address, "float64"), count, self.args.partial_pitch)
 
     @property
     def next_part(self) -> Value:
-        return self.args.blocks.partial_pitch * MOST_SUMS
+        return self.args.partial_pitch * MOST_SUMS
 
     @contextmanager
     def each_part(self, partial_sums: Tables) -> Iterator[Tables]:
@@ -220,7 +204,7 @@ class Task:
         return 1 / self.k.intrinsic("sqrt", variance + self.args.eps)
 
     def given_statistics(self) -> Tables:
-        """Each group's mean and inverse deviation."""
+        """Returns each group's mean and inverse deviation."""
         statistics = self.space.new(2)
         with self.space.each_vector(self.groups) as (entry,):
             mean, spread = self.statistic(Operands.MEAN, entry), self.statistic(Operands.SPREAD, entry)
@@ -228,7 +212,7 @@ class Task:
         return statistics
 
     def for_each_channel(self, per_group: Tables) -> Tables:
-        return self.space.spread(per_group, self.groups, self.args.blocks.group_size)
+        return self.space.spread(per_group, self.groups, self.args.partition.group_size)
 
     def normaliser(self, mean: Value, inverse_deviation: Value) -> Normaliser:
         k = self.k
@@ -238,7 +222,7 @@ class Task:
         return Normaliser(unit, centre, mean * unit - centre, inverse_deviation * reciprocal_of_binade(unit))
 
     def coefficients(self, statistics: Tables) -> Tables:
-        """For each channel, from its statistics, the four that `centred` and `normalised` take."""
+        """Returns the four coefficients of each channel that `centred` and `normalised` take."""
         coefficients = self.space.new(4, arithmetic_type(self.schedule.dtype))
         with self.space.each_vector(self.channels) as (entry,):
             unit, centre, residue, ratio = self.normaliser(*statistics.load(entry))
@@ -248,10 +232,12 @@ class Task:
 
 
 @contextmanager
-def each_task(k: Builder, frame: Frame, schedule: NormSchedule, args: NormArguments[Value, Value]) -> Iterator[Task]:
+def each_task(
+    k: Builder, frame: Frame, schedule: NormSchedule, args: NormArguments[Value, Value]
+) -> Iterator[NormTask]:
     last_block = k.variable(-1)
     with frame.tasks(args.launch.tasks, backwards=args.launch.backwards > 0) as number:
-        yield Task(frame, schedule, args, number, last_block)
+        yield NormTask(frame, schedule, args, number, last_block)
 
 
 def centred(x: Value, coefficients: Sequence[Value]) -> Value:
@@ -259,12 +245,12 @@ def centred(x: Value, coefficients: Sequence[Value]) -> Value:
 
 
 def normalised(x: Value, coefficients: Sequence[Value]) -> Value:
-    """With weight and bias."""
+    """Returns the activation's input, which includes the weight and the bias."""
     return x.k.multiply_add(centred(x, coefficients), coefficients[2], coefficients[3])
 
 
 def _binade(value: Value) -> Value:
-    """The largest power of two that is not above its magnitude."""
+    """Returns the largest power of two that is not above its magnitude."""
     return (value.bits_as("int64") & _EXPONENT_BITS).bits_as("float64")
 
 

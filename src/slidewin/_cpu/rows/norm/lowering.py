@@ -8,7 +8,6 @@ from itertools import compress
 
 from slidewin._core import ITEMSIZE, Buffer, Loop, Shape, arithmetic_type, ceil_div, contiguous, views
 from slidewin._core.loops import loops_of
-from slidewin._core.window import counting
 from slidewin._cpu.jit import CpuProgram, KernelPlan, Target
 from slidewin._cpu.jit.access import PREFETCH_FROM, STREAM_FROM
 from slidewin._cpu.rows.clear import lower_clear
@@ -19,8 +18,8 @@ from slidewin._cpu.rows.norm.partition import Partition, partition_norm, stays_i
 from slidewin._cpu.rows.norm.sweep_plan import SweepPlan, SweepPlanner
 from slidewin._cpu.rows.norm.tables import MOST_TABLES, pitch_for
 from slidewin._cpu.rows.norm.task import ARRAYS, MOST_SUMS, VECTORS, NormArguments, NormLaunch, NormSchedule, Operands
-from slidewin._cpu.rows.partial_sums import Terms, plan_partial_sums
-from slidewin._graph.step import Step
+from slidewin._cpu.rows.sums import lower_sums, sum_of_operands
+from slidewin._graph.step import Fusion, Step
 from slidewin._ops.activations import ACTIVATION_NAMES, ACTIVATIONS
 from slidewin._ops.norm import Norm, NormGradient
 
@@ -198,7 +197,7 @@ def _launch(
         plan = KernelPlan(program.target, kernel, schedule, arguments, scratch, launch.tasks, per_vector * vectors)
         program.launch(plan, *map(buffers.get, Operands))
     if Operands.TOTALS in buffers:
-        _add_slots(program, op, buffers)
+        _add_slots(program, buffers)
 
 
 def _sample_and_channel_strides(op: Norm, buffers: Buffers) -> tuple[Shape, Shape]:
@@ -210,9 +209,10 @@ def _sample_and_channel_strides(op: Norm, buffers: Buffers) -> tuple[Shape, Shap
     return tuple(samples), tuple(channels)
 
 
-def _add_slots(program: CpuProgram, op: Norm, buffers: Buffers) -> None:
-    gradients, totals = [buffers.get(Operands.DWEIGHT), buffers.get(Operands.DBIAS)], buffers[Operands.TOTALS]
-    rows = counting(2 * op.channels).reshape(2, 1, op.channels)
-    places = [None if gradient is None else row for gradient, row in zip(gradients, rows, strict=True)]
-    terms = Terms(places, slots=totals.shape[0], slot_pitch=2 * op.channels)
-    program.launch(plan_partial_sums(program.target, op.parameter_dtype, [terms]), *gradients, totals)
+def _add_slots(program: CpuProgram, buffers: Buffers) -> None:
+    gradients, terms = [], []
+    for row, name in enumerate((Operands.DWEIGHT, Operands.DBIAS)):
+        if name in buffers:
+            gradients.append(buffers[name])
+            terms.append(buffers[Operands.TOTALS].narrowed(1, row, 1))
+    lower_sums(program, "float64", gradients, Fusion(sum_of_operands(len(terms)), tuple(terms)))

@@ -9,7 +9,7 @@ from torch.nn import functional
 from slidewin._cpu import residents
 from slidewin.torch._backend import region
 
-KERNELS = {"pointwise", "layer_norm", "resample", "channel_means", "transform_input", "transform_output", "pack_all"}
+KERNELS = {"pointwise", "layer_norm", "resample", "transform_input", "transform_output", "pack_all"}
 KERNELS |= {"sums", "store_number", "sum_plainly"}
 
 

@@ -11,8 +11,8 @@ from slidewin._cpu.dense.lowering import lower_correlation, lower_dense_weight_g
 from slidewin._cpu.dense.winograd.lowering import best_tile_size, lower_winograd
 from slidewin._cpu.jit import CpuProgram
 from slidewin._cpu.loops.epilogue import activation_of
-from slidewin._cpu.rows.channel_means import lower_channel_means
 from slidewin._cpu.rows.clear import lower_clear
+from slidewin._cpu.rows.sums import lower_sums
 from slidewin._cpu.window.depthwise.gradients import (
     lower_bias_gradient,
     lower_depthwise_gradient,
@@ -51,7 +51,8 @@ def _lower_with_means(program: CpuProgram, step: Step[Conv]) -> None:
     if partial_sums is None:
         lower_pool(program, Step(replace(pool, sizes_vary=op.sizes_vary), (y,), (means,)))
     else:
-        lower_channel_means(program, partial_sums, means, math.prod(y.shape[2:]))
+        totals = means._replace(shape=(*means.shape[:2], 1), strides=means.strides[:3])
+        lower_sums(program, means.dtype, [totals], Fusion(operand(0), (partial_sums,)), 1 / math.prod(y.shape[2:]))
         lower_mend_of_means(program, pool, y, means)
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from slidewin._core import ITEMSIZE, Buffer, DType, Form
-from slidewin._cpu.jit import Builder, Operand, Pointer, Value, access
+from slidewin._cpu.jit import Builder, Pointer, Value, access
 
 _VECTORS = 4
 """So many vectors are summed side by side, to hide the latency of an addition."""
@@ -25,12 +25,7 @@ def partial_sums_of(y: Buffer, compute: DType, tiles: int) -> Form | None:
 
 
 def sum_channels(
-    k: Builder,
-    corner: Pointer,
-    pixels: Sequence[tuple[Value, Value]],
-    channels: Value,
-    destination: Pointer,
-    factor: Operand = 1,
+    k: Builder, corner: Pointer, pixels: Sequence[tuple[Value, Value]], channels: Value, destination: Pointer
 ) -> None:
     """`pixels` are nested loops, each a count and a stride."""
     lanes = k.target.vector_bytes // corner.itemsize
@@ -42,4 +37,4 @@ def sum_channels(
             for number, (total, count) in enumerate(zip(totals, counts, strict=True)):
                 total.value += access.load(k, pixel.at(number * lanes), lanes, count)
         for number, (total, count) in enumerate(zip(totals, counts, strict=True)):
-            access.store(k, destination.at(first + number * lanes), total.value * factor, count)
+            access.store(k, destination.at(first + number * lanes), total.value, count)

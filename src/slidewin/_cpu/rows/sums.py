@@ -31,17 +31,18 @@ _FEWEST_ROWS, _MOST_ROWS = 64, 1024
 """With fewer rows to add to each other the slots would be large, and with more a sum in float32 would lose digits."""
 
 
-def sums(k: Builder, frame: Frame, schedule: BandSchedule, args: tuple[Grid[Value]]) -> None:
+def sums(k: Builder, frame: Frame, schedule: BandSchedule, args: tuple[Grid[Value], Value]) -> None:
     """Bands of several rows are added to each other, lane by lane. A band of one row gives one sum."""
-    with each_tile(k, frame, args[0]) as tile:
+    grid, factor = args
+    with each_tile(k, frame, grid) as tile:
         bands = BandWalk(frame, tile, schedule)
         if schedule.height > 1:
-            _add_rows(bands, frame.scratch.of(schedule.compute))
+            _add_rows(bands, frame.scratch.of(schedule.compute), factor)
         else:
-            _add_up_each_row(bands)
+            _add_up_each_row(bands, factor)
 
 
-def _add_rows(bands: BandWalk, scratch: Pointer) -> None:
+def _add_rows(bands: BandWalk, scratch: Pointer, factor: Value) -> None:
     k, (compute, lanes, _, formulas, arrays) = bands.k, bands.schedule
     totals = [scratch.at(_WIDEST * number) for number in range(len(formulas))]
     zeros = k.value(0, compute, lanes)
@@ -54,7 +55,7 @@ def _add_rows(bands: BandWalk, scratch: Pointer) -> None:
 
     def write(first: Value, count: Value | None) -> None:
         for total, corner, result, stride in zip(totals, bands.corners, arrays, bands.strides, strict=False):
-            value = narrow(k.load(total.at(first), lanes), result.dtype)
+            value = narrow(k.load(total.at(first), lanes) * factor, result.dtype)
             moves.store_each(k, [corner + first * stride], [value], count, result.spacing, stride)
 
     with k.loop(bands.length, step=lanes) as (first,):
@@ -65,7 +66,7 @@ def _add_rows(bands: BandWalk, scratch: Pointer) -> None:
     access.each_vector(k, bands.length, lanes, write)
 
 
-def _add_up_each_row(bands: BandWalk) -> None:
+def _add_up_each_row(bands: BandWalk, factor: Value) -> None:
     k, (compute, lanes, _, formulas, _) = bands.k, bands.schedule
     with bands.each_band() as (corners, rows):
         running = [k.variable(0, compute, lanes) for _ in formulas]
@@ -77,7 +78,7 @@ def _add_up_each_row(bands: BandWalk) -> None:
         bands.each_column(corners, rows, add)
         for place, part in zip(corners, running, strict=False):
             (total,) = k.reduce_each(lambda a, b: (a[0] + b[0],), [(part.value,)])
-            k.store(place, narrow(total, place.dtype))
+            k.store(place, narrow(total * factor, place.dtype))
 
 
 def _accumulate(bands: BandWalk, column: Column, running: Sequence[Variable], is_real: Value | None = None) -> None:
@@ -93,8 +94,13 @@ def _accumulate(bands: BandWalk, column: Column, running: Sequence[Variable], is
             part.value = after if is_real is None else bands.k.select(is_real, after, before)
 
 
-def lower_sums(program: CpuProgram, compute: DType, results: Sequence[Buffer], fusion: Fusion) -> None:
-    """Each result is broadcast against the operands along the axes that are summed. A pair of formulas has two."""
+def lower_sums(
+    program: CpuProgram, compute: DType, results: Sequence[Buffer], fusion: Fusion, factor: float = 1
+) -> None:
+    """Each result is broadcast against the operands along the axes that are summed. A pair of formulas has two.
+
+    The sums are multiplied by `factor`, which is no part of the kernel's code, so means of all sizes share a kernel.
+    """
     results, count = [views.broadcast(result, fusion.operands[0].shape) for result in results], len(results)
     loops = _loops(results, fusion.operands)
     adds_rows = loops[-1].strides[0] != 0
@@ -116,11 +122,12 @@ def lower_sums(program: CpuProgram, compute: DType, results: Sequence[Buffer], f
     schedule = BandSchedule(compute, lanes, _HEIGHT if adds_rows else 1, parts_of(fusion.formula), outputs)
     cycles = walk.vectors_in(loops, lanes) * cycles_per_vector(fusion)
     grid, scratch = Grid.of(dims, cycles), count * _WIDEST * ITEMSIZE[compute]
-    program.launch(KernelPlan(program.target, sums, schedule, (grid,), scratch, grid.tasks, cycles), *arrays)
+    arguments = grid, 1.0 if needs_slots else float(factor)
+    program.launch(KernelPlan(program.target, sums, schedule, arguments, scratch, grid.tasks, cycles), *arrays)
     if needs_slots:
         strides = zip(*[loop.strides for loop in loops], strict=True)
         totals = [result._replace(shape=slots, strides=own) for result, own in zip(results, strides, strict=False)]
-        lower_sums(program, "float64", totals, Fusion(sum_of_operands(count), tuple(written)))
+        lower_sums(program, "float64", totals, Fusion(sum_of_operands(count), tuple(written)), factor)
 
 
 def sum_of_operands(count: int) -> Formula:

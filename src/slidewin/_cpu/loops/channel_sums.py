@@ -1,4 +1,4 @@
-"""The sum of each channel over a tile of y, taken while the tile is in the cache of the thread that wrote it.
+"""Sums each channel over a tile of y, while the tile is in the cache of the thread that wrote it.
 
 A global average of y then needs no pass over it, only one over these partial sums.
 """
@@ -8,16 +8,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from slidewin._core import ITEMSIZE, Buffer, DType, Form
-from slidewin._cpu.jit import Builder, Operand, Pointer, Value, access
+from slidewin._cpu.jit import Builder, Pointer, Value, access
 
 _VECTORS = 4
-"""Side by side, to hide the latency of an addition."""
+"""So many vectors are summed side by side, to hide the latency of an addition."""
 
 
 def partial_sums_of(y: Buffer, compute: DType, tiles: int) -> Form | None:
-    """For a y of samples, channels and positions, with so many tiles to a sample.
+    """Returns the form of the partial sums of a y of samples, channels and positions, with so many tiles to a sample.
 
-    None unless it is channels-last, and has the type of the arithmetic.
+    There are none unless y is channels-last, and has the type of the arithmetic.
     """
     if y.strides[1] != ITEMSIZE[y.dtype] or y.dtype != compute:
         return None
@@ -25,12 +25,7 @@ def partial_sums_of(y: Buffer, compute: DType, tiles: int) -> Form | None:
 
 
 def sum_channels(
-    k: Builder,
-    corner: Pointer,
-    pixels: Sequence[tuple[Value, Value]],
-    channels: Value,
-    destination: Pointer,
-    factor: Operand = 1,
+    k: Builder, corner: Pointer, pixels: Sequence[tuple[Value, Value]], channels: Value, destination: Pointer
 ) -> None:
     """`pixels` are nested loops, each a count and a stride."""
     lanes = k.target.vector_bytes // corner.itemsize
@@ -42,4 +37,4 @@ def sum_channels(
             for number, (total, count) in enumerate(zip(totals, counts, strict=True)):
                 total.value += access.load(k, pixel.at(number * lanes), lanes, count)
         for number, (total, count) in enumerate(zip(totals, counts, strict=True)):
-            access.store(k, destination.at(first + number * lanes), total.value * factor, count)
+            access.store(k, destination.at(first + number * lanes), total.value, count)

@@ -1,4 +1,8 @@
-"""How the kernel of `forward` should run a correlation: which way its lanes run, its register tile, and its tasks."""
+"""Chooses how the kernel of `forward` runs a correlation: which way its lanes run, its register tile, and its tasks.
+
+Lanes are filters for a channels-last y, small planes and deep sums. They are pixels for wide channels-first planes, few
+filters and narrow groups. In doubt, the cost of arithmetic, staging and packing decides, in multiply-adds of vectors.
+"""
 
 from __future__ import annotations
 
@@ -10,57 +14,56 @@ from slidewin._core.reuse import PAGE
 from slidewin._cpu.dense import blocking, weights
 from slidewin._cpu.dense.blocking import MANY, even_part, few_or_many
 from slidewin._cpu.dense.micro import MOST_COLUMNS, RegisterTile, best_tile
-from slidewin._cpu.dense.problem import BATCH, Correlation, W
-from slidewin._cpu.dense.tiles import Tiling, pixel_step
-from slidewin._cpu.dense.views import Cut, View, is_aliasing, staged_view, view_in_place
+from slidewin._cpu.dense.problem import BATCH, Correlation, D, H, W
+from slidewin._cpu.dense.tiles import PRICED_THREADS, TileSpace, pixel_step
+from slidewin._cpu.dense.views import ViewPlan, compact_view, flat_view, is_aliasing, view_in_place
 from slidewin._cpu.dense.weights import Panels
 from slidewin._cpu.jit import LINE, Target
 from slidewin._cpu.loops import moves
 
 KEPT_BYTES = 384 << 10
-"""Of packed panels, and of staged views, that a thread keeps for later tasks."""
-
+"""A thread keeps up to so much of packed panels, and as much of staged views, for its later tasks."""
 _CHUNK_TERMS = 640
-"""A panel of so many stays in the second-level cache beside a tile of x."""
+"""Channels are summed in chunks of so many terms, whose panel stays in the second-level cache beside a tile of x."""
 _PLANAR_CHUNK_TERMS = 224
-"""For a window over planes, each of which adds lines of its own to what the first-level cache must hold."""
+"""A window over planes takes fewer, since each plane adds lines of its own to what the first-level cache must hold."""
 _MOST_SUM_BYTES = 128 << 10
 _LIKELY_THREADS = 4
-_PRICED_THREADS = 2
-"""Each stages and packs for itself, so a choice's cost counts that work for so many."""
+"""Filters and pixels are cut so that this many threads have a share each."""
 
-# Where lanes are filters.
+# These apply where lanes are filters.
 _WELL_FILLED = 0.7
 _MOST_PIXELS, _LEAST_PIXELS = 512, 24
 _NARROW = 2
-"""Columns. A tile of fewer waits for its loads."""
+"""A register tile of fewer columns waits for its loads."""
 _FEW_PIXELS = 4
-"""Fetching the weights is then all the work, which narrow panels share out."""
+"""With fewer pixels, fetching the weights is all the work, which narrow panels share out."""
 _PIXELS_TO_REPAY_PACKING = 400
 _FILTERS_TO_REPAY_STAGING = 512
 _FEW_PLANES = 8
-"""So many never crowd a set of the cache."""
+"""So many planes never crowd a set of the cache."""
 
-# Where lanes are pixels.
+# These apply where lanes are pixels.
 _MOST_RUN = 2048
 _LEAST_RUN_TILES, _CRAMPED_RUN_TILES = 2, 4
-"""Register tiles in a run, where tasks are scarce and where room is."""
+"""A run has at least so many register tiles, where tasks are scarce and where the cache is."""
 _RUN_VIEW_BYTES = 96 << 10
 _PIXEL_LANE_PANEL = 48
-_DEEP = 64
+_LEAST_PLANE_VECTORS = 6
+"""A tile spans several planes only if one has fewer vectors, and so would leave many lanes empty."""
+_DEEP, _DEEP_SLOWDOWN = 64, 1.08
 """From so many terms on, the vectors of x that a register tile reads outgrow the first-level cache."""
-_DEEP_SLOWDOWN = 1.08
 _NEAR_BEST = 1.3
-"""Times the least cost. Nothing else is tried."""
+"""If pixel lanes cost at most so many times the bare arithmetic, filter lanes are not tried."""
 
 
-class Choice(NamedTuple):
+class ForwardChoice(NamedTuple):
     tile: RegisterTile
     panels: Panels[int]
-    tiling: Tiling[int]
-    view: View
+    tiles: TileSpace[int]
+    view: ViewPlan
     run: int
-    """The places for a tile's pixels among the sums, any gaps included."""
+    """A tile's pixels take so many places among the sums, any gaps included."""
     is_direct: bool
     """Whether sums go from the registers straight to y. Otherwise they are written back from scratch."""
     panels_per_block: int
@@ -81,17 +84,9 @@ class Choice(NamedTuple):
         return self.groups_per_set * min(self.panels.filters, self.panels_per_block * self.panels.width)
 
     @property
-    def tiles(self) -> int:
-        return math.prod(self.tiling.counts)
-
-    @property
-    def views(self) -> int:
-        """Of one set of groups."""
-        return self.tiles * self.panels.chunks
-
-    @property
     def keeps_views(self) -> bool:
-        return self.views * self.view.arguments.nbytes <= KEPT_BYTES
+        """Whether all the views of one set of groups stay in the cache."""
+        return self.tiles.total * self.panels.chunks * self.view.arguments.nbytes <= KEPT_BYTES
 
 
 def _most_chunk_channels(problem: Correlation) -> int:
@@ -105,9 +100,8 @@ def _most_chunk_channels(problem: Correlation) -> int:
 class Chooser:
     def __init__(self, target: Target, problem: Correlation, is_packed: bool) -> None:
         self.target, self.problem, self.is_packed = target, problem, is_packed
-        self.has_one_size = is_packed and not problem.sizes_vary
         self.itemsize = ITEMSIZE[problem.compute]
-        self.lanes = lanes = target.vector_bytes // self.itemsize
+        self.lanes = lanes = problem.lanes
         self.pixels, self.depth = problem.pixels, problem.depth
         self.chunk = even_part(problem.channels, _most_chunk_channels(problem), lanes)
         self.phases = math.prod(problem.phases)
@@ -116,45 +110,40 @@ class Chooser:
         self.tasks = blocking.wanted_tasks(self.least_cost)
         self.y_is_channels_last = problem.is_channels_last(problem.y, problem.filters)
         weight_bytes = self.repeats * problem.filters * self.depth * self.itemsize
-        self.splits_pixels = (
-            self.is_packed and self.y_is_channels_last and weight_bytes < problem.x_bytes + problem.y_bytes
-        )
-        """In a network, a thread then finds its part of x where it wrote it, in its own cache."""
-        self.packing = weights.packing_of(problem, lanes)
-        self.packing_cost = 1 if is_packed else self.packing.style.cost(lanes)
+        self.splits_pixels = is_packed and self.y_is_channels_last and weight_bytes < problem.x_bytes + problem.y_bytes
+        """Whether threads share out pixels and not filters. In a network each then finds x in its own cache."""
         terms = weights.closest_run(problem)
+        self.packing = weights.packing_of(problem, terms)
+        self.packing_cost = 1 if is_packed else self.packing.style.cost(lanes)
         self.weight_step = terms.stride
         self.is_weight_linear = problem.weight_dtype == problem.compute and terms.length == self.depth and terms.by_taps
 
-    def best(self) -> Choice:
+    def best(self) -> ForwardChoice:
         filters = self.problem.filters
         is_filled = self.y_is_channels_last and filters >= _WELL_FILLED * round_up(filters, self.lanes)
         if is_filled and (ceil_div(filters, self.lanes) >= _NARROW or self.depth < _DEEP or self.is_packed):
             return self._filter_lanes()
         choices = [self._pixel_lanes(with_gaps=False)]
-        may_span_rows = math.prod(choices[0].tiling.extents[:W]) > 1 or filters < self.lanes
+        may_span_rows = math.prod(choices[0].tiles.extents[:W]) > 1 or filters < self.lanes
         if self.problem.axes[W].size > 1 and may_span_rows:
             choices.append(self._pixel_lanes(with_gaps=True))
         if choices[0].cost > _NEAR_BEST * self.least_cost:
             choices.append(self._filter_lanes())
         return min(choices, key=lambda choice: (blocking.is_huge(choice.view), choice.cost))
 
-    def _filter_lanes(self) -> Choice:
+    def _filter_lanes(self) -> ForwardChoice:
         problem, vectors = self.problem, ceil_div(self.problem.filters, self.lanes)
         tile, is_in_place = self._filter_tile(vectors), self._can_read_in_place()
-        panels = weights.panels_of(problem, tile.columns * self.lanes, self.chunk, self.lanes)
+        panels = weights.panels_of(problem, tile.columns * self.lanes, self.chunk)
         per_block = self._panels_per_block(panels, 1 if is_in_place else moves.COPY_COST, self.packing_cost)
 
-        def view_of(extents: Shape) -> View:
-            if is_in_place:
-                return view_in_place(problem.axes, problem.x)
-            planar = not problem.is_channels_last(problem.x, problem.channels) or problem.channels == 1
-            return self._staged(blocking.compact_cuts(problem.axes, extents), self.chunk, planar)
+        def view_of(extents: Shape) -> ViewPlan:
+            return view_in_place(problem) if is_in_place else compact_view(problem, extents, self.chunk)
 
-        tiling, view = blocking.fitted(problem, self._tile_pixels(panels, per_block), tile.rows, BATCH, view_of)
-        run, is_direct = math.prod(tiling.extents), self.y_is_channels_last
-        cost = tile.cost(run, vectors) * self.depth + self._write_back_cost(tiling, is_direct, transposes=True)
-        choice = Choice(tile, panels, tiling, view, run, is_direct, per_block, along_filters=True)
+        tiles, view = blocking.fitted(problem, self._tile_pixels(panels, per_block), tile.rows, BATCH, view_of)
+        run, is_direct = math.prod(tiles.extents), self.y_is_channels_last
+        cost = tile.cost(run, vectors) * self.depth + self._write_back_cost(tiles, is_direct, transposes=True)
+        choice = ForwardChoice(tile, panels, tiles, view, run, is_direct, per_block, along_filters=True)
         return self._priced(choice, cost, self.packing_cost)
 
     def _filter_tile(self, vectors: int) -> RegisterTile:
@@ -163,10 +152,11 @@ class Chooser:
         if self.pixels == 1 or (self.pixels < _FEW_PIXELS and not self.problem.sizes_vary):
             return best_tile(self.target, self.pixels, vectors, _NARROW if vectors > 2 * _NARROW else 1)
         # A tile that suits the number of pixels would have a stream of new sizes compile kernel after kernel.
-        return best_tile(self.target, few_or_many(self.pixels) if self.has_one_size else MANY, vectors, widest)
+        has_one_size = self.is_packed and not self.problem.sizes_vary
+        return best_tile(self.target, few_or_many(self.pixels) if has_one_size else MANY, vectors, widest)
 
     def _tile_pixels(self, panels: Panels[int], per_block: int) -> int:
-        """Where lanes are filters."""
+        """Returns the pixels of a tile, where lanes are filters."""
         for_tasks = self.pixels * ceil_div(panels.per_group, per_block) * self.repeats // self.tasks
         if self.splits_pixels:
             for_tasks = min(for_tasks, ceil_div(self.pixels, _LIKELY_THREADS))
@@ -174,35 +164,41 @@ class Chooser:
         room = _MOST_SUM_BYTES // (per_block * panels.pitch)
         return max(_LEAST_PIXELS, min(_MOST_PIXELS, room, max(for_tasks, for_packing)))
 
-    def _pixel_lanes(self, with_gaps: bool) -> Choice:
+    def _pixel_lanes(self, with_gaps: bool) -> ForwardChoice:
         problem, lanes, is_deep = self.problem, self.lanes, self.depth >= _DEEP
         tile = best_tile(self.target, few_or_many(problem.filters), MANY, far_columns=is_deep)
         width = round_up(even_part(problem.filters, _PIXEL_LANE_PANEL), tile.rows)
-        panels = weights.panels_of(problem, width, self.chunk, lanes)
+        panels = weights.panels_of(problem, width, self.chunk)
         packing_cost = 1 if self.is_weight_linear else self.packing_cost
         are_groups_adjacent = all([each.group == problem.filters * each.channel for _, each in problem.outputs])
-        groups = blocking.groups_to_fill_lanes(problem, lanes) if panels.chunks == 1 and are_groups_adjacent else 1
+        groups = blocking.groups_to_fill_lanes(problem) if panels.chunks == 1 and are_groups_adjacent else 1
         per_block = panels.per_group if groups > 1 else self._panels_per_block(panels, moves.COPY_COST, packing_cost)
 
-        def view_of(extents: Shape) -> View:
-            return self._staged(blocking.run_cuts(problem.axes, extents, with_gaps), groups * self.chunk, planar=True)
+        def view_of(extents: Shape) -> ViewPlan:
+            return flat_view(problem, extents, groups * self.chunk, with_gaps)
 
         pixels = self._run_pixels(tile, panels, per_block, groups, with_gaps)
-        tiling, view = blocking.fitted(problem, pixels, lanes, blocking.first_axis_of_run(problem, lanes), view_of)
-        spans = [(extent - 1) * advance for extent, advance in zip(tiling.extents, view.advances, strict=True)]
+        tiles, view = blocking.fitted(problem, pixels, lanes, self._first_axis_of_run(), view_of)
+        spans = [(extent - 1) * advance for extent, advance in zip(tiles.extents, view.advances, strict=True)]
         run = 1 + sum(spans) // self.itemsize
-        is_direct = run == math.prod(tiling.extents) and self._is_one_run_in_outputs(tiling.extents)
+        is_direct = run == math.prod(tiles.extents) and self._is_one_run_in_outputs(tiles.extents)
         if groups == 1 and (not is_direct or panels.chunks > 1):
             per_block = even_part(per_block, _MOST_SUM_BYTES // (panels.width * run * self.itemsize))
         cost = tile.even_cost(problem.filters, ceil_div(run, lanes)) * self.depth * (_DEEP_SLOWDOWN if is_deep else 1)
-        cost += self._write_back_cost(tiling, is_direct, transposes=self.y_is_channels_last)
-        choice = Choice(
-            tile, panels, tiling, view, run, is_direct, per_block, along_filters=False, groups_per_set=groups
+        cost += self._write_back_cost(tiles, is_direct, transposes=self.y_is_channels_last)
+        choice = ForwardChoice(
+            tile, panels, tiles, view, run, is_direct, per_block, along_filters=False, groups_per_set=groups
         )
         return self._priced(choice, cost, packing_cost)
 
+    def _first_axis_of_run(self) -> int:
+        axes = self.problem.axes
+        if axes[H].outputs * axes[W].outputs >= _LEAST_PLANE_VECTORS * self.lanes:
+            return H
+        return D if axes[D].outputs > 1 else BATCH
+
     def _run_pixels(self, tile: RegisterTile, panels: Panels[int], per_block: int, groups: int, with_gaps: bool) -> int:
-        """Those of a tile, where lanes are pixels."""
+        """Returns the pixels of a tile, where lanes are pixels."""
         copies, tile_pixels = 1 if with_gaps else self.problem.axes[W].size, tile.columns * self.lanes
         room = min(_RUN_VIEW_BYTES // (self.chunk * copies), _MOST_SUM_BYTES // (per_block * panels.width))
         most = min(_MOST_RUN, max(_CRAMPED_RUN_TILES * tile_pixels, room // (groups * self.itemsize)))
@@ -217,34 +213,40 @@ class Chooser:
         )
 
     def _panels_per_block(self, panels: Panels[int], staging_cost: float, packing_cost: float) -> int:
-        """Each block reads all of x again, and threads that share a block each read all of its weights."""
+        """Each block of filters stages all of x again, and the threads that share a block each pack all its weights.
+
+        So b blocks on T threads cost `b * staging + T / b * packing`, which is least at `b = √(T packing / staging)`.
+        """
         problem = self.problem
         x_elements = problem.channels * math.prod([min(a.length, a.outputs * a.size) for a in problem.axes])
-        ratio = packing_cost * problem.filters * self.depth * self.phases / (staging_cost * x_elements + 1)
+        staging = staging_cost * x_elements + 1
+        packing = packing_cost * problem.filters * self.depth * self.phases
         most = KEPT_BYTES // (panels.nbytes * panels.chunks * self.phases)
         if self.splits_pixels:
             return even_part(panels.per_group, most)
-        if ratio > 1 and x_elements * self.itemsize <= KEPT_BYTES // 2:
+        if packing > staging and x_elements * self.itemsize <= KEPT_BYTES // 2:
             return 1
         threads = _LIKELY_THREADS / problem.groups
-        blocks = max(1, round(min(threads, math.sqrt(threads * ratio))))
+        cheapest = math.sqrt(threads * (packing / staging))
+        blocks = max(1, round(min(threads, cheapest)))
         return even_part(panels.per_group, min(most, ceil_div(panels.per_group, blocks)))
 
     def keeps(self, panels: Panels[int], count: int) -> bool:
         """Whether so many panels stay in the cache, with all their chunks and phases."""
         return count * panels.nbytes * panels.chunks * self.phases <= KEPT_BYTES
 
-    def _priced(self, choice: Choice, tile_cost: float, packing_cost: float) -> Choice:
-        """Given the cost of one group's arithmetic for one tile, and that of packing a vector."""
+    def _priced(self, choice: ForwardChoice, tile_cost: float, packing_cost: float) -> ForwardChoice:
+        """Totals the costs of one group's tile and of packing a vector. Each thread stages and packs for itself."""
         problem, blocks = self.problem, choice.blocks
-        tiles = self.pixels / math.prod(choice.tiling.extents)
-        stagings = min(blocks, _PRICED_THREADS) if choice.keeps_views else blocks
-        packings = max(1, _PRICED_THREADS / blocks) if self.keeps(choice.panels, choice.panels_per_block) else tiles
+        tiles = self.pixels / math.prod(choice.tiles.extents)
+        stagings = min(blocks, PRICED_THREADS) if choice.keeps_views else blocks
+        packings = max(1, PRICED_THREADS / blocks) if self.keeps(choice.panels, choice.panels_per_block) else tiles
         staging = choice.view.cost * choice.panels.chunks * ceil_div(problem.groups, choice.groups_per_set)
         packing = self.repeats * self.depth * ceil_div(problem.filters, self.lanes) * packing_cost
         return choice._replace(cost=tiles * (self.repeats * tile_cost + stagings * staging) + packings * packing)
 
     def _can_read_in_place(self) -> bool:
+        """Whether x needs no converting, scaling or padding, and has no pitch that would crowd the cache."""
         problem, x = self.problem, self.problem.x
         if x.dtype != problem.compute or problem.x_scale is not None or problem.is_padded:
             return False
@@ -255,15 +257,11 @@ class Chooser:
         are_planes_close = abs(x.strides.channel) < PAGE and not is_aliasing(x.strides.channel)
         return are_planes_close and problem.taps == 1 and problem.filters <= _FILTERS_TO_REPAY_STAGING
 
-    def _staged(self, cuts: list[Cut], channels: int, planar: bool) -> View:
-        problem, vector = self.problem, (self.problem.compute, self.lanes)
-        return staged_view(problem.axes, cuts, channels, problem.x, problem.x_scale, vector=vector, planar=planar)
-
-    def _write_back_cost(self, tiling: Tiling[int], is_direct: bool, transposes: bool) -> float:
-        """For one tile of one group."""
-        pixels, filters = math.prod(tiling.extents), self.problem.filters
+    def _write_back_cost(self, tiles: TileSpace[int], is_direct: bool, transposes: bool) -> float:
+        """Returns the cost of writing one tile of one group."""
+        pixels, filters = math.prod(tiles.extents), self.problem.filters
         vectors = pixels * filters / self.lanes
         if is_direct:
             return vectors * moves.COPY_COST
-        fill = tiling.extents[W] / round_up(tiling.extents[W], self.lanes)
+        fill = tiles.extents[W] / round_up(tiles.extents[W], self.lanes)
         return vectors * (moves.COPY_COST + (moves.TRANSPOSE_COST if transposes else moves.COPY_COST / fill))

@@ -11,20 +11,21 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import reduce
 from typing import Generic, NamedTuple
 
+from slidewin._core import Shape
+from slidewin._cpu.dense.problem import Correlation
 from slidewin._cpu.jit import LINE, Builder, Int, Pointer, Value
 
-LEAST_COST = 100_000
-LEAST_BYTES = 1 << 20
-"""Of a kernel, and of an image. A smaller one is likely to be in the cache."""
+LEAST_COST, LEAST_BYTES = 100_000, 1 << 20
+"""A kernel that costs less, and an image that is smaller, are likely to find their data in the cache."""
 
 _LEVELS = 3
 _LEAST_RUN = 3 * LINE
 _MOST_LINES = 6144
-"""More would push the present work out of the second-level cache."""
+"""More lines would push the present work out of the second-level cache."""
 
 
 class Footprint(NamedTuple, Generic[Int]):
-    """A nest of loops over runs of bytes."""
+    """A footprint is a nest of loops over runs of bytes."""
 
     counts: tuple[Int, ...]
     strides: tuple[Int, ...]
@@ -35,7 +36,7 @@ NOTHING = Footprint((0,) * _LEVELS, (0,) * _LEVELS, 0)
 
 
 def footprint_of(loops: Iterable[tuple[int, int]], itemsize: int) -> Footprint[int]:
-    """Of the elements that these (count, stride) loops reach, if they go forwards and are not too many."""
+    """Returns what these (count, stride) loops reach, or nothing if they go backwards, or reach too little or much."""
     run = itemsize
     outer: list[tuple[int, int]] = []
     for stride, count in sorted([(stride, count) for count, stride in loops if count != 1 and stride]):
@@ -51,10 +52,19 @@ def footprint_of(loops: Iterable[tuple[int, int]], itemsize: int) -> Footprint[i
         return NOTHING
     counts, strides = zip(*[(1, 0)] * (_LEVELS - len(outer)), *reversed(outer), strict=True)
     footprint = Footprint(counts, strides, run)
-    return footprint if most_lines(footprint) <= _MOST_LINES else NOTHING
+    return footprint if _most_lines(footprint) <= _MOST_LINES else NOTHING
 
 
-def most_lines(footprint: Footprint[int]) -> int:
+def x_footprint(problem: Correlation, extents: Shape, channels: int) -> Footprint[int]:
+    """Returns what a tile of these extents reads of x."""
+    loops = [(channels, problem.x.strides.channel)]
+    for axis, outputs, step in zip(problem.axes, extents, problem.x.strides.positions, strict=True):
+        span = min(axis.length, (outputs - 1) * axis.stride + axis.extent)
+        loops.append((outputs, axis.stride * step) if axis.size == 1 else (span, step))
+    return footprint_of(loops, problem.x.itemsize)
+
+
+def _most_lines(footprint: Footprint[int]) -> int:
     return math.prod(footprint.counts) * ((footprint.run + 2 * LINE - 2) // LINE)
 
 
@@ -63,11 +73,11 @@ def has_any(footprints: Sequence[Footprint[Value]]) -> Value:
 
 
 def queue_bytes(footprints: Iterable[Footprint[int]]) -> int:
-    return 8 * sum(map(most_lines, footprints)) + LINE
+    return 8 * sum(map(_most_lines, footprints)) + LINE
 
 
 class Lookahead:
-    """One thread's queue of the addresses of lines."""
+    """Keeps one thread's queue of the addresses of lines."""
 
     def __init__(self, k: Builder, queue: Pointer) -> None:
         self._k, self._queue = k, queue
@@ -88,7 +98,7 @@ class Lookahead:
             self._tail.value = tail.at(lines).address
 
     def stretches(self, steps: Value) -> Iterator[tuple[Value, Callable[[], None]]]:
-        """Cuts a loop in two. Gives the step that each part ends before, and what to do at each of its steps."""
+        """Cuts a loop in two. Yields the step that each part ends before, and what to do at each of its steps."""
         yield self._k.minimum(steps, (self._tail.value - self._head.value) >> 3), self._prefetch
         yield steps, lambda: None
 

@@ -2,54 +2,56 @@
 
     sums[row][column] += rows[row][step] * columns[column][step]
 
-Each step costs a load for each row and each column, and a multiply-add for each pair of them.
+Each step costs a load for each row and each column, and a multiply-add for each pair of them. The tile is 4x6 to 8x3
+vectors with 32 registers, and 6x2 or 4x3 with 16. One operand moves by a table of offsets, so that all ranks, strides
+and dilations share the same code.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import NamedTuple
 
-from slidewin._core import ceil_div
+from slidewin._core import DType, ceil_div
 from slidewin._cpu.dense.lookahead import Lookahead
-from slidewin._cpu.jit import Builder, Operand, Pointer, Scalar, Target, Value, access, quotient
+from slidewin._cpu.jit import Builder, Pointer, Scalar, Target, Value, access, quotient
 from slidewin._cpu.jit.builder import Variable
 
 MOST_ROWS = 8
-"""Each takes a general register for its address, and x86 has few. 8 sums hide a multiply-add's latency."""
+"""Each row takes a general register for its address, and x86 has few."""
 MOST_COLUMNS = 6
 _LATENCY = 8
-_STEP_COST = 0.5
-_LOAD_COST = 0.25
-_FAR_COLUMN_COST = 0.3
-"""All in multiply-adds. They overlap with those, but not for nothing."""
+"""A step takes as long as so many multiply-adds at least, since each waits for that of the step before."""
+_STEP_COST, _LOAD_COST, _FAR_COLUMN_COST = 0.5, 0.25, 0.3
+"""These costs are in multiply-adds. Loop control and loads overlap with those, but not for nothing."""
 
 
 class RegisterTile(NamedTuple):
+    """The tile has so many rows, of so many vectors each."""
+
     rows: int
     columns: int
-    """Vectors."""
 
     def step_cost(self, columns: float) -> float:
-        """In multiply-adds of vectors, with only so many of its columns."""
+        """Returns the cost of a step with only so many columns, in multiply-adds of vectors."""
         loads = self.rows + columns + 1
         return max(self.rows * columns, loads, _LATENCY) + _STEP_COST + _LOAD_COST * loads
 
     def cost(self, rows: int, vectors: int) -> float:
-        """Of one step, for all tiles of a result of that size."""
+        """Returns the cost of one step, for all the tiles of a result of that size."""
         whole, rest = divmod(vectors, self.columns)
         last_tile = self.step_cost(rest) if rest else 0
         return ceil_div(rows, self.rows) * (whole * self.step_cost(self.columns) + last_tile)
 
     def widths(self, vectors: int | None) -> tuple[int, ...]:
-        """The numbers of columns that tiles need for so many vectors, or for any number of them, descending."""
+        """Returns the numbers of columns that are needed for so many vectors, or for any number, descending."""
         needed = range(1, self.columns) if vectors is None else [vectors % self.columns or self.columns]
         return tuple(sorted({self.columns, *needed}, reverse=True))
 
     def even_cost(self, rows: int, vectors: int) -> float:
-        """The cost with tiles of near equal width."""
+        """Returns the `cost` with tiles of near equal width."""
         tiles = ceil_div(vectors, self.columns)
         return ceil_div(rows, self.rows) * tiles * self.step_cost(vectors / tiles)
 
@@ -80,7 +82,7 @@ def best_tile(
     return min(tiles, key=lambda tile: tile.cost(rows, vectors) + extra * ceil_div(rows, tile.rows))
 
 
-class Sums:
+class Accumulators:
     def __init__(self, k: Builder, rows: int, columns: int, dtype: Scalar, lanes: int) -> None:
         self._k = k
         zero = k.value(0, dtype, lanes)  # sums that all started as this one value would change registers at every step
@@ -100,7 +102,7 @@ class Sums:
             k.keep_order()  # and so few registers are live that none has to move
 
     def add_from(self, places: Sequence[Pointer]) -> None:
-        """Each row's earlier sums lie side by side."""
+        """Adds earlier sums, which lie side by side at a place for each row."""
         for place, registers in zip(places, self._registers, strict=True):
             for number, register in enumerate(registers):
                 register.value += self._k.load(place.at(number * register.lanes), register.lanes)
@@ -111,43 +113,67 @@ class Sums:
                 self._k.store(place.at(number * register.lanes), register.value)
 
 
-class Steps(NamedTuple):
-    """One operand moves to each offset in a table, and the other by a constant stride."""
+class TableWalk(NamedTuple):
+    """For so many steps x moves to each offset in a table, and the other operand by a constant stride."""
 
     table: Pointer
-    length: Value
-    stride: Operand
-    table_moves_rows: bool
+    steps: Value
+    stride: Value
     lookahead: Lookahead
 
 
-def outer_product(k: Builder, rows: Sequence[Pointer], first: Pointer, columns: int, lanes: int, steps: Steps) -> Sums:
-    """Rows are scalars, and columns are the neighbouring vectors from `first` on."""
-    sums = Sums(k, len(rows), columns, first.dtype, lanes)
-    rows = [Pointer(k.opaque(row.address), row.dtype) for row in rows]
-    entry = k.variable(steps.table.address)
-    moved = k.variable(first.address if steps.table_moves_rows else k.value(0))
-    stride = k.value(steps.stride).held()
-    for length, prefetch in steps.lookahead.stretches(steps.length):
-        with _until(k, entry, steps.table.at(length).address, 8) as place:
-            looked_up = Pointer(place, "int64")[0]
-            if steps.table_moves_rows:
-                offset, column = looked_up, Pointer(moved.value, first.dtype)
-            else:
-                offset, column = moved.value, first + looked_up
-            prefetch()
-            vectors = [k.load(column.at(number * lanes), lanes) for number in range(columns)]
-            sums.step((k.load(row + offset) for row in rows), vectors)
-            moved.value = k.opaque(moved.value + stride)
-    return sums
+class MicroKernel(NamedTuple):
+    """A kernel's schedule holds one of these, whose methods emit the loops over register tiles and their steps."""
+
+    dtype: DType
+    lanes: int
+    along_filters: bool
+    """Whether lanes are filters. Otherwise they are pixels."""
+    rows: int
+    widths: tuple[int, ...]
+    """A register tile may have any of these numbers of columns, which descend."""
+
+    def outer_product(
+        self, k: Builder, rows: Sequence[Pointer], first: Pointer, width: int, walk: TableWalk
+    ) -> Accumulators:
+        """Rows are scalars, and columns are the vectors from `first` on. Where lanes are filters, the rows are x."""
+        sums = Accumulators(k, len(rows), width, self.dtype, self.lanes)
+        rows = [Pointer(k.opaque(row.address), row.dtype) for row in rows]
+        entry = k.variable(walk.table.address)
+        moved = k.variable(first.address if self.along_filters else k.value(0))
+        stride = walk.stride.held()
+        for steps, prefetch in walk.lookahead.stretches(walk.steps):
+            with _until(k, entry, walk.table.at(steps).address, 8) as place:
+                looked_up = Pointer(place, "int64")[0]
+                if self.along_filters:
+                    offset, column = looked_up, Pointer(moved.value, first.dtype)
+                else:
+                    offset, column = moved.value, first + looked_up
+                prefetch()
+                vectors = [k.load(column.at(number * self.lanes), self.lanes) for number in range(width)]
+                sums.step((k.load(row + offset) for row in rows), vectors)
+                moved.value = k.opaque(moved.value + stride)
+        return sums
+
+    def each_width(self, k: Builder, remaining: Value) -> Iterator[int]:
+        """Yields each width in a branch of its own. The narrowest that covers so many lanes runs, or the widest."""
+        widest, *others = self.widths
+        if not others:
+            yield widest
+            return
+        with k.either(remaining > others[0] * self.lanes, likely=True) as (wide, narrower):
+            with wide:
+                yield widest
+            with narrower:
+                yield from self._replace(widths=tuple(others)).each_width(k, remaining)
 
 
 def dot_products(
     k: Builder, rows: Sequence[Pointer], columns: Sequence[Pointer], lanes: int, count: Value, lookahead: Lookahead
-) -> Sums:
-    """Both are runs of `count` elements. The lanes of each sum have yet to be added."""
+) -> Accumulators:
+    """Rows and columns are both runs of `count` elements. The lanes of each sum have yet to be added."""
     dtype, itemsize = rows[0].dtype, rows[0].itemsize
-    sums = Sums(k, len(rows), len(columns), dtype, lanes)
+    sums = Accumulators(k, len(rows), len(columns), dtype, lanes)
     rows, columns = ([Pointer(k.opaque(each.address), dtype) for each in side] for side in (rows, columns))
 
     def step(offset: Value, taken: Value | None) -> None:
@@ -173,27 +199,15 @@ def _until(k: Builder, cursor: Variable, end: Value, stride: int) -> Iterator[Va
 
 @contextmanager
 def rows_of(k: Builder, count: Value, height: int) -> Iterator[list[Value]]:
-    """The numbers of each register tile's rows. The last tile repeats its last row, which does no harm."""
+    """Yields the numbers of each register tile's rows. The last tile repeats its last row, which does no harm."""
     last = (count - 1).held()
     with k.loop(count, step=height) as (first,):
         yield [first, *[k.minimum(first + row, last) for row in range(1, height)]]
 
 
-def by_width(k: Builder, widths: Sequence[int], remaining: Value, lanes: int, emit: Callable[[int], None]) -> None:
-    """`emit(columns)` for the narrowest of the descending `widths` that covers so many elements, or else the widest."""
-    if len(widths) == 1:
-        emit(widths[0])
-        return
-    with k.either(remaining > widths[1] * lanes, likely=True) as (wide, narrower):
-        with wide:
-            emit(widths[0])
-        with narrower:
-            by_width(k, widths[1:], remaining, lanes, emit)
-
-
 @contextmanager
 def columns_of(k: Builder, count: Value, most: int, lanes: int) -> Iterator[tuple[Value, Value]]:
-    """Cuts a run into register tiles of near equal width. Gives the first element of each, and how many it has."""
+    """Cuts a run into register tiles of near equal width. Yields the first element of each, and how many it has."""
     vectors = (count + lanes - 1) >> (lanes.bit_length() - 1)
     tiles = quotient(vectors + most - 1, k.value(most))
     narrow = quotient(vectors, tiles)

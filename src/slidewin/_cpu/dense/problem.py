@@ -10,25 +10,28 @@ from __future__ import annotations
 import math
 from typing import Generic, NamedTuple
 
-from slidewin._core import ITEMSIZE, Axis, DType, Shape, arithmetic_type
+from slidewin._core import ITEMSIZE, Axis, DType, Shape
 from slidewin._cpu.jit import Int
 from slidewin._ops.formulas import Formula, X
 
 BATCH, D, H, W = range(4)
 UNIT_AXIS = Axis(1, 1)
-ONE_PHASE = (1, 1, 1)
+NO_PHASES = (0, 0, 0)
 
 
 class Strides(NamedTuple, Generic[Int]):
-    """Of an array with channels and positions."""
-
     group: Int
     channel: Int
     positions: tuple[Int, ...]
     phases: tuple[Int, ...]
 
 
+NO_STRIDES = Strides(0, 0, (0, 0, 0, 0), NO_PHASES)
+
+
 class Image(NamedTuple):
+    """An image is an array that has channels and positions."""
+
     dtype: DType
     strides: Strides[int]
 
@@ -42,7 +45,7 @@ class WeightStrides(NamedTuple, Generic[Int]):
     filter: Int
     channel: Int
     taps: tuple[Int, ...]
-    """Along D, H and W."""
+    """The taps run along D, H and W."""
     phases: tuple[Int, ...]
 
 
@@ -56,13 +59,15 @@ class Correlation(NamedTuple):
     weight_dtype: DType
     weight: WeightStrides[int]
     outputs: tuple[Image, ...]
-    """y, and then each operand of the epilogue, which has stride 0 wherever it is broadcast against y."""
+    """They are y, and then each operand of the epilogue, which has stride 0 wherever it is broadcast against y."""
+    compute: DType
+    lanes: int
     epilogue: Formula = X
-    """Of those operands, and of the sum, which it calls x."""
+    """The epilogue is a formula of those operands, and of the sum, which it calls x."""
     x_scale: Image | None = None
-    """Multiplies x, but not its padding."""
-    phases: Shape = ONE_PHASE
-    """Three more loops, each turn of which reads the same x with other weights, for other outputs."""
+    """The scale multiplies x, but not its padding."""
+    phases: Shape = (1, 1, 1)
+    """The phases are three more loops, which read the same x with other weights, for other outputs."""
     flipped: bool = False
     """Whether the weight's first tap is the window's last."""
     sizes_vary: bool = False
@@ -72,16 +77,12 @@ class Correlation(NamedTuple):
         return self.outputs[0]
 
     @property
-    def compute(self) -> DType:
-        return arithmetic_type(self.weight_dtype)
-
-    @property
     def taps(self) -> int:
         return self.axes[D].size * self.axes[H].size * self.axes[W].size
 
     @property
     def depth(self) -> int:
-        """The terms of one sum."""
+        """Returns the number of terms in one sum."""
         return self.channels * self.taps
 
     @property
@@ -94,7 +95,7 @@ class Correlation(NamedTuple):
 
     @property
     def y_bytes(self) -> int:
-        """Of one phase."""
+        """Returns the bytes that one phase writes."""
         return self.groups * self.filters * self.pixels * self.y.itemsize
 
     @property
@@ -102,7 +103,7 @@ class Correlation(NamedTuple):
         return any([axis.before > 0 or axis.span - axis.before > axis.length for axis in self.axes])
 
     def is_channels_last(self, image: Image, channels: int) -> bool:
-        """Whether its channels, so many to a group, lie closer together than its pixels."""
+        """Whether the image's channels, so many to a group, lie closer together than its pixels."""
         strides = image.strides
         step = strides.channel if channels > 1 else strides.group
         if self.groups * channels == 1:
@@ -110,7 +111,7 @@ class Correlation(NamedTuple):
         return self.axes[W].outputs == 1 or 0 < abs(step) < abs(strides.positions[W])
 
     def simplified(self) -> Correlation:
-        """With the axes in y's order in memory, and joined wherever no window needs them apart."""
+        """Returns the problem with its axes in y's order in memory, and joined where no window needs them apart."""
         images = [self.x, *self.outputs] if self.x_scale is None else [self.x, *self.outputs, self.x_scale]
         strides = list(zip(*[image.strides.positions for image in images], strict=True))
         spatial = sorted(

@@ -8,16 +8,20 @@ from typing import NamedTuple
 
 from slidewin._cpu.dense.lookahead import Footprint, Lookahead
 from slidewin._cpu.dense.problem import BATCH, D, W
-from slidewin._cpu.dense.tiles import Tile, offset_of
-from slidewin._cpu.dense.views import AxisView, Staging, ViewArguments
-from slidewin._cpu.jit import Builder, Pointer, Value, access, quotient
+from slidewin._cpu.dense.scratch import EMPTY, ScratchCache
+from slidewin._cpu.dense.tiles import TileBounds, offset_of
+from slidewin._cpu.dense.views import AxisView, ViewArguments, ViewSchedule
+from slidewin._cpu.jit import Builder, Frame, Pointer, Value, access, quotient
 from slidewin._cpu.jit.builder import Level
 from slidewin._cpu.jit.numerics import widen
 from slidewin._cpu.loops import moves
 
+_NUMBER, _PADDING, TAG_WORDS = 0, 1, 4
+"""A view's tag has its number, and then a word for each of D, H and W that says which padding it has."""
+
 
 def fill_tap_table(k: Builder, table: Pointer, view: ViewArguments[Value], channels: Value, flipped: Value) -> None:
-    """The offset of each channel's each tap, in the weight's order."""
+    """Writes the offset of each tap of each channel, in the weight's order."""
     entry, offset = k.variable(table.address), k.value(0)
     with ExitStack() as nest:
         for axis in view.axes[D:]:
@@ -33,71 +37,65 @@ def fill_tap_table(k: Builder, table: Pointer, view: ViewArguments[Value], chann
             place[0] = moved
 
 
-class _Tag:
-    """The words that say what an entry of the cache holds: a view's number, and for D, H and W which padding it has."""
+class ViewIndex(NamedTuple):
+    """The view with this number shows what a tile reads, from one channel of one group on."""
 
-    NUMBER, PADDING, WORDS = 0, 1, 4
-
-
-TAG_BYTES = 8 * _Tag.WORDS
-_UNUSED = -1
-
-
-class ViewCache(NamedTuple):
-    """A direct-mapped cache of staged views, in scratch."""
-
-    memory: Pointer
-    tags: Pointer
-    entries: Value
+    number: Value
+    tile: TileBounds
+    group: Value
+    channel: Value
 
 
 class Viewer:
-    """One thread's view of tile after tile. Each view has a number, which picks its entry in the cache."""
+    """Gives one thread its view of tile after tile of the launch's operand number `image`. Any scale is the next."""
 
     def __init__(
-        self, k: Builder, staging: Staging | None, arguments: ViewArguments[Value], cache: ViewCache, lanes: int
+        self, frame: Frame, image: int, schedule: ViewSchedule, args: ViewArguments[Value], cache: ScratchCache
     ) -> None:
-        self._k, self._staging, self._arguments, self._cache, self._lanes = k, staging, arguments, cache, lanes
-        if staging is not None:
-            with k.loop(cache.entries * _Tag.WORDS) as (word,):
-                cache.tags[word] = _UNUSED
+        self._k, self._schedule, self._args, self._cache = frame.k, schedule, args, cache
+        self._image = frame.pointer(image, schedule.dtype)
+        self._scale = schedule.scale and frame.pointer(image + 1, schedule.scale[0])
+        if schedule.staging is not None:
+            cache.clear(frame.k)
 
-    def view(self, number: Value, x: Pointer, tile: Tile, channels: Value, scale: Pointer | None = None) -> Pointer:
-        """Where the first tap of the tile's first pixel lies. `x` and `scale` point to the first of the channels."""
-        if self._staging is None:
-            return x + offset_of(self._starts(tile), [axis.source_stride for axis in self._arguments.axes])
-        memory, tag = self._entry(number)
-        with self._k.when(tag[_Tag.NUMBER].differs(number)):
-            self._write_padding(memory, tag, tile)
-            self._stage(self._staging, [x, memory] if scale is None else [x, memory, scale], tile, channels)
-            tag[_Tag.NUMBER] = number
+    def view(self, index: ViewIndex, channels: Value) -> Pointer:
+        """Returns where the first tap of the tile's first pixel lies, after staging so many channels if need be."""
+        if self._schedule.staging is None:
+            return self._in_image(index, self._starts(index.tile))
+        memory, tag = self._cache.entry_for(index.number)
+        with self._k.when(tag[_NUMBER].differs(index.number)):
+            self._write_padding(memory, tag, index.tile)
+            self._stage(index, channels, memory)
+            tag[_NUMBER] = index.number
         return memory
 
-    def look_ahead(self, ahead: Lookahead, footprint: Footprint[Value], number: Value, x: Pointer, tile: Tile) -> None:
-        k, axes = self._k, self._arguments.axes
+    def look_ahead(self, lookahead: Lookahead, footprint: Footprint[Value], index: ViewIndex) -> None:
+        k = self._k
         is_missing = k.value(1, "mask")
-        if self._staging is not None:
-            _, tag = self._entry(number)
-            is_missing = tag[_Tag.NUMBER].differs(number)
+        if self._schedule.staging is not None:
+            _, tag = self._cache.entry_for(index.number)
+            is_missing = tag[_NUMBER].differs(index.number)
         with k.when(is_missing):
-            starts = [k.maximum(start, 0) for start in self._starts(tile)]
-            ahead.add(x + offset_of(starts, [axis.source_stride for axis in axes]), footprint)
+            starts = [k.maximum(start, 0) for start in self._starts(index.tile)]
+            lookahead.add(self._in_image(index, starts), footprint)
 
-    def _starts(self, tile: Tile) -> list[Value]:
-        axes = self._arguments.axes
-        return [origin * axis.stride - axis.before for origin, axis in zip(tile.origins, axes, strict=True)]
+    def _starts(self, tile: TileBounds) -> list[Value]:
+        return [origin * axis.stride - axis.before for origin, axis in zip(tile.origins, self._args.axes, strict=True)]
 
-    def _entry(self, number: Value) -> tuple[Pointer, Pointer]:
-        entry = number % self._cache.entries
-        return self._cache.memory + entry * self._arguments.nbytes, self._cache.tags + entry * TAG_BYTES
+    def _in_image(self, index: ViewIndex, position: Sequence[Value]) -> Pointer:
+        strides = self._args.source_group, self._args.source_channel, *[axis.source_stride for axis in self._args.axes]
+        return self._image + offset_of([index.group, index.channel, *position], strides)
 
-    def _stage(self, staging: Staging, places: list[Pointer], tile: Tile, channels: Value) -> None:
-        k, axes, starts = self._k, self._arguments.axes, self._starts(tile)
+    def _stage(self, index: ViewIndex, channels: Value, memory: Pointer) -> None:
+        k, args = self._k, self._args
+        places = [self._image + (index.group * args.source_group + index.channel * args.source_channel), memory]
+        if self._scale is not None:
+            places.append(self._scale + (index.group * args.scale_group + index.channel * args.scale_channel))
         levels: list[Level] = []
         with ExitStack() as nest:
-            for number, (axis, start) in enumerate(zip(axes, starts, strict=True)):
+            for number, (axis, start) in enumerate(zip(args.axes, self._starts(index.tile), strict=True)):
                 if number == BATCH:
-                    skipped, count = k.value(0), tile.sizes[BATCH]
+                    skipped, count = k.value(0), index.tile.sizes[BATCH]
                 else:
                     (copy,) = nest.enter_context(k.loop(axis.copies))
                     start += copy * axis.dilation
@@ -109,47 +107,49 @@ class Viewer:
                 places = [place + offset for place, offset in zip(places, offsets, strict=False)]
                 strides = axis.step * axis.source_stride, axis.pitch, axis.step * axis.scale_stride
                 levels.append((count, strides[: len(places)]))
-            self._copy(staging, places, levels, channels)
+            channel_strides = args.source_channel, args.channel_pitch, args.scale_channel
+            self._copy(places, levels, by_channel=(channels, channel_strides[: len(places)]))
 
-    def _copy(self, staging: Staging, places: Sequence[Pointer], levels: Sequence[Level], channels: Value) -> None:
-        k, args, lanes, dtype = self._k, self._arguments, self._lanes, self._cache.memory.dtype
-        by_channel = channels, (args.source_channel, args.channel_pitch, args.scale_channel)[: len(places)]
-        if staging.style.transposes:
+    def _copy(self, places: Sequence[Pointer], levels: Sequence[Level], by_channel: Level) -> None:
+        k, schedule, memory = self._k, self._schedule, self._cache.memory
+        lanes = k.target.vector_bytes // memory.itemsize
+        assert schedule.staging is not None
+        if schedule.staging.transposes:
             *outer, row = moves.joined(k, levels, keep_strides=True)
-            nest = [*outer, by_channel, row] if staging.planar else [*outer, row, by_channel]
-        elif staging.planar:
+            nest = [*outer, by_channel, row] if schedule.planar else [*outer, row, by_channel]
+        elif schedule.planar:
             nest = [by_channel, *levels]
         else:
             nest = [*levels[:W], *moves.joined(k, [levels[W], by_channel], keep_strides=True)]
 
         def write(value: Value, at: Sequence[Pointer], count: Value | None) -> None:
-            if staging.scale is not None:
-                (_, spacing), (_, (*_, lane_stride)) = staging.scale, nest[-1]
+            if schedule.scale is not None:
+                (_, spacing), (_, (*_, lane_stride)) = schedule.scale, nest[-1]
                 (scale,) = moves.load_each(k, at[1:], lanes, count, spacing, lane_stride)
-                value *= widen(scale, dtype)
+                value *= widen(scale, memory.dtype)
             access.store(k, at[0], value, count)
 
-        moves.move(k, staging.style, places, nest, k.value(0, dtype, lanes), write)
+        moves.move(k, schedule.staging, places, nest, k.value(0, memory.dtype, lanes), write)
 
-    def _write_padding(self, memory: Pointer, tag: Pointer, tile: Tile) -> None:
+    def _write_padding(self, memory: Pointer, tag: Pointer, tile: TileBounds) -> None:
         """Tiles with the same padding overwrite the same elements, so the zeros of one serve the next.
 
         A new entry is cleared in any case: lanes past a tile's edge are computed too, and denormals would be slow.
         """
         k = self._k
         has_padding = has_changed = k.value(0, "mask")
-        spatial = zip(self._arguments.axes[D:], self._starts(tile)[D:], tile.origins[D:], strict=True)
-        for word, (axis, start, origin) in enumerate(spatial, _Tag.PADDING):
+        spatial = zip(self._args.axes[D:], self._starts(tile)[D:], tile.origins[D:], strict=True)
+        for word, (axis, start, origin) in enumerate(spatial, _PADDING):
             last = start + (axis.copies - 1) * axis.dilation + (axis.length - 1) * axis.step
             is_padded = (start < 0) | (last >= axis.inputs)
-            padding = k.select(is_padded, origin, _UNUSED)
+            padding = k.select(is_padded, origin, EMPTY)
             has_padding |= is_padded
             has_changed |= padding.differs(tag[word])
             tag[word] = padding
-        with k.when((has_padding & has_changed) | tag[_Tag.NUMBER].equals(_UNUSED)):
-            access.zero(k, memory.of("uint8"), self._arguments.nbytes)
+        with k.when((has_padding & has_changed) | tag[_NUMBER].equals(EMPTY)):
+            access.zero(k, memory.of("uint8"), self._args.nbytes)
 
 
 def _steps_to(k: Builder, distance: Value, axis: AxisView[Value]) -> Value:
-    """The elements of a run that lie less than `distance` from its start."""
+    """Returns how many elements of a run lie less than `distance` from its start."""
     return k.minimum(quotient(k.maximum(distance, 0) + axis.step - 1, axis.step), axis.length)

@@ -6,19 +6,24 @@ packed once instead, by a launch of their own.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Generic, NamedTuple
 
 from slidewin._core import ITEMSIZE, DType, ceil_div, round_up
 from slidewin._cpu.dense.problem import Correlation, D, WeightStrides
 from slidewin._cpu.dense.tiles import digits, offset_of
-from slidewin._cpu.jit import Builder, Frame, Int, Operand, Pointer, Value
+from slidewin._cpu.jit import Builder, Frame, Int, KernelPlan, Pointer, Target, Value
 from slidewin._cpu.jit.builder import Level
 from slidewin._cpu.loops import moves
 from slidewin._cpu.loops.moves import Style
 
+_PACKED_BYTES_PER_CYCLE = 8
 
-class Packing(NamedTuple):
+
+class PanelFormat(NamedTuple):
+    """The format says how a weight of this `dtype` is moved into panels of the type `compute`, or out of them."""
+
     dtype: DType
     compute: DType
     lanes: int
@@ -28,7 +33,7 @@ class Packing(NamedTuple):
 
 
 class Panels(NamedTuple, Generic[Int]):
-    """They are numbered by group, filters, phase and chunk."""
+    """The panels are numbered by group, filters, phase and chunk."""
 
     strides: WeightStrides[Int]
     taps: tuple[Int, ...]
@@ -36,19 +41,19 @@ class Panels(NamedTuple, Generic[Int]):
     groups: Int
     filters: Int
     width: Int
-    """Filters in a panel."""
+    """A panel has so many filters."""
     per_group: Int
     channels: Int
     chunk: Int
-    """Channels in a panel."""
+    """A panel has so many channels."""
     chunks: Int
     pitch: Int
-    """Bytes from one tap to the next."""
+    """A panel's taps are so many bytes apart."""
     nbytes: Int
 
 
-def panels_of(problem: Correlation, width: int, chunk: int, lanes: int) -> Panels[int]:
-    pitch = round_up(width, lanes) * ITEMSIZE[problem.compute]
+def panels_of(problem: Correlation, width: int, chunk: int) -> Panels[int]:
+    pitch = round_up(width, problem.lanes) * ITEMSIZE[problem.compute]
     return Panels(
         problem.weight,
         taps=tuple([axis.size for axis in problem.axes[D:]]),
@@ -66,7 +71,7 @@ def panels_of(problem: Correlation, width: int, chunk: int, lanes: int) -> Panel
 
 
 class TermRun(NamedTuple):
-    """Evenly spaced terms of a sum, in the weight."""
+    """So many terms of a sum are evenly spaced in the weight."""
 
     by_taps: bool
     stride: int
@@ -88,16 +93,17 @@ def closest_run(problem: Correlation) -> TermRun:
     return TermRun(by_taps=True, stride=stride, length=run)
 
 
-def packing_of(problem: Correlation, lanes: int) -> Packing:
-    by_taps, stride, run = closest_run(problem)
-    style = moves.style_of(ITEMSIZE[problem.weight_dtype], problem.weight.filter, stride, run, lanes)
-    return Packing(problem.weight_dtype, problem.compute, lanes, style, by_taps)
+def packing_of(problem: Correlation, terms: TermRun) -> PanelFormat:
+    style = moves.style_of(
+        ITEMSIZE[problem.weight_dtype], problem.weight.filter, terms.stride, terms.length, problem.lanes
+    )
+    return PanelFormat(problem.weight_dtype, problem.compute, problem.lanes, style, terms.by_taps)
 
 
 def terms_of(
     k: Builder, strides: WeightStrides[Value], taps: Sequence[Value], channels: Value, pitch: Value, by_taps: bool
 ) -> list[Level]:
-    """A nest over the terms of a sum, with their strides in a weight and in a panel. The closest come last."""
+    """Returns a nest over the terms of a sum, with their strides in a weight and in a panel. The closest come last."""
     levels: list[Level] = []
     for count, stride in reversed([(channels, strides.channel), *zip(taps, strides.taps, strict=True)]):
         levels.insert(0, (count, (stride, pitch)))
@@ -123,37 +129,29 @@ class PanelIndex(NamedTuple):
         return weight + offset_of(indices, (strides.group, strides.filter, strides.channel, *strides.phases))
 
 
-def pack(k: Builder, packing: Packing, panels: Panels[Value], index: PanelIndex, weight: Pointer, to: Pointer) -> None:
+def pack(
+    k: Builder, packing: PanelFormat, panels: Panels[Value], index: PanelIndex, weight: Pointer, to: Pointer
+) -> None:
     channels = k.minimum(panels.chunk, panels.channels - index.chunk * panels.chunk)
     filters = k.minimum(panels.width, panels.filters - index.panel * panels.width)
-    by_filter: tuple[Value, Sequence[Operand]] = filters, (panels.strides.filter, to.itemsize)
+    by_filter: Level = filters, (panels.strides.filter, to.itemsize)
     levels = [*terms_of(k, panels.strides, panels.taps, channels, panels.pitch, packing.by_taps), by_filter]
     starts, vector = [index.source(weight, panels), to], k.value(0, packing.compute, packing.lanes)
     moves.move(k, packing.style, starts, levels, vector, lambda value, at, _: k.store(at[0], value))
 
 
-class PanelCache:
-    """A direct-mapped cache of one thread's packed panels. An entry's tag is the number of the panel that it holds."""
-
-    def __init__(self, k: Builder, packing: Packing, panels: Panels[Value], tags: Pointer, entries: Value) -> None:
-        self._k, self._packing, self._panels, self._tags, self._entries = k, packing, panels, tags, entries
-        with k.loop(entries) as (entry,):
-            tags[entry] = -1
-
-    def panel(self, index: PanelIndex, weight: Pointer, memory: Pointer) -> Pointer:
-        number = index.number(self._panels)
-        entry = number % self._entries
-        place = memory + entry * self._panels.nbytes
-        with self._k.when(self._tags[entry].differs(number)):
-            self._tags[entry] = number
-            pack(self._k, self._packing, self._panels, index, weight, place)
-        return place
-
-
-def pack_weights(k: Builder, frame: Frame, packing: Packing, arguments: tuple[Value, Panels[Value]]) -> None:
+def pack_weights(k: Builder, frame: Frame, packing: PanelFormat, arguments: tuple[Value, Panels[Value]]) -> None:
     """Its operands are the weight and the packed panels."""
     tasks, panels = arguments
     with frame.tasks(tasks) as number:
         group, panel, *phases, chunk = digits(number, [panels.groups, panels.per_group, *panels.phases, panels.chunks])
         place = frame.pointer(1, packing.compute) + number * panels.nbytes
         pack(k, packing, panels, PanelIndex(group, panel, phases, chunk), frame.pointer(0, packing.dtype), place)
+
+
+def plan_packing(target: Target, packing: PanelFormat, panels: Panels[int]) -> tuple[KernelPlan, int]:
+    """Returns the kernel that packs all the panels, and the bytes that it writes."""
+    count = panels.groups * panels.per_group * math.prod(panels.phases) * panels.chunks
+    nbytes = count * panels.nbytes
+    cycles = nbytes / _PACKED_BYTES_PER_CYCLE
+    return KernelPlan(target, pack_weights, packing, (count, panels), scratch=0, tasks=count, cycles=cycles), nbytes

@@ -13,11 +13,12 @@ from collections.abc import Sequence
 from typing import Generic, NamedTuple
 
 from slidewin._core import ITEMSIZE, Buffer, DType, ceil_div
-from slidewin._cpu.dense.micro import Sums
+from slidewin._cpu.dense import weights
+from slidewin._cpu.dense.micro import Accumulators
 from slidewin._cpu.dense.problem import WeightStrides
 from slidewin._cpu.dense.tiles import digits
-from slidewin._cpu.dense.weights import Packing, PanelIndex, Panels, pack_weights
-from slidewin._cpu.dense.winograd.transforms import PaddedWindows, Piece, Pixel, Source, corner_of, each_row
+from slidewin._cpu.dense.weights import PanelFormat, PanelIndex, Panels
+from slidewin._cpu.dense.winograd.transforms import PaddedWindows, Piece, Position, Source, corner_of, each_row
 from slidewin._cpu.jit import Builder, Frame, Int, KernelPlan, Pointer, Target, Value, access, tree_reduce
 from slidewin._cpu.loops.epilogue import Epilogue, finish
 from slidewin._cpu.loops.moves import style_of
@@ -25,19 +26,19 @@ from slidewin._ops.conv import Conv
 from slidewin._ops.winograd import TAPS
 
 MARGINS, X, PANELS, Y = range(4)
-"""A launch's operands. Those of the epilogue follow y."""
+"""These are a launch's operands. Those of the epilogue follow y."""
 
 _PIXELS, _MOST_COLUMNS = 4, 2
-"""The register tile. Its 8 sums hide a multiply-add's latency, and fit every target."""
+"""The 8 sums of this register tile hide a multiply-add's latency, and fit every target."""
 
 
 class PlainSchedule(NamedTuple):
     size: int
-    """Of a tile of y."""
+    """A tile of y is so many pixels high and wide."""
     dtype: DType
     lanes: int
     columns: int
-    """Vectors in a panel."""
+    """A panel is so many vectors wide."""
     epilogue: Epilogue
 
 
@@ -48,7 +49,7 @@ class PlainArguments(NamedTuple, Generic[Int]):
     panels: Panels[Int]
     source: Source[Int]
     strides: tuple[tuple[Int, ...], ...]
-    """Of y, and of each operand of the epilogue."""
+    """They are the strides of y, and of each operand of the epilogue."""
 
 
 def sum_plainly(k: Builder, frame: Frame, schedule: PlainSchedule, args: PlainArguments[Value]) -> None:
@@ -57,14 +58,14 @@ def sum_plainly(k: Builder, frame: Frame, schedule: PlainSchedule, args: PlainAr
     access.zero(k, frame.scratch.of(schedule.dtype), panels.channels)
     with frame.tasks(args.parts * panels.groups * panels.per_group) as task:
         part, group, number = digits(task, [args.parts, panels.groups, panels.per_group])
-        panel = _Panel(k, frame, schedule, args, group, number)
+        panel = _PanelSum(k, frame, schedule, args, group, number)
         margins = frame.pointer(MARGINS, schedule.dtype).at(panel.first_filter)
         with each_row(k, margins, args.piece, part, args.parts) as (tile, row), k.when(panel.needs_plain_sum(row)):
             panel.sum_tile(corner_of(args.piece, tile, schedule.size))
 
 
-class _Panel:
-    """A few vectors of neighbouring filters, all of one group."""
+class _PanelSum:
+    """Sums a few vectors of neighbouring filters, all of one group."""
 
     def __init__(
         self,
@@ -87,7 +88,7 @@ class _Panel:
             are_safe.append((margin >= 0) & (margin < math.inf))
         return k.any(~tree_reduce(Value.__and__, are_safe))
 
-    def sum_tile(self, corner: Pixel) -> None:
+    def sum_tile(self, corner: Position) -> None:
         """An output past the edge of y is replaced by the last one, which does no harm."""
         k, size, (height, width) = self._k, self._schedule.size, self._args.piece.lengths
         last_row, last_column = height - corner.top - 1, width - corner.left - 1
@@ -98,24 +99,25 @@ class _Panel:
             ]
             self._finish(pixels, self._sum(pixels))
 
-    def _sum(self, pixels: Sequence[Pixel]) -> list[Pointer]:
-        """Gives where each pixel's sums lie. Each tap is summed apart, so that errors stay small in a deep sum."""
+    def _sum(self, pixels: Sequence[Position]) -> list[Pointer]:
+        """Returns where each pixel's sums lie. Each tap is summed apart, so that errors stay small in a deep sum."""
         k, frame, panels, (_, dtype, lanes, columns, _) = self._k, self._frame, self._args.panels, self._schedule
         x, zeros = frame.pointer(X, dtype).at(self._group * panels.channels), frame.scratch.of(dtype)
         windows = [PaddedWindows(k, x, self._args.source, pixel, zeros) for pixel in pixels]
         totals = [k.spill([k.value(0, dtype, lanes)] * columns) for _ in pixels]
         with k.loop(TAPS) as (down,), k.loop(TAPS) as (across,):
             index = PanelIndex(self._group, self._number, (down, across), chunk=k.value(0))
-            weights = frame.pointer(PANELS, dtype) + index.number(panels) * panels.nbytes
-            rows, sums = [window.at(down, across) for window in windows], Sums(k, len(pixels), columns, dtype, lanes)
-            with k.loop(panels.channels, (weights, columns * lanes * weights.itemsize)) as (channel, place):
+            panel = frame.pointer(PANELS, dtype) + index.number(panels) * panels.nbytes
+            rows = [window.at(down, across) for window in windows]
+            sums = Accumulators(k, len(pixels), columns, dtype, lanes)
+            with k.loop(panels.channels, (panel, columns * lanes * panel.itemsize)) as (channel, place):
                 vectors = [k.load(place.at(column * lanes), lanes) for column in range(columns)]
                 sums.step((row[channel] for row in rows), vectors)
             sums.add_from(totals)
             sums.store(totals)
         return totals
 
-    def _finish(self, pixels: Sequence[Pixel], totals: Sequence[Pointer]) -> None:
+    def _finish(self, pixels: Sequence[Position], totals: Sequence[Pointer]) -> None:
         k, lanes, epilogue, all_strides = self._k, self._schedule.lanes, self._schedule.epilogue, self._args.strides
         with k.loop(self._filters, step=lanes) as (first,):
             places = []
@@ -149,9 +151,6 @@ def plain_panels(op: Conv, weight: Buffer, lanes: int) -> Panels[int]:
 
 
 def plan_packing(target: Target, dtype: DType, lanes: int, panels: Panels[int]) -> tuple[KernelPlan, int]:
-    """Gives the kernel that packs these panels, and the bytes that it fills."""
-    count, strides = panels.groups * panels.per_group * TAPS * TAPS, panels.strides
-    style = style_of(ITEMSIZE[dtype], strides.filter, strides.channel, panels.channels, lanes)
-    packing = Packing(dtype, dtype, lanes, style, by_taps=False)
-    cycles = count * panels.channels * panels.width
-    return KernelPlan(target, pack_weights, packing, (count, panels), 0, count, cycles), count * panels.nbytes
+    """Returns the kernel that packs these panels, and the bytes that it writes."""
+    style = style_of(ITEMSIZE[dtype], panels.strides.filter, panels.strides.channel, panels.channels, lanes)
+    return weights.plan_packing(target, PanelFormat(dtype, dtype, lanes, style, by_taps=False), panels)

@@ -19,35 +19,35 @@ from slidewin._cpu.loops.epilogue import Epilogue, finish
 from slidewin._ops.winograd import BLOCK, MOST_CONTRAST, Matrix, points_of, transforms
 
 ROWS, IMAGE = range(2)
-"""A launch's operands. Those of the epilogue follow the image."""
+"""These are a launch's operands. Those of the epilogue follow the image."""
 
 
 class TransformSchedule(NamedTuple):
     size: int
-    """Of a tile of y."""
+    """A tile of y is so many pixels high and wide."""
     dtype: DType
     lanes: int
     epilogue: Epilogue | None = None
 
 
 class Piece(NamedTuple, Generic[Int]):
-    """The tiles of y that one launch works on, each with a row."""
+    """One launch works on these tiles of y, each of which has a row."""
 
     tiles: Int
     tile_counts: tuple[Int, ...]
-    """Down and across a sample."""
+    """A sample has so many tiles down and across."""
     lengths: tuple[Int, ...]
-    """The height and width of y."""
+    """They are the height and the width of y."""
     row_pitch: Int
 
 
 class Source(NamedTuple, Generic[Int]):
-    """Where the pixels of x lie."""
+    """The pixels of x lie within these lengths, after so much padding."""
 
     lengths: tuple[Int, ...]
     before: tuple[Int, ...]
     strides: tuple[Int, ...]
-    """Along the samples, channels, height and width."""
+    """The strides are those of the samples, channels, height and width."""
 
 
 class InputArguments(NamedTuple, Generic[Int]):
@@ -62,34 +62,34 @@ class OutputArguments(NamedTuple, Generic[Int]):
     piece: Piece[Int]
     channels: Int
     strides: tuple[tuple[Int, ...], ...]
-    """Of y, and of each operand of the epilogue."""
+    """They are the strides of y, and of each operand of the epilogue."""
 
 
-class Pixel(NamedTuple):
+class Position(NamedTuple):
     sample: Value
     top: Value
     left: Value
 
-    def moved(self, down: Operand, across: Operand) -> Pixel:
-        return Pixel(self.sample, self.top + down, self.left + across)
+    def moved(self, down: Operand, across: Operand) -> Position:
+        return Position(self.sample, self.top + down, self.left + across)
 
     def place_in(self, image: Pointer, strides: Sequence[Value]) -> Pointer:
         return image + self.sample * strides[0] + self.top * strides[2] + self.left * strides[3]
 
 
-def corner_of(piece: Piece[Value], number: Value, size: int) -> Pixel:
-    """The first output of the tile that has this number."""
+def corner_of(piece: Piece[Value], number: Value, size: int) -> Position:
+    """Returns the first output of the tile that has this number."""
     down, across = piece.tile_counts
     band = quotient(number, across)
     sample = quotient(band, down)
-    return Pixel(sample, (band - sample * down) * size, (number - band * across) * size)
+    return Position(sample, (band - sample * down) * size, (number - band * across) * size)
 
 
 @contextmanager
 def each_row(
     k: Builder, rows: Pointer, piece: Piece[Value], part: Value, parts: Value
 ) -> Iterator[tuple[Value, Pointer]]:
-    """Gives the number and the row of each tile in one of so many `parts` of the piece."""
+    """Yields the number and the row of each tile in one of so many `parts` of the piece."""
     first, end = (quotient(number * piece.tiles, parts) for number in (part, part + 1))
     cursors = (first, 1), (rows + first * piece.row_pitch, piece.row_pitch)
     with k.loop(end - first, *cursors) as (_, number, row):
@@ -97,9 +97,9 @@ def each_row(
 
 
 class PaddedWindows:
-    """The pixels of x from the start of one output's window on. A pixel of `zeros` stands in for padding."""
+    """Finds the pixels of x from the start of one output's window on. A pixel of `zeros` stands in for padding."""
 
-    def __init__(self, k: Builder, x: Pointer, source: Source[Value], output: Pixel, zeros: Pointer) -> None:
+    def __init__(self, k: Builder, x: Pointer, source: Source[Value], output: Position, zeros: Pointer) -> None:
         self._k, self._source, self._zeros = k, source, zeros
         self._first = output.moved(-source.before[0], -source.before[1])
         self._start = self._first.place_in(x, source.strides)
@@ -113,24 +113,22 @@ class PaddedWindows:
 
 def _transformed(k: Builder, matrices: Sequence[Matrix], vectors: list[Value]) -> list[Value]:
     for matrix in matrices:
-        vectors = _times(k, matrix, vectors)
+        vectors = [_weighted_sum(k, vectors, factors) for factors in matrix]
     return vectors
 
 
-def _times(k: Builder, matrix: Matrix, vectors: Sequence[Value]) -> list[Value]:
-    results = []
-    for row in matrix:
-        terms = [(vector, float(factor)) for vector, factor in zip(vectors, row, strict=True) if factor]
-        (vector, factor), *others = sorted(terms, key=lambda term: term[1] != 1)
-        total = vector if factor == 1 else vector * factor
-        for vector, factor in others:
-            total = k.multiply_add(vector, factor, total)
-        results.append(total)
-    return results
+def _weighted_sum(k: Builder, vectors: Sequence[Value], factors: Sequence[float]) -> Value:
+    """The sum starts from a term whose factor is 1, if there is one, which saves a multiplication."""
+    terms = [(vector, float(factor)) for vector, factor in zip(vectors, factors, strict=True) if factor]
+    (vector, factor), *others = sorted(terms, key=lambda term: term[1] != 1)
+    total = vector if factor == 1 else vector * factor
+    for vector, factor in others:
+        total = k.multiply_add(vector, factor, total)
+    return total
 
 
 class _Margin:
-    """A tile's factor of the margin, for a vector of channels.
+    """Computes a tile's factor of the margin, for a vector of channels.
 
     It sums magnitudes as the tile's columns are loaded, and keeps few vectors: the transform needs all the registers.
     """
@@ -138,7 +136,7 @@ class _Margin:
     def __init__(self, k: Builder, size: int, handicaps: Mapping[tuple[int, int], Value]) -> None:
         self._k, self._size, self._handicaps = k, size, handicaps
         self._halves: list[Value] = []
-        """The share of the previous column in each of its blocks."""
+        """They are the shares of the previous column in each of its blocks."""
         self._tile: Value | None = None
         self._quietest: Value | None = None
 
@@ -164,12 +162,12 @@ class _Margin:
 
 
 def _block_starts(size: int) -> range:
-    """Where the blocks begin, along either axis of a tile."""
+    """Returns where the blocks begin, along either axis of a tile."""
     return range(1, size, BLOCK)
 
 
 def _handicaps(k: Builder, schedule: TransformSchedule, outputs: Sequence[Value]) -> dict[tuple[int, int], Value]:
-    """Infinity for each block that lies past the `outputs` that are left down and across y, and else 0."""
+    """Returns infinity for each block that lies past the `outputs` that are left down and across y, and else 0."""
     starts, zero = _block_starts(schedule.size), k.value(0, schedule.dtype)
     _first, *others = itertools.product(starts, starts)
     return {(top, left): k.select((outputs[0] >= top) & (outputs[1] >= left), zero, math.inf) for top, left in others}

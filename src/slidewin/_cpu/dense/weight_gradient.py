@@ -6,7 +6,7 @@ It takes as many multiply-adds as y did, in the same micro-kernel, whose steps a
 
 A task is a block of the weight and a *slot*: a fixed share of the tiles of pixels. The rows of the micro-kernel are
 channels and taps. Its lanes are filters, or pixels where a group has few filters or both arrays are channels-first.
-With several slots, each writes a weight of its own, and `add_slots` sums those in order.
+With several slots, each writes a weight of its own, and a second launch sums those in order.
 """
 
 from __future__ import annotations
@@ -14,7 +14,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Generic, NamedTuple
 
-from slidewin._core import DType
 from slidewin._cpu.dense.lookahead import Footprint, Lookahead, has_any
 from slidewin._cpu.dense.micro import MicroKernel, TableWalk, dot_products, rows_of
 from slidewin._cpu.dense.problem import WeightStrides
@@ -30,9 +29,6 @@ from slidewin._cpu.loops import moves
 from slidewin._cpu.loops.moves import Style
 
 X, DY, RESULT = range(3)
-
-ELEMENTS_PER_TASK = 4096
-"""Of `add_slots`."""
 
 
 class GradientSchedule(NamedTuple):
@@ -167,25 +163,3 @@ class _GradientKernel:
 
         reading = Style("unit", result.style.transposes)
         moves.move(k, reading, [sums, weight], nest, k.value(0, result.compute, result.lanes), write)
-
-
-class SlotArguments(NamedTuple, Generic[Int]):
-    tasks: Int
-    elements: Int
-    slots: Int
-
-
-def add_slots(k: Builder, frame: Frame, dtypes: tuple[DType, DType], args: SlotArguments[Value]) -> None:
-    """Its operands are the slots' dense weights, one after the other, and their sum."""
-    slots, result = frame.pointer(0, dtypes[0]), frame.pointer(1, dtypes[1])
-    lanes = k.target.vector_bytes // slots.itemsize
-    with frame.tasks(args.tasks) as task:
-        start = task * ELEMENTS_PER_TASK
-
-        def add(first: Value, count: Value | None) -> None:
-            total = k.variable(0, slots.dtype, lanes)
-            with k.loop(args.slots, (slots.at(start + first), args.elements * slots.itemsize)) as (_, slot):
-                total.value += access.load(k, slot, lanes, count)
-            access.store(k, result.at(start + first), narrow(total.value, result.dtype), count)
-
-        access.each_vector(k, k.minimum(args.elements - start, ELEMENTS_PER_TASK), lanes, add)

@@ -16,6 +16,9 @@ from slidewin._cpu.dense.viewer import TAG_WORDS
 from slidewin._cpu.dense.views import ViewPlan
 from slidewin._cpu.jit import CpuProgram, KernelPlan, Target
 from slidewin._cpu.loops import moves
+from slidewin._cpu.rows.sums import lower_sums
+from slidewin._graph.step import Fusion
+from slidewin._ops.formulas import operand
 
 _BLOCK_TERMS, _BLOCK_FILTERS = 288, 128
 """The sums of a block of the weight stay in the second-level cache, beside the views of a tile."""
@@ -33,7 +36,6 @@ _ALIASING_PIXELS, _ALIASING_PLANES = 1024, 4096
 _MOST_TRANSPOSED_TAPS = 49
 _REDUCTION_COST = 4
 """Adding the lanes of one sum takes as long as so many steps."""
-_SLOT_ELEMENTS_PER_CYCLE = 4
 
 
 class _GradientChoice(NamedTuple):
@@ -147,12 +149,8 @@ def launch_weight_gradient(program: CpuProgram, problem: Correlation, x: Buffer,
     elements = math.prod(result.shape)
     partial = program.temporary(contiguous(problem.compute, (slots, elements)))
     program.launch(_plan(program.target, choice._replace(problem=_widened(choice.problem)), slots), x, dy, partial)
-    arguments = weight_gradient.SlotArguments(ceil_div(elements, weight_gradient.ELEMENTS_PER_TASK), elements, slots)
-    dtypes, cycles = (problem.compute, result.dtype), elements * slots / _SLOT_ELEMENTS_PER_CYCLE
-    adding = KernelPlan(
-        program.target, weight_gradient.add_slots, dtypes, arguments, scratch=0, tasks=arguments.tasks, cycles=cycles
-    )
-    program.launch(adding, partial, result)
+    total = result._replace(shape=(1, elements), strides=(0, ITEMSIZE[result.dtype]))
+    lower_sums(program, problem.compute, [total], Fusion(operand(0), (partial,)))
 
 
 def _slots(choice: _GradientChoice) -> int:

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import Literal, TypeGuard
 
 from slidewin._cpu.jit.builder import Builder
 from slidewin._cpu.jit.frame import LINE
 from slidewin._cpu.jit.values import Operand, Pointer, Value, ir_suffix, ir_type
 
 Spacing = Literal["unit", "zero", "any"]
-"""What is known of a stride when the kernel is compiled."""
+"""This much is known of a stride when the kernel is compiled: it is one element, it is 0, or it may be anything."""
 
 PREFETCH_FROM = 12 << 20
-"""Bytes that a kernel reads and writes. Less is likely to be in a cache."""
+"""A kernel that reads and writes fewer bytes is likely to find them in a cache."""
 STREAM_FROM = 24 << 20
-"""Bytes that a kernel reads and writes. With more, no cache would hold the result beside the inputs."""
+"""If a kernel reads and writes more bytes, no cache would hold the result beside the inputs."""
 _LONG_FILL = 2048
+"""From so many bytes on, a string instruction repays its slow start."""
 
 
 def spacing_of(stride: int, itemsize: int) -> Spacing:
@@ -26,31 +27,31 @@ def spacing_of(stride: int, itemsize: int) -> Spacing:
 
 
 def step_of(spacing: Spacing, stride: Operand, itemsize: int) -> Operand:
-    """The stride in bytes: a constant where the spacing fixes it."""
+    """Returns the stride in bytes, as a constant where the spacing fixes it."""
     if spacing == "any":
         return stride
     return itemsize if spacing == "unit" else 0
 
 
 def load(k: Builder, pointer: Pointer, lanes: int, count: Value | None = None, step: Operand | None = None) -> Value:
-    """The first `count` lanes (0 to `lanes`; all if None), `step` bytes apart. The others are zero."""
+    """Reads the first `count` lanes (0 to `lanes`; all if None), `step` bytes apart. The other lanes are zero."""
     return load_each(k, [pointer], lanes, count, step)[0]
 
 
 def store(k: Builder, pointer: Pointer, value: Value, count: Value | None = None, step: Operand | None = None) -> None:
-    """The first `count` lanes of `value`, `step` bytes apart."""
+    """Writes the first `count` lanes of `value`, `step` bytes apart."""
     store_each(k, [pointer], [value], count, step)
 
 
 def load_each(
     k: Builder, pointers: Sequence[Pointer], lanes: int, count: Value | None, step: Operand | None
 ) -> list[Value]:
-    """`load` from several places, which share the branches that a count may need."""
+    """Does `load` at several places, which share the branches that a count may need."""
 
     def whole() -> list[Value]:
         return [k.load(pointer, lanes) for pointer in pointers]
 
-    if lanes > 1 and step is not None and _is_strided(pointers[0], step):
+    if lanes > 1 and _is_strided(pointers[0], step):
         return [_load_strided(k, pointer, lanes, count, step) for pointer in pointers]
     if count is None or lanes == 1:
         return whole()
@@ -66,7 +67,7 @@ def store_each(
     k: Builder, pointers: Sequence[Pointer], values: Sequence[Value], count: Value | None, step: Operand | None
 ) -> None:
     lanes, pairs = values[0].lanes, list(zip(pointers, values, strict=True))
-    if lanes > 1 and step is not None and _is_strided(pointers[0], step):
+    if lanes > 1 and _is_strided(pointers[0], step):
         spilled = k.spill(values)
         with k.loop(lanes if count is None else count) as (lane,):
             for number, pointer in enumerate(pointers):
@@ -87,7 +88,7 @@ def store_each(
 
 
 def store_every_other(k: Builder, pointer: Pointer, value: Value, count: Value | None) -> None:
-    """For a target that has masks. The elements in between stay as they are."""
+    """Writes the lanes two elements apart, and leaves those in between. The target must have masks."""
     lanes = value.lanes
     for half in (0, 1):
         picks = [(half * lanes + place) // 2 for place in range(lanes)]
@@ -101,7 +102,7 @@ def store_every_other(k: Builder, pointer: Pointer, value: Value, count: Value |
 def stream(k: Builder, pointer: Pointer, vectors: Sequence[Value], ahead: Operand) -> None:
     """Stores neighbouring vectors. If they are whole lines, those are not read first, and do not stay in the caches.
 
-    Otherwise it prefetches so many bytes `ahead`.
+    An ordinary store first reads its line from memory. Where one is needed, this prefetches so many bytes `ahead`.
     """
     lanes = vectors[0].lanes
     is_whole = len(vectors) * lanes * pointer.itemsize % LINE == 0
@@ -117,7 +118,7 @@ def stream(k: Builder, pointer: Pointer, vectors: Sequence[Value], ahead: Operan
 
 
 def each_vector(k: Builder, run: Operand, lanes: int, emit: Callable[[Value, Value | None], None]) -> None:
-    """`emit(first, count)` for the whole vectors of a run, whose count is None, and then for its tail."""
+    """Calls `emit(first, count)` for the whole vectors of a run, whose count is None, and then for its tail."""
     whole = k.value(run) & -lanes
     with k.loop(whole, step=lanes) as (first,):
         emit(first, None)
@@ -126,7 +127,7 @@ def each_vector(k: Builder, run: Operand, lanes: int, emit: Callable[[Value, Val
 
 
 def zero(k: Builder, pointer: Pointer, run: Operand) -> None:
-    """Where it can, a long run is cleared by the instruction that writes lines without reading them first."""
+    """Clears a run of elements. Where it can, a long one takes the instruction that does not read lines first."""
     lanes, size = k.target.vector_bytes // pointer.itemsize, k.value(run) * pointer.itemsize
     if k.target.string_fill is not None:
         with k.when(size >= _LONG_FILL):
@@ -136,12 +137,12 @@ def zero(k: Builder, pointer: Pointer, run: Operand) -> None:
     each_vector(k, run, lanes, lambda first, count: store(k, pointer.at(first), zeros, count))
 
 
-def _is_strided(pointer: Pointer, step: Operand) -> bool:
-    return not (isinstance(step, int) and step == pointer.itemsize)
+def _is_strided(pointer: Pointer, step: Operand | None) -> TypeGuard[Operand]:
+    return isinstance(step, Value) or step not in (None, pointer.itemsize)
 
 
 def gather(k: Builder, base: Pointer, offsets: Value) -> Value:
-    """The elements at so many bytes from `base`. 32-bit offsets take half the instructions of 64-bit ones."""
+    """Reads the elements at so many bytes from `base`. 32-bit offsets take half the instructions of 64-bit ones."""
     lanes, dtype = offsets.lanes, base.dtype
     pointers = f"<{lanes} x ptr> {k.assign(f'getelementptr i8, {base}, {offsets}')}"
     name, type_ = f"masked.gather.{ir_suffix(dtype, lanes)}.v{lanes}p0", ir_type(dtype, lanes)
@@ -163,7 +164,7 @@ def _load_strided(k: Builder, pointer: Pointer, lanes: int, count: Value | None,
 
 
 def _load_pieces(k: Builder, pointers: Sequence[Pointer], lanes: int, count: Value) -> list[Value]:
-    """Fewer than `lanes` elements, as a piece for each set bit of `count`, from the end backwards."""
+    """Reads fewer than `lanes` elements, as a piece for each set bit of `count`, from the end backwards."""
     tails = [k.value(0, pointer.dtype) for pointer in pointers]
     while (size := tails[0].lanes) < lanes:
         grown = [k.variable(_joined(k, tail, k.value(0, tail.dtype, size))) for tail in tails]

@@ -1,16 +1,12 @@
-"""Builds one LLVM function as text: control flow, arithmetic, shuffles and whole-vector memory access.
-
-In a kernel, `with k.loop(...)` is a loop at run time, Python's `for` unrolls, and a list is a register tile.
-"""
+"""The verbs of a kernel: arithmetic, shuffles, loads and stores of whole vectors, and control flow."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from itertools import count as counter
 from typing import Any, TypeVar, overload
 
+from slidewin._cpu.jit.ir import CONSTANT_LOAD, LIKELY_BRANCH, STREAMING_STORE, FunctionText
 from slidewin._cpu.jit.values import (
     BITS,
     SIGNED,
@@ -26,16 +22,9 @@ from slidewin._cpu.jit.values import (
 )
 from slidewin._runtime.machine import Target
 
-_ATTRIBUTES = 'nounwind "no-builtins" "min-legal-vector-width"="512" "prefer-vector-width"="512"'
-# Windows grows a stack only when the page just below it is touched, so a large frame must touch each page in turn.
-# The step is half a page because on Arm LLVM leaves up to 1 KB of the frame above untouched.
-_STACK_PROBES = '"probe-stack"="inline-asm" "stack-probe-size"="2048"'
-_CALL_OF_AN_ADDRESS = re.compile(r"\bcall (?=\w+ %)")
-_METADATA = '!0 = !{}\n!1 = !{!"branch_weights", i32 200, i32 1}\n!2 = !{i32 1}\n'
-
 
 class Variable:
-    """A register that changes in a loop or under a condition."""
+    """A variable's `value` may be assigned in a loop or under a condition. LLVM keeps it in a register."""
 
     def __init__(self, k: Builder, initial: Value) -> None:
         self.k, self.dtype, self.lanes = k, initial.dtype, initial.lanes
@@ -52,17 +41,17 @@ class Variable:
 
 
 Item = tuple[Value, ...]
-"""Vectors that travel together through a reduction, such as values and the taps that they came from."""
+"""An item's vectors travel together through a reduction, as values do with the taps that they came from."""
 Branch = AbstractContextManager[None]
 Level = tuple[Operand, Sequence[Operand]]
-"""One loop of a nest: its count, and the stride of each cursor."""
+"""A level is one loop of a nest: its count, and the stride of each cursor."""
 Cursor = TypeVar("Cursor", Value, Pointer)
 OtherCursor = TypeVar("OtherCursor", Value, Pointer)
 Term = TypeVar("Term")
 
 
 class Fold:
-    """Running reductions, side by side in registers."""
+    """A fold keeps several running reductions side by side in registers."""
 
     def __init__(self, k: Builder, combine: Callable[[Item, Item], Item], items: Sequence[Item]) -> None:
         self._combine = combine
@@ -81,77 +70,37 @@ class Fold:
         self.restart([self._combine(total, item) for total, item in zip(self.items, items, strict=True)])
 
 
-class Builder:
-    def __init__(self, target: Target) -> None:
-        self.target = target
-        self.frame = Pointer(Value(self, "%frame", "int64"), "int64")
-        self._parameters = [self.frame.address]
-        self._entry: list[str] = []
-        self._lines: list[str] = []
-        self._declarations: dict[str, str] = {}
-        self._numbers = counter()
+class Builder(FunctionText):
+    """A kernel emits its code through this object, which it calls `k`."""
 
-    def module(self, name: str) -> str:
-        body = "\n".join([*self._entry, *self._lines, "ret void"])
-        declarations = "\n".join(self._declarations.values())
-        parameters = ", ".join(map(str, self._parameters))
-        attributes, convention = _ATTRIBUTES, "ccc"
-        if "windows" in self.target.triple:
-            attributes += f" {_STACK_PROBES}"
-            if self.target.triple.startswith("x86_64"):  # on Arm, Windows calls as Linux does
-                convention = "win64cc"
-                body = _CALL_OF_AN_ADDRESS.sub("call win64cc ", body)
-        return (
-            f"define {convention} void @{name}({parameters}) {attributes} {{\n{body}\n}}\n{declarations}\n{_METADATA}"
-        )
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        self.frame = Pointer(self.parameter(), "int64")
 
     def parameter(self) -> Value:
-        """One more word that the function takes, after the frame."""
-        self._parameters.append(Value(self, f"%p{len(self._parameters)}", "int64"))
-        return self._parameters[-1]
+        """Adds a word to the function's parameters, and returns it. The first is the address of the frame."""
+        return Value(self, self.add_parameter(), "int64")
 
     def symbol(self, name: str) -> Value:
-        """An address that is given when the code is linked."""
+        """Returns an address that is given when the code is linked."""
         self._declarations[name] = f"@{name} = external global i8"
         return self.compute(f"ptrtoint ptr @{name} to i64", "int64")
 
-    # Instructions
-
-    def emit(self, instruction: str) -> None:
-        self._lines.append(instruction)
-
-    def assign(self, instruction: str) -> str:
-        name = f"%v{next(self._numbers)}"
-        self._lines.append(f"{name} = {instruction}")
-        return name
-
     def compute(self, instruction: str, dtype: Scalar, lanes: int = 1) -> Value:
+        """Emits an instruction of LLVM's, and returns its result."""
         return Value(self, self.assign(instruction), dtype, lanes)
 
-    def reserve(self, type_: str) -> str:
-        name = f"%s{next(self._numbers)}"
-        self._entry.append(f"{name} = alloca {type_}")
-        return name
-
-    def call(self, result: str, name: str, *arguments: Value | Pointer | str) -> str:
-        """The text of a call to an intrinsic, which is declared as a side effect."""
-        texts = [str(argument) for argument in arguments]
-        if name not in self._declarations:
-            types = ", ".join(re.findall(r"<[^>]*>|\S+", text)[0] for text in texts)
-            self._declarations[name] = f"declare {result} @llvm.{name}({types})"
-        return f"call {result} @llvm.{name}({', '.join(texts)})"
-
     def intrinsic(self, name: str, *operands: Operand) -> Value:
+        """Applies one of LLVM's intrinsics whose operands and result have one type, such as "sqrt"."""
         values = self.unify(*operands)
         like = values[0]
-        return self.compute(
-            self.call(like.type, f"{name}.{ir_suffix(like.dtype, like.lanes)}", *values), like.dtype, like.lanes
-        )
+        call = self.call(like.type, f"{name}.{ir_suffix(like.dtype, like.lanes)}", *values)
+        return self.compute(call, like.dtype, like.lanes)
 
     # Values
 
     def value(self, operand: Operand, dtype: Scalar = "int64", lanes: int = 1) -> Value:
-        """`operand` as `dtype`, and in every lane if it is a scalar."""
+        """Returns `operand` as `dtype`. A scalar is repeated in so many lanes, and a vector keeps its own."""
         if not isinstance(operand, Value):
             return self.constants([operand] * lanes, dtype)
         operand = operand.to(dtype)
@@ -167,7 +116,7 @@ class Builder:
         return Value(self, f"<{', '.join(items[number] for number in numbers)}>", dtype, len(numbers))
 
     def unify(self, *operands: Operand) -> list[Value]:
-        """The operands in the type of the first one with the most lanes."""
+        """Returns the operands in the type of the first one that has the most lanes."""
         values = [operand for operand in operands if isinstance(operand, Value)]
         like = max(values, key=lambda value: value.lanes) if values else self.value(0)
         return [self.value(operand, like.dtype, like.lanes) for operand in operands]
@@ -175,12 +124,14 @@ class Builder:
     def variable(self, initial: Operand, dtype: Scalar | None = None, lanes: int = 1) -> Variable:
         return Variable(self, self.unify(initial)[0] if dtype is None else self.value(initial, dtype, lanes))
 
+    # Steering the optimiser
+
     def opaque(self, value: Value) -> Value:
-        """The same integer, hidden from the optimiser."""
+        """Returns the same integer, whose origin the optimiser cannot see."""
         return self.compute(f'call i64 asm "", "=r,0"({value}) nounwind memory(none)', "int64")
 
     def in_own_register(self, vector: Value) -> Value:
-        """The same vector, which the optimiser cannot merge with an equal one or compute again."""
+        """Returns the same vector, which the optimiser cannot merge with an equal one or compute again."""
         if self.target.vector_constraint is None:
             return vector
         asm = f'asm sideeffect "", "={self.target.vector_constraint},0"({vector}) nounwind'
@@ -191,7 +142,7 @@ class Builder:
         self.emit('call void asm sideeffect "", "~{memory}"() nounwind')
 
     def ladder(self, pointer: Pointer, pitch: Operand, rungs: Sequence[int]) -> Iterator[Pointer]:
-        """`pointer + rung * pitch` for ascending rungs. Four at a time share a base register and index the rest.
+        """Yields `pointer + rung * pitch` for ascending rungs. Four at a time share a base register.
 
         Left to itself, the optimiser would keep every rung's address, and spill them.
         """
@@ -213,7 +164,7 @@ class Builder:
         return self.compute(f"select {condition}, {a}, {b}", a.dtype, a.lanes)
 
     def maximum(self, a: Operand, b: Operand, keep_nan: bool = False) -> Value:
-        """The larger. A NaN in `b` always comes through; one in `a` does for certain only with `keep_nan`."""
+        """Returns the larger. A NaN in `b` always comes through, but one in `a` for certain only with `keep_nan`."""
         return self._extreme("max", a, b, keep_nan)
 
     def minimum(self, a: Operand, b: Operand, keep_nan: bool = False) -> Value:
@@ -233,6 +184,7 @@ class Builder:
         return self.minimum(high, self.maximum(low, value))
 
     def multiply_add(self, a: Operand, b: Operand, c: Operand) -> Value:
+        """Returns a * b + c, which is rounded only once if the target `has_fma`."""
         return self.intrinsic("fmuladd", a, b, c)
 
     def add_where(self, condition: Value, total: Value, term: Value) -> Value:
@@ -246,12 +198,12 @@ class Builder:
         return self.constants(range(lanes), dtype)
 
     def first_lanes(self, count: Operand, lanes: int, dtype: Scalar = "int32") -> Value:
-        """A mask of the first `count` lanes, 0 to `lanes`, for use on vectors of `dtype`."""
+        """Returns a mask of the first `count` lanes, from 0 to `lanes`, for use on vectors of `dtype`."""
         index = SIGNED[min(BITS[dtype], 32 if self.target.has_masks else 64)]
         return self.iota(lanes, index) < self.value(count, index, lanes)
 
     def shuffle(self, vectors: Sequence[Value], indices: Sequence[int]) -> Value:
-        """Lanes picked from the vectors, laid end to end."""
+        """Returns the lanes that have these indices when the vectors are laid end to end."""
         lanes, dtype = vectors[0].lanes, vectors[0].dtype
         used = sorted({index // lanes for index in indices})
         indices = [used.index(index // lanes) * lanes + index % lanes for index in indices]
@@ -268,14 +220,13 @@ class Builder:
         return self.compute(f"shufflevector {parts[0]}, {second}, {picks}", parts[0].dtype, len(indices))
 
     def any(self, mask: Value) -> Value:
-        return self.compute(self.call("i1", f"vector.reduce.or.{ir_suffix('mask', mask.lanes)}", mask), "mask")
+        """Returns the bitwise or of all lanes, which for a mask is whether any is set."""
+        name = f"vector.reduce.or.{ir_suffix(mask.dtype, mask.lanes)}"
+        return self.compute(self.call(ir_type(mask.dtype), name, mask), mask.dtype)
 
     def are_equal(self, a: Value, b: Value) -> Value:
         """Whether integers agree in every lane. Over several registers, that is cheaper than `any` of a mask."""
-        if a.lanes == 1:
-            return a.equals(b)
-        name = f"vector.reduce.or.{ir_suffix(a.dtype, a.lanes)}"
-        return self.compute(self.call(ir_type(a.dtype), name, a ^ b), a.dtype).equals(0)
+        return a.equals(b) if a.lanes == 1 else self.any(a ^ b).equals(0)
 
     def reduce_each(self, combine: Callable[[Item, Item], Item], items: Sequence[Item]) -> Item:
         """Lane i of the result combines all lanes of `items[i]`. Both counts are powers of two."""
@@ -293,29 +244,30 @@ class Builder:
     # Memory
 
     def load(self, pointer: Pointer, lanes: int = 1, constant: bool = False) -> Value:
-        note = ", !invariant.load !0" if constant else ""
+        """Reads neighbouring elements. If they are `constant`, the optimiser may move or repeat the load."""
+        note = CONSTANT_LOAD if constant else ""
         return self.compute(f"load {ir_type(pointer.dtype, lanes)}, {pointer}, align 1{note}", pointer.dtype, lanes)
 
     def store(self, pointer: Pointer, value: Value) -> None:
         self.emit(f"store {value}, {pointer}, align 1")
 
     def store_past_caches(self, pointer: Pointer, value: Value) -> None:
-        """It must be aligned. Other threads see it after this one's next atomic operation, as at a task's end."""
-        self.emit(f"store {value}, {pointer}, align {value.lanes * pointer.itemsize}, !nontemporal !2")
+        """Stores to an aligned address. Other threads see it after this one's next atomic, as at a task's end."""
+        self.emit(f"store {value}, {pointer}, align {value.lanes * pointer.itemsize}{STREAMING_STORE}")
 
     def prefetch(self, pointer: Pointer) -> None:
-        """Ask for a line in the second-level cache. Any address is safe."""
+        """Asks for a line in the second-level cache. Any address is safe."""
         self.emit(self.call("void", "prefetch.p0", pointer, "i32 0", "i32 2", "i32 1"))
 
     def atomic(self, operation: str, pointer: Pointer, operand: Operand) -> Value:
-        """Apply "add", "sub" or "xchg" to a word that threads share, and give what it held."""
+        """Applies "add", "sub" or "xchg" to a word that threads share, and returns what the word held."""
         return self.compute(f"atomicrmw {operation} {pointer}, {self.value(operand)} acq_rel", "int64")
 
     def load_shared(self, pointer: Pointer) -> Value:
         return self.compute(f"load atomic i64, {pointer} acquire, align 8", "int64")
 
     def spill(self, values: Sequence[Value]) -> Pointer:
-        """Copies of `values`, end to end on the stack."""
+        """Copies the values to the stack, end to end, and returns their address."""
         slot = self.reserve(f"[{len(values)} x {values[0].type}]")
         pointer = Pointer(self.compute(f"ptrtoint ptr {slot} to i64", "int64"), values[0].dtype)
         for number, value in enumerate(values):
@@ -325,11 +277,11 @@ class Builder:
     # Control flow
 
     def call_address(self, function: Value, *words: Value) -> Value:
-        """The result is the word that the function returns, if it returns any."""
+        """Calls a function, and returns the word that it returns, if it returns any."""
         return self.compute(f"call i64 {self._invocation(function, words)}", "int64")
 
     def jump(self, function: Value, *words: Value) -> None:
-        """Hand over to a function of as many parameters. This one's frame is gone by then."""
+        """Hands over to a function of as many parameters. This one's stack frame is gone by then."""
         self.emit(f"musttail call void {self._invocation(function, words)}\nret void\n{self._labels(1)[0]}:")
 
     def _invocation(self, function: Value, words: Sequence[Value]) -> str:
@@ -337,9 +289,6 @@ class Builder:
 
     def pause(self) -> None:
         self.emit(self.call("void", *self.target.pause))
-
-    def _labels(self, count: int) -> list[str]:
-        return [f"b{next(self._numbers)}" for _ in range(count)]
 
     @contextmanager
     def _block(self, label: str, then: str) -> Iterator[None]:
@@ -349,9 +298,9 @@ class Builder:
 
     @contextmanager
     def either(self, condition: Value, likely: bool = False) -> Iterator[tuple[Branch, Branch]]:
-        """Two branches, each to be entered once with `with`."""
+        """Gives the two branches of an if and its else. Each must be entered once, by `with`."""
         yes, no, done = self._labels(3)
-        self.emit(f"br {condition}, label %{yes}, label %{no}{', !prof !1' if likely else ''}")
+        self.emit(f"br {condition}, label %{yes}, label %{no}{LIKELY_BRANCH if likely else ''}")
         yield self._block(yes, done), self._block(no, done)
         self.emit(f"{done}:")
 
@@ -370,7 +319,7 @@ class Builder:
         no: Callable[[], Sequence[Value]],
         likely: bool = False,
     ) -> list[Value]:
-        """The values that `yes` computes where the condition holds, else those of `no`."""
+        """Returns the values that `yes` computes where the condition holds, and otherwise those of `no`."""
         with self.either(condition, likely) as (then, otherwise):
             with then:
                 results = [self.variable(value) for value in yes()]
@@ -410,7 +359,7 @@ class Builder:
     ) -> AbstractContextManager[tuple[Any, ...]]: ...
     @contextmanager
     def loop(self, count: Operand, /, *cursors: tuple[Value | Pointer, Operand], step: Operand = 1) -> Iterator[Any]:
-        """For index in range(0, count, step). Gives the index, then each (start, stride) cursor's position."""
+        """Loops over range(0, count, step). It gives the index, then the position of each (start, stride) cursor."""
         count = self.value(count).held()
         starts = [self.value(0), *(start for start, _ in cursors)]
         strides = [step, *(stride for _, stride in cursors)]
@@ -434,7 +383,7 @@ class Builder:
     ) -> AbstractContextManager[tuple[list[Value], list[Any]]]: ...
     @contextmanager
     def nest(self, starts: Sequence[Value | Pointer], *levels: Level) -> Iterator[Any]:
-        """Nested (count, strides) loops, outermost first. Gives their indices, and where `starts` have moved to."""
+        """Nests these loops, outermost first. It gives their indices, and where `starts` have moved to."""
         indices = []
         with ExitStack() as stack:
             for count, strides in levels:
@@ -447,7 +396,7 @@ class Builder:
 
 
 def tree_reduce(combine: Callable[[Term, Term], Term], items: Sequence[Term]) -> Term:
-    """Combine neighbours, keeping their order, in the fewest dependent steps."""
+    """Combines neighbours, keeping their order, in the fewest dependent steps."""
     if len(items) == 1:
         return items[0]
     half = (len(items) + 1) // 2

@@ -24,6 +24,7 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
 
 
 def emit(formula: Formula, *operands: Value, **variables: Value) -> Value:
+    """Returns the value of a formula, given those of its numbered operands and of its variables, such as x."""
     like = [*variables.values(), *operands][0]
 
     def where(condition: Value, if_true: Operand, if_false: Operand) -> Value:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import operator
 import struct
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from itertools import count
 from typing import TypeVar, cast
 
@@ -21,10 +21,11 @@ from slidewin._cpu.jit.values import Operand, Pointer, Scalar, Value
 
 
 class FrameWord:
-    """Its words. COUNTERS is the address of the first thread's count of claimed tasks.
+    """These are the indices of the frame's words.
 
-    FAILED and RANGE_ERROR are the addresses of two flags, which all the launches of a call share.
-    THREADS share the kernel's tasks. THREAD is this one's number in its team, even if it has them to itself.
+    COUNTERS is the address of the first thread's count of claimed tasks. FAILED and RANGE_ERROR are the addresses of
+    two flags, which all the launches of a call share. THREADS is the number that share the kernel's tasks. THREAD is
+    this one's number in its team, even if it has the tasks to itself.
     """
 
     PLAN, THREADS, THREAD, COUNTERS, COUNTER_PITCH, SCRATCH, FAILED, RANGE_ERROR, OPERANDS = range(9)
@@ -32,6 +33,7 @@ class FrameWord:
 
 MOST_OPERANDS = 16
 LINE = 64
+"""A cache line has so many bytes."""
 _INTS = frozenset([int])
 
 Arguments = tuple[object, ...]
@@ -44,7 +46,7 @@ Table = TypeVar("Table", Numbers, Pointer)
 
 
 def pack(arguments: Arguments) -> tuple[bytes, str]:
-    """The plan for these arguments, and a signature of their structure. It holds no address, so it can be moved."""
+    """Returns the plan for these arguments, and a signature of their structure. A plan holds no address."""
     words: list[int] = []
     tables: list[tuple[int, bytes]] = []
     signature: list[str] = []
@@ -86,7 +88,7 @@ def pack(arguments: Arguments) -> tuple[bytes, str]:
 
 
 class Frame:
-    """A kernel's view of its frame and plan."""
+    """A kernel finds its operands, its thread's scratch and its tasks here."""
 
     def __init__(self, k: Builder) -> None:
         self.k = k
@@ -97,10 +99,11 @@ class Frame:
         return Value(self.k, lambda: self.k.load(base.at(slot).of(dtype), constant=True), dtype)
 
     def pointer(self, number: int, dtype: Scalar) -> Pointer:
+        """Returns the address of the launch's operand that has this number."""
         return Pointer(self._word(self.k.frame, FrameWord.OPERANDS + number), dtype)
 
     def unpack(self, arguments: Arguments) -> object:
-        """`arguments` with each leaf replaced by its run-time value: a table by a pointer."""
+        """Returns `arguments` with each number replaced by its run-time value, and each table by a pointer."""
         slots = count()
 
         def walk(item: object) -> object:
@@ -117,13 +120,12 @@ class Frame:
         return walk(arguments)
 
     def nested(self, pointers: Mapping[int, Pointer], scratch: Operand) -> Frame:
-        """For a kernel that runs inside this one, on other arrays and on the scratch from that offset."""
+        """Returns the frame of a kernel that runs inside this one, on other arrays and on scratch from that offset."""
         return _NestedFrame(self.k, pointers, self.scratch + scratch)
 
-    @contextmanager
-    def tasks(self, total: Operand, backwards: Value | None = None) -> Iterator[Value]:
-        with shared_tasks(self.k, self.k.frame, total, backwards) as task:
-            yield task
+    def tasks(self, total: Operand, backwards: Value | None = None) -> AbstractContextManager[Value]:
+        """Loops over the numbers of the tasks that this thread claims."""
+        return shared_tasks(self.k, self.k.frame, total, backwards)
 
 
 def fail(k: Builder) -> None:
@@ -132,7 +134,7 @@ def fail(k: Builder) -> None:
 
 
 def has_failed(k: Builder) -> Value:
-    """In an earlier launch of this call."""
+    """Whether an earlier launch of this call has failed."""
     return Pointer(k.frame[FrameWord.FAILED], "int64")[0].differs(0)
 
 
@@ -169,5 +171,5 @@ class _NestedFrame(Frame):
 
 
 def quotient(a: Value, b: Value) -> Value:
-    """a // b for operands that are not negative."""
+    """Returns a // b for operands that are not negative, by the cheaper unsigned division."""
     return (a.to("uint64") // b.to("uint64")).to("int64")

@@ -10,17 +10,17 @@ from slidewin._cpu.jit.frame import Arguments, Frame
 from slidewin._runtime.machine import Target
 
 Generator = Callable[[Builder, Frame, Any, Any], None]
-"""Emits a kernel, given its schedule (constants) and its arguments (run-time values)."""
+"""A generator emits a kernel, given its schedule (constants) and its arguments (run-time values)."""
 
 
 class KernelPlan(NamedTuple):
     target: Target
     generator: Generator
     schedule: Hashable
-    """What its code depends on."""
+    """The code depends on the schedule, and on the structure of the arguments but not on their values."""
     arguments: Arguments
-    """What that code reads when it runs."""
     scratch: int
-    """Bytes for each thread."""
+    """Each thread needs so many bytes of its own."""
     tasks: int
     cycles: float
+    """This estimate of all the tasks' time on one core decides how many threads are woken."""

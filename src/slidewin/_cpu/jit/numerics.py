@@ -9,28 +9,28 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slidewin._cpu.jit.values import BITS, Operand, Scalar, Value, is_float
+from slidewin._cpu.jit.values import BITS, Operand, Scalar, Value, ir_type, is_float, same_width_integer
 
 
 class _Format(NamedTuple):
-    integer: Scalar
     mantissa: int
     bias: int
     exp_polynomial: list[float]
-    """For magnitudes up to ln(2) / 2. That of float32 has the least relative error for its degree: 9.5e-8."""
+    """It serves magnitudes up to ln(2) / 2. That of float32 has the least relative error for its degree: 9.5e-8."""
     tail_terms: int
 
 
 _FORMATS = {
-    "float32": _Format("int32", 23, 127, [1, 0.999999707, 0.499991492, 0.166676366, 0.0418979777, 0.00829030718], 10),
-    "float64": _Format("int64", 52, 1023, [1 / math.factorial(n) for n in range(14)], 23),
+    "float32": _Format(23, 127, [1, 0.999999707, 0.499991492, 0.166676366, 0.0418979777, 0.00829030718], 10),
+    "float64": _Format(52, 1023, [1 / math.factorial(n) for n in range(14)], 23),
 }
 _TAIL_KNEE, _TAIL_END = 4.0, 37.0
 _LN2_HIGH, _LN2_LOW = 0.693145751953125, 1.4286068203094173e-06
+"""These add up to ln(2). The first is short, so that its product with an exponent is exact."""
 
 
 def widen(value: Value, dtype: Scalar) -> Value:
-    """A stored element as `dtype`. Any byte but 0 is a true bool, which counts as 1."""
+    """Returns a stored element as `dtype`. Any byte but 0 is a true bool, which counts as 1."""
     if value.dtype == "bool":
         value = value.k.minimum(value.to("uint8"), 1)
     if value.dtype == "bfloat16":
@@ -43,7 +43,7 @@ def widen(value: Value, dtype: Scalar) -> Value:
 
 
 def narrow(value: Value, dtype: Scalar) -> Value:
-    """`value` as it is stored in `dtype`. Floats round to nearest, ties to even."""
+    """Returns `value` as it is stored in `dtype`. Floats round to nearest, ties to even."""
     if value.dtype == dtype:
         return value
     if dtype == "bfloat16":
@@ -58,12 +58,12 @@ def narrow(value: Value, dtype: Scalar) -> Value:
 
 
 def with_plain_nans(value: Value) -> Value:
-    """For `narrow`, whose rounding to bfloat16 could carry the low bits of another type's NaN into its sign."""
+    """Clears the low bits of NaNs, which `narrow` could carry into the sign as it rounds to bfloat16."""
     return value.k.select(value.is_nan(), math.nan, value)
 
 
 def cast(value: Value, dtype: Scalar) -> Value:
-    """As `narrow`, and into integers as C does on x86: truncated, and wrapped round. What is not 0 is true."""
+    """Converts as `narrow` does, and into integers as C does on x86: truncated and wrapped. What is not 0 is true."""
     if value.dtype in ("float16", "bfloat16") and dtype != value.dtype:
         value = widen(value, "float32")
     if dtype == "bool":
@@ -85,7 +85,7 @@ def _from_float16(value: Value) -> Value:
     k, half = value.k, _half_type(value.lanes)
     if k.target.converts_float16:
         halves = k.assign(f"bitcast {value} to {half}")
-        return k.compute(f"fpext {half} {halves} to {k.value(0, 'float32', value.lanes).type}", "float32", value.lanes)
+        return k.compute(f"fpext {half} {halves} to {ir_type('float32', value.lanes)}", "float32", value.lanes)
     bits = value.to("int32")
     shifted = (bits & 0x7FFF) << 13
     normal = shifted + k.select(shifted >= 0x7C00 << 13, k.value(224 << 23, "int32"), 112 << 23)
@@ -97,9 +97,7 @@ def _to_float16(value: Value) -> Value:
     k, half = value.k, _half_type(value.lanes)
     if k.target.converts_float16:
         halves = k.assign(f"fptrunc {value} to {half}")
-        return k.compute(
-            f"bitcast {half} {halves} to {k.value(0, 'float16', value.lanes).type}", "float16", value.lanes
-        )
+        return k.compute(f"bitcast {half} {halves} to {ir_type('float16', value.lanes)}", "float16", value.lanes)
     magnitude = abs(value)
     bits = magnitude.bits_as("int32")
     normal = k.minimum((bits - (112 << 23) + 0xFFF + ((bits >> 13) & 1)) >> 13, 0x7C00)
@@ -109,25 +107,29 @@ def _to_float16(value: Value) -> Value:
 
 
 def _rounding_constant(dtype: Scalar) -> float:
+    """Returns the float whose sum with a small number is rounded to an integer, which its low bits then hold."""
     return 1.5 * 2.0 ** _FORMATS[dtype].mantissa
 
 
 def round_even(value: Value, is_small: bool = False) -> Value:
-    """The nearest integer, for magnitudes below 2^22 in float32 and 2^51 in float64. If it `is_small`, an int32."""
-    integer, constant = _FORMATS[value.dtype].integer, value.k.value(_rounding_constant(value.dtype), value.dtype)
+    """Returns the nearest integer, for magnitudes below 2^22 in float32 and 2^51 in float64.
+
+    The integer is as wide as the float, or an int32 if it `is_small`.
+    """
+    integer, constant = same_width_integer(value.dtype), value.k.value(_rounding_constant(value.dtype), value.dtype)
     if is_small and integer != "int32":
         return (value + constant - constant).to("int32")
     return (value + constant).bits_as(integer) - constant.bits_as(integer)
 
 
 def small_integer_as_float(value: Value) -> Value:
-    """An int64 below 2^51 in magnitude. Only AVX-512 and NEON could convert a vector of any."""
+    """Converts an int64 below 2^51 in magnitude. Only AVX-512 and NEON could convert a vector of any."""
     constant = value.k.value(_rounding_constant("float64"), "float64")
     return (value + constant.bits_as("int64")).bits_as("float64") - constant
 
 
 class Divisor(NamedTuple):
-    """With its reciprocal, to a few units in the last place, a division takes three multiplications."""
+    """With a `reciprocal` that is right to a few units in the last place, a division takes three multiplications."""
 
     value: Value
     reciprocal: Value | None = None
@@ -135,7 +137,7 @@ class Divisor(NamedTuple):
 
 
 def divide(total: Value, divisor: Divisor, finite: bool = False) -> Value:
-    """Exact if the quotient can be, and otherwise rounded to nearest in all but rare near-ties."""
+    """Returns the quotient: exact if it can be, and otherwise rounded to nearest in all but rare near-ties."""
     k = total.k
     if divisor.reciprocal is None or not (k.target.has_fma or divisor.needs_no_correction):
         return total / divisor.value
@@ -155,7 +157,7 @@ def _polynomial(x: Value, coefficients: list[float]) -> Value:
 
 
 def exp(x: Value, most_digits: int | None = None) -> Value:
-    """e^x to about 2 units in the last place, and twice that at the ends of its range.
+    """Returns e^x to about 2 units in the last place, and twice that at the ends of its range.
 
     It is 0 or inf in the lowest and highest half binade, unless `most_digits` stops it at 2 to the power of ± that.
     """
@@ -169,7 +171,7 @@ def exp(x: Value, most_digits: int | None = None) -> Value:
         rest = k.multiply_add(power, -math.log(2), x)
     else:
         rest = k.multiply_add(power, -_LN2_LOW, k.multiply_add(power, -_LN2_HIGH, x))
-    scale = (shifted.bits_as(form.integer) << form.mantissa).bits_as(x.dtype)
+    scale = (shifted.bits_as(same_width_integer(x.dtype)) << form.mantissa).bits_as(x.dtype)
     return _polynomial(rest, form.exp_polynomial) * scale
 
 
@@ -182,7 +184,7 @@ def normal_cdf(x: Value) -> Value:
 
 
 def _tail_coefficients(terms: int) -> list[float]:
-    """Of that function over t, as a polynomial in 2 knee t - 1, fitted at Chebyshev's points."""
+    """Returns that smooth function over t, as a polynomial in 2 knee t - 1, fitted at Chebyshev's points."""
 
     def factor(point: float) -> float:
         t = (point + 1) / (2 * _TAIL_KNEE)
@@ -201,7 +203,7 @@ def _tail_coefficients(terms: int) -> list[float]:
 
 
 def _series(x: Value, coefficient: Callable[[int], float], terms: tuple[int, int]) -> Value:
-    """A power series, with the first number of `terms` for float32 and the second for float64."""
+    """Sums a power series, with the first number of `terms` for float32 and the second for float64."""
     return _polynomial(x, list(map(coefficient, range(terms[x.dtype == "float64"]))))
 
 
@@ -219,11 +221,11 @@ def erf(x: Value) -> Value:
 
 
 def _log_of_positive(x: Value) -> Value:
-    """For a finite x."""
-    k, form = x.k, _FORMATS[x.dtype]
+    """Returns the logarithm of a finite x, from its exponent and the series of 2 atanh((m - 1) / (m + 1))."""
+    k, form, integer = x.k, _FORMATS[x.dtype], same_width_integer(x.dtype)
     is_tiny = x < 2.0 ** (1 - form.bias)
-    bits = k.select(is_tiny, x * 2.0**form.mantissa, x).bits_as(form.integer)
-    binade = (bits - k.value(math.sqrt(0.5), x.dtype).bits_as(form.integer)) >> form.mantissa
+    bits = k.select(is_tiny, x * 2.0**form.mantissa, x).bits_as(integer)
+    binade = (bits - k.value(math.sqrt(0.5), x.dtype).bits_as(integer)) >> form.mantissa
     mantissa = (bits - (binade << form.mantissa)).bits_as(x.dtype)
     ratio = (mantissa - 1) / (mantissa + 1)
     whole = binade.to("int32").to(x.dtype) - k.select(is_tiny, k.value(form.mantissa, x.dtype), 0)
@@ -237,12 +239,12 @@ def log(x: Value) -> Value:
 
 
 def power(x: Value, exponent: Operand, most_digits: int | None = None) -> Value:
-    """x^exponent, for a float64 x that is not negative and a positive exponent. `most_digits` is as for `exp`."""
+    """Returns x^exponent, for a float64 x ≥ 0 and a positive exponent. `most_digits` means what it does in `exp`."""
     return x.k.select((x > 0) & (x < math.inf), exp(_log_of_positive(x) * exponent, most_digits), x)
 
 
 def ones_where_nan(bits: Value, floats: Sequence[Value]) -> Value:
-    """Integers, with all bits set in the lanes where any of the floats is NaN. One comparison looks at two."""
+    """Returns the integers with all bits set in the lanes where any float is NaN. One comparison looks at two."""
     for first in range(0, len(floats), 2):
         pair = floats[first : first + 2]
         bits = bits.k.select(~pair[0].is_ordered_with(pair[-1]), -1, bits)

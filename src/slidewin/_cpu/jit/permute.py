@@ -8,11 +8,11 @@ from slidewin._cpu.jit.builder import Builder
 from slidewin._cpu.jit.values import Value
 
 Lane = tuple[int, int]
-"""A vector's number, and a place in it."""
+"""A lane is named by its vector's number and its place in that vector."""
 
 
 def permute(k: Builder, vectors: Sequence[Value], wanted: Sequence[Sequence[Lane]]) -> list[Value]:
-    """A vector for each list of lanes.
+    """Returns a vector for each list of lanes.
 
     What the results need from each half of the vectors is first packed into as few as hold it, by the same method.
     So a transposition of n vectors takes n log n shuffles.

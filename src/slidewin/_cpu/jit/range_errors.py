@@ -45,4 +45,5 @@ def watch(k: Builder, frame: Frame, schedule: WatchSchedule, arguments: Argument
 
 
 def plan_watch(inner: KernelPlan, minds_underflow: bool) -> KernelPlan:
+    """Returns the same kernel, run inside `watch`."""
     return inner._replace(generator=watch, schedule=WatchSchedule(inner.generator, inner.schedule, minds_underflow))

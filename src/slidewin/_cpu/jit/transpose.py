@@ -10,12 +10,13 @@ from slidewin._cpu.jit.values import BITS, Operand, Pointer, Value
 from slidewin._runtime.machine import Target
 
 MOST_SIDE = 16
+"""A larger square would not fit the registers."""
 _CHEAP_SHUFFLE_BITS = 128
 """Shuffles are cheapest within pieces of this size, or of whole ones."""
 
 
 def square_side(target: Target, itemsize: int, least_extent: int) -> int:
-    """The side of the squares for a matrix that has at least so many rows and columns."""
+    """Returns the side of the squares for a matrix that has at least so many rows and columns."""
     return min(MOST_SIDE, target.vector_bytes // itemsize, 1 << least_extent.bit_length() - 1)
 
 
@@ -27,9 +28,9 @@ def transpose(
     side: int,
     upcoming: Pointer,
 ) -> None:
-    """Each matrix is a (start, pitch), and `shape` is the source's. As many bytes are prefetched from `upcoming`.
+    """Copies a matrix of `shape` into its transpose. Each is a (start, pitch).
 
-    The last square of each axis moves back to end on the edge.
+    The last square of each axis moves back to end on the edge. As many bytes are prefetched from `upcoming`.
     """
     cursor = k.variable(upcoming.address)
     rows, columns = (extent.held() for extent in shape)
@@ -48,27 +49,19 @@ def transpose(
 
 
 def transposed(k: Builder, rows: Sequence[Value]) -> list[Value]:
-    """Interleaving transposes each square of 128-bit rows, and de-interleaving then moves those squares."""
+    """Returns a square's columns. Interleaving transposes each 128-bit square, and de-interleaving moves those."""
     side = len(rows)
     piece = min(side, _CHEAP_SHUFFLE_BITS // BITS[rows[0].dtype])
     half, pieces = piece // 2, side // piece
     groups = [list(rows[top : top + piece]) for top in range(0, side, piece)]
-    zips = [
-        [
-            start + offset + lane + second
-            for start in range(0, side, piece)
-            for lane in range(half)
-            for second in (0, side)
-        ]
-        for offset in (0, half)
-    ]
+    lows = [start + lane + second for start in range(0, side, piece) for lane in range(half) for second in (0, side)]
+    zips = lows, [lane + half for lane in lows]
     for _ in range(piece.bit_length() - 1):
         groups = [
             [k.shuffle([group[i], group[i + half]], picks) for i in range(half) for picks in zips] for group in groups
         ]
-    unzips = [
-        [number * piece + lane for number in range(odd, 2 * pieces, 2) for lane in range(piece)] for odd in (0, 1)
-    ]
+    evens = [start + lane for start in range(0, 2 * side, 2 * piece) for lane in range(piece)]
+    unzips = evens, [lane + piece for lane in evens]
     for _ in range(pieces.bit_length() - 1):
         groups = [
             [k.shuffle(pair, picks) for pair in zip(groups[i], groups[i + 1], strict=True)]

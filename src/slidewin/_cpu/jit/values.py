@@ -13,12 +13,11 @@ if TYPE_CHECKING:
     from slidewin._cpu.jit.builder import Builder
 
 Scalar = DType | Literal["mask", "int128"]
-"""The type of a lane."""
+"""A lane has one of these types. A comparison gives a mask."""
 
 BITS: dict[Scalar, int] = {"mask": 1, "int128": 128, **{name: 8 * size for name, size in ITEMSIZE.items()}}
 SIGNED: dict[int, DType] = {8: "int8", 16: "int16", 32: "int32", 64: "int64"}
 UNSIGNED: dict[int, DType] = {8: "uint8", 16: "uint16", 32: "uint32", 64: "uint64"}
-"""The integers, by their bits."""
 
 # The 16-bit floats are only ever held as bits; `numerics` converts them.
 _FLOAT_TYPES = {"float32": "float", "float64": "double"}
@@ -42,7 +41,7 @@ def ir_type(dtype: Scalar, lanes: int = 1) -> str:
 
 
 def ir_suffix(dtype: Scalar, lanes: int) -> str:
-    """How a type is spelled in the name of an intrinsic."""
+    """Returns a type as the name of an intrinsic spells it."""
     scalar = f"{'f' if is_float(dtype) else 'i'}{BITS[dtype]}"
     return scalar if lanes == 1 else f"v{lanes}{scalar}"
 
@@ -68,14 +67,18 @@ def _operator(
 
 
 class Value:
-    """A scalar, or a vector of `lanes` elements. Integer `//` and `%` truncate, as in C."""
+    """A value is a scalar, or a vector of `lanes` elements. Integer `//` and `%` truncate, as in C.
+
+    If `ref` is a function, the value is loaded again wherever it is used, and so occupies no register. A kernel's
+    arguments are like that; `held` is for those that an inner loop needs.
+    """
 
     def __init__(self, k: Builder, ref: str | Callable[[], Value], dtype: Scalar, lanes: int = 1) -> None:
         self.k, self._ref, self.dtype, self.lanes = k, ref, dtype, lanes
 
     @property
     def ref(self) -> str:
-        """Its name in the IR. A value made from a function is loaded where it is used, and so holds no register."""
+        """This is the value's name in the IR."""
         return self._ref if isinstance(self._ref, str) else self._ref().ref
 
     @property
@@ -89,7 +92,7 @@ class Value:
         raise TypeError("a run-time value has no truth while the kernel is generated; use Builder.when")
 
     def held(self) -> Value:
-        """The same value, loaded once, here."""
+        """Returns the same value, loaded once, here."""
         return Value(self.k, self.ref, self.dtype, self.lanes)
 
     __add__ = __radd__ = _operator("fadd", "add")
@@ -127,7 +130,7 @@ class Value:
         return self.k.compute(f"fcmp uno {self}, zeroinitializer", "mask", self.lanes)
 
     def to(self, dtype: Scalar) -> Value:
-        """The same number in another type."""
+        """Returns the same number in another type. 16-bit floats need `numerics.widen` and `numerics.narrow`."""
         wider = BITS[dtype] > BITS[self.dtype]
         if ir_type(dtype) == ir_type(self.dtype):
             return Value(self.k, self._ref, dtype, self.lanes)
@@ -144,7 +147,7 @@ class Value:
         return self.k.compute(f"{name} {self} to {ir_type(dtype, self.lanes)}", dtype, self.lanes)
 
     def bits_as(self, dtype: Scalar) -> Value:
-        """The same bits as another type; the number of lanes follows."""
+        """Returns the same bits as another type, in as many lanes as they fill."""
         lanes = self.lanes * BITS[self.dtype] // BITS[dtype]
         return self.k.compute(f"bitcast {self} to {ir_type(dtype, lanes)}", dtype, lanes)
 
@@ -158,7 +161,7 @@ Operand = Value | int | float
 
 @dataclass(frozen=True)
 class Pointer:
-    """The address of an element of `dtype`. `+` moves it by bytes, `at` by elements."""
+    """A pointer is the address of an element of `dtype`. `+` moves it by bytes, and `at` and `[]` by elements."""
 
     address: Value
     dtype: Scalar

@@ -24,7 +24,7 @@ def cycles_per_vector(fusion: Fusion) -> int:
 
 
 def activation_of(name: ActivationName | None, dy: Buffer | None = None) -> Fusion:
-    """With `dy`, it gives the gradient of the activation's input instead of its value."""
+    """Returns the epilogue that applies an activation. With `dy`, it gives the gradient of its input instead."""
     if name is None:
         return Fusion()
     if dy is None:
@@ -33,11 +33,11 @@ def activation_of(name: ActivationName | None, dy: Buffer | None = None) -> Fusi
 
 
 class Output(NamedTuple):
-    """y, or an array that is walked in step with it."""
+    """This describes y, or an operand of the epilogue, which is walked in step with y."""
 
     dtype: DType
     spacing: Spacing
-    """Of a vector's lanes."""
+    """The lanes of a vector lie this far apart."""
     moves_with_pixels: bool = True
 
 
@@ -54,7 +54,10 @@ def finish(
     strides: Sequence[Operand],
     count: Value | None,
 ) -> None:
-    """For several vectors at once. Each output has a place for each of them, or one for all, and a lane's stride."""
+    """Applies the epilogue to several vectors, and stores the first `count` lanes of each.
+
+    Each output has a place for each vector, or one for all, and the stride of its lanes. The first output is y.
+    """
     dtype, lanes, (y, *operands) = values[0].dtype, values[0].lanes, epilogue.outputs
     loaded = [
         [widen(value, dtype) for value in moves.load_each(k, at, lanes, count, output.spacing, stride)]

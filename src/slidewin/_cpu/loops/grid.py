@@ -11,20 +11,23 @@ from slidewin._core import Loop, ceil_div
 from slidewin._cpu.jit import Builder, Frame, Int, Value, quotient, tree_reduce
 
 PLANES, DEPTH, ROWS, COLUMNS, INNER = range(-5, 0)
-"""The last five dimensions of a grid. All before them are outer loops, as PLANES is."""
+"""These are the last five dimensions of a grid. All before them are outer loops, as PLANES is."""
 
 _CYCLES_PER_TASK = 12_000
+"""A task takes at least this long, so that the atomic operation that claims it costs little."""
 _MOST_TASKS = 4096
 
 
 class Dim(NamedTuple, Generic[Int]):
+    """One dimension of a grid has `extent` elements, in so many `tiles` of `size`. The last may be smaller."""
+
     tiles: Int
     size: Int
     extent: Int
     advances: tuple[Int, ...]
-    """Bytes from tile to tile in each array."""
+    """Each array has so many bytes from tile to tile."""
     strides: tuple[Int, ...]
-    """Bytes from element to element in each array."""
+    """Each array has so many bytes from element to element."""
 
     @staticmethod
     def cut(loop: Loop, size: int = 1) -> Dim[int]:
@@ -44,7 +47,7 @@ class Grid(NamedTuple, Generic[Int]):
 
 
 class Place:
-    """A tile, by its index along each dimension."""
+    """A place names a tile by its index along each dimension."""
 
     def __init__(self, k: Builder, dims: Sequence[Dim[Value]], indices: Sequence[Value]) -> None:
         self.k, self.dims, self.indices = k, dims, indices
@@ -56,6 +59,7 @@ class Place:
         return self.k.minimum(self.dims[dim].size, self.dims[dim].extent - self.origin(dim))
 
     def offset(self, array: int) -> Value:
+        """Returns the bytes from the start of an array to the tile's corner."""
         return tree_reduce(
             Value.__add__, [index * dim.advances[array] for index, dim in zip(self.indices, self.dims, strict=True)]
         )
@@ -71,6 +75,8 @@ class Place:
 
 
 class Tile(Place):
+    """The tile that a thread is working on also knows its task, and the `upcoming` tile, for prefetching."""
+
     def __init__(self, place: Place, upcoming: Place, task: Value, left: Value) -> None:
         super().__init__(place.k, place.dims, place.indices)
         self.upcoming, self.task = upcoming, task
@@ -79,7 +85,10 @@ class Tile(Place):
 
 @contextmanager
 def each_tile(k: Builder, frame: Frame, grid: Grid[Value], order: Sequence[int] = ()) -> Iterator[Tile]:
-    """A task is a range of tiles that depends on the shape alone, so results never depend on the threads."""
+    """Loops over this thread's tiles, with the dimensions nested in `order`.
+
+    A task is a range of tiles that depends on the shape alone, so results never depend on the threads.
+    """
     order = order or range(len(grid.dims))
     with frame.tasks(grid.tasks) as task:
         first, end = (quotient(number * grid.tiles, grid.tasks) for number in (task, task + 1))

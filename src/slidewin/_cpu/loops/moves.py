@@ -12,14 +12,15 @@ from slidewin._cpu.jit.numerics import widen
 from slidewin._cpu.jit.transpose import transposed
 
 Spacing = access.Spacing | Literal["double"]
+"""A "double" stride is two elements, so that two loads and a shuffle read a vector."""
 Write = Callable[[Value, Sequence[Pointer], Value | None], None]
-"""Takes a vector, where it belongs in each array after the source, and how many of its lanes count."""
+"""A writer takes a vector, where it belongs in each array after the source, and how many of its lanes count."""
 
+# Each is the cost of reading one vector, in multiply-adds of vectors.
 COPY_COST = 3
 TRANSPOSE_COST = 7
 _DOUBLE_COST = 5
 _STRIDED_LANE_COST = 2
-"""Each is for one vector, in multiply-adds of vectors."""
 
 
 def spacing_of(stride: int, itemsize: int) -> Spacing:
@@ -27,7 +28,7 @@ def spacing_of(stride: int, itemsize: int) -> Spacing:
 
 
 class Style(NamedTuple):
-    """How the source is read: along the columns, as the vectors are written, or along the rows and transposed."""
+    """The source is read along the columns, as the vectors are written, or along the rows and then transposed."""
 
     spacing: Spacing
     transposes: bool = False
@@ -39,7 +40,7 @@ class Style(NamedTuple):
 
 
 def style_of(itemsize: int, column_stride: int, row_stride: int, rows: int, lanes: int) -> Style:
-    """A transposition costs as much for a few rows as for a square."""
+    """Returns the cheaper style. A transposition costs as much for a few rows as for a square."""
     spacing = spacing_of(column_stride, itemsize)
     is_worth_transposing = rows * _STRIDED_LANE_COST >= TRANSPOSE_COST or rows >= lanes
     if spacing == "any" and row_stride == itemsize and is_worth_transposing:
@@ -50,7 +51,7 @@ def style_of(itemsize: int, column_stride: int, row_stride: int, rows: int, lane
 def load_each(
     k: Builder, places: Sequence[Pointer], lanes: int, count: Value | None, spacing: Spacing, stride: Operand
 ) -> list[Value]:
-    """The lanes past `count` hold zeros, or other elements of the array."""
+    """Reads a vector at each place. The lanes past `count` hold zeros, or other elements of the array."""
     if spacing == "zero":
         return [k.value(k.load(place), place.dtype, lanes) for place in places]
     if spacing != "double":
@@ -58,12 +59,10 @@ def load_each(
     if count is None:
         picks = [*range(0, lanes, 2), *range(lanes + 1, 2 * lanes, 2)]
         return [k.shuffle([k.load(place, lanes), k.load(place.at(lanes - 1), lanes)], picks) for place in places]
-    halves = [
-        access.load_each(
-            k, [place.at(start) for place in places], lanes, k.clamp(2 * count - 1 - start, 0, lanes), None
-        )
-        for start in (0, lanes)
-    ]
+    halves = []
+    for start in (0, lanes):
+        starts = [place.at(start) for place in places]
+        halves.append(access.load_each(k, starts, lanes, k.clamp(2 * count - 1 - start, 0, lanes), None))
     return [k.shuffle(pair, range(0, 2 * lanes, 2)) for pair in zip(*halves, strict=True)]
 
 
@@ -83,7 +82,7 @@ def store_each(
 
 
 def steps_of(arrays: Sequence[tuple[DType, Spacing]], strides: Sequence[Operand]) -> list[Operand]:
-    """The strides, as constants where their spacings fix them."""
+    """Returns the strides, as constants where their spacings fix them."""
     elements = {"zero": 0, "unit": 1, "double": 2}
     return [
         stride if spacing == "any" else elements[spacing] * ITEMSIZE[dtype]
@@ -92,9 +91,9 @@ def steps_of(arrays: Sequence[tuple[DType, Spacing]], strides: Sequence[Operand]
 
 
 def joined(k: Builder, levels: Sequence[Level], keep_strides: bool = False) -> list[Level]:
-    """The same nest, with the last level taking over each of the others that continues it in every array.
+    """Returns the same nest, with the last level taking over each of the others that continues it in every array.
 
-    A last level of one turn takes over the next one and its strides, unless code depends on the ones that it has.
+    A last level with a count of 1 takes over the next one and its strides, unless the code must `keep_strides`.
     """
     count, strides = k.value(levels[-1][0]), [k.value(stride) for stride in levels[-1][1]]
     others: list[Level] = []

@@ -18,18 +18,18 @@ _UNIT_AXIS = Axis(1, 1)
 
 
 class Slide(NamedTuple):
-    """A window axis, with its stride in each array and its weight in row-major numberings."""
+    """A slide is a window axis, with its stride in each array."""
 
     axis: Axis
     strides: Shape
     dim: int = -1
     index_step: int = 0
-    """Of the elements of a plane."""
+    """One step along it adds this to the row-major index of an element in its plane."""
     tap_step: int = 0
-    """Of the taps of the window."""
+    """One step along it adds this to the row-major number of a tap in the window."""
 
     def argmax_step(self, argmax_type: DType) -> int:
-        """From one tap's argmax to the next's."""
+        """Returns the difference between the argmaxes of neighbouring taps."""
         return self.index_step * self.axis.dilation if argmax_type == "int64" else self.tap_step
 
     @property
@@ -43,13 +43,14 @@ class Problem(NamedTuple):
     dtypes: tuple[DType, ...]
     outer: tuple[Loop, ...]
     slides: tuple[Slide, ...]
-    """From the largest stride to the smallest."""
+    """The slides go from the largest stride to the smallest."""
     inner: Loop
     backward: bool
     """Whether array 0 has the shape of the window's outputs, and array 1 that of its input."""
 
     @property
     def planar(self) -> bool:
+        """Whether the lanes run along W."""
         return self.inner.extent == 1
 
     @property
@@ -69,7 +70,7 @@ def unit_slide(arrays: int) -> Slide:
 
 
 def axes_of(window: Window, arrays: Sequence[Array]) -> tuple[dict[int, Loop], list[Slide]]:
-    """A loop for each dimension outside the window, and a slide for each inside."""
+    """Returns a loop for each dimension outside the window, and a slide for each inside."""
     loops, slides, index_step, tap_step = loops_of(window.shape, (), arrays), [], 1, 1
     for dim, axis in zip(window.dims[::-1], window.axes[::-1], strict=True):
         slides.append(Slide(axis, loops.pop(dim).strides, dim, index_step, tap_step))
@@ -91,7 +92,7 @@ def canonical(
     follow_source: bool = False,
     inner: Loop | None = None,
 ) -> Problem:
-    """Order the axes by stride, and give the lanes to the one that is contiguous, unless `inner` names it."""
+    """Orders the axes by stride, and gives the lanes to the one that is contiguous, unless `inner` names it."""
     dtypes = tuple([array.dtype for array in arrays])
     outer = merged(sorted(loops, key=by_stride))
     kept = [slide for slide in slides if slide.axis != _UNIT_AXIS]
@@ -109,7 +110,10 @@ def canonical(
 
 
 def _lane_axis(axes: Sequence[Loop | Slide], itemsize: int, backward: bool, follow_source: bool) -> Loop | Slide | None:
-    """The source's closest axis, unless the destination is contiguous along another: gathering beats scattering."""
+    """Returns the source's closest axis, unless the destination is contiguous along another.
+
+    In that case the kernel must gather or scatter, and gathering is faster.
+    """
     source: Loop | Slide | None = None
     destination: Loop | Slide | None = None
     source_moves_in_both = False
@@ -133,7 +137,7 @@ def _lane_axis(axes: Sequence[Loop | Slide], itemsize: int, backward: bool, foll
 
 
 def fitted_lanes(widest: int, itemsize: int, count: int) -> int:
-    """The narrowest vector of at least 16 bytes that holds `count` elements, or else the widest."""
+    """Returns the lanes of the narrowest vector of 16 bytes or more that holds `count` elements, or of the widest."""
     lanes = max(2, widest // itemsize)
     while lanes // 2 >= count and lanes * itemsize > 16 and lanes > 2:
         lanes //= 2

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 Item = TypeVar("Item")
 Array: TypeAlias = NDArray[Any]
-"""Or a Dask array, if the input is one."""
+"""If the input is a Dask array, so is the result."""
 Output: TypeAlias = Array | DTypeLike | None
 Axes: TypeAlias = int | Iterable[int] | None
 PerAxis: TypeAlias = Item | Iterable[Item]
@@ -39,26 +39,27 @@ _MODES: dict[str, Mode] = {
     "constant": "constant",
     "grid-constant": "constant",
 }
-"""From SciPy's names to NumPy's."""
+"""The keys are SciPy's names, and the values NumPy's."""
 
 
 class AxisWindow(NamedTuple):
-    """A window along one axis."""
-
     dim: int
     size: int
     before: int
     mode: Mode
 
 
-class Call:
-    """A checked input and `output`."""
+class FilterCall:
+    """A call holds its checked input, `output` and `cval`. Its methods read the other arguments, and run it."""
 
     def __init__(self, input: ArrayLike, output: Output, cval: float) -> None:
         dask_array = sys.modules.get("dask.array")
         self._is_lazy = dask_array is not None and isinstance(input, dask_array.Array)
         if self._is_lazy:
-            self._x = _checked_lazy(cast("dask.array.Array", input))
+            from slidewin._arrays.chunked.calls import check_known
+
+            check_known("input", cast("dask.array.Array", input))
+            self._x = cast(Array, input)
         else:
             self._x = ndarrays.as_array("input", unmasked("input", input))
         self.shape: Shape = self._x.shape
@@ -100,7 +101,7 @@ class Call:
     def windows_of(
         self, dims: Shape, shape: Shape, origin: PerAxis[int], mode: PerAxis[str], name: str
     ) -> list[AxisWindow]:
-        """For an array of taps, whose own axes stand for `dims` in ascending order."""
+        """Returns the windows of an array of taps, whose own axes stand for `dims` in ascending order."""
         if len(shape) != len(dims) or 0 in shape:
             raise RuntimeError(f"{name}.ndim ({len(shape)}) must match len(axes) ({len(dims)}), and no axis be empty")
         if not isinstance(mode, str) and isinstance(mode, Iterable):
@@ -109,6 +110,20 @@ class Call:
         if len(dims) < len(self.shape):  # only then does SciPy's origin follow the order of `axes`
             origins = [each for _, each in sorted(zip(dims, origins, strict=True))]
         return [axis_window(*each, mode) for each in zip(sorted(dims), shape, origins, strict=True)]
+
+    def box(self, kind: Kind, axes: Axes, size: PerAxis[int], origin: PerAxis[int], mode: PerAxis[str]) -> Array:
+        """Runs a pass for each axis along which the size is above 1."""
+        dims = self.axes(axes)
+        sizes, origins = per_axis(size, len(dims)), per_axis(origin, len(dims))
+        modes: list[str] = per_axis(mode, len(dims))
+        options = zip(dims, sizes, origins, modes, strict=True)
+        windows = [axis_window(dim, int(taps), shift, border) for dim, taps, shift, border in options if taps > 1]
+        return self.run(kind, windows, [Pass((each.dim,)) for each in windows])
+
+    def line(self, kind: Kind, axis: int, size: int, origin: int, mode: str, weights: bytes | None = None) -> Array:
+        """Runs one pass, along one axis."""
+        window = axis_window(self.axis(axis), size, origin, mode)
+        return self.run(kind, [window], [Pass((window.dim,), values=weights)])
 
     def zeros(self) -> Array:
         if self._is_lazy:  # the chunks of Dask's own zeros are read-only views of one element
@@ -119,11 +134,7 @@ class Call:
         self._out[...] = 0
         return self._out
 
-    def run(
-        self, kind: Kind, windows: Sequence[AxisWindow], passes: Sequence[Pass], cval: float | None = None
-    ) -> Array:
-        """`cval` takes the place of the caller's."""
-        constant = repr(self.cval if cval is None else cval)
+    def run(self, kind: Kind, windows: Sequence[AxisWindow], passes: Sequence[Pass]) -> Array:
         x, windows = self._x, sorted(windows)
         if not self.shape:  # an array without axes has a window of one tap
             x, windows, passes = x[None], [AxisWindow(0, 1, 0, "edge")], [each._replace(dims=(0,)) for each in passes]
@@ -131,28 +142,17 @@ class Call:
         window = Window(x.shape, tuple([each.dim for each in windows]), tuple(axes))
         modes = tuple([each.mode for each in windows])
         c_order = tuple(range(x.ndim))
-        op = Filter(window, self.dtype, c_order, self.result, modes, constant, kind, tuple(passes))
+        op = Filter(window, self.dtype, c_order, self.result, modes, repr(self.cval), kind, tuple(passes))
         if self._is_lazy:
-            y = _lazily(op, cast("dask.array.Array", x))
+            from slidewin._arrays.chunked.windows import filtered
+
+            y = cast(Array, filtered(op, cast("dask.array.Array", x))) if x.size else x.astype(op.result)
         elif self._out is None:
             y = ndarrays.run(op, x)[0]
         else:
             ndarrays.run_into(op, x, self._out if self.shape else self._out[None])
             return self._out
         return (y if self.shape else y.reshape(())).astype(self._result_type, copy=False)
-
-
-def _checked_lazy(x: dask.array.Array) -> Array:
-    from slidewin._arrays.chunked.calls import check_known
-
-    check_known("input", x)
-    return cast(Array, x)
-
-
-def _lazily(op: Filter, x: dask.array.Array) -> Array:
-    from slidewin._arrays.chunked.windows import filtered
-
-    return cast(Array, filtered(op, x) if x.size else x.astype(op.result))
 
 
 def _axis(length: int, window: AxisWindow) -> Axis:
@@ -189,20 +189,12 @@ def per_axis(value: PerAxis[Item], rank: int) -> list[Item]:
     return items
 
 
-def modes_per_axis(mode: PerAxis[str], rank: int) -> list[str]:
-    return per_axis([mode] * rank if isinstance(mode, str) else mode, rank)
-
-
-def check_size(size: int) -> int:
+def axis_window(dim: int, size: int, origin: int, mode: str) -> AxisWindow:
     if size < 1:
         raise RuntimeError(f"incorrect filter size: {size}")
     if size > MAX_WINDOW:
         raise ValueError(f"a filter of size {size} exceeds the limit of {MAX_WINDOW}")
-    return operator.index(size)
-
-
-def axis_window(dim: int, size: int, origin: int, mode: str) -> AxisWindow:
-    before = check_size(size) // 2 + operator.index(origin)
+    before = operator.index(size) // 2 + operator.index(origin)
     if not 0 <= before < size:
         raise ValueError(f"invalid origin: {origin} is not from {-(size // 2)} to {(size - 1) // 2}, for size {size}")
     if not isinstance(mode, str) or mode not in _MODES:
@@ -211,20 +203,5 @@ def axis_window(dim: int, size: int, origin: int, mode: str) -> AxisWindow:
 
 
 def mirrored(origin: int, size: int) -> int:
-    """The origin of a window that has been turned round."""
+    """Returns the origin of a window that has been turned round."""
     return -origin - (1 - size % 2)
-
-
-def box_filter(
-    call: Call, kind: Kind, axes: Axes, size: PerAxis[int], origin: PerAxis[int], mode: PerAxis[str]
-) -> Array:
-    """A pass for each axis along which the size is above 1."""
-    dims = call.axes(axes)
-    sizes, origins, modes = per_axis(size, len(dims)), per_axis(origin, len(dims)), modes_per_axis(mode, len(dims))
-    windows = [axis_window(dim, int(sizes[at]), origins[at], modes[at]) for at, dim in enumerate(dims) if sizes[at] > 1]
-    return call.run(kind, windows, [Pass((each.dim,)) for each in windows])
-
-
-def box_filter1d(call: Call, kind: Kind, axis: int, size: int, origin: int, mode: str) -> Array:
-    window = axis_window(call.axis(axis), size, origin, mode)
-    return call.run(kind, [window], [Pass((window.dim,))])

@@ -13,11 +13,11 @@ from slidewin._arrays.masks import unmasked
 from slidewin._core import FLOATS
 from slidewin._core.dtypes import wrapped
 from slidewin._ops.filter import Pass
-from slidewin.ndimage._call import Array, Axes, Call, Output, PerAxis, box_filter, box_filter1d, mirrored, per_axis
+from slidewin.ndimage._call import Array, Axes, FilterCall, Output, PerAxis, mirrored, per_axis
 
 
 class _Element(NamedTuple):
-    """A structuring element: the window, as its caller describes it."""
+    """A structuring element is the window as its caller describes it."""
 
     size: PerAxis[int] | None
     footprint: ArrayLike | None
@@ -37,12 +37,12 @@ def maximum_filter1d(
     cval: float = 0.0,
     origin: int = 0,
 ) -> Array:
-    """The largest element of each window along one axis.
+    """Returns the largest element of each window along one axis.
 
     >>> maximum_filter1d([3, 1, 4, 1, 5, 2], 3)
     array([3, 4, 4, 5, 5, 5])
     """
-    return box_filter1d(Call(input, output, cval), "max", axis, size, origin, mode)
+    return FilterCall(input, output, cval).line("max", axis, size, origin, mode)
 
 
 def minimum_filter1d(
@@ -54,8 +54,8 @@ def minimum_filter1d(
     cval: float = 0.0,
     origin: int = 0,
 ) -> Array:
-    """The smallest element of each window along one axis."""
-    return box_filter1d(Call(input, output, cval), "min", axis, size, origin, mode)
+    """Returns the smallest element of each window along one axis."""
+    return FilterCall(input, output, cval).line("min", axis, size, origin, mode)
 
 
 def maximum_filter(
@@ -69,7 +69,7 @@ def maximum_filter(
     *,
     axes: Axes = None,
 ) -> Array:
-    """The largest element of each window, which is a box of `size` or the true taps of a `footprint`."""
+    """Returns the largest element of each window, which is a box of `size` or the true taps of a `footprint`."""
     return _extreme("max", input, output, _checked(_Element(size, footprint, None, mode, cval, origin, axes)))
 
 
@@ -84,7 +84,7 @@ def minimum_filter(
     *,
     axes: Axes = None,
 ) -> Array:
-    """The smallest element of each window, which is a box of `size` or the true taps of a `footprint`."""
+    """Returns the smallest element of each window, which is a box of `size` or the true taps of a `footprint`."""
     return _extreme("min", input, output, _checked(_Element(size, footprint, None, mode, cval, origin, axes)))
 
 
@@ -100,9 +100,8 @@ def grey_erosion(
     *,
     axes: Axes = None,
 ) -> Array:
-    """The least, over each window, of its elements less the heights in `structure`."""
-    element = _checked(_Element(size, footprint, structure, mode, cval, origin, axes))
-    return _eroded(input, output, element)
+    """Returns the least, over each window, of its elements less the heights in `structure`."""
+    return _eroded(input, output, _checked(_Element(size, footprint, structure, mode, cval, origin, axes)))
 
 
 def grey_dilation(
@@ -117,9 +116,8 @@ def grey_dilation(
     *,
     axes: Axes = None,
 ) -> Array:
-    """The greatest, over each window turned round, of its elements plus the heights in `structure`."""
-    element = _checked(_Element(size, footprint, structure, mode, cval, origin, axes))
-    return _dilated(input, output, element)
+    """Returns the greatest, over each window turned round, of its elements plus the heights in `structure`."""
+    return _dilated(input, output, _checked(_Element(size, footprint, structure, mode, cval, origin, axes)))
 
 
 def grey_opening(
@@ -134,7 +132,7 @@ def grey_opening(
     *,
     axes: Axes = None,
 ) -> Array:
-    """An erosion and then a dilation, which removes bright spots that the window does not fit into."""
+    """Erodes and then dilates, which removes bright spots that the window does not fit into."""
     element = _checked(_Element(size, footprint, structure, mode, cval, origin, axes))
     return _dilated(_eroded(input, None, element), output, element)
 
@@ -151,7 +149,7 @@ def grey_closing(
     *,
     axes: Axes = None,
 ) -> Array:
-    """A dilation and then an erosion, which fills dark spots that the window does not fit into."""
+    """Dilates and then erodes, which fills dark spots that the window does not fit into."""
     element = _checked(_Element(size, footprint, structure, mode, cval, origin, axes))
     return _eroded(_dilated(input, None, element), output, element)
 
@@ -178,7 +176,7 @@ def _eroded(input: ArrayLike, output: Output, element: _Element) -> Array:
 def _dilated(input: ArrayLike, output: Output, element: _Element) -> Array:
     _check_given(element)
     footprint, structure = (None if each is None else np.flip(each) for each in (element.footprint, element.structure))
-    rank = len(Call(input, None, 0.0).axes(element.axes))
+    rank = len(FilterCall(input, None, 0.0).axes(element.axes))
     taps = structure if footprint is None else footprint
     sizes: list[int] = per_axis(cast(PerAxis[int], element.size) if taps is None else taps.shape, rank)
     origins = list(map(mirrored, per_axis(element.origin, rank), sizes))
@@ -187,26 +185,27 @@ def _dilated(input: ArrayLike, output: Output, element: _Element) -> Array:
 
 def _extreme(kind: Literal["max", "min"], input: ArrayLike, output: Output, element: _Element) -> Array:
     size, footprint, structure, mode, cval, origin, axes = element
-    call = Call(input, output, cval)
+    call = FilterCall(input, output, cval)
     if footprint is None and structure is None:
         if size is None:
             raise RuntimeError("no footprint provided: give size or footprint")
-        return box_filter(call, kind, axes, size, origin, mode)
+        return call.box(kind, axes, size, origin, mode)
     heights = None if structure is None else np.asarray(structure, np.float64)
     mask = np.ones_like(heights, np.bool_) if footprint is None else np.asarray(footprint, np.bool_)
     if not mask.any():
         raise ValueError("All-zero footprint is not supported.")
     if heights is None and mask.all():
-        return box_filter(call, kind, axes, mask.shape, origin, mode)
+        return call.box(kind, axes, mask.shape, origin, mode)
     windows = call.windows_of(call.axes(axes), mask.shape, origin, mode, "footprint")
     if heights is not None and heights.shape != mask.shape:
         raise RuntimeError(f"structure array has incorrect shape: {heights.shape}, beside a footprint of {mask.shape}")
     values = heights.tobytes() if heights is not None and heights.any() else None
     dims = tuple([each.dim for each in windows])
-    return call.run(kind, windows, [Pass(dims, mask.tobytes(), values)], _cval_in_input_type(call))
+    call.cval = _cval_in_input_type(call)
+    return call.run(kind, windows, [Pass(dims, mask.tobytes(), values)])
 
 
-def _cval_in_input_type(call: Call) -> float:
+def _cval_in_input_type(call: FilterCall) -> float:
     """With a footprint, SciPy first converts `cval` to the type of the input."""
     if call.dtype == "float32":
         with np.errstate(over="ignore"):

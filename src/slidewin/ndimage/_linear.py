@@ -3,32 +3,28 @@
 from __future__ import annotations
 
 import numbers
-from functools import lru_cache
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from slidewin._arrays.masks import unmasked
 from slidewin._ops.filter import Pass
+from slidewin._ops.gaussian import gaussian_weights
 from slidewin.ndimage._call import (
     Array,
     Axes,
     AxisWindow,
-    Call,
+    FilterCall,
     Output,
     PerAxis,
     axis_window,
-    box_filter,
-    box_filter1d,
-    check_size,
     mirrored,
-    modes_per_axis,
     per_axis,
     refuse_complex,
 )
 
 _LEAST_SIGMA = 1e-15
-"""Up to this, `gaussian_filter` leaves an axis alone."""
+"""Up to this sigma, `gaussian_filter` leaves an axis alone."""
 
 
 def correlate1d(
@@ -40,14 +36,13 @@ def correlate1d(
     cval: float = 0.0,
     origin: int = 0,
 ) -> Array:
-    """The weighted sum of each element's neighbours along one axis.
+    """Returns the weighted sum of each element's neighbours along one axis.
 
     >>> correlate1d([1, 2, 4, 8], [-1, 0, 1])
     array([1, 3, 6, 4])
     """
-    call, values = Call(input, output, cval), _line_of_weights(weights)
-    window = axis_window(call.axis(axis), len(values), origin, mode)
-    return call.run("weighted", [window], [Pass((window.dim,), values=values.tobytes())])
+    call, values = FilterCall(input, output, cval), _line_of_weights(weights)
+    return call.line("weighted", axis, len(values), origin, mode, values.tobytes())
 
 
 def convolve1d(
@@ -59,7 +54,7 @@ def convolve1d(
     cval: float = 0.0,
     origin: int = 0,
 ) -> Array:
-    """`correlate1d` with the weights reversed."""
+    """Does `correlate1d` with the weights reversed."""
     values = _line_of_weights(weights)
     return correlate1d(input, values[::-1], axis, output, mode, cval, mirrored(origin, len(values)))
 
@@ -74,8 +69,8 @@ def correlate(
     *,
     axes: Axes = None,
 ) -> Array:
-    """The weighted sum of each element's neighbours. A tap whose weight is 0 is not read."""
-    call, values = Call(input, output, cval), _weights(weights)
+    """Returns the weighted sum of each element's neighbours. A tap whose weight is 0 is not read."""
+    call, values = FilterCall(input, output, cval), _weights(weights)
     return _weighted(call, call.windows_of(call.axes(axes), values.shape, origin, mode, "weights"), values)
 
 
@@ -89,8 +84,8 @@ def convolve(
     *,
     axes: Axes = None,
 ) -> Array:
-    """`correlate` with the weights reversed along every axis."""
-    call, values = Call(input, output, cval), _weights(weights)
+    """Does `correlate` with the weights reversed along every axis."""
+    call, values = FilterCall(input, output, cval), _weights(weights)
     windows = call.windows_of(call.axes(axes), values.shape, origin, mode, "weights")
     return _weighted(call, [each._replace(before=each.size - 1 - each.before) for each in windows], np.flip(values))
 
@@ -107,8 +102,8 @@ def gaussian_filter1d(
     *,
     radius: int | None = None,
 ) -> Array:
-    """A Gaussian blur along one axis, or its derivative of some `order`. It reaches `radius`, or `truncate` sigmas."""
-    call = Call(input, output, cval)
+    """Filters an axis with a Gaussian, or its derivative of some `order`, out to `radius` or `truncate` sigmas."""
+    call = FilterCall(input, output, cval)
     window, weights = _gaussian_pass(call.axis(axis), sigma, order, mode, radius, truncate)
     return call.run("weighted", [window], [weights])
 
@@ -125,15 +120,16 @@ def gaussian_filter(
     radius: PerAxis[int | None] = None,
     axes: Axes = None,
 ) -> Array:
-    """`gaussian_filter1d` along each axis whose sigma is not 0.
+    """Applies `gaussian_filter1d` along each axis whose sigma is not 0.
 
     >>> gaussian_filter([0.0, 0.0, 1.0, 0.0, 0.0], 0.5).round(3)
     array([0.   , 0.106, 0.787, 0.106, 0.   ])
     """
-    call = Call(input, output, cval)
+    call = FilterCall(input, output, cval)
     dims = call.axes(axes)
     rank = len(dims)
-    sigmas, orders, modes = per_axis(sigma, rank), per_axis(order, rank), modes_per_axis(mode, rank)
+    sigmas, orders = per_axis(sigma, rank), per_axis(order, rank)
+    modes: list[str] = per_axis(mode, rank)
     options = zip(dims, sigmas, orders, modes, per_axis(radius, rank), strict=True)
     passes = [_gaussian_pass(*each, truncate) for each in options if each[1] > _LEAST_SIGMA]
     return call.run("weighted", [window for window, _ in passes], [weights for _, weights in passes])
@@ -148,8 +144,8 @@ def uniform_filter1d(
     cval: float = 0.0,
     origin: int = 0,
 ) -> Array:
-    """The mean of each window along one axis. Integer results are truncated."""
-    return box_filter1d(Call(input, output, cval), "mean", axis, size, origin, mode)
+    """Returns the mean of each window along one axis. Integer results are truncated."""
+    return FilterCall(input, output, cval).line("mean", axis, size, origin, mode)
 
 
 def uniform_filter(
@@ -162,8 +158,8 @@ def uniform_filter(
     *,
     axes: Axes = None,
 ) -> Array:
-    """`uniform_filter1d` along each axis."""
-    return box_filter(Call(input, output, cval), "mean", axes, size, origin, mode)
+    """Applies `uniform_filter1d` along each axis."""
+    return FilterCall(input, output, cval).box("mean", axes, size, origin, mode)
 
 
 def _weights(weights: ArrayLike) -> NDArray[np.float64]:
@@ -179,7 +175,7 @@ def _line_of_weights(weights: ArrayLike) -> NDArray[np.float64]:
     return values
 
 
-def _weighted(call: Call, windows: list[AxisWindow], weights: NDArray[np.float64]) -> Array:
+def _weighted(call: FilterCall, windows: list[AxisWindow], weights: NDArray[np.float64]) -> Array:
     footprint = np.asarray(weights != 0)
     if not footprint.any():
         return call.zeros()
@@ -195,14 +191,5 @@ def _gaussian_pass(
         raise ValueError(f"Radius must be a nonnegative integer, but is {reach!r}")
     if order < 0:
         raise ValueError(f"order must be non-negative, but is {order}")
-    window = axis_window(dim, check_size(2 * int(reach) + 1), 0, mode)
-    return window, Pass((dim,), values=_gaussian(float(sigma), float(-0.5 / (sigma * sigma)), order, int(reach)))
-
-
-@lru_cache(maxsize=32)
-def _gaussian(sigma: float, sharpness: float, order: int, radius: int) -> bytes:
-    """The weights of a correlation. A derivative is the bell times one of Hermite's polynomials."""
-    offsets = np.arange(-radius, radius + 1, dtype=np.float64)
-    bell = np.exp(sharpness * offsets**2)
-    polynomial = np.polynomial.hermite_e.hermeval(offsets / sigma, [0] * order + [1]) / sigma**order
-    return (bell / bell.sum() * polynomial).tobytes()
+    window = axis_window(dim, 2 * int(reach) + 1, 0, mode)
+    return window, Pass((dim,), values=gaussian_weights(sigma, order, int(reach)))

@@ -1,15 +1,15 @@
-"""The types in which a launch computes.
+"""The types and the method with which a launch computes.
 
 SciPy sums in float64, and converts each pass to the result's type. A filter here does the same, and takes a narrower
-type only where that provably gives the same result.
+type only where that provably gives the same result. A pool keeps the arithmetic that its other kernels have.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Literal, NamedTuple, cast
+from dataclasses import dataclass, replace
+from typing import NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,8 +17,10 @@ from numpy.typing import NDArray
 from slidewin._core import FLOATS, ITEMSIZE, DType
 from slidewin._core.dtypes import integer_range
 from slidewin._core.window import Integers
-from slidewin._cpu.filters.means import NarrowMean
-from slidewin._cpu.jit.values import BITS
+from slidewin._cpu.filters.schedule import Completion, Method
+from slidewin._cpu.jit import Value
+from slidewin._cpu.jit.numerics import Divisor
+from slidewin._cpu.jit.values import BITS, is_float
 from slidewin._cpu.reducers.base import Reducer
 from slidewin._cpu.reducers.choice import reducer_for
 from slidewin._cpu.reducers.extremes import BitwiseExtreme, Extreme
@@ -27,18 +29,16 @@ from slidewin._cpu.reducers.sums import Count, Mean, Sum, digits_of_sum, truncat
 from slidewin._ops.filter import Filter, Pass, number_in
 from slidewin._ops.pool import Pool
 
-Method = Literal["combine", "fused", "unfused", "checked", "heights"]
-"""How a step joins its taps. The middle three weigh them: with multiply-adds, with SciPy's own roundings, or with
-multiply-adds in float32 and again in SciPy's way wherever that could truncate to another integer."""
 Floats = NDArray[np.float64]
 
 _FLOAT32_DIGITS = 24
 _FLOAT32_EPSILON = 2.0**-_FLOAT32_DIGITS
 _MOST_TOLERANCE = 0.01
-"""With more, too many vectors would be computed twice."""
+"""With a larger bound on float32's error, too many vectors would be computed twice."""
 _FLOAT64_DIGITS = 53
 _CANCELLED = 2.0**-20
 """Where weights add up to less than this share of their magnitudes, a flat area leaves little but rounding."""
+_SHORTFALL = 2.0**-30
 
 
 class Arithmetic(NamedTuple):
@@ -46,19 +46,49 @@ class Arithmetic(NamedTuple):
     source: DType
     result: DType
     constant: float | None = None
-    """What a constant border holds, as an element of `constant_type`. None is the reduction's identity."""
+    """A constant border holds this, as an element of `constant_type`. None is the reduction's identity."""
     constant_type: DType = "float64"
     constant_terms: int = 1
-    """How often earlier launches have added it up."""
+    """Earlier launches have added the constant up so many times."""
     method: Method = "combine"
     divisor: int = 1
     rounds_passes: bool = False
     """Whether each pass is divided by its own size and converted to the result's type, and not only the last."""
     chains: bool = True
-    """Whether it is right for more than one pass."""
+    """Whether this arithmetic is right for more than one pass in a launch."""
+    parameter: float = 0.0
+    counts_inside: bool = False
+    """Whether the divisor is each window's number of taps inside the input."""
+    completion: Completion | None = None
+
+    @property
+    def adds_integers(self) -> bool:
+        """Whether taps may be subtracted again, which loses nothing only in a plain sum of integers."""
+        return self.method == "combine" and not self.reducer.overlap and not is_float(self.reducer.compute)
+
+
+@dataclass(frozen=True)
+class NarrowMean(Mean):
+    """This mean divides in two instructions, by a reciprocal that is split into a high and a low part.
+
+    The parts add up to within 2^-81 of the reciprocal. No quotient by a size of up to 2^24 lies that near the middle
+    between two float64s, so it is rounded as a division would round it. The high part falls short on purpose: both
+    parts are then positive, and an infinite sum stays infinite. The low product underflows only where the narrow
+    result is 0.
+    """
+
+    def finalize(self, total: Value, divisor: Divisor | None, parameter: Value) -> Value:
+        assert divisor is not None and divisor.reciprocal is not None
+        k = total.k
+        if not k.target.has_fma:
+            return total / divisor.value
+        high = divisor.reciprocal * (1 - _SHORTFALL)
+        low = k.multiply_add(-high, divisor.value, 1) * divisor.reciprocal
+        return k.multiply_add(total, high, total * low)
 
 
 def of_pool(op: Pool, constant: float | None, earlier_taps: int, is_first: bool, is_last: bool) -> Arithmetic:
+    """Floats are compared as integers, so that NaNs cost nothing, whether they win or are skipped."""
     reducer, source, result = reducer_for(op), op.dtype, op.result_type
     if op.definition.selects and op.dtype in FLOATS:
         reducer = BitwiseExtreme(op.dtype, op.definition.combine == "max", skips_nan=op.skips_nan)
@@ -69,7 +99,8 @@ def of_pool(op: Pool, constant: float | None, earlier_taps: int, is_first: bool,
         source, result = source if is_first else between, result if is_last else between
         reducer = PartialReducer(source, reducer, is_first, is_last)
     terms = 1 if reducer.overlap else earlier_taps
-    return Arithmetic(reducer, source, result, constant, op.dtype, terms, divisor=op.divisor or op.window.taps)
+    divisor = op.divisor or op.window.taps
+    return Arithmetic(reducer, source, result, constant, op.dtype, terms, divisor=divisor, parameter=op.p)
 
 
 def of_filter(op: Filter, passes: Sequence[Pass], source: DType) -> Arithmetic:
@@ -87,7 +118,7 @@ def of_filter(op: Filter, passes: Sequence[Pass], source: DType) -> Arithmetic:
 
 
 def holds(dtype: DType, number: float | None) -> bool:
-    """Whether it is exactly a value of the type, or there is no number."""
+    """Whether the number is exactly a value of the type, or there is no number."""
     if number is None or dtype == "float64":
         return True
     if dtype in FLOATS:
@@ -99,7 +130,7 @@ def holds(dtype: DType, number: float | None) -> bool:
 
 
 def as_elements(numbers: Sequence[float] | Floats, dtype: DType) -> NDArray[np.generic]:
-    """A table for a kernel. NumPy lacks bfloat16, which comes as its bits."""
+    """Returns a table for a kernel. NumPy lacks bfloat16, which comes as its bits."""
     with np.errstate(over="ignore"):
         if dtype != "bfloat16":
             return np.array(numbers, "uint8" if dtype == "bool" else dtype)
@@ -128,9 +159,8 @@ def _mean(source: DType, result: DType, constant: float | None, sizes: Sequence[
         return Arithmetic(truncated, source, result, constant, source, rounds_passes=True, chains=source == result)
     reducer = Mean("float64", "float64", "float64")
     if result in FLOATS and result != "float64":
-        is_exact = (
-            len(sizes) == 1 and _is_short(source, constant) and digits_of_sum(source, sizes[0]) <= _FLOAT32_DIGITS
-        )
+        is_short = len(sizes) == 1 and _is_short(source, constant)
+        is_exact = is_short and digits_of_sum(source, sizes[0]) <= _FLOAT32_DIGITS
         reducer = Mean("float32", "float32", "float32") if is_exact else NarrowMean("float64", "float64", "float64")
     chains = result in FLOATS and holds(result, constant)
     return Arithmetic(reducer, source, result, constant, rounds_passes=True, chains=chains)
@@ -176,6 +206,10 @@ def _fusing_shows(each: Pass, source: DType) -> bool:
 
 
 def _weighted_integers(source: DType, result: DType, constant: float | None, passes: Sequence[Pass]) -> Arithmetic:
+    """SciPy's truncation depends on the last bits of a float64 sum. So only short integers try float32 first.
+
+    Flat areas that are not 0 all fail that check. With 16 bits, few weights but exact ones stay within the tolerance.
+    """
     weights = list(map(_weights_of, passes))
     scales = [float(np.abs(each).max(initial=0)) for each in weights]
     is_whole = all([scale < 2**63 for scale in scales]) and not any([(each % 1).any() for each in weights])
@@ -193,7 +227,7 @@ def _weighted_integers(source: DType, result: DType, constant: float | None, pas
 
 
 def tolerance(dtype: DType, weights: Floats, taps: Integers | int = 1) -> float:
-    """The most by which a weighted sum of integers is off in float32, in this order and with so many taps a weight."""
+    """Returns the most by which a weighted sum of integers is off in float32, with so many taps to a weight."""
     largest, sizes = max(-integer_range(dtype)[0], integer_range(dtype)[-1]), np.abs(weights) * taps
     bound = largest * float(sizes.sum())
     if not bound < 2**24:

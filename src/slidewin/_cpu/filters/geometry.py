@@ -11,9 +11,10 @@ from slidewin._core.borders import Mode
 SOURCE, DESTINATION, COUNTS = range(3)
 
 _LEAST_RANK = 3
-"""Padding to this lets shapes share kernels."""
+"""Unit dimensions bring every array up to this rank, so that more shapes share a kernel."""
 _MOST_CHANNELS = 64
 _MOST_STRIDED_CHANNELS = 15
+"""An innermost dimension without a window joins the pixels up to these sizes. A longer one makes rows of its own."""
 _MOST_SHUFFLED_CHANNELS = 4
 _MOST_SHUFFLED_STEP = 8
 
@@ -23,20 +24,20 @@ class Dimension(NamedTuple):
     mode: Mode
     strides: Shape
     dim: int | None = None
-    """Of the array, if a window slides along it."""
+    """This is its number in the array, or None if no window slides along it."""
 
 
-class Pixel(NamedTuple):
-    """A layout of the source that vectors can be shuffled out of. The steps count elements."""
+class PixelLayout(NamedTuple):
+    """Vectors can be shuffled out of a source with such pixels, as in `rgba[..., :3]`. The steps count elements."""
 
     channels: int
     step: int
     channel_step: int
 
 
-class Geometry(NamedTuple):
+class FilterGeometry(NamedTuple):
     dimensions: tuple[Dimension, ...]
-    """From the outermost to the one along a row."""
+    """They go from the outermost to the one along a row."""
     channels: Loop
 
     def is_dense(self, array: int, itemsize: int) -> bool:
@@ -46,7 +47,7 @@ class Geometry(NamedTuple):
         has_dense_pixels = channels == 1 or strides[array] == itemsize
         return has_dense_pixels and (pixels == 1 or row.strides[array] == channels * itemsize)
 
-    def pixel(self, itemsize: int) -> Pixel | None:
+    def pixel(self, itemsize: int) -> PixelLayout | None:
         channels, (channel_stride, *_) = self.channels
         strides = self.dimensions[-1].strides[SOURCE], channel_stride
         if self.is_dense(SOURCE, itemsize):
@@ -54,12 +55,12 @@ class Geometry(NamedTuple):
         is_near = all([stride % itemsize == 0 and abs(stride) <= _MOST_SHUFFLED_STEP * itemsize for stride in strides])
         if channels > _MOST_SHUFFLED_CHANNELS or not is_near:
             return None
-        return Pixel(channels, strides[0] // itemsize, strides[1] // itemsize)
+        return PixelLayout(channels, strides[0] // itemsize, strides[1] // itemsize)
 
 
 def geometry_of(
     window: Window, modes: Mapping[int, Mode], arrays: Sequence[Array], order: Shape, kept: Collection[int] = ()
-) -> Geometry:
+) -> FilterGeometry:
     """Neighbouring dimensions without a window are merged, unless they are `kept`."""
     x, nowhere = arrays[SOURCE], (0,) * len(arrays)
     axes = {dim: axis for dim, axis in zip(window.dims, window.axes, strict=True) if not axis.is_identity}
@@ -77,7 +78,7 @@ def geometry_of(
         last = dimensions.pop()
         channels = Loop(last.axis.length, last.strides)
     units = [Dimension(Axis(1, 1), "edge", nowhere)] * (_LEAST_RANK - len(dimensions))
-    return Geometry((*units, *dimensions), channels)
+    return FilterGeometry((*units, *dimensions), channels)
 
 
 def _continues(outer: Dimension, size: int, strides: Shape) -> bool:

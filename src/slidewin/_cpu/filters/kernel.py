@@ -79,7 +79,7 @@ def _run_step(
 def _write_tile(
     k: Builder, frame: Frame, schedule: FilterSchedule, args: Arguments, tile: Tile, step: StepRow[Value]
 ) -> None:
-    """The last step, which also prefetches the next tile's source, and the result's next row."""
+    """Runs the last step, which also prefetches the next tile's source, and the result's next row."""
     reducer, lanes, (*outer, columns) = schedule.reducer, schedule.lanes, args.grid.dims
     taps, divisor, parameter = StepTaps(k, schedule, args, step), _divisor_of(schedule, step), args.numbers[0]
     starts = [
@@ -131,7 +131,7 @@ def _counting_divisor(
     indices: list[Value],
     first: Value,
 ) -> Divisor:
-    """The taps inside the input, for the block from element `first` of a tile's row. For integers, at least 1."""
+    """Counts the taps inside the input, for the block from element `first` of a row. Integers get at least 1."""
     dtype, (*outer, (length, before, size)) = schedule.reducer.divisor_type, counted
     rows = k.value(1)
     for number, (axis, index) in enumerate(zip(outer, indices, strict=True)):

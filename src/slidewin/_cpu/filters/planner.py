@@ -5,18 +5,18 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import accumulate
 
 import numpy as np
 
-from slidewin._core import FLOATS, ITEMSIZE, DType, Loop, Shape, borders, ceil_div, round_up
+from slidewin._core import FLOATS, ITEMSIZE, DType, Loop, Shape, Window, borders, ceil_div, round_up
 from slidewin._core.dtypes import wrapped
 from slidewin._core.window import integers
 from slidewin._cpu.filters.arithmetic import Arithmetic, Floats, as_elements
-from slidewin._cpu.filters.geometry import DESTINATION, SOURCE, Geometry
+from slidewin._cpu.filters.geometry import DESTINATION, SOURCE, Dimension, FilterGeometry
 from slidewin._cpu.filters.kernel import filter_tiles
 from slidewin._cpu.filters.schedule import (
     ROWS_AHEAD,
-    Completion,
     Counted,
     FilterArguments,
     FilterSchedule,
@@ -25,7 +25,7 @@ from slidewin._cpu.filters.schedule import (
     Staged,
     StepRow,
 )
-from slidewin._cpu.filters.steps import Step, shortcuts_for, steps_for
+from slidewin._cpu.filters.steps import TileStep, running_rows, shortcuts_for, steps_for
 from slidewin._cpu.jit import LINE, KernelPlan, Target
 from slidewin._cpu.jit.frame import Numbers
 from slidewin._cpu.jit.values import BITS
@@ -36,12 +36,12 @@ from slidewin._ops.filter import Pass
 
 _BLOCK_VECTORS = 4
 _WEIGHTED_BLOCK_VECTORS = 8
-"""Enough sums to hide the latency of a multiply-add."""
+"""So many sums side by side hide the latency of a multiply-add."""
 _LEAST_RUNNING_TASKS = 8
 _WORK_PER_START = 3
 """A running sum that passes to another thread starts afresh. A task outweighs that by so much, given enough work."""
 
-# As measured on Zen 3.
+# These costs were measured on Zen 3.
 _CYCLES_PER_STAGED_VECTOR = 2.0
 _CYCLES_PER_WRITTEN_VECTOR = 1.5
 _CYCLES_PER_MEMORY_BYTE = 0.1
@@ -50,27 +50,27 @@ _CYCLES_PER_CUT_ROW = 120
 """A row that tiles cut starts a new stream from memory."""
 _CYCLES_PER_TILE = 200
 _SLOWDOWNS = (28 << 10, 0.95), (256 << 10, 1.0), (1 << 20, 1.15), (2 << 20, 1.4), (math.inf, 2.0)
-"""Of a tile that takes up to so much scratch."""
+"""A tile that takes up to so much scratch is so much slower. That keeps most tiles within 256 KiB."""
 _NEAR_BYTES = 24 << 10
 _FAR_TAP_SLOWDOWN = 1.6
-"""Of the last step, if the rows that it joins take more than those bytes."""
+"""The last step is so much slower if the rows that it joins take more than `_NEAR_BYTES`."""
 _SHARED_FROM_CYCLES = 50_000
 _IDLE_TILES = 3
-"""About so many tiles' time is lost while the threads finish."""
+"""A launch that is long enough to be shared loses about so many tiles' time while the threads finish."""
 
 
 class FilterPlan:
     def __init__(
-        self, target: Target, geometry: Geometry, arithmetic: Arithmetic, passes: Sequence[Pass], sizes: dict[int, int]
+        self, target: Target, geometry: FilterGeometry, arithmetic: Arithmetic, passes: Sequence[Pass]
     ) -> None:
-        """`sizes` has the window's for each dimension of the array."""
         assert geometry.is_dense(DESTINATION, ITEMSIZE[arithmetic.result])
         self._target, self._geometry, self._arithmetic = target, geometry, arithmetic
         self._itemsize = BITS[arithmetic.reducer.compute] // 8
         vector = max(2, target.vector_bytes // self._itemsize)
-        self._shortcuts = shortcuts_for(geometry, passes, arithmetic, vector)
-        self._running_rows = self._shortcuts.running_rows
-        self._steps = steps_for(geometry, passes, sizes, arithmetic, self._shortcuts)
+        self._channels = geometry.channels.extent
+        self._shortcuts = shortcuts_for(arithmetic, self._channels, vector)
+        self._running_rows = running_rows(geometry, passes, arithmetic)
+        self._steps = steps_for(geometry, passes, arithmetic, self._shortcuts, self._running_rows)
         self._outputs = tuple([each.axis.outputs for each in geometry.dimensions])
         *above, along_row = [each.axis.size - 1 for each in geometry.dimensions]
         self._halo = *above, max(along_row, *[step.halo[-1] for step in self._steps])
@@ -78,7 +78,6 @@ class FilterPlan:
         if self._running_rows:
             outer = len(self._outputs) - 2
             self._halo, self._largest = (*[0] * outer, 0, self._halo[-1]), (*[1] * outer, *self._outputs[outer:])
-        self._channels = geometry.channels.extent
         self._buffers = 1 + max([step.destination for step in self._steps])
         self._vectors = _BLOCK_VECTORS if arithmetic.method in ("combine", "heights") else _WEIGHTED_BLOCK_VECTORS
         if self._outputs[-1] * self._channels <= 2 * vector:
@@ -108,7 +107,7 @@ class FilterPlan:
         return doubled if doubled != sizes else self._evened((*sizes[:number], 2 * size, *sizes[number + 1 :]))
 
     def _evened(self, sizes: Shape) -> Shape:
-        """As few tiles, all about as large, with rows of whole blocks."""
+        """Returns sizes for no more tiles than these give, all about as large, with rows of whole blocks."""
         *outer, row = [ceil_div(count, ceil_div(count, size)) for count, size in zip(self._outputs, sizes, strict=True)]
         return *outer, min(self._outputs[-1], round_up(row, self._lanes // math.gcd(self._lanes, self._channels)))
 
@@ -116,7 +115,7 @@ class FilterPlan:
         return ceil_div(pixels * self._channels, self._lanes)
 
     def _slots(self, sizes: Shape) -> list[int]:
-        """Odd pitches spread the taps of a window over the sets of the cache."""
+        """Returns the sizes of a staged tile. Odd ones spread the taps of a window over the sets of the cache."""
         slots = [size + halo for size, halo in zip(sizes, self._halo, strict=True)]
         for number in range(1, len(slots) - 1):
             if any(self._halo[:number]) and slots[number] > 1:
@@ -124,7 +123,7 @@ class FilterPlan:
         return slots
 
     def _pitches(self, slots: Sequence[int]) -> list[int]:
-        """For a buffer, and then along each dimension."""
+        """Returns the bytes of a buffer, and then the pitch along each dimension."""
         blocks = self._blocks(slots[-1])
         if any(self._halo[:-1]):
             blocks |= 1
@@ -153,14 +152,13 @@ class FilterPlan:
         cycles += sum([vectors(step.halo) * step.cycles for step in earlier])
         is_far = self._rows_of_last_step * self._blocks(slots[-1]) * self._block_bytes > _NEAR_BYTES
         cycles += vectors(last.halo) * (_CYCLES_PER_WRITTEN_VECTOR + last.cycles * (_FAR_TAP_SLOWDOWN if is_far else 1))
-        moved = (
-            math.prod(slots) * ITEMSIZE[self._arithmetic.source] + math.prod(sizes) * ITEMSIZE[self._arithmetic.result]
-        )
+        moved = math.prod(slots) * ITEMSIZE[self._arithmetic.source]
+        moved += math.prod(sizes) * ITEMSIZE[self._arithmetic.result]
         return self._tiles(sizes) * (cycles + moved * self._channels * _CYCLES_PER_MEMORY_BYTE)
 
     @cached_property
     def _rows_of_last_step(self) -> int:
-        """Only one is counted as none, since it is read in order."""
+        """The last step joins so many rows. A single one counts as none, since it is read in order."""
         rows = math.prod((self._steps[-1].taps.offsets[:, :-1].max(axis=0) + 1).tolist())
         return rows if rows > 1 else 0
 
@@ -172,39 +170,24 @@ class FilterPlan:
 
     # The arguments
 
-    def kernel_plan(
-        self, counted: tuple[Counted[int], ...] | None, parameter: float, completion: Completion | None
-    ) -> KernelPlan:
-        geometry, arithmetic, sizes = self._geometry, self._arithmetic, self._sizes
-        slots = self._slots(sizes)
+    def kernel_plan(self, whole: Window) -> KernelPlan:
+        """The `whole` window also has the axes that earlier launches have summed."""
+        arithmetic, dimensions = self._arithmetic, self._geometry.dimensions
+        slots = self._slots(self._sizes)
         buffer_bytes, *pitches = self._pitches(slots)
-        loops = [Loop(each.axis.outputs, each.strides) for each in geometry.dimensions]
-        grid = Grid.of(list(map(Dim.cut, loops, sizes)), self.cycles)
-        if self._running_rows:
-            start = self._running_rows * self._blocks(slots[-1]) * self._vectors * _CYCLES_PER_STAGED_VECTOR
-            grid = grid._replace(
-                tasks=min(grid.tasks, max(_LEAST_RUNNING_TASKS, int(self.cycles / start / _WORK_PER_START)))
-            )
-        staged = []
-        for (axis, mode, *_), dim, count, pitch in zip(geometry.dimensions, grid.dims, slots, pitches, strict=True):
-            end = (dim.tiles - 1) * dim.size + max(count, dim.size + axis.size - 1)
-            runs = borders.runs(-axis.before, end - axis.before, axis.length, mode)
-            runs[:, :2] += axis.before
-            staged.append(Staged(count, pitch, len(runs), runs))
-
+        grid = self._grid(slots)
         taps = [step.taps for step in self._steps]
         offsets = np.concatenate([each.buffers * buffer_bytes + each.offsets @ integers(pitches) for each in taps])
         values = np.concatenate([np.zeros(0), *[each.values for each in taps if each.values is not None]])
-        firsts = np.cumsum([0, *[len(each.buffers) for each in taps]]).tolist()
-        rows = [
-            self._row_of(step, first, buffer_bytes, pitches) for step, first in zip(self._steps, firsts, strict=False)
-        ]
-        row_table = round_up(self._scratch_of(sizes), LINE)
+        firsts = accumulate([len(each.buffers) for each in taps], initial=0)
+        rows = [self._row_of(*each, buffer_bytes, pitches) for each in zip(self._steps, firsts, strict=False)]
+        row_table = round_up(self._scratch_of(self._sizes), LINE)
+        numbers = arithmetic.completion.numbers if arithmetic.completion else ()
         arguments: FilterArguments[int, Numbers] = FilterArguments(
             grid=grid,
-            staged=tuple(staged),
+            staged=tuple(map(_staged, dimensions, grid.dims, slots, pitches)),
             channels=self._channels,
-            channel_stride=geometry.channels.strides[SOURCE],
+            channel_stride=self._geometry.channels.strides[SOURCE],
             row_table=row_table,
             running=RunningSum(self._running_rows, self._buffers * buffer_bytes) if self._running_rows else None,
             constant=as_elements([0 if arithmetic.constant is None else arithmetic.constant], arithmetic.constant_type),
@@ -214,19 +197,24 @@ class FilterPlan:
             offsets=offsets.astype(np.int64),
             values=self._in_arithmetic(values),
             exact_values=values,
-            lookahead=sum(
-                [(each.axis.size - 1 - each.axis.before) * each.strides[SOURCE] for each in geometry.dimensions]
-            ),
-            counted=counted,
-            numbers=np.array([parameter, *(completion.numbers if completion else ())], np.float64),
+            lookahead=sum([(axis.size - 1 - axis.before) * strides[SOURCE] for axis, _, strides, _ in dimensions]),
+            counted=tuple([_counted(each, whole) for each in dimensions]) if arithmetic.counts_inside else None,
+            numbers=np.array([arithmetic.parameter, *numbers], np.float64),
         )
         listed = math.prod(slots[:-1]) * (2 if self._running_rows else 1) + self._running_rows
         scratch = row_table + 8 * len(RowCopy._fields) * (listed + ROWS_AHEAD)
-        return KernelPlan(
-            self._target, filter_tiles, self._schedule(completion), arguments, scratch, grid.tasks, self.cycles
-        )
+        return KernelPlan(self._target, filter_tiles, self._schedule(), arguments, scratch, grid.tasks, self.cycles)
 
-    def _row_of(self, step: Step, first_tap: int, buffer_bytes: int, pitches: Sequence[int]) -> list[int]:
+    def _grid(self, slots: Sequence[int]) -> Grid[int]:
+        loops = [Loop(each.axis.outputs, each.strides) for each in self._geometry.dimensions]
+        grid = Grid.of(list(map(Dim.cut, loops, self._sizes)), self.cycles)
+        if not self._running_rows:
+            return grid
+        start = self._running_rows * self._blocks(slots[-1]) * self._vectors * _CYCLES_PER_STAGED_VECTOR
+        most_tasks = max(_LEAST_RUNNING_TASKS, int(self.cycles / start / _WORK_PER_START))
+        return grid._replace(tasks=min(grid.tasks, most_tasks))
+
+    def _row_of(self, step: TileStep, first_tap: int, buffer_bytes: int, pitches: Sequence[int]) -> list[int]:
         """The innermost loop runs along the window, so that its taps stay in the nearest cache."""
         *counts, pixels = [size + halo for size, halo in zip(self._sizes, step.halo, strict=True)]
         loops = [*zip(counts, pitches, strict=False), (self._blocks(pixels), self._block_bytes)]
@@ -234,6 +222,7 @@ class FilterPlan:
             loops[-1:] = self._along_row(pixels)
         else:
             loops = [(1, 0), *loops[: step.along], *loops[step.along + 1 :], loops[step.along]]
+        tolerance = step.taps.tolerance(self._arithmetic.source) if self._arithmetic.method == "checked" else 0.0
         row = StepRow(
             first_tap=first_tap,
             twins=step.taps.twins,
@@ -245,7 +234,7 @@ class FilterPlan:
             scan=step.scan,
             scans_row=int(step.scans_row),
             divisor=step.divisor,
-            tolerance_bits=int(np.float64(step.tolerance).view(np.int64)),
+            tolerance_bits=int(np.float64(tolerance).view(np.int64)),
         )
         return [*row, *[number for loop in loops for number in loop]]
 
@@ -266,8 +255,8 @@ class FilterPlan:
             return as_elements(values, compute)
         return as_elements([wrapped(int(value), compute) for value in np.nan_to_num(values).tolist()], compute)
 
-    def _schedule(self, completion: Completion | None) -> FilterSchedule:
-        arithmetic, geometry = self._arithmetic, self._geometry
+    def _schedule(self) -> FilterSchedule:
+        arithmetic, geometry, completion = self._arithmetic, self._geometry, self._arithmetic.completion
         itemsize, divisor = ITEMSIZE[arithmetic.source], arithmetic.divisor
         return FilterSchedule(
             reducer=arithmetic.reducer,
@@ -276,9 +265,7 @@ class FilterPlan:
             result=arithmetic.result,
             constant_type=arithmetic.constant_type,
             lanes=self._lanes,
-            scan_lanes=self._shortcuts.scan_lanes,
-            prefix_channels=self._shortcuts.prefix_channels,
-            twin_lag=self._shortcuts.twin_lag,
+            shortcuts=self._shortcuts,
             pixel=geometry.pixel(itemsize),
             is_dense=geometry.is_dense(SOURCE, itemsize),
             has_dense_pixels=geometry.channels.strides[SOURCE] == itemsize,
@@ -286,3 +273,16 @@ class FilterPlan:
             rounds_passes=arithmetic.rounds_passes,
             needs_no_correction=isinstance(whole_of(arithmetic.reducer), RoundedMean) and divisor % 2 == 1,
         )
+
+
+def _staged(dimension: Dimension, dim: Dim[int], slots: int, pitch: int) -> Staged[int, Numbers]:
+    axis = dimension.axis
+    end = (dim.tiles - 1) * dim.size + max(slots, dim.size + axis.size - 1)
+    runs = borders.runs(-axis.before, end - axis.before, axis.length, dimension.mode)
+    runs[:, :2] += axis.before
+    return Staged(slots, pitch, len(runs), runs)
+
+
+def _counted(dimension: Dimension, whole: Window) -> Counted[int]:
+    axis = dimension.axis if dimension.dim is None else whole.axis_along(dimension.dim)
+    return Counted(axis.length, axis.before, axis.size)

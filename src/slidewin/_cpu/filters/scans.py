@@ -12,7 +12,7 @@ from slidewin._cpu.jit.values import is_float
 from slidewin._cpu.reducers.base import Reducer
 
 Finish = Callable[[Value], Value]
-"""A function from the totals of whole windows to what a step stores for them."""
+"""Such a function turns the totals of whole windows into what a step stores for them."""
 
 
 def unchanged(total: Value) -> Value:
@@ -23,12 +23,13 @@ def run_scan(
     k: Builder, schedule: FilterSchedule, step: StepRow[Value], start: Pointer, line: Level, finish: Finish
 ) -> None:
     """Only a scan across rows can end a pass, so only that one calls `finish`."""
+    lanes, channels = schedule.shortcuts.scan_lanes, schedule.shortcuts.prefix_channels
     with k.either(step.scans_row > 0) as (along_row, across_rows):
         with along_row:
-            if schedule.prefix_channels:
-                _prefix_sums(k, schedule.prefix_channels, schedule.scan_lanes, start, line[0])
+            if channels:
+                _prefix_sums(k, channels, lanes, start, line[0])
             else:
-                _van_herk(k, schedule.reducer, schedule.scan_lanes, start, line, step.scan, unchanged)
+                _van_herk(k, schedule.reducer, lanes, start, line, step.scan, unchanged)
         with across_rows:
             _van_herk(k, schedule.reducer, schedule.lanes, start, line, step.scan, finish)
 

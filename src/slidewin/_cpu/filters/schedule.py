@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Generic, NamedTuple
+from typing import Generic, Literal, NamedTuple
 
 from slidewin._core import DType
-from slidewin._cpu.filters.arithmetic import Method
-from slidewin._cpu.filters.geometry import Pixel
+from slidewin._cpu.filters.geometry import PixelLayout
 from slidewin._cpu.jit import Int, Pointer, Table, Value
 from slidewin._cpu.jit.values import is_float
 from slidewin._cpu.loops.grid import Grid
@@ -16,31 +15,53 @@ from slidewin._ops.formulas import Formula
 SLACK = 256
 """No block has more lanes."""
 ROWS_AHEAD = 3
-"""Of the one that is being staged, for prefetching. The list of rows has room for as many more."""
+"""Staging prefetches so many rows ahead. The list of rows has room for as many more."""
+
+
+Method = Literal["combine", "heights", "fused", "unfused", "checked"]
+"""A step joins its taps in one of these ways.
+
+    combine  by the reducer
+    heights  by the reducer, once each tap's height has been added
+    fused    as a weighted sum, with multiply-adds
+    unfused  as a weighted sum, with SciPy's own roundings
+    checked  as "fused" in float32, and again as "unfused" wherever that could truncate to another integer
+"""
+
+
+class Shortcuts(NamedTuple):
+    """A launch's steps may take these ways to a lower cost."""
+
+    scan_lanes: int
+    """A scan along a row takes so many elements at once."""
+    prefix_channels: int = 0
+    """If not 0, that scan gives prefix sums, of pixels that have so many channels."""
+    twin_lag: int = 0
+    """If not 0, taps of a row that lie so many elements apart share most of a block's loads.
+
+    The lag is a whole number both of vectors and of pixels. Weighing such taps together changes the order of the sum,
+    which a result that is narrower than the sum all but never shows.
+    """
 
 
 class FilterSchedule(NamedTuple):
+    """The fields that `Arithmetic` also has mean what they do there."""
+
     reducer: Reducer
     method: Method
     source: DType
     result: DType
     constant_type: DType
     lanes: int
-    """Of a block: the few vectors that a step handles at once."""
-    scan_lanes: int
-    """Of a scan along a row."""
-    prefix_channels: int
-    """If not 0, that scan gives prefix sums of pixels of so many channels."""
-    twin_lag: int
-    """If not 0, a step may have twin pairs, which lie so many elements apart."""
-    pixel: Pixel | None
+    """A block has so many."""
+    shortcuts: Shortcuts
+    pixel: PixelLayout | None
     is_dense: bool
     has_dense_pixels: bool
     """Whether a row of the source is one run of elements, and whether a pixel is."""
     completion: tuple[DType, Formula] | None
-    """The type of the counts, and what gives y from a total, its count and the `numbers`."""
+    """These are the type of the counts and the formula of a `Completion`."""
     rounds_passes: bool
-    """See `Arithmetic`."""
     needs_no_correction: bool
     """Whether multiplying by the divisor's reciprocal rounds as dividing does."""
 
@@ -63,23 +84,23 @@ class Staged(NamedTuple, Generic[Int, Table]):
 
 
 class RowCopy(NamedTuple):
-    """Its elements go to `destination`, an offset in scratch. In a running sum, they first meet the row at `base`."""
+    """A row goes to `destination`, an offset in scratch. In a running sum, it first meets the row at `base`."""
 
     source: Value
     destination: Value
     base: Value
     sign: Value
-    """0 to add them, and -1 to subtract them."""
+    """It is 0 to add the row to that one, and -1 to subtract it."""
 
 
 class RunningSum(NamedTuple, Generic[Int]):
     rows: Int
     state: Int
-    """Where in scratch the sum of all but the last row of the next window lies. A spare row follows."""
+    """At this offset in scratch lies the sum of all but the last row of the next window. A spare row follows."""
 
 
 class Completion(NamedTuple):
-    """Of a pool that skips NaNs: y is a formula of the total, as x, and of the count and some numbers, as operands.
+    """A pool that skips NaNs gives y as a formula of the total, which is x, and of the count and two numbers.
 
     The counts have dense rows, and can be read for `SLACK` elements past their end.
     """
@@ -90,7 +111,7 @@ class Completion(NamedTuple):
 
 
 class Counted(NamedTuple, Generic[Int]):
-    """A dimension along which an average counts only the taps inside the input."""
+    """Along such a dimension, an average counts only the taps inside the input."""
 
     length: Int
     before: Int
@@ -98,7 +119,7 @@ class Counted(NamedTuple, Generic[Int]):
 
 
 class StepRow(NamedTuple, Generic[Int]):
-    """The start of a step's row in their table. A count and a stride follow for each of rank + 1 loops."""
+    """A `TileStep`'s row in the table of steps starts so. A count and a stride follow for each of rank + 1 loops."""
 
     first_tap: Int
     twins: Int
@@ -119,22 +140,22 @@ class FilterArguments(NamedTuple, Generic[Int, Table]):
     channels: Int
     channel_stride: Int
     row_table: Int
-    """Where in scratch a tile's `RowCopy`s are listed."""
+    """A tile's `RowCopy`s are listed at this offset in scratch."""
     running: RunningSum[Int] | None
     constant: Table
     constant_terms: Int
-    """0 where a constant border holds the identity."""
+    """A constant border holds so many times the constant. If this is 0, it holds the identity."""
     step_count: Int
     steps: Table
     offsets: Table
     values: Table
     exact_values: Table
-    """The same, in float64."""
+    """These are the taps' weights or heights again, in float64."""
     lookahead: Int
-    """Bytes from a tile's corner in the source to the first element that the tiles before it do not read."""
+    """The first element that earlier tiles do not read lies so many bytes from a tile's corner in the source."""
     counted: tuple[Counted[Int], ...] | None
     numbers: Table
-    """The reducer's parameter, and then those of any completion."""
+    """The reducer's parameter comes first, and then the numbers of any completion."""
 
 
 Arguments = FilterArguments[Value, Pointer]

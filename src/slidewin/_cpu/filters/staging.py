@@ -6,12 +6,12 @@ less the one that leaves.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 from slidewin._core.borders import CONSTANT, Run
-from slidewin._cpu.filters.geometry import DESTINATION, SOURCE, Pixel
+from slidewin._cpu.filters.geometry import DESTINATION, SOURCE, PixelLayout
 from slidewin._cpu.filters.schedule import ROWS_AHEAD, Arguments, FilterSchedule, RowCopy, RunningSum
 from slidewin._cpu.jit import LINE, Builder, Frame, Operand, Pointer, Value, access, tree_reduce
 from slidewin._cpu.jit.permute import permute
@@ -19,16 +19,16 @@ from slidewin._cpu.loops.grid import Place
 from slidewin._cpu.reducers.partial import whole_of
 
 _CONSTANT_ROW = 0
-"""In the place of a row's address."""
+"""This stands for the address of a row that lies in a constant border."""
 _NO_TILE = 2**62
-"""In the place of an offset in the result."""
+"""No tile has this offset in the result."""
 _ENTRY_BYTES = 8 * len(RowCopy._fields)
 _BYTES_AHEAD = 1024
 _SHORT_VECTOR = 8
 
 
-class Stretch(NamedTuple):
-    """The part of a `Run` that a tile stages, from its slot on."""
+class TileRun(NamedTuple):
+    """A tile stages this part of a border's `Run`, from its `slot` on."""
 
     slot: Value
     length: Value
@@ -46,7 +46,7 @@ class Stager:
         self._table = (frame.scratch + args.row_table).of("int64")
         self._tile_below = k.variable(_NO_TILE)
         self._row_copy: RowCopy
-        """The one whose code is being emitted."""
+        """Code is being emitted for this row."""
         self._channels: Operand = args.channels.held() if schedule.pixel is None else schedule.pixel.channels
         self._parameter = args.numbers[0]
         constant = whole_of(reducer).map(args.constant.of(schedule.constant_type)[0], self._parameter)
@@ -60,58 +60,56 @@ class Stager:
         stride = args.grid.dims[-1].strides[SOURCE].held()
         if self.schedule.is_weighted or self.schedule.adds_floats:
             self._clear_ends(rows, args.staged[-2].pitch.held())
-        with self._each_stretch(-1, tile.origin(-1), args.staged[-1].slots) as stretch:
-            start = self._buffer.at(stretch.slot * self._channels)
+        with self._each_run(-1, tile.origin(-1), args.staged[-1].slots) as run:
+            start = self._buffer.at(run.slot * self._channels)
             with k.loop(rows, (self._table, _ENTRY_BYTES)) as (_, entry):
                 self._row_copy = copy = RowCopy(*[entry[field] for field in range(len(RowCopy._fields))])
                 place = start + copy.destination
-                self._prefetch(entry + ROWS_AHEAD * _ENTRY_BYTES, stretch, stride)
-                with k.either(stretch.is_constant | copy.source.equals(_CONSTANT_ROW)) as (constant, elements):
+                self._prefetch(entry + ROWS_AHEAD * _ENTRY_BYTES, run, stride)
+                with k.either(run.is_constant | copy.source.equals(_CONSTANT_ROW)) as (constant, elements):
                     with constant:
-                        self._fill_run(place, stretch.length * self._channels)
+                        self._fill_run(place, run.length * self._channels)
                     with elements:
-                        self._copy_pixels(
-                            Pointer(copy.source, self.schedule.source) + stretch.first * stride, place, stretch
-                        )
+                        self._copy_pixels(Pointer(copy.source, self.schedule.source) + run.first * stride, place, run)
 
-    def _prefetch(self, entry: Pointer, stretch: Stretch, stride: Value) -> None:
-        """The start of a later row, since the hardware would first have to notice a new stream."""
-        start = Pointer(entry[0], "uint8") + stretch.first * stride
-        with self.k.loop(self.k.minimum(stretch.length * stretch.step * stride, _BYTES_AHEAD), step=LINE) as (offset,):
+    def _prefetch(self, entry: Pointer, run: TileRun, stride: Value) -> None:
+        """Asks for the start of a later row, since the hardware would first have to notice a new stream."""
+        start = Pointer(entry[0], "uint8") + run.first * stride
+        with self.k.loop(self.k.minimum(run.length * run.step * stride, _BYTES_AHEAD), step=LINE) as (offset,):
             self.k.prefetch(start + offset)
 
     @contextmanager
-    def _each_stretch(self, dim: int, origin: Value, slots: Value) -> Iterator[Stretch]:
+    def _each_run(self, dim: int, origin: Value, slots: Value) -> Iterator[TileRun]:
         k, staged = self.k, self.args.staged[dim]
-        with k.loop(staged.run_count, (staged.runs, 8 * len(Run._fields))) as (_, run):
-            start, stop, first, step = (run[field] for field in range(len(Run._fields)))
+        with k.loop(staged.run_count, (staged.runs, 8 * len(Run._fields))) as (_, entry):
+            start, stop, first, step = (entry[field] for field in range(len(Run._fields)))
             low, high = k.maximum(start, origin), k.minimum(stop, origin + slots)
             with k.when(low < high):
-                yield Stretch(low - origin, high - low, first + (low - start) * step, step, first.equals(CONSTANT))
+                yield TileRun(low - origin, high - low, first + (low - start) * step, step, first.equals(CONSTANT))
 
     @contextmanager
     def _each_row(self, tile: Place, top: Value, height: Value) -> Iterator[tuple[Value, Value]]:
-        """A number and an address for each of so many rows from `top` on, in each plane that the tile stages."""
+        """Gives a number and an address for each of so many rows from `top` on, in each plane that is staged."""
         k, args, count = self.k, self.args, self.k.variable(0)
         address, is_constant = self._source.address, k.value(0, "mask")
         spans = [(tile.origin(number), staged.slots) for number, staged in enumerate(args.staged[:-2])]
         with ExitStack() as nest:
             for number, span in enumerate([*spans, (top, height)]):
-                stretch = nest.enter_context(self._each_stretch(number, *span))
+                run = nest.enter_context(self._each_run(number, *span))
                 stride = args.grid.dims[number].strides[SOURCE]
-                cursor = address + stretch.first * stride, stretch.step * stride
-                _, address = nest.enter_context(k.loop(stretch.length, cursor))
-                is_constant |= stretch.is_constant
+                cursor = address + run.first * stride, run.step * stride
+                _, address = nest.enter_context(k.loop(run.length, cursor))
+                is_constant |= run.is_constant
             yield count.value, k.select(is_constant, _CONSTANT_ROW, address)
             count.value += 1
 
     def _list(self, number: Value, *fields: Operand) -> None:
-        """The first fields of a `RowCopy`."""
+        """Writes the first fields of a `RowCopy`."""
         for field, value in enumerate(fields):
             (self._table + number * _ENTRY_BYTES)[field] = value
 
     def _list_rows(self, tile: Place) -> Value:
-        """Gives their number."""
+        """Lists the rows that the tile stages, and returns their number."""
         rows = self.args.staged[-2]
         with self._each_row(tile, tile.origin(-2), rows.slots) as (number, address):
             self._list(number, address, number * rows.pitch)
@@ -147,18 +145,21 @@ class Stager:
             with k.loop(rows, (self._buffer + whole + offset, pitch)) as (_, place):
                 k.store(place, zeros)
 
-    def _cover(self, count: Operand, widths: Sequence[int], move: Callable[[Value, int], None]) -> None:
-        """`move(first, width)` with the first of the widths that fits. The last move steps back to end with the run."""
+    def _covering(self, count: Operand, widths: Sequence[int]) -> Iterator[tuple[Value, int]]:
+        """Yields a position and a width inside a loop for each width. At run time, the first that fits is taken.
+
+        The last vector steps back to end with the run.
+        """
         k, (width, *narrower) = self.k, widths
         if not narrower:
             with k.loop(count) as (first,):
-                move(first, width)
+                yield first, width
             return
         with k.either(k.value(count) >= width) as (fits, shorter):
             with fits, k.loop(count, step=width) as (first,):
-                move(k.minimum(first, count - width), width)
+                yield k.minimum(first, count - width), width
             with shorter:
-                self._cover(count, narrower, move)
+                yield from self._covering(count, narrower)
 
     def _store(self, place: Pointer, values: Value) -> None:
         if self.args.running is not None:
@@ -175,47 +176,43 @@ class Stager:
 
     def _fill_run(self, place: Pointer, count: Value) -> None:
         k, fill = self.k, self._fill
-        self._cover(
-            count, self._widths[1:], lambda first, width: self._store(place.at(first), k.value(fill, fill.dtype, width))
-        )
+        for first, width in self._covering(count, self._widths[1:]):
+            self._store(place.at(first), k.value(fill, fill.dtype, width))
 
     def _copy_run(self, source: Pointer, place: Pointer, count: Operand) -> None:
-        self._cover(
-            count, self._widths, lambda first, width: self._put(place.at(first), self.k.load(source.at(first), width))
-        )
+        for first, width in self._covering(count, self._widths):
+            self._put(place.at(first), self.k.load(source.at(first), width))
 
-    def _copy_pixels(self, source: Pointer, place: Pointer, stretch: Stretch) -> None:
+    def _copy_pixels(self, source: Pointer, place: Pointer, run: TileRun) -> None:
         k, pixel = self.k, self.schedule.pixel
-        with k.either(stretch.step > 0, likely=True) as (forwards, otherwise):
+        with k.either(run.step > 0, likely=True) as (forwards, otherwise):
             with forwards:
                 if self.schedule.is_dense:
-                    self._copy_run(source, place, stretch.length * self._channels)
+                    self._copy_run(source, place, run.length * self._channels)
                 else:
-                    self._copy_apart(source, place, stretch, 1)
+                    self._copy_apart(source, place, run, 1)
             with otherwise:
                 if pixel is None:
-                    self._copy_apart(source, place, stretch, 0)
+                    self._copy_apart(source, place, run, 0)
                     return
-                with k.either(stretch.step < 0) as (backwards, repeating):
+                with k.either(run.step < 0) as (backwards, repeating):
                     with backwards:
-                        self._copy_apart(source, place, stretch, -1)
+                        self._copy_apart(source, place, run, -1)
                     with repeating:
-                        self._copy_apart(source, place, stretch, 0)
+                        self._copy_apart(source, place, run, 0)
 
-    def _copy_apart(self, source: Pointer, place: Pointer, stretch: Stretch, step: int) -> None:
-        """Pixels that are no run of elements. `step` is the stretch's, where the schedule has a `Pixel`."""
+    def _copy_apart(self, source: Pointer, place: Pointer, run: TileRun, step: int) -> None:
+        """Copies pixels that do not lie end to end. `step` is the run's, where the schedule has a `PixelLayout`."""
         k, args = self.k, self.args
         if self.schedule.pixel is not None:
             pixel = self.schedule.pixel._replace(step=self.schedule.pixel.step * step)
-
-            def move(first: Value, count: int) -> None:
+            lanes = k.target.shuffle_bytes(source.itemsize) // source.itemsize
+            for first, count in self._covering(run.length, [lanes, 1]):
                 for number, vector in enumerate(_load_pixels(k, source.at(first * pixel.step), pixel, count)):
                     self._put(place.at(first * pixel.channels + number * count), vector)
-
-            self._cover(stretch.length, [k.target.shuffle_bytes(source.itemsize) // source.itemsize, 1], move)
             return
-        cursors = (source, stretch.step * args.grid.dims[-1].strides[SOURCE]), (place, args.staged[-1].pitch)
-        with k.loop(stretch.length, *cursors) as (_, read, written):
+        cursors = (source, run.step * args.grid.dims[-1].strides[SOURCE]), (place, args.staged[-1].pitch)
+        with k.loop(run.length, *cursors) as (_, read, written):
             if self.schedule.has_dense_pixels:
                 self._copy_run(read, written, self._channels)
             else:
@@ -223,8 +220,8 @@ class Stager:
                     self._put(written.at(channel), k.load(element))
 
 
-def _load_pixels(k: Builder, first: Pointer, pixel: Pixel, count: int) -> list[Value]:
-    """So many pixels as one run, in vectors of `count` lanes. It reads what lies between them, and nothing beyond."""
+def _load_pixels(k: Builder, first: Pointer, pixel: PixelLayout, count: int) -> list[Value]:
+    """Reads so many pixels into dense vectors of `count` lanes. It touches what lies between them, but not beyond."""
     places = [
         number * pixel.step + channel * pixel.channel_step
         for number in range(count)

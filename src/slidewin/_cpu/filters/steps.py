@@ -23,14 +23,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slidewin._core import FLOATS, ITEMSIZE, Shape, ceil_div, with_sizes
+from slidewin._core import FLOATS, ITEMSIZE, DType, Shape, ceil_div, with_sizes
 from slidewin._core.window import Integers, counting, integers
 from slidewin._cpu.filters.arithmetic import Arithmetic, Floats, tolerance
-from slidewin._cpu.filters.geometry import Geometry
-from slidewin._cpu.jit.values import is_float
+from slidewin._cpu.filters.geometry import FilterGeometry
+from slidewin._cpu.filters.schedule import Shortcuts
 from slidewin._ops.filter import Pass
 
-# For a vector, as measured on Zen 3.
+# Each cost is for one vector, as measured on Zen 3.
 _CYCLES_PER_STEP = 1.6
 _CYCLES_PER_TAP = 0.6
 _CYCLES_PER_SCAN = 5.0
@@ -38,22 +38,23 @@ _CYCLES_PER_BUFFER = 1.0
 """Each further buffer shrinks the tile."""
 _CYCLES_PER_ROW_SCAN = 6.0
 _MOST_DIRECT_TAPS = 8
+"""Up to this size, one step that reads every tap is about as cheap as a scan or several steps."""
 _LEAST_RUNNING_SUM = 5
 _LEAST_SCAN_LANES = 8
 _MOST_PREFIX_CHANNELS = 4
 _MOST_TWIN_VECTORS = 3
 """With a lag of 1 vector, twins take 18 loads for a block in place of 32. With 3, as for RGB, they take 22."""
 _SYMMETRY_SLACK = 2.0**-52
-"""By which SciPy lets the weights of a pair differ. Only integer results follow it there."""
+"""SciPy lets the weights of a pair differ by this much. Only integer results follow it there."""
 _RADICES = (2, 3, 4, 5, 6)
 
 
-class Taps(NamedTuple):
-    """The first tap, then twin pairs, other pairs that are added, pairs that are subtracted, and single taps."""
+class TapList(NamedTuple):
+    """The first tap comes first, then twin pairs, other pairs to add, pairs to subtract, and single taps."""
 
     buffers: Integers
     offsets: Integers
-    """A row for each tap, with an entry for each dimension."""
+    """This has a row for each tap, with an entry for each dimension."""
     values: Floats | None = None
     twins: int = 0
     """Twins are two added pairs along a row. The second's taps lie `Shortcuts.twin_lag` inside the first's."""
@@ -66,18 +67,25 @@ class Taps(NamedTuple):
     def singles(self) -> int:
         return len(self.buffers) - 1 - 4 * self.twins - 2 * (self.sums + self.differences) - self.subtracts
 
+    def tolerance(self, source: DType) -> float:
+        """Returns the most by which the weighted sum of integers is off in float32. A pair has one weight."""
+        assert self.values is not None
+        if not (self.sums or self.differences):
+            return tolerance(source, self.values)
+        weights = np.append(self.values[0], self.values[1::2])
+        return tolerance(source, weights, np.minimum(counting(len(weights)) + 1, 2))
 
-class Step(NamedTuple):
-    taps: Taps
+
+class TileStep(NamedTuple):
+    taps: TapList
     destination: int
     halo: Shape
-    """How far its results must reach beyond the tile, for the later steps."""
+    """The results must reach so far beyond the tile, for the later steps."""
     along: int
     scan: int = 0
-    """If not 0, it is a scan, in place, that joins so many rows or vectors."""
+    """If not 0, the step is a scan, in place, that joins so many rows or vectors."""
     divisor: int = 0
-    """If not 0, its results are finalized."""
-    tolerance: float = 0.0
+    """If not 0, the step ends a pass, and its results are finalized with this."""
 
     @property
     def cycles(self) -> float:
@@ -91,7 +99,7 @@ class Step(NamedTuple):
 
 
 class Growth(NamedTuple):
-    """A step that makes windows of this size from so many of the step before, and from `rest` single elements."""
+    """A step makes windows of this size from so many `parts` of the step before, and `rest` single elements."""
 
     window: int
     parts: int
@@ -103,50 +111,37 @@ def _cycles(taps: int) -> float:
     return _CYCLES_PER_STEP + _CYCLES_PER_TAP * taps
 
 
-class Shortcuts(NamedTuple):
-    """Ways to a lower cost. Only integers may be subtracted."""
-
-    scan_lanes: int
-    prefix_channels: int = 0
-    """If not 0, a row's pixels have so many channels, and it can be turned into prefix sums."""
-    running_rows: int = 0
-    """If not 0, staging carries out the first pass, which has this size."""
-    twin_lag: int = 0
-    """If not 0, taps of a row that lie so many elements apart share most of a block's loads.
-
-    The lag is a whole number both of vectors and of pixels. Weighing such taps together changes the order of the sum,
-    which a result that is narrower than the sum all but never shows.
-    """
-
-
-def shortcuts_for(geometry: Geometry, passes: Sequence[Pass], arithmetic: Arithmetic, lanes: int) -> Shortcuts:
-    *outer, rows, _ = geometry.dimensions
-    reducer, channels = arithmetic.reducer, geometry.channels.extent
+def shortcuts_for(arithmetic: Arithmetic, channels: int, lanes: int) -> Shortcuts:
     if arithmetic.method == "fused" and ITEMSIZE[arithmetic.result] < 8:
         lag = math.lcm(lanes, channels)
         return Shortcuts(lanes, twin_lag=lag if lag <= _MOST_TWIN_VECTORS * lanes else 0)
-    if arithmetic.method != "combine" or reducer.overlap or is_float(reducer.compute):
-        return Shortcuts(max(lanes, _LEAST_SCAN_LANES))
-    is_first = passes[0].dims == (rows.dim,) and all([each.axis.size == 1 for each in outer])
-    running = rows.axis.size if is_first and rows.axis.size >= _LEAST_RUNNING_SUM else 0
-    return Shortcuts(lanes, channels if channels <= _MOST_PREFIX_CHANNELS else 0, running)
+    if arithmetic.adds_integers:
+        return Shortcuts(lanes, prefix_channels=channels if channels <= _MOST_PREFIX_CHANNELS else 0)
+    return Shortcuts(max(lanes, _LEAST_SCAN_LANES))
+
+
+def running_rows(geometry: FilterGeometry, passes: Sequence[Pass], arithmetic: Arithmetic) -> int:
+    """Returns the size of the first pass if staging carries it out, as a running sum of rows, and otherwise 0."""
+    *outer, rows, _ = geometry.dimensions
+    if not arithmetic.adds_integers or passes[0].dims != (rows.dim,) or any([each.axis.size > 1 for each in outer]):
+        return 0
+    return rows.axis.size if rows.axis.size >= _LEAST_RUNNING_SUM else 0
 
 
 def steps_for(
-    geometry: Geometry, passes: Sequence[Pass], sizes: dict[int, int], arithmetic: Arithmetic, shortcuts: Shortcuts
-) -> list[Step]:
-    """`sizes` has the window's for each dimension of the array. The last step is no scan."""
-    plan, running = _Steps(geometry, arithmetic, shortcuts), shortcuts.running_rows
+    geometry: FilterGeometry, passes: Sequence[Pass], arithmetic: Arithmetic, shortcuts: Shortcuts, running: int
+) -> list[TileStep]:
+    """Returns the steps that follow staging, which sums so many `running` rows. The last step is no scan."""
+    plan = _StepList(geometry, arithmetic, shortcuts)
     if running:
         plan.summed_in_staging(running)
     for each in passes[1:] if running else passes:
-        shape = tuple([sizes[dim] for dim in each.dims])
         if each.footprint is not None:
-            plan.footprint(each, shape)
+            plan.footprint(each)
         elif each.values is not None:
             plan.weighted_line(each.dims[0], np.frombuffer(each.values))
         else:
-            plan.box(each.dims[0], shape[0])
+            plan.box(each.dims[0])
     if not plan.steps:
         plan.copy(divisor=1)
     elif (last := plan.steps[-1]).scan:  # a copy writes the result, and so takes over the division
@@ -157,42 +152,44 @@ def steps_for(
     return plan.steps
 
 
-class _Steps:
-    def __init__(self, geometry: Geometry, arithmetic: Arithmetic, shortcuts: Shortcuts) -> None:
-        self.steps: list[Step] = []
+class _StepList:
+    def __init__(self, geometry: FilterGeometry, arithmetic: Arithmetic, shortcuts: Shortcuts) -> None:
+        self.steps: list[TileStep] = []
         self._arithmetic, self._shortcuts = arithmetic, shortcuts
         self._numbers = {each.dim: number for number, each in enumerate(geometry.dimensions)}
+        self._sizes = {each.dim: each.axis.size for each in geometry.dimensions}
         self._halo = tuple([each.axis.size - 1 for each in geometry.dimensions])
         self._row, self._channels = len(self._halo) - 1, geometry.channels.extent
         self._buffer = 0
 
+    def _append(self, taps: TapList, along: int, scan: int = 0, divisor: int = 0) -> None:
+        self.steps.append(TileStep(taps, self._buffer, self._halo, along, scan, divisor))
+
     def copy(self, divisor: int) -> None:
-        taps = self._line(self._row, [(self._buffer, 0)])
-        self.steps.append(Step(taps, self._buffer, self._halo, self._row, divisor=divisor))
+        self._append(self._line(self._row, [(self._buffer, 0)]), self._row, divisor=divisor)
 
     def summed_in_staging(self, size: int) -> None:
         self._halo = with_sizes(self._halo, (self._row - 1,), (0,))
         if self._arithmetic.rounds_passes:
             self.copy(divisor=size)
 
-    def box(self, dim: int, size: int) -> None:
-        along, may_overlap = self._numbers.get(dim, self._row), self._arithmetic.reducer.overlap
+    def box(self, dim: int) -> None:
+        along, size = self._numbers.get(dim, self._row), self._sizes.get(dim, 1)
         if along != self._row:
             self._grow(along, [Growth(size, size, scans=size > _MOST_DIRECT_TAPS)])
         elif self._shortcuts.prefix_channels and size > _MOST_DIRECT_TAPS:
             self._by_prefix_sums(size)
         else:
-            self._grow(along, _growths_along_row(size, may_overlap, self._shortcuts.scan_lanes))
+            self._grow(along, _growths_along_row(size, self._arithmetic.reducer.overlap, self._shortcuts.scan_lanes))
         if self._arithmetic.rounds_passes:
             self.steps[-1] = self.steps[-1]._replace(divisor=size)
 
     def _by_prefix_sums(self, size: int) -> None:
         row, buffer = self._row, self._buffer
         beyond = with_sizes(self._halo, (row,), (size,))  # the sum of a whole row lies one pixel past it
-        self.steps.append(Step(self._line(row, [(buffer, 0)]), buffer, beyond, row, scan=size))
+        self.steps.append(TileStep(self._line(row, [(buffer, 0)]), buffer, beyond, row, scan=size))
         self._halo = with_sizes(self._halo, (row,), (0,))
-        taps = self._line(row, [(buffer, size), (buffer, 0)])._replace(subtracts=True)
-        self.steps.append(Step(taps, buffer, self._halo, row))
+        self._append(self._line(row, [(buffer, size), (buffer, 0)])._replace(subtracts=True), row)
 
     def _grow(self, along: int, growths: Sequence[Growth]) -> None:
         source = self._buffer
@@ -204,9 +201,7 @@ class _Steps:
             places += [(source, window - rest + tap) for tap in range(rest)]
             self._buffer, smaller = 1 - source if keeps_source else source, window
             self._halo = with_sizes(self._halo, (along,), (halo + 1 - window,))
-            self.steps.append(
-                Step(self._line(along, places), self._buffer, self._halo, along, scan=parts if scans else 0)
-            )
+            self._append(self._line(along, places), along, scan=parts if scans else 0)
 
     def weighted_line(self, dim: int, weights: Floats) -> None:
         """The order of the sum is SciPy's, which decides how it truncates: symmetric taps pair up, from the outside."""
@@ -223,7 +218,7 @@ class _Steps:
             order = np.append(half, np.stack([pairs, size - 1 - pairs], axis=1))
         offsets = np.zeros((size, len(self._halo)), np.int64)
         offsets[:, along] = order
-        taps = Taps(
+        taps = TapList(
             np.full(size, self._buffer, np.int64),
             offsets,
             weights[order],
@@ -232,41 +227,30 @@ class _Steps:
             differences=half if is_odd else 0,
         )
         self._halo = with_sizes(self._halo, (along,), (self._halo[along] + 1 - size,))
-        self._finish(taps, along)
+        self._append(taps, along, divisor=1)
 
-    def footprint(self, window: Pass, shape: Shape) -> None:
-        mask = np.frombuffer(window.footprint or b"", np.bool_).reshape(shape)
+    def footprint(self, window: Pass) -> None:
+        moving = [dim for dim in window.dims if self._sizes.get(dim, 1) > 1]
+        mask = np.frombuffer(window.footprint or b"", np.bool_).reshape([self._sizes[dim] for dim in moving])
+        numbers = [self._numbers[dim] for dim in moving]
         offsets = np.zeros((np.count_nonzero(mask), len(self._halo)), np.int64)
-        moving = [(self._numbers[dim], at) for at, dim in enumerate(window.dims) if shape[at] > 1]
-        for (number, _), positions in zip(moving, np.argwhere(mask).T[[at for _, at in moving]], strict=True):
-            offsets[:, number] = positions
-        along = max([number for number, _ in moving], default=self._row)
+        offsets[:, numbers] = np.argwhere(mask)
+        along = max(numbers, default=self._row)
         if window.values is None:
             taps = self._covering(offsets, along)
         else:
-            taps = Taps(np.zeros(len(offsets), np.int64), offsets, np.frombuffer(window.values)[mask.ravel()])
+            taps = TapList(np.zeros(len(offsets), np.int64), offsets, np.frombuffer(window.values)[mask.ravel()])
         self._halo = (0,) * len(self._halo)
-        self._finish(taps, along)
+        self._append(taps, along, divisor=1)
 
-    def _finish(self, taps: Taps, along: int) -> None:
-        step = Step(taps, self._buffer, self._halo, along, divisor=1)
-        if self._arithmetic.method == "checked" and taps.values is not None:
-            if taps.sums or taps.differences:
-                weights = np.append(taps.values[0], taps.values[1::2])
-                most = tolerance(self._arithmetic.source, weights, np.minimum(counting(len(weights)) + 1, 2))
-            else:
-                most = tolerance(self._arithmetic.source, taps.values)
-            step = step._replace(tolerance=most)
-        self.steps.append(step)
-
-    def _covering(self, offsets: Integers, along: int) -> Taps:
-        """For an extreme, whose windows may overlap."""
+    def _covering(self, offsets: Integers, along: int) -> TapList:
+        """Appends steps that grow windows, and returns those that cover each run of taps. They may overlap."""
         starts, lengths = _runs_of(offsets, along)
         windows = _best_windows(lengths)
         for buffer, (window, grown) in enumerate(pairwise(windows)):
             taps = self._line(along, [(buffer, offset) for offset in range(0, grown, window)])
             halo = with_sizes(self._halo, (along,), (self._halo[along] + 1 - grown,))
-            self.steps.append(Step(taps, buffer + 1, halo, along))
+            self.steps.append(TileStep(taps, buffer + 1, halo, along))
         buffers = np.searchsorted(windows, lengths, "right") - 1
         sizes = integers(windows)[buffers]
         counts = -(-lengths // sizes)
@@ -274,17 +258,17 @@ class _Steps:
         part = counting(len(run)) - (np.cumsum(counts) - counts)[run]
         covering = starts[run]
         covering[:, along] += np.minimum(part * sizes[run], (lengths - sizes)[run])
-        return Taps(buffers[run], covering)
+        return TapList(buffers[run], covering)
 
-    def _line(self, along: int, places: Sequence[tuple[int, int]]) -> Taps:
-        """Each place is a buffer and an offset."""
+    def _line(self, along: int, places: Sequence[tuple[int, int]]) -> TapList:
+        """Returns taps along one dimension. Each place is a buffer and an offset."""
         offsets = np.zeros((len(places), len(self._halo)), np.int64)
         buffers, offsets[:, along] = integers(places).T
-        return Taps(buffers, offsets)
+        return TapList(buffers, offsets)
 
 
 def _twins_first(count: int, lag: int) -> tuple[Integers, int]:
-    """An order for so many pairs that starts with twins, which are `lag` pairs apart, and the number of those twins."""
+    """Returns an order for so many pairs that starts with twins, `lag` pairs apart, and the number of twins."""
     pairs = counting(count)
     outer = pairs[(pairs // lag % 2 == 0) & (pairs + lag < count)]
     twins = np.stack([outer, outer + lag], axis=1).ravel()
@@ -316,7 +300,7 @@ def _growths_along_row(size: int, may_overlap: bool, lanes: int) -> tuple[Growth
 
 
 def _runs_of(offsets: Integers, along: int) -> tuple[Integers, Integers]:
-    """The first tap and the length of each run of neighbours."""
+    """Returns the first tap and the length of each run of neighbours."""
     others = [offsets[:, number] for number in reversed(range(offsets.shape[1])) if number != along]
     offsets = offsets[np.lexsort([offsets[:, along], *others])]
     neighbour = counting(offsets.shape[1]) == along
@@ -325,7 +309,7 @@ def _runs_of(offsets: Integers, along: int) -> tuple[Integers, Integers]:
 
 
 def _best_windows(lengths: Integers) -> list[int]:
-    """The powers of a radix that cover runs of these lengths most cheaply."""
+    """Returns the powers of a radix that cover runs of these lengths most cheaply."""
 
     def cycles(windows: list[int]) -> float:
         sizes = integers(windows)[np.searchsorted(windows, lengths, "right") - 1]

@@ -23,11 +23,10 @@ class StepTaps:
         method, lanes = self.schedule.method, self.schedule.lanes
         if method == "combine":
             total = self._combined(lambda tap: self._load(place, tap, lanes), self.step.singles)
-            if not self.schedule.prefix_channels:
+            if not self.schedule.shortcuts.prefix_channels:
                 return total
-            return self.k.branch(
-                self.step.subtracts > 0, lambda: [total - self._load(place, 1, lanes)], lambda: [total]
-            )[0]
+            subtracts = self.step.subtracts > 0
+            return self.k.branch(subtracts, lambda: [total - self._load(place, 1, lanes)], lambda: [total])[0]
         if method == "heights":
             return self._with_heights(place)
         total = self._weighted(place, lanes, self._values, fuses=method != "unfused")
@@ -72,7 +71,7 @@ class StepTaps:
             total.value = k.multiply_add(term, weight, total.value) if fuses else total.value + term * weight
 
         total, first = k.variable(element(0) * weights[0]), k.value(1)
-        if self.schedule.twin_lag:
+        if self.schedule.shortcuts.twin_lag:
             with k.loop(step.twins, (first, 4)) as (_, tap):
                 total.value = self._with_twins(total.value, place, tap)
             first += 4 * step.twins
@@ -87,7 +86,8 @@ class StepTaps:
     def _with_twins(self, total: Value, place: Pointer, tap: Value) -> Value:
         """Adds two pairs to `total`. The inner pair reads the outer pair's vectors, moved along by a few."""
         k, lanes = self.k, min(total.lanes, self.k.target.vector_bytes // place.itemsize)
-        left, right, lag = place + self._offsets[tap], place + self._offsets[tap + 1], self.schedule.twin_lag
+        left, right = place + self._offsets[tap], place + self._offsets[tap + 1]
+        lag = self.schedule.shortcuts.twin_lag
         outer_weight, inner_weight = (k.value(self._values[at], total.dtype, lanes) for at in (tap, tap + 2))
 
         @cache
@@ -103,7 +103,7 @@ class StepTaps:
         return k.shuffle([totals[first] for first in sorted(totals)], range(total.lanes))
 
     def _checked(self, place: Pointer, total: Value) -> Value:
-        """Truncated. A vector with a sum that lies within the tolerance of an integer is summed again, in float64."""
+        """Truncates the sums. A vector with one within the tolerance of an integer is summed again, in float64."""
         k = self.k
         tolerance = self.step.tolerance_bits.bits_as("float64").to("float32")
         low, high = (total - tolerance).to("int32"), (total + tolerance).to("int32")

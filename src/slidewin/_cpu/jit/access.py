@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Literal, TypeGuard
+from typing import Literal
 
 from slidewin._cpu.jit.builder import Builder
 from slidewin._cpu.jit.frame import LINE
@@ -51,7 +51,7 @@ def load_each(
     def whole() -> list[Value]:
         return [k.load(pointer, lanes) for pointer in pointers]
 
-    if lanes > 1 and _is_strided(pointers[0], step):
+    if lanes > 1 and step is not None and _is_strided(pointers[0], step):
         return [_load_strided(k, pointer, lanes, count, step) for pointer in pointers]
     if count is None or lanes == 1:
         return whole()
@@ -67,7 +67,7 @@ def store_each(
     k: Builder, pointers: Sequence[Pointer], values: Sequence[Value], count: Value | None, step: Operand | None
 ) -> None:
     lanes, pairs = values[0].lanes, list(zip(pointers, values, strict=True))
-    if lanes > 1 and _is_strided(pointers[0], step):
+    if lanes > 1 and step is not None and _is_strided(pointers[0], step):
         spilled = k.spill(values)
         with k.loop(lanes if count is None else count) as (lane,):
             for number, pointer in enumerate(pointers):
@@ -137,8 +137,8 @@ def zero(k: Builder, pointer: Pointer, run: Operand) -> None:
     each_vector(k, run, lanes, lambda first, count: store(k, pointer.at(first), zeros, count))
 
 
-def _is_strided(pointer: Pointer, step: Operand | None) -> TypeGuard[Operand]:
-    return isinstance(step, Value) or step not in (None, pointer.itemsize)
+def _is_strided(pointer: Pointer, step: Operand) -> bool:
+    return not (isinstance(step, int) and step == pointer.itemsize)
 
 
 def gather(k: Builder, base: Pointer, offsets: Value) -> Value:

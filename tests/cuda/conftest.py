@@ -73,14 +73,14 @@ def run(device):
     A tensor that is None is left out.
     """
     from slidewin._arrays.tensors.kinds import layout_of
-    from slidewin._cuda.executable import Executable
+    from slidewin._cuda.executable import CudaExecutable
     from slidewin._cuda.lowering import lower
 
     def ran(op, *tensors):
         tensors = [tensor for tensor in tensors if tensor is not None]
         layouts = [layout_of(tensor, tensor.data_ptr()) for tensor in tensors]
         program = lower(op, layouts[: len(op.inputs())], layouts[len(op.inputs()) :])
-        Executable(program)(*tensors)
+        CudaExecutable(program)(*tensors)
         return program
 
     return ran

@@ -1,1 +1,1 @@
-"""The CUDA back end, in Triton: `lowering` makes a program, and `executable` runs it. docs/cuda.md has the design."""
+"""The CUDA back end is in Triton: `lowering` makes a program, and `executable` runs it. See docs/cuda.md."""

@@ -1,4 +1,4 @@
-"""The geometry of `slidewin._core.window.Axis`, on the device."""
+"""These functions follow the geometry of `slidewin._core.window.Axis` on the device."""
 
 from __future__ import annotations
 
@@ -7,14 +7,15 @@ from typing import Literal, NamedTuple
 import triton
 import triton.language as tl
 
-from slidewin._cuda.geometry import UNIT, Geometry, View
+from slidewin._core import Buffer
+from slidewin._cuda.geometry import UNIT, WindowGeometry
 from slidewin._cuda.launch import Integer, fixed, fixed_if
-from slidewin._cuda.values import SUM_UNIT, divide, rounded_quotient
+from slidewin._cuda.values import divide, rounded_quotient
 from slidewin._ops.pool import Pool
 
 
 class DeviceAxis(NamedTuple):
-    """An axis. An argmax is the sum over the axes of start * `argmax_per_position` + tap * `argmax_per_tap`."""
+    """An argmax is the sum over the axes of start * `argmax_per_position` + tap * `argmax_per_tap`."""
 
     length: Integer
     outputs: Integer
@@ -29,13 +30,13 @@ class DeviceAxis(NamedTuple):
 
 
 class DivisorRule(NamedTuple):
-    """What an average divides by. `rule` is "constant", or which taps count: "real" or "declared"."""
+    """An average divides by a "constant", or by its number of "real" taps, or by those and its "declared" padding."""
 
     rule: Literal["constant", "real", "declared"]
     constant: int
 
 
-def device_window(geometry: Geometry, argmax: View | None, unrolled: bool) -> tuple[DeviceAxis, ...]:
+def device_window(geometry: WindowGeometry, argmax: Buffer | None, unrolled: bool) -> tuple[DeviceAxis, ...]:
     """An unrolled window is compiled in. Any other costs variants only by which of its numbers are 1."""
     window = []
     as_index = argmax is not None and argmax.dtype == "int64"
@@ -80,7 +81,7 @@ def divisor_for(op: Pool) -> DivisorRule | None:
 
 @triton.jit
 def start_of(output: tl.tensor, axis: DeviceAxis) -> tl.tensor:
-    """Where tap 0 of an output lies."""
+    """Returns where tap 0 of an output lies."""
     return output * axis.length // axis.outputs if axis.adaptive else output * axis.stride - axis.before
 
 
@@ -91,7 +92,7 @@ def _taps_before(limit: tl.tensor, start: tl.tensor, axis: DeviceAxis) -> tl.ten
 
 @triton.jit
 def real_taps(output: tl.tensor, axis: DeviceAxis) -> tl.tuple:
-    """An output's first tap inside the input, and how many are inside."""
+    """Returns an output's first tap inside the input, and how many are inside."""
     start = start_of(output, axis)
     if axis.adaptive:
         first = start * 0
@@ -111,18 +112,8 @@ def _counted_taps(output: tl.tensor, axis: DeviceAxis, rule: tl.constexpr) -> tl
 
 
 @triton.jit
-def divisor_of(output: tl.tuple, window: tl.tuple, divisor: DivisorRule, dtype: tl.constexpr) -> tl.tensor:
-    if divisor.rule == "constant":
-        count = tl.cast(divisor.constant, dtype)
-    else:
-        counts = [_counted_taps(output[axis], window[axis], divisor.rule).to(dtype) for axis in (0, 1, 2)]
-        count = counts[0] * counts[1] * counts[2]
-    return count
-
-
-@triton.jit
 def reciprocal_of(output: tl.tuple, window: tl.tuple, divisor: DivisorRule, dtype: tl.constexpr) -> tl.tensor:
-    """One over the divisor, axis by axis, so that a tile's rows and columns share their divisions."""
+    """Returns one over the divisor, found axis by axis, so that a tile's rows and columns share their divisions."""
     if divisor.rule == "constant":
         share = 1 / tl.cast(divisor.constant, dtype)
     else:
@@ -133,7 +124,11 @@ def reciprocal_of(output: tl.tuple, window: tl.tuple, divisor: DivisorRule, dtyp
 
 @triton.jit
 def average(total: tl.tensor, output: tl.tuple, window: tl.tuple, divisor: DivisorRule) -> tl.tensor:
-    count = divisor_of(output, window, divisor, total.dtype)
+    if divisor.rule == "constant":
+        count = tl.cast(divisor.constant, total.dtype)
+    else:
+        counts = [_counted_taps(output[axis], window[axis], divisor.rule).to(total.dtype) for axis in (0, 1, 2)]
+        count = counts[0] * counts[1] * counts[2]
     if total.dtype.is_floating():
         mean = divide(total, count, reciprocal_of(output, window, divisor, total.dtype))
     else:
@@ -142,28 +137,20 @@ def average(total: tl.tensor, output: tl.tuple, window: tl.tuple, divisor: Divis
 
 
 @triton.jit
-def average_in_range(totals: tl.tuple, output: tl.tuple, window: tl.tuple, divisor: DivisorRule) -> tl.tensor:
-    """The average from a window's plain sum, or from its sum in `SUM_UNIT`s if the plain one is not finite."""
-    is_finite = tl.abs(totals[0]) < float("inf")
-    mean = average(tl.where(is_finite, totals[0], totals[1]), output, window, divisor)
-    return tl.where(is_finite, mean, mean * SUM_UNIT)
-
-
-@triton.jit
 def argmax_term(output: tl.tensor, tap: tl.tensor, axis: DeviceAxis) -> tl.tensor:
-    """One axis's term of the argmax of an output's tap."""
+    """Returns one axis's term of the argmax of an output's tap."""
     return start_of(output, axis) * axis.argmax_per_position + tap * axis.argmax_per_tap
 
 
 @triton.jit
 def row_argmax_term(depth: tl.tensor, height: tl.tensor, row: tl.constexpr, window: tl.tuple) -> tl.tensor:
-    """The terms of an output's depth and height together, for a `row` of its unrolled window."""
+    """Returns the terms of an output's depth and height together, for a `row` of its unrolled window."""
     return argmax_term(depth, row // window[1].size, window[0]) + argmax_term(height, row % window[1].size, window[1])
 
 
 @triton.jit
 def first_argmax(output: tl.tuple, window: tl.tuple) -> tl.tensor:
-    """The argmax of an output's first real element, or -1 if it has none."""
+    """Returns the argmax of an output's first real element, or -1 if it has none."""
     first, count = real_taps(output[0], window[0])
     index, any_real = argmax_term(output[0], first, window[0]), count > 0
     for axis in tl.static_range(1, 3):

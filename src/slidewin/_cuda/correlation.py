@@ -1,4 +1,4 @@
-"""Depthwise correlation: y[k, o] = activation(bias[k] + sum over t of weight[k, t] x[k // m, o s - before + t d]).
+"""A depthwise correlation is y[k, o] = activation(bias[k] + Σ_t weight[k, t] x[k // m, o s - before + t d]).
 
 Bytes: x and y, once each. With the taps reversed, the same kernel gathers dx from dy; given dy, it rounds the
 activation's recomputed input into that input's gradient.
@@ -7,25 +7,25 @@ activation's recomputed input into that input's gradient.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import triton
 import triton.language as tl
 
-from slidewin._core import Buffer, Program
+from slidewin._core import Buffer
 from slidewin._cuda.formulas import evaluate, flattened
 from slidewin._cuda.geometry import MULTIPLIER, conv_geometry
 from slidewin._cuda.lanes import Lanes, lanes_over, locate, vector_at
-from slidewin._cuda.launch import KernelCall, fixed
+from slidewin._cuda.launch import THREADS, CudaProgram, KernelCall, fixed
 from slidewin._cuda.tiles import cursor_at, filled, load_row, source_corner, store_row, target_corner
-from slidewin._cuda.tiling import Budget, RegisterTiling, choose_tiles
+from slidewin._cuda.tiling import RegisterTiling, choose_tiles
 from slidewin._cuda.values import sum_type
 from slidewin._cuda.weights import WeightLayout, correlate, load_weights, packed, weight_layout
+from slidewin._graph.step import Step
 from slidewin._ops.activations import ACTIVATIONS
 from slidewin._ops.conv import Conv
 
 MAX_FLOAT32_TAPS = 4096
-"""A larger window is summed in float64."""
+"""A larger window is summed in float64, so that errors do not pile up."""
 
 
 @triton.jit
@@ -44,14 +44,13 @@ def conv_kernel(
     copies: tl.tensor,
     epilogue: tl.tuple,
     total_type: tl.constexpr,
-    threads: tl.constexpr,
 ) -> None:
     """`copies` is how many of a channel's filters add into one target: 1 forward, the multiplier for dx."""
     vector: tl.constexpr = tiling.target.vector
-    tile, live = locate(lanes, threads)
+    tile, live = locate(lanes, THREADS)
     channel = tl.where(live, tile[3] * vector * layout.multiplier + tile[4], 0)  # so that no weight needs a mask
     if bias is None:
-        start = tl.full((threads, vector), 0, total_type)
+        start = tl.full((THREADS, vector), 0, total_type)
     else:
         start = tl.load(vector_at(bias, channel, vector)).to(total_type)
     sums = filled(start, len(tiling.target.rows), tiling.axes[2].tile)
@@ -84,7 +83,7 @@ def conv_kernel(
 
 
 def lower_correlation(
-    program: Program[KernelCall],
+    program: CudaProgram,
     op: Conv,
     source: Buffer,
     parameters: Sequence[Buffer],
@@ -93,14 +92,14 @@ def lower_correlation(
     dy: Buffer | None = None,
     backward: bool = False,
 ) -> None:
-    """The convolution; with `dy`, the gradient of its activation's input; or, `backward`, the gradient of x."""
+    """Computes the convolution; with `dy`, the gradient of its activation's input; or, `backward`, that of x."""
     if backward:
-        geometry = conv_geometry(op, [target], [source])
+        geometry = conv_geometry(op, (target,), (source,))
         strides = map(geometry.strides, (geometry.outputs[0], None, geometry.inputs[0]))
     else:
-        geometry = conv_geometry(op, [source], [target, dy])
+        geometry = conv_geometry(op, (source,), (target, dy))
         strides = map(geometry.strides, (geometry.inputs[0], geometry.outputs[1], geometry.outputs[0]))
-    tiles = choose_tiles(geometry, Budget(targets=32, per_tap=1), backward=backward)
+    tiles = choose_tiles(geometry, 32, backward=backward, per_tap=1)
     lanes, copies = tiles.lanes, fixed(1)
     if backward and op.filters > 1:
         order = [axis for axis in geometry.order if axis != MULTIPLIER]
@@ -109,23 +108,14 @@ def lower_correlation(
     if op.activation is not None and not backward:
         activation = ACTIVATIONS[op.activation]
         epilogue = flattened(activation.value if dy is None else activation.gradient)
-    arguments = (
-        *strides,
-        lanes,
-        tiles.tiling,
-        weight_layout(op, geometry, tiles.tiling),
-        copies,
-        epilogue,
-        sum_type(op.dtype, op.window.taps > MAX_FLOAT32_TAPS),
-    )
+    total_type = sum_type(op.dtype, op.window.taps > MAX_FLOAT32_TAPS)
+    arguments = (*strides, lanes, tiles.tiling, weight_layout(op, geometry, tiles.tiling), copies, epilogue, total_type)
     weight = packed(program, parameters[0], geometry.channels_last)
     bias = packed(program, parameters[1]) if op.has_bias and not backward else None
     reach = max(tiles.reach, op.window.taps * op.out_channels)
-    replace(tiles, lanes=lanes, reach=reach).launch(program, conv_kernel, (source, weight, bias, dy, target), arguments)
+    program.add(KernelCall(conv_kernel, (source, weight, bias, dy, target), arguments, lanes.blocks, reach))
 
 
-def lower_depthwise(
-    program: Program[KernelCall], op: Conv, inputs: Sequence[Buffer], results: Sequence[Buffer]
-) -> None:
-    (x, *parameters), (y,) = inputs, results
-    lower_correlation(program, op, x, parameters, y)
+def lower_conv(program: CudaProgram, step: Step[Conv]) -> None:
+    x, *parameters = step.inputs
+    lower_correlation(program, step.op, x, parameters, step.output)

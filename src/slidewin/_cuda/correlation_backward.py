@@ -1,4 +1,4 @@
-"""The gradients of a depthwise correlation. With i = o s - before + t d, each pair of an input and a tap gives
+"""In the gradients of a depthwise correlation, with i = o s - before + t d, each pair of an input and a tap gives
 
     dx[i] += weight[t] dy[o]        dweight[t] += x[i] dy[o]        and dbias is the sum of dy.
 
@@ -10,44 +10,44 @@ A warp walks over tiles of the same channels, keeps its sums in registers and le
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from slidewin._core import Buffer, Form, Program, arithmetic_type, ceil_div, contiguous
+from slidewin._core import Buffer, Form, arithmetic_type, ceil_div, contiguous
 from slidewin._cuda.correlation import lower_correlation
 from slidewin._cuda.elementwise import lower_fill
 from slidewin._cuda.geometry import CHANNEL, DEPTH, HEIGHT, MULTIPLIER, WIDTH, conv_geometry
 from slidewin._cuda.lanes import Lanes, block_number, lanes_over, unravel
-from slidewin._cuda.launch import WARP, KernelCall, add_launch, fixed, next_power_of_two
+from slidewin._cuda.launch import WARP, CudaProgram, KernelCall, fixed, next_power_of_two
 from slidewin._cuda.slots import lower_add_slots
 from slidewin._cuda.tiles import (
     columns_inside,
     cursor_at,
     filled,
     load_row,
-    repeated,
     row_inside,
     source_corner,
     store_row,
     target_corner,
     zip_columns,
 )
-from slidewin._cuda.tiling import TAP_REGISTERS, Budget, Patch, RegisterTiling, choose_tiles, patch, unrolled_taps
+from slidewin._cuda.tiling import TAP_REGISTERS, Patch, RegisterTiling, choose_tiles, patch, unrolled_taps
 from slidewin._cuda.values import multiply_add, sum_type
 from slidewin._cuda.weights import WeightLayout, correlate, load_weights, packed, tap_number, weight_layout
+from slidewin._graph.step import Step
 from slidewin._ops.conv import Conv, ConvGradient
 
 MAX_WARPS = 4096
 """Slots are added until this many warps have work, which bounds the scratch whatever the batch."""
 LINE_BYTES = 128
+"""With channels last, a warp spans at most one cache line of channels, and takes several tiles at once."""
 SLOT = MULTIPLIER + 1
-"""The last axis of `Walk.blocks`."""
+"""This is the last axis of `WarpWalk.blocks`."""
 
 
-class Walk(NamedTuple):
+class WarpWalk(NamedTuple):
     """A warp is `warp_width` vectors of channels wide, and takes `steps` groups of tiles.
 
     `blocks` spans the rounds of each axis, the sets of channels, the multiplier and the slots.
@@ -63,7 +63,7 @@ class Walk(NamedTuple):
 
 @triton.jit
 def _real_pairs(inputs_real: tl.tuple, dy_real: tl.tuple, column_sources: tl.tuple) -> tl.tuple:
-    """For each column of x and each tap, whether both x and the dy that it meets lie in their tensors."""
+    """Returns, for each column of x and each tap, whether both x and the dy that it meets lie in their tensors."""
     pairs: tl.tuple = ()
     for column in tl.static_range(len(inputs_real)):
         pairs += ([inputs_real[column] & dy_real[source] for source in column_sources[column]],)
@@ -79,7 +79,7 @@ def _add_to_tap_row(
     pairs_real: tl.tuple,
     column_sources: tl.tuple,
 ) -> tl.tuple:
-    """Add x dy to one row of taps. Pairs outside a tensor are left out, since 0 times a NaN is not 0."""
+    """Adds x dy to one row of taps. Pairs outside a tensor are left out, since 0 times a NaN is not 0."""
     updated: tl.tuple = ()
     for tap in tl.static_range(len(sums)):
         total = sums[tap]
@@ -93,19 +93,19 @@ def _add_to_tap_row(
 
 @triton.jit
 def _sum_over_threads(sums: tl.tensor, warp_width: tl.constexpr) -> tl.tensor:
-    """The totals over the threads that share channels, as a column with one row a channel."""
+    """Returns the totals over the threads that share channels, as a column with one row a channel."""
     totals = tl.sum(tl.reshape(sums, (sums.shape[0] // warp_width, warp_width, sums.shape[1])), 0)
     return tl.reshape(totals, (warp_width * sums.shape[1], 1))
 
 
 @triton.jit
 def _weight_totals(weight_sums: tl.tuple, warp_width: tl.constexpr, padded: tl.constexpr) -> tl.tensor:
-    """The totals of all taps as (channels, `padded` taps), for a single store."""
+    """Returns the totals of all taps as (channels, `padded` taps), for a single store."""
     totals: tl.tuple = ()
     for row in tl.static_range(len(weight_sums)):
         for column in tl.static_range(len(weight_sums[row])):
             totals += (_sum_over_threads(weight_sums[row][column], warp_width),)
-    return zip_columns(totals + repeated(totals[0], padded - len(totals)))
+    return zip_columns(totals + (totals[0],) * (padded - len(totals)))
 
 
 @triton.jit
@@ -119,7 +119,7 @@ def conv_backward_kernel(
     dy_strides: tl.tuple,
     x_strides: tl.tuple,
     dx_strides: tl.tuple,
-    walk: Walk,
+    walk: WarpWalk,
     tiling: RegisterTiling,
     bias_patch: Patch,
     layout: WeightLayout,
@@ -191,37 +191,27 @@ def conv_backward_kernel(
         taps = tap_number(rounds, unrolled // tiling.axes[2].taps, unrolled % tiling.axes[2].taps, tiling, layout)
         taps += slot * layout.sizes[0] * layout.sizes[1] * layout.sizes[2]
         mask = (channel < walk.channels) & (unrolled < len(weight_sums) * tiling.axes[2].taps)
-        tl.store(
-            weight_slots + taps * out_channels + entry,
-            _weight_totals(weight_sums, walk.warp_width, walk.padded_taps),
-            mask,
-        )
+        pointers = weight_slots + taps * out_channels + entry
+        tl.store(pointers, _weight_totals(weight_sums, walk.warp_width, walk.padded_taps), mask)
     if bias_slots is not None:
         in_first_round = (channel < walk.channels) & (depth + height + width == 0)
         tl.store(bias_slots + slot * out_channels + entry, _sum_over_threads(bias_sum, walk.warp_width), in_first_round)
 
 
-def _lower_parameter_gradients(
-    program: Program[KernelCall],
-    op: Conv,
-    *,
-    dy: Buffer,
-    x: Buffer,
-    weight: Buffer,
-    dx: Buffer | None,
-    dweight: Buffer | None,
-    dbias: Buffer | None,
-) -> None:
-    """The pass that fills the slots, and any `dx` with them, and then the sums of the slots."""
-    geometry = conv_geometry(op, [x, dx], [dy])
+def _lower_parameter_gradients(program: CudaProgram, step: Step[ConvGradient], dy: Buffer, dx: Buffer | None) -> None:
+    """Appends the pass that fills the slots, and any `dx` with them, and then the sums of the slots."""
+    op = step.op.conv
+    x, weight = step.inputs[1:3]
+    _, dweight, dbias = step.op.arrange(step.outputs)
+    geometry = conv_geometry(op, (x, dx), (dy,))
     targets = 16 if math.prod(unrolled_taps(geometry.axes, backward=True)) <= 25 else 8
     per_tap = 1 if dx is None else 2  # the weight's gradient, and for dx the weight
-    tiles = choose_tiles(geometry, Budget(targets, per_tap, min_threads=0), backward=True)
+    tiles = choose_tiles(geometry, targets, backward=True, per_tap=per_tap, min_threads=0)
     tiling, vector, channels = tiles.tiling, tiles.vector, geometry.others[0]
 
-    steps = [along.step.value for along in tiling.axes]
-    bias_patch = patch(geometry.out_shape, [range(step) for step in steps], tiling.source.alignment.value, vector)
-    counts = tuple(map(max, tiles.counts, map(ceil_div, geometry.out_shape, steps))) if dbias else tiles.counts
+    shares = [along.step.value for along in tiling.axes]
+    bias_patch = patch(geometry.out_shape, list(map(range, shares)), tiling.source.alignment.value, vector)
+    counts = tuple(map(max, tiles.counts, map(ceil_div, geometry.out_shape, shares))) if dbias else tiles.counts
     walked = [axis for axis in geometry.order if axis not in (CHANNEL, MULTIPLIER)]
     lanes = lanes_over((*counts, *geometry.others), walked)
 
@@ -243,14 +233,14 @@ def _lower_parameter_gradients(
     operands = (dy, x, dx and packed(program, weight, geometry.channels_last), dx, weight_slots, bias_slots)
     arguments = (
         *map(geometry.strides, (*geometry.outputs, *geometry.inputs)),
-        Walk(blocks, lanes, walk_steps, channels, fixed(warp_width), fixed(padded_taps)),
+        WarpWalk(blocks, lanes, walk_steps, channels, fixed(warp_width), fixed(padded_taps)),
         tiling,
         bias_patch,
         weight_layout(op, geometry, tiling),
         sum_type(x.dtype),
     )
     reach = max(tiles.reach, slots * op.window.taps * channels * op.filters, slots * walk_steps * WARP)
-    add_launch(program, conv_backward_kernel, operands, arguments, blocks=blocks.total, warps=1, reach=reach)
+    program.add(KernelCall(conv_backward_kernel, operands, arguments, blocks.total, reach, warps=1))
     for partial_sums, gradient in ((weight_slots, dweight), (bias_slots, dbias)):
         if partial_sums and gradient:
             lower_add_slots(program, partial_sums, gradient)
@@ -262,12 +252,11 @@ def _fuses_dx(op: Conv) -> bool:
     return op.filters == 1 and unrolled == op.window.taps and 2 * unrolled <= TAP_REGISTERS
 
 
-def lower_depthwise_gradient(
-    program: Program[KernelCall], op: ConvGradient, inputs: Sequence[Buffer], results: Sequence[Buffer]
-) -> None:
-    (dy, x, *parameters), (dx, dweight, dbias), conv = inputs, op.arrange(results), op.conv
+def lower_conv_gradient(program: CudaProgram, step: Step[ConvGradient]) -> None:
+    op, conv = step.op, step.op.conv
+    dy, x, *parameters = step.inputs
     if 0 in dy.shape:
-        for result in results:
+        for result in step.outputs:
             if 0 not in result.shape:
                 lower_fill(program, result, 0)
         return
@@ -275,9 +264,10 @@ def lower_depthwise_gradient(
     if conv.activation is not None:
         dz = program.temporary(Form(arithmetic_type(conv.dtype), conv.out_shape, conv.order))
         lower_correlation(program, conv, x, parameters, dz, dy=dy)
+    dx = step.output if op.wants_x else None
     wants_parameters = op.wants_weight or op.wants_bias
     if dx is not None and not (wants_parameters and _fuses_dx(conv)):
         lower_correlation(program, conv, dz, parameters, dx, backward=True)
         dx = None
     if wants_parameters:
-        _lower_parameter_gradients(program, conv, dy=dz, x=x, weight=parameters[0], dx=dx, dweight=dweight, dbias=dbias)
+        _lower_parameter_gradients(program, step, dz, dx)

@@ -6,19 +6,18 @@ import math
 
 import torch
 
-from slidewin._core import Program
-from slidewin._cuda.launch import KernelCall
+from slidewin._cuda.launch import CudaProgram
 
 _BYTES_PER_LAUNCH = 16 << 10
-"""A rough allowance for the Python objects of a launch's arguments. Compiled kernels are shared, and not counted."""
+"""The cache counts this for the Python objects of a launch. Compiled kernels are shared, and not counted."""
 
 
-class Executable:
+class CudaExecutable:
     """Each kernel is compiled when it is first started."""
 
     __slots__ = ("_launches", "_temporaries", "nbytes")
 
-    def __init__(self, program: Program[KernelCall]) -> None:
+    def __init__(self, program: CudaProgram) -> None:
         if any(buffer and buffer.offset for launch in program.launches for buffer in launch.operands):
             raise NotImplementedError("a CUDA kernel's operand must start where its array does")
         self._temporaries = [(math.prod(form.shape), getattr(torch, form.dtype)) for form in program.temporaries]

@@ -23,7 +23,7 @@ _PRIMITIVES = frozenset([
 
 
 def flattened(formula: Formula, p: float | None = None) -> FlatFormula | None:
-    """The steps of a formula, in which a repeated term is computed once. X itself takes none, and gives None."""
+    """Returns the steps of a formula, in which a repeated term is computed once. X takes none, and gives None."""
     steps: list[tuple[str | float, ...]] = []
     numbers: dict[Term, int] = {X: 0}
 
@@ -46,7 +46,7 @@ def flattened(formula: Formula, p: float | None = None) -> FlatFormula | None:
 
 @triton.jit
 def square_root(x: tl.tensor) -> tl.tensor:
-    """Correctly rounded, which `tl.sqrt` is only in float64."""
+    """Returns the correctly rounded root, which `tl.sqrt` gives only in float64."""
     return tl.sqrt_rn(x) if x.dtype == tl.float32 else tl.sqrt(x)
 
 
@@ -92,7 +92,7 @@ def _apply(name: tl.constexpr, terms: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def evaluate(steps: tl.tuple, x: tl.tensor, dy: tl.tensor) -> tl.tensor:
-    """The value of a `flattened` formula, in the type of `x`. `dy` is None unless the formula is a gradient's."""
+    """Returns the value of a `flattened` formula, in the type of `x`. Only a gradient's formula has a `dy`."""
     values: tl.tuple = (x,)
     if steps is not None:
         for step in tl.static_range(len(steps)):

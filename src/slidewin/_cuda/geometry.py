@@ -1,4 +1,4 @@
-"""A pool or a convolution as one canonical problem, over the axes (depth, height, width, channel, *batch).
+"""Every pool and convolution becomes one canonical problem, over the axes (depth, height, width, channel, *batch).
 
 Missing window axes have one element. "Channels last" means that the channel axis lies inside the width in memory;
 then a thread takes a vector of channels, and otherwise a run of columns.
@@ -10,10 +10,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
 
-from slidewin._core import ITEMSIZE, Axis, Buffer, DType, Shape, Window
-from slidewin._core.window import fixed_axis
+from slidewin._core import ITEMSIZE, Axis, Buffer, Shape, Window, with_sizes
+from slidewin._core.memory import reach
 from slidewin._cuda.lanes import Lanes, lanes_over
 from slidewin._cuda.launch import ACCESS_BYTES, Integer, element_strides, fixed, fixed_if
 from slidewin._ops.conv import Conv
@@ -21,27 +20,21 @@ from slidewin._ops.conv import Conv
 DEPTH, HEIGHT, WIDTH, CHANNEL, MULTIPLIER = range(5)
 UNIT = Axis(1, 1)
 
-
-class View(NamedTuple):
-    """An operand along the canonical axes. Its strides count elements."""
-
-    dtype: DType
-    strides: Shape
-    alignment: int
+Operands = tuple[Buffer | None, ...]
 
 
 @dataclass(frozen=True)
-class Geometry:
-    """`inputs` have the input's shape and `outputs` the output's; the first of each is always present.
-
-    `others` are the extents from the channel on, and `pitches` are the window axes' steps in a flat index.
-    """
+class WindowGeometry:
+    """It holds a window and its operands, viewed along the canonical axes."""
 
     axes: tuple[Axis, ...]
     others: Shape
+    """These are the extents from the channel on."""
     pitches: Shape
-    inputs: tuple[View | None, ...]
-    outputs: tuple[View | None, ...]
+    """These are the window axes' steps in a flat index."""
+    inputs: Operands
+    """They have the input's shape, as `outputs` have the output's. The first of each is always present."""
+    outputs: Operands
 
     @property
     def in_shape(self) -> Shape:
@@ -52,17 +45,13 @@ class Geometry:
         return (*(axis.outputs for axis in self.axes), *self.others)
 
     @property
-    def dtype(self) -> DType:
-        return present(self.inputs)[0].dtype
-
-    @property
     def itemsize(self) -> int:
-        return ITEMSIZE[self.dtype]
+        return ITEMSIZE[present(self.inputs)[0].dtype]
 
     @cached_property
     def order(self) -> Shape:
-        """The axes that have more than one element, the fastest in the input's memory first."""
-        ins, outs = present(self.inputs)[0].strides, present(self.outputs)[0].strides
+        """Returns the axes that have more than one element, the fastest in the input's memory first."""
+        ins, outs = element_strides(present(self.inputs)[0]), element_strides(present(self.outputs)[0])
         moving = [axis for axis, sizes in enumerate(zip(self.in_shape, self.out_shape, strict=True)) if max(sizes) > 1]
         return tuple(sorted(moving, key=lambda axis: (ins[axis] or outs[axis] or math.inf, outs[axis])))
 
@@ -73,12 +62,8 @@ class Geometry:
 
     @property
     def reach(self) -> int:
-        """A bound on every element's offset, flat index and position. Tiles overhang by fewer than 64 outputs."""
-        offsets = [
-            sum((size - 1) * stride for size, stride in zip(shape, operand.strides, strict=True))
-            for shape, operands in ((self.in_shape, self.inputs), (self.out_shape, self.outputs))
-            for operand in present(operands)
-        ]
+        """Returns a bound on every offset, flat index and position. Tiles overhang by fewer than 64 outputs."""
+        offsets = [reach(each.shape, element_strides(each))[1] - 1 for each in present(self.inputs + self.outputs)]
         positions = [
             (axis.length + 1) * (axis.outputs + 1)
             if axis.adaptive
@@ -88,141 +73,115 @@ class Geometry:
         items = math.prod(map(max, self.in_shape, self.out_shape))
         return max(*offsets, *positions, items, math.prod(axis.size for axis in self.axes))
 
-    def access_width(self, axis: int, operands: Sequence[View | None], shape: Shape) -> int:
-        """How many neighbours along `axis` every one of `operands` can move in one aligned access."""
-        width = math.gcd(shape[axis], ACCESS_BYTES // self.itemsize)
+    def access_width(self, axis: int, operands: Operands) -> int:
+        """Returns how many neighbours along `axis` every one of `operands` can move in one aligned access."""
+        width = ACCESS_BYTES // self.itemsize
         for operand in present(operands):
-            if operand.strides[axis] != 1:
+            strides = list(element_strides(operand))
+            if strides.pop(axis) != 1:
                 return 1
-            rest = [stride for other, stride in enumerate(operand.strides) if other != axis]
-            width = math.gcd(width, operand.alignment // ITEMSIZE[operand.dtype], *rest)
+            width = math.gcd(width, operand.shape[axis], operand.alignment // ITEMSIZE[operand.dtype], *strides)
         return width
 
     def channel_width(self) -> int:
-        """The widest vector of channels."""
-        if not self.channels_last:
-            return 1
-        return self.access_width(CHANNEL, self.inputs + self.outputs, self.in_shape)
+        """Returns how many channels a vector may hold."""
+        return self.access_width(CHANNEL, self.inputs + self.outputs) if self.channels_last else 1
 
     def lanes(self, counts: Sequence[int], vector: int) -> Lanes:
-        """Lanes over `counts` items along the window axes, and vectors of channels."""
+        """Returns lanes over `counts` items along the window axes, and over vectors of channels."""
         return lanes_over((*counts, self.others[0] // vector, *self.others[1:]), self.order)
 
-    def strides(self, operand: View | None) -> tuple[Integer, ...] | None:
-        """An operand's strides as a kernel's argument, with the one between a thread's neighbours compiled in."""
+    def strides(self, operand: Buffer | None) -> tuple[Integer, ...] | None:
+        """Returns an operand's strides for a kernel, with the one between a thread's neighbours compiled in."""
         if operand is None:
             return None
         fast = CHANNEL if self.channels_last else WIDTH
         return tuple(
             fixed_if(stride == 1 and axis == fast, stride) if axis in self.order else fixed(0)
-            for axis, stride in enumerate(operand.strides)
+            for axis, stride in enumerate(element_strides(operand))
         )
 
-    def regrouped(
-        self, sources: Sequence[int | None], axes: tuple[Axis, ...], others: Shape, pitches: Shape
-    ) -> Geometry:
-        """A geometry whose axis i has the strides of this one's axis `sources[i]`, or 0."""
-        return Geometry(axes, others, pitches, _select(self.inputs, sources), _select(self.outputs, sources))
+    def viewed_along(self, dims: Sequence[int | None]) -> WindowGeometry:
+        """Returns the geometry whose operands take their axis i from their present axis `dims[i]`, if that is given."""
 
-    def with_batch_as_rows(self) -> Geometry:
-        """Lend a 1-D problem its last batch axis as a height, so that a thread has several rows in flight."""
+        def viewed(operand: Buffer, shape: Shape) -> Buffer:
+            strides = [0 if dim is None or operand.shape[dim] == 1 else operand.strides[dim] for dim in dims]
+            return operand._replace(shape=shape, strides=tuple(strides))
+
+        inputs = tuple(each and viewed(each, self.in_shape) for each in self.inputs)
+        outputs = tuple(each and viewed(each, self.out_shape) for each in self.outputs)
+        return replace(self, inputs=inputs, outputs=outputs)
+
+    def with_batch_as_rows(self) -> WindowGeometry:
+        """Lends a 1-D problem its last batch axis as a height, so that a thread has several rows in flight."""
         last = len(self.in_shape) - 1
         if self.channels_last or self.axes[HEIGHT] != UNIT or last == CHANNEL:
             return self
         rows = Axis(self.others[-1], self.others[-1])
-        return self.regrouped(
-            (DEPTH, last, *range(WIDTH, last), None),
-            axes=(self.axes[DEPTH], rows, self.axes[WIDTH]),
-            others=(*self.others[:-1], 1),
-            pitches=(self.pitches[DEPTH], 0, self.pitches[WIDTH]),
-        )
+        axes = self.axes[DEPTH], rows, self.axes[WIDTH]
+        pitches = self.pitches[DEPTH], 0, self.pitches[WIDTH]
+        lent = replace(self, axes=axes, others=(*self.others[:-1], 1), pitches=pitches)
+        return lent.viewed_along((DEPTH, last, *range(WIDTH, last), None))
 
-    def with_whole_axes_joined(self) -> Geometry:
-        """Join height to width while the window covers both entirely, as in global pooling."""
+    def with_whole_axes_joined(self) -> WindowGeometry:
+        """Joins height to width while the window covers both entirely, as in global pooling."""
         depth, height, width = self.axes
         whole = all(axis.size == axis.length and axis.outputs == axis.dilation == 1 for axis in (height, width))
         dense = all(item.strides[HEIGHT] == item.strides[WIDTH] * width.length for item in present(self.inputs))
         if not (whole and dense) or height.length == 1 or height.before or height.after or width.before or width.after:
             return self
         length = height.length * width.length
-        return self.regrouped(
-            (None, DEPTH, *range(WIDTH, len(self.in_shape))),
-            axes=(UNIT, depth, fixed_axis(length, length, 1, 1, 0, 0, False)),
-            others=self.others,
-            pitches=(0, self.pitches[DEPTH], self.pitches[WIDTH]),
-        ).with_whole_axes_joined()
+        axes = UNIT, depth, Axis(length, outputs=1, size=length)
+        joined = replace(self, axes=axes, pitches=(0, self.pitches[DEPTH], self.pitches[WIDTH]))
+        return joined.viewed_along((None, DEPTH, *range(WIDTH, len(self.in_shape)))).with_whole_axes_joined()
 
 
-def present(operands: Sequence[View | None]) -> list[View]:
+def present(operands: Operands) -> list[Buffer]:
     return [operand for operand in operands if operand is not None]
 
 
-def _views(buffers: Sequence[Buffer | None]) -> list[View | None]:
-    return [buffer and View(buffer.dtype, element_strides(buffer), buffer.alignment) for buffer in buffers]
-
-
-def _select(
-    operands: Sequence[View | None], dims: Sequence[int | None], shape: Shape | None = None
-) -> tuple[View | None, ...]:
-    """Each operand with the strides of `dims`. One that is never stepped along is 0."""
-
-    def stride(operand: View, dim: int | None) -> int:
-        return 0 if dim is None or (shape is not None and shape[dim] == 1) else operand.strides[dim]
-
-    return tuple(item and item._replace(strides=tuple(stride(item, dim) for dim in dims)) for item in operands)
-
-
 def _geometry(
-    window: Window,
-    out_shape: Shape,
-    others: Sequence[tuple[int | None, int]],
-    inputs: Sequence[View | None],
-    outputs: Sequence[View | None],
-) -> Geometry:
+    window: Window, others: Sequence[tuple[int | None, int]], inputs: Operands, outputs: Operands
+) -> WindowGeometry:
     """`others` has the dimension, or None, and the extent of each axis from the channel on."""
     missing = 3 - len(window.axes)
     axes = (*[UNIT] * missing, *window.axes)
     dims = (*[None] * missing, *window.dims, *(dim for dim, _ in others))
     pitches = (axes[HEIGHT].length * axes[WIDTH].length, axes[WIDTH].length, 1)
     extents = tuple(extent for _, extent in others)
-    return Geometry(axes, extents, pitches, _select(inputs, dims, window.shape), _select(outputs, dims, out_shape))
+    return WindowGeometry(axes, extents, pitches, inputs, outputs).viewed_along(dims)
 
 
-def pool_geometry(window: Window, inputs: Sequence[Buffer | None], outputs: Sequence[Buffer | None]) -> Geometry:
+def pool_geometry(window: Window, inputs: Operands, outputs: Operands) -> WindowGeometry:
     """Axes outside the window merge wherever every operand allows."""
-    operands = present(_views([*inputs, *outputs]))
+    operands = present(inputs + outputs)
     leading = operands[0].strides
     free = [dim for dim, size in enumerate(window.shape) if dim not in window.dims and size > 1]
     others: list[tuple[int | None, int]] = []
     for dim in sorted(free, key=lambda dim: leading[dim] or math.inf):
         inner, extent = others[-1] if others else (None, 1)
-        if inner is not None and all(item.strides[dim] == item.strides[inner] * extent for item in operands):
+        if inner is not None and all(each.strides[dim] == each.strides[inner] * extent for each in operands):
             others[-1] = (inner, extent * window.shape[dim])
         else:
             others.append((dim, window.shape[dim]))
     slowest = max((leading[dim] for dim in window.dims if window.shape[dim] > 1), default=0)
     if not any(0 < leading[dim] < slowest for dim in free):
         others.insert(0, (None, 1))
-    return _geometry(window, window.out_shape, others, _views(inputs), _views(outputs))
+    return _geometry(window, others, inputs, outputs)
 
 
-def conv_geometry(op: Conv, inputs: Sequence[Buffer | None], outputs: Sequence[Buffer | None]) -> Geometry:
+def conv_geometry(op: Conv, inputs: Operands, outputs: Operands) -> WindowGeometry:
     """The output's channels become two axes, the input's channel and the multiplier; the batch comes last."""
     shape, channel = op.window.shape, op.channel_dim
-    batch: list[tuple[int | None, int]] = [
-        (dim, size) for dim, size in enumerate(shape) if dim != channel and dim not in op.window.dims
-    ]
-    others = [(channel, shape[channel]), (channel, op.filters), batch[0] if batch else (None, 1)]
-    geometry = _geometry(op.window, op.out_shape, others, _views(inputs), _views(outputs))
 
-    def scaled(operand: View | None, per_channel: int, per_copy: int) -> View | None:
-        if operand is None:
-            return None
-        *window, step, _, batch_step = operand.strides
-        return operand._replace(strides=(*window, step * per_channel, step * per_copy, batch_step))
+    def split(operand: Buffer, copies: int) -> Buffer:
+        """Returns the operand with each channel's copies along a new last axis."""
+        step = operand.strides[channel]
+        strides = with_sizes(operand.strides, (channel,), [step * copies])
+        return operand._replace(shape=(*operand.shape, copies), strides=(*strides, step))
 
-    return replace(
-        geometry,
-        inputs=tuple(scaled(operand, 1, 0) for operand in geometry.inputs),
-        outputs=tuple(scaled(operand, op.filters, int(op.filters > 1)) for operand in geometry.outputs),
-    ).with_batch_as_rows()
+    batch = [(dim, size) for dim, size in enumerate(shape) if dim != channel and dim not in op.window.dims]
+    others = [(channel, shape[channel]), (len(shape), op.filters), batch[0] if batch else (None, 1)]
+    inputs = tuple(each and split(each, 1) for each in inputs)
+    outputs = tuple(each and split(each, op.filters) for each in outputs)
+    return _geometry(op.window, others, inputs, outputs).with_batch_as_rows()

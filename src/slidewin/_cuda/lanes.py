@@ -1,4 +1,4 @@
-"""How a thread finds its work: its number, unravelled into one coordinate per axis, fastest in memory first."""
+"""A thread finds its work by unravelling its number into a coordinate for each axis, the fastest in memory first."""
 
 from __future__ import annotations
 
@@ -9,11 +9,12 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from slidewin._cuda.launch import fixed
+from slidewin._core import ceil_div
+from slidewin._cuda.launch import THREADS, fixed
 
 
 class Digit(NamedTuple):
-    """An extent, with what divides by it: n // extent is n * (2^31 + 2^30 + magic) >> shift for n below 2^31."""
+    """A digit counts up to `extent`. For n below 2^31, n // extent is n * (2^31 + 2^30 + magic) >> shift."""
 
     extent: int
     magic: int
@@ -21,26 +22,31 @@ class Digit(NamedTuple):
 
 
 class Lanes(NamedTuple):
-    """A box of `total` items. `places[axis]` is the digit that holds an axis, or -1 if it is always 0."""
+    """The lanes are a box of `total` items. `places[axis]` is the digit that holds an axis, or -1 if it is always 0."""
 
     total: int
     digits: tuple[Digit, ...]
     places: tuple[tl.constexpr, ...]
 
+    @property
+    def blocks(self) -> int:
+        """So many thread blocks give each item a thread."""
+        return ceil_div(self.total, THREADS.value)
+
 
 _MAGIC_BIAS = tl.constexpr(2**31 + 2**30)  # centres the multiplier's range, 2^31 to 2^32, on a small signed integer
 
 
-def digit(extent: int) -> Digit:
+def _digit(extent: int) -> Digit:
     shift = 31 + (extent - 1).bit_length()
-    return Digit(extent, -(-(1 << shift) // extent) - _MAGIC_BIAS.value, shift)
+    return Digit(extent, ceil_div(1 << shift, extent) - _MAGIC_BIAS.value, shift)
 
 
 def lanes_over(extents: Sequence[int], order: Sequence[int]) -> Lanes:
-    """Lanes over the axes in `order`, the fastest first."""
+    """Returns lanes over the axes in `order`, the fastest first."""
     order = list(order) or [0]
     places = tuple(order.index(axis) if axis in order else -1 for axis in range(len(extents)))
-    digits = tuple(digit(extents[axis]) for axis in order)
+    digits = tuple(_digit(extents[axis]) for axis in order)
     return Lanes(math.prod(extents[axis] for axis in order), digits, fixed(places))
 
 
@@ -56,7 +62,7 @@ def _quotient(number: tl.tensor, by: Digit) -> tl.tensor:
 
 @triton.jit
 def unravel(number: tl.tensor, lanes: Lanes) -> tl.tuple:
-    """The coordinates of item `number`. Past the total, the slowest one runs out of range."""
+    """Returns the coordinates of item `number`. Past the total, the slowest one runs out of range."""
     digits: tl.tuple = ()
     for place in tl.static_range(len(lanes.digits) - 1):
         rest = _quotient(number, lanes.digits[place])
@@ -67,27 +73,21 @@ def unravel(number: tl.tensor, lanes: Lanes) -> tl.tuple:
 
 
 @triton.jit
-def cast_like(value: tl.tensor, other: tl.tensor) -> tl.tensor:
-    """`value` in the type of `other`. In a kernel, a run-time `int` is a scalar of 32 or 64 bits."""
-    return value.to(other.dtype)
-
-
-@triton.jit
 def block_number(lanes: Lanes) -> tl.tensor:
-    """This thread block's number, in the integer type of the launch."""
-    return cast_like(tl.program_id(0), lanes.total)
+    """Returns this thread block's number in 32 or 64 bits, like the launch's run-time integers."""
+    return tl.program_id(0).to(lanes.total.dtype)  # type: ignore[attr-defined]
 
 
 @triton.jit
 def locate(lanes: Lanes, count: tl.constexpr) -> tl.tuple:
-    """The coordinates of this thread block's `count` items, as columns, and which of the items exist."""
+    """Returns the coordinates of this thread block's `count` items, as columns, and which of the items exist."""
     number = block_number(lanes) * count + tl.arange(0, count)[:, None]
     return unravel(number, lanes), number < lanes.total
 
 
 @triton.jit
 def dot(place: tl.tuple, strides: tl.tuple) -> tl.tensor:
-    """The offset of the element with these coordinates."""
+    """Returns the offset of the element with these coordinates."""
     offset = place[0] * strides[0]
     for axis in tl.static_range(1, len(strides)):
         offset += place[axis] * strides[axis]
@@ -96,7 +96,7 @@ def dot(place: tl.tuple, strides: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def offset_at(position: tl.tuple, plane: tl.tuple, strides: tl.tuple, vector: tl.constexpr) -> tl.tensor:
-    """The offset of a `position` along the window axes, in a `plane` whose channel is counted in vectors."""
+    """Returns the offset of a `position` along the window axes, in a `plane` whose channel is counted in vectors."""
     offset = plane[3] * vector * strides[3]
     for axis in tl.static_range(len(strides)):
         if axis != 3:
@@ -106,7 +106,7 @@ def offset_at(position: tl.tuple, plane: tl.tuple, strides: tl.tuple, vector: tl
 
 @triton.jit
 def inside(position: tl.tensor, length: tl.tensor) -> tl.tensor:
-    """0 <= position < length, in one comparison."""
+    """Whether 0 <= position < length. This takes one comparison."""
     unsigned: tl.constexpr = tl.uint64 if position.dtype == tl.int64 else tl.uint32
     return position.to(unsigned) < tl.cast(length, unsigned)
 
@@ -118,13 +118,13 @@ def _log2(value: int) -> int:
 
 @triton.jit
 def aligned(offset: tl.tensor, width: tl.constexpr) -> tl.tensor:
-    """An offset that the lowering knows to be a multiple of `width`, in a form that lets the compiler see it too."""
+    """Returns an offset that is known to be a multiple of `width`, in a form that lets the compiler see that too."""
     return (offset >> _log2(width)) * width
 
 
 @triton.jit
 def vector_at(pointer: tl.tensor, offset: tl.tensor, width: tl.constexpr) -> tl.tensor:
-    """Pointers to `width` neighbours from each of a column of aligned offsets."""
+    """Returns pointers to `width` neighbours from each of a column of aligned offsets."""
     return pointer + aligned(offset, width) + tl.arange(0, width)[None, :]
 
 
@@ -132,5 +132,5 @@ def vector_at(pointer: tl.tensor, offset: tl.tensor, width: tl.constexpr) -> tl.
 def element_at(
     pointer: tl.tensor, position: tl.tuple, plane: tl.tuple, strides: tl.tuple, vector: tl.constexpr
 ) -> tl.tensor:
-    """Pointers to a vector of channels, at a `position` along the window axes of the given `plane`."""
+    """Returns pointers to a vector of channels, at a `position` along the window axes of the given `plane`."""
     return vector_at(pointer, offset_at(position, plane, strides, vector), vector)

@@ -1,29 +1,34 @@
-"""From an operation to its program."""
+"""CUDA's table of lowerings."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from slidewin._core import Layout, Program
-from slidewin._cuda import correlation, correlation_backward, pooling, unpooling
-from slidewin._cuda.launch import KernelCall
+from slidewin._core import Layout
+from slidewin._cuda.correlation import lower_conv
+from slidewin._cuda.correlation_backward import lower_conv_gradient
+from slidewin._cuda.launch import CudaProgram
+from slidewin._cuda.pooling import lower_pool, lower_pool_gradient
+from slidewin._cuda.unpooling import lower_unpool
+from slidewin._graph.step import Step
 from slidewin._ops.base import Operation
 from slidewin._ops.conv import Conv, ConvGradient
 from slidewin._ops.pool import Pool, PoolGradient
 from slidewin._ops.unpool import Unpool
 
-LOWERINGS: dict[type[Operation], Callable[..., None]] = {
-    Pool: pooling.lower_pool,
-    PoolGradient: pooling.lower_pool_gradient,
-    Unpool: unpooling.lower_unpool,
-    Conv: correlation.lower_depthwise,
-    ConvGradient: correlation_backward.lower_depthwise_gradient,
+LOWERINGS: dict[type[Operation], Callable[[CudaProgram, Step], None]] = {
+    Pool: lower_pool,
+    PoolGradient: lower_pool_gradient,
+    Unpool: lower_unpool,
+    Conv: lower_conv,
+    ConvGradient: lower_conv_gradient,
 }
-"""Each takes a program, the operation, its inputs and its results, and appends launches."""
+"""Each function appends a step's launches to a program. A convolution must be depthwise, and no step has a fusion."""
 
 
-def lower(op: Operation, inputs: Sequence[Layout], results: Sequence[Layout]) -> Program[KernelCall]:
-    program: Program[KernelCall] = Program(inputs, results)
+def lower(op: Operation, inputs: Sequence[Layout], results: Sequence[Layout]) -> CudaProgram:
+    """Returns the program of a single call."""
+    program = CudaProgram(inputs, results)
     if any(0 not in result.shape for result in results):
-        LOWERINGS[type(op)](program, op, program.inputs, program.results)
+        LOWERINGS[type(op)](program, Step(op, tuple(program.inputs), tuple(program.results)))
     return program

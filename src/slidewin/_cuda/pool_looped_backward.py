@@ -1,4 +1,4 @@
-"""The gradient of any window, as a gather: dx[i] = the sum, over the windows o that hold i, of dy[o] / divisor[o]
+"""The gradient of any window is a gather: dx[i] = the sum, over the windows o that hold i, of dy[o] / divisor[o]
 for an average, of dy[o] where the argmax of o names i, or of dy[o] sign(x[i]) (|x[i]| / y[o])^(p - 1) for a p-norm.
 
 Bytes: dx once; dy and the argmax come through the caches. The range of windows around i is found before the loop.
@@ -7,12 +7,11 @@ Bytes: dx once; dy and the argmax come through the caches. The range of windows 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 import triton
 import triton.language as tl
 
-from slidewin._core import Axis, Buffer, Program, ceil_div
+from slidewin._core import Axis, ceil_div
 from slidewin._cuda.axes import (
     DeviceAxis,
     DivisorRule,
@@ -22,20 +21,19 @@ from slidewin._cuda.axes import (
     reciprocal_of,
     start_of,
 )
-from slidewin._cuda.geometry import Geometry
+from slidewin._cuda.geometry import WindowGeometry
 from slidewin._cuda.lanes import Lanes, element_at, locate
-from slidewin._cuda.launch import WARP, KernelCall, add_launch, fixed, fixed_if
+from slidewin._cuda.launch import THREADS, CudaProgram, KernelCall, fixed, fixed_if
 from slidewin._cuda.values import LONG_SUM, narrow, sum_type
 from slidewin._ops.pool import Pool
 
-WARPS = 4
 _LEAST_RATIO = tl.constexpr(2.0**-1022)
 """A smaller float64 has lost digits."""
 
 
 @triton.jit
 def _windows_around(position: tl.tensor, axis: DeviceAxis) -> tl.tuple:
-    """The first output whose window spans `position`, and the one past the last."""
+    """Returns the first output whose window spans `position`, and the one past the last."""
     if axis.adaptive:
         first = position * axis.outputs // axis.length
         end = ((position + 1) * axis.outputs + axis.length - 1) // axis.length
@@ -48,7 +46,7 @@ def _windows_around(position: tl.tensor, axis: DeviceAxis) -> tl.tuple:
 
 @triton.jit
 def _visit(position: tl.tensor, windows: tl.tuple, step: tl.tensor, axis: DeviceAxis) -> tl.tuple:
-    """One of the outputs around `position`, whether a tap of it lies there, and that tap's term of the argmax."""
+    """Returns an output around `position`, whether a tap of it lies there, and that tap's term of the argmax."""
     output = windows[0] + step
     distance = position - start_of(output, axis)
     hits = (output < windows[1]) & (distance % axis.dilation == 0)
@@ -57,7 +55,7 @@ def _visit(position: tl.tensor, windows: tl.tuple, step: tl.tensor, axis: Device
 
 @triton.jit
 def _norm_slope(x: tl.tensor, y: tl.tensor, p: tl.constexpr) -> tl.tensor:
-    """The derivative of a p-norm y by one of its elements. Unless p is 2, both are float64."""
+    """Returns the derivative of a p-norm y by one of its elements. Unless p is 2, both are float64."""
     if p == 2:
         slope = x / y
     else:
@@ -121,18 +119,18 @@ def _overlap(axis: Axis) -> int:
     return min(most, axis.outputs)
 
 
-def lower(program: Program[KernelCall], op: Pool, geometry: Geometry, operands: Sequence[Buffer | None]) -> None:
-    """`operands` are dy, the argmax, y, dx and x. Those that the gradient does not read are None."""
+def lower(program: CudaProgram, op: Pool, geometry: WindowGeometry) -> None:
+    """The geometry's inputs are dx and x, and its outputs dy, the argmax and y. Those that are not read are None."""
     geometry = geometry.with_whole_axes_joined()
-    argmax = geometry.outputs[1]
+    operands = geometry.outputs + geometry.inputs
     vector = geometry.channel_width()
     lanes = geometry.lanes(geometry.in_shape[:3], vector)
     overlaps = [_overlap(axis) for axis in geometry.axes]
-    count = WARPS * WARP * max(1, 4 // vector)
+    count = THREADS.value * max(1, 4 // vector)
     arguments = (
-        *map(geometry.strides, (*geometry.outputs, *geometry.inputs)),
+        *map(geometry.strides, operands),
         lanes,
-        device_window(geometry, argmax, unrolled=False),
+        device_window(geometry, argmax=geometry.outputs[1], unrolled=False),
         tuple(fixed_if(overlap == 1, overlap) for overlap in overlaps),
         divisor_for(op),
         op.p,
@@ -141,6 +139,4 @@ def lower(program: Program[KernelCall], op: Pool, geometry: Geometry, operands: 
         fixed(vector),
     )
     blocks = ceil_div(lanes.total, count)
-    add_launch(
-        program, pool_looped_backward_kernel, operands, arguments, blocks=blocks, warps=WARPS, reach=geometry.reach
-    )
+    program.add(KernelCall(pool_looped_backward_kernel, operands, arguments, blocks, geometry.reach))

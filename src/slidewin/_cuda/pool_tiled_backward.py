@@ -1,4 +1,4 @@
-"""The gradient of small fixed windows, as a gather: dx[i] = the sum, over the windows o that hold i, of
+"""The gradient of small fixed windows is a gather: dx[i] = the sum, over the windows o that hold i, of
 dy[o] / divisor[o] for an average, or of dy[o] where the argmax of o names i.
 
 Bytes: dy, the argmax and dx, once each. Every element of dx has one writer, so there are no atomics and no zero fill.
@@ -6,12 +6,9 @@ Bytes: dy, the argmax and dx, once each. Every element of dx has one writer, so 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import triton
 import triton.language as tl
 
-from slidewin._core import Buffer, Program
 from slidewin._cuda.axes import (
     DeviceAxis,
     DivisorRule,
@@ -21,18 +18,18 @@ from slidewin._cuda.axes import (
     reciprocal_of,
     row_argmax_term,
 )
-from slidewin._cuda.geometry import Geometry
+from slidewin._cuda.geometry import WindowGeometry
 from slidewin._cuda.lanes import Lanes, locate
-from slidewin._cuda.launch import KernelCall
+from slidewin._cuda.launch import THREADS, CudaProgram, KernelCall
 from slidewin._cuda.tiles import cursor_at, filled, load_row, source_corner, store_row, target_corner
-from slidewin._cuda.tiling import Budget, Patch, RegisterTiling, choose_tiles
+from slidewin._cuda.tiling import Patch, RegisterTiling, choose_tiles
 from slidewin._cuda.values import sum_type
 from slidewin._ops.pool import Pool
 
 
 @triton.jit
 def _columns(first: tl.tensor, patch: Patch) -> tl.tuple:
-    """The position of each column of a row."""
+    """Returns the position of each column of a row."""
     positions: tl.tuple = ()
     for run in tl.static_range(len(patch.runs)):
         for index in tl.static_range(patch.runs[run][1]):
@@ -44,7 +41,7 @@ def _columns(first: tl.tensor, patch: Patch) -> tl.tuple:
 def _gather_row(
     sums: tl.tuple,
     dy_row: tl.tuple,
-    argmax_row: tl.tuple,
+    winners: tl.tuple,
     row_index: tl.tensor,
     outputs: tl.tuple,
     column_sources: tl.tuple,
@@ -56,11 +53,11 @@ def _gather_row(
         for tap in tl.static_range(len(column_sources[column])):
             if column_sources[column][tap] >= 0:
                 more = total + dy_row[column_sources[column][tap]]
-                if argmax_row is None:
+                if winners is None:
                     total = more
                 else:
                     index = row_index + argmax_term(outputs[column_sources[column][tap]], tap, axis)
-                    total = tl.where(argmax_row[column_sources[column][tap]] == index, more, total)
+                    total = tl.where(winners[column_sources[column][tap]] == index, more, total)
         updated += (total,)
     return updated
 
@@ -78,16 +75,15 @@ def pool_tiled_backward_kernel(
     window: tl.tuple,
     divisor: DivisorRule,
     total_type: tl.constexpr,
-    threads: tl.constexpr,
 ) -> None:
     vector: tl.constexpr = tiling.target.vector
-    tile, live = locate(lanes, threads)
+    tile, live = locate(lanes, THREADS)
     corner, around = target_corner(tile, tiling), source_corner(tile, (0, 0, 0), tiling)
     reader = cursor_at(dy, dy_strides, tile, around, live, tiling.source)
     if argmax is not None:
         argmax_reader = cursor_at(argmax, argmax_strides, tile, around, live, tiling.source)
     outputs = _columns(around[2], tiling.source)
-    zero = tl.full((threads, vector), 0, total_type)
+    zero = tl.full((THREADS, vector), 0, total_type)
     sums = filled(zero, len(tiling.target.rows), tiling.axes[2].tile)
 
     for row in tl.static_range(len(tiling.source.rows)):
@@ -96,25 +92,18 @@ def pool_tiled_backward_kernel(
         if argmax is None:
             shares: tl.tuple = ()
             for column in tl.static_range(len(dy_row)):
-                shares += (
-                    dy_row[column] * reciprocal_of((depth, height, outputs[column]), window, divisor, zero.dtype),
-                )
-        else:
-            argmax_row = load_row(argmax_reader, tiling.source.rows[row], tiling.source, 0)
+                output = (depth, height, outputs[column])
+                shares += (dy_row[column] * reciprocal_of(output, window, divisor, total_type),)
+            dy_row = shares
+        winners = None if argmax is None else load_row(argmax_reader, tiling.source.rows[row], tiling.source, 0)
 
         updated: tl.tuple = ()
         for target_row in tl.static_range(len(sums)):
-            if tiling.row_taps[row][target_row] < 0:
-                updated += (sums[target_row],)
-            elif argmax is None:
-                updated += (_gather_row(sums[target_row], shares, None, 0, outputs, tiling.column_sources, window[2]),)
-            else:
+            totals = sums[target_row]
+            if tiling.row_taps[row][target_row] >= 0:
                 row_index = row_argmax_term(depth, height, tiling.row_taps[row][target_row], window)
-                updated += (
-                    _gather_row(
-                        sums[target_row], dy_row, argmax_row, row_index, outputs, tiling.column_sources, window[2]
-                    ),
-                )
+                totals = _gather_row(totals, dy_row, winners, row_index, outputs, tiling.column_sources, window[2])
+            updated += (totals,)
         sums = updated
 
     writer = cursor_at(dx, dx_strides, tile, corner, live, tiling.target)
@@ -122,17 +111,12 @@ def pool_tiled_backward_kernel(
         store_row(writer, tiling.target.rows[target_row], tiling.target, sums[target_row])
 
 
-def lower(program: Program[KernelCall], op: Pool, geometry: Geometry, operands: Sequence[Buffer | None]) -> None:
-    """`operands` are dy, the argmax or None, and dx."""
+def lower(program: CudaProgram, op: Pool, geometry: WindowGeometry) -> None:
     geometry = geometry.with_batch_as_rows()
-    argmax = geometry.outputs[1]
-    tiles = choose_tiles(geometry, Budget(targets=32 if op.window.taps <= 9 else 16), backward=True)
-    arguments = (
-        *map(geometry.strides, (*geometry.outputs, *geometry.inputs)),
-        tiles.lanes,
-        tiles.tiling,
-        device_window(geometry, argmax, unrolled=True),
-        divisor_for(op),
-        sum_type(op.dtype),
-    )
-    tiles.launch(program, pool_tiled_backward_kernel, operands, arguments)
+    (dx,), (dy, argmax) = geometry.inputs, geometry.outputs
+    tiles = choose_tiles(geometry, 32 if op.window.taps <= 9 else 16, backward=True)
+    operands = (dy, argmax, dx)
+    strides = map(geometry.strides, operands)
+    window = device_window(geometry, argmax, unrolled=True)
+    arguments = (*strides, tiles.lanes, tiles.tiling, window, divisor_for(op), sum_type(op.dtype))
+    program.add(KernelCall(pool_tiled_backward_kernel, operands, arguments, tiles.lanes.blocks, tiles.reach))

@@ -1,4 +1,4 @@
-"""The second stage of a parameter's gradient: gradient[k, t] = the sum over s of slots[s, t, k].
+"""The second stage of a parameter's gradient computes gradient[k, t] = the sum over s of slots[s, t, k].
 
 Bytes: the slots and the gradient, once each. The sum is in float64 and in a fixed order, so it is repeatable.
 """
@@ -8,12 +8,12 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from slidewin._core import Buffer, Program, ceil_div
+from slidewin._core import Buffer, ceil_div
 from slidewin._cuda.lanes import Lanes, block_number, dot, lanes_over, unravel
-from slidewin._cuda.launch import WARP, KernelCall, add_launch, element_strides, fixed
+from slidewin._cuda.launch import WARP, CudaProgram, KernelCall, element_strides, fixed
 
-WARPS = 4
 SLOTS_AT_ONCE = 32
+"""A thread block adds so many slots in each step, for a warp's width of entries."""
 
 
 @triton.jit
@@ -30,12 +30,11 @@ def add_slots_kernel(
     tl.store(gradient + dot(unravel(entry, entries), strides), totals, entry < entries.total)
 
 
-def lower_add_slots(program: Program[KernelCall], slots: Buffer, gradient: Buffer) -> None:
-    """Set `gradient` to the sum of the rows of `slots`, in which the channels are innermost."""
+def lower_add_slots(program: CudaProgram, slots: Buffer, gradient: Buffer) -> None:
+    """Sets `gradient` to the sum of the rows of `slots`, in which the channels are innermost."""
     count, shape, strides = slots.shape[0], gradient.shape, element_strides(gradient)
     entries = lanes_over(shape, [0, *range(len(shape) - 1, 1, -1)])
     arguments = (strides, entries, count, fixed(SLOTS_AT_ONCE))
     end = sum(size * stride for size, stride in zip(shape, strides, strict=True))
     reach = max(end, (count + SLOTS_AT_ONCE) * entries.total)
-    blocks = ceil_div(entries.total, WARP)
-    add_launch(program, add_slots_kernel, (slots, gradient), arguments, blocks=blocks, warps=WARPS, reach=reach)
+    program.add(KernelCall(add_slots_kernel, (slots, gradient), arguments, ceil_div(entries.total, WARP), reach))

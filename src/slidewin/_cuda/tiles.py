@@ -1,5 +1,6 @@
-"""Moving a register tile. A tile is a tuple of rows, a row is a tuple of columns, and a column is a tensor of
-(threads, channels): every thread keeps its own neighbours in its own registers."""
+"""These functions move a register tile. A tile is a tuple of rows, a row is a tuple of columns, and a column is a
+tensor of (threads, channels): every thread keeps its own neighbours in its own registers.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +15,7 @@ from slidewin._cuda.values import masked_load, narrow
 
 
 class Cursor(NamedTuple):
-    """A patch placed in a tensor. Neighbouring columns are then constant offsets, which cost no instruction."""
+    """A cursor places a patch in a tensor. Neighbouring columns are then constant offsets, and cost no instruction."""
 
     origin: tl.tensor
     steps: tl.tuple
@@ -33,7 +34,7 @@ def _source_position(tile: tl.tensor, round_number: tl.tensor, along: AxisTiling
 
 @triton.jit
 def source_corner(tile: tl.tuple, rounds: tl.tuple, tiling: RegisterTiling) -> tl.tuple:
-    """Where the sources of a tile lie, in the given round of each axis."""
+    """Returns where the sources of a tile lie, in the given round of each axis."""
     return [_source_position(tile[axis], rounds[axis], tiling.axes[axis]) for axis in (0, 1, 2)]
 
 
@@ -43,21 +44,13 @@ def target_corner(tile: tl.tuple, tiling: RegisterTiling) -> tl.tuple:
 
 
 @triton.jit
-def repeated(value: tl.tensor, count: tl.constexpr) -> tl.tuple:
-    copies: tl.tuple = ()
-    for _ in tl.static_range(count):
-        copies += (value,)
-    return copies
-
-
-@triton.jit
 def filled(value: tl.tensor, rows: tl.constexpr, columns: tl.constexpr) -> tl.tuple:
-    return repeated(repeated(value, columns), rows)
+    return ((value,) * columns,) * rows
 
 
 @triton.jit
 def _unzip(run: tl.tensor) -> tl.tuple:
-    """The columns of a (threads, count) tensor. Each thread holds a whole run, so no data moves."""
+    """Returns the columns of a (threads, count) tensor. Each thread holds a whole run, so no data moves."""
     parts: tl.tuple = (run,)
     for _ in tl.static_range(4):
         if parts[0].shape[1] > 1:
@@ -73,7 +66,7 @@ def _unzip(run: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def zip_columns(columns: tl.tuple) -> tl.tensor:
-    """A power of two of columns as one tensor: the inverse of `_unzip`."""
+    """Returns a power of two of columns as one tensor. This is the inverse of `_unzip`."""
     for _ in tl.static_range(6):
         if len(columns) > 1:
             joined: tl.tuple = ()
@@ -88,7 +81,7 @@ def zip_columns(columns: tl.tuple) -> tl.tensor:
 def cursor_at(
     pointer: tl.tensor, strides: tl.tuple, tile: tl.tuple, corner: tl.tuple, live: tl.tensor, patch: Patch
 ) -> Cursor:
-    """What all the rows of a patch share, at `corner` in the plane of `tile`."""
+    """Returns what all the rows of a patch share, at `corner` in the plane of `tile`."""
     alignment: tl.constexpr = patch.alignment * patch.vector
     origin = pointer + aligned(offset_at(corner, tile, strides, patch.vector), alignment)
     steps = (aligned(strides[0], alignment), aligned(strides[1], alignment), aligned(strides[2], patch.vector))
@@ -107,13 +100,13 @@ def row_inside(cursor: Cursor, row: tl.tuple, patch: Patch) -> tl.tensor:
 def columns_inside(cursor: Cursor, patch: Patch) -> tl.tuple:
     columns: tl.tuple = ()
     for run in tl.static_range(len(patch.runs)):
-        columns += repeated(cursor.runs_inside[run], patch.runs[run][1])
+        columns += (cursor.runs_inside[run],) * patch.runs[run][1]
     return columns
 
 
 @triton.jit
 def load_row(cursor: Cursor, row: tl.tuple, patch: Patch, padding: tl.constexpr) -> tl.tuple:
-    """The columns of one row of a patch, widened for arithmetic, with `padding` outside the tensor."""
+    """Returns the columns of one row of a patch, widened for arithmetic, with `padding` outside the tensor."""
     start = cursor.origin + (row[0] * cursor.steps[0] + row[1] * cursor.steps[1])
     live = row_inside(cursor, row, patch)
     columns: tl.tuple = ()
@@ -126,7 +119,7 @@ def load_row(cursor: Cursor, row: tl.tuple, patch: Patch, padding: tl.constexpr)
 
 @triton.jit
 def store_row(cursor: Cursor, row: tl.tuple, patch: Patch, columns: tl.tuple) -> None:
-    """Round one row of targets to the tensor's type, and write it."""
+    """Rounds one row of targets to the tensor's type, and writes it."""
     start = cursor.origin + (row[0] * cursor.steps[0] + row[1] * cursor.steps[1])
     live = row_inside(cursor, row, patch)
     if patch.is_contiguous:

@@ -1,4 +1,4 @@
-"""The schedule of the register-tiled kernels, worked out before compiling.
+"""The register-tiled kernels follow a schedule that is worked out here, before compiling.
 
 A thread owns a tile of *targets*, some rows by some columns by a vector of channels, and reads each *source* under it
 once. Forward, the targets are outputs and the sources are inputs; backward it is the other way round. Either way the
@@ -11,27 +11,32 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
-import triton
 import triton.language as tl
 
-from slidewin._core import ITEMSIZE, Axis, Buffer, Program, Shape, ceil_div
-from slidewin._cuda.geometry import CHANNEL, DEPTH, HEIGHT, WIDTH, Geometry, View, present
+from slidewin._core import ITEMSIZE, Axis, Shape, ceil_div
+from slidewin._cuda.geometry import CHANNEL, DEPTH, HEIGHT, WIDTH, Operands, WindowGeometry, present
 from slidewin._cuda.lanes import Lanes
-from slidewin._cuda.launch import ACCESS_BYTES, WARP, Integer, KernelCall, add_launch, fixed, next_power_of_two
+from slidewin._cuda.launch import (
+    ACCESS_BYTES,
+    WARP,
+    Integer,
+    element_strides,
+    fixed,
+    next_power_of_two,
+)
 
-WARPS = 4
 MAX_UNROLLED = 49
 MAX_UNROLLED_AXIS = 32
+"""A round unrolls so many taps in all and along one axis, since compile time grows with the square of the code."""
 MAX_PHASES = 4
-"""The largest stride whose pattern of taps a backward tile can hold."""
+"""A backward tile can hold the pattern of taps of a stride up to this."""
 TAP_REGISTERS = 80
-"""For weights and their gradients. A larger window gets a narrower vector of channels."""
+"""Weights and their gradients may take so many registers. A larger window gets a narrower vector of channels."""
 SECTOR_BYTES = 32
 ENOUGH_THREADS = 132 * 8 * WARP
-"""Eight warps on each multiprocessor of an H100: smaller problems get smaller tiles."""
+"""These are eight warps on each multiprocessor of an H100. Smaller problems get smaller tiles."""
 
 
 class AxisTiling(NamedTuple):
@@ -48,7 +53,7 @@ class AxisTiling(NamedTuple):
 
 
 class Patch(NamedTuple):
-    """Elements around a corner: `rows` of (depth, height) offsets, each read as `runs` of (column, count).
+    """A patch lies around a corner. Its `rows` are (depth, height) offsets, each read as `runs` of (column, count).
 
     Runs lie in blocks of `alignment` columns. A row that `is_contiguous` is written as one run.
     """
@@ -72,19 +77,8 @@ class RegisterTiling(NamedTuple):
     column_sources: tuple[tuple[tl.constexpr, ...], ...]
 
 
-@dataclass(frozen=True)
-class Budget:
-    """What a thread may hold, in 32-bit registers: targets, and values that it keeps for each unrolled tap."""
-
-    targets: int
-    per_tap: int = 0
-    min_threads: int = ENOUGH_THREADS
-    """`targets` is halved for a problem that would start fewer."""
-
-
-@dataclass(frozen=True)
-class TileGrid:
-    """The tiles that cover a problem: `counts` along each window axis, of `vector` channels each."""
+class TileGrid(NamedTuple):
+    """These tiles cover a problem: `counts` along each window axis, of `vector` channels each."""
 
     tiling: RegisterTiling
     counts: Shape
@@ -92,36 +86,22 @@ class TileGrid:
     lanes: Lanes
     reach: int
 
-    def launch(
-        self,
-        program: Program[KernelCall],
-        kernel: triton.JITFunction,
-        operands: Sequence[Buffer | None],
-        arguments: tuple[object, ...],
-    ) -> None:
-        """A launch with one thread for each tile. The kernel's last parameter is a block's number of threads."""
-        threads = WARPS * WARP
-        blocks = ceil_div(self.lanes.total, threads)
-        add_launch(
-            program, kernel, operands, (*arguments, fixed(threads)), blocks=blocks, warps=WARPS, reach=self.reach
-        )
-
 
 def unrolled_taps(axes: Sequence[Axis], backward: bool) -> Shape:
-    """How many taps of each axis one round covers: a divisor of its size, so that no tap needs a test."""
-    taps, room = [], MAX_UNROLLED
+    """Returns how many taps of each axis a round covers. That divides the axis's size, so that no tap needs a test."""
+    taps, budget = [], MAX_UNROLLED
     for axis in reversed(axes):
-        choices = [count for count in range(1, min(room, MAX_UNROLLED_AXIS) + 1) if axis.size % count == 0]
+        choices = [count for count in range(1, min(budget, MAX_UNROLLED_AXIS) + 1) if axis.size % count == 0]
         if backward:
             in_phase = [count for count in choices if count == axis.size or count * axis.dilation % axis.stride == 0]
             choices = in_phase if in_phase and axis.stride <= MAX_PHASES else [1]
         taps.append(choices[-1])
-        room //= choices[-1]
+        budget //= choices[-1]
     return tuple(reversed(taps))
 
 
 def _phases(axis: Axis, taps: int, backward: bool) -> int:
-    """How many targets pass before the pattern of taps repeats, or 0 if each thread must test for itself."""
+    """Returns how many targets pass before the pattern of taps repeats, or 0 if each thread must test for itself."""
     if not backward or axis.stride == 1:
         return 1
     repeats = taps == axis.size or taps * axis.dilation % axis.stride == 0
@@ -129,7 +109,7 @@ def _phases(axis: Axis, taps: int, backward: bool) -> int:
 
 
 def _useful_rounds(axis: Axis, taps: int) -> tuple[int, int]:
-    """The range of rounds with a tap that some output has inside the input."""
+    """Returns the range of rounds with a tap that some output has inside the input."""
     first = max(0, ceil_div(axis.before - (axis.outputs - 1) * axis.stride, axis.dilation))
     end = min(axis.size, ceil_div(axis.before + axis.length, axis.dilation))
     return first // taps, ceil_div(end, taps)
@@ -138,7 +118,7 @@ def _useful_rounds(axis: Axis, taps: int) -> tuple[int, int]:
 def _axis_tiling(
     axis: Axis, tile: int, taps: int, backward: bool, alignment: int
 ) -> tuple[AxisTiling, list[list[int | None]], int]:
-    """An axis's tiling, the source offset of each target and tap, and what is left of the sources' alignment."""
+    """Returns an axis's tiling, each target's source offset for each tap, and the alignment that the sources keep."""
     rounds, stride, dilation = axis.size // taps, axis.stride, axis.dilation
     jump = taps * dilation if rounds > 1 else 0
     offsets: list[list[int | None]]
@@ -173,7 +153,7 @@ def _axis_tiling(
 
 
 def _runs(columns: Sequence[int], alignment: int) -> tuple[tuple[int, int], ...]:
-    """The narrowest aligned access that covers the wanted columns of each aligned block."""
+    """Returns the narrowest aligned access that covers the wanted columns of each aligned block."""
     runs = []
     for _, group in itertools.groupby(columns, lambda column: column // alignment):
         wanted = list(group)
@@ -183,20 +163,20 @@ def _runs(columns: Sequence[int], alignment: int) -> tuple[tuple[int, int], ...]
 
 
 def patch(lengths: Shape, offsets: Sequence[Sequence[int]], alignment: int, vector: int) -> Patch:
-    """The patch that holds every combination of the three axes' `offsets`."""
+    """Returns the patch that holds every combination of the three axes' `offsets`."""
     rows = tuple(itertools.product(*offsets[:WIDTH]))
     return Patch(lengths[:3], *fixed((rows, _runs(offsets[WIDTH], alignment), alignment, vector)))
 
 
-def _tile(geometry: Geometry, taps: Shape, backward: bool, run: int, room: int) -> Shape:
-    """The shape of a tile with about `room` targets, whose columns can be moved `run` at a time."""
+def _tile(geometry: WindowGeometry, taps: Shape, backward: bool, run: int, budget: int) -> Shape:
+    """Returns the shape of a tile with about `budget` targets, whose columns can be moved `run` at a time."""
     phases = [_phases(axis, count, backward) for axis, count in zip(geometry.axes, taps, strict=True)]
     extents = geometry.in_shape if backward else geometry.out_shape
     tile = [max(1, count) for count in phases]
 
     def grow(axis: int, most: int) -> None:
         while phases[axis] and 2 * tile[axis] <= min(most, next_power_of_two(extents[axis])):
-            if 2 * math.prod(tile) > room:
+            if 2 * math.prod(tile) > budget:
                 return
             tile[axis] *= 2
 
@@ -220,39 +200,45 @@ def _tile(geometry: Geometry, taps: Shape, backward: bool, run: int, room: int) 
     return tuple(tile)
 
 
-def _reach(geometry: Geometry, sources: Sequence[View | None]) -> int:
-    """A bound on every offset, those of a corner outside its tensor and of the steps from there included.
+def _reach(geometry: WindowGeometry, sources: Operands) -> int:
+    """Returns a bound on every offset, those of a corner outside its tensor and of the steps from there included.
 
     The two are added to a pointer one after the other, so an overflow in one is not undone by the other.
     """
     margins = [max(axis.before, axis.extent - 1) for axis in geometry.axes]
     return geometry.reach + max(
-        sum(margin * stride for margin, stride in zip(margins, operand.strides, strict=False))
+        sum(margin * stride for margin, stride in zip(margins, element_strides(operand), strict=False))
         for operand in present(sources)
     )
 
 
-def choose_tiles(geometry: Geometry, budget: Budget, *, backward: bool) -> TileGrid:
-    """Tiles for a geometry. The choice rests on a few thresholds, so that all sizes share a few variants."""
-    sides = [(geometry.inputs, geometry.in_shape), (geometry.outputs, geometry.out_shape)]
-    (sources, source_shape), (targets, target_shape) = reversed(sides) if backward else sides
+def choose_tiles(
+    geometry: WindowGeometry, registers: int, *, backward: bool, per_tap: int = 0, min_threads: int = ENOUGH_THREADS
+) -> TileGrid:
+    """Returns tiles for a geometry. The choice rests on a few thresholds, so that all sizes share a few variants.
+
+    A thread has so many 32-bit `registers` for its targets, or half of them if fewer than `min_threads` would start.
+    It also keeps `per_tap` values for each unrolled tap.
+    """
+    sources, targets = (geometry.outputs, geometry.inputs) if backward else (geometry.inputs, geometry.outputs)
+    source_shape, target_shape = present(sources)[0].shape, present(targets)[0].shape
     taps = unrolled_taps(geometry.axes, backward)
     words = ceil_div(geometry.itemsize, 4)
     widest = ACCESS_BYTES // max(ITEMSIZE[operand.dtype] for operand in present(sources))
 
     vector = min(geometry.channel_width(), widest)
-    while vector > 1 and vector * words * budget.per_tap * math.prod(taps) > TAP_REGISTERS:
+    while vector > 1 and vector * words * per_tap * math.prod(taps) > TAP_REGISTERS:
         vector //= 2
     source_run, target_run = 1, 1
     if not geometry.channels_last:
-        source_run = min(geometry.access_width(WIDTH, sources, source_shape), widest)
-        target_run = geometry.access_width(WIDTH, targets, target_shape)
+        source_run = min(geometry.access_width(WIDTH, sources), widest)
+        target_run = geometry.access_width(WIDTH, targets)
 
-    room = budget.targets // words
-    if math.prod(target_shape) < room * budget.min_threads:
-        room //= 2
+    budget = registers // words
+    if math.prod(target_shape) < budget * min_threads:
+        budget //= 2
     run = max(target_run, source_run // (1 if backward else next_power_of_two(geometry.axes[WIDTH].stride)))
-    tile = _tile(geometry, taps, backward, run, max(1, room // vector))
+    tile = _tile(geometry, taps, backward, run, max(1, budget // vector))
 
     along_axes = [
         _axis_tiling(geometry.axes[axis], tile[axis], taps[axis], backward, source_run if axis == WIDTH else 1)
@@ -262,7 +248,7 @@ def choose_tiles(geometry: Geometry, budget: Budget, *, backward: bool) -> TileG
     reached = [sorted({offset for row in table for offset in row if offset is not None}) for table in offsets]
     source = patch(source_shape, reached, alignments[WIDTH], vector)
     target = patch(target_shape, [range(size) for size in tile], math.gcd(target_run, tile[WIDTH]), vector)
-    unit_stride = not geometry.channels_last and all(operand.strides[WIDTH] == 1 for operand in present(targets))
+    unit_stride = not geometry.channels_last and all(element_strides(each)[WIDTH] == 1 for each in present(targets))
     target = target._replace(is_contiguous=unit_stride and tile[WIDTH].bit_count() == 1)
 
     def window_row(source_row: Shape, target_row: Shape) -> int:

@@ -1,61 +1,31 @@
-"""Arithmetic that every kernel shares."""
+"""Every kernel shares this arithmetic."""
 
 from __future__ import annotations
 
-import math
-from typing import Literal
-
-import numpy as np
 import triton
 import triton.language as tl
 
 from slidewin._core import FLOATS, DType, arithmetic_type
-from slidewin._ops.pool import Pool
-from slidewin._ops.reductions import NORMS
-
-Combine = Literal["sum", "max", "min", "norm", "mean"]
 
 LONG_SUM = 64
-"""Terms per thread, past which a pool or its gradient sums in float64."""
-SUM_UNIT = tl.constexpr(2.0**40)
-"""An average of floats also adds its elements in this unit, in which no window's sum overflows."""
-
-
-def combine_for(op: Pool) -> Combine:
-    if op.reduction in NORMS:
-        return "norm"
-    return "mean" if op.reduction == "avg" and op.sums_may_overflow else op.definition.combine
-
-
-def value_range(dtype: DType) -> tuple[float, float]:
-    if dtype in FLOATS:
-        return -math.inf, math.inf
-    if dtype == "bool":
-        return 0, 1
-    return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
-
-
-def identity_of(dtype: DType, combine: Combine) -> float:
-    """What padding reads as, so that it never changes a result."""
-    lowest, highest = value_range(dtype)
-    return {"max": lowest, "min": highest}.get(combine, 0)
+"""A pool or its gradient sums in float64 if a thread adds more terms than this, so that errors do not pile up."""
 
 
 def sum_dtype(dtype: DType, is_long: bool = False) -> DType:
-    """The type in which a thread adds up values of `dtype`."""
+    """Returns the type in which a thread adds up values of `dtype`."""
     if dtype not in FLOATS:
         return "int64"
     return "float64" if is_long else arithmetic_type(dtype)
 
 
 def sum_type(dtype: DType, is_long: bool = False) -> tl.dtype:
-    """`sum_dtype`, for a kernel."""
+    """Returns `sum_dtype` as a type of Triton's."""
     return getattr(tl, sum_dtype(dtype, is_long))
 
 
 @triton.jit
 def widen(value: tl.tensor) -> tl.tensor:
-    """`value` in a type of at least 32 bits."""
+    """Returns `value` in a type of at least 32 bits."""
     if value.dtype.primitive_bitwidth < 32:
         value = value.to(tl.float32 if value.dtype.is_floating() else tl.int32)
     return value
@@ -76,7 +46,7 @@ def _is_packed_wrongly(fill: float, dtype: tl.dtype) -> bool:
 
 @triton.jit
 def masked_load(pointers: tl.tensor, mask: tl.tensor, fill: tl.constexpr) -> tl.tensor:
-    """The values at `pointers`, widened, and `fill` where `mask` is false. Use this for every fill other than 0."""
+    """Returns the values at `pointers`, widened, and `fill` where `mask` is false. Every fill but 0 needs this."""
     if _is_packed_wrongly(fill, pointers.dtype.element_ty):
         # Widening comes first, or Triton would fold the selection back into the load.
         values = tl.where(mask, widen(tl.load(pointers, mask, 0)), fill)
@@ -87,7 +57,7 @@ def masked_load(pointers: tl.tensor, mask: tl.tensor, fill: tl.constexpr) -> tl.
 
 @triton.jit
 def narrow(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """`value` rounded to nearest. The GPUs before Hopper cannot turn float64 into bfloat16 in one step."""
+    """Returns `value` rounded to nearest. The GPUs before Hopper cannot turn float64 into bfloat16 in one step."""
     if dtype == tl.bfloat16:
         value = value.to(tl.float32)
     return value.to(dtype)
@@ -95,13 +65,13 @@ def narrow(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def multiply_add(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """One operation rather than two, which matters: Triton's compile time grows with the square of their number."""
+    """This is one operation and not two, which matters: compile time grows with the square of their number."""
     return tl.fma(a.to(total.dtype), tl.broadcast_to(b.to(total.dtype), total.shape), total)
 
 
 @triton.jit
 def divide(dividend: tl.tensor, divisor: tl.tensor, reciprocal: tl.tensor) -> tl.tensor:
-    """The product with the reciprocal, corrected by its remainder: a true division's accuracy, with no branch."""
+    """Multiplies by the reciprocal and corrects by the remainder: a true division's accuracy, with no branch."""
     estimate = dividend * reciprocal
     corrected = multiply_add(multiply_add(-estimate, divisor, dividend), reciprocal, estimate)
     return tl.where(corrected == corrected, corrected, estimate)
@@ -109,7 +79,7 @@ def divide(dividend: tl.tensor, divisor: tl.tensor, reciprocal: tl.tensor) -> tl
 
 @triton.jit
 def rounded_quotient(total: tl.tensor, divisor: tl.tensor) -> tl.tensor:
-    """The integer nearest to total / divisor, ties to even. An empty window's 0 / 0 is 0."""
+    """Returns the integer nearest to total / divisor, ties to even. An empty window's 0 / 0 is 0."""
     size, by = tl.abs(total), tl.maximum(tl.abs(divisor), 1)
     quotient = size // by
     quotient += (2 * (size - quotient * by) + (quotient & 1) > by).to(quotient.dtype)
@@ -118,7 +88,7 @@ def rounded_quotient(total: tl.tensor, divisor: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def extreme(a: tl.tensor, b: tl.tensor, combine: tl.constexpr) -> tl.tensor:
-    """The larger or the smaller, or NaN if either is."""
+    """Returns the larger or the smaller, or NaN if either is."""
     if a.dtype != tl.float32:
         result = tl.where(beats(b, a, combine), b, a)
     elif combine == "max":

@@ -1,4 +1,4 @@
-"""A convolution's weights: how they are laid out for the kernels, read, and applied to a register tile."""
+"""These functions lay out a convolution's weights for the kernels, read them, and apply them to a register tile."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from slidewin._core import Buffer, Form, Program
+from slidewin._core import Buffer, Form
 from slidewin._cuda.elementwise import lower_copy
-from slidewin._cuda.geometry import Geometry
+from slidewin._cuda.geometry import WindowGeometry
 from slidewin._cuda.lanes import aligned, vector_at
-from slidewin._cuda.launch import ACCESS_BYTES, Integer, KernelCall, fixed, fixed_if
+from slidewin._cuda.launch import ACCESS_BYTES, CudaProgram, Integer, fixed, fixed_if
 from slidewin._cuda.tiling import RegisterTiling
 from slidewin._cuda.values import multiply_add, widen
 from slidewin._ops.conv import Conv
@@ -27,18 +27,18 @@ class WeightLayout(NamedTuple):
     tap_stride: Integer
 
 
-def weight_layout(op: Conv, geometry: Geometry, tiling: RegisterTiling) -> WeightLayout:
-    """The layout that `packed` gives."""
+def weight_layout(op: Conv, geometry: WindowGeometry, tiling: RegisterTiling) -> WeightLayout:
+    """Returns the layout that `packed` gives."""
     unrolled = [along.taps.value == axis.size for along, axis in zip(tiling.axes, geometry.axes, strict=True)]
     sizes = tuple(fixed_if(known, axis.size) for known, axis in zip(unrolled, geometry.axes, strict=True))
     multiplier = fixed_if(op.filters == 1, op.filters)
     if geometry.channels_last:
-        return WeightLayout(sizes, multiplier, fixed(1), op.out_shape[op.channel_dim])
+        return WeightLayout(sizes, multiplier, fixed(1), op.out_channels)
     return WeightLayout(sizes, multiplier, math.prod(axis.size for axis in geometry.axes), fixed(1))
 
 
-def packed(program: Program[KernelCall], parameter: Buffer, channels_last: bool = False) -> Buffer:
-    """A weight or bias, copied unless it is dense and aligned. A warp that spans channels needs them innermost."""
+def packed(program: CudaProgram, parameter: Buffer, channels_last: bool = False) -> Buffer:
+    """Returns a weight or bias that is dense and aligned, by a copy if need be. Warps read along its innermost axis."""
     dims = tuple(range(len(parameter.shape)))
     form = Form(parameter.dtype, parameter.shape, (*dims[1:], 0) if channels_last else dims)
     axes = zip(parameter.shape, parameter.strides, form.layout().strides, strict=True)
@@ -53,7 +53,7 @@ def packed(program: Program[KernelCall], parameter: Buffer, channels_last: bool 
 def tap_number(
     rounds: tl.tuple, row: tl.tensor, column: tl.tensor, tiling: RegisterTiling, layout: WeightLayout
 ) -> tl.tensor:
-    """The place in the whole window of an unrolled tap, in the given rounds."""
+    """Returns the place in the whole window of an unrolled tap, in the given rounds."""
     depth = rounds[0] * tiling.axes[0].taps + row // tiling.axes[1].taps
     height = rounds[1] * tiling.axes[1].taps + row % tiling.axes[1].taps
     return (depth * layout.sizes[1] + height) * layout.sizes[2] + rounds[2] * tiling.axes[2].taps + column
@@ -63,7 +63,7 @@ def tap_number(
 def load_weights(
     weight: tl.tensor, channel: tl.tensor, rounds: tl.tuple, tiling: RegisterTiling, layout: WeightLayout
 ) -> tl.tuple:
-    """One round's weights, by row and column. `channel` is a scalar if the whole thread block shares it."""
+    """Returns one round's weights, by row and column. `channel` is a scalar if the whole thread block shares it."""
     vector: tl.constexpr = tiling.target.vector
     offset = channel * layout.channel_stride
     first = weight + offset if len(offset.shape) == 0 and vector == 1 else vector_at(weight, offset, vector)
@@ -94,7 +94,7 @@ def _correlate_row(sums: tl.tuple, sources: tl.tuple, weights: tl.tuple, column_
 def correlate(
     sums: tl.tuple, sources: tl.tuple, weights: tl.tuple, row_taps: tl.tuple, column_sources: tl.tuple
 ) -> tl.tuple:
-    """Add one source row's share to every row of the tile that it reaches."""
+    """Adds one source row's share to every row of the tile that it reaches."""
     updated: tl.tuple = ()
     for row in tl.static_range(len(sums)):
         if row_taps[row] >= 0:

@@ -94,7 +94,7 @@ class _CudaProgram(TensorProgram):
     def _lower(self, inputs: Sequence[Layout], results: Sequence[Layout]) -> int:
         from slidewin._cuda import executable, lowering  # which need Triton
 
-        self._executable = executable.Executable(lowering.lower(self.op, inputs, results))
+        self._executable = executable.CudaExecutable(lowering.lower(self.op, inputs, results))
         return self._executable.nbytes
 
     def _launch(self, inputs: Sequence[Tensor], results: list[Tensor], addresses: list[int]) -> list[Tensor]:

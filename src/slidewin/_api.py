@@ -1,4 +1,4 @@
-"""The public functions. docs/interface.md has their exact semantics, and `_api.pyi` their types."""
+"""These are the public functions. docs/interface.md has their exact semantics, and `_api.pyi` their types."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def max_pool(
     channel_axis: int | None = None,
     out: object = None,
 ) -> object:
-    """The largest element of each window, and with `return_indices` its flat index in the plane.
+    """Returns the largest element of each window, and with `return_indices` its flat index in the plane.
 
     `stride` defaults to the kernel size. NaN propagates, and the first of equal elements wins.
 
@@ -68,7 +68,7 @@ def min_pool(
     channel_axis: int | None = None,
     out: object = None,
 ) -> object:
-    """The smallest element of each window; otherwise as `max_pool`.
+    """Returns the smallest element of each window. All else is as in `max_pool`.
 
     >>> min_pool([4, 5, 2, 4, 3], 3, stride=1, padding="same")
     array([4, 2, 2, 2, 3])
@@ -96,7 +96,7 @@ def avg_pool(
     channel_axis: int | None = None,
     out: object = None,
 ) -> object:
-    """The mean of each window. Integers are summed exactly and rounded to nearest, ties to even.
+    """Returns the mean of each window. Integers are summed exactly and rounded to nearest, ties to even.
 
     Declared padding counts in the divisor unless `count_include_pad` is false, and `divisor_override`
     replaces the divisor altogether. `dtype` is the result's. The other options are those of `max_pool`.
@@ -126,9 +126,9 @@ def sum_pool(
     channel_axis: int | None = None,
     out: object = None,
 ) -> object:
-    """The sum of each window. Unless `dtype` names the result's, bool and integers give int64, and uint64 stays.
+    """Returns the sum of each window.
 
-    The other options are those of `max_pool`.
+    Unless `dtype` names the result's, bool and integers give int64, and uint64 stays. All else is as in `max_pool`.
 
     >>> sum_pool([1.0, float("nan"), 4.0], 3, stride=1, padding=1, pad_mode="edge", skipna=True)
     array([2., 5., 8.])
@@ -152,7 +152,7 @@ def lp_pool(
     channel_axis: int | None = None,
     out: object = None,
 ) -> object:
-    """The p-norm of each window, (sum |x|^p)^(1/p). `p=inf` gives the largest magnitude.
+    """Returns the p-norm of each window, (sum |x|^p)^(1/p). `p=inf` gives the largest magnitude.
 
     >>> lp_pool([3.0, -4.0, 5.0, 12.0], 2)
     array([ 5., 13.])
@@ -170,7 +170,7 @@ def adaptive_max_pool(
     channel_axis: int | None = None,
     out: object = None,
 ) -> object:
-    """Max pooling to a given size: window i of O spans floor(i L / O) to ceil((i + 1) L / O). `None` keeps an axis.
+    """Max-pools to a given size: window i of O spans floor(i L / O) to ceil((i + 1) L / O). `None` keeps an axis.
 
     >>> adaptive_max_pool([1, 2, 3, 4, 5], 2)
     array([3, 5])
@@ -187,7 +187,7 @@ def adaptive_avg_pool(
     channel_axis: int | None = None,
     out: object = None,
 ) -> object:
-    """Average pooling to a given size, over the windows of `adaptive_max_pool`. A size of 1 is global pooling.
+    """Averages to a given size, over the windows of `adaptive_max_pool`. A size of 1 is global pooling.
 
     >>> adaptive_avg_pool([[1.0, 2.0], [3.0, 6.0]], 1)
     array([[3.]])
@@ -204,7 +204,7 @@ def max_unpool(
     channel_axis: int | None = None,
     out: object = None,
 ) -> object:
-    """Planes of zeros, with each value of `x` at its flat index. Of duplicates the last wins, and -1 is skipped.
+    """Puts each value of `x` at its flat index in planes of zeros. Of duplicates the last wins, and -1 is skipped.
 
     >>> max_unpool(*max_pool([1, 5, 4, 2], 2, return_indices=True), 4)
     array([0, 5, 4, 0])
@@ -361,7 +361,7 @@ def pixel_shuffle(x: object, factor: int, *, channel_axis: int | None = None, ou
 
 
 def pixel_unshuffle(x: object, factor: int, *, channel_axis: int | None = None, out: object = None) -> object:
-    """The inverse of `pixel_shuffle`.
+    """Turns squares of pixels into channels, which undoes `pixel_shuffle`.
 
     >>> pixel_unshuffle([[[0], [1]], [[2], [3]]], 2, channel_axis=-1)
     array([[[0, 1, 2, 3]]])

@@ -1,4 +1,4 @@
-"""The types of the public functions. A result is of its input's kind, and anything else gives a NumPy array."""
+"""A public function's result is of its input's kind, and any other input gives a NumPy array."""
 
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias, TypedDict, TypeVar, Unpack, overload

@@ -1,1 +1,1 @@
-"""The kinds of array: layouts and addresses in, a result of the same kind out."""
+"""Each kind of array hands its layouts and addresses to a program, and gets a result of the same kind back."""

@@ -1,4 +1,4 @@
-"""Which kind of array a call is on. A framework is touched only if the user has imported it."""
+"""The kind of a call's first array decides who runs it. A framework is touched only if the user has imported it."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ from slidewin._arrays import ndarrays
 from slidewin._ops.base import Function
 
 Caller = Callable[[Function, tuple[object, ...], tuple[Any, ...], Any], Any]
-"""Takes a function, its other arguments, its operands and `out`."""
+"""A caller takes a function, its other arguments, its operands and `out`."""
 
 _seen: dict[str, ModuleType] = {}
-"""For finalisers at exit, when `sys.modules` has been emptied."""
+"""The frameworks are kept here for finalisers at exit, when `sys.modules` has been emptied."""
 
 
 def caller_for(x: object) -> Caller:

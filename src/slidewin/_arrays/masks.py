@@ -1,4 +1,4 @@
-"""Masked arrays. No kernel skips a masked element, so one that is masked is refused."""
+"""No kernel skips a masked element, so an array that has one is refused."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 
 def unmasked(name: str, value: object) -> NDArray[np.generic]:
-    """The argument `name` as a plain array. A masked array with nothing masked gives its data."""
+    """Returns the argument `name` as a plain array. A masked array with nothing masked gives its data."""
     if type(value) is np.ndarray:
         return value
     if not isinstance(value, (list, tuple)):

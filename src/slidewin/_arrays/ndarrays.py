@@ -1,10 +1,10 @@
-"""NumPy arrays, and whatever `numpy.asarray` takes."""
+"""NumPy arrays, and whatever `numpy.asarray` takes, run a cached program."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import cast
 
 import numpy as np
@@ -21,13 +21,15 @@ from slidewin._runtime.executable import Executable
 from slidewin._runtime.threads import own_team
 
 Array = NDArray[np.generic]
+Returned = Array | tuple[Array, ...]
 
 _ALIGNMENT = 64
 _ALIGN_FROM = 1 << 16
+"""A result of so many bytes starts on a cache line. For a smaller one, that would cost more than it saves."""
 
 
 class ArrayProgram:
-    """An operation's program, for arrays of these layouts. Given that of `out`, it writes its first result there.
+    """It runs an operation on arrays of these layouts. Given that of `out`, it writes its first result there.
 
     It also writes to the `updated` inputs.
     """
@@ -74,20 +76,18 @@ class ArrayProgram:
 
 
 def _dtype_or_input(name: DType, inputs: Sequence[Layout]) -> np.dtype[np.generic] | int:
-    """The number of an input of that type, if there is one. NumPy does not know bfloat16 by its name alone."""
+    """Returns the number of an input of that type, if there is one. NumPy does not know bfloat16 by name alone."""
     names = [layout.dtype for layout in inputs]
     return names.index(name) if name in names else np.dtype(name)
 
 
-def call(
-    function: Function, arguments: tuple[object, ...], operands: tuple[Array, ...], out: Array | None
-) -> Array | tuple[Array, ...]:
+def call(function: Function, arguments: tuple[object, ...], operands: tuple[Array, ...], out: Array | None) -> Returned:
     """Until a program has been found for them, `operands` and `out` may be anything."""
     program: ArrayProgram | None = cache.find((function, cache.quick_key(arguments), _signature(operands, out)))
     inputs: Sequence[Array] = operands
     target = out
     if program is None:
-        inputs, target = as_operands(function, operands), out if _kernels_can_write(out) else None
+        inputs, target = _as_operands(function, operands), out if _kernels_can_write(out) else None
         program = _program_for(function, arguments, inputs, out, target)
     for number in program.updated:
         _check_updatable(function.operands[number], operands[number])
@@ -101,34 +101,31 @@ def call(
 
 
 def run(op: Operation, *inputs: Array, reuses_memory: bool = True) -> list[Array]:
-    """For an operation that was made before its inputs were."""
-
-    def make() -> ArrayProgram:
-        layouts = list(map(layout_of, inputs))
-        check_forms(op.inputs(), layouts)
-        return ArrayProgram(op, layouts, None)
-
+    """Runs an operation that was made before its inputs were."""
+    make = partial(_checked_program, op, inputs, None)
     return cache.find_or_add((op, _signature(inputs, None)), make).run(inputs, None, reuses_memory)
 
 
 def run_into(op: Operation, x: Array, out: Array) -> None:
-    """For an operation of one input and one result, and an `out` of its shape and type."""
+    """Runs an operation of one input and one result, into an `out` of that result's shape and type."""
     _check_writable("out", out)
     if not _kernels_can_write(out) or may_overlap_itself(out.shape, out.strides, out.itemsize):
         _copied_into(out, run(op, x))
         return
     plain = np.asarray(out)
+    cache.find_or_add((op, _signature([x], plain)), partial(_checked_program, op, [x], plain)).run([x], plain)
 
-    def make() -> ArrayProgram:
-        check_forms(op.inputs(), [layout_of(x)])
-        check_out(op, layout_of(plain))
-        return ArrayProgram(op, [layout_of(x)], layout_of(plain))
 
-    cache.find_or_add((op, _signature([x], plain)), make).run([x], plain)
+def _checked_program(op: Operation, inputs: Sequence[Array], out: Array | None) -> ArrayProgram:
+    layouts = list(map(layout_of, inputs))
+    check_forms(op.inputs(), layouts)
+    if out is not None:
+        check_out(op, layout_of(out))
+    return ArrayProgram(op, layouts, None if out is None else layout_of(out))
 
 
 def _signature(operands: Sequence[object], out: object) -> tuple[object, ...] | None:
-    """All that a program depends on, or None if an operand has yet to be made an array."""
+    """Returns all that a program depends on, or None if an operand has yet to be made an array."""
     signature: list[object] = []
     for array in operands:
         if type(array) is not np.ndarray:
@@ -146,7 +143,7 @@ def _kernels_can_write(out: object) -> bool:
 def _program_for(
     function: Function, arguments: tuple[object, ...], inputs: Sequence[Array], out: object, target: Array | None
 ) -> ArrayProgram:
-    """It writes to `target`, which is `out` or None."""
+    """Returns a program that writes to `target`, which is `out` or None."""
     layouts = list(map(layout_of, inputs))
     plain_target = None if target is None else np.asarray(target)
 
@@ -198,12 +195,10 @@ def dtype_name(dtype: np.dtype[np.generic]) -> DType:
     return register(dtype.name if dtype.fields is None else str(dtype), dtype.itemsize)
 
 
-def as_operands(function: Function, operands: Sequence[object]) -> list[Array]:
+def _as_operands(function: Function, operands: Sequence[object]) -> list[Array]:
     x = as_array("x", operands[0])
-    return [
-        x,
-        *(as_operand(name, each, x.dtype) for name, each in zip(function.operands[1:], operands[1:], strict=False)),
-    ]
+    named = zip(function.operands[1:], operands[1:], strict=False)
+    return [x, *(as_operand(name, each, x.dtype) for name, each in named)]
 
 
 def as_operand(name: str, value: object, dtype: np.dtype[np.generic]) -> Array:
@@ -217,7 +212,7 @@ def as_operand(name: str, value: object, dtype: np.dtype[np.generic]) -> Array:
 
 
 def as_array(name: str, value: object) -> Array:
-    """`value` as a plain array in native byte order."""
+    """Returns `value` as a plain array in native byte order."""
     _refuse_lossy(name, value)
     array = unmasked(name, value)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))

@@ -1,4 +1,4 @@
-"""The checks that stand between any array and a kernel."""
+"""These checks stand between any array and a kernel."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ class BrokenOperandError(ValueError, RuntimeError):
 
 
 def check_forms(forms: Sequence[Form], inputs: Sequence[Layout]) -> None:
-    """For inputs that reach an operation after it was made, such as saved tensors and Dask's chunks."""
+    """Checks inputs that reach an operation after it was made, such as saved tensors and Dask's chunks."""
     for form, layout in zip(forms, inputs, strict=True):
         if (layout.dtype, layout.shape) != (form.dtype, form.shape):
             raise BrokenOperandError(
@@ -36,6 +36,6 @@ def check_out(op: Operation, out: Layout) -> None:
 
 
 def overlaps_with(out: Layout, inputs: Sequence[Layout]) -> list[tuple[int, range]]:
-    """Each input's number, and the distances from its address to that of `out` at which they may share memory."""
+    """Returns each input's number, and the distances from its address to that of `out` at which they may overlap."""
     low, end = out.bounds
     return [(number, range(each.bounds[0] - end + 1, each.bounds[1] - low)) for number, each in enumerate(inputs)]

@@ -1,4 +1,4 @@
-"""Dask arrays. Each block of the result is one task, which joins the pieces that it reads and runs on them.
+"""For Dask arrays, each block of the result is one task, which joins the pieces that it reads and runs on them.
 
 calls                       checks a call, and picks its operation's module
 windows, norms, shuffles    what each block of the result reads and runs

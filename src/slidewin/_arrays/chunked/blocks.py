@@ -1,4 +1,4 @@
-"""The tasks behind a block of a result: one cuts pieces from each chunk that it reads, and one joins and uses them."""
+"""Two kinds of task make a block of a result: one cuts pieces from a chunk, and one joins and uses the pieces."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, chain, pairwise, product
-from typing import NamedTuple, TypeVar, cast
+from typing import NamedTuple, TypeVar
 
 import dask.array as da
 import numpy as np
@@ -21,7 +21,6 @@ from slidewin._arrays.chunked.graphs import NumPyDType, array_of, key_name, nati
 from slidewin._arrays.ndarrays import Array
 from slidewin._arrays.operands import BrokenOperandError
 from slidewin._core import Shape, axis_order, ceil_div
-from slidewin._ops.base import Operation
 from slidewin._ops.bordered import Bordered
 from slidewin._ops.conv import Conv
 from slidewin._ops.filter import Filter
@@ -32,9 +31,9 @@ from slidewin._ops.unpool import Unpool
 from slidewin._runtime.threads import single_threaded
 
 Reads = Sequence[Sequence[range]]
-"""Along one axis: for each block, the ranges of the array that, end to end, make its input."""
+"""Along one axis, each block has the ranges of the array that, end to end, make its input."""
 Work = tuple[Callable[..., object], *tuple[Key, ...]]
-"""A function of a block's input, then the keys of its further arguments."""
+"""A block's work is a function of its input, and then the keys of its further arguments."""
 Slices = tuple[slice, ...]
 Result = TypeVar("Result")
 
@@ -44,13 +43,13 @@ def edges_of(sizes: Shape) -> list[int]:
 
 
 def in_units(sizes: Shape, unit: int = 1) -> Shape:
-    """Chunks' sizes as counts of `unit`, once each edge has moved up to a multiple of it. Empty chunks are dropped."""
+    """Returns chunks' sizes in `unit`s, once each edge has moved up to a multiple of that. Empty chunks go."""
     edges = sorted({ceil_div(edge, unit) for edge in edges_of(sizes)})
     return tuple(stop - start for start, stop in pairwise(edges)) or (0,)
 
 
 def consecutive(sizes: Shape) -> Reads:
-    """For blocks of these sizes that lie side by side."""
+    """Returns the reads of blocks of these sizes that lie side by side."""
     return [[range(start, stop)] for start, stop in pairwise(edges_of(sizes))]
 
 
@@ -93,19 +92,20 @@ def graph_of(
 
 
 class Parameters:
-    """Arrays with a row for each channel, cut as those channels are."""
+    """These arrays have equally many rows for each group of channels, and are cut into blocks of so many `groups`."""
 
-    def __init__(self, named: dict[str, da.Array], channels: Shape) -> None:
-        self.arrays = [_rechunked(operand, array, channels) for operand, array in named.items()]
+    def __init__(self, named: dict[str, da.Array], groups: Shape) -> None:
+        self.arrays = [_rechunked(operand, array, groups) for operand, array in named.items()]
         self._names = [(key_name(array), array.ndim) for array in self.arrays]
 
     def keys(self, channel_block: int) -> list[Key]:
         return [(name, channel_block, *[0] * (ndim - 1)) for name, ndim in self._names]
 
 
-def _rechunked(operand: str, array: da.Array, rows: Shape) -> da.Array:
+def _rechunked(operand: str, array: da.Array, groups: Shape) -> da.Array:
     """Dask's own `rechunk` would hide a chunk that is longer than declared."""
-    chunks = (rows, *((size,) for size in array.shape[1:]))
+    rows = array.shape[0] // max(1, sum(groups))
+    chunks = (tuple(count * rows for count in groups), *((size,) for size in array.shape[1:]))
     name = f"{operand}-{tokenize(array, chunks)}"
     graph = graph_of(name, array, list(map(consecutive, chunks)), lambda index: (np.asarray,), operand=operand)
     return array_of(graph, name, chunks, array.dtype)
@@ -116,7 +116,7 @@ def _at(index: Shape, per_axis: Sequence[Sequence[Result]]) -> tuple[Result, ...
 
 
 class _Overlap(NamedTuple):
-    """Along one axis: the part `source` of the input's chunk number `chunk` is the part `target` of a block's input."""
+    """Along one axis, the part `source` of the input's chunk number `chunk` is the part `target` of a block's input."""
 
     chunk: int
     source: slice
@@ -167,16 +167,16 @@ def _on_joined(
     return function(joined, *arguments)
 
 
-def run(
-    op: Pool | Conv | Unpool | Norm | Shuffle | Filter, x: Array, *others: Array, border: Bordered | None = None
-) -> list[Array]:
+def run(op: Pool | Conv | Bordered | Unpool | Norm | Shuffle | Filter, x: Array, *others: Array) -> ndarrays.Returned:
     """The scheduler runs a task on every core, and accounts for memory. So this takes one thread, and keeps none.
 
-    `op` takes the place of the inner operation of any `border`. The result is laid out as x is, except that a
-    filter's keeps the order that the filter names.
+    The result is laid out as x is, except that a filter's keeps the order that the filter names.
     """
-    ordered: Operation = op if isinstance(op, Filter) else replace(op, order=axis_order(x.shape, x.strides))
-    if border is not None:
-        ordered = replace(border, inner=cast(Pool | Conv, ordered))
+    order = axis_order(x.shape, x.strides)
+    if isinstance(op, Bordered):
+        op = replace(op, inner=replace(op.inner, order=order))
+    elif not isinstance(op, Filter):
+        op = replace(op, order=order)
     with single_threaded():
-        return ndarrays.run(ordered, x, *others, reuses_memory=False)
+        results = ndarrays.run(op, x, *others, reuses_memory=False)
+    return results[0] if len(results) == 1 else tuple(results)

@@ -1,4 +1,4 @@
-"""Checks a call from what its Dask arrays declare, without computing any of them."""
+"""A call is checked from what its Dask arrays declare, without computing any of them."""
 
 from __future__ import annotations
 
@@ -41,13 +41,13 @@ def call(
         return shuffles.shuffle(function.check.__name__, op, x)
     if isinstance(op, Unpool):
         return windows.unpool(op, x, others["indices"])
-    inner, border = (op.inner, op) if isinstance(op, Bordered) else (op, None)
+    assert isinstance(op, (Pool, Conv, Bordered))
+    inner = op.inner if isinstance(op, Bordered) else op
     if isinstance(inner, Conv):
-        return windows.conv(inner, border, x, others)
-    assert isinstance(inner, Pool)
+        return windows.slide("conv_transpose" if inner.transposed else "conv", op, x, others)
     if function in (ADAPTIVE_POOL, ADAPTIVE_AVG_POOL):
         windows.check_whole_planes(f"adaptive_{inner.reduction}_pool", x, inner.window.dims)
-    return windows.pool(inner, border, x)
+    return windows.slide(f"{inner.reduction}_pool", op, x, others)
 
 
 def check_known(name: str, array: da.Array) -> None:
@@ -69,6 +69,6 @@ def _as_lazy(name: str, value: object, dtype: NumPyDType) -> da.Array:
 
 
 def _dense_layout(array: da.Array) -> Layout:
-    """A stand-in, since only chunks have strides."""
+    """Returns a stand-in, since only chunks have strides."""
     strides = dense_strides(array.shape, tuple(range(array.ndim)), array.dtype.itemsize)
     return Layout(ndarrays.dtype_name(native(array.dtype)), array.shape, strides)

@@ -1,4 +1,4 @@
-"""Dask arrays made from graphs of tasks, with or without query planning."""
+"""A graph of tasks becomes a Dask array here, with or without query planning."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ def native(dtype: NumPyDType) -> NumPyDType:
 
 
 def meta_of(ndim: int, dtype: NumPyDType) -> Array:
-    """For a result, which is in native byte order."""
+    """Returns the `meta` of a result, which is in native byte order."""
     return np.empty((0,) * ndim, native(dtype))
 
 
 def key_name(array: da.Array) -> str:
-    """What its blocks are called in its graph. With query planning that is not its `name`."""
+    """Returns what an array's blocks are called in its graph. With query planning that is not its `name`."""
     return next(flatten(array.__dask_keys__()))[0]
 
 
@@ -42,7 +42,7 @@ def array_of(graph: HighLevelGraph, name: str, chunks: Chunks, dtype: NumPyDType
 
 
 def item_of(graph: HighLevelGraph, pairs: str, item: int, chunks: Chunks, dtype: NumPyDType) -> da.Array:
-    """One half of each block of the layer `pairs`."""
+    """Returns the array of one half of each block of the layer `pairs`."""
     name = f"{('values', 'indices')[item]}-{pairs}"
     tasks: dict[Key, object] = {
         (name, *index): (operator.getitem, (pairs, *index), item) for index in np.ndindex(*map(len, chunks))

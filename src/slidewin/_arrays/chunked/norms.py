@@ -1,4 +1,4 @@
-"""Batch norm and group norm. Each chunk is normalised on its own, so it must hold all that its statistics sum."""
+"""In a batch norm or a group norm each chunk is normalised alone, so it must hold all that its statistics sum."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from dask.base import tokenize
 
 from slidewin._arrays.chunked.blocks import Parameters, Work, consecutive, graph_of, in_units, run
 from slidewin._arrays.chunked.graphs import array_of
-from slidewin._arrays.ndarrays import Array
+from slidewin._arrays.ndarrays import Array, Returned
 from slidewin._core import Shape
 from slidewin._ops.norm import Norm
 
@@ -24,9 +24,10 @@ def norm(function: str, op: Norm, x: da.Array, named: dict[str, da.Array]) -> da
     group_size = op.channels // op.groups if op.channels else 1
     if op.training and x.size:
         _check_whole_sums(function, op, x, group_size)
-    channels = tuple(groups * group_size for groups in in_units(x.chunks[op.channel_dim], group_size))
+    groups = in_units(x.chunks[op.channel_dim], group_size)
+    channels = tuple(count * group_size for count in groups)
     chunks = tuple(channels if dim == op.channel_dim else in_units(sizes) for dim, sizes in enumerate(x.chunks))
-    parameters = Parameters(named, channels)
+    parameters = Parameters(named, groups)
     name = f"{function}-{tokenize(x, *named.values(), repr(op))}"
 
     def work(index: Shape) -> Work:
@@ -48,5 +49,5 @@ def _check_whole_sums(function: str, op: Norm, x: da.Array, group_size: int) -> 
         )
 
 
-def _normalise_block(op: Norm, group_size: int, x: Array, *parameters: Array) -> Array:
-    return run(replace(op, shape=x.shape, groups=x.shape[op.channel_dim] // group_size), x, *parameters)[0]
+def _normalise_block(op: Norm, group_size: int, x: Array, *parameters: Array) -> Returned:
+    return run(replace(op, shape=x.shape, groups=x.shape[op.channel_dim] // group_size), x, *parameters)

@@ -1,4 +1,4 @@
-"""Channel and pixel shuffles. A block of the result is the same shuffle of a smaller array.
+"""In a channel or pixel shuffle, a block of the result is the same shuffle of a smaller array.
 
 Factor number d lies on axis d both before and after a shuffle, so blocks divide it. The other factors, which are the
 groups and the rows and columns of a square of pixels, stay whole in every block.
@@ -16,7 +16,6 @@ from dask.base import tokenize
 
 from slidewin._arrays.chunked.blocks import Reads, Work, edges_of, graph_of, in_units, run
 from slidewin._arrays.chunked.graphs import array_of
-from slidewin._arrays.ndarrays import Array
 from slidewin._core import Shape
 from slidewin._ops.shuffle import Shuffle
 
@@ -31,14 +30,14 @@ def shuffle(function: str, op: Shuffle, x: da.Array) -> da.Array:
 
     def work(index: Shape) -> Work:
         factors = *(shares[dim][at] for dim, at in enumerate(index)), *op.factors[len(index) :]
-        return (partial(_shuffle_block, replace(op, factors=factors)),)
+        return (partial(run, replace(op, factors=factors)),)
 
     name = f"{function}-{tokenize(x, repr(op))}"
     return array_of(graph_of(name, x, reads, work), name, tuple(chunks), x.dtype)
 
 
 def _around(op: Shuffle, axis: Shape, factor: int) -> tuple[int, int]:
-    """The product of the axis's factors that are more significant than `factor`, and that of the less significant."""
+    """Returns the products of the axis's factors that are more significant than `factor`, and that are less so."""
     sizes, place = [op.factors[number] for number in axis], axis.index(factor)
     return math.prod(sizes[:place]), math.prod(sizes[place + 1 :])
 
@@ -52,7 +51,3 @@ def _reads(shares: Shape, outer: int, inner: int) -> Reads:
         [range(number * part + start * inner, number * part + stop * inner) for number in range(outer)]
         for start, stop in pairwise(edges_of(shares))
     ]
-
-
-def _shuffle_block(op: Shuffle, x: Array) -> Array:
-    return run(op, x)[0]

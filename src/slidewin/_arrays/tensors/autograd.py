@@ -1,4 +1,4 @@
-"""Gradients for results that came from kernels: one autograd function, which follows each operation's own recipe."""
+"""Results that came from kernels get their gradients from one autograd function, which follows each op's recipe."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from slidewin._ops.base import Differentiable, Operation
 
 
 def run_kernels(op: Operation, *inputs: Tensor) -> list[Tensor]:
-    """By a cached program if nothing needs to see that, and else through our operator. Autograd sees neither."""
+    """Runs a cached program if nothing needs to see that, and else our operator. Autograd sees neither."""
     x = inputs[0]
     if not (dispatch_modes() or x.is_meta or (type(x) not in ORDINARY and isinstance(x, PLACEHOLDERS))):
         return programs.run_program(op, inputs)
@@ -30,13 +30,13 @@ def run_kernels(op: Operation, *inputs: Tensor) -> list[Tensor]:
 def with_gradients(
     op: Differentiable, inputs: Sequence[Tensor], results: list[Tensor], returned: int
 ) -> Sequence[Tensor]:
-    """The first `returned` of the `results` of `op`, which is a training form, as autograd's functions of `inputs`."""
+    """Returns the first `returned` of the `results` of `op`, a training form, as autograd's functions of `inputs`."""
     if torch.is_inference_mode_enabled():  # where `enable_grad` has no effect
         return results[:returned]
     return _record((op, results, returned), *inputs)
 
 
-class _Context(Protocol):
+class _RecordedContext(Protocol):
     op: Differentiable
     needs_input_grad: tuple[bool, ...]
     saved_tensors: tuple[Tensor, ...]
@@ -50,7 +50,9 @@ class Slidewin(torch.autograd.Function):
     """Its name shows in `grad_fn`. The results have been computed already."""
 
     @staticmethod
-    def forward(ctx: _Context, call: tuple[Differentiable, list[Tensor], int], *inputs: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: _RecordedContext, call: tuple[Differentiable, list[Tensor], int], *inputs: Tensor
+    ) -> tuple[Tensor, ...]:
         op, results, returned = call
         ctx.op = op
         ctx.set_materialize_grads(False)
@@ -59,7 +61,7 @@ class Slidewin(torch.autograd.Function):
 
     @staticmethod
     @hidden_from_dynamo
-    def backward(ctx: _Context, dy: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: _RecordedContext, dy: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         if dy is None:
             return (None,) * len(ctx.needs_input_grad)
         op, needed, saved = ctx.op, ctx.needs_input_grad[1:], ctx.saved_tensors
@@ -73,7 +75,7 @@ class Slidewin(torch.autograd.Function):
 
 
 def _run_linear(op: Operation, *inputs: Tensor) -> Sequence[Tensor]:
-    """A gradient that autograd records in its turn, if a higher derivative may be asked for."""
+    """Runs a gradient that autograd records in its turn, so that derivatives of every order run on kernels."""
     assert isinstance(op, Differentiable)
     dy = inputs[0]
     if not (op.has_cuda_kernels or dy.is_meta or programs.runs_on_cpu(dy)):

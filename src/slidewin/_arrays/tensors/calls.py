@@ -1,4 +1,4 @@
-"""The start of a call on tensors. A repeated one goes straight to its program."""
+"""A call on tensors starts here. A repeated one goes straight to its program."""
 
 from __future__ import annotations
 

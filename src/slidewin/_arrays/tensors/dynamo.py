@@ -1,4 +1,4 @@
-"""A call as one node of Dynamo's graph. Only Dynamo imports this, as it traces, so eager use never loads it.
+"""A call is one node of Dynamo's graph. Only Dynamo imports this, as it traces, so eager use never loads it.
 
 The later stages of `torch.compile` run that node on placeholders, and so record our operator.
 """

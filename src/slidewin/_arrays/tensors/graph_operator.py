@@ -1,4 +1,4 @@
-"""The second route: one operator, `slidewin::run`, that stands for any operation while a graph is recorded.
+"""On the second route, one operator, `slidewin::run`, stands for any operation while a graph is recorded.
 
 The operation travels as a text of its constants, and a list of its integers, which may be symbolic.
 """

@@ -1,4 +1,4 @@
-"""The private parts of PyTorch that the explicit functions use. Importing this fails clearly if one is missing."""
+"""The public functions use these private parts of PyTorch. Importing this fails clearly if one is missing."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ with private_names():
     _READ_ON_EACH_CALL = forward_mode._current_level, TensorGuards.check
 
 PLACEHOLDERS = FakeTensor, FunctionalTensor
-"""What stands for a tensor while a graph is recorded."""
+"""These stand for a tensor while a graph is recorded."""
 
 
 def has_tangent(tensor: object) -> bool:
@@ -56,7 +56,7 @@ def is_before_dispatch() -> bool:
 
 
 def guard_for(*tensors: Tensor) -> Callable[..., bool]:
-    """A quick test of whether other tensors have these ones' shapes, strides, dtypes and dispatch keys."""
+    """Returns a quick test of whether other tensors have these ones' shapes, strides, dtypes and dispatch keys."""
     try:
         return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
     except TypeError as error:
@@ -64,7 +64,7 @@ def guard_for(*tensors: Tensor) -> Callable[..., bool]:
 
 
 def hidden_from_dynamo(function: Callback) -> Callback:
-    """`torch.compiler.disable` for a callback, without its cost per call or the import of the compiler."""
+    """Acts as `torch.compiler.disable` on a callback, without its cost per call or the import of the compiler."""
     try:
         _set_frame_strategy(function.__code__, _FrameStrategy(_SKIP_FRAME, _SKIP_FRAME))
     except TypeError as error:

@@ -1,4 +1,4 @@
-"""Which tensors a kernel may read, and what in PyTorch is watching a call."""
+"""These functions tell which tensors a kernel may read, and what in PyTorch is watching a call."""
 
 from __future__ import annotations
 
@@ -38,11 +38,9 @@ DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 
 ORDINARY = (Tensor, torch.nn.Parameter)
 
-Signature = tuple[object, ...]
 
-
-def describe(tensors: Sequence[Tensor]) -> tuple[Signature, list[int]] | None:
-    """All that a program depends on, and the addresses; or None unless every tensor is plain.
+def describe(tensors: Sequence[Tensor]) -> tuple[tuple[object, ...], list[int]] | None:
+    """Returns all that a program depends on, and the addresses; or None unless every tensor is plain.
 
     A plain tensor's values lie in memory just as its address and strides say.
     """
@@ -76,7 +74,7 @@ def layout_of(tensor: Tensor, address: int = 0) -> Layout:
 
 
 def span_of(tensor: Tensor) -> int:
-    """The bytes from its first element to the end of its last."""
+    """Returns the bytes from a tensor's first element to the end of its last."""
     if tensor.is_contiguous():
         return tensor.nbytes
     return reach(_shape_of(tensor), tensor.stride())[1] * tensor.itemsize
@@ -96,7 +94,7 @@ def check_storage(tensor: Tensor) -> None:
 
 
 def resolved(tensor: Tensor) -> Tensor:
-    """With any pending negation or conjugation carried out."""
+    """Returns the tensor with any pending negation or conjugation carried out."""
     if not (tensor.is_neg() or tensor.is_conj()):
         return tensor
     check_storage(tensor)
@@ -104,7 +102,7 @@ def resolved(tensor: Tensor) -> Tensor:
 
 
 def check_memory(tensors: Sequence[Tensor]) -> None:
-    """For operands that may have been moved or resized since their operation was made."""
+    """Checks operands that may have been moved or resized since their operation was made."""
     if len(devices := {tensor.device for tensor in tensors}) > 1:
         raise BrokenOperandError(f"the operands have been moved to different devices: {devices}")
     for tensor in tensors:

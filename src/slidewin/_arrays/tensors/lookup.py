@@ -1,7 +1,8 @@
-"""Finding the program for some tensors in the cache. A `label` tells apart all else about a call.
+"""These functions find the program for some tensors in the cache. A `label` tells apart all else about a call.
 
 Asking each tensor for its shape, strides and dtype costs more than a small kernel. So a call that comes a second time
-leaves a guard of PyTorch's, which checks all that at once, and also which transforms and tracers are active.
+leaves a guard of PyTorch's, which checks all that at once, and also which transforms and tracers are active. CUDA
+tensors leave none, since a guard cannot check the alignment that their programs depend on.
 """
 
 from __future__ import annotations
@@ -19,23 +20,23 @@ from slidewin._core import cache
 from slidewin._core.cache import Cached
 
 _MOST_GUARDS = 8
-"""For calls of one label whose first tensors have as many elements. Further ones are described each time."""
+"""A miss tries every guard of its label and number of elements, so further calls are described each time instead."""
 
 
 class _Guard(NamedTuple):
     fits: Callable[..., bool]
     extents: list[tuple[int, int, int]]
-    """Each tensor's number, its item size, and the bytes that its storage must hold from its offset on."""
+    """Each tensor has its number, its item size, and the bytes that its storage must hold from its offset on."""
     entry: Callable[[], cache.Entry | None]
-    """A weak reference, so that the cache alone decides what is kept."""
+    """This reference is weak, so that the cache alone decides what is kept."""
 
 
 _guards: dict[Hashable, list[_Guard]] = {}
-"""The newest first. A list is replaced and never changed, since other threads may be reading it."""
+"""The newest guard comes first. A list is replaced and never changed, since other threads may be reading it."""
 
 
 def recall(label: Hashable, tensors: Sequence[Tensor]) -> tuple[Any, list[int]] | None:
-    """What `look_up` would give, if a guard recognises the call. It does not see dispatch modes or forward mode."""
+    """Returns what `look_up` would, if a guard recognises the call. It does not see dispatch modes or forward mode."""
     addresses = []
     try:
         for tensor in tensors:
@@ -57,7 +58,7 @@ def recall(label: Hashable, tensors: Sequence[Tensor]) -> tuple[Any, list[int]] 
 def look_up(
     label: Hashable, tensors: Sequence[Tensor], make: Callable[[], Cached], unread: int = 0
 ) -> tuple[Cached, list[int]] | None:
-    """The cache's entry and the tensors' addresses, or None unless they are plain. A label of None is not kept.
+    """Returns the cache's entry and the addresses, or None unless the tensors are plain. A None label is not kept.
 
     The last `unread` tensors count only for their layouts, and may have lost their memory.
     """
@@ -73,7 +74,7 @@ def look_up(
     if entry is None:
         return cache.find_or_add(key, make), addresses
     if all([tensor.is_cpu for tensor in tensors]) and all(addresses):
-        _leave_guard(label, tensors, read, entry)  # which cannot check the alignment that a CUDA program depends on
+        _leave_guard(label, tensors, read, entry)
     return entry, addresses
 
 

@@ -1,4 +1,4 @@
-"""New CPU results. Large ones lie on storage that is reused or at least has huge pages."""
+"""New CPU results are made here. Large ones lie on storage that is reused or at least has huge pages."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _HUGE_PAGE = 2 << 20
 
 
 class Blueprint(NamedTuple):
-    """Of a result."""
+    """A blueprint is a result's form in PyTorch's terms, so that a call need not convert anything."""
 
     shape: Shape
     strides: Shape
@@ -41,7 +41,7 @@ def new_tensor(blueprint: Blueprint) -> Tensor:
 
 
 class _Released(UntypedStorage):
-    """The class of a storage while its block lets go of it. If the storage then dies, it hands itself back."""
+    """A storage has this class while its block lets go of it. If the storage then dies, it hands itself back."""
 
     hand_back: Callable[[UntypedStorage], None] | None = None
 
@@ -97,7 +97,7 @@ class StorageBlock(reuse.Block):
 
 
 def _advise_huge_pages(address: int, size: int) -> None:
-    """A hint for the whole huge pages inside a buffer. Where the system takes none, nothing happens."""
+    """Asks for huge pages wherever whole ones fit in a buffer. If the system takes no such hint, nothing happens."""
     start, end = round_up(address, _HUGE_PAGE), (address + size) // _HUGE_PAGE * _HUGE_PAGE
     if start < end and hasattr(mmap, "MADV_HUGEPAGE"):
         _madvise()(start, end - start, mmap.MADV_HUGEPAGE)

@@ -1,4 +1,4 @@
-"""The first route: plain tensors run a cached program."""
+"""On the first route, plain tensors run a cached program."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _LIBRARY = torch._C.__file__
 
 
 class TensorProgram(ABC):
-    """An operation's program, for tensors like these. With `has_out`, the last of them receives the first result.
+    """It runs an operation on tensors like these. With `has_out`, the last of them receives the first result.
 
     With `trains`, it also gives what the backward pass needs, after the `returned` results that the caller sees.
     With `in_place`, it writes to the inputs that are `updated`. Otherwise their new values are its last results.
@@ -69,7 +69,7 @@ class TensorProgram(ABC):
         """`results` holds any `out`, and gets the fresh ones appended."""
 
 
-class _CpuProgram(TensorProgram):
+class _OnCpu(TensorProgram):
     __slots__ = ("_executable",)
 
     def _lower(self, inputs: Sequence[Layout], results: Sequence[Layout]) -> int:
@@ -88,7 +88,7 @@ class _CpuProgram(TensorProgram):
         return results
 
 
-class _CudaProgram(TensorProgram):
+class _OnCuda(TensorProgram):
     __slots__ = ("_executable",)
 
     def _lower(self, inputs: Sequence[Layout], results: Sequence[Layout]) -> int:
@@ -109,11 +109,11 @@ class _CudaProgram(TensorProgram):
 def new_program(
     op: Operation, tensors: Sequence[Tensor], *, has_out: bool = False, trains: bool = False, in_place: bool = True
 ) -> TensorProgram:
-    return (_CpuProgram if runs_on_cpu(tensors[0]) else _CudaProgram)(op, tensors, has_out, trains, in_place)
+    return (_OnCpu if runs_on_cpu(tensors[0]) else _OnCuda)(op, tensors, has_out, trains, in_place)
 
 
 def store_updates(updated: Sequence[int], inputs: Sequence[Tensor], results: list[Tensor]) -> list[Tensor]:
-    """Copies the last results into the `updated` inputs, and gives the others."""
+    """Copies the last results into the `updated` inputs, and returns the others."""
     for number in reversed(updated):
         inputs[number].copy_(results.pop())
     return results
@@ -138,7 +138,7 @@ def check_writable(name: str, tensor: Tensor) -> None:
 
 
 def run_program(op: Operation, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """For an operation that was made before its inputs were, as a gradient is. It changes none of them."""
+    """Runs an operation that was made before its inputs were, as a gradient is. It changes none of them."""
     found = recall(op, inputs)
     if found is None:
         inputs = [tensor if type(tensor) in ORDINARY else tensor.as_subclass(Tensor) for tensor in inputs]

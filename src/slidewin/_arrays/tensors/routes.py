@@ -1,4 +1,4 @@
-"""A call that the cache does not know: its checks, and the choice among the three routes."""
+"""A call that the cache does not know is checked here, and takes one of the three routes."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _CONCRETE_TYPES = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool
 
 
 class _NoKernels:
-    """In the cache, for a call on CUDA whose options take it to standard operators."""
+    """The cache holds this for a call on CUDA whose options take it to standard operators."""
 
     nbytes = 0
 
@@ -70,7 +70,7 @@ def route(function: Function, arguments: tuple[object, ...], out: Tensor | None,
 
 
 def finish(program: TensorProgram, tensors: Sequence[Tensor], addresses: list[int]) -> Returned:
-    """Run a user's call by its program."""
+    """Runs a user's call by its program."""
     if program.updated:
         statistics = [tensors[number] for number in program.updated]
         _check_updatable(statistics)
@@ -103,14 +103,13 @@ def _standard(op: Differentiable, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 def _with_checked_window_axes(op: Differentiable, x: Tensor) -> Tensor:
-    """Gives x through operators that raise if a trace of `op` is run on another size of any window axis.
+    """Returns x through operators that raise if a trace of `op` is run on another size of any window axis.
 
     The standard operators hold those sizes as constants, and `jit.trace` has no guards that would notice.
     """
-    windowed = op.inner if isinstance(op, Bordered) else op
-    if isinstance(windowed, (Pool, Conv)):
+    if isinstance(op, (Pool, Conv, Bordered)):
         shape = op.inputs()[0].shape
-        for dim in windowed.window.dims:
+        for dim in op.window.dims:
             (x,) = x.split_with_sizes([shape[dim]], dim)
     return x
 
@@ -162,7 +161,7 @@ def _overrides_functions(value: object) -> bool:
 
 
 def _prepared(function: Function, name: str, tensor: Tensor) -> Tensor:
-    """An operand as its operation reads it."""
+    """Returns an operand as its operation reads it."""
     if name in function.constants:  # which may be updated, and so must not be copied
         return tensor
     prepared = kinds.resolved(tensor)

@@ -1,4 +1,4 @@
-"""The versions of PyTorch that slidewin supports, and the error for a PyTorch that does not fit.
+"""slidewin supports a range of PyTorch's versions, and says so when it meets one that does not fit.
 
 PyTorch may rename or remove a private name in any release. Nothing stands in for such a name, because a stand-in
 would change speed or results without a word.
@@ -24,7 +24,7 @@ def supported_versions() -> str:
 
 
 def unsupported(problem: str) -> RuntimeError:
-    """The error to raise when this PyTorch differs from those that slidewin was written for."""
+    """Returns the error to raise when this PyTorch differs from those that slidewin was written for."""
     return RuntimeError(
         f"slidewin does not work with PyTorch {torch.__version__}: {problem}. "
         f"It supports {supported_versions()}; install one of those, or a newer slidewin."
@@ -33,7 +33,7 @@ def unsupported(problem: str) -> RuntimeError:
 
 @contextmanager
 def private_names() -> Iterator[None]:
-    """A block that imports or reads private names of PyTorch's. A name that is missing raises `unsupported`.
+    """Wraps a block that imports or reads private names of PyTorch's. A missing name raises `unsupported`.
 
     The block should do nothing else, or a mistake of our own would be blamed on PyTorch.
     """

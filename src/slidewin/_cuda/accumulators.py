@@ -40,6 +40,8 @@ _INFINITY = tl.constexpr(float("inf"))
 class Accumulator(NamedTuple):
     """A kernel takes a pool's `Reduction` in this form."""
 
+    divides: bool
+    """Whether there is a `divisor`. Triton 3.6 cannot compare a tuple that holds a string with None."""
     divisor: DivisorRule | None
     combine: Combine
     map: FlatFormula | None
@@ -84,6 +86,7 @@ def accumulator_for(op: Pool, dtypes: tuple[DType, DType]) -> Accumulator:
     reduction, combine = op.definition, _combine_for(op)
     lowest, highest = _value_range(op.dtype)
     return Accumulator(
+        divides=reduction.divides,
         divisor=divisor_for(op),
         combine=combine,
         map=None if combine == "norm" else flattened(reduction.map, op.p),
@@ -211,7 +214,7 @@ def finish(partial: tl.tuple, output: tl.tuple, window: tl.tuple, accumulator: A
         is_finite = tl.abs(value) < _INFINITY
         mean = average(tl.where(is_finite, value, partial[1]), output, window, accumulator.divisor)
         value = tl.where(is_finite, mean, mean * SUM_UNIT)
-    elif accumulator.divisor is not None:
+    elif accumulator.divides:
         value = average(value, output, window, accumulator.divisor)
     elif accumulator.combine == "max" and not accumulator.selects:
         for axis in tl.static_range(3):

@@ -4,6 +4,8 @@ The formula is flattened into steps, which a kernel takes as constants, so Trito
 and each step makes the next value from earlier ones. `sqrt(X * X + 1)` becomes
 
     ("mul", 0, 0), ("constant", 1.0), ("add", 1, 2), ("sqrt", 3)
+
+but with each name's place in `_PRIMITIVES` for the name, since Triton 3.6 cannot take the length of a tuple of strings.
 """
 
 from __future__ import annotations
@@ -16,15 +18,15 @@ from slidewin._ops.formulas import Formula, P, Term, X
 
 FlatFormula = tuple[tuple[tl.constexpr, ...], ...]
 
-_PRIMITIVES = frozenset([
-    "dy", "neg", "abs", "exp", "sqrt", "add", "sub", "mul", "truediv", "le", "ge", "or_", "at_least", "at_most",
-    "power", "where", "multiply_add", "normal_cdf",
+_PRIMITIVES = tl.constexpr([
+    "constant", "dy", "neg", "abs", "exp", "sqrt", "add", "sub", "mul", "truediv", "le", "ge", "or_", "at_least",
+    "at_most", "power", "where", "multiply_add", "normal_cdf",
 ])  # fmt: skip
 
 
 def flattened(formula: Formula, p: float | None = None) -> FlatFormula | None:
     """Returns the steps of a formula, in which a repeated term is computed once. X takes none, and gives None."""
-    steps: list[tuple[str | float, ...]] = []
+    steps: list[tuple[float, ...]] = []
     numbers: dict[Term, int] = {X: 0}
 
     def number_of(term: Term) -> int:
@@ -32,9 +34,9 @@ def flattened(formula: Formula, p: float | None = None) -> FlatFormula | None:
             term = p
         if term not in numbers:
             if not isinstance(term, Formula):
-                steps.append(("constant", float(term)))
-            elif term.name in _PRIMITIVES:
-                steps.append((term.name, *map(number_of, term.terms)))
+                steps.append((_PRIMITIVES.value.index("constant"), float(term)))
+            elif term.name in _PRIMITIVES.value:
+                steps.append((_PRIMITIVES.value.index(term.name), *map(number_of, term.terms)))
             else:
                 raise ValueError(f"a formula uses {term.name!r}, which has no meaning in this CUDA kernel")
             numbers[term] = len(steps)
@@ -51,8 +53,17 @@ def square_root(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _apply(name: tl.constexpr, terms: tl.tuple) -> tl.tensor:
-    if name == "neg":
+def _apply(step: tl.tuple, values: tl.tuple, dy: tl.tensor) -> tl.tensor:
+    name: tl.constexpr = _PRIMITIVES[step[0]]
+    terms: tl.tuple = ()
+    if name != "constant":
+        for term in tl.static_range(1, len(step)):
+            terms += (values[step[term]],)
+    if name == "constant":
+        value = tl.full(values[0].shape, step[1], values[0].dtype)
+    elif name == "dy":
+        value = dy.to(values[0].dtype)
+    elif name == "neg":
         value = -terms[0]
     elif name == "abs":
         value = tl.abs(terms[0])
@@ -96,13 +107,5 @@ def evaluate(steps: tl.tuple, x: tl.tensor, dy: tl.tensor) -> tl.tensor:
     values: tl.tuple = (x,)
     if steps is not None:
         for step in tl.static_range(len(steps)):
-            if steps[step][0] == "constant":
-                values += (tl.full(x.shape, steps[step][1], x.dtype),)
-            elif steps[step][0] == "dy":
-                values += (dy.to(x.dtype),)
-            else:
-                terms: tl.tuple = ()
-                for term in tl.static_range(1, len(steps[step])):
-                    terms += (values[steps[step][term]],)
-                values += (_apply(steps[step][0], terms),)
+            values += (_apply(steps[step], values, dy),)
     return values[len(values) - 1]

@@ -12,7 +12,7 @@ from slidewin._ops.base import Function
 from slidewin._ops.softmax import softmax
 from slidewin.torch._backend import partition
 
-SOFTMAX = Function(softmax, ("x",), on_cuda=False)
+SOFTMAX = Function(softmax, ("x",))
 
 
 def reference(x, axis):

@@ -73,6 +73,7 @@ def _lower_sums(program: CpuProgram, op: Conv, inputs: Sequence[Buffer], y: Buff
 
 
 def lower_conv_gradient(program: CpuProgram, step: Step[ConvGradient]) -> None:
+    """With a fused activation, it runs the convolution again, into a temporary of the result's size."""
     conv, (dy, x, weight, *_), (dx, dweight, dbias) = step.op.conv, step.inputs, step.op.arrange(step.outputs)
     if 0 in dy.shape:
         for result in step.outputs:

@@ -149,10 +149,6 @@ def substituted(formula: Formula, replacements: Mapping[Formula, Formula]) -> Fo
     return Formula(formula.name, tuple(terms))
 
 
-def size_of(formula: Formula) -> int:
-    return formula.size
-
-
 def evaluate(
     formula: Formula, functions: Mapping[str, Callable[..., Element]], *operands: Element, **variables: Element | float
 ) -> Element:

@@ -19,7 +19,7 @@ __all__ = ["Explanation", "Record", "Report", "Step", "disable", "enable", "enab
 
 
 @dataclass(eq=False)
-class _Block:
+class _EnabledBlock:
     """A block is an open `with enabled()`, on any thread."""
 
     settings_after: Settings | None
@@ -27,7 +27,7 @@ class _Block:
 
 _lock = fork_safe_lock()
 _installation: Installation | None = None
-_blocks: list[_Block] = []
+_blocks: list[_EnabledBlock] = []
 
 
 def enable(*, force: bool = False, cuda: bool | None = None) -> None:
@@ -72,7 +72,7 @@ def enabled(*, force: bool = False, cuda: bool | None = None) -> Iterator[None]:
     tensor([[1.5000, 6.0000]])
     """
     with _lock:
-        block = _Block(None if _installation is None else _installation.settings)
+        block = _EnabledBlock(None if _installation is None else _installation.settings)
         enable(force=force, cuda=cuda)
         _blocks.append(block)
     try:

@@ -25,7 +25,7 @@ from slidewin._cpu.reducers.base import Reducer
 from slidewin._cpu.reducers.choice import reducer_for
 from slidewin._cpu.reducers.extremes import BitwiseExtreme, Extreme
 from slidewin._cpu.reducers.partial import PartialReducer, between_launches
-from slidewin._cpu.reducers.sums import Count, Mean, Sum, digits_of_sum, truncated_mean
+from slidewin._cpu.reducers.sums import Count, Mean, PlainSum, digits_of_sum, truncated_mean
 from slidewin._ops.filter import Filter, Pass, number_in
 from slidewin._ops.pool import Pool
 
@@ -184,7 +184,7 @@ def _weighted_floats(source: DType, result: DType, constant: float | None, passe
         compute = "float32"
     elif _fusing_shows(first, source) or any([_fusing_shows(each, result) for each in later]):
         method = "unfused"
-    reducer = Sum(compute, compute)
+    reducer = PlainSum(compute, compute)
     return Arithmetic(reducer, source, result, constant, method=method, rounds_passes=True, chains=not constant)
 
 
@@ -222,7 +222,14 @@ def _weighted_integers(source: DType, result: DType, constant: float | None, pas
     chains = source == result and not constant
     constant_type: DType = compute if compute == source else "float64"
     return Arithmetic(
-        Sum(compute, compute), source, result, constant, constant_type, method=method, rounds_passes=True, chains=chains
+        PlainSum(compute, compute),
+        source,
+        result,
+        constant,
+        constant_type,
+        method=method,
+        rounds_passes=True,
+        chains=chains,
     )
 
 

@@ -13,14 +13,14 @@ from slidewin._cpu.loops import moves
 from slidewin._cpu.loops.moves import Spacing
 from slidewin._graph.step import Fusion
 from slidewin._ops.activations import ACTIVATIONS, ActivationName
-from slidewin._ops.formulas import DY, Formula, operand, size_of, substituted
+from slidewin._ops.formulas import DY, Formula, operand, substituted
 
 _CYCLES_PER_ARRAY = 3
 
 
 def cycles_per_vector(fusion: Fusion) -> int:
     """This rough estimate decides how many threads are woken."""
-    return _CYCLES_PER_ARRAY * (1 + len(fusion.operands)) + size_of(fusion.formula) // 2
+    return _CYCLES_PER_ARRAY * (1 + len(fusion.operands)) + fusion.formula.size // 2
 
 
 def activation_of(name: ActivationName | None, dy: Buffer | None = None) -> Fusion:

@@ -30,7 +30,7 @@ def reducer_for(op: Pool) -> Reducer:
     becomes_bfloat16 = op.result == "bfloat16"
     if reduction.divides:
         return sums.Mean(op.dtype, accumulator=compute, quotient=compute, becomes_bfloat16=becomes_bfloat16)
-    return (sums.SkippingSum if op.skips_nan else sums.Sum)(op.dtype, compute, becomes_bfloat16=becomes_bfloat16)
+    return (sums.SkippingSum if op.skips_nan else sums.PlainSum)(op.dtype, compute, becomes_bfloat16=becomes_bfloat16)
 
 
 def _of_integers(op: Pool) -> Reducer:
@@ -39,7 +39,7 @@ def _of_integers(op: Pool) -> Reducer:
     exact = sums.exact_accumulator(op.dtype, digits)
     if not op.definition.divides:
         widest: DType = "float64" if result in FLOATS else "int64"
-        return sums.Sum(op.dtype, exact or widest)
+        return sums.PlainSum(op.dtype, exact or widest)
     if result in FLOATS:
         quotient: DType = op.float_arithmetic if digits <= _FLOAT32_DIGITS else "float64"
         return sums.Mean(op.dtype, accumulator=exact or "float64", quotient=quotient)

@@ -21,7 +21,7 @@ _COMMON_TERM_DIGITS = 8
 
 
 @dataclass(frozen=True)
-class Sum(Reducer):
+class PlainSum(Reducer):
     accumulator: Scalar
     becomes_bfloat16: bool = field(default=False, kw_only=True)
     """Whether floats of another type are summed into bfloat16, whose rounding could lose one of their NaNs."""
@@ -36,14 +36,14 @@ class Sum(Reducer):
 
 
 @dataclass(frozen=True)
-class SkippingSum(Sum):
+class SkippingSum(PlainSum):
     def map(self, element: Value, parameter: Value) -> Value:
         term = super().map(element, parameter)
         return term.k.select(term.is_nan(), 0, term)
 
 
 @dataclass(frozen=True)
-class Count(Sum):
+class Count(PlainSum):
     """It counts the floats that are not NaN."""
 
     def padding(self, k: Builder) -> Value:
@@ -55,7 +55,7 @@ class Count(Sum):
 
 
 @dataclass(frozen=True)
-class Mean(Sum):
+class Mean(PlainSum):
     quotient: Scalar
     """The sum is divided in this type."""
 

@@ -15,7 +15,7 @@ from typing import cast
 from slidewin._core import FLOATS, Buffer, views
 from slidewin._graph.network import Network, Rewrite, Uses
 from slidewin._graph.step import MOST_FUSED_OPERANDS, Step
-from slidewin._ops.formulas import Formula, operand, size_of, substituted
+from slidewin._ops.formulas import Formula, operand, substituted
 
 _LARGEST_FORMULA = 200
 """Written out, a chain that uses each value twice doubles with every link."""
@@ -75,7 +75,7 @@ def _fused(producer: Step, reader: Step) -> Step | None:
 
 def _with_formula(step: Step, formula: Formula, operands: Sequence[Buffer], names: tuple[str, ...]) -> Step | None:
     """Returns None if no kernel should be given so much."""
-    if len(operands) > MOST_FUSED_OPERANDS or size_of(formula) > _LARGEST_FORMULA:
+    if len(operands) > MOST_FUSED_OPERANDS or formula.size > _LARGEST_FORMULA:
         return None
     return step._replace(fusion=step.fusion._replace(formula=formula, operands=tuple(operands)), names=names)
 
@@ -103,7 +103,7 @@ def _is_worth_inlining(producer: Step, readers: Sequence[Step]) -> bool:
     size = math.prod(producer.output.shape)
     large = {array.number for array in producer.operands if views.distinct_elements(array) == size}
     is_no_more_to_read = all([len(large - {each.number for each in reader.operands}) <= 1 for reader in readers])
-    return is_no_more_to_read and size_of(producer.formula) <= _LARGEST_REPEATED_FORMULA
+    return is_no_more_to_read and producer.formula.size <= _LARGEST_REPEATED_FORMULA
 
 
 def _inlined(producer: Step, reader: Step) -> Step | None:

@@ -36,7 +36,7 @@ _RETRY_CALLS = 1000
 _lock = fork_safe_lock()
 
 
-class _Choice(NamedTuple):
+class _Frozen(NamedTuple):
     """Which of a graph's arguments are frozen. Each field has their places."""
 
     frozen: frozenset[int]
@@ -47,7 +47,7 @@ class _Choice(NamedTuple):
 
 
 class _FrozenModel:
-    def __init__(self, module: GraphModule, arguments: Arguments, choice: _Choice) -> None:
+    def __init__(self, module: GraphModule, arguments: Arguments, choice: _Frozen) -> None:
         places = [place for place in sorted(choice.frozen) if can_be_watched(arguments[place])]
         self.places, self._choice, self._calls = places, choice, 0
         self._pick_frozen = picker(places)
@@ -66,16 +66,16 @@ class _FrozenModel:
         is_time_to_retry = self._choice.restless and self._calls >= _RETRY_CALLS
         return not is_time_to_retry and self._watch.is_current(self._tensors(arguments))
 
-    def next_choice(self, arguments: Arguments, weights: Collection[int]) -> _Choice:
+    def next_choice(self, arguments: Arguments, weights: Collection[int]) -> _Frozen:
         """Returns what to freeze once this model is no longer current."""
         frozen, changed_before, restless = self._choice
         changed = frozenset([self.places[number] for number in self._watch.changed(self._tensors(arguments))])
         frozen -= changed.difference(weights)
         if self._calls >= _RETRY_CALLS:
-            return _Choice(frozen | restless, changed | restless)
+            return _Frozen(frozen | restless, changed | restless)
         if self._calls < _LEAST_CALLS:
             restless |= changed.intersection(changed_before, weights)
-        return _Choice(frozen - restless, changed, restless)
+        return _Frozen(frozen - restless, changed, restless)
 
     def _tensors(self, arguments: Arguments) -> Sequence[Tensor]:
         return cast(Sequence[Tensor], self._pick_frozen(arguments))
@@ -117,7 +117,7 @@ class FrozenGraph:
             model = self._models.get(key)
             if model is not None and model.is_current(arguments):  # another thread has just frozen it
                 return model
-            choice = _Choice(frozenset(self._places)) if model is None else model.next_choice(arguments, self._weights)
+            choice = _Frozen(frozenset(self._places)) if model is None else model.next_choice(arguments, self._weights)
             model = _FrozenModel(self._module, arguments, choice)
             forget = partial(_forget, self._models, key)
             model.weak_weights += [weakref.ref(weight, forget) for weight in self._pick_weights(arguments)]

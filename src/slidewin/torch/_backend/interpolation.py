@@ -140,7 +140,7 @@ class _Resizing:
         return INTERPOLATE_BACKWARD(x, [*x.shape[:2], *self.lengths], self.mode, bool(self.align), scales)
 
 
-class _Context(Protocol):
+class _ResizeContext(Protocol):
     resizing: _Resizing
 
 
@@ -152,15 +152,15 @@ class _Resize(torch.autograd.Function):
         return resizing(x)
 
     @staticmethod
-    def setup_context(ctx: _Context, inputs: tuple[Tensor, _Resizing], output: Tensor) -> None:
+    def setup_context(ctx: _ResizeContext, inputs: tuple[Tensor, _Resizing], output: Tensor) -> None:
         _, ctx.resizing = inputs
 
     @staticmethod
-    def backward(ctx: _Context, dy: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: _ResizeContext, dy: Tensor) -> tuple[Tensor, None]:
         return _Resize.apply(dy, replace(ctx.resizing, is_transposed=not ctx.resizing.is_transposed)), None
 
     @staticmethod
-    def jvp(ctx: _Context, tangent: Tensor, _: None) -> Tensor:
+    def jvp(ctx: _ResizeContext, tangent: Tensor, _: None) -> Tensor:
         return _Resize.apply(tangent, ctx.resizing)
 
     @staticmethod

@@ -18,8 +18,8 @@ from slidewin._cpu.dense.winograd.plain import PlainArguments, PlainSchedule, pl
 from slidewin._cpu.dense.winograd.transforms import (
     InputArguments,
     OutputArguments,
-    Piece,
-    Source,
+    PaddedImage,
+    TileRows,
     TransformSchedule,
     transform_input,
     transform_output,
@@ -134,12 +134,12 @@ class _Planner:
     def __init__(self, target: Target, step: Step[Conv], size: int) -> None:
         op, (x, weight), y, fusion = step.op, step.inputs, step.output, step.fusion
         itemsize = ITEMSIZE[op.dtype]
-        self._piece = Piece(_tiles_of(y, size), _tile_counts(y, size), y.shape[2:], row_pitch=0)
+        self._piece = TileRows(_tiles_of(y, size), _tile_counts(y, size), y.shape[2:], row_pitch=0)
         self.lanes = target.vector_bytes // itemsize
         self.panels = plain_panels(op, weight, self.lanes)
         self._target, self._schedule = target, TransformSchedule(size, op.dtype, self.lanes)
         self._channels, self._filters, self._pixel_bytes = x.shape[1], y.shape[1], x.shape[1] * itemsize
-        self._source = Source(x.shape[2:], tuple([axis.before for axis in op.window.axes]), x.strides)
+        self._source = PaddedImage(x.shape[2:], tuple([axis.before for axis in op.window.axes]), x.strides)
         self._epilogue = Epilogue(fusion.formula, (Output(y.dtype, "unit"), *map(_operand, fusion.operands)))
         self._strides = tuple([each.strides for each in (y, *fusion.operands)])
 
@@ -170,7 +170,7 @@ class _Planner:
         tasks, cost = parts * panels.groups * panels.per_group, piece.tiles * self._filters / lanes * _TRANSFORM_COST
         return KernelPlan(self._target, sum_plainly, schedule, arguments, self._pixel_bytes, tasks, cost)
 
-    def _tasks_and_cost(self, piece: Piece[int], channels: int) -> tuple[int, float]:
+    def _tasks_and_cost(self, piece: TileRows[int], channels: int) -> tuple[int, float]:
         cost = piece.tiles * _products_of(self._schedule.size) * channels / self.lanes * _TRANSFORM_COST
         return max(1, min(piece.tiles, int(cost // _COST_PER_TASK))), cost
 

@@ -18,7 +18,7 @@ from slidewin._cpu.dense.micro import Accumulators
 from slidewin._cpu.dense.problem import WeightStrides
 from slidewin._cpu.dense.tiles import digits
 from slidewin._cpu.dense.weights import PanelFormat, PanelIndex, Panels
-from slidewin._cpu.dense.winograd.transforms import PaddedWindows, Piece, Position, Source, corner_of, each_row
+from slidewin._cpu.dense.winograd.transforms import PaddedImage, PaddedWindows, Position, TileRows, corner_of, each_row
 from slidewin._cpu.jit import Builder, Frame, Int, KernelPlan, Pointer, Target, Value, access, tree_reduce
 from slidewin._cpu.loops.epilogue import Epilogue, finish
 from slidewin._cpu.loops.moves import style_of
@@ -45,9 +45,9 @@ class PlainSchedule(NamedTuple):
 class PlainArguments(NamedTuple, Generic[Int]):
     parts: Int
     """The piece is cut into so many runs of tiles."""
-    piece: Piece[Int]
+    piece: TileRows[Int]
     panels: Panels[Int]
-    source: Source[Int]
+    source: PaddedImage[Int]
     strides: tuple[tuple[Int, ...], ...]
     """They are the strides of y, and of each operand of the epilogue."""
 

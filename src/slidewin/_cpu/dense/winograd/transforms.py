@@ -30,7 +30,7 @@ class TransformSchedule(NamedTuple):
     epilogue: Epilogue | None = None
 
 
-class Piece(NamedTuple, Generic[Int]):
+class TileRows(NamedTuple, Generic[Int]):
     """One launch works on these tiles of y, each of which has a row."""
 
     tiles: Int
@@ -41,7 +41,7 @@ class Piece(NamedTuple, Generic[Int]):
     row_pitch: Int
 
 
-class Source(NamedTuple, Generic[Int]):
+class PaddedImage(NamedTuple, Generic[Int]):
     """The pixels of x lie within these lengths, after so much padding."""
 
     lengths: tuple[Int, ...]
@@ -52,14 +52,14 @@ class Source(NamedTuple, Generic[Int]):
 
 class InputArguments(NamedTuple, Generic[Int]):
     tasks: Int
-    piece: Piece[Int]
+    piece: TileRows[Int]
     channels: Int
-    source: Source[Int]
+    source: PaddedImage[Int]
 
 
 class OutputArguments(NamedTuple, Generic[Int]):
     tasks: Int
-    piece: Piece[Int]
+    piece: TileRows[Int]
     channels: Int
     strides: tuple[tuple[Int, ...], ...]
     """They are the strides of y, and of each operand of the epilogue."""
@@ -77,7 +77,7 @@ class Position(NamedTuple):
         return image + self.sample * strides[0] + self.top * strides[2] + self.left * strides[3]
 
 
-def corner_of(piece: Piece[Value], number: Value, size: int) -> Position:
+def corner_of(piece: TileRows[Value], number: Value, size: int) -> Position:
     """Returns the first output of the tile that has this number."""
     down, across = piece.tile_counts
     band = quotient(number, across)
@@ -87,7 +87,7 @@ def corner_of(piece: Piece[Value], number: Value, size: int) -> Position:
 
 @contextmanager
 def each_row(
-    k: Builder, rows: Pointer, piece: Piece[Value], part: Value, parts: Value
+    k: Builder, rows: Pointer, piece: TileRows[Value], part: Value, parts: Value
 ) -> Iterator[tuple[Value, Pointer]]:
     """Yields the number and the row of each tile in one of so many `parts` of the piece."""
     first, end = (quotient(number * piece.tiles, parts) for number in (part, part + 1))
@@ -99,7 +99,7 @@ def each_row(
 class PaddedWindows:
     """Finds the pixels of x from the start of one output's window on. A pixel of `zeros` stands in for padding."""
 
-    def __init__(self, k: Builder, x: Pointer, source: Source[Value], output: Position, zeros: Pointer) -> None:
+    def __init__(self, k: Builder, x: Pointer, source: PaddedImage[Value], output: Position, zeros: Pointer) -> None:
         self._k, self._source, self._zeros = k, source, zeros
         self._first = output.moved(-source.before[0], -source.before[1])
         self._start = self._first.place_in(x, source.strides)

@@ -21,7 +21,7 @@ from slidewin._cpu.rows.partial_sums import Terms
 from slidewin._cpu.window.depthwise.packing import CHANNEL_NUMBERS, ChannelSets
 from slidewin._cpu.window.depthwise.planning import per_channel, plan_stencil
 from slidewin._cpu.window.groups import Groups
-from slidewin._cpu.window.stencil.blocks import Block
+from slidewin._cpu.window.stencil.blocks import OutputBlock
 from slidewin._cpu.window.stencil.planner import StencilPlan
 from slidewin._cpu.window.stencil.schedule import StencilArguments, StencilSchedule
 from slidewin._cpu.window.stencil.taps import tap_numbers
@@ -84,7 +84,7 @@ def weight_gradient(
             _flush(k, schedule, partials, extra.vectors, totals)
 
 
-def _correlate(block: Block, gradients: list[Value], sums: Pointer, wants_weight: bool, careful: bool) -> None:
+def _correlate(block: OutputBlock, gradients: list[Value], sums: Pointer, wants_weight: bool, careful: bool) -> None:
     """Past the tile's edge dy is 0, which is enough unless x is infinite or NaN there, or rows repeat."""
     k, lanes = block.k, block.schedule.lanes
     if careful:

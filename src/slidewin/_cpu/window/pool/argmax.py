@@ -15,9 +15,9 @@ from slidewin._cpu.jit.frame import Numbers
 from slidewin._cpu.jit.values import same_width_integer
 from slidewin._cpu.loops.grid import COLUMNS
 from slidewin._cpu.reducers.base import Reducer
-from slidewin._cpu.window.stencil.blocks import Block
+from slidewin._cpu.window.pool.profiles import Profile, plan_profiles, read_profiles
+from slidewin._cpu.window.stencil.blocks import OutputBlock
 from slidewin._cpu.window.stencil.planner import StencilPlan
-from slidewin._cpu.window.stencil.profiles import Profile, plan_profiles, read_profiles
 from slidewin._cpu.window.stencil.taps import tap_numbers
 
 MOST_TAP_NUMBER = 2**29
@@ -34,12 +34,12 @@ class Argmax(NamedTuple, Generic[Int, Table]):
     origin_steps: tuple[Int, ...]
 
 
-def entry_argmax(block: Block, argmax: Argmax[Value, Pointer] | None, entry: Operand) -> Item:
+def entry_argmax(block: OutputBlock, argmax: Argmax[Value, Pointer] | None, entry: Operand) -> Item:
     return () if argmax is None else (block.k.value(argmax.entries[entry], argmax.entries.dtype, block.schedule.lanes),)
 
 
 def finish_argmax(
-    block: Block, reducer: Reducer, argmax: Argmax[Value, Pointer], totals: Sequence[Value], taps: Sequence[Value]
+    block: OutputBlock, reducer: Reducer, argmax: Argmax[Value, Pointer], totals: Sequence[Value], taps: Sequence[Value]
 ) -> list[Value]:
     k, schedule = block.k, block.schedule
     results = []

@@ -11,8 +11,8 @@ from slidewin._cpu.jit.numerics import Divisor
 from slidewin._cpu.jit.values import is_float
 from slidewin._cpu.reducers.base import Reducer
 from slidewin._cpu.reducers.partial import PartialReducer
+from slidewin._cpu.window.pool.profiles import Profile, plan_profiles, read_profiles
 from slidewin._cpu.window.stencil.planner import StencilPlan
-from slidewin._cpu.window.stencil.profiles import Profile, plan_profiles, read_profiles
 from slidewin._cpu.window.stencil.schedule import Position
 from slidewin._ops.pool import Pool
 

@@ -23,13 +23,14 @@ from slidewin._cpu.reducers.base import Reducer
 from slidewin._cpu.window.pool.argmax import Argmax, entry_argmax, finish_argmax, plan_argmax
 from slidewin._cpu.window.pool.divisors import Divisors, divisor_at, plan_divisors
 from slidewin._cpu.window.pool.epilogue import PoolEpilogue
-from slidewin._cpu.window.stencil.blocks import Block, TapSource
+from slidewin._cpu.window.stencil.blocks import OutputBlock, TapSource
 from slidewin._cpu.window.stencil.in_place import InPlace
+from slidewin._cpu.window.stencil.padding import fill_buffer
 from slidewin._cpu.window.stencil.passes import read_piece, run_passes
 from slidewin._cpu.window.stencil.planner import StencilPlan
 from slidewin._cpu.window.stencil.prefetch import Prefetcher
 from slidewin._cpu.window.stencil.schedule import Position, StencilArguments, StencilSchedule
-from slidewin._cpu.window.stencil.staging import Stage, fill_buffer
+from slidewin._cpu.window.stencil.staging import Stage
 from slidewin._cpu.window.stencil.walk import Walk
 from slidewin._ops.pool import Pool
 
@@ -127,7 +128,7 @@ def pool(
             block.store(0, values)
 
 
-def _retry_on_nan(block: Block, reduce: Callable[..., list[Value]]) -> list[Value]:
+def _retry_on_nan(block: OutputBlock, reduce: Callable[..., list[Value]]) -> list[Value]:
     """Reduces a block again, with care, if it met a NaN. In place, no staging has looked for one beforehand."""
     k = block.k
     seen = k.variable(0, block.schedule.compute, block.schedule.lanes)
@@ -136,7 +137,11 @@ def _retry_on_nan(block: Block, reduce: Callable[..., list[Value]]) -> list[Valu
 
 
 def _reduce_block(
-    block: Block, reducer: Reducer, argmax: Argmax[Value, Pointer] | None, careful: bool, seen: Variable | None = None
+    block: OutputBlock,
+    reducer: Reducer,
+    argmax: Argmax[Value, Pointer] | None,
+    careful: bool,
+    seen: Variable | None = None,
 ) -> list[Value]:
     """Returns the block's values, followed by their taps' numbers if there is an argmax."""
     k, schedule, band = block.k, block.schedule, block.schedule.bands[0]
@@ -169,7 +174,7 @@ def _reduce_block(
 
 
 def _reduce_rows(
-    block: Block, argmax: Argmax[Value, Pointer] | None, combine: Callable[[Item, Item], Item], unroll: bool
+    block: OutputBlock, argmax: Argmax[Value, Pointer] | None, combine: Callable[[Item, Item], Item], unroll: bool
 ) -> dict[int, Item]:
     """Returns each staged row that the block reads, reduced over all entries."""
     k, schedule = block.k, block.schedule
@@ -196,7 +201,7 @@ def _reduce_rows(
 
 
 def _reduce_rows_in_place(
-    block: Block,
+    block: OutputBlock,
     reducer: Reducer,
     argmax: Argmax[Value, Pointer] | None,
     combine: Callable[[Item, Item], Item],

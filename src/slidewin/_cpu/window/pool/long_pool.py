@@ -12,7 +12,7 @@ from slidewin._core import FLOATS, ITEMSIZE, Axis, Buffer, Loop, ceil_div, conti
 from slidewin._cpu.jit import CpuProgram
 from slidewin._cpu.loops.problem import Problem
 from slidewin._cpu.reducers.choice import reducer_for
-from slidewin._cpu.reducers.sums import Mean, Sum
+from slidewin._cpu.reducers.sums import Mean, PlainSum
 from slidewin._cpu.window.pool.box_pool import plan_box_pool
 from slidewin._cpu.window.pool.boxes import is_whole, join_whole_axes
 from slidewin._ops.pool import Pool
@@ -75,5 +75,5 @@ def lower_long_pool(program: CpuProgram, problem: Problem, op: Pool, pieces: int
     dividing = replace(op, divisor=op.divisor or op.window.taps)
     merging = reducer
     if not reducer.overlap:
-        merging = Mean("float64", "float64", "float64") if reducer.divides else Sum("float64", "float64")
+        merging = Mean("float64", "float64", "float64") if reducer.divides else PlainSum("float64", "float64")
     program.launch(plan_box_pool(program.target, from_partials, dividing, merging), partials, y)

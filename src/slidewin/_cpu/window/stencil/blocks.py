@@ -37,15 +37,15 @@ class TapSource(Protocol):
     def start(self, tile: Place) -> Pointer:
         """Returns the place that the entries' offsets count from, for the tile's first output."""
 
-    def entries(self, block: Block, kind: int) -> AbstractContextManager[tuple[Value, Iterator[TapRow]]]:
+    def entries(self, block: OutputBlock, kind: int) -> AbstractContextManager[tuple[Value, Iterator[TapRow]]]:
         """Loops over the bands of one kind. Gives the entry's number, and the rows that the block reads for it."""
 
-    def read(self, block: Block, row: TapRow) -> Value:
+    def read(self, block: OutputBlock, row: TapRow) -> Value:
         """Returns a row's elements, converted."""
 
 
 @dataclass
-class Block:
+class OutputBlock:
     """A block is `schedule.height` vectors of outputs. Those past the tile's edge are computed, and never stored."""
 
     k: Builder

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from slidewin._cpu.jit import LINE, Builder, Frame, Pointer, Value, access
 from slidewin._cpu.jit.builder import Level
 from slidewin._cpu.loops.grid import COLUMNS, DEPTH, ROWS, Place, Tile
-from slidewin._cpu.window.stencil.blocks import Block, TapRow
+from slidewin._cpu.window.stencil.blocks import OutputBlock, TapRow
 from slidewin._cpu.window.stencil.schedule import WINDOW_DIMS, AxisSteps, Borders, StencilArguments, StencilSchedule
 
 
@@ -53,7 +53,7 @@ class InPlace:
         return place
 
     @contextmanager
-    def entries(self, block: Block, kind: int) -> Iterator[tuple[Value, Iterator[TapRow]]]:
+    def entries(self, block: OutputBlock, kind: int) -> Iterator[tuple[Value, Iterator[TapRow]]]:
         k, borders, band = self.k, self.borders, self.schedule.bands[kind]
         d, h, w = block.position(0)
         rows, reach = list(band.uses(self.schedule.height)), self.args.reaches[1]
@@ -96,7 +96,7 @@ class InPlace:
         end = k.minimum((k.maximum(reach.length - element, 0) + rounding) // axis.dilation, taps)
         return first, first * axis.dilation, end - first
 
-    def read(self, block: Block, row: TapRow) -> Value:
+    def read(self, block: OutputBlock, row: TapRow) -> Value:
         k, place = self.k, row.place
         if not self._is_first:
             narrowing = (self._first.itemsize // self._own.itemsize).bit_length() - 1

@@ -13,7 +13,7 @@ from functools import partial
 from slidewin._cpu.jit import Builder, Frame, Pointer, Scalar, Value, access
 from slidewin._cpu.jit.values import same_width_integer
 from slidewin._cpu.loops.grid import COLUMNS, DEPTH, INNER, PLANES, ROWS, Place, Tile
-from slidewin._cpu.window.stencil.blocks import Block, TapRow
+from slidewin._cpu.window.stencil.blocks import OutputBlock, TapRow
 from slidewin._cpu.window.stencil.folding import FoldedTap, folded_taps
 from slidewin._cpu.window.stencil.padding import RealSpan, StagedPadding, fill_buffer, real_spans, source_offset
 from slidewin._cpu.window.stencil.runs import Conversion, Convert, FoldTaps, RunCopier, StagedRun, Watch
@@ -66,13 +66,13 @@ class Stage:
         return self._buffer
 
     @contextmanager
-    def entries(self, block: Block, kind: int) -> Iterator[tuple[Value, Iterator[TapRow]]]:
+    def entries(self, block: OutputBlock, kind: int) -> Iterator[tuple[Value, Iterator[TapRow]]]:
         entries = self.args.entries[kind]
         with self.k.loop(entries.number, (entries.offsets, entries.offsets.itemsize)) as (entry, offset):
             rows = list(self.schedule.bands[kind].uses(self.schedule.height))
             yield entry, map(TapRow, block.rows(offset[0], rows))
 
-    def read(self, block: Block, row: TapRow) -> Value:
+    def read(self, block: OutputBlock, row: TapRow) -> Value:
         return self.k.load(row.place.of(self._conversion.dtype) + self._distance, self.schedule.lanes)
 
     def _corners(self, tile: Tile, spans: Sequence[RealSpan]) -> list[Pointer]:

@@ -148,5 +148,5 @@ def _candidates(extent: int, unit: int, most: int) -> list[int]:
 def _most_sides(traversal: Traversal) -> Shape:
     depth, rows, columns = (max(_MOST_TILE_SIDE, 8 * stencil.extent) for stencil in traversal.stencils)
     if traversal.requirements.with_argmax:
-        columns = _MOST_TILE_SIDE  # keeps `Block.pixels` exact
+        columns = _MOST_TILE_SIDE  # keeps `OutputBlock.pixels` exact
     return depth, rows, 1 if traversal.stencils[2].is_far_apart else 8 * columns

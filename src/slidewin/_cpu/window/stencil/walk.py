@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 
 from slidewin._cpu.jit import Frame, Operand, Pointer, Value
 from slidewin._cpu.loops.grid import COLUMNS, DEPTH, INNER, PLANES, ROWS, Tile, each_tile
-from slidewin._cpu.window.stencil.blocks import Block, TapSource, lane_step
+from slidewin._cpu.window.stencil.blocks import OutputBlock, TapSource, lane_step
 from slidewin._cpu.window.stencil.padding import source_offset
 from slidewin._cpu.window.stencil.prefetch import Prefetcher
 from slidewin._cpu.window.stencil.write_back import WriteBack
@@ -31,7 +31,7 @@ class Walk:
             write_back.write_all()
 
     @contextmanager
-    def each_block(self, tile: Tile) -> Iterator[Block]:
+    def each_block(self, tile: Tile) -> Iterator[OutputBlock]:
         frame = self._frame
         outputs = [frame.pointer(each.array, each.dtype) + tile.offset(each.array) for each in self._schedule.outputs]
         with ExitStack() as stack:
@@ -49,7 +49,7 @@ class Walk:
         return Prefetcher(self._k, upcoming, schedule.requests, args.prefetches)
 
     @contextmanager
-    def _block_loops(self, tile: Tile, outputs: list[Pointer], prefetcher: Prefetcher) -> Iterator[Block]:
+    def _block_loops(self, tile: Tile, outputs: list[Pointer], prefetcher: Prefetcher) -> Iterator[OutputBlock]:
         """Loops over planes, slices, rows of blocks, pixels and vectors, with a cursor for the taps and each output."""
         k, schedule, args, staged = self._k, self._schedule, self._args, self._source.start(tile)
 
@@ -78,7 +78,7 @@ class Walk:
                     if schedule.tail == "steps_back":
                         element = k.minimum(element, run - lanes)
                         places = [start + element * step for start, step in zip(starts, lane_steps, strict=True)]
-                    yield Block(
+                    yield OutputBlock(
                         k,
                         schedule,
                         args,

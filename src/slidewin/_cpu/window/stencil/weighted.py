@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from slidewin._cpu.jit import Builder, Frame, Pointer, Scalar, Value
 from slidewin._cpu.jit.numerics import widen
-from slidewin._cpu.window.stencil.blocks import Block, TapRow, TapSource
+from slidewin._cpu.window.stencil.blocks import OutputBlock, TapRow, TapSource
 from slidewin._cpu.window.stencil.in_place import InPlace
 from slidewin._cpu.window.stencil.schedule import Position, StencilArguments, StencilSchedule
 from slidewin._cpu.window.stencil.staging import Stage
@@ -15,7 +15,7 @@ Rows = Iterator[tuple[TapRow, Sequence[tuple[int, int]]]]
 """This gives each row, for a source to `read`, with the (output, tap) pairs that it serves."""
 
 
-def each_band(block: Block, values: Pointer, step: int) -> Iterator[tuple[list[Pointer], Rows]]:
+def each_band(block: OutputBlock, values: Pointer, step: int) -> Iterator[tuple[list[Pointer], Rows]]:
     """Emits a loop for each kind of band. Gives its taps' places in `values`, `step` bytes apart, and its rows."""
     for kind, band in enumerate(block.schedule.bands):
         with block.source.entries(block, kind) as (entry, places):

@@ -13,11 +13,12 @@ from pathlib import Path
 from typing import Any
 
 import slidewin
-from slidewin._bench import chart, documents, machine, peers, runner, suites
-from slidewin._bench.cases import OPERATORS, Case, parse_case
+from slidewin._bench import chart, machine, peers, runner, suites
+from slidewin._bench.case import OPTIONS, Case, parse_case
+from slidewin._bench.job import Request
 from slidewin._bench.networks.cases import NETWORK_SUITES
-from slidewin._bench.report import PASSES, render
-from slidewin._bench.results import Results
+from slidewin._bench.report import refreshed, render
+from slidewin._bench.results import PASSES, Results
 from slidewin._runtime import disk_cache
 from slidewin._runtime.machine import host_target
 
@@ -26,7 +27,7 @@ _CHART_FORMATS = (".svg", ".png", ".pdf")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """The exit status: 1 if a result of ours was wrong or a page is stale, and 2 for a bad request."""
+    """Returns the exit status: 1 if a result of ours was wrong or a page is stale, and 2 for a bad request."""
     arguments = sys.argv[1:] if arguments is None else arguments
     options = _parser().parse_args(arguments, argparse.Namespace(command=shlex.join(["slidewin", *arguments])))
     peers.prepare_environment()
@@ -50,9 +51,11 @@ def _bench(options: argparse.Namespace) -> int:
         raise ValueError(f"--model and --batch belong to the models suite, and to {', '.join(NETWORK_SUITES)}")
     if suite != "models" and options.compile:
         raise ValueError("--compile belongs to the models suite")
+    if options.against is not None and (options.peers or options.chart or not options.against):
+        raise ValueError("--against needs a revision or a folder, and goes with neither --peers nor --chart")
     device = _device(options, suite)
     threads = options.threads or (1 if device == "cuda" else slidewin.get_num_threads())
-    choice = suites.Choice(
+    request = Request(
         suite,
         device,
         threads,
@@ -62,13 +65,14 @@ def _bench(options: argparse.Namespace) -> int:
         dtypes=options.dtype,
         directions=options.directions,
         peers=options.peers,
-        seconds=options.time,
+        seconds=options.time or 0,
         seed=options.seed,
         models=options.model,
         batches=options.batch,
         compiled=options.compile,
+        against=options.against or "",
     )
-    results = runner.run(choice, suites.jobs(choice), options.command)
+    results = runner.run(request, options.command)
     if options.json:
         results.save(options.json)
     print(render(results))
@@ -97,7 +101,7 @@ def _device(options: argparse.Namespace, suite: str) -> str:
 
 
 def _check_outputs(chart_path: Path | None, json_path: Path | None = None) -> None:
-    """Refuse now what would otherwise fail after minutes of measuring."""
+    """Refuses now what would otherwise fail after minutes of measuring."""
     if chart_path and not find_spec("matplotlib"):
         raise ValueError("--chart needs matplotlib")
     if chart_path and chart_path.suffix not in _CHART_FORMATS:
@@ -113,7 +117,7 @@ def _report(options: argparse.Namespace) -> int:
     stale = False
     for path in options.update + options.check:
         page = path.read_text(encoding="utf-8")
-        new_page = documents.refreshed(page, runs)
+        new_page = refreshed(page, runs)
         if new_page != page and path in options.update:
             path.write_text(new_page, encoding="utf-8")
         elif new_page != page:
@@ -176,6 +180,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--dtype", **many, choices=_DTYPES, metavar="DTYPE", help=f"of {', '.join(_DTYPES)}")
     add("--pass", **many, choices=PASSES, dest="directions", help="both is forward plus backward")
     add("--peers", **many, choices=(*peers.PEERS, "all", "none"), metavar="PEER", help="of %(choices)s")
+    add("--against", metavar="REV", help="race another version instead of the peers: a git revision, or a folder")
     add("--threads", type=_positive(int), help="for us and for every peer (default: all cores)")
     add("--time", type=_positive(float), metavar="SECONDS", help="for each contender in each case")
     add("--device", choices=("cpu", "cuda"), default="cpu")
@@ -184,7 +189,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--json", type=Path, metavar="FILE", help="save the results")
     add("--chart", type=Path, metavar="FILE", help=f"draw the leads, as {', '.join(_CHART_FORMATS)}")
     add = bench.add_argument_group("a case of your own").add_argument
-    add("--op", choices=OPERATORS, metavar="OP", help="of %(choices)s (default: max_pool)")
+    add("--op", choices=OPTIONS, metavar="OP", help="of %(choices)s (default: max_pool)")
     add("--shape", default="", help="NxC and 1 to 3 sizes (a norm: 0 to 3), whatever the layout: 1x64x112x112")
     add(
         "--kernel",

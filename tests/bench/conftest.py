@@ -27,7 +27,7 @@ def _leave_no_settings(monkeypatch):
 @pytest.fixture
 def bench(tmp_path, capsys, monkeypatch):
     """Runs `slidewin bench` in haste, and gives its exit status, its saved rows and what it printed."""
-    monkeypatch.setattr(timing, "_let_threads_sleep", lambda: None)
+    monkeypatch.setattr(timing, "let_threads_sleep", lambda: None)
     monkeypatch.setattr(floor, "multiply_rate", lambda dtype, threads: 1e11)
 
     def run(arguments):

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from slidewin._bench.networks import architectures
-from slidewin._bench.networks.agreement import Reference, WrongResult, difference
+from slidewin._bench.networks.agreement import Reference, difference
+from slidewin._bench.results import WrongResult
 
 
 def detections(count=50):

@@ -6,6 +6,7 @@ import pytest
 
 import fresh
 from slidewin._bench import peers, suites
+from slidewin._bench.job import Request
 
 pytestmark = pytest.mark.slow
 
@@ -14,7 +15,7 @@ def page_faults_of_pytorch(suite):
     import resource
 
     peers.prepare_environment()
-    suites.jobs(suites.Choice(suite, "cpu", 1))
+    suites.jobs(Request(suite, "cpu", 1))
     import torch
 
     x = torch.ones(10 << 20)  # glibc would map anything above 32 MiB anew

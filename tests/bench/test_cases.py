@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from slidewin._bench import suites
-from slidewin._bench.cases import ConvCase, listed_cases, parse_case
+from slidewin._bench.case import listed_cases, parse_case
+from slidewin._bench.job import Request
 from slidewin._bench.peers.pytorch import function
-from slidewin._bench.sweep import sweep_cases
+from slidewin._bench.sweeps import sweep_cases
 
 
 def test_listed_suites_have_all_their_cases():
@@ -20,7 +21,7 @@ def test_listed_suites_have_all_their_cases():
 def test_norms_and_shuffles_are_listed_without_a_window():
     cases = {case.name: case for case in listed_cases("norm", "shuffle")}
     assert Counter(case.family for case in cases.values()) == {"norm": 8, "shuffle": 4}
-    assert not any(hasattr(case, "kernel") for case in cases.values())
+    assert not any(case.kernel for case in cases.values())
     assert str(cases["batch-train-silu"]) == "batch_norm 8x96x56x56 training=True activation=silu"
     assert str(cases["channel"]) == "channel_shuffle 8x116x28x28 groups=2"
     assert cases["pixel-rgb"].out_shape == cases["unshuffle-rgb"].shape == (1, 3, 1080, 1920)
@@ -65,7 +66,7 @@ def test_sweep_is_seeded_and_wide():
     assert {case.family for case in others} == {"pooling", "convolution", "norm", "shuffle"}
     convolutions = [case for case in others if case.family == "convolution"]
     assert max(max(case.stride) for case in convolutions) >= 8
-    assert max(case.outputs_per_group for case in convolutions) >= 8
+    assert max(case.out // case.groups for case in convolutions) >= 8
     kinds = Counter((case.family, case.rank, *case.layouts) for case in cases)
     assert len(kinds) == 12
     assert {max(case.stride) for case in cases} == {1, 2, 3, 4}
@@ -81,11 +82,11 @@ def test_sweep_draws_the_calls_that_saved_results_hold():
 
 
 def test_pytorch_takes_every_window_of_the_sweep():
-    for case in [case for case in sweep_cases() if hasattr(case, "kernel") and case.op != "max_unpool"]:
-        weights = [torch.empty(case.weight_shape)] if isinstance(case, ConvCase) else []
+    for case in [case for case in sweep_cases() if case.kernel and case.op != "max_unpool"]:
+        weights = [torch.empty(case.weight_shape)] if case.family == "convolution" else []
         assert function(case)(torch.empty(0, *case.shape[1:]), *weights).shape[1:] == case.out_shape[1:]
 
 
 @pytest.mark.parametrize(("pattern", "count"), [("table-1", 1), ("table-1*", 5), ("mobilenet", 2)])
 def test_filter_takes_a_name_a_glob_or_a_part(pattern, count):
-    assert len(suites.jobs(suites.Choice("depthwise", "cpu", 1, patterns=[pattern], layouts=["last"]))) == count
+    assert len(suites.jobs(Request("depthwise", "cpu", 1, patterns=[pattern], layouts=["last"]))) == count

@@ -11,7 +11,7 @@ import pytest
 
 import slidewin
 from slidewin import _cli
-from slidewin._bench import floor, models
+from slidewin._bench import floor
 
 pytestmark = pytest.mark.slow
 
@@ -136,7 +136,7 @@ def test_a_case_that_pytorch_refuses_points_to_numpy(bench):
 
 def test_a_model_is_timed_by_operator(bench, monkeypatch):
     pytest.importorskip("torchvision")
-    monkeypatch.setattr(models, "_PROFILES", 1)
+    monkeypatch.setattr("slidewin._bench.networks.drop_in._PROFILES", 1)
     status, (row,), printed = bench("--model shufflenet_v2_x0_5")
     assert status == 0
     assert row["seconds"].keys() == {"torch", "slidewin"}
@@ -180,6 +180,8 @@ def test_every_copy_moves_the_bytes_asked_for(device, total):
         (f"--op conv {OWN} --options out=3 groups=2", "does not divide"),
         (f"--op conv {OWN} --options output_padding=1", "no option 'output_padding'"),
         (f"--op conv_transpose {OWN} --options output_padding=1", "below the stride"),
+        (f"{OWN} --stride 0", "must be positive"),
+        (f"--op lp_pool {OWN} --options p=0", "needs a positive p"),
         ("--op batch_norm", "needs --shape"),
         (f"--op batch_norm {OWN}", "has no window"),
         ("--op batch_norm --shape 8", "must be NxC"),

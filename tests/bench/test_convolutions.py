@@ -6,16 +6,17 @@ import pytest
 import torch
 
 from slidewin._bench import suites
-from slidewin._bench.cases import listed_cases, parse_case
-from slidewin._bench.conv_sweep import conv_sweep_cases
+from slidewin._bench.case import listed_cases, parse_case
+from slidewin._bench.job import Request
 from slidewin._bench.peers.pytorch import function
-from slidewin._bench.problem import Storage, make_problem
+from slidewin._bench.sweeps import conv_sweep_cases
+from slidewin._bench.trial import Storage, make_trial
 
 
 def test_the_suite_has_its_layers_in_both_layouts():
     cases = {case.name: case for case in listed_cases("conv")}
     assert Counter(case.op for case in cases.values()) == {"conv": 11, "conv_transpose": 3}
-    assert len(suites.jobs(suites.Choice("conv", "cpu", 1))) == 28
+    assert len(suites.jobs(Request("conv", "cpu", 1))) == 28
     assert str(cases["groups-of-8"]) == "conv 4x104x28x28 k3x3 s1 p1 out=104 groups=13"
     assert cases["filter-bank"].weight_shape == (514, 1, 512)
     assert (cases["up-4"].weight_shape, cases["up-4"].out_shape) == ((128, 64, 4, 4), (1, 64, 128, 128))
@@ -40,8 +41,8 @@ def test_transposed_work_has_no_inserted_zeros():
 @pytest.mark.parametrize("shape", ["1x4x6x6", "1x4x6"])
 def test_the_weight_lies_as_in_a_model(op, layout, memory_format, shape):
     case = parse_case("", op, shape, "3", "", "", "out=5")
-    problem = make_problem(case, Storage("cpu", layout), "float32", "forward", 1)
-    _, weight = (problem.as_2d() if case.rank == 1 else problem).operands
+    trial = make_trial(case, Storage("cpu", layout), "float32", "forward", 1)
+    _, weight = (trial.as_2d() if case.rank == 1 else trial).operands
     assert weight.is_contiguous(memory_format=memory_format)
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from slidewin._bench import gpu, machine
-from slidewin._bench.problem import Storage
+from slidewin._bench.trial import Storage
 
 
 class ScriptedDevice:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from slidewin._bench import images, suites
-from slidewin._bench.results import OURS
+from slidewin._bench.job import Request
 
 CASES = {case.name: case for case in images.image_cases()}
 
@@ -14,23 +14,31 @@ def shrunk(name):
     return case._replace(shape=tuple(min(size, 300 if len(case.shape) == 1 else 40) for size in case.shape))
 
 
+@pytest.fixture
+def measure(bench, monkeypatch):
+    def run(case):
+        monkeypatch.setattr(suites, "image_cases", lambda: [case])
+        _, (row,), _ = bench(f"large -k {case.name} --dtype {case.dtypes[0]}")
+        return row
+
+    return run
+
+
 @pytest.mark.parametrize(
     "name", ["ndimage-erosion-volume", "cv-blur-rgb-15", "cv-gaussian-grey-5", "move-mean-10", "view-rgba-halve"]
 )
-def test_a_case_agrees_with_its_peer(name):
-    case = shrunk(name)
-    (row,) = images.measure_image(case, case.dtypes[:1], True, 1, 0.001)
-    assert not row.notes
-    assert list(row.leads) == [case.peer]
+def test_a_case_agrees_with_its_peer(measure, name):
+    row = measure(shrunk(name))
+    assert "notes" not in row
+    assert row["seconds"].keys() == {"slidewin", "slidewin out=", "copy", CASES[name].peer}
 
 
-def test_a_wrong_result_is_not_timed():
-    case = shrunk("cv-dilate-grey-3")._replace(ours=lambda x, out: np.zeros_like(x))
-    (row,) = images.measure_image(case, ["uint8"], True, 1, 0.001)
-    assert row.failed and row.notes[OURS].startswith("wrong")
+def test_a_wrong_result_is_not_timed(measure):
+    row = measure(shrunk("cv-dilate-grey-3")._replace(ours=lambda x, out: np.zeros_like(x)))
+    assert "seconds" not in row and row["notes"]["slidewin"].startswith("wrong")
 
 
 def test_the_suite_has_both_kinds_of_case(monkeypatch):
     monkeypatch.setattr(suites.peers, "keep_freed_memory", lambda: None)
-    jobs = suites.jobs(suites.Choice("large", "numpy", 1, patterns=["dilate-3", "move-max-10"]))
-    assert [job.label for job in jobs] == ["dilate-3 first forward", "move-max-10"]
+    jobs = suites.jobs(Request("large", "numpy", 1, patterns=["dilate-3", "move-max-10"]))
+    assert [job.label for job in jobs] == ["dilate-3 first forward", "move-max-10", "move-max-10"]

@@ -5,9 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from slidewin._bench.documents import refreshed
 from slidewin._bench.networks.cases import NetworkCase
-from slidewin._bench.report import render
+from slidewin._bench.report import refreshed, render
 from slidewin._bench.results import OURS, OURS_UNFROZEN, Results
 
 

@@ -7,8 +7,9 @@ import pytest
 import torch
 from torch import nn
 
-from slidewin._bench import peers
-from slidewin._bench.networks import architectures, cases, costs, speed, worker
+from slidewin._bench import peers, suites
+from slidewin._bench.bench import Worker
+from slidewin._bench.networks import architectures, cases, costs, speed
 from slidewin.torch._backend import rules
 
 SMALL = "--model squeezenet1_1 --batch 1"
@@ -20,10 +21,11 @@ def tiny(monkeypatch):
 
     def build(name):
         layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()
-        return architectures.Network(nn.Sequential(*layers).eval(), (3, 12, 12))
+        return architectures.Architecture(nn.Sequential(*layers).eval(), (3, 12, 12))
 
     monkeypatch.setattr(architectures, "build", build)
-    monkeypatch.setattr(worker, "measure_apart", lambda measure, case, threads: worker.measure_here(measure, case))
+    for name in ("networks", "zoo"):
+        monkeypatch.setitem(suites.SUITES, name, suites.SUITES[name]._replace(runs_apart=False))
 
 
 def test_networks_run_at_each_batch_size(bench, tiny):
@@ -77,15 +79,17 @@ def test_every_name_in_the_zoo_exists():
 
 
 @pytest.mark.slow
-def test_a_crash_costs_only_its_network():
+def test_a_crash_costs_only_its_job(bench, monkeypatch):
     class Crash:
         def __reduce__(self):
             return os._exit, (1,)
 
-    case = cases.NetworkCase("resnet18")
-    (crashed,), (next_one,) = (worker.measure_apart(measure, case, 1) for measure in (Crash(), cases.NetworkCase.row))
-    assert "crashed" in crashed.notes["slidewin"]
-    assert next_one == case.row()
+    call = Worker.call
+    monkeypatch.setattr(Worker, "call", lambda self, method, number: call(self, method, number or Crash()))
+    monkeypatch.setitem(suites.SUITES, "own", suites.SUITES["own"]._replace(runs_apart=True))
+    status, (crashed, next_one), _ = bench("--shape 1x2x8x8 --kernel 2 --numpy --peers none")
+    assert status == 1 and "crashed" in crashed["notes"]["slidewin"]
+    assert next_one["seconds"]["slidewin"] > 0
 
 
 @pytest.mark.slow

@@ -1,22 +1,33 @@
 """Figures, tables, pages and charts, from results made up for the purpose."""
 
+import json
+from pathlib import Path
+
 import pytest
 
 from slidewin import _cli
-from slidewin._bench.documents import refreshed
-from slidewin._bench.report import render
-from slidewin._bench.results import Results, Row
+from slidewin._bench import chart
+from slidewin._bench.report import refreshed, render
+from slidewin._bench.results import ResultRow, Results
 from slidewin._bench.table import figure
+
+ROOT = Path(__file__).parents[2]
+STORED = sorted(Path(__file__).with_name("stored").glob("*.json"))
+"""These are files of benchmarks/ at the commits in their names, cut down to one row of each form."""
 
 
 def row(name, torch, openvino, **fields):
     seconds = {"slidewin": 2e-3, "slidewin out=": 1e-3, "copy": 5e-4, "torch": torch, "openvino": openvino}
-    return Row(name, "a call", "first", "float32", "forward", 4_000_000, seconds=seconds, **fields)
+    return ResultRow(name, "a call", "first", "float32", "forward", 4_000_000, seconds=seconds, **fields)
 
 
 @pytest.fixture
 def results():
-    rows = [row("won", 32e-3, 8e-3), row("beaten", 2e-3, 5e-4), Row("broken", "", notes={"slidewin": "wrong: off"})]
+    rows = [
+        row("won", 32e-3, 8e-3),
+        row("beaten", 2e-3, 5e-4),
+        ResultRow("broken", "", notes={"slidewin": "wrong: off"}),
+    ]
     return Results("max", "slidewin bench max", "A CPU, 2 threads", {"slidewin": "0.1"}, rows)
 
 
@@ -100,6 +111,31 @@ def test_pages_are_updated_and_checked(results, tmp_path):
 def test_a_bad_region_is_refused(results, page):
     with pytest.raises(ValueError, match="a region"):
         refreshed(page, {"max": results})
+
+
+def test_a_users_text_stays_text(results, tmp_path):
+    results.command = "slidewin bench -k '`x` <!-- /bench -->'"
+    results.rows[0].name = "$\\nope$ | *a* [b](c) <i>"
+    results.rows[2].notes["slidewin"] = "two\nlines <!-- /bench -->"
+    page = refreshed("<!-- bench max -->\n<!-- /bench -->", {"max": results})
+    assert r"| \$\\nope\$ \| \*a\* [b]\(c) &lt;i> |" in page and "| two lines &lt;!--" in page
+    assert refreshed(page, {"max": results}) == page
+    pytest.importorskip("matplotlib")
+    chart.draw([results], tmp_path / "leads.svg")
+    assert "$\\nope$ | *a*" in (tmp_path / "leads.svg").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("path", STORED, ids=lambda path: path.stem)
+def test_files_of_earlier_versions_open_whole(path, tmp_path):
+    results = Results.load(path)
+    assert results.rows[0].name in render(results)
+    results.save(tmp_path / "again.json")
+    assert json.loads((tmp_path / "again.json").read_bytes()) == json.loads(path.read_bytes())
+
+
+def test_the_published_tables_follow_from_the_published_results():
+    files = [str(path) for path in sorted((ROOT / "benchmarks").glob("*.json"))]
+    assert STORED and _cli.main(["report", *files, "--check", str(ROOT / "docs" / "performance.md")]) == 0
 
 
 def test_the_chart_names_cases_peers_and_hardware(results, tmp_path):

@@ -26,7 +26,7 @@ def test_rounds_alternate_and_the_best_turn_counts():
 
 def test_a_duel_compares_within_rounds():
     log = []
-    assert duel(scripted("a", [2, 8, 4], log), scripted("b", [1, 4, 9], log), ONE_SAMPLE, 3) == {"a": 4, "b": 2}
+    assert duel([scripted("a", [2, 8, 4], log), scripted("b", [1, 4, 9], log)], ONE_SAMPLE, 3) == {"a": 4, "b": 2}
     assert log == list("abbaab")
 
 
@@ -39,7 +39,7 @@ def test_a_very_slow_contender_and_a_hopeless_variant_run_once():
 
 def test_threads_get_to_sleep_when_the_team_changes(monkeypatch):
     log = []
-    monkeypatch.setattr(timing, "_let_threads_sleep", lambda: log.append("."))
+    monkeypatch.setattr(timing, "let_threads_sleep", lambda: log.append("."))
     race([scripted(name, [1, 1], log, team) for name, team in zip("abc", "xxy", strict=True)], ONE_SAMPLE, 2)
     assert "".join(log) == ".ab.cc.ba"
 

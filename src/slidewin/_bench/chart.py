@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 from slidewin._bench.networks.cases import NETWORK_SUITES
 from slidewin._bench.peers import PEERS
-from slidewin._bench.report import PASSES
-from slidewin._bench.results import Results, Row
+from slidewin._bench.results import PASSES, ResultRow, Results
 from slidewin._bench.table import grouped
 
 _SUBJECTS = {
@@ -33,7 +32,7 @@ class Bar(NamedTuple):
 
 
 def draw(runs: Sequence[Results], path: Path) -> None:
-    """Write the chart in the format that `path` ends in."""
+    """Writes the chart in the format that `path` ends in."""
     import matplotlib
     from matplotlib.figure import Figure
 
@@ -43,6 +42,7 @@ def draw(runs: Sequence[Results], path: Path) -> None:
         raise ValueError("there is nothing to chart: no case was compared with a peer")
     leads, places = [bar.lead for bar in bars], range(len(bars))
     with matplotlib.rc_context({"font.size": 10, "svg.fonttype": "none", "svg.hashsalt": "slidewin"}):
+        matplotlib.rcParams["text.parse_math"] = False  # a name with dollar signs stays text
         figure = Figure(figsize=(10, 1.2 + _INCHES_A_BAR * len(bars)), layout="constrained")
         axes = figure.subplots()
         axes.barh(places, leads, color=[_AHEAD if lead >= 1 else _BEHIND for lead in leads])
@@ -60,7 +60,7 @@ def draw(runs: Sequence[Results], path: Path) -> None:
 
 
 def _bars(run: Results, by_case: bool) -> list[Bar]:
-    """A bar is the geometric mean of its rows."""
+    """Returns bars, each of which is the geometric mean of its rows."""
     rows = [row for row in run.measured if row.leads]
     return [
         Bar(label, geometric_mean([row.lead or 1 for row in group]), _peers_of(group))
@@ -68,7 +68,7 @@ def _bars(run: Results, by_case: bool) -> list[Bar]:
     ]
 
 
-def _label(suite: str, row: Row, by_case: bool) -> str:
+def _label(suite: str, row: ResultRow, by_case: bool) -> str:
     subject = row.name if by_case else _SUBJECTS.get(suite, suite)
     dtype = "" if row.dtype == "float32" else row.dtype
     if suite in ("models", *NETWORK_SUITES):
@@ -80,6 +80,6 @@ def _label(suite: str, row: Row, by_case: bool) -> str:
     return ", ".join(filter(None, traits))
 
 
-def _peers_of(rows: Sequence[Row]) -> str:
+def _peers_of(rows: Sequence[ResultRow]) -> str:
     titles = [peer.title for name, peer in PEERS.items() if any(name in row.leads for row in rows)]
     return titles[0] if len(titles) == 1 else f"the best of {', '.join(titles)}"

@@ -5,22 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, lru_cache
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from slidewin._bench import probes
-from slidewin._bench.problem import Storage
 from slidewin._bench.results import COPY
 from slidewin._bench.timing import Contender
+from slidewin._bench.trial import Array, Storage
 
 _SMALL = 1 << 20  # bytes to write, below which one thread may be the quickest
 _LARGE = 1 << 22  # and from which memcpy's streaming stores may repay the waking of Python's threads
 
 
 def copies(total_bytes: int, device: str, threads: int) -> Iterator[Contender]:
-    """Ways to copy into an existing buffer that read and write `total_bytes` between them."""
+    """Yields ways to copy into an existing buffer that read and write `total_bytes` between them."""
     size = max(1, total_bytes // 8)  # each float32 is read and written
     source, target = (buffer[:size] for buffer in _buffers(device, 1 << (size - 1).bit_length()))
     source[:], target[:] = 1, 0  # untouched pages would all be one page of zeros
@@ -42,7 +41,7 @@ def copies(total_bytes: int, device: str, threads: int) -> Iterator[Contender]:
 
 @cache
 def multiply_rate(dtype: str, threads: int) -> float:
-    """FLOP/s of NumPy's matrix product, in a process of its own: a BLAS reads its thread count as it loads."""
+    """Returns the FLOP/s of NumPy's matrix product, from a new process: a BLAS reads its thread count as it loads."""
     return probes.run(probes.matrix_product, "float64" if dtype == "float64" else "float32", threads=threads)
 
 
@@ -60,7 +59,7 @@ def _threaded_copy(target: NDArray[np.float32], source: NDArray[np.float32], thr
 
 
 @lru_cache(maxsize=2)
-def _buffers(device: str, size: int) -> tuple[Any, Any]:
+def _buffers(device: str, size: int) -> tuple[Array, Array]:
     storage = Storage(device, "first")
     return storage.empty((size,), "float32"), storage.empty((size,), "float32")
 

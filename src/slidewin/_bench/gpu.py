@@ -15,7 +15,7 @@ _LAUNCHES = 9
 
 
 def prepare() -> None:
-    """Put all later work on one side stream.
+    """Puts all later work on one side stream.
 
     The default stream cannot be captured, and a backward pass runs on the stream of its forward pass, so the
     two must share the stream that is captured.
@@ -26,13 +26,13 @@ def prepare() -> None:
 
 
 def release() -> None:
-    """Hand back the memory of graphs that are no longer held."""
+    """Hands back the memory of graphs that are no longer held."""
     gc.collect()
     torch.cuda.empty_cache()
 
 
 def launch_cost(call: Callable[[], object]) -> float:
-    """Seconds that the host spends in a call, with the device idle so that no queue can fill."""
+    """Returns the seconds that the host spends in a call, with the device idle so that no queue can fill."""
     samples = []
     for _ in range(_LAUNCHES):
         torch.cuda.synchronize()
@@ -44,7 +44,7 @@ def launch_cost(call: Callable[[], object]) -> float:
 
 
 def replay_stopwatch(call: Callable[[], object]) -> Callable[[], float]:
-    """Capture `call`, several times over if it is short, and return what times one call on the device."""
+    """Captures `call`, several times over if it is short, and returns what times one call on the device."""
     for _ in range(3):  # compiling and autotuning cannot be captured
         once = _device_seconds(call)
     calls = max(1, min(_MOST_CALLS, int(_REPLAY_SECONDS / once)))

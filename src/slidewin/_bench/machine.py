@@ -28,7 +28,7 @@ def package_version(name: str) -> str:
 
 
 def cuda_obstacle() -> str | None:
-    """Why our CUDA kernels cannot run, if they cannot."""
+    """Returns why our CUDA kernels cannot run, if they cannot."""
     if not (find_spec("torch") and find_spec("triton")):
         return "needs PyTorch and Triton"
     import torch

@@ -19,23 +19,15 @@ Outcome = TypeVar("Outcome")
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 
 
-def run(
-    probe: Callable[[str], Outcome],
-    argument: str,
-    threads: int,
-    cache: str | None = None,
-    settings: Mapping[str, str] | None = None,
-) -> Outcome:
-    """`probe(argument)` in a new interpreter, whose kernel cache is empty unless one is given.
+def run(probe: Callable[..., Outcome], *arguments: object, threads: int, **settings: str) -> Outcome:
+    """Returns `probe(*arguments)` from a new interpreter, which has these environment variables and an empty cache.
 
-    The probe's file is run as a script, and must then call `serve`. `settings` are further environment variables.
+    The probe's file is run as a script, and must then call `serve`.
     """
-    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[2])]))
     with tempfile.TemporaryDirectory() as empty:
-        environment = os.environ | dict.fromkeys(_THREAD_VARIABLES, str(threads))
-        environment |= {"SLIDEWIN_CACHE_DIR": cache or empty, "PYTHONPATH": path, **(settings or {})}
-        command = [sys.executable, "-P", probe.__code__.co_filename, probe.__name__, argument]
-        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        variables = environment() | dict.fromkeys(_THREAD_VARIABLES, str(threads)) | {"SLIDEWIN_CACHE_DIR": empty}
+        command = [sys.executable, "-P", probe.__code__.co_filename, probe.__name__, json.dumps(arguments)]
+        done = subprocess.run(command, env=variables | settings, capture_output=True, text=True)
     if done.returncode:
         errors = re.findall(r"^[\w.]+: .*", done.stderr, re.MULTILINE)  # the last goes first, as a note is cut short
         cause = errors[-1] if errors else ""
@@ -43,9 +35,14 @@ def run(
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def serve(probes: Mapping[str, Callable[[str], object]]) -> None:
-    """The other end of `run`."""
-    print(json.dumps(probes[sys.argv[1]](sys.argv[2])))
+def environment() -> dict[str, str]:
+    """Returns the environment variables with which a new interpreter imports this copy of slidewin."""
+    paths = [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[2])]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+
+
+def serve(probes: Mapping[str, Callable[..., object]]) -> None:
+    print(json.dumps(probes[sys.argv[1]](*json.loads(sys.argv[2]))))
 
 
 def matrix_product(dtype: str) -> float:
@@ -57,7 +54,7 @@ def matrix_product(dtype: str) -> float:
 
 
 def first_call(layout: str) -> float:
-    """Importing NumPy and slidewin, and pooling ResNet-18's first activation."""
+    """Times importing NumPy and slidewin, and pooling ResNet-18's first activation."""
     start = time.perf_counter()
     import slidewin
 
@@ -66,7 +63,7 @@ def first_call(layout: str) -> float:
 
 
 def many_sizes(layout: str) -> float:
-    """Pooling 300 colour images, each of another size, compiling included."""
+    """Times pooling 300 colour images, each of another size, compiling included."""
     import random
 
     import slidewin
@@ -81,7 +78,7 @@ def many_sizes(layout: str) -> float:
 
 
 def compile_31x31(layout: str) -> float:
-    """The first 31x31 convolution of a process, on an input too small for its run to count."""
+    """Times the first 31x31 convolution of a process, on an input too small for its run to count."""
     import numpy as np
 
     import slidewin
@@ -91,7 +88,7 @@ def compile_31x31(layout: str) -> float:
 
 
 def call_overhead(kind: str) -> float:
-    """A repeated call on a tiny "numpy" array or "tensor", allocation included."""
+    """Times a repeated call on a tiny "numpy" array or "tensor", allocation included."""
     import slidewin
 
     x = _ones(1, 4, 4, "first")
@@ -102,8 +99,8 @@ def call_overhead(kind: str) -> float:
     return min(timeit.repeat(lambda: slidewin.max_pool(x, 2), number=500, repeat=20)) / 500
 
 
-def model_on_new_sizes(argument: str) -> list[float]:
-    """Mean seconds a request, with the drop-in off and on, for a torchvision model, a layout and a seed.
+def model_on_new_sizes(name: str, layout: str, seed: int) -> list[float]:
+    """Returns the mean seconds of a torchvision model on an image of a new size, with the drop-in off and on.
 
     oneDNN plans for each new shape too, and remembers. So each side has sizes of its own: the other's, transposed.
     """
@@ -115,11 +112,10 @@ def model_on_new_sizes(argument: str) -> list[float]:
 
     import slidewin.torch
 
-    name, layout, seed = argument.split()
     options = {"weights_backbone": None} if name in models.list_models(models.segmentation) else {}
     memory_format = torch.channels_last if layout == "last" else torch.contiguous_format
     model = models.get_model(name, **options).eval().to(memory_format=memory_format)
-    sizes, totals, requests = random.Random(int(seed)), [0.0, 0.0], 100
+    sizes, totals, requests = random.Random(seed), [0.0, 0.0], 100
     for request in range(-1, requests):  # the first is not timed, as it pays for what both sides import
         height, width = sizes.randint(128, 520), sizes.randint(128, 520)
         for is_on in (False, True) if request % 2 else (True, False):

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -14,14 +15,22 @@ from slidewin._bench.peers import PEERS
 OURS = "slidewin"
 OURS_OUT = "slidewin out="
 OURS_UNFROZEN = "slidewin, not frozen"
+OUR_CONTENDERS = (OURS, OURS_OUT, OURS_UNFROZEN)
+AGAINST = "against"
+"""The other version of slidewin goes by this name in notes and among the versions."""
 EAGER_LAST = "torch, channels-last"
 COPY = "copy"
 MULTIPLY = "multiply"
+PASSES = {"forward": "forward", "backward": "backward", "both": "forward plus backward"}
+
+
+class WrongResult(Exception):
+    """A result of ours differs from the right one."""
 
 
 @dataclass
-class Row:
-    """One case in one layout, dtype and pass. A model's `seconds` has "torch" for the drop-in off."""
+class ResultRow:
+    """A row is one case in one layout, dtype and pass. Saved files hold its fields, so none may be renamed."""
 
     name: str
     what: str = ""
@@ -31,26 +40,47 @@ class Row:
     bytes: int = 0
     flops: int = 0
     seconds: dict[str, float] = field(default_factory=dict)
+    """A call takes so long, by contender. For a model, "torch" is the drop-in off."""
     launch: dict[str, float] = field(default_factory=dict)
-    """Seconds of the host's time in a call to a GPU."""
+    """The host spends so many seconds in a call to a GPU."""
     operators: dict[str, list[float]] = field(default_factory=dict)
-    """A model's seconds in each kind of operator, with the drop-in off and on."""
+    """A model spends so many seconds in each kind of operator, with the drop-in off and on."""
     kernels: int = 0
-    """How many were compiled, from an empty cache."""
+    """So many kernels were compiled, from an empty cache."""
     notes: dict[str, str] = field(default_factory=dict)
-    """Why a contender failed, or how its result differs."""
+    """A note says why a contender failed, or how its result differs."""
     family: str = ""
-    """The group that a kernel's row is averaged in. Older files, which hold only pools and convolutions, have none."""
+    """A kernel's row is averaged with its family. Files that hold only pools and convolutions may name none."""
     share_left: float | None = None
-    """Of a compiled network's time, the fraction that is spent in steps left to PyTorch."""
+    """This fraction of a compiled network's time is spent in steps left to PyTorch."""
     memory: dict[str, int] = field(default_factory=dict)
-    """Resident bytes, by contender or by the number of sizes seen."""
+    """So many bytes are resident, by contender or by the number of sizes seen."""
     graphs: int = 0
-    """How many Dynamo traced."""
+    """Dynamo traced so many graphs."""
+    against: dict[str, float] = field(default_factory=dict)
+    """The other version of slidewin has these `figures`."""
+
+    @contextmanager
+    def noting_failure(self, name: str) -> Iterator[None]:
+        """Turns an exception into a note on this contender."""
+        try:
+            yield
+        except Exception as error:
+            self.notes[name] = described(error)
+
+    @property
+    def figures(self) -> dict[str, Any]:
+        """Returns what the row is about, by contender: bytes if it has ours, and otherwise seconds."""
+        return self.memory if OURS in self.memory else self.seconds
+
+    def gain(self, name: str) -> float | None:
+        """Returns the other version's figure over ours, for one of our contenders."""
+        theirs, ours = self.against.get(name, 0), self.figures[name]
+        return theirs / ours if theirs > 0 and ours > 0 else None
 
     @property
     def failed(self) -> bool:
-        return OURS not in self.seconds and OURS not in self.memory
+        return OURS not in self.figures
 
     @property
     def label(self) -> str:
@@ -58,16 +88,16 @@ class Row:
 
     @property
     def in_place(self) -> float:
-        """Our time without allocation, where that can be measured."""
+        """Returns our time without allocation, where that can be measured."""
         return self.seconds.get(OURS_OUT, self.seconds[OURS])
 
     @property
     def floor(self) -> float:
-        return max(self.seconds[COPY], self.seconds.get(MULTIPLY, 0))
+        return max(self.seconds.get(COPY, 0), self.seconds.get(MULTIPLY, 0))
 
     @property
     def leads(self) -> dict[str, float]:
-        """Each peer's time over that of the call of ours which it meets."""
+        """Returns each peer's time over that of the call of ours which it meets."""
         return {
             name: self.seconds[name] / (self.in_place if peer.reuses_buffers else self.seconds[OURS])
             for name, peer in PEERS.items()
@@ -76,7 +106,7 @@ class Row:
 
     @property
     def lead(self) -> float | None:
-        """The lead over the fastest peer."""
+        """Returns the lead over the fastest peer."""
         others = [self.seconds[EAGER_LAST] / self.seconds[OURS]] if EAGER_LAST in self.seconds else []
         return min([*self.leads.values(), *others], default=None)
 
@@ -87,14 +117,14 @@ class Results:
     command: str
     hardware: str
     versions: dict[str, str]
-    rows: list[Row]
+    rows: list[ResultRow]
 
     @property
-    def measured(self) -> list[Row]:
+    def measured(self) -> list[ResultRow]:
         return [row for row in self.rows if not row.failed]
 
     def save(self, path: Path) -> None:
-        """JSON with a row to a line, four significant digits and no empty fields."""
+        """Writes JSON with a row to a line, four significant digits and no empty fields."""
         content = _rounded(asdict(self))
         rows = [
             {key: value for key, value in row.items() if value or isinstance(value, float)}  # a share may be 0.0
@@ -107,13 +137,13 @@ class Results:
     def load(cls, path: Path) -> Results:
         try:
             content = json.loads(path.read_text(encoding="utf-8"))
-            return cls(**content | {"rows": [Row(**row) for row in content["rows"]]})
+            return cls(**content | {"rows": [ResultRow(**row) for row in content["rows"]]})
         except (ValueError, KeyError, TypeError) as error:
             raise ValueError(f"{path} was not written by slidewin bench --json ({error})") from None
 
 
 def joined(pieces: Sequence[Results]) -> Results:
-    """One run, from runs of different cases of a suite."""
+    """Returns one run, from runs of different cases of a suite."""
     first = pieces[0]
     origins = [(piece.suite, piece.hardware, piece.versions) for piece in pieces]
     if any(origin != origins[0] for origin in origins):
@@ -125,9 +155,14 @@ def joined(pieces: Sequence[Results]) -> Results:
     return replace(first, command=command, rows=[row for piece in pieces for row in piece.rows])
 
 
+def require_right(fault: str | None) -> None:
+    if fault:
+        raise WrongResult(fault)
+
+
 def described(error: Exception) -> str:
-    """Short enough for a row's note."""
-    return textwrap.shorten(f"{type(error).__name__}: {error}", 300)
+    """Returns a text that is short enough for a row's note."""
+    return textwrap.shorten(f"{'wrong' if isinstance(error, WrongResult) else type(error).__name__}: {error}", 300)
 
 
 def _rounded(value: Any) -> Any:

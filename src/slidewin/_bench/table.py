@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from statistics import geometric_mean
 
-from slidewin._bench.results import Row
+from slidewin._bench.results import ResultRow
 
 
 @dataclass
@@ -26,8 +27,8 @@ class Table:
 
     def markdown(self) -> str:
         columns = [[cells[0], "--:" if is_figures else "---", *cells[1:]] for cells, is_figures in self._columns()]
-        lines = (" | ".join(cell.replace("|", "\\|") for cell in line) for line in zip(*columns, strict=True))
-        return "\n".join([f"{self.title}:", "", *(f"| {line} |" for line in lines)])
+        lines = (" | ".join(map(escaped, line)) for line in zip(*columns, strict=True))
+        return "\n".join([f"{escaped(self.title)}:", "", *(f"| {line} |" for line in lines)])
 
     def _columns(self) -> Iterable[tuple[list[str], bool]]:
         for heading in dict.fromkeys(heading for row in self.rows for heading in row):
@@ -36,8 +37,14 @@ class Table:
                 yield [heading, *cells], all(cell[0].isdigit() for cell in cells if cell)
 
 
+def escaped(text: str) -> str:
+    """Returns Markdown that shows the text as it is, on one line."""
+    text = re.sub(r"[\\|`*$~]|(?<=\])\(|\b_|_\b", r"\\\g<0>", " ".join(text.splitlines()))
+    return text.replace("&", "&amp;").replace("<", "&lt;")
+
+
 def figure(value: float | None, unit: str = "") -> str:
-    """Three significant digits, without an exponent."""
+    """Returns three significant digits, without an exponent."""
     if value is None:
         return ""
     if value >= 99.95:
@@ -45,7 +52,7 @@ def figure(value: float | None, unit: str = "") -> str:
     return f"{value:#.3g}{unit}" if value >= 1e-4 else f"{value:.6f}{unit}"
 
 
-def grouped(rows: Iterable[Row], title: Callable[[Row], str]) -> dict[str, list[Row]]:
+def grouped(rows: Iterable[ResultRow], title: Callable[[ResultRow], str]) -> dict[str, list[ResultRow]]:
     groups = defaultdict(list)
     for row in rows:
         groups[title(row)].append(row)

@@ -1,4 +1,1 @@
-"""The suites that measure whole networks under our torch.compile back end.
-
-`cases` and `tables` are light. The other modules import PyTorch, so they are imported only when a suite needs them.
-"""
+"""The suites that measure whole networks. Only `cases` and `jobs` can be imported without PyTorch."""

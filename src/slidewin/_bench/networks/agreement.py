@@ -9,18 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from slidewin._bench.results import WrongResult
+
 TOLERANCE = 1e-3
-"""Of an output's norm, or in a detection of the largest value of each field."""
+"""The tolerance is relative to an output's norm, or in a detection to the largest value of each field."""
 
 _MATCHED_SHARE = 0.9  # of detections: a near-tie can change which boxes are suppressed, and which make the cut
 
 
-class WrongResult(Exception):
-    """A result of ours differs from eager's."""
-
-
 class Reference:
-    """Eager's outputs for two inputs. With two, a result that is stale or is overwritten later cannot pass."""
+    """A reference has eager's outputs for two inputs, so that a stale or overwritten result cannot pass."""
 
     def __init__(self, model: Callable[[Tensor], object], first: Tensor, last: Tensor) -> None:
         self.model, self.inputs = model, (first, last)
@@ -31,7 +29,7 @@ class Reference:
             raise ValueError("nothing can be checked, as eager's output hardly depends on the input")
 
     def check(self, model: Callable[[Tensor], object], how: str) -> None:
-        """Raise WrongResult unless the model, compiled as `how` says, gives the same."""
+        """Raises WrongResult unless the model, compiled as `how` says, gives the same."""
         outputs = [model(x) for x in self.inputs]
         for x, output, expected in zip(self.inputs, outputs, self.outputs, strict=True):
             if (fault := difference(output, expected)) and not self._agrees_in_float64(x, output, expected):
@@ -45,7 +43,7 @@ class Reference:
 
 
 def difference(actual: object, expected: object) -> str | None:
-    """How two outputs differ, if by more than rounding. `actual` may be a flat list of arrays, as runtimes give."""
+    """Returns how two outputs differ, if by more than rounding. `actual` may be a runtime's flat list of arrays."""
     got, wanted = list(tensors(actual)), list(tensors(expected))
     if len(got) != len(wanted):
         return f"there are {len(got)} outputs instead of {len(wanted)}"
@@ -58,7 +56,7 @@ def difference(actual: object, expected: object) -> str | None:
 
 
 def tensors(value: object) -> Iterator[Tensor]:
-    """The tensors and arrays in nested dictionaries, lists and tuples, in order."""
+    """Yields the tensors and arrays in nested dictionaries, lists and tuples, in order."""
     if isinstance(value, dict | list | tuple):
         for item in value.values() if isinstance(value, dict) else value:
             yield from tensors(item)

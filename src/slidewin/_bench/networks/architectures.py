@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from importlib.util import find_spec
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 from torchvision import models
 
-from slidewin._bench.networks import unet
 from slidewin._bench.networks.cases import UNET
 
 _TIMM = "timm/"  # before a name, asks for timm's model even if torchvision has one
@@ -21,18 +21,46 @@ _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
 @dataclass(frozen=True)
-class Network:
+class Architecture:
     model: nn.Module
-    """In evaluation mode, float32 and channels-first."""
+    """The model is in evaluation mode, float32 and channels-first."""
     sample_shape: tuple[int, ...]
 
     def input(self, batch: int) -> Tensor:
-        """Another one at each call."""
+        """Returns another input at each call."""
         return torch.randn(batch, *self.sample_shape)
 
 
+class _UNet3d(nn.Module):
+    """This U-Net with instance norm is what medical segmentation uses. Neither torchvision nor timm has one."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        levels = list(pairwise((16, 32, 64, 128)))
+        self.stem, self.head = _stage(1, 16), nn.Conv3d(16, 4, 1)
+        self.encoder = nn.ModuleList([_stage(narrow, wide, stride=2) for narrow, wide in levels])
+        self.upsampling = nn.ModuleList([nn.ConvTranspose3d(wide, narrow, 2, 2) for narrow, wide in levels[::-1]])
+        self.decoder = nn.ModuleList([_stage(2 * narrow, narrow) for narrow, _ in levels[::-1]])
+
+    def forward(self, x: Tensor) -> Tensor:
+        x, skipped = self.stem(x), []
+        for stage in self.encoder:
+            skipped.append(x)
+            x = stage(x)
+        for upsample, stage in zip(self.upsampling, self.decoder, strict=True):
+            x = stage(torch.cat([upsample(x), skipped.pop()], 1))
+        return self.head(x)
+
+
+def _stage(channels: int, filters: int, stride: int = 1) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for conv in nn.Conv3d(channels, filters, 3, stride, 1), nn.Conv3d(filters, filters, 3, 1, 1):
+        layers += conv, nn.InstanceNorm3d(filters, affine=True), nn.LeakyReLU(inplace=True)
+    return nn.Sequential(*layers)
+
+
 def check_name(name: str) -> None:
-    """Raise ValueError unless `build` knows the name."""
+    """Raises ValueError unless `build` knows the name."""
     if name in models.list_models(models.optical_flow):
         raise ValueError(f"{name} takes pairs of frames; only models of one input are supported")
     if name == UNET or name in models.list_models():
@@ -45,12 +73,12 @@ def check_name(name: str) -> None:
         raise ValueError(f"neither torchvision nor timm has a model {name!r}; list_models() of each names them")
 
 
-def build(name: str) -> Network:
-    """The same network at every call. Nothing is downloaded."""
+def build(name: str) -> Architecture:
+    """Returns the same network at every call. Nothing is downloaded."""
     check_name(name)
     torch.manual_seed(0)
     if name == UNET:
-        network = Network(unet.UNet3d(), unet.SAMPLE_SHAPE)
+        network = Architecture(_UNet3d(), (1, 32, 32, 32))
     else:
         network = _from_torchvision(name) if name in models.list_models() else _from_timm(name.removeprefix(_TIMM))
     network.model.eval()
@@ -61,13 +89,13 @@ def build(name: str) -> Network:
 
 
 def to_channels_last(model: nn.Module, x: Tensor) -> Tensor:
-    """Convert the model in place, and return its input converted."""
+    """Converts the model in place, and returns its input converted."""
     layout = torch.channels_last_3d if x.dim() == 5 else torch.channels_last
     model.to(memory_format=layout)  # type: ignore[call-overload]
     return x.clone(memory_format=layout)
 
 
-def _from_torchvision(name: str) -> Network:
+def _from_torchvision(name: str) -> Architecture:
     options: dict[str, object] = {"weights": None, **_OPTIONS.get(name, {})}
     side = _SIDES.get(name, _SIDE)
     is_detector = name in models.list_models(models.detection)
@@ -78,15 +106,15 @@ def _from_torchvision(name: str) -> Network:
         side = _DETECTOR_SIDE
         model.transform.min_size = (side,)  # or it would enlarge the image to 800 pixels
     frames = (_FRAMES,) if name in models.list_models(models.video) else ()
-    return Network(model, (3, *frames, side, side))
+    return Architecture(model, (3, *frames, side, side))
 
 
-def _from_timm(name: str) -> Network:
+def _from_timm(name: str) -> Architecture:
     import timm
 
     model = timm.create_model(name, pretrained=False)
     settings = timm.get_pretrained_cfg(name)
-    return Network(model, settings.input_size if settings and settings.fixed_input_size else (3, _SIDE, _SIDE))
+    return Architecture(model, settings.input_size if settings and settings.fixed_input_size else (3, _SIDE, _SIDE))
 
 
 def _draw_parameters(model: nn.Module) -> None:
@@ -108,7 +136,7 @@ def _draw_parameters(model: nn.Module) -> None:
 
 
 def _take_batch_statistics(model: nn.Module, x: Tensor) -> None:
-    """Give each batch norm the statistics of what reaches it, so that activations neither die nor explode."""
+    """Gives each batch norm the statistics of what reaches it, so that activations neither die nor explode."""
 
     def take(norm: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         by_channel = inputs[0].transpose(0, 1).flatten(1)

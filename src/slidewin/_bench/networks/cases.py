@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from slidewin._bench.results import EAGER_LAST, Row
+from slidewin._bench.results import EAGER_LAST, ResultRow
 
 NETWORK_SUITES = ("networks", "network-costs", "zoo")
 
 MOBILE = ("mobilenet_v2", "mobilenet_v3_large", "efficientnet_b0", "shufflenet_v2_x1_0", "regnet_y_800mf")
 NETWORKS = (*MOBILE, "resnet18", "googlenet", "convnext_tiny")
-UNET = "unet_3d"
-"""Our own definition."""
+UNET = "unet_3d"  # which is defined in architectures.py
 TRAINED = (*MOBILE[:4], "resnet18", "convnext_tiny", UNET)
 
 ZOO = {
@@ -40,14 +39,14 @@ KINDS = {name: kind for kind, names in ZOO.items() for name in names}
 
 FIRST_CALL, NEW_SIZES, PEAK_MEMORY = COSTS = ("first-call", "new-sizes", "peak-memory")
 WORST = "worst"
-"""In a row's `seconds`, the dearest of the new sizes."""
+"""In a row's `seconds`, this names the dearest of the new sizes."""
 WEIGHTS, PACKED = "weights", "packed"
-"""In a row's `memory`, the size of the parameters, and that of the back end's packed form of them."""
+"""In a row's `memory`, these name the size of the parameters, and that of the back end's packed form of them."""
 SETUP = "setup"
-"""In a row's `memory`, after a contender's name: what its first training step leaves behind."""
+"""In a row's `memory`, this follows a contender's name for what its first training step leaves behind."""
 
 PEER_TITLES = {"torch": "eager", "compile": "Inductor", "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
-"""The peers that run whole networks. We are a torch.compile too, so that peer goes by its back end's name."""
+"""These peers run whole networks. We are a torch.compile too, so that peer goes by its back end's name."""
 TRAINING_TITLES = {"torch": "eager", EAGER_LAST: "channels-last", "compile": "Inductor"}
 
 
@@ -55,18 +54,32 @@ class NetworkCase(NamedTuple):
     model: str
     batch: int = 1
     cost: str = ""
-    """In the network-costs suite, which of `COSTS` is measured."""
-    trains: bool = False
+    """The network-costs suite measures this one of `COSTS`."""
+    direction: str = "forward"
+    """Inference is "forward", and a training step is "both"."""
+    layout: str = ""
+    """Only the models suite chooses a layout."""
 
     @property
     def name(self) -> str:
-        """What -k matches."""
+        """Returns what -k matches."""
         return f"{self.cost} {self.model}".strip()
+
+    @property
+    def trains(self) -> bool:
+        return self.direction == "both"
 
     def __str__(self) -> str:
         return f"{self.name}, batch {self.batch}{', training' * self.trains}"
 
-    def row(self) -> Row:
-        """With nothing measured yet."""
-        direction = "both" if self.trains else "forward"
-        return Row(self.model, f"batch {self.batch}", dtype="float32", direction=direction, family=self.cost)
+    def row(self) -> ResultRow:
+        return ResultRow(self.model, f"batch {self.batch}", self.layout, "float32", self.direction, family=self.cost)
+
+
+MODELS = (
+    *(NetworkCase(name) for name in ("googlenet", "squeezenet1_1", "shufflenet_v2_x1_0", "resnet18", *MOBILE[:3])),
+    *(NetworkCase(name, direction="both") for name in MOBILE[:3]),
+    NetworkCase("resnet50", layout="last"),
+    NetworkCase("s3d"),
+)
+"""The models suite runs these with the drop-in."""

@@ -1,8 +1,9 @@
-"""The networks and zoo suites: a network under our back end is checked, and then timed beside the peers."""
+"""The contenders of the networks and zoo suites. A peer that fails is left out, with a note."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -10,71 +11,59 @@ from torch import Tensor, nn
 
 import slidewin.torch
 from slidewin._bench import peers
+from slidewin._bench.job import Request
 from slidewin._bench.networks import architectures, training
 from slidewin._bench.networks.agreement import Reference, difference
 from slidewin._bench.networks.cases import PEER_TITLES, TRAINING_TITLES, NetworkCase
-from slidewin._bench.results import EAGER_LAST, OURS, OURS_UNFROZEN, Row, described
-from slidewin._bench.timing import Contender, duel, race
-
-_ZOO_ROUNDS = 7
+from slidewin._bench.results import EAGER_LAST, OURS, OURS_UNFROZEN, ResultRow
+from slidewin._bench.timing import Contender
 
 
 def compiled(model: nn.Module, *, freeze: bool, dynamic: bool | None = None) -> Callable[[Tensor], object]:
     return torch.compile(model, backend="slidewin", options={"freeze": True} if freeze else None, dynamic=dynamic)
 
 
-def race_peers(case: NetworkCase, peer_names: Sequence[str], seconds: float) -> Row:
-    """Our back end, frozen and not, and each peer. A peer that fails is left out, with a note."""
-    if case.trains:
-        return _race_training(case, peer_names, seconds)
-    row = case.row()
+def in_inference(case: NetworkCase, peer_names: Sequence[str], row: ResultRow) -> Iterator[Contender]:
+    """Yields our back end, frozen and not, and each peer. One whose result differs is timed all the same."""
     model, reference = _prepare(case)
-    contenders = [_ours(model, reference, freeze=freeze) for freeze in (True, False)]
+    yield _ours(model, reference, freeze=True)
+    yield _ours(model, reference, freeze=False)
     for name in peer_names:
-        try:
-            contenders += _peer_variants(name, model, reference, row)
-        except Exception as error:
-            row.notes[PEER_TITLES[name]] = described(error)
-    with torch.inference_mode():
-        row.seconds = race(contenders, seconds)
-    return row
+        with row.noting_failure(PEER_TITLES[name]):
+            for variant in peers.network_contenders(name, model, reference.inputs[-1], torch.get_num_threads()):
+                with torch.inference_mode():
+                    if fault := difference(variant.call(), reference.outputs[-1]):
+                        row.notes[PEER_TITLES[name]] = f"timed, though {fault}"
+                yield replace(variant, setting=torch.inference_mode)
 
 
-def _race_training(case: NetworkCase, peer_names: Sequence[str], seconds: float) -> Row:
-    torch.compiler.reset()
-    row, network = case.row(), architectures.build(case.model)
-    x, sides = network.input(case.batch), [*peer_names, EAGER_LAST] if "torch" in peer_names else peer_names
+def in_training(case: NetworkCase, peer_names: Sequence[str], row: ResultRow) -> Iterator[Contender]:
+    network = architectures.build(case.model)
+    x = network.input(case.batch)
     ours, eager = (training.step_for(side, network.model, x) for side in (OURS, "torch"))
     training.check(training.outcome_of(ours), training.outcome_of(eager))
-    contenders = [Contender(OURS, ours)]
-    for side in [side for side in TRAINING_TITLES if side in sides]:
-        try:
-            step = training.step_for(side, network.model, x)
-            step()
-            contenders.append(Contender(side, step))
-        except Exception as error:
-            row.notes[TRAINING_TITLES[side]] = described(error)
-    row.seconds = race(contenders, seconds)
-    return row
+    yield Contender(OURS, ours)
+    for side, title in TRAINING_TITLES.items():
+        if ("torch" if side == EAGER_LAST else side) in peer_names:
+            with row.noting_failure(title):
+                step = training.step_for(side, network.model, x)
+                step()
+                yield Contender(side, step)
 
 
-def duel_eager(case: NetworkCase, seconds: float) -> Row:
-    """Our back end, frozen, beside eager PyTorch, and the share of its time that it leaves to PyTorch."""
-    row = case.row()
+def beside_eager(request: Request, case: NetworkCase, row: ResultRow) -> Iterator[Contender]:
+    """Yields eager PyTorch and our back end, frozen, and notes the share of its time that it leaves to PyTorch."""
     model, reference = _prepare(case)
-    ours, x = _ours(model, reference, freeze=True), reference.inputs[-1]
-    with torch.inference_mode():
-        row.seconds = duel(Contender("torch", partial(model, x)), ours, seconds, _ZOO_ROUNDS)
-        torch.compiler.reset()
-        try:
+    x = reference.inputs[-1]
+    if not request.against:
+        with torch.inference_mode(), row.noting_failure("explain"):
             row.share_left = slidewin.torch.explain(model, x, freeze=True).share_left
-        except Exception as error:
-            row.notes["explain"] = described(error)
-    return row
+        torch.compiler.reset()
+    yield Contender("torch", partial(model, x), setting=torch.inference_mode)
+    yield _ours(model, reference, freeze=True)
 
 
 def _prepare(case: NetworkCase) -> tuple[nn.Module, Reference]:
-    torch.compiler.reset()  # or Dynamo would stop compiling a class that it has met too often
     network = architectures.build(case.model)
     inputs = network.input(case.batch), network.input(case.batch)
     with torch.inference_mode():
@@ -82,18 +71,8 @@ def _prepare(case: NetworkCase) -> tuple[nn.Module, Reference]:
 
 
 def _ours(model: nn.Module, reference: Reference, *, freeze: bool) -> Contender:
-    """Compiled and checked. The call is that of the compiled module, so Dynamo's guards are timed too."""
+    """Compiles and checks the model. The call is that of the compiled module, so Dynamo's guards are timed too."""
     run = compiled(model, freeze=freeze)
     with torch.inference_mode():
         reference.check(run, "frozen" if freeze else "not frozen")
-    return Contender(OURS if freeze else OURS_UNFROZEN, partial(run, reference.inputs[-1]), OURS)
-
-
-def _peer_variants(name: str, model: nn.Module, reference: Reference, row: Row) -> Iterator[Contender]:
-    """Each is run once. One whose result differs is timed all the same, and `row` gets a note of it."""
-    for variant in peers.network_contenders(name, model, reference.inputs[-1], torch.get_num_threads()):
-        with torch.inference_mode():
-            fault = difference(variant.call(), reference.outputs[-1])
-        if fault:
-            row.notes[PEER_TITLES[name]] = f"timed, though {fault}"
-        yield variant
+    return Contender(OURS if freeze else OURS_UNFROZEN, partial(run, reference.inputs[-1]), OURS, torch.inference_mode)

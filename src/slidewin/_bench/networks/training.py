@@ -9,9 +9,9 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from slidewin._bench.networks.agreement import TOLERANCE, WrongResult, relative_error, tensors
+from slidewin._bench.networks.agreement import TOLERANCE, relative_error, tensors
 from slidewin._bench.networks.architectures import to_channels_last
-from slidewin._bench.results import EAGER_LAST, OURS
+from slidewin._bench.results import EAGER_LAST, OURS, WrongResult
 
 Outcome = dict[Literal["output", "gradient", "state"], object]
 
@@ -20,7 +20,7 @@ _GRADIENT_TOLERANCE = 5e-2
 
 
 class TrainingStep:
-    """`run` is the model, or a compiled form of it."""
+    """A step calls `run`, which is the model or a compiled form of it."""
 
     def __init__(self, model: nn.Module, run: Callable[[Tensor], object], x: Tensor) -> None:
         self.model, self._run, self._x = model.train(), run, x
@@ -35,7 +35,7 @@ class TrainingStep:
 
 
 def step_for(side: str, model: nn.Module, x: Tensor) -> TrainingStep:
-    """On a copy of the model. Inductor, which is "compile", gets it in channels-last."""
+    """Returns a step on a copy of the model. Inductor, which is "compile", gets it in channels-last."""
     model = copy.deepcopy(model)
     if side in (EAGER_LAST, "compile"):
         x = to_channels_last(model, x)
@@ -46,7 +46,7 @@ def step_for(side: str, model: nn.Module, x: Tensor) -> TrainingStep:
 
 
 def outcome_of(step: TrainingStep) -> Outcome:
-    """Every step draws the same dropout."""
+    """Takes a step. Every step draws the same dropout."""
     torch.manual_seed(0)
     return step() | {"state": list(step.model.buffers())}
 
@@ -57,7 +57,7 @@ def check(actual: Outcome, expected: Outcome) -> None:
             continue
         error = relative_error(_flattened(actual[name]), _flattened(right))
         if not error <= (_GRADIENT_TOLERANCE if name == "gradient" else TOLERANCE):
-            raise WrongResult(f"wrong: the {name} is off by {error:.3g} of its norm")
+            raise WrongResult(f"the {name} is off by {error:.3g} of its norm")
 
 
 def _flattened(value: object) -> Tensor:

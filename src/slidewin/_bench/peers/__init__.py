@@ -9,11 +9,11 @@ import sys
 from collections.abc import Iterator
 from importlib import import_module
 from importlib.util import find_spec
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, NamedTuple
 
-from slidewin._bench.cases import Case, WindowCase
-from slidewin._bench.problem import Problem
 from slidewin._bench.timing import Contender
+from slidewin._bench.trial import Trial
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -25,31 +25,27 @@ class Peer(NamedTuple):
     title: str
     needs: tuple[str, ...]
     reuses_buffers: bool = False
-    """If so it meets our call with `out=`, runs only forward and only on the CPU."""
-    module: str = ""
-    """Of this package. A peer without one meets only the cases of `images.py`, which hold its calls."""
-    function: str = "calls"
-    """Yields a call for each setting that is worth trying on a problem, or none if the peer has no such operator."""
-    network_function: str = "network_calls"
-    """As `function`, for a PyTorch model, its input and a number of threads. Only some peers have it."""
+    """Whether it meets our call with `out=`. If so it runs only windows, only forward and only on the CPU."""
+    calls: str = ""
+    """This function yields a call for each setting worth trying on a trial. Without it, `images.py` has the calls."""
+    network_calls: str = ""
+    """This function does the same for a PyTorch model, its input and a number of threads."""
 
 
 PEERS = {
-    "torch": Peer("PyTorch", ("torch",), module="pytorch", function="eager", network_function="eager_network"),
-    "compile": Peer(
-        "torch.compile", ("torch",), module="pytorch", function="compiled", network_function="compiled_network"
-    ),
-    "onnxruntime": Peer("ONNX Runtime", ("onnxruntime", "onnx"), reuses_buffers=True, module="onnx_runtime"),
-    "openvino": Peer("OpenVINO", ("openvino",), reuses_buffers=True, module="open_vino"),
-    "opencv": Peer("OpenCV", ("cv2",), reuses_buffers=True, module="filters", function="opencv"),
-    "scipy": Peer("SciPy", ("scipy",), reuses_buffers=True, module="filters", function="scipy"),
+    "torch": Peer("PyTorch", ("torch",), False, "pytorch:eager", "pytorch:eager_network"),
+    "compile": Peer("torch.compile", ("torch",), False, "pytorch:compiled", "pytorch:compiled_network"),
+    "onnxruntime": Peer("ONNX Runtime", ("onnxruntime", "onnx"), True, "onnx_runtime:calls", "onnx_runtime:network"),
+    "openvino": Peer("OpenVINO", ("openvino",), True, "open_vino:calls", "open_vino:network"),
+    "opencv": Peer("OpenCV", ("cv2",), True, "filters:opencv"),
+    "scipy": Peer("SciPy", ("scipy",), True, "filters:scipy"),
     "bottleneck": Peer("bottleneck", ("bottleneck",)),
-    "copying": Peer("copying first", ("numpy",), reuses_buffers=True),
+    "copying": Peer("copying first", ("numpy",), True),
 }
 
 
 def prepare_environment() -> None:
-    """Settings that the peers read as they load."""
+    """Makes the settings that the peers read as they load."""
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # a pool of compilers would start up during timing
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # PyTorch's profiler would write over our progress
@@ -59,7 +55,7 @@ def prepare_environment() -> None:
 
 
 def keep_freed_memory() -> None:
-    """We reuse large results. Left to itself, glibc would have a peer fault in the pages of each of its own."""
+    """Spares a peer the page faults of each large result, since we reuse ours."""
     if sys.platform == "linux" and platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_MAX, 0)
@@ -75,26 +71,23 @@ def version(name: str) -> str:
     return str(import_module(PEERS[name].needs[0]).__version__).partition("-")[0]
 
 
-def contenders(name: str, problem: Problem[Case]) -> Iterator[Contender]:
-    """The peer's variants. A 1-D problem is also offered as 2-D, for which peers often have better kernels."""
+def contenders(name: str, trial: Trial) -> Iterator[Contender]:
+    """Yields the peer's variants. A 1-D trial is also offered as 2-D, for which peers often have better kernels."""
     peer = PEERS[name]
-    if not peer.module:
+    is_window_forward = trial.case.kernel and trial.direction == "forward" and trial.storage.device != "cuda"
+    if not peer.calls or (peer.reuses_buffers and not is_window_forward):
         return
-    if peer.reuses_buffers and (problem.direction != "forward" or problem.storage.device == "cuda"):
-        return
-    if peer.module != "pytorch" and not isinstance(problem.case, WindowCase):
-        return  # the other peers are written only for windows
     prepare_environment()
-    calls = getattr(import_module(f"{__name__}.{peer.module}"), peer.function)
-    for form in [problem, problem.as_2d()] if problem.case.rank == 1 else [problem]:
+    calls = resolve_name(f"{__name__}.{peer.calls}")
+    for form in [trial, trial.as_2d()] if trial.case.rank == 1 else [trial]:
         for call in calls(form):
             yield Contender(name, call, name if peer.reuses_buffers else "pytorch")
 
 
 def network_contenders(name: str, model: nn.Module, x: Tensor, threads: int) -> Iterator[Contender]:
-    """The peer's variants, to be called in inference mode. Each of a runtime's has worker threads of its own."""
+    """Yields the peer's variants, to be called in inference mode. Each of a runtime's has its own worker threads."""
     peer = PEERS[name]
     prepare_environment()
-    calls = getattr(import_module(f"{__name__}.{peer.module}"), peer.network_function)
+    calls = resolve_name(f"{__name__}.{peer.network_calls}")
     for number, call in enumerate(calls(model, x, threads)):
         yield Contender(name, call, f"{name} {number}" if peer.reuses_buffers else "pytorch")

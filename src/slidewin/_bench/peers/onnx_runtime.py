@@ -13,9 +13,8 @@ import numpy as np
 import onnxruntime as ort
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from slidewin._bench.cases import ConvCase, PoolCase, WindowCase
-from slidewin._bench.peers.buffers import Buffers, buffers, window_attributes
-from slidewin._bench.problem import Problem
+from slidewin._bench.peers.buffers import Buffers, buffers, is_global, is_uneven, window_attributes
+from slidewin._bench.trial import Trial
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -24,30 +23,30 @@ _POOLS = {"max": "MaxPool", "avg": "AveragePool", "lp": "LpPool"}
 _OPSET, _IR_VERSION = 17, 8
 
 
-def calls(problem: Problem[WindowCase]) -> Iterator[Callable[[], object]]:
-    """With its blocked layout, which absorbs channels-last transposes and exists only in 2-D, and without."""
-    case, bound = problem.case, buffers(problem)
-    if bound is None or case.operation.window.adaptive:
+def calls(trial: Trial) -> Iterator[Callable[[], object]]:
+    """Yields calls with its blocked layout, which absorbs channels-last transposes but is only 2-D, and without."""
+    case, bound = trial.case, buffers(trial)
+    if bound is None or is_uneven(case):
         return
-    if isinstance(case, PoolCase) and case.op == "lp_pool" and (case.p % 1 or case.ceil_mode):
+    if case.op == "lp_pool" and (case.p % 1 or case.ceil_mode):
         return
-    model, levels = _model(problem, bound), ort.GraphOptimizationLevel
+    model, levels = _model(trial, bound), ort.GraphOptimizationLevel
     if case.rank == 2:
-        yield _bound_call(model, bound, levels.ORT_ENABLE_ALL, problem.threads)
-    yield _bound_call(model, bound, levels.ORT_ENABLE_EXTENDED, problem.threads)
-    if isinstance(case, PoolCase) and case.is_global:  # it moves transposes through a reduction, where they cancel
-        yield _bound_call(_model(problem, bound, as_reduction=True), bound, levels.ORT_ENABLE_ALL, problem.threads)
+        yield _bound_call(model, bound, levels.ORT_ENABLE_ALL, trial.threads)
+    yield _bound_call(model, bound, levels.ORT_ENABLE_EXTENDED, trial.threads)
+    if is_global(case):  # it moves transposes through a reduction, where they cancel
+        yield _bound_call(_model(trial, bound, as_reduction=True), bound, levels.ORT_ENABLE_ALL, trial.threads)
 
 
-def network_calls(model: nn.Module, x: Tensor, threads: int) -> Iterator[Callable[[], object]]:
-    """With its blocked layout and without."""
+def network(model: nn.Module, x: Tensor, threads: int) -> Iterator[Callable[[], object]]:
+    """Yields calls with its blocked layout and without."""
     exported, levels = _exported(model, x), ort.GraphOptimizationLevel
     for level in (levels.ORT_ENABLE_ALL, levels.ORT_ENABLE_EXTENDED):
         yield partial(_session(exported, level, threads).run, None, {"x": x.numpy()})
 
 
 def _exported(model: nn.Module, x: Tensor) -> bytes:
-    """By PyTorch's default exporter, or by its older one where the package that the default needs is missing."""
+    """Uses PyTorch's default exporter, or its older one where the package that the default needs is missing."""
     import torch
 
     export = partial(torch.onnx.export, model, (x,), input_names=["x"], verbose=False)
@@ -81,18 +80,17 @@ def _bound_call(model: bytes, bound: Buffers, level: ort.GraphOptimizationLevel,
     return call
 
 
-def _model(problem: Problem[WindowCase], bound: Buffers, as_reduction: bool = False) -> bytes:
-    case = problem.case
-    assert isinstance(case, ConvCase | PoolCase)
+def _model(trial: Trial, bound: Buffers, as_reduction: bool = False) -> bytes:
+    case = trial.case
     nodes: list[NodeProto] = []
     constants: list[TensorProto] = []
 
     def add(op: str, *inputs: Any, **attributes: Any) -> str:
-        """Append a node, whose inputs are names or constant arrays, and return the name of its output."""
+        """Appends a node, whose inputs are names or constant arrays, and returns the name of its output."""
         names = []
         for value in inputs:
             if not isinstance(value, str):
-                constants.append(numpy_helper.from_array(np.asarray(value, problem.dtype), f"c{len(constants)}"))
+                constants.append(numpy_helper.from_array(np.asarray(value, trial.dtype), f"c{len(constants)}"))
             names.append(value if isinstance(value, str) else constants[-1].name)
         nodes.append(helper.make_node(op, names, [f"v{len(nodes)}"], **attributes))
         return nodes[-1].output[0]
@@ -100,14 +98,14 @@ def _model(problem: Problem[WindowCase], bound: Buffers, as_reduction: bool = Fa
     kernel, stride = window_attributes(case)
     window: dict[str, Any] = {"kernel_shape": kernel, "strides": stride, "pads": list(case.padding) * 2}
     y = add("Transpose", "x", perm=bound.to_first) if bound.to_first else "x"
-    if isinstance(case, ConvCase):
+    if case.family == "convolution":
         if case.transposed:
             window["output_padding"] = case.output_padding
         operator = "ConvTranspose" if case.transposed else "Conv"
         y = add(operator, y, *bound.parameters, group=case.groups, dilations=case.dilation, **window)
     elif as_reduction:
         y = add("ReduceMax" if case.reduction == "max" else "ReduceMean", y, axes=list(range(2, 2 + case.rank)))
-    elif case.is_global:
+    elif is_global(case):
         y = add(f"Global{_POOLS[case.reduction]}", y)
     else:
         own: dict[str, Any] = {

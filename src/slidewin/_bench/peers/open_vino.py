@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cache, partial
 from typing import TYPE_CHECKING
 
@@ -12,9 +13,9 @@ import openvino as ov
 import openvino.opset14 as ops
 from numpy.typing import NDArray
 
-from slidewin._bench.cases import ConvCase, PoolCase, WindowCase
-from slidewin._bench.peers.buffers import Buffers, buffers, window_attributes
-from slidewin._bench.problem import Problem
+from slidewin._bench.case import Case
+from slidewin._bench.peers.buffers import Buffers, buffers, is_global, is_uneven, window_attributes
+from slidewin._bench.trial import Trial
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -36,22 +37,21 @@ _ACTIVATIONS: dict[str | None, Callable[[ov.Node], ov.Node]] = {
 }
 
 
-def calls(problem: Problem[WindowCase]) -> Iterator[Callable[[], object]]:
-    case, bound = problem.case, buffers(problem)
+def calls(trial: Trial) -> Iterator[Callable[[], object]]:
+    case, bound = trial.case, buffers(trial)
     if bound is None or case.op == "lp_pool":
         return
-    if isinstance(case, ConvCase):
-        yield _bound_call(bound, partial(_convolve, case), problem.threads)
+    if case.family == "convolution":
+        yield _bound_call(bound, partial(_convolve, case), trial.threads)
         return
-    assert isinstance(case, PoolCase)
-    yield _bound_call(bound, partial(_pool, case), problem.threads)
+    yield _bound_call(bound, partial(_pool, case), trial.threads)
     if bound.to_first:
-        yield _bound_call(bound, partial(_pool_behind_identity, case, problem.dtype), problem.threads)
-    if case.is_global:
-        yield _bound_call(bound, partial(_reduce, case), problem.threads)
+        yield _bound_call(bound, partial(_pool_behind_identity, case, trial.dtype), trial.threads)
+    if is_global(case):
+        yield _bound_call(bound, partial(_reduce, case), trial.threads)
 
 
-def network_calls(model: nn.Module, x: Tensor, threads: int) -> Iterator[Callable[[], object]]:
+def network(model: nn.Module, x: Tensor, threads: int) -> Iterator[Callable[[], object]]:
     """The model is converted for this one shape. OpenVINO traces a module with `jit.trace`, where PyTorch has that."""
     import torch
 
@@ -83,16 +83,9 @@ def _bound_call(bound: Buffers, operator: Callable[..., ov.Node | ov.Output], th
     return call
 
 
-def _convolve(
-    case: ConvCase, x: ov.Node, weight: NDArray[np.generic], bias: NDArray[np.generic] | None = None
-) -> ov.Node:
+def _convolve(case: Case, x: ov.Node, weight: NDArray[np.generic], bias: NDArray[np.generic] | None = None) -> ov.Node:
     padding = list(case.padding)
-    window = {
-        "strides": list(case.stride),
-        "pads_begin": padding,
-        "pads_end": padding,
-        "dilations": list(case.dilation),
-    }
+    window = dict(strides=list(case.stride), pads_begin=padding, pads_end=padding, dilations=list(case.dilation))
     if case.transposed:
         window["output_padding"] = list(case.output_padding)
         dense, grouped = ops.convolution_backprop_data, ops.group_convolution_backprop_data
@@ -107,8 +100,8 @@ def _convolve(
     return _ACTIVATIONS[case.activation](y)
 
 
-def _pool(case: PoolCase, x: ov.Node) -> ov.Node | ov.Output:
-    if case.operation.window.adaptive:
+def _pool(case: Case, x: ov.Node) -> ov.Node | ov.Output:
+    if is_uneven(case):
         sizes = np.array(case.kernel, np.int32)
         if case.reduction == "max":
             return ops.adaptive_max_pool(x, sizes, "i32").output(0)
@@ -116,13 +109,13 @@ def _pool(case: PoolCase, x: ov.Node) -> ov.Node | ov.Output:
     kernel, stride = window_attributes(case)
     padding = list(case.padding)
     # Its ceil mode keeps a last window that starts in the padding, so it is used only where ours adds an output.
-    rounding = "ceil" if any(axis.overhang > axis.after for axis in case.operation.window.axes) else "floor"
+    rounding = "floor" if case.out_shape == replace(case, ceil_mode=False).out_shape else "ceil"
     if case.reduction == "max":
         return ops.max_pool(x, stride, list(case.dilation), padding, padding, kernel, rounding).output(0)
     return ops.avg_pool(x, stride, padding, padding, kernel, not case.count_include_pad, rounding)
 
 
-def _pool_behind_identity(case: PoolCase, dtype: str, x: ov.Node) -> ov.Node | ov.Output:
+def _pool_behind_identity(case: Case, dtype: str, x: ov.Node) -> ov.Node | ov.Output:
     """OpenVINO folds the transposes round a convolution but not round a lone pool, which takes its input's layout.
 
     A convolution that changes nothing therefore buys the channels-last pooling kernel, for less than transposing.
@@ -132,7 +125,7 @@ def _pool_behind_identity(case: PoolCase, dtype: str, x: ov.Node) -> ov.Node | o
     return _pool(case, ops.group_convolution(x, identity, ones, zeros, zeros, ones))
 
 
-def _reduce(case: PoolCase, x: ov.Node) -> ov.Node | ov.Output:
+def _reduce(case: Case, x: ov.Node) -> ov.Node | ov.Output:
     reduce = ops.reduce_max if case.reduction == "max" else ops.reduce_mean
     return reduce(x, np.arange(2, 2 + case.rank), keep_dims=True)
 

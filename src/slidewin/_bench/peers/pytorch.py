@@ -10,28 +10,25 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from slidewin._bench.cases import Case, ConvCase, NormCase, PoolCase, ShuffleCase
-from slidewin._bench.problem import Problem
+from slidewin._bench.case import Case
+from slidewin._bench.trial import Trial
 
 
 def function(case: Case) -> Callable[..., Any]:
-    """The case as a user of PyTorch would write it, taking the operands and any running statistics."""
-    if isinstance(case, NormCase):
-        return _norm(case)
-    if isinstance(case, ShuffleCase):
-        shuffle, factor = getattr(F, case.op), case.factor
-        return lambda x: shuffle(x, factor)
-    if isinstance(case, ConvCase):
-        return _conv(case)
-    assert isinstance(case, PoolCase)
-    return _pool(case)
+    """Returns the case as a user of PyTorch would write it, taking the operands and any running statistics."""
+    return {"pooling": _pool, "convolution": _conv, "norm": _norm, "shuffle": _shuffle}[case.family](case)
+
+
+def _shuffle(case: Case) -> Callable[..., torch.Tensor]:
+    shuffle, factor = getattr(F, case.op), case.factor or case.groups
+    return lambda x: shuffle(x, factor)
 
 
 def _activation(case: Case) -> Callable[[torch.Tensor], torch.Tensor]:
     return getattr(F, case.activation) if case.activation else lambda y: y
 
 
-def _norm(case: NormCase) -> Callable[..., torch.Tensor]:
+def _norm(case: Case) -> Callable[..., torch.Tensor]:
     activate, groups, training = _activation(case), case.num_groups, case.training
     if case.op == "group_norm":
         return lambda x, weight, bias: activate(F.group_norm(x, groups, weight, bias))
@@ -40,7 +37,7 @@ def _norm(case: NormCase) -> Callable[..., torch.Tensor]:
     )
 
 
-def _conv(case: ConvCase) -> Callable[..., torch.Tensor]:
+def _conv(case: Case) -> Callable[..., torch.Tensor]:
     arguments: tuple[object, ...]
     if case.transposed:
         op = getattr(F, f"conv_transpose{case.rank}d")
@@ -52,7 +49,7 @@ def _conv(case: ConvCase) -> Callable[..., torch.Tensor]:
     return lambda x, weight, bias=None: activate(op(x, weight, bias, *arguments))
 
 
-def _pool(case: PoolCase) -> Callable[..., Any]:
+def _pool(case: Case) -> Callable[..., Any]:
     kernel, stride, padding, dilation = case.kernel, case.stride, case.padding, case.dilation
     ceil_mode, indices, counts_padding, p = case.ceil_mode, case.return_indices, case.count_include_pad, case.p
     name = "max_pool" if case.op == "min_pool" else case.op
@@ -74,17 +71,17 @@ def _pool(case: PoolCase) -> Callable[..., Any]:
     raise NotImplementedError(f"PyTorch has no {case}")
 
 
-def eager(problem: Problem[Case]) -> Iterator[Callable[[], object]]:
-    if problem.storage.device != "numpy":
-        yield problem.timed_call(function(problem.case))
+def eager(trial: Trial) -> Iterator[Callable[[], object]]:
+    if trial.storage.device != "numpy":
+        yield trial.timed_call(function(trial.case))
 
 
-def compiled(problem: Problem[Case]) -> Iterator[Callable[[], object]]:
-    if problem.storage.device != "numpy":
+def compiled(trial: Trial) -> Iterator[Callable[[], object]]:
+    if trial.storage.device != "numpy":
         import torch._functorch.config as autograd_config
 
         autograd_config.donated_buffer = False  # a backward pass that overwrites what was saved cannot be repeated
-        yield problem.timed_call(torch.compile(function(problem.case), fullgraph=True, dynamic=False))
+        yield trial.timed_call(torch.compile(function(trial.case), fullgraph=True, dynamic=False))
 
 
 def eager_network(model: torch.nn.Module, x: torch.Tensor, threads: int) -> Iterator[Callable[[], object]]:
@@ -92,7 +89,7 @@ def eager_network(model: torch.nn.Module, x: torch.Tensor, threads: int) -> Iter
 
 
 def compiled_network(model: torch.nn.Module, x: torch.Tensor, threads: int) -> Iterator[Callable[[], object]]:
-    """Inductor at its best: frozen, with the weights and the input in channels-last. It has been called once."""
+    """Yields Inductor at its best, called once: frozen, with the weights and the input in channels-last."""
     import torch._inductor.config as inductor_config
 
     from slidewin._bench.networks.architectures import to_channels_last

@@ -126,7 +126,7 @@ def new_sizes(name: str, batch: int, counts: list[int]) -> tuple[dict[str, float
 
 
 def peak_memory(name: str, batch: int, side: str, counts_packed: bool) -> dict[str, int]:
-    """Returns the most resident bytes that inference adds, for our back end or for "torch", once the first call is over.
+    """Returns the most resident bytes that inference adds after its first call, for our back end or for "torch".
 
     The baseline holds the model, the input, the loaded compiler, and for us what Dynamo keeps of a trace. So what
     counts is what the back end keeps or needs: packed weights, buffers and code.

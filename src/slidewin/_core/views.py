@@ -86,7 +86,11 @@ def reshape_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
 
 def reshaped(array: Buffer, shape: Shape) -> Buffer | None:
     """Returns the array in another shape, or None if no strides can do that."""
-    strides, loops = [0] * len(shape), loops_of(array.shape, (), [array])
+    strides = [0] * len(shape)
+    moving = [(size, stride) for size, stride in zip(array.shape, array.strides, strict=True) if size > 1]
+    if [size for size, _ in moving] == [size for size in shape if size > 1]:  # only axes of one element come or go
+        return _view(array, shape, tuple([moving.pop(0)[1] if size > 1 else 0 for size in shape]))
+    loops = loops_of(array.shape, (), [array])
     for joined, split in reshape_groups(array.shape, shape):
         run, *others = merged([loops[dim] for dim in joined])
         if others:

@@ -88,14 +88,14 @@ class NetworkBuilder:
         whole = _broadcast_shape(operands)
         operands = list(map(views.without_repeats, operands))
         shape = _broadcast_shape(operands)
-        op = Pointwise(shape, dtype, self._order_among([views.broadcast(array, shape) for array in operands]))
+        spread = [views.broadcast(array, shape) for array in operands]
+        op = Pointwise(shape, dtype, self._order_among(spread))
         output = Buffer(0, *op.results()[0].layout())
         is_constant = all(map(self._is_whole_constant, operands))
         if not is_constant:
             output = self.network.add_storage(output.layout())
-            operands = [self.with_lanes_of(output, array) for array in operands]
-        fusion = Fusion(formula, tuple([views.broadcast(array, shape) for array in operands]))
-        step = Step(op, (), (output,), fusion, arithmetic_for(output, *operands), rounds=rounds)
+            spread = [views.broadcast(self.with_lanes_of(output, array), shape) for array in operands]
+        step = Step(op, (), (output,), Fusion(formula, tuple(spread)), arithmetic_for(output, *operands), rounds=rounds)
         if is_constant:
             output = self._folded(step)
         else:
@@ -192,6 +192,8 @@ class NetworkBuilder:
 
     def with_lanes_of(self, leader: Buffer, operand: Buffer) -> Buffer:
         """Returns the operand, copied if it moves along the leader's contiguous axis and is not contiguous there."""
+        if (operand.shape, operand.strides) == (leader.shape, leader.strides):
+            return operand
         lanes, missing = views.lane_dim(leader), len(leader.shape) - len(operand.shape)
         spread = views.broadcast(operand, (1,) * missing + operand.shape)
         if lanes is None or not spread.strides[lanes] or views.lane_dim(spread) in (lanes, None):
@@ -203,6 +205,9 @@ class NetworkBuilder:
 
     def _order_among(self, arrays: Sequence[Buffer]) -> Shape:
         """Follows the array that spans most axes. Of those, ours come before inputs, and later before earlier ones."""
+
+        if len(arrays[0].shape) < 2:
+            return views.order_of(arrays[0])
 
         def precedence(array: Buffer) -> tuple[int, bool, int]:
             axes = sum([size > 1 and stride > 0 for size, stride in zip(array.shape, array.strides, strict=True)])

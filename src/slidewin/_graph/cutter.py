@@ -120,7 +120,8 @@ def bounded(piece: Piece[Op], dims: Sequence[int], room: int, multiple: int = 1)
         size = round_up(ceil_div(axis.outputs, count), multiple if axis.size > 1 else 1)
         pieces = cut(piece, dim, range(size, axis.outputs, size))
     for smaller in pieces:
-        yield from bounded(smaller, dims[1:] if elements_read(smaller.step) > 2 * room else (), room, multiple)
+        is_small_enough = len(pieces) > 1 and elements_read(smaller.step) <= 2 * room
+        yield from bounded(smaller, () if is_small_enough else dims[1:], room, multiple)
 
 
 def framed(piece: Piece[Op], order: Shape) -> list[Piece[Op]]:

@@ -45,8 +45,8 @@ _MOST_COST = 0.85
 """The method is used if it costs at most this share of the plain convolution."""
 _TYPICAL_IMAGE = 1, 28, 28
 """Where sizes vary, these samples, height and width stand for them all, so that the weights are packed only once."""
-_PIECE_BYTES = 3 << 19
-"""A piece's transformed rows take at most about so much, and stay in the caches. It may be twice its weights."""
+_PIECE_BYTES = 2 << 20
+"""A piece's transformed rows take about so much, and stay in the caches. They may take twice its weights."""
 _COST_PER_TASK = 10_000
 _PLAIN_PIXELS_PER_TASK = 256
 """So many pixels share the fetching of a panel of weights, if all are summed plainly."""

@@ -10,14 +10,14 @@ from collections import Counter
 from unittest.mock import Mock, patch
 
 import numpy as np
-from slidewin._cpu.jit.target import TARGETS
 
 import slidewin
 from slidewin._arrays import ndarrays
 from slidewin._core.program import Program
 from slidewin._cpu import lowering
 from slidewin._cpu.dense import forward
-from slidewin._cpu.jit import compiler
+from slidewin._runtime import compiler
+from slidewin._runtime.machine import TARGETS
 
 ITERATIONS = 200
 MCA = sys.argv[1] if len(sys.argv) > 1 else "llvm-mca-19"

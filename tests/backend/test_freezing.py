@@ -133,9 +133,11 @@ def test_a_collective_is_seen_although_it_ends_after_a_call(name, mode, groups, 
     backend.compare(compiled, model, image())
 
 
-def test_parameters_that_are_parts_of_one_vector(backend):
+@pytest.mark.parametrize("from_numpy", [False, True])
+def test_parameters_that_are_parts_of_one_vector(from_numpy, backend):
     model = network()
     vector = parameters_to_vector(model.parameters()).detach()
+    vector = torch.from_numpy(vector.numpy().copy()) if from_numpy else vector
     compiled = backend.check(model, image(), freeze=True)
     for _ in range(3):
         vector_to_parameters(vector.add_(0.1), model.parameters())

@@ -14,6 +14,7 @@ from slidewin._core.program import Buffer, Program
 from slidewin._cpu.network import Lowered
 from slidewin._graph import layers, verifier
 from slidewin._graph.builder import NetworkBuilder
+from slidewin._graph.constants import Constants
 from slidewin._graph.network import without_unread
 from slidewin._graph.passes import depth_first
 from slidewin._graph.passes.fusion import fuse, inline
@@ -143,6 +144,17 @@ def test_a_step_stays_if_its_readers_would_read_more_or_repeat_it(sketch):
     total, small = sketch.mapped(A + B, *[sketch.given(2, 16, 8, 8) for _ in range(2)]), sketch.given(16, 1, 1)
     results = sketch.mapped(-A, total), sketch.mapped(A * B, total, sketch.mapped(exp(A), small))
     assert sketch.after(inline, *results) == "Pointwise " * 4 + "Copy Copy"
+
+
+def test_steps_on_whole_constants_are_folded_once_for_all_networks():
+    constants = Constants([contiguous("float32", (16, 1, 1)).layout()] * 2)
+    for size in 8, 9:
+        sketch = Sketch(constants)
+        scale = sketch.mapped(A * B, sketch.mapped(exp(A), sketch.constant(0)), sketch.constant(1))
+        part = sketch.mapped(-A, sketch.constant(0).narrowed(0, 0, size))
+        y = sketch.mapped(A * B + operand(2), sketch.given(2, 16, size, 1), scale, views.permuted(part, (1, 0, 2)))
+        assert sketch.after(without_unread, y) == "Pointwise Pointwise Copy"
+    assert [step.formula for step in constants.recipes.values()] == [exp(A), A * B]
 
 
 def test_a_sum_over_the_batch_ends_a_loop_and_its_temporaries_shrink(sketch, monkeypatch):

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 from slidewin._core import FLOATS, Buffer, contiguous, views
 from slidewin._graph.builder import NetworkBuilder, require
 from slidewin._graph.shapes import squeeze
+from slidewin._ops.arguments import MAX_RESULT
 from slidewin._ops.conv import Conv, WeightGradient, conv
 from slidewin._ops.formulas import operand
 from slidewin._ops.pool import Pool, PoolGradient, adaptive_pool
@@ -53,6 +55,7 @@ def matrix_product(builder: NetworkBuilder, a: Buffer, b: Buffer, bias: Buffer |
     """
     require(a.dtype == b.dtype and a.dtype in FLOATS and a.shape[1] == b.shape[0])
     shape = a.shape[0], b.shape[1]
+    require(math.prod(shape) <= MAX_RESULT, "its result is too large")
     if (views.lane_dim(a), views.lane_dim(b)) == (0, 1) and min(a.shape) > 1:
         op = conv([b.layout(), contiguous(a.dtype, (*shape, 1)).layout()], channel_axis=-1)
         product = builder.reshape(_weight_gradient(builder, op, views.permuted(a, (1, 0)), b), shape)

@@ -51,7 +51,7 @@ class Pool(Differentiable):
     min_count: int | None = None
     """If given, NaNs and padding are left out, and a window with fewer values gives NaN."""
     assumes_small_values: bool = False
-    """Whether an average of 64-bit integers has quick kernels, which fail on large values."""
+    """Whether an average of 64-bit integers has quick kernels, which fail on values from about 2⁴³ on."""
 
     @property
     def result_type(self) -> DType:

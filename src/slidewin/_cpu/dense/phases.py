@@ -1,7 +1,7 @@
 """A convolution run backwards, as a transposed one and an input's gradient are, is a set of correlations of stride 1.
 
 Along one axis, the elements that are equal modulo the stride form a *phase*. The same taps reach all of them, so no
-zero is multiplied.
+zero is multiplied. Phases share launches, but a stride that is also dilated takes one for each.
 """
 
 from __future__ import annotations

@@ -31,7 +31,7 @@ _LONGEST_RUN = 4
 _TILE_BYTES = 32 << 10
 _PREFETCH_BYTES = 1024
 _LONG_ROW_BYTES = 4096
-"""From this length a ragged row gains by streaming, as measured on Ice Lake."""
+"""From this length a ragged row gains by streaming. Its last store waits for a line that has just left for memory."""
 _CYCLES_PER_VECTOR = 6
 
 

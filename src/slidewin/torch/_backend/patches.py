@@ -36,6 +36,8 @@ def _select_convolution_without_guards(input: Tensor, weight: Tensor, *args: obj
     Tracing asks which one would run, to learn the result's format. At batch 1 that depends on the input's size, so each
     layer would leave a guard with a threshold of its own, and a stream of sizes would be traced again and again. But on
     the CPU they differ in format only for channels-last volumes. PyTorch may pass any argument by its name.
+
+    A guard must be prevented, and never deleted once made: PyTorch also answers the model's own tests of sizes from it.
     """
     x = input
     is_symbolic = isinstance(x, FakeTensor) and isinstance(x.numel(), SymInt)

@@ -41,9 +41,7 @@ def can_be_watched(tensor: object) -> bool:
     check_storage(tensor)
     if describe([tensor]) is None or tensor.is_inference():
         return False
-    storage = tensor.untyped_storage()
-    is_mapped_file = not storage.resizable()
-    return is_mapped_file or tensor._base is not None or storage.nbytes() == span_of(tensor)
+    return tensor._base is not None or tensor.untyped_storage().nbytes() == span_of(tensor)
 
 
 class Watch:
@@ -60,6 +58,7 @@ class Watch:
             _listen_to_optimizers()
             _listen_to_collectives()
             _watches.add(self)
+            weakref.finalize(self, _forget_finished_transfers).atexit = False
             _forget_finished_transfers()
             for _, storages in _transfers:
                 self.notice_writes(storages)
@@ -158,7 +157,8 @@ def _collective(collective: torch._ops.OpOverload, keys: torch.DispatchKeySet, *
 
 
 def _forget_finished_transfers() -> None:
-    _transfers[:] = [(work, storages) for work, storages in _transfers if not work.is_completed()]
+    with _lock:
+        _transfers[:] = [(work, storages) for work, storages in _transfers if not work.is_completed()]
 
 
 def _notice_writes(tensors: Sequence[Tensor]) -> set[UntypedStorage]:

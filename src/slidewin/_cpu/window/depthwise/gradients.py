@@ -14,8 +14,8 @@ from slidewin._cpu.jit import CpuProgram
 from slidewin._cpu.loops.epilogue import activation_of
 from slidewin._cpu.loops.replay import PieceLowering
 from slidewin._cpu.rows.clear import lower_clear
-from slidewin._cpu.rows.partial_sums import plan_partial_sums
 from slidewin._cpu.window.depthwise.lowering import lower_depthwise
+from slidewin._cpu.window.depthwise.partial_sums import plan_partial_sums
 from slidewin._cpu.window.depthwise.weight_gradient import GradientSums, plan_sums
 from slidewin._cpu.window.pool.lowering import lower_pool
 from slidewin._graph import cutter

@@ -17,8 +17,8 @@ from slidewin._core.window import Integers, counting
 from slidewin._cpu.jit import Builder, Frame, Int, KernelPlan, Pointer, Target, Value, tree_reduce
 from slidewin._cpu.jit.numerics import widen
 from slidewin._cpu.loops.grid import INNER, PLANES
-from slidewin._cpu.rows.partial_sums import Terms
 from slidewin._cpu.window.depthwise.packing import CHANNEL_NUMBERS, ChannelSets
+from slidewin._cpu.window.depthwise.partial_sums import Terms
 from slidewin._cpu.window.depthwise.planning import per_channel, plan_stencil
 from slidewin._cpu.window.groups import Groups
 from slidewin._cpu.window.stencil.blocks import OutputBlock

@@ -13,6 +13,7 @@ import pytest
 import geometry
 import reference
 from slidewin._core.memory import contiguous
+from slidewin._ops.base import OnShape
 from slidewin._ops.formulas import X
 from slidewin._ops.pool import fixed_pool
 from slidewin._ops.reductions import REDUCTIONS, Reduction
@@ -140,6 +141,10 @@ def test_the_new_operation_fuses_in_a_network(example):
     x = torch.randn(200, 201)
     torch.testing.assert_close(torch.compile(model, backend="slidewin")(x), model(x))
     assert ("centre", "relu") in [step.operators for step in slidewin.torch.explain(model, x)]
+
+
+def test_an_operation_that_declares_nothing_is_never_cut():
+    assert OnShape((4, 5), "float32", (0, 1)).dependence(0) is None
 
 
 @pytest.fixture

@@ -153,7 +153,7 @@ def are_floats(dtypes: Sequence[DType]) -> bool:
 
 @dataclass(frozen=True, slots=True)
 class OnShape(Operation):
-    """Unless a subclass says otherwise, each element of one result depends on that element of one input."""
+    """It has one input and one result, both of this shape, dtype and order, unless a subclass says otherwise."""
 
     shape: Shape
     dtype: DType
@@ -166,10 +166,8 @@ class OnShape(Operation):
         return (Form(self.dtype, self.shape, self.order),)
 
     def index_for_index(self, dim: int) -> Dependence:
+        """Returns the dependence along a dimension on which each output needs only the input at its own index."""
         return Dependence(Axis(self.shape[dim], self.shape[dim]), is_batch=True)
-
-    def dependence(self, dim: int) -> Dependence | None:
-        return self.index_for_index(dim)
 
     def resized(self, dim: int, axis: Axis) -> Self:
         return replace(self, shape=with_sizes(self.shape, (dim,), (axis.length,)))

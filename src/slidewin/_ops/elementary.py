@@ -10,8 +10,15 @@ from slidewin._ops.base import Dependence, OnShape
 from slidewin._ops.formulas import Formula
 
 
+class _Elementwise(OnShape):
+    __slots__ = ()
+
+    def dependence(self, dim: int) -> Dependence:
+        return self.index_for_index(dim)
+
+
 @dataclass(frozen=True, slots=True)
-class Pointwise(OnShape):
+class Pointwise(_Elementwise):
     """It has no inputs, since its step's formula and operands say everything. `elementwise` has such formulas."""
 
     is_pointwise = True
@@ -44,7 +51,7 @@ class Sum(OnShape):
 
 
 @dataclass(frozen=True, slots=True)
-class Copy(OnShape):
+class Copy(_Elementwise):
     """It moves an array to another of the same shape and dtype."""
 
     is_copy = True
@@ -52,7 +59,7 @@ class Copy(OnShape):
 
 
 @dataclass(frozen=True, slots=True)
-class Fill(OnShape):
+class Fill(_Elementwise):
     """It gives an array that holds one value throughout."""
 
     value: float

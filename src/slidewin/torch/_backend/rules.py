@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeVar, cast
 
 import torch
 from torch import SymBool, SymFloat, SymInt, Tensor
+from torch._ops import OpOverload
 from torch.fx import Node
 from torch.fx.node import map_arg
 
@@ -72,12 +73,14 @@ def rule_for(*operators: object, among: set[object] | None = None) -> Callable[[
     return register
 
 
-def add_operation(target: object, check: Callable[..., Operation], arguments: int | None = None) -> None:
+def add_operation(target: OpOverload, check: Callable[..., Operation], arguments: int | None = None) -> None:
     """Takes an operator of one tensor. Its other arguments, or the first so many of them, go to one of our checks."""
 
     def rule(site: Site, x: Buffer, *options: object) -> Buffer:
         return site.builder.apply(checked(check, [x.layout()], *options[:arguments]), x)[0]
 
+    if not isinstance(target, OpOverload):
+        raise TypeError(f"{target} is not one overload of an operator, such as its `.default`")
     RULES[target] = rule
 
 

@@ -34,7 +34,7 @@ def show_blocks(program: Program) -> Mock:
     ((plan, _),) = program.launches
     source, arguments = compiler.Source(plan.target, plan.generator, plan.schedule, ""), plan.arguments
     if plan.generator is forward.correlate:
-        print(f"  tiles of {source.schedule.rows} x {source.schedule.widths[0]} vectors")
+        print(f"  tiles of {source.schedule.micro.rows} x {source.schedule.micro.widths[0]} vectors")
     else:
         print(f"  blocks of {source.schedule[0].height} vectors")
     assembly = compiler.target_machine(source.target).emit_assembly(compiler.build_module(source, arguments))

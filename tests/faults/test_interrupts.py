@@ -17,7 +17,7 @@ def interrupt_each_line():
     """Gives the number of calls that were interrupted, each a line further on in the compiler than the last."""
     x = np.arange(6, dtype=np.float32)
     slidewin.max_pool(x, 2)
-    compiler.disk.read = lambda key: None
+    compiler.disk_cache.read = lambda key: None
     for last_line in count():
         lines = count()
 

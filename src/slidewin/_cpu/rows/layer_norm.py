@@ -13,13 +13,14 @@ from slidewin._cpu.jit import Builder, CpuProgram, Frame, Pointer, Value, access
 from slidewin._cpu.jit.numerics import widen
 from slidewin._cpu.loops.grid import Grid
 from slidewin._cpu.rows import walk
+from slidewin._cpu.rows.along_rows import RowSchedule, lower_along_rows
 from slidewin._graph.step import Step
 from slidewin._ops.layer_norm import LayerNorm
 
 _CYCLES_PER_VECTOR = 6
 
 
-def layer_norm(k: Builder, frame: Frame, schedule: walk.RowSchedule, args: tuple[Grid[Value], Value, Value]) -> None:
+def layer_norm(k: Builder, frame: Frame, schedule: RowSchedule, args: tuple[Grid[Value], Value, Value]) -> None:
     grid, eps, inverse_length = args
     x, lanes, epilogue = schedule
     compute = arithmetic_type(x.dtype)
@@ -53,4 +54,4 @@ def _moments(k: Builder, start: Pointer, length: Value, lanes: int, inverse_leng
 
 
 def lower_layer_norm(program: CpuProgram, step: Step[LayerNorm]) -> None:
-    walk.lower_along_rows(program, step, layer_norm, _CYCLES_PER_VECTOR, step.op.eps, 1 / step.op.shape[-1])
+    lower_along_rows(program, step, layer_norm, _CYCLES_PER_VECTOR, step.op.eps, 1 / step.op.shape[-1])

@@ -14,13 +14,14 @@ from slidewin._cpu.jit import Builder, CpuProgram, Frame, Pointer, Value, access
 from slidewin._cpu.jit.numerics import exp, widen
 from slidewin._cpu.loops.grid import Grid
 from slidewin._cpu.rows import walk
+from slidewin._cpu.rows.along_rows import RowSchedule, lower_along_rows
 from slidewin._graph.step import Step
 from slidewin._ops.softmax import Softmax
 
 _CYCLES_PER_VECTOR = 20
 
 
-def softmax(k: Builder, frame: Frame, schedule: walk.RowSchedule, args: tuple[Grid[Value]]) -> None:
+def softmax(k: Builder, frame: Frame, schedule: RowSchedule, args: tuple[Grid[Value]]) -> None:
     x, lanes, epilogue = schedule
     compute = arithmetic_type(x.dtype)
 
@@ -55,4 +56,4 @@ def softmax(k: Builder, frame: Frame, schedule: walk.RowSchedule, args: tuple[Gr
 
 
 def lower_softmax(program: CpuProgram, step: Step[Softmax]) -> None:
-    walk.lower_along_rows(program, step, softmax, _CYCLES_PER_VECTOR)
+    lower_along_rows(program, step, softmax, _CYCLES_PER_VECTOR)

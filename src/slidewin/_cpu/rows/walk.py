@@ -7,16 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from slidewin._core import ITEMSIZE, Array, DType, Loop, arithmetic_type, ceil_div, round_up, views
+from slidewin._core import ITEMSIZE, Array, DType, Loop, ceil_div, round_up
 from slidewin._core.loops import loops_of, merged
-from slidewin._cpu.jit import LINE, Builder, CpuProgram, Frame, KernelPlan, Operand, Pointer, Value, access
-from slidewin._cpu.jit.kernel import Generator
-from slidewin._cpu.loops.epilogue import Epilogue, Output, cycles_per_vector, finish
+from slidewin._cpu.jit import LINE, Builder, Frame, Operand, Pointer, Value, access
+from slidewin._cpu.loops.epilogue import Epilogue, Output, finish
 from slidewin._cpu.loops.grid import Dim, Grid, each_tile
 from slidewin._cpu.loops.moves import spacing_of, steps_of
-from slidewin._cpu.rows.copy import lower_copy
-from slidewin._graph.step import Step
-from slidewin._ops.base import AlongRows
 from slidewin._ops.formulas import Formula
 
 _TILE_ELEMENTS = 4096
@@ -29,16 +25,6 @@ class Row(NamedTuple):
     """The row begins at these places, one in each array."""
     length: Value
     strides: Sequence[Operand]
-
-
-class RowSchedule(NamedTuple):
-    x: Output
-    lanes: int
-    epilogue: Epilogue
-
-    @property
-    def arrays(self) -> tuple[Output, ...]:
-        return *self.epilogue.outputs, self.x
 
 
 def loops_in_order(arrays: Sequence[Array], dims: Sequence[int] | None = None) -> list[Loop]:
@@ -93,27 +79,6 @@ def each_row(
         strides = steps_of([(array.dtype, array.spacing) for array in arrays], columns.strides)
         with k.nest(corners, (tile.size(-2), pitches)) as (_, places):
             yield Row(places, length, strides)
-
-
-def lower_along_rows(
-    program: CpuProgram, step: Step[AlongRows], kernel: Generator, cycles: int, *numbers: float
-) -> None:
-    """Launches a kernel that takes each row whole, at so many `cycles` for a vector.
-
-    The kernel gets a `RowSchedule`, and as its arguments the grid and these `numbers`. x is the last of its arrays.
-    """
-    (x,), y, dim = step.inputs, step.output, step.op.contiguous_dim
-    if not views.is_contiguous_along(x, dim):
-        source, x = x, program.temporary(step.op.inputs()[0])
-        lower_copy(program, source, x)
-    arrays, lanes = [y, *step.operands, x], program.target.vector_bytes // ITEMSIZE[arithmetic_type(x.dtype)]
-    others = loops_of(y.shape, (), arrays)
-    row = others.pop(dim)
-    loops = deepened([*loops_in_order(arrays, list(others)), row], len(arrays))
-    all_cycles = vectors_in(loops, lanes) * (cycles + cycles_per_vector(step.fusion))
-    grid = grid_of_rows(loops, all_cycles, cuts_rows=False)
-    schedule = RowSchedule(Output(x.dtype, "unit"), lanes, epilogue_along(row, step.formula, arrays[:-1]))
-    program.launch(KernelPlan(program.target, kernel, schedule, (grid, *numbers), 0, grid.tasks, all_cycles), *arrays)
 
 
 def finish_row(

@@ -36,7 +36,7 @@ def check_every_kernel(monkeypatch, target, run, width=67):
     """`run(program, addresses, resident)` takes the place of the native call. Gives the plans of the kernels."""
     plans = []
 
-    def stand_in(program, resident=None, lent=None):
+    def stand_in(program, resident=None, donated=None):
         plans.extend(plan for plan, _ in program.launches)
         return SimpleNamespace(nbytes=0, run=lambda team, addresses: run(program, addresses, resident or {}))
 

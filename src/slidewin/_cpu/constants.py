@@ -19,7 +19,7 @@ from slidewin._cpu.lowering import lower_step
 from slidewin._graph.constants import Constants
 from slidewin._graph.step import Fusion
 from slidewin._runtime.executable import Executable
-from slidewin._runtime.machine import host_target
+from slidewin._runtime.machine import Target
 from slidewin._runtime.threads import Team
 
 _lock = fork_safe_lock()
@@ -44,6 +44,7 @@ class ConstantMemory:
         used = dict.fromkeys([array.number for launch in program.launches for array in launch.operands if array])
         keys = {number: _key(program.constants[number]) for number in used if number in program.constants}
         first_temporary = len(program.inputs) + len(program.results)
+        target = program.target
         with _lock:
             new = {key: number for number, key in keys.items() if key not in self._addresses}
             sizes = [program.temporaries[number - first_temporary].nbytes for number in new.values()]
@@ -51,14 +52,14 @@ class ConstantMemory:
             for number, address, nbytes in zip(new.values(), addresses, sizes, strict=True):
                 source = program.constants[number]
                 if isinstance(source, Packing):
-                    starts = [self._address_of(each.number, team) + each.offset for each in source.parameters]
+                    starts = [self._address_of(each.number, target, team) + each.offset for each in source.parameters]
                     _run_packing(source, starts, address, team)
                 else:
-                    ctypes.memmove(address, self._address_of(source, team), nbytes)
+                    ctypes.memmove(address, self._address_of(source, target, team), nbytes)
             self._addresses.update(zip(new, addresses, strict=True))
             return {number: self._addresses[key] for number, key in keys.items()}
 
-    def _address_of(self, constant: int, team: Team) -> int:
+    def _address_of(self, constant: int, target: Target, team: Team) -> int:
         """Computes a folded constant if it is new, after those that it reads."""
         recipes, waiting = self._constants.recipes, [constant]
         if constant not in recipes:
@@ -68,15 +69,15 @@ class ConstantMemory:
             if missing := [number for number in sources if number in recipes and number not in self._folded]:
                 waiting.append(missing[0])
             else:
-                self._fold(waiting.pop(), team)
+                self._fold(waiting.pop(), target, team)
         return self._folded[constant]
 
-    def _fold(self, constant: int, team: Team) -> None:
+    def _fold(self, constant: int, target: Target, team: Team) -> None:
         step = self._constants.recipes[constant]
-        program = CpuProgram(host_target(), [array.layout() for array in step.operands], [step.output.layout()])
+        program = CpuProgram(target, [array.layout() for array in step.operands], [step.output.layout()])
         fusion = Fusion(step.formula, tuple(program.inputs))
         lower_step(program, step._replace(outputs=tuple(program.results), fusion=fusion))
-        sources = [self._address_of(array.number, team) + array.offset for array in step.operands]
+        sources = [self._address_of(array.number, target, team) + array.offset for array in step.operands]
         (address,) = self._allocate([step.op.results()[0].nbytes])
         Executable(program).run(team, [*sources, address])
         self._folded[constant] = address

@@ -13,7 +13,7 @@ QUICK, USUAL = 8, 40
 KINDS = [
     "inference", "frozen", "training", "changing", "inference", "threads", "training", "sizes", "frozen", "training32",
 ]  # fmt: skip
-LEFT_TO_PYTORCH = {"log_softmax", "select_scatter", "lift_fresh_copy", "fill", "sum"}
+LEFT_TO_PYTORCH = {"softmax", "log_softmax", "select_scatter", "lift_fresh_copy", "fill", "sum"}
 
 
 def pytest_generate_tests(metafunc):

@@ -61,10 +61,14 @@ def test_the_gradient_of_a_single_call():
 @pytest.mark.parametrize("dim", [0, 1, -1])
 def test_it_takes_an_epilogue(dim, dtype, backend, monkeypatch):
     monkeypatch.setattr(partition, "LEAST_ELEMENTS", 0)
-    backend.check(lambda x, z: x.softmax(dim) * 2 + z, *torch.randn(2, 4, 21, 9, dtype=dtype))
+    backend.check(lambda x, z: x.softmax(dim) * 2 + z, *[torch.randn(4, 21, 9, dtype=dtype).movedim(-1, dim)] * 2)
     assert ("softmax", "mul", "add") in [step.names for step in backend.steps]
 
 
+def test_an_axis_that_is_not_contiguous_is_left_to_pytorch(backend):
+    backend.check(nn.Sequential(nn.Conv2d(3, 21, 3), nn.Softmax(1)), torch.randn(4, 3, 9, 8), left={"softmax"})
+
+
 def test_a_training_step(backend):
-    model = nn.Sequential(nn.Conv2d(3, 21, 3), nn.Softmax(1), nn.Conv2d(21, 4, 1))
+    model = nn.Sequential(nn.Conv2d(3, 21, 3), nn.Softmax(-1), nn.Conv2d(21, 4, 1))
     backend.check_training(model, torch.randn(4, 3, 9, 8), left={"softmax_backward_data"})

@@ -55,7 +55,7 @@ def lane_dim(array: Buffer) -> int | None:
     return None
 
 
-def is_contiguous_along(array: Buffer, dim: int) -> bool:
+def is_contiguous_along(array: Array, dim: int) -> bool:
     return array.shape[dim] == 1 or array.strides[dim] == ITEMSIZE[array.dtype]
 
 

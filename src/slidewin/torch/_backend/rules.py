@@ -17,7 +17,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from slidewin._arrays.tensors.kinds import DTYPE_NAMES
-from slidewin._core import FLOATS, Buffer, DType, Layout, Shape, axis_order
+from slidewin._core import FLOATS, Buffer, DType, Layout, Shape, axis_order, views
 from slidewin._graph.builder import NetworkBuilder, UnsupportedError
 from slidewin._ops.base import Operation
 from slidewin.torch._aten import Declined, checked, require
@@ -77,7 +77,11 @@ def add_operation(target: OpOverload, check: Callable[..., Operation], arguments
     """Takes an operator of one tensor. Its other arguments, or the first so many of them, go to one of our checks."""
 
     def rule(site: Site, x: Buffer, *options: object) -> Buffer:
-        return site.builder.apply(checked(check, [x.layout()], *options[:arguments]), x)[0]
+        op = checked(check, [x.layout()], *options[:arguments])
+        traced, dim = traced_layout(tensors_of(cast(Node, site.node.args[0]))[0]), op.contiguous_dim
+        # PyTorch's lanes run across such rows, which beats transposing them.
+        require(dim is None or views.is_contiguous_along(traced, dim), "its axis is not contiguous")
+        return site.builder.apply(op, x)[0]
 
     if not isinstance(target, OpOverload):
         raise TypeError(f"{target} is not one overload of an operator, such as its `.default`")

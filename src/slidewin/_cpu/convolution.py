@@ -19,11 +19,11 @@ from slidewin._cpu.window.depthwise.gradients import (
     lower_depthwise_weight_gradient,
 )
 from slidewin._cpu.window.depthwise.lowering import lower_depthwise
-from slidewin._cpu.window.gathering import gathering, is_worth_gathering, pieces_of, without_border
+from slidewin._cpu.window.gathering import gathering, is_worth_gathering, pieces_of
 from slidewin._cpu.window.pool.lowering import lower_pool
 from slidewin._cpu.window.pool.mend import lower_mend_of_means
 from slidewin._graph.step import Fusion, Step
-from slidewin._ops.bordered import Bordered
+from slidewin._ops.bordered import Bordered, without_border
 from slidewin._ops.conv import Conv, ConvGradient, WeightGradient
 from slidewin._ops.formulas import X, operand, substituted
 from slidewin._ops.pool import adaptive_pool

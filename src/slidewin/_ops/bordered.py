@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar, cast
 
 from slidewin._core import Axis, Form, Window, borders
 from slidewin._core.borders import Mode, Run
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from slidewin._ops.base import Gradients, Tensors
+
+Inner = TypeVar("Inner", Pool, Conv)
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,6 +120,10 @@ class Bordered(Differentiable):
         if self._selecting:
             return self._selecting.standard_gradients(needed, dy, *saved)
         return Differentiable.standard_gradients(self, needed, dy, *saved)
+
+
+def without_border(op: Inner | Bordered) -> Inner:
+    return cast(Inner, op.inner if isinstance(op, Bordered) else op)
 
 
 def _add_run(total: Tensor, dim: int, run: Run, terms: Tensor) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import pairwise
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from slidewin._core import ITEMSIZE, Array, Buffer, DType, Form, Shape, Window, axis_order
 from slidewin._core.borders import Mode
@@ -19,7 +19,7 @@ from slidewin._cpu.loops.replay import PieceLowering
 from slidewin._cpu.rows.copy import lower_copy
 from slidewin._graph import cutter
 from slidewin._graph.step import Step
-from slidewin._ops.bordered import Bordered
+from slidewin._ops.bordered import Bordered, without_border
 from slidewin._ops.filter import Filter, Pass
 from slidewin._ops.pool import Pool
 
@@ -59,7 +59,7 @@ def lower_pool_as_filter(
     program: CpuProgram, step: Step[Pool | Bordered], completion: Completion | None = None
 ) -> None:
     """The pool has a stride and a dilation of 1, and no argmax. A `completion` reads the step's one operand."""
-    op, (x,) = cast(Pool, step.op.inner if isinstance(step.op, Bordered) else step.op), step.inputs
+    op, (x,) = without_border(step.op), step.inputs
     mode, constant = step.op.border if isinstance(step.op, Bordered) else _NO_BORDER
     window = op.window.without_identities()
     dims = [dim for dim in axis_order(x.shape, x.strides) if dim in window.dims]

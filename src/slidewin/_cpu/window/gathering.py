@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import TypeVar, cast
+from typing import cast
 
 from slidewin._core import ITEMSIZE, Buffer, DType, Window, borders, views
 from slidewin._cpu.filters.geometry import SOURCE, geometry_of
@@ -19,12 +19,10 @@ from slidewin._cpu.loops.replay import PieceLowering
 from slidewin._graph import cutter
 from slidewin._graph.cutter import Piece
 from slidewin._graph.step import Step
-from slidewin._ops.bordered import Bordered
+from slidewin._ops.bordered import Bordered, Inner
 from slidewin._ops.conv import Conv
 from slidewin._ops.filter import Filter
 from slidewin._ops.pool import Pool
-
-Inner = TypeVar("Inner", Pool, Conv)
 
 _PIECE_BYTES = 4 << 20
 _MOST_PIECES = 512
@@ -37,10 +35,6 @@ _LEAST_SHARE_READ = 1 / 16
 """The windows must read this share of a view's elements, for gathering them all to pay."""
 _LEAST_PIXEL_BYTES = 16
 """A narrower pixel fills no vector."""
-
-
-def without_border(op: Inner | Bordered) -> Inner:
-    return cast(Inner, op.inner if isinstance(op, Bordered) else op)
 
 
 def is_worth_gathering(window: Window, x: Buffer) -> bool:

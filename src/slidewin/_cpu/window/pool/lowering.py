@@ -17,7 +17,7 @@ from slidewin._cpu.jit import CpuProgram
 from slidewin._cpu.loops.epilogue import cycles_per_vector
 from slidewin._cpu.rows.number import number_like
 from slidewin._cpu.rows.pointwise import lower_pointwise
-from slidewin._cpu.window.gathering import gathering, is_worth_gathering, pieces_of, without_border
+from slidewin._cpu.window.gathering import gathering, is_worth_gathering, pieces_of
 from slidewin._cpu.window.pool.choice import lower_dense_pool, plan_fused_pool
 from slidewin._cpu.window.pool.epilogue import PoolEpilogue
 from slidewin._cpu.window.pool.mend import lower_mend, mending
@@ -25,7 +25,7 @@ from slidewin._cpu.window.pool.reindex import lower_reindex
 from slidewin._cpu.window.pool.retry import retrying
 from slidewin._graph.step import Fusion, Step
 from slidewin._ops.arguments import MAX_AXES
-from slidewin._ops.bordered import Bordered
+from slidewin._ops.bordered import Bordered, without_border
 from slidewin._ops.formulas import X, operand, substituted, where
 from slidewin._ops.pool import Pool
 

@@ -11,7 +11,7 @@ from slidewin._arrays.ndarrays import layout_of
 from slidewin._core.borders import MODES
 from slidewin._core.memory import address_of
 from slidewin._cpu.jit import CpuProgram
-from slidewin._cpu.loops.replay import PieceLowering
+from slidewin._cpu.loops.pieces import PieceLowering
 from slidewin._cpu.lowering import lower_step
 from slidewin._graph import cutter
 from slidewin._graph.step import Step

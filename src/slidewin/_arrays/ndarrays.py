@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import cast
 
@@ -12,12 +13,15 @@ from numpy.typing import NDArray
 
 from slidewin._arrays.masks import unmasked
 from slidewin._arrays.operands import check_forms, check_out, overlaps_with
-from slidewin._core import DType, Layout, cache, reuse
+from slidewin._core import DType, Layout, Shape, cache, reuse
 from slidewin._core.dtypes import DTYPES, register
 from slidewin._core.memory import address_of, may_overlap_itself
 from slidewin._cpu.lowering import lower
+from slidewin._ops import families
 from slidewin._ops.base import Function, Operation
+from slidewin._ops.filter import FilterRecipe
 from slidewin._runtime.executable import Executable
+from slidewin._runtime.linker import link
 from slidewin._runtime.threads import own_team
 
 Array = NDArray[np.generic]
@@ -28,40 +32,48 @@ _ALIGN_FROM = 1 << 16
 """A result of so many bytes starts on a cache line. For a smaller one, that would cost more than it saves."""
 
 
+@dataclass(slots=True)
 class ArrayProgram:
-    """It runs an operation on arrays of these layouts. Given that of `out`, it writes its first result there.
+    """It runs an operation on arrays of certain layouts. It also writes to the `updated` inputs."""
 
-    It also writes to the `updated` inputs.
-    """
+    op: Operation
+    updated: tuple[int, ...]
+    executable: Executable
+    fresh: list[tuple[Shape, np.dtype[np.generic] | int, Shape, int]]
+    """Each result that a call makes has its shape, its dtype, its strides and its bytes here."""
+    overlaps: list[tuple[int, range]] | None
+    """It is None unless the first result goes to an `out`."""
 
-    __slots__ = ("_executable", "_fresh", "_overlaps", "nbytes", "op", "updated")
-
-    def __init__(self, op: Operation, inputs: Sequence[Layout], out: Layout | None) -> None:
+    @staticmethod
+    def of(op: Operation, inputs: Sequence[Layout], out: Layout | None) -> ArrayProgram:
         forms = op.results()[: len(op.results()) - len(op.updated)]
         if out is not None:
+            check_out(op, out)
             forms = forms[1:]
-        fresh = [form.layout() for form in forms]
-        self.op, self.updated = op, op.updated
-        self._executable = Executable(lower(op, inputs, fresh if out is None else [out, *fresh]))
-        self._fresh = [
+        layouts = [form.layout() for form in forms]
+        fresh = [
             (form.shape, _dtype_or_input(form.dtype, inputs), layout.strides, form.nbytes)
-            for form, layout in zip(forms, fresh, strict=True)
+            for form, layout in zip(forms, layouts, strict=True)
         ]
-        self._overlaps = None if out is None else overlaps_with(out, inputs)
-        self.nbytes = self._executable.nbytes
+        executable = link(lower(op, inputs, layouts if out is None else [out, *layouts]))
+        return ArrayProgram(op, op.updated, executable, fresh, out and overlaps_with(out, inputs))
+
+    @property
+    def nbytes(self) -> int:
+        return self.executable.nbytes
 
     def run(self, inputs: Sequence[Array], out: Array | None, reuses_memory: bool = True) -> list[Array]:
         addresses, results = list(map(address_of, inputs)), []
-        if out is not None and self._overlaps is not None:
+        if out is not None and self.overlaps is not None:
             _check_writable("out", out)
             target = address_of(out)
-            for number, overlapping in self._overlaps:
+            for number, overlapping in self.overlaps:
                 if target - addresses[number] in overlapping:
                     return _copied_into(out, run(self.op, *inputs))
             self.op.check_values(*inputs)  # a kernel finds a bad one only when it has begun to write
             addresses.append(target)
             results.append(out)
-        for shape, like, strides, size in self._fresh:
+        for shape, like, strides, size in self.fresh:
             dtype = inputs[like].dtype if isinstance(like, int) else like
             if size < _ALIGN_FROM:
                 result = np.ndarray(shape, dtype, None, 0, strides if size else None)
@@ -70,7 +82,7 @@ class ArrayProgram:
                 result = np.ndarray(shape, dtype, memory, -address_of(memory) % _ALIGNMENT, strides)
             addresses.append(address_of(result))
             results.append(result)
-        if self._executable.run(own_team(), addresses):
+        if self.executable.run(own_team(), addresses):
             self.op.check_values(*inputs)
         return results
 
@@ -102,26 +114,34 @@ def call(function: Function, arguments: tuple[object, ...], operands: tuple[Arra
 
 def run(op: Operation, *inputs: Array, reuses_memory: bool = True) -> list[Array]:
     """Runs an operation that was made before its inputs were."""
-    make = partial(_checked_program, op, inputs, None)
+
+    def plan(op: Operation, layouts: Sequence[Layout]) -> ArrayProgram:
+        check_forms(op.inputs(), layouts)
+        return ArrayProgram.of(op, layouts, None)
+
+    def make() -> ArrayProgram:
+        return families.for_operation(ArrayProgram, op, plan, list(map(layout_of, inputs)))
+
     return cache.find_or_add((op, _signature(inputs, None)), make).run(inputs, None, reuses_memory)
 
 
-def run_into(op: Operation, x: Array, out: Array) -> None:
-    """Runs an operation of one input and one result, into an `out` of that result's shape and type."""
-    _check_writable("out", out)
-    if not _kernels_can_write(out) or may_overlap_itself(out.shape, out.strides, out.itemsize):
-        _copied_into(out, run(op, x))
-        return
-    plain = np.asarray(out)
-    cache.find_or_add((op, _signature([x], plain)), partial(_checked_program, op, [x], plain)).run([x], plain)
-
-
-def _checked_program(op: Operation, inputs: Sequence[Array], out: Array | None) -> ArrayProgram:
-    layouts = list(map(layout_of, inputs))
-    check_forms(op.inputs(), layouts)
+def run_filter(recipe: FilterRecipe, x: Array, out: Array | None = None) -> Array:
+    """Filters a plain array. Any `out` has the result's shape and type."""
     if out is not None:
-        check_out(op, layout_of(out))
-    return ArrayProgram(op, layouts, None if out is None else layout_of(out))
+        _check_writable("out", out)
+        if not _kernels_can_write(out) or may_overlap_itself(out.shape, out.strides, out.itemsize):
+            return _copied_into(out, [run_filter(recipe, x)])[0]
+        out = np.asarray(out)
+    key = recipe, _signature([x], out)
+    program: ArrayProgram = cache.find(key) or cache.find_or_add(key, partial(_filter_program, recipe, x, out))
+    return program.run([x], out)[0]
+
+
+def _filter_program(recipe: FilterRecipe, x: Array, out: Array | None) -> ArrayProgram:
+    def plan(layouts: Sequence[Layout], _: object) -> ArrayProgram:
+        return ArrayProgram.of(recipe.for_shape(layouts[0].shape), layouts[:1], None if out is None else layouts[1])
+
+    return families.for_layouts(recipe, plan, [layout_of(x)] if out is None else [layout_of(x), layout_of(out)])
 
 
 def _signature(operands: Sequence[object], out: object) -> tuple[object, ...] | None:
@@ -144,27 +164,30 @@ def _program_for(
     function: Function, arguments: tuple[object, ...], inputs: Sequence[Array], out: object, target: Array | None
 ) -> ArrayProgram:
     """Returns a program that writes to `target`, which is `out` or None."""
-    layouts = list(map(layout_of, inputs))
-    plain_target = None if target is None else np.asarray(target)
-
-    def make() -> ArrayProgram:
-        op = function.check(layouts, *arguments)
-        _check_out(op, target)
-        return ArrayProgram(op, layouts, None if plain_target is None else layout_of(plain_target))
-
+    layouts, literals = list(map(layout_of, inputs)), cache.exact_key(arguments)
     if out is not target:
-        _check_out(function.check(layouts, *arguments), out)
-    literals = cache.exact_key(arguments)
-    return cache.find_or_add(literals and (function, literals, _signature(inputs, plain_target)), make)
+        _check_foreign_out(function.check(layouts, *arguments), out)
+    if target is not None:
+        target = np.asarray(target)
+        layouts.append(layout_of(target))
+
+    def plan(layouts: Sequence[Layout]) -> ArrayProgram:
+        operands = layouts[: len(inputs)]
+        return ArrayProgram.of(function.check(operands, *arguments), operands, None if target is None else layouts[-1])
+
+    if literals is None:
+        return plan(layouts)
+    make = partial(families.for_call, (ArrayProgram, literals, len(inputs)), function, plan, layouts)
+    return cache.find_or_add((function, literals, _signature(inputs, target)), make)
 
 
-def _check_out(op: Operation, out: object) -> None:
-    if out is not None:
-        _refuse_lossy("out", out)
-        if not isinstance(out, np.ndarray):
-            raise TypeError(f"out must be a NumPy array of shape {op.results()[0].shape}, not {type(out).__name__}")
-        _check_writable("out", out)
-        check_out(op, layout_of(out))
+def _check_foreign_out(op: Operation, out: object) -> None:
+    """Checks an `out` that no kernel can write."""
+    _refuse_lossy("out", out)
+    if not isinstance(out, np.ndarray):
+        raise TypeError(f"out must be a NumPy array of shape {op.results()[0].shape}, not {type(out).__name__}")
+    _check_writable("out", out)
+    check_out(op, layout_of(out))
 
 
 def _check_updatable(name: str, operand: object) -> None:

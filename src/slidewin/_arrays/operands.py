@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from slidewin._core import ITEMSIZE, Form, Layout
+from slidewin._core import ITEMSIZE, Form, Layout, opaque
 from slidewin._core.memory import may_overlap_itself
 from slidewin._ops.base import Operation
 
@@ -24,11 +24,11 @@ def check_forms(forms: Sequence[Form], inputs: Sequence[Layout]) -> None:
 
 
 def check_out(op: Operation, out: Layout) -> None:
-    result, given = op.results()[0], f"(input shape {op.inputs()[0].shape})"
+    result, shape = op.results()[0], op.inputs()[0].shape
     if out.shape != result.shape:
-        raise ValueError(f"out has shape {out.shape}, but the result has shape {result.shape} {given}")
+        raise ValueError(f"out has shape {out.shape}, but the result has shape {result.shape} (input shape {shape})")
     if out.dtype != result.dtype:
-        raise TypeError(f"out has dtype {out.dtype}, but the result has dtype {result.dtype} {given}")
+        raise TypeError(f"out has dtype {out.dtype}, but the result has dtype {result.dtype} (input shape {shape})")
     if may_overlap_itself(out.shape, out.strides, ITEMSIZE[out.dtype]):
         raise ValueError(
             f"out, of shape {out.shape} and strides {out.strides} in bytes, has elements that share memory"
@@ -38,4 +38,5 @@ def check_out(op: Operation, out: Layout) -> None:
 def overlaps_with(out: Layout, inputs: Sequence[Layout]) -> list[tuple[int, range]]:
     """Returns each input's number, and the distances from its address to that of `out` at which they may overlap."""
     low, end = out.bounds
-    return [(number, range(each.bounds[0] - end + 1, each.bounds[1] - low)) for number, each in enumerate(inputs)]
+    bounds = [each.bounds for each in inputs]
+    return [(number, opaque(range)(start - end + 1, stop - low)) for number, (start, stop) in enumerate(bounds)]

@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import math
 from bisect import insort
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
+from functools import reduce
 from typing import NamedTuple
 
 from slidewin._core.program import Kernel, Program
+from slidewin._core.recording import maximum, opaque
 from slidewin._core.reuse import PAGE
 from slidewin._core.window import round_up
 
@@ -21,9 +23,9 @@ Place = tuple[int, int]
 
 
 class Arena(NamedTuple):
-    offsets: list[int]
+    offsets: tuple[int, ...]
     nbytes: int
-    private_areas: list[tuple[int, int]]
+    private_areas: tuple[tuple[int, int], ...]
     """Each repeat has here the start and the size of one turn's temporaries. Each further thread's copy follows."""
 
     def size_for(self, turns_at_once: Sequence[int]) -> int:
@@ -36,7 +38,7 @@ class Arena(NamedTuple):
 def lay_out_temporaries(program: Program[Kernel], elsewhere: Container[int] = ()) -> Arena:
     """The buffers whose numbers are in `elsewhere` need no place."""
     if not program.temporaries:
-        return Arena([], 0, [(0, 0)] * len(program.repeats))
+        return Arena((), 0, ((0, 0),) * len(program.repeats))
     sizes = _sizes(program)
     lifetimes = {
         number: life for number, life in _lifetimes(program).items() if number in sizes and number not in elsewhere
@@ -50,11 +52,15 @@ def lay_out_temporaries(program: Program[Kernel], elsewhere: Container[int] = ()
     private_areas = []
     for repeat, own in zip(program.repeats, per_repeat, strict=True):
         live = [number for number, (first, last) in lifetimes.items() if first <= repeat.launches[0] <= last]
-        start = max([ends[number] for number in live], default=0)
+        start = _last([ends[number] for number in live])
         in_area = _lowest_gaps(own, sizes)
         offsets |= {number: start + offset for number, offset in in_area.items()}
-        private_areas.append((start, max([offset + sizes[number] for number, offset in in_area.items()], default=0)))
-    return Arena([offsets.get(number, 0) for number in sizes], max(ends.values(), default=0), private_areas)
+        private_areas.append((start, _last([offset + sizes[number] for number, offset in in_area.items()])))
+    return Arena(tuple([offsets.get(number, 0) for number in sizes]), _last(ends.values()), tuple(private_areas))
+
+
+def _last(ends: Iterable[int]) -> int:
+    return reduce(maximum, ends, 0)
 
 
 def places_in_donated_inputs(program: Program[Kernel], offsets: Mapping[int, int], spacing: int) -> dict[int, Place]:
@@ -98,15 +104,25 @@ def _lowest_gaps(
     lifetimes: Lifetimes, sizes: Mapping[int, int], in_use: Sequence[tuple[int, int, int]] = (), limit: float = math.inf
 ) -> dict[int, int]:
     """Returns the offsets of those that end within the limit. `in_use` has starts, ends and last launches, by start."""
-    offsets = {}
-    for number, (first, last) in lifetimes.items():
+    offsets = _gaps_for([(*life, sizes[number]) for number, life in lifetimes.items()], in_use, limit)
+    return {number: offset for number, offset in zip(lifetimes, offsets, strict=True) if offset is not None}
+
+
+@opaque
+def _gaps_for(
+    arrays: Sequence[tuple[int, ...]], in_use: Sequence[tuple[int, int, int]], limit: float
+) -> tuple[int | None, ...]:
+    """Each array has its first and its last launch, and its size."""
+    offsets: list[int | None] = []
+    for first, last, size in arrays:
         in_use = [each for each in in_use if each[2] >= first]
         start = 0
         for other_start, other_end, _ in in_use:
-            if start + sizes[number] <= other_start:
+            if start + size <= other_start:
                 break
             start = other_end
-        if start + sizes[number] <= limit:
-            insort(in_use, (start, start + sizes[number], last))
-            offsets[number] = start
-    return offsets
+        fits = start + size <= limit
+        if fits:
+            insort(in_use, (start, start + size, last))
+        offsets.append(start if fits else None)
+    return tuple(offsets)

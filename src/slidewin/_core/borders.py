@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
+from slidewin._core.recording import maximum, minimum, opaque
 from slidewin._core.segments import Segment
 from slidewin._core.window import Axis, Integers, counting, integers
 
@@ -37,20 +38,41 @@ def sources(positions: Integers, length: int, mode: Mode) -> Integers:
     return np.minimum(positions % period, (-repeats_edge - positions) % period)
 
 
-def runs(start: int, stop: int, length: int, mode: Mode) -> Integers:
-    """Returns the `Run`s that cover these positions, as the rows of a table."""
+def runs(start: int, stop: int, length: int, mode: Mode, shift: int = 0) -> Integers:
+    """Returns the `Run`s that cover these positions, as the rows of a table. Their positions are raised by `shift`."""
     if start >= 0 and stop <= length:
-        return integers([Run(start, stop, start, 1)])
+        return integers([Run(start + shift, stop + shift, start, 1)])
     if mode in ("constant", "edge") or length <= 1:
-        longest = max(stop, length) - min(start, 0)  # one run on each side
+        longest = maximum(stop, length) - minimum(start, 0)  # one run on each side
     else:
         longest = length - 1 if mode == "reflect" else length
+    if length > 1 and -longest <= start <= 0 and length <= stop <= length + longest:
+        near = _near_runs(start, stop, length, mode)
+        return integers([(low + shift, high + shift, first, step) for low, high, first, step in near])
+    return _far_runs(start, stop, length, mode, longest, shift)
+
+
+def _near_runs(start: int, stop: int, length: int, mode: Mode) -> list[Run]:
+    """Each border is one run, as it mostly is. Arithmetic then gives what `_far_runs` finds with `sources`."""
+    first_before, first_after, step = {
+        "constant": (CONSTANT, CONSTANT, 0),
+        "edge": (0, length - 1, 0),
+        "wrap": (length + start, 0, 1),
+        "symmetric": (-start - 1, length - 1, -1),
+        "reflect": (-start, length - 2, -1),
+    }[mode]
+    found = Run(start, 0, first_before, step), Run(0, length, 0, 1), Run(length, stop, first_after, step)
+    return [run for run in found if run.start < run.stop]
+
+
+@opaque
+def _far_runs(start: int, stop: int, length: int, mode: Mode, longest: int, shift: int) -> Integers:
     turns = np.concatenate([counting(0, start, -longest)[::-1], counting(length, stop, longest)])
     edges = np.concatenate([[start], turns[(turns > start) & (turns < stop)], [stop]]).astype(np.int64)
     starts, stops = edges[:-1], edges[1:]
     firsts = sources(starts, length, mode)
     steps = sources(np.minimum(starts + 1, stops - 1), length, mode) - firsts
-    return np.stack([starts, stops, firsts, steps], axis=1)
+    return np.stack([starts + shift, stops + shift, firsts, steps], axis=1)
 
 
 def runs_of_padding(axis: Axis, mode: Mode) -> list[Run]:

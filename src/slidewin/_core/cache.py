@@ -13,6 +13,7 @@ from typing import Any, Protocol, TypeVar, cast
 import numpy as np
 
 from slidewin._core.locks import fork_safe_lock
+from slidewin._core.recording import replay
 
 MAX_ENTRIES = 2560
 """Under a stream of new shapes, memory stops growing here. An entry takes 2 to 10 kB of Python objects."""
@@ -54,6 +55,8 @@ def find_or_add(key: Hashable, make: Callable[[], Cached]) -> Cached:
 
 
 def clear() -> None:
+    """Forgets all programs, and the recorded paths that would give them again."""
+    replay.forget()
     with _lock:
         while _keys:
             _evict(-1)

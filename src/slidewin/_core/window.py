@@ -9,6 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from slidewin._core.recording import gcd, maximum, opaque
+
 Shape = tuple[int, ...]
 Integers = NDArray[np.int64]
 
@@ -34,8 +36,15 @@ def counting(start: int, stop: int | None = None, step: int = 1) -> Integers:
     return np.arange(start, stop, step, dtype=np.int64)
 
 
+@opaque
 def integers(values: Sequence[int] | Sequence[Sequence[int]]) -> Integers:
     return np.array(values, dtype=np.int64)
+
+
+@opaque
+def offsets_of(indices: Integers, strides: Sequence[int]) -> Integers:
+    """Returns the offset of each row of indices."""
+    return indices.dot(strides)
 
 
 class Axis(NamedTuple):
@@ -71,7 +80,7 @@ class Axis(NamedTuple):
         """Returns how far the last window reaches past the input's end: padding, and what `ceil_mode` adds."""
         if self.adaptive:
             return 0
-        return max(0, self.span - self.before - self.length)
+        return maximum(0, self.span - self.before - self.length)
 
     @property
     def passes_padding(self) -> bool:
@@ -134,7 +143,7 @@ def adaptive_axis(length: int, outputs: int) -> Axis:
         return Axis(length, outputs, length // outputs + 2, adaptive=True)
     if length % outputs == 0:
         return fixed_axis(length, length // outputs, length // outputs, 1, 0, 0, False)
-    longest = ceil_div(length + outputs - math.gcd(length, outputs), outputs)
+    longest = ceil_div(length + outputs - gcd(length, outputs), outputs)
     return Axis(length, outputs, longest, adaptive=True)
 
 

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Hashable
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from slidewin._core import Buffer, Layout, round_up
+from slidewin._core import Buffer, Layout, Program, opaque, round_up
 from slidewin._core.locks import fork_safe_lock
 from slidewin._core.memory import address_of
 from slidewin._core.reuse import Bytes, fresh_bytes
+from slidewin._cpu.fragments import LoadedPacking, NetworkProgram, Resident
 from slidewin._cpu.jit import LINE, CpuProgram
-from slidewin._cpu.jit.frame import pack
-from slidewin._cpu.jit.program import Packing
 from slidewin._cpu.lowering import lower_step
 from slidewin._graph.constants import Constants
 from slidewin._graph.step import Fusion
-from slidewin._runtime.executable import Executable
+from slidewin._runtime.linker import LoadedPlan, link
 from slidewin._runtime.machine import Target
 from slidewin._runtime.threads import Team
 
@@ -28,10 +30,10 @@ _lock = fork_safe_lock()
 class ConstantMemory:
     """It must outlive every run of a program that has its addresses."""
 
-    def __init__(self, constants: Constants, locate: Callable[[int], int]) -> None:
+    def __init__(self, constants: Constants, locate: Callable[[int], int], team: Callable[[], Team]) -> None:
         """`locate` gives the address of one of the front end's own constants, which it has just checked."""
-        self._constants, self._locate = constants, locate
-        self._addresses: dict[Hashable, int] = {}
+        self._constants, self._locate, self._team = constants, locate, team
+        self._addresses: dict[Resident, int] = {}
         self._folded: dict[int, int] = {}
         self._blocks: list[Bytes] = []
 
@@ -39,25 +41,32 @@ class ConstantMemory:
     def nbytes(self) -> int:
         return sum([block.nbytes for block in self._blocks])
 
-    def addresses_for(self, program: CpuProgram, team: Team) -> dict[int, int]:
-        """Returns the address of each constant of the program. New ones share a block, in the order of their use."""
+    def addresses_for(self, program: NetworkProgram, target: Target) -> dict[int, int]:
+        """Returns the address of each resident that the program uses."""
         used = dict.fromkeys([array.number for launch in program.launches for array in launch.operands if array])
-        keys = {number: _key(program.constants[number]) for number in used if number in program.constants}
-        first_temporary = len(program.inputs) + len(program.results)
-        target = program.target
+        residents = {number: program.residents[number] for number in used if number in program.residents}
+        addresses = _addresses_in(weakref.ref(self), tuple(residents.values()), target)
+        return dict(zip(residents, addresses, strict=True))
+
+    def _addresses_of(self, residents: Sequence[Resident], target: Target) -> tuple[int, ...]:
+        """New residents share a block, in the order of their use."""
         with _lock:
-            new = {key: number for number, key in keys.items() if key not in self._addresses}
-            sizes = [program.temporaries[number - first_temporary].nbytes for number in new.values()]
-            addresses = self._allocate(sizes)
-            for number, address, nbytes in zip(new.values(), addresses, sizes, strict=True):
-                source = program.constants[number]
-                if isinstance(source, Packing):
-                    starts = [self._address_of(each.number, target, team) + each.offset for each in source.parameters]
-                    _run_packing(source, starts, address, team)
+            with suppress(KeyError):
+                return tuple([self._addresses[each] for each in residents])
+            new = [each for each in dict.fromkeys(residents) if each not in self._addresses]
+            addresses = self._allocate(list(map(self._nbytes_of, new)))
+            for resident, address in zip(new, addresses, strict=True):
+                sources = [self._address_of(constant, target, self._team()) for constant in resident.constants]
+                if resident.packing is None:
+                    ctypes.memmove(address, sources[0], self._nbytes_of(resident))
                 else:
-                    ctypes.memmove(address, self._address_of(source, target, team), nbytes)
+                    _run_packing(resident.packing, sources, address, self._team())
             self._addresses.update(zip(new, addresses, strict=True))
-            return {number: self._addresses[key] for number, key in keys.items()}
+            return tuple([self._addresses[each] for each in residents])
+
+    def _nbytes_of(self, resident: Resident) -> int:
+        constants, packing = resident
+        return self._constants.layouts[constants[0]].bounds[1] if packing is None else packing.result.nbytes
 
     def _address_of(self, constant: int, target: Target, team: Team) -> int:
         """Computes a folded constant if it is new, after those that it reads."""
@@ -79,7 +88,7 @@ class ConstantMemory:
         lower_step(program, step._replace(outputs=tuple(program.results), fusion=fusion))
         sources = [self._address_of(array.number, target, team) + array.offset for array in step.operands]
         (address,) = self._allocate([step.op.results()[0].nbytes])
-        Executable(program).run(team, [*sources, address])
+        link(program).run(team, [*sources, address])
         self._folded[constant] = address
 
     def _allocate(self, sizes: list[int]) -> list[int]:
@@ -93,22 +102,24 @@ class ConstantMemory:
         return addresses
 
 
-def _key(resident: Packing | int) -> Hashable:
-    if isinstance(resident, int):
-        return resident
-    kernel = resident.kernel
-    return kernel.generator, kernel.schedule, pack(kernel.arguments), resident.parameters, resident.transform
+@opaque
+def _addresses_in(
+    memory: weakref.ref[ConstantMemory], residents: Sequence[Resident], target: Target
+) -> tuple[int, ...]:
+    """The reference is weak because a recorded path holds it, and must not keep a model's weights alive."""
+    return cast(ConstantMemory, memory())._addresses_of(residents, target)
 
 
-def _run_packing(packing: Packing, addresses: list[int], address: int, team: Team) -> None:
+def _run_packing(packing: LoadedPacking, constants: Sequence[int], address: int, team: Team) -> None:
+    addresses = [start + parameter.offset for start, parameter in zip(constants, packing.parameters, strict=True)]
     layouts = [parameter.layout() for parameter in packing.parameters]
     if packing.transform is not None:
         transformed = packing.transform(_array_at(addresses[0], packing.parameters[0]))
         addresses = [address_of(transformed)]
         layouts = [Layout(layouts[0].dtype, transformed.shape, transformed.strides)]
-    program = CpuProgram(packing.kernel.target, layouts, [packing.result.layout()])
-    program.launch(packing.kernel, *program.inputs, *program.results)
-    Executable(program).run(team, [*addresses, address])
+    program = Program[LoadedPlan](layouts, [packing.result.layout()])
+    program.launch(packing.plan, *program.inputs, *program.results)
+    link(program).run(team, [*addresses, address])
 
 
 def _array_at(address: int, array: Buffer) -> NDArray[np.generic]:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from functools import cached_property
 
-from slidewin._core import Buffer, Form, contiguous, views
+from slidewin._core import Buffer, Form, views
 from slidewin._core.program import Repeat
-from slidewin._cpu.jit import CpuProgram, Target
-from slidewin._cpu.lowering import lower_step
+from slidewin._cpu.fragments import NetworkProgram, Resident, append_step
+from slidewin._cpu.jit import Target
 from slidewin._cpu.rows.sums import sum_of_operands
 from slidewin._graph import cutter
 from slidewin._graph.batches import batching_of
@@ -17,12 +17,12 @@ from slidewin._ops.elementary import Sum
 
 
 class Lowered:
-    """The program has the network's inputs and results. Its `constants` must be filled before it runs."""
+    """The program has the network's inputs and results. Its `residents` must be filled before it runs."""
 
     def __init__(self, network: Network, target: Target) -> None:
-        self._network = network
+        self._network, self._target = network, target
         layouts = ([network.storages[storage] for storage in each] for each in (network.inputs, network.results))
-        self.program = CpuProgram(target, *layouts)
+        self.program = NetworkProgram(*layouts)
         self.step_of_launch: list[int] = []
         """Each launch has the place of its step here."""
         self._numbers = {storage: number for number, storage in enumerate(network.inputs + network.results)}
@@ -36,14 +36,10 @@ class Lowered:
     def _in_program(self, array: Buffer) -> Buffer:
         storage = array.number
         if storage not in self._numbers:
-            self._numbers[storage] = number = self._new_temporary(self._network.storages[storage].bounds[1])
+            self._numbers[storage] = number = self.program.bytes_for(self._network.storages[storage].bounds[1])
             if storage in self._network.constants:
-                self.program.constants[number] = self._network.constants[storage]
+                self.program.residents[number] = Resident((self._network.constants[storage],))
         return array._replace(number=self._numbers[storage])
-
-    def _new_temporary(self, nbytes: int) -> int:
-        """Returns the temporary's number."""
-        return self.program.temporary(contiguous("uint8", (nbytes,))).number
 
     def _lower_each(self, places: range) -> None:
         for place in places:
@@ -57,7 +53,7 @@ class Lowered:
         for storage, span in spans.items():
             users = self._uses.readers[storage] | self._uses.writers[storage]
             if span and self._uses.is_temporary(storage) and users <= steps.keys():
-                self._numbers[storage] = self._new_temporary(span // loop.turns)
+                self._numbers[storage] = program.bytes_for(span // loop.turns)
             else:
                 advances[self._in_program(self._network.whole(storage)).number] = span // loop.turns
         totals: dict[int, Step] = {}
@@ -67,7 +63,7 @@ class Lowered:
                 part, totals[place] = self._with_slots(part, loop.turns)
                 advances |= {slots.number: slots.strides[0] for slots in totals[place].operands}
             self._lower(place, part)
-        own = frozenset(range(first_number, program.array_count)).difference(advances, program.constants)
+        own = frozenset(range(first_number, program.array_count)).difference(advances, program.residents)
         program.repeats.append(Repeat(range(first_launch, len(program.launches)), loop.turns, advances, own))
         for place, total in totals.items():
             self._lower(place, total)
@@ -90,5 +86,5 @@ class Lowered:
         return Uses(self._network)
 
     def _lower(self, place: int, step: Step) -> None:
-        lower_step(self.program, step)
+        append_step(self.program, self._target, step)
         self.step_of_launch += [place] * (len(self.program.launches) - len(self.step_of_launch))

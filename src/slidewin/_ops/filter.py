@@ -55,6 +55,36 @@ class Filter(Operation):
         return replace(self, window=self.window.resized(dim, axis))
 
 
+class AxisWindow(NamedTuple):
+    """A window of `size` taps slides along a dimension, with so many of them `before` its output."""
+
+    dim: int
+    size: int
+    before: int
+    mode: Mode
+
+
+class FilterRecipe(NamedTuple):
+    """A recipe is a `Filter` for arrays of any shape. Its result has their shape, in C's order."""
+
+    windows: tuple[AxisWindow, ...]
+    """Their dimensions ascend."""
+    dtype: DType
+    result: DType
+    constant: str
+    kind: Kind
+    passes: tuple[Pass, ...]
+
+    def for_shape(self, shape: Shape) -> Filter:
+        axes = [
+            Axis(shape[dim], shape[dim], size, before=before, after=size - 1 - before)
+            for dim, size, before, _ in self.windows
+        ]
+        window = Window(shape, tuple([each.dim for each in self.windows]), tuple(axes))
+        modes, order = tuple([each.mode for each in self.windows]), tuple(range(len(shape)))
+        return Filter(window, self.dtype, order, self.result, modes, self.constant, self.kind, self.passes)
+
+
 def number_in(text: str) -> float:
     """An operation holds a constant as its `repr`: as keys, a NaN differs from itself, and -0.0 equals 0."""
     return int(text) if text.lstrip("-").isdigit() else float(text)

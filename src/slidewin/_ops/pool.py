@@ -6,7 +6,7 @@ import math
 import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,19 @@ if TYPE_CHECKING:
 MAX_DIVISOR = 2**31 - 1
 _NEUTRAL = {"max": -math.inf, "min": math.inf, "avg": 0.0}
 """A pool's own padding behaves as if it held this value."""
+
+
+class TapCounting(NamedTuple):
+    """This says which taps an average divides by."""
+
+    counts_padding: bool
+    least: int
+    """The average of no integers is 0 rather than NaN, so they count as one."""
+
+    def counts(self, axis: Axis, outputs: Integers) -> Integers:
+        """Returns one axis's factor of the divisor."""
+        counts = axis.counted_taps(outputs, self.counts_padding)
+        return np.maximum(counts, self.least) if self.least else counts
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,10 +86,9 @@ class Pool(Differentiable):
     def out_shape(self) -> Shape:
         return self.window.out_shape
 
-    def counts(self, axis: Axis, outputs: Integers) -> Integers:
-        """Returns one axis's factor of an average's divisor. The average of no integers is 0 rather than NaN."""
-        counts = axis.counted_taps(outputs, self.count_include_pad)
-        return counts if self.result_type in FLOATS else np.maximum(counts, 1)
+    @property
+    def tap_counting(self) -> TapCounting:
+        return TapCounting(self.count_include_pad, least=0 if self.result_type in FLOATS else 1)
 
     @property
     def divisor_varies(self) -> bool:

@@ -40,8 +40,8 @@ class Source(NamedTuple):
 class Kernel:
     """A kernel is loaded code. It is unmapped when the last reference goes, so a running call must hold one."""
 
-    def __init__(self, library: Any) -> None:
-        self._library = library
+    def __init__(self, library: Any, source: Source | None) -> None:
+        self._library, self.source = library, source
         self.address: int = library[ENTRY]
         self.call = ctypes.CFUNCTYPE(None, FRAME_POINTER)(self.address)
 
@@ -77,7 +77,7 @@ atexit.register(_ExitGuard())
 
 def load(source: Source, arguments: Arguments | None) -> Kernel:
     with _lock:
-        kernel = _loaded.pop(source, None) or link(_cached_object(source, arguments), {})
+        kernel = _loaded.pop(source, None) or link(_cached_object(source, arguments), {}, source)
         _loaded[source] = kernel
         if len(_loaded) > MAX_LOADED:
             del _loaded[next(iter(_loaded))]
@@ -163,12 +163,12 @@ def _cached_object(source: Source, arguments: Arguments | None) -> bytes:
     return code
 
 
-def link(code: bytes, symbols: Mapping[str, int]) -> Kernel:
+def link(code: bytes, symbols: Mapping[str, int], source: Source | None = None) -> Kernel:
     with _lock:
         builder = binding().JITLibraryBuilder().add_object_img(code).export_symbol(ENTRY)
         for name, address in symbols.items():
             builder.import_symbol(name, address)
-        return Kernel(builder.link(_linker(), f"slidewin{next(_library_numbers)}"))
+        return Kernel(builder.link(_linker(), f"slidewin{next(_library_numbers)}"), source)
 
 
 @cache

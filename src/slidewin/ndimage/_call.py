@@ -6,18 +6,18 @@ import numbers
 import operator
 import sys
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, SupportsIndex, TypeAlias, TypeVar, cast
+from typing import TYPE_CHECKING, Any, SupportsIndex, TypeAlias, TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from slidewin._arrays import ndarrays
 from slidewin._arrays.masks import unmasked
-from slidewin._core import Axis, DType, Shape, Window
+from slidewin._core import DType, Shape
 from slidewin._core.borders import Mode
 from slidewin._core.dtypes import DTYPES
 from slidewin._ops.arguments import MAX_WINDOW
-from slidewin._ops.filter import Filter, Kind, Pass
+from slidewin._ops.filter import AxisWindow, FilterRecipe, Kind, Pass
 
 if TYPE_CHECKING:
     import dask.array
@@ -40,13 +40,6 @@ _MODES: dict[str, Mode] = {
     "grid-constant": "constant",
 }
 """The keys are SciPy's names, and the values NumPy's."""
-
-
-class AxisWindow(NamedTuple):
-    dim: int
-    size: int
-    before: int
-    mode: Mode
 
 
 class FilterCall:
@@ -138,25 +131,18 @@ class FilterCall:
         x, windows = self._x, sorted(windows)
         if not self.shape:  # an array without axes has a window of one tap
             x, windows, passes = x[None], [AxisWindow(0, 1, 0, "edge")], [each._replace(dims=(0,)) for each in passes]
-        axes = [_axis(x.shape[each.dim], each) for each in windows]
-        window = Window(x.shape, tuple([each.dim for each in windows]), tuple(axes))
-        modes = tuple([each.mode for each in windows])
-        c_order = tuple(range(x.ndim))
-        op = Filter(window, self.dtype, c_order, self.result, modes, repr(self.cval), kind, tuple(passes))
+        recipe = FilterRecipe(tuple(windows), self.dtype, self.result, repr(self.cval), kind, tuple(passes))
         if self._is_lazy:
             from slidewin._arrays.chunked.windows import filtered
 
+            op = recipe.for_shape(x.shape)
             y = cast(Array, filtered(op, cast("dask.array.Array", x))) if x.size else x.astype(op.result)
         elif self._out is None:
-            y = ndarrays.run(op, x)[0]
+            y = ndarrays.run_filter(recipe, x)
         else:
-            ndarrays.run_into(op, x, self._out if self.shape else self._out[None])
+            ndarrays.run_filter(recipe, x, self._out if self.shape else self._out[None])
             return self._out
         return (y if self.shape else y.reshape(())).astype(self._result_type, copy=False)
-
-
-def _axis(length: int, window: AxisWindow) -> Axis:
-    return Axis(length, length, window.size, before=window.before, after=window.size - 1 - window.before)
 
 
 def _dtype_name(name: str, dtype: np.dtype[np.generic]) -> DType:

@@ -8,12 +8,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from slidewin._arrays.masks import unmasked
-from slidewin._ops.filter import Pass
+from slidewin._ops.filter import AxisWindow, Pass
 from slidewin._ops.gaussian import gaussian_weights
 from slidewin.ndimage._call import (
     Array,
     Axes,
-    AxisWindow,
     FilterCall,
     Output,
     PerAxis,

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Self
 
 import torch
 from torch import Tensor, get_num_threads
@@ -15,44 +17,57 @@ from slidewin._arrays.tensors.lookup import look_up, recall
 from slidewin._arrays.tensors.memory import Blueprint, new_tensor
 from slidewin._core import Layout
 from slidewin._cpu.lowering import lower
-from slidewin._ops.base import Differentiable, Operation
+from slidewin._ops import families
+from slidewin._ops.base import Differentiable, Function, Operation
 from slidewin._runtime.executable import Executable
+from slidewin._runtime.linker import link
 from slidewin._runtime.threads import openmp_team
+
+if TYPE_CHECKING:
+    from slidewin._cuda.executable import CudaExecutable
 
 _LIBRARY = torch._C.__file__
 
 
+@dataclass(slots=True, weakref_slot=True)
 class TensorProgram(ABC):
-    """It runs an operation on tensors like these. With `has_out`, the last of them receives the first result.
+    """It runs an operation on tensors of certain layouts."""
 
-    With `trains`, it also gives what the backward pass needs, after the `returned` results that the caller sees.
-    With `in_place`, it writes to the inputs that are `updated`. Otherwise their new values are its last results.
-    """
+    op: Operation
+    trains: bool
+    """Whether it also gives what the backward pass needs, after the `returned` results that the caller sees."""
+    returned: int
+    updated: tuple[int, ...]
+    """It writes to these inputs. Any other that the operation updates has its new value among the last results."""
+    executable: Executable | CudaExecutable
+    fresh: list[Blueprint]
+    overlaps: list[tuple[int, range]] | None
+    """It is None unless the last tensor receives the first result."""
 
-    __slots__ = ("__weakref__", "_fresh", "_overlaps", "nbytes", "op", "returned", "trains", "updated")
-
-    def __init__(self, op: Operation, tensors: Sequence[Tensor], has_out: bool, trains: bool, in_place: bool) -> None:
-        forms = op.results()
-        self.trains, self.updated = trains, op.updated if in_place else ()
-        self.returned = len(forms) - len(self.updated)
+    @classmethod
+    def of(cls, op: Operation, layouts: Sequence[Layout], has_out: bool, trains: bool, in_place: bool) -> Self:
+        updated = op.updated if in_place else ()
+        returned = len(op.results()) - len(updated)
         if trains and isinstance(op, Differentiable):
             op = op.for_training()
-            forms = op.results()
-        self.op = op
-        layouts = [layout_of(tensor, tensor.data_ptr()) for tensor in tensors]
         inputs, outs = (layouts[:-1], layouts[-1:]) if has_out else (layouts, [])
-        forms = forms[len(outs) : len(forms) - len(self.updated)]
-        self._fresh = list(map(Blueprint.of, forms))
-        self._overlaps = overlaps_with(outs[0], inputs) if has_out else None
-        self.nbytes = self._lower(inputs, outs + [form.layout() for form in forms])
+        forms = op.results()
+        forms = forms[len(outs) : len(forms) - len(updated)]
+        executable = cls._lower(op, inputs, [*outs, *[form.layout() for form in forms]])
+        overlaps = overlaps_with(outs[0], inputs) if has_out else None
+        return cls(op, trains, returned, updated, executable, list(map(Blueprint.of, forms)), overlaps)
+
+    @property
+    def nbytes(self) -> int:
+        return self.executable.nbytes
 
     def run(self, tensors: Sequence[Tensor], addresses: list[int]) -> list[Tensor]:
         """`addresses` are those that the lookup gave for `tensors`, and may get those of the results appended."""
-        if self._overlaps is None:
+        if self.overlaps is None:
             return self._launch(tensors, [], addresses)
         inputs, out = tensors[:-1], tensors[-1]
         check_writable("out", out)
-        for number, overlapping in self._overlaps:
+        for number, overlapping in self.overlaps:
             if addresses[-1] - addresses[number] in overlapping:
                 y, *others = store_updates(self.updated, inputs, run_program(self.op, inputs))
                 return [out.copy_(y), *others]
@@ -60,9 +75,9 @@ class TensorProgram(ABC):
         increment_version((out,))
         return results
 
+    @staticmethod
     @abstractmethod
-    def _lower(self, inputs: Sequence[Layout], results: Sequence[Layout]) -> int:
-        """Returns the bytes that the program takes."""
+    def _lower(op: Operation, inputs: Sequence[Layout], results: Sequence[Layout]) -> Executable | CudaExecutable: ...
 
     @abstractmethod
     def _launch(self, inputs: Sequence[Tensor], results: list[Tensor], addresses: list[int]) -> list[Tensor]:
@@ -70,46 +85,61 @@ class TensorProgram(ABC):
 
 
 class _OnCpu(TensorProgram):
-    __slots__ = ("_executable",)
+    __slots__ = ()
+    executable: Executable
 
-    def _lower(self, inputs: Sequence[Layout], results: Sequence[Layout]) -> int:
-        self._executable = Executable(lower(self.op, inputs, results))
-        return self._executable.nbytes
+    @staticmethod
+    def _lower(op: Operation, inputs: Sequence[Layout], results: Sequence[Layout]) -> Executable:
+        return link(lower(op, inputs, results))
 
     def _launch(self, inputs: Sequence[Tensor], results: list[Tensor], addresses: list[int]) -> list[Tensor]:
         if results:  # a kernel finds a bad value only when it has begun to write
             self.op.check_values(*inputs)
-        for blueprint in self._fresh:
+        for blueprint in self.fresh:
             result = new_tensor(blueprint)
             addresses.append(result.data_ptr())
             results.append(result)
-        if self._executable.run(openmp_team(_LIBRARY, get_num_threads()), addresses):
+        if self.executable.run(openmp_team(_LIBRARY, get_num_threads()), addresses):
             self.op.check_values(*inputs)
         return results
 
 
 class _OnCuda(TensorProgram):
-    __slots__ = ("_executable",)
+    __slots__ = ()
+    executable: CudaExecutable
 
-    def _lower(self, inputs: Sequence[Layout], results: Sequence[Layout]) -> int:
+    @staticmethod
+    def _lower(op: Operation, inputs: Sequence[Layout], results: Sequence[Layout]) -> CudaExecutable:
         from slidewin._cuda import executable, lowering  # which need Triton
 
-        self._executable = executable.CudaExecutable(lowering.lower(self.op, inputs, results))
-        return self._executable.nbytes
+        return executable.CudaExecutable(lowering.lower(op, inputs, results))
 
     def _launch(self, inputs: Sequence[Tensor], results: list[Tensor], addresses: list[int]) -> list[Tensor]:
         check_values(self.op, inputs)  # a kernel skips a bad one, and cannot report it
-        results += [
-            inputs[0].new_empty_strided(shape, strides, dtype=dtype) for shape, strides, dtype, _ in self._fresh
-        ]
-        self._executable(*inputs, *results)
+        results += [inputs[0].new_empty_strided(shape, strides, dtype=dtype) for shape, strides, dtype, _ in self.fresh]
+        self.executable(*inputs, *results)
         return results
 
 
 def new_program(
     op: Operation, tensors: Sequence[Tensor], *, has_out: bool = False, trains: bool = False, in_place: bool = True
 ) -> TensorProgram:
-    return (_OnCpu if runs_on_cpu(tensors[0]) else _OnCuda)(op, tensors, has_out, trains, in_place)
+    options = has_out, trains, in_place
+    if not runs_on_cpu(tensors[0]):
+        return _OnCuda.of(op, [layout_of(tensor, tensor.data_ptr()) for tensor in tensors], *options)
+    layouts = list(map(layout_of, tensors))
+    return families.for_operation(options, op, lambda op, layouts: _OnCpu.of(op, layouts, *options), layouts)
+
+
+def program_for_call(
+    function: Function, arguments: tuple[object, ...], literals: bytes, inputs: Sequence[Tensor], trains: bool
+) -> TensorProgram:
+    """Checks and plans a call on the CPU that has no `out`. The `literals` stand for its arguments."""
+
+    def plan(layouts: Sequence[Layout]) -> TensorProgram:
+        return _OnCpu.of(function.check(layouts, *arguments), layouts, has_out=False, trains=trains, in_place=True)
+
+    return families.for_call((TensorProgram, literals, trains), function, plan, list(map(layout_of, inputs)))
 
 
 def store_updates(updated: Sequence[int], inputs: Sequence[Tensor], results: list[Tensor]) -> list[Tensor]:

@@ -13,7 +13,15 @@ from slidewin._arrays.tensors import kinds
 from slidewin._arrays.tensors.autograd import run_kernels, with_gradients
 from slidewin._arrays.tensors.internals import PLACEHOLDERS, increment_version, is_tracing
 from slidewin._arrays.tensors.lookup import look_up
-from slidewin._arrays.tensors.programs import TensorProgram, check_values, check_writable, new_program, store_updates
+from slidewin._arrays.tensors.programs import (
+    TensorProgram,
+    check_values,
+    check_writable,
+    new_program,
+    program_for_call,
+    runs_on_cpu,
+    store_updates,
+)
 from slidewin._core import cache
 from slidewin._core.dtypes import INTEGERS
 from slidewin._ops.base import Differentiable, Function
@@ -42,7 +50,11 @@ def route(function: Function, arguments: tuple[object, ...], out: Tensor | None,
     tensors = inputs if out is None else [*inputs, out]
     trains = torch.is_grad_enabled() and any([tensor.requires_grad for tensor in inputs])
 
+    literals = cache.exact_key(arguments)
+
     def make() -> TensorProgram | _NoKernels:
+        if literals and out is None and not function.constants and runs_on_cpu(inputs[0]):
+            return program_for_call(function, arguments, literals, inputs, trains)
         op = _checked(function, arguments, inputs, out)
         if inputs[0].is_cuda and not op.has_cuda_kernels:
             return _NoKernels()
@@ -50,7 +62,6 @@ def route(function: Function, arguments: tuple[object, ...], out: Tensor | None,
 
     has_kernels = function.on_cuda or not inputs[0].is_cuda
     if has_kernels and not kinds.is_observed(tensors):
-        literals = cache.exact_key(arguments)
         found = look_up(literals and (function, literals, out is None, torch.is_grad_enabled()), tensors, make)
         if found and isinstance(found[0], TensorProgram):
             return finish(found[0], tensors, found[1])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from slidewin._core import Shape, ceil_div, round_up
+from slidewin._core import Shape, ceil_div, maximum, minimum, round_up, select
 from slidewin._cpu.dense.problem import Correlation
 from slidewin._cpu.dense.tiles import TileSpace, pixel_tiles
 from slidewin._cpu.dense.views import ViewPlan
@@ -20,7 +20,7 @@ _MOST_SET_CHANNELS = 64
 
 
 def wanted_tasks(cost: float) -> int:
-    return max(1, min(_WANTED_TASKS, int(cost // _LEAST_TASK_COST)))
+    return maximum(1, minimum(_WANTED_TASKS, math.trunc(cost // _LEAST_TASK_COST)))
 
 
 def few_or_many(count: int) -> int:
@@ -29,8 +29,9 @@ def few_or_many(count: int) -> int:
 
 def even_part(total: int, most: int, multiple: int = 1) -> int:
     """Returns the size of the fewest equal parts of about `most`, as a `multiple` where that leaves them near equal."""
-    size = ceil_div(max(1, total), ceil_div(max(1, total), max(1, most)))
-    return min(max(1, total), round_up(size, multiple)) if size > multiple else size
+    total = maximum(1, total)
+    size = ceil_div(total, ceil_div(total, maximum(1, most)))
+    return select(size > multiple, minimum(total, round_up(size, multiple)), size)
 
 
 def groups_to_fill_lanes(problem: Correlation) -> int:
@@ -54,7 +55,7 @@ def fitted(
     while True:
         tiles = pixel_tiles(outputs, pixels, multiple, first_axis)
         view = view_of(tiles.extents)
-        pixels = min(pixels, math.prod(tiles.extents)) // 2
+        pixels = minimum(pixels, math.prod(tiles.extents)) // 2
         if view.arguments.nbytes <= _MOST_VIEW_BYTES or pixels < multiple:
             return tiles, view
 

@@ -7,9 +7,10 @@ filters and narrow groups. In doubt, the cost of arithmetic, staging and packing
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from slidewin._core import ITEMSIZE, Shape, ceil_div, round_up
+from slidewin._core import ITEMSIZE, Shape, ceil_div, maximum, minimum, opaque, pinned, round_up, select, sqrt
 from slidewin._core.reuse import PAGE
 from slidewin._cpu.dense import blocking, weights
 from slidewin._cpu.dense.blocking import MANY, even_part, few_or_many
@@ -81,7 +82,7 @@ class ForwardChoice(NamedTuple):
 
     @property
     def block_filters(self) -> int:
-        return self.groups_per_set * min(self.panels.filters, self.panels_per_block * self.panels.width)
+        return self.groups_per_set * minimum(self.panels.filters, self.panels_per_block * self.panels.width)
 
     @property
     def keeps_views(self) -> bool:
@@ -95,6 +96,11 @@ def _most_chunk_channels(problem: Correlation) -> int:
         return _CHUNK_TERMS // problem.taps
     most = max(1, _PLANAR_CHUNK_TERMS // problem.taps)
     return 1 << (most.bit_length() - 1)  # a power of two seldom leaves a part of a chunk over
+
+
+@opaque
+def _cheapest(costs: Sequence[tuple[bool, float]]) -> int:
+    return costs.index(min(costs))
 
 
 class Chooser:
@@ -129,7 +135,7 @@ class Chooser:
             choices.append(self._pixel_lanes(with_gaps=True))
         if choices[0].cost > _NEAR_BEST * self.least_cost:
             choices.append(self._filter_lanes())
-        return min(choices, key=lambda choice: (blocking.is_huge(choice.view), choice.cost))
+        return choices[pinned(_cheapest([(blocking.is_huge(choice.view), choice.cost) for choice in choices]))]
 
     def _filter_lanes(self) -> ForwardChoice:
         problem, vectors = self.problem, ceil_div(self.problem.filters, self.lanes)
@@ -159,10 +165,10 @@ class Chooser:
         """Returns the pixels of a tile, where lanes are filters."""
         for_tasks = self.pixels * ceil_div(panels.per_group, per_block) * self.repeats // self.tasks
         if self.splits_pixels:
-            for_tasks = min(for_tasks, ceil_div(self.pixels, _LIKELY_THREADS))
-        for_packing = 0 if self.splits_pixels or self.keeps(panels, per_block) else _PIXELS_TO_REPAY_PACKING
+            for_tasks = minimum(for_tasks, ceil_div(self.pixels, _LIKELY_THREADS))
+        for_packing = select(self.splits_pixels or self.keeps(panels, per_block), 0, _PIXELS_TO_REPAY_PACKING)
         room = _MOST_SUM_BYTES // (per_block * panels.pitch)
-        return max(_LEAST_PIXELS, min(_MOST_PIXELS, room, max(for_tasks, for_packing)))
+        return maximum(_LEAST_PIXELS, minimum(minimum(_MOST_PIXELS, room), maximum(for_tasks, for_packing)))
 
     def _pixel_lanes(self, with_gaps: bool) -> ForwardChoice:
         problem, lanes, is_deep = self.problem, self.lanes, self.depth >= _DEEP
@@ -200,10 +206,10 @@ class Chooser:
     def _run_pixels(self, tile: RegisterTile, panels: Panels[int], per_block: int, groups: int, with_gaps: bool) -> int:
         """Returns the pixels of a tile, where lanes are pixels."""
         copies, tile_pixels = 1 if with_gaps else self.problem.axes[W].size, tile.columns * self.lanes
-        room = min(_RUN_VIEW_BYTES // (self.chunk * copies), _MOST_SUM_BYTES // (per_block * panels.width))
-        most = min(_MOST_RUN, max(_CRAMPED_RUN_TILES * tile_pixels, room // (groups * self.itemsize)))
+        room = minimum(_RUN_VIEW_BYTES // (self.chunk * copies), _MOST_SUM_BYTES // (per_block * panels.width))
+        most = minimum(_MOST_RUN, maximum(_CRAMPED_RUN_TILES * tile_pixels, room // (groups * self.itemsize)))
         for_tasks = self.pixels * ceil_div(panels.per_group, per_block) * ceil_div(self.repeats, groups) // self.tasks
-        return min(most, max(_LEAST_RUN_TILES * tile_pixels, for_tasks))
+        return minimum(most, maximum(_LEAST_RUN_TILES * tile_pixels, for_tasks))
 
     def _is_one_run_in_outputs(self, extents: Shape) -> bool:
         """Whether a tile's pixels follow each other in y, and in each operand, as they do along W."""
@@ -218,18 +224,17 @@ class Chooser:
         So b blocks on T threads cost `b * staging + T / b * packing`, which is least at `b = √(T packing / staging)`.
         """
         problem = self.problem
-        x_elements = problem.channels * math.prod([min(a.length, a.outputs * a.size) for a in problem.axes])
+        x_elements = problem.channels * math.prod([minimum(a.length, a.outputs * a.size) for a in problem.axes])
         staging = staging_cost * x_elements + 1
         packing = packing_cost * problem.filters * self.depth * self.phases
         most = KEPT_BYTES // (panels.nbytes * panels.chunks * self.phases)
         if self.splits_pixels:
             return even_part(panels.per_group, most)
-        if packing > staging and x_elements * self.itemsize <= KEPT_BYTES // 2:
-            return 1
         threads = _LIKELY_THREADS / problem.groups
-        cheapest = math.sqrt(threads * (packing / staging))
-        blocks = max(1, round(min(threads, cheapest)))
-        return even_part(panels.per_group, min(most, ceil_div(panels.per_group, blocks)))
+        cheapest = sqrt(threads * (packing / staging))
+        blocks = maximum(1, round(minimum(threads, cheapest)))
+        is_x_small = (packing > staging) & (x_elements * self.itemsize <= KEPT_BYTES // 2)
+        return select(is_x_small, 1, even_part(panels.per_group, minimum(most, ceil_div(panels.per_group, blocks))))
 
     def keeps(self, panels: Panels[int], count: int) -> bool:
         """Whether so many panels stay in the cache, with all their chunks and phases."""
@@ -239,8 +244,10 @@ class Chooser:
         """Totals the costs of one group's tile and of packing a vector. Each thread stages and packs for itself."""
         problem, blocks = self.problem, choice.blocks
         tiles = self.pixels / math.prod(choice.tiles.extents)
-        stagings = min(blocks, PRICED_THREADS) if choice.keeps_views else blocks
-        packings = max(1, PRICED_THREADS / blocks) if self.keeps(choice.panels, choice.panels_per_block) else tiles
+        stagings = select(choice.keeps_views, minimum(blocks, PRICED_THREADS), blocks)
+        packings = select(
+            self.keeps(choice.panels, choice.panels_per_block), maximum(1, PRICED_THREADS / blocks), tiles
+        )
         staging = choice.view.cost * choice.panels.chunks * ceil_div(problem.groups, choice.groups_per_set)
         packing = self.repeats * self.depth * ceil_div(problem.filters, self.lanes) * packing_cost
         return choice._replace(cost=tiles * (self.repeats * tile_cost + stagings * staging) + packings * packing)

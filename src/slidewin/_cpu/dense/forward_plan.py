@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from slidewin._core import ITEMSIZE, ceil_div, round_up
+from slidewin._core import ITEMSIZE, ceil_div, maximum, round_up, select
 from slidewin._cpu.dense import blocking, forward, lookahead, weights
 from slidewin._cpu.dense.forward_choice import KEPT_BYTES, Chooser, ForwardChoice
-from slidewin._cpu.dense.lookahead import NOTHING, Footprint, footprint_of, x_footprint
+from slidewin._cpu.dense.lookahead import Footprint, footprint_of, x_footprint
 from slidewin._cpu.dense.micro import MicroKernel
 from slidewin._cpu.dense.problem import BATCH, Correlation, W
 from slidewin._cpu.dense.scratch import laid_out
@@ -71,7 +71,7 @@ def plan_forward(target: Target, problem: Correlation, packs_once: bool, sums_ch
         flipped=int(problem.flipped),
         taps=problem.taps,
         weight_step=chooser.weight_step,
-        cold_tiles=1 if chooser.keeps(panels, choice.block_panels) else tiles.total,
+        cold_tiles=select(chooser.keeps(panels, choice.block_panels), 1, tiles.total),
         cached_views=cached_views,
         cached_panels=cached_panels,
         pixel_table_bytes=table_bytes,
@@ -88,7 +88,7 @@ def plan_forward(target: Target, problem: Correlation, packs_once: bool, sums_ch
         sums_channels=sums_channels,
     )
     fetched = chooser.repeats * problem.filters * chooser.depth * chooser.itemsize
-    cycles = max(choice.cost * blocking.CYCLES_PER_COST, fetched * _CYCLES_PER_WEIGHT_BYTE)
+    cycles = maximum(choice.cost * blocking.CYCLES_PER_COST, fetched * _CYCLES_PER_WEIGHT_BYTE)
     kernel = KernelPlan(target, forward.correlate, schedule, arguments, scratch=end, tasks=tasks.total, cycles=cycles)
     packing = weights.plan_packing(target, chooser.packing, panels) if packs_once else None
     return ForwardPlan(kernel, packing, summed_tiles)
@@ -105,9 +105,9 @@ def _epilogue(problem: Correlation, along_channels: bool) -> Epilogue:
 def _tasks(chooser: Chooser, choice: ForwardChoice) -> TileSpace[int]:
     """With tiles outermost, neighbouring tasks share lines of a channels-last y, and their padding."""
     problem, tiles, panels = chooser.problem, choice.tiles.total, choice.panels
-    keeps_all = choice.blocks == 1 and chooser.keeps(panels, problem.groups * panels.per_group)
-    tiles_outside = chooser.splits_pixels or (keeps_all and (chooser.y_is_channels_last or problem.is_padded))
-    outer_tiles, inner_tiles = (tiles, 1) if tiles_outside else (1, tiles)
+    keeps_all = (choice.blocks == 1) & chooser.keeps(panels, problem.groups * panels.per_group)
+    tiles_outside = chooser.splits_pixels or (keeps_all & (chooser.y_is_channels_last or problem.is_padded))
+    outer_tiles, inner_tiles = select(tiles_outside, tiles, 1), select(tiles_outside, 1, tiles)
     shape = outer_tiles, problem.groups, panels.per_group, inner_tiles, *problem.phases
     return tile_space(shape, extents=(1, choice.groups_per_set, choice.panels_per_block, 1, 1, 1, 1))
 
@@ -119,41 +119,43 @@ def _weight_source(chooser: Chooser, choice: ForwardChoice) -> forward.WeightSou
 
 
 def _cached_panels(chooser: Chooser, choice: ForwardChoice, tasks: TileSpace[int]) -> int:
+    """With tiles outermost, each panel is needed again. Otherwise only those of one block are."""
     panels = choice.panels
-    if tasks.shape[0] > 1:  # tiles are outermost, so each panel is needed again
-        return chooser.repeats * panels.per_group * panels.chunks
-    if choice.tiles.total > 1 and chooser.keeps(panels, choice.block_panels):
-        return choice.block_panels * chooser.phases * panels.chunks
-    return 1
+    keeps_block = (choice.tiles.total > 1) & chooser.keeps(panels, choice.block_panels)
+    of_block = select(keeps_block, choice.block_panels * chooser.phases * panels.chunks, 1)
+    return select(tasks.shape[0] > 1, chooser.repeats * panels.per_group * panels.chunks, of_block)
 
 
 def _cached_views(chooser: Chooser, choice: ForwardChoice) -> int:
     chunks = choice.panels.chunks
-    if choice.blocks > 1 and choice.keeps_views:
-        return choice.tiles.total * chunks
-    return chunks if chooser.phases > 1 and chunks * choice.view.arguments.nbytes <= KEPT_BYTES else 1
+    keeps_tile = chooser.phases > 1 and chunks * choice.view.arguments.nbytes <= KEPT_BYTES
+    return select((choice.blocks > 1) & choice.keeps_views, choice.tiles.total * chunks, select(keeps_tile, chunks, 1))
 
 
 def _footprints(chooser: Chooser, choice: ForwardChoice) -> tuple[Footprint[int], ...]:
-    problem, extents = chooser.problem, choice.tiles.extents
-    x = weight = y = NOTHING
-    if choice.cost < lookahead.LEAST_COST:
-        return x, weight, y
-    if problem.x_bytes >= lookahead.LEAST_BYTES:
-        x = x_footprint(problem, extents, choice.groups_per_set * choice.panels.chunk)
-    if problem.groups * choice.blocks * choice.panels.chunks > choice.groups_per_set:
-        weight = _weight_footprint(chooser, choice)
-    if problem.y_bytes * chooser.phases >= (_LEAST_DIRECT_Y_BYTES if choice.is_direct else lookahead.LEAST_BYTES):
-        strides = problem.y.strides
-        loops = (choice.block_filters, strides.channel), *zip(extents, strides.positions, strict=True)
-        y = footprint_of(loops, problem.y.itemsize)
-    return x, weight, y
+    """Returns what is prefetched of x, of the weight and of y."""
+    problem, extents, strides = chooser.problem, choice.tiles.extents, chooser.problem.y.strides
+    is_long = choice.cost >= lookahead.LEAST_COST
+    x_is_large = problem.x_bytes >= lookahead.LEAST_BYTES
+    has_more_weights = problem.groups * choice.blocks * choice.panels.chunks > choice.groups_per_set
+    y_is_large = problem.y_bytes * chooser.phases >= (
+        _LEAST_DIRECT_Y_BYTES if choice.is_direct else lookahead.LEAST_BYTES
+    )
+    y_loops = (choice.block_filters, strides.channel), *zip(extents, strides.positions, strict=True)
+    return (
+        x_footprint(problem, extents, choice.groups_per_set * choice.panels.chunk, is_long & x_is_large),
+        _weight_footprint(chooser, choice, is_long & has_more_weights),
+        footprint_of(y_loops, problem.y.itemsize, is_long & y_is_large),
+    )
 
 
-def _weight_footprint(chooser: Chooser, choice: ForwardChoice) -> Footprint[int]:
+def _weight_footprint(chooser: Chooser, choice: ForwardChoice, is_wanted: bool) -> Footprint[int]:
     problem, panels, strides = chooser.problem, choice.panels, chooser.problem.weight
     if chooser.is_packed:
-        return footprint_of([(choice.block_panels, panels.nbytes * panels.chunks * chooser.phases)], panels.nbytes)
+        return footprint_of(
+            [(choice.block_panels, panels.nbytes * panels.chunks * chooser.phases)], panels.nbytes, is_wanted
+        )
     filters = choice.block_filters // choice.groups_per_set
     loops = [(choice.groups_per_set, strides.group), (filters, strides.filter), (panels.chunk, strides.channel)]
-    return footprint_of([*loops, *zip(panels.taps, strides.taps, strict=True)], ITEMSIZE[problem.weight_dtype])
+    loops += zip(panels.taps, strides.taps, strict=True)
+    return footprint_of(loops, ITEMSIZE[problem.weight_dtype], is_wanted)

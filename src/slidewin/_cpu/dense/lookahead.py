@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import reduce
 from typing import Generic, NamedTuple
 
-from slidewin._core import Shape
+from slidewin._core import Shape, minimum, opaque
 from slidewin._cpu.dense.problem import Correlation
 from slidewin._cpu.jit import LINE, Builder, Int, Pointer, Value
 
@@ -35,8 +35,11 @@ class Footprint(NamedTuple, Generic[Int]):
 NOTHING = Footprint((0,) * _LEVELS, (0,) * _LEVELS, 0)
 
 
-def footprint_of(loops: Iterable[tuple[int, int]], itemsize: int) -> Footprint[int]:
+@opaque
+def footprint_of(loops: Sequence[tuple[int, int]], itemsize: int, is_wanted: bool = True) -> Footprint[int]:
     """Returns what these (count, stride) loops reach, or nothing if they go backwards, or reach too little or much."""
+    if not is_wanted:
+        return NOTHING
     run = itemsize
     outer: list[tuple[int, int]] = []
     for stride, count in sorted([(stride, count) for count, stride in loops if count != 1 and stride]):
@@ -55,13 +58,13 @@ def footprint_of(loops: Iterable[tuple[int, int]], itemsize: int) -> Footprint[i
     return footprint if _most_lines(footprint) <= _MOST_LINES else NOTHING
 
 
-def x_footprint(problem: Correlation, extents: Shape, channels: int) -> Footprint[int]:
+def x_footprint(problem: Correlation, extents: Shape, channels: int, is_wanted: bool = True) -> Footprint[int]:
     """Returns what a tile of these extents reads of x."""
     loops = [(channels, problem.x.strides.channel)]
     for axis, outputs, step in zip(problem.axes, extents, problem.x.strides.positions, strict=True):
-        span = min(axis.length, (outputs - 1) * axis.stride + axis.extent)
+        span = minimum(axis.length, (outputs - 1) * axis.stride + axis.extent)
         loops.append((outputs, axis.stride * step) if axis.size == 1 else (span, step))
-    return footprint_of(loops, problem.x.itemsize)
+    return footprint_of(loops, problem.x.itemsize, is_wanted)
 
 
 def _most_lines(footprint: Footprint[int]) -> int:

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from functools import lru_cache
 from typing import NamedTuple
 
-from slidewin._core import DType, ceil_div
+from slidewin._core import DType, ceil_div, maximum
 from slidewin._cpu.dense.lookahead import Lookahead
 from slidewin._cpu.jit import Builder, Pointer, Scalar, Target, Value, access, quotient
 from slidewin._cpu.jit.builder import Variable
@@ -37,7 +37,7 @@ class RegisterTile(NamedTuple):
     def step_cost(self, columns: float) -> float:
         """Returns the cost of a step with only so many columns, in multiply-adds of vectors."""
         loads = self.rows + columns + 1
-        return max(self.rows * columns, loads, _LATENCY) + _STEP_COST + _LOAD_COST * loads
+        return maximum(self.rows * columns, maximum(loads, _LATENCY)) + _STEP_COST + _LOAD_COST * loads
 
     def cost(self, rows: int, vectors: int) -> float:
         """Returns the cost of one step, for all the tiles of a result of that size."""

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Generic, NamedTuple
 
-from slidewin._core import Shape, ceil_div, round_up
+from slidewin._core import Shape, ceil_div, gcd, maximum, minimum, round_up, select
 from slidewin._cpu.jit import Builder, Int, Operand, Pointer, Value, quotient
 
 PRICED_THREADS = 2
@@ -34,14 +34,14 @@ def tile_space(shape: Shape, extents: Shape) -> TileSpace[int]:
 
 def balanced_multiple(repeats: int) -> int:
     """Returns what a number of tasks must be a multiple of, for the threads to share so many repeats of them evenly."""
-    return PRICED_THREADS // math.gcd(PRICED_THREADS, repeats)
+    return PRICED_THREADS // gcd(PRICED_THREADS, repeats)
 
 
 def pixel_tiles(outputs: Shape, pixels: int, multiple: int, first_axis: int) -> TileSpace[int]:
     """Returns even tiles of about so many pixels, if possible a `multiple`, that span no axis before `first_axis`."""
     extents, inside = [1] * len(outputs), 1
     for axis in reversed(range(first_axis, len(outputs))):
-        count = ceil_div(outputs[axis], max(1, pixels // inside))
+        count = ceil_div(outputs[axis], maximum(1, pixels // inside))
         if count > 1:
             extents[axis] = _best_extent(outputs[axis], count, math.prod(outputs[:axis]), inside, multiple)
             break
@@ -63,8 +63,8 @@ def _best_extent(outputs: int, count: int, outside: int, inside: int, multiple: 
         return outside * work + extent * inside / 2
 
     even = ceil_div(outputs, round_up(count, balanced_multiple(outside)))
-    rounded = round_up(even, multiple // math.gcd(multiple, inside))
-    return min([even, rounded] if rounded <= min(outputs, 3 * even) else [even], key=cost)
+    rounded = round_up(even, multiple // gcd(multiple, inside))
+    return select((rounded <= minimum(outputs, 3 * even)) & (cost(rounded) < cost(even)), rounded, even)
 
 
 def pixel_step(extents: Shape, strides: Shape) -> int | None:

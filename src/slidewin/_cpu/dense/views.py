@@ -11,7 +11,7 @@ import math
 from collections.abc import Sequence
 from typing import Generic, NamedTuple
 
-from slidewin._core import ITEMSIZE, Axis, DType, Shape, ceil_div, round_up
+from slidewin._core import ITEMSIZE, Axis, DType, Shape, ceil_div, round_up, select
 from slidewin._cpu.dense.problem import NO_STRIDES, Correlation, W
 from slidewin._cpu.jit import LINE, Int
 from slidewin._cpu.loops import moves
@@ -199,4 +199,4 @@ def is_aliasing(pitch: int) -> bool:
 
 
 def spread_out(pitch: int) -> int:
-    return pitch + LINE if is_aliasing(pitch) else pitch
+    return select(is_aliasing(pitch), pitch + LINE, pitch)

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, reduce
 from itertools import pairwise
 from typing import NamedTuple
 
-from slidewin._core import ITEMSIZE, Array, Buffer, DType, Form, Shape, Window, axis_order
+from slidewin._core import ITEMSIZE, Array, Axis, Buffer, DType, Form, Shape, Window, axis_order, maximum, with_sizes
 from slidewin._core.borders import Mode
 from slidewin._cpu.filters import arithmetic
 from slidewin._cpu.filters.arithmetic import Arithmetic
 from slidewin._cpu.filters.geometry import DESTINATION, FilterGeometry, geometry_of
 from slidewin._cpu.filters.planner import FilterPlan
 from slidewin._cpu.filters.schedule import Completion
+from slidewin._cpu.filters.tiles import SMALL_PLANE
 from slidewin._cpu.jit import LINE, CpuProgram, Target
-from slidewin._cpu.loops.replay import PieceLowering
+from slidewin._cpu.loops.pieces import PieceLowering
 from slidewin._cpu.rows.copy import lower_copy
 from slidewin._graph import cutter
 from slidewin._graph.step import Step
@@ -29,6 +31,8 @@ _LEAST_OUTPUTS_PER_HALO = 2
 _SMALL_WINDOW = 16
 """Two passes up to this size share a launch without a search, if a row is long enough to fill vectors."""
 _LONG_ROW = 32
+_SHORT_ROW = 16
+"""On a small plane any two passes share a launch, unless its rows are shorter than this."""
 _MOST_COLOURS = 8
 _NO_BORDER: tuple[Mode, None] = "constant", None
 
@@ -110,6 +114,10 @@ def _colours_as_planes(order: Shape, window: Window) -> Shape:
     return *[dim for dim in order if dim != pixels], pixels
 
 
+def _is_short(axis: Axis) -> bool:
+    return axis.size <= min(_SMALL_WINDOW, axis.length)
+
+
 class _Launches:
     """Finds the cheapest way to deal the passes out. Each launch takes those from a `start` up to a `stop`.
 
@@ -126,7 +134,7 @@ class _Launches:
         self._launch, count = cache(self._planned), len(work.passes)
         cuts = [0, count] if count <= 1 or self._is_small() else self._cheapest_cuts()
         self._launches = [self._launch(start, stop) for start, stop in pairwise(cuts)]
-        self.temporary_bytes = max([form.nbytes for _, form in self._launches if form is not None], default=0)
+        self.temporary_bytes = reduce(maximum, [form.nbytes for _, form in self._launches if form is not None], 0)
 
     def append_to(self, program: CpuProgram) -> None:
         source = self._x
@@ -140,9 +148,12 @@ class _Launches:
 
     def _is_small(self) -> bool:
         window, count = self._window, len(self._work.passes)
-        is_short = self._order[-1] in window.dims and window.shape[self._order[-1]] < _LONG_ROW
-        is_small = count <= 2 and all([axis.size <= min(_SMALL_WINDOW, axis.length) for axis in window.axes])
-        return is_small and not is_short and self._work.arithmetic_of(0, count).chains
+        row = window.shape[self._order[-1]] if self._order[-1] in window.dims else math.inf
+        staged = math.prod(with_sizes(window.shape, window.dims, [axis.span for axis in window.axes]))
+        is_small_plane = staged <= SMALL_PLANE and row >= _SHORT_ROW
+        if count > 2 or not (is_small_plane or (row >= _LONG_ROW and all(map(_is_short, window.axes)))):
+            return False
+        return self._work.arithmetic_of(0, count).chains
 
     def _cheapest_cuts(self) -> list[int]:
         cycles, cuts = {0: 0.0}, {0: [0]}  # of the cheapest way to run the first so many passes

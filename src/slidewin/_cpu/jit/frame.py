@@ -6,9 +6,8 @@ arguments, a nest of tuples whose leaves are ints, floats and tables, flattened 
 
 from __future__ import annotations
 
-import operator
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from itertools import count
 from typing import TypeVar, cast
@@ -16,6 +15,7 @@ from typing import TypeVar, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from slidewin._core import opaque
 from slidewin._cpu.jit.builder import Builder
 from slidewin._cpu.jit.values import Operand, Pointer, Scalar, Value
 
@@ -47,44 +47,53 @@ Table = TypeVar("Table", Numbers, Pointer)
 
 def pack(arguments: Arguments) -> tuple[bytes, str]:
     """Returns the plan for these arguments, and a signature of their structure. A plan holds no address."""
-    words: list[int] = []
+    words: list[float] = []
+    formats: list[str] = []
     tables: list[tuple[int, bytes]] = []
     signature: list[str] = []
 
     def walk(items: Arguments) -> None:
         if _INTS.issuperset(map(type, items)):  # as most are
             words.extend(items)  # type: ignore[arg-type]
+            formats.append("q" * len(items))
             signature.append(f"({'#' * len(items)})")
             return
         signature.append("(")
         for item in items:
-            if type(item) is int:
-                words.append(item)
-                signature.append("#")
-            elif isinstance(item, tuple):
+            if isinstance(item, tuple):
                 walk(item)
             elif item is None:
                 signature.append("-")
             elif isinstance(item, np.ndarray):
-                tables.append((len(words), item.tobytes()))
+                tables.append((len(words), _in_whole_words(item)))
                 words.append(0)
+                formats.append("q")
                 signature.append(item.dtype.char)
-            elif isinstance(item, float):
-                words.append(struct.unpack("q", struct.pack("d", item))[0])
-                signature.append(".")
             else:
-                words.append(operator.index(item))  # type: ignore[arg-type]
-                signature.append("#")
+                words.append(cast(float, item))
+                formats.append("d" if isinstance(item, float) else "q")
+                signature.append("." if isinstance(item, float) else "#")
         signature.append(")")
 
     walk(arguments)
     size = 8 * len(words)
-    parts: list[bytes] = []
     for slot, table in tables:
         words[slot] = size
-        parts += table, bytes(-len(table) % 8)
-        size += len(table) + -len(table) % 8
-    return b"".join([struct.pack(f"{len(words)}q", *words), *parts]), "".join(signature)
+        size += length_of(table)
+    return _block("".join(formats), tuple(words), tuple([table for _, table in tables])), "".join(signature)
+
+
+length_of = opaque(len)
+
+
+@opaque
+def _in_whole_words(table: Numbers) -> bytes:
+    return table.tobytes() + bytes(-table.nbytes % 8)
+
+
+@opaque
+def _block(formats: str, words: Sequence[float], tables: Sequence[bytes]) -> bytes:
+    return b"".join([struct.pack(formats, *words), *tables])
 
 
 class Frame:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +20,7 @@ class Packing(NamedTuple):
 
     kernel: KernelPlan
     parameters: tuple[Buffer, ...]
-    """They are the kernel's first operands, and their numbers are those of the model's constants."""
+    """They are the kernel's first operands."""
     result: Form
     """It is the kernel's last operand."""
     transform: Transform | None
@@ -28,13 +28,14 @@ class Packing(NamedTuple):
 
 
 class CpuProgram(Program[KernelPlan]):
-    """A program that knows the CPU that it is for, and which of its temporaries never change."""
+    """A program that knows the CPU that it is for, and which of its arrays never change."""
 
     def __init__(self, target: Target, inputs: Sequence[Layout], results: Sequence[Layout]) -> None:
         super().__init__(inputs, results)
         self.target = target
-        self.constants: dict[int, Packing | int] = {}
-        """Each temporary that is filled before the first run has its packing here, or the constant that it copies."""
+        self.constants: set[int] = set()
+        """These arrays are filled before the first run."""
+        self.packings: dict[int, Packing] = {}
 
     def is_constant(self, *arrays: Buffer) -> bool:
         return all([array.number in self.constants for array in arrays])
@@ -44,6 +45,6 @@ class CpuProgram(Program[KernelPlan]):
     ) -> Buffer:
         """Returns the array that the kernel will have made of these constants."""
         packed = self.temporary(form)
-        constants = [each._replace(number=cast(int, self.constants[each.number])) for each in parameters]
-        self.constants[packed.number] = Packing(kernel, tuple(constants), form, transform)
+        self.constants.add(packed.number)
+        self.packings[packed.number] = Packing(kernel, tuple(parameters), form, transform)
         return packed

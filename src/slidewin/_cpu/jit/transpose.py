@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from slidewin._core import opaque
 from slidewin._cpu.jit.builder import Builder
 from slidewin._cpu.jit.frame import LINE
 from slidewin._cpu.jit.values import BITS, Operand, Pointer, Value
@@ -15,6 +16,7 @@ _CHEAP_SHUFFLE_BITS = 128
 """Shuffles are cheapest within pieces of this size, or of whole ones."""
 
 
+@opaque
 def square_side(target: Target, itemsize: int, least_extent: int) -> int:
     """Returns the side of the squares for a matrix that has at least so many rows and columns."""
     return min(MOST_SIDE, target.vector_bytes // itemsize, 1 << least_extent.bit_length() - 1)

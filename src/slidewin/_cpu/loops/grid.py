@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Generic, NamedTuple
 
-from slidewin._core import Loop, ceil_div
+from slidewin._core import Loop, ceil_div, maximum, minimum, opaque
 from slidewin._cpu.jit import Builder, Frame, Int, Value, quotient, tree_reduce
 
 PLANES, DEPTH, ROWS, COLUMNS, INNER = range(-5, 0)
@@ -16,6 +16,8 @@ PLANES, DEPTH, ROWS, COLUMNS, INNER = range(-5, 0)
 _CYCLES_PER_TASK = 12_000
 """A task takes at least this long, so that the atomic operation that claims it costs little."""
 _MOST_TASKS = 4096
+SEARCHED_FROM = 1 << 22
+"""From so many outputs on, a search for these very sizes takes a small part of the first call."""
 
 
 class Dim(NamedTuple, Generic[Int]):
@@ -43,7 +45,20 @@ class Grid(NamedTuple, Generic[Int]):
     @staticmethod
     def of(dims: Sequence[Dim[int]], cycles: float) -> Grid[int]:
         tiles = math.prod([dim.tiles for dim in dims])
-        return Grid(max(1, min(tiles, _MOST_TASKS, int(cycles / _CYCLES_PER_TASK))), tiles, tuple(dims))
+        worthwhile = minimum(_MOST_TASKS, math.trunc(cycles / _CYCLES_PER_TASK))
+        return Grid(maximum(1, minimum(tiles, worthwhile)), tiles, tuple(dims))
+
+
+@opaque
+def rounded_for_search(size: int) -> int:
+    """Returns the next number that is 5 or 7 times a power of two, or `size` itself if it is at most 8.
+
+    A search for the best tile takes far longer than a replay, so one search serves all sizes that round alike.
+    """
+    if size <= 8:
+        return size
+    step = 1 << (size - 1).bit_length() - 3
+    return 5 * step if size <= 5 * step else 7 * step if size <= 7 * step else 10 * step
 
 
 class Place:

@@ -101,11 +101,10 @@ def canonical(
         lane = _lane_axis([*outer, *kept], ITEMSIZE[dtypes[1]], backward, follow_source)
         inner = Loop(1, (0,) * len(arrays))
         if isinstance(lane, Loop):
-            outer.remove(lane)
+            outer = [loop for loop in outer if loop is not lane]
             inner = lane
         elif lane is not None:
-            kept.remove(lane)
-            kept.append(lane)
+            kept.sort(key=lambda slide: slide is lane)
     return Problem(dtypes, tuple(outer), tuple(kept), inner, backward)
 
 

@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import cast
 
-from slidewin._core import ITEMSIZE, Buffer, DType, Window, borders, views
+from slidewin._core import ITEMSIZE, Buffer, DType, Window, borders, minimum, views
 from slidewin._cpu.filters.geometry import SOURCE, geometry_of
 from slidewin._cpu.filters.lowering import lower_filter
 from slidewin._cpu.jit import CpuProgram
-from slidewin._cpu.loops.replay import PieceLowering
+from slidewin._cpu.loops.pieces import PieceLowering
 from slidewin._graph import cutter
 from slidewin._graph.cutter import Piece
 from slidewin._graph.step import Step
@@ -39,19 +39,19 @@ _LEAST_PIXEL_BYTES = 16
 
 def is_worth_gathering(window: Window, x: Buffer) -> bool:
     """Returns whether x is scattered, its pieces would be small, and the windows read enough of them."""
-    if math.prod(x.shape) < _LEAST_GATHERED or 0 in x.strides or not _is_scattered(window, x):
+    if 0 in x.strides or not _is_scattered(window, x) or math.prod(x.shape) < _LEAST_GATHERED:
         return False
-    least = [axis.length if axis.adaptive else min(axis.length, axis.extent) for axis in window.axes]
+    least = [axis.length if axis.adaptive else minimum(axis.length, axis.extent) for axis in window.axes]
     channels = geometry_of(window, {}, [x], views.order_of(x)).channels.extent
-    share = math.prod([min(1, axis.size * axis.outputs / axis.length) for axis in window.axes])
+    share = math.prod([minimum(1, axis.size * axis.outputs / axis.length) for axis in window.axes])
     return math.prod(least) * channels * ITEMSIZE[x.dtype] <= _MOST_GATHERED_BYTES and share >= _LEAST_SHARE_READ
 
 
 def _is_scattered(window: Window, x: Buffer) -> bool:
     """Returns whether no vector can be loaded from x as it lies, as in `image[..., ::-1]` and `rgba[..., :3]`."""
     itemsize, order = ITEMSIZE[x.dtype], [dim for dim in views.order_of(x) if x.shape[dim] > 1]
-    if x.strides[order[-1]] != itemsize:
-        return True
+    if not order or x.strides[order[-1]] != itemsize:
+        return bool(order)
     if x.shape[order[-1]] * itemsize >= _LEAST_PIXEL_BYTES and order[-1] not in window.dims:
         return False
     geometry = geometry_of(window, {}, [x], tuple(order))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
-from slidewin._core import ITEMSIZE, Array, Layout, Loop, Shape, Window, ceil_div, round_up
+from slidewin._core import ITEMSIZE, Array, Layout, Loop, Shape, Window, ceil_div, maximum, minimum, opaque, round_up
 from slidewin._core.loops import loops_of, merged
 from slidewin._core.memory import dense_strides
 from slidewin._cpu.jit import Target
@@ -29,7 +29,7 @@ def grouped(target: Target, window: Window, arrays: Sequence[Array], run: int, b
     lanes = target.vector_bytes // max(4, ITEMSIZE[arrays[0].dtype])
     is_short = run <= busy * round_up(run, lanes)
     inner_dim, *others = {_contiguous_dim(array) for array in arrays if array.shape}
-    if inner_dim is not None and not others and not (is_short and inner_dim in window.dims):
+    if inner_dim is not None and not others and not (inner_dim in window.dims and is_short):
         return None
     loops = merged(sorted(loops_of(window.shape, window.dims, arrays).values(), key=by_stride))
     if not loops or loops[-1].extent < MOST_SIDE:
@@ -50,7 +50,7 @@ def grouped(target: Target, window: Window, arrays: Sequence[Array], run: int, b
     parameters = [number for number in range(len(arrays)) if number not in planes]
     if any(any(arrays[number].strides) and not strides[number] for number in parameters):  # lanes must be channels
         return None
-    squares = max(1, _GROUP_BYTES // (plane_bytes * MOST_SIDE))
+    squares = maximum(1, _GROUP_BYTES // (plane_bytes * MOST_SIDE))
     copied_planes = {number: planes[number] for number in copied}
     return Groups(target, window, arrays, loops, copied_planes, squares, has_weights=bool(parameters))
 
@@ -78,9 +78,9 @@ class Groups:
         unit = Loop(1, (0,) * len(arrays))
         *self.outer, self.samples, self.channels = [unit] * (3 - len(loops)) + list(loops)
         self.target, self.copied = target, copied
-        samples = max(n for n in range(1, squares + 1) if self.samples.extent % n == 0) if has_weights else 1
+        samples = _largest_factor(self.samples.extent, squares) if has_weights and self.samples.extent > 1 else 1
         count = ceil_div(self.channels.extent, squares // samples * MOST_SIDE)
-        channels = min(self.channels.extent, round_up(ceil_div(self.channels.extent, count), MOST_SIDE))
+        channels = minimum(self.channels.extent, round_up(ceil_div(self.channels.extent, count), MOST_SIDE))
         self.count = math.prod([loop.extent for loop in loops]) // (samples * channels)
         dims = tuple(range(2, 2 + len(window.dims)))
         self.window = Window((samples, channels, *(axis.length for axis in window.axes)), dims, window.axes)
@@ -101,6 +101,11 @@ class Groups:
         """These are the first channels of the groups."""
         extent, size = self.channels.extent, self.window.shape[1]
         return [min(origin, extent - size) for origin in range(0, extent, size)]
+
+
+@opaque
+def _largest_factor(number: int, most: int) -> int:
+    return max([factor for factor in range(1, most + 1) if number % factor == 0])
 
 
 def _is_dense(array: Array, dims: Shape, plane: Shape) -> bool:

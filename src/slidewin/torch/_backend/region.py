@@ -24,7 +24,9 @@ from slidewin._graph.builder import NetworkBuilder
 from slidewin._graph.constants import Constants
 from slidewin._graph.network import Network
 from slidewin._graph.passes.order import optimised
+from slidewin._ops import families
 from slidewin._runtime.executable import Executable
+from slidewin._runtime.linker import link
 from slidewin._runtime.machine import host_target
 from slidewin._runtime.threads import Team, openmp_team
 from slidewin.torch._aten import Declined, require
@@ -48,6 +50,8 @@ from slidewin.torch._backend.saved import (
 )
 
 Argument = Tensor | int | float
+Described = Layout | int | float
+"""This is all that planning may know of an argument."""
 
 
 def team() -> Team:
@@ -73,7 +77,7 @@ def _without_collection() -> Iterator[None]:
 class RegionNetwork:
     """This is the network that a region becomes for some arguments."""
 
-    def __init__(self, graph: Graph, constants: Constants, arguments: Sequence[Argument]) -> None:
+    def __init__(self, graph: Graph, constants: Constants, arguments: Sequence[Described]) -> None:
         """The graph's first inputs are the constants. Raises `Declined` if a rule declines these sizes."""
         inputs = graph.find_nodes(op="placeholder")
         fixed, variables = inputs[: -len(arguments)], inputs[-len(arguments) :]
@@ -82,7 +86,7 @@ class RegionNetwork:
         builder = NetworkBuilder(constants, sizes_vary=any([isinstance(size, torch.SymInt) for size in sizes]))
         values: dict[Node, Value] = {node: builder.constant(number) for number, node in enumerate(fixed)}
         for node, argument in zip(variables, arguments, strict=True):
-            values[node] = builder.input(_layout_of(argument)) if isinstance(argument, Tensor) else argument
+            values[node] = builder.input(argument) if isinstance(argument, Layout) else argument
         outputs = cast(Sequence[Node], graph.output_node().args[0])
         tensors = {node for node in outputs if not is_number(node)}
         self.results = ResultAllocator()
@@ -102,10 +106,11 @@ class RegionNetwork:
         self.results.add(form, is_saved=keeps_order and SAVED in node.meta)
 
 
-def _layout_of(tensor: Tensor) -> Layout:
-    require(describe([tensor]) is not None, "a tensor is not plain")
-    traced_layout(tensor)  # which declines what has no kernels
-    return layout_of(tensor)
+def _described(argument: Argument) -> Described:
+    if not isinstance(argument, Tensor):
+        return argument
+    require(describe([argument]) is not None, "a tensor is not plain")
+    return traced_layout(argument)  # which declines what has no kernels
 
 
 def _locate(constants: Sequence[Tensor], number: int) -> int:
@@ -114,18 +119,18 @@ def _locate(constants: Sequence[Tensor], number: int) -> int:
     return constants[number].data_ptr()
 
 
-def _check_as_traced(inputs: Sequence[Node], arguments: Sequence[Argument]) -> None:
+def _check_as_traced(inputs: Sequence[Node], arguments: Sequence[Described]) -> None:
     """No guard watches a saved tensor, which `.data` or a hook can make another."""
     symbols: dict[str, int] = {}
     for node, tensor in zip(inputs, arguments, strict=True):
-        if not isinstance(tensor, Tensor) or tensor.is_nested:
+        if not isinstance(tensor, Layout):
             continue
         (traced,) = tensors_of(node)
         expected = [
             symbols.setdefault(str(size), actual) if isinstance(size, torch.SymInt) else size
             for size, actual in zip(traced.shape, tensor.shape, strict=False)
         ]
-        if tensor.ndim != traced.ndim or list(tensor.shape) != expected:
+        if len(tensor.shape) != traced.ndim or list(tensor.shape) != expected:
             raise BrokenOperandError(
                 f"a tensor of shape {tuple(tensor.shape)} does not fit the others: "
                 "it may have been changed since the forward pass"
@@ -155,7 +160,7 @@ class Region(torch.nn.Module):
         super().__init__()
         self.graph, self.constants = graph, constants
         self._numbered = Constants([layout_of(tensor) for tensor in constants])
-        self.memory = ConstantMemory(self._numbered, partial(_locate, constants))
+        self.memory = ConstantMemory(self._numbered, partial(_locate, constants), team)
         inputs = graph.find_nodes(op="placeholder")[len(constants) :]
         self._tensor_count = sum([not is_number(node) for node in inputs])
         self._donated = [number for number, node in enumerate(inputs) if node.meta.get(DONATED)]
@@ -179,18 +184,29 @@ class Region(torch.nn.Module):
 
     def lower(self, arguments: Sequence[Argument]) -> tuple[RegionNetwork, Lowered, dict[int, int]]:
         """Also gives the addresses of the program's constants."""
-        built = RegionNetwork(self.graph, self._numbered, arguments)
-        lowered = Lowered(built.network, host_target())
-        return built, lowered, self.memory.addresses_for(lowered.program, team())
+        return self._lower(list(map(_described, arguments)))
+
+    def _lower(self, arguments: Sequence[Described]) -> tuple[RegionNetwork, Lowered, dict[int, int]]:
+        built, target = RegionNetwork(self.graph, self._numbered, arguments), host_target()
+        lowered = Lowered(built.network, target)
+        return built, lowered, self.memory.addresses_for(lowered.program, target)
 
     @_without_collection()
     def _compile(self, arguments: Sequence[Argument], donated: dict[int, int]) -> RegionProgram:
+        numbers = cast(Sequence[int], arguments[self._tensor_count :])
+
+        def plan(layouts: Sequence[Layout], sizes: Sequence[int]) -> tuple[Executable, ResultAllocator, list[Value]]:
+            built, lowered, constants = self._lower([*layouts, *sizes[: len(numbers)]])
+            offsets = dict(zip(donated, sizes[len(numbers) :], strict=True))
+            places = places_in_donated_inputs(lowered.program, offsets, SPACING) if donated else {}
+            return link(lowered.program, constants, places), built.results, built.numbers
+
         try:
-            built, lowered, constants = self.lower(arguments)
+            layouts = cast(list[Layout], list(map(_described, arguments[: self._tensor_count])))
+            key = self._token, *donated, *map(type, numbers)
+            return RegionProgram(*families.for_layouts(key, plan, layouts, *numbers, *donated.values()))
         except Declined:
             return RegionProgram(None, ResultAllocator(), [])
-        places = places_in_donated_inputs(lowered.program, donated, SPACING) if donated else {}
-        return RegionProgram(Executable(lowered.program, constants, places), built.results, built.numbers)
 
     @cached_property
     def _in_pytorch(self) -> GraphModule:

@@ -6,6 +6,7 @@ Unless the graph is retained, the backward pass keeps its temporaries there too,
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -38,15 +39,13 @@ def restore_traced_order(node: Node) -> None:
         user.replace_input_with(node, restored)
 
 
+@dataclass(slots=True)
 class ResultAllocator:
     """It makes the tensors that a call of a region gives."""
 
-    __slots__ = ("_blueprints", "_saved_bytes")
-
-    def __init__(self) -> None:
-        self._blueprints: list[tuple[Blueprint, int | None]] = []
-        """Each result that is saved has its offset in the block here."""
-        self._saved_bytes = 0
+    _blueprints: list[tuple[Blueprint, int | None]] = field(default_factory=list)
+    """Each result that is saved has its offset in the block here."""
+    _saved_bytes: int = 0
 
     def add(self, form: Form, is_saved: bool) -> None:
         self._blueprints.append((Blueprint.of(form), self._saved_bytes if is_saved else None))

@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_leaves
 from slidewin._cpu.callback import plan_callback
 from slidewin._cpu.network import Lowered
 from slidewin._graph.step import Step
-from slidewin._runtime.executable import Executable
+from slidewin._runtime.linker import link, loaded
 from slidewin._runtime.machine import host_target
 from slidewin.torch._backend.floor import floor_of
 from slidewin.torch._backend.partition import REASON
@@ -68,7 +68,7 @@ class _Clocked:
         )
         self._listed = [place for place, step in enumerate(self.steps) if step.names or step.op.is_copy] or [0]
         self._insert_clocks(lowered)
-        self._compiled = RegionProgram(Executable(lowered.program, constants), built.results, built.numbers)
+        self._compiled = RegionProgram(link(lowered.program, constants), built.results, built.numbers)
 
     def _insert_clocks(self, lowered: Lowered) -> None:
         function, program = ctypes.cast(self._read_clock, ctypes.c_void_p).value or 0, lowered.program
@@ -78,7 +78,7 @@ class _Clocked:
         for count, (launch, place, following) in enumerate(zip(launches, places, [*places[1:], None], strict=True), 1):
             program.launches.append(launch)
             if place != following or count in edges:
-                program.launch(plan_callback(host_target(), function, place))
+                program.launch(loaded(plan_callback(host_target(), function, place)))
             moved.append(len(program.launches))
         program.repeats = [
             each._replace(launches=range(moved[each.launches.start], moved[each.launches.stop]))

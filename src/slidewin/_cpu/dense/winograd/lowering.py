@@ -27,7 +27,7 @@ from slidewin._cpu.dense.winograd.transforms import (
 from slidewin._cpu.jit import CpuProgram, KernelPlan, Target
 from slidewin._cpu.loops.epilogue import Epilogue, Output
 from slidewin._cpu.loops.moves import spacing_of
-from slidewin._cpu.loops.replay import PieceLowering
+from slidewin._cpu.loops.pieces import PieceLowering
 from slidewin._graph import cutter
 from slidewin._graph.step import Fusion, Step
 from slidewin._ops.conv import Conv

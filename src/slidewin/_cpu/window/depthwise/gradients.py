@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from slidewin._core import Axis, Buffer, Form, Window, arithmetic_type, contiguous, with_sizes
 from slidewin._cpu.jit import CpuProgram
 from slidewin._cpu.loops.epilogue import activation_of
-from slidewin._cpu.loops.replay import PieceLowering
+from slidewin._cpu.loops.pieces import PieceLowering
 from slidewin._cpu.rows.clear import lower_clear
 from slidewin._cpu.window.depthwise.lowering import lower_depthwise
 from slidewin._cpu.window.depthwise.partial_sums import plan_partial_sums

@@ -13,7 +13,7 @@ from typing import Generic, NamedTuple
 
 import numpy as np
 
-from slidewin._core import Array, DType, Shape, round_up
+from slidewin._core import Array, DType, Shape, opaque, round_up
 from slidewin._core.memory import reach
 from slidewin._core.window import Integers, counting
 from slidewin._cpu.jit import Builder, Frame, Int, Pointer, Scalar, Table, Value, access, quotient
@@ -141,12 +141,10 @@ def plan_blocks(
     """The first parameter is the weight, whose taps lie along these `dims` of x."""
     sets, traversal, weight = ChannelSets.of(plan), plan.traversal, parameters[0]
     steps = tuple([weight.strides[2 + dims.index(dim)] if dim in dims else 0 for dim in traversal.dims])
-    is_large = traversal.listed_taps * sets.number > _MOST_REMEMBERED_TAPS
-    plan_packing = _plan_packing if is_large else _remembered_packing
     packings: list[ParameterMap[int, Numbers]] = []
     nbytes = 0
     for parameter in parameters:
-        packings.append(plan_packing(sets, None if packings else steps, parameter.shape, parameter.strides, nbytes))
+        packings.append(_parameter_map(sets, None if packings else steps, parameter.shape, parameter.strides, nbytes))
         nbytes += packings[-1].size * traversal.itemsize
     dtypes = tuple([parameter.dtype for parameter in parameters])
     steps_back = traversal.tail == "steps_back" and plan.strides[INNER][CHANNEL_NUMBERS] != 0
@@ -175,3 +173,9 @@ def _plan_packing(
 
 
 _remembered_packing = lru_cache(maxsize=1024)(_plan_packing)
+
+
+@opaque
+def _parameter_map(sets: ChannelSets, *others: *tuple[Shape | None, Shape, Shape, int]) -> ParameterMap[int, Numbers]:
+    is_large = sets.traversal.listed_taps * sets.number > _MOST_REMEMBERED_TAPS
+    return (_plan_packing if is_large else _remembered_packing)(sets, *others)

@@ -7,7 +7,7 @@ from typing import Generic, NamedTuple
 
 import numpy as np
 
-from slidewin._core import Axis
+from slidewin._core import Axis, opaque
 from slidewin._core.window import Integers, integers
 from slidewin._cpu.jit import Int, Operand, Pointer, Table, Value
 from slidewin._cpu.jit.builder import Item
@@ -57,12 +57,16 @@ def finish_argmax(
     return results
 
 
+def _first_real(step: int, axis: Axis, outputs: Integers) -> Integers:
+    first, real = axis.real_taps(outputs)
+    return np.where(real > 0, first * step, -MOST_TAP_NUMBER)
+
+
+_converted = opaque(np.ndarray.astype)
+
+
 def plan_argmax(plan: StencilPlan) -> Argmax[int, Numbers]:
     slides, steps, dtype = plan.placement.slides, plan.argmax_steps, same_width_integer(plan.requirements.compute)
-
-    def first_real(number: int, axis: Axis, outputs: Integers) -> Integers:
-        first, real = axis.real_taps(outputs)
-        return np.where(real > 0, first * steps[number], -MOST_TAP_NUMBER)
 
     if (passes := plan.scratch.pass_plan) is None:
         entries = tap_numbers(plan.traversal, steps, whole_bands=False)
@@ -70,9 +74,9 @@ def plan_argmax(plan: StencilPlan) -> Argmax[int, Numbers]:
         entries = integers([piece.number for piece in passes.final])
     is_padded = any(slide.axis.before or slide.axis.overhang for slide in slides)
     return Argmax(
-        entries=entries.astype(dtype),
+        entries=_converted(entries, dtype),
         row_step=steps[1],
-        first_real=plan_profiles(plan.placement, first_real, dtype, plan.traversal.flat) if is_padded else None,
+        first_real=plan_profiles(plan.placement, _first_real, steps, dtype, plan.traversal.flat) if is_padded else None,
         origin=-sum(slide.axis.before * slide.index_step for slide in slides),
         origin_steps=tuple(slide.axis.stride * slide.index_step for slide in slides),
     )

@@ -12,14 +12,21 @@ from typing import Generic, NamedTuple
 
 import numpy as np
 
-from slidewin._core import ITEMSIZE, DType, arithmetic_type
+from slidewin._core import ITEMSIZE, DType, arithmetic_type, opaque
 from slidewin._core.window import counting
 from slidewin._cpu.jit import Builder, Frame, Int, KernelPlan, Pointer, Table, Target, Value, access
 from slidewin._cpu.jit.frame import Numbers
 from slidewin._cpu.jit.numerics import narrow, widen
 from slidewin._cpu.loops.grid import COLUMNS, INNER, PLANES, Grid
 from slidewin._cpu.loops.problem import Problem, fitted_lanes
-from slidewin._cpu.window.pool.boxes import box_grid, divisor_factors, each_box, join_whole_axes, window_strides
+from slidewin._cpu.window.pool.boxes import (
+    box_grid,
+    divisor_factors,
+    each_box,
+    factors_along,
+    join_whole_axes,
+    window_strides,
+)
 from slidewin._ops.pool import Pool
 
 START, COUNT, FIRST_WINDOW, WINDOWS = range(4)
@@ -125,5 +132,6 @@ def plan_box_backward(target: Target, problem: Problem, op: Pool) -> KernelPlan:
     grid, cycles = box_grid(problem, [len(table) for table in tables], chains * lanes)
     spacings = tuple(access.spacing_of(stride, ITEMSIZE[op.dtype]) for stride in _lane_strides(grid, planar))
     schedule = BoxBackwardSchedule(op.dtype, spacings, planar, lanes, chains, ragged=channels % (chains * lanes) > 0)
-    arguments = BoxBackwardArguments(grid, tuple(tables), tuple(divisor_factors(op, slides)))
+    factors = map(opaque(factors_along), [slide.axis for slide in slides], divisor_factors(op))
+    arguments = BoxBackwardArguments(grid, tuple(tables), tuple(factors))
     return KernelPlan(target, box_backward, schedule, arguments, scratch=0, tasks=grid.tasks, cycles=cycles)

@@ -7,30 +7,33 @@ end, for a few planes at a time. Long sums move from their lanes to float64 tota
 from __future__ import annotations
 
 import math
+from functools import reduce
 from typing import Generic, NamedTuple
 
 import numpy as np
 
-from slidewin._core import FLOATS, ITEMSIZE, DType, ceil_div
-from slidewin._core.window import counting
+from slidewin._core import FLOATS, ITEMSIZE, Axis, DType, ceil_div, maximum, opaque
+from slidewin._core.window import counting, integers
 from slidewin._cpu.jit import Builder, Float, Frame, Int, KernelPlan, Operand, Pointer, Table, Target, Value, access
 from slidewin._cpu.jit.builder import Fold, Item
 from slidewin._cpu.jit.frame import Numbers
 from slidewin._cpu.jit.numerics import Divisor, narrow
 from slidewin._cpu.jit.values import BITS, Scalar, same_width_integer
 from slidewin._cpu.loops.grid import INNER, PLANES, Grid
-from slidewin._cpu.loops.problem import Problem, fitted_lanes
+from slidewin._cpu.loops.problem import Problem, Slide, fitted_lanes
 from slidewin._cpu.reducers.base import Reducer
 from slidewin._cpu.window.pool.boxes import (
     CellBox,
     box_grid,
     divisor_factors,
     each_box,
+    factors_along,
+    is_whole,
     join_whole_axes,
     window_strides,
 )
 from slidewin._cpu.window.pool.epilogue import FIRST_OPERAND, PoolEpilogue
-from slidewin._ops.pool import Pool
+from slidewin._ops.pool import Pool, TapCounting
 
 START, COUNT, FIRST_TAP, DIVISOR = range(4)
 """These are the columns of an axis's table, which has a row for each output."""
@@ -182,13 +185,7 @@ def plan_box_pool(
     slides, planar, with_argmax = problem.three_slides(), problem.planar, op.argmax is not None
     wants_indices = problem.dtypes[-1] == "int64"
     argmax_steps = tuple(slide.argmax_step(problem.dtypes[-1]) for slide in slides)
-    tables: list[Numbers] = []
-    for slide, divisor in zip(slides, divisor_factors(op, slides), strict=True):
-        axis, outputs = slide.axis, counting(slide.axis.outputs)
-        first, count = axis.real_taps(outputs)
-        start = axis.starts(outputs) + first * axis.dilation
-        first_tap = start * slide.index_step if wants_indices else first * slide.tap_step
-        tables.append(np.stack([start, count, first_tap, divisor], axis=1))
+    tables = [_table(slide, factor, wants_indices) for slide, factor in zip(slides, divisor_factors(op), strict=True)]
 
     channels = problem.inner.extent
     lanes = fitted_lanes(target.vector_bytes, BITS[reducer.compute] // 8, slides[2].axis.size if planar else channels)
@@ -209,7 +206,7 @@ def plan_box_pool(
     spacings = tuple(map(access.spacing_of, lane_strides, [ITEMSIZE[dtype] for dtype in problem.dtypes]))
     argmax_type: Scalar | None = None
     if with_argmax:
-        plane = max(slide.index_step * slide.axis.length for slide in slides)
+        plane = reduce(maximum, [slide.index_step * slide.axis.length for slide in slides])
         argmax_type = "uint32" if plane < 2**31 else "uint64"
     ragged = not planar and channels % run > 0
     schedule = BoxSchedule(
@@ -218,6 +215,20 @@ def plan_box_pool(
     prefetch_distance = None if is_cached else _prefetch_distance(problem, run, strides[0])
     arguments = BoxArguments(grid, tuple(tables), tap_strides, argmax_steps, prefetch_distance, op.p)
     return KernelPlan(target, box_pool, schedule, arguments, scratch=0, tasks=grid.tasks, cycles=cycles)
+
+
+def _table(slide: Slide, factor: TapCounting | int, wants_indices: bool) -> Numbers:
+    if is_whole(slide.axis):
+        return integers([(0, slide.axis.length, 0, slide.axis.length if isinstance(factor, TapCounting) else factor)])
+    return _table_of_cells(slide.axis, factor, wants_indices, slide.index_step if wants_indices else slide.tap_step)
+
+
+@opaque
+def _table_of_cells(axis: Axis, factor: TapCounting | int, wants_indices: bool, step: int) -> Numbers:
+    outputs = counting(axis.outputs)
+    first, count = axis.real_taps(outputs)
+    start = axis.starts(outputs) + first * axis.dilation
+    return np.array([start, count, (start if wants_indices else first) * step, factors_along(axis, factor)]).T
 
 
 def _chains(problem: Problem, lanes: int, most: int) -> int:

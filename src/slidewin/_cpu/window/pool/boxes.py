@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slidewin._core import Axis, Loop, ceil_div
+from slidewin._core import Axis, Loop, ceil_div, maximum, minimum, select
 from slidewin._core.window import Integers, counting
 from slidewin._cpu.jit import Builder, Frame, Pointer, Value
 from slidewin._cpu.loops.grid import COLUMNS, DEPTH, INNER, PLANES, ROWS, Dim, Grid, each_tile
 from slidewin._cpu.loops.problem import Problem, Slide
-from slidewin._ops.pool import Pool
+from slidewin._ops.pool import Pool, TapCounting
 
 _CELL_WORDS = 4
 _ELEMENTS_PER_TILE = 1 << 13
@@ -63,26 +63,30 @@ def box_grid(problem: Problem, cells: Sequence[int], run: int) -> tuple[Grid[int
     """Returns the grid over so many cells of each axis, and the cycles that it takes."""
     slides = problem.three_slides()
     outer = [problem.unit_loop()] * (2 - len(problem.outer)) + list(problem.outer)
-    elements = math.prod(max(slide.axis.length, slide.axis.outputs * slide.axis.size) for slide in slides)
+    elements = math.prod(maximum(slide.axis.length, slide.axis.outputs * slide.axis.size) for slide in slides)
     per_cell = run * ceil_div(elements, math.prod(cells))
-    columns = min(cells[2], ceil_div(_ELEMENTS_PER_TILE, per_cell))
+    columns = minimum(cells[2], ceil_div(_ELEMENTS_PER_TILE, per_cell))
     runs = run * ceil_div(_ELEMENTS_PER_TILE, per_cell * columns)
     dims = [Dim.cut(loop) for loop in outer[:-1]] + [Dim.cut(outer[-1], runs if problem.planar else 1)]
     for slide, count, size in zip(slides, cells, (1, 1, columns), strict=True):
         dims.append(Dim.cut(Loop(count, slide.strides), size)._replace(advances=(0,) * len(slide.strides)))
-    dims.append(Dim.cut(problem.inner, problem.inner.extent))
-    if not problem.planar and math.prod(dim.tiles for dim in dims) < _FEW_TILES:
-        dims[-1] = Dim.cut(problem.inner, runs)
+    cuts_channels = not problem.planar and math.prod(dim.tiles for dim in dims) < _FEW_TILES
+    dims.append(Dim.cut(problem.inner, select(cuts_channels, runs, problem.inner.extent)))
     per_box = _CYCLES_PER_PLANAR_BOX if problem.planar else _CYCLES_PER_CHANNEL_OF_A_BOX
     cycles = problem.planes * (elements / _ELEMENTS_PER_CYCLE + math.prod(cells) * per_box)
     return Grid.of(dims, cycles), cycles
 
 
-def divisor_factors(op: Pool, slides: Sequence[Slide]) -> list[Integers]:
-    """Returns each axis's factor of the divisor, at each output. The first axis has all of a fixed divisor."""
-    if op.divisor is None:
-        return [op.counts(slide.axis, counting(slide.axis.outputs)) for slide in slides]
-    return [np.full(slide.axis.outputs, 1 if number else op.divisor, np.int64) for number, slide in enumerate(slides)]
+def divisor_factors(op: Pool) -> list[TapCounting | int]:
+    """Returns what gives the factor of the divisor along D, H and W. The first has all of a fixed divisor."""
+    return [op.tap_counting] * 3 if op.divisor is None else [op.divisor, 1, 1]
+
+
+def factors_along(axis: Axis, factor: TapCounting | int) -> Integers:
+    """Returns an axis's factor of the divisor, at each output."""
+    if isinstance(factor, TapCounting):
+        return factor.counts(axis, counting(axis.outputs))
+    return np.full(axis.outputs, factor, np.int64)
 
 
 def join_whole_axes(problem: Problem) -> Problem:

@@ -10,10 +10,10 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from slidewin._core import Array, Loop, arithmetic_type, ceil_div, views
+from slidewin._core import Array, Loop, arithmetic_type, ceil_div, minimum, views
 from slidewin._cpu.jit import LINE, CpuProgram, KernelPlan, Target
+from slidewin._cpu.loops.pieces import PieceLowering
 from slidewin._cpu.loops.problem import Problem, axes_of, canonical
-from slidewin._cpu.loops.replay import PieceLowering
 from slidewin._cpu.reducers.base import Reducer
 from slidewin._cpu.reducers.choice import reducer_for
 from slidewin._cpu.window.groups import BUSY_LANES, Groups, grouped
@@ -71,7 +71,7 @@ class PoolProblem:
         """In `moving`, an axis whose window does nothing is a loop."""
         if idle := [slide for slide in slides if slide.is_identity]:
             loops |= {slide.dim: Loop(slide.axis.length, slide.strides) for slide in idle}
-            moving = [slide for slide in slides if slide not in idle]
+            moving = [slide for slide in slides if not slide.is_identity]
             self.moving = canonical(loops.values(), moving, arrays, backward=backward)
 
 
@@ -243,7 +243,7 @@ def _prefers_boxes(target: Target, problem: Problem) -> bool:
         axis = slide.axis
         if axis.adaptive:
             return True
-        sharing *= min(axis.outputs, ceil_div(axis.extent, axis.stride))
+        sharing *= minimum(axis.outputs, ceil_div(axis.extent, axis.stride))
         taps *= axis.size
     if not problem.slides:
         return False

@@ -14,7 +14,7 @@ from slidewin._cpu.reducers.partial import PartialReducer
 from slidewin._cpu.window.pool.profiles import Profile, plan_profiles, read_profiles
 from slidewin._cpu.window.stencil.planner import StencilPlan
 from slidewin._cpu.window.stencil.schedule import Position
-from slidewin._ops.pool import Pool
+from slidewin._ops.pool import Pool, TapCounting
 
 
 class Divisors(NamedTuple, Generic[Int, Float, Table]):
@@ -52,7 +52,7 @@ def plan_divisors(
             plan = plan.with_axes_of(op.window)
         dtype = "int64" if reducer.divisor_type == "int128" else reducer.divisor_type
         spans_pixels = plan.scratch.inputs[0].dense if divides_elements else plan.traversal.flat
-        factors = plan_profiles(plan.placement, lambda _, axis, outputs: op.counts(axis, outputs), dtype, spans_pixels)
+        factors = plan_profiles(plan.placement, TapCounting.counts, [op.tap_counting] * 3, dtype, spans_pixels)
     value = op.divisor or op.window.taps
     # A power of two has an exact reciprocal, and an integer over an odd number is never near a tie.
     needs_no_correction = value.bit_count() == 1 or (op.result_type not in FLOATS and value % 2 == 1)

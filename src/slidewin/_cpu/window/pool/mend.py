@@ -10,9 +10,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import reduce
 from typing import Generic, Literal, NamedTuple
 
-from slidewin._core import ITEMSIZE, Axis, Buffer, DType, Loop, arithmetic_type, ceil_div
+from slidewin._core import ITEMSIZE, Axis, Buffer, DType, Loop, arithmetic_type, ceil_div, maximum, minimum, sqrt
 from slidewin._core.borders import Mode
 from slidewin._cpu.jit import Builder, CpuProgram, Float, Frame, Int, KernelPlan, Value, access, numerics
 from slidewin._cpu.jit.range_errors import had_range_error, plan_watch
@@ -205,7 +206,7 @@ def mending(
     plans = {id(plan): plan for plan, _ in launches}  # pieces that share a plan must go on sharing it
     watched = {key: plan_watch(plan, minds_underflow=method == "squares") for key, plan in plans.items()}
     program.launches += [each._replace(kernel=watched[id(each.kernel)]) for each in launches]
-    most_tasks = max([plan.tasks for plan in plans.values()])
+    most_tasks = reduce(maximum, [plan.tasks for plan in plans.values()])
     lower_mend(program, op, method, (source, result), most_tasks, border=border, backward=backward, is_watched=True)
 
 
@@ -245,12 +246,12 @@ def lower_mend(
     four = (unit_slide(len(arrays)), *windowed) if problem.planar else (*windowed, channels)
 
     extents = [slide.axis.length if backward else slide.axis.outputs for slide in four]
-    width = min(extents[-1], _TILE_ELEMENTS)
+    width = minimum(extents[-1], _TILE_ELEMENTS)
     dims = [Dim.cut(loop) for loop in [problem.unit_loop()] * (2 - len(problem.outer)) + list(problem.outer)]
     for slide, extent, size in zip(four, extents, (1, 1, ceil_div(_TILE_ELEMENTS, width), width), strict=True):
         dims.append(Dim.cut(Loop(extent, slide.strides), size)._replace(advances=(0,) * len(arrays)))
     tiles = math.prod([dim.tiles for dim in dims])
-    grid = Grid(min(tiles, most_tasks), tiles, tuple(dims))
+    grid = Grid(minimum(tiles, most_tasks), tiles, tuple(dims))
 
     counts_own = not backward and op.definition.divides and op.divisor is None
     divisor = op.divisor or (op.window.taps if op.definition.divides else 1)
@@ -260,10 +261,10 @@ def lower_mend(
         grid,
         axes=tuple([tap_axis(slide.axis, op.count_include_pad) for slide in four]),
         constant=float(constant),
-        divisor=0.0 if counts_own else float(divisor),
+        divisor=0.0 if counts_own else divisor * 1.0,
         fewest_values=float(op.fewest_values if op.skips_nan else 0),
         p=op.p,
-        least_safe_norm=math.sqrt(_LEAST_NORMAL[compute] * 2.0 ** _DIGITS[compute] * op.window.taps),
+        least_safe_norm=sqrt(_LEAST_NORMAL[compute] * 2.0 ** _DIGITS[compute] * op.window.taps),
     )
     spacing = access.spacing_of(four[-1].strides[RESULT], ITEMSIZE[arrays[RESULT].dtype])
     schedule = MendSchedule(method, problem.dtypes, spacing, backward, mode, op.skips_nan, is_watched, epilogue)

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Generic, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from slidewin._core import Axis, ceil_div
+from slidewin._core import Axis, ceil_div, opaque
 from slidewin._core.window import Integers, counting
 from slidewin._cpu.jit import Builder, Int, Pointer, Scalar, Table, Value
 from slidewin._cpu.jit.frame import Numbers
@@ -17,6 +16,10 @@ from slidewin._cpu.window.stencil.schedule import Position
 
 _MOST_RUN = 512
 """A row of a block has at most so many elements."""
+
+Given = TypeVar("Given")
+Values = Callable[[Given, Axis, Integers], Numbers]
+"""This gives a number for each of some outputs of an axis."""
 
 
 class Profile(NamedTuple, Generic[Int, Table]):
@@ -29,17 +32,16 @@ class Profile(NamedTuple, Generic[Int, Table]):
 
 
 def plan_profiles(
-    placement: Placement, values: Callable[[int, Axis, Integers], Numbers], dtype: Scalar, spans_pixels: bool
+    placement: Placement, values: Values[Given], given: Sequence[Given], dtype: Scalar, spans_pixels: bool
 ) -> tuple[Profile[int, Numbers], ...]:
-    """Returns tables of `values(number, axis, outputs)` along D, H and W, for vectors that may span pixels."""
+    """Returns tables of `values` along D, H and W, each with what is `given` for it. Vectors may span pixels."""
     repeats = (1, 1, placement.extents[-1] if spans_pixels else 1)
-    return tuple(
-        _profile(slide.axis, partial(values, number, slide.axis), dtype, repeats[number])
-        for number, slide in enumerate(placement.slides)
-    )
+    axes = zip(placement.slides, given, repeats, strict=True)
+    return tuple([_profile(slide.axis, values, own, dtype, repeat) for slide, own, repeat in axes])
 
 
-def _profile(axis: Axis, values: Callable[[Integers], Numbers], dtype: Scalar, repeat: int) -> Profile[int, Numbers]:
+@opaque
+def _profile(axis: Axis, values: Values[Given], given: Given, dtype: Scalar, repeat: int) -> Profile[int, Numbers]:
     """Returns the profile of `values` at each output of `axis`, each `repeat` times over."""
     head = min(axis.outputs, ceil_div(axis.before, axis.stride))
     tail = axis.outputs - ceil_div(axis.overhang, axis.stride)
@@ -50,7 +52,7 @@ def _profile(axis: Axis, values: Callable[[Integers], Numbers], dtype: Scalar, r
     outputs[head + middle :] += tail - head - middle
     size = len(outputs) * repeat
     table = np.ones(size + _MOST_RUN, dtype)
-    table[:size] = values(outputs).repeat(repeat)
+    table[:size] = values(given, axis, outputs).repeat(repeat)
     return Profile(table, head * repeat, (tail - middle) * repeat, size)
 
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from slidewin._core import ceil_div
+from slidewin._core import ceil_div, minimum, opaque, pinned
 from slidewin._core.window import counting
 from slidewin._cpu.window.stencil.placement import Stencil
 from slidewin._cpu.window.stencil.remembering import remembered
@@ -124,16 +124,17 @@ _blocking = remembered(1024)(Blocking)
 
 def choose_blocking(traversal: Traversal, vectors: int, effort: Effort) -> Blocking:
     """Returns the tallest block that fits the registers, and wastes little at the end of so many vectors."""
-    return _best_blocking(traversal, min(vectors, _MANY_VECTORS), effort)
+    return _blocking(traversal, pinned(_best_height(traversal, minimum(vectors, _MANY_VECTORS), effort)))
 
 
+@opaque
 @remembered(4096)
-def _best_blocking(traversal: Traversal, vectors: int, effort: Effort) -> Blocking:
+def _best_height(traversal: Traversal, vectors: int, effort: Effort) -> int:
     heights, band = _heights(traversal, vectors, effort), bands_of(traversal).kinds[0]
     if vectors >= _MANY_VECTORS or traversal.requirements.sizes_vary:
-        return _blocking(traversal, heights[0])
+        return heights[0]
     loads = [ceil_div(vectors, height) * (len(band.uses(height)) + height + _LOADS_PER_BLOCK) for height in heights]
-    return _blocking(traversal, heights[loads.index(min(loads))])
+    return heights[loads.index(min(loads))]
 
 
 def _heights(traversal: Traversal, vectors: int, effort: Effort) -> list[int]:

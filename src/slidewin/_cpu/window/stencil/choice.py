@@ -14,7 +14,7 @@ import math
 from dataclasses import replace
 from functools import lru_cache
 
-from slidewin._core import ITEMSIZE, Loop, ceil_div, round_up
+from slidewin._core import ITEMSIZE, Loop, ceil_div, gcd, pinned, round_up
 from slidewin._cpu.jit import LINE, Target
 from slidewin._cpu.jit.access import spacing_of
 from slidewin._cpu.jit.values import BITS
@@ -114,7 +114,7 @@ def _arrays_suit_in_place(staged: Traversal, placement: Placement) -> bool:
         return False
     # Rows that lie a large power of two apart crowd a few sets, and a line is evicted before all its vectors are read.
     can_crowd = upsampling == 1 and vector_bytes < LINE
-    return not can_crowd or rereads * math.gcd(pitch, _CACHE_WAY) * LINE // vector_bytes <= _MOST_CROWDING
+    return not can_crowd or rereads * gcd(pitch, _CACHE_WAY) * LINE // vector_bytes <= _MOST_CROWDING
 
 
 def _rereads(traversal: Traversal) -> int:
@@ -152,9 +152,8 @@ def _describe(
             for array in arrays:
                 spacings[array] = "unit"
     is_dense = _is_dense(problem, columns, requirements.inputs, requirements.repeat)
-    return _traversal(
-        kind, target, requirements, problem.dtypes, backward, channels, lanes, stencils, dims, tuple(spacings), is_dense
-    )
+    sizes = pinned((requirements, problem.dtypes, backward, channels, lanes, stencils))
+    return _traversal(kind, target, *sizes, dims, tuple(spacings), is_dense)
 
 
 _traversal = lru_cache(maxsize=512)(Traversal)

@@ -8,13 +8,12 @@ Where the winning tap is tracked, each buffer has a twin that holds its number w
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
 from itertools import count
 from typing import NamedTuple
 
-import numpy as np
-
-from slidewin._core import ceil_div
+from slidewin._core import ceil_div, minimum
+from slidewin._core.window import integers
 from slidewin._cpu.jit import Builder, Operand, Pointer, Scalar, Value
 from slidewin._cpu.jit.builder import Fold, Item
 from slidewin._cpu.jit.frame import Numbers
@@ -67,7 +66,7 @@ class PassPlan:
         self.loads, self.stores = len(self._sources), len(self._rows)
 
     def arguments(self) -> Passes[int, Numbers]:
-        tables = np.array(self._rows, np.int64), np.array(self._sources, np.int64)
+        tables = integers(self._rows), integers(self._sources)
         return Passes(len(self._rows), *tables, self.buffers * self._buffer_bytes)
 
     def address(self, piece: PartialWindow) -> int:
@@ -77,7 +76,7 @@ class PassPlan:
         """Combines pieces into a free buffer, or over themselves. Buffer 0 keeps its padding for the next tile."""
         free = (number for number in count(1) if number not in self._ends)
         buffer = next(free) if keep or pieces[0].buffer == 0 else pieces[0].buffer
-        size = min(self._ends[piece.buffer] - piece.offset for piece in pieces)
+        size = reduce(minimum, [self._ends[piece.buffer] - piece.offset for piece in pieces])
         self._rows.append((buffer * self._buffer_bytes, size, len(self._sources), len(pieces)))
         self._sources += [(self.address(piece), piece.number) for piece in pieces]
         self._ends = {**(self._ends if keep else {}), buffer: size}

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from slidewin._core import Axis, Loop, Shape
+from slidewin._core import Axis, Loop, Shape, maximum
+from slidewin._core.window import Integers
 from slidewin._cpu.loops.problem import Problem, Slide, unit_slide
 
 _SHORT_SERIES = 512
 """One-dimensional rows that are shorter than this are stacked, so that a block has several to work on."""
 _FAR_STRIDE = 64
 _MOST_STRIDE_PHASES = 4096
+
+TapIndices = TypeVar("TapIndices", int, Integers)
 
 
 class Stencil(NamedTuple):
@@ -35,17 +37,20 @@ class Stencil(NamedTuple):
     is_far_apart: bool
     """Whether the windows lie so far apart that, along W, a tile holds just one of them."""
 
+    def place_of(self, taps: TapIndices) -> TapIndices:
+        """Returns the position that these taps read for a tile's first output, from the start of what is staged."""
+        return self.shift + taps * self.dilation
 
-@lru_cache(maxsize=4096)
+
 def stencil_of(axis: Axis, backward: bool, has_lanes: bool = False) -> Stencil:
     """Returns the stencil of a window's axis, or of its gradient's. `has_lanes` says that vectors run along it."""
     extent = axis.extent
     if backward:
         stride, upsampling, padding = 1, axis.stride, extent - 1 - axis.before
-        overhang = max(extent - 1 - axis.after, axis.length + axis.before - axis.outputs * axis.stride)
+        overhang = maximum(extent - 1 - axis.after, axis.length + axis.before - axis.outputs * axis.stride)
     else:
         stride, upsampling, padding = axis.stride, 1, axis.before
-        overhang = max(axis.after, axis.overhang)
+        overhang = maximum(axis.after, axis.overhang)
     is_far_apart = stride > max(_FAR_STRIDE, min(2 * extent, _MOST_STRIDE_PHASES))
     split = stride if has_lanes and not is_far_apart else 1
     shift = -padding % (upsampling * split)

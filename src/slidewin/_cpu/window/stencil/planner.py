@@ -1,6 +1,6 @@
 """From a problem to a stencil kernel's schedule and arguments.
 
-This runs for every new shape, so it only counts tiles. The choices and tables that it draws on serve many sizes.
+The traversal and the blocking are the same for many sizes. The tile, and all that follows from it, is arithmetic.
 """
 
 from __future__ import annotations
@@ -10,20 +10,19 @@ import math
 import operator
 from collections.abc import Hashable, Sequence
 
-from slidewin._core import Loop, Shape, Window, ceil_div
-from slidewin._core.window import Integers
+from slidewin._core import Loop, Shape, Window, ceil_div, minimum
 from slidewin._cpu.jit import KernelPlan, Target
 from slidewin._cpu.jit.access import PREFETCH_FROM
 from slidewin._cpu.jit.frame import Numbers
 from slidewin._cpu.jit.kernel import Generator
-from slidewin._cpu.loops.grid import COLUMNS, DEPTH, INNER, PLANES, Dim, Grid
+from slidewin._cpu.loops.grid import COLUMNS, DEPTH, INNER, PLANES, SEARCHED_FROM, Dim, Grid
 from slidewin._cpu.loops.problem import Problem, Slide
 from slidewin._cpu.window.stencil import prefetch
 from slidewin._cpu.window.stencil.blocking import Effort, choose_blocking
 from slidewin._cpu.window.stencil.choice import traverse
 from slidewin._cpu.window.stencil.placement import is_vertical
 from slidewin._cpu.window.stencil.schedule import FoldedSource, Reach, StencilArguments, StencilSchedule
-from slidewin._cpu.window.stencil.scratch import scratch_for
+from slidewin._cpu.window.stencil.scratch import Scratch
 from slidewin._cpu.window.stencil.tile_layout import slots_of
 from slidewin._cpu.window.stencil.tile_search import choose_tile
 from slidewin._cpu.window.stencil.traversal import Requirements, Traversal
@@ -41,8 +40,6 @@ _MOST_COMMON_TAPS = 49
 """Larger windows are rare enough to have kernels of their own."""
 _TAILORED_FROM = 1 << 25
 """Fewer outputs times taps take a fraction of a millisecond, which a kernel of their own could hardly shorten."""
-_SEARCHED_FROM = 1 << 22
-"""From so many outputs on, a search for these very sizes takes a small part of the first call."""
 
 
 class StencilPlan:
@@ -65,9 +62,9 @@ class StencilPlan:
         self._effort = _effort(traversal, pieces * outputs, in_plane_groups)
         vectors = ceil_div(extents[COLUMNS] * extents[INNER], traversal.lanes) if traversal.wide else extents[2]
         self.blocking = choose_blocking(traversal, vectors, self._effort)
-        tile, cycles = choose_tile(self.blocking, placement, outputs >= _SEARCHED_FROM, is_vertical(problem))
+        tile, cycles = choose_tile(self.blocking, placement, outputs >= SEARCHED_FROM, is_vertical(problem))
         numbers_passes = traversal.uses_passes and requirements.with_argmax
-        self.scratch = scratch_for(self.blocking, tile, self.argmax_steps if numbers_passes else (0, 0, 0))
+        self.scratch = Scratch(self.blocking, tile, self.argmax_steps if numbers_passes else (0, 0, 0))
 
         # These lists have an entry for each dimension of the grid.
         self.extents = [loop.extent for loop in outer] + list(extents)
@@ -90,7 +87,7 @@ class StencilPlan:
         self._write_backs: dict[int, WriteBackPlan] = {}
         is_memory_bound = self.busy_cycles < traffic * _MOST_STREAMED_CYCLES
         for array in requirements.streamed:
-            if is_memory_bound and outputs * traversal.itemsizes[array] >= _STREAMED_FROM:
+            if outputs * traversal.itemsizes[array] >= _STREAMED_FROM and is_memory_bound:
                 self._plan_write_back(array)
         self.grid = Grid.of(self._dims(), self.cycles)
 
@@ -131,7 +128,7 @@ class StencilPlan:
 
     @property
     def _largest_tile(self) -> list[int]:
-        return list(map(min, self.sizes[PLANES:], self.extents[PLANES:]))
+        return list(map(minimum, self.sizes[PLANES:], self.extents[PLANES:]))
 
     def _dims(self) -> list[Dim[int]]:
         """The last advance of each counts blocks of channels. An input's along the window is left to its `Reach`."""
@@ -159,22 +156,21 @@ class StencilPlan:
         per_block = 1 if self.blocking.bands.unrolled else sum(each.number for each in self.scratch.entries)
         varies_with_size = not self.traversal.in_place and self._effort != "tailored"
         return prefetch.plan_requests(
-            list(map(self._lines_of_a_tile, arrays)), self.blocks_per_tile * per_block, coarse=varies_with_size
+            tuple(map(self._box_of_a_tile, arrays)), self.blocks_per_tile * per_block, varies_with_size
         )
 
-    def _lines_of_a_tile(self, array: int) -> Integers:
-        """Returns the offsets of the lines that are prefetched for a tile."""
+    def _box_of_a_tile(self, array: int) -> prefetch.Box | None:
+        """Returns what is prefetched for a tile, if anything."""
         box, itemsize = self._largest_tile, self.traversal.itemsizes[array]
         if array in self.requirements.inputs:
             if self._prefetches_staging:
-                return prefetch.NO_LINES
+                return None
             slots = map(slots_of, self.traversal.source_stencils, box[1:4])
-            box[1:4] = map(min, slots, self.placement.lengths)
+            box[1:4] = map(minimum, slots, self.placement.lengths)
             box[4] = ceil_div(box[4], self.requirements.repeat)
         if math.prod(box) * itemsize > _MOST_PREFETCHED or array in self._write_backs:
-            return prefetch.NO_LINES
-        axes = [(size, strides[array]) for size, strides in zip(box, self.strides[PLANES:], strict=True)]
-        return prefetch.offsets_in(axes, itemsize)
+            return None
+        return prefetch.Box(tuple(box), tuple([strides[array] for strides in self.strides[PLANES:]]), itemsize)
 
     def with_kernel(
         self, generator: Generator, constants: Hashable, extra: object, scratch: int = 0, channels_first: bool = False

@@ -7,11 +7,12 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from slidewin._core import ceil_div
+from slidewin._core import Shape, ceil_div, opaque
 from slidewin._core.window import Integers, counting
 from slidewin._cpu.jit import LINE, Builder, Pointer
 
@@ -19,7 +20,14 @@ _MOST_REQUESTS = 32
 _COARSE_REQUESTS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, _MOST_REQUESTS)
 """The number is compiled in, so a stream of sizes rounds it up. A surplus asks for some lines twice."""
 NO_REQUESTS = np.zeros(0, np.int32)
-NO_LINES = np.zeros(0, np.int64)
+
+
+class Box(NamedTuple):
+    """A tile covers this box of an array."""
+
+    counts: Shape
+    strides: Shape
+    itemsize: int
 
 
 class Prefetcher:
@@ -42,8 +50,10 @@ class Prefetcher:
         self._cursor.value = offsets.at(len(bases)).address
 
 
-def plan_requests(boxes: Sequence[Integers], entries: int, coarse: bool) -> tuple[tuple[int, ...], NDArray[np.int32]]:
+@opaque
+def plan_requests(tile: Sequence[Box | None], entries: int, coarse: bool) -> tuple[Shape, NDArray[np.int32]]:
     """Returns the requests per entry for each array, and their table, for a tile of so many entries in all."""
+    boxes = [counting(0) if box is None else _lines_of(box) for box in tile]
     requests = tuple(min(_MOST_REQUESTS, ceil_div(len(box), entries + entries // 8)) for box in boxes)
     if coarse:
         requests = tuple(_COARSE_REQUESTS[bisect_left(_COARSE_REQUESTS, count)] for count in requests)
@@ -54,10 +64,11 @@ def plan_requests(boxes: Sequence[Integers], entries: int, coarse: bool) -> tupl
     return requests, np.concatenate(columns, axis=1).astype(np.int32)
 
 
-def offsets_in(box: Sequence[tuple[int, int]], itemsize: int) -> Integers:
-    """Returns the offsets of the lines that cover a box of (count, stride) axes."""
-    run, starts = itemsize, np.zeros(1, np.int64)
-    for count, stride in sorted(box, key=lambda axis: abs(axis[1])):
+def _lines_of(box: Box) -> Integers:
+    """Returns the offsets of the lines that cover a box."""
+    run, starts = box.itemsize, np.zeros(1, np.int64)
+    axes = [(count, stride) for count, stride in zip(box.counts, box.strides, strict=True) if count > 1]
+    for count, stride in sorted(axes, key=lambda axis: abs(axis[1])):
         if 0 <= stride <= run + LINE and len(starts) == 1:
             run += (count - 1) * stride
         else:

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import math
-
-from slidewin._core import Shape, ceil_div, round_up
+from slidewin._core import Shape, ceil_div, gcd, round_up
 from slidewin._core.window import integers
 from slidewin._cpu.jit import LINE
 from slidewin._cpu.jit.frame import Numbers
 from slidewin._cpu.window.stencil.blocking import Blocking
 from slidewin._cpu.window.stencil.passes import PASS_VECTORS, PassPlan
-from slidewin._cpu.window.stencil.remembering import remembered
 from slidewin._cpu.window.stencil.schedule import Entries
 from slidewin._cpu.window.stencil.taps import entry_offsets, entry_steps, progressions
 from slidewin._cpu.window.stencil.tile_layout import TileLayout
@@ -44,17 +41,17 @@ class Scratch:
             tables = [integers([self.pass_plan.address(piece) for piece in self.pass_plan.final])]
             buffers = self.pass_plan.buffers * (1 + requirements.with_argmax)
         else:
-            tables = [self.origin + offsets for offsets in entry_offsets(traversal, layout)]
+            tables = entry_offsets(traversal, layout, self.origin)
         self.nbytes = buffers * (LINE if traversal.in_place else self.buffer_bytes)
         self.passes = None if self.pass_plan is None else self.pass_plan.arguments()
         self.entries: tuple[Entries[int, Numbers], ...] = tuple(
-            Entries(len(table), table, int(tops[0]) * rows.dilation, len(tops), entry_steps(traversal, len(tops)))
+            Entries(table.size, table, int(tops[0]) * rows.dilation, len(tops), entry_steps(traversal, len(tops)))
             for table, tops in zip(tables, blocking.bands.tops, strict=True)
         )
         self.tap_counts = depth.size, rows.size, columns.size
 
         channels, lanes = sizes[4], traversal.lanes
-        self.period = channels // math.gcd(channels, lanes) if traversal.flat else ceil_div(channels, lanes)
+        self.period = channels // gcd(channels, lanes) if traversal.flat else ceil_div(channels, lanes)
         """A row's pattern of channels repeats after so many vectors."""
         self.inputs = tuple([layout.input(array, channels >= traversal.channels) for array in requirements.inputs])
         self.pitches = layout.plane_pitch, layout.slice_pitch, layout.row_pitch, layout.pixel_pitch
@@ -70,6 +67,3 @@ class Scratch:
             )
         ]
         """This has each axis's `Reach`, but for its length."""
-
-
-scratch_for = remembered(512)(Scratch)

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from slidewin._core import Shape, ceil_div
-from slidewin._core.window import Integers, counting, integers
+from slidewin._core.window import Integers, counting, integers, offsets_of
 from slidewin._cpu.window.stencil.blocking import bands_of
 from slidewin._cpu.window.stencil.passes import PartialWindow, Progressions
 from slidewin._cpu.window.stencil.remembering import remembered
@@ -43,7 +43,7 @@ def _entry_taps(traversal: Traversal) -> list[Integers]:
 
 def tap_numbers(traversal: Traversal, steps: Shape, whole_bands: bool = True) -> Integers:
     """Returns Σ tap * step over D, H and W for every tap, or each band's first, in the order that blocks meet them."""
-    return integers(steps) @ _ordered_taps(traversal, whole_bands)
+    return offsets_of(_ordered_taps(traversal, whole_bands).T, steps)
 
 
 @remembered(64)
@@ -68,11 +68,19 @@ def entry_steps(traversal: Traversal, bands: int) -> Shape:
     return tuple([math.prod([counts[inner] for inner in order[order.index(axis) + 1 :]]) for axis in range(3)])
 
 
-def entry_offsets(traversal: Traversal, layout: TileLayout[int]) -> list[Integers]:
-    """Returns, for each kind of band, where the top tap of each entry lies from a tile's origin."""
-    upsampling, rows = bands_of(traversal).kinds[0].upsampling, traversal.stencils[1]
+def entry_offsets(traversal: Traversal, layout: TileLayout[int], origin: int) -> list[Integers]:
+    """Returns, for each kind of band, where the top tap of each entry lies in scratch for a tile's first output."""
+    pitches = origin, layout.slice_pitch, layout.row_pitch, layout.phase_pitch, layout.pixel_pitch
+    return [offsets_of(places, pitches) for places in _entry_places(traversal)]
+
+
+@remembered(64)
+def _entry_places(traversal: Traversal) -> list[Integers]:
+    """Returns each entry's multiples of the origin and of the pitches of slices, rows, stride phases and pixels."""
+    upsampling, (depth, rows, columns) = bands_of(traversal).kinds[0].upsampling, traversal.stencils
     tables = []
-    for depth, top, columns in _entry_taps(traversal):
-        vertical = layout.offset_of(1, top) if upsampling == 1 else top * rows.dilation // upsampling * layout.row_pitch
-        tables.append(layout.offset_of(0, depth) + vertical + layout.offset_of(2, columns))
+    for slices, tops, pixels in _entry_taps(traversal):
+        row = rows.place_of(tops) if upsampling == 1 else tops * rows.dilation // upsampling
+        pixel, phase = np.divmod(columns.place_of(pixels), columns.split)
+        tables.append(np.stack([np.ones_like(row), depth.place_of(slices), row, phase, pixel], axis=1))
     return tables

@@ -8,7 +8,6 @@ from typing import Generic, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from slidewin._core.window import Integers
 from slidewin._cpu.jit import LINE
 from slidewin._cpu.loops.problem import fitted_lanes
 from slidewin._cpu.window.stencil.blocking import Blocking
@@ -22,7 +21,6 @@ _MOST_SHUFFLED_CHANNELS = 7
 Candidates = NDArray[np.float64]
 Sizes = TypeVar("Sizes", int, Candidates)
 """This is one size, or a grid of candidates that the search weighs all at once."""
-TapIndices = TypeVar("TapIndices", int, Integers)
 
 
 def _round_up(size: Sizes, multiple: int) -> Sizes:
@@ -58,10 +56,10 @@ class TileLayout(Generic[Sizes]):
         self.plane_pitch: Sizes = self.slice_pitch * self.slots[0] * depth.upsampling
         self.nbytes: Sizes = self.plane_pitch * sizes[0]
 
-    def offset_of(self: TileLayout[int], axis: int, taps: TapIndices) -> TapIndices:
-        """Returns where these taps along D, H or W lie for the tile's first output."""
+    def offset_of(self: TileLayout[int], axis: int, tap: int) -> int:
+        """Returns where a tap along D, H or W lies for the tile's first output."""
         stencil = self._traversal.stencils[axis]
-        place = stencil.shift + taps * stencil.dilation
+        place = stencil.place_of(tap)
         if axis == 2:
             return place % stencil.split * self.phase_pitch + place // stencil.split * self.pixel_pitch
         return place * (self.row_pitch if axis else self.slice_pitch)

@@ -7,13 +7,13 @@ evened out for the shape at hand. No choice depends on what ran before.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from functools import lru_cache
+import operator
 
 import numpy as np
 
-from slidewin._core import Shape, ceil_div, round_up
+from slidewin._core import Shape, ceil_div, minimum, opaque, round_up
 from slidewin._cpu.jit import LINE
+from slidewin._cpu.loops.grid import rounded_for_search
 from slidewin._cpu.window.stencil.blocking import Blocking
 from slidewin._cpu.window.stencil.placement import Placement
 from slidewin._cpu.window.stencil.remembering import remembered
@@ -41,10 +41,10 @@ def choose_tile(blocking: Blocking, placement: Placement, exact: bool, is_vertic
         planes, depth, rows, columns, channels = extents
         blocks = planes * depth * ceil_div(rows, blocking.height) * columns * ceil_div(channels, traversal.lanes)
         return _tile_in_place(blocking, extents, is_vertical), blocks * blocking.cycles
-    size_class = _size_class(blocking, placement, int if exact else _rounded)
+    size_class = _size_class(blocking, placement, exact)
     sizes, cycles = _cheapest_staged(blocking, size_class)
     evened = [
-        min(round_up(ceil_div(extent, ceil_div(extent, size)), unit), most)
+        minimum(round_up(ceil_div(extent, ceil_div(extent, size)), unit), most)
         for extent, size, unit, most in zip(extents, sizes, size_class.units, size_class.extents, strict=True)
     ]
     computed, searched = (math.prod(map(round_up, each, size_class.units)) for each in (extents, size_class.extents))
@@ -71,20 +71,12 @@ def _tile_in_place(blocking: Blocking, extents: Shape, is_vertical: bool) -> Sha
         sides, run_bytes = (1, 2 * blocking.height, 4), _CHANNEL_BYTES
     run = round_up(ceil_div(channels, ceil_div(channels * traversal.itemsize, run_bytes)), LINE // traversal.itemsize)
     whole_strides = [round_up(side, each.upsampling) for side, each in zip(sides, traversal.stencils, strict=True)]
-    return 1, *whole_strides, min(run, channels)
+    return 1, *whole_strides, minimum(run, channels)
 
 
-@lru_cache(maxsize=4096)
-def _rounded(size: int) -> int:
-    """Returns the next number that is 5 or 7 times a power of two, or `size` itself if it is at most 8."""
-    if size <= 8:
-        return size
-    shift = (size - 1).bit_length() - 3
-    return next(step << shift for step in (5, 7, 10) if size <= step << shift)
-
-
-def _size_class(blocking: Blocking, placement: Placement, round_size: Callable[[int], int]) -> SizeClass:
-    """Rounds each extent in elements or in whole blocks, whichever gives less."""
+def _size_class(blocking: Blocking, placement: Placement, exact: bool) -> SizeClass:
+    """Unless it is `exact`, the class rounds each extent in elements or in whole blocks, whichever gives less."""
+    round_size = operator.pos if exact else rounded_for_search
     traversal, channel = blocking.traversal, blocking.traversal.requirements.channel
     planes_share_weights = channel is None or traversal.planar or not placement.outer[-1].strides[channel]
     units, source = _units(blocking), traversal.requirements.inputs[0]
@@ -99,7 +91,7 @@ def _size_class(blocking: Blocking, placement: Placement, round_size: Callable[[
         ]
         units = *filled, units[-1]
     extents = [
-        min(round_size(extent), round_size(ceil_div(extent, unit)) * unit)
+        minimum(round_size(extent), round_size(ceil_div(extent, unit)) * unit)
         for extent, unit in zip(placement.extents[:-1], units, strict=False)
     ]
     return SizeClass(
@@ -120,6 +112,7 @@ def _units(blocking: Blocking) -> Shape:
     return 1, depth.upsampling, math.lcm(rows.upsampling, high), 1 if columns.is_far_apart else width, inner
 
 
+@opaque
 @remembered(2048)
 def _cheapest_staged(blocking: Blocking, size_class: SizeClass) -> tuple[Shape, float]:
     traversal, extents = blocking.traversal, size_class.extents

@@ -20,10 +20,10 @@ class Batching(NamedTuple):
     """Whether the step's outputs are sums over the batch, and so complete only after the last part."""
 
     @property
-    def spans(self) -> set[tuple[int, int]]:
+    def spans(self) -> list[tuple[int, int]]:
         """Returns each array's storage, with the bytes that all parts together advance in it."""
-        batched = {(array.number, array.shape[0] * array.strides[0]) for array in self.batched}
-        return batched | {(array.number, 0) for array in self.shared}
+        batched = [(array.number, array.shape[0] * array.strides[0]) for array in self.batched]
+        return batched + [(array.number, 0) for array in self.shared]
 
 
 def batching_of(step: Step) -> Batching:

@@ -7,9 +7,10 @@ convolution a network has one layout throughout. `layers`, `norms` and `shapes` 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 from slidewin._core import Buffer, DType, Form, Layout, Shape, views, with_sizes
 from slidewin._graph.constants import Constants
@@ -21,6 +22,8 @@ from slidewin._ops.formulas import Formula, parts_of
 
 _LEAST_TRANSPOSED = 64
 """An operand of so many elements is worth a copy into the output's layout. Fewer are gathered."""
+
+Item = TypeVar("Item")
 
 
 class UnsupportedError(ValueError):
@@ -40,6 +43,21 @@ class _Padding(NamedTuple):
     names: tuple[str, ...]
 
 
+class _Made(Generic[Item]):
+    """This remembers what has been made of some arrays. A dict would hash their sizes, which a recording must not."""
+
+    def __init__(self) -> None:
+        self._by_numbers: dict[Hashable, list[tuple[tuple[Buffer, ...], Item]]] = defaultdict(list)
+
+    def find(self, arrays: tuple[Buffer, ...], how: Hashable = None) -> Item | None:
+        found = self._by_numbers.get((how, *[array.number for array in arrays]), ())
+        return next((item for sources, item in found if sources == arrays), None)
+
+    def add(self, item: Item, arrays: tuple[Buffer, ...], how: Hashable = None) -> Item:
+        self._by_numbers[how, *[array.number for array in arrays]].append((arrays, item))
+        return item
+
+
 class NetworkBuilder:
     def __init__(self, constants: Constants | None = None, sizes_vary: bool = False) -> None:
         """If `sizes_vary`, the model will meet other sizes, whose networks should share their kernels."""
@@ -47,10 +65,9 @@ class NetworkBuilder:
         self.names: tuple[str, ...] = ()
         """The next step gets these names."""
         self._constants = constants or Constants()
-        self._concatenations: dict[tuple[int, tuple[Buffer, ...]], Buffer] = {}
-        self._copies: dict[tuple[Buffer, Shape], Buffer] = {}
-        self._numbers: dict[tuple[str, DType], Buffer] = {}
-        self._paddings: dict[Buffer, _Padding] = {}
+        self._concatenations, self._copies = _Made[Buffer](), _Made[Buffer]()
+        self._numbers: list[tuple[float, Buffer]] = []
+        self._paddings = _Made[_Padding]()
 
     def input(self, layout: Layout) -> Buffer:
         array = self.network.add_storage(layout)
@@ -73,7 +90,7 @@ class NetworkBuilder:
     def apply(self, op: Operation, *inputs: Buffer) -> tuple[Buffer, ...]:
         """Adds a step of any operation, and returns its results. It takes in its input's padding if it can."""
         require([(each.dtype, each.shape) for each in inputs] == [form[:2] for form in op.inputs()])
-        padding = self._paddings.get(inputs[0]) if inputs else None
+        padding = self._paddings.find(inputs[:1]) if inputs else None
         if padding and (absorbing := op.with_padding(padding.before, padding.after, padding.value)):
             op, inputs, self.names = absorbing, (padding.x, *inputs[1:]), padding.names + self.names
         if op.contiguous_dim is not None and not views.is_contiguous_along(inputs[0], op.contiguous_dim):
@@ -122,11 +139,13 @@ class NetworkBuilder:
 
     def number(self, value: float, dtype: DType) -> Buffer:
         """Returns an array without axes, for a number that may differ while the kernel that reads it stays the same."""
-        key = float(value).hex(), dtype  # which tells the two zeros apart
-        if key not in self._numbers:
-            with self.unnamed():
-                (self._numbers[key],) = self.apply(Fill((), dtype, (), value))
-        return self._numbers[key]
+        for number, array in self._numbers:
+            if value != 0 and number == value and array.dtype == dtype:  # the two zeros are equal, but not the same
+                return array
+        with self.unnamed():
+            (array,) = self.apply(Fill((), dtype, (), value))
+        self._numbers.append((value, array))
+        return array
 
     @contextmanager
     def unnamed(self) -> Iterator[None]:
@@ -149,15 +168,16 @@ class NetworkBuilder:
                     self.names = names
             inside = inside.narrowed(dim, before[dim], size)
         self.copy(x, inside)
-        self._paddings[padded] = _Padding(x, before, after, value, names)
+        self._paddings.add(_Padding(x, before, after, value, names), (padded,))
         return padded
 
     def concatenate(self, parts: Sequence[Buffer], dim: int) -> Buffer:
         """If the parts begin with all those of an earlier concatenation, as in a DenseNet, that one is copied whole."""
-        require(len({with_sizes(part.shape, (dim,), [1]) for part in parts}) == 1)
+        first, *others = [with_sizes(part.shape, (dim,), [1]) for part in parts]
+        require(all([other == first for other in others]))
         all_parts = tuple(parts)
         for count in reversed(range(2, len(parts) + 1)):
-            if earlier := self._concatenations.get((dim, all_parts[:count])):
+            if earlier := self._concatenations.find(all_parts[:count], dim):
                 parts = [earlier, *parts[count:]]
                 break
         if len(parts) == 1:
@@ -167,8 +187,7 @@ class NetworkBuilder:
         for part in parts:
             self.copy(part, output.narrowed(dim, start, part.shape[dim]))
             start += part.shape[dim]
-        self._concatenations[dim, all_parts] = output
-        return output
+        return self._concatenations.add(output, all_parts, dim)
 
     def reshape(self, array: Buffer, shape: Shape) -> Buffer:
         """If it takes a copy, the axes that are joined come together where the outermost of them was."""
@@ -182,9 +201,9 @@ class NetworkBuilder:
 
     def in_order(self, array: Buffer, order: Shape) -> Buffer:
         """Returns a dense copy whose axes lie in this order."""
-        if (array, order) not in self._copies:
-            (self._copies[array, order],) = self.apply(Copy(array.shape, array.dtype, order), array)
-        return self._copies[array, order]
+        if earlier := self._copies.find((array,), order):
+            return earlier
+        return self._copies.add(self.apply(Copy(array.shape, array.dtype, order), array)[0], (array,), order)
 
     def copy(self, source: Buffer, destination: Buffer) -> None:
         op = Copy(source.shape, source.dtype, views.order_of(destination))
@@ -223,8 +242,10 @@ class NetworkBuilder:
 
 
 def _broadcast_shape(arrays: Sequence[Buffer]) -> Shape:
-    if len(distinct := {array.shape for array in arrays}) == 1:
-        return distinct.pop()
+    distinct = [array.shape for array in arrays if array.shape != arrays[0].shape]
+    if not distinct:
+        return arrays[0].shape
+    distinct.append(arrays[0].shape)
     rank = max(map(len, distinct))
     shapes = [(1,) * (rank - len(shape)) + shape for shape in distinct]
     whole = tuple(map(max, zip(*shapes, strict=True)))

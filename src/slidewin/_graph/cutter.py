@@ -13,7 +13,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Generic, NamedTuple
 
-from slidewin._core import Buffer, Shape, borders, ceil_div, round_up, views, with_sizes
+from slidewin._core import Buffer, Shape, borders, ceil_div, maximum, round_up, views, with_sizes
 from slidewin._core.segments import Segment, segment_of, split
 from slidewin._graph.step import Fusion, Op, Step
 from slidewin._ops.base import Dependence
@@ -116,9 +116,9 @@ def bounded(piece: Piece[Op], dims: Sequence[int], room: int, multiple: int = 1)
     if dependence := piece.step.op.dependence(dim):
         axis, is_innermost = dependence.axis, dim == views.order_of(piece.step.inputs[0])[-1]
         least = max(_LEAST_OUTPUTS_PER_HALO * (axis.extent - 1) // axis.stride, _LEAST_ROW if is_innermost else 1)
-        count = ceil_div(axis.outputs, max(least, axis.outputs * room // elements))
+        count = ceil_div(axis.outputs, maximum(least, axis.outputs * room // elements))
         size = round_up(ceil_div(axis.outputs, count), multiple if axis.size > 1 else 1)
-        pieces = cut(piece, dim, range(size, axis.outputs, size))
+        pieces = cut(piece, dim, [size * number for number in range(1, ceil_div(axis.outputs, size))])
     for smaller in pieces:
         is_small_enough = len(pieces) > 1 and elements_read(smaller.step) <= 2 * room
         yield from bounded(smaller, () if is_small_enough else dims[1:], room, multiple)

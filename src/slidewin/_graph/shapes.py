@@ -55,7 +55,7 @@ def resample(builder: NetworkBuilder, x: Buffer, tables: Sequence[Taps]) -> Buff
     shape, dtype, order = x.shape, x.dtype, views.order_of(x)
     tables = sorted(tables, key=lambda taps: (taps.outputs > shape[taps.dim], -order.index(taps.dim)))
     for taps in tables:
-        result = dtype if taps is tables[-1] or len(taps.indices) == 1 else arithmetic_type(dtype)
+        result = dtype if taps is tables[-1] or taps.terms == 1 else arithmetic_type(dtype)
         (x,) = builder.apply(Resample(x.shape, x.dtype, views.order_of(x), taps, result), x)
     return x
 

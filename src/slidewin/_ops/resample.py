@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from slidewin._core import DType, Form, with_sizes
+from slidewin._core import DType, Form, opaque, with_sizes
 from slidewin._core.borders import sources
 from slidewin._core.window import Integers, counting
 from slidewin._ops.base import Dependence, OnShape, are_floats
@@ -28,17 +28,19 @@ _MOST_TAPS = 64
 """A gradient may have so many taps, which are all written out in its kernel."""
 
 
-@dataclass(frozen=True, eq=False)
-class Taps:
-    """Each output along `dim` is a weighted sum. Each table has a row for each tap, and a column for each output."""
+class Taps(NamedTuple):
+    """Each of the `outputs` along `dim` is a weighted sum of so many `terms`."""
 
     dim: int
+    outputs: int
+    terms: int
     indices: Integers
     weights: Floats
+    """Both tables have a row for each tap, and a column for each output."""
 
-    @property
-    def outputs(self) -> int:
-        return self.indices.shape[1]
+    @staticmethod
+    def of(dim: int, indices: Integers, weights: Floats) -> Taps:
+        return Taps(dim, indices.shape[1], len(indices), indices, weights)
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,9 +61,10 @@ class Resample(OnShape):
 
 
 def _picking(dim: int, indices: Integers) -> Taps:
-    return Taps(dim, indices[None], np.ones((1, len(indices)), np.float64))
+    return Taps.of(dim, indices[None], np.ones((1, len(indices)), np.float64))
 
 
+@opaque
 def transposed(forward: Taps, length: int) -> Taps | None:
     """What gives the gradient of an input of this length. None if some element has no taps, or very many.
 
@@ -75,13 +78,15 @@ def transposed(forward: Taps, length: int) -> Taps | None:
     taps = counting(counts.max())[:, None]
     entries = order[np.cumsum(counts) - counts + np.minimum(taps, counts - 1)]
     halvings = np.maximum(np.minimum(taps + 1, len(taps) - 1) - (counts - 1), 0)
-    return Taps(forward.dim, entries % forward.outputs, forward.weights.ravel()[entries] * 0.5**halvings)
+    return Taps.of(forward.dim, entries % forward.outputs, forward.weights.ravel()[entries] * 0.5**halvings)
 
 
+@opaque
 def repeating_edges(dim: int, length: int, before: int, after: int, reflects: bool) -> Taps:
     return _picking(dim, sources(counting(-before, length + after), length, "reflect" if reflects else "edge"))
 
 
+@opaque
 def interpolation(
     dim: int, length: int, outputs: int, mode: Interpolation, step: float, aligns_corners: bool, compute: DType
 ) -> Taps:
@@ -101,7 +106,7 @@ def interpolation(
     fraction = (places - lower).clip(0, 1).astype(np.float64)
     taps = _taps_around(lower.astype(np.int64), 2 if mode == "linear" else 4)
     weights = np.stack([1 - fraction, fraction]) if mode == "linear" else _cubic_weights(fraction)
-    return Taps(dim, taps.clip(0, length - 1), weights)
+    return Taps.of(dim, taps.clip(0, length - 1), weights)
 
 
 def _taps_around(lower: Integers, taps: int) -> Integers:

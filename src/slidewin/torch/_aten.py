@@ -42,7 +42,7 @@ def checked(check: Callable[..., Op], *arguments: object, **options: object) -> 
 
 def per_axis(sizes: Sizes | int, rank: int) -> list[int]:
     sizes = [sizes] if isinstance(sizes, int) else sizes
-    require(len(sizes) in (1, rank) and max(sizes) < 2**31)
+    require(len(sizes) in (1, rank) and all([size < 2**31 for size in sizes]))
     return list(sizes) * (rank // len(sizes))
 
 

@@ -9,6 +9,8 @@ from functools import partial
 from itertools import compress
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+
 from slidewin._core.recording import calls
 from slidewin._core.recording.paths import Path, record
 from slidewin._core.recording.symbols import Symbol
@@ -174,4 +176,6 @@ def _key_of(value: object) -> Hashable:
         return type(value), keys, *map(_key_of, container[1])
     if isinstance(value, (int, float)):
         return repr(value)
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.shape, value.tobytes()
     return value.key if isinstance(value, _Slot) else value

@@ -155,7 +155,7 @@ class Chooser:
     def _filter_tile(self, vectors: int) -> RegisterTile:
         kept_columns = KEPT_BYTES // (max(1, self.depth) * self.phases * self.target.vector_bytes)
         widest = min(MOST_COLUMNS, max(_NARROW, kept_columns))
-        if self.pixels == 1 or (self.pixels < _FEW_PIXELS and not self.problem.sizes_vary):
+        if self.pixels == 1 or (not self.problem.sizes_vary and self.pixels < _FEW_PIXELS):
             return best_tile(self.target, self.pixels, vectors, _NARROW if vectors > 2 * _NARROW else 1)
         # A tile that suits the number of pixels would have a stream of new sizes compile kernel after kernel.
         has_one_size = self.is_packed and not self.problem.sizes_vary
@@ -164,9 +164,8 @@ class Chooser:
     def _tile_pixels(self, panels: Panels[int], per_block: int) -> int:
         """Returns the pixels of a tile, where lanes are filters."""
         for_tasks = self.pixels * ceil_div(panels.per_group, per_block) * self.repeats // self.tasks
-        if self.splits_pixels:
-            for_tasks = minimum(for_tasks, ceil_div(self.pixels, _LIKELY_THREADS))
-        for_packing = select(self.splits_pixels or self.keeps(panels, per_block), 0, _PIXELS_TO_REPAY_PACKING)
+        for_tasks = select(self.splits_pixels, minimum(for_tasks, ceil_div(self.pixels, _LIKELY_THREADS)), for_tasks)
+        for_packing = select(self.splits_pixels | self.keeps(panels, per_block), 0, _PIXELS_TO_REPAY_PACKING)
         room = _MOST_SUM_BYTES // (per_block * panels.pitch)
         return maximum(_LEAST_PIXELS, minimum(minimum(_MOST_PIXELS, room), maximum(for_tasks, for_packing)))
 
@@ -228,13 +227,14 @@ class Chooser:
         staging = staging_cost * x_elements + 1
         packing = packing_cost * problem.filters * self.depth * self.phases
         most = KEPT_BYTES // (panels.nbytes * panels.chunks * self.phases)
-        if self.splits_pixels:
-            return even_part(panels.per_group, most)
         threads = _LIKELY_THREADS / problem.groups
         cheapest = sqrt(threads * (packing / staging))
         blocks = maximum(1, round(minimum(threads, cheapest)))
         is_x_small = (packing > staging) & (x_elements * self.itemsize <= KEPT_BYTES // 2)
-        return select(is_x_small, 1, even_part(panels.per_group, minimum(most, ceil_div(panels.per_group, blocks))))
+        most = select(
+            self.splits_pixels, most, select(is_x_small, 1, minimum(most, ceil_div(panels.per_group, blocks)))
+        )
+        return even_part(panels.per_group, most)
 
     def keeps(self, panels: Panels[int], count: int) -> bool:
         """Whether so many panels stay in the cache, with all their chunks and phases."""

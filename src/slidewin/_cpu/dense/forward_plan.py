@@ -106,7 +106,7 @@ def _tasks(chooser: Chooser, choice: ForwardChoice) -> TileSpace[int]:
     """With tiles outermost, neighbouring tasks share lines of a channels-last y, and their padding."""
     problem, tiles, panels = chooser.problem, choice.tiles.total, choice.panels
     keeps_all = (choice.blocks == 1) & chooser.keeps(panels, problem.groups * panels.per_group)
-    tiles_outside = chooser.splits_pixels or (keeps_all & (chooser.y_is_channels_last or problem.is_padded))
+    tiles_outside = chooser.splits_pixels | (keeps_all & (chooser.y_is_channels_last or problem.is_padded))
     outer_tiles, inner_tiles = select(tiles_outside, tiles, 1), select(tiles_outside, 1, tiles)
     shape = outer_tiles, problem.groups, panels.per_group, inner_tiles, *problem.phases
     return tile_space(shape, extents=(1, choice.groups_per_set, choice.panels_per_block, 1, 1, 1, 1))

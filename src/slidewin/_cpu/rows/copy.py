@@ -9,11 +9,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import lru_cache
 from itertools import product
 from typing import Generic, NamedTuple
 
-from slidewin._core import ITEMSIZE, Buffer, DType, Loop, Shape, ceil_div
+from slidewin._core import ITEMSIZE, Buffer, DType, Loop, Shape, ceil_div, maximum, opaque, pinned
 from slidewin._core.loops import loops_of, merged
 from slidewin._cpu.jit import LINE, Builder, CpuProgram, Frame, Int, KernelPlan, Pointer, Target, Value, access
 from slidewin._cpu.jit.access import PREFETCH_FROM, STREAM_FROM
@@ -138,15 +137,15 @@ def plan_copy(target: Target, dtype: DType, loops: Sequence[Loop]) -> KernelPlan
     # An axis that the box holds whole needs no loop, and goes outside those that do.
     order = sorted(range(len(loops)), key=lambda axis: steps[axis] < loops[axis].extent)
     dims: list[Dim[int]] = []
-    boxes = max(1, _TILE_BYTES // (word * math.prod(steps)))
+    boxes = maximum(1, _TILE_BYTES // (word * math.prod(steps)))
     for axis in reversed(order):
         count = ceil_div(loops[axis].extent, steps[axis])
-        taken = ceil_div(count, max(1, count // boxes))
+        taken = ceil_div(count, maximum(1, count // boxes))
         dims.insert(0, Dim.cut(loops[axis], taken * steps[axis]))
-        boxes = max(1, boxes // taken)
+        boxes = maximum(1, boxes // taken)
     inner = order[-1]
     advances = [stride * steps[inner] for stride in loops[inner].strides]
-    ahead = tuple([advance * ceil_div(_PREFETCH_BYTES, max(1, abs(advance))) for advance in advances])
+    ahead = tuple([advance * ceil_div(_PREFETCH_BYTES, maximum(1, abs(advance))) for advance in advances])
     cycles = _CYCLES_PER_VECTOR * nbytes / (word * lanes)
     grid = Grid.of(dims, cycles)
     box_strides = tuple([loops[axis].strides for axis in boxed])
@@ -170,7 +169,7 @@ def _fit_box(loops: Sequence[Loop], word: int, lanes: int) -> tuple[int, list[in
     while lanes > 1:
         steps = [1] * len(loops)
         for chain in chains:
-            extents = _run_of_vectors(tuple([loops[axis].extent for axis in chain]), lanes)
+            extents = pinned(_run_of_vectors(tuple([loops[axis].extent for axis in chain]), lanes))
             for axis, extent in zip(chain, extents, strict=False):
                 steps[axis] = max(steps[axis], extent)
         runs = [_contiguous_in_box(chain, loops, steps) for chain in chains]
@@ -184,15 +183,15 @@ def _fit_box(loops: Sequence[Loop], word: int, lanes: int) -> tuple[int, list[in
 
 def _contiguous_loops(loops: Sequence[Loop], array: int, word: int) -> list[int]:
     """Returns the loops that walk an array word by word, the innermost first."""
-    by_stride = {loop.strides[array]: axis for axis, loop in enumerate(loops) if loop.extent > 1}
-    chain, run = [], word
-    while run in by_stride:
-        chain.append(by_stride[run])
+    chain: list[int] = []
+    run, moving = word, [axis for axis, loop in enumerate(loops) if loop.extent > 1]
+    while found := [axis for axis in moving if loops[axis].strides[array] == run]:
+        chain.append(found[-1])
         run *= loops[chain[-1]].extent
     return chain
 
 
-@lru_cache(maxsize=256)
+@opaque
 def _run_of_vectors(extents: Shape, lanes: int) -> Shape:
     """Returns how much of each of these contiguous loops fills a vector, or better a whole number of vectors."""
     taken, run = [], 1

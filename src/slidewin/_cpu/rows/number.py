@@ -17,7 +17,7 @@ def store_number(k: Builder, frame: Frame, dtype: DType, args: tuple[Value]) -> 
 
 
 def lower_number(program: CpuProgram, value: float, y: Buffer) -> None:
-    program.launch(KernelPlan(program.target, store_number, y.dtype, (float(value),), scratch=0, tasks=1, cycles=0), y)
+    program.launch(KernelPlan(program.target, store_number, y.dtype, (value * 1.0,), scratch=0, tasks=1, cycles=0), y)
 
 
 def number_like(program: CpuProgram, value: float, dtype: DType, like: Buffer) -> Buffer:

@@ -8,17 +8,18 @@ It must read x once and write y once. The tables are walked like two more arrays
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Generic, NamedTuple
+from typing import Generic, NamedTuple, cast
 
-from slidewin._core import ITEMSIZE, Buffer, DType, Layout, arithmetic_type, with_sizes
+from slidewin._core import ITEMSIZE, Buffer, DType, Layout, arithmetic_type, opaque, with_sizes
 from slidewin._cpu.jit import Builder, CpuProgram, Frame, Int, KernelPlan, Pointer, Table, Value, access
+from slidewin._cpu.jit.frame import Numbers
 from slidewin._cpu.jit.numerics import widen
 from slidewin._cpu.loops import moves
 from slidewin._cpu.loops.epilogue import Epilogue, Output, cycles_per_vector
 from slidewin._cpu.loops.grid import Grid
 from slidewin._cpu.rows import walk
 from slidewin._graph.step import Step
-from slidewin._ops.resample import Resample
+from slidewin._ops.resample import Resample, Taps
 
 X, OFFSETS, WEIGHTS = range(-3, 0)
 """These are the last arrays of the walk. y and the epilogue's operands come first."""
@@ -73,12 +74,19 @@ def resample(k: Builder, frame: Frame, schedule: ResampleSchedule, args: Resampl
         walk.finish_row(k, row, epilogue, lanes, weighted_sum)
 
 
+@opaque
+def _tables(taps: Taps, stride: int, compute: DType) -> tuple[Numbers, Numbers, bool]:
+    """Returns the offsets and the weights, and whether there is more to do than to copy one tap."""
+    offsets, is_weighted = taps.indices * stride, taps.terms > 1 or bool((taps.weights != 1).any())
+    return offsets.astype("int32" if offsets.max() < 1 << 31 else "int64"), taps.weights.astype(compute), is_weighted
+
+
 def lower_resample(program: CpuProgram, step: Step[Resample]) -> None:
     op, (x,), y, fusion = step.op.taps, step.inputs, step.output, step.fusion
     compute, dim = arithmetic_type(x.dtype), (op.dim,)
-    lanes, (taps, outputs) = program.target.vector_bytes // ITEMSIZE[compute], op.indices.shape
-    offsets = op.indices * x.strides[op.dim]
-    offset_type: DType = "int32" if offsets.max() < 1 << 31 else "int64"
+    lanes, taps = program.target.vector_bytes // ITEMSIZE[compute], op.terms
+    offsets, weights, is_weighted = _tables(op, x.strides[op.dim], compute)
+    offset_type = cast(DType, offsets.dtype.name)
 
     def table(dtype: DType) -> Layout:
         return Layout(dtype, y.shape, with_sizes((0,) * len(y.shape), dim, [ITEMSIZE[dtype]]))
@@ -91,9 +99,8 @@ def lower_resample(program: CpuProgram, step: Step[Resample]) -> None:
     cycles = walk.vectors_in(loops, lanes) * (taps * per_tap + cycles_per_vector(fusion))
     grid = walk.grid_of_rows(loops, cycles)
     along = walk.outputs_along(loops[-1], [array.dtype for array in arrays])
-    is_weighted = taps > 1 or bool((op.weights != 1).any())
     schedule = ResampleSchedule(along[X:], lanes, taps, is_weighted, gathers, Epilogue(fusion.formula, along[:X]))
-    arguments = ResampleArguments(grid, outputs, offsets.astype(offset_type), op.weights.astype(compute))
+    arguments = ResampleArguments(grid, op.outputs, offsets, weights)
     program.launch(
         KernelPlan(program.target, resample, schedule, arguments, 0, grid.tasks, cycles), y, *fusion.operands, x
     )

@@ -8,7 +8,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from slidewin._core import ITEMSIZE, Buffer, DType, Loop, ceil_div, contiguous, round_up, views
+from slidewin._core import (
+    ITEMSIZE,
+    Buffer,
+    DType,
+    Loop,
+    ceil_div,
+    contiguous,
+    maximum,
+    minimum,
+    round_up,
+    select,
+    views,
+)
 from slidewin._core.loops import loops_of, merged
 from slidewin._cpu.jit import LINE, Builder, CpuProgram, Frame, KernelPlan, Pointer, Value, access
 from slidewin._cpu.jit.builder import Variable
@@ -122,7 +134,7 @@ def lower_sums(
     schedule = BandSchedule(compute, lanes, _HEIGHT if adds_rows else 1, parts_of(fusion.formula), outputs)
     cycles = walk.vectors_in(loops, lanes) * cycles_per_vector(fusion)
     grid, scratch = Grid.of(dims, cycles), count * _WIDEST * ITEMSIZE[compute]
-    arguments = grid, 1.0 if needs_slots else float(factor)
+    arguments = grid, 1.0 if needs_slots else factor * 1.0
     program.launch(KernelPlan(program.target, sums, schedule, arguments, scratch, grid.tasks, cycles), *arrays)
     if needs_slots:
         strides = zip(*[loop.strides for loop in loops], strict=True)
@@ -153,10 +165,10 @@ def _loops(results: Sequence[Buffer], operands: Sequence[Buffer]) -> list[Loop]:
 def _tiles(loops: Sequence[Loop], adds_rows: bool) -> list[Dim[int]]:
     *outer, rows, columns = loops
     pieces = ceil_div(columns.extent, _WIDEST if adds_rows else _LONGEST)
-    width = columns.extent if pieces == 1 else round_up(ceil_div(columns.extent, pieces), LINE)
+    width = select(pieces == 1, columns.extent, round_up(ceil_div(columns.extent, pieces), LINE))
     height = ceil_div(_TILE_ELEMENTS, width)
     if adds_rows:
-        height = min(max(height, _FEWEST_ROWS), _MOST_ROWS)
+        height = minimum(maximum(height, _FEWEST_ROWS), _MOST_ROWS)
         height = round_up(ceil_div(rows.extent, ceil_div(rows.extent, height)), _HEIGHT)
     return [*map(Dim.cut, outer), Dim.cut(rows, height), Dim.cut(columns, width)]
 

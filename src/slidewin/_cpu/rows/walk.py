@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from slidewin._core import ITEMSIZE, Array, DType, Loop, ceil_div, round_up
+from slidewin._core import ITEMSIZE, Array, DType, Loop, ceil_div, round_up, select
 from slidewin._core.loops import loops_of, merged
 from slidewin._cpu.jit import LINE, Builder, Frame, Operand, Pointer, Value, access
 from slidewin._cpu.loops.epilogue import Epilogue, Output, finish
@@ -42,8 +42,9 @@ def grid_of_rows(loops: Sequence[Loop], cycles: float, cuts_rows: bool = True, l
     """A tile is a piece of a long row, or some short ones."""
     *outer, rows, columns = loops
     width = columns.extent
-    if cuts_rows and width > _TILE_ELEMENTS:
-        width = round_up(ceil_div(width, ceil_div(width, _TILE_ELEMENTS)), LINE)
+    if cuts_rows:
+        piece = round_up(ceil_div(width, ceil_div(width, _TILE_ELEMENTS)), LINE)
+        width = select(width > _TILE_ELEMENTS, piece, width)
     height = round_up(ceil_div(rows.extent, ceil_div(rows.extent * width, _TILE_ELEMENTS)), least_rows)
     return Grid.of([*map(Dim.cut, outer), Dim.cut(rows, height), Dim.cut(columns, width)], cycles)
 

@@ -6,10 +6,10 @@ in full. A sum over the batch, such as a norm's statistics, ends such a loop for
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
+from functools import reduce
 
-from slidewin._core import ITEMSIZE, Buffer, views
+from slidewin._core import ITEMSIZE, Buffer, gcd, maximum, opaque, views
 from slidewin._graph.batches import Batching, batching_of
 from slidewin._graph.network import BatchLoop, Network
 from slidewin._graph.step import Step
@@ -27,9 +27,10 @@ _MOST_SHRINKING = 6
 
 
 def _largest_nbytes(arrays: Sequence[Buffer]) -> int:
-    return max([views.distinct_elements(array) * ITEMSIZE[array.dtype] for array in arrays], default=0)
+    return reduce(maximum, [views.distinct_elements(array) * ITEMSIZE[array.dtype] for array in arrays], 0)
 
 
+@opaque
 def _turns(batch: int, largest: int, parameters: int) -> int:
     """Returns as many turns as the cache asks for, if the batch and the parameters allow that."""
     most = min(batch, largest * _MOST_PARAMETER_SHARE / max(1, parameters), largest / (_SMALL_SHARE * TURN_BYTES))
@@ -69,14 +70,14 @@ class _OpenLoop:
         return True
 
     def _try_to_join(self, step: Step, batching: Batching, nbytes: int, is_small: bool) -> bool:
-        batch, largest = math.gcd(self._batch, batching.size), max(self._largest, nbytes)
+        batch, largest = gcd(self._batch, batching.size), maximum(self._largest, nbytes)
         if batch == 1 or (not is_small and nbytes * _MOST_SHRINKING < largest):
             return False
-        parameters = max(self._parameters, _largest_nbytes(batching.shared))
+        parameters = maximum(self._parameters, _largest_nbytes(batching.shared))
         turns, spans = _turns(batch, largest, parameters), dict(self._spans)
         is_consistent = all([spans.setdefault(storage, span) == span for storage, span in batching.spans])
         accumulated = self._accumulated + (_largest_nbytes(step.outputs) if batching.accumulates else 0)
-        if turns < max(2, self.turns) or not is_consistent or turns * accumulated > _MOST_SLOTS * largest:
+        if turns < maximum(2, self.turns) or not is_consistent or turns * accumulated > _MOST_SLOTS * largest:
             return False
         self._accumulated = accumulated
         self.turns, self._batch, self._largest, self._parameters, self._spans = turns, batch, largest, parameters, spans
@@ -88,6 +89,8 @@ def _storages_written(step: Step) -> list[int]:
 
 
 def run_depth_first(network: Network) -> Network:
+    if all([batching_of(step).size == 1 for step in network.steps]):
+        return network
     if all([_largest_nbytes([step.output]) <= TURN_BYTES for step in network.steps]):
         return network
     result, loop = network.with_steps([]), _OpenLoop()

@@ -46,8 +46,10 @@ def _can_wait(producer: Step, place: int, uses: Uses) -> bool:
 
 def _fused(producer: Step, reader: Step) -> Step | None:
     """Returns one step in the producer's shape. The reader may have seen its output reshaped or permuted."""
-    view, *others = {array for array in reader.operands if array.number == producer.output.number}
-    if others or producer.rounds or producer.compute != reader.compute or not views.covers(view, producer.output):
+    view, *others = [array for array in reader.operands if array.number == producer.output.number]
+    if any([other != view for other in others]):
+        return None
+    if producer.rounds or producer.compute != reader.compute or not views.covers(view, producer.output):
         return None
 
     is_unmoved = view == views.canonical(producer.output)

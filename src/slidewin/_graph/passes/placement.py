@@ -29,16 +29,12 @@ def place_at_destinations(network: Network) -> Network:
 
 def _moved(step: Step, source: Buffer, destination: Buffer) -> Step | None:
     """Returns None if strides cannot reach an array there, or its vectors would no longer be contiguous."""
-    correspondence, moves = views.Correspondence(source, destination), {}
-    for array in step.reads + step.outputs:
-        if array.number != source.number:
-            continue
-        if (moved := correspondence.of(array)) is None:
-            return None
-        if not _suits(step, array, moved):
-            return None
-        moves[array] = moved
-    return step.with_arrays(lambda array: moves.get(array, array))
+    correspondence = views.Correspondence(source, destination)
+    olds = [array for array in step.reads + step.outputs if array.number == source.number]
+    news = [new for old in olds if (new := correspondence.of(old)) and _suits(step, old, new)]
+    if len(news) < len(olds):
+        return None
+    return step.with_arrays(lambda array: news[olds.index(array)] if array.number == source.number else array)
 
 
 def _suits(step: Step, old: Buffer, new: Buffer) -> bool:

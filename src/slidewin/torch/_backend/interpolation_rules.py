@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 
-from slidewin._core import FLOATS, Buffer, DType, arithmetic_type
+from slidewin._core import FLOATS, Buffer, DType, arithmetic_type, opaque
 from slidewin._graph import shapes
 from slidewin._ops.resample import Taps, interpolation
 from slidewin.torch._aten import require
@@ -28,8 +29,8 @@ def _interpolate(
     recompute: bool | None,
 ) -> Buffer:
     lengths = x.shape[2:]
-    sizes = size or [int(length * factor) for length, factor in zip(lengths, factors or (), strict=True)]
-    require(min(sizes) > 0, "a tensor is empty")
+    sizes = size or [math.trunc(length * factor) for length, factor in zip(lengths, factors or (), strict=True)]
+    require(all([size > 0 for size in sizes]), "a tensor is empty")
     tables = _tables(x.dtype, lengths, sizes, mode, bool(align), None if recompute else factors)
     return shapes.resample(site.builder, x, tables)
 
@@ -58,5 +59,5 @@ def _tables(
         table = partial(interpolation, dim, length, outputs, MODES[mode], step, align)
         tables.append(table(arithmetic_type(dtype)))
         if dtype == "float64" and mode.startswith("nearest"):  # for which some of them compute in float32
-            require(np.array_equal(tables[-1].indices, table("float32").indices), _DISAGREEMENT)
+            require(opaque(np.array_equal)(tables[-1].indices, table("float32").indices), _DISAGREEMENT)
     return tables

@@ -11,7 +11,7 @@ from typing import cast
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from slidewin._core import Buffer, Shape, ceil_div, views, with_sizes
+from slidewin._core import Buffer, Shape, ceil_div, opaque, views, with_sizes
 from slidewin._graph import shapes
 from slidewin._graph.elementwise import constant
 from slidewin._ops.resample import Taps, repeating_edges
@@ -87,8 +87,15 @@ def _transpose(site: Site, x: Buffer, dim0: int = 0, dim1: int = -1) -> Buffer:
 def _slice(
     site: Site, x: Buffer, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
 ) -> Buffer:
-    taken = range(x.shape[dim])[start:end:step]
-    return x.narrowed(dim_of(x, dim), taken.start, len(taken), step if len(taken) > 1 else 1)
+    first, count = _taken(x.shape[dim], start, end, step)
+    return x.narrowed(dim_of(x, dim), first, count, step if count > 1 else 1)
+
+
+@opaque
+def _taken(length: int, start: int | None, end: int | None, step: int = 1) -> tuple[int, int]:
+    """Returns the first index of a slice, and how many it has."""
+    taken = range(length)[start:end:step]
+    return taken.start, len(taken)
 
 
 @rule_for(aten.select.int, among=VIEWS)
@@ -133,16 +140,16 @@ def _slice_scatter(
 ) -> Buffer:
     """This operator is an assignment to a slice."""
     require(step == 1, "the slice has a step")
-    taken = range(x.shape[dim])[start:end]
-    parts = _slice(site, x, dim, None, taken.start), new, _slice(site, x, dim, taken.stop)
+    first, count = _taken(x.shape[dim], start, end)
+    parts = _slice(site, x, dim, None, first), new, _slice(site, x, dim, first + count)
     return _cat(site, [part for part in parts if 0 not in part.shape], dim)
 
 
 @rule_for(aten.slice_backward.default)
 def _slice_backward(site: Site, dy: Buffer, shape: Sequence[int], dim: int, start: int, end: int, step: int) -> Buffer:
     require(step == 1, "the slice has a step")
-    taken, zeros = range(shape[dim])[start:end], (0,) * len(shape)
-    before, after = (with_sizes(zeros, (dim,), [count]) for count in (taken.start, shape[dim] - taken.stop))
+    (first, count), zeros = _taken(shape[dim], start, end), (0,) * len(shape)
+    before, after = (with_sizes(zeros, (dim,), [side]) for side in (first, shape[dim] - first - count))
     return shapes.pad(site.builder, dy, before, after, 0)
 
 

@@ -9,9 +9,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 
-from slidewin._core import ITEMSIZE, Axis, Buffer, Form, Shape, Window, ceil_div, contiguous
+from slidewin._core import ITEMSIZE, Axis, Buffer, Form, Shape, Window, ceil_div, contiguous, maximum, minimum
 from slidewin._cpu.dense.lowering import lower_correlation
 from slidewin._cpu.dense.views import spread_out
 from slidewin._cpu.dense.winograd.plain import PlainArguments, PlainSchedule, plain_panels, plan_packing, sum_plainly
@@ -94,7 +94,7 @@ def lower_winograd(program: CpuProgram, step: Step[Conv], size: int) -> None:
     transformed_bytes = _tiles_of(y, size) * points * (x.shape[1] + y.shape[1]) * itemsize
     room = cutter.elements_read(step) * piece_bytes // transformed_bytes
     pieces = [piece.step for piece in cutter.bounded(cutter.whole(step), (0, 2, 3), room, multiple=size)]
-    most_tiles = max([_tiles_of(piece.output, size) for piece in pieces])
+    most_tiles = reduce(maximum, [_tiles_of(piece.output, size) for piece in pieces])
 
     def rows_for(image: Buffer) -> Buffer:
         length = _products_of(size) * image.shape[1]
@@ -172,7 +172,7 @@ class _Planner:
 
     def _tasks_and_cost(self, piece: TileRows[int], channels: int) -> tuple[int, float]:
         cost = piece.tiles * _products_of(self._schedule.size) * channels / self.lanes * _TRANSFORM_COST
-        return max(1, min(piece.tiles, int(cost // _COST_PER_TASK))), cost
+        return maximum(1, minimum(piece.tiles, math.trunc(cost // _COST_PER_TASK))), cost
 
 
 def _operand(array: Buffer) -> Output:

@@ -112,8 +112,7 @@ def _lower_dense(program: CpuProgram, step: Step[Pool]) -> None:
 
 
 def _prefers_filter(op: Pool, x: Buffer) -> bool:
-    is_long = max([axis.size for axis in op.window.axes]) >= _LONG_WINDOW
-    return is_long and _suits_filter(op) and _has_long_rows(op, x)
+    return _suits_filter(op) and any([axis.size >= _LONG_WINDOW for axis in op.window.axes]) and _has_long_rows(op, x)
 
 
 def _needs_counts(op: Pool) -> bool:
@@ -130,7 +129,7 @@ def _suits_filter(op: Pool) -> bool:
 
 
 def _slides_by_one(axis: Axis) -> bool:
-    is_plain = axis.stride == axis.dilation == 1 and not (axis.adaptive or axis.passes_padding)
+    is_plain = not axis.adaptive and axis.stride == axis.dilation == 1 and not axis.passes_padding
     return is_plain and axis.size <= _MOST_TAPS_PER_OUTPUT * axis.outputs
 
 

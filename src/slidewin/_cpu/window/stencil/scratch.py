@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from slidewin._core import Shape, ceil_div, gcd, round_up
+from slidewin._core import Shape, ceil_div, gcd, round_up, select
 from slidewin._core.window import integers
 from slidewin._cpu.jit import LINE
 from slidewin._cpu.jit.frame import Numbers
@@ -25,9 +25,9 @@ class Scratch:
 
         self.origin = 0
         """This offset puts the first real element of each row at the start of a vector."""
-        if traversal.flat and layout.phase_pitch > LINE:
+        if traversal.flat:
             padding = max(0, columns.lead) // columns.split * layout.pixel_pitch
-            self.origin = -padding % (traversal.lanes * traversal.itemsize)
+            self.origin = select(layout.phase_pitch > LINE, -padding % (traversal.lanes * traversal.itemsize), 0)
         self.staged_bytes = round_up(self.origin + layout.nbytes + layout.chunk_bytes, _BUFFER_MULTIPLE)
 
         spare = blocking.spare_rows * layout.row_pitch + (max(PASS_VECTORS, blocking.height) + 2) * LINE

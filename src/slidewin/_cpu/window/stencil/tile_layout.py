@@ -73,7 +73,7 @@ class TileLayout(Generic[Sizes]):
             return StencilInput(
                 *common, lanes, True, group=channels, split=columns.split, upsampling=columns.upsampling
             )
-        has_no_gaps = traversal.flat or (has_whole_pixels and channels % lanes == 0)
+        has_no_gaps = traversal.flat or (channels % lanes == 0 and has_whole_pixels)
         if traversal.has_dense_rows and has_no_gaps and columns.split == columns.upsampling == 1:
             return StencilInput(*common, lanes, dense=True)
         pixel_lanes = 1 if traversal.planar else fitted_lanes(lanes * traversal.itemsize, traversal.itemsize, channels)

@@ -11,7 +11,7 @@ import operator
 
 import numpy as np
 
-from slidewin._core import Shape, ceil_div, minimum, opaque, round_up
+from slidewin._core import Shape, ceil_div, minimum, opaque, round_up, select
 from slidewin._cpu.jit import LINE
 from slidewin._cpu.loops.grid import rounded_for_search
 from slidewin._cpu.window.stencil.blocking import Blocking
@@ -65,10 +65,10 @@ def _tile_in_place(blocking: Blocking, extents: Shape, is_vertical: bool) -> Sha
         sides, run_bytes = (4, blocking.height, 4), _CHANNEL_BYTES // 2
     elif is_vertical:
         sides, run_bytes = (1, blocking.height, 16), _CHANNEL_BYTES
-    elif rows * columns <= _SMALL_PLANE:
-        sides, run_bytes = (1, _SMALL_PLANE, _SMALL_PLANE), _CHANNEL_BYTES // 4 * (_SMALL_PLANE // (rows * columns))
     else:
-        sides, run_bytes = (1, 2 * blocking.height, 4), _CHANNEL_BYTES
+        is_small = rows * columns <= _SMALL_PLANE  # such a plane is one tile, of fewer channels the larger it is
+        sides = 1, select(is_small, _SMALL_PLANE, 2 * blocking.height), select(is_small, _SMALL_PLANE, 4)
+        run_bytes = select(is_small, _CHANNEL_BYTES // 4 * (_SMALL_PLANE // (rows * columns)), _CHANNEL_BYTES)
     run = round_up(ceil_div(channels, ceil_div(channels * traversal.itemsize, run_bytes)), LINE // traversal.itemsize)
     whole_strides = [round_up(side, each.upsampling) for side, each in zip(sides, traversal.stencils, strict=True)]
     return 1, *whole_strides, minimum(run, channels)

@@ -63,7 +63,7 @@ CALLS = {
     ),
 }
 
-with patch.object(lowering, "host_target", lambda: TARGETS["neon"]), patch.object(ndarrays, "Executable", show_blocks):
+with patch.object(lowering, "host_target", lambda: TARGETS["neon"]), patch.object(ndarrays, "link", show_blocks):
     for name, call in CALLS.items():
         print(name)
         call()

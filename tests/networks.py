@@ -1,12 +1,16 @@
 """A network that takes every kernel and fusion that only the back end uses."""
 
+from functools import partial
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 from torch import nn
 from torch.nn import functional
 
-from slidewin._cpu import constants
+from slidewin._cpu import constants, fragments
+from slidewin._cpu.jit import KernelPlan
+from slidewin._runtime import compiler, linker
 from slidewin.torch._backend import region
 
 KERNELS = {"pointwise", "layer_norm", "resample", "transform_input", "transform_output", "pack_all"}
@@ -32,16 +36,36 @@ class EveryKernel(nn.Module):
         return functional.softplus(y) + y.erf() + y.sum(3, keepdim=True)
 
 
+def without_loading(unloaded, plan):
+    with mock.patch.object(compiler, "load", unloaded):
+        return linker.loaded(plan)
+
+
 def check_every_kernel(monkeypatch, target, run, width=67):
     """`run(program, addresses, resident)` takes the place of the native call. Gives the plans of the kernels."""
     plans = []
 
+    class Unloaded:
+        """The plan keeps its arguments, and its kernel may be for another CPU."""
+
+        address = 0
+
+        def __init__(self, source, arguments):
+            self.source, self.arguments = source, arguments
+
+    def as_planned(plan):
+        if isinstance(plan, KernelPlan):
+            return plan
+        return KernelPlan(*plan.kernel.source[:3], plan.kernel.arguments, plan.scratch, plan.tasks, plan.cycles)
+
     def stand_in(program, resident=None, donated=None):
+        program.launches = [launch._replace(kernel=as_planned(launch.kernel)) for launch in program.launches]
         plans.extend(plan for plan, _ in program.launches)
         return SimpleNamespace(nbytes=0, run=lambda team, addresses: run(program, addresses, resident or {}))
 
+    monkeypatch.setattr(fragments, "loaded", partial(without_loading, Unloaded))
     for module in region, constants:
-        monkeypatch.setattr(module, "Executable", stand_in)
+        monkeypatch.setattr(module, "link", stand_in)
     monkeypatch.setattr(region, "host_target", lambda: target)
     monkeypatch.setattr(region.Region, "_in_pytorch", None)
     torch.compiler.reset()

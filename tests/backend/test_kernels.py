@@ -16,7 +16,7 @@ from networks import check_every_kernel
 from slidewin._core.memory import Layout
 from slidewin._cpu import convolution
 from slidewin._cpu.dense.winograd import lowering as winograd
-from slidewin._runtime.executable import Executable
+from slidewin._runtime.linker import link
 from slidewin._runtime.machine import host_target
 from slidewin._runtime.threads import own_team
 
@@ -118,7 +118,7 @@ def test_no_kernel_leaves_its_arrays(at_end, monkeypatch):
         for number, address in (dict(enumerate(addresses)) | resident).items():
             ctypes.memmove(fenced[number].ctypes.data, address, sizes[number])
         places = [memory.ctypes.data for memory in fenced]
-        failed = Executable(program, dict(enumerate(places))).run(own_team(), places[: len(arrays)])
+        failed = link(program, dict(enumerate(places))).run(own_team(), places[: len(arrays)])
         for result in program.results:
             ctypes.memmove(addresses[result.number], places[result.number], sizes[result.number])
         return failed

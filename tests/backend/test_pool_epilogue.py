@@ -29,7 +29,7 @@ def image(*shape, last=False, dtype=torch.float32):
 
 def kernels_of(backend):
     """Those of the last network, without any that watches another."""
-    plans = [plan for plan, _ in Lowered(backend.networks[-1], host_target()).program.launches]
+    plans = [plan.kernel.source for plan, _ in Lowered(backend.networks[-1], host_target()).program.launches]
     return [(plan.schedule if plan.generator.__name__ == "watch" else plan).generator.__name__ for plan in plans]
 
 

@@ -22,5 +22,5 @@ def idle_kernels(monkeypatch, request):
 
     idle = SimpleNamespace(nbytes=0, run=lambda team, addresses: 0)
     monkeypatch.setattr(programs, "lower", lambda *_: None)
-    monkeypatch.setattr(programs, "Executable", lambda program: idle)
+    monkeypatch.setattr(programs, "link", lambda program: idle)
     request.addfinalizer(cache.clear)

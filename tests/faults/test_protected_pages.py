@@ -29,7 +29,7 @@ from slidewin._core import cache, reuse
 from slidewin._cpu.lowering import lower
 from slidewin._ops.conv import ConvGradient
 from slidewin._ops.pool import PoolGradient
-from slidewin._runtime import executable
+from slidewin._runtime import linker
 from slidewin._runtime.threads import own_team
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
@@ -61,7 +61,7 @@ def grown(rng, shape, dims):
 def run(op, inputs, results):
     """Returns whether a kernel met a bad index."""
     program = lower(op, list(map(layout_of, inputs)), list(map(layout_of, results)))
-    return executable.Executable(program).run(own_team(), [tensor.data_ptr() for tensor in (*inputs, *results)])
+    return linker.link(program).run(own_team(), [tensor.data_ptr() for tensor in (*inputs, *results)])
 
 
 def run_pool(fence, rng, name, shape, options, dtype):
@@ -180,7 +180,8 @@ def test_blocks_that_meet_a_nan_stay_inside_their_plan(monkeypatch, channels_las
         def __len__(self):
             return len(self.words)
 
-    monkeypatch.setattr(executable, "array", FencedImage)
+    monkeypatch.setattr(linker, "_as_array", FencedImage)
+    monkeypatch.setattr(linker, "_buffer_of", FencedImage.buffer_info)
     cache.clear()
     shape, axes = geometry.in_layout((1, 64, 171, 180), channels_last)
     assert np.isnan(slidewin.max_pool(np.full(shape, np.nan, np.float32), 3, 1, 1, axes=axes)).all()

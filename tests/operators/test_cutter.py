@@ -17,7 +17,7 @@ from slidewin._graph import cutter
 from slidewin._graph.step import Step
 from slidewin._ops import conv, pool
 from slidewin._ops.bordered import Bordered
-from slidewin._runtime.executable import Executable
+from slidewin._runtime.linker import link
 from slidewin._runtime.machine import host_target
 from slidewin._runtime.threads import own_team
 
@@ -32,7 +32,7 @@ def run(op, arrays, cuts=()):
     lower = PieceLowering(program, lower_step)
     for piece in pieces:
         lower(piece.step)
-    Executable(program).run(own_team(), list(map(address_of, [*arrays, y])))
+    link(program).run(own_team(), list(map(address_of, [*arrays, y])))
     return y, len(pieces)
 
 

@@ -13,7 +13,7 @@ from slidewin._cpu.jit import CpuProgram
 from slidewin._graph.step import Fusion
 from slidewin._ops.conv import conv, conv_transpose
 from slidewin._ops.formulas import X, at_least, operand
-from slidewin._runtime.executable import Executable
+from slidewin._runtime.linker import link
 from slidewin._runtime.machine import host_target
 from slidewin._runtime.threads import own_team
 
@@ -45,7 +45,7 @@ def run_fused(arrays, options, packs_once):
     packing = pack_once if packs_once else None
     lower_correlation(program, op, buffers, fusion, packing)
     assert bool(program.temporaries) == packs_once
-    Executable(program).run(own_team(), list(map(address_of, arrays)))
+    link(program).run(own_team(), list(map(address_of, arrays)))
 
 
 @pytest.mark.parametrize("packs_once", [False, True], ids=["read anew", "packed once"])

@@ -26,7 +26,7 @@ from slidewin._ops.conv import ConvGradient
 from slidewin._ops.formulas import Formula, P, X, exp, power, sqrt, where
 from slidewin._ops.pool import PoolGradient
 from slidewin._ops.reductions import REDUCTIONS, Reduction, reduction_named
-from slidewin._runtime.executable import Executable
+from slidewin._runtime.linker import link
 
 
 @pytest.fixture(autouse=True)
@@ -99,7 +99,7 @@ def test_one_launch_where_temporaries_would_save_no_memory(monkeypatch, shape, s
 
 def test_the_temporaries_of_a_vast_plane_hold_a_band():
     op = pool_op("avg_pool", (40_000, 40_000), "float32", {"kernel_size": 401, "stride": 1})
-    assert Executable(program_of(op))._arena.nbytes < op.inputs()[0].nbytes / 20
+    assert link(program_of(op)).arena.nbytes < op.inputs()[0].nbytes / 20
 
 
 @pytest.mark.parametrize(

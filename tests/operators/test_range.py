@@ -14,7 +14,7 @@ from geometry import to_tensor
 from range_trials import WIDE_FLOATS, extreme_values
 from slidewin._core import cache, reuse
 from slidewin._cpu.window.pool import choice
-from slidewin._runtime import executable
+from slidewin._runtime import executable, linker
 from slidewin._runtime.threads import single_threaded
 from slidewin._runtime.worker import CallWord
 
@@ -218,9 +218,7 @@ def test_the_steps_of_a_network_that_takes_a_few_samples_at_a_time(monkeypatch):
 
     programs = []
     monkeypatch.setattr(region.Region, "_in_pytorch", None)
-    monkeypatch.setattr(
-        region, "Executable", lambda program, *rest: programs.append(program) or executable.Executable(program, *rest)
-    )
+    monkeypatch.setattr(region, "link", lambda program, *rest: programs.append(program) or linker.link(program, *rest))
     x = torch.rand(6, 16, 96, 96, generator=torch.Generator().manual_seed(0)) + 1
     x[1, :, :40], x[4, 3:] = 3.4e38, 3e38
     torch.compiler.reset()

@@ -41,7 +41,7 @@ def run_programs_with(monkeypatch, run):
         return SimpleNamespace(nbytes=0, run=lambda team, addresses: run(program, addresses))
 
     for module in (ndarrays, programs):
-        monkeypatch.setattr(module, "Executable", stand_in)
+        monkeypatch.setattr(module, "link", stand_in)
 
 
 class Emulator:

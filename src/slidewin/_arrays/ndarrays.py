@@ -36,9 +36,11 @@ _ALIGN_FROM = 1 << 16
 class ArrayProgram:
     """It runs an operation on arrays of certain layouts. It also writes to the `updated` inputs."""
 
-    op: Operation
+    op: Operation | None
+    """It is kept only if a run may need it: to check values, or to run again if `out` overlaps an input."""
     updated: tuple[int, ...]
     executable: Executable
+    nbytes: int
     fresh: list[tuple[Shape, np.dtype[np.generic] | int, Shape, int]]
     """Each result that a call makes has its shape, its dtype, its strides and its bytes here."""
     overlaps: list[tuple[int, range]] | None
@@ -56,15 +58,12 @@ class ArrayProgram:
             for form, layout in zip(forms, layouts, strict=True)
         ]
         executable = link(lower(op, inputs, layouts if out is None else [out, *layouts]))
-        return ArrayProgram(op, op.updated, executable, fresh, out and overlaps_with(out, inputs))
-
-    @property
-    def nbytes(self) -> int:
-        return self.executable.nbytes
+        kept = op if out or op.checks_values else None
+        return ArrayProgram(kept, op.updated, executable, executable.nbytes, fresh, out and overlaps_with(out, inputs))
 
     def run(self, inputs: Sequence[Array], out: Array | None, reuses_memory: bool = True) -> list[Array]:
         addresses, results = list(map(address_of, inputs)), []
-        if out is not None and self.overlaps is not None:
+        if out is not None and self.op and self.overlaps is not None:
             _check_writable("out", out)
             target = address_of(out)
             for number, overlapping in self.overlaps:
@@ -82,7 +81,7 @@ class ArrayProgram:
                 result = np.ndarray(shape, dtype, memory, -address_of(memory) % _ALIGNMENT, strides)
             addresses.append(address_of(result))
             results.append(result)
-        if self.executable.run(own_team(), addresses):
+        if self.executable.run(own_team(), addresses) and self.op:
             self.op.check_values(*inputs)
         return results
 
@@ -171,13 +170,13 @@ def _program_for(
         target = np.asarray(target)
         layouts.append(layout_of(target))
 
-    def plan(layouts: Sequence[Layout]) -> ArrayProgram:
+    def plan(layouts: Sequence[Layout], _: object = None) -> ArrayProgram:
         operands = layouts[: len(inputs)]
         return ArrayProgram.of(function.check(operands, *arguments), operands, None if target is None else layouts[-1])
 
     if literals is None:
         return plan(layouts)
-    make = partial(families.for_call, (ArrayProgram, literals, len(inputs)), function, plan, layouts)
+    make = partial(families.for_layouts, families.key_of_call(function, literals, layouts, len(inputs)), plan, layouts)
     return cache.find_or_add((function, literals, _signature(inputs, target)), make)
 
 
@@ -218,7 +217,10 @@ def dtype_name(dtype: np.dtype[np.generic]) -> DType:
     return register(dtype.name if dtype.fields is None else str(dtype), dtype.itemsize)
 
 
-def _as_operands(function: Function, operands: Sequence[object]) -> list[Array]:
+def _as_operands(function: Function, operands: Sequence[object]) -> Sequence[Array]:
+    are_plain = [type(each) is np.ndarray and each.dtype.isnative for each in operands]
+    if all(are_plain) and "indices" not in function.operands:
+        return cast("Sequence[Array]", operands)
     x = as_array("x", operands[0])
     named = zip(function.operands[1:], operands[1:], strict=False)
     return [x, *(as_operand(name, each, x.dtype) for name, each in named)]

@@ -23,7 +23,8 @@ _LITERALS = frozenset([int, bool, float, str, type(None)])
 
 
 class Entry(Protocol):
-    nbytes: int
+    @property
+    def nbytes(self) -> int: ...
 
 
 Cached = TypeVar("Cached", bound=Entry)
@@ -47,7 +48,7 @@ def find_or_add(key: Hashable, make: Callable[[], Cached]) -> Cached:
     with _lock:
         if key is not None and key not in _entries:
             while _keys and (len(_keys) >= MAX_ENTRIES or _nbytes + entry.nbytes > MAX_BYTES):
-                _evict(_chance.randrange(len(_keys)))
+                _evict(int(_chance.random() * len(_keys)))
             _entries[key] = entry
             _keys.append(key)
             _nbytes += entry.nbytes

@@ -16,7 +16,8 @@ Integers = NDArray[np.int64]
 
 
 def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+    """The divisor is positive. In this form, a recording can tell that the quotient of a positive number is too."""
+    return (a - 1) // b + 1
 
 
 def round_up(a: int, multiple: int) -> int:

@@ -96,6 +96,10 @@ class Operation(ABC):
         """Whether CUDA has kernels for it. If not, CUDA tensors take standard operators."""
         return True
 
+    @property
+    def checks_values(self) -> bool:
+        return type(self).check_values is not Operation.check_values
+
     def check_values(self, *inputs: NDArray[np.generic] | Tensor) -> None:  # noqa: B027
         """Raise ValueError for elements, such as indices, that would make a kernel fail."""
 

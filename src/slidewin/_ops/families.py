@@ -38,12 +38,10 @@ def _resized_layout(layout: Layout, sizes: Iterator[int]) -> Layout:
     return Layout(layout.dtype, tuple(islice(sizes, rank)), tuple(islice(sizes, rank)))
 
 
-def for_call(
-    key: Hashable, function: Function, plan: Callable[[Sequence[Layout]], Plan], layouts: Sequence[Layout]
-) -> Plan:
-    """Plans a call of a public function, its checks included. Each shape of weight has a family of its own."""
-    weight = layouts[1].shape if function.operands[1:2] == ("weight",) and len(layouts) > 1 else None
-    return for_layouts((key, function, weight), lambda layouts, _: plan(layouts), layouts)
+def key_of_call(function: Function, literals: bytes, layouts: Sequence[Layout], *others: Hashable) -> Hashable:
+    """Returns the key for a call of a public function. Each shape of weight has a family of its own."""
+    weight = layouts[1].shape if "weight" in function.operands[1 : min(2, len(layouts))] else None
+    return function, literals, weight, others
 
 
 def for_operation(

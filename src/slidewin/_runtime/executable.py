@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 
-from slidewin._core import opaque, reuse, round_up
+from slidewin._core import reuse, round_up
 from slidewin._core.arena import Arena
 from slidewin._cpu.jit import LINE
 from slidewin._runtime import compiler
@@ -27,6 +27,8 @@ class Executable:
 
     table: array[int]
     """The `worker` describes its format."""
+    address: int = field(compare=False)
+    nbytes: int
     kernels: tuple[compiler.Kernel, ...]
     """Their code would be unmapped if a cache evicted them and nothing held them."""
     arrays: int
@@ -39,17 +41,9 @@ class Executable:
     """A row of counters takes so many bytes."""
     tasks: int
     cycles: int
-    _address: int = field(init=False, compare=False)
-    _alone: struct.Struct = field(init=False, compare=False)
-    _worker: compiler.Kernel = field(init=False, compare=False)
-
-    def __post_init__(self) -> None:
-        self._address = _address_of(self.table)
-        self._alone, self._worker = _call_layout(self.arrays, self.pitch, 1), _worker()
-
-    @property
-    def nbytes(self) -> int:
-        return 8 * len(self.table)
+    alone: struct.Struct = field(compare=False)
+    """This packs a call for one thread."""
+    worker: compiler.Kernel
 
     def run(self, team: Team, addresses: Sequence[int]) -> int:
         """Takes the addresses of the inputs and the results. Returns non-zero if a kernel met a bad index."""
@@ -74,17 +68,17 @@ class Executable:
         if is_new:
             workspace = reuse.new_workspace(needed)
         # The worker writes to the call, which is safe because these bytes are new and nobody else has them.
-        worker, call, scratch = self._worker, None, workspace[0] + temporaries
+        worker, call, scratch = self.worker, None, workspace[0] + temporaries
         if threads > 1:
-            layout, team_word = _call_layout(self.arrays, pitch, threads), parallel or shared_pool().mailbox
+            layout, team_word = call_layout(self.arrays, pitch, threads), parallel or shared_pool().mailbox
             who = threads, thread_number, worker.address, team_word
-            call = layout.pack(self._address, *who, pitch, scratch, workspace[0], *addresses)
+            call = layout.pack(self.address, *who, pitch, scratch, workspace[0], *addresses)
             if parallel:
                 worker.call(call)
             elif not shared_pool().run(threads, call):
                 call = None
         if call is None:
-            call = self._alone.pack(self._address, 1, 0, 0, 0, self.pitch, scratch, workspace[0], *addresses)
+            call = self.alone.pack(self.address, 1, 0, 0, 0, self.pitch, scratch, workspace[0], *addresses)
             worker.call(call)
         if not is_new or reuse.is_worth_keeping(workspace):
             workspaces.append(workspace)
@@ -97,23 +91,18 @@ class Executable:
         return temporaries, self.pitch + round_up(8 * counters, LINE)
 
 
-@opaque
-def _address_of(table: array[int]) -> int:
-    return table.buffer_info()[0]
-
-
 def counters_offset(arrays: int) -> int:
     """Returns where the counters begin in a call."""
     return 8 * (CallWord.ADDRESSES + 1 + arrays) + LINE
 
 
 @lru_cache(maxsize=256)
-def _call_layout(arrays: int, pitch: int, threads: int) -> struct.Struct:
+def call_layout(arrays: int, pitch: int, threads: int) -> struct.Struct:
     """Packs a call's words from TABLE to the last address, and zeroes the rest."""
     words = CallWord.ADDRESSES + 1 + arrays - CallWord.TABLE
     return struct.Struct(f"{8 * CallWord.TABLE}x{words}Q{LINE + (1 + threads) * pitch}x")
 
 
 @cache
-def _worker() -> compiler.Kernel:
+def load_worker() -> compiler.Kernel:
     return compiler.load(compiler.Source(host_target(), work, None, ""), None)

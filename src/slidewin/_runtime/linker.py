@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import math
-import struct
 from array import array
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from slidewin._core import Program, maximum, opaque, pinned, round_up
 from slidewin._core.arena import Arena, Place, lay_out_temporaries
 from slidewin._core.program import Repeat
 from slidewin._core.reuse import PAGE
 from slidewin._cpu.jit import LINE, KernelPlan
-from slidewin._cpu.jit.frame import MOST_OPERANDS, length_of, pack
+from slidewin._cpu.jit.frame import MOST_OPERANDS, joined, length_of, pack, packed
 from slidewin._runtime import compiler
-from slidewin._runtime.executable import Executable, counters_offset
+from slidewin._runtime.executable import Executable, call_layout, counters_offset, load_worker
 from slidewin._runtime.worker import LaunchWord, OperandWord, SegmentWord, TableWord
+
+Plan = TypeVar("Plan", bound="KernelPlan | LoadedPlan")
 
 _WORKSPACE = 0
 """The workspace has this place among a call's addresses. It holds the temporaries, and then each thread's scratch."""
@@ -45,7 +46,7 @@ def loaded(plan: KernelPlan | LoadedPlan) -> LoadedPlan:
 
 
 def link(
-    program: Program[KernelPlan] | Program[LoadedPlan],
+    program: Program[Plan],
     constants: Mapping[int, int] = _NO_CONSTANTS,
     donated: Mapping[int, Place] = _NONE_DONATED,
 ) -> Executable:
@@ -88,22 +89,27 @@ def link(
 
     scratch = round_up(scratch, PAGE)
     header = len(segments), len(launches), tasks, counters_offset(arrays), scratch
+    head = packed(f"{len(header) + len(words)}q", *header, *words)
+    table = _as_array("q", joined([head, *[plan.words for plan, _ in plans.values()]]))
+    pitch = round_up(8 * (len(launches) + len(segments)), LINE)
     return Executable(
-        table=_table((*header, *words), tuple([plan.words for plan, _ in plans.values()])),
+        table=table,
+        address=_buffer_of(table)[0],
+        nbytes=end,
         kernels=tuple([plan.kernel for plan, _ in plans.values()]),
         arrays=arrays,
         arena=arena._replace(offsets=()),  # the table has them
         repeats=tuple([(len(each.launches), each.turns) for each in program.repeats]),
         scratch=scratch,
-        pitch=round_up(8 * (len(launches) + len(segments)), LINE),
+        pitch=pitch,
         tasks=tasks,
         cycles=cycles,
+        alone=call_layout(arrays, pitch, 1),
+        worker=load_worker(),
     )
 
 
-@opaque
-def _table(words: Sequence[int], plans: Sequence[bytes]) -> array[int]:
-    return array("q", b"".join([struct.pack(f"{len(words)}q", *words), *plans]))
+_as_array, _buffer_of = opaque(array), opaque(array.buffer_info)
 
 
 def _segments(repeats: Sequence[Repeat], launches: int, arena: Arena) -> list[tuple[Repeat, int]]:

@@ -136,10 +136,11 @@ def program_for_call(
 ) -> TensorProgram:
     """Checks and plans a call on the CPU that has no `out`. The `literals` stand for its arguments."""
 
-    def plan(layouts: Sequence[Layout]) -> TensorProgram:
+    def plan(layouts: Sequence[Layout], _: object) -> TensorProgram:
         return _OnCpu.of(function.check(layouts, *arguments), layouts, has_out=False, trains=trains, in_place=True)
 
-    return families.for_call((TensorProgram, literals, trains), function, plan, list(map(layout_of, inputs)))
+    layouts = list(map(layout_of, inputs))
+    return families.for_layouts(families.key_of_call(function, literals, layouts, Tensor, trains), plan, layouts)
 
 
 def store_updates(updated: Sequence[int], inputs: Sequence[Tensor], results: list[Tensor]) -> list[Tensor]:

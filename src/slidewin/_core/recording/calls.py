@@ -19,11 +19,11 @@ under_way: set[Recording] = set()
 """These recordings are being made, on any thread. While there are none, no argument can hold a symbol."""
 
 
-def taken_apart(value: object) -> tuple[Rebuild, Sequence[object]] | None:
+def taken_apart(value: Any) -> tuple[Rebuild, Sequence[object]] | None:
     """Returns what makes such a container from a tuple of its parts, and those parts. None means that it is none."""
-    kind = type(value)
+    kind: type = type(value)
     if kind is dict:
-        return partial(_dict_of, tuple(value)), list(value.values())  # type: ignore[attr-defined,arg-type]
+        return partial(_dict_of, tuple(value)), list(value.values())
     method = _method_for(kind)
     return method and (method[0], method[1](value))
 
@@ -71,13 +71,19 @@ def gathered(value: object) -> Any:
     parts = list(map(gathered, old))
     if Symbol not in map(type, parts):
         return value if all(map(operator.is_, parts, old)) else rebuild(tuple(parts))
+    if dataclasses.is_dataclass(value):
+        return _call(type(value), *parts)
     together = recorded(f"({'{}, ' * len(parts)})", lambda *values: values, *parts)
-    return together if rebuild is tuple else recorded("{}({})", operator.call, rebuild, together)
+    return together if rebuild is tuple else _call(rebuild, together)
+
+
+def _call(function: Function, *arguments: object) -> Any:
+    return recorded(f"{{}}({'{}, ' * len(arguments)})", operator.call, function, *arguments)
 
 
 def called(function: Function, *arguments: object) -> Any:
     """Records a call as one line, and returns its result with a symbol in the place of each item of its tuples."""
-    result = recorded(f"{{}}({'{}, ' * len(arguments)})", operator.call, function, *map(gathered, arguments))
+    result = _call(function, *map(gathered, arguments))
     if type(result) is not Symbol:
         return result
     pinned(recorded("type({})", type, result))

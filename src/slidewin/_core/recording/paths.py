@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from slidewin._core.recording import calls
+from slidewin._core.recording.bounds import Bounds
 from slidewin._core.recording.symbols import Line, Recording, Symbol
 
 _LONGEST_INLINED = 160
@@ -31,6 +32,9 @@ def record(plan: Callable[..., object], sizes: Sequence[object]) -> Path:
     """Returns the path that `plan(*sizes)` takes."""
     recording = Recording()
     symbols = [Symbol(recording, f"size{number}", size) for number, size in enumerate(sizes)]
+    for symbol in symbols:
+        if type(symbol.value) is int and symbol > 1:  # as most sizes and strides are, which spares many later guards
+            symbol.bounds = Bounds(low=2)
     calls.under_way.add(recording)
     try:
         result = recording.name_of(calls.gathered(plan(*symbols)))
@@ -48,7 +52,9 @@ def record(plan: Callable[..., object], sizes: Sequence[object]) -> Path:
 
 
 def _bytes_of(constant: object) -> int:
-    return memoryview(constant).nbytes if isinstance(constant, (bytes, np.ndarray)) else 0
+    if isinstance(constant, np.ndarray):
+        return constant.nbytes
+    return len(constant) if isinstance(constant, bytes) else 0
 
 
 def _statements(lines: Sequence[Line]) -> list[str]:
@@ -75,7 +81,8 @@ def _statements(lines: Sequence[Line]) -> list[str]:
         text = form.format(*[inlined.get(operand, operand) for operand in operands])
         if name is None:
             way_out = f"({len(statements)}, {operands[0]})" if is_pin else len(statements)
-            statements.append(f"if not ({text}): return {way_out}, None")
+            failure = text.removeprefix("not ") if form.startswith("not ") else f"not ({text})"
+            statements.append(f"if {failure}: return {way_out}, None")
         elif uses[name] == 1 and len(text) <= _LONGEST_INLINED:
             inlined[name] = f"({text})"
         else:

@@ -23,7 +23,7 @@ _BYTES_PER_FAMILY = 2 << 10
 
 # A family records only what its replays have paid for. These sums count the time of planning once without a path.
 _RECORDING_COST = 8
-_FIRST_CREDIT, _MOST_CREDIT = 24 * _RECORDING_COST, 64 * _RECORDING_COST
+_FIRST_CREDIT, _MOST_CREDIT = 5 * _RECORDING_COST, 64 * _RECORDING_COST
 _CREDIT_PER_MISS = 1 / 16
 _PLANS_BEFORE_RECORDING = 3
 """A model of fixed size has a few layers that differ only in their sizes. They are no stream."""
@@ -173,7 +173,8 @@ def _key_of(value: object) -> Hashable:
     """Returns a key that tells 1 from 1.0 and True, and the two zeros from each other."""
     if container := calls.taken_apart(value):
         keys = tuple(value) if isinstance(value, dict) else ()
-        return type(value), keys, *map(_key_of, container[1])
+        kind: type = type(value)
+        return kind, keys, *map(_key_of, container[1])
     if isinstance(value, (int, float)):
         return repr(value)
     if isinstance(value, np.ndarray):

@@ -7,8 +7,10 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+from slidewin._core.recording import bounds
+from slidewin._core.recording.bounds import UNKNOWN, Bounds
+
 Number = TypeVar("Number", bound=float)
-Chosen = TypeVar("Chosen")
 Function = Callable[..., Any]
 """A recorded function may take and give values of any type."""
 
@@ -55,6 +57,9 @@ class Recording:
             value = function(*values)
             symbol = self._symbols[key] = Symbol(self, f"v{len(self.lines)}", value)
             self.lines.append(Line(symbol.name, form, names))
+            if type(value) is int and (rule := bounds.RULES.get(function)):
+                symbol.bounds = rule(*map(bounds_of, operands))
+                symbol.is_pinned = symbol.bounds.low == symbol.bounds.high
         return symbol.value if symbol.is_pinned else symbol
 
     def guard(self, symbol: Symbol, form: str, *others: object, is_pin: bool = False) -> None:
@@ -85,6 +90,25 @@ def recorded(form: str, function: Function, *operands: object) -> Any:
     return function(*values) if recording is None else recording.symbol_for(form, function, operands, values)
 
 
+def bounds_of(value: object) -> Bounds:
+    if type(value) is Symbol:
+        return bounds_of(value.value) if value.is_pinned else value.bounds
+    return Bounds(value, value) if type(value) is int else UNKNOWN
+
+
+def _comparison(form: str, function: Function) -> Function:
+    def compare(a: Symbol, b: object) -> Any:
+        if a is b and type(a.value) is int:
+            return function(0, 0)
+        outcome = bounds.decide(function, bounds_of(a), bounds_of(b))
+        return recorded(form, function, a, b) if outcome is None else outcome
+
+    return compare
+
+
+_are_equal = _comparison("{} == {}", operator.eq)
+
+
 def _operator(form: str, function: Function) -> Function:
     return lambda *operands: recorded(form, function, *operands)
 
@@ -103,13 +127,14 @@ class Symbol:
     Whatever would let that value escape, into a branch or into a plain number, first records a guard.
     """
 
-    __slots__ = ("_equals", "_linear", "is_pinned", "name", "recording", "value")
+    __slots__ = ("_equals", "_linear", "bounds", "is_pinned", "name", "recording", "value")
     __array_ufunc__ = None  # NumPy then leaves arithmetic with an array to the symbol
 
     def __init__(self, recording: Recording, name: str, value: Any) -> None:
         self.recording, self.name, self.value = recording, name, value
         self.is_pinned = False
         """Whether a guard has fixed the value, so that the symbol is as good as a constant."""
+        self.bounds = UNKNOWN
         self._linear: tuple[Symbol, int, int] | None = None
         """If it is `other * scale + shift`, these are the three."""
         self._equals: Symbol | None = None
@@ -130,7 +155,7 @@ class Symbol:
 
     def __bool__(self) -> bool:
         is_true = bool(self.value)
-        if not self.is_pinned:
+        if not (self.is_pinned or self.bounds.low > 0):
             self.recording.guard(self, "{}" if is_true else "not {}")
             self.is_pinned = type(self.value) is bool
             if is_true and self._equals is not None:
@@ -138,9 +163,7 @@ class Symbol:
         return is_true
 
     def __eq__(self, other: object) -> Any:
-        if other is self and type(self.value) is int:
-            return True
-        equals = recorded("{} == {}", operator.eq, self, other)
+        equals = _are_equal(self, other)
         if type(equals) is Symbol and type(other) is type(self.value) is int:
             equals._equals = self
         return equals
@@ -156,9 +179,12 @@ class Symbol:
     # Arithmetic with constants is folded. So a layer that keeps its input's size, as in (n + 2 - 3) // 1 + 1, gives
     # the very symbol that it got, and the next layer's arithmetic is not recorded again.
 
+    def _as_linear(self) -> tuple[Symbol, int, int]:
+        return self._linear or (self, 1, 0)
+
     def _scaled(self, factor: int, term: int) -> Any:
         """Returns `self * factor + term`."""
-        base, scale, shift = self._linear or (self, 1, 0)
+        base, scale, shift = self._as_linear()
         return base._times_plus(scale * factor, shift * factor + term)
 
     def _times_plus(self, scale: int, shift: int) -> Any:
@@ -169,7 +195,7 @@ class Symbol:
         form = "{}" + (f" * {scale}" if scale != 1 else "") + (f" + {shift}" if shift else "")
         result = recorded(form, lambda value: value * scale + shift, self)
         if type(result) is Symbol:
-            result._linear = self, scale, shift
+            result._linear, result.bounds = (self, scale, shift), bounds.scaled(self.bounds, scale, shift)
         return result
 
     def _folds(self, other: object) -> bool:
@@ -182,7 +208,13 @@ class Symbol:
         return self._scaled(1, other) if self._folds(other) else recorded("{} + {}", operator.add, other, self)
 
     def __sub__(self, other: Any) -> Any:
-        return self._scaled(1, -other) if self._folds(other) else recorded("{} - {}", operator.sub, self, other)
+        if self._folds(other):
+            return self._scaled(1, -other)
+        if type(other) is Symbol and type(self.value) is int:
+            (base, scale, shift), (other_base, other_scale, other_shift) = self._as_linear(), other._as_linear()
+            if base is other_base:
+                return base._times_plus(scale - other_scale, shift - other_shift)
+        return recorded("{} - {}", operator.sub, self, other)
 
     def __mul__(self, other: Any) -> Any:
         return self._scaled(other, 0) if self._folds(other) else recorded("{} * {}", operator.mul, self, other)
@@ -194,13 +226,13 @@ class Symbol:
         return self._scaled(-1, 0) if self._folds(-1) else recorded("-{}", operator.neg, self)
 
     def __floordiv__(self, other: Any) -> Any:
-        base, scale, shift = self._linear or (self, 1, 0)
+        base, scale, shift = self._as_linear()
         if self._folds(other) and scale % other == 0:
             return base._times_plus(scale // other, shift // other)
         return recorded("{} // {}", operator.floordiv, self, other)
 
     def __mod__(self, other: Any) -> Any:
-        _, scale, shift = self._linear or (self, 1, 0)
+        _, scale, shift = self._as_linear()
         if self._folds(other) and scale % other == 0:
             return shift % other
         return recorded("{} % {}", operator.mod, self, other)
@@ -211,23 +243,32 @@ class Symbol:
     def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
         return other // self, other % self
 
+    def __abs__(self) -> Any:
+        return self if self.bounds.low >= 0 else recorded("abs({})", abs, self)
+
+    def __and__(self, other: Any) -> Any:
+        if type(other) is type(self.value) is bool:
+            return other and self
+        return recorded("{} & {}", operator.and_, self, other)
+
+    def __or__(self, other: Any) -> Any:
+        if type(other) is type(self.value) is bool:
+            return other or self
+        return recorded("{} | {}", operator.or_, self, other)
+
+    __rand__, __ror__ = __and__, __or__
     __rsub__ = _reflected("{} - {}", operator.sub)
     __rfloordiv__ = _reflected("{} // {}", operator.floordiv)
     __rmod__ = _reflected("{} % {}", operator.mod)
     __truediv__ = _operator("{} / {}", operator.truediv)
     __rtruediv__ = _reflected("{} / {}", operator.truediv)
     __pow__ = _operator("{} ** {}", operator.pow)
-    __and__ = _operator("{} & {}", operator.and_)
-    __rand__ = _reflected("{} & {}", operator.and_)
-    __or__ = _operator("{} | {}", operator.or_)
-    __ror__ = _reflected("{} | {}", operator.or_)
-    __ne__ = _operator("{} != {}", operator.ne)
-    __lt__ = _operator("{} < {}", operator.lt)
-    __le__ = _operator("{} <= {}", operator.le)
-    __gt__ = _operator("{} > {}", operator.gt)
-    __ge__ = _operator("{} >= {}", operator.ge)
+    __ne__ = _comparison("{} != {}", operator.ne)
+    __lt__ = _comparison("{} < {}", operator.lt)
+    __le__ = _comparison("{} <= {}", operator.le)
+    __gt__ = _comparison("{} > {}", operator.gt)
+    __ge__ = _comparison("{} >= {}", operator.ge)
     __pos__ = _operator("+{}", operator.pos)
-    __abs__ = _operator("abs({})", abs)
     __round__ = _operator("round({})", round)
     __trunc__ = _operator("{}.__trunc__()", math.trunc)
     __floor__ = _operator("{}.__floor__()", math.floor)
@@ -241,23 +282,42 @@ class Symbol:
     __format__ = _on_the_value(format)
 
 
+def _of_one_type(a: Any, b: Any) -> tuple[Any, Any]:
+    """A choice between an integer and a float is a float, since a symbol has the same type in every replay."""
+    if isinstance(a, float) == isinstance(b, float):
+        return a, b
+    return (a, b * 1.0) if isinstance(a, float) else (a * 1.0, b)
+
+
 def minimum(a: Number, b: Number) -> Number:
     """Returns what `min` does, without a guard."""
     if type(a) is Symbol or type(b) is Symbol:  # type: ignore[comparison-overlap]
-        return a if a is b else recorded("{1} if {1} < {0} else {0}", min, a, b)
+        if a is b or bounds.decide(operator.lt, bounds_of(b), bounds_of(a)) is False:
+            return a
+        if bounds.decide(operator.le, bounds_of(b), bounds_of(a)):
+            return b
+        return recorded("{1} if {1} < {0} else {0}", min, *_of_one_type(a, b))
     return b if b < a else a
 
 
 def maximum(a: Number, b: Number) -> Number:
     """Returns what `max` does, without a guard."""
     if type(a) is Symbol or type(b) is Symbol:  # type: ignore[comparison-overlap]
-        return a if a is b else recorded("{1} if {1} > {0} else {0}", max, a, b)
+        if a is b or bounds.decide(operator.gt, bounds_of(b), bounds_of(a)) is False:
+            return a
+        if bounds.decide(operator.ge, bounds_of(b), bounds_of(a)):
+            return b
+        return recorded("{1} if {1} > {0} else {0}", max, *_of_one_type(a, b))
     return b if b > a else a
 
 
 def select(condition: object, if_true: Number, if_false: Number) -> Number:
     """Returns one of two numbers, without a guard."""
-    if type(condition) is Symbol and not condition.is_pinned:
-        is_same = if_true is if_false or (type(if_true) is type(if_false) is int and if_true == if_false)
-        return if_true if is_same else recorded("{1} if {0} else {2}", select, condition, if_true, if_false)
-    return if_true if condition else if_false
+    if type(condition) is not Symbol or condition.is_pinned:
+        return if_true if condition else if_false
+    if if_true is if_false or (type(if_true) is type(if_false) is int and if_true == if_false):
+        return if_true
+    chosen = recorded("{1} if {0} else {2}", select, condition, *_of_one_type(if_true, if_false))
+    if type(chosen) is Symbol:
+        chosen.bounds = bounds.hull(bounds_of(if_true), bounds_of(if_false))
+    return chosen

@@ -7,7 +7,7 @@ arguments, a nest of tuples whose leaves are ints, floats and tables, flattened 
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from itertools import count
 from typing import TypeVar, cast
@@ -80,20 +80,17 @@ def pack(arguments: Arguments) -> tuple[bytes, str]:
     for slot, table in tables:
         words[slot] = size
         size += length_of(table)
-    return _block("".join(formats), tuple(words), tuple([table for _, table in tables])), "".join(signature)
+    plan = packed("".join(formats), *words)
+    return joined([plan, *[table for _, table in tables]]) if tables else plan, "".join(signature)
 
 
-length_of = opaque(len)
+packed, joined, length_of = opaque(struct.pack), opaque(b"".join), opaque(len)
+_bytes_of = opaque(np.ndarray.tobytes)
 
 
-@opaque
 def _in_whole_words(table: Numbers) -> bytes:
-    return table.tobytes() + bytes(-table.nbytes % 8)
-
-
-@opaque
-def _block(formats: str, words: Sequence[float], tables: Sequence[bytes]) -> bytes:
-    return b"".join([struct.pack(formats, *words), *tables])
+    data = _bytes_of(table)
+    return data if table.dtype.itemsize == 8 else data + opaque(bytes)(-length_of(data) % 8)
 
 
 class Frame:

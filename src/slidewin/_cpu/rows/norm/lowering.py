@@ -184,7 +184,7 @@ def _launch(
             table_pitch,
             partial_pitch,
             *_sample_and_channel_strides(op, buffers),
-            values=float(op.positions * partition.group_size),
+            values=op.positions * partition.group_size * 1.0,
             eps=op.eps,
             momentum=op.momentum,
             summing=summing and summing.arguments,

@@ -11,7 +11,7 @@ import operator
 
 import numpy as np
 
-from slidewin._core import Shape, ceil_div, minimum, opaque, round_up, select
+from slidewin._core import Shape, ceil_div, maximum, minimum, opaque, round_up, select
 from slidewin._cpu.jit import LINE
 from slidewin._cpu.loops.grid import rounded_for_search
 from slidewin._cpu.window.stencil.blocking import Blocking
@@ -44,7 +44,7 @@ def choose_tile(blocking: Blocking, placement: Placement, exact: bool, is_vertic
     size_class = _size_class(blocking, placement, exact)
     sizes, cycles = _cheapest_staged(blocking, size_class)
     evened = [
-        minimum(round_up(ceil_div(extent, ceil_div(extent, size)), unit), most)
+        minimum(round_up(ceil_div(extent, ceil_div(extent, maximum(1, size))), unit), most)
         for extent, size, unit, most in zip(extents, sizes, size_class.units, size_class.extents, strict=True)
     ]
     computed, searched = (math.prod(map(round_up, each, size_class.units)) for each in (extents, size_class.extents))

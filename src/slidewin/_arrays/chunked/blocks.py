@@ -3,24 +3,17 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
-from itertools import accumulate, chain, pairwise, product
-from typing import NamedTuple, TypeVar
+from itertools import chain, product
+from typing import NamedTuple
 
-import dask.array as da
 import numpy as np
-from dask.base import tokenize
-from dask.highlevelgraph import HighLevelGraph
-from dask.typing import Key
 
 from slidewin._arrays import ndarrays
-from slidewin._arrays.chunked.graphs import NumPyDType, array_of, key_name, native
 from slidewin._arrays.ndarrays import Array
 from slidewin._arrays.operands import BrokenOperandError
-from slidewin._core import Shape, axis_order, ceil_div
+from slidewin._core import Axis, axis_order
 from slidewin._ops.bordered import Bordered
 from slidewin._ops.conv import Conv
 from slidewin._ops.filter import Filter
@@ -30,141 +23,82 @@ from slidewin._ops.shuffle import Shuffle
 from slidewin._ops.unpool import Unpool
 from slidewin._runtime.threads import single_threaded
 
-Reads = Sequence[Sequence[range]]
-"""Along one axis, each block has the ranges of the array that, end to end, make its input."""
-Work = tuple[Callable[..., object], *tuple[Key, ...]]
-"""A block's work is a function of its input, and then the keys of its further arguments."""
-Slices = tuple[slice, ...]
-Result = TypeVar("Result")
+NumPyDType = np.dtype[np.generic]
 
 
-def edges_of(sizes: Shape) -> list[int]:
-    return [0, *accumulate(sizes)]
+class Stretch(NamedTuple):
+    """Along one dimension, a block is given by sliding `axis` over these `reads` of the input, end to end."""
+
+    axis: Axis
+    reads: Sequence[range]
 
 
-def in_units(sizes: Shape, unit: int = 1) -> Shape:
-    """Returns chunks' sizes in `unit`s, once each edge has moved up to a multiple of that. Empty chunks go."""
-    edges = sorted({ceil_div(edge, unit) for edge in edges_of(sizes)})
-    return tuple(stop - start for start, stop in pairwise(edges)) or (0,)
+Block = Sequence[Stretch]
 
 
-def consecutive(sizes: Shape) -> Reads:
-    """Returns the reads of blocks of these sizes that lie side by side."""
-    return [[range(start, stop)] for start, stop in pairwise(edges_of(sizes))]
+class Overlap(NamedTuple):
+    """Along one dimension, the parts `sources` of a chunk of this `size` are the parts `targets` of a block's input."""
+
+    size: int
+    sources: list[slice]
+    targets: list[slice]
 
 
-def graph_of(
-    name: str,
-    array: da.Array,
-    reads: Sequence[Reads],
-    work: Callable[[Shape], Work],
-    others: Sequence[da.Array] = (),
-    operand: str = "x",
-) -> HighLevelGraph:
-    """`work` is given each block's index, and may name keys of `others`. Errors call the array `operand`."""
-    overlaps = [
-        [list(_overlaps(ranges, edges)) for ranges in blocks]
-        for blocks, edges in zip(reads, map(edges_of, array.chunks), strict=True)
-    ]
-    lengths = [[sum(map(len, ranges)) for ranges in blocks] for blocks in reads]
-    source_name, chunks, dtype = key_name(array), array.chunks, native(array.dtype)
-    tasks: dict[Key, object] = {}
-    for index in np.ndindex(*map(len, reads)):
-        sources: dict[Shape, list[Slices]] = defaultdict(list)
-        targets: dict[Shape, list[Slices]] = defaultdict(list)
-        for along_each_axis in product(*_at(index, overlaps)):
-            chunk, source, target = zip(*along_each_axis, strict=True)
-            sources[chunk].append(source)
-            targets[chunk].append(target)
-        # Cutting is a task of its own, so that only a halo travels between workers and its chunk can be freed.
-        cuts: dict[Key, object] = {
-            (f"piece-{name}", *index, *chunk): (
-                partial(_cut, operand, _at(chunk, chunks), dtype, slices),
-                (source_name, *chunk),
-            )
-            for chunk, slices in sources.items()
-        }
-        function, *arguments = work(index)
-        join = partial(_on_joined, function, _at(index, lengths), dtype, list(chain(*targets.values())))
-        tasks.update(cuts)
-        tasks[(name, *index)] = (join, list(cuts), *arguments)
-    return HighLevelGraph.from_collections(name, tasks, [array, *others])  # type: ignore[list-item]
+Overlaps = dict[int, Overlap]
+"""A stretch has an overlap with each chunk that it reads, under that chunk's number."""
 
 
-class Parameters:
-    """These arrays have equally many rows for each group of channels, and are cut into blocks of so many `groups`."""
-
-    def __init__(self, named: dict[str, da.Array], groups: Shape) -> None:
-        self.arrays = [_rechunked(operand, array, groups) for operand, array in named.items()]
-        self._names = [(key_name(array), array.ndim) for array in self.arrays]
-
-    def keys(self, channel_block: int) -> list[Key]:
-        return [(name, channel_block, *[0] * (ndim - 1)) for name, ndim in self._names]
-
-
-def _rechunked(operand: str, array: da.Array, groups: Shape) -> da.Array:
-    """Dask's own `rechunk` would hide a chunk that is longer than declared."""
-    rows = array.shape[0] // max(1, sum(groups))
-    chunks = (tuple(count * rows for count in groups), *((size,) for size in array.shape[1:]))
-    name = f"{operand}-{tokenize(array, chunks)}"
-    graph = graph_of(name, array, list(map(consecutive, chunks)), lambda index: (np.asarray,), operand=operand)
-    return array_of(graph, name, chunks, array.dtype)
-
-
-def _at(index: Shape, per_axis: Sequence[Sequence[Result]]) -> tuple[Result, ...]:
-    return tuple(entries[at] for entries, at in zip(per_axis, index, strict=True))
-
-
-class _Overlap(NamedTuple):
-    """Along one axis, the part `source` of the input's chunk number `chunk` is the part `target` of a block's input."""
-
-    chunk: int
-    source: slice
-    target: slice
-
-
-def _overlaps(ranges: Sequence[range], edges: list[int]) -> Iterator[_Overlap]:
+def overlaps_of(stretch: Stretch, edges: Sequence[int]) -> Overlaps:
+    overlaps: Overlaps = {}
     filled = 0
-    for read in ranges:
+    for read in stretch.reads:
         for chunk in range(bisect_right(edges, read.start) - 1, bisect_left(edges, read.stop)):
-            start, stop = max(read.start, edges[chunk]), min(read.stop, edges[chunk + 1])
+            low, high = edges[chunk], edges[chunk + 1]
+            start, stop = max(read.start, low), min(read.stop, high)
             if start < stop:
-                source = slice(start - edges[chunk], stop - edges[chunk])
-                yield _Overlap(chunk, source, slice(filled, filled + stop - start))
+                overlap = overlaps.setdefault(chunk, Overlap(high - low, [], []))
+                overlap.sources.append(slice(start - low, stop - low))
+                overlap.targets.append(slice(filled, filled + stop - start))
                 filled += stop - start
+    return overlaps
 
 
-# What follows runs in tasks.
+def native(dtype: NumPyDType) -> NumPyDType:
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
-def _cut(operand: str, shape: Shape, dtype: NumPyDType, sources: list[Slices], chunk: object) -> list[Array]:
+def cut(operand: str, dtype: NumPyDType, overlaps: Sequence[Overlap], chunk: object) -> list[Array]:
     """Dask takes an array's shape and dtype on trust, so they are checked here."""
     array = chunk if isinstance(chunk, np.ndarray) else ndarrays.as_array(operand, chunk)
+    shape = tuple(each.size for each in overlaps)
     if (array.shape, native(array.dtype)) != (shape, dtype):
         raise BrokenOperandError(
             f"a chunk of {operand} gave shape {array.shape} and dtype {array.dtype}, "
             f"where its Dask array declares {shape} and {dtype}"
         )
-    pieces = [ndarrays.as_array(operand, array[source]) for source in sources]
+    pieces = [ndarrays.as_array(operand, array[source]) for source in product(*(each.sources for each in overlaps))]
     # A small piece is copied, since a view would keep its whole chunk alive.
     return [piece.copy("K") if 2 * piece.size <= array.size else piece for piece in pieces]
 
 
-def _on_joined(
-    function: Callable[..., Result],
-    shape: Shape,
+def on_joined(
+    function: Callable[..., object],
     dtype: NumPyDType,
-    targets: list[Slices],
-    cuts: list[list[Array]],
-    *arguments: Array,
-) -> Result:
-    pieces = list(chain(*cuts))
+    block: Block,
+    overlaps: Sequence[Overlaps],
+    *arguments: list[Array] | Array,
+) -> object:
+    """The `arguments` are what `cut` gave for each chunk, and then the parameters."""
+    chunks = list(product(*([each.targets for each in along.values()] for along in overlaps)))
+    pieces, parameters = list(chain(*arguments[: len(chunks)])), arguments[len(chunks) :]
     if len(pieces) == 1:
-        return function(pieces[0], *arguments)
+        return function(block, pieces[0], *parameters)
+    shape = [sum(map(len, stretch.reads)) for stretch in block]
     joined = np.empty_like(max(pieces, key=np.size), shape=shape) if pieces else np.empty(shape, dtype)
+    targets = (target for chunk in chunks for target in product(*chunk))
     for piece, target in zip(pieces, targets, strict=True):
         joined[target] = piece
-    return function(joined, *arguments)
+    return function(block, joined, *parameters)
 
 
 def run(op: Pool | Conv | Bordered | Unpool | Norm | Shuffle | Filter, x: Array, *others: Array) -> ndarrays.Returned:

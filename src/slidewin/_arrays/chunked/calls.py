@@ -9,7 +9,7 @@ import numpy as np
 
 from slidewin._arrays import ndarrays
 from slidewin._arrays.chunked import norms, shuffles, windows
-from slidewin._arrays.chunked.graphs import NumPyDType, native
+from slidewin._arrays.chunked.blocks import NumPyDType, native
 from slidewin._core import Layout
 from slidewin._core.memory import dense_strides
 from slidewin._ops.base import Function

@@ -8,10 +8,9 @@ from functools import partial
 import dask.array as da
 from dask.base import tokenize
 
-from slidewin._arrays.chunked.blocks import Parameters, Work, consecutive, graph_of, in_units, run
-from slidewin._arrays.chunked.graphs import array_of
+from slidewin._arrays.chunked.blocks import Block, run
+from slidewin._arrays.chunked.graphs import array_of, by_groups, edges_in_units, side_by_side
 from slidewin._arrays.ndarrays import Array, Returned
-from slidewin._core import Shape
 from slidewin._ops.norm import Norm
 
 
@@ -24,17 +23,11 @@ def norm(function: str, op: Norm, x: da.Array, named: dict[str, da.Array]) -> da
     group_size = op.channels // op.groups if op.channels else 1
     if op.training and x.size:
         _check_whole_sums(function, op, x, group_size)
-    groups = in_units(x.chunks[op.channel_dim], group_size)
-    channels = tuple(count * group_size for count in groups)
-    chunks = tuple(channels if dim == op.channel_dim else in_units(sizes) for dim, sizes in enumerate(x.chunks))
-    parameters = Parameters(named, groups)
+    units = [group_size if dim == op.channel_dim else 1 for dim in range(x.ndim)]
+    divisions = [side_by_side(edges_in_units(sizes, unit), unit) for sizes, unit in zip(x.chunks, units, strict=True)]
+    parameters = by_groups(named, divisions[op.channel_dim].edges)
     name = f"{function}-{tokenize(x, *named.values(), repr(op))}"
-
-    def work(index: Shape) -> Work:
-        return (partial(_normalise_block, op, group_size), *parameters.keys(index[op.channel_dim]))
-
-    graph = graph_of(name, x, list(map(consecutive, chunks)), work, parameters.arrays)
-    return array_of(graph, name, chunks, x.dtype)
+    return array_of(name, partial(_normalise_block, op), x, divisions, x.dtype, parameters, op.channel_dim)
 
 
 def _check_whole_sums(function: str, op: Norm, x: da.Array, group_size: int) -> None:
@@ -49,5 +42,5 @@ def _check_whole_sums(function: str, op: Norm, x: da.Array, group_size: int) -> 
         )
 
 
-def _normalise_block(op: Norm, group_size: int, x: Array, *parameters: Array) -> Returned:
-    return run(replace(op, shape=x.shape, groups=x.shape[op.channel_dim] // group_size), x, *parameters)
+def _normalise_block(op: Norm, block: Block, x: Array, *parameters: Array) -> Returned:
+    return run(replace(op, shape=x.shape, groups=block[op.channel_dim].axis.length), x, *parameters)

@@ -9,31 +9,25 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
 
 import dask.array as da
 from dask.base import tokenize
 
-from slidewin._arrays.chunked.blocks import Reads, Work, edges_of, graph_of, in_units, run
-from slidewin._arrays.chunked.graphs import array_of
-from slidewin._core import Shape
+from slidewin._arrays.chunked.blocks import Block, Stretch, run
+from slidewin._arrays.chunked.graphs import Division, array_of, edges_in_units
+from slidewin._arrays.ndarrays import Array, Returned
+from slidewin._core import Axis, Shape
 from slidewin._ops.shuffle import Shuffle
 
 
 def shuffle(function: str, op: Shuffle, x: da.Array) -> da.Array:
-    reads, shares, chunks = [], [], []
+    divisions = []
     for dim, sizes in enumerate(x.chunks):
         outer, inner = _around(op, op.source[dim], dim)
-        shares.append(in_units(sizes, outer * inner))
-        reads.append(_reads(shares[dim], outer, inner))
-        chunks.append(tuple(share * math.prod(_around(op, op.target[dim], dim)) for share in shares[dim]))
-
-    def work(index: Shape) -> Work:
-        factors = *(shares[dim][at] for dim, at in enumerate(index)), *op.factors[len(index) :]
-        return (partial(run, replace(op, factors=factors)),)
-
-    name = f"{function}-{tokenize(x, repr(op))}"
-    return array_of(graph_of(name, x, reads, work), name, tuple(chunks), x.dtype)
+        edges = edges_in_units(sizes, outer * inner)
+        unit = math.prod(_around(op, op.target[dim], dim))
+        divisions.append(Division(edges, unit, partial(_stretch, outer, edges[-1], inner)))
+    return array_of(f"{function}-{tokenize(x, repr(op))}", partial(_shuffle_block, op), x, divisions, x.dtype)
 
 
 def _around(op: Shuffle, axis: Shape, factor: int) -> tuple[int, int]:
@@ -42,12 +36,15 @@ def _around(op: Shuffle, axis: Shape, factor: int) -> tuple[int, int]:
     return math.prod(sizes[:place]), math.prod(sizes[place + 1 :])
 
 
-def _reads(shares: Shape, outer: int, inner: int) -> Reads:
+def _stretch(outer: int, factor: int, inner: int, first: int, stop: int) -> Stretch:
     """Of an axis that is `outer` equal parts, such as groups of channels, a block reads the same range in each."""
-    part = sum(shares) * inner
-    if len(shares) == 1:
-        return [[range(outer * part)]]  # in one piece, so that a chunk is read where it lies
-    return [
-        [range(number * part + start * inner, number * part + stop * inner) for number in range(outer)]
-        for start, stop in pairwise(edges_of(shares))
-    ]
+    share, part = Axis(stop - first, stop - first), factor * inner
+    if share.length == factor:
+        return Stretch(share, [range(outer * part)])  # in one piece, so that a chunk is read where it lies
+    starts = range(0, outer * part, part)
+    return Stretch(share, [range(start + first * inner, start + stop * inner) for start in starts])
+
+
+def _shuffle_block(op: Shuffle, block: Block, x: Array) -> Returned:
+    shares = [stretch.axis.length for stretch in block]
+    return run(replace(op, factors=(*shares, *op.factors[x.ndim :])), x)

@@ -62,6 +62,14 @@ def test_shuffles_of_a_dtype_that_is_new_to_the_workers(client, name):
     np.testing.assert_array_equal(y, reference.shuffle(name, x, 2))
 
 
+def test_a_chain_from_persisted_chunks(client):
+    x = geometry.values(geometry.generator("cluster"), (20, 30), "float32")
+    first = client.persist(slidewin.max_pool(client.persist(da.from_array(x, (7, 4))), 3, 1, 1, pad_mode="wrap"))
+    found = client.compute(slidewin.min_pool(first, 9, 2)[1:4, 5:], sync=True)
+    expected = slidewin.min_pool(slidewin.max_pool(x, 3, 1, 1, pad_mode="wrap"), 9, 2)[1:4, 5:]
+    np.testing.assert_array_equal(found, expected)
+
+
 def test_workers_start_no_threads_of_ours(client):
     def our_threads():
         return sum(thread.name.startswith("slidewin") for thread in threading.enumerate())

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from functools import cache, cached_property, partial
 from itertools import accumulate, pairwise, product
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import dask.array as da
 import numpy as np
@@ -76,9 +76,12 @@ class BlockLayer(Layer):
         operand: str,
     ) -> None:
         super().__init__()
-        self.name, self._divisions, self._channel_dim = name, divisions, channel_dim
-        self._source, self._source_edges = _key_name(x), list(map(edges_of, x.chunks))
-        self._parameters = [(_key_name(array), array.ndim) for array in parameters]
+        self.name = name
+        self._divisions = divisions
+        self._channel_dim = channel_dim
+        self._source = _key_name(x)
+        self._source_edges = list(map(edges_of, x.chunks))
+        self._parameters = [(_key_name(array), (0,) * (array.ndim - 1)) for array in parameters]
         self._cut = partial(cut, operand, native(x.dtype))
         self._join = partial(on_joined, function, native(x.dtype))
 
@@ -87,30 +90,30 @@ class BlockLayer(Layer):
         stretch = division.stretch(*division.edges[number : number + 2])
         return stretch, overlaps_of(stretch, self._source_edges[dim])
 
-    def _tasks_of(self, keys: Iterable[tuple[str, *Shape]]) -> tuple[dict[Key, Task], dict[Key, set[Key]]]:
+    def _tasks_of(self, indices: Iterable[Shape]) -> tuple[dict[Key, Task], dict[Key, set[Key]]]:
         """Returns the tasks of these blocks, and the keys of other layers that each block reads."""
         along, piece_name = cache(self._along), f"piece-{self.name}"
         tasks: dict[Key, Task] = {}
         needs: dict[Key, set[Key]] = {}
-        for key in keys:
-            index = key[1:]
+        for index in indices:
+            key: Key = (self.name, *index)
             block, overlaps = zip(*map(along, range(len(index)), index), strict=True)
             chunks = list(product([self._source], *overlaps))
             pieces = list(product([piece_name], *zip(index), *overlaps))
             # Cutting is a task of its own, so that only a halo travels between workers and its chunk can be freed.
             for piece, chunk, parts in zip(pieces, chunks, product(*map(dict.values, overlaps)), strict=True):
                 tasks[piece] = Task(piece, partial(self._cut, parts), TaskRef(chunk))
-            parameters = [(name, index[self._channel_dim], *[0] * (ndim - 1)) for name, ndim in self._parameters]
-            tasks[key] = Task(key, partial(self._join, block, overlaps), *map(TaskRef, pieces + parameters))
+            parameters: list[Key] = [(name, index[self._channel_dim], *zeros) for name, zeros in self._parameters]
+            tasks[key] = Task(key, partial(self._join, block, overlaps), *map(TaskRef, [*pieces, *parameters]))
             needs[key] = {*chunks, *parameters}
         return tasks, needs
 
-    def _block_keys(self) -> Iterator[tuple[str, *Shape]]:
-        return product([self.name], *(range(len(each.edges) - 1) for each in self._divisions))
+    def _indices(self) -> Iterator[Shape]:
+        return product(*(range(len(each.edges) - 1) for each in self._divisions))
 
     @cached_property
     def _all_tasks(self) -> dict[Key, Task]:
-        return self._tasks_of(self._block_keys())[0]
+        return self._tasks_of(self._indices())[0]
 
     def __getitem__(self, key: Key) -> Task:
         return self._all_tasks[key]
@@ -129,11 +132,11 @@ class BlockLayer(Layer):
         return "_all_tasks" in vars(self)
 
     def get_output_keys(self) -> set[Key]:
-        return set(self._block_keys())
+        return {(self.name, *index) for index in self._indices()}
 
     def cull(self, keys: set[Key], all_hlg_keys: Collection[Key]) -> tuple[Layer, dict[Key, set[Key]]]:
-        indices = sorted(key[1:] for key in keys if isinstance(key, tuple) and key[0] == self.name)
-        tasks, needs = self._tasks_of((self.name, *map(int, index)) for index in indices)
+        indices = [cast(Shape, key[1:]) for key in keys if isinstance(key, tuple) and key[0] == self.name]
+        tasks, needs = self._tasks_of(tuple(map(int, index)) for index in sorted(indices))  # some may be NumPy's
         return MaterializedLayer(tasks, self.annotations), needs
 
     def clone(self, keys: set[Key], seed: Hashable, bind_to: Key | None = None) -> tuple[Layer, bool]:

@@ -163,7 +163,18 @@ def array_of(
         return da.Array(graph, name, chunks, meta=meta)
     # With query planning, a graph becomes an array only as a persisted one does.
     from_graph, _ = da.zeros(0).__dask_postpersist__()
-    return from_graph(graph.to_dict(), meta, chunks, sorted(layer.get_output_keys()), name)
+    return from_graph(_NamedGraph(name, graph), meta, chunks, sorted(layer.get_output_keys()), name)
+
+
+class _NamedGraph(HighLevelGraph):
+    """This graph is known by its result's name, so that the query planner need not make and hash all its tasks."""
+
+    def __init__(self, name: str, graph: HighLevelGraph) -> None:
+        super().__init__(graph.layers, graph.dependencies)
+        self._name = name
+
+    def __dask_tokenize__(self) -> str:
+        return self._name
 
 
 def rechunked(operand: str, array: da.Array, divisions: Sequence[Division]) -> da.Array:

@@ -21,7 +21,7 @@ def packings(monkeypatch):
     names, run_packing = [], constants._run_packing
 
     def watched(packing, *arguments):
-        names.append(packing.kernel.generator.__name__)
+        names.append(packing.plan.kernel.source.generator.__name__)
         run_packing(packing, *arguments)
 
     monkeypatch.setattr(constants, "_run_packing", watched)

@@ -238,4 +238,4 @@ def test_temporaries_share_memory_only_if_they_are_never_in_use_together():
     chain = [program.temporary(contiguous("uint8", (4096,))) for _ in range(6)]
     for source, destination in pairwise(chain[1:]):
         program.launch(None, chain[0], source, destination)
-    assert lay_out_temporaries(program) == ([4096 * place for place in (0, 1, 2, 1, 2, 1)], 3 * 4096, [])
+    assert lay_out_temporaries(program) == (tuple(4096 * place for place in (0, 1, 2, 1, 2, 1)), 3 * 4096, ())

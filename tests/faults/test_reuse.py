@@ -163,7 +163,7 @@ def test_reuse_can_be_switched_off(kind):
 @pytest.mark.parametrize("give_up", [slidewin.release_memory, lambda: slidewin.set_reuse_limit(0)], ids=["once", "off"])
 @pytest.mark.parametrize("earlier_calls", [0, 1])
 def test_a_call_under_way_keeps_nothing_that_was_given_up(monkeypatch, give_up, earlier_calls):
-    x, worker = np.ones((9, 9), np.float32), executable._worker()
+    x, worker = np.ones((9, 9), np.float32), executable.load_worker()
     for _ in range(earlier_calls):
         slidewin.max_pool(x, 2)
     assert len(reuse.workspaces) == earlier_calls

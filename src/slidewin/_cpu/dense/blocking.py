@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from slidewin._core import Shape, ceil_div, maximum, minimum, round_up, select
+from slidewin._core import Shape, ceil_div, maximum, minimum, opaque, pinned, round_up, select
 from slidewin._cpu.dense.problem import Correlation
 from slidewin._cpu.dense.tiles import TileSpace, pixel_tiles
 from slidewin._cpu.dense.views import ViewPlan
@@ -60,5 +60,11 @@ def fitted(
             return tiles, view
 
 
-def is_huge(view: ViewPlan) -> bool:
-    return view.arguments.nbytes > _HUGE_VIEW_BYTES
+def cheapest(choices: Sequence[tuple[ViewPlan, float]]) -> int:
+    """Each choice has a view and a cost. Returns the place of the cheapest whose view is not huge, if any is not."""
+    return pinned(_place_of_least([(view.arguments.nbytes > _HUGE_VIEW_BYTES, cost) for view, cost in choices]))
+
+
+@opaque
+def _place_of_least(items: Sequence[tuple[bool, float]]) -> int:
+    return items.index(min(items))

@@ -7,10 +7,9 @@ filters and narrow groups. In doubt, the cost of arithmetic, staging and packing
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
-from slidewin._core import ITEMSIZE, Shape, ceil_div, maximum, minimum, opaque, pinned, round_up, select, sqrt
+from slidewin._core import ITEMSIZE, Shape, ceil_div, maximum, minimum, round_up, select, sqrt
 from slidewin._core.reuse import PAGE
 from slidewin._cpu.dense import blocking, weights
 from slidewin._cpu.dense.blocking import MANY, even_part, few_or_many
@@ -98,11 +97,6 @@ def _most_chunk_channels(problem: Correlation) -> int:
     return 1 << (most.bit_length() - 1)  # a power of two seldom leaves a part of a chunk over
 
 
-@opaque
-def _cheapest(costs: Sequence[tuple[bool, float]]) -> int:
-    return costs.index(min(costs))
-
-
 class Chooser:
     def __init__(self, target: Target, problem: Correlation, is_packed: bool) -> None:
         self.target, self.problem, self.is_packed = target, problem, is_packed
@@ -135,7 +129,7 @@ class Chooser:
             choices.append(self._pixel_lanes(with_gaps=True))
         if choices[0].cost > _NEAR_BEST * self.least_cost:
             choices.append(self._filter_lanes())
-        return choices[pinned(_cheapest([(blocking.is_huge(choice.view), choice.cost) for choice in choices]))]
+        return choices[blocking.cheapest([(choice.view, choice.cost) for choice in choices])]
 
     def _filter_lanes(self) -> ForwardChoice:
         problem, vectors = self.problem, ceil_div(self.problem.filters, self.lanes)

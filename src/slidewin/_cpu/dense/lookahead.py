@@ -36,7 +36,7 @@ NOTHING = Footprint((0,) * _LEVELS, (0,) * _LEVELS, 0)
 
 
 @opaque
-def footprint_of(loops: Sequence[tuple[int, int]], itemsize: int, is_wanted: bool = True) -> Footprint[int]:
+def footprint_of(loops: Sequence[tuple[int, int]], itemsize: int, is_wanted: bool) -> Footprint[int]:
     """Returns what these (count, stride) loops reach, or nothing if they go backwards, or reach too little or much."""
     if not is_wanted:
         return NOTHING
@@ -58,7 +58,7 @@ def footprint_of(loops: Sequence[tuple[int, int]], itemsize: int, is_wanted: boo
     return footprint if _most_lines(footprint) <= _MOST_LINES else NOTHING
 
 
-def x_footprint(problem: Correlation, extents: Shape, channels: int, is_wanted: bool = True) -> Footprint[int]:
+def x_footprint(problem: Correlation, extents: Shape, channels: int, is_wanted: bool) -> Footprint[int]:
     """Returns what a tile of these extents reads of x."""
     loops = [(channels, problem.x.strides.channel)]
     for axis, outputs, step in zip(problem.axes, extents, problem.x.strides.positions, strict=True):

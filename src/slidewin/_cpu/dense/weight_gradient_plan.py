@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+from functools import reduce
 from typing import NamedTuple
 
-from slidewin._core import ITEMSIZE, Axis, Buffer, Shape, ceil_div, contiguous, round_up
+from slidewin._core import ITEMSIZE, Axis, Buffer, Shape, ceil_div, contiguous, maximum, minimum, round_up
 from slidewin._cpu.dense import blocking, lookahead, views, weight_gradient, weights
 from slidewin._cpu.dense.blocking import even_part, few_or_many
 from slidewin._cpu.dense.micro import MOST_ROWS, MicroKernel, RegisterTile, best_tile, most_columns
@@ -53,11 +54,11 @@ def _choose(target: Target, problem: Correlation, along_filters: bool) -> _Gradi
     lanes = problem.lanes
     x_is_channels_last = problem.is_channels_last(problem.x, problem.channels)
     least = lanes if x_is_channels_last and problem.taps <= _MOST_TRANSPOSED_TAPS else 1
-    chunk = even_part(problem.channels, max(least, _BLOCK_TERMS // problem.taps), lanes)
+    chunk = even_part(problem.channels, maximum(least, _BLOCK_TERMS // problem.taps), lanes)
     terms, groups = chunk * problem.taps, 1
     if along_filters:
         tile = best_tile(target, few_or_many(terms), ceil_div(problem.filters, lanes))
-        filters = min(problem.filters, round_up(even_part(problem.filters, _BLOCK_FILTERS), tile.columns * lanes))
+        filters = minimum(problem.filters, round_up(even_part(problem.filters, _BLOCK_FILTERS), tile.columns * lanes))
         pixels, multiple = _TILE_PIXELS, 1
     else:
         tile = _dot_tile(target, terms, problem.filters, lanes)
@@ -65,7 +66,7 @@ def _choose(target: Target, problem: Correlation, along_filters: bool) -> _Gradi
         if (chunk, filters) == (problem.channels, problem.filters):
             groups = blocking.groups_to_fill_lanes(problem)
         pixel_bytes = groups * (chunk * problem.axes[W].size + filters) * ITEMSIZE[problem.compute]
-        pixels = min(_MOST_RUN, max(_LEAST_RUN, _RUN_VIEW_BYTES // pixel_bytes))
+        pixels = minimum(_MOST_RUN, maximum(_LEAST_RUN, _RUN_VIEW_BYTES // pixel_bytes))
         multiple = lanes
 
     def view_of(extents: Shape) -> ViewPlan:
@@ -139,7 +140,7 @@ def launch_weight_gradient(program: CpuProgram, problem: Correlation, x: Buffer,
     is_pointwise = all([axis == Axis(axis.length, axis.length, after=axis.after) for axis in problem.axes])
     if is_pointwise:
         choices.append(_choose(program.target, _exchanged(problem), along_filters=True))
-    choice = min(choices, key=lambda each: (blocking.is_huge(each.views[0]), each.cost))
+    choice = choices[blocking.cheapest([(each.views[0], each.cost) for each in choices])]
     if choice.problem is not problem:
         x, dy = dy, x
     slots = _slots(choice)
@@ -156,11 +157,13 @@ def launch_weight_gradient(program: CpuProgram, problem: Correlation, x: Buffer,
 def _slots(choice: _GradientChoice) -> int:
     """Returns enough slots to give the threads tasks, as far as the pixels repay them."""
     problem, blocks = choice.problem, choice.blocks.total
-    for_few_tasks = min(problem.pixels // _LEAST_SLOT_PIXELS, ceil_div(_FEW_TASKS, blocks))
-    affordable = max(problem.pixels // _SLOT_PIXELS, for_few_tasks)
+    for_few_tasks = minimum(problem.pixels // _LEAST_SLOT_PIXELS, ceil_div(_FEW_TASKS, blocks))
+    affordable = maximum(problem.pixels // _SLOT_PIXELS, for_few_tasks)
     room = _MOST_SLOT_ELEMENTS // (problem.groups * problem.filters * problem.depth)
-    slots = min(ceil_div(blocking.wanted_tasks(choice.cost), blocks), choice.tiles.total, affordable, room)
-    return max(1, slots - slots % balanced_multiple(blocks))
+    slots = reduce(
+        minimum, [ceil_div(blocking.wanted_tasks(choice.cost), blocks), choice.tiles.total, affordable, room]
+    )
+    return maximum(1, slots - slots % balanced_multiple(blocks))
 
 
 def _widened(problem: Correlation) -> Correlation:
@@ -177,12 +180,11 @@ def _plan(target: Target, choice: _GradientChoice, slots: int) -> KernelPlan:
     terms = channels * problem.taps
     row_length = round_up(filters, problem.lanes if choice.along_filters else choice.tile.columns)
     sum_pitch = views.spread_out(row_length * ITEMSIZE[problem.compute])
-    footprints = lookahead.NOTHING, lookahead.NOTHING
-    if choice.cost >= lookahead.LEAST_COST and problem.x_bytes + problem.y_bytes >= lookahead.LEAST_BYTES:
-        footprints = (
-            lookahead.x_footprint(problem, extents, groups * channels),
-            lookahead.x_footprint(_exchanged(problem), extents, groups * filters),
-        )
+    prefetches = (choice.cost >= lookahead.LEAST_COST) & (problem.x_bytes + problem.y_bytes >= lookahead.LEAST_BYTES)
+    footprints = (
+        lookahead.x_footprint(problem, extents, groups * channels, prefetches),
+        lookahead.x_footprint(_exchanged(problem), extents, groups * filters, prefetches),
+    )
     parts, end = laid_out(
         views=x_view.arguments.nbytes,
         panels=dy_view.arguments.nbytes,

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from functools import reduce
 from itertools import compress
 
-from slidewin._core import ITEMSIZE, Buffer, Loop, Shape, arithmetic_type, ceil_div, contiguous, views
+from slidewin._core import ITEMSIZE, Buffer, Loop, Shape, arithmetic_type, ceil_div, contiguous, maximum, views
 from slidewin._core.loops import loops_of
 from slidewin._cpu.jit import CpuProgram, KernelPlan, Target
 from slidewin._cpu.jit.access import PREFETCH_FROM, STREAM_FROM
@@ -158,14 +159,14 @@ def _launch(
     )
     groups, channels = partition.groups_per_block, partition.groups_per_block * partition.group_size
     kernel, sums_per_block = (norm_backward, channels) if Operands.DY in buffers else (norm, groups)
-    table_pitch = pitch_for(max(channels, *[sweep.entries for sweep in (summing, writing) if sweep]))
+    table_pitch = pitch_for(reduce(maximum, [sweep.entries for sweep in (summing, writing) if sweep], channels))
     partial_pitch = pitch_for(sums_per_block)
 
     slots = ceil_div(op.samples, partition.samples_per_slot)
     tasks = slots * partition.blocks_per_sample
     summed_parts, written_parts = (sweep.arguments.parts if sweep else 1 for sweep in (summing, writing))
     launches = [NormLaunch(tasks * written_parts, written_parts, sums=int(summing is not None), writes=1, backwards=0)]
-    if summing and max(summed_parts, written_parts) > 1:
+    if summing and maximum(summed_parts, written_parts) > 1:
         launches = [
             NormLaunch(tasks * summed_parts, summed_parts, sums=1, writes=0, backwards=0),
             NormLaunch(tasks * written_parts, written_parts, sums=0, writes=1, backwards=1),

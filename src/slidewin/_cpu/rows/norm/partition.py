@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+from functools import reduce
 from typing import Generic, NamedTuple
 
-from slidewin._core import ITEMSIZE, ceil_div, round_up
+from slidewin._core import ITEMSIZE, ceil_div, gcd, maximum, minimum, opaque, round_up, select
 from slidewin._cpu.jit import Int
 from slidewin._cpu.rows.norm.sweep_plan import LONGEST_ROW, SweepPlanner
 from slidewin._ops.norm import Norm
@@ -43,7 +44,7 @@ def partition_norm(op: Norm, sweeps: SweepPlanner, sums: bool, sums_samples: boo
     `sums` is whether a sweep sums each block before it is written, and `sums_samples` whether slots are added up.
     """
     nbytes = math.prod(op.shape) * ITEMSIZE[op.dtype]
-    task_bytes = min(_TASK_BYTES, max(_LEAST_TASK_BYTES, nbytes // _ENOUGH_BLOCKS))
+    task_bytes = minimum(_TASK_BYTES, maximum(_LEAST_TASK_BYTES, nbytes // _ENOUGH_BLOCKS))
     may_cut_rows = sums and nbytes <= _MOST_BYTES_IN_SHORT_ROWS and op.samples < _ENOUGH_BLOCKS
     groups, group_size = _groups_per_block(op, sweeps, task_bytes, may_cut_rows), op.channels // op.groups
     blocks_per_sample = ceil_div(op.groups, groups)
@@ -51,13 +52,13 @@ def partition_norm(op: Norm, sweeps: SweepPlanner, sums: bool, sums_samples: boo
 
     blocks, parts = op.samples * blocks_per_sample, 1
     if blocks < (_ENOUGH_CACHED_BLOCKS if sums and stays_in_cache(op, groups * group_size) else _ENOUGH_BLOCKS):
-        most = math.isqrt(op.positions // _POSITIONS_PER_MERGE) if sums else _MOST_PARTS
-        parts = max(1, min(most, _MOST_PARTS // blocks, block_bytes // task_bytes))
+        most = opaque(math.isqrt)(op.positions // _POSITIONS_PER_MERGE) if sums else _MOST_PARTS
+        parts = maximum(1, reduce(minimum, [most, _MOST_PARTS // blocks, block_bytes // task_bytes]))
 
-    samples_per_slot = max(1, task_bytes // block_bytes)
+    samples_per_slot = maximum(1, task_bytes // block_bytes)
     if sums_samples:
         most_slots = ceil_div(_MOST_SLOTS, blocks_per_sample)
-        samples_per_slot = max(samples_per_slot, ceil_div(op.samples, most_slots))
+        samples_per_slot = maximum(samples_per_slot, ceil_div(op.samples, most_slots))
     return Partition(blocks_per_sample, groups, op.groups, group_size, op.samples, samples_per_slot), parts
 
 
@@ -71,14 +72,14 @@ def _groups_per_block(op: Norm, sweeps: SweepPlanner, task_bytes: int, may_cut_r
     itemsize, group_size, lanes = ITEMSIZE[op.dtype], op.channels // op.groups, sweeps.lanes
     channels_per_task = task_bytes // (op.positions * itemsize)
     if sweeps.plane is None:
-        channels = min(_MOST_RUNS, channels_per_task)
+        channels = minimum(_MOST_RUNS, channels_per_task)
         multiple = lanes if channels >= lanes and group_size == 1 else 1
     else:
         channels = LONGEST_ROW // sweeps.plane.extent
         fewest = ceil_div(_SHORTEST_ROW_BYTES, sweeps.plane.extent * itemsize)
         if may_cut_rows and stays_in_cache(op, fewest):
-            channels = min(channels, max(fewest, channels_per_task))
-        multiple = lanes // math.gcd(lanes, group_size * sweeps.plane.extent)
-    blocks = ceil_div(op.groups, max(1, channels // group_size))
+            channels = minimum(channels, maximum(fewest, channels_per_task))
+        multiple = lanes // gcd(lanes, group_size * sweeps.plane.extent)
+    blocks = ceil_div(op.groups, maximum(1, channels // group_size))
     groups = ceil_div(op.groups, blocks)
-    return min(op.groups, round_up(groups, multiple) if 2 * groups > multiple else groups)
+    return minimum(op.groups, select(2 * groups > multiple, round_up(groups, multiple), groups))

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 from typing import NamedTuple
 
-from slidewin._core import ITEMSIZE, DType, Loop, arithmetic_type, ceil_div, round_up
+from slidewin._core import ITEMSIZE, DType, Loop, arithmetic_type, ceil_div, gcd, maximum, minimum, round_up
 from slidewin._core.loops import merged
 from slidewin._cpu.jit import LINE, Target, access
 from slidewin._cpu.loops.grid import Dim
@@ -46,7 +47,7 @@ class SweepPlanner:
             self.plane = Loop(1, channel.strides)
         elif channel.extent > 1 and len(merged([channel, loops[-1]])) == 1:
             size, rows = loops[-1].extent, math.prod([loop.extent for loop in loops[:-1]])
-            has_many_tails = size % self.lanes != 0 and size < min(4 * self.lanes, rows)
+            has_many_tails = size % self.lanes != 0 and size < minimum(4 * self.lanes, rows)
             if size < self.lanes or has_many_tails:
                 self.plane = loops.pop()
         unit = Loop(1, (0,) * len(channel.strides))
@@ -73,21 +74,21 @@ class SweepPlanner:
         repeats = 1
         if self.plane is None:
             plane, lane_strides = table_lanes(self._target), run.strides
-            height = max(1, min(_HEIGHT, SEGMENT // ceil_div(run.extent, lanes)))
+            height = maximum(1, minimum(_HEIGHT, SEGMENT // ceil_div(run.extent, lanes)))
             ahead = (_PREFETCH_BYTES,) * len(lane_strides)
         else:
             plane, lane_strides = self.plane
             width = channels * plane
             if streamed is not None and self._target.vector_bytes == lanes * itemsize == LINE // 2:
                 lanes *= 2  # only a whole line can be written past the caches
-            if rows.strides[0] % _ALIASING_PITCH == 0 and width * itemsize >= _ALIASING_PITCH:
+            if width * itemsize >= _ALIASING_PITCH and rows.strides[0] % _ALIASING_PITCH == 0:
                 height //= 2
             rows_touch = rows.strides == tuple([stride * width for stride in lane_strides])
             if channels == self._channel.extent and rows_touch:
-                filling = lanes // math.gcd(lanes, width)
-                repeats = max(1, min(filling, LONGEST_ROW // width, rows.extent // _HEIGHT))
+                filling = lanes // gcd(lanes, width)
+                repeats = maximum(1, reduce(minimum, [filling, LONGEST_ROW // width, rows.extent // _HEIGHT]))
             steps = [stride * repeats * height for stride in rows.strides]
-            ahead = tuple([step * ceil_div(_PREFETCH_BYTES, max(1, abs(step))) for step in steps])
+            ahead = tuple([step * ceil_div(_PREFETCH_BYTES, maximum(1, abs(step))) for step in steps])
         dims = _cut(self._loops, parts, [1] * (len(self._loops) - 2) + [height * repeats, SEGMENT * lanes])
         parts = math.prod([dim.tiles for dim in dims])
         arguments = SweepArguments(parts, dims, self._channel.strides, lane_strides, ahead, height, plane, repeats)
@@ -102,5 +103,5 @@ def _cut(loops: Sequence[Loop], parts: int, multiples: Sequence[int]) -> tuple[D
     dims = []
     for loop, multiple in zip(loops, multiples, strict=True):
         dims.append(Dim.cut(loop, round_up(ceil_div(loop.extent, parts), multiple)))
-        parts = max(1, parts // dims[-1].tiles)
+        parts = maximum(1, parts // dims[-1].tiles)
     return tuple(dims)

@@ -135,6 +135,14 @@ class ChannelSets(NamedTuple):
         return (elements % traversal.channels if traversal.flat else elements) * self.step
 
 
+def channel_cuts(plan: StencilPlan) -> list[ChannelCut[int]]:
+    """Returns how the tiles cut each loop along which the weights change."""
+    return [
+        ChannelCut(plan.counts[dim], plan.sizes[dim], plan.extents[dim], plan.strides[dim][CHANNEL_NUMBERS])
+        for dim in plan.channel_dims
+    ]
+
+
 def plan_blocks(
     plan: StencilPlan, dims: Shape, parameters: Sequence[Array]
 ) -> tuple[Packer, ChannelBlocks[int, Numbers]]:
@@ -149,10 +157,7 @@ def plan_blocks(
     dtypes = tuple([parameter.dtype for parameter in parameters])
     steps_back = traversal.tail == "steps_back" and plan.strides[INNER][CHANNEL_NUMBERS] != 0
     packer = Packer(dtypes, plan.requirements.compute, traversal.lanes, steps_back)
-    cuts = [
-        ChannelCut(plan.counts[dim], plan.sizes[dim], plan.extents[dim], plan.strides[dim][CHANNEL_NUMBERS])
-        for dim in plan.channel_dims
-    ]
+    cuts = channel_cuts(plan)
     outer, inner = [_UNCUT] * (2 - len(cuts)) + cuts
     return packer, ChannelBlocks(tuple(packings), nbytes, outer, inner)
 

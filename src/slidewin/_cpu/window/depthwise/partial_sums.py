@@ -11,7 +11,7 @@ from typing import Generic, NamedTuple
 
 import numpy as np
 
-from slidewin._core import DType, ceil_div, round_up
+from slidewin._core import DType, ceil_div, opaque, round_up
 from slidewin._core.window import Integers
 from slidewin._cpu.jit import Builder, Frame, Int, KernelPlan, Pointer, Table, Target, Value, access
 from slidewin._cpu.jit.frame import Numbers
@@ -89,6 +89,12 @@ def plan_partial_sums(target: Target, dtype: DType, sources: Sequence[Terms]) ->
 
 def _term_table(places: Integers, source: Terms) -> TermTable[int, Numbers]:
     rows, elements = places.shape
-    padded = np.full((rows, round_up(elements, _MOST_LANES)), -1, np.int64)
-    padded[:, :elements] = places
-    return TermTable(padded, rows, padded.shape[1], source.slots, source.slot_pitch)
+    pitch = round_up(elements, _MOST_LANES)
+    return TermTable(_padded(places, pitch), rows, pitch, source.slots, source.slot_pitch)
+
+
+@opaque
+def _padded(places: Integers, pitch: int) -> Integers:
+    padded = np.full((len(places), pitch), -1, np.int64)
+    padded[:, : places.shape[1]] = places
+    return padded

@@ -8,16 +8,18 @@ float64 totals. Tasks depend on the shape alone, and their totals are added in o
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from typing import Generic, NamedTuple
 
 import numpy as np
 
-from slidewin._core import Array, ceil_div, round_up
+from slidewin._core import Array, ceil_div, maximum, minimum, opaque, pinned, round_up
 from slidewin._core.window import Integers, counting
 from slidewin._cpu.jit import Builder, Frame, Int, KernelPlan, Pointer, Target, Value, tree_reduce
 from slidewin._cpu.jit.numerics import widen
 from slidewin._cpu.loops.grid import INNER, PLANES
-from slidewin._cpu.window.depthwise.packing import CHANNEL_NUMBERS, ChannelSets
+from slidewin._cpu.window.depthwise.packing import ChannelCut, ChannelSets, channel_cuts
 from slidewin._cpu.window.depthwise.partial_sums import Terms
 from slidewin._cpu.window.depthwise.planning import per_channel, plan_stencil
 from slidewin._cpu.window.groups import Groups
@@ -136,15 +138,19 @@ class GradientSums(NamedTuple):
     slot_pitch: int
 
     def terms(self, wants_weight: bool, wants_bias: bool) -> Terms:
-        biases = self.biases[:, :, None]
-        weights = np.where(biases < 0, -1, biases + self.taps).reshape(len(biases), -1) if wants_weight else None
+        weights = _weight_places(self.biases, self.taps) if wants_weight else None
         return Terms([weights, self.biases if wants_bias else None], self.slots, self.slot_pitch)
+
+
+@opaque
+def _weight_places(biases: Integers, taps: Integers) -> Integers:
+    return np.where(biases[:, :, None] < 0, -1, biases[:, :, None] + taps).reshape(len(biases), -1)
 
 
 def _slots(cycles: float, blocks: int, tiles: int, totals: int) -> int:
     """Returns the tasks for each of so many `blocks` of channels, which share the `tiles`. Each has its `totals`."""
-    pairs = ceil_div(int(cycles), 2 * (_CYCLES_PER_TASK + _CYCLES_PER_TOTAL * totals))
-    return min(tiles // blocks, ceil_div(min(_MOST_TASKS, 2 * pairs), blocks))
+    pairs = ceil_div(math.trunc(cycles), 2 * (_CYCLES_PER_TASK + _CYCLES_PER_TOTAL * totals))
+    return minimum(tiles // blocks, ceil_div(minimum(_MOST_TASKS, 2 * pairs), blocks))
 
 
 def plan_sums(target: Target, op: Conv, x: Array, dz: Array, wants_weight: bool, pieces: int) -> GradientSums:
@@ -157,7 +163,7 @@ def plan_sums(target: Target, op: Conv, x: Array, dz: Array, wants_weight: bool,
 def _sums_of(plan: StencilPlan, wants_weight: bool, slots: int | None = None) -> GradientSums:
     traversal, blocks = plan.traversal, plan.channel_blocks
     taps = tap_numbers(traversal, tuple(slide.tap_step for slide in plan.placement.slides))
-    sets = ChannelSets.of(plan).channels()
+    sets = pinned(ChannelSets.of(plan)).channels()
     sums, width = len(taps) + 1, sets.shape[1]
     vectors = round_up(len(sets) * sums, traversal.lanes)
     terms = plan.blocks_per_tile * plan.blocking.height // len(sets)
@@ -166,15 +172,17 @@ def _sums_of(plan: StencilPlan, wants_weight: bool, slots: int | None = None) ->
         start=plan.scratch_bytes,
         vectors=vectors,
         totals=vectors * width,
-        tiles_per_flush=max(1, _TERMS_PER_FLUSH // max(1, terms)),
+        tiles_per_flush=maximum(1, _TERMS_PER_FLUSH // maximum(1, terms)),
     )
     slots = slots or _slots(plan.cycles, blocks, plan.grid.tiles, extra.totals)
     plan.grid = plan.grid._replace(tasks=blocks * slots)
     scratch = vectors * traversal.lanes * traversal.itemsize
+    within = len(plan.sizes) + (PLANES if plan.problem.planar else INNER)
+    cuts = [(cut, dim == within) for dim, cut in zip(plan.channel_dims, channel_cuts(plan), strict=True)]
     return GradientSums(
         kernel=plan.with_kernel(weight_gradient, wants_weight, extra, scratch, channels_first=True),
         size=plan.grid.tasks * extra.totals,
-        biases=_bias_places(plan, sets, sums * width, slots * extra.totals),
+        biases=_bias_places(cuts, sets, sums * width, slots * extra.totals),
         taps=(1 + np.argsort(taps)) * width,
         slots=slots,
         slot_pitch=extra.totals,
@@ -187,22 +195,31 @@ def _transposed_sums(groups: Groups, inner: GradientSums) -> GradientSums:
     whole = plan_transposed(groups, inner.kernel, written=())
     assert isinstance(whole.arguments, TransposedArguments)
     slots = _slots(whole.cycles, len(origins), whole.arguments.grid.tiles, inner.size)
-    biases = np.empty((len(inner.biases), origins[-1] + inner.biases.shape[1]), np.int64)
-    for number, origin in enumerate(origins):
-        places = np.where(inner.biases < 0, -1, inner.biases + number * slots * inner.size)
-        biases[:, origin : origin + places.shape[1]] = places
+    biases = _places_in_groups(inner.biases, origins, slots * inner.size)
     kernel = plan_transposed(groups, inner.kernel, written=(), slots=slots, slot_bytes=8 * inner.size)
     return GradientSums(kernel, kernel.tasks * inner.size, biases, inner.taps, slots=slots, slot_pitch=inner.size)
 
 
-def _bias_places(plan: StencilPlan, sets: Integers, set_pitch: int, block_pitch: int) -> Integers:
-    """Returns the table `GradientSums.biases`: for each channel, where in the totals the lanes that hold it lie."""
+@opaque
+def _places_in_groups(inner: Integers, origins: Sequence[int], group_pitch: int) -> Integers:
+    biases = np.empty((len(inner), origins[-1] + inner.shape[1]), np.int64)
+    for number, origin in enumerate(origins):
+        biases[:, origin : origin + inner.shape[1]] = np.where(inner < 0, -1, inner + number * group_pitch)
+    return biases
+
+
+@opaque
+def _bias_places(
+    cuts: Sequence[tuple[ChannelCut[int], bool]], sets: Integers, set_pitch: int, block_pitch: int
+) -> Integers:
+    """Returns the table `GradientSums.biases`: for each channel, where in the totals the lanes that hold it lie.
+
+    Each loop over channels has its cut, and whether a tile's sets run along it.
+    """
     real, channel = np.ones((1, *sets.shape), bool), sets[None]
-    within = len(plan.sizes) + (PLANES if plan.problem.planar else INNER)
-    for dim in plan.channel_dims:
-        origins = counting(plan.counts[dim])[:, None, None] * plan.sizes[dim]
-        stride = plan.strides[dim][CHANNEL_NUMBERS]
-        inside = origins + sets // stride * (dim == within) < plan.extents[dim]
+    for (blocks, size, extent, stride), has_sets in cuts:
+        origins = counting(blocks)[:, None, None] * size
+        inside = origins + sets // stride * has_sets < extent
         real = (real[:, None] & inside).reshape(-1, *sets.shape)
         channel = (channel[:, None] + origins * stride).reshape(-1, *sets.shape)
     block, number, lane = np.nonzero(real)

@@ -12,7 +12,7 @@ from typing import Generic, NamedTuple
 
 import numpy as np
 
-from slidewin._core import ITEMSIZE, DType, arithmetic_type, opaque
+from slidewin._core import ITEMSIZE, Axis, DType, arithmetic_type, maximum, opaque, select
 from slidewin._core.window import counting
 from slidewin._cpu.jit import Builder, Frame, Int, KernelPlan, Pointer, Table, Target, Value, access
 from slidewin._cpu.jit.frame import Numbers
@@ -107,29 +107,33 @@ def _longest_cells(problem: Problem) -> list[int]:
     room = max(1, _MOST_CELL_ELEMENTS // problem.inner.extent)
     longest = []
     for slide in reversed(problem.three_slides()):
-        longest.append(room if room < slide.axis.size else slide.axis.length)
-        room = max(1, room // slide.axis.size)
+        longest.append(select(room < slide.axis.size, room, slide.axis.length))
+        room = maximum(1, room // slide.axis.size)
     return longest[::-1]
+
+
+@opaque
+def _cells_of(axis: Axis, longest: int) -> tuple[Numbers, int]:
+    """Returns the table of an axis's cells, and their number."""
+    outputs = counting(axis.outputs)
+    first, count = axis.real_taps(outputs)
+    starts = np.clip(axis.starts(outputs) + first, 0, axis.length)
+    edges = np.unique(np.concatenate([starts, starts + count, counting(0, axis.length, longest), [axis.length]]))
+    first_window = np.searchsorted(starts + count, edges[:-1], side="right")
+    windows = np.searchsorted(starts, edges[:-1], side="right") - first_window
+    return np.stack([edges[:-1], np.diff(edges), first_window, windows], axis=1), len(windows)
 
 
 def plan_box_backward(target: Target, problem: Problem, op: Pool) -> KernelPlan:
     """The windows must not be dilated."""
     problem = join_whole_axes(problem)
     slides, planar = problem.three_slides(), problem.planar
-    tables: list[Numbers] = []
-    for slide, longest in zip(slides, _longest_cells(problem), strict=True):
-        axis, outputs = slide.axis, counting(slide.axis.outputs)
-        first, count = axis.real_taps(outputs)
-        starts = np.clip(axis.starts(outputs) + first, 0, axis.length)
-        edges = np.unique(np.concatenate([starts, starts + count, counting(0, axis.length, longest), [axis.length]]))
-        first_window = np.searchsorted(starts + count, edges[:-1], side="right")
-        windows = np.searchsorted(starts, edges[:-1], side="right") - first_window
-        tables.append(np.stack([edges[:-1], np.diff(edges), first_window, windows], axis=1))
+    tables, cells = zip(*map(_cells_of, [slide.axis for slide in slides], _longest_cells(problem)), strict=True)
     channels = problem.inner.extent
     row = slides[2].axis.size if planar else channels
     lanes = fitted_lanes(target.vector_bytes, ITEMSIZE[arithmetic_type(op.dtype)], row)
     chains = next((count for count in (8, 4) if channels >= count * lanes), 1)
-    grid, cycles = box_grid(problem, [len(table) for table in tables], chains * lanes)
+    grid, cycles = box_grid(problem, cells, chains * lanes)
     spacings = tuple(access.spacing_of(stride, ITEMSIZE[op.dtype]) for stride in _lane_strides(grid, planar))
     schedule = BoxBackwardSchedule(op.dtype, spacings, planar, lanes, chains, ragged=channels % (chains * lanes) > 0)
     factors = map(opaque(factors_along), [slide.axis for slide in slides], divisor_factors(op))

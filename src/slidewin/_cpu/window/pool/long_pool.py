@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from functools import reduce
 
-from slidewin._core import FLOATS, ITEMSIZE, Axis, Buffer, Loop, ceil_div, contiguous
+from slidewin._core import FLOATS, ITEMSIZE, Axis, Buffer, Loop, ceil_div, contiguous, minimum
 from slidewin._cpu.jit import CpuProgram
 from slidewin._cpu.loops.problem import Problem
 from slidewin._cpu.reducers.choice import reducer_for
@@ -36,12 +37,15 @@ def pieces_of_long_pool(problem: Problem, op: Pool) -> int:
     if problem.planar and problem.planes >= _ENOUGH_PLANES:
         return 0
     box_bytes = math.prod(slide.axis.length for slide in problem.slides) * problem.inner.extent * ITEMSIZE[op.dtype]
-    pieces = min(
-        _MOST_PIECES,
-        join_whole_axes(problem).slides[0].axis.length,
-        box_bytes // _LEAST_PIECE_BYTES,
-        op.window.taps // _LEAST_PIECE_TAPS,
-        _MOST_TEMPORARY_BYTES // (ITEMSIZE["float64"] * problem.planes),
+    pieces = reduce(
+        minimum,
+        [
+            _MOST_PIECES,
+            join_whole_axes(problem).slides[0].axis.length,
+            box_bytes // _LEAST_PIECE_BYTES,
+            op.window.taps // _LEAST_PIECE_TAPS,
+            _MOST_TEMPORARY_BYTES // (ITEMSIZE["float64"] * problem.planes),
+        ],
     )
     return pieces if pieces >= _LEAST_PIECES else 0
 

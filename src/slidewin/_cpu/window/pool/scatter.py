@@ -14,7 +14,19 @@ import math
 from collections.abc import Sequence
 from typing import Generic, NamedTuple
 
-from slidewin._core import ITEMSIZE, Array, DType, Loop, Shape, Window, arithmetic_type, ceil_div, round_up
+from slidewin._core import (
+    ITEMSIZE,
+    Array,
+    DType,
+    Loop,
+    Shape,
+    Window,
+    arithmetic_type,
+    ceil_div,
+    maximum,
+    minimum,
+    round_up,
+)
 from slidewin._cpu.jit import LINE, Builder, Frame, Int, KernelPlan, Operand, Pointer, Table, Target, Value, access
 from slidewin._cpu.jit.frame import fail
 from slidewin._cpu.jit.numerics import narrow, widen
@@ -149,13 +161,13 @@ def plan_scatter(target: Target, arrays: Sequence[Array], dims: Shape, window: W
     # Results do not depend on how a plane is shared out. Its stretches suit only values that are few, or whose
     # rows are known to land nearby, since each stretch goes through the rest in vain.
     cycles = planes * inner.extent * (scatter_cycles(values, plane, dtype) + plane * size / _BYTES_PER_CYCLE)
-    wanted = ceil_div(min(_MOST_SHARES, max(_LEAST_SHARES, int(cycles / _CYCLES_PER_SHARE))), planes)
+    wanted = ceil_div(minimum(_MOST_SHARES, maximum(_LEAST_SHARES, math.trunc(cycles / _CYCLES_PER_SHARE))), planes)
     is_local = runs.arguments.taps is not None and runs.arguments.rows.number > 1
     stretches = 1
     if direct and (is_local or _SPARSE_FROM * values <= plane):
-        stretches = min(wanted, ceil_div(plane * inner.extent, _LEAST_STRETCH_ELEMENTS))
+        stretches = minimum(wanted, ceil_div(plane * inner.extent, _LEAST_STRETCH_ELEMENTS))
     shares = ceil_div(wanted, stretches) if direct else ceil_div(plane * inner.extent * size, _SCRATCH_BYTES)
-    channels = min(inner.extent, round_up(ceil_div(inner.extent, shares), LINE // size))
+    channels = minimum(inner.extent, round_up(ceil_div(inner.extent, shares), LINE // size))
     pitch = destinations.strides[0] if direct else channels * size
 
     cuts = Dim.cut(Loop(plane, (0, pitch, 0)), ceil_div(plane, stretches)), Dim.cut(inner, channels)

@@ -1,0 +1,57 @@
+"""Holds every replay to what the planner itself gives."""
+
+from collections import Counter
+from functools import cache
+
+import pytest
+
+from slidewin._core import cache as programs
+from slidewin._core.recording import calls, replay
+from slidewin._runtime import compiler, executable
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """Counts the calls that were "replayed" and "planned", and the recordings that were "kept" and "dropped".
+
+    A family records as soon as it can, and as often as it needs to.
+    """
+    counts, planned, checked_path = Counter(), replay.Family.planned, replay._checked_path
+
+    def compared(family, plan, sizes):
+        runs = []
+        result = planned(family, lambda sizes: runs.append(sizes) or plan(sizes), sizes)
+        counts["planned" if runs else "replayed"] += 1
+        if not runs and not calls.under_way and result != plan(sizes):
+            counts["wrong"] += 1
+        return result
+
+    def counted(*arguments):
+        path = checked_path(*arguments)
+        counts["kept" if path else "dropped"] += 1
+        return path
+
+    monkeypatch.setattr(replay.Family, "planned", compared)
+    monkeypatch.setattr(replay, "_checked_path", counted)
+    monkeypatch.setattr(replay, "_PLANS_BEFORE_RECORDING", 1)
+    monkeypatch.setattr(replay, "_RECORDING_COST", 0)
+    programs.clear()
+    yield counts
+    programs.clear()
+    assert not counts["wrong"]
+
+
+@pytest.fixture
+def no_kernels(monkeypatch):
+    """Nothing is compiled or run, so that thousands of plans can be tried. Each source has an address of its own."""
+
+    class Unloaded:
+        def __init__(self, source):
+            self.source, self.address = source, id(self)
+
+    executable.load_worker()
+    kernel_for = cache(Unloaded)
+    monkeypatch.setattr(compiler, "load", lambda source, arguments: kernel_for(source))
+    monkeypatch.setattr(executable.Executable, "run", lambda *_: 0)
+    yield
+    programs.clear()

@@ -7,7 +7,7 @@ from functools import partial
 
 from slidewin._bench.networks.cases import KINDS, PACKED, PEER_TITLES, SETUP, TRAINING_TITLES, WEIGHTS, WORST
 from slidewin._bench.peers import PEERS
-from slidewin._bench.results import OURS, OURS_OUT, OURS_UNFROZEN, PASSES, ResultRow
+from slidewin._bench.results import BEYOND, OURS, OURS_OUT, OURS_UNFROZEN, PASSES, REPEATED, ResultRow
 from slidewin._bench.table import Table, figure, mean_ratio, milliseconds
 
 Rows = Sequence[ResultRow]
@@ -90,6 +90,9 @@ CELLS: dict[str, Cell] = {
     **{title: partial(_milliseconds, name) for name, title in (PEER_TITLES | TRAINING_TITLES).items()},
     "out= ms": partial(_milliseconds, OURS_OUT),
     "not frozen": partial(_milliseconds, OURS_UNFROZEN),
+    "repeated ms": partial(_milliseconds, REPEATED),
+    "beyond its run, mean ms": lambda row: milliseconds(row.seconds[OURS] - row.seconds[REPEATED]),
+    "beyond its run, median ms": partial(_milliseconds, BEYOND),
     "worst ms": partial(_milliseconds, WORST),
     "s": lambda row: figure(row.seconds[OURS]),
     "Inductor s": lambda row: figure(row.seconds.get("compile")),

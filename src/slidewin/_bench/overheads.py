@@ -10,12 +10,13 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from importlib.util import find_spec
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
 import slidewin
-from slidewin._bench import probes
+from slidewin._bench import probes, streams
 from slidewin._bench.job import Job, Request
 from slidewin._bench.results import OURS, OURS_OUT, ResultRow
 from slidewin._bench.timing import Contender, duel
@@ -61,6 +62,20 @@ def startup_cases(request: Request) -> Iterator[OverheadCase]:
 
 def stream_cases(request: Request) -> Iterator[OverheadCase]:
     yield OverheadCase("crops", "5x5 dilation of uint8 RGB crops near 200x200, each of a new size", _crops)
+
+    def case(name: str, what: str, probe: Callable[..., streams.Seconds], *arguments: str) -> OverheadCase:
+        layout = arguments[1] if len(arguments) > 1 else ""
+        return OverheadCase(name, what, partial(_with_warm_disk_cache, request.threads, probe, arguments), layout)
+
+    for name in streams.FILTERS:
+        what = f"{streams.CROPS} float32 crops of 20 to 120 pixels a side"
+        yield case(f"crops-{name}", what, streams.filter_on_crops, name)
+    for name, layout in product(("pool", "depthwise", "dense"), ("first", "last")):
+        what = f"3x3, on {streams.LAYER_CALLS} such sizes with {streams.CHANNELS} channels"
+        yield case(f"new-{name}", what, streams.layer_on_new_sizes, name, layout)
+    if find_spec("torchvision"):
+        what = f"{streams.NETWORK_CALLS} images of 128 to 320 pixels, back end with dynamic shapes"
+        yield case("new-mobilenet_v2", what, streams.network_on_new_sizes, "mobilenet_v2")
     for count in 500, 2000, 5000:
         what = f"3x3 max pooling of {count} small shapes in rotation"
         yield OverheadCase(f"rotation-{count}", what, partial(_rotation, count))
@@ -70,8 +85,8 @@ def stream_cases(request: Request) -> Iterator[OverheadCase]:
             yield OverheadCase(f"fresh-{kind}-{batch}", what, partial(_fresh_results, kind, batch))
     for name in _MODELS if find_spec("torchvision") else ():
         for layout in "first", "last":
-            what = "100 images of 128 to 520 pixels, drop-in on"
-            yield OverheadCase(name, what, partial(_model_on_new_sizes, request.threads), layout)
+            what = f"{streams.REQUESTS} images of 128 to 520 pixels, drop-in on"
+            yield case(name, what, streams.drop_in_on_new_sizes, name, layout)
 
 
 def _crops(row: ResultRow) -> None:
@@ -109,10 +124,12 @@ def _fresh_results(kind: str, batch: int, row: ResultRow) -> list[Contender]:
     return [Contender(OURS_OUT, partial(convolve, out=out)), Contender(OURS, convolve)]
 
 
-def _model_on_new_sizes(threads: int, row: ResultRow) -> None:
-    """Fills an empty disk cache in one process, and times a second one on other sizes."""
+def _with_warm_disk_cache(
+    threads: int, probe: Callable[..., streams.Seconds], arguments: tuple[str, ...], row: ResultRow
+) -> None:
+    """Fills an empty disk cache with kernels in one process, and times a second one."""
     with tempfile.TemporaryDirectory() as cache:
-        run = partial(probes.run, probes.model_on_new_sizes, row.name, row.layout, threads=threads)
-        run(0, SLIDEWIN_CACHE_DIR=cache)
+        run = partial(probes.run, probe, *arguments, threads=threads, SLIDEWIN_CACHE_DIR=cache)
+        run()
         row.kernels = len(os.listdir(cache))
-        row.seconds["torch"], row.seconds[OURS] = run(1, SLIDEWIN_CACHE_DIR=cache)
+        row.seconds = run()

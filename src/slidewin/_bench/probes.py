@@ -99,36 +99,6 @@ def call_overhead(kind: str) -> float:
     return min(timeit.repeat(lambda: slidewin.max_pool(x, 2), number=500, repeat=20)) / 500
 
 
-def model_on_new_sizes(name: str, layout: str, seed: int) -> list[float]:
-    """Returns the mean seconds of a torchvision model on an image of a new size, with the drop-in off and on.
-
-    oneDNN plans for each new shape too, and remembers. So each side has sizes of its own: the other's, transposed.
-    """
-    import random
-    from contextlib import nullcontext
-
-    import torch
-    from torchvision import models
-
-    import slidewin.torch
-
-    options = {"weights_backbone": None} if name in models.list_models(models.segmentation) else {}
-    memory_format = torch.channels_last if layout == "last" else torch.contiguous_format
-    model = models.get_model(name, **options).eval().to(memory_format=memory_format)
-    sizes, totals, requests = random.Random(seed), [0.0, 0.0], 100
-    for request in range(-1, requests):  # the first is not timed, as it pays for what both sides import
-        height, width = sizes.randint(128, 520), sizes.randint(128, 520)
-        for is_on in (False, True) if request % 2 else (True, False):
-            shape = (height, width) if is_on else (width, height)
-            x = torch.randn(1, 3, *shape).contiguous(memory_format=memory_format)
-            with slidewin.torch.enabled() if is_on else nullcontext(), torch.inference_mode():
-                start = time.perf_counter()
-                model(x)
-                if request >= 0:
-                    totals[is_on] += time.perf_counter() - start
-    return [total / requests for total in totals]
-
-
 def _ones(channels: int, height: int, width: int, layout: str) -> Any:
     import numpy as np
 

@@ -19,6 +19,8 @@ OUR_CONTENDERS = (OURS, OURS_OUT, OURS_UNFROZEN)
 AGAINST = "against"
 """The other version of slidewin goes by this name in notes and among the versions."""
 EAGER_LAST = "torch, channels-last"
+REPEATED, BEYOND = "repeated", "beyond"
+"""In a stream of new sizes, these name the mean of the same calls made again, and the median difference from those."""
 COPY = "copy"
 MULTIPLY = "multiply"
 PASSES = {"forward": "forward", "backward": "backward", "both": "forward plus backward"}

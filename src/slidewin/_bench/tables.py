@@ -9,7 +9,7 @@ from functools import partial
 from slidewin._bench.columns import CELLS, RATIOS, Rows, Summary, listing, megabytes, summary
 from slidewin._bench.networks.cases import FIRST_CALL, MOBILE, NEW_SIZES, PEAK_MEMORY, PEER_TITLES, TRAINING_TITLES
 from slidewin._bench.peers import PEERS
-from slidewin._bench.results import AGAINST, MULTIPLY, OURS, OURS_OUT, PASSES, ResultRow, Results
+from slidewin._bench.results import AGAINST, BEYOND, MULTIPLY, OURS, OURS_OUT, PASSES, ResultRow, Results
 from slidewin._bench.table import Table, figure, grouped, mean_ratio, milliseconds
 
 Sections = tuple[list[Table], list[Table]]
@@ -106,8 +106,14 @@ def _startup(results: Results) -> Sections:
 
 
 def _streams(results: Results) -> Sections:
-    columns = "case", "what", "ms", "times out=", "PyTorch ms", "vs PyTorch", "kernels compiled"
-    return [], [listing("For each call or request", results.measured, *columns)]
+    planned = [row for row in results.measured if BEYOND in row.seconds]
+    others = [row for row in results.measured if BEYOND not in row.seconds]
+    columns = "ms", "times out=", "PyTorch ms", "vs PyTorch", "vs SciPy", "kernels compiled"
+    beyond = "ms", "repeated ms", "beyond its run, mean ms", "beyond its run, median ms", "kernels compiled"
+    return [], [
+        listing("For each call or request", others, "case", "what", *columns),
+        listing("What a new size costs", planned, "case", "what", *beyond),
+    ]
 
 
 def _networks(results: Results) -> Sections:

@@ -38,22 +38,19 @@ def sources(positions: Integers, length: int, mode: Mode) -> Integers:
     return np.minimum(positions % period, (-repeats_edge - positions) % period)
 
 
-def runs(start: int, stop: int, length: int, mode: Mode, shift: int = 0) -> Integers:
-    """Returns the `Run`s that cover these positions, as the rows of a table. Their positions are raised by `shift`."""
+def runs(start: int, stop: int, length: int, mode: Mode) -> Integers:
+    """Returns the `Run`s that cover these positions, as the rows of a table."""
+    near = near_runs(start, stop, length, mode)
+    return far_runs(start, stop, length, mode) if near is None else integers(near)
+
+
+def near_runs(start: int, stop: int, length: int, mode: Mode) -> list[Run] | None:
+    """Returns the runs by arithmetic alone if each border is at most one, as it mostly is, and otherwise None."""
     if start >= 0 and stop <= length:
-        return integers([Run(start + shift, stop + shift, start, 1)])
-    if mode in ("constant", "edge") or length <= 1:
-        longest = maximum(stop, length) - minimum(start, 0)  # one run on each side
-    else:
-        longest = length - 1 if mode == "reflect" else length
-    if length > 1 and -longest <= start <= 0 and length <= stop <= length + longest:
-        near = _near_runs(start, stop, length, mode)
-        return integers([(low + shift, high + shift, first, step) for low, high, first, step in near])
-    return _far_runs(start, stop, length, mode, longest, shift)
-
-
-def _near_runs(start: int, stop: int, length: int, mode: Mode) -> list[Run]:
-    """Each border is one run, as it mostly is. Arithmetic then gives what `_far_runs` finds with `sources`."""
+        return [Run(start, stop, start, 1)]
+    longest = _longest_run(start, stop, length, mode)
+    if not (length > 1 and -longest <= start <= 0 and length <= stop <= length + longest):
+        return None
     first_before, first_after, step = {
         "constant": (CONSTANT, CONSTANT, 0),
         "edge": (0, length - 1, 0),
@@ -65,8 +62,16 @@ def _near_runs(start: int, stop: int, length: int, mode: Mode) -> list[Run]:
     return [run for run in found if run.start < run.stop]
 
 
+def _longest_run(start: int, stop: int, length: int, mode: Mode) -> int:
+    if mode in ("constant", "edge") or length <= 1:
+        return maximum(stop, length) - minimum(start, 0)  # one run on each side
+    return length - 1 if mode == "reflect" else length
+
+
 @opaque
-def _far_runs(start: int, stop: int, length: int, mode: Mode, longest: int, shift: int) -> Integers:
+def far_runs(start: int, stop: int, length: int, mode: Mode, shift: int = 0) -> Integers:
+    """Returns the table of `runs` for any border, with its positions raised by `shift`."""
+    longest = _longest_run(start, stop, length, mode)
     turns = np.concatenate([counting(0, start, -longest)[::-1], counting(length, stop, longest)])
     edges = np.concatenate([[start], turns[(turns > start) & (turns < stop)], [stop]]).astype(np.int64)
     starts, stops = edges[:-1], edges[1:]

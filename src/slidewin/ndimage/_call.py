@@ -5,15 +5,15 @@ from __future__ import annotations
 import numbers
 import operator
 import sys
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, SupportsIndex, TypeAlias, TypeVar, cast
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, SupportsIndex, TypeAlias, TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from slidewin._arrays import ndarrays
 from slidewin._arrays.masks import unmasked
-from slidewin._core import DType, Shape
+from slidewin._core import DType, Shape, cache
 from slidewin._core.borders import Mode
 from slidewin._core.dtypes import DTYPES
 from slidewin._ops.arguments import MAX_WINDOW
@@ -28,6 +28,7 @@ Array: TypeAlias = NDArray[Any]
 Output: TypeAlias = Array | DTypeLike | None
 Axes: TypeAlias = int | Iterable[int] | None
 PerAxis: TypeAlias = Item | Iterable[Item]
+Reader: TypeAlias = Callable[..., FilterRecipe]
 
 _MODES: dict[str, Mode] = {
     "reflect": "symmetric",
@@ -40,6 +41,27 @@ _MODES: dict[str, Mode] = {
     "grid-constant": "constant",
 }
 """The keys are SciPy's names, and the values NumPy's."""
+
+
+class _Known(NamedTuple):
+    """The cache holds this for the arguments of a call, so that other arrays skip reading them."""
+
+    recipe: FilterRecipe
+    nbytes: int
+
+
+def filtered(read: Reader, input: ArrayLike, output: Output, cval: float, *arguments: object) -> Array:
+    """Runs the filter that `read(call, *arguments)` gives. It sees the input's rank and dtype, but not its sizes."""
+    key = None
+    if type(input) is np.ndarray and output is None:
+        key = read, cache.quick_key((cval, *arguments)), input.ndim, input.dtype
+        if known := cache.find(key):
+            return ndarrays.run_filter(known.recipe, input)
+    call = FilterCall(input, output, cval)
+    recipe = read(call, *arguments)
+    if key and key[1] and key[1] == cache.exact_key((cval, *arguments)) and call.is_plain:
+        cache.find_or_add(key, lambda: _Known(recipe, sum([len(each.values or b"") for each in recipe.passes])))
+    return call.run(recipe)
 
 
 class FilterCall:
@@ -61,6 +83,8 @@ class FilterCall:
         self._result_type = self._x.dtype.newbyteorder("=") if output is None else self._checked_output(output)
         self.result = _dtype_name("output", self._result_type)
         self.cval = _constant(cval)
+        self.is_plain = self._x is input and bool(self.shape)
+        """Whether kernels can read the input as it was given."""
 
     def _checked_output(self, output: Output) -> np.dtype[np.generic]:
         if isinstance(output, (type, np.dtype, str)):
@@ -104,19 +128,21 @@ class FilterCall:
             origins = [each for _, each in sorted(zip(dims, origins, strict=True))]
         return [axis_window(*each, mode) for each in zip(sorted(dims), shape, origins, strict=True)]
 
-    def box(self, kind: Kind, axes: Axes, size: PerAxis[int], origin: PerAxis[int], mode: PerAxis[str]) -> Array:
-        """Runs a pass for each axis along which the size is above 1."""
+    def box(self, kind: Kind, axes: Axes, size: PerAxis[int], origin: PerAxis[int], mode: PerAxis[str]) -> FilterRecipe:
+        """Returns a filter with a pass for each axis along which the size is above 1."""
         dims = self.axes(axes)
         sizes, origins = per_axis(size, len(dims)), per_axis(origin, len(dims))
         modes: list[str] = per_axis(mode, len(dims))
         options = zip(dims, sizes, origins, modes, strict=True)
         windows = [axis_window(dim, int(taps), shift, border) for dim, taps, shift, border in options if taps > 1]
-        return self.run(kind, windows, [Pass((each.dim,)) for each in windows])
+        return self.recipe(kind, windows, [Pass((each.dim,)) for each in windows])
 
-    def line(self, kind: Kind, axis: int, size: int, origin: int, mode: str, weights: bytes | None = None) -> Array:
-        """Runs one pass, along one axis."""
+    def line(
+        self, kind: Kind, axis: int, size: int, origin: int, mode: str, weights: bytes | None = None
+    ) -> FilterRecipe:
+        """Returns a filter of one pass, along one axis."""
         window = axis_window(self.axis(axis), size, origin, mode)
-        return self.run(kind, [window], [Pass((window.dim,), values=weights)])
+        return self.recipe(kind, [window], [Pass((window.dim,), values=weights)])
 
     def zeros(self) -> Array:
         if self._is_lazy:  # the chunks of Dask's own zeros are read-only views of one element
@@ -127,16 +153,18 @@ class FilterCall:
         self._out[...] = 0
         return self._out
 
-    def run(self, kind: Kind, windows: Sequence[AxisWindow], passes: Sequence[Pass]) -> Array:
-        x, windows = self._x, sorted(windows)
+    def recipe(self, kind: Kind, windows: Sequence[AxisWindow], passes: Sequence[Pass]) -> FilterRecipe:
         if not self.shape:  # an array without axes has a window of one tap
-            x, windows, passes = x[None], [AxisWindow(0, 1, 0, "edge")], [each._replace(dims=(0,)) for each in passes]
-        recipe = FilterRecipe(tuple(windows), self.dtype, self.result, repr(self.cval), kind, tuple(passes))
+            windows, passes = [AxisWindow(0, 1, 0, "edge")], [each._replace(dims=(0,)) for each in passes]
+        return FilterRecipe(tuple(sorted(windows)), self.dtype, self.result, repr(self.cval), kind, tuple(passes))
+
+    def run(self, recipe: FilterRecipe) -> Array:
+        x = self._x if self.shape else self._x[None]
         if self._is_lazy:
-            from slidewin._arrays.chunked.windows import filtered
+            from slidewin._arrays.chunked import windows
 
             op = recipe.for_shape(x.shape)
-            y = cast(Array, filtered(op, cast("dask.array.Array", x))) if x.size else x.astype(op.result)
+            y = cast(Array, windows.filtered(op, cast("dask.array.Array", x))) if x.size else x.astype(op.result)
         elif self._out is None:
             y = ndarrays.run_filter(recipe, x)
         else:

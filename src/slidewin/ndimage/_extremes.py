@@ -13,7 +13,7 @@ from slidewin._arrays.masks import unmasked
 from slidewin._core import FLOATS
 from slidewin._core.dtypes import wrapped
 from slidewin._ops.filter import Pass
-from slidewin.ndimage._call import Array, Axes, FilterCall, Output, PerAxis, mirrored, per_axis
+from slidewin.ndimage._call import Array, Axes, FilterCall, Output, PerAxis, filtered, mirrored, per_axis
 
 
 class _Element(NamedTuple):
@@ -42,7 +42,7 @@ def maximum_filter1d(
     >>> maximum_filter1d([3, 1, 4, 1, 5, 2], 3)
     array([3, 4, 4, 5, 5, 5])
     """
-    return FilterCall(input, output, cval).line("max", axis, size, origin, mode)
+    return filtered(FilterCall.line, input, output, cval, "max", axis, size, origin, mode)
 
 
 def minimum_filter1d(
@@ -55,7 +55,7 @@ def minimum_filter1d(
     origin: int = 0,
 ) -> Array:
     """Returns the smallest element of each window along one axis."""
-    return FilterCall(input, output, cval).line("min", axis, size, origin, mode)
+    return filtered(FilterCall.line, input, output, cval, "min", axis, size, origin, mode)
 
 
 def maximum_filter(
@@ -155,6 +155,8 @@ def grey_closing(
 
 
 def _checked(element: _Element) -> _Element:
+    if element.footprint is None and element.structure is None:
+        return element
     if element.size is not None and element.footprint is not None:
         warnings.warn("ignoring size because footprint is set", UserWarning, stacklevel=3)
     footprint = None if element.footprint is None else unmasked("footprint", element.footprint)
@@ -185,24 +187,24 @@ def _dilated(input: ArrayLike, output: Output, element: _Element) -> Array:
 
 def _extreme(kind: Literal["max", "min"], input: ArrayLike, output: Output, element: _Element) -> Array:
     size, footprint, structure, mode, cval, origin, axes = element
-    call = FilterCall(input, output, cval)
     if footprint is None and structure is None:
         if size is None:
             raise RuntimeError("no footprint provided: give size or footprint")
-        return call.box(kind, axes, size, origin, mode)
+        return filtered(FilterCall.box, input, output, cval, kind, axes, size, origin, mode)
+    call = FilterCall(input, output, cval)
     heights = None if structure is None else np.asarray(structure, np.float64)
     mask = np.ones_like(heights, np.bool_) if footprint is None else np.asarray(footprint, np.bool_)
     if not mask.any():
         raise ValueError("All-zero footprint is not supported.")
     if heights is None and mask.all():
-        return call.box(kind, axes, mask.shape, origin, mode)
+        return call.run(call.box(kind, axes, mask.shape, origin, mode))
     windows = call.windows_of(call.axes(axes), mask.shape, origin, mode, "footprint")
     if heights is not None and heights.shape != mask.shape:
         raise RuntimeError(f"structure array has incorrect shape: {heights.shape}, beside a footprint of {mask.shape}")
     values = heights.tobytes() if heights is not None and heights.any() else None
     dims = tuple([each.dim for each in windows])
     call.cval = _cval_in_input_type(call)
-    return call.run(kind, windows, [Pass(dims, mask.tobytes(), values)])
+    return call.run(call.recipe(kind, windows, [Pass(dims, mask.tobytes(), values)]))
 
 
 def _cval_in_input_type(call: FilterCall) -> float:

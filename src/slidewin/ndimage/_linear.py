@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from slidewin._arrays.masks import unmasked
-from slidewin._ops.filter import AxisWindow, Pass
+from slidewin._ops.filter import AxisWindow, FilterRecipe, Pass
 from slidewin._ops.gaussian import gaussian_weights
 from slidewin.ndimage._call import (
     Array,
@@ -17,6 +17,7 @@ from slidewin.ndimage._call import (
     Output,
     PerAxis,
     axis_window,
+    filtered,
     mirrored,
     per_axis,
     refuse_complex,
@@ -41,7 +42,7 @@ def correlate1d(
     array([1, 3, 6, 4])
     """
     call, values = FilterCall(input, output, cval), _line_of_weights(weights)
-    return call.line("weighted", axis, len(values), origin, mode, values.tobytes())
+    return call.run(call.line("weighted", axis, len(values), origin, mode, values.tobytes()))
 
 
 def convolve1d(
@@ -102,9 +103,7 @@ def gaussian_filter1d(
     radius: int | None = None,
 ) -> Array:
     """Filters an axis with a Gaussian, or its derivative of some `order`, out to `radius` or `truncate` sigmas."""
-    call = FilterCall(input, output, cval)
-    window, weights = _gaussian_pass(call.axis(axis), sigma, order, mode, radius, truncate)
-    return call.run("weighted", [window], [weights])
+    return filtered(_gaussian_line, input, output, cval, axis, sigma, order, mode, radius, truncate)
 
 
 def gaussian_filter(
@@ -124,14 +123,7 @@ def gaussian_filter(
     >>> gaussian_filter([0.0, 0.0, 1.0, 0.0, 0.0], 0.5).round(3)
     array([0.   , 0.106, 0.787, 0.106, 0.   ])
     """
-    call = FilterCall(input, output, cval)
-    dims = call.axes(axes)
-    rank = len(dims)
-    sigmas, orders = per_axis(sigma, rank), per_axis(order, rank)
-    modes: list[str] = per_axis(mode, rank)
-    options = zip(dims, sigmas, orders, modes, per_axis(radius, rank), strict=True)
-    passes = [_gaussian_pass(*each, truncate) for each in options if each[1] > _LEAST_SIGMA]
-    return call.run("weighted", [window for window, _ in passes], [weights for _, weights in passes])
+    return filtered(_gaussian, input, output, cval, axes, sigma, order, mode, radius, truncate)
 
 
 def uniform_filter1d(
@@ -144,7 +136,7 @@ def uniform_filter1d(
     origin: int = 0,
 ) -> Array:
     """Returns the mean of each window along one axis. Integer results are truncated."""
-    return FilterCall(input, output, cval).line("mean", axis, size, origin, mode)
+    return filtered(FilterCall.line, input, output, cval, "mean", axis, size, origin, mode)
 
 
 def uniform_filter(
@@ -158,7 +150,7 @@ def uniform_filter(
     axes: Axes = None,
 ) -> Array:
     """Applies `uniform_filter1d` along each axis."""
-    return FilterCall(input, output, cval).box("mean", axes, size, origin, mode)
+    return filtered(FilterCall.box, input, output, cval, "mean", axes, size, origin, mode)
 
 
 def _weights(weights: ArrayLike) -> NDArray[np.float64]:
@@ -179,7 +171,30 @@ def _weighted(call: FilterCall, windows: list[AxisWindow], weights: NDArray[np.f
     if not footprint.any():
         return call.zeros()
     dims = tuple([each.dim for each in windows])
-    return call.run("weighted", windows, [Pass(dims, footprint.tobytes(), weights.tobytes())])
+    return call.run(call.recipe("weighted", windows, [Pass(dims, footprint.tobytes(), weights.tobytes())]))
+
+
+def _gaussian(
+    call: FilterCall,
+    axes: Axes,
+    sigma: PerAxis[float],
+    order: PerAxis[int],
+    mode: PerAxis[str],
+    radius: PerAxis[int | None],
+    truncate: float,
+) -> FilterRecipe:
+    dims = call.axes(axes)
+    rank = len(dims)
+    sigmas, orders = per_axis(sigma, rank), per_axis(order, rank)
+    modes: list[str] = per_axis(mode, rank)
+    options = zip(dims, sigmas, orders, modes, per_axis(radius, rank), strict=True)
+    passes = [_gaussian_pass(*each, truncate) for each in options if each[1] > _LEAST_SIGMA]
+    return call.recipe("weighted", [window for window, _ in passes], [weights for _, weights in passes])
+
+
+def _gaussian_line(call: FilterCall, axis: int, *options: *tuple[float, int, str, int | None, float]) -> FilterRecipe:
+    window, weights = _gaussian_pass(call.axis(axis), *options)
+    return call.recipe("weighted", [window], [weights])
 
 
 def _gaussian_pass(

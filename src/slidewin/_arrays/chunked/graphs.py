@@ -98,8 +98,8 @@ class BlockLayer(Layer):
         for index in indices:
             key: Key = (self.name, *index)
             block, overlaps = zip(*map(along, range(len(index)), index), strict=True)
-            chunks = list(product([self._source], *overlaps))
-            pieces = list(product([piece_name], *zip(index), *overlaps))
+            chunks = cast(list[Key], list(product([self._source], *overlaps)))
+            pieces = cast(list[Key], list(product([piece_name], *zip(index), *overlaps)))
             # Cutting is a task of its own, so that only a halo travels between workers and its chunk can be freed.
             for piece, chunk, parts in zip(pieces, chunks, product(*map(dict.values, overlaps)), strict=True):
                 tasks[piece] = Task(piece, partial(self._cut, parts), TaskRef(chunk))

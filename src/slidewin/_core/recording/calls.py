@@ -73,6 +73,8 @@ def gathered(value: object) -> Any:
         return value if all(map(operator.is_, parts, old)) else rebuild(tuple(parts))
     if dataclasses.is_dataclass(value):
         return _call(type(value), *parts)
+    if rebuild is list:
+        return recorded(f"[{'{}, ' * len(parts)}]", lambda *values: list(values), *parts)
     together = recorded(f"({'{}, ' * len(parts)})", lambda *values: values, *parts)
     return together if rebuild is tuple else _call(rebuild, together)
 
@@ -84,7 +86,7 @@ def _call(function: Function, *arguments: object) -> Any:
 def called(function: Function, *arguments: object) -> Any:
     """Records a call as one line, and returns its result with a symbol in the place of each item of its tuples."""
     result = _call(function, *map(gathered, arguments))
-    if type(result) is not Symbol:
+    if type(result) is not Symbol or not (result.value is None or isinstance(result.value, tuple)):
         return result
     pinned(recorded("type({})", type, result))
     return _spread(result)
@@ -106,7 +108,8 @@ def _spread(symbol: Any) -> Any:
 def opaque(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """Marks a function that recordings do not look into. Each replay calls it, so its branches leave no guards.
 
-    Its result must depend on its positional arguments alone, and be numbers, tables and tuples of them.
+    Its result must depend on its positional arguments alone. It may be None or tuples of any structure, which guards
+    then fix. Any other result, such as a number or a table, must always have the same type.
     """
 
     def call(*arguments: object) -> Any:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from string import Formatter
 from typing import Any, NamedTuple
@@ -20,6 +22,22 @@ _BYTES_PER_CHARACTER = 3
 """A path's code takes about so much memory."""
 
 
+@contextmanager
+def without_collection() -> Iterator[None]:
+    """Planning makes many objects that live just long enough to bring on a full collection of garbage.
+
+    With a traced graph or a large program on the heap, that takes far longer than the planning.
+    """
+    was_enabled = gc.isenabled()
+    if was_enabled:
+        gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Path(NamedTuple):
     run: Callable[..., tuple[Hashable, Any]]
     """It gives None and the plan, or else the *exit* by which a guard has ended it, and None."""
@@ -28,6 +46,7 @@ class Path(NamedTuple):
     nbytes: int
 
 
+@without_collection()
 def record(plan: Callable[..., object], sizes: Sequence[object]) -> Path:
     """Returns the path that `plan(*sizes)` takes."""
     recording = Recording()
@@ -81,10 +100,10 @@ def _statements(lines: Sequence[Line]) -> list[str]:
         text = form.format(*[inlined.get(operand, operand) for operand in operands])
         if name is None:
             way_out = f"({len(statements)}, {operands[0]})" if is_pin else len(statements)
-            failure = text.removeprefix("not ") if form.startswith("not ") else f"not ({text})"
+            failure = text.removeprefix("not ") if form.startswith("not ") else f"not {text}"
             statements.append(f"if {failure}: return {way_out}, None")
         elif uses[name] == 1 and len(text) <= _LONGEST_INLINED:
-            inlined[name] = f"({text})"
+            inlined[name] = text if form.startswith(("(", "[", "{}(")) else f"({text})"
         else:
             statements.append(f"{name} = {text}")
     (name,) = result.operands

@@ -25,7 +25,7 @@ _BYTES_PER_FAMILY = 2 << 10
 _RECORDING_COST = 8
 _FIRST_CREDIT, _MOST_CREDIT = 5 * _RECORDING_COST, 64 * _RECORDING_COST
 _CREDIT_PER_MISS = 1 / 16
-_PLANS_BEFORE_RECORDING = 3
+_PLANS_BEFORE_RECORDING = 2
 """A model of fixed size has a few layers that differ only in their sizes. They are no stream."""
 
 

@@ -43,7 +43,7 @@ class Recording:
                 return value.name
             value = value.value
         if type(value) in (int, bool, type(None)) or (type(value) is float and math.isfinite(value)):
-            return f"({value!r})"
+            return f"({value})" if str(value).startswith("-") else str(value)
         name = f"k{id(value)}"
         self.constants[name] = value
         return name
@@ -229,6 +229,8 @@ class Symbol:
         base, scale, shift = self._as_linear()
         if self._folds(other) and scale % other == 0:
             return base._times_plus(scale // other, shift // other)
+        if base is other and (scale, shift) == (1, -1) and base.bounds.low > 0:  # one tile covers a whole axis
+            return 0
         return recorded("{} // {}", operator.floordiv, self, other)
 
     def __mod__(self, other: Any) -> Any:

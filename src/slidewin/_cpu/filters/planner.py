@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 
 import numpy as np
 
@@ -22,7 +22,7 @@ from slidewin._core import (
     round_up,
 )
 from slidewin._core.dtypes import wrapped
-from slidewin._core.window import integers, offsets_of
+from slidewin._core.window import offsets_of
 from slidewin._cpu.filters.arithmetic import Arithmetic, Floats, as_elements
 from slidewin._cpu.filters.geometry import DESTINATION, SOURCE, Dimension, FilterGeometry
 from slidewin._cpu.filters.kernel import filter_tiles
@@ -39,7 +39,7 @@ from slidewin._cpu.filters.schedule import (
 from slidewin._cpu.filters.steps import TileStep, running_rows, shortcuts_for, steps_for
 from slidewin._cpu.filters.tiles import CYCLES_PER_STAGED_VECTOR, FilterTiles
 from slidewin._cpu.jit import LINE, KernelPlan, Target
-from slidewin._cpu.jit.frame import Numbers
+from slidewin._cpu.jit.frame import Numbers, length_of
 from slidewin._cpu.jit.values import BITS
 from slidewin._cpu.loops.grid import Dim, Grid
 from slidewin._cpu.reducers.partial import whole_of
@@ -113,7 +113,7 @@ class FilterPlan:
             constant=as_elements([0 if arithmetic.constant is None else arithmetic.constant], arithmetic.constant_type),
             constant_terms=0 if arithmetic.constant is None else arithmetic.constant_terms,
             step_count=len(rows),
-            steps=integers(rows),
+            steps=list(chain(*rows)),
             offsets=offsets_of(places, (buffer_bytes, *pitches)),
             values=self._in_arithmetic(values),
             exact_values=values,
@@ -198,8 +198,13 @@ class FilterPlan:
 def _staged(dimension: Dimension, dim: Dim[int], slots: int, pitch: int) -> Staged[int, Numbers]:
     axis = dimension.axis
     end = (dim.tiles - 1) * dim.size + maximum(slots, dim.size + axis.size - 1)
-    runs = borders.runs(-axis.before, end - axis.before, axis.length, dimension.mode, shift=axis.before)
-    return Staged(slots, pitch, runs.shape[0], runs)
+    span = -axis.before, end - axis.before, axis.length, dimension.mode
+    near = borders.near_runs(*span)
+    if near is None:
+        table = borders.far_runs(*span, axis.before)
+        return Staged(slots, pitch, length_of(table), table)
+    rows = [(start + axis.before, stop + axis.before, first, step) for start, stop, first, step in near]
+    return Staged(slots, pitch, len(rows), list(chain(*rows)))
 
 
 def _counted(dimension: Dimension, whole: Window) -> Counted[int]:

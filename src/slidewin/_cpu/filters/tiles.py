@@ -91,9 +91,8 @@ class FilterTiles(NamedTuple):
         is_plane = all([count == 1 for count in planes]) and rows > 1
         if is_plane and (rows + self.halo[-2]) * (pixels + self.halo[-1]) * self.channels <= SMALL_PLANE:
             share = max(_ROWS_OF_A_SHARE, self.halo[-2] // 2)
-            is_shared = self._cycles(self.outputs) > _SHARED_FROM_CYCLES
-            sizes = *planes, select(is_shared, ceil_div(rows, ceil_div(rows, share)), rows), pixels
-            return self._cycles(sizes), sizes
+            cycles, shared_rows = self._cycles(self.outputs), ceil_div(rows, ceil_div(rows, share))
+            return cycles, (*planes, select(cycles > _SHARED_FROM_CYCLES, shared_rows, rows), pixels)
         outputs = math.prod(self.outputs)
         size_class = self.outputs
         if outputs * self.channels < SEARCHED_FROM:

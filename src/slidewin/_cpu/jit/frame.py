@@ -9,6 +9,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from functools import cache
 from itertools import count
 from typing import TypeVar, cast
 
@@ -37,7 +38,8 @@ LINE = 64
 _INTS = frozenset([int])
 
 Arguments = tuple[object, ...]
-Numbers = NDArray[np.generic]
+Numbers = NDArray[np.generic] | list[int]
+"""A table is an array, or a short list of words. A replay fills such a list in without NumPy."""
 
 # An argument is a number or an array when it is planned, and a run-time value or a pointer inside its kernel.
 Int = TypeVar("Int", int, Value)
@@ -49,7 +51,7 @@ def pack(arguments: Arguments) -> tuple[bytes, str]:
     """Returns the plan for these arguments, and a signature of their structure. A plan holds no address."""
     words: list[float] = []
     formats: list[str] = []
-    tables: list[tuple[int, bytes]] = []
+    tables: list[tuple[int, Numbers]] = []
     signature: list[str] = []
 
     def walk(items: Arguments) -> None:
@@ -64,11 +66,11 @@ def pack(arguments: Arguments) -> tuple[bytes, str]:
                 walk(item)
             elif item is None:
                 signature.append("-")
-            elif isinstance(item, np.ndarray):
-                tables.append((len(words), _in_whole_words(item)))
+            elif isinstance(item, (np.ndarray, list)):
+                tables.append((len(words), item))
                 words.append(0)
                 formats.append("q")
-                signature.append(item.dtype.char)
+                signature.append(_type_of(item))
             else:
                 words.append(cast(float, item))
                 formats.append("d" if isinstance(item, float) else "q")
@@ -76,19 +78,35 @@ def pack(arguments: Arguments) -> tuple[bytes, str]:
         signature.append(")")
 
     walk(arguments)
-    size = 8 * len(words)
     for slot, table in tables:
-        words[slot] = size
-        size += length_of(table)
+        if isinstance(table, list):
+            words[slot] = 8 * len(words)
+            words += table
+            formats.append("q" * len(table))
+    size, arrays = 8 * len(words), []
+    for slot, table in tables:
+        if not isinstance(table, list):
+            arrays.append(_in_whole_words(table))
+            words[slot] = size
+            size += length_of(arrays[-1])
     plan = packed("".join(formats), *words)
-    return joined([plan, *[table for _, table in tables]]) if tables else plan, "".join(signature)
+    return joined([plan, *arrays]) if arrays else plan, "".join(signature)
+
+
+def _type_of(table: Numbers) -> Scalar:
+    return "int64" if isinstance(table, list) else _name_of(table.dtype)
+
+
+@cache
+def _name_of(dtype: np.dtype[np.generic]) -> Scalar:
+    return cast(Scalar, dtype.name)
 
 
 packed, joined, length_of = opaque(struct.pack), opaque(b"".join), opaque(len)
 _bytes_of = opaque(np.ndarray.tobytes)
 
 
-def _in_whole_words(table: Numbers) -> bytes:
+def _in_whole_words(table: NDArray[np.generic]) -> bytes:
     data = _bytes_of(table)
     return data if table.dtype.itemsize == 8 else data + opaque(bytes)(-length_of(data) % 8)
 
@@ -119,8 +137,8 @@ class Frame:
             if item is None:
                 return None
             word = self._word(self._plan, next(slots), "float64" if isinstance(item, float) else "int64")
-            if isinstance(item, np.ndarray):
-                return Pointer(Value(self.k, lambda: self._plan.address + word, "int64"), cast(Scalar, item.dtype.name))
+            if isinstance(item, (np.ndarray, list)):
+                return Pointer(Value(self.k, lambda: self._plan.address + word, "int64"), _type_of(item))
             return word
 
         return walk(arguments)

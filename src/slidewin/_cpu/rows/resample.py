@@ -10,9 +10,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, cast
 
+import numpy as np
+from numpy.typing import NDArray
+
 from slidewin._core import ITEMSIZE, Buffer, DType, Layout, arithmetic_type, opaque, with_sizes
 from slidewin._cpu.jit import Builder, CpuProgram, Frame, Int, KernelPlan, Pointer, Table, Value, access
-from slidewin._cpu.jit.frame import Numbers
 from slidewin._cpu.jit.numerics import widen
 from slidewin._cpu.loops import moves
 from slidewin._cpu.loops.epilogue import Epilogue, Output, cycles_per_vector
@@ -75,7 +77,7 @@ def resample(k: Builder, frame: Frame, schedule: ResampleSchedule, args: Resampl
 
 
 @opaque
-def _tables(taps: Taps, stride: int, compute: DType) -> tuple[Numbers, Numbers, bool]:
+def _tables(taps: Taps, stride: int, compute: DType) -> tuple[NDArray[np.generic], NDArray[np.generic], bool]:
     """Returns the offsets and the weights, and whether there is more to do than to copy one tap."""
     offsets, is_weighted = taps.indices * stride, taps.terms > 1 or bool((taps.weights != 1).any())
     return offsets.astype("int32" if offsets.max() < 1 << 31 else "int64"), taps.weights.astype(compute), is_weighted

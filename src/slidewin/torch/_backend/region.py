@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import copy
-import gc
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import cast
 
@@ -18,6 +16,7 @@ from slidewin._arrays.tensors.kinds import check_storage, describe, is_observed,
 from slidewin._arrays.tensors.lookup import look_up, recall
 from slidewin._core import Buffer, Layout, views
 from slidewin._core.arena import places_in_donated_inputs
+from slidewin._core.recording.paths import without_collection
 from slidewin._cpu.constants import ConstantMemory
 from slidewin._cpu.network import Lowered
 from slidewin._graph.builder import NetworkBuilder
@@ -56,22 +55,6 @@ Described = Layout | int | float
 
 def team() -> Team:
     return openmp_team(torch._C.__file__, get_num_threads())
-
-
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    """Planning makes many objects that live just long enough to bring on a full collection.
-
-    With a traced graph on the heap, that takes far longer than the planning.
-    """
-    was_enabled = gc.isenabled()
-    if was_enabled:
-        gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class RegionNetwork:
@@ -191,7 +174,7 @@ class Region(torch.nn.Module):
         lowered = Lowered(built.network, target)
         return built, lowered, self.memory.addresses_for(lowered.program, target)
 
-    @_without_collection()
+    @without_collection()
     def _compile(self, arguments: Sequence[Argument], donated: dict[int, int]) -> RegionProgram:
         numbers = cast(Sequence[int], arguments[self._tensor_count :])
 

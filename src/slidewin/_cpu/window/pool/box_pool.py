@@ -13,7 +13,7 @@ from typing import Generic, NamedTuple
 import numpy as np
 
 from slidewin._core import FLOATS, ITEMSIZE, Axis, DType, ceil_div, maximum, opaque
-from slidewin._core.window import counting, integers
+from slidewin._core.window import counting
 from slidewin._cpu.jit import Builder, Float, Frame, Int, KernelPlan, Operand, Pointer, Table, Target, Value, access
 from slidewin._cpu.jit.builder import Fold, Item
 from slidewin._cpu.jit.frame import Numbers
@@ -219,7 +219,7 @@ def plan_box_pool(
 
 def _table(slide: Slide, factor: TapCounting | int, wants_indices: bool) -> Numbers:
     if is_whole(slide.axis):
-        return integers([(0, slide.axis.length, 0, slide.axis.length if isinstance(factor, TapCounting) else factor)])
+        return [0, slide.axis.length, 0, slide.axis.length if isinstance(factor, TapCounting) else factor]
     return _table_of_cells(slide.axis, factor, wants_indices, slide.index_step if wants_indices else slide.tap_step)
 
 

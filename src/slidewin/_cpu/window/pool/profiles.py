@@ -18,7 +18,7 @@ _MOST_RUN = 512
 """A row of a block has at most so many elements."""
 
 Given = TypeVar("Given")
-Values = Callable[[Given, Axis, Integers], Numbers]
+Values = Callable[[Given, Axis, Integers], Integers]
 """This gives a number for each of some outputs of an axis."""
 
 

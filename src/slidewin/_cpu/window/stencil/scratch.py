@@ -5,7 +5,7 @@ from __future__ import annotations
 from slidewin._core import Shape, ceil_div, gcd, round_up, select
 from slidewin._core.window import integers
 from slidewin._cpu.jit import LINE
-from slidewin._cpu.jit.frame import Numbers
+from slidewin._cpu.jit.frame import Numbers, length_of
 from slidewin._cpu.window.stencil.blocking import Blocking
 from slidewin._cpu.window.stencil.passes import PASS_VECTORS, PassPlan
 from slidewin._cpu.window.stencil.schedule import Entries
@@ -45,7 +45,7 @@ class Scratch:
         self.nbytes = buffers * (LINE if traversal.in_place else self.buffer_bytes)
         self.passes = None if self.pass_plan is None else self.pass_plan.arguments()
         self.entries: tuple[Entries[int, Numbers], ...] = tuple(
-            Entries(table.size, table, int(tops[0]) * rows.dilation, len(tops), entry_steps(traversal, len(tops)))
+            Entries(length_of(table), table, int(tops[0]) * rows.dilation, len(tops), entry_steps(traversal, len(tops)))
             for table, tops in zip(tables, blocking.bands.tops, strict=True)
         )
         self.tap_counts = depth.size, rows.size, columns.size

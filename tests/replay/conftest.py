@@ -32,6 +32,7 @@ def replays(monkeypatch):
         return path
 
     monkeypatch.setattr(replay.Family, "planned", compared)
+    monkeypatch.setattr(replay.Family, "replayed", lambda family, sizes: None)  # the shortcut has no plan to compare
     monkeypatch.setattr(replay, "_checked_path", counted)
     monkeypatch.setattr(replay, "_PLANS_BEFORE_RECORDING", 1)
     monkeypatch.setattr(replay, "_RECORDING_COST", 0)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import cast
@@ -19,6 +19,7 @@ from slidewin._core.memory import address_of, may_overlap_itself
 from slidewin._cpu.lowering import lower
 from slidewin._ops import families
 from slidewin._ops.base import Function, Operation
+from slidewin._ops.families import Signature
 from slidewin._ops.filter import FilterRecipe
 from slidewin._runtime.executable import Executable
 from slidewin._runtime.linker import link
@@ -26,6 +27,8 @@ from slidewin._runtime.threads import own_team
 
 Array = NDArray[np.generic]
 Returned = Array | tuple[Array, ...]
+Key = tuple[Hashable, Signature]
+"""A program's key in the cache has a label for all but the arrays, and their signature."""
 
 _ALIGNMENT = 64
 _ALIGN_FROM = 1 << 16
@@ -94,7 +97,8 @@ def _dtype_or_input(name: DType, inputs: Sequence[Layout]) -> np.dtype[np.generi
 
 def call(function: Function, arguments: tuple[object, ...], operands: tuple[Array, ...], out: Array | None) -> Returned:
     """Until a program has been found for them, `operands` and `out` may be anything."""
-    program: ArrayProgram | None = cache.find((function, cache.quick_key(arguments), _signature(operands, out)))
+    key = (function, cache.quick_key(arguments), out is None), _signature(operands, out)
+    program: ArrayProgram | None = cache.find(key) or _replayed(key, function.has_weight)
     inputs: Sequence[Array] = operands
     target = out
     if program is None:
@@ -132,27 +136,39 @@ def run_filter(recipe: FilterRecipe, x: Array, out: Array | None = None) -> Arra
             return _copied_into(out, [run_filter(recipe, x)])[0]
         out = np.asarray(out)
     key = recipe, _signature([x], out)
-    program: ArrayProgram = cache.find(key) or cache.find_or_add(key, partial(_filter_program, recipe, x, out))
+    program: ArrayProgram = cache.find(key) or _replayed(key) or _planned(key, partial(_filter_program, recipe))
     return program.run([x], out)[0]
 
 
-def _filter_program(recipe: FilterRecipe, x: Array, out: Array | None) -> ArrayProgram:
-    def plan(layouts: Sequence[Layout], _: object) -> ArrayProgram:
-        return ArrayProgram.of(recipe.for_shape(layouts[0].shape), layouts[:1], None if out is None else layouts[1])
-
-    return families.for_layouts(recipe, plan, [layout_of(x)] if out is None else [layout_of(x), layout_of(out)])
+def _filter_program(recipe: FilterRecipe, layouts: Sequence[Layout]) -> ArrayProgram:
+    x, *out = layouts
+    return ArrayProgram.of(recipe.for_shape(x.shape), [x], out[0] if out else None)
 
 
-def _signature(operands: Sequence[object], out: object) -> tuple[object, ...] | None:
-    """Returns all that a program depends on, or None if an operand has yet to be made an array."""
+def _signature(operands: Sequence[object], out: object) -> Signature:
+    """Returns all that a program depends on, or nothing if an operand has yet to be made an array."""
     signature: list[object] = []
-    for array in operands:
+    for array in operands if out is None else (*operands, out):
         if type(array) is not np.ndarray:
-            return None
+            return ()
         signature += array.shape, array.strides, array.dtype
-    if out is None:
-        return tuple(signature)
-    return (*signature, "out", out.shape, out.strides, out.dtype) if type(out) is np.ndarray else None
+    return tuple(signature)
+
+
+def _replayed(key: Key, has_weight: bool = False) -> ArrayProgram | None:
+    """Returns the program for a call that is like earlier ones but for its sizes, if a path serves it."""
+    label, signature = key
+    program = families.replayed((label, has_weight and signature[3:4]), signature)
+    return program and cache.add(key, program)
+
+
+def _planned(key: Key, plan: Callable[[Sequence[Layout]], ArrayProgram], has_weight: bool = False) -> ArrayProgram:
+    label, signature = key
+
+    def plan_for(given: Signature) -> ArrayProgram:
+        return plan(list(map(Layout, map(dtype_name, given[2::3]), given[::3], given[1::3])))
+
+    return cache.add(key, families.for_signature((label, has_weight and signature[3:4]), plan_for, signature))
 
 
 def _kernels_can_write(out: object) -> bool:
@@ -163,21 +179,19 @@ def _program_for(
     function: Function, arguments: tuple[object, ...], inputs: Sequence[Array], out: object, target: Array | None
 ) -> ArrayProgram:
     """Returns a program that writes to `target`, which is `out` or None."""
-    layouts, literals = list(map(layout_of, inputs)), cache.exact_key(arguments)
     if out is not target:
-        _check_foreign_out(function.check(layouts, *arguments), out)
-    if target is not None:
-        target = np.asarray(target)
-        layouts.append(layout_of(target))
+        _check_foreign_out(function.check(list(map(layout_of, inputs)), *arguments), out)
+    plain_target = None if target is None else np.asarray(target)
 
-    def plan(layouts: Sequence[Layout], _: object = None) -> ArrayProgram:
+    def plan(layouts: Sequence[Layout]) -> ArrayProgram:
         operands = layouts[: len(inputs)]
         return ArrayProgram.of(function.check(operands, *arguments), operands, None if target is None else layouts[-1])
 
+    literals = cache.exact_key(arguments)
     if literals is None:
-        return plan(layouts)
-    make = partial(families.for_layouts, families.key_of_call(function, literals, layouts, len(inputs)), plan, layouts)
-    return cache.find_or_add((function, literals, _signature(inputs, target)), make)
+        return plan([layout_of(each) for each in (*inputs, plain_target) if each is not None])
+    key = (function, literals, target is None), _signature(inputs, plain_target)
+    return cache.find(key) or _planned(key, plan, function.has_weight)
 
 
 def _check_foreign_out(op: Operation, out: object) -> None:
@@ -218,9 +232,6 @@ def dtype_name(dtype: np.dtype[np.generic]) -> DType:
 
 
 def _as_operands(function: Function, operands: Sequence[object]) -> Sequence[Array]:
-    are_plain = [type(each) is np.ndarray and each.dtype.isnative for each in operands]
-    if all(are_plain) and "indices" not in function.operands:
-        return cast("Sequence[Array]", operands)
     x = as_array("x", operands[0])
     named = zip(function.operands[1:], operands[1:], strict=False)
     return [x, *(as_operand(name, each, x.dtype) for name, each in named)]

@@ -40,11 +40,13 @@ find: Callable[[Hashable], Any] = _entries.get
 
 
 def find_or_add(key: Hashable, make: Callable[[], Cached]) -> Cached:
-    """A key of None stands for a call that cannot be recognised, whose entry is not kept."""
+    known = _entries.get(key)
+    return add(key, make()) if known is None else cast(Cached, known)
+
+
+def add(key: Hashable, entry: Cached) -> Cached:
+    """Returns the entry. A key of None stands for a call that cannot be recognised, whose entry is not kept."""
     global _nbytes
-    if (known := _entries.get(key)) is not None:
-        return cast(Cached, known)
-    entry = make()
     with _lock:
         if key is not None and key not in _entries:
             while _keys and (len(_keys) >= MAX_ENTRIES or _nbytes + entry.nbytes > MAX_BYTES):

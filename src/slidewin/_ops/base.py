@@ -9,6 +9,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import compress, product
 from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple, Protocol, Self, TypeVar
 
@@ -283,6 +284,11 @@ class Function:
     """These are the operands that can have no gradient."""
     on_cuda: bool = True
     """Whether it has kernels there. If not, CUDA tensors take standard operators."""
+
+    @cached_property
+    def has_weight(self) -> bool:
+        """Whether its second operand is a weight. Calls with weights of one shape form a family."""
+        return self.operands[1:2] == ("weight",)
 
     def __post_init__(self) -> None:
         FUNCTIONS[self.name] = self

@@ -5,43 +5,54 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import fields, replace
 from functools import cache
-from itertools import islice
-from typing import TypeVar
+from itertools import chain, islice
+from typing import Any, TypeVar
 
 from slidewin._core import Axis, Layout, Window
-from slidewin._core.recording.replay import family_of
-from slidewin._ops.base import Function, Operation
+from slidewin._core.recording.replay import family_of, find_family
+from slidewin._ops.base import Operation
 
 Plan = TypeVar("Plan")
+Signature = tuple[Any, ...]
+"""A signature has the shape, the strides and the dtype of one array after another."""
+
+
+def _outline_and_sizes(key: Hashable, signature: Signature) -> tuple[Hashable, tuple[int, ...]]:
+    shapes = signature[::3]
+    return (key, signature[2::3], *map(len, shapes)), sum(shapes + signature[1::3], ())
+
+
+def replayed(key: Hashable, signature: Signature) -> Any:
+    """Returns what `for_signature` would if a path serves, and otherwise None. It adds no family for a new key."""
+    outline, sizes = _outline_and_sizes(key, signature)
+    family = find_family(outline)
+    return family and family.replayed(sizes)
+
+
+def for_signature(key: Hashable, plan: Callable[[Signature], Plan], signature: Signature) -> Plan:
+    """Returns `plan(signature)`. The key must tell apart all else that the plan depends on."""
+    outline, sizes = _outline_and_sizes(key, signature)
+
+    def plan_for(given: Sequence[int]) -> Plan:
+        rest, ranks = iter(given), list(map(len, signature[::3] + signature[1::3]))
+        parts, count = [tuple(islice(rest, rank)) for rank in ranks], len(signature) // 3
+        return plan(tuple(chain(*zip(parts[:count], parts[count:], signature[2::3], strict=True))))
+
+    return family_of(outline).planned(plan_for, sizes)
 
 
 def for_layouts(
     key: Hashable, plan: Callable[[Sequence[Layout], Sequence[int]], Plan], layouts: Sequence[Layout], *numbers: int
 ) -> Plan:
-    """Returns `plan(layouts, numbers)`. The key must tell apart all else that the plan depends on."""
-    outline, sizes = [key, len(numbers)], list(numbers)
+    """Returns `plan(layouts, numbers)`, where the numbers are further sizes."""
+    signature: list[object] = [numbers, (), None]
     for dtype, shape, strides, _ in layouts:
-        outline += dtype, len(shape)
-        sizes += shape + strides
+        signature += shape, strides, dtype
 
-    def plan_for(given: Sequence[int]) -> Plan:
-        if given is sizes:
-            return plan(layouts, numbers)
-        rest = iter(given[len(numbers) :])
-        return plan([_resized_layout(layout, rest) for layout in layouts], given[: len(numbers)])
+    def plan_for(given: Signature) -> Plan:
+        return plan(list(map(Layout, given[5::3], given[3::3], given[4::3])), given[0])
 
-    return family_of(tuple(outline)).planned(plan_for, sizes)
-
-
-def _resized_layout(layout: Layout, sizes: Iterator[int]) -> Layout:
-    rank = len(layout.shape)
-    return Layout(layout.dtype, tuple(islice(sizes, rank)), tuple(islice(sizes, rank)))
-
-
-def key_of_call(function: Function, literals: bytes, layouts: Sequence[Layout], *others: Hashable) -> Hashable:
-    """Returns the key for a call of a public function. Each shape of weight has a family of its own."""
-    weight = layouts[1].shape if "weight" in function.operands[1 : min(2, len(layouts))] else None
-    return function, literals, weight, others
+    return for_signature(key, plan_for, tuple(signature))
 
 
 def for_operation(

@@ -140,7 +140,8 @@ def program_for_call(
         return _OnCpu.of(function.check(layouts, *arguments), layouts, has_out=False, trains=trains, in_place=True)
 
     layouts = list(map(layout_of, inputs))
-    return families.for_layouts(families.key_of_call(function, literals, layouts, Tensor, trains), plan, layouts)
+    weight = function.has_weight and layouts[1].shape
+    return families.for_layouts((function, literals, trains, weight), plan, layouts)
 
 
 def store_updates(updated: Sequence[int], inputs: Sequence[Tensor], results: list[Tensor]) -> list[Tensor]:

@@ -60,19 +60,25 @@ class Family:
         self._plans = 0
         self._credit: float = _FIRST_CREDIT
 
+    def replayed(self, sizes: Sequence[object]) -> Any:
+        """Returns the plan for these sizes if a path serves them, and otherwise None."""
+        paths = self._paths
+        if paths is not None and list(compress(sizes, paths.is_fixed)) == paths.fixed:
+            _, _, plan = _follow(paths.branches, list(compress(sizes, paths.varies)))
+            self._credit += plan is not None
+            return plan
+        return None
+
     def planned(self, plan: Callable[[Sequence[Any]], Plan], sizes: Sequence[object]) -> Plan:
-        """Returns `plan(sizes)`, which must depend on nothing else that differs within the family."""
+        """Returns `plan(sizes)`, which is not None, and depends on nothing else that differs within the family."""
         paths = self._paths
         if paths is None or list(compress(sizes, paths.is_fixed)) != paths.fixed:
             paths = self._paths = _widened(paths, sizes)
         varying = list(compress(sizes, paths.varies))
-        branches, way_out = paths.branches, None
-        while path := branches.get(way_out):
-            way_out, replayed = path.run(*varying)
-            if way_out is None:
-                self._credit += 1
-                return replayed
-            branches = path.branches
+        branches, way_out, replayed = _follow(paths.branches, varying)
+        if replayed is not None:
+            self._credit += 1
+            return replayed
 
         def plan_varying(*varying: object) -> Plan:
             given = iter(varying)
@@ -93,6 +99,14 @@ class Family:
         return True
 
 
+def _follow(branches: dict[Hashable, Path], sizes: Sequence[object]) -> tuple[dict[Hashable, Path], Hashable, Any]:
+    """Returns the plan last, or None and before it the place where a path for these sizes belongs."""
+    way_out = plan = None
+    while plan is None and (path := branches.get(way_out)):
+        branches, (way_out, plan) = path.branches, path.run(*sizes)
+    return branches, way_out, plan
+
+
 def _checked_path(plan: Callable[..., object], sizes: Sequence[object], planned: object) -> Path | None:
     """Returns None unless the path gives the plan. A planner may hand a symbol to a library that cannot take one."""
     with suppress(Exception):
@@ -104,6 +118,7 @@ def _checked_path(plan: Callable[..., object], sizes: Sequence[object], planned:
 
 _families: dict[Hashable, Family] = {}
 _nbytes = 0
+find_family = _families.get
 
 
 def family_of(key: Hashable) -> Family:

@@ -22,7 +22,6 @@ from slidewin._core import (
     round_up,
 )
 from slidewin._core.dtypes import wrapped
-from slidewin._core.window import offsets_of
 from slidewin._cpu.filters.arithmetic import Arithmetic, Floats, as_elements
 from slidewin._cpu.filters.geometry import DESTINATION, SOURCE, Dimension, FilterGeometry
 from slidewin._cpu.filters.kernel import filter_tiles
@@ -39,7 +38,7 @@ from slidewin._cpu.filters.schedule import (
 from slidewin._cpu.filters.steps import TileStep, running_rows, shortcuts_for, steps_for
 from slidewin._cpu.filters.tiles import CYCLES_PER_STAGED_VECTOR, FilterTiles
 from slidewin._cpu.jit import LINE, KernelPlan, Target
-from slidewin._cpu.jit.frame import Numbers, length_of
+from slidewin._cpu.jit.frame import Numbers, length_of, table_of_offsets
 from slidewin._cpu.jit.values import BITS
 from slidewin._cpu.loops.grid import Dim, Grid
 from slidewin._cpu.reducers.partial import whole_of
@@ -114,7 +113,7 @@ class FilterPlan:
             constant_terms=0 if arithmetic.constant is None else arithmetic.constant_terms,
             step_count=len(rows),
             steps=list(chain(*rows)),
-            offsets=offsets_of(places, (buffer_bytes, *pitches)),
+            offsets=table_of_offsets(places, (buffer_bytes, *pitches)),
             values=self._in_arithmetic(values),
             exact_values=values,
             lookahead=sum([(axis.size - 1 - axis.before) * strides[SOURCE] for axis, _, strides, _ in dimensions]),

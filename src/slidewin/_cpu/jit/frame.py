@@ -6,8 +6,9 @@ arguments, a nest of tuples whose leaves are ints, floats and tables, flattened 
 
 from __future__ import annotations
 
+import operator
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from itertools import count
@@ -17,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slidewin._core import opaque
+from slidewin._core.window import Integers, offsets_of
 from slidewin._cpu.jit.builder import Builder
 from slidewin._cpu.jit.values import Operand, Pointer, Scalar, Value
 
@@ -36,6 +38,8 @@ MOST_OPERANDS = 16
 LINE = 64
 """A cache line has so many bytes."""
 _INTS = frozenset([int])
+_MOST_LISTED = 16
+"""A replay computes so many offsets faster than NumPy does."""
 
 Arguments = tuple[object, ...]
 Numbers = NDArray[np.generic] | list[int]
@@ -91,6 +95,17 @@ def pack(arguments: Arguments) -> tuple[bytes, str]:
             size += length_of(arrays[-1])
     plan = packed("".join(formats), *words)
     return joined([plan, *arrays]) if arrays else plan, "".join(signature)
+
+
+def table_of_offsets(indices: Integers, strides: Sequence[int]) -> Numbers:
+    """Returns the offset of each row of indices."""
+    if len(indices) > _MOST_LISTED:
+        return offsets_of(indices, strides)
+    return [sum(map(operator.mul, strides, row)) for row in indices.tolist()]
+
+
+def rows_in(table: Numbers) -> int:
+    return len(table) if isinstance(table, list) else length_of(table)
 
 
 def _type_of(table: Numbers) -> Scalar:

@@ -143,7 +143,7 @@ class StencilPlan:
                 for array, write_back in self._write_backs.items():
                     strides = (*strides[:array], write_back.pitches[dim], *strides[array + 1 :])
             changes_weights = dim + len(self.sizes) in self.channel_dims
-            dims.append(Dim(count, size, self.extents[dim], (*advances, block_step * changes_weights), strides))
+            dims.append(Dim(count, size, self.extents[dim], (*advances, block_step if changes_weights else 0), strides))
             if changes_weights:
                 block_step *= count
         return dims[::-1]

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from slidewin._core import Shape, ceil_div, gcd, round_up, select
-from slidewin._core.window import integers
 from slidewin._cpu.jit import LINE
-from slidewin._cpu.jit.frame import Numbers, length_of
+from slidewin._cpu.jit.frame import Numbers, rows_in
 from slidewin._cpu.window.stencil.blocking import Blocking
 from slidewin._cpu.window.stencil.passes import PASS_VECTORS, PassPlan
 from slidewin._cpu.window.stencil.schedule import Entries
@@ -38,14 +37,14 @@ class Scratch:
         if traversal.uses_passes:
             axes = progressions(traversal, layout, argmax_steps)
             self.pass_plan = PassPlan(axes, requirements.overlap, self.origin, layout.nbytes, self.buffer_bytes)
-            tables = [integers([self.pass_plan.address(piece) for piece in self.pass_plan.final])]
+            tables: list[Numbers] = [[self.pass_plan.address(piece) for piece in self.pass_plan.final]]
             buffers = self.pass_plan.buffers * (1 + requirements.with_argmax)
         else:
             tables = entry_offsets(traversal, layout, self.origin)
         self.nbytes = buffers * (LINE if traversal.in_place else self.buffer_bytes)
         self.passes = None if self.pass_plan is None else self.pass_plan.arguments()
         self.entries: tuple[Entries[int, Numbers], ...] = tuple(
-            Entries(length_of(table), table, int(tops[0]) * rows.dilation, len(tops), entry_steps(traversal, len(tops)))
+            Entries(rows_in(table), table, int(tops[0]) * rows.dilation, len(tops), entry_steps(traversal, len(tops)))
             for table, tops in zip(tables, blocking.bands.tops, strict=True)
         )
         self.tap_counts = depth.size, rows.size, columns.size

@@ -8,6 +8,7 @@ import numpy as np
 
 from slidewin._core import Shape, ceil_div
 from slidewin._core.window import Integers, counting, integers, offsets_of
+from slidewin._cpu.jit.frame import Numbers, table_of_offsets
 from slidewin._cpu.window.stencil.blocking import bands_of
 from slidewin._cpu.window.stencil.passes import PartialWindow, Progressions
 from slidewin._cpu.window.stencil.remembering import remembered
@@ -68,10 +69,10 @@ def entry_steps(traversal: Traversal, bands: int) -> Shape:
     return tuple([math.prod([counts[inner] for inner in order[order.index(axis) + 1 :]]) for axis in range(3)])
 
 
-def entry_offsets(traversal: Traversal, layout: TileLayout[int], origin: int) -> list[Integers]:
+def entry_offsets(traversal: Traversal, layout: TileLayout[int], origin: int) -> list[Numbers]:
     """Returns, for each kind of band, where the top tap of each entry lies in scratch for a tile's first output."""
     pitches = origin, layout.slice_pitch, layout.row_pitch, layout.phase_pitch, layout.pixel_pitch
-    return [offsets_of(places, pitches) for places in _entry_places(traversal)]
+    return [table_of_offsets(places, pitches) for places in _entry_places(traversal)]
 
 
 @remembered(64)

@@ -31,8 +31,8 @@ _LEAST_OUTPUTS_PER_HALO = 2
 _SMALL_WINDOW = 16
 """Two passes up to this size share a launch without a search, if a row is long enough to fill vectors."""
 _LONG_ROW = 32
-_SHORT_ROW = 16
-"""On a small plane any two passes share a launch, unless its rows are shorter than this."""
+_SMALL_PLANE_WINDOW, _SHORT_ROW = 25, 16
+"""These take the place of those two on a small plane, where a second launch would cost a large share of the time."""
 _MOST_COLOURS = 8
 _NO_BORDER: tuple[Mode, None] = "constant", None
 
@@ -147,13 +147,15 @@ class _Launches:
             lower_copy(program, source, self._y)
 
     def _is_small(self) -> bool:
+        """Whether the passes share one launch, without a search. The first then also runs over each row's halo."""
         window, count = self._window, len(self._work.passes)
-        row = window.shape[self._order[-1]] if self._order[-1] in window.dims else math.inf
-        staged = math.prod(with_sizes(window.shape, window.dims, [axis.span for axis in window.axes]))
-        is_small_plane = staged <= SMALL_PLANE and row >= _SHORT_ROW
-        if count > 2 or not (is_small_plane or (row >= _LONG_ROW and all(map(_is_short, window.axes)))):
+        if count > 2 or not self._work.arithmetic_of(0, count).chains:
             return False
-        return self._work.arithmetic_of(0, count).chains
+        row, has_channels = window.axis_along(self._order[-1]), self._order[-1] not in window.dims
+        staged = math.prod(with_sizes(window.shape, window.dims, [axis.span for axis in window.axes]))
+        if staged <= SMALL_PLANE and (has_channels or row.length >= _SHORT_ROW):
+            return row.size <= _SMALL_PLANE_WINDOW or 2 * row.size <= row.length
+        return (has_channels or row.length >= _LONG_ROW) and all(map(_is_short, window.axes))
 
     def _cheapest_cuts(self) -> list[int]:
         cycles, cuts = {0: 0.0}, {0: [0]}  # of the cheapest way to run the first so many passes

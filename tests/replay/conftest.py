@@ -14,13 +14,13 @@ from slidewin._runtime import compiler, executable
 def replays(monkeypatch):
     """Counts the calls that were "replayed" and "planned", and the recordings that were "kept" and "dropped".
 
-    A family records as soon as it can, and as often as it needs to.
+    A pattern records as soon as it can, and as often as it needs to.
     """
-    counts, planned, checked_path = Counter(), replay.Family.planned, replay._checked_path
+    counts, planned, checked_path = Counter(), replay.Pattern.planned, replay._checked_path
 
-    def compared(family, plan, sizes):
+    def compared(pattern, plan, sizes):
         runs = []
-        result = planned(family, lambda sizes: runs.append(sizes) or plan(sizes), sizes)
+        result = planned(pattern, lambda sizes: runs.append(sizes) or plan(sizes), sizes)
         counts["planned" if runs else "replayed"] += 1
         if not runs and not calls.under_way and result != plan(sizes):
             counts["wrong"] += 1
@@ -31,11 +31,12 @@ def replays(monkeypatch):
         counts["kept" if path else "dropped"] += 1
         return path
 
-    monkeypatch.setattr(replay.Family, "planned", compared)
-    monkeypatch.setattr(replay.Family, "replayed", lambda family, sizes: None)  # the shortcut has no plan to compare
+    monkeypatch.setattr(replay.Pattern, "planned", compared)
+    monkeypatch.setattr(replay.Pattern, "replayed", lambda pattern, sizes: None)  # the shortcut has no plan to compare
     monkeypatch.setattr(replay, "_checked_path", counted)
     monkeypatch.setattr(replay, "_PLANS_BEFORE_RECORDING", 1)
     monkeypatch.setattr(replay, "_RECORDING_COST", 0)
+    monkeypatch.setattr(replay.Pattern, "_has_missed", lambda pattern, place: True)
     programs.clear()
     yield counts
     programs.clear()

@@ -13,7 +13,8 @@ from geometry import between, pick
 from slidewin._core import Axis, ceil_div, gcd, maximum, minimum, opaque, pinned, round_up, select
 from slidewin._core.recording import replay
 from slidewin._core.recording.paths import record
-from slidewin._core.recording.replay import Family, separate
+from slidewin._core.recording.replay import Pattern
+from slidewin._core.recording.separate import separate
 
 COMPARISONS = operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge
 STEPS = [
@@ -34,6 +35,8 @@ STEPS = [
     lambda a, b: math.trunc(maximum(1, a / 3) * 3 // 2) + round(minimum(b / 7, 2)),
     lambda a, b: math.trunc(select(a > b, 1, 0.3) * 10 * 3 // 3),
     lambda a, b: select((a > 3) & (b < 9) | False, a | 1, b & 6),
+    lambda a, b: math.trunc(round(a / 8, 2) * 100) + (b % 5) ** 2,
+    lambda a, b: int(isinstance(minimum(4, a / 8), int)),
     lambda a, b: a if isinstance(b, int) else 0,
     *[lambda a, b, compare=compare: select(compare(a, b), a - 1, b + 1) for compare in COMPARISONS],
     *[lambda a, b, compare=compare: a + 1 if compare(a, b) else b for compare in COMPARISONS],
@@ -112,9 +115,9 @@ def test_a_symbol_that_is_hidden_in_an_object_leaves_no_path(replays):
         def __init__(self, size):
             self.size = size
 
-    family, size_of = Family(), opaque(lambda box, size: box.size + size)
+    pattern, size_of = Pattern(), opaque(lambda box, size: box.size + size)
     for size in range(2, 9):
-        assert family.planned(lambda sizes: size_of(Box(sizes[0]), sizes[0]), [size]) == 2 * size
+        assert pattern.planned(lambda sizes: size_of(Box(sizes[0]), sizes[0]), [size]) == 2 * size
     assert replays["dropped"] and not replays["kept"]
 
 
@@ -124,17 +127,17 @@ def test_an_error_is_the_planners_own(replays):
             raise ValueError(f"{sizes[0]} is too large")
         return 100 // sizes[0]
 
-    family = Family()
-    assert [family.planned(plan, [size]) for size in range(2, 9)] == [100 // size for size in range(2, 9)]
+    pattern = Pattern()
+    assert [pattern.planned(plan, [size]) for size in range(2, 9)] == [100 // size for size in range(2, 9)]
     with pytest.raises(ValueError, match="21 is too large"):
-        family.planned(plan, [21])
+        pattern.planned(plan, [21])
     assert replays["replayed"] == 5
 
 
 def test_a_size_that_was_fixed_may_start_to_vary(replays):
-    family = Family()
+    pattern = Pattern()
     for sizes in [(n, 3) for n in range(2, 8)] + [(n, n + 1) for n in range(4, 9)]:
-        assert family.planned(math.prod, sizes) == math.prod(sizes)
+        assert pattern.planned(math.prod, sizes) == math.prod(sizes)
     assert replays["kept"] == 2
 
 
@@ -144,29 +147,40 @@ def test_separate_functions_choose_their_paths_alone(replays):
     def plan(sizes):
         return [layer(zero, sizes[0], limit) for limit in range(10, 90, 10) for zero in (0.0, -0.0)]
 
-    family = Family()
+    pattern = Pattern()
     for size in range(2, 99):
-        assert repr(family.planned(plan, [size])) == repr(plan([size]))
-    assert not next(iter(family._paths.branches.values())).branches
+        assert repr(pattern.planned(plan, [size])) == repr(plan([size]))
+    assert not next(iter(pattern._paths.branches.values())).branches
 
 
-def test_a_family_whose_paths_never_serve_stops_recording(monkeypatch):
-    recordings, family = [], Family()
+@pytest.mark.parametrize(("plan", "most"), [(str, 2), (lambda size: [bool(size & 1 << bit) for bit in range(12)], 25)])
+def test_a_pattern_whose_paths_never_serve_stops_recording(monkeypatch, plan, most):
+    recordings, pattern = [], Pattern()
     monkeypatch.setattr(replay, "record", lambda *arguments: recordings.append(1) or record(*arguments))
     for size in range(1000):
-        assert family.planned(lambda sizes: str(sizes[0]), [size]) == str(size)
-    assert 0 < len(recordings) < 15
+        assert pattern.planned(lambda sizes: plan(sizes[0]), [size]) == plan(size)
+    assert 0 < len(recordings) <= most
 
 
 def test_memory_is_bounded(monkeypatch, replays):
     monkeypatch.setattr(replay, "MOST_BYTES", 50_000)
     for number in range(600):
         for size in range(2, 5):
-            assert replay.family_of(number).planned(lambda sizes: sizes[0] + 1, [size]) == size + 1
-        assert len(replay._families) <= 25
+            assert replay.pattern_of(number).planned(lambda sizes: sizes[0] + 1, [size]) == size + 1
+        assert len(replay._patterns) <= 25
 
 
-def test_threads_share_a_family(replays):
+def test_weights_in_keys_are_counted_and_cost_no_other_its_paths(monkeypatch, replays):
+    monkeypatch.setattr(replay, "MOST_BYTES", 1 << 20)
+    for size in range(2, 5):
+        replay.pattern_of("useful").planned(lambda sizes: sizes[0] + 1, [size])
+    for number in range(100):
+        replay.pattern_of(("filter", (bytes([number]) * 100_000,)))
+        assert len(replay._patterns) <= 12
+    assert replay.pattern_of("useful").has_paths
+
+
+def test_threads_share_a_pattern(replays):
     def plan(sizes):
         return [sizes[0] * 2 if sizes[0] % 3 else gcd(*sizes), pinned(sizes[1] % 5), sizes[2]]
 
@@ -174,9 +188,9 @@ def test_threads_share_a_family(replays):
         rng = geometry.generator("threads", seed)
         for turn in range(1500):
             sizes = [between(rng, 0, 99), between(rng, 0, 99), 7 if turn < 500 else between(rng, 0, 99)]
-            right.append(family.planned(plan, sizes) == plan(sizes))
+            right.append(pattern.planned(plan, sizes) == plan(sizes))
 
-    family, right = Family(), []
+    pattern, right = Pattern(), []
     threads = [threading.Thread(target=work, args=(seed,)) for seed in range(4)]
     for thread in threads:
         thread.start()

@@ -17,10 +17,10 @@ from slidewin._core import DType, Layout, Shape, cache, reuse
 from slidewin._core.dtypes import DTYPES, register
 from slidewin._core.memory import address_of, may_overlap_itself
 from slidewin._cpu.lowering import lower
-from slidewin._ops import families
+from slidewin._ops import patterns
 from slidewin._ops.base import Function, Operation
-from slidewin._ops.families import Signature
 from slidewin._ops.filter import FilterRecipe
+from slidewin._ops.patterns import Signature
 from slidewin._runtime.executable import Executable
 from slidewin._runtime.linker import link
 from slidewin._runtime.threads import own_team
@@ -123,7 +123,7 @@ def run(op: Operation, *inputs: Array, reuses_memory: bool = True) -> list[Array
         return ArrayProgram.of(op, layouts, None)
 
     def make() -> ArrayProgram:
-        return families.for_operation(ArrayProgram, op, plan, list(map(layout_of, inputs)))
+        return patterns.for_operation(ArrayProgram, op, plan, list(map(layout_of, inputs)))
 
     return cache.find_or_add((op, _signature(inputs, None)), make).run(inputs, None, reuses_memory)
 
@@ -155,20 +155,23 @@ def _signature(operands: Sequence[object], out: object) -> Signature:
     return tuple(signature)
 
 
+def _pattern_key(key: Key, has_weight: bool) -> Hashable:
+    """Each shape of weight has a pattern of its own. That shape follows the three entries of x in the signature."""
+    label, signature = key
+    return label, signature[3:4] if has_weight else None
+
+
 def _replayed(key: Key, has_weight: bool = False) -> ArrayProgram | None:
     """Returns the program for a call that is like earlier ones but for its sizes, if a path serves it."""
-    label, signature = key
-    program = families.replayed((label, has_weight and signature[3:4]), signature)
+    program = patterns.replayed(_pattern_key(key, has_weight), key[1])
     return program and cache.add(key, program)
 
 
 def _planned(key: Key, plan: Callable[[Sequence[Layout]], ArrayProgram], has_weight: bool = False) -> ArrayProgram:
-    label, signature = key
+    def plan_for(layouts: Sequence[Layout], _: object) -> ArrayProgram:
+        return plan([layout._replace(dtype=dtype_name(layout.dtype)) for layout in layouts])
 
-    def plan_for(given: Signature) -> ArrayProgram:
-        return plan(list(map(Layout, map(dtype_name, given[2::3]), given[::3], given[1::3])))
-
-    return cache.add(key, families.for_signature((label, has_weight and signature[3:4]), plan_for, signature))
+    return cache.add(key, patterns.for_signature(_pattern_key(key, has_weight), plan_for, key[1]))
 
 
 def _kernels_can_write(out: object) -> bool:

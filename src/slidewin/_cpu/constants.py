@@ -15,7 +15,7 @@ from slidewin._core import Buffer, Layout, Program, opaque, round_up
 from slidewin._core.locks import fork_safe_lock
 from slidewin._core.memory import address_of
 from slidewin._core.reuse import Bytes, fresh_bytes
-from slidewin._cpu.fragments import LoadedPacking, NetworkProgram, Resident
+from slidewin._cpu.fragments import ConstantSource, LoadedPacking, NetworkProgram
 from slidewin._cpu.jit import LINE, CpuProgram
 from slidewin._cpu.lowering import lower_step
 from slidewin._graph.constants import Constants
@@ -33,7 +33,7 @@ class ConstantMemory:
     def __init__(self, constants: Constants, locate: Callable[[int], int], team: Callable[[], Team]) -> None:
         """`locate` gives the address of one of the front end's own constants, which it has just checked."""
         self._constants, self._locate, self._team = constants, locate, team
-        self._addresses: dict[Resident, int] = {}
+        self._addresses: dict[ConstantSource, int] = {}
         self._folded: dict[int, int] = {}
         self._blocks: list[Bytes] = []
 
@@ -42,30 +42,30 @@ class ConstantMemory:
         return sum([block.nbytes for block in self._blocks])
 
     def addresses_for(self, program: NetworkProgram, target: Target) -> dict[int, int]:
-        """Returns the address of each resident that the program uses."""
+        """Returns the address of each constant temporary that the program uses."""
         used = dict.fromkeys([array.number for launch in program.launches for array in launch.operands if array])
-        residents = {number: program.residents[number] for number in used if number in program.residents}
-        addresses = _addresses_in(weakref.ref(self), tuple(residents.values()), target)
-        return dict(zip(residents, addresses, strict=True))
+        sources = {number: program.constants[number] for number in used if number in program.constants}
+        addresses = _addresses_in(weakref.ref(self), tuple(sources.values()), target)
+        return dict(zip(sources, addresses, strict=True))
 
-    def _addresses_of(self, residents: Sequence[Resident], target: Target) -> tuple[int, ...]:
-        """New residents share a block, in the order of their use."""
+    def _addresses_of(self, sources: Sequence[ConstantSource], target: Target) -> tuple[int, ...]:
+        """New arrays share a block, in the order of their use."""
         with _lock:
             with suppress(KeyError):
-                return tuple([self._addresses[each] for each in residents])
-            new = [each for each in dict.fromkeys(residents) if each not in self._addresses]
+                return tuple([self._addresses[each] for each in sources])
+            new = [each for each in dict.fromkeys(sources) if each not in self._addresses]
             addresses = self._allocate(list(map(self._nbytes_of, new)))
-            for resident, address in zip(new, addresses, strict=True):
-                sources = [self._address_of(constant, target, self._team()) for constant in resident.constants]
-                if resident.packing is None:
-                    ctypes.memmove(address, sources[0], self._nbytes_of(resident))
+            for source, address in zip(new, addresses, strict=True):
+                starts = [self._address_of(constant, target, self._team()) for constant in source.constants]
+                if source.packing is None:
+                    ctypes.memmove(address, starts[0], self._nbytes_of(source))
                 else:
-                    _run_packing(resident.packing, sources, address, self._team())
+                    _run_packing(source.packing, starts, address, self._team())
             self._addresses.update(zip(new, addresses, strict=True))
-            return tuple([self._addresses[each] for each in residents])
+            return tuple([self._addresses[each] for each in sources])
 
-    def _nbytes_of(self, resident: Resident) -> int:
-        constants, packing = resident
+    def _nbytes_of(self, source: ConstantSource) -> int:
+        constants, packing = source
         return self._constants.layouts[constants[0]].bounds[1] if packing is None else packing.result.nbytes
 
     def _address_of(self, constant: int, target: Target, team: Team) -> int:
@@ -104,10 +104,10 @@ class ConstantMemory:
 
 @opaque
 def _addresses_in(
-    memory: weakref.ref[ConstantMemory], residents: Sequence[Resident], target: Target
+    memory: weakref.ref[ConstantMemory], sources: Sequence[ConstantSource], target: Target
 ) -> tuple[int, ...]:
     """The reference is weak because a recorded path holds it, and must not keep a model's weights alive."""
-    return cast(ConstantMemory, memory())._addresses_of(residents, target)
+    return cast(ConstantMemory, memory())._addresses_of(sources, target)
 
 
 def _run_packing(packing: LoadedPacking, constants: Sequence[int], address: int, team: Team) -> None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from slidewin._core import Buffer, Layout, Program, contiguous, pinned
 from slidewin._core.program import Launch
-from slidewin._core.recording.replay import separate
+from slidewin._core.recording.separate import separate
 from slidewin._cpu.jit import CpuProgram, Target
 from slidewin._cpu.jit.program import Packing
 from slidewin._cpu.lowering import lower_step
@@ -34,8 +34,8 @@ class LoadedPacking:
         return isinstance(other, LoadedPacking) and self._key == other._key
 
 
-class Resident(NamedTuple):
-    """A resident is a temporary that is filled before the first run: a copy of one constant, or a packing of some."""
+class ConstantSource(NamedTuple):
+    """A temporary is filled before the first run from this: one constant that it copies, or some that are packed."""
 
     constants: tuple[int, ...]
     packing: LoadedPacking | None = None
@@ -46,7 +46,7 @@ class NetworkProgram(Program[LoadedPlan]):
 
     def __init__(self, inputs: Sequence[Layout], results: Sequence[Layout]) -> None:
         super().__init__(inputs, results)
-        self.residents: dict[int, Resident] = {}
+        self.constants: dict[int, ConstantSource] = {}
 
     def bytes_for(self, nbytes: int) -> int:
         """Returns the number of a new temporary."""
@@ -76,7 +76,7 @@ class _Fragment(NamedTuple):
 def append_step(program: NetworkProgram, target: Target, step: Step) -> None:
     numbers = list(dict.fromkeys([array.number for array in step.reads + step.outputs]))
     local = step._replace(names=()).with_arrays(lambda array: Buffer(numbers.index(array.number), *array[1:]))
-    fragment = _lowered(target, local, tuple([number in program.residents for number in numbers]))
+    fragment = _lowered(target, local, tuple([number in program.constants for number in numbers]))
     wiring, offsets = pinned(fragment.wiring), iter(fragment.offsets)
     numbers += map(program.bytes_for, fragment.temporaries)
     for plan, arrays in wiring.launches:
@@ -86,8 +86,8 @@ def append_step(program: NetworkProgram, target: Target, step: Step) -> None:
         ]
         program.launches.append(Launch(fragment.plans[plan], tuple(operands)))
     for (number, parameters), packing in zip(wiring.packed, fragment.packings, strict=True):
-        constants = [program.residents[numbers[each]].constants[0] for each in parameters]
-        program.residents[numbers[number]] = Resident(tuple(constants), packing)
+        constants = [program.constants[numbers[each]].constants[0] for each in parameters]
+        program.constants[numbers[number]] = ConstantSource(tuple(constants), packing)
 
 
 def _numbers_of(operands: Sequence[Buffer | None]) -> tuple[int | None, ...]:

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from slidewin._core import Buffer, Form, views
 from slidewin._core.program import Repeat
-from slidewin._cpu.fragments import NetworkProgram, Resident, append_step
+from slidewin._cpu.fragments import ConstantSource, NetworkProgram, append_step
 from slidewin._cpu.jit import Target
 from slidewin._cpu.rows.sums import sum_of_operands
 from slidewin._graph import cutter
@@ -17,7 +17,7 @@ from slidewin._ops.elementary import Sum
 
 
 class Lowered:
-    """The program has the network's inputs and results. Its `residents` must be filled before it runs."""
+    """The program has the network's inputs and results. Its `constants` must be filled before it runs."""
 
     def __init__(self, network: Network, target: Target) -> None:
         self._network, self._target = network, target
@@ -38,7 +38,7 @@ class Lowered:
         if storage not in self._numbers:
             self._numbers[storage] = number = self.program.bytes_for(self._network.storages[storage].bounds[1])
             if storage in self._network.constants:
-                self.program.residents[number] = Resident((self._network.constants[storage],))
+                self.program.constants[number] = ConstantSource((self._network.constants[storage],))
         return array._replace(number=self._numbers[storage])
 
     def _lower_each(self, places: range) -> None:
@@ -63,7 +63,7 @@ class Lowered:
                 part, totals[place] = self._with_slots(part, loop.turns)
                 advances |= {slots.number: slots.strides[0] for slots in totals[place].operands}
             self._lower(place, part)
-        own = frozenset(range(first_number, program.array_count)).difference(advances, program.residents)
+        own = frozenset(range(first_number, program.array_count)).difference(advances, program.constants)
         program.repeats.append(Repeat(range(first_launch, len(program.launches)), loop.turns, advances, own))
         for place, total in totals.items():
             self._lower(place, total)

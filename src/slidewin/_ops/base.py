@@ -287,7 +287,7 @@ class Function:
 
     @cached_property
     def has_weight(self) -> bool:
-        """Whether its second operand is a weight. Calls with weights of one shape form a family."""
+        """Whether its second operand is a weight. Calls with weights of one shape have one pattern."""
         return self.operands[1:2] == ("weight",)
 
     def __post_init__(self) -> None:

@@ -17,7 +17,7 @@ from slidewin._arrays.tensors.lookup import look_up, recall
 from slidewin._arrays.tensors.memory import Blueprint, new_tensor
 from slidewin._core import Layout
 from slidewin._cpu.lowering import lower
-from slidewin._ops import families
+from slidewin._ops import patterns
 from slidewin._ops.base import Differentiable, Function, Operation
 from slidewin._runtime.executable import Executable
 from slidewin._runtime.linker import link
@@ -128,7 +128,7 @@ def new_program(
     if not runs_on_cpu(tensors[0]):
         return _OnCuda.of(op, [layout_of(tensor, tensor.data_ptr()) for tensor in tensors], *options)
     layouts = list(map(layout_of, tensors))
-    return families.for_operation(options, op, lambda op, layouts: _OnCpu.of(op, layouts, *options), layouts)
+    return patterns.for_operation(options, op, lambda op, layouts: _OnCpu.of(op, layouts, *options), layouts)
 
 
 def program_for_call(
@@ -141,7 +141,7 @@ def program_for_call(
 
     layouts = list(map(layout_of, inputs))
     weight = function.has_weight and layouts[1].shape
-    return families.for_layouts((function, literals, trains, weight), plan, layouts)
+    return patterns.for_layouts((function, literals, trains, weight), plan, layouts)
 
 
 def store_updates(updated: Sequence[int], inputs: Sequence[Tensor], results: list[Tensor]) -> list[Tensor]:

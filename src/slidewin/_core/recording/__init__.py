@@ -17,4 +17,4 @@ changes, and marks as `opaque` the functions that search or that build tables.
 """
 
 from slidewin._core.recording.calls import gcd, opaque, pinned, sqrt
-from slidewin._core.recording.symbols import maximum, minimum, select
+from slidewin._core.recording.choices import as_float, maximum, minimum, select

@@ -5,9 +5,13 @@ from __future__ import annotations
 import dataclasses
 import math
 import operator
+import os
+from array import array
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
 
 from slidewin._core.recording.symbols import Function, Recording, Symbol, recorded
 
@@ -17,6 +21,8 @@ Rebuild = Callable[[tuple[Any, ...]], object]
 
 under_way: set[Recording] = set()
 """These recordings are being made, on any thread. While there are none, no argument can hold a symbol."""
+if hasattr(os, "register_at_fork"):  # the threads that were making them are gone
+    os.register_at_fork(after_in_child=under_way.clear)
 
 
 def taken_apart(value: Any) -> tuple[Rebuild, Sequence[object]] | None:
@@ -43,6 +49,14 @@ def _method_for(kind: type) -> tuple[Rebuild, Function] | None:
 
 def _dict_of(keys: tuple[object, ...], values: tuple[object, ...]) -> dict[object, object]:
     return dict(zip(keys, values, strict=True))
+
+
+def bytes_in_tables(value: object) -> int:
+    """Returns the bytes of all the tables that a value holds, such as a filter's weights."""
+    if isinstance(value, (bytes, array, np.ndarray)):
+        return len(value) if isinstance(value, bytes) else value.itemsize * np.size(value)
+    container = taken_apart(value)
+    return sum(map(bytes_in_tables, container[1])) if container else 0
 
 
 def replaced(value: Any, change: Function) -> Any:

@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import gc
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from string import Formatter
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from slidewin._core.recording import calls
 from slidewin._core.recording.bounds import Bounds
@@ -22,31 +18,14 @@ _BYTES_PER_CHARACTER = 3
 """A path's code takes about so much memory."""
 
 
-@contextmanager
-def without_collection() -> Iterator[None]:
-    """Planning makes many objects that live just long enough to bring on a full collection of garbage.
-
-    With a traced graph or a large program on the heap, that takes far longer than the planning.
-    """
-    was_enabled = gc.isenabled()
-    if was_enabled:
-        gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 class Path(NamedTuple):
     run: Callable[..., tuple[Hashable, Any]]
-    """It gives None and the plan, or else the *exit* by which a guard has ended it, and None."""
+    """It gives None and the plan, or else the *way out* by which a guard has ended it, and None."""
     branches: dict[Hashable, Path]
-    """Each exit may lead to another path, which starts again from the sizes."""
+    """Each way out may lead to another path, which starts again from the sizes."""
     nbytes: int
 
 
-@without_collection()
 def record(plan: Callable[..., object], sizes: Sequence[object]) -> Path:
     """Returns the path that `plan(*sizes)` takes."""
     recording = Recording()
@@ -60,54 +39,48 @@ def record(plan: Callable[..., object], sizes: Sequence[object]) -> Path:
     finally:
         calls.under_way.discard(recording)
         recording.end()
-    statements = _statements([*recording.lines, Line(None, "{}", (result,))])
+    statements = _statements(_needed(recording.lines, result), result)
     source = f"def path({', '.join([symbol.name for symbol in symbols])}):\n " + "\n ".join(statements)
     namespace: dict[str, Any] = {}
     exec(compile(source, "<path>", "exec"), namespace)
     run = namespace.pop("path")
     constants = {name: recording.constants[name] for name in run.__code__.co_names if name in recording.constants}
     namespace.update(constants)
-    return Path(run, {}, _BYTES_PER_CHARACTER * len(source) + sum(map(_bytes_of, constants.values())))
+    return Path(run, {}, _BYTES_PER_CHARACTER * len(source) + calls.bytes_in_tables(constants))
 
 
-def _bytes_of(constant: object) -> int:
-    if isinstance(constant, np.ndarray):
-        return constant.nbytes
-    return len(constant) if isinstance(constant, bytes) else 0
+def _needed(lines: Sequence[Line], result: str) -> list[Line]:
+    """Returns the guards with the lines that they need, and then the other lines that the result needs."""
+    for_guards: list[Line] = []
+    for_result: list[Line] = []
+    read_by_guards: set[str] = set()
+    read_by_result = {result}
+    for line in reversed(lines):
+        if line.name is None or line.name in read_by_guards:
+            for_guards.append(line)
+            read_by_guards.update(line.operands)
+        elif line.name in read_by_result:
+            for_result.append(line)
+            read_by_result.update(line.operands)
+    return for_guards[::-1] + for_result[::-1]
 
 
-def _statements(lines: Sequence[Line]) -> list[str]:
-    """The last line is the result. What only that needs comes after all guards, and what nothing needs is left out."""
-    *earlier, result = lines
-    uses: Counter[str | None] = Counter(result.operands)
-    guarded: set[str | None] = {None}
-    checks: list[Line] = []
-    others: list[Line] = []
-    for line in reversed(earlier):
-        if line.name in guarded:
-            guarded.update(line.operands)
-            checks.append(line)
-        elif line.name in uses:
-            others.append(line)
-        else:
-            continue
-        for place in _places_in(line.form) + (0,) * line.is_pin:
-            uses[line.operands[place]] += 1
-
+def _statements(lines: Sequence[Line], result: str) -> list[str]:
+    """A guard's way out is its number. If it pins a value, each other value has a way out of its own."""
+    uses = Counter([result, *[line.operands[place] for line in lines for place in _places_in(line.form)]])
+    uses.update([line.operands[0] for line in lines if line.is_pin])
     inlined: dict[str, str] = {}
     statements: list[str] = []
-    for name, form, operands, is_pin in (*reversed(checks), *reversed(others)):
+    for name, form, operands, is_pin in lines:
         text = form.format(*[inlined.get(operand, operand) for operand in operands])
         if name is None:
             way_out = f"({len(statements)}, {operands[0]})" if is_pin else len(statements)
-            failure = text.removeprefix("not ") if form.startswith("not ") else f"not {text}"
-            statements.append(f"if {failure}: return {way_out}, None")
+            statements.append(f"if not {text}: return {way_out}, None")
         elif uses[name] == 1 and len(text) <= _LONGEST_INLINED:
-            inlined[name] = text if form.startswith(("(", "[", "{}(")) else f"({text})"
+            inlined[name] = f"({text})"
         else:
             statements.append(f"{name} = {text}")
-    (name,) = result.operands
-    return [*statements, f"return None, {inlined.get(name, name)}"]
+    return [*statements, f"return None, {inlined.get(result, result)}"]
 
 
 @cache

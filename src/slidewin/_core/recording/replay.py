@@ -1,29 +1,26 @@
-"""A family is all the calls that differ only in their sizes. It keeps the paths that plan them."""
+"""Calls that differ only in their sizes have one pattern. It keeps the paths that plan them."""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
-from functools import partial
 from itertools import compress
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
-
-from slidewin._core.recording import calls
+from slidewin._core.recording.calls import bytes_in_tables
 from slidewin._core.recording.paths import Path, record
-from slidewin._core.recording.symbols import Symbol
 
 Plan = TypeVar("Plan")
 
 MOST_BYTES = 32 << 20
-"""When all families and their paths take more, they are forgotten and recorded anew."""
-_BYTES_PER_FAMILY = 2 << 10
+"""When all patterns and their paths take more, most are forgotten."""
+_BYTES_PER_PATTERN = 4 << 10
+_MOST_MISSES = 32
 
-# A family records only what its replays have paid for. These sums count the time of planning once without a path.
+# A pattern records only what its replays have paid for. These sums count the time of planning once without a path.
 _RECORDING_COST = 8
-_FIRST_CREDIT, _MOST_CREDIT = 5 * _RECORDING_COST, 64 * _RECORDING_COST
+_FIRST_CREDIT, _MOST_CREDIT = 12 * _RECORDING_COST, 64 * _RECORDING_COST
 _CREDIT_PER_MISS = 1 / 16
 _PLANS_BEFORE_RECORDING = 2
 """A model of fixed size has a few layers that differ only in their sizes. They are no stream."""
@@ -52,13 +49,15 @@ def _widened(old: _Paths | None, sizes: Sequence[object]) -> _Paths:
     return _no_paths(sizes, tuple([varies or size != next(fixed) for size, varies in pairs]))
 
 
-class Family:
-    """Threads may share a family without a lock. At worst, they record the same path twice."""
+class Pattern:
+    """Threads may share a pattern without a lock. At worst, they record the same path twice."""
 
-    def __init__(self) -> None:
+    def __init__(self, nbytes: int = 0) -> None:
         self._paths: _Paths | None = None
         self._plans = 0
         self._credit: float = _FIRST_CREDIT
+        self._misses: set[Hashable] = set()
+        self.nbytes = nbytes
 
     def replayed(self, sizes: Sequence[object]) -> Any:
         """Returns the plan for these sizes if a path serves them, and otherwise None."""
@@ -70,7 +69,7 @@ class Family:
         return None
 
     def planned(self, plan: Callable[[Sequence[Any]], Plan], sizes: Sequence[object]) -> Plan:
-        """Returns `plan(sizes)`, which is not None, and depends on nothing else that differs within the family."""
+        """Returns `plan(sizes)`, which is not None, and depends on nothing else that differs within the pattern."""
         paths = self._paths
         if paths is None or list(compress(sizes, paths.is_fixed)) != paths.fixed:
             paths = self._paths = _widened(paths, sizes)
@@ -85,15 +84,30 @@ class Family:
             return plan([next(given) if varies else size for size, varies in zip(sizes, paths.varies, strict=True)])
 
         planned = plan(sizes)
-        if self._should_record() and varying and (path := _checked_path(plan_varying, varying, planned)):
+        is_wanted = bool(varying) and (way_out is None or self._has_missed((id(branches), way_out)))
+        if self._can_afford(is_wanted) and (path := _checked_path(plan_varying, varying, planned)):
             branches[way_out] = path
+            self.nbytes += path.nbytes
             _count(path.nbytes)
         return planned
 
-    def _should_record(self) -> bool:
+    @property
+    def has_paths(self) -> bool:
+        return self._paths is not None and bool(self._paths.branches)
+
+    def _has_missed(self, place: Hashable) -> bool:
+        """Whether an earlier size also lacked a path here. An odd size, or one that is pinned, is not worth its own."""
+        has_missed = place in self._misses
+        if len(self._misses) >= _MOST_MISSES:
+            self._misses.clear()
+        self._misses.add(place)
+        return has_missed
+
+    def _can_afford(self, is_wanted: bool) -> bool:
+        """Counts a plan that had no path, and pays for a recording if one is wanted and the credit allows."""
         self._plans += 1
         self._credit = min(self._credit + _CREDIT_PER_MISS, _MOST_CREDIT)
-        if self._plans <= _PLANS_BEFORE_RECORDING or self._credit < _RECORDING_COST:
+        if not is_wanted or self._plans <= _PLANS_BEFORE_RECORDING or self._credit < _RECORDING_COST:
             return False
         self._credit -= _RECORDING_COST
         return True
@@ -116,82 +130,32 @@ def _checked_path(plan: Callable[..., object], sizes: Sequence[object], planned:
     return None
 
 
-_families: dict[Hashable, Family] = {}
+_patterns: dict[Hashable, Pattern] = {}
 _nbytes = 0
-find_family = _families.get
+find_pattern = _patterns.get
 
 
-def family_of(key: Hashable) -> Family:
-    if (family := _families.get(key)) is None:
-        _count(_BYTES_PER_FAMILY)
-        family = _families[key] = Family()
-    return family
+def pattern_of(key: Hashable) -> Pattern:
+    if (pattern := _patterns.get(key)) is None:
+        pattern = Pattern(_BYTES_PER_PATTERN + bytes_in_tables(key))
+        _count(pattern.nbytes)
+        _patterns[key] = pattern
+    return pattern
 
 
 def _count(nbytes: int) -> None:
+    """Calls whose arguments never come again, such as ever new weights, do not cost the others their paths."""
     global _nbytes
     _nbytes += nbytes
     if _nbytes > MOST_BYTES:
+        useful = {key: pattern for key, pattern in _patterns.copy().items() if pattern.has_paths}
         forget()
+        if (kept := sum([pattern.nbytes for pattern in useful.values()])) <= MOST_BYTES // 2:
+            _patterns.update(useful)
+            _nbytes = kept
 
 
 def forget() -> None:
     global _nbytes
-    _families.clear()
+    _patterns.clear()
     _nbytes = 0
-
-
-class _Slot:
-    """A slot takes the place of a symbol in the arguments of a `separate` function."""
-
-    def __init__(self, number: int, kind: type) -> None:
-        self.number, self.key = number, (_Slot, number, kind)
-
-
-def separate(function: Callable[calls.Parameters, Plan]) -> Callable[calls.Parameters, Plan]:
-    """Marks an `opaque` function that has paths of its own.
-
-    A network's layers then each choose their path by themselves. In one recording, each mixture would need a path.
-    """
-
-    def call(*arguments: object) -> Any:
-        if not calls.under_way:
-            return function(*arguments)  # type: ignore[call-arg,arg-type]
-        symbols: dict[str, Symbol] = {}
-        slots: dict[str, _Slot] = {}
-
-        def as_slot(value: object) -> object:
-            if type(value) is not Symbol or value.is_pinned:
-                return value.value if type(value) is Symbol else value
-            symbols[value.name] = value
-            return slots.setdefault(value.name, _Slot(len(slots), type(value.value)))
-
-        outline = calls.replaced(arguments, as_slot)
-        if not symbols:
-            return function(*outline)  # type: ignore[call-arg]
-        family = family_of((function, _key_of(outline)))
-        return calls.called(_plan_separately, family, partial(_filled_in, function, outline), *symbols.values())
-
-    call.__doc__ = function.__doc__
-    return call  # type: ignore[return-value]
-
-
-def _plan_separately(family: Family, plan: Callable[[Sequence[object]], Plan], *sizes: object) -> Plan:
-    return family.planned(plan, sizes)
-
-
-def _filled_in(function: Callable[..., Plan], outline: tuple[object, ...], sizes: Sequence[object]) -> Plan:
-    return function(*calls.replaced(outline, lambda each: sizes[each.number] if type(each) is _Slot else each))
-
-
-def _key_of(value: object) -> Hashable:
-    """Returns a key that tells 1 from 1.0 and True, and the two zeros from each other."""
-    if container := calls.taken_apart(value):
-        keys = tuple(value) if isinstance(value, dict) else ()
-        kind: type = type(value)
-        return kind, keys, *map(_key_of, container[1])
-    if isinstance(value, (int, float)):
-        return repr(value)
-    if isinstance(value, np.ndarray):
-        return value.dtype, value.shape, value.tobytes()
-    return value.key if isinstance(value, _Slot) else value

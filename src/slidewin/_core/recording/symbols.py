@@ -5,12 +5,11 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from slidewin._core.recording import bounds
 from slidewin._core.recording.bounds import UNKNOWN, Bounds
 
-Number = TypeVar("Number", bound=float)
 Function = Callable[..., Any]
 """A recorded function may take and give values of any type."""
 
@@ -248,6 +247,9 @@ class Symbol:
     def __abs__(self) -> Any:
         return self if self.bounds.low >= 0 else recorded("abs({})", abs, self)
 
+    def __round__(self, digits: int | None = None) -> Any:
+        return recorded("round({}, {})", round, self, digits)
+
     def __and__(self, other: Any) -> Any:
         if type(other) is type(self.value) is bool:
             return other and self
@@ -264,62 +266,20 @@ class Symbol:
     __rmod__ = _reflected("{} % {}", operator.mod)
     __truediv__ = _operator("{} / {}", operator.truediv)
     __rtruediv__ = _reflected("{} / {}", operator.truediv)
-    __pow__ = _operator("{} ** {}", operator.pow)
     __ne__ = _comparison("{} != {}", operator.ne)
     __lt__ = _comparison("{} < {}", operator.lt)
     __le__ = _comparison("{} <= {}", operator.le)
     __gt__ = _comparison("{} > {}", operator.gt)
     __ge__ = _comparison("{} >= {}", operator.ge)
     __pos__ = _operator("+{}", operator.pos)
-    __round__ = _operator("round({})", round)
     __trunc__ = _operator("{}.__trunc__()", math.trunc)
     __floor__ = _operator("{}.__floor__()", math.floor)
     __ceil__ = _operator("{}.__ceil__()", math.ceil)
 
     __index__ = _on_the_value(operator.index)
     __int__ = _on_the_value(int)
+    __pow__ = _on_the_value(pow)  # the type of a power depends on the values
     __float__ = _on_the_value(float)
     __hash__ = _on_the_value(hash)
     __repr__ = _on_the_value(repr)
     __format__ = _on_the_value(format)
-
-
-def _of_one_type(a: Any, b: Any) -> tuple[Any, Any]:
-    """A choice between an integer and a float is a float, since a symbol has the same type in every replay."""
-    if isinstance(a, float) == isinstance(b, float):
-        return a, b
-    return (a, b * 1.0) if isinstance(a, float) else (a * 1.0, b)
-
-
-def minimum(a: Number, b: Number) -> Number:
-    """Returns what `min` does, without a guard."""
-    if type(a) is Symbol or type(b) is Symbol:  # type: ignore[comparison-overlap]
-        if a is b or bounds.decide(operator.lt, bounds_of(b), bounds_of(a)) is False:
-            return a
-        if bounds.decide(operator.le, bounds_of(b), bounds_of(a)):
-            return b
-        return recorded("{1} if {1} < {0} else {0}", min, *_of_one_type(a, b))
-    return b if b < a else a
-
-
-def maximum(a: Number, b: Number) -> Number:
-    """Returns what `max` does, without a guard."""
-    if type(a) is Symbol or type(b) is Symbol:  # type: ignore[comparison-overlap]
-        if a is b or bounds.decide(operator.gt, bounds_of(b), bounds_of(a)) is False:
-            return a
-        if bounds.decide(operator.ge, bounds_of(b), bounds_of(a)):
-            return b
-        return recorded("{1} if {1} > {0} else {0}", max, *_of_one_type(a, b))
-    return b if b > a else a
-
-
-def select(condition: object, if_true: Number, if_false: Number) -> Number:
-    """Returns one of two numbers, without a guard."""
-    if type(condition) is not Symbol or condition.is_pinned:
-        return if_true if condition else if_false
-    if if_true is if_false or (type(if_true) is type(if_false) is int and if_true == if_false):
-        return if_true
-    chosen = recorded("{1} if {0} else {2}", select, condition, *_of_one_type(if_true, if_false))
-    if type(chosen) is Symbol:
-        chosen.bounds = bounds.hull(bounds_of(if_true), bounds_of(if_false))
-    return chosen

@@ -240,7 +240,7 @@ class Chooser:
         tiles = self.pixels / math.prod(choice.tiles.extents)
         stagings = select(choice.keeps_views, minimum(blocks, PRICED_THREADS), blocks)
         packings = select(
-            self.keeps(choice.panels, choice.panels_per_block), maximum(1, PRICED_THREADS / blocks), tiles
+            self.keeps(choice.panels, choice.panels_per_block), maximum(1.0, PRICED_THREADS / blocks), tiles
         )
         staging = choice.view.cost * choice.panels.chunks * ceil_div(problem.groups, choice.groups_per_set)
         packing = self.repeats * self.depth * ceil_div(problem.filters, self.lanes) * packing_cost

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from functools import lru_cache
 from typing import NamedTuple
 
-from slidewin._core import DType, ceil_div, maximum
+from slidewin._core import DType, as_float, ceil_div, maximum
 from slidewin._cpu.dense.lookahead import Lookahead
 from slidewin._cpu.jit import Builder, Pointer, Scalar, Target, Value, access, quotient
 from slidewin._cpu.jit.builder import Variable
@@ -22,7 +22,7 @@ from slidewin._cpu.jit.builder import Variable
 MOST_ROWS = 8
 """Each row takes a general register for its address, and x86 has few."""
 MOST_COLUMNS = 6
-_LATENCY = 8
+_LATENCY = 8.0
 """A step takes as long as so many multiply-adds at least, since each waits for that of the step before."""
 _STEP_COST, _LOAD_COST, _FAR_COLUMN_COST = 0.5, 0.25, 0.3
 """These costs are in multiply-adds. Loop control and loads overlap with those, but not for nothing."""
@@ -37,7 +37,9 @@ class RegisterTile(NamedTuple):
     def step_cost(self, columns: float) -> float:
         """Returns the cost of a step with only so many columns, in multiply-adds of vectors."""
         loads = self.rows + columns + 1
-        return maximum(self.rows * columns, maximum(loads, _LATENCY)) + _STEP_COST + _LOAD_COST * loads
+        return (
+            maximum(as_float(self.rows * columns), maximum(as_float(loads), _LATENCY)) + _STEP_COST + _LOAD_COST * loads
+        )
 
     def cost(self, rows: int, vectors: int) -> float:
         """Returns the cost of one step, for all the tiles of a result of that size."""

@@ -141,7 +141,9 @@ class FilterTiles(NamedTuple):
         cycles += vectors(self.halo) * CYCLES_PER_STAGED_VECTOR * (2 if self.has_running_sum else 1)
         cycles += sum([vectors(halo) * per_vector for halo, per_vector in earlier])
         is_far = self.rows_of_last_step * self.blocks(slots[-1]) * self.block_bytes > _NEAR_BYTES
-        cycles += vectors(last_halo) * (_CYCLES_PER_WRITTEN_VECTOR + last_cycles * select(is_far, _FAR_TAP_SLOWDOWN, 1))
+        cycles += vectors(last_halo) * (
+            _CYCLES_PER_WRITTEN_VECTOR + last_cycles * select(is_far, _FAR_TAP_SLOWDOWN, 1.0)
+        )
         moved = math.prod(slots) * self.source_itemsize + math.prod(sizes) * self.result_itemsize
         return self._count(sizes) * (cycles + moved * self.channels * _CYCLES_PER_MEMORY_BYTE)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from slidewin._core import Buffer, DType, contiguous, views
+from slidewin._core import Buffer, DType, as_float, contiguous, views
 from slidewin._cpu.jit import Builder, CpuProgram, Frame, KernelPlan, Value
 from slidewin._cpu.jit.numerics import narrow
 from slidewin._cpu.rows.pointwise import lower_pointwise
@@ -17,7 +17,9 @@ def store_number(k: Builder, frame: Frame, dtype: DType, args: tuple[Value]) -> 
 
 
 def lower_number(program: CpuProgram, value: float, y: Buffer) -> None:
-    program.launch(KernelPlan(program.target, store_number, y.dtype, (value * 1.0,), scratch=0, tasks=1, cycles=0), y)
+    program.launch(
+        KernelPlan(program.target, store_number, y.dtype, (as_float(value),), scratch=0, tasks=1, cycles=0), y
+    )
 
 
 def number_like(program: CpuProgram, value: float, dtype: DType, like: Buffer) -> Buffer:

@@ -13,6 +13,7 @@ from slidewin._core import (
     Buffer,
     DType,
     Loop,
+    as_float,
     ceil_div,
     contiguous,
     maximum,
@@ -134,7 +135,7 @@ def lower_sums(
     schedule = BandSchedule(compute, lanes, _HEIGHT if adds_rows else 1, parts_of(fusion.formula), outputs)
     cycles = walk.vectors_in(loops, lanes) * cycles_per_vector(fusion)
     grid, scratch = Grid.of(dims, cycles), count * _WIDEST * ITEMSIZE[compute]
-    arguments = grid, 1.0 if needs_slots else factor * 1.0
+    arguments = grid, 1.0 if needs_slots else as_float(factor)
     program.launch(KernelPlan(program.target, sums, schedule, arguments, scratch, grid.tasks, cycles), *arrays)
     if needs_slots:
         strides = zip(*[loop.strides for loop in loops], strict=True)

@@ -43,7 +43,7 @@ def is_worth_gathering(window: Window, x: Buffer) -> bool:
         return False
     least = [axis.length if axis.adaptive else minimum(axis.length, axis.extent) for axis in window.axes]
     channels = geometry_of(window, {}, [x], views.order_of(x)).channels.extent
-    share = math.prod([minimum(1, axis.size * axis.outputs / axis.length) for axis in window.axes])
+    share = math.prod([minimum(1.0, axis.size * axis.outputs / axis.length) for axis in window.axes])
     return math.prod(least) * channels * ITEMSIZE[x.dtype] <= _MOST_GATHERED_BYTES and share >= _LEAST_SHARE_READ
 
 

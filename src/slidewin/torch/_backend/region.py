@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import cast
 
@@ -16,14 +18,14 @@ from slidewin._arrays.tensors.kinds import check_storage, describe, is_observed,
 from slidewin._arrays.tensors.lookup import look_up, recall
 from slidewin._core import Buffer, Layout, views
 from slidewin._core.arena import places_in_donated_inputs
-from slidewin._core.recording.paths import without_collection
+from slidewin._core.locks import fork_safe_lock
 from slidewin._cpu.constants import ConstantMemory
 from slidewin._cpu.network import Lowered
 from slidewin._graph.builder import NetworkBuilder
 from slidewin._graph.constants import Constants
 from slidewin._graph.network import Network
 from slidewin._graph.passes.order import optimised
-from slidewin._ops import families
+from slidewin._ops import patterns
 from slidewin._runtime.executable import Executable
 from slidewin._runtime.linker import link
 from slidewin._runtime.machine import host_target
@@ -52,9 +54,29 @@ Argument = Tensor | int | float
 Described = Layout | int | float
 """This is all that planning may know of an argument."""
 
+_planning = fork_safe_lock()
+"""A fork waits for planning, or else its child would never collect garbage again."""
+
 
 def team() -> Team:
     return openmp_team(torch._C.__file__, get_num_threads())
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Planning makes many objects that live just long enough to bring on a full collection.
+
+    With a traced graph on the heap, that takes far longer than the planning.
+    """
+    with _planning:
+        was_enabled = gc.isenabled()
+        if was_enabled:
+            gc.disable()
+        try:
+            yield
+        finally:
+            if was_enabled:
+                gc.enable()
 
 
 class RegionNetwork:
@@ -174,7 +196,7 @@ class Region(torch.nn.Module):
         lowered = Lowered(built.network, target)
         return built, lowered, self.memory.addresses_for(lowered.program, target)
 
-    @without_collection()
+    @_without_collection()
     def _compile(self, arguments: Sequence[Argument], donated: dict[int, int]) -> RegionProgram:
         numbers = cast(Sequence[int], arguments[self._tensor_count :])
 
@@ -187,7 +209,7 @@ class Region(torch.nn.Module):
         try:
             layouts = cast(list[Layout], list(map(_described, arguments[: self._tensor_count])))
             key = self._token, *donated, *map(type, numbers)
-            return RegionProgram(*families.for_layouts(key, plan, layouts, *numbers, *donated.values()))
+            return RegionProgram(*patterns.for_layouts(key, plan, layouts, *numbers, *donated.values()))
         except Declined:
             return RegionProgram(None, ResultAllocator(), [])
 

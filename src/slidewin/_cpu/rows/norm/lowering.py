@@ -7,7 +7,18 @@ from dataclasses import replace
 from functools import reduce
 from itertools import compress
 
-from slidewin._core import ITEMSIZE, Buffer, Loop, Shape, arithmetic_type, ceil_div, contiguous, maximum, views
+from slidewin._core import (
+    ITEMSIZE,
+    Buffer,
+    Loop,
+    Shape,
+    arithmetic_type,
+    as_float,
+    ceil_div,
+    contiguous,
+    maximum,
+    views,
+)
 from slidewin._core.loops import loops_of
 from slidewin._cpu.jit import CpuProgram, KernelPlan, Target
 from slidewin._cpu.jit.access import PREFETCH_FROM, STREAM_FROM
@@ -185,7 +196,7 @@ def _launch(
             table_pitch,
             partial_pitch,
             *_sample_and_channel_strides(op, buffers),
-            values=op.positions * partition.group_size * 1.0,
+            values=as_float(op.positions * partition.group_size),
             eps=op.eps,
             momentum=op.momentum,
             summing=summing and summing.arguments,

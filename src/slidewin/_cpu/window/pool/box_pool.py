@@ -228,7 +228,7 @@ def _table_of_cells(axis: Axis, factor: TapCounting | int, wants_indices: bool, 
     outputs = counting(axis.outputs)
     first, count = axis.real_taps(outputs)
     start = axis.starts(outputs) + first * axis.dilation
-    return np.array([start, count, (start if wants_indices else first) * step, factors_along(axis, factor)]).T
+    return np.array([start, count, (start if wants_indices else first) * step, factors_along(axis, factor)], np.int64).T
 
 
 def _chains(problem: Problem, lanes: int, most: int) -> int:

@@ -13,7 +13,19 @@ from contextlib import contextmanager, nullcontext
 from functools import reduce
 from typing import Generic, Literal, NamedTuple
 
-from slidewin._core import ITEMSIZE, Axis, Buffer, DType, Loop, arithmetic_type, ceil_div, maximum, minimum, sqrt
+from slidewin._core import (
+    ITEMSIZE,
+    Axis,
+    Buffer,
+    DType,
+    Loop,
+    arithmetic_type,
+    as_float,
+    ceil_div,
+    maximum,
+    minimum,
+    sqrt,
+)
 from slidewin._core.borders import Mode
 from slidewin._cpu.jit import Builder, CpuProgram, Float, Frame, Int, KernelPlan, Value, access, numerics
 from slidewin._cpu.jit.range_errors import had_range_error, plan_watch
@@ -261,7 +273,7 @@ def lower_mend(
         grid,
         axes=tuple([tap_axis(slide.axis, op.count_include_pad) for slide in four]),
         constant=float(constant),
-        divisor=0.0 if counts_own else divisor * 1.0,
+        divisor=0.0 if counts_own else as_float(divisor),
         fewest_values=float(op.fewest_values if op.skips_nan else 0),
         p=op.p,
         least_safe_norm=sqrt(_LEAST_NORMAL[compute] * 2.0 ** _DIGITS[compute] * op.window.taps),

@@ -1,4 +1,4 @@
-"""Calls that differ only in their sizes form a family, whose recorded paths plan each new member."""
+"""Calls that differ only in their sizes have one pattern, whose recorded paths plan each new size."""
 
 from __future__ import annotations
 
@@ -8,51 +8,53 @@ from functools import cache
 from itertools import chain, islice
 from typing import Any, TypeVar
 
-from slidewin._core import Axis, Layout, Window
-from slidewin._core.recording.replay import family_of, find_family
+from slidewin._core import Axis, Layout, Shape, Window
+from slidewin._core.recording.replay import find_pattern, pattern_of
 from slidewin._ops.base import Operation
 
 Plan = TypeVar("Plan")
+Planner = Callable[[Sequence[Layout], Sequence[int]], Plan]
 Signature = tuple[Any, ...]
 """A signature has the shape, the strides and the dtype of one array after another."""
 
 
-def _outline_and_sizes(key: Hashable, signature: Signature) -> tuple[Hashable, tuple[int, ...]]:
-    shapes = signature[::3]
-    return (key, signature[2::3], *map(len, shapes)), sum(shapes + signature[1::3], ())
+def _columns(signature: Signature) -> tuple[Signature, Signature, Signature]:
+    """Returns the shapes, the strides and the dtypes."""
+    return signature[::3], signature[1::3], signature[2::3]
+
+
+def _outline_and_sizes(key: Hashable, signature: Signature) -> tuple[Hashable, Shape]:
+    shapes, strides, dtypes = _columns(signature)
+    return (key, dtypes, *map(len, shapes)), sum(shapes + strides, ())
 
 
 def replayed(key: Hashable, signature: Signature) -> Any:
-    """Returns what `for_signature` would if a path serves, and otherwise None. It adds no family for a new key."""
+    """Returns what `for_signature` would if a path serves, and otherwise None. It adds no pattern for a new key."""
     outline, sizes = _outline_and_sizes(key, signature)
-    family = find_family(outline)
-    return family and family.replayed(sizes)
+    pattern = find_pattern(outline)
+    return pattern and pattern.replayed(sizes)
 
 
-def for_signature(key: Hashable, plan: Callable[[Signature], Plan], signature: Signature) -> Plan:
-    """Returns `plan(signature)`. The key must tell apart all else that the plan depends on."""
+def for_signature(key: Hashable, plan: Planner[Plan], signature: Signature, *numbers: int) -> Plan:
+    """Returns `plan(layouts, numbers)`, where the numbers are further sizes.
+
+    The key must tell apart all else that the plan depends on. The layouts have the signature's own dtypes.
+    """
     outline, sizes = _outline_and_sizes(key, signature)
+    old_shapes, _, dtypes = _columns(signature)
 
     def plan_for(given: Sequence[int]) -> Plan:
-        rest, ranks = iter(given), list(map(len, signature[::3] + signature[1::3]))
-        parts, count = [tuple(islice(rest, rank)) for rank in ranks], len(signature) // 3
-        return plan(tuple(chain(*zip(parts[:count], parts[count:], signature[2::3], strict=True))))
+        rest = iter(given)
+        shapes = [tuple(islice(rest, len(old))) for old in old_shapes]
+        strides = [tuple(islice(rest, len(old))) for old in old_shapes]
+        return plan(list(map(Layout, dtypes, shapes, strides)), tuple(rest))
 
-    return family_of(outline).planned(plan_for, sizes)
+    return pattern_of(outline).planned(plan_for, sizes + numbers)
 
 
-def for_layouts(
-    key: Hashable, plan: Callable[[Sequence[Layout], Sequence[int]], Plan], layouts: Sequence[Layout], *numbers: int
-) -> Plan:
-    """Returns `plan(layouts, numbers)`, where the numbers are further sizes."""
-    signature: list[object] = [numbers, (), None]
-    for dtype, shape, strides, _ in layouts:
-        signature += shape, strides, dtype
-
-    def plan_for(given: Signature) -> Plan:
-        return plan(list(map(Layout, given[5::3], given[3::3], given[4::3])), given[0])
-
-    return for_signature(key, plan_for, tuple(signature))
+def for_layouts(key: Hashable, plan: Planner[Plan], layouts: Sequence[Layout], *numbers: int) -> Plan:
+    signature = tuple(chain(*[(layout.shape, layout.strides, layout.dtype) for layout in layouts]))
+    return for_signature((key, len(numbers)), plan, signature, *numbers)
 
 
 def for_operation(
@@ -89,7 +91,7 @@ def _outline(op: Operation, sizes: list[int]) -> Hashable:
 
 
 def _outline_of_axis(axis: Axis) -> Hashable:
-    """The taps of an adaptive or a global window follow the length. Other windows each have a family."""
+    """The taps of an adaptive or a global window follow the length. Other windows each have a pattern."""
     return axis.adaptive if axis.adaptive or axis.outputs == 1 else (axis.size, axis.stride, axis.dilation)
 
 

@@ -184,6 +184,8 @@ def _program_for(
     """Returns a program that writes to `target`, which is `out` or None."""
     if out is not target:
         _check_foreign_out(function.check(list(map(layout_of, inputs)), *arguments), out)
+    elif target is not None:
+        _check_writable("out", target)
     plain_target = None if target is None else np.asarray(target)
 
     def plan(layouts: Sequence[Layout]) -> ArrayProgram:

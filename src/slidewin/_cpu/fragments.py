@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import islice
 from typing import NamedTuple
 
-from slidewin._core import Buffer, Layout, Program, contiguous, pinned
+from slidewin._core import Buffer, Form, Layout, Program, pinned
 from slidewin._core.program import Launch
+from slidewin._core.recording import calls
 from slidewin._core.recording.separate import separate
 from slidewin._cpu.jit import CpuProgram, Target
 from slidewin._cpu.jit.program import Packing
@@ -47,10 +49,13 @@ class NetworkProgram(Program[LoadedPlan]):
     def __init__(self, inputs: Sequence[Layout], results: Sequence[Layout]) -> None:
         super().__init__(inputs, results)
         self.constants: dict[int, ConstantSource] = {}
+        self.lower_once = cache(_lowered)
+        """Training has hundreds of pointwise steps that are alike. A recording finds those without hashing a size."""
 
     def bytes_for(self, nbytes: int) -> int:
         """Returns the number of a new temporary."""
-        return self.temporary(contiguous("uint8", (nbytes,))).number
+        self.temporaries.append(Form("uint8", (nbytes,), (0,)))
+        return self.array_count - 1
 
 
 @dataclass(frozen=True)
@@ -75,16 +80,18 @@ class _Fragment(NamedTuple):
 
 def append_step(program: NetworkProgram, target: Target, step: Step) -> None:
     numbers = list(dict.fromkeys([array.number for array in step.reads + step.outputs]))
-    local = step._replace(names=()).with_arrays(lambda array: Buffer(numbers.index(array.number), *array[1:]))
-    fragment = _lowered(target, local, tuple([number in program.constants for number in numbers]))
+    local = step.with_arrays(lambda array: Buffer(numbers.index(array.number), *array[1:]))._replace(names=())
+    lower = _lowered if calls.under_way or not step.op.is_pointwise else program.lower_once
+    fragment = lower(target, local, tuple([number in program.constants for number in numbers]))
     wiring, offsets = pinned(fragment.wiring), iter(fragment.offsets)
+    plans = list(map(LoadedPlan._make, fragment.plans))  # the linker would join those that are one object
     numbers += map(program.bytes_for, fragment.temporaries)
     for plan, arrays in wiring.launches:
         operands = [
             None if number is None else Buffer(numbers[number], "uint8", (), (), offset=offset)
             for number, offset in zip(arrays, islice(offsets, len(arrays)), strict=True)
         ]
-        program.launches.append(Launch(fragment.plans[plan], tuple(operands)))
+        program.launches.append(Launch(plans[plan], tuple(operands)))
     for (number, parameters), packing in zip(wiring.packed, fragment.packings, strict=True):
         constants = [program.constants[numbers[each]].constants[0] for each in parameters]
         program.constants[numbers[number]] = ConstantSource(tuple(constants), packing)
@@ -96,7 +103,8 @@ def _numbers_of(operands: Sequence[Buffer | None]) -> tuple[int | None, ...]:
 
 @separate
 def _lowered(target: Target, step: Step, are_constant: tuple[bool, ...]) -> _Fragment:
-    program = CpuProgram(target, [step.output.layout()] * len(are_constant), [])  # no lowering reads those layouts
+    program = CpuProgram(target, (), ())
+    program.inputs = [step.output] * len(are_constant)  # only their count matters, since the step has its arrays
     program.constants = {number for number, is_constant in enumerate(are_constant) if is_constant}
     lower_step(program, step)
     plans = {id(plan): plan for plan, _ in program.launches}

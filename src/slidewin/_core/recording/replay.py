@@ -18,10 +18,13 @@ MOST_BYTES = 32 << 20
 _BYTES_PER_PATTERN = 4 << 10
 _MOST_MISSES = 32
 
-# A pattern records only what its replays have paid for. These sums count the time of planning once without a path.
+_FREE_RECORDINGS, _FREE_BYTES = 8, 1 << 20
+"""A pattern's first paths are recorded on trust, up to either limit. The bytes stand for about half a second."""
+
+# Later ones must be paid for by replays. These sums count the time of planning once without a path.
 _RECORDING_COST = 8
-_FIRST_CREDIT, _MOST_CREDIT = 12 * _RECORDING_COST, 64 * _RECORDING_COST
-_CREDIT_PER_MISS = 1 / 16
+_MOST_CREDIT = 64 * _RECORDING_COST
+_CREDIT_PER_MISS = 1 / 32
 _PLANS_BEFORE_RECORDING = 2
 """A model of fixed size has a few layers that differ only in their sizes. They are no stream."""
 
@@ -54,8 +57,8 @@ class Pattern:
 
     def __init__(self, nbytes: int = 0) -> None:
         self._paths: _Paths | None = None
-        self._plans = 0
-        self._credit: float = _FIRST_CREDIT
+        self._plans = self._recordings = 0
+        self._credit = 0.0
         self._misses: set[Hashable] = set()
         self.nbytes = nbytes
 
@@ -107,9 +110,13 @@ class Pattern:
         """Counts a plan that had no path, and pays for a recording if one is wanted and the credit allows."""
         self._plans += 1
         self._credit = min(self._credit + _CREDIT_PER_MISS, _MOST_CREDIT)
-        if not is_wanted or self._plans <= _PLANS_BEFORE_RECORDING or self._credit < _RECORDING_COST:
+        if not is_wanted or self._plans <= _PLANS_BEFORE_RECORDING or self.nbytes > MOST_BYTES // 4:
             return False
-        self._credit -= _RECORDING_COST
+        cost = 0 if self._recordings < _FREE_RECORDINGS and self.nbytes < _FREE_BYTES else _RECORDING_COST
+        if self._credit < cost:
+            return False
+        self._credit -= cost
+        self._recordings += 1
         return True
 
 

@@ -10,7 +10,7 @@ import operator
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache
+from functools import cache, lru_cache
 from itertools import count
 from typing import TypeVar, cast
 
@@ -53,48 +53,55 @@ Table = TypeVar("Table", Numbers, Pointer)
 
 def pack(arguments: Arguments) -> tuple[bytes, str]:
     """Returns the plan for these arguments, and a signature of their structure. A plan holds no address."""
-    words: list[float] = []
-    formats: list[str] = []
+    words: list[object] = []
     tables: list[tuple[int, Numbers]] = []
-    signature: list[str] = []
+    parts: list[str] = []
 
     def walk(items: Arguments) -> None:
-        if _INTS.issuperset(map(type, items)):  # as most are
-            words.extend(items)  # type: ignore[arg-type]
-            formats.append("q" * len(items))
-            signature.append(f"({'#' * len(items)})")
-            return
-        signature.append("(")
+        parts.append("(")
         for item in items:
-            if isinstance(item, tuple):
-                walk(item)
+            if type(item) is int:
+                words.append(item)
+                parts.append("#")
+            elif isinstance(item, tuple):
+                if _INTS.issuperset(map(type, item)):  # as most are
+                    words.extend(item)
+                    parts.append(f"({'#' * len(item)})")
+                else:
+                    walk(item)
             elif item is None:
-                signature.append("-")
+                parts.append("-")
             elif isinstance(item, (np.ndarray, list)):
                 tables.append((len(words), item))
                 words.append(0)
-                formats.append("q")
-                signature.append(_type_of(item))
+                parts.append(f"#{_type_of(item)}")
             else:
-                words.append(cast(float, item))
-                formats.append("d" if isinstance(item, float) else "q")
-                signature.append("." if isinstance(item, float) else "#")
-        signature.append(")")
+                words.append(item)
+                parts.append("." if isinstance(item, float) else "#")
+        parts.append(")")
 
     walk(arguments)
+    signature = "".join(parts)
+    formats = _formats_of(signature)
     for slot, table in tables:
         if isinstance(table, list):
             words[slot] = 8 * len(words)
             words += table
-            formats.append("q" * len(table))
+            formats += "q" * len(table)
     size, arrays = 8 * len(words), []
     for slot, table in tables:
         if not isinstance(table, list):
             arrays.append(_in_whole_words(table))
             words[slot] = size
             size += length_of(arrays[-1])
-    plan = packed("".join(formats), *words)
-    return joined([plan, *arrays]) if arrays else plan, "".join(signature)
+    plan = packed(formats, *words)
+    return joined([plan, *arrays]) if arrays else plan, signature
+
+
+@lru_cache(maxsize=1024)
+def _formats_of(signature: str) -> str:
+    """A signature has "#" for each word that is an integer, and "." for each that is a float."""
+    return "".join(["q" if sign == "#" else "d" for sign in signature if sign in "#."])
 
 
 def table_of_offsets(indices: Integers, strides: Sequence[int]) -> Numbers:

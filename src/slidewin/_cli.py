@@ -21,8 +21,11 @@ from slidewin._bench.report import refreshed, render
 from slidewin._bench.results import PASSES, Results
 from slidewin._runtime import disk_cache
 from slidewin._runtime.machine import host_target
+from slidewin._runtime.system import hardware
+from slidewin._runtime.thread_pool import MAX_THREADS
 
 _DTYPES = ("float32", "float64", "float16", "bfloat16", "uint8", "int8", "int16", "int32")
+_SUITES_OF_MODELS = (*NETWORK_SUITES, "scaling")
 _CHART_FORMATS = (".svg", ".png", ".pdf")
 
 
@@ -45,10 +48,12 @@ def _bench(options: argparse.Namespace) -> int:
     own = _own_case(options)
     implied = "own" if own else "models" if options.model else "workloads" if options.device == "cuda" else "stem"
     suite = options.suite or implied
-    if (suite == "own") != bool(own):
-        raise ValueError("a case of your own needs --shape, and no other suite")
-    if suite not in ("models", *NETWORK_SUITES) and (options.model or options.batch):
-        raise ValueError(f"--model and --batch belong to the models suite, and to {', '.join(NETWORK_SUITES)}")
+    if (suite == "own") != bool(own) and suite != "scaling":
+        raise ValueError("a case of your own needs --shape, and no other suite but scaling")
+    if (own or suite not in ("models", *_SUITES_OF_MODELS)) and (options.model or options.batch):
+        raise ValueError(f"--model and --batch belong to the models suite, and to {', '.join(_SUITES_OF_MODELS)}")
+    if options.simulate and (suite != "scaling" or max(options.simulate) > MAX_THREADS):
+        raise ValueError(f"--simulate belongs to the scaling suite, and takes up to {MAX_THREADS} threads")
     if suite != "models" and options.compile:
         raise ValueError("--compile belongs to the models suite")
     if options.against is not None and (options.peers or options.chart or not options.against):
@@ -71,6 +76,7 @@ def _bench(options: argparse.Namespace) -> int:
         batches=options.batch,
         compiled=options.compile,
         against=options.against or "",
+        simulated=options.simulate,
     )
     results = runner.run(request, options.command)
     if options.json:
@@ -146,6 +152,8 @@ def describe_cpu() -> dict[str, str]:
     megabytes = sum(size for _, size, _ in files) / 2**20
     return {
         "target": f"{target.name} ({target.cpu}; {target.registers} registers of {8 * target.vector_bytes} bits)",
+        "caches": f"{target.cache_bytes >> 10} KB of the second level for each core, in lines of {target.line_bytes} bytes",
+        **({"features": " ".join(hardware().arm_features) or "neon only"} if target.name == "neon" else {}),
         "threads": str(slidewin.get_num_threads()),
         "cache": f"{disk_cache.directory()} ({len(files)} kernels, {megabytes:.1f} of {disk_cache.MAX_BYTES >> 20} MB)",
     }
@@ -182,6 +190,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--peers", **many, choices=(*peers.PEERS, "all", "none"), metavar="PEER", help="of %(choices)s")
     add("--against", metavar="REV", help="race another version instead of the peers: a git revision, or a folder")
     add("--threads", type=_positive(int), help="for us and for every peer (default: all cores)")
+    add("--simulate", **many, type=_positive(int), metavar="THREADS", help="in scaling, the numbers to simulate")
     add("--time", type=_positive(float), metavar="SECONDS", help="for each contender in each case")
     add("--device", choices=("cpu", "cuda"), default="cpu")
     add("--numpy", action="store_true", help="use NumPy arrays even though PyTorch is installed")
@@ -205,7 +214,7 @@ def _parser() -> argparse.ArgumentParser:
         help="such as dilation=2 ceil_mode=True, bias=True multiplier=2, out=96 groups=2, "
         "training=True activation=gelu, num_groups=32, groups=2 or factor=2",
     )
-    add = bench.add_argument_group(f"whole models: the suites models, {', '.join(NETWORK_SUITES)}").add_argument
+    add = bench.add_argument_group(f"whole models: the suites models, {', '.join(_SUITES_OF_MODELS)}").add_argument
     add("--model", **many, metavar="NAME", help="any of torchvision's or timm's; timm/NAME where both have the name")
     add(
         "--batch",

@@ -28,7 +28,7 @@ from slidewin._runtime.threads import own_team
 Array = NDArray[np.generic]
 Returned = Array | tuple[Array, ...]
 Key = tuple[Hashable, Signature]
-"""A program's key in the cache has a label for all but the arrays, and their signature."""
+"""A program's key in the cache has a label for the threads and all else but the arrays, and their signature."""
 
 _ALIGNMENT = 64
 _ALIGN_FROM = 1 << 16
@@ -60,7 +60,7 @@ class ArrayProgram:
             (form.shape, _dtype_or_input(form.dtype, inputs), layout.strides, form.nbytes)
             for form, layout in zip(forms, layouts, strict=True)
         ]
-        executable = link(lower(op, inputs, layouts if out is None else [out, *layouts]))
+        executable = link(lower(op, inputs, layouts if out is None else [out, *layouts], own_team().size))
         kept = op if out or op.checks_values else None
         return ArrayProgram(kept, op.updated, executable, executable.nbytes, fresh, out and overlaps_with(out, inputs))
 
@@ -97,7 +97,7 @@ def _dtype_or_input(name: DType, inputs: Sequence[Layout]) -> np.dtype[np.generi
 
 def call(function: Function, arguments: tuple[object, ...], operands: tuple[Array, ...], out: Array | None) -> Returned:
     """Until a program has been found for them, `operands` and `out` may be anything."""
-    key = (function, cache.quick_key(arguments), out is None), _signature(operands, out)
+    key = (function, cache.quick_key(arguments), out is None, own_team().size), _signature(operands, out)
     program: ArrayProgram | None = cache.find(key) or _replayed(key, function.has_weight)
     inputs: Sequence[Array] = operands
     target = out
@@ -117,15 +117,16 @@ def call(function: Function, arguments: tuple[object, ...], operands: tuple[Arra
 
 def run(op: Operation, *inputs: Array, reuses_memory: bool = True) -> list[Array]:
     """Runs an operation that was made before its inputs were."""
+    threads = own_team().size
 
     def plan(op: Operation, layouts: Sequence[Layout]) -> ArrayProgram:
         check_forms(op.inputs(), layouts)
         return ArrayProgram.of(op, layouts, None)
 
     def make() -> ArrayProgram:
-        return patterns.for_operation(ArrayProgram, op, plan, list(map(layout_of, inputs)))
+        return patterns.for_operation((ArrayProgram, threads), op, plan, list(map(layout_of, inputs)))
 
-    return cache.find_or_add((op, _signature(inputs, None)), make).run(inputs, None, reuses_memory)
+    return cache.find_or_add((op, threads, _signature(inputs, None)), make).run(inputs, None, reuses_memory)
 
 
 def run_filter(recipe: FilterRecipe, x: Array, out: Array | None = None) -> Array:
@@ -135,7 +136,7 @@ def run_filter(recipe: FilterRecipe, x: Array, out: Array | None = None) -> Arra
         if not _kernels_can_write(out) or may_overlap_itself(out.shape, out.strides, out.itemsize):
             return _copied_into(out, [run_filter(recipe, x)])[0]
         out = np.asarray(out)
-    key = recipe, _signature([x], out)
+    key = (recipe, own_team().size), _signature([x], out)
     program: ArrayProgram = cache.find(key) or _replayed(key) or _planned(key, partial(_filter_program, recipe))
     return program.run([x], out)[0]
 
@@ -195,7 +196,7 @@ def _program_for(
     literals = cache.exact_key(arguments)
     if literals is None:
         return plan([layout_of(each) for each in (*inputs, plain_target) if each is not None])
-    key = (function, literals, target is None), _signature(inputs, plain_target)
+    key = (function, literals, target is None, own_team().size), _signature(inputs, plain_target)
     return cache.find(key) or _planned(key, plan, function.has_weight)
 
 

@@ -33,9 +33,12 @@ class Request:
     compiled: bool = False
     against: str = ""
     """If another version of slidewin is named here, only our own contenders are needed."""
+    simulated: Sequence[int] = ()
+    """The scaling suite simulates these numbers of threads."""
+    usual_seconds: float = 0
     usual_peers: Sequence[str] = ()
     usual_directions: Sequence[str] = ()
-    """The suite fills in the usual peers and passes."""
+    """The suite fills in the usual seconds, peers and passes."""
 
     def peers_for(self, direction: str) -> list[str]:
         named = [name for name in self.peers if name in PEERS]

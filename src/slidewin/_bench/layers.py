@@ -35,7 +35,7 @@ def layer_jobs(request: Request, case: Case) -> Iterator[Job]:
     for direction, layout, group in itertools.product(directions, request.layouts or case.layouts, groups):
         blank = ResultRow(case.name, str(case), layout, "", direction, flops=case.flops(direction), family=case.family)
         rows = [replace(blank, dtype=dtype, bytes=case.bytes_moved(dtype, direction)) for dtype in group]
-        contenders = partial(_contenders, request, case, request.peers_for(direction))
+        contenders = partial(checked_contenders, request, case, request.peers_for(direction))
         yield Job(f"{case.name} {layout} {direction}", rows, contenders, _race_by_team)
 
 
@@ -58,7 +58,9 @@ def _trial(request: Request, case: Case, row: ResultRow) -> Trial:
     return make_trial(case, Storage(request.device, row.layout), row.dtype, row.direction, request.threads)
 
 
-def _contenders(request: Request, case: Case, peer_names: Sequence[str], row: ResultRow) -> Iterator[Contender]:
+def checked_contenders(
+    request: Request, case: Case, peer_names: Sequence[str], row: ResultRow, with_floor: bool = True
+) -> Iterator[Contender]:
     """Leaves out a peer that fails, and yields one whose result differs all the same. `row` gets a note of either."""
     trial = _trial(request, case, row)
     try:
@@ -79,6 +81,8 @@ def _contenders(request: Request, case: Case, peer_names: Sequence[str], row: Re
                 if not is_reference and (fault := answer.fault(peer.call(), _PEER_SLACK)):
                     row.notes[name] = f"timed, though {fault}"
                 yield ready(peer)
+    if not with_floor:
+        return
     yield from map(ready, floor.copies(row.bytes, request.device, request.threads))
     if row.flops and request.device != "cuda":
         row.seconds[MULTIPLY] = row.flops / floor.multiply_rate(row.dtype, request.threads)

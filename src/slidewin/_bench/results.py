@@ -25,6 +25,9 @@ COPY = "copy"
 MULTIPLY = "multiply"
 PASSES = {"forward": "forward", "backward": "backward", "both": "forward plus backward"}
 
+Scaling = dict[str, dict[str, float]]
+"""These are figures, mostly seconds, by contender and then by the number of threads."""
+
 
 class WrongResult(Exception):
     """A result of ours differs from the right one."""
@@ -61,6 +64,7 @@ class ResultRow:
     """Dynamo traced so many graphs."""
     against: dict[str, float] = field(default_factory=dict)
     """The other version of slidewin has these `figures`."""
+    scaling: Scaling = field(default_factory=dict)
 
     @contextmanager
     def noting_failure(self, name: str) -> Iterator[None]:

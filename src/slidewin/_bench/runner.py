@@ -46,7 +46,7 @@ def run(request: Request, command: str) -> Results:
         versions["PyTorch"] = peers.version("torch")
         versions |= {name: machine.package_version(name) for name in ("torchvision", "timm") if find_spec(name)}
     for name, peer in peers.PEERS.items():
-        if name not in ("compile", "copying") and any(name in row.seconds for row in rows):
+        if name not in ("compile", "copying") and any(name in row.seconds or name in row.scaling for row in rows):
             versions[peer.title] = peers.version(name)
     if request.device == "cuda":
         versions["Triton"] = machine.package_version("triton")

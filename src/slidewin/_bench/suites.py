@@ -16,6 +16,7 @@ from slidewin._bench.layers import drop_in_jobs, layer_jobs
 from slidewin._bench.networks import cases as networks
 from slidewin._bench.networks import jobs as network_jobs
 from slidewin._bench.overheads import overhead_jobs, startup_cases, stream_cases
+from slidewin._bench.scaling import jobs as scaling
 from slidewin._bench.sweeps import conv_sweep_cases, sweep_cases
 
 _UNCOMPILED = ("torch", "onnxruntime", "openvino")
@@ -118,6 +119,14 @@ SUITES = {
         kinds=networks.ZOO,
         runs_apart=True,
     ),
+    "scaling": Suite(
+        "max, depthwise and networks on 1, 2, 4 and more threads, and simulated beyond the cores",
+        scaling.scaling_cases,
+        scaling.scaling_jobs,
+        peers=_UNCOMPILED,
+        kinds=scaling.KINDS,
+        runs_apart=True,
+    ),
     "startup": _overheads("importing, compiling and the overhead of a call", startup_cases),
     "streams": _overheads("new shapes, many shapes in rotation, and results that are allocated", stream_cases),
     "own": Suite(
@@ -136,7 +145,7 @@ def jobs(request: Request) -> list[Job]:
         raise ValueError(f"the {request.suite} suite runs only on the CPU")
     if suite.keeps_freed_memory:
         peers.keep_freed_memory()
-    request = replace(request, usual_peers=suite.peers, usual_directions=suite.directions)
+    request = replace(request, usual_seconds=suite.seconds, usual_peers=suite.peers, usual_directions=suite.directions)
     patterns = [name for pattern in request.patterns for name in suite.kinds.get(pattern, [pattern])]
     return [job for case in _matching(list(suite.cases(request)), patterns) for job in suite.jobs(request, case)]
 

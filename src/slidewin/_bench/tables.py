@@ -10,6 +10,7 @@ from slidewin._bench.columns import CELLS, RATIOS, Rows, Summary, listing, megab
 from slidewin._bench.networks.cases import FIRST_CALL, MOBILE, NEW_SIZES, PEAK_MEMORY, PEER_TITLES, TRAINING_TITLES
 from slidewin._bench.peers import PEERS
 from slidewin._bench.results import AGAINST, BEYOND, MULTIPLY, OURS, OURS_OUT, PASSES, ResultRow, Results
+from slidewin._bench.scaling.report import scaling_tables
 from slidewin._bench.table import Table, figure, grouped, mean_ratio, milliseconds
 
 Sections = tuple[list[Table], list[Table]]
@@ -212,6 +213,7 @@ _TABLES: dict[str, Callable[[Results], Sections]] = {
     "networks": _networks,
     "network-costs": _costs,
     "zoo": _zoo,
+    "scaling": lambda results: scaling_tables(results.measured),
 }
 
 

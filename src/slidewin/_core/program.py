@@ -47,10 +47,10 @@ class Repeat(NamedTuple):
     """A repeat runs neighbouring launches for some turns, in any order or at once. No turn reads another's writes."""
 
     launches: range
-    turns: int
-    advances: Mapping[int, int]
+    turns: int = 1
+    advances: Mapping[int, int] = {}
     """These are the bytes by which some arrays move on with each turn."""
-    own: frozenset[int]
+    own: frozenset[int] = frozenset()
     """These are the temporaries that no other launch uses. Turns that run at once have separate ones."""
 
 
@@ -81,6 +81,16 @@ class Program(Generic[Kernel]):
 
     def launch(self, kernel: Kernel, *operands: Buffer | None) -> None:
         self.launches.append(Launch(kernel, operands))
+
+    def segments(self) -> list[Repeat]:
+        """Returns the repeats, and the launches between them as repeats of one turn."""
+        segments: list[Repeat] = []
+        done = 0
+        for repeat in self.repeats:
+            segments += Repeat(range(done, repeat.launches.start)), repeat
+            done = repeat.launches.stop
+        segments.append(Repeat(range(done, len(self.launches))))
+        return [each for each in segments if each.launches]
 
     @contextmanager
     def set_aside(self) -> Iterator[list[Launch[Kernel]]]:

@@ -63,12 +63,12 @@ def lower_step(program: CpuProgram, step: Step) -> None:
     LOWERINGS[type(step.op)](program, step)
 
 
-def lower(op: Operation, inputs: Sequence[Layout], results: Sequence[Layout]) -> CpuProgram:
-    """Returns the program of a single call.
+def lower(op: Operation, inputs: Sequence[Layout], results: Sequence[Layout], threads: int = 1) -> CpuProgram:
+    """Returns the program of a single call, with enough tasks for so many threads.
 
     If the last results of `op` are updates, and have no layouts here, the program copies them into its inputs.
     """
-    program = CpuProgram(host_target(), inputs, results)
+    program = CpuProgram(host_target().for_threads(threads), inputs, results)
     if any([0 not in result.shape for result in results]):
         updates = [program.temporary(form) for form in op.results()[len(results) :]] if op.updated else []
         lower_step(program, Step(op, tuple(program.inputs), (*program.results, *updates)))

@@ -21,7 +21,7 @@ from slidewin._cpu.jit import Builder, Frame
 from slidewin._cpu.jit.frame import Arguments
 from slidewin._cpu.jit.kernel import Generator
 from slidewin._runtime import disk_cache
-from slidewin._runtime.machine import Target, binding
+from slidewin._runtime.machine import Target, binding, host_target
 
 ENTRY = "kernel"
 FRAME_POINTER = ctypes.c_char_p
@@ -84,10 +84,16 @@ def load(source: Source, arguments: Arguments | None) -> Kernel:
         return kernel
 
 
+@cache
+def load_routine(generator: Generator) -> Kernel:
+    """Loads a function of the runtime itself, which has no plan and stays loaded."""
+    return load(Source(host_target(), generator, None, ""), None)
+
+
 def build_module(source: Source, arguments: Arguments | None, context: object = None) -> Any:
     """Returns the kernel as an LLVM module, tidied but not vectorised or unrolled: the generator has done that."""
     llvm, k = binding(), Builder(source.target)
-    if arguments is None:  # the thread pool's own routines have no plan, and take only the builder
+    if arguments is None:  # the runtime's own routines have no plan, and take only the builder
         source.generator(k, cast(Frame, None), source.schedule, None)
     else:
         frame = Frame(k)

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import math
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple, TypeVar
 
 from slidewin._core import Program, maximum, opaque, pinned, round_up
-from slidewin._core.arena import Arena, Place, lay_out_temporaries
-from slidewin._core.program import Repeat
+from slidewin._core.arena import Place, lay_out_temporaries
 from slidewin._core.reuse import PAGE
-from slidewin._cpu.jit import LINE, KernelPlan
+from slidewin._cpu.jit import KernelPlan
 from slidewin._cpu.jit.frame import MOST_OPERANDS, joined, length_of, pack, packed
 from slidewin._runtime import compiler
-from slidewin._runtime.executable import Executable, call_layout, counters_offset, load_worker
-from slidewin._runtime.worker import LaunchWord, OperandWord, SegmentWord, TableWord
+from slidewin._runtime.claims import claim, yield_address
+from slidewin._runtime.executable import Executable, call_layout, counters_offset
+from slidewin._runtime.machine import host_target
+from slidewin._runtime.worker import LaunchWord, OperandWord, SegmentWord, TableWord, work
 
 Plan = TypeVar("Plan", bound="KernelPlan | LoadedPlan")
 
@@ -34,15 +35,18 @@ class LoadedPlan(NamedTuple):
     scratch: int
     tasks: int
     cycles: int
+    backwards: bool
+    only_if: int
 
 
 def loaded(plan: KernelPlan | LoadedPlan) -> LoadedPlan:
     if isinstance(plan, LoadedPlan):
         return plan
     words, signature = pack(plan.arguments)
-    source = compiler.Source(plan.target, plan.generator, pinned(plan.schedule), signature)
+    source = compiler.Source(plan.target.for_code(), plan.generator, pinned(plan.schedule), signature)
     kernel = compiler.load(source, plan.arguments)
-    return LoadedPlan(kernel, kernel.address, words, plan.scratch, plan.tasks, math.trunc(plan.cycles))
+    cycles = math.trunc(plan.cycles)
+    return LoadedPlan(kernel, kernel.address, words, plan.scratch, plan.tasks, cycles, plan.backwards, plan.only_if)
 
 
 def link(
@@ -62,13 +66,14 @@ def link(
     for number, address in constants.items():
         places[number] = 1 + arrays, address  # in a call, the word after the last address is 0
 
-    launches, segments = program.launches, _segments(program.repeats, len(program.launches), arena)
+    launches, segments = program.launches, program.segments()
+    private = {repeat.launches: area[1] for repeat, area in zip(program.repeats, arena.private_areas, strict=True)}
     launch_words = [LaunchWord.OPERANDS + OperandWord.WORDS * len(launch.operands) for launch in launches]
     end = 8 * (TableWord.FIRST_SEGMENT + SegmentWord.FIRST_LAUNCH * len(segments) + sum(launch_words))
     words: list[int] = []
     plans: dict[int, tuple[LoadedPlan, int]] = {}
     scratch, tasks, cycles = 0, 1, 0
-    for (span, turns, advances, own), private_bytes in segments:
+    for span, turns, advances, own in segments:
         words += turns, len(span), SegmentWord.FIRST_LAUNCH + sum(launch_words[span.start : span.stop])
         for given, operands in launches[span.start : span.stop]:
             assert len(operands) <= MOST_OPERANDS
@@ -76,22 +81,23 @@ def link(
                 plans[id(given)] = (plan := loaded(given)), end
                 end += length_of(plan.words)
             plan, plan_offset = plans[id(given)]
-            words += plan.address, plan_offset, len(operands)
+            words += plan.address, plan_offset, plan.tasks, plan.backwards, plan.only_if, len(operands)
             for operand in operands:
                 if operand is None:
                     words += _WORKSPACE, 0, 0, 0
                     continue
                 number, (address, offset) = operand.number, places[operand.number]
-                per_turn, per_copy = advances.get(number, 0), private_bytes if number in own else 0
+                per_turn, per_copy = advances.get(number, 0), private[span] if number in own else 0
                 words += address, offset + operand.offset, per_turn, per_copy
-            scratch, tasks = maximum(scratch, plan.scratch), maximum(tasks, maximum(plan.tasks, turns))
+            scratch, tasks = maximum(scratch, plan.scratch), maximum(tasks, plan.tasks * turns)
             cycles += plan.cycles * turns
 
-    scratch = round_up(scratch, PAGE)
-    header = len(segments), len(launches), tasks, counters_offset(arrays), scratch
+    scratch, worker = round_up(scratch, PAGE), compiler.load_routine(work)
+    pitch = round_up(8 * (len(launches) + len(segments)), host_target().line_bytes)
+    functions = worker.address, compiler.load_routine(claim).address, yield_address()
+    header = *functions, len(segments), counters_offset(arrays), pitch, scratch
     head = packed(f"{len(header) + len(words)}q", *header, *words)
     table = _as_array("q", joined([head, *[plan.words for plan, _ in plans.values()]]))
-    pitch = round_up(8 * (len(launches) + len(segments)), LINE)
     return Executable(
         table=table,
         address=_buffer_of(table)[0],
@@ -99,29 +105,14 @@ def link(
         kernels=tuple([plan.kernel for plan, _ in plans.values()]),
         arrays=arrays,
         arena=arena._replace(offsets=()),  # the table has them
-        repeats=tuple([(len(each.launches), each.turns) for each in program.repeats]),
+        turns=tuple([each.turns for each in program.repeats]),
         scratch=scratch,
         pitch=pitch,
         tasks=tasks,
         cycles=cycles,
-        alone=call_layout(arrays, pitch, 1),
-        worker=load_worker(),
+        alone=call_layout(arrays, pitch, 1, 1),
+        worker=worker,
     )
 
 
 _as_array, _buffer_of = opaque(array), opaque(array.buffer_info)
-
-
-def _segments(repeats: Sequence[Repeat], launches: int, arena: Arena) -> list[tuple[Repeat, int]]:
-    """Returns the repeats, and the launches between as repeats of one turn, each with its turn's private bytes."""
-    segments: list[tuple[Repeat, int]] = []
-    done = 0
-    for repeat, (_, private_bytes) in zip(repeats, arena.private_areas, strict=True):
-        segments += (_once(range(done, repeat.launches.start)), 0), (repeat, private_bytes)
-        done = repeat.launches.stop
-    segments.append((_once(range(done, launches)), 0))
-    return [each for each in segments if each[0].launches]
-
-
-def _once(launches: range) -> Repeat:
-    return Repeat(launches, 1, {}, frozenset())

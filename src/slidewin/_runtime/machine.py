@@ -6,6 +6,11 @@ import os
 from functools import cache
 from typing import Any, NamedTuple
 
+from slidewin._runtime.system import Hardware, hardware
+
+FEW_THREADS = 2
+"""Kernels and the order of sums are chosen for so many threads. On more, a plan only cuts its work finer."""
+
 
 class Register(NamedTuple):
     """This names the intrinsics for a register that controls floating-point arithmetic, or reports on it."""
@@ -34,7 +39,10 @@ class Target(NamedTuple):
     vector_bytes: int = 16
     registers: int = 16
     cache_bytes: int = 1 << 20
-    """This is a core's second-level cache, as is typical of servers that have this as their best instruction set."""
+    """This is a core's second-level cache. Where the system is silent, it is that of a typical server."""
+    line_bytes: int = 64
+    threads: int = FEW_THREADS
+    """Plans cut enough tasks for so many. It must change neither the order of a sum nor anything else in a result."""
     masked_load_from: int = 64
     """This is the smallest element, in bytes, that has a fast masked load."""
     has_masks: bool = False
@@ -52,6 +60,18 @@ class Target(NamedTuple):
     string_fill: str | None = None
     """This assembly takes an address, a number of bytes and their value. LLVM assembles only for the host."""
 
+    def for_threads(self, threads: int) -> Target:
+        return _with_threads(self, max(threads, FEW_THREADS))
+
+    def for_code(self) -> Target:
+        """Returns the target for which kernels are compiled, so that all numbers of threads share them."""
+        return _with_threads(self, FEW_THREADS)
+
+    @property
+    def has_matrix_unit(self) -> bool:
+        """Whether the system's library multiplies matrices on a unit that our kernels cannot reach."""
+        return self.name == "neon" and "apple" in self.triple
+
     @property
     def multiplies_natively(self) -> list[str]:
         """Returns the 16-bit floats for whose products the CPU has instructions. No kernel here uses those."""
@@ -66,6 +86,13 @@ class Target(NamedTuple):
         return 16
 
 
+@cache
+def _with_threads(target: Target, threads: int) -> Target:
+    return target._replace(threads=threads)
+
+
+_CACHE_SIZES = 256 << 10, 512 << 10, 1 << 20, 2 << 20
+"""A cache is taken to have the largest of these sizes that it reaches, so that like machines have like plans."""
 _SHORT_PRODUCTS = ("bfloat16", "+avx512bf16"), ("float16", "+amx-fp16")
 _X86 = "x86_64-unknown-linux-gnu"
 _REP_STOSB = '{i64, i64} asm sideeffect "rep stosb", "={di},={cx},0,1,{ax},~{memory}"'
@@ -119,7 +146,21 @@ def binding() -> Any:
 
 @cache
 def host_target() -> Target:
-    """Returns the best target that this CPU runs, no higher than SLIDEWIN_TARGET."""
+    """Returns the description of this machine, with the best instruction set that it runs, up to SLIDEWIN_TARGET."""
+    return described(_instruction_set(), hardware())
+
+
+def described(target: Target, found: Hardware) -> Target:
+    """Returns the target with what the system has said in the place of what is typical."""
+    cache_bytes = max([size for size in _CACHE_SIZES if size <= found.cache_bytes], default=target.cache_bytes)
+    return target._replace(
+        cache_bytes=cache_bytes,
+        line_bytes=max(found.line_bytes, target.line_bytes),
+        features=",".join([target.features, *[f"+{name}" for name in found.arm_features]]),
+    )
+
+
+def _instruction_set() -> Target:
     cap = os.environ.get("SLIDEWIN_TARGET", "").strip().lower()
     cap = _ALIASES.get(cap, cap)
     if cap and cap not in TARGETS:

@@ -1,102 +1,197 @@
-"""Our own threads. After a call they spin in machine code for about 100 µs, and then sleep in Python.
+"""Our own threads. They live in machine code, and never need the GIL. After a call they spin, and then they sleep.
 
-A call is posted with a number of vacancies. Helpers that are awake take one each; the caller works too,
-withdraws the vacancies that are left, and waits only for those that were taken. So a slow waker never delays it.
+A caller posts its call on a board, with a number of vacancies. Helpers that are awake take one each. The caller works
+too, withdraws the vacancies that are left, and waits only for those that were taken. So a slow waker never delays it.
+Callers that come at once each post their part of the team.
+
+The caller wakes two sleepers, and so does each helper that still finds a vacancy. So a long call has all its threads
+after a few doublings, and a short one pays for no more than two.
 """
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import math
 import os
-import queue
 import sys
 import threading
+from collections.abc import Iterator
+from functools import cache
 
 import numpy as np
 
-from slidewin._cpu.jit import Builder, Pointer
+from slidewin._core.locks import fork_safe_lock
+from slidewin._cpu.jit import Builder, Pointer, Value, quotient
 from slidewin._runtime import compiler
-from slidewin._runtime.machine import host_target
-from slidewin._runtime.worker import CallWord, publish_float_mode
+from slidewin._runtime.claims import Wait, address_of_function, yield_address
+from slidewin._runtime.executable import Executable, Start, Team
+from slidewin._runtime.worker import CallWord, join, publish_float_mode
 
-_VACANCIES, _CALL, _FINISHED = 0, 1, 16  # words of the mailbox
-_SPINS = 2000
+MAX_THREADS = 1024
+_CYCLES_PER_THREAD = 40_000
+"""This is the least work for which one more thread is worth having."""
+_SPINS_BEFORE_SLEEP = 2000
+"""These take about 100 µs."""
+_WAKES = 2
+_APART = 16
+"""Words that different threads write lie so far apart, which is the longest cache line of any target."""
+
+
+class _BoardWord:
+    """The first three are addresses of functions. All the calls together have WANTED so many helpers.
+
+    So many SLOTS have ever been in use. Each helper has a word that says whether it is ASLEEP, and then one of LOCKS.
+    """
+
+    YIELD, ACQUIRE, RELEASE, SLOTS = range(4)
+    CALLERS, WANTED, ASLEEP = _APART, 2 * _APART, 3 * _APART
+    LOCKS = ASLEEP + MAX_THREADS
+    FIRST_SLOT = LOCKS + MAX_THREADS
+
+
+class _SlotWord:
+    """A slot holds one posted call."""
+
+    VACANCIES, CALL = range(2)
+    IS_TAKEN, FINISHED, WORDS = _APART, _APART + 1, 2 * _APART
 
 
 def lead(k: Builder, *_: object) -> None:
-    mailbox, vacancies = Pointer(k.frame[CallWord.TEAM], "int64"), k.frame[CallWord.THREADS] - 1
-    publish_float_mode(k, k.frame)
-    mailbox[_CALL], mailbox[_FINISHED] = k.frame.address, 0
-    k.atomic("xchg", mailbox.at(_VACANCIES), vacancies)
-    k.call_address(k.frame[CallWord.WORKER], k.frame.address, k.value(0))
-    taken = vacancies - k.maximum(k.atomic("xchg", mailbox.at(_VACANCIES), 0), 0)
-    with k.repeat_while(lambda: k.load_shared(mailbox.at(_FINISHED)) < taken):
-        k.pause()
+    call = k.frame
+    board = Pointer(call[CallWord.TEAM], "int64")
+    callers = k.atomic("add", board.at(_BoardWord.CALLERS), 1) + 1
+    fair_part = quotient(call[CallWord.TEAM_SIZE] + (callers >> 1), callers)
+    vacancies = k.clamp(fair_part, 1, call[CallWord.THREADS]) - 1
+    call[CallWord.THREADS] = vacancies + 1
+    with k.either(vacancies > 0) as (with_helpers, alone):
+        with with_helpers, _posted(k, board, call, vacancies):
+            join(k, call, k.value(0))
+        with alone:
+            join(k, call, k.value(0))
+    k.atomic("sub", board.at(_BoardWord.CALLERS), 1)
+
+
+@contextlib.contextmanager
+def _posted(k: Builder, board: Pointer, call: Pointer, vacancies: Value) -> Iterator[None]:
+    """Fewer callers than `MAX_THREADS` can have vacancies at once, so there is always a free slot."""
+    number = k.variable(0)
+    with k.repeat_while(lambda: k.atomic("xchg", _slot(board, number.value).at(_SlotWord.IS_TAKEN), 1) > 0):
+        number.value = (number.value + 1) % MAX_THREADS
+    slot = _slot(board, number.value)
+    with k.when(k.load_shared(board.at(_BoardWord.SLOTS)) <= number.value):
+        k.atomic("max", board.at(_BoardWord.SLOTS), number.value + 1)
+    publish_float_mode(k, call)
+    slot[_SlotWord.CALL], slot[_SlotWord.FINISHED] = call.address, 0
+    k.atomic("xchg", slot.at(_SlotWord.VACANCIES), vacancies)
+    k.atomic("add", board.at(_BoardWord.WANTED), vacancies)
+    _wake_some(k, board)
+    yield
+    taken = vacancies - k.maximum(k.atomic("xchg", slot.at(_SlotWord.VACANCIES), 0), 0)
+    k.atomic("sub", board.at(_BoardWord.WANTED), vacancies)
+    wait = Wait(k, board[_BoardWord.YIELD])
+    with k.repeat_while(lambda: k.load_shared(slot.at(_SlotWord.FINISHED)) < taken):
+        wait.spin()
+    k.atomic("xchg", slot.at(_SlotWord.IS_TAKEN), 0)
 
 
 def serve(k: Builder, *_: object) -> None:
-    """Its frame is the mailbox."""
-    mailbox, idle = k.frame, k.variable(0)
-    with k.repeat_while(lambda: idle.value < _SPINS):
-        k.pause()
-        idle.value += 1
-        with k.when(k.load_shared(mailbox.at(_VACANCIES)) > 0):
-            index = k.atomic("sub", mailbox.at(_VACANCIES), 1)
-            with k.when(index > 0):
-                call = Pointer(mailbox[_CALL], "int64")
-                k.call_address(call[CallWord.WORKER], call.address, index)
-                k.atomic("add", mailbox.at(_FINISHED), 1)
-                idle.value = 0
+    """Its frame has the board's address and the helper's number. It never returns."""
+    board, number = Pointer(k.frame[0], "int64"), k.frame[1]
+    wait = Wait(k, board[_BoardWord.YIELD])
+    with k.repeat_while(lambda: k.value(True, "mask")):
+        with _each_vacancy(k, board, number) as slot:
+            thread = k.atomic("sub", slot.at(_SlotWord.VACANCIES), 1)
+            with k.when(thread > 0):
+                _wake_some(k, board)
+                join(k, Pointer(slot[_SlotWord.CALL], "int64"), thread)
+                k.atomic("add", slot.at(_SlotWord.FINISHED), 1)
+                wait.spins.value = 0
+        wait.spin()
+        with k.when(wait.spins.value >= _SPINS_BEFORE_SLEEP):
+            k.atomic("xchg", board.at(_BoardWord.ASLEEP + number), 1)
+            with _each_vacancy(k, board, number):  # its caller has just taken this helper for awake
+                _wake_some(k, board)
+            k.call_address(board[_BoardWord.ACQUIRE], board[_BoardWord.LOCKS + number], k.value(1))
+            wait.spins.value = 0
 
 
-class ThreadPool:
+def _slot(board: Pointer, number: Value) -> Pointer:
+    return board.at(_BoardWord.FIRST_SLOT + number * _SlotWord.WORDS)
+
+
+@contextlib.contextmanager
+def _each_vacancy(k: Builder, board: Pointer, helper: Value) -> Iterator[Pointer]:
+    """Loops over the slots that have a vacancy. Only the first helpers look, so that the others fall asleep."""
+    with k.when(helper < k.load_shared(board.at(_BoardWord.WANTED))):
+        with k.loop(k.load_shared(board.at(_BoardWord.SLOTS))) as (number,):
+            slot = _slot(board, number)
+            with k.when(k.load_shared(slot.at(_SlotWord.VACANCIES)) > 0):
+                yield slot
+
+
+def _wake_some(k: Builder, board: Pointer) -> None:
+    woken = k.variable(0)
+    with k.loop(k.minimum(k.load_shared(board.at(_BoardWord.WANTED)), MAX_THREADS)) as (helper,):
+        asleep = board.at(_BoardWord.ASLEEP + helper)
+        with k.when((woken.value < _WAKES) & (k.load_shared(asleep) > 0)), k.when(k.atomic("xchg", asleep, 0) > 0):
+            k.call_address(board[_BoardWord.RELEASE], board[_BoardWord.LOCKS + helper])
+            woken.value += 1
+
+
+class _Pool:
+    """A helper sleeps on one of Python's own locks, which are the same on every system and do without the GIL."""
+
     def __init__(self) -> None:
-        self._mailbox = np.zeros(2 * _FINISHED, np.int64)
-        self.mailbox = self._mailbox.ctypes.data
-        self._lead, self._serve = (
-            compiler.load(compiler.Source(host_target(), role, None, ""), None) for role in (lead, serve)
-        )
-        self._busy = threading.Lock()
+        self._board = np.zeros(_BoardWord.FIRST_SLOT + MAX_THREADS * _SlotWord.WORDS, np.int64)
+        self._board[_BoardWord.YIELD] = yield_address()
+        self._board[_BoardWord.ACQUIRE] = address_of_function(ctypes.pythonapi, "PyThread_acquire_lock")
+        self._board[_BoardWord.RELEASE] = address_of_function(ctypes.pythonapi, "PyThread_release_lock")
+        self.address: int = self._board.ctypes.data
+        self.lead, self._serve = compiler.load_routine(lead), compiler.load_routine(serve)
         self._helpers = 0
-        self._asleep: list[queue.SimpleQueue[None]] = []
 
-    def run(self, threads: int, call: bytes) -> bool:
-        """Does nothing, and returns False, while another call has the helpers."""
-        if self._busy.locked() or sys.is_finalizing():  # Python 3.11 would wait for ever for a new thread
-            return False
-        with self._busy:
-            while self._helpers - len(self._asleep) < threads - 1 and self._add_helper():
-                pass
-            self._lead.call(call)
-        return True
+    def add_helpers(self, vacancies: int, most: int) -> None:
+        """Starts threads for these vacancies, beside those of the calls under way, as far as the system allows."""
+        wanted = min(most, vacancies + self._board.item(_BoardWord.WANTED))
+        if self._helpers >= wanted:
+            return
+        # As it exits, Python 3.11 would wait for ever for a new thread.
+        with _hiring, contextlib.suppress(RuntimeError):
+            while self._helpers < wanted and not sys.is_finalizing():
+                self._helpers += 1  # first, so that no interrupt can give two helpers one number
+                threading.Thread(target=self._help, args=[self._helpers - 1], name="slidewin", daemon=True).start()
 
-    def _add_helper(self) -> bool:
-        if self._asleep:
-            self._asleep.pop().put(None)
-            return True
-        with contextlib.suppress(RuntimeError):  # no thread can be started
-            threading.Thread(target=self._help, name="slidewin", daemon=True).start()
-            self._helpers += 1
-            return True
-        return False
-
-    def _help(self) -> None:
-        alarm: queue.SimpleQueue[None] = queue.SimpleQueue()
-        while True:
-            self._serve.call(self._mailbox.ctypes.data_as(compiler.FRAME_POINTER))
-            if self._mailbox[_VACANCIES] <= 0:  # or else a caller took it for awake while it was waiting for the GIL
-                self._asleep.append(alarm)
-                alarm.get()
+    def _help(self, number: int) -> None:
+        lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))()
+        ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(self._board.item(_BoardWord.ACQUIRE))(lock, 0)
+        self._board[_BoardWord.LOCKS + number] = lock
+        self._serve.call(np.array([self.address, number], np.int64).tobytes())
 
 
-_pools: list[ThreadPool] = []
+_pools: list[_Pool] = []
+_hiring = fork_safe_lock()
 
 
-def shared_pool() -> ThreadPool:
-    if not _pools:
-        _pools.append(ThreadPool())
-    return _pools[0]
+class PoolTeam(Team):
+    """Teams of all sizes draw on one pool."""
 
+    def __init__(self, size: int) -> None:
+        self.size, self.least_cycles = size, 2 * _CYCLES_PER_THREAD if size > 1 else math.inf
+
+    def threads_for(self, executable: Executable) -> int:
+        return max(1, min(self.size, executable.tasks, executable.cycles // _CYCLES_PER_THREAD))
+
+    def starter(self, threads: int) -> Start:
+        if not _pools:
+            _pools.append(_Pool())
+        pool = _pools[0]
+        pool.add_helpers(threads - 1, most=self.size - 1)
+        self.address = pool.address
+        return pool.lead.call
+
+
+pool_team = cache(PoolTeam)
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pools.clear)

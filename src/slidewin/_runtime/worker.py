@@ -1,39 +1,42 @@
 """The machine code that each thread of a team runs: every launch of a program, in order.
 
-Threads do not wait for each other, only for the work. A launch is over when nobody is inside its kernel, since a
-thread leaves only once all tasks are claimed. So a thread that wakes late, or never, delays nothing.
+Threads do not wait for each other, only for the work. A thread enters a kernel only once it has claimed a task, and on
+leaving adds its tasks to those that are done. The one that completes the count ends the launch. So a thread that wakes
+late, or never, delays nothing. Before it lets the others go on, that thread also runs the launches of one task that
+follow, which thus need no barrier of their own.
 
 Launches come in *segments*, each of which runs for some turns. While there are turns for all, each thread takes whole
 ones and runs their launches alone, in its own cache. Over the turns that are left, as in a segment of only one, the
 threads spread evenly and share each launch. Then they help with the others.
 
-A *call* is its `CallWord`s, the addresses of the workspace and the arrays, and then rows of counters with a word for
-each piece of shared work: how many threads are inside it, and for each thread the tasks claimed from its share. A
-program's *table* is its `TableWord`s, then each segment, and then the plans. A segment is its `SegmentWord`s, and for
-each launch its `LaunchWord`s and the `OperandWord`s of each operand.
+A *call* is its `CallWord`s, the addresses of the workspace and the arrays, and then counters. Those have a column for
+each segment and each launch, and the rows that `CounterRow` lists for each turn that threads share. A program's *table*
+is its `TableWord`s, then each segment, and then the plans. A segment is its `SegmentWord`s, and for each launch its
+`LaunchWord`s and the `OperandWord`s of each operand.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
-from slidewin._cpu.jit import Builder, Pointer, Value, quotient
-from slidewin._cpu.jit.frame import MOST_OPERANDS, FrameWord, shared_tasks
+from slidewin._cpu.jit import Builder, Operand, Pointer, Value, quotient
+from slidewin._cpu.jit.frame import NO_TASK, Flag, FrameWord
 from slidewin._cpu.jit.registers import read_register, write_register
+from slidewin._runtime.claims import SPINS_PER_CLAIM, ClaimWord, Wait, begin_round, claim_into
 
 
 class CallWord:
-    """TEAM is `GOMP_parallel` or our pool's mailbox, and THREAD_NUMBER `omp_get_thread_num` or 0."""
+    """A call begins with its `Flag`s. THREADS of the TEAM_SIZE work on it. TEAM is the address of the team's words."""
 
-    FAILED, RANGE_ERROR, FLOAT_MODE, TABLE = range(4)
-    THREADS, THREAD_NUMBER, WORKER, TEAM, COUNTER_PITCH, SCRATCH, ADDRESSES = range(4, 11)
+    FLOAT_MODE, TABLE, THREADS, TEAM_SIZE, TEAM, SCRATCH, ADDRESSES = range(Flag.COUNT, Flag.COUNT + 7)
 
 
 class TableWord:
-    """TASKS is the most that a launch has, or a segment's turns. COUNTERS is an offset in the call."""
+    """The first three are addresses of functions. COUNTERS is an offset in the call, and PITCH that from row to row."""
 
-    SEGMENTS, LAUNCHES, TASKS, COUNTERS, SCRATCH_BYTES, FIRST_SEGMENT = range(6)
+    WORKER, CLAIM, YIELD, SEGMENTS, COUNTERS, PITCH, SCRATCH_BYTES, FIRST_SEGMENT = range(8)
 
 
 class SegmentWord:
@@ -43,9 +46,9 @@ class SegmentWord:
 
 
 class LaunchWord:
-    """PLAN is an offset in the table."""
+    """PLAN is an offset in the table. TASKS, BACKWARDS and ONLY_IF are those of the `KernelPlan`."""
 
-    KERNEL, PLAN, OPERAND_COUNT, OPERANDS = range(4)
+    KERNEL, PLAN, TASKS, BACKWARDS, ONLY_IF, OPERAND_COUNT, OPERANDS = range(7)
 
 
 class OperandWord:
@@ -54,107 +57,179 @@ class OperandWord:
     ADDRESS, OFFSET, PER_TURN, PER_COPY, WORDS = range(5)
 
 
+class CounterRow:
+    """OVER counts a turn's launches that are over, and DONE a launch's tasks. Then each share has a row."""
+
+    OVER, DONE, SHARES = range(3)
+
+
 _PUBLISHED = 1 << 62
 
 
 def work(k: Builder, *_: object) -> None:
-    """Takes the call and, in our own pool, the thread's number. An OpenMP team's caller first starts the others."""
-    call, pool_index = k.frame, k.parameter()
-    threads = call[CallWord.THREADS]
-    with k.either((threads > 1) & call[CallWord.FLOAT_MODE].equals(0)) as (starting, started):
-        with starting:
-            publish_float_mode(k, call)
-            k.call_address(call[CallWord.TEAM], call[CallWord.WORKER], call.address, threads, k.value(0))
-        with started, _in_callers_float_mode(k, call):
-            _run_segments(k, call, pool_index)
+    """Takes the call and, if that has several threads, the number of this one."""
+    call, number = k.frame, k.parameter()
+    with _in_callers_float_mode(k, call):
+        _Worker(k, call, thread=k.select(call[CallWord.THREADS] > 1, number, 0)).run_segments()
 
 
-def _run_segments(k: Builder, call: Pointer, pool_index: Value) -> None:
-    table = Pointer(call[CallWord.TABLE], "int64")
-    team, ask_openmp = call[CallWord.THREADS], call[CallWord.THREAD_NUMBER]
-    (thread,) = k.branch(
-        ask_openmp.differs(0),
-        lambda: [k.call_address(ask_openmp).to("int32").to("int64")],
-        lambda: [k.select(team > 1, pool_index, 0)],
-    )
-    threads = k.minimum(team, table[TableWord.TASKS])
-    together, alone = (_new_frame(k, call, thread, sharing) for sharing in (threads, k.value(1)))
-    own_counter = k.spill([k.value(0)])
-    alone[FrameWord.COUNTERS] = own_counter.address
-    counters = k.variable(call.address + table[TableWord.COUNTERS])
-    cursor = k.variable(table.at(TableWord.FIRST_SEGMENT).address)
+def join(k: Builder, call: Pointer, thread: Value) -> None:
+    """Has this thread work on a call, and returns when all of that is done."""
+    k.call_address(table_of(call)[TableWord.WORKER], call.address, thread)
+
+
+def table_of(call: Pointer) -> Pointer:
+    return Pointer(call[CallWord.TABLE], "int64")
+
+
+class _Turn(NamedTuple):
+    segment: Pointer
+    number: Value
+    copy: Value
+    """A turn's own temporaries exist once for each turn that runs at once, and it uses this copy."""
+
+
+class _Worker:
+    def __init__(self, k: Builder, call: Pointer, thread: Value) -> None:
+        self.k, self.call, self.thread, self.threads = k, call, thread, call[CallWord.THREADS]
+        self.table = table = table_of(call)
+        self.pitch = table[TableWord.PITCH]
+        self.frame, self.frame_of_turns = (k.spill([k.value(0)] * ClaimWord.END) for _ in range(2))
+        self.frame[ClaimWord.PITCH], self.frame_of_turns[ClaimWord.PITCH] = self.pitch, self.pitch
+        self.frame[FrameWord.TASK] = NO_TASK
+        self.frame[FrameWord.FLAGS], self.frame[FrameWord.CLAIM] = call.address, table[TableWord.CLAIM]
+        self.frame[FrameWord.SCRATCH] = call[CallWord.SCRATCH] + thread * table[TableWord.SCRATCH_BYTES]
+
+    def run_segments(self) -> None:
+        k, table = self.k, self.table
+        cursor = k.variable(table.at(TableWord.FIRST_SEGMENT).address)
+        next_column = k.variable(self.call.address + table[TableWord.COUNTERS])
+        with k.loop(table[TableWord.SEGMENTS]):
+            segment, column = Pointer(cursor.value, "int64"), Pointer(next_column.value, "int64")
+            cursor.value = segment.at(segment[SegmentWord.WORDS]).address
+            next_column.value = column.at(1 + segment[SegmentWord.LAUNCHES]).address
+            whole_turns = quotient(segment[SegmentWord.TURNS], self.threads) * self.threads
+            with k.when(whole_turns > 0):
+                self._share_turns(segment, whole_turns, column)
+            with k.when(whole_turns < segment[SegmentWord.TURNS]):
+                self._spread_over_turns(segment, whole_turns, column.at(1))
+
+    def _share_turns(self, segment: Pointer, turns: Value, column: Pointer) -> None:
+        k, frame, over = self.k, self.frame_of_turns, self._row(column, CounterRow.OVER)
+        begin_round(frame, turns, self.threads, self.thread, self._row(column, CounterRow.SHARES))
+        with self._while_waiting(over, 0, frame, lambda: claim_into(k, frame)):
+            with k.repeat_while(lambda: frame[FrameWord.TASK] >= 0):
+                with self._each_launch(segment) as (_, launch):
+                    self._run_alone(_Turn(segment, frame[FrameWord.TASK], copy=self.thread), launch)
+                claim_into(k, frame)
+            with k.when(self._completes(frame, column)):
+                k.atomic("xchg", over, 1)
+
+    def _spread_over_turns(self, segment: Pointer, first_turn: Value, columns: Pointer) -> None:
+        k, turns = self.k, segment[SegmentWord.TURNS] - first_turn
+        per_turn = quotient(self.threads + turns - 1, turns)
+        seat = self.thread - quotient(self.thread, per_turn) * per_turn
+        with k.loop(turns, (quotient(self.thread * turns, self.threads), 1)) as (_, copy):
+            copy = k.select(copy >= turns, copy - turns, copy)
+            own_columns = self._row(columns, copy * (CounterRow.SHARES + per_turn))
+            self._share_launches(_Turn(segment, first_turn + copy, copy), own_columns, per_turn, seat)
+
+    def _share_launches(self, turn: _Turn, columns: Pointer, threads: Value, seat: Value) -> None:
+        """So many `threads` begin with this turn, and each has a `seat` among them."""
+        k, frame, over = self.k, self.frame, self._row(columns, CounterRow.OVER)
+        with self._each_launch(turn.segment) as (number, launch):
+            tasks, column = launch[LaunchWord.TASKS], columns.at(number)
+            with k.when((k.load_shared(over) <= number) & (tasks > 0)):
+                shares = k.minimum(threads, tasks)
+                own_share = seat - quotient(seat, shares) * shares
+                begin_round(frame, tasks, shares, own_share, self._row(column, CounterRow.SHARES))
+                frame[ClaimWord.BACKWARDS] = launch[LaunchWord.BACKWARDS]
+                with self._while_waiting(over, number, frame, self._claim, has_share=seat < shares):
+                    self._run_kernel(turn, launch)
+                    with k.when(self._completes(frame, column)):
+                        k.atomic("xchg", over, self._run_tiny_launches(turn, number + 1, _following(launch)))
 
     @contextmanager
-    def shared_work(inside: Pointer) -> Iterator[None]:
-        must_wait = table[TableWord.LAUNCHES] > 1
-        together[FrameWord.COUNTERS] = inside.address + call[CallWord.COUNTER_PITCH]
-        with k.when(must_wait):
-            k.atomic("add", inside, 1)
-        yield
-        with k.when(must_wait):
-            k.atomic("sub", inside, 1)
-            with k.repeat_while(lambda: k.load_shared(inside) > 0):
-                k.pause()
+    def _while_waiting(
+        self, over: Pointer, number: Operand, frame: Pointer, claim: Callable[[], None], has_share: Operand = 1
+    ) -> Iterator[None]:
+        """Waits until more than `number` are over, and meanwhile runs its body whenever it has claimed a task."""
+        k, wait = self.k, Wait(self.k, self.table[TableWord.YIELD])
+        wait.spins.value = 1 - k.value(has_share)  # a thread without a share lets the owners come first
+        with k.repeat_while(lambda: k.load_shared(over) <= number):
+            frame[FrameWord.TASK] = NO_TASK
+            with k.when((wait.spins.value % SPINS_PER_CLAIM).equals(0)):
+                claim()
+            with k.either(frame[FrameWord.TASK] >= 0) as (working, waiting):
+                with working:
+                    yield
+                with waiting:
+                    wait.spin()
 
-    def run_separately(segment: Pointer, turns: Value) -> None:
-        with shared_work(Pointer(counters.value, "int64")), shared_tasks(k, together, turns) as turn:
-            with _each_launch(k, call, segment, alone, turn, copy=thread) as (_, kernel):
-                own_counter[0] = 0
-                k.call_address(kernel, alone.address)
-        counters.value += 8
+    def _completes(self, frame: Pointer, column: Pointer) -> Value:
+        """Reports the thread's tasks as done. Returns whether all now are."""
+        claimed = frame[ClaimWord.CLAIMED]
+        frame[ClaimWord.CLAIMED] = 0
+        done = self.k.atomic("add", self._row(column, CounterRow.DONE), claimed) + claimed
+        return done.equals(frame[ClaimWord.TASKS])
 
-    def run_together(segment: Pointer, first_turn: Value, turns: Value) -> None:
-        """Each turn has a counter for each launch, and then a flag that says that it is over."""
-        launches = segment[SegmentWord.LAUNCHES]
-        with k.loop(turns, (quotient(thread * turns, threads), 1)) as (_, number):
-            number = k.select(number >= turns, number - turns, number)
-            row = Pointer(counters.value, "int64").at(number * (launches + 1))
-            with k.when(k.load_shared(row.at(launches)).equals(0)):
-                with _each_launch(k, call, segment, together, first_turn + number, copy=number) as (launch, kernel):
-                    with shared_work(row.at(launch)):
-                        k.call_address(kernel, together.address)
-                with k.when(turns > 1):
-                    k.atomic("xchg", row.at(launches), 1)
-        counters.value += 8 * turns * (launches + 1)
+    def _run_tiny_launches(self, turn: _Turn, first: Value, launch: Pointer) -> Value:
+        """Runs launches until one has tasks to share, and returns the number of that one."""
+        k = self.k
+        number, cursor = k.variable(first), k.variable(launch.address)
 
-    with k.loop(k.select(thread < threads, table[TableWord.SEGMENTS], 0)):  # the other threads have no scratch
-        segment = Pointer(cursor.value, "int64")
-        cursor.value = segment.at(segment[SegmentWord.WORDS]).address
-        separate_turns = quotient(segment[SegmentWord.TURNS], threads) * threads
-        with k.when(separate_turns > 0):
-            run_separately(segment, separate_turns)
-        run_together(segment, separate_turns, segment[SegmentWord.TURNS] - separate_turns)
+        def is_tiny() -> Value:
+            exists = number.value < turn.segment[SegmentWord.LAUNCHES]
+            return k.branch(exists, lambda: [self._tasks_of(Pointer(cursor.value, "int64")) <= 1], lambda: [exists])[0]
 
+        with k.repeat_while(is_tiny):
+            tiny = Pointer(cursor.value, "int64")
+            self._run_alone(turn, tiny)
+            number.value, cursor.value = number.value + 1, _following(tiny).address
+        return number.value
 
-def _new_frame(k: Builder, call: Pointer, thread: Value, threads: Value) -> Pointer:
-    frame, table = k.spill([k.value(0)] * (FrameWord.OPERANDS + MOST_OPERANDS)), Pointer(call[CallWord.TABLE], "int64")
-    frame[FrameWord.THREADS], frame[FrameWord.THREAD] = threads, thread
-    frame[FrameWord.FAILED] = call.at(CallWord.FAILED).address
-    frame[FrameWord.RANGE_ERROR] = call.at(CallWord.RANGE_ERROR).address
-    frame[FrameWord.COUNTER_PITCH] = call[CallWord.COUNTER_PITCH]
-    frame[FrameWord.SCRATCH] = call[CallWord.SCRATCH] + thread * table[TableWord.SCRATCH_BYTES]
-    return frame
+    def _run_alone(self, turn: _Turn, launch: Pointer) -> None:
+        k, frame, tasks = self.k, self.frame, self._tasks_of(launch)
+        begin_round(frame, tasks, shares=k.value(1), own_share=0, counters=k.spill([k.value(0)]))
+        frame[ClaimWord.BACKWARDS] = launch[LaunchWord.BACKWARDS]
+        self._claim()
+        with k.repeat_while(lambda: frame[FrameWord.TASK] >= 0):
+            self._run_kernel(turn, launch)
+            self._claim()
 
+    def _tasks_of(self, launch: Pointer) -> Value:
+        """A launch has none while the flag that it waits for is down."""
+        flag = launch[LaunchWord.ONLY_IF]
+        is_wanted = flag.equals(Flag.ALWAYS) | self.call[self.k.maximum(flag, 0)].differs(0)
+        return self.k.select(is_wanted, launch[LaunchWord.TASKS], 0)
 
-@contextmanager
-def _each_launch(
-    k: Builder, call: Pointer, segment: Pointer, frame: Pointer, turn: Value, copy: Value
-) -> Iterator[tuple[Value, Value]]:
-    """Puts its plan and operands in the frame, and gives its number and its kernel.
+    def _claim(self) -> None:
+        self.k.call_address(self.frame[FrameWord.CLAIM], self.frame.address)
 
-    The turn's own temporaries exist once for each turn that runs at once, and it uses this `copy`.
-    """
-    cursor = k.variable(segment.at(SegmentWord.FIRST_LAUNCH).address)
-    with k.loop(segment[SegmentWord.LAUNCHES]) as (launch,):
-        words = Pointer(cursor.value, "int64")
-        operands, count = words.at(LaunchWord.OPERANDS), words[LaunchWord.OPERAND_COUNT]
-        cursor.value = operands.at(OperandWord.WORDS * count).address
-        frame[FrameWord.PLAN] = call[CallWord.TABLE] + words[LaunchWord.PLAN]
-        with k.loop(count, (operands, 8 * OperandWord.WORDS)) as (number, operand):
+    def _run_kernel(self, turn: _Turn, launch: Pointer) -> None:
+        k, frame, call = self.k, self.frame, self.call
+        frame[FrameWord.PLAN] = self.table.address + launch[LaunchWord.PLAN]
+        operands = launch.at(LaunchWord.OPERANDS), 8 * OperandWord.WORDS
+        with k.loop(launch[LaunchWord.OPERAND_COUNT], operands) as (number, operand):
             start = call[CallWord.ADDRESSES + operand[OperandWord.ADDRESS]] + operand[OperandWord.OFFSET]
-            distance = turn * operand[OperandWord.PER_TURN] + copy * operand[OperandWord.PER_COPY]
+            distance = turn.number * operand[OperandWord.PER_TURN] + turn.copy * operand[OperandWord.PER_COPY]
             frame[FrameWord.OPERANDS + number] = start + distance
-        yield launch, words[LaunchWord.KERNEL]
+        k.call_address(launch[LaunchWord.KERNEL], frame.address)
+
+    @contextmanager
+    def _each_launch(self, segment: Pointer) -> Iterator[tuple[Value, Pointer]]:
+        cursor = self.k.variable(segment.at(SegmentWord.FIRST_LAUNCH).address)
+        with self.k.loop(segment[SegmentWord.LAUNCHES]) as (number,):
+            launch = Pointer(cursor.value, "int64")
+            cursor.value = _following(launch).address
+            yield number, launch
+
+    def _row(self, column: Pointer, row: Operand) -> Pointer:
+        return column + self.pitch * row
+
+
+def _following(launch: Pointer) -> Pointer:
+    return launch.at(LaunchWord.OPERANDS + OperandWord.WORDS * launch[LaunchWord.OPERAND_COUNT])
 
 
 def publish_float_mode(k: Builder, call: Pointer) -> None:

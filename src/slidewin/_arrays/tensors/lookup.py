@@ -1,4 +1,4 @@
-"""These functions find the program for some tensors in the cache. A `label` tells apart all else about a call.
+"""These functions find the program for some tensors in the cache. A `label` tells apart all else but the threads.
 
 Asking each tensor for its shape, strides and dtype costs more than a small kernel. So a call that comes a second time
 leaves a guard of PyTorch's, which checks all that at once, and also which transforms and tracers are active. CUDA
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from slidewin._arrays.tensors.internals import guard_for
 from slidewin._arrays.tensors.kinds import ORDINARY, check_storage, describe, span_of
+from slidewin._arrays.tensors.threads import team
 from slidewin._core import cache
 from slidewin._core.cache import Cached
 
@@ -45,7 +46,7 @@ def recall(label: Hashable, tensors: Sequence[Tensor]) -> tuple[Any, list[int]] 
             addresses.append(tensor.data_ptr())
     except RuntimeError:  # it has no storage
         return None
-    for fits, extents, entry in _guards.get((label, len(tensors), tensors[0].numel()), ()):
+    for fits, extents, entry in _guards.get((label, len(tensors), tensors[0].numel(), team().size), ()):
         if fits(*tensors) and (found := entry()) is not None:
             for number, itemsize, span in extents:
                 tensor = tensors[number]
@@ -69,7 +70,7 @@ def look_up(
     for tensor in read:
         check_storage(tensor)
     signature, addresses = described
-    key = label and (label, signature)
+    key = label and (label, signature, team().size)
     entry: Cached | None = cache.find(key)
     if entry is None:
         return cache.find_or_add(key, make), addresses
@@ -79,7 +80,7 @@ def look_up(
 
 
 def _leave_guard(label: Hashable, tensors: Sequence[Tensor], read: Sequence[Tensor], entry: cache.Entry) -> None:
-    key = label, len(tensors), tensors[0].numel()
+    key = label, len(tensors), tensors[0].numel(), team().size
     others = _guards.get(key, [])
     has_duplicates = len(set(map(id, tensors))) < len(tensors)  # which a guard never accepts
     if len(others) >= _MOST_GUARDS or has_duplicates or recall(label, tensors) is not None:

@@ -8,25 +8,23 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
 import torch
-from torch import Tensor, get_num_threads
+from torch import Tensor
 
 from slidewin._arrays.operands import BrokenOperandError, check_forms, overlaps_with
 from slidewin._arrays.tensors.internals import increment_version
 from slidewin._arrays.tensors.kinds import ORDINARY, check_memory, layout_of, resolved
 from slidewin._arrays.tensors.lookup import look_up, recall
 from slidewin._arrays.tensors.memory import Blueprint, new_tensor
+from slidewin._arrays.tensors.threads import team
 from slidewin._core import Layout
 from slidewin._cpu.lowering import lower
 from slidewin._ops import patterns
 from slidewin._ops.base import Differentiable, Function, Operation
 from slidewin._runtime.executable import Executable
 from slidewin._runtime.linker import link
-from slidewin._runtime.threads import openmp_team
 
 if TYPE_CHECKING:
     from slidewin._cuda.executable import CudaExecutable
-
-_LIBRARY = torch._C.__file__
 
 
 @dataclass(slots=True, weakref_slot=True)
@@ -90,7 +88,7 @@ class _OnCpu(TensorProgram):
 
     @staticmethod
     def _lower(op: Operation, inputs: Sequence[Layout], results: Sequence[Layout]) -> Executable:
-        return link(lower(op, inputs, results))
+        return link(lower(op, inputs, results, team().size))
 
     def _launch(self, inputs: Sequence[Tensor], results: list[Tensor], addresses: list[int]) -> list[Tensor]:
         if results:  # a kernel finds a bad value only when it has begun to write
@@ -99,7 +97,7 @@ class _OnCpu(TensorProgram):
             result = new_tensor(blueprint)
             addresses.append(result.data_ptr())
             results.append(result)
-        if self.executable.run(openmp_team(_LIBRARY, get_num_threads()), addresses):
+        if self.executable.run(team(), addresses):
             self.op.check_values(*inputs)
         return results
 
@@ -128,7 +126,8 @@ def new_program(
     if not runs_on_cpu(tensors[0]):
         return _OnCuda.of(op, [layout_of(tensor, tensor.data_ptr()) for tensor in tensors], *options)
     layouts = list(map(layout_of, tensors))
-    return patterns.for_operation(options, op, lambda op, layouts: _OnCpu.of(op, layouts, *options), layouts)
+    key = options, team().size
+    return patterns.for_operation(key, op, lambda op, layouts: _OnCpu.of(op, layouts, *options), layouts)
 
 
 def program_for_call(
@@ -141,7 +140,7 @@ def program_for_call(
 
     layouts = list(map(layout_of, inputs))
     weight = function.has_weight and layouts[1].shape
-    return patterns.for_layouts((function, literals, trains, weight), plan, layouts)
+    return patterns.for_layouts((function, literals, trains, weight, team().size), plan, layouts)
 
 
 def store_updates(updated: Sequence[int], inputs: Sequence[Tensor], results: list[Tensor]) -> list[Tensor]:

@@ -23,11 +23,14 @@ def compiled(model: nn.Module, *, freeze: bool, dynamic: bool | None = None) -> 
     return torch.compile(model, backend="slidewin", options={"freeze": True} if freeze else None, dynamic=dynamic)
 
 
-def in_inference(case: NetworkCase, peer_names: Sequence[str], row: ResultRow) -> Iterator[Contender]:
+def in_inference(
+    case: NetworkCase, peer_names: Sequence[str], row: ResultRow, unfrozen_too: bool = True
+) -> Iterator[Contender]:
     """Yields our back end, frozen and not, and each peer. One whose result differs is timed all the same."""
     model, reference = _prepare(case)
     yield _ours(model, reference, freeze=True)
-    yield _ours(model, reference, freeze=False)
+    if unfrozen_too:
+        yield _ours(model, reference, freeze=False)
     for name in peer_names:
         with row.noting_failure(PEER_TITLES[name]):
             for variant in peers.network_contenders(name, model, reference.inputs[-1], torch.get_num_threads()):

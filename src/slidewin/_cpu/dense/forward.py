@@ -98,7 +98,7 @@ class _Pass(NamedTuple):
 
 def correlate(k: Builder, frame: Frame, schedule: ForwardSchedule, args: ForwardArguments[Value]) -> None:
     kernel = _ForwardKernel(k, frame, schedule, args)
-    with frame.tasks(args.tasks.total) as number:
+    with frame.tasks() as number:
         kernel.run(number)
 
 

@@ -59,7 +59,7 @@ class GradientArguments(NamedTuple, Generic[Int]):
 
 def sum_products(k: Builder, frame: Frame, schedule: GradientSchedule, args: GradientArguments[Value]) -> None:
     kernel = _GradientKernel(k, frame, schedule, args)
-    with frame.tasks(args.tasks.total) as number:
+    with frame.tasks() as number:
         kernel.run(number)
 
 

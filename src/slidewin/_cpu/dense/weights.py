@@ -140,10 +140,9 @@ def pack(
     moves.move(k, packing.style, starts, levels, vector, lambda value, at, _: k.store(at[0], value))
 
 
-def pack_weights(k: Builder, frame: Frame, packing: PanelFormat, arguments: tuple[Value, Panels[Value]]) -> None:
+def pack_weights(k: Builder, frame: Frame, packing: PanelFormat, panels: Panels[Value]) -> None:
     """Its operands are the weight and the packed panels."""
-    tasks, panels = arguments
-    with frame.tasks(tasks) as number:
+    with frame.tasks() as number:
         group, panel, *phases, chunk = digits(number, [panels.groups, panels.per_group, *panels.phases, panels.chunks])
         place = frame.pointer(1, packing.compute) + number * panels.nbytes
         pack(k, packing, panels, PanelIndex(group, panel, phases, chunk), frame.pointer(0, packing.dtype), place)
@@ -154,4 +153,4 @@ def plan_packing(target: Target, packing: PanelFormat, panels: Panels[int]) -> t
     count = panels.groups * panels.per_group * math.prod(panels.phases) * panels.chunks
     nbytes = count * panels.nbytes
     cycles = nbytes / _PACKED_BYTES_PER_CYCLE
-    return KernelPlan(target, pack_weights, packing, (count, panels), scratch=0, tasks=count, cycles=cycles), nbytes
+    return KernelPlan(target, pack_weights, packing, panels, scratch=0, tasks=count, cycles=cycles), nbytes

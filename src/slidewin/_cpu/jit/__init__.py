@@ -1,8 +1,8 @@
 """The vocabulary in which CPU kernels are written. A kernel is a Python function that emits vector code.
 
-    def double(k: Builder, frame: Frame, lanes: int, args: tuple[Value]) -> None:
+    def double(k: Builder, frame: Frame, lanes: int, args: tuple[()]) -> None:
         x, y = frame.pointer(0, "float32"), frame.pointer(1, "float32")
-        with frame.tasks(args[0]) as task:
+        with frame.tasks() as task:
             k.store(y.at(task * lanes), k.load(x.at(task * lanes), lanes) * 2)
 
 That function runs once, to generate the code. So `with` is a loop or a branch at run time, Python's `for` unrolls, and

@@ -260,7 +260,7 @@ class Builder(FunctionText):
         self.emit(self.call("void", "prefetch.p0", pointer, "i32 0", "i32 2", "i32 1"))
 
     def atomic(self, operation: str, pointer: Pointer, operand: Operand) -> Value:
-        """Applies "add", "sub" or "xchg" to a word that threads share, and returns what the word held."""
+        """Applies "add", "sub", "max" or "xchg" to a word that threads share, and returns what the word held."""
         return self.compute(f"atomicrmw {operation} {pointer}, {self.value(operand)} acq_rel", "int64")
 
     def load_shared(self, pointer: Pointer) -> Value:

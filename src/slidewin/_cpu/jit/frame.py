@@ -1,4 +1,4 @@
-"""How a kernel meets its caller: `void kernel(frame)`, entered once by each thread.
+"""How a kernel meets its caller: `void kernel(frame)`, entered by each thread that has claimed a task.
 
 The frame holds what changes from call to call. The plan holds what the shapes fix: a kernel's
 arguments, a nest of tuples whose leaves are ints, floats and tables, flattened into one block of words.
@@ -9,7 +9,7 @@ from __future__ import annotations
 import operator
 import struct
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import cache, lru_cache
 from itertools import count
 from typing import TypeVar, cast
@@ -26,17 +26,23 @@ from slidewin._cpu.jit.values import Operand, Pointer, Scalar, Value
 class FrameWord:
     """These are the indices of the frame's words.
 
-    COUNTERS is the address of the first thread's count of claimed tasks. FAILED and RANGE_ERROR are the addresses of
-    two flags, which all the launches of a call share. THREADS is the number that share the kernel's tasks. THREAD is
-    this one's number in its team, even if it has the tasks to itself.
+    FLAGS is the address of the call's `Flag`s. The thread has claimed this TASK, and the function at CLAIM, given the
+    frame, puts the next one there.
     """
 
-    PLAN, THREADS, THREAD, COUNTERS, COUNTER_PITCH, SCRATCH, FAILED, RANGE_ERROR, OPERANDS = range(9)
+    PLAN, SCRATCH, FLAGS, TASK, CLAIM, OPERANDS = range(6)
 
 
+class Flag:
+    """All the launches of a call share these flags. ALWAYS stands for none."""
+
+    ALWAYS, FAILED, RANGE_ERROR, COUNT = range(-1, 3)
+
+
+NO_TASK = -1
 MOST_OPERANDS = 16
 LINE = 64
-"""A cache line has so many bytes."""
+"""Memory is laid out and prefetched in steps of so many bytes: the widest vector, and the shortest cache line."""
 _INTS = frozenset([int])
 _MOST_LISTED = 16
 """A replay computes so many offsets faster than NumPy does."""
@@ -165,54 +171,40 @@ class Frame:
 
         return walk(arguments)
 
-    def nested(self, pointers: Mapping[int, Pointer], scratch: Operand) -> Frame:
+    def nested(self, pointers: Mapping[int, Pointer], scratch: Operand, tasks: Value) -> Frame:
         """Returns the frame of a kernel that runs inside this one, on other arrays and on scratch from that offset."""
-        return _NestedFrame(self.k, pointers, self.scratch + scratch)
+        return _NestedFrame(self.k, pointers, self.scratch + scratch, tasks)
 
-    def tasks(self, total: Operand, backwards: Value | None = None) -> AbstractContextManager[Value]:
-        """Loops over the numbers of the tasks that this thread claims."""
-        return shared_tasks(self.k, self.k.frame, total, backwards)
+    @contextmanager
+    def tasks(self) -> Iterator[Value]:
+        """Loops over the numbers of the tasks that this thread claims, of as many as the `KernelPlan` has."""
+        k, frame = self.k, self.k.frame
+        task = k.variable(frame[FrameWord.TASK])
+        with k.repeat_while(lambda: task.value > NO_TASK):
+            yield task.value
+            k.call_address(frame[FrameWord.CLAIM], frame.address)
+            task.value = frame[FrameWord.TASK]
+
+
+def raise_flag(k: Builder, flag: int) -> None:
+    Pointer(k.frame[FrameWord.FLAGS], "int64")[flag] = 1
 
 
 def fail(k: Builder) -> None:
     """Says that the kernel has met a value that it cannot handle. The call then returns a status that is not zero."""
-    Pointer(k.frame[FrameWord.FAILED], "int64")[0] = 1
-
-
-def has_failed(k: Builder) -> Value:
-    """Whether an earlier launch of this call has failed."""
-    return Pointer(k.frame[FrameWord.FAILED], "int64")[0].differs(0)
-
-
-@contextmanager
-def shared_tasks(k: Builder, frame: Pointer, total: Operand, backwards: Value | None = None) -> Iterator[Value]:
-    """Runs each of `total` tasks on some thread.
-
-    A thread starts on its own share, whose data it probably still caches, and then helps the others. Where
-    `backwards` holds, each share is taken from its end.
-    """
-    threads = frame[FrameWord.THREADS]
-    with k.loop(threads) as (visited,):
-        owner = frame[FrameWord.THREAD] + visited
-        owner -= quotient(owner, threads) * threads
-        first, end = (quotient(total * share, threads) for share in (owner, owner + 1))
-        claimed = Pointer(frame[FrameWord.COUNTERS], "int64") + owner * frame[FrameWord.COUNTER_PITCH]
-        task = k.variable(first + k.atomic("add", claimed, 1))
-        with k.repeat_while(lambda: task.value < end):
-            yield task.value if backwards is None else k.select(backwards, first + end - 1 - task.value, task.value)
-            task.value = first + k.atomic("add", claimed, 1)
+    raise_flag(k, Flag.FAILED)
 
 
 class _NestedFrame(Frame):
-    def __init__(self, k: Builder, pointers: Mapping[int, Pointer], scratch: Pointer) -> None:
-        self.k, self.scratch, self._pointers = k, scratch, pointers
+    def __init__(self, k: Builder, pointers: Mapping[int, Pointer], scratch: Pointer, tasks: Value) -> None:
+        self.k, self.scratch, self._pointers, self._tasks = k, scratch, pointers, tasks
 
     def pointer(self, number: int, dtype: Scalar) -> Pointer:
         return self._pointers[number].of(dtype)
 
     @contextmanager
-    def tasks(self, total: Operand, backwards: Value | None = None) -> Iterator[Value]:
-        with self.k.loop(total) as (task,):
+    def tasks(self) -> Iterator[Value]:
+        with self.k.loop(self._tasks) as (task,):
             yield task
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from slidewin._cpu.jit.builder import Builder
-from slidewin._cpu.jit.frame import Arguments, Frame
+from slidewin._cpu.jit.frame import Arguments, Flag, Frame
 from slidewin._runtime.machine import Target
 
 Generator = Callable[[Builder, Frame, Any, Any], None]
@@ -24,3 +24,7 @@ class KernelPlan(NamedTuple):
     tasks: int
     cycles: float
     """This estimate of all the tasks' time on one core decides how many threads are woken."""
+    backwards: bool = False
+    """Whether each thread takes its share of the tasks from the end, to start on what it has cached."""
+    only_if: int = Flag.ALWAYS
+    """The launch may be left out unless an earlier one has raised this flag. Running it all the same does no harm."""

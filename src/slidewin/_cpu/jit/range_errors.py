@@ -10,25 +10,15 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from slidewin._cpu.jit.builder import Builder
-from slidewin._cpu.jit.frame import Arguments, Frame, FrameWord
+from slidewin._cpu.jit.frame import Arguments, Flag, Frame, raise_flag
 from slidewin._cpu.jit.kernel import Generator, KernelPlan
 from slidewin._cpu.jit.registers import read_register, write_register
-from slidewin._cpu.jit.values import Pointer, Value
 
 
 class WatchSchedule(NamedTuple):
     generator: Generator
     inner: Hashable
     minds_underflow: bool
-
-
-def had_range_error(k: Builder) -> Value:
-    """Whether a watched launch of this call has raised a flag so far, in any step of a network."""
-    return Pointer(k.frame[FrameWord.RANGE_ERROR], "int64")[0].differs(0)
-
-
-def note_range_error(k: Builder) -> None:
-    Pointer(k.frame[FrameWord.RANGE_ERROR], "int64")[0] = 1
 
 
 def watch(k: Builder, frame: Frame, schedule: WatchSchedule, arguments: Arguments) -> None:
@@ -43,7 +33,7 @@ def watch(k: Builder, frame: Frame, schedule: WatchSchedule, arguments: Argument
     k.keep_order()
     after = read_register(k, status.register)
     with k.when((after & flags).differs(0)):
-        note_range_error(k)
+        raise_flag(k, Flag.RANGE_ERROR)
     with k.when(((after ^ before) & flags).differs(0)):
         write_register(k, status.register, before)
 

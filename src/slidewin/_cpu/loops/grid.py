@@ -102,10 +102,10 @@ class Tile(Place):
 def each_tile(k: Builder, frame: Frame, grid: Grid[Value], order: Sequence[int] = ()) -> Iterator[Tile]:
     """Loops over this thread's tiles, with the dimensions nested in `order`.
 
-    A task is a range of tiles that depends on the shape alone, so results never depend on the threads.
+    A task is a range of tiles.
     """
     order = order or range(len(grid.dims))
-    with frame.tasks(grid.tasks) as task:
+    with frame.tasks() as task:
         first, end = (quotient(number * grid.tiles, grid.tasks) for number in (task, task + 1))
         indices, rest = {}, first
         for dim in reversed(order):

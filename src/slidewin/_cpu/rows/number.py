@@ -12,7 +12,7 @@ from slidewin._ops.formulas import X
 
 
 def store_number(k: Builder, frame: Frame, dtype: DType, args: tuple[Value]) -> None:
-    with frame.tasks(1):
+    with frame.tasks():
         k.store(frame.pointer(0, dtype), narrow(args[0], dtype))
 
 

@@ -46,6 +46,7 @@ class TransposedArguments(NamedTuple, Generic[Int]):
     """Each copy has its start in scratch here, and the number of elements in its planes."""
     slot_bytes: Int | None
     inner_scratch: Int
+    inner_tasks: Int
     inner: Arguments
 
 
@@ -83,7 +84,7 @@ def transposed(k: Builder, frame: Frame, schedule: TransposedSchedule, args: Tra
         pointers |= {
             copy.array: frame.scratch + place for copy, (place, _) in zip(schedule.copies, args.places, strict=True)
         }
-        schedule.generator(k, frame.nested(pointers, args.inner_scratch), schedule.inner, args.inner)
+        schedule.generator(k, frame.nested(pointers, args.inner_scratch, args.inner_tasks), schedule.inner, args.inner)
         move(writes=True)
 
 
@@ -110,7 +111,7 @@ def plan_transposed(
         grid = grid._replace(tasks=slots * dims[CHANNELS].tiles)
         order.insert(0, order.pop(CHANNELS))
     schedule = TransposedSchedule(inner.generator, inner.schedule, tuple(copies), tuple(order))
-    arguments = TransposedArguments(grid, tuple(places), slot_bytes, inner_scratch=size, inner=inner.arguments)
+    arguments = TransposedArguments(grid, tuple(places), slot_bytes, size, inner.tasks, inner.arguments)
     return KernelPlan(
         groups.target, transposed, schedule, arguments, scratch=size + inner.scratch, tasks=grid.tasks, cycles=cycles
     )

@@ -10,12 +10,13 @@ from functools import cached_property, partial
 from typing import cast
 
 import torch
-from torch import Tensor, get_num_threads
+from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from slidewin._arrays.operands import BrokenOperandError
 from slidewin._arrays.tensors.kinds import check_storage, describe, is_observed, layout_of
 from slidewin._arrays.tensors.lookup import look_up, recall
+from slidewin._arrays.tensors.threads import team
 from slidewin._core import Buffer, Layout, views
 from slidewin._core.arena import places_in_donated_inputs
 from slidewin._core.locks import fork_safe_lock
@@ -29,7 +30,6 @@ from slidewin._ops import patterns
 from slidewin._runtime.executable import Executable
 from slidewin._runtime.linker import link
 from slidewin._runtime.machine import host_target
-from slidewin._runtime.threads import Team, openmp_team
 from slidewin.torch._aten import Declined, require
 from slidewin.torch._backend import interpolation_rules, layer_rules, norm_rules, pointwise_rules, view_rules  # noqa: F401 (they register their rules)
 from slidewin.torch._backend.rules import (
@@ -56,10 +56,6 @@ Described = Layout | int | float
 
 _planning = fork_safe_lock()
 """A fork waits for planning, or else its child would never collect garbage again."""
-
-
-def team() -> Team:
-    return openmp_team(torch._C.__file__, get_num_threads())
 
 
 @contextmanager
@@ -193,7 +189,7 @@ class Region(torch.nn.Module):
 
     def _lower(self, arguments: Sequence[Described]) -> tuple[RegionNetwork, Lowered, dict[int, int]]:
         built, target = RegionNetwork(self.graph, self._numbered, arguments), host_target()
-        lowered = Lowered(built.network, target)
+        lowered = Lowered(built.network, target.for_threads(team().size))
         return built, lowered, self.memory.addresses_for(lowered.program, target)
 
     @_without_collection()
@@ -208,7 +204,7 @@ class Region(torch.nn.Module):
 
         try:
             layouts = cast(list[Layout], list(map(_described, arguments[: self._tensor_count])))
-            key = self._token, *donated, *map(type, numbers)
+            key = self._token, team().size, *donated, *map(type, numbers)
             return RegionProgram(*patterns.for_layouts(key, plan, layouts, *numbers, *donated.values()))
         except Declined:
             return RegionProgram(None, ResultAllocator(), [])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import operator
 import statistics
 from bisect import bisect_right
@@ -10,18 +9,21 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from functools import partial
-from itertools import pairwise
+from itertools import groupby
 from time import perf_counter
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 from torch.utils._pytree import tree_leaves
 
-from slidewin._cpu.callback import plan_callback
-from slidewin._cpu.network import Lowered
+from slidewin._core import Buffer
+from slidewin._core.memory import address_of
 from slidewin._graph.step import Step
+from slidewin._runtime import clock
 from slidewin._runtime.linker import link, loaded
 from slidewin._runtime.machine import host_target
 from slidewin.torch._backend.floor import floor_of
@@ -55,42 +57,46 @@ _DECLINED_REGION = _PyTorchStep("region", None, "no program for these tensors")
 
 
 class _Clocked:
-    """In this copy of a region's program, the first thread reads the clock after each step of each of its turns.
+    """This copy of a region's program reads the clock after each step, and at the start of each turn of a loop.
 
     A step without a name, such as the arithmetic on a norm's statistics, counts toward the one before it.
     """
 
     def __init__(self, region: Region, arguments: Sequence[Argument]) -> None:
         built, lowered, constants = region.lower(arguments)
-        self.steps, self._readings = built.network.steps, list[tuple[int, float]]()
-        self._read_clock = ctypes.CFUNCTYPE(None, ctypes.c_int64)(
-            lambda place: self._readings.append((place, perf_counter()))
-        )
+        self.steps, program = built.network.steps, lowered.program
         self._listed = [place for place, step in enumerate(self.steps) if step.names or step.op.is_copy] or [0]
-        self._insert_clocks(lowered)
-        self._compiled = RegionProgram(link(lowered.program, constants), built.results, built.numbers)
-
-    def _insert_clocks(self, lowered: Lowered) -> None:
-        function, program = ctypes.cast(self._read_clock, ctypes.c_void_p).value or 0, lowered.program
+        self._segments: list[tuple[list[int], NDArray[np.int64]]] = []
+        """Each has the places of its steps, and a row of readings for each turn."""
         places = [self._listed[max(0, bisect_right(self._listed, owner) - 1)] for owner in lowered.step_of_launch]
-        edges = {edge for repeat in program.repeats for edge in (repeat.launches.start, repeat.launches.stop)}
-        launches, program.launches, moved = program.launches, [], [0]
-        for count, (launch, place, following) in enumerate(zip(launches, places, [*places[1:], None], strict=True), 1):
-            program.launches.append(launch)
-            if place != following or count in edges:
-                program.launch(loaded(plan_callback(host_target(), function, place)))
-            moved.append(len(program.launches))
-        program.repeats = [
-            each._replace(launches=range(moved[each.launches.start], moved[each.launches.stop]))
-            for each in program.repeats
-        ]
+        launches, segments, reading = program.launches, program.segments(), loaded(clock.plan_reading(host_target()))
+        program.launches, program.repeats = [], []
+        for segment in segments:
+            steps = [(place, list(run)) for place, run in groupby(segment.launches, places.__getitem__)]
+            readings = np.zeros((segment.turns, 1 + len(steps)), np.int64)
+            self._segments.append(([place for place, _ in steps], readings))
+            row, first = Buffer(program.bytes_for(readings.nbytes), "int64", (), ()), len(program.launches)
+            constants[row.number] = address_of(readings)
+            program.launch(reading, row)
+            for column, (_, numbers) in enumerate(steps, 1):
+                program.launches += [launches[number] for number in numbers]
+                program.launch(reading, row._replace(offset=column * readings.itemsize))
+            if segment.turns > 1:
+                advances = {**segment.advances, row.number: readings.strides[0]}
+                program.repeats.append(
+                    segment._replace(launches=range(first, len(program.launches)), advances=advances)
+                )
+        self._compiled = RegionProgram(link(program, constants), built.results, built.numbers)
 
     def run(self, addresses: list[int]) -> tuple[Sequence[object], dict[int, float]]:
-        """Also gives the seconds of each step, by its place."""
-        self._readings[:] = [(0, perf_counter())]
+        """Also gives the seconds of each step, by its place. Turns that run at once share the time that passes."""
+        tick, start = clock.seconds_per_tick(), clock.now()
         results, seconds = self._compiled.run(addresses), dict.fromkeys(self._listed, 0.0)
-        for (_, start), (place, end) in pairwise(self._readings):
-            seconds[place] += end - start
+        for places, readings in self._segments:
+            spent, end = np.maximum(np.diff(readings).sum(axis=0), 1), int(readings.max())
+            for place, share in zip(places, spent / spent.sum(), strict=True):
+                seconds[place] += float(share) * max(end - start, 1) * tick
+            start = end
         return results, seconds
 
 

@@ -56,7 +56,7 @@ def sum_plainly(k: Builder, frame: Frame, schedule: PlainSchedule, args: PlainAr
     """Its scratch holds a pixel of zeros."""
     panels = args.panels
     access.zero(k, frame.scratch.of(schedule.dtype), panels.channels)
-    with frame.tasks(args.parts * panels.groups * panels.per_group) as task:
+    with frame.tasks() as task:
         part, group, number = digits(task, [args.parts, panels.groups, panels.per_group])
         panel = _PanelSum(k, frame, schedule, args, group, number)
         margins = frame.pointer(MARGINS, schedule.dtype).at(panel.first_filter)

@@ -179,7 +179,7 @@ def transform_input(k: Builder, frame: Frame, schedule: TransformSchedule, args:
     matrices, side, zeros = transforms(size).input, range(size + 2), frame.scratch.of(dtype)
     access.zero(k, zeros, args.channels)
     with (
-        frame.tasks(args.tasks) as task,
+        frame.tasks() as task,
         each_row(k, frame.pointer(ROWS, dtype), piece, task, args.tasks) as (number, factors),
     ):
         corner = corner_of(piece, number, size)
@@ -205,7 +205,7 @@ def transform_output(k: Builder, frame: Frame, schedule: TransformSchedule, args
     assert epilogue is not None
     matrices, side = transforms(size).output, size + 2
     with (
-        frame.tasks(args.tasks) as task,
+        frame.tasks() as task,
         each_row(k, frame.pointer(ROWS, dtype), piece, task, args.tasks) as (number, products),
     ):
         corner = corner_of(piece, number, size)

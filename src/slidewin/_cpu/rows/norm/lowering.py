@@ -174,14 +174,10 @@ def _launch(
     partial_pitch = pitch_for(sums_per_block)
 
     slots = ceil_div(op.samples, partition.samples_per_slot)
-    tasks = slots * partition.blocks_per_sample
     summed_parts, written_parts = (sweep.arguments.parts if sweep else 1 for sweep in (summing, writing))
-    launches = [NormLaunch(tasks * written_parts, written_parts, sums=int(summing is not None), writes=1, backwards=0)]
+    launches = [NormLaunch(written_parts, sums=int(summing is not None), writes=1)]
     if summing and maximum(summed_parts, written_parts) > 1:
-        launches = [
-            NormLaunch(tasks * summed_parts, summed_parts, sums=1, writes=0, backwards=0),
-            NormLaunch(tasks * written_parts, written_parts, sums=0, writes=1, backwards=1),
-        ]
+        launches = [NormLaunch(summed_parts, sums=1, writes=0), NormLaunch(written_parts, sums=0, writes=1)]
         size = op.samples * partition.blocks_per_sample * summed_parts * MOST_SUMS * partial_pitch
         buffers[Operands.PARTIAL_SUMS] = program.temporary(contiguous("uint8", (size,)))
     if (Operands.DWEIGHT in buffers or Operands.DBIAS in buffers) and slots > 1:
@@ -189,7 +185,7 @@ def _launch(
 
     lanes = program.target.vector_bytes // ITEMSIZE[arithmetic_type(op.dtype)]
     vectors = math.prod(op.shape) / lanes + op.samples * op.channels
-    for launch in launches:
+    for number, launch in enumerate(launches):
         arguments = NormArguments(
             launch,
             partition,
@@ -205,9 +201,9 @@ def _launch(
         per_vector = _CYCLES_PER_VECTOR * (launch.sums + launch.writes)
         if launch.writes and _has_costly_activation(op):
             per_vector += _CYCLES_PER_COSTLY_ACTIVATION
-        scratch = MOST_TABLES * table_pitch
-        plan = KernelPlan(program.target, kernel, schedule, arguments, scratch, launch.tasks, per_vector * vectors)
-        program.launch(plan, *map(buffers.get, Operands))
+        scratch, tasks = MOST_TABLES * table_pitch, slots * partition.blocks_per_sample * launch.parts
+        plan = KernelPlan(program.target, kernel, schedule, arguments, scratch, tasks, per_vector * vectors)
+        program.launch(plan._replace(backwards=number > 0), *map(buffers.get, Operands))
     if Operands.TOTALS in buffers:
         _add_slots(program, buffers)
 

@@ -52,13 +52,11 @@ class NormSchedule(NamedTuple):
 
 
 class NormLaunch(NamedTuple, Generic[Int]):
-    """A launch `sums`, `writes` or does both. A second launch goes `backwards`, to start on what is cached."""
+    """A launch `sums`, `writes` or does both. Each block has so many `parts`."""
 
-    tasks: Int
     parts: Int
     sums: Int
     writes: Int
-    backwards: Int
 
 
 class NormArguments(NamedTuple, Generic[Int, Float]):
@@ -236,7 +234,7 @@ def each_task(
     k: Builder, frame: Frame, schedule: NormSchedule, args: NormArguments[Value, Value]
 ) -> Iterator[NormTask]:
     last_block = k.variable(-1)
-    with frame.tasks(args.launch.tasks, backwards=args.launch.backwards > 0) as number:
+    with frame.tasks() as number:
         yield NormTask(frame, schedule, args, number, last_block)
 
 

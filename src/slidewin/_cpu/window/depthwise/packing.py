@@ -107,7 +107,7 @@ def pack_block(
 
 def pack_all(k: Builder, frame: Frame, packer: Packer, blocks: ChannelBlocks[Value, Pointer]) -> None:
     """Packs the parameters into the last operand. Only the channels decide its plan, so all image sizes share it."""
-    with frame.tasks(1), k.loop(blocks.outer.blocks * blocks.inner.blocks) as (number,):
+    with frame.tasks(), k.loop(blocks.outer.blocks * blocks.inner.blocks) as (number,):
         packed = frame.pointer(len(packer.dtypes), packer.compute) + number * blocks.block_bytes
         pack_block(k, frame, 0, packer, blocks, number, packed)
 

@@ -47,21 +47,18 @@ class ResultTerms(NamedTuple, Generic[Int, Table]):
     """There is a table for each array of totals."""
 
 
-class PartialSumArguments(NamedTuple, Generic[Int, Table]):
-    tasks: Int
-    destinations: tuple[ResultTerms[Int, Table] | None, ...]
-
-
-def add_partial_sums(k: Builder, frame: Frame, dtype: DType, args: PartialSumArguments[Value, Pointer]) -> None:
+def add_partial_sums(
+    k: Builder, frame: Frame, dtype: DType, destinations: Sequence[ResultTerms[Value, Pointer] | None]
+) -> None:
     lanes = k.target.vector_bytes // 8
-    with frame.tasks(args.tasks) as task:
+    with frame.tasks() as task:
         first = task * _ELEMENTS_PER_TASK
-        for number, destination in enumerate(args.destinations):
+        for number, destination in enumerate(destinations):
             if destination is None:
                 continue
             with k.loop(k.minimum(destination.elements - first, _ELEMENTS_PER_TASK), step=lanes) as (done,):
                 element, total = first + done, k.variable(0, "float64", lanes)
-                for array, terms in enumerate(destination.terms, len(args.destinations)):
+                for array, terms in enumerate(destination.terms, len(destinations)):
                     totals = frame.pointer(array, "float64")
                     with k.loop(terms.rows, (terms.places.at(element), 8 * terms.row_pitch)) as (_, row):
                         places = k.load(row, lanes)
@@ -83,8 +80,7 @@ def plan_partial_sums(target: Target, dtype: DType, sources: Sequence[Terms]) ->
         destinations.append(ResultTerms(elements, terms) if terms else None)
         tasks = max(tasks, ceil_div(elements, _ELEMENTS_PER_TASK))
         cycles += sum(_CYCLES_PER_TERM * elements * each.rows * each.slots for each in terms)
-    arguments = PartialSumArguments(tasks, tuple(destinations))
-    return KernelPlan(target, add_partial_sums, dtype, arguments, scratch=0, tasks=tasks, cycles=cycles)
+    return KernelPlan(target, add_partial_sums, dtype, tuple(destinations), scratch=0, tasks=tasks, cycles=cycles)
 
 
 def _term_table(places: Integers, source: Terms) -> TermTable[int, Numbers]:

@@ -13,8 +13,8 @@ from typing import NamedTuple
 from slidewin._core import DType
 from slidewin._cpu.jit import Operand, Value, tree_reduce
 from slidewin._cpu.jit.formulas import emit
+from slidewin._cpu.jit.frame import Flag, raise_flag
 from slidewin._cpu.jit.numerics import widen
-from slidewin._cpu.jit.range_errors import note_range_error
 from slidewin._ops.formulas import Formula
 
 FIRST_OPERAND = 2
@@ -48,5 +48,5 @@ class PoolEpilogue(NamedTuple):
         with k.when(anywhere(tree_reduce(Value.__add__, results).is_nan())):
             for number, result in enumerate(results):
                 with k.when(anywhere(result.is_nan() & k.first_lanes(real_lanes(number), lanes, self.compute))):
-                    note_range_error(k)
+                    raise_flag(k, Flag.RANGE_ERROR)
         return results

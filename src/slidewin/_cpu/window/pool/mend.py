@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import reduce
 from typing import Generic, Literal, NamedTuple
 
@@ -28,7 +28,8 @@ from slidewin._core import (
 )
 from slidewin._core.borders import Mode
 from slidewin._cpu.jit import Builder, CpuProgram, Float, Frame, Int, KernelPlan, Value, access, numerics
-from slidewin._cpu.jit.range_errors import had_range_error, plan_watch
+from slidewin._cpu.jit.frame import Flag
+from slidewin._cpu.jit.range_errors import plan_watch
 from slidewin._cpu.loops.grid import Dim, Grid, each_tile
 from slidewin._cpu.loops.problem import Slide, axes_of, canonical, unit_slide
 from slidewin._cpu.reducers.mapped import powers_may_leave_range, wide_power
@@ -64,8 +65,6 @@ class MendSchedule(NamedTuple):
     backward: bool
     mode: Mode | None
     skips_nan: bool
-    is_watched: bool
-    """Whether the launches before note their range errors. If not, the results must always be looked through."""
     epilogue: PoolEpilogue | None
 
 
@@ -85,7 +84,7 @@ def mend(k: Builder, frame: Frame, schedule: MendSchedule, args: MendArguments[V
     method, dtypes, dims = schedule.method, schedule.dtypes, args.grid.dims[-_AXES:]
     lanes = k.target.vector_bytes // ITEMSIZE["float64"]
     step = access.step_of(schedule.result_spacing, dims[-1].strides[RESULT], ITEMSIZE[dtypes[RESULT]])
-    with k.when(had_range_error(k)) if schedule.is_watched else nullcontext(), each_tile(k, frame, args.grid) as tile:
+    with each_tile(k, frame, args.grid) as tile:
         arrays = [
             StridedArray(frame.pointer(array, dtype) + tile.offset(array), [dim.strides[array] for dim in dims])
             for array, dtype in enumerate(dtypes)
@@ -250,7 +249,10 @@ def lower_mend(
     is_watched: bool = False,
     epilogue: PoolEpilogue | None = None,
 ) -> None:
-    """With no more tasks than the launches before, the kernel asks for no more threads and no more scratch."""
+    """With no more tasks than the launches before, the kernel asks for no more threads and no more scratch.
+
+    If those launches note their range errors, it `is_watched`. If not, the results must always be looked through.
+    """
     loops, slides = axes_of(op.window.without_identities(), arrays)
     problem = canonical(loops.values(), slides, arrays, backward=backward)
     channels = Slide(Axis(problem.inner.extent, problem.inner.extent), problem.inner.strides)
@@ -279,7 +281,8 @@ def lower_mend(
         least_safe_norm=sqrt(_LEAST_NORMAL[compute] * 2.0 ** _DIGITS[compute] * op.window.taps),
     )
     spacing = access.spacing_of(four[-1].strides[RESULT], ITEMSIZE[arrays[RESULT].dtype])
-    schedule = MendSchedule(method, problem.dtypes, spacing, backward, mode, op.skips_nan, is_watched, epilogue)
+    schedule = MendSchedule(method, problem.dtypes, spacing, backward, mode, op.skips_nan, epilogue)
     # A kernel that waits for a flag seldom runs, so no thread should wake for it.
     cycles = 0 if is_watched else math.prod(arrays[RESULT].shape) * _CYCLES_TO_CHECK_A_RESULT
-    program.launch(KernelPlan(program.target, mend, schedule, arguments, 0, grid.tasks, cycles), *arrays)
+    plan = KernelPlan(program.target, mend, schedule, arguments, 0, grid.tasks, cycles)
+    program.launch(plan._replace(only_if=Flag.RANGE_ERROR) if is_watched else plan, *arrays)

@@ -152,7 +152,7 @@ def describe_cpu() -> dict[str, str]:
     megabytes = sum(size for _, size, _ in files) / 2**20
     return {
         "target": f"{target.name} ({target.cpu}; {target.registers} registers of {8 * target.vector_bytes} bits)",
-        "caches": f"{target.cache_bytes >> 10} KB of the second level for each core, in lines of {target.line_bytes} bytes",
+        "CPU cache": f"planned for {target.cache_bytes >> 10} KB a core, in lines of {target.line_bytes} bytes",
         **({"features": " ".join(hardware().arm_features) or "neon only"} if target.name == "neon" else {}),
         "threads": str(slidewin.get_num_threads()),
         "cache": f"{disk_cache.directory()} ({len(files)} kernels, {megabytes:.1f} of {disk_cache.MAX_BYTES >> 20} MB)",

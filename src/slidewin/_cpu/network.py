@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import cached_property
 
-from slidewin._core import Buffer, Form, views
+from slidewin._core import Buffer, Form, ceil_div, pinned, views
 from slidewin._core.program import Repeat
 from slidewin._cpu.fragments import ConstantSource, NetworkProgram, append_step
 from slidewin._cpu.jit import Target
@@ -14,6 +14,13 @@ from slidewin._graph.batches import batching_of
 from slidewin._graph.network import BatchLoop, Network, Uses
 from slidewin._graph.step import Fusion, Step, arithmetic_for
 from slidewin._ops.elementary import Sum
+from slidewin._runtime.machine import FEW_THREADS
+
+
+def _threads_per_turn(threads: int, turns: int) -> int:
+    """Threads take whole turns while there are enough, and spread over the rest. One more may come to help."""
+    shared_turns = pinned(turns % threads) if threads > FEW_THREADS else 0
+    return min(threads, ceil_div(threads, shared_turns) + 1) if shared_turns else 1
 
 
 class Lowered:
@@ -43,7 +50,7 @@ class Lowered:
 
     def _lower_each(self, places: range) -> None:
         for place in places:
-            self._lower(place, self._network.steps[place].with_arrays(self._in_program))
+            self._lower(place, self._network.steps[place].with_arrays(self._in_program), self._target)
 
     def _lower_loop(self, loop: BatchLoop) -> None:
         """The first turn is planned. The others repeat its launches, further on in each array."""
@@ -62,11 +69,11 @@ class Lowered:
             if batching_of(step).accumulates:
                 part, totals[place] = self._with_slots(part, loop.turns)
                 advances |= {slots.number: slots.strides[0] for slots in totals[place].operands}
-            self._lower(place, part)
+            self._lower(place, part, self._target.for_threads(_threads_per_turn(self._target.threads, loop.turns)))
         own = frozenset(range(first_number, program.array_count)).difference(advances, program.constants)
         program.repeats.append(Repeat(range(first_launch, len(program.launches)), loop.turns, advances, own))
         for place, total in totals.items():
-            self._lower(place, total)
+            self._lower(place, total, self._target)
 
     def _with_slots(self, part: Step, turns: int) -> tuple[Step, Step]:
         """Returns the step, writing to the first of a slot for each turn, and a step that adds up the slots."""
@@ -85,6 +92,6 @@ class Lowered:
     def _uses(self) -> Uses:
         return Uses(self._network)
 
-    def _lower(self, place: int, step: Step) -> None:
-        append_step(self.program, self._target, step)
+    def _lower(self, place: int, step: Step, target: Target) -> None:
+        append_step(self.program, target, step)
         self.step_of_launch += [place] * (len(self.program.launches) - len(self.step_of_launch))

@@ -13,6 +13,7 @@ from slidewin._core import reuse
 from slidewin._core.arena import Arena
 from slidewin._cpu.jit.frame import Flag
 from slidewin._runtime import compiler
+from slidewin._runtime.claims import rows_for
 from slidewin._runtime.worker import CallWord, CounterRow
 
 Start = Callable[[bytes], object]
@@ -107,8 +108,9 @@ def counters_offset(arrays: int) -> int:
 def call_layout(arrays: int, pitch: int, threads: int, most_turns: int) -> struct.Struct:
     """Packs a call's words from TABLE to the last address, and zeroes the rest. It also serves fewer threads.
 
-    The turns that threads share have a share for each thread between them, and one more each for rounding.
+    Between them, the turns that threads share have a share for each thread, and each may round its part up by one.
     """
     words = CallWord.ADDRESSES + 1 + arrays - CallWord.TABLE
-    rows = threads + (CounterRow.SHARES + 1) * min(most_turns, threads)
+    turns = min(most_turns, threads)
+    rows = rows_for(threads + turns) + turns * (CounterRow.SHARES + 1)
     return struct.Struct(f"{8 * CallWord.TABLE}x{words}Q{_MARGIN + rows * pitch}x")

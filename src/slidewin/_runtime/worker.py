@@ -24,7 +24,7 @@ from typing import NamedTuple
 from slidewin._cpu.jit import Builder, Operand, Pointer, Value, quotient
 from slidewin._cpu.jit.frame import NO_TASK, Flag, FrameWord
 from slidewin._cpu.jit.registers import read_register, write_register
-from slidewin._runtime.claims import SPINS_PER_CLAIM, ClaimWord, Wait, begin_round, claim_into
+from slidewin._runtime.claims import SPINS_PER_CLAIM, ClaimWord, Wait, begin_round, claim_into, report, rows_for
 
 
 class CallWord:
@@ -58,7 +58,7 @@ class OperandWord:
 
 
 class CounterRow:
-    """OVER counts a turn's launches that are over, and DONE a launch's tasks. Then each share has a row."""
+    """OVER counts a turn's launches that are over, and DONE a launch's tasks. Then come the rows of `claims`."""
 
     OVER, DONE, SHARES = range(3)
 
@@ -122,7 +122,7 @@ class _Worker:
                 with self._each_launch(segment) as (_, launch):
                     self._run_alone(_Turn(segment, frame[FrameWord.TASK], copy=self.thread), launch)
                 claim_into(k, frame)
-            with k.when(self._completes(frame, column)):
+            with k.when(report(k, frame, self._row(column, CounterRow.DONE))):
                 k.atomic("xchg", over, 1)
 
     def _spread_over_turns(self, segment: Pointer, first_turn: Value, columns: Pointer) -> None:
@@ -131,7 +131,7 @@ class _Worker:
         seat = self.thread - quotient(self.thread, per_turn) * per_turn
         with k.loop(turns, (quotient(self.thread * turns, self.threads), 1)) as (_, copy):
             copy = k.select(copy >= turns, copy - turns, copy)
-            own_columns = self._row(columns, copy * (CounterRow.SHARES + per_turn))
+            own_columns = self._row(columns, copy * (CounterRow.SHARES + rows_for(per_turn)))
             self._share_launches(_Turn(segment, first_turn + copy, copy), own_columns, per_turn, seat)
 
     def _share_launches(self, turn: _Turn, columns: Pointer, threads: Value, seat: Value) -> None:
@@ -146,7 +146,7 @@ class _Worker:
                 frame[ClaimWord.BACKWARDS] = launch[LaunchWord.BACKWARDS]
                 with self._while_waiting(over, number, frame, self._claim, has_share=seat < shares):
                     self._run_kernel(turn, launch)
-                    with k.when(self._completes(frame, column)):
+                    with k.when(report(k, frame, self._row(column, CounterRow.DONE))):
                         k.atomic("xchg", over, self._run_tiny_launches(turn, number + 1, _following(launch)))
 
     @contextmanager
@@ -165,13 +165,6 @@ class _Worker:
                     yield
                 with waiting:
                     wait.spin()
-
-    def _completes(self, frame: Pointer, column: Pointer) -> Value:
-        """Reports the thread's tasks as done. Returns whether all now are."""
-        claimed = frame[ClaimWord.CLAIMED]
-        frame[ClaimWord.CLAIMED] = 0
-        done = self.k.atomic("add", self._row(column, CounterRow.DONE), claimed) + claimed
-        return done.equals(frame[ClaimWord.TASKS])
 
     def _run_tiny_launches(self, turn: _Turn, first: Value, launch: Pointer) -> Value:
         """Runs launches until one has tasks to share, and returns the number of that one."""

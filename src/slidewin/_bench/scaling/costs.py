@@ -16,7 +16,7 @@ PROGRAM, SIMULATED, ATOMICS = "program", "simulated", "atomics"
 atomic operations for each thread and launch, besides those that claim a task."""
 
 CAVEAT = (
-    f"Simulated: each task is timed on one core and replayed under the real claiming rule, with {TRANSFER * 1e9:.0f} ns "
-    f"for a contended atomic and {WAKE_UP * 1e6:g} µs for a wake-up. That leaves out memory bandwidth, the movement of "
-    "data between cores, and Python"
+    "Simulated: each task is timed on one core and replayed under the real claiming rule, with "
+    f"{TRANSFER * 1e9:.0f} ns for a contended atomic and {WAKE_UP * 1e6:g} µs for a wake-up. "
+    "That leaves out memory bandwidth, the movement of data between cores, and Python"
 )

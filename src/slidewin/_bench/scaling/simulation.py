@@ -1,4 +1,4 @@
-"""Replays measured tasks on any number of threads. It follows `_runtime/worker.py` and `_runtime/claims.py` step by step.
+"""Replays measured tasks on any number of threads. It follows `_runtime/worker.py` and `claims.py` step by step.
 
 Each thread is a generator, which yields before it touches what threads share. The one whose clock is earliest goes on.
 """
@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from slidewin._bench.scaling.costs import SPIN, TRANSFER, WAKE_UP
-from slidewin._runtime.claims import EMPTY_SHARES_PER_CLAIM, SPINS_PER_CLAIM
+from slidewin._runtime.claims import EMPTY_SHARES_PER_CLAIM, SHARES_PER_GROUP, SPINS_PER_CLAIM
 
 
 class Launch(NamedTuple):
@@ -52,7 +52,6 @@ class _Work:
     tasks: Launch
     threads: int
     serial_seconds: float = 0
-    counters: list[_Word] = field(default_factory=list)
     done: _Word = field(default_factory=_Word)
     over_at: float | None = None
     waiting: list[_Thread] = field(default_factory=list)
@@ -60,6 +59,10 @@ class _Work:
     def __post_init__(self) -> None:
         self.unclaimed = self.count = len(self.tasks.cold)
         self.counters = [_Word() for _ in range(min(self.threads, self.count))]
+        self.groups = [_Word() for _ in self.counters[::SHARES_PER_GROUP]]
+
+    def first_task(self, share: int) -> int:
+        return self.count * min(share, len(self.counters)) // len(self.counters)
 
 
 Steps = Generator["_Work | None", None, None]
@@ -113,7 +116,7 @@ class _Thread:
         self.number, self._team, self.clock, self.atomics = number, team, WAKE_UP + number * TRANSFER, 0
         self.released: list[_Thread] = []
         """It has just ended the work that these were waiting for."""
-        self._share = self._unseen = 0
+        self._share = self._unseen = self._claimed = self._group = 0
 
     def run(self, phases: Sequence[Sequence[Sequence[_Work]]], joined: _Word) -> Steps:
         for chains in phases:
@@ -130,13 +133,13 @@ class _Thread:
         self.clock += 0 if seat < shares else (SPINS_PER_CLAIM - 1) * SPIN
         yield None
         while work.unclaimed and self._unseen:
-            claimed, previous = 0, None
+            previous = None
             while (task := (yield from self._claim(work))) is not None:
                 self.clock += work.tasks.warm[task] if previous == task - 1 else work.tasks.cold[task]
-                claimed, previous = claimed + 1, task
+                previous = task
                 yield None
-            if claimed:
-                self._report(work, claimed)
+            if self._claimed:
+                yield from self._report(work)
             else:
                 self.clock += SPINS_PER_CLAIM * SPIN
             yield None
@@ -148,8 +151,10 @@ class _Thread:
     def _claim(self, work: _Work) -> Generator[None, None, int | None]:
         shares, empty_shares = len(work.counters), 0
         while empty_shares < EMPTY_SHARES_PER_CLAIM and self._unseen:
-            first, end = (work.count * number // shares for number in (self._share, self._share + 1))
-            counter = work.counters[self._share]
+            counter, group = work.counters[self._share], self._share // SHARES_PER_GROUP
+            if self._claimed and group != self._group:
+                break
+            first, end = work.first_task(self._share), work.first_task(self._share + 1)
             task = first + counter.value
             if counter.holder != self.number:
                 counter.holder = None
@@ -161,21 +166,29 @@ class _Thread:
             if task + 1 >= end:
                 self._share, self._unseen = (self._share + 1) % shares, self._unseen - 1
             if task < end:
-                work.unclaimed -= 1
+                work.unclaimed, self._claimed, self._group = work.unclaimed - 1, self._claimed + 1, group
                 return task
             empty_shares += 1
         return None
 
-    def _report(self, work: _Work, claimed: int) -> None:
-        """The word that says that the work is over has to come to this thread, and then go to the others."""
+    def _report(self, work: _Work) -> Steps:
+        claimed, self._claimed, first_share = self._claimed, 0, self._group * SHARES_PER_GROUP
+        tasks = work.first_task(first_share + SHARES_PER_GROUP) - work.first_task(first_share)
         self.atomics += 1
-        if self._add(work.done, claimed) + claimed == work.count:
+        if self._add(work.groups[self._group], claimed) + claimed < tasks:
+            return
+        if len(work.groups) > 1:
+            yield None
             self.atomics += 1
-            self.clock += work.serial_seconds + TRANSFER
-            work.over_at = self.clock + TRANSFER + SPIN
-            for thread in work.waiting:
-                thread.clock = max(thread.clock, work.over_at)
-            self.released += work.waiting
+            if self._add(work.done, tasks) + tasks < work.count:
+                return
+        # The word that says that the work is over has to come to this thread, and then go to the others.
+        self.atomics += 1
+        self.clock += work.serial_seconds + TRANSFER
+        work.over_at = self.clock + TRANSFER + SPIN
+        for thread in work.waiting:
+            thread.clock = max(thread.clock, work.over_at)
+        self.released += work.waiting
 
     def _add(self, word: _Word, amount: int) -> int:
         if word.holder != self.number:

@@ -16,11 +16,14 @@ _FEW, MANY = 200, 840
 _MOST_VIEW_BYTES, _HUGE_VIEW_BYTES = 256 << 10, 8 << 20
 """A view should stay in the second-level cache. If it is huge, any other choice is better."""
 _WANTED_TASKS, _LEAST_TASK_COST = 32, 40_000
+_WANTED_FINAL_TASKS, _LEAST_FINAL_TASK_COST = 128, 16_000
 _MOST_SET_CHANNELS = 64
 
 
-def wanted_tasks(cost: float) -> int:
-    return maximum(1, minimum(_WANTED_TASKS, math.trunc(cost // _LEAST_TASK_COST)))
+def wanted_tasks(cost: float, are_final: bool = False) -> int:
+    """The tasks `are_final` if each has a partial sum, so that they must serve any number of threads."""
+    most, least_cost = (_WANTED_FINAL_TASKS, _LEAST_FINAL_TASK_COST) if are_final else (_WANTED_TASKS, _LEAST_TASK_COST)
+    return maximum(1, minimum(most, math.trunc(cost // least_cost)))
 
 
 def few_or_many(count: int) -> int:

@@ -7,6 +7,7 @@ filters and narrow groups. In doubt, the cost of arithmetic, staging and packing
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from slidewin._core import ITEMSIZE, Shape, ceil_div, maximum, minimum, round_up, select, sqrt
@@ -15,11 +16,12 @@ from slidewin._cpu.dense import blocking, weights
 from slidewin._cpu.dense.blocking import MANY, even_part, few_or_many
 from slidewin._cpu.dense.micro import MOST_COLUMNS, RegisterTile, best_tile
 from slidewin._cpu.dense.problem import BATCH, Correlation, D, H, W
-from slidewin._cpu.dense.tiles import PRICED_THREADS, TileSpace, pixel_step
+from slidewin._cpu.dense.tiles import TileSpace, pixel_step
 from slidewin._cpu.dense.views import ViewPlan, compact_view, flat_view, is_aliasing, view_in_place
 from slidewin._cpu.dense.weights import Panels
 from slidewin._cpu.jit import LINE, Target
 from slidewin._cpu.loops import moves
+from slidewin._runtime.machine import FEW_THREADS
 
 KEPT_BYTES = 384 << 10
 """A thread keeps up to so much of packed panels, and as much of staged views, for its later tasks."""
@@ -29,7 +31,7 @@ _PLANAR_CHUNK_TERMS = 224
 """A window over planes takes fewer, since each plane adds lines of its own to what the first-level cache must hold."""
 _MOST_SUM_BYTES = 128 << 10
 _LIKELY_THREADS = 4
-"""Filters and pixels are cut so that this many threads have a share each."""
+"""Filters and pixels are cut so that this many threads have a share each, even in a plan for fewer."""
 
 # These apply where lanes are filters.
 _WELL_FILLED = 0.7
@@ -68,6 +70,10 @@ class ForwardChoice(NamedTuple):
     """Whether sums go from the registers straight to y. Otherwise they are written back from scratch."""
     panels_per_block: int
     along_filters: bool
+    view_of: Callable[[Shape], ViewPlan]
+    """This plans the view for tiles of other extents."""
+    splits_pixels: bool
+    """Whether threads share out pixels and not filters. In a network each then finds x in its own cache."""
     groups_per_set: int = 1
     cost: float = 0
 
@@ -97,8 +103,13 @@ def _most_chunk_channels(problem: Correlation) -> int:
     return 1 << (most.bit_length() - 1)  # a power of two seldom leaves a part of a chunk over
 
 
+def most_pixels(panels: Panels[int], per_block: int) -> int:
+    """Returns the pixels of the largest tile, where lanes are filters."""
+    return minimum(_MOST_PIXELS, _MOST_SUM_BYTES // (per_block * panels.pitch))
+
+
 class Chooser:
-    def __init__(self, target: Target, problem: Correlation, is_packed: bool) -> None:
+    def __init__(self, target: Target, problem: Correlation, is_packed: bool, sums_channels: bool) -> None:
         self.target, self.problem, self.is_packed = target, problem, is_packed
         self.itemsize = ITEMSIZE[problem.compute]
         self.lanes = lanes = problem.lanes
@@ -107,11 +118,12 @@ class Chooser:
         self.phases = math.prod(problem.phases)
         self.repeats = problem.groups * self.phases
         self.least_cost = self.repeats * self.pixels * problem.filters * (self.depth + moves.COPY_COST) / lanes
-        self.tasks = blocking.wanted_tasks(self.least_cost)
+        self.tasks = blocking.wanted_tasks(self.least_cost, are_final=sums_channels)
         self.y_is_channels_last = problem.is_channels_last(problem.y, problem.filters)
-        weight_bytes = self.repeats * problem.filters * self.depth * self.itemsize
+        self.weight_bytes = weight_bytes = self.repeats * problem.filters * self.depth * self.itemsize
         self.splits_pixels = is_packed and self.y_is_channels_last and weight_bytes < problem.x_bytes + problem.y_bytes
-        """Whether threads share out pixels and not filters. In a network each then finds x in its own cache."""
+        self.has_one_size = is_packed and not problem.sizes_vary
+        """Otherwise a register tile that suits the pixels would have new sizes compile kernel after kernel."""
         terms = weights.closest_run(problem)
         self.packing = weights.packing_of(problem, terms)
         self.packing_cost = 1 if is_packed else self.packing.style.cost(lanes)
@@ -143,7 +155,18 @@ class Chooser:
         tiles, view = blocking.fitted(problem, self._tile_pixels(panels, per_block), tile.rows, BATCH, view_of)
         run, is_direct = math.prod(tiles.extents), self.y_is_channels_last
         cost = tile.cost(run, vectors) * self.depth + self._write_back_cost(tiles, is_direct, transposes=True)
-        choice = ForwardChoice(tile, panels, tiles, view, run, is_direct, per_block, along_filters=True)
+        choice = ForwardChoice(
+            tile,
+            panels,
+            tiles,
+            view,
+            run,
+            is_direct,
+            per_block,
+            along_filters=True,
+            view_of=view_of,
+            splits_pixels=self.splits_pixels,
+        )
         return self._priced(choice, cost, self.packing_cost)
 
     def _filter_tile(self, vectors: int) -> RegisterTile:
@@ -151,17 +174,14 @@ class Chooser:
         widest = min(MOST_COLUMNS, max(_NARROW, kept_columns))
         if self.pixels == 1 or (not self.problem.sizes_vary and self.pixels < _FEW_PIXELS):
             return best_tile(self.target, self.pixels, vectors, _NARROW if vectors > 2 * _NARROW else 1)
-        # A tile that suits the number of pixels would have a stream of new sizes compile kernel after kernel.
-        has_one_size = self.is_packed and not self.problem.sizes_vary
-        return best_tile(self.target, few_or_many(self.pixels) if has_one_size else MANY, vectors, widest)
+        return best_tile(self.target, few_or_many(self.pixels) if self.has_one_size else MANY, vectors, widest)
 
     def _tile_pixels(self, panels: Panels[int], per_block: int) -> int:
         """Returns the pixels of a tile, where lanes are filters."""
         for_tasks = self.pixels * ceil_div(panels.per_group, per_block) * self.repeats // self.tasks
         for_tasks = select(self.splits_pixels, minimum(for_tasks, ceil_div(self.pixels, _LIKELY_THREADS)), for_tasks)
         for_packing = select(self.splits_pixels | self.keeps(panels, per_block), 0, _PIXELS_TO_REPAY_PACKING)
-        room = _MOST_SUM_BYTES // (per_block * panels.pitch)
-        return maximum(_LEAST_PIXELS, minimum(minimum(_MOST_PIXELS, room), maximum(for_tasks, for_packing)))
+        return maximum(_LEAST_PIXELS, minimum(most_pixels(panels, per_block), maximum(for_tasks, for_packing)))
 
     def _pixel_lanes(self, with_gaps: bool) -> ForwardChoice:
         problem, lanes, is_deep = self.problem, self.lanes, self.depth >= _DEEP
@@ -178,17 +198,31 @@ class Chooser:
 
         pixels = self._run_pixels(tile, panels, per_block, groups, with_gaps)
         tiles, view = blocking.fitted(problem, pixels, lanes, self._first_axis_of_run(), view_of)
-        spans = [(extent - 1) * advance for extent, advance in zip(tiles.extents, view.advances, strict=True)]
-        run = 1 + sum(spans) // self.itemsize
-        is_direct = run == math.prod(tiles.extents) and self._is_one_run_in_outputs(tiles.extents)
+        run, is_direct = self.run_of_pixels(tiles.extents, view)
         if groups == 1 and (not is_direct or panels.chunks > 1):
             per_block = even_part(per_block, _MOST_SUM_BYTES // (panels.width * run * self.itemsize))
         cost = tile.even_cost(problem.filters, ceil_div(run, lanes)) * self.depth * (_DEEP_SLOWDOWN if is_deep else 1)
         cost += self._write_back_cost(tiles, is_direct, transposes=self.y_is_channels_last)
         choice = ForwardChoice(
-            tile, panels, tiles, view, run, is_direct, per_block, along_filters=False, groups_per_set=groups
+            tile,
+            panels,
+            tiles,
+            view,
+            run,
+            is_direct,
+            per_block,
+            along_filters=False,
+            view_of=view_of,
+            splits_pixels=self.splits_pixels,
+            groups_per_set=groups,
         )
         return self._priced(choice, cost, packing_cost)
+
+    def run_of_pixels(self, extents: Shape, view: ViewPlan) -> tuple[int, bool]:
+        """Returns the `run` and `is_direct` of a tile, where lanes are pixels."""
+        spans = [(extent - 1) * advance for extent, advance in zip(extents, view.advances, strict=True)]
+        run = 1 + sum(spans) // self.itemsize
+        return run, run == math.prod(extents) and self._is_one_run_in_outputs(extents)
 
     def _first_axis_of_run(self) -> int:
         axes = self.problem.axes
@@ -238,10 +272,8 @@ class Chooser:
         """Totals the costs of one group's tile and of packing a vector. Each thread stages and packs for itself."""
         problem, blocks = self.problem, choice.blocks
         tiles = self.pixels / math.prod(choice.tiles.extents)
-        stagings = select(choice.keeps_views, minimum(blocks, PRICED_THREADS), blocks)
-        packings = select(
-            self.keeps(choice.panels, choice.panels_per_block), maximum(1.0, PRICED_THREADS / blocks), tiles
-        )
+        stagings = select(choice.keeps_views, minimum(blocks, FEW_THREADS), blocks)
+        packings = select(self.keeps(choice.panels, choice.panels_per_block), maximum(1.0, FEW_THREADS / blocks), tiles)
         staging = choice.view.cost * choice.panels.chunks * ceil_div(problem.groups, choice.groups_per_set)
         packing = self.repeats * self.depth * ceil_div(problem.filters, self.lanes) * packing_cost
         return choice._replace(cost=tiles * (self.repeats * tile_cost + stagings * staging) + packings * packing)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from slidewin._core import ITEMSIZE, ceil_div, maximum, round_up, select
 from slidewin._cpu.dense import blocking, forward, lookahead, weights
+from slidewin._cpu.dense.forward_balance import for_many_threads
 from slidewin._cpu.dense.forward_choice import KEPT_BYTES, Chooser, ForwardChoice
 from slidewin._cpu.dense.lookahead import Footprint, footprint_of, x_footprint
 from slidewin._cpu.dense.micro import MicroKernel
@@ -17,6 +18,7 @@ from slidewin._cpu.dense.views import spread_out
 from slidewin._cpu.jit import KernelPlan, Target
 from slidewin._cpu.loops.epilogue import Epilogue, Output
 from slidewin._cpu.loops.moves import spacing_of
+from slidewin._runtime.machine import FEW_THREADS
 
 _LEAST_DIRECT_Y_BYTES = 8 << 20
 """A smaller y is not prefetched if its stores come straight from the registers: they overlap with the next sums."""
@@ -33,14 +35,16 @@ class ForwardPlan(NamedTuple):
 
 
 def plan_forward(target: Target, problem: Correlation, packs_once: bool, sums_channels: bool) -> ForwardPlan:
-    chooser = Chooser(target, problem, packs_once)
+    chooser = Chooser(target, problem, packs_once, sums_channels)
     choice = chooser.best()
+    sums_channels &= choice.tiles.extents[BATCH] == 1
+    if target.threads > FEW_THREADS:
+        choice = for_many_threads(chooser, choice, keeps_tiles=sums_channels)
     panels, tiles = choice.panels, choice.tiles
     tasks, source = _tasks(chooser, choice), _weight_source(chooser, choice)
     cached_panels = _cached_panels(chooser, choice, tasks) if isinstance(source, weights.PanelFormat) else 0
     cached_views, footprints = _cached_views(chooser, choice), _footprints(chooser, choice)
 
-    sums_channels &= tiles.extents[BATCH] == 1
     summed_tiles = tiles.total // tiles.counts[BATCH] if sums_channels else 0
 
     sum_rows, sum_columns = choice.run, choice.block_filters
@@ -87,7 +91,7 @@ def plan_forward(target: Target, problem: Correlation, packs_once: bool, sums_ch
         is_direct=choice.is_direct,
         sums_channels=sums_channels,
     )
-    fetched = chooser.repeats * problem.filters * chooser.depth * chooser.itemsize
+    fetched = chooser.weight_bytes
     cycles = maximum(choice.cost * blocking.CYCLES_PER_COST, fetched * _CYCLES_PER_WEIGHT_BYTE)
     kernel = KernelPlan(target, forward.correlate, schedule, arguments, scratch=end, tasks=tasks.total, cycles=cycles)
     packing = weights.plan_packing(target, chooser.packing, panels) if packs_once else None
@@ -106,7 +110,7 @@ def _tasks(chooser: Chooser, choice: ForwardChoice) -> TileSpace[int]:
     """With tiles outermost, neighbouring tasks share lines of a channels-last y, and their padding."""
     problem, tiles, panels = chooser.problem, choice.tiles.total, choice.panels
     keeps_all = (choice.blocks == 1) & chooser.keeps(panels, problem.groups * panels.per_group)
-    tiles_outside = chooser.splits_pixels | (keeps_all & (chooser.y_is_channels_last or problem.is_padded))
+    tiles_outside = choice.splits_pixels | (keeps_all & (chooser.y_is_channels_last or problem.is_padded))
     outer_tiles, inner_tiles = select(tiles_outside, tiles, 1), select(tiles_outside, 1, tiles)
     shape = outer_tiles, problem.groups, panels.per_group, inner_tiles, *problem.phases
     return tile_space(shape, extents=(1, choice.groups_per_set, choice.panels_per_block, 1, 1, 1, 1))

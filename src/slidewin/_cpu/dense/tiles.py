@@ -13,9 +13,7 @@ from typing import Generic, NamedTuple
 
 from slidewin._core import Shape, ceil_div, gcd, maximum, minimum, round_up, select
 from slidewin._cpu.jit import Builder, Int, Operand, Pointer, Value, quotient
-
-PRICED_THREADS = 2
-"""Plans are priced and balanced for this many threads. The true number must not matter, or it would change the bits."""
+from slidewin._runtime.machine import FEW_THREADS
 
 
 class TileSpace(NamedTuple, Generic[Int]):
@@ -33,8 +31,8 @@ def tile_space(shape: Shape, extents: Shape) -> TileSpace[int]:
 
 
 def balanced_multiple(repeats: int) -> int:
-    """Returns what a number of tasks must be a multiple of, for the threads to share so many repeats of them evenly."""
-    return PRICED_THREADS // gcd(PRICED_THREADS, repeats)
+    """Returns what a number of tasks must be a multiple of, for a few threads to share so many repeats evenly."""
+    return FEW_THREADS // gcd(FEW_THREADS, repeats)
 
 
 def pixel_tiles(outputs: Shape, pixels: int, multiple: int, first_axis: int) -> TileSpace[int]:
@@ -65,6 +63,15 @@ def _best_extent(outputs: int, count: int, outside: int, inside: int, multiple: 
     even = ceil_div(outputs, round_up(count, balanced_multiple(outside)))
     rounded = round_up(even, multiple // gcd(multiple, inside))
     return select((rounded <= minimum(outputs, 3 * even)) & (cost(rounded) < cost(even)), rounded, even)
+
+
+def finer_tiles(tiles: TileSpace[int], pixels: int) -> TileSpace[int]:
+    """Returns tiles of at most so many pixels, or the same ones if they are that small."""
+    extents, room = [], pixels
+    for extent in reversed(tiles.extents):
+        extents.append(minimum(extent, maximum(1, room)))
+        room //= extent
+    return tile_space(tiles.shape, tuple(extents[::-1]))
 
 
 def pixel_step(extents: Shape, strides: Shape) -> int | None:

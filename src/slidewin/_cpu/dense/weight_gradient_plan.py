@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple
 
 from slidewin._core import ITEMSIZE, Axis, Buffer, Shape, ceil_div, contiguous, maximum, minimum, round_up
@@ -17,9 +17,11 @@ from slidewin._cpu.dense.viewer import TAG_WORDS
 from slidewin._cpu.dense.views import ViewPlan
 from slidewin._cpu.jit import CpuProgram, KernelPlan, Target
 from slidewin._cpu.loops import moves
+from slidewin._cpu.loops.balance import Span, finer_cut
 from slidewin._cpu.rows.sums import lower_sums
 from slidewin._graph.step import Fusion
 from slidewin._ops.formulas import operand
+from slidewin._runtime.machine import FEW_THREADS
 
 _BLOCK_TERMS, _BLOCK_FILTERS = 288, 128
 """The sums of a block of the weight stay in the second-level cache, beside the views of a tile."""
@@ -35,6 +37,9 @@ _FEW_TASKS = 8
 _ALIASING_PIXELS, _ALIASING_PLANES = 1024, 4096
 """At a multiple of these pitches in bytes, what a register tile reads in place would crowd the cache."""
 _MOST_TRANSPOSED_TAPS = 49
+_FETCH_COST = 4
+"""Each further block reads a vector of x or dy again, which costs so much even where nothing is staged."""
+_LEAST_PLANES = 4
 _REDUCTION_COST = 4
 """Adding the lanes of one sum takes as long as so many steps."""
 
@@ -69,13 +74,7 @@ def _choose(target: Target, problem: Correlation, along_filters: bool) -> _Gradi
         pixels = minimum(_MOST_RUN, maximum(_LEAST_RUN, _RUN_VIEW_BYTES // pixel_bytes))
         multiple = lanes
 
-    def view_of(extents: Shape) -> ViewPlan:
-        if _can_read_x_in_place(problem, extents, along_filters):
-            return views.view_in_place(problem)
-        if along_filters:
-            return views.compact_view(problem, extents, chunk)
-        return views.flat_view(problem, extents, groups * chunk, with_gaps=False)
-
+    view_of = partial(_x_view, problem, channels=groups * chunk, along_filters=along_filters)
     tiles, x_view = blocking.fitted(problem, pixels, multiple, BATCH, view_of)
     dy_view = _dy_view(_exchanged(problem), tiles.extents, groups * filters, along_filters)
     blocks = tile_space((problem.groups, problem.filters, problem.channels), (groups, filters, chunk))
@@ -86,6 +85,33 @@ def _choose(target: Target, problem: Correlation, along_filters: bool) -> _Gradi
         cost = tile.cost(terms, round_up(filters, tile.columns)) * (ceil_div(run, lanes) + _REDUCTION_COST)
     cost = (groups * cost + x_view.cost + dy_view.cost) * blocks.total
     return _GradientChoice(problem, along_filters, tile, blocks, tiles, (x_view, dy_view), cost * problem.pixels / run)
+
+
+def _for_many_threads(threads: int, choice: _GradientChoice, slots: int) -> _GradientChoice:
+    """Cuts the blocks of the weight further. Each of their sums still meets the same tiles, in the same slots."""
+    problem, (groups, filters, channels) = choice.problem, choice.blocks.extents
+    if groups > 1:
+        return choice
+    extents, lanes, (x_view, dy_view) = choice.tiles.extents, problem.lanes, choice.views
+    vectors = math.prod(extents) * problem.taps / lanes
+    filter_unit = choice.tile.columns * lanes if choice.along_filters else lanes
+    channel_unit = lanes if problem.is_channels_last(problem.x, problem.channels) else _LEAST_PLANES
+    spans = (
+        Span(problem.filters, filters, filter_unit, x_view.cost / (vectors * channels) + _FETCH_COST / problem.taps),
+        Span(problem.channels, channels, channel_unit, dy_view.cost / (vectors * filters) + _FETCH_COST / problem.taps),
+    )
+    _, (filters, channels) = finer_cut(threads, choice.cost * blocking.CYCLES_PER_COST, spans, slots * problem.groups)
+    x_view = _x_view(problem, extents, channels, choice.along_filters)
+    dy_view = _dy_view(_exchanged(problem), extents, filters, choice.along_filters)
+    return choice._replace(blocks=tile_space(choice.blocks.shape, (1, filters, channels)), views=(x_view, dy_view))
+
+
+def _x_view(problem: Correlation, extents: Shape, channels: int, along_filters: bool) -> ViewPlan:
+    if _can_read_x_in_place(problem, extents, along_filters):
+        return views.view_in_place(problem)
+    if along_filters:
+        return views.compact_view(problem, extents, channels)
+    return views.flat_view(problem, extents, channels, with_gaps=False)
 
 
 def _can_read_x_in_place(problem: Correlation, extents: Shape, along_filters: bool) -> bool:
@@ -144,14 +170,16 @@ def launch_weight_gradient(program: CpuProgram, problem: Correlation, x: Buffer,
     if choice.problem is not problem:
         x, dy = dy, x
     slots = _slots(choice)
+    if program.target.threads > FEW_THREADS:
+        choice = _for_many_threads(program.target.threads, choice, slots)
     if slots == 1:
         program.launch(_plan(program.target, choice, 1), x, dy, result)
         return
     elements = math.prod(result.shape)
-    partial = program.temporary(contiguous(problem.compute, (slots, elements)))
-    program.launch(_plan(program.target, choice._replace(problem=_widened(choice.problem)), slots), x, dy, partial)
+    sums = program.temporary(contiguous(problem.compute, (slots, elements)))
+    program.launch(_plan(program.target, choice._replace(problem=_widened(choice.problem)), slots), x, dy, sums)
     total = result._replace(shape=(1, elements), strides=(0, ITEMSIZE[result.dtype]))
-    lower_sums(program, problem.compute, [total], Fusion(operand(0), (partial,)))
+    lower_sums(program, problem.compute, [total], Fusion(operand(0), (sums,)))
 
 
 def _slots(choice: _GradientChoice) -> int:

@@ -44,6 +44,7 @@ from slidewin._cpu.loops.grid import Dim, Grid
 from slidewin._cpu.reducers.partial import whole_of
 from slidewin._cpu.reducers.sums import RoundedMean
 from slidewin._ops.filter import Pass
+from slidewin._runtime.machine import FEW_THREADS
 
 _BLOCK_VECTORS = 4
 _WEIGHTED_BLOCK_VECTORS = 8
@@ -126,9 +127,10 @@ class FilterPlan:
 
     def _grid(self, slots: Sequence[int]) -> Grid[int]:
         loops = [Loop(each.axis.outputs, each.strides) for each in self._geometry.dimensions]
-        grid = Grid.of(list(map(Dim.cut, loops, self._sizes)), self.cycles)
+        dims = list(map(Dim.cut, loops, self._sizes))
         if not self._running_rows:
-            return grid
+            return Grid.of(dims, self.cycles, self._target.threads)
+        grid = Grid.of(dims, self.cycles, FEW_THREADS)  # each task begins its running sums anew
         start = self._running_rows * self._tiles.blocks(slots[-1]) * self._tiles.vectors * CYCLES_PER_STAGED_VECTOR
         most_tasks = maximum(_LEAST_RUNNING_TASKS, math.trunc(self.cycles / start / _WORK_PER_START))
         return grid._replace(tasks=minimum(grid.tasks, most_tasks))

@@ -9,12 +9,13 @@ from typing import Generic, NamedTuple
 
 from slidewin._core import Loop, ceil_div, maximum, minimum, opaque
 from slidewin._cpu.jit import Builder, Frame, Int, Value, quotient, tree_reduce
+from slidewin._cpu.loops.balance import tasks_for_threads
 
 PLANES, DEPTH, ROWS, COLUMNS, INNER = range(-5, 0)
 """These are the last five dimensions of a grid. All before them are outer loops, as PLANES is."""
 
 _CYCLES_PER_TASK = 12_000
-"""A task takes at least this long, so that the atomic operation that claims it costs little."""
+"""A task takes this long, so that claiming it costs little, unless many threads need more tasks than that."""
 _MOST_TASKS = 4096
 SEARCHED_FROM = 1 << 22
 """From so many outputs on, a search for these very sizes takes a small part of the first call."""
@@ -43,10 +44,13 @@ class Grid(NamedTuple, Generic[Int]):
     dims: tuple[Dim[Int], ...]
 
     @staticmethod
-    def of(dims: Sequence[Dim[int]], cycles: float) -> Grid[int]:
+    def of(dims: Sequence[Dim[int]], cycles: float, threads: int) -> Grid[int]:
+        """The tasks depend on the threads. A kernel whose sums run from tile to tile must set its own."""
         tiles = math.prod([dim.tiles for dim in dims])
         worthwhile = minimum(_MOST_TASKS, math.trunc(cycles / _CYCLES_PER_TASK))
-        return Grid(maximum(1, minimum(tiles, worthwhile)), tiles, tuple(dims))
+        return Grid(
+            maximum(1, minimum(tiles, maximum(worthwhile, tasks_for_threads(threads, cycles)))), tiles, tuple(dims)
+        )
 
 
 @opaque

@@ -41,6 +41,6 @@ def lower_along_rows(
     row = others.pop(dim)
     loops = deepened([*loops_in_order(arrays, list(others)), row], len(arrays))
     all_cycles = vectors_in(loops, lanes) * (cycles + cycles_per_vector(step.fusion))
-    grid = grid_of_rows(loops, all_cycles, cuts_rows=False)
+    grid = grid_of_rows(loops, all_cycles, program.target.threads, cuts_rows=False)
     schedule = RowSchedule(Output(x.dtype, "unit"), lanes, epilogue_along(row, step.formula, arrays[:-1]))
     program.launch(KernelPlan(program.target, kernel, schedule, (grid, *numbers), 0, grid.tasks, all_cycles), *arrays)

@@ -12,12 +12,13 @@ from contextlib import ExitStack
 from itertools import product
 from typing import Generic, NamedTuple
 
-from slidewin._core import ITEMSIZE, Buffer, DType, Loop, Shape, ceil_div, maximum, opaque, pinned
+from slidewin._core import ITEMSIZE, Buffer, DType, Loop, Shape, ceil_div, maximum, minimum, opaque, pinned
 from slidewin._core.loops import loops_of, merged
 from slidewin._cpu.jit import LINE, Builder, CpuProgram, Frame, Int, KernelPlan, Pointer, Target, Value, access
 from slidewin._cpu.jit.access import PREFETCH_FROM, STREAM_FROM
 from slidewin._cpu.jit.permute import permute
 from slidewin._cpu.jit.values import UNSIGNED
+from slidewin._cpu.loops.balance import tasks_for_threads
 from slidewin._cpu.loops.grid import Dim, Grid, each_tile
 from slidewin._cpu.rows import walk
 
@@ -137,7 +138,9 @@ def plan_copy(target: Target, dtype: DType, loops: Sequence[Loop]) -> KernelPlan
     # An axis that the box holds whole needs no loop, and goes outside those that do.
     order = sorted(range(len(loops)), key=lambda axis: steps[axis] < loops[axis].extent)
     dims: list[Dim[int]] = []
-    boxes = maximum(1, _TILE_BYTES // (word * math.prod(steps)))
+    cycles = _CYCLES_PER_VECTOR * nbytes / (word * lanes)
+    tile_bytes = minimum(_TILE_BYTES, nbytes // tasks_for_threads(target.threads, cycles))
+    boxes = maximum(1, tile_bytes // (word * math.prod(steps)))
     for axis in reversed(order):
         count = ceil_div(loops[axis].extent, steps[axis])
         taken = ceil_div(count, maximum(1, count // boxes))
@@ -146,8 +149,7 @@ def plan_copy(target: Target, dtype: DType, loops: Sequence[Loop]) -> KernelPlan
     inner = order[-1]
     advances = [stride * steps[inner] for stride in loops[inner].strides]
     ahead = tuple([advance * ceil_div(_PREFETCH_BYTES, maximum(1, abs(advance))) for advance in advances])
-    cycles = _CYCLES_PER_VECTOR * nbytes / (word * lanes)
-    grid = Grid.of(dims, cycles)
+    grid = Grid.of(dims, cycles, target.threads)
     box_strides = tuple([loops[axis].strides for axis in boxed])
     arguments = CopyArguments(grid, tuple([steps[axis] for axis in order]), box_strides, ahead)
     return KernelPlan(target, copy, box, arguments, scratch=0, tasks=grid.tasks, cycles=cycles)

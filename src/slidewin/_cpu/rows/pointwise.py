@@ -40,6 +40,6 @@ def lower_pointwise(program: CpuProgram, compute: DType, y: Buffer, fusion: Fusi
     pitches, height = loops[-2].strides, 1
     if pitches[0] and any([stride and not pitch for pitch, stride in zip(pitches, loops[-1].strides, strict=True)]):
         outputs, height = with_rows(outputs, pitches), _HEIGHT
-    grid = walk.grid_of_rows(loops, cycles, least_rows=height)
+    grid = walk.grid_of_rows(loops, cycles, program.target.threads, least_rows=height)
     schedule = BandSchedule(compute, lanes, height, (fusion.formula,), outputs)
     program.launch(KernelPlan(program.target, pointwise, schedule, (grid,), 0, grid.tasks, cycles), *arrays)

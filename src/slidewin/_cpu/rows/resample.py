@@ -99,7 +99,7 @@ def lower_resample(program: CpuProgram, step: Step[Resample]) -> None:
     gathers = loops[-1].strides[WEIGHTS] != 0
     per_tap = _CYCLES_PER_TAP * (lanes // 2 if gathers else 1)
     cycles = walk.vectors_in(loops, lanes) * (taps * per_tap + cycles_per_vector(fusion))
-    grid = walk.grid_of_rows(loops, cycles)
+    grid = walk.grid_of_rows(loops, cycles, program.target.threads)
     along = walk.outputs_along(loops[-1], [array.dtype for array in arrays])
     schedule = ResampleSchedule(along[X:], lanes, taps, is_weighted, gathers, Epilogue(fusion.formula, along[:X]))
     arguments = ResampleArguments(grid, op.outputs, offsets, weights)

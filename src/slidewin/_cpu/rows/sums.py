@@ -6,6 +6,7 @@ in a temporary, and the same kernel then adds up the slots in float64. The shape
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from slidewin._core import (
@@ -28,12 +29,14 @@ from slidewin._cpu.jit.builder import Variable
 from slidewin._cpu.jit.formulas import emit
 from slidewin._cpu.jit.numerics import narrow
 from slidewin._cpu.loops import moves
+from slidewin._cpu.loops.balance import Span, finer_cut
 from slidewin._cpu.loops.epilogue import cycles_per_vector
 from slidewin._cpu.loops.grid import Dim, Grid, each_tile
 from slidewin._cpu.rows import walk
 from slidewin._cpu.rows.bands import BandSchedule, BandWalk, Column, with_rows
 from slidewin._graph.step import Fusion
 from slidewin._ops.formulas import Formula, operand, pair, parts_of
+from slidewin._runtime.machine import FEW_THREADS
 
 _HEIGHT = 16
 """So many rows are added to each other in registers, before their sum goes to the totals in scratch."""
@@ -117,7 +120,11 @@ def lower_sums(
     results, count = [views.broadcast(result, fusion.operands[0].shape) for result in results], len(results)
     loops = _loops(results, fusion.operands)
     adds_rows = loops[-1].strides[0] != 0
+    lanes = program.target.vector_bytes // ITEMSIZE["float32"]
+    cycles = walk.vectors_in(loops, lanes) * cycles_per_vector(fusion)
     dims = _tiles(loops, adds_rows)
+    if program.target.threads > FEW_THREADS:
+        dims = _for_many_threads(program.target.threads, cycles, loops, dims, adds_rows)
     within_tile = len(loops) - (2 if adds_rows else 1)
     slots = tuple([dim.tiles if number == within_tile else dim.extent for number, dim in enumerate(dims)])
     needs_slots = any([size > 1 and not loop.strides[0] for size, loop in zip(slots, loops, strict=True)])
@@ -129,12 +136,11 @@ def lower_sums(
             for number, dim in enumerate(dims)
         ]
 
-    lanes, arrays = program.target.vector_bytes // ITEMSIZE["float32"], [*written, *fusion.operands]
+    arrays = [*written, *fusion.operands]
     outputs = walk.outputs_along(Loop(dims[-1].extent, dims[-1].strides), [array.dtype for array in arrays])
     outputs = with_rows(outputs, dims[-2].strides) if adds_rows else outputs
     schedule = BandSchedule(compute, lanes, _HEIGHT if adds_rows else 1, parts_of(fusion.formula), outputs)
-    cycles = walk.vectors_in(loops, lanes) * cycles_per_vector(fusion)
-    grid, scratch = Grid.of(dims, cycles), count * _WIDEST * ITEMSIZE[compute]
+    grid, scratch = Grid.of(dims, cycles, program.target.threads), count * _WIDEST * ITEMSIZE[compute]
     arguments = grid, 1.0 if needs_slots else as_float(factor)
     program.launch(KernelPlan(program.target, sums, schedule, arguments, scratch, grid.tasks, cycles), *arrays)
     if needs_slots:
@@ -172,6 +178,17 @@ def _tiles(loops: Sequence[Loop], adds_rows: bool) -> list[Dim[int]]:
         height = minimum(maximum(height, _FEWEST_ROWS), _MOST_ROWS)
         height = round_up(ceil_div(rows.extent, ceil_div(rows.extent, height)), _HEIGHT)
     return [*map(Dim.cut, outer), Dim.cut(rows, height), Dim.cut(columns, width)]
+
+
+def _for_many_threads(
+    threads: int, cycles: float, loops: Sequence[Loop], dims: Sequence[Dim[int]], adds_rows: bool
+) -> list[Dim[int]]:
+    """Cuts tiles further along the one of their two dimensions that they do not sum."""
+    dims, (free, unit, overhead) = list(dims), (-1, LINE // 2, LINE // 4) if adds_rows else (-2, 1, 0)
+    others = math.prod([dim.tiles for dim in dims]) // dims[free].tiles
+    _, (size,) = finer_cut(threads, cycles, [Span(dims[free].extent, dims[free].size, unit, overhead)], others)
+    dims[free] = Dim.cut(loops[free], size)
+    return dims
 
 
 def _writing_to(dim: Dim[int], stride: int, results: int, is_summed_in_a_tile: bool) -> Dim[int]:

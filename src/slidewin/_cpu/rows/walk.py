@@ -38,7 +38,9 @@ def deepened(loops: Sequence[Loop], arrays: int) -> list[Loop]:
     return [*[Loop(1, (0,) * arrays)] * (_LEAST_LOOPS - len(loops)), *loops]
 
 
-def grid_of_rows(loops: Sequence[Loop], cycles: float, cuts_rows: bool = True, least_rows: int = 1) -> Grid[int]:
+def grid_of_rows(
+    loops: Sequence[Loop], cycles: float, threads: int, cuts_rows: bool = True, least_rows: int = 1
+) -> Grid[int]:
     """A tile is a piece of a long row, or some short ones."""
     *outer, rows, columns = loops
     width = columns.extent
@@ -46,7 +48,7 @@ def grid_of_rows(loops: Sequence[Loop], cycles: float, cuts_rows: bool = True, l
         piece = round_up(ceil_div(width, ceil_div(width, _TILE_ELEMENTS)), LINE)
         width = select(width > _TILE_ELEMENTS, piece, width)
     height = round_up(ceil_div(rows.extent, ceil_div(rows.extent * width, _TILE_ELEMENTS)), least_rows)
-    return Grid.of([*map(Dim.cut, outer), Dim.cut(rows, height), Dim.cut(columns, width)], cycles)
+    return Grid.of([*map(Dim.cut, outer), Dim.cut(rows, height), Dim.cut(columns, width)], cycles, threads)
 
 
 def vectors_in(loops: Sequence[Loop], lanes: int) -> int:

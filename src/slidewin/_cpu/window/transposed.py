@@ -106,7 +106,7 @@ def plan_transposed(
         cycles += samples * channels * pixels * _CYCLES_PER_ELEMENT
     dims = [*map(Dim.cut, groups.outer), Dim.cut(groups.samples, samples), Dim.cut(groups.channels, channels)]
     cycles *= math.prod(dim.tiles for dim in dims)
-    grid, order = Grid.of(dims, cycles), list(range(len(dims)))
+    grid, order = Grid.of(dims, cycles, groups.target.threads), list(range(len(dims)))
     if slots:
         grid = grid._replace(tasks=slots * dims[CHANNELS].tiles)
         order.insert(0, order.pop(CHANNELS))

@@ -25,6 +25,7 @@ from slidewin._cpu.dense.winograd.transforms import (
     transform_output,
 )
 from slidewin._cpu.jit import CpuProgram, KernelPlan, Target
+from slidewin._cpu.loops.balance import tasks_for_threads
 from slidewin._cpu.loops.epilogue import Epilogue, Output
 from slidewin._cpu.loops.moves import spacing_of
 from slidewin._cpu.loops.pieces import PieceLowering
@@ -172,7 +173,8 @@ class _Planner:
 
     def _tasks_and_cost(self, piece: TileRows[int], channels: int) -> tuple[int, float]:
         cost = piece.tiles * _products_of(self._schedule.size) * channels / self.lanes * _TRANSFORM_COST
-        return maximum(1, minimum(piece.tiles, math.trunc(cost // _COST_PER_TASK))), cost
+        tasks = maximum(math.trunc(cost // _COST_PER_TASK), tasks_for_threads(self._target.threads, cost))
+        return minimum(piece.tiles, tasks), cost
 
 
 def _operand(array: Buffer) -> Output:

@@ -48,6 +48,7 @@ def plan_stencil(
         outputs=tuple([number for number, array in enumerate(arrays) if number and array.shape]),
         weighted=True,
         sums_outputs=for_weights,
+        sums_channels=op.gives_means,
         channel=CHANNEL_NUMBERS,
         repeat=repeat,
         rereads=_rereads(target, op.dtype),

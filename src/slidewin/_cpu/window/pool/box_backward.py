@@ -133,7 +133,7 @@ def plan_box_backward(target: Target, problem: Problem, op: Pool) -> KernelPlan:
     row = slides[2].axis.size if planar else channels
     lanes = fitted_lanes(target.vector_bytes, ITEMSIZE[arithmetic_type(op.dtype)], row)
     chains = next((count for count in (8, 4) if channels >= count * lanes), 1)
-    grid, cycles = box_grid(problem, cells, chains * lanes)
+    grid, cycles = box_grid(problem, cells, chains * lanes, target.threads)
     spacings = tuple(access.spacing_of(stride, ITEMSIZE[op.dtype]) for stride in _lane_strides(grid, planar))
     schedule = BoxBackwardSchedule(op.dtype, spacings, planar, lanes, chains, ragged=channels % (chains * lanes) > 0)
     factors = map(opaque(factors_along), [slide.axis for slide in slides], divisor_factors(op))

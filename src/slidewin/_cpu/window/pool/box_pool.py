@@ -198,7 +198,7 @@ def plan_box_pool(
         most_chains = target.registers // 2  # from memory, a prefetch of the next run would then come too early
     chains = _chains(problem, lanes, most_chains)
     run = chains * (1 if planar else lanes)
-    grid, cycles = box_grid(problem, [slide.axis.outputs for slide in slides], run)
+    grid, cycles = box_grid(problem, [slide.axis.outputs for slide in slides], run, target.threads)
 
     strides = grid.dims[PLANES if planar else INNER].strides
     tap_strides = tuple(slide.strides[0] * slide.axis.dilation for slide in slides)

@@ -59,7 +59,7 @@ def window_strides(grid: Grid[Value], array: int) -> list[Value]:
     return [grid.dims[dim].strides[array] for dim in (DEPTH, ROWS, COLUMNS)]
 
 
-def box_grid(problem: Problem, cells: Sequence[int], run: int) -> tuple[Grid[int], float]:
+def box_grid(problem: Problem, cells: Sequence[int], run: int, threads: int) -> tuple[Grid[int], float]:
     """Returns the grid over so many cells of each axis, and the cycles that it takes."""
     slides = problem.three_slides()
     outer = [problem.unit_loop()] * (2 - len(problem.outer)) + list(problem.outer)
@@ -74,7 +74,7 @@ def box_grid(problem: Problem, cells: Sequence[int], run: int) -> tuple[Grid[int
     dims.append(Dim.cut(problem.inner, select(cuts_channels, runs, problem.inner.extent)))
     per_box = _CYCLES_PER_PLANAR_BOX if problem.planar else _CYCLES_PER_CHANNEL_OF_A_BOX
     cycles = problem.planes * (elements / _ELEMENTS_PER_CYCLE + math.prod(cells) * per_box)
-    return Grid.of(dims, cycles), cycles
+    return Grid.of(dims, cycles, threads), cycles
 
 
 def divisor_factors(op: Pool) -> list[TapCounting | int]:

@@ -89,7 +89,7 @@ def lower_gather(program: CpuProgram, x: Buffer, argmax: Buffer, y: Buffer, dims
     shares = ceil_div(_LEAST_TILES, math.prod(loop.extent for loop in runs.outer))
     channels = min(inner.extent, round_up(ceil_div(inner.extent, shares), _LEAST_CHANNEL_BYTES // itemsize))
     cycles = math.prod(y.shape) * _CYCLES_PER_VALUE
-    grid = Grid.of([*map(Dim.cut, runs.outer), Dim.cut(inner, channels)], cycles)
+    grid = Grid.of([*map(Dim.cut, runs.outer), Dim.cut(inner, channels)], cycles, program.target.threads)
     bits = UNSIGNED[8 * itemsize]
     schedule = GatherSchedule((bits, bits, argmax.dtype), runs.schedule, fetches_once)
     stride = runs.plane_loops[0].strides[0] if runs.plane_loops else 0

@@ -116,7 +116,7 @@ def lower_reindex(
         padding = borders.sources(np.append(counting(-before, 1), counting(length, end)), length, mode)
         axes.append(ReindexedAxis(axis.length, start, length, steps[dim], before, padding))
     cycles = walk.vectors_in(loops, program.target.vector_bytes // 8) * _CYCLES_PER_AXIS * len(axes)
-    grid = walk.grid_of_rows(loops, cycles)
+    grid = walk.grid_of_rows(loops, cycles, program.target.threads)
     outputs = *walk.outputs_along(loops[-1], [indices.dtype, y.dtype]), Output("int64", "any")
     arguments = ReindexArguments(grid, sum([starts[dim] * step for dim, step in idle.items()]), tuple(axes))
     plan = KernelPlan(program.target, reindex, (outputs, skips_nan), arguments, 0, grid.tasks, cycles)

@@ -171,7 +171,7 @@ def plan_scatter(target: Target, arrays: Sequence[Array], dims: Shape, window: W
     pitch = destinations.strides[0] if direct else channels * size
 
     cuts = Dim.cut(Loop(plane, (0, pitch, 0)), ceil_div(plane, stretches)), Dim.cut(inner, channels)
-    grid = Grid.of([*map(Dim.cut, runs.outer), *cuts], cycles)
+    grid = Grid.of([*map(Dim.cut, runs.outer), *cuts], cycles, target.threads)
     packed = not direct or (pitch == channels * size and channels == inner.extent)
     spacing = "unit" if direct else access.spacing_of(lane_stride, ITEMSIZE[dtype])
     stored = dtype if adds else compute

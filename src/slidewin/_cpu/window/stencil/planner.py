@@ -15,6 +15,7 @@ from slidewin._cpu.jit import KernelPlan, Target
 from slidewin._cpu.jit.access import PREFETCH_FROM
 from slidewin._cpu.jit.frame import Numbers
 from slidewin._cpu.jit.kernel import Generator
+from slidewin._cpu.loops.balance import finer_cut
 from slidewin._cpu.loops.grid import COLUMNS, DEPTH, INNER, PLANES, SEARCHED_FROM, Dim, Grid
 from slidewin._cpu.loops.problem import Problem, Slide
 from slidewin._cpu.window.stencil import prefetch
@@ -24,9 +25,10 @@ from slidewin._cpu.window.stencil.placement import is_vertical
 from slidewin._cpu.window.stencil.schedule import FoldedSource, Reach, StencilArguments, StencilSchedule
 from slidewin._cpu.window.stencil.scratch import Scratch
 from slidewin._cpu.window.stencil.tile_layout import slots_of
-from slidewin._cpu.window.stencil.tile_search import choose_tile
+from slidewin._cpu.window.stencil.tile_search import choose_tile, spans_of
 from slidewin._cpu.window.stencil.traversal import Requirements, Traversal
 from slidewin._cpu.window.stencil.write_back import WriteBackPlan, plan_write_back
+from slidewin._runtime.machine import FEW_THREADS
 
 _BYTES_PER_CYCLE = 12
 """Memory is taken to move so many bytes in a cycle, where a call's work is shared out in tasks."""
@@ -63,6 +65,14 @@ class StencilPlan:
         vectors = ceil_div(extents[COLUMNS] * extents[INNER], traversal.lanes) if traversal.wide else extents[2]
         self.blocking = choose_blocking(traversal, vectors, self._effort)
         tile, cycles = choose_tile(self.blocking, placement, outputs >= SEARCHED_FROM, is_vertical(problem))
+        read = outer_steps * extents[0] * math.prod(placement.lengths) * extents[INNER]
+        traffic = read * traversal.input_bytes + outputs * traversal.output_bytes
+        self.busy_cycles = cycles * outer_steps
+        self.cycles = self.busy_cycles + traffic / _BYTES_PER_CYCLE
+        # One thread runs all of a group of planes, and a kernel that sums its outputs has a slot for each task.
+        threads = FEW_THREADS if in_plane_groups or requirements.sums_outputs else target.threads
+        if threads > FEW_THREADS:
+            _, tile = finer_cut(threads, self.cycles, spans_of(self.blocking, extents, tile), outer_steps)
         numbers_passes = traversal.uses_passes and requirements.with_argmax
         self.scratch = Scratch(self.blocking, tile, self.argmax_steps if numbers_passes else (0, 0, 0))
 
@@ -76,10 +86,6 @@ class StencilPlan:
         self.channel_dims = [] if channel is None else [dim for dim, each in enumerate(self.strides) if each[channel]]
         """The weights change along these dimensions."""
 
-        read = outer_steps * extents[0] * math.prod(placement.lengths) * extents[INNER]
-        traffic = read * traversal.input_bytes + outputs * traversal.output_bytes
-        self.busy_cycles = cycles * outer_steps
-        self.cycles = self.busy_cycles + traffic / _BYTES_PER_CYCLE
         self._stays_in_cache = traffic * (1 if in_plane_groups else pieces) < PREFETCH_FROM
         self._prefetches_staging = any(traversal.folded) and not self._stays_in_cache
         self.scratch_bytes = self.scratch.nbytes
@@ -89,7 +95,7 @@ class StencilPlan:
         for array in requirements.streamed:
             if outputs * traversal.itemsizes[array] >= _STREAMED_FROM and is_memory_bound:
                 self._plan_write_back(array)
-        self.grid = Grid.of(self._dims(), self.cycles)
+        self.grid = Grid.of(self._dims(), self.cycles, threads)
 
     def _plan_write_back(self, array: int) -> None:
         plan = plan_write_back(

@@ -13,7 +13,8 @@ import numpy as np
 
 from slidewin._core import Shape, ceil_div, maximum, minimum, opaque, round_up, select
 from slidewin._cpu.jit import LINE
-from slidewin._cpu.loops.grid import rounded_for_search
+from slidewin._cpu.loops.balance import Span
+from slidewin._cpu.loops.grid import COLUMNS, DEPTH, INNER, PLANES, ROWS, rounded_for_search
 from slidewin._cpu.window.stencil.blocking import Blocking
 from slidewin._cpu.window.stencil.placement import Placement
 from slidewin._cpu.window.stencil.remembering import remembered
@@ -27,6 +28,11 @@ _OVERSIZE_FACTOR = 2
 _MOST_PLANES = 64
 _MOST_CHANNELS = 4096
 _MOST_TILE_SIDE = 1024
+
+_HALO_SHARE = 0.3
+"""Reading an input costs this share of computing an output."""
+_CUT_RUN_VECTORS = 0.3
+"""Cutting a run of memory in two costs as much as so many vectors of it."""
 
 # These size the tiles that are read in place.
 _CHANNEL_BYTES = 768
@@ -49,6 +55,24 @@ def choose_tile(blocking: Blocking, placement: Placement, exact: bool, is_vertic
     ]
     computed, searched = (math.prod(map(round_up, each, size_class.units)) for each in (extents, size_class.extents))
     return tuple(evened), cycles * computed / searched
+
+
+def spans_of(blocking: Blocking, extents: Shape, tile: Shape) -> list[Span]:
+    """Returns how a tile may be cut for more threads. Each output keeps its place in its block."""
+    traversal, units = blocking.traversal, list(_units(blocking))
+    units[INNER] = math.lcm(units[INNER], LINE // traversal.itemsize)
+    halos = [_HALO_SHARE * max(0, each.extent - each.stride) / each.stride for each in traversal.stencils]
+    overheads = [0.0, *halos, 0.0]
+    overheads[COLUMNS if traversal.flat else INNER] += _CUT_RUN_VECTORS * units[COLUMNS if traversal.flat else INNER]
+    cuttable = {PLANES, DEPTH, ROWS, COLUMNS, INNER}
+    if traversal.uses_passes:  # which follow the tile's layout
+        cuttable &= {PLANES}
+    if traversal.requirements.sums_channels:
+        cuttable &= {INNER}
+    return [
+        Span(extents[dim], tile[dim], units[dim] if dim in cuttable else tile[dim], overheads[dim])
+        for dim in range(PLANES, 0)
+    ]
 
 
 def _tile_in_place(blocking: Blocking, extents: Shape, is_vertical: bool) -> Shape:

@@ -49,6 +49,8 @@ class Requirements(NamedTuple):
     """Whether the winning tap is tracked, so that taps must be met in logical order."""
     overlap: bool = False
     """Whether meeting a tap twice does no harm."""
+    sums_channels: bool = False
+    """Whether the kernel also sums each channel over each tile."""
     sums_outputs: bool = False
     """Whether blocks add up what they read of the outputs, so that none may meet a channel twice."""
     channel: int | None = None

@@ -56,7 +56,7 @@ def check_every_kernel(monkeypatch, target, run, width=67):
     def as_planned(plan):
         if isinstance(plan, KernelPlan):
             return plan
-        return KernelPlan(*plan.kernel.source[:3], plan.kernel.arguments, plan.scratch, plan.tasks, plan.cycles)
+        return KernelPlan(*plan.kernel.source[:3], plan.kernel.arguments, *plan[3:])
 
     def stand_in(program, resident=None, donated=None):
         program.launches = [launch._replace(kernel=as_planned(launch.kernel)) for launch in program.launches]

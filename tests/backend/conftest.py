@@ -11,6 +11,7 @@ from slidewin._core import reuse
 from slidewin._graph import verifier
 from slidewin._graph.passes import depth_first
 from slidewin._graph.passes import order as passes
+from slidewin._runtime.machine import host_target
 from slidewin.torch._backend import entry, freezing, partition, region, saved
 from slidewin.torch._backend.rules import name_of
 
@@ -191,6 +192,6 @@ def backend(monkeypatch):
 @pytest.fixture
 def small_turns(monkeypatch):
     """Even the smallest batch runs depth-first."""
-    monkeypatch.setattr(depth_first, "TURN_BYTES", 256)
+    monkeypatch.setattr(depth_first, "TURN_SHARE", 256 / host_target().cache_budget)
     monkeypatch.setattr(depth_first, "_MOST_PARAMETER_SHARE", math.inf)
     monkeypatch.setattr(depth_first, "_MOST_SLOTS", math.inf)

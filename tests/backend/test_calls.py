@@ -163,7 +163,8 @@ def test_new_sizes_need_no_new_graph_and_soon_no_new_kernel(freeze, backend, mon
         for size in range(21, 60, 3):
             backend.compare(compiled, model, image(2 + size % 2, size, size + 9))
     assert len(compiler._loaded) <= loaded + 2
-    assert len(backend.networks) == 28
+    assert len(backend.calls) == 28
+    backend.assert_kernels_ran()
 
 
 def test_one_graph_serves_single_images_on_both_sides_of_onednns_threshold(backend):

@@ -158,18 +158,18 @@ def test_steps_on_whole_constants_are_folded_once_for_all_networks():
 
 
 def test_a_sum_over_the_batch_ends_a_loop_and_its_temporaries_shrink(sketch, monkeypatch):
-    monkeypatch.setattr(depth_first, "TURN_BYTES", 16 * 32 * 32 * 4)
+    monkeypatch.setattr(depth_first, "TURN_SHARE", 16 * 32 * 32 * 4 / sketch.network.cache_bytes)
     x = sketch.convolved(sketch.convolved(sketch.given(6, 3, 32, 32)))
     (total,) = sketch.sums(A, [x], [0, 2, 3], "float32")
     sketch.result(sketch.convolved(sketch.mapped(A - B, x, total), size=3, groups=16), CHANNELS_LAST)
     network = optimised(sketch.network)
     assert network.loops == [(range(3), 6), (range(3, 5), 6)]
     program = Lowered(network, host_target()).program
-    assert lay_out_temporaries(program).size_for([1, 1]) <= 8 * depth_first.TURN_BYTES
+    assert lay_out_temporaries(program).size_for([1, 1]) <= 8 * depth_first.TURN_SHARE * network.cache_bytes
 
 
 def test_a_step_that_mixes_samples_joins_no_loop(sketch, monkeypatch):
-    monkeypatch.setattr(depth_first, "TURN_BYTES", 4096)
+    monkeypatch.setattr(depth_first, "TURN_SHARE", 4096 / sketch.network.cache_bytes)
     y = sketch.mapped(A * B, *[sketch.given(16, 16, 8, 8) for _ in range(2)])
     sketch.result(sketch.mapped(A + B, y, views.permuted(y, (1, 0, 2, 3))), (0, 1, 2, 3))
     assert all(0 not in loop.places for loop in depth_first.run_depth_first(sketch.network).loops)

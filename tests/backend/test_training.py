@@ -4,7 +4,6 @@ import contextlib
 import copy
 import runpy
 import sys
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -17,8 +16,9 @@ from torchvision.ops import SqueezeExcitation, stochastic_depth
 import slidewin.torch
 from slidewin._bench.networks import architectures
 from slidewin._bench.networks.agreement import relative_error
-from slidewin._runtime.threads import own_team
+from slidewin._runtime.threads import running_on
 from slidewin.torch._backend import region
+from teams import EagerTeam
 
 slow = pytest.mark.slow
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -275,14 +275,15 @@ def test_explain_lists_the_backward_pass_and_changes_nothing(backend):
     assert ("batch_norm", "convolution_backward", "hardtanh_backward") in [step.operators for step in steps]
 
 
-def test_any_number_of_threads_gives_the_same_bits(backend, small_turns, monkeypatch):
+def test_any_number_of_threads_gives_the_same_bits(backend, small_turns):
     """Of 4 turns, each thread takes whole ones, or all share those that are left."""
     model, x = Block(), image(4)
     compiled = backend.compile(model)
     expected = backend.step(compiled, model, [x]).gradients
-    for threads in 1, 2, 3, 5:
-        monkeypatch.setattr(region, "team", partial(own_team()._replace, size=threads, cycles_per_thread=1))
-        assert all(all(map(torch.equal, backend.step(compiled, model, [x]).gradients, expected)) for _ in range(20))
+    for threads in 1, 2, 3, 5, 11:
+        with running_on(EagerTeam(threads)):
+            for _ in range(20):
+                assert all(map(torch.equal, backend.step(compiled, model, [x]).gradients, expected))
 
 
 @slow

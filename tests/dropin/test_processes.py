@@ -1,5 +1,6 @@
 """DataLoader workers and DistributedDataParallel."""
 
+import gc
 import multiprocessing
 import os
 import subprocess
@@ -51,6 +52,8 @@ def train_one_rank(rank, store):
         parallel(x.chunk(2)[rank]).square().mean().backward()
         assert_close([parameter.grad for parameter in model.parameters()], list(expected))
     assert ran() == TRAINING
+    del parallel
+    gc.collect()  # or the group's threads would outlive the interpreter, and may abort it as it exits
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()
 

@@ -13,7 +13,7 @@ import accuracy
 import fresh
 import geometry
 import slidewin
-from slidewin._runtime import compiler, threads
+from slidewin._runtime import compiler, system
 
 pytestmark = pytest.mark.slow
 
@@ -170,7 +170,7 @@ def test_container_quotas(tmp_path, files, cores):
     for name, text in {"membership": "0::/pod/job", **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    assert sorted(threads.cpu_quotas(tmp_path, tmp_path / "membership")) == cores
+    assert sorted(system.cpu_quotas(tmp_path, tmp_path / "membership")) == cores
 
 
 def distinct_results_when_denormals_are_flushed(use_tensors):

@@ -15,6 +15,7 @@ import geometry
 import slidewin
 from operations import conv_op, pool_op
 from slidewin._core import reuse
+from slidewin._core.recording import replay
 from slidewin._cpu.lowering import lower
 from slidewin._cpu.window.pool import lowering as pools
 from slidewin._runtime import disk_cache
@@ -221,8 +222,10 @@ STEPS = {
 
 @pytest.mark.parametrize("step", STEPS)
 @pytest.mark.parametrize("channels_last", [False, True], ids=["first", "last"])
-def test_scratch_does_not_grow_with_the_batch(step, channels_last):
+def test_scratch_does_not_grow_with_the_batch(step, channels_last, monkeypatch):
     import torch
+
+    monkeypatch.setattr(replay, "_PLANS_BEFORE_RECORDING", float("inf"))  # a recording takes memory too, once
 
     def train(batch):
         layout = torch.channels_last if channels_last else torch.contiguous_format

@@ -13,7 +13,8 @@ import torch
 
 import slidewin
 from slidewin._core import reuse
-from slidewin._runtime import executable
+from slidewin._runtime import compiler
+from slidewin._runtime.worker import work
 
 SHAPE = (1100, 1024)
 SIZE = 4 * 1100 * 1024
@@ -163,7 +164,7 @@ def test_reuse_can_be_switched_off(kind):
 @pytest.mark.parametrize("give_up", [slidewin.release_memory, lambda: slidewin.set_reuse_limit(0)], ids=["once", "off"])
 @pytest.mark.parametrize("earlier_calls", [0, 1])
 def test_a_call_under_way_keeps_nothing_that_was_given_up(monkeypatch, give_up, earlier_calls):
-    x, worker = np.ones((9, 9), np.float32), executable.load_worker()
+    x, worker = np.ones((9, 9), np.float32), compiler.load_routine(work)
     for _ in range(earlier_calls):
         slidewin.max_pool(x, 2)
     assert len(reuse.workspaces) == earlier_calls

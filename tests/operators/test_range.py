@@ -13,10 +13,10 @@ import slidewin
 from geometry import to_tensor
 from range_trials import WIDE_FLOATS, extreme_values
 from slidewin._core import cache, reuse
+from slidewin._cpu.jit.frame import Flag
 from slidewin._cpu.window.pool import choice
 from slidewin._runtime import executable, linker
 from slidewin._runtime.threads import single_threaded
-from slidewin._runtime.worker import CallWord
 
 STEM = {"kernel_size": (3, 3), "stride": (2, 2), "padding": (1, 1), "dilation": (1, 1)}
 
@@ -142,7 +142,7 @@ def test_zeros_and_nans_take_no_second_pass(monkeypatch, options, channels_last)
         assert [factor * factor for factor in (1e200, 1e-200)] == [np.inf, 0]
         statuses.append(run(self, team, addresses))
 
-    monkeypatch.setattr(executable, "_FAILED_BYTE", 8 * CallWord.RANGE_ERROR)
+    monkeypatch.setattr(executable, "_FAILED_BYTE", 8 * Flag.RANGE_ERROR)
     monkeypatch.setattr(executable.Executable, "run", run_after_range_errors)
     cache.clear()
     for each in (x, np.full_like(x, 3e38 if options.get("p") != 7 else 1e-44)):
@@ -154,7 +154,7 @@ def test_zeros_and_nans_take_no_second_pass(monkeypatch, options, channels_last)
 def test_what_earlier_tiles_leave_in_scratch_takes_no_second_pass(monkeypatch):
     """The filter kernel sums beyond a row's end, where leftovers would grow from tile to tile until they overflow."""
     x, statuses, run = geometry.generator("leftovers").random((512, 56, 70), np.float32), [], executable.Executable.run
-    monkeypatch.setattr(executable, "_FAILED_BYTE", 8 * CallWord.RANGE_ERROR)
+    monkeypatch.setattr(executable, "_FAILED_BYTE", 8 * Flag.RANGE_ERROR)
     monkeypatch.setattr(executable.Executable, "run", lambda *arguments: statuses.append(run(*arguments)))
     slidewin.release_memory()
     monkeypatch.setattr(reuse, "fresh_bytes", lambda size: np.zeros(size, np.uint8))

@@ -22,7 +22,11 @@ import geometry
 import reference
 import slidewin
 import trials
-from slidewin._runtime import compiler
+from slidewin._core.memory import contiguous
+from slidewin._core.program import Program
+from slidewin._cpu.jit import KernelPlan
+from slidewin._runtime import compiler, system
+from slidewin._runtime.linker import link
 from slidewin._runtime.machine import host_target
 
 MEM_RESERVE, MEM_RELEASE, PAGE_NOACCESS = 0x2000, 0x8000, 1
@@ -144,6 +148,36 @@ def check_thread_counts(counts):
     accuracy.check_pool("avg_pool", x, STEM, expected[0])
     accuracy.check_conv(x, weight, None, {}, expected[1])
     return alive
+
+
+def describe_machine():
+    found, target = system.hardware(), host_target()
+    return {"features": found.arm_features, "target": target.features.split(","), "line": found.line_bytes}
+
+
+def check_pytorchs_team():
+    """Needs PyTorch. Returns the kind of team, how many threads met in a kernel, and how many Python has."""
+    import torch
+
+    from slidewin._arrays.tensors.threads import team
+
+    x = geometry.to_tensor(geometry.values(geometry.generator("team"), (4, 16, 150, 150), "float32"))
+    for count in 1, 3, 2, 4:
+        torch.set_num_threads(count)
+        accuracy.check_pool("max_pool", x[:1, :1], STEM, slidewin.max_pool(x, **STEM)[:1, :1])
+        assert torch.equal(slidewin.max_pool(x, **STEM), torch.nn.functional.max_pool2d(x, **STEM))
+    met, program = np.zeros(1, np.int64), Program([], [contiguous("int64", (1,)).layout()])
+    program.launch(KernelPlan(host_target(), wait_for_all, None, (4,), 0, 4, 1e9), *program.results)
+    link(program).run(team(), [met.ctypes.data])
+    return type(team()).__name__, int(met[0]), threading.active_count()
+
+
+def wait_for_all(k, frame, schedule, args):
+    """No task ends before all have begun, so each needs a thread of its own."""
+    with frame.tasks():
+        k.atomic("add", frame.pointer(0, "int64"), 1)
+        with k.repeat_while(lambda: k.load_shared(frame.pointer(0, "int64")) < args[0]):
+            k.pause()
 
 
 def check_one_kernel(p=3):

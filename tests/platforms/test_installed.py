@@ -44,6 +44,26 @@ def test_threads_give_the_same_bits(guest):
     assert guest.run("check_thread_counts", [1, 2, 4]) == [1, 2, 4]
 
 
+@pytest.mark.parametrize("guest", ["windows-oldest"], indirect=True)
+def test_tensors_run_on_pytorchs_own_team(guest):
+    assert guest.run("check_pytorchs_team", also=["windows-torch"]) == ["OpenMpTeam", 4, 1]
+
+
+@pytest.mark.parametrize("guest", ["windows-newest"], indirect=True)
+def test_windows_describes_its_caches(guest):
+    assert guest.run("describe_machine")["line"] == 64
+
+
+@pytest.mark.parametrize("guest", ["arm-newest"], indirect=True)
+@pytest.mark.parametrize(("cpu", "features"), [("cortex-a72", []), ("neoverse-n1", ["lse"]), ("max", ["lse", "bf16"])])
+def test_arm_has_the_features_of_its_cpu(guest, cpu, features):
+    guest.command[guest.command.index("-cpu") + 1] = cpu
+    facts = guest.run("describe_machine")
+    assert facts["features"] == features
+    assert ("+lse" in facts["target"]) == bool(features)
+    assert guest.run("check_thread_counts", [1, 3]) == [1, 3]
+
+
 @everywhere
 def test_a_second_process_loads_from_the_cache(guest):
     """Whatever is compiled is also written."""

@@ -7,7 +7,7 @@ import pytest
 
 from slidewin._core import cache as programs
 from slidewin._core.recording import calls, replay
-from slidewin._runtime import compiler, executable
+from slidewin._runtime import claims, compiler, executable, worker
 
 
 @pytest.fixture
@@ -51,7 +51,7 @@ def no_kernels(monkeypatch):
         def __init__(self, source):
             self.source, self.address = source, id(self)
 
-    executable.load_worker()
+    compiler.load_routine(worker.work), compiler.load_routine(claims.claim)
     kernel_for = cache(Unloaded)
     monkeypatch.setattr(compiler, "load", lambda source, arguments: kernel_for(source))
     monkeypatch.setattr(executable.Executable, "run", lambda *_: 0)

@@ -16,7 +16,7 @@ from slidewin._core import cache
 from slidewin._core.memory import Layout
 from slidewin._core.reuse import PAGE
 from slidewin._cpu import lowering
-from slidewin._cpu.jit.frame import FrameWord, pack
+from slidewin._cpu.jit.frame import Flag, FrameWord, pack
 from slidewin._cpu.window.pool import choice
 from slidewin._runtime import compiler
 
@@ -30,7 +30,7 @@ def use_target(monkeypatch):
 
 
 def source_of(plan):
-    return compiler.Source(plan.target, plan.generator, plan.schedule, pack(plan.arguments)[1])
+    return compiler.Source(plan.target.for_code(), plan.generator, plan.schedule, pack(plan.arguments)[1])
 
 
 def run_programs_with(monkeypatch, run):
@@ -53,6 +53,7 @@ class Emulator:
         self._folder, self._programs = folder, {}
         driver = Path(__file__).with_name("driver.c")
         options = ["-O1", "-ffreestanding", "-fno-stack-protector"]
+        options += f"-DTASK={FrameWord.TASK}", f"-DCLAIM={FrameWord.CLAIM}"
         subprocess.run([self._gcc, *options, "-c", driver, "-o", folder / "driver.o"], check=True)
 
     def load(self, source, arguments):
@@ -81,28 +82,30 @@ class Emulator:
             places.append(
                 append(ctypes.string_at(resident[number], form.nbytes) if is_resident else b"\xff" * form.nbytes)
             )
-        failed, range_error = append(bytes(8)), append(bytes(8))
+        flags = append(bytes(8 * Flag.COUNT))
         for plan, operands in program.launches:
+            if not plan.tasks or (plan.only_if != Flag.ALWAYS and not image[flags + 8 * plan.only_if]):
+                continue
             pointers = {
                 FrameWord.PLAN: append(pack(plan.arguments)[0]),
-                FrameWord.COUNTERS: append(bytes(8)),
                 FrameWord.SCRATCH: append(b"\xff" * plan.scratch),
-                FrameWord.FAILED: failed,
-                FrameWord.RANGE_ERROR: range_error,
+                FrameWord.FLAGS: flags,
             }
             for word, operand in enumerate(operands, FrameWord.OPERANDS):
                 pointers[word] = places[operand.number] + operand.offset if operand else 0
             frame = np.zeros(FrameWord.OPERANDS + len(operands), np.int64)
-            frame[[FrameWord.THREADS, *pointers]] = 1, *pointers.values()
+            frame[list(pointers)] = list(pointers.values())
             start = append(frame.tobytes())
-            header = np.array([len(image), start, *(start + 8 * word for word in pointers), 0], np.int64).tobytes()
+            header = np.array(
+                [len(image), start, plan.tasks, *(start + 8 * word for word in pointers), 0], np.int64
+            ).tobytes()
             image[: len(header)] = header
             command = [*self._qemu, self.load(source_of(plan), plan.arguments)]
             image[:] = subprocess.run(command, input=image, stdout=subprocess.PIPE, check=True).stdout
         for result in program.results:
             place, size = places[result.number], sizes[result.number]
             ctypes.memmove(addresses[result.number], bytes(image[place : place + size]), size)
-        return image[failed]
+        return image[flags + 8 * Flag.FAILED]
 
 
 @pytest.fixture

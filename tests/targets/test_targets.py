@@ -15,7 +15,7 @@ import trials
 from geometry import FLOATS, INTEGERS, to_tensor
 from slidewin import ndimage
 from slidewin._cpu.jit.range_errors import watch
-from slidewin._runtime import compiler, thread_pool, worker
+from slidewin._runtime import claims, clock, compiler, openmp, thread_pool, worker
 from slidewin._runtime.machine import TARGETS, host_target
 from targets.symbols import undefined_symbols
 
@@ -24,6 +24,8 @@ torch = pytest.importorskip("torch")
 FAMILIES = {"pool", "max_backward", "box_pool", "box_backward", "scatter", "gather", "transposed"}
 FAMILIES |= {"convolve", "weight_gradient", "clear", "add_partial_sums"}
 NORMS_AND_SHUFFLES = {"norm", "norm_backward", "copy"}
+ROUTINES = [worker.work, claims.claim, thread_pool.lead, thread_pool.serve, clock.read_clock]
+ROUTINES += [openmp.start_gnu, openmp.start_on_windows, openmp.member]
 STEM = {"kernel_size": (3, 3), "stride": 2, "padding": 1}
 LARGE = {"kernel_size": (9, 11), "stride": 1, "padding": "same"}
 ADAPTIVE = {"output_size": (2, 3)}
@@ -127,7 +129,7 @@ def test_under_qemu(emulate, name, cpu, kind):
     plans = emulate(TARGETS[name], cpu)
     exercise(kind)
     families = families_of(plans)
-    assert families >= ({"pool", "box_pool", "scatter", "retry"} if kind == "integers" else FAMILIES)
+    assert families >= ({"pool", "box_pool", "scatter"} if kind == "integers" else FAMILIES)
 
 
 @pytest.mark.emulated
@@ -229,7 +231,7 @@ def test_a_call_to_a_library_is_seen(name, triple):
 
 
 @on_every_system
-@pytest.mark.parametrize("generator", [worker.work, thread_pool.lead, thread_pool.serve])
+@pytest.mark.parametrize("generator", ROUTINES)
 def test_the_threads_need_no_symbol(name, triple, generator):
     assert symbols_needed(compiler.Source(TARGETS[name]._replace(triple=triple), generator, None, "")) == []
 
@@ -252,13 +254,13 @@ def test_no_kernel_needs_a_symbol(compile_only, name, triple):
     slidewin.max_pool(torch.zeros(20, 8, 1), (2, 1), 1)
     slidewin.avg_pool(np.zeros((9, 9), np.int64), 2)
     slidewin.max_unpool(x, torch.zeros(x.shape, dtype=torch.int64), (22, 42)).sum().backward()
-    assert families_of(kernels) == FAMILIES | {"retry"}
+    assert families_of(kernels) == FAMILIES
     slidewin.pixel_shuffle(slidewin.group_norm(x[:, :4], 2, activation="gelu"), 2).sum().backward()
     statistics = torch.zeros(21), torch.ones(21)
     for training in (True, False):
         slidewin.batch_norm(x, *statistics, training=training, activation="silu", channel_axis=-1).sum().backward()
     slidewin.channel_shuffle(x.detach(), 3, channel_axis=-1)
-    assert families_of(kernels) == FAMILIES | {"retry"} | NORMS_AND_SHUFFLES
+    assert families_of(kernels) == FAMILIES | NORMS_AND_SHUFFLES
     for source, arguments in kernels.items():
         assert symbols_needed(source, arguments) == [], source
 

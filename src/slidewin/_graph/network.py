@@ -33,6 +33,8 @@ class Network:
     steps: list[Step] = field(default_factory=list)
     loops: list[BatchLoop] = field(default_factory=list)
     """Only the last pass makes any."""
+    cache_bytes: int = 1 << 20
+    """A core of the device can reuse so many bytes cheaply."""
 
     def add_storage(self, layout: Layout) -> Buffer:
         self.storages.append(layout)

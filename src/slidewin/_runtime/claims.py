@@ -10,12 +10,12 @@ group reports that to the counter for all.
 
 from __future__ import annotations
 
-import ctypes
 import sys
 from functools import cache
 
 from slidewin._cpu.jit import Builder, Int, Operand, Pointer, Value, quotient
 from slidewin._cpu.jit.frame import MOST_OPERANDS, NO_TASK, FrameWord
+from slidewin._runtime.system import address_of_function, system_library
 
 SHARES_PER_GROUP = 8
 EMPTY_SHARES_PER_CLAIM = 2
@@ -119,10 +119,4 @@ class Wait:
 
 @cache
 def yield_address() -> int:
-    if sys.platform == "win32":
-        return address_of_function(ctypes.windll.kernel32, "SwitchToThread")
-    return address_of_function(ctypes.CDLL(None), "sched_yield")
-
-
-def address_of_function(library: ctypes.CDLL, name: str) -> int:
-    return ctypes.cast(library[name], ctypes.c_void_p).value or 0
+    return address_of_function(system_library(), "SwitchToThread" if sys.platform == "win32" else "sched_yield")

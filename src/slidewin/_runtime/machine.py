@@ -68,9 +68,17 @@ class Target(NamedTuple):
         return _with_threads(self, FEW_THREADS)
 
     @property
-    def has_matrix_unit(self) -> bool:
-        """Whether the system's library multiplies matrices on a unit that our kernels cannot reach."""
-        return self.name == "neon" and "apple" in self.triple
+    def cache_budget(self) -> int:
+        """Returns the bytes that a core can reuse cheaply. Plans take shares of this, which were tuned at 1 MiB.
+
+        The same bytes served as well on Zen 3, whose smaller second level has a quick third behind it.
+        """
+        return max(self.cache_bytes, 1 << 20)
+
+    def is_outrun_in_product(self, dtype: str, multiply_adds: int) -> bool:
+        """Whether PyTorch has a faster matrix product. On Apple silicon, only Accelerate reaches the matrix unit."""
+        has_matrix_unit = self.name == "neon" and "apple" in self.triple
+        return has_matrix_unit and dtype in ("float32", "float64") and multiply_adds >= _LARGE_PRODUCT
 
     @property
     def multiplies_natively(self) -> list[str]:
@@ -91,6 +99,8 @@ def _with_threads(target: Target, threads: int) -> Target:
     return target._replace(threads=threads)
 
 
+_LARGE_PRODUCT = 1 << 25
+"""NEON takes most of a millisecond for so many multiply-adds, far more than it costs to leave our program."""
 _CACHE_SIZES = 256 << 10, 512 << 10, 1 << 20, 2 << 20
 """A cache is taken to have the largest of these sizes that it reaches, so that like machines have like plans."""
 _SHORT_PRODUCTS = ("bfloat16", "+avx512bf16"), ("float16", "+amx-fp16")

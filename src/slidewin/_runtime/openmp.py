@@ -10,8 +10,8 @@ from array import array
 
 from slidewin._cpu.jit import Builder, Pointer
 from slidewin._runtime import compiler
-from slidewin._runtime.claims import address_of_function
 from slidewin._runtime.executable import Executable, Start, Team
+from slidewin._runtime.system import address_of_function, system_library
 from slidewin._runtime.worker import CallWord, join, publish_float_mode
 
 _WINDOWS_RUNTIME = "libiomp5md.dll"
@@ -83,8 +83,7 @@ def sleeps_at_once(runtime: ctypes.CDLL) -> bool:
 
 
 def _loaded_on_windows(name: str) -> ctypes.CDLL:
-    assert sys.platform == "win32"
-    handle = ctypes.WINFUNCTYPE(ctypes.c_void_p, ctypes.c_wchar_p)(("GetModuleHandleW", ctypes.windll.kernel32))(name)
+    handle = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_wchar_p)(("GetModuleHandleW", system_library()))(name)
     if not handle:
         raise OSError(f"{name} has not been loaded")
     return ctypes.CDLL(name, handle=handle)

@@ -42,6 +42,16 @@ _MOST_RECORDS = 1024
 
 
 @cache
+def system_library() -> ctypes.CDLL:
+    """On 64 bits, Windows calls its own functions as it does those of C."""
+    return ctypes.CDLL("kernel32" if sys.platform == "win32" else None)
+
+
+def address_of_function(library: ctypes.CDLL, name: str) -> int:
+    return ctypes.cast(library[name], ctypes.c_void_p).value or 0
+
+
+@cache
 def hardware() -> Hardware:
     is_arm = platform.machine().lower() in ("aarch64", "arm64")
     if sys.platform == "win32":
@@ -77,7 +87,7 @@ def _cpus_in(mask: Path) -> int:
 
 
 def _features_on_linux() -> tuple[str, ...]:
-    getauxval = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", ctypes.CDLL(None)))
+    getauxval = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", system_library()))
     return tuple([name for name, (word, bit) in _LINUX_FEATURES.items() if getauxval(word) & bit])
 
 
@@ -95,13 +105,12 @@ def on_macos(sysctl: Callable[[str], int]) -> Hardware:
 
 def _sysctl(name: str) -> int:
     value, size = ctypes.c_int64(0), ctypes.c_size_t(8)
-    ctypes.CDLL(None).sysctlbyname(name.encode(), ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0))
+    system_library().sysctlbyname(name.encode(), ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0))
     return value.value
 
 
 def _on_windows(is_arm: bool) -> Hardware:
-    assert sys.platform == "win32"
-    kernel32, buffer = ctypes.windll.kernel32, ctypes.create_string_buffer(_MOST_RECORDS * _WINDOWS_RECORD.size)
+    kernel32, buffer = system_library(), ctypes.create_string_buffer(_MOST_RECORDS * _WINDOWS_RECORD.size)
     size = ctypes.c_uint32(len(buffer))
     kernel32.GetLogicalProcessorInformation(buffer, ctypes.byref(size))
     records = list(_WINDOWS_RECORD.iter_unpack(buffer.raw[: size.value]))

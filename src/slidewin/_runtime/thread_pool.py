@@ -24,8 +24,9 @@ import numpy as np
 from slidewin._core.locks import fork_safe_lock
 from slidewin._cpu.jit import Builder, Pointer, Value, quotient
 from slidewin._runtime import compiler
-from slidewin._runtime.claims import Wait, address_of_function, yield_address
+from slidewin._runtime.claims import Wait, yield_address
 from slidewin._runtime.executable import Executable, Start, Team
+from slidewin._runtime.system import address_of_function
 from slidewin._runtime.worker import CallWord, join, publish_float_mode
 
 MAX_THREADS = 1024

@@ -39,8 +39,8 @@ def draw_scaling(axes: Axes, rows: Rows) -> None:
     axes.plot([1, most], [1, most], color="black", linewidth=1, label="perfect")
     for name, group in _groups(rows).items():
         simulated, measured = (_mean_speed_ups(group, kind) for kind in (SIMULATED, PROGRAM))
-        (line,) = axes.plot(simulated.keys(), simulated.values(), "--", marker=".", label=f"{name}: simulated")
-        axes.plot(measured.keys(), measured.values(), "o", color=line.get_color())
+        (line,) = axes.plot(list(simulated), list(simulated.values()), "--", marker=".", label=f"{name}: simulated")
+        axes.plot(list(measured), list(measured.values()), "o", color=line.get_color())
     axes.plot([], [], "o", color="grey", label="measured")
     axes.set(xlabel="threads", ylabel="speed-up of the programs", xlim=(0, most + 1), ylim=(0, most + 1))
     axes.set_title(f"{CAVEAT}.", fontsize=8, wrap=True)

@@ -100,7 +100,7 @@ class TaskTimer(_Measuring):
         return 1, partial(self._run, executable)
 
     def _run(self, executable: Executable, call: bytes) -> None:
-        segments, table = list(_segments_of(executable)), np.array(executable.table, np.int64)
+        segments, table = list(segments_of(executable)), np.array(executable.table, np.int64)
         table[TableWord.CLAIM] = compiler.load_routine(claim_and_log).address
         entries = sum([each.turns * (each.most_tasks + each.launches) for each in segments])
         log = np.full(_LogWord.ENTRIES + 2 * entries, 0, np.int64)  # unlike `zeros`, this leaves no page to fault in
@@ -113,7 +113,7 @@ class TaskTimer(_Measuring):
         self.logs.append(ProgramLog(self.threads_for(executable), segments, tasks, seconds))
 
 
-def _segments_of(executable: Executable) -> Iterator[Segment]:
+def segments_of(executable: Executable) -> Iterator[Segment]:
     table, start = executable.table, TableWord.FIRST_SEGMENT
     for _ in range(table[TableWord.SEGMENTS]):
         launch, tasks = start + SegmentWord.FIRST_LAUNCH, 0

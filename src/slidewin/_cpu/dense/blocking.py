@@ -9,12 +9,13 @@ from slidewin._core import Shape, ceil_div, maximum, minimum, opaque, pinned, ro
 from slidewin._cpu.dense.problem import Correlation
 from slidewin._cpu.dense.tiles import TileSpace, pixel_tiles
 from slidewin._cpu.dense.views import ViewPlan
+from slidewin._cpu.jit import Target
 
 CYCLES_PER_COST = 0.75
 _FEW, MANY = 200, 840
 """Every register tile divides `MANY`. It stands for all counts from `_FEW` on, so that they share kernels."""
-_MOST_VIEW_BYTES, _HUGE_VIEW_BYTES = 256 << 10, 8 << 20
-"""A view should stay in the second-level cache. If it is huge, any other choice is better."""
+_VIEW_SHARE, _HUGE_VIEW_BYTES = 1 / 4, 8 << 20
+"""A view should stay in this share of the cache. If it is huge, any other choice is better."""
 _WANTED_TASKS, _LEAST_TASK_COST = 32, 40_000
 _WANTED_FINAL_TASKS, _LEAST_FINAL_TASK_COST = 128, 16_000
 _MOST_SET_CHANNELS = 64
@@ -51,7 +52,12 @@ def groups_to_fill_lanes(problem: Correlation) -> int:
 
 
 def fitted(
-    problem: Correlation, pixels: int, multiple: int, first_axis: int, view_of: Callable[[Shape], ViewPlan]
+    target: Target,
+    problem: Correlation,
+    pixels: int,
+    multiple: int,
+    first_axis: int,
+    view_of: Callable[[Shape], ViewPlan],
 ) -> tuple[TileSpace[int], ViewPlan]:
     """Returns tiles of so many pixels and their view, or smaller ones if that would outgrow the cache."""
     outputs = tuple([axis.outputs for axis in problem.axes])
@@ -59,7 +65,7 @@ def fitted(
         tiles = pixel_tiles(outputs, pixels, multiple, first_axis)
         view = view_of(tiles.extents)
         pixels = minimum(pixels, math.prod(tiles.extents)) // 2
-        if view.arguments.nbytes <= _MOST_VIEW_BYTES or pixels < multiple:
+        if view.arguments.nbytes <= int(_VIEW_SHARE * target.cache_budget) or pixels < multiple:
             return tiles, view
 
 

@@ -41,7 +41,7 @@ def for_many_threads(chooser: Chooser, choice: ForwardChoice, keeps_tiles: bool)
     problem, panels, tiles = chooser.problem, choice.panels, choice.tiles
     if choice.along_filters and not keeps_tiles:
         most = maximum(choice.run, most_pixels(panels, choice.panels_per_block))
-        tiles, _ = blocking.fitted(problem, most, choice.tile.rows, BATCH, choice.view_of)
+        tiles, _ = blocking.fitted(chooser.target, problem, most, choice.tile.rows, BATCH, choice.view_of)
     fetched = chooser.weight_bytes * chooser.target.threads
     is_worth_it = fetched <= _MOST_FETCHED * (problem.x_bytes + problem.y_bytes)
     choice = choice._replace(splits_pixels=choice.splits_pixels & is_worth_it)

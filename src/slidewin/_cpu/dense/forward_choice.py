@@ -23,8 +23,8 @@ from slidewin._cpu.jit import LINE, Target
 from slidewin._cpu.loops import moves
 from slidewin._runtime.machine import FEW_THREADS
 
-KEPT_BYTES = 384 << 10
-"""A thread keeps up to so much of packed panels, and as much of staged views, for its later tasks."""
+_KEPT_SHARE = 3 / 8
+"""A thread keeps packed panels in up to this share of the cache, and staged views in as much, for its later tasks."""
 _CHUNK_TERMS = 640
 """Channels are summed in chunks of so many terms, whose panel stays in the second-level cache beside a tile of x."""
 _PLANAR_CHUNK_TERMS = 224
@@ -89,11 +89,6 @@ class ForwardChoice(NamedTuple):
     def block_filters(self) -> int:
         return self.groups_per_set * minimum(self.panels.filters, self.panels_per_block * self.panels.width)
 
-    @property
-    def keeps_views(self) -> bool:
-        """Whether all the views of one set of groups stay in the cache."""
-        return self.tiles.total * self.panels.chunks * self.view.arguments.nbytes <= KEPT_BYTES
-
 
 def _most_chunk_channels(problem: Correlation) -> int:
     reads_planes = problem.taps > 1 and not problem.is_channels_last(problem.x, problem.channels)
@@ -111,6 +106,7 @@ def most_pixels(panels: Panels[int], per_block: int) -> int:
 class Chooser:
     def __init__(self, target: Target, problem: Correlation, is_packed: bool, sums_channels: bool) -> None:
         self.target, self.problem, self.is_packed = target, problem, is_packed
+        self.kept_bytes = int(_KEPT_SHARE * target.cache_budget)
         self.itemsize = ITEMSIZE[problem.compute]
         self.lanes = lanes = problem.lanes
         self.pixels, self.depth = problem.pixels, problem.depth
@@ -152,7 +148,9 @@ class Chooser:
         def view_of(extents: Shape) -> ViewPlan:
             return view_in_place(problem) if is_in_place else compact_view(problem, extents, self.chunk)
 
-        tiles, view = blocking.fitted(problem, self._tile_pixels(panels, per_block), tile.rows, BATCH, view_of)
+        tiles, view = blocking.fitted(
+            self.target, problem, self._tile_pixels(panels, per_block), tile.rows, BATCH, view_of
+        )
         run, is_direct = math.prod(tiles.extents), self.y_is_channels_last
         cost = tile.cost(run, vectors) * self.depth + self._write_back_cost(tiles, is_direct, transposes=True)
         choice = ForwardChoice(
@@ -170,7 +168,7 @@ class Chooser:
         return self._priced(choice, cost, self.packing_cost)
 
     def _filter_tile(self, vectors: int) -> RegisterTile:
-        kept_columns = KEPT_BYTES // (max(1, self.depth) * self.phases * self.target.vector_bytes)
+        kept_columns = self.kept_bytes // (max(1, self.depth) * self.phases * self.target.vector_bytes)
         widest = min(MOST_COLUMNS, max(_NARROW, kept_columns))
         if self.pixels == 1 or (not self.problem.sizes_vary and self.pixels < _FEW_PIXELS):
             return best_tile(self.target, self.pixels, vectors, _NARROW if vectors > 2 * _NARROW else 1)
@@ -197,7 +195,7 @@ class Chooser:
             return flat_view(problem, extents, groups * self.chunk, with_gaps)
 
         pixels = self._run_pixels(tile, panels, per_block, groups, with_gaps)
-        tiles, view = blocking.fitted(problem, pixels, lanes, self._first_axis_of_run(), view_of)
+        tiles, view = blocking.fitted(self.target, problem, pixels, lanes, self._first_axis_of_run(), view_of)
         run, is_direct = self.run_of_pixels(tiles.extents, view)
         if groups == 1 and (not is_direct or panels.chunks > 1):
             per_block = even_part(per_block, _MOST_SUM_BYTES // (panels.width * run * self.itemsize))
@@ -254,11 +252,11 @@ class Chooser:
         x_elements = problem.channels * math.prod([minimum(a.length, a.outputs * a.size) for a in problem.axes])
         staging = staging_cost * x_elements + 1
         packing = packing_cost * problem.filters * self.depth * self.phases
-        most = KEPT_BYTES // (panels.nbytes * panels.chunks * self.phases)
+        most = self.kept_bytes // (panels.nbytes * panels.chunks * self.phases)
         threads = _LIKELY_THREADS / problem.groups
         cheapest = sqrt(threads * (packing / staging))
         blocks = maximum(1, round(minimum(threads, cheapest)))
-        is_x_small = (packing > staging) & (x_elements * self.itemsize <= KEPT_BYTES // 2)
+        is_x_small = (packing > staging) & (x_elements * self.itemsize <= self.kept_bytes // 2)
         most = select(
             self.splits_pixels, most, select(is_x_small, 1, minimum(most, ceil_div(panels.per_group, blocks)))
         )
@@ -266,13 +264,17 @@ class Chooser:
 
     def keeps(self, panels: Panels[int], count: int) -> bool:
         """Whether so many panels stay in the cache, with all their chunks and phases."""
-        return count * panels.nbytes * panels.chunks * self.phases <= KEPT_BYTES
+        return count * panels.nbytes * panels.chunks * self.phases <= self.kept_bytes
+
+    def keeps_views(self, choice: ForwardChoice) -> bool:
+        """Whether all the views of one set of groups stay in the cache."""
+        return choice.tiles.total * choice.panels.chunks * choice.view.arguments.nbytes <= self.kept_bytes
 
     def _priced(self, choice: ForwardChoice, tile_cost: float, packing_cost: float) -> ForwardChoice:
         """Totals the costs of one group's tile and of packing a vector. Each thread stages and packs for itself."""
         problem, blocks = self.problem, choice.blocks
         tiles = self.pixels / math.prod(choice.tiles.extents)
-        stagings = select(choice.keeps_views, minimum(blocks, FEW_THREADS), blocks)
+        stagings = select(self.keeps_views(choice), minimum(blocks, FEW_THREADS), blocks)
         packings = select(self.keeps(choice.panels, choice.panels_per_block), maximum(1.0, FEW_THREADS / blocks), tiles)
         staging = choice.view.cost * choice.panels.chunks * ceil_div(problem.groups, choice.groups_per_set)
         packing = self.repeats * self.depth * ceil_div(problem.filters, self.lanes) * packing_cost

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from slidewin._core import ITEMSIZE, ceil_div, maximum, round_up, select
 from slidewin._cpu.dense import blocking, forward, lookahead, weights
 from slidewin._cpu.dense.forward_balance import for_many_threads
-from slidewin._cpu.dense.forward_choice import KEPT_BYTES, Chooser, ForwardChoice
+from slidewin._cpu.dense.forward_choice import Chooser, ForwardChoice
 from slidewin._cpu.dense.lookahead import Footprint, footprint_of, x_footprint
 from slidewin._cpu.dense.micro import MicroKernel
 from slidewin._cpu.dense.problem import BATCH, Correlation, W
@@ -132,8 +132,10 @@ def _cached_panels(chooser: Chooser, choice: ForwardChoice, tasks: TileSpace[int
 
 def _cached_views(chooser: Chooser, choice: ForwardChoice) -> int:
     chunks = choice.panels.chunks
-    keeps_tile = chooser.phases > 1 and chunks * choice.view.arguments.nbytes <= KEPT_BYTES
-    return select((choice.blocks > 1) & choice.keeps_views, choice.tiles.total * chunks, select(keeps_tile, chunks, 1))
+    keeps_tile = chooser.phases > 1 and chunks * choice.view.arguments.nbytes <= chooser.kept_bytes
+    return select(
+        (choice.blocks > 1) & chooser.keeps_views(choice), choice.tiles.total * chunks, select(keeps_tile, chunks, 1)
+    )
 
 
 def _footprints(chooser: Chooser, choice: ForwardChoice) -> tuple[Footprint[int], ...]:

@@ -75,7 +75,7 @@ def _choose(target: Target, problem: Correlation, along_filters: bool) -> _Gradi
         multiple = lanes
 
     view_of = partial(_x_view, problem, channels=groups * chunk, along_filters=along_filters)
-    tiles, x_view = blocking.fitted(problem, pixels, multiple, BATCH, view_of)
+    tiles, x_view = blocking.fitted(target, problem, pixels, multiple, BATCH, view_of)
     dy_view = _dy_view(_exchanged(problem), tiles.extents, groups * filters, along_filters)
     blocks = tile_space((problem.groups, problem.filters, problem.channels), (groups, filters, chunk))
     run = math.prod(tiles.extents)

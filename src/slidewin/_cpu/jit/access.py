@@ -13,7 +13,10 @@ Spacing = Literal["unit", "zero", "any"]
 """This much is known of a stride when the kernel is compiled: it is one element, it is 0, or it may be anything."""
 
 PREFETCH_FROM = 12 << 20
-"""A kernel that reads and writes fewer bytes is likely to find them in a cache."""
+"""A kernel that reads and writes fewer bytes is likely to find them in a cache.
+
+The last level is shared, in a virtual machine with strangers too, so its size would say little.
+"""
 STREAM_FROM = 24 << 20
 """If a kernel reads and writes more bytes, no cache would hold the result beside the inputs."""
 _LONG_FILL = 2048

@@ -14,10 +14,10 @@ from slidewin._graph.batches import Batching, batching_of
 from slidewin._graph.network import BatchLoop, Network
 from slidewin._graph.step import Step
 
-TURN_BYTES = 512 << 10
-"""A loop's largest array should have about so many bytes in one turn."""
+TURN_SHARE = 1 / 2
+"""In one turn, a loop's largest array should take about this share of the cache."""
 _SMALL_SHARE = 0.25
-"""A step with arrays under this share of `TURN_BYTES` need not join a loop, and does not end one unless it must."""
+"""A step with arrays under this share of a turn's need not join a loop, and does not end one unless it must."""
 _MOST_PARAMETER_SHARE = 0.5
 """Each turn fetches and packs a step's weights again, so they may be only this share of its largest array."""
 _MOST_SLOTS = 2
@@ -31,15 +31,16 @@ def _largest_nbytes(arrays: Sequence[Buffer]) -> int:
 
 
 @opaque
-def _turns(batch: int, largest: int, parameters: int) -> int:
+def _turns(batch: int, largest: int, parameters: int, turn_bytes: int) -> int:
     """Returns as many turns as the cache asks for, if the batch and the parameters allow that."""
-    most = min(batch, largest * _MOST_PARAMETER_SHARE / max(1, parameters), largest / (_SMALL_SHARE * TURN_BYTES))
+    most = min(batch, largest * _MOST_PARAMETER_SHARE / max(1, parameters), largest / (_SMALL_SHARE * turn_bytes))
     allowed = [turns for turns in range(2, int(most) + 1) if batch % turns == 0]
-    return next((turns for turns in allowed if largest / turns <= TURN_BYTES), max(allowed, default=1))
+    return next((turns for turns in allowed if largest / turns <= turn_bytes), max(allowed, default=1))
 
 
 class _OpenLoop:
-    def __init__(self) -> None:
+    def __init__(self, turn_bytes: int) -> None:
+        self._turn_bytes = turn_bytes
         self.before: list[Step] = []
         self.steps: list[Step] = []
         self.after: list[Step] = []
@@ -55,7 +56,7 @@ class _OpenLoop:
         read = {array.number for array in step.reads}
         batching = batching_of(step)
         nbytes = _largest_nbytes(batching.batched)
-        is_small = nbytes < _SMALL_SHARE * TURN_BYTES
+        is_small = nbytes < _SMALL_SHARE * self._turn_bytes
         if is_small and read.isdisjoint(self._written) and read.isdisjoint(self._unfinished):
             self.before.append(step)
         elif read.isdisjoint(self._unfinished) and self._try_to_join(step, batching, nbytes, is_small):
@@ -74,7 +75,7 @@ class _OpenLoop:
         if batch == 1 or (not is_small and nbytes * _MOST_SHRINKING < largest):
             return False
         parameters = maximum(self._parameters, _largest_nbytes(batching.shared))
-        turns, spans = _turns(batch, largest, parameters), dict(self._spans)
+        turns, spans = _turns(batch, largest, parameters, self._turn_bytes), dict(self._spans)
         is_consistent = all([spans.setdefault(storage, span) == span for storage, span in batching.spans])
         accumulated = self._accumulated + (_largest_nbytes(step.outputs) if batching.accumulates else 0)
         if turns < maximum(2, self.turns) or not is_consistent or turns * accumulated > _MOST_SLOTS * largest:
@@ -91,9 +92,10 @@ def _storages_written(step: Step) -> list[int]:
 def run_depth_first(network: Network) -> Network:
     if all([batching_of(step).size == 1 for step in network.steps]):
         return network
-    if all([_largest_nbytes([step.output]) <= TURN_BYTES for step in network.steps]):
+    turn_bytes = int(TURN_SHARE * network.cache_bytes)
+    if all([_largest_nbytes([step.output]) <= turn_bytes for step in network.steps]):
         return network
-    result, loop = network.with_steps([]), _OpenLoop()
+    result, loop = network.with_steps([]), _OpenLoop(turn_bytes)
     result.loops = []
 
     def close() -> _OpenLoop:
@@ -101,7 +103,7 @@ def run_depth_first(network: Network) -> Network:
         if len(loop.steps) > 1:
             result.loops.append(BatchLoop(range(start, start + len(loop.steps)), loop.turns))
         result.steps += [*loop.before, *loop.steps, *loop.after]
-        return _OpenLoop()
+        return _OpenLoop(turn_bytes)
 
     for step in network.steps:
         if not loop.take(step):

@@ -15,6 +15,7 @@ from typing import cast
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+from slidewin._runtime.machine import host_target
 from slidewin.torch._aten import TOO_SMALL
 from slidewin.torch._backend.region import Region
 from slidewin.torch._backend.rules import (
@@ -25,6 +26,7 @@ from slidewin.torch._backend.rules import (
     is_number,
     reason_to_decline,
     tensors_of,
+    traced_layout,
 )
 from slidewin.torch._backend.saved import ANY_ORDER, DONATED, SAVED, restore_traced_order
 
@@ -75,7 +77,7 @@ class _Partition:
                 self._open[node] = None
             else:
                 self._leave(node, _UNLISTED, closes=reads_region)
-        elif (reason := reason_to_decline(node) or _reason_to_keep_in_place(node)) is not None:
+        elif (reason := reason_to_decline(node) or _reason_to_keep_in_place(node) or _faster_product(node)) is not None:
             self._leave(node, reason, closes=reads_region or _may_write(node))
         elif node.target in VIEWS and depth > _DEEPEST_VIEW:
             self._leave(node, "it ends a long chain of views", closes=reads_region)
@@ -113,6 +115,15 @@ def _reason_to_keep_in_place(node: Node) -> str | None:
     """A view must be taken before an assignment to `.data` gives its base other memory."""
     users = [user.target for source in node.all_input_nodes for user in source.users]
     return "its tensor gets other memory" if node.target in VIEWS and aten.set_.source_Tensor in users else None
+
+
+def _faster_product(node: Node) -> str | None:
+    """The traced sizes decide. A rule would be asked again at each new size, and might then lose its whole region."""
+    if node.target not in (aten.mm.default, aten.addmm.default):
+        return None
+    a, b = (traced_layout(tensors_of(cast(Node, each))[0]) for each in node.args[-2:])
+    is_outrun = host_target().is_outrun_in_product(a.dtype, math.prod(a.shape) * b.shape[1])
+    return "this CPU has a matrix unit, which only PyTorch's library uses" if is_outrun else None
 
 
 def _may_write(node: Node) -> bool:

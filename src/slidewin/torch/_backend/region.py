@@ -85,6 +85,7 @@ class RegionNetwork:
         _check_as_traced(variables, arguments)
         sizes = [size for node in variables for tensor in tensors_of(node) for size in tensor.shape]
         builder = NetworkBuilder(constants, sizes_vary=any([isinstance(size, torch.SymInt) for size in sizes]))
+        builder.network.cache_bytes = host_target().cache_budget
         values: dict[Node, Value] = {node: builder.constant(number) for number, node in enumerate(fixed)}
         for node, argument in zip(variables, arguments, strict=True):
             values[node] = builder.input(argument) if isinstance(argument, Layout) else argument

@@ -14,6 +14,7 @@ from slidewin._ops.conv import Conv, ConvGradient
 from slidewin._ops.norm import Norm, NormGradient
 from slidewin._ops.pool import Pool, PoolGradient
 from slidewin._ops.shuffle import Shuffle
+from slidewin._runtime.machine import host_target
 from slidewin.torch._aten import TOO_SMALL
 from slidewin.torch._dropin.conv_rules import kind_of
 from slidewin.torch._dropin.rules import NO_GAIN, RELAYOUT
@@ -81,6 +82,8 @@ def reason_to_pass_on_convolution(op: Conv | ConvGradient) -> str | None:
     if conv.channels == conv.filters == 1 or kind == "depthwise":
         return None
     if conv.dtype not in ("float32", "float64"):  # we widen, where PyTorch may have instructions for 16 bits
+        return NO_GAIN
+    if kind == "pointwise" and host_target().is_outrun_in_product(conv.dtype, conv.multiply_adds // conv.groups):
         return NO_GAIN
     backwards = op.wants_x and not conv.transposed if isinstance(op, ConvGradient) else conv.transposed
     axes, is_wide = conv.window.axes, min(conv.channels, conv.filters) >= MIN_WIDE_GROUP

@@ -64,7 +64,7 @@ def lower_norm(program: CpuProgram, step: Step[Norm]) -> None:
     if op.training:
         by_groups = _sweeps_of_groups(program.target, op, buffers[Operands.X])
         summing = by_groups.plan_moments(partition.groups_per_block, parts, prefetched)
-        if parts == 1 and stays_in_cache(op, channels):
+        if parts == 1 and stays_in_cache(program.target, op, channels):
             prefetched = tuple([array for array in prefetched if array != Operands.X])
     writing = sweeps.plan(channels, parts, prefetched, streamed, has_activation=bool(op.activation))
     _launch(program, op, buffers, partition, summing, writing)

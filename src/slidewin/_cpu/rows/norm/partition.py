@@ -7,15 +7,15 @@ from functools import reduce
 from typing import Generic, NamedTuple
 
 from slidewin._core import ITEMSIZE, ceil_div, gcd, maximum, minimum, opaque, round_up, select
-from slidewin._cpu.jit import Int
+from slidewin._cpu.jit import Int, Target
 from slidewin._cpu.rows.norm.sweep_plan import LONGEST_ROW, SweepPlanner
 from slidewin._ops.norm import Norm
 
 # All bytes here are those of x.
 _TASK_BYTES, _LEAST_TASK_BYTES = 48 << 10, 12 << 10
 """A task of the larger size hides its overhead. A small norm has smaller ones, so that there are enough to balance."""
-_CACHED_BYTES = 256 << 10
-"""A block of this size is still in the second-level cache when it is read again."""
+_CACHED_SHARE = 1 / 4
+"""A block that takes this share of the cache is still there when it is read again."""
 _SHORTEST_ROW_BYTES, _MOST_BYTES_IN_SHORT_ROWS = 256, 2 << 20
 """Blocks that take short pieces of each row defeat prefetching, and so pay only within the second-level caches."""
 _MOST_RUNS = 64
@@ -51,7 +51,9 @@ def partition_norm(op: Norm, sweeps: SweepPlanner, sums: bool, sums_samples: boo
     block_bytes = groups * group_size * op.positions * ITEMSIZE[op.dtype]
 
     blocks, parts = op.samples * blocks_per_sample, 1
-    if blocks < (_ENOUGH_CACHED_BLOCKS if sums and stays_in_cache(op, groups * group_size) else _ENOUGH_BLOCKS):
+    if blocks < (
+        _ENOUGH_CACHED_BLOCKS if sums and stays_in_cache(sweeps.target, op, groups * group_size) else _ENOUGH_BLOCKS
+    ):
         most = opaque(math.isqrt)(op.positions // _POSITIONS_PER_MERGE) if sums else _MOST_PARTS
         parts = maximum(1, reduce(minimum, [most, _MOST_PARTS // blocks, block_bytes // task_bytes]))
 
@@ -62,9 +64,9 @@ def partition_norm(op: Norm, sweeps: SweepPlanner, sums: bool, sums_samples: boo
     return Partition(blocks_per_sample, groups, op.groups, group_size, op.samples, samples_per_slot), parts
 
 
-def stays_in_cache(op: Norm, channels: int) -> bool:
+def stays_in_cache(target: Target, op: Norm, channels: int) -> bool:
     """Whether a block of so many channels is still in the cache when it is read again."""
-    return channels * op.positions * ITEMSIZE[op.dtype] <= _CACHED_BYTES
+    return channels * op.positions * ITEMSIZE[op.dtype] <= int(_CACHED_SHARE * target.cache_budget)
 
 
 def _groups_per_block(op: Norm, sweeps: SweepPlanner, task_bytes: int, may_cut_rows: bool) -> int:
@@ -77,7 +79,7 @@ def _groups_per_block(op: Norm, sweeps: SweepPlanner, task_bytes: int, may_cut_r
     else:
         channels = LONGEST_ROW // sweeps.plane.extent
         fewest = ceil_div(_SHORTEST_ROW_BYTES, sweeps.plane.extent * itemsize)
-        if may_cut_rows and stays_in_cache(op, fewest):
+        if may_cut_rows and stays_in_cache(sweeps.target, op, fewest):
             channels = minimum(channels, maximum(fewest, channels_per_task))
         multiple = lanes // gcd(lanes, group_size * sweeps.plane.extent)
     blocks = ceil_div(op.groups, maximum(1, channels // group_size))

@@ -38,7 +38,7 @@ class SweepPlanner:
         def nearness(loop: Loop) -> float:
             return -abs(loop.strides[leader]) or -math.inf
 
-        self._target, self._dtype, self._channel = target, dtype, channel
+        self.target, self._dtype, self._channel = target, dtype, channel
         self.lanes = target.vector_bytes // ITEMSIZE[arithmetic_type(dtype)]
         self.plane: Loop | None = None
         """Along rows, this loop covers what lies between one channel and the next. Along runs there is none."""
@@ -73,13 +73,13 @@ class SweepPlanner:
         rows, run, lanes, itemsize = self._loops[ROWS], self._loops[RUN], self.lanes, ITEMSIZE[self._dtype]
         repeats = 1
         if self.plane is None:
-            plane, lane_strides = table_lanes(self._target), run.strides
+            plane, lane_strides = table_lanes(self.target), run.strides
             height = maximum(1, minimum(_HEIGHT, SEGMENT // ceil_div(run.extent, lanes)))
             ahead = (_PREFETCH_BYTES,) * len(lane_strides)
         else:
             plane, lane_strides = self.plane
             width = channels * plane
-            if streamed is not None and self._target.vector_bytes == lanes * itemsize == LINE // 2:
+            if streamed is not None and self.target.vector_bytes == lanes * itemsize == LINE // 2:
                 lanes *= 2  # only a whole line can be written past the caches
             if width * itemsize >= _ALIASING_PITCH and rows.strides[0] % _ALIASING_PITCH == 0:
                 height //= 2

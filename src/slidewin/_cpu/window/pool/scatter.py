@@ -44,8 +44,8 @@ _CYCLES_PER_SHARE = 2_000_000
 _LEAST_STRETCH_ELEMENTS = 1 << 14
 _SPARSE_FROM = 16
 """With so many places for each value, every stretch of a plane can afford to go through all the values."""
-_SCRATCH_BYTES = 256 << 10
-"""A tile that is built in scratch aims at this size, which stays in the second-level cache."""
+_SCRATCH_SHARE = 1 / 4
+"""A tile that is built in scratch aims at this share of the cache."""
 
 _CYCLES_PER_VALUE = 7
 _CYCLES_PER_PLACE = 0.2
@@ -166,7 +166,8 @@ def plan_scatter(target: Target, arrays: Sequence[Array], dims: Shape, window: W
     stretches = 1
     if direct and (is_local or _SPARSE_FROM * values <= plane):
         stretches = minimum(wanted, ceil_div(plane * inner.extent, _LEAST_STRETCH_ELEMENTS))
-    shares = ceil_div(wanted, stretches) if direct else ceil_div(plane * inner.extent * size, _SCRATCH_BYTES)
+    most_bytes = int(_SCRATCH_SHARE * target.cache_budget)
+    shares = ceil_div(wanted, stretches) if direct else ceil_div(plane * inner.extent * size, most_bytes)
     channels = minimum(inner.extent, round_up(ceil_div(inner.extent, shares), LINE // size))
     pitch = destinations.strides[0] if direct else channels * size
 

@@ -36,8 +36,8 @@ _STREAMED_FROM = 20 << 20
 """A result of so many bytes may go past the caches. It is then copied once more, so it must be well beyond them."""
 _MOST_STREAMED_CYCLES = 0.25
 """With more cycles of computing for each byte that is read or written, memory does not set the pace."""
-_MOST_PREFETCHED = 256 << 10
-"""A tile of more bytes would not stay in the cache until it is needed."""
+_WAITING_SHARE = 1 / 4
+"""A tile that is prefetched, or waits to be written back, stays in the cache if it takes at most this share of it."""
 _MOST_COMMON_TAPS = 49
 """Larger windows are rare enough to have kernels of their own."""
 _TAILORED_FROM = 1 << 25
@@ -90,6 +90,7 @@ class StencilPlan:
         self._prefetches_staging = any(traversal.folded) and not self._stays_in_cache
         self.scratch_bytes = self.scratch.nbytes
         """Staging and write-backs take so many bytes. What a kernel needs for itself comes after."""
+        self._most_waiting_bytes = int(_WAITING_SHARE * target.cache_budget)
         self._write_backs: dict[int, WriteBackPlan] = {}
         is_memory_bound = self.busy_cycles < traffic * _MOST_STREAMED_CYCLES
         for array in requirements.streamed:
@@ -102,6 +103,7 @@ class StencilPlan:
             self._largest_tile,
             [strides[array] for strides in self.strides[PLANES:]],
             self.traversal.itemsizes[array],
+            most_bytes=self._most_waiting_bytes,
             start=self.scratch_bytes,
             blocks=self.blocks_per_tile,
             lanes=self.traversal.lanes,
@@ -174,7 +176,7 @@ class StencilPlan:
             slots = map(slots_of, self.traversal.source_stencils, box[1:4])
             box[1:4] = map(minimum, slots, self.placement.lengths)
             box[4] = ceil_div(box[4], self.requirements.repeat)
-        if math.prod(box) * itemsize > _MOST_PREFETCHED or array in self._write_backs:
+        if math.prod(box) * itemsize > self._most_waiting_bytes or array in self._write_backs:
             return None
         return prefetch.Box(tuple(box), tuple([strides[array] for strides in self.strides[PLANES:]]), itemsize)
 

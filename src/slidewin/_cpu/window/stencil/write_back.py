@@ -21,7 +21,6 @@ from slidewin._cpu.window.stencil.schedule import TileAxis, TileCopies
 _LEAST_RUN = 1024
 _LEAST_ALIGNED_RUN = 256
 """Runs must have so many bytes. The lines at a run's ends are read after all, unless they are aligned."""
-_MOST_TILE_BYTES = 256 << 10
 _QUEUED_BYTES = 16
 """The queue holds a line's addresses in scratch and in the result."""
 
@@ -35,7 +34,15 @@ class WriteBackPlan(NamedTuple):
 
 
 def plan_write_back(
-    sizes: Sequence[int], strides: Sequence[int], itemsize: int, *, start: int, blocks: int, lanes: int, rows_back: int
+    sizes: Sequence[int],
+    strides: Sequence[int],
+    itemsize: int,
+    *,
+    most_bytes: int,
+    start: int,
+    blocks: int,
+    lanes: int,
+    rows_back: int,
 ) -> WriteBackPlan | None:
     """Returns the plan for tiles of these `sizes` and `blocks` in an array of these `strides`, if it would gain.
 
@@ -46,7 +53,7 @@ def plan_write_back(
     for dim in dims:
         pitches[dim], tile_bytes = tile_bytes, tile_bytes * sizes[dim]
     in_run = list(takewhile(lambda dim: strides[dim] == pitches[dim], dims))
-    if not in_run or tile_bytes > _MOST_TILE_BYTES:
+    if not in_run or tile_bytes > most_bytes:
         return None
     longest, between_runs = in_run[-1], dims[len(in_run) :]
     run = sizes[longest] * pitches[longest]

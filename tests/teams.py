@@ -9,7 +9,7 @@ class EagerTeam(PoolTeam):
 
     def __init__(self, size, most=None):
         super().__init__(size)
-        self.least_cycles, self._most, self.tasks = 0, most or size, 0
+        self._most, self.tasks = most or size, 0
 
     def threads_for(self, executable):
         self.tasks += sum(segment.most_tasks for segment in segments_of(executable))

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import slidewin
-from slidewin._core import reuse
+from slidewin._core import cache, reuse
 from slidewin._runtime import compiler
 from slidewin._runtime.worker import work
 
@@ -170,8 +170,10 @@ def test_a_call_under_way_keeps_nothing_that_was_given_up(monkeypatch, give_up, 
     assert len(reuse.workspaces) == earlier_calls
     call, meanwhile = worker.call, threading.Thread(target=give_up)
     monkeypatch.setattr(worker, "call", lambda words: (meanwhile.start(), meanwhile.join(), call(words)))
+    cache.clear()
     assert slidewin.max_pool(x, 2).all()
-    assert reuse.workspaces == []
+    cache.clear()
+    assert meanwhile.ident and reuse.workspaces == []
 
 
 def test_a_stream_of_new_sizes_keeps_nothing():

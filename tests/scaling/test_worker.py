@@ -88,7 +88,7 @@ class Stragglers(PoolTeam):
 
     def __init__(self, size, present):
         super().__init__(size)
-        self.least_cycles, self._present, self.calls = 0, present, []
+        self._present, self.calls = present, []
 
     def threads_for(self, executable):
         return self.size

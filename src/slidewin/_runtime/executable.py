@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 
-from slidewin._core import reuse
+from slidewin._core import Shape, reuse
 from slidewin._core.arena import Arena
 from slidewin._cpu.jit.frame import Flag
 from slidewin._runtime import compiler
@@ -29,8 +29,6 @@ class Team(ABC):
     """A team is the threads that run programs."""
 
     size: int
-    least_cycles: float
-    """A shorter program runs on the calling thread, and the team is not asked."""
     address: int = 0
     """The team's own words lie here."""
 
@@ -43,8 +41,13 @@ class Team(ABC):
         """Returns the function that runs a call on so many threads, of which there are several."""
 
     def enlist(self, executable: Executable) -> tuple[int, Start]:
+        """A program asks this once, and keeps the answer for as long as it runs on this team."""
         threads = self.threads_for(executable)
         return threads, self.starter(threads) if threads > 1 else executable.worker.call
+
+
+_Staffing = tuple[Team, int, Start, struct.Struct, int, int]
+"""These are a team, its threads, their start, what packs a call, and the bytes of temporaries and of workspace."""
 
 
 @dataclass(slots=True)
@@ -68,20 +71,16 @@ class Executable:
     tasks: int
     """No more threads than these can be busy at once."""
     cycles: int
-    alone: struct.Struct = field(compare=False)
-    """This packs a call for one thread."""
     worker: compiler.Kernel
+    staffing: _Staffing | None = field(default=None, compare=False)
+    """This is how it ran last."""
 
     def run(self, team: Team, addresses: Sequence[int]) -> int:
         """Takes the addresses of the inputs and the results. Returns non-zero if a kernel met a bad index."""
-        start: Start = self.worker.call
-        threads, layout, temporaries = 1, self.alone, self.arena.nbytes
-        if self.cycles >= team.least_cycles:
-            threads, start = team.enlist(self)
-            layout = call_layout(self.arrays, self.pitch, threads, max(self.turns, default=1))
-        if self.turns:
-            temporaries = self.arena.size_for([min(turns, threads) for turns in self.turns])
-        needed = temporaries + threads * self.scratch
+        staffing = self.staffing
+        if staffing is None or staffing[0] is not team:
+            staffing = self.staffing = self._staffed_by(team)
+        _, threads, start, layout, temporaries, needed = staffing
         workspaces = reuse.workspaces
         try:
             workspace = workspaces.pop()
@@ -98,6 +97,14 @@ class Executable:
             workspaces.append(workspace)
         return call[_FAILED_BYTE]
 
+    def _staffed_by(self, team: Team) -> _Staffing:
+        threads, start = team.enlist(self)
+        temporaries = (
+            self.arena.size_for([min(turns, threads) for turns in self.turns]) if self.turns else self.arena.nbytes
+        )
+        layout = _call_layout(self.arrays, self.pitch, threads, self.turns)
+        return team, threads, start, layout, temporaries, temporaries + threads * self.scratch
+
 
 def counters_offset(arrays: int) -> int:
     """Returns where the counters begin in a call."""
@@ -105,12 +112,12 @@ def counters_offset(arrays: int) -> int:
 
 
 @lru_cache(maxsize=256)
-def call_layout(arrays: int, pitch: int, threads: int, most_turns: int) -> struct.Struct:
+def _call_layout(arrays: int, pitch: int, threads: int, turns: Shape) -> struct.Struct:
     """Packs a call's words from TABLE to the last address, and zeroes the rest. It also serves fewer threads.
 
     Between them, the turns that threads share have a share for each thread, and each may round its part up by one.
     """
     words = CallWord.ADDRESSES + 1 + arrays - CallWord.TABLE
-    turns = min(most_turns, threads)
-    rows = rows_for(threads + turns) + turns * (CounterRow.SHARES + 1)
+    at_once = min(max(turns, default=1), threads)
+    rows = rows_for(threads + at_once) + at_once * (CounterRow.SHARES + 1)
     return struct.Struct(f"{8 * CallWord.TABLE}x{words}Q{_MARGIN + rows * pitch}x")

@@ -14,7 +14,7 @@ from slidewin._cpu.jit import KernelPlan
 from slidewin._cpu.jit.frame import MOST_OPERANDS, joined, length_of, pack, packed
 from slidewin._runtime import compiler
 from slidewin._runtime.claims import claim, yield_address
-from slidewin._runtime.executable import Executable, call_layout, counters_offset
+from slidewin._runtime.executable import Executable, counters_offset
 from slidewin._runtime.machine import host_target
 from slidewin._runtime.worker import LaunchWord, OperandWord, SegmentWord, TableWord, work
 
@@ -110,7 +110,6 @@ def link(
         pitch=pitch,
         tasks=tasks,
         cycles=cycles,
-        alone=call_layout(arrays, pitch, 1, 1),
         worker=worker,
     )
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import math
 import os
 import sys
 from array import array
@@ -60,18 +59,14 @@ class OpenMpTeam(Team):
         self.size, self.address = size, self._words.buffer_info()[0]
         fixed, per_thread = _WAKE_CYCLES_IF_ASLEEP if sleeps_at_once(runtime) else _WAKE_CYCLES
         self._wake_cycles = fixed + size * per_thread
-        self.least_cycles = self._wake_cycles * size / (size - 1) if size > 1 else math.inf
-        self._start: Start | None = None
 
     def threads_for(self, executable: Executable) -> int:
         threads = min(self.size, executable.tasks)
         return threads if executable.cycles * (threads - 1) >= self._wake_cycles * threads else 1
 
     def starter(self, threads: int) -> Start:
-        if self._start is None:
-            self._words[_TeamWord.MEMBER] = compiler.load_routine(member).address
-            self._start = compiler.load_routine(self._starter).call
-        return self._start
+        self._words[_TeamWord.MEMBER] = compiler.load_routine(member).address
+        return compiler.load_routine(self._starter).call
 
 
 def sleeps_at_once(runtime: ctypes.CDLL) -> bool:

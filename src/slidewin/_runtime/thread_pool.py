@@ -12,12 +12,11 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import math
 import os
 import sys
 import threading
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
@@ -149,19 +148,29 @@ class _Pool:
         self._board[_BoardWord.ACQUIRE] = address_of_function(ctypes.pythonapi, "PyThread_acquire_lock")
         self._board[_BoardWord.RELEASE] = address_of_function(ctypes.pythonapi, "PyThread_release_lock")
         self.address: int = self._board.ctypes.data
-        self.lead, self._serve = compiler.load_routine(lead), compiler.load_routine(serve)
+        self._lead, self._serve = compiler.load_routine(lead), compiler.load_routine(serve)
         self._helpers = 0
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._forget_threads)
 
-    def add_helpers(self, vacancies: int, most: int) -> None:
-        """Starts threads for these vacancies, beside those of the calls under way, as far as the system allows."""
-        wanted = min(most, vacancies + self._board.item(_BoardWord.WANTED))
-        if self._helpers >= wanted:
-            return
-        # As it exits, Python 3.11 would wait for ever for a new thread.
-        with _hiring, contextlib.suppress(RuntimeError):
+    def run(self, vacancies: int, most_helpers: int, call: bytes) -> None:
+        """Starts helpers for these vacancies, beside those of the calls under way."""
+        if self._helpers < most_helpers:
+            wanted = min(most_helpers, vacancies + self._board.item(_BoardWord.WANTED))
+            if self._helpers < wanted:
+                self._start_helpers(wanted)
+        self._lead.call(call)
+
+    def _start_helpers(self, wanted: int) -> None:
+        """The system may refuse a thread. As it exits, Python 3.11 would wait for one for ever."""
+        with _lock, contextlib.suppress(RuntimeError):
             while self._helpers < wanted and not sys.is_finalizing():
                 self._helpers += 1  # first, so that no interrupt can give two helpers one number
                 threading.Thread(target=self._help, args=[self._helpers - 1], name="slidewin", daemon=True).start()
+
+    def _forget_threads(self) -> None:
+        self._board[_BoardWord.SLOTS :] = 0
+        self._helpers = 0
 
     def _help(self, number: int) -> None:
         lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))()
@@ -170,29 +179,24 @@ class _Pool:
         self._serve.call(np.array([self.address, number], np.int64).tobytes())
 
 
-_pools: list[_Pool] = []
-_hiring = fork_safe_lock()
+_shared_pool = cache(_Pool)
+_lock = fork_safe_lock()
 
 
 class PoolTeam(Team):
     """Teams of all sizes draw on one pool."""
 
     def __init__(self, size: int) -> None:
-        self.size, self.least_cycles = size, 2 * _CYCLES_PER_THREAD if size > 1 else math.inf
+        self.size = size
 
     def threads_for(self, executable: Executable) -> int:
         return max(1, min(self.size, executable.tasks, executable.cycles // _CYCLES_PER_THREAD))
 
     def starter(self, threads: int) -> Start:
-        if not _pools:
-            _pools.append(_Pool())
-        pool = _pools[0]
-        pool.add_helpers(threads - 1, most=self.size - 1)
+        with _lock:
+            pool = _shared_pool()
         self.address = pool.address
-        return pool.lead.call
+        return partial(pool.run, threads - 1, self.size - 1)
 
 
 pool_team = cache(PoolTeam)
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pools.clear)

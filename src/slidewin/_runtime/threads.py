@@ -1,4 +1,4 @@
-"""Who runs a program: PyTorch's OpenMP team for tensors, and a pool of our own otherwise."""
+"""How many threads of our own pool run a call on NumPy arrays."""
 
 from __future__ import annotations
 
@@ -11,18 +11,20 @@ from contextlib import AbstractContextManager
 from functools import cache
 
 from slidewin._runtime.executable import Team
-from slidewin._runtime.openmp import OpenMpTeam
 from slidewin._runtime.system import usable_cores
 from slidewin._runtime.thread_pool import MAX_THREADS, pool_team
 
 
-class _State(threading.local):
+class _Override(threading.local):
+    """Where a thread has a team here, that runs its calls on arrays and on tensors."""
+
     team: Team | None = None
 
 
-_state = _State()
+override = _Override()
+forks = 0
+"""This process is so many forks away from the one that imported slidewin."""
 _chosen: Team | None = None
-_forked = False
 
 
 def set_num_threads(n: int) -> None:
@@ -57,11 +59,11 @@ def get_num_threads() -> int:
 @contextlib.contextmanager
 def running_on(team: Team) -> Iterator[None]:
     """Gives this thread's calls to that team."""
-    before, _state.team = _state.team, team
+    before, override.team = override.team, team
     try:
         yield
     finally:
-        _state.team = before
+        override.team = before
 
 
 def single_threaded() -> AbstractContextManager[None]:
@@ -70,21 +72,7 @@ def single_threaded() -> AbstractContextManager[None]:
 
 
 def own_team() -> Team:
-    return _state.team or _chosen or _default_team()
-
-
-def team_of(library: str, size: int) -> Team:
-    return _state.team or openmp_team(library, size)
-
-
-@cache
-def openmp_team(library: str, size: int) -> Team:
-    """Returns the OpenMP team that `library` is linked to, or our own pool if it has none or a fork has broken it."""
-    size = min(size, MAX_THREADS)
-    if not _forked:
-        with contextlib.suppress(OSError, AttributeError):
-            return OpenMpTeam(library, size)
-    return pool_team(size)
+    return override.team or _chosen or _default_team()
 
 
 @cache
@@ -96,9 +84,8 @@ def _default_team() -> Team:
 
 
 def _after_fork() -> None:
-    global _forked
-    _forked = True
-    openmp_team.cache_clear()
+    global forks
+    forks += 1
     _default_team.cache_clear()
 
 

@@ -12,13 +12,14 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, get_num_threads
 
 from slidewin._arrays.tensors.internals import guard_for
 from slidewin._arrays.tensors.kinds import ORDINARY, check_storage, describe, span_of
 from slidewin._arrays.tensors.threads import team
 from slidewin._core import cache
 from slidewin._core.cache import Cached
+from slidewin._runtime.threads import override
 
 _MOST_GUARDS = 8
 """A miss tries every guard of its label and number of elements, so further calls are described each time instead."""
@@ -46,7 +47,8 @@ def recall(label: Hashable, tensors: Sequence[Tensor]) -> tuple[Any, list[int]] 
             addresses.append(tensor.data_ptr())
     except RuntimeError:  # it has no storage
         return None
-    for fits, extents, entry in _guards.get((label, len(tensors), tensors[0].numel(), team().size), ()):
+    threads = override.team.size if override.team else get_num_threads()  # which is quicker than asking the team
+    for fits, extents, entry in _guards.get((label, len(tensors), tensors[0].numel(), threads), ()):
         if fits(*tensors) and (found := entry()) is not None:
             for number, itemsize, span in extents:
                 tensor = tensors[number]

@@ -60,7 +60,7 @@ class _Measuring(Team):
     """Programs are planned as for the `real` team."""
 
     def __init__(self, real: Team) -> None:
-        self.real, self.size, self.least_cycles = real, real.size, 0
+        self.real, self.size = real, real.size
 
     def threads_for(self, executable: Executable) -> int:
         return self.real.threads_for(executable)

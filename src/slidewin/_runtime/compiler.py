@@ -47,6 +47,7 @@ class Kernel:
 
 
 _loaded: dict[Source, Kernel] = {}
+_routines: dict[Generator, Kernel] = {}
 _library_numbers = count()
 _lock = locks.fork_safe_lock()  # a fork waits for a compile, whose locks in LLVM the child could never release
 
@@ -84,10 +85,11 @@ def load(source: Source, arguments: Arguments | None) -> Kernel:
         return kernel
 
 
-@cache
 def load_routine(generator: Generator) -> Kernel:
-    """Loads a function of the runtime itself, which has no plan and stays loaded."""
-    return load(Source(host_target(), generator, None, ""), None)
+    """Loads a function of the runtime itself. It has no plan, and stays loaded, so its bare address may be kept."""
+    if generator not in _routines:
+        _routines.setdefault(generator, load(Source(host_target(), generator, None, ""), None))
+    return _routines[generator]
 
 
 def build_module(source: Source, arguments: Arguments | None, context: object = None) -> Any:

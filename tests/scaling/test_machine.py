@@ -68,7 +68,7 @@ def test_macos():
     assert system.on_macos(lambda name: INTEL_MAC.get(name, 0)) == Hardware(64, 256 << 10)
     target = described(TARGETS["neon"], apple)
     assert (target.cache_bytes, target.line_bytes) == (2 << 20, 128)
-    assert described(TARGETS["avx2"], Hardware()) == TARGETS["avx2"]
+    assert described(TARGETS["avx2"], Hardware(arm_features=("lse",))) == TARGETS["avx2"]
 
 
 @pytest.mark.parametrize(("allowed", "cores"), [(range(8), 6), ([0, 1], 2), ([1, 2], 1)])

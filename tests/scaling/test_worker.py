@@ -4,6 +4,7 @@ import ctypes
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -187,6 +188,21 @@ def test_sleepers_wake_each_other():
         assert meeting.threads_once(13) == 13
         meeting.end()
         time.sleep(0.05)
+
+
+def threads_after_a_refusal():
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    with mock.patch.object(threading.Thread, "start", refuse):
+        check_counting(EagerTeam(3), geometry.generator())
+    check_counting(EagerTeam(3), geometry.generator())
+    return threading.active_count()
+
+
+@pytest.mark.slow
+def test_a_thread_that_the_system_refuses_is_asked_for_again():
+    assert fresh.run(threads_after_a_refusal) == 3
 
 
 def test_callers_share_the_pool():

@@ -18,7 +18,10 @@ from slidewin._runtime.machine import FEW_THREADS
 
 
 def _threads_per_turn(threads: int, turns: int) -> int:
-    """Threads take whole turns while there are enough, and spread over the rest. One more may come to help."""
+    """Returns how many threads will share a launch of a loop, by the rule of `_runtime/worker.py`.
+
+    They take whole turns while there are enough, and spread over the rest. One that is done early joins the next turn.
+    """
     shared_turns = pinned(turns % threads) if threads > FEW_THREADS else 0
     return min(threads, ceil_div(threads, shared_turns) + 1) if shared_turns else 1
 

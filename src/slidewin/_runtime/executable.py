@@ -8,6 +8,7 @@ from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import NamedTuple
 
 from slidewin._core import Shape, reuse
 from slidewin._core.arena import Arena
@@ -46,8 +47,15 @@ class Team(ABC):
         return threads, self.starter(threads) if threads > 1 else executable.worker.call
 
 
-_Staffing = tuple[Team, int, Start, struct.Struct, int, int]
-"""These are a team, its threads, their start, what packs a call, and the bytes of temporaries and of workspace."""
+class _Staffing(NamedTuple):
+    """This is how a program runs on one team."""
+
+    team: Team
+    threads: int
+    start: Start
+    layout: struct.Struct
+    temporary_bytes: int
+    workspace_bytes: int
 
 
 @dataclass(slots=True)
@@ -78,7 +86,7 @@ class Executable:
     def run(self, team: Team, addresses: Sequence[int]) -> int:
         """Takes the addresses of the inputs and the results. Returns non-zero if a kernel met a bad index."""
         staffing = self.staffing
-        if staffing is None or staffing[0] is not team:
+        if staffing is None or staffing.team is not team:
             staffing = self.staffing = self._staffed_by(team)
         _, threads, start, layout, temporaries, needed = staffing
         workspaces = reuse.workspaces
@@ -103,7 +111,7 @@ class Executable:
             self.arena.size_for([min(turns, threads) for turns in self.turns]) if self.turns else self.arena.nbytes
         )
         layout = _call_layout(self.arrays, self.pitch, threads, self.turns)
-        return team, threads, start, layout, temporaries, temporaries + threads * self.scratch
+        return _Staffing(team, threads, start, layout, temporaries, temporaries + threads * self.scratch)
 
 
 def counters_offset(arrays: int) -> int:
@@ -115,7 +123,8 @@ def counters_offset(arrays: int) -> int:
 def _call_layout(arrays: int, pitch: int, threads: int, turns: Shape) -> struct.Struct:
     """Packs a call's words from TABLE to the last address, and zeroes the rest. It also serves fewer threads.
 
-    Between them, the turns that threads share have a share for each thread, and each may round its part up by one.
+    The turns that threads share have a share for each thread between them, and each may round its part up by one.
+    Each turn also has the first `CounterRow`s, and a counter for its last group of shares.
     """
     words = CallWord.ADDRESSES + 1 + arrays - CallWord.TABLE
     at_once = min(max(turns, default=1), threads)

@@ -69,9 +69,10 @@ class Target(NamedTuple):
 
     @property
     def cache_budget(self) -> int:
-        """Returns the bytes that a core can reuse cheaply. Plans take shares of this, which were tuned at 1 MiB.
+        """Returns the bytes that a core can reuse cheaply. Most plans take shares of this, which were tuned at 1 MiB.
 
-        The same bytes served as well on Zen 3, whose smaller second level has a quick third behind it.
+        The same bytes served as well on Zen 3, whose smaller second level has a quick third behind it. Only a
+        staged tile, which is read many times over, needs `cache_bytes` itself.
         """
         return max(self.cache_bytes, 1 << 20)
 
@@ -163,10 +164,11 @@ def host_target() -> Target:
 def described(target: Target, found: Hardware) -> Target:
     """Returns the target with what the system has said in the place of what is typical."""
     cache_bytes = max([size for size in _CACHE_SIZES if size <= found.cache_bytes], default=target.cache_bytes)
+    arm_features = found.arm_features if target.name == "neon" else ()  # an Arm CPU may be emulating x86
     return target._replace(
         cache_bytes=cache_bytes,
         line_bytes=max(found.line_bytes, target.line_bytes),
-        features=",".join([target.features, *[f"+{name}" for name in found.arm_features]]),
+        features=",".join([target.features, *[f"+{name}" for name in arm_features]]),
     )
 
 

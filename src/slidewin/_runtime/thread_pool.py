@@ -110,7 +110,8 @@ def serve(k: Builder, *_: object) -> None:
         wait.spin()
         with k.when(wait.spins.value >= _SPINS_BEFORE_SLEEP):
             k.atomic("xchg", board.at(_BoardWord.ASLEEP + number), 1)
-            with _each_vacancy(k, board, number):  # its caller has just taken this helper for awake
+            # A caller that has just posted may have taken this helper for awake. Then it wakes itself, or another.
+            with _each_vacancy(k, board, number):
                 _wake_some(k, board)
             k.call_address(board[_BoardWord.ACQUIRE], board[_BoardWord.LOCKS + number], k.value(1))
             wait.spins.value = 0
@@ -162,11 +163,15 @@ class _Pool:
         self._lead.call(call)
 
     def _start_helpers(self, wanted: int) -> None:
-        """The system may refuse a thread. As it exits, Python 3.11 would wait for one for ever."""
-        with _lock, contextlib.suppress(RuntimeError):
+        """If the system refuses one, the next call tries again. As it exits, Python 3.11 would wait for ever."""
+        with _lock:
             while self._helpers < wanted and not sys.is_finalizing():
                 self._helpers += 1  # first, so that no interrupt can give two helpers one number
-                threading.Thread(target=self._help, args=[self._helpers - 1], name="slidewin", daemon=True).start()
+                try:
+                    threading.Thread(target=self._help, args=[self._helpers - 1], name="slidewin", daemon=True).start()
+                except RuntimeError:
+                    self._helpers -= 1
+                    return
 
     def _forget_threads(self) -> None:
         self._board[_BoardWord.SLOTS :] = 0

@@ -48,7 +48,7 @@ def get_num_threads() -> int:
     """Returns the most threads that a call on NumPy arrays uses.
 
     It starts as the least of OMP_NUM_THREADS, the CPUs that the process may run on and its container's quota.
-    Efficiency cores are not counted.
+    On macOS and Linux, cores that the system rates as much slower than the others are not counted.
 
     >>> get_num_threads() >= 1
     True

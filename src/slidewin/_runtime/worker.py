@@ -138,6 +138,7 @@ class _Worker:
         """So many `threads` begin with this turn, and each has a `seat` among them."""
         k, frame, over = self.k, self.frame, self._row(columns, CounterRow.OVER)
         with self._each_launch(turn.segment) as (number, launch):
+            # Threads could disagree on a flag. So only the one that ends a launch may leave out the next for its flag.
             tasks, column = launch[LaunchWord.TASKS], columns.at(number)
             with k.when((k.load_shared(over) <= number) & (tasks > 0)):
                 shares = k.minimum(threads, tasks)

@@ -57,7 +57,7 @@ class _Work:
     waiting: list[_Thread] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.unclaimed = self.count = len(self.tasks.cold)
+        self.count = len(self.tasks.cold)
         self.counters = [_Word() for _ in range(min(self.threads, self.count))]
         self.groups = [_Word() for _ in self.counters[::SHARES_PER_GROUP]]
 
@@ -132,7 +132,7 @@ class _Thread:
         self._share, self._unseen = seat % shares, shares
         self.clock += 0 if seat < shares else (SPINS_PER_CLAIM - 1) * SPIN
         yield None
-        while work.unclaimed and self._unseen:
+        while self._unseen and (work.over_at is None or self.clock < work.over_at):
             previous = None
             while (task := (yield from self._claim(work))) is not None:
                 self.clock += work.tasks.warm[task] if previous == task - 1 else work.tasks.cold[task]
@@ -166,7 +166,7 @@ class _Thread:
             if task + 1 >= end:
                 self._share, self._unseen = (self._share + 1) % shares, self._unseen - 1
             if task < end:
-                work.unclaimed, self._claimed, self._group = work.unclaimed - 1, self._claimed + 1, group
+                self._claimed, self._group = self._claimed + 1, group
                 return task
             empty_shares += 1
         return None

@@ -64,6 +64,7 @@ def for_many_threads(chooser: Chooser, choice: ForwardChoice, keeps_tiles: bool)
 
 
 def _smaller_tiles(chooser: Chooser, tile: RegisterTile) -> list[RegisterTile]:
+    """The tallest tile, of `MOST_ROWS`, is left out, since it would spill an address."""
     heights = range(_LEAST_ROWS, MOST_ROWS) if chooser.pixels >= _LEAST_ROWS else [tile.rows]
     return [
         RegisterTile(rows, columns)

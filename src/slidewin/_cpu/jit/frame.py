@@ -34,9 +34,11 @@ class FrameWord:
 
 
 class Flag:
-    """All the launches of a call share these flags. ALWAYS stands for none."""
+    """These are the indices of the flags that all the launches of a call share."""
 
-    ALWAYS, FAILED, RANGE_ERROR, COUNT = range(-1, 3)
+    FAILED, RANGE_ERROR, COUNT = range(3)
+    ALWAYS = -1
+    """A launch that waits for no flag has this in the place of one."""
 
 
 NO_TASK = -1

@@ -19,16 +19,19 @@ Rows = Sequence[ResultRow]
 
 def scaling_tables(rows: Rows) -> tuple[list[Table], list[Table]]:
     """Returns the tables of the cases, and those of the summary."""
-    shares = "share of a perfect speed-up of the programs, by threads"
+    shares = "programs' share of a perfect speed-up, by threads"
     cases = [
         Table("Measured: ms a call, by threads", [line for row in rows for line in _measured(row)]),
-        Table(f"{CAVEAT}. The {shares}", [_named(row) | _simulated([row]) for row in rows]),
+        Table(
+            f"Simulated, and leaving out memory bandwidth: the {shares}",
+            [_named(row) | _simulated([row]) for row in rows],
+        ),
     ]
     groups = _groups(rows).items()
     means = [{"work": name, "cases": str(len(group))} | _simulated(group) for name, group in groups]
     return cases, [
         Table("Measured: the mean speed-up of a call over one thread", [_speed_ups(*each) for each in groups]),
-        Table(f"{CAVEAT}. The mean {shares}", means),
+        Table(f"{CAVEAT}. The mean of the {shares}", means),
         Table("The simulation beside the real threads", [line for each in groups for line in _checks(*each)]),
     ]
 

@@ -146,16 +146,17 @@ def jobs(request: Request) -> list[Job]:
     if suite.keeps_freed_memory:
         peers.keep_freed_memory()
     request = replace(request, usual_seconds=suite.seconds, usual_peers=suite.peers, usual_directions=suite.directions)
-    patterns = [name for pattern in request.patterns for name in suite.kinds.get(pattern, [pattern])]
-    return [job for case in _matching(list(suite.cases(request)), patterns) for job in suite.jobs(request, case)]
+    cases = _matching(list(suite.cases(request)), request.patterns, suite.kinds)
+    return [job for case in cases for job in suite.jobs(request, case)]
 
 
-def _matching(cases: Sequence[Any], patterns: Sequence[str]) -> list[Any]:
-    """Returns the cases whose names a pattern matches as a glob or, failing that, those whose names contain it."""
+def _matching(cases: Sequence[Any], patterns: Sequence[str], kinds: Mapping[str, Sequence[str]]) -> list[Any]:
+    """A pattern is the name of a kind of cases, or failing that a glob, or failing that a part of their names."""
     names = [case.name for case in cases]
     picked = set() if patterns else set(names)
     for pattern in patterns:
-        matches = fnmatch.filter(names, pattern) or [name for name in names if pattern in name]
+        matches = [name for name in names if name in kinds.get(pattern, ())]
+        matches = matches or fnmatch.filter(names, pattern) or [name for name in names if pattern in name]
         if not matches:
             raise ValueError(f"no case matches {pattern!r}; the cases are {', '.join(dict.fromkeys(names))}")
         picked.update(matches)

@@ -18,3 +18,26 @@ def pytest_configure(config):
     directory = tempfile.TemporaryDirectory(prefix="slidewin-tests-", ignore_cleanup_errors=True)
     config.add_cleanup(directory.cleanup)
     os.environ["SLIDEWIN_CACHE_DIR"] = directory.name
+
+
+@pytest.fixture(params=["as planned", "small tiles", "sliding", "histogram or network"])
+def any_statistics_plan(request, monkeypatch):
+    """Runs a test with each of the kernels for ranks that can serve it, and with many tiles."""
+    from slidewin._core import cache
+    from slidewin._cpu.statistics import lowering, tile_search
+
+    if request.param == "sliding":
+        monkeypatch.setattr(lowering, "plan_histogram", lambda *_: None)
+        monkeypatch.setattr(lowering.network, "plan_network", lambda *_: None)
+    elif request.param != "as planned":
+        plan_sliding = lowering.plan_sliding
+        monkeypatch.setattr(lowering, "_OUTPUTS_PER_SQUARED_TAP", 0)
+        monkeypatch.setattr(lowering.network, "MOST_TAPS", 40)
+        if request.param == "small tiles":
+            monkeypatch.setattr(tile_search, "_searched", tile_search._Search.best)
+            monkeypatch.setattr(tile_search, "_MOST_BYTES", 0)
+        else:
+            monkeypatch.setattr(lowering, "plan_sliding", lambda *given: plan_sliding(*given)._replace(cycles=1e12))
+    cache.clear()
+    request.addfinalizer(cache.clear)
+    return request.param

@@ -13,10 +13,14 @@ from slidewin._api import (
     lp_pool,
     max_pool,
     max_unpool,
+    median_pool,
     min_pool,
     pixel_shuffle,
     pixel_unshuffle,
+    quantile_pool,
+    std_pool,
     sum_pool,
+    var_pool,
 )
 from slidewin._core.reuse import get_reuse_limit, release_memory, set_reuse_limit
 from slidewin._core.version import __version__ as __version__
@@ -37,11 +41,15 @@ __all__ = [
     "lp_pool",
     "max_pool",
     "max_unpool",
+    "median_pool",
     "min_pool",
     "pixel_shuffle",
     "pixel_unshuffle",
+    "quantile_pool",
     "release_memory",
     "set_num_threads",
     "set_reuse_limit",
+    "std_pool",
     "sum_pool",
+    "var_pool",
 ]

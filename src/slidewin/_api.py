@@ -8,7 +8,7 @@ from slidewin._arrays.kinds import caller_for
 from slidewin._core.dtypes import name_of
 from slidewin._ops.conv import CONV, CONV_TRANSPOSE
 from slidewin._ops.norm import BATCH_NORM, GROUP_NORM
-from slidewin._ops.options import ADAPTIVE_AVG_POOL, AVG_POOL, DEPTHWISE, EXTREME_POOL, LP_POOL, SUM_POOL
+from slidewin._ops.options import ADAPTIVE_AVG_POOL, AVG_POOL, DEPTHWISE, EXTREME_POOL, LP_POOL, STATISTIC, SUM_POOL
 from slidewin._ops.pool import ADAPTIVE_POOL
 from slidewin._ops.shuffle import CHANNEL_SHUFFLE, PIXEL_SHUFFLE, PIXEL_UNSHUFFLE
 from slidewin._ops.unpool import UNPOOL
@@ -159,6 +159,119 @@ def lp_pool(
     """
     window = kernel_size, stride, padding, dilation, ceil_mode, axes, channel_axis
     return caller_for(x)(LP_POOL, ((pad_mode, pad_value), p, *window), (x,), out)
+
+
+def median_pool(
+    x: object,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Padding = 0,
+    dilation: Sizes = 1,
+    *,
+    ceil_mode: bool = False,
+    dtype: object = None,
+    pad_mode: str | None = None,
+    pad_value: float = 0,
+    skipna: bool = False,
+    min_count: int = 1,
+    axes: Sizes | None = None,
+    channel_axis: int | None = None,
+    out: object = None,
+) -> object:
+    """Returns `numpy.median` of each window, rounded to the dtype of `x` or to `dtype`. All else is as in `max_pool`.
+
+    >>> median_pool([5, 1, 4, 2], 2, stride=1, dtype=float)
+    array([3. , 2.5, 3. ])
+    """
+    window = kernel_size, stride, padding, dilation, ceil_mode, axes, channel_axis
+    options = (pad_mode, pad_value), (skipna, min_count), name_of(dtype), "median", 0.5
+    return caller_for(x)(STATISTIC, (*options, *window), (x,), out)
+
+
+def quantile_pool(
+    x: object,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Padding = 0,
+    dilation: Sizes = 1,
+    *,
+    q: float,
+    ceil_mode: bool = False,
+    dtype: object = None,
+    pad_mode: str | None = None,
+    pad_value: float = 0,
+    skipna: bool = False,
+    min_count: int = 1,
+    axes: Sizes | None = None,
+    channel_axis: int | None = None,
+    out: object = None,
+) -> object:
+    """Returns `numpy.quantile` of each window, for a `q` from 0 to 1. All else is as in `median_pool`.
+
+    >>> quantile_pool([0.0, 4.0, 8.0, 2.0], 3, stride=1, q=0.25)
+    array([2., 3.])
+    """
+    window = kernel_size, stride, padding, dilation, ceil_mode, axes, channel_axis
+    options = (pad_mode, pad_value), (skipna, min_count), name_of(dtype), "quantile", q
+    return caller_for(x)(STATISTIC, (*options, *window), (x,), out)
+
+
+def var_pool(
+    x: object,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Padding = 0,
+    dilation: Sizes = 1,
+    *,
+    ddof: float = 0,
+    ceil_mode: bool = False,
+    dtype: object = None,
+    pad_mode: str | None = None,
+    pad_value: float = 0,
+    skipna: bool = False,
+    min_count: int = 1,
+    axes: Sizes | None = None,
+    channel_axis: int | None = None,
+    out: object = None,
+) -> object:
+    """Returns `numpy.var` of each window, in float64 for integers unless `dtype` says otherwise.
+
+    It is as exact whatever the mean, and 0 on a flat window. The other options are those of `max_pool`.
+
+    >>> var_pool([1, 3, 3, 7], 2, stride=1)
+    array([1., 0., 4.])
+    """
+    window = kernel_size, stride, padding, dilation, ceil_mode, axes, channel_axis
+    options = (pad_mode, pad_value), (skipna, min_count), name_of(dtype), "var", ddof
+    return caller_for(x)(STATISTIC, (*options, *window), (x,), out)
+
+
+def std_pool(
+    x: object,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Padding = 0,
+    dilation: Sizes = 1,
+    *,
+    ddof: float = 0,
+    ceil_mode: bool = False,
+    dtype: object = None,
+    pad_mode: str | None = None,
+    pad_value: float = 0,
+    skipna: bool = False,
+    min_count: int = 1,
+    axes: Sizes | None = None,
+    channel_axis: int | None = None,
+    out: object = None,
+) -> object:
+    """Returns the square root of what `var_pool` does, rounded only once.
+
+    >>> std_pool([1e9, 1.0, 1.0, 1.0], 3, stride=1)[-1].item()
+    0.0
+    """
+    window = kernel_size, stride, padding, dilation, ceil_mode, axes, channel_axis
+    options = (pad_mode, pad_value), (skipna, min_count), name_of(dtype), "std", ddof
+    return caller_for(x)(STATISTIC, (*options, *window), (x,), out)
 
 
 def adaptive_max_pool(

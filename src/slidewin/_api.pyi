@@ -151,6 +151,50 @@ def lp_pool(
 ) -> _NumPy: ...
 
 @overload
+def median_pool(
+    x: _Array, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0, dilation: Sizes = 1,
+    *, out: _Array | None = None, **options: Unpack[_Sum],
+) -> _Array: ...
+@overload
+def median_pool(
+    x: ArrayLike, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0, dilation: Sizes = 1,
+    *, out: _NumPy | None = None, **options: Unpack[_Sum],
+) -> _NumPy: ...
+
+@overload
+def quantile_pool(
+    x: _Array, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0, dilation: Sizes = 1,
+    *, q: float, out: _Array | None = None, **options: Unpack[_Sum],
+) -> _Array: ...
+@overload
+def quantile_pool(
+    x: ArrayLike, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0, dilation: Sizes = 1,
+    *, q: float, out: _NumPy | None = None, **options: Unpack[_Sum],
+) -> _NumPy: ...
+
+@overload
+def var_pool(
+    x: _Array, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0, dilation: Sizes = 1,
+    *, ddof: float = 0, out: _Array | None = None, **options: Unpack[_Sum],
+) -> _Array: ...
+@overload
+def var_pool(
+    x: ArrayLike, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0, dilation: Sizes = 1,
+    *, ddof: float = 0, out: _NumPy | None = None, **options: Unpack[_Sum],
+) -> _NumPy: ...
+
+@overload
+def std_pool(
+    x: _Array, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0, dilation: Sizes = 1,
+    *, ddof: float = 0, out: _Array | None = None, **options: Unpack[_Sum],
+) -> _Array: ...
+@overload
+def std_pool(
+    x: ArrayLike, kernel_size: Sizes, stride: Sizes | None = None, padding: Padding = 0, dilation: Sizes = 1,
+    *, ddof: float = 0, out: _NumPy | None = None, **options: Unpack[_Sum],
+) -> _NumPy: ...
+
+@overload
 def adaptive_max_pool(
     x: _Array, output_size: OutputSizes,
     *, return_indices: Literal[False] = False, out: _Array | None = None, **options: Unpack[_Axes],

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from slidewin._bench import images, suites
+from slidewin._bench import image_cases, suites
 from slidewin._bench.job import Request
 
-CASES = {case.name: case for case in images.image_cases()}
+CASES = {case.name: case for case in image_cases.image_cases()}
 
 
 def shrunk(name):
@@ -25,7 +25,18 @@ def measure(bench, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", ["ndimage-erosion-volume", "cv-blur-rgb-15", "cv-gaussian-grey-5", "move-mean-10", "view-rgba-halve"]
+    "name",
+    [
+        "ndimage-erosion-volume",
+        "cv-blur-rgb-15",
+        "cv-gaussian-grey-5",
+        "move-mean-10",
+        "view-rgba-halve",
+        "median-cube-3-photo",
+        "cv-median-7-flat",
+        "move-std-10",
+        "binary-repeated-image-photo",
+    ],
 )
 def test_a_case_agrees_with_its_peer(measure, name):
     row = measure(shrunk(name))

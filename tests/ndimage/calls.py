@@ -5,10 +5,28 @@ import scipy.ndimage
 
 import geometry
 from geometry import between, pick
+from slidewin import ndimage
 
 MODES = {"reflect": "symmetric", "mirror": "reflect", "nearest": "edge", "wrap": "wrap", "constant": "constant"}
 """With their names in `numpy.pad`."""
 DTYPES = ("uint8", "uint8", "float32", "float32", "float64", "bool", *geometry.INTEGERS)
+
+FILTERS = sorted(set(ndimage._OWN) - {"generate_binary_structure"})
+RANKS = {"median_filter": None, "percentile_filter": "percentile", "rank_filter": "rank"}
+"""With the argument that says which."""
+CONTRASTS = "white_tophat", "black_tophat", "morphological_gradient", "morphological_laplace"
+DERIVATIVES = "sobel", "prewitt", "laplace", "gaussian_laplace", "gaussian_gradient_magnitude"
+
+
+def disk(radius):
+    return np.hypot(*np.ogrid[-radius : radius + 1, -radius : radius + 1]) <= radius
+
+
+def random_dtype(rng, name):
+    """Terms of bools cannot be subtracted, and SciPy rounds wrapped terms of 64 bits to float64."""
+    if name in CONTRASTS + DERIVATIVES:
+        return pick(rng, ("float32", "float64") if "gaussian" in name else ("uint8", "int16", "int32", "float32"))
+    return pick(rng, DTYPES)
 
 
 def random_input(rng, dtype, layouts=("dense", "dense", *geometry.LAYOUTS)):
@@ -27,6 +45,44 @@ def random_input(rng, dtype, layouts=("dense", "dense", *geometry.LAYOUTS)):
 
 
 def random_options(rng, name, x):
+    if name.startswith("binary"):
+        return _binary_options(rng, x)
+    if name in DERIVATIVES:
+        return _derivative_options(rng, name, x)
+    if name in CONTRASTS:
+        return {key: value for key, value in _options(rng, "grey_opening", x).items() if key != "output"}
+    if name not in RANKS:
+        return _options(rng, name, x)
+    options = _binary_options(rng, x)
+    footprint = options["structure"]
+    options = {"footprint": footprint, "origin": options["origin"], "axes": options["axes"]}
+    options |= {"mode": pick(rng, list(MODES)), "cval": pick(rng, (0, 1))}
+    if x.ndim == 1 or footprint.all():  # on a series, SciPy ignores the footprint's holes
+        options["size"] = options.pop("footprint").shape
+    wanted = rng.uniform(-100, 100) if name == "percentile_filter" else between(rng, -1, footprint.sum() - 1)
+    return options | ({RANKS[name]: wanted} if RANKS[name] else {})
+
+
+def _binary_options(rng, x):
+    dims = sorted(rng.permutation(x.ndim)[: pick(rng, (x.ndim, between(rng, 1, x.ndim)))].tolist())
+    shape = [between(rng, 1, min((30, 7, 4, 3)[len(dims) - 1], x.shape[dim])) for dim in dims]
+    structure = rng.random(shape) < pick(rng, (0.5, 0.9, 1))
+    structure.flat[0] = True
+    options = {"structure": structure, "axes": tuple(dims), "border_value": pick(rng, (0, 1)), "brute_force": True}
+    options |= {"origin": [between(rng, -(size // 2), (size - 1) // 2) for size in shape]}
+    return options | {"iterations": pick(rng, (1, 1, 2, 5)), "mask": pick(rng, (None, rng.random(x.shape) < 0.7))}
+
+
+def _derivative_options(rng, name, x):
+    modes = [pick(rng, list(MODES)) for _ in x.shape]
+    options = {"mode": pick(rng, (modes, modes[0])), "cval": pick(rng, (0.0, 3))}
+    if "gaussian" in name:
+        return options | {"sigma": [pick(rng, (0.5, 1, 2.3)) for _ in x.shape]}
+    options["output"] = pick(rng, (None, "float32", "float64"))
+    return options if name == "laplace" else options | {"axis": between(rng, -x.ndim, x.ndim - 1)}
+
+
+def _options(rng, name, x):
     options = {"mode": pick(rng, list(MODES)), "cval": pick(rng, (0.0, 0.0, 3, 2.5))}
     if x.dtype.kind == "b" and name in ("grey_opening", "grey_closing"):  # SciPy's bools between the two can be 2
         options["cval"] = min(options["cval"], 1)
@@ -83,7 +139,7 @@ def assert_as_scipy(name, x, options, y):
     if y.dtype.kind != "f":
         np.testing.assert_array_equal(y, expected.view("u1") > 0 if y.dtype.kind == "b" else expected)
         return
-    is_linear = "imum" not in name and "grey" not in name
+    is_linear = "imum" not in name and "grey" not in name and name not in (*RANKS, *CONTRASTS, *DERIVATIVES)
     epsilon = 2.0**-52 if is_linear else max(np.finfo(each.dtype).eps for each in (x, y) if each.dtype.kind == "f")
     last_place = 2.0**-23 if is_linear and y.dtype == np.float32 else 0
     largest = max(abs(x.astype(float)).max(), abs(expected).max(), 3) * abs(np.asarray(options.get("weights", 1))).sum()

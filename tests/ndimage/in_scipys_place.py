@@ -27,7 +27,7 @@ def is_plain(value):
     return not isinstance(value, (tuple, list))
 
 
-for name in slidewin.ndimage.__all__:
+for name in slidewin.ndimage._OWN:
     ours = noting(getattr(slidewin.ndimage, name))
     xp_capabilities_table[ours] = xp_capabilities_table[getattr(scipy.ndimage, name)]  # which the tests look up
     setattr(scipy.ndimage, name, ours)

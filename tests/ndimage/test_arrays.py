@@ -7,6 +7,7 @@ import scipy.ndimage
 
 import accuracy
 import geometry
+from ndimage.calls import FILTERS, RANKS
 from slidewin import ndimage
 
 CROSS = np.array([[0, 1, 0], [1, 1, 1], [0, 1, 0]])
@@ -17,6 +18,8 @@ CALLS = [
     ("correlate", {"weights": CROSS, "axes": (0, 1)}),
     ("correlate", {"weights": 0 * CROSS, "axes": (0, 1)}),
     ("grey_opening", {"size": 3}),
+    ("median_filter", {"size": 3}),
+    ("white_tophat", {"size": 3}),
 ]
 
 
@@ -51,6 +54,12 @@ def arguments_of(name):
     arrays, others = {"input": np.arange(20.0).reshape(4, 5), "output": np.zeros((4, 5))}, {}
     if "gaussian" in name:
         others["sigma"] = 1
+    elif name in ("sobel", "prewitt", "laplace"):
+        pass
+    elif name.startswith("binary"):
+        arrays |= {"structure": CROSS, "mask": np.arange(20).reshape(4, 5) % 3}
+    elif RANKS.get(name):
+        arrays["footprint"], others[RANKS[name]] = CROSS, 3
     elif name.startswith("co"):
         arrays["weights"] = CROSS[1] if name.endswith("1d") else CROSS
     elif "uniform" in name or name.endswith("1d"):
@@ -60,21 +69,23 @@ def arguments_of(name):
     return arrays, others
 
 
-@pytest.mark.parametrize("name", ndimage.__all__)
+@pytest.mark.parametrize("name", FILTERS)
 def test_masked_elements_are_refused(name):
     (arrays, others), function = arguments_of(name), getattr(ndimage, name)
     for argument, array in arrays.items():
         masked = np.ma.array(array, mask=np.arange(array.size) == 1)
-        for given in (masked, list(masked)):
+        ignores_lists = argument == "output" and name.startswith(("binary", "morphological"))  # as SciPy does
+        for given in [masked] if ignores_lists else [masked, list(masked)]:
             with pytest.raises(TypeError, match=rf"^{argument} has masked elements.*{argument}\.filled\("):
                 function(**arrays | others | {argument: given})
     assert not arrays["output"].any()
-    with pytest.raises(TypeError, match=r"^cval has masked elements"):
-        function(**arrays | others, cval=np.ma.masked)
+    if not name.startswith("binary"):
+        with pytest.raises(TypeError, match=r"^cval has masked elements"):
+            function(**arrays | others, cval=np.ma.masked)
 
 
 @pytest.mark.parametrize("mask", [np.ma.nomask, False], ids=["no mask", "all false"])
-@pytest.mark.parametrize("name", ndimage.__all__)
+@pytest.mark.parametrize("name", FILTERS)
 def test_a_masked_array_with_nothing_masked_is_its_data(name, mask):
     arrays, others = arguments_of(name)
     masked = {argument: np.ma.array(array, mask=mask, copy=True) for argument, array in arrays.items()}

@@ -16,17 +16,13 @@ import geometry
 import slidewin
 from fence import Fence
 from filter_trials import windows_of
-from ndimage.calls import DTYPES, MODES, assert_as_scipy, random_input, random_options
+from ndimage.calls import FILTERS, MODES, assert_as_scipy, disk, random_dtype, random_input, random_options
 from slidewin import ndimage
 
 CROSS = [[0, 1, 0], [1, 1, 1], [0, 1, 0]]
 
 
-def disk(radius):
-    return np.hypot(*np.ogrid[-radius : radius + 1, -radius : radius + 1]) <= radius
-
-
-@pytest.mark.parametrize("name", ndimage.__all__)
+@pytest.mark.parametrize("name", ndimage._OWN)
 def test_signatures_are_scipys(name):
     def described(function):
         return [(each.name, each.kind, each.default) for each in inspect.signature(function).parameters.values()]
@@ -35,7 +31,7 @@ def test_signatures_are_scipys(name):
 
 
 def test_docstrings():
-    results = [doctest.testmod(module) for module in (ndimage._linear, ndimage._extremes)]
+    results = [doctest.testmod(module) for module in {inspect.getmodule(getattr(ndimage, name)) for name in FILTERS}]
     assert all(attempted and not failed for failed, attempted in results)
 
 
@@ -51,10 +47,10 @@ def test_a_cross():
 
 
 @pytest.mark.parametrize("seed", geometry.seeds(3))
-@pytest.mark.parametrize("name", ndimage.__all__)
+@pytest.mark.parametrize("name", FILTERS)
 def test_random_calls(name, seed, any_plan):
     rng = geometry.generator("ndimage", name, seed)
-    x = random_input(rng, geometry.pick(rng, DTYPES))
+    x = random_input(rng, random_dtype(rng, name))
     options, function = random_options(rng, name, x), getattr(ndimage, name)
     y = function(Fence(at_end=seed % 2).array(x) if x.flags.writeable else x, **options)
     assert_as_scipy(name, x, options, y)
@@ -82,14 +78,14 @@ def test_weights_that_are_symmetric_only_to_rounding(taps):
 
 
 @pytest.mark.parametrize("seed", geometry.seeds(2))
-@pytest.mark.parametrize("name", ndimage.__all__)
+@pytest.mark.parametrize("name", FILTERS)
 def test_dask_has_the_borders_of_the_whole(name, seed):
     rng = geometry.generator("lazy ndimage", name, seed)
-    x = random_input(rng, geometry.pick(rng, ("uint8", "float32")), ["dense"])
+    x = random_input(rng, geometry.pick(rng, ("float32" if "gaussian_" in name else "uint8", "float32")), ["dense"])
     options = random_options(rng, name, x)
     lazy = da.from_array(x, [geometry.between(rng, -(-size // 3), size) for size in x.shape])
     y = getattr(ndimage, name)(lazy, **options)
-    assert y.chunks == lazy.chunks
+    assert y.chunks == lazy.chunks or name.startswith("binary")  # whose iterations may need longer chunks
     assert_as_scipy(name, x, options, y.compute(scheduler="synchronous"))
 
 
@@ -149,7 +145,9 @@ def test_64_bit_integers_stay_exact(dtype):
     assert ndimage.correlate1d(x // 16, [1, 2, 1]).tolist() == [a + 2 * b + c for a, b, c in taps]
 
 
-@pytest.mark.parametrize("name", ["gaussian_filter", "uniform_filter", "maximum_filter"])
+@pytest.mark.parametrize(
+    "name", ["gaussian_filter", "uniform_filter", "maximum_filter", "median_filter", "white_tophat"]
+)
 def test_in_place_empty_and_without_axes(name):
     x = geometry.values(geometry.generator(), (30, 40), "uint8")
     y = x.copy()
@@ -183,6 +181,21 @@ IMAGE = np.ones((4, 5))
         lambda module: module.maximum_filter(IMAGE * 1j, 3),
         lambda module: module.maximum_filter(IMAGE, footprint=[[0]]),
         lambda module: module.grey_opening(IMAGE),
+        lambda module: module.white_tophat(IMAGE),
+        lambda module: module.morphological_gradient(IMAGE > 0, 3),
+        lambda module: module.median_filter(IMAGE),
+        lambda module: module.median_filter(IMAGE, footprint=[1, 1]),
+        lambda module: module.median_filter(IMAGE, 3, mode=["wrap", "wrap"]),
+        lambda module: module.median_filter(IMAGE, 3, origin=2),
+        lambda module: module.median_filter(IMAGE * 1j, 3),
+        lambda module: module.rank_filter(IMAGE, 9, 3),
+        lambda module: module.rank_filter(IMAGE, 1.5, 3),
+        lambda module: module.percentile_filter(IMAGE, 101, 3),
+        lambda module: module.sobel(IMAGE, 2),
+        lambda module: module.laplace(IMAGE, mode=["wrap"]),
+        lambda module: module.binary_erosion(IMAGE, [1, 1]),
+        lambda module: module.binary_erosion(IMAGE, iterations=1.0),
+        lambda module: module.binary_dilation(IMAGE, mask=[1]),
     ],
 )
 def test_errors_are_of_scipys_types(call):

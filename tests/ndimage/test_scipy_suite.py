@@ -8,12 +8,7 @@ from pathlib import Path
 
 import pytest
 
-EXPECTED_FAILURES = {
-    "test_gaussian_filter_float16[numpy]",  # which expects an error
-    # These compare with SciPy's own functions, whose negative sums wrap round and are then rounded to float64.
-    *[f"test_{name}0{number}[numpy-uint64]" for name in ("prewitt", "sobel") for number in (1, 2, 3)],
-    "test_generic_laplace01[numpy-uint64]",
-}
+EXPECTED_FAILURES = {"test_gaussian_filter_float16[numpy]"}  # which expects an error
 
 
 @pytest.mark.slow
@@ -25,5 +20,5 @@ def test_nearly_all_on_real_numbers_pass(tmp_path):
     outcomes = json.loads(run.stdout.splitlines()[-1])
     failed = [name for name, passed in outcomes.items() if not passed]
     print(f"{len(outcomes) - len(failed)} of {len(outcomes)} passed; these did not: {failed}")
-    assert len(outcomes) > 1000, run.stdout
+    assert len(outcomes) > 3000, run.stdout
     assert set(failed) <= EXPECTED_FAILURES

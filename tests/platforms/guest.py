@@ -21,6 +21,7 @@ import filter_trials
 import geometry
 import reference
 import slidewin
+import statistics_trials
 import trials
 from slidewin._core.memory import contiguous
 from slidewin._core.program import Program
@@ -107,6 +108,7 @@ def check_every_function(channels_last):
 
     filter_trials.check_pools(channels=3 if channels_last else 1)
     filter_trials.check_filters(channels=3 if channels_last else 1)
+    checked.update(statistics_trials.check_kernels(channels=3 if channels_last else 1))
     return sorted(checked | {name for name, *_ in filter_trials.POOLS})
 
 

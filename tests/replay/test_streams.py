@@ -14,7 +14,7 @@ import geometry
 import reference
 import slidewin
 from geometry import between, pick
-from ndimage.calls import DTYPES, assert_as_scipy, random_input, random_options
+from ndimage.calls import FILTERS, assert_as_scipy, random_dtype, random_input, random_options
 from slidewin import ndimage
 from slidewin._core import cache
 from slidewin._cpu import lowering
@@ -85,9 +85,12 @@ def test_convolutions(seed, any_target, replays):
 @pytest.mark.parametrize("seed", geometry.seeds(1))
 def test_filters(seed, any_target, replays):
     rng = geometry.generator("filter streams", seed, any_target)
-    for name in ndimage.__all__:
-        x = random_input(rng, pick(rng, DTYPES), layouts=["dense"])
-        function = partial(getattr(ndimage, name), **random_options(rng, name, x))
+    for name in FILTERS:
+        x = random_input(rng, random_dtype(rng, name), layouts=["dense"])
+        function = partial(
+            getattr(ndimage, name),
+            **{key: value for key, value in random_options(rng, name, x).items() if key != "mask"},
+        )
         shape = [min(size, 9) for size in x.shape]
         call_each(function, arrays_like(rng, shape, range(between(rng, 1, x.ndim)), x.dtype, count=15))
     assert replays["replayed"] > 10

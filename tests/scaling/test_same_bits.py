@@ -86,7 +86,9 @@ def test_wide_layers(channels, size):
         assert check_same_bits(call) or function is slidewin.depthwise_conv
 
 
-@pytest.mark.parametrize("name", ["uniform_filter", "gaussian_filter", "maximum_filter", "correlate"])
+@pytest.mark.parametrize(
+    "name", ["uniform_filter", "gaussian_filter", "maximum_filter", "correlate", "median_filter", "binary_opening"]
+)
 def test_filters(name):
     rng = geometry.generator("same bits", name)
     for shape in (300, 211), (40, 37, 90):
@@ -94,6 +96,12 @@ def test_filters(name):
         function = partial(getattr(ndimage, name), x, **random_options(rng, name, x))
         check_same_bits(lambda function=function: [function()])
     check_same_bits(lambda: [ndimage.uniform_filter(np.exp(x.reshape(-1, 90)), 31)])  # which has running sums
+
+
+@pytest.mark.parametrize("function", [slidewin.median_pool, slidewin.std_pool])
+def test_statistics(function):
+    x = geometry.values(geometry.generator(), (300, 411), "float64")
+    check_same_bits(lambda: [function(x, size, 1, "same") for size in (3, (1, 100), 21)])
 
 
 class Gated(nn.Module):

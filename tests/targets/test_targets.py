@@ -289,7 +289,13 @@ def test_no_filter_needs_a_symbol(compile_only, name, triple):
     ndimage.gaussian_filter(wide.astype(np.uint8), 1)
     slidewin.avg_pool(wide.astype(np.float16), 9, 1, 4, pad_mode="edge")
     slidewin.max_pool(wide, 2, 2, 1, pad_mode="edge", return_indices=True)
-    assert len(kernels) > 6
+    for dtype in np.uint8, np.uint64, np.float16:
+        for size in 2, 17:
+            slidewin.quantile_pool(np.zeros((40, 90), dtype), size, q=0.3)
+            slidewin.median_pool(np.zeros((40, 90), dtype), size, 1, skipna=True)
+    slidewin.std_pool(wide.astype(np.float16), (2, 30), 1)
+    ndimage.binary_erosion(wide, iterations=2)
+    assert len(kernels) > 16
     for source, arguments in kernels.items():
         assert symbols_needed(source, arguments) == [], source
 

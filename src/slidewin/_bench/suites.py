@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from slidewin._bench import peers
 from slidewin._bench.case import Case, listed_cases
-from slidewin._bench.images import ImageCase, image_cases, image_jobs
+from slidewin._bench.image_cases import image_cases
+from slidewin._bench.images import ImageCase, image_jobs
 from slidewin._bench.job import Job, Request
 from slidewin._bench.layers import drop_in_jobs, layer_jobs
 from slidewin._bench.networks import cases as networks
@@ -53,7 +54,7 @@ _overheads = partial(Suite, jobs=overhead_jobs, seconds=0.5, keeps_freed_memory=
 SUITES = {
     "stem": Suite(
         "ResNet-18's pooling layer (the default)",
-        lambda request: _matching(listed_cases("max"), ["resnet-stem-1", "resnet-stem-10"]),
+        lambda request: _matching(listed_cases("max"), ["resnet-stem-1", "resnet-stem-10"], {}),
         peers=_UNCOMPILED,
         seconds=0.5,
     ),

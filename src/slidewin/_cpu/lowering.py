@@ -8,6 +8,7 @@ from slidewin._core import Layout
 from slidewin._cpu.convolution import lower_conv, lower_conv_gradient, lower_weight_gradient
 from slidewin._cpu.filters.lowering import lower_filter
 from slidewin._cpu.jit import CpuProgram
+from slidewin._cpu.rows.bits import lower_bit_morphology
 from slidewin._cpu.rows.copy import lower_copy
 from slidewin._cpu.rows.layer_norm import lower_layer_norm
 from slidewin._cpu.rows.norm.lowering import lower_norm, lower_norm_gradient
@@ -17,20 +18,23 @@ from slidewin._cpu.rows.resample import lower_resample
 from slidewin._cpu.rows.shuffle import lower_shuffle
 from slidewin._cpu.rows.softmax import lower_softmax
 from slidewin._cpu.rows.sums import lower_sums
+from slidewin._cpu.statistics.lowering import lower_rank_filter, lower_statistic
 from slidewin._cpu.window.pool.choice import lower_pool_gradient, lower_unpool, lower_unpool_gradient, lower_winners
 from slidewin._cpu.window.pool.lowering import lower_pool
 from slidewin._graph.step import Step
 from slidewin._ops.base import Operation
+from slidewin._ops.bits import BitMorphology
 from slidewin._ops.bordered import Bordered
 from slidewin._ops.conv import Conv, ConvGradient, WeightGradient
 from slidewin._ops.elementary import Copy, Fill, Pointwise, Sum
-from slidewin._ops.filter import Filter
+from slidewin._ops.filter import Filter, RankFilter
 from slidewin._ops.layer_norm import LayerNorm
 from slidewin._ops.norm import Norm, NormGradient
 from slidewin._ops.pool import Pool, PoolGradient, Winners
 from slidewin._ops.resample import Resample
 from slidewin._ops.shuffle import Shuffle
 from slidewin._ops.softmax import Softmax
+from slidewin._ops.statistics import Statistic
 from slidewin._ops.unpool import Unpool, UnpoolGradient
 from slidewin._runtime.machine import host_target
 
@@ -41,6 +45,9 @@ LOWERINGS: dict[type[Operation], Callable[[CpuProgram, Step], None]] = {
     Unpool: lower_unpool,
     UnpoolGradient: lower_unpool_gradient,
     Filter: lower_filter,
+    RankFilter: lower_rank_filter,
+    Statistic: lower_statistic,
+    BitMorphology: lower_bit_morphology,
     Conv: lower_conv,
     ConvGradient: lower_conv_gradient,
     WeightGradient: lower_weight_gradient,

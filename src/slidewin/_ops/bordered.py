@@ -1,4 +1,4 @@
-"""A pool or a depthwise convolution whose padding repeats elements or holds a constant, as from `numpy.pad`."""
+"""A pool, statistic or depthwise convolution whose padding repeats elements or holds a constant, as in `numpy.pad`."""
 
 from __future__ import annotations
 
@@ -12,20 +12,23 @@ from slidewin._ops.base import Dependence, Differentiable, Operand, Runner
 from slidewin._ops.conv import Conv
 from slidewin._ops.filter import Filter, number_in
 from slidewin._ops.pool import Pool
+from slidewin._ops.statistics import Statistic
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from slidewin._ops.base import Gradients, Tensors
 
-Inner = TypeVar("Inner", Pool, Conv)
+Inner = TypeVar("Inner", Pool, Conv, Statistic)
+NO_BORDER: tuple[Mode, None] = "constant", None
+"""The default padding holds no number, and is left out."""
 
 
 @dataclass(frozen=True, slots=True)
 class Bordered(Differentiable):
     """It has the inputs and results of `inner`. An argmax is an index of x, or -1 for the constant."""
 
-    inner: Pool | Conv
+    inner: Pool | Conv | Statistic
     mode: Mode
     constant: str
 
@@ -49,7 +52,7 @@ class Bordered(Differentiable):
         return replace(self, inner=self.inner.resized(dim, axis))
 
     @property
-    def on_padded(self) -> Pool | Conv:
+    def on_padded(self) -> Pool | Conv | Statistic:
         """What gives the same values from a padded x."""
         window = self.inner.window
         return replace(self.inner, window=window.with_axes(list(map(borders.padded, window.axes))))
@@ -76,6 +79,8 @@ class Bordered(Differentiable):
     def gradients(self, run: Runner, needed: Sequence[bool], dy: Tensor, *saved: Tensor) -> Gradients:
         if self._selecting:
             return self._selecting.gradients(run, needed, dy, *saved)
+        if isinstance(self.inner, Statistic):
+            return self.standard_gradients(needed, dy, *saved)
         inner, (x, *parameters) = self.on_padded, saved
         if isinstance(inner, Pool) and inner.is_linear:
             dx, *others = inner.gradients(run, needed, dy)

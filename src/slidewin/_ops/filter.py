@@ -2,8 +2,8 @@
 
     y[o] = Σ_t weight[t] x[o + t - before]
 
-or their mean, or the largest or the least of x[o + t - before] + height[t]. The result of each pass is converted to
-the type of y as in C, which truncates and wraps round.
+or their mean, or the one of some rank, or the largest or the least of x[o + t - before] + height[t]. The result of each
+pass is converted to the type of y as in C, which truncates and wraps round.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from slidewin._core import Axis, DType, Form, Shape, Window
 from slidewin._core.borders import Mode
 from slidewin._ops.base import Dependence, Operation
 
-Kind = Literal["max", "min", "mean", "weighted"]
+Kind = Literal["max", "min", "mean", "weighted", "rank"]
 
 
 class Pass(NamedTuple):
@@ -26,6 +26,8 @@ class Pass(NamedTuple):
     """This has a bool for each tap. None stands for all the taps of a single dimension."""
     values: bytes | None = None
     """This has a float64 for each tap: its weight or its height."""
+    rank: int = 0
+    """A rank filter gives the tap that has so many below it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +57,11 @@ class Filter(Operation):
         return replace(self, window=self.window.resized(dim, axis))
 
 
+@dataclass(frozen=True, slots=True)
+class RankFilter(Filter):
+    """It has one pass, over all the dimensions of its window."""
+
+
 class AxisWindow(NamedTuple):
     """A window of `size` taps slides along a dimension, with so many of them `before` its output."""
 
@@ -82,7 +89,8 @@ class FilterRecipe(NamedTuple):
         ]
         window = Window(shape, tuple([each.dim for each in self.windows]), tuple(axes))
         modes, order = tuple([each.mode for each in self.windows]), tuple(range(len(shape)))
-        return Filter(window, self.dtype, order, self.result, modes, self.constant, self.kind, self.passes)
+        operation = RankFilter if self.kind == "rank" else Filter
+        return operation(window, self.dtype, order, self.result, modes, self.constant, self.kind, self.passes)
 
 
 def number_in(text: str) -> float:

@@ -11,9 +11,9 @@ from typing import TypeVar, cast
 
 import numpy as np
 
-from slidewin._core import FLOATS, Axis, DType, Layout, Shape, Window
+from slidewin._core import FLOATS, Axis, DType, Layout, Shape, axis_order
 from slidewin._core.borders import MODES, Mode
-from slidewin._core.dtypes import INTEGERS, integer_range
+from slidewin._core.dtypes import DTYPES, INTEGERS, integer_range
 from slidewin._core.window import counting
 from slidewin._ops import arguments as check
 from slidewin._ops import conv, pool
@@ -21,8 +21,9 @@ from slidewin._ops.base import Function
 from slidewin._ops.bordered import Bordered
 from slidewin._ops.conv import Conv
 from slidewin._ops.pool import Pool
+from slidewin._ops.statistics import Kind, Statistic
 
-Windowed = TypeVar("Windowed", Pool, Conv)
+Windowed = TypeVar("Windowed", Pool, Conv, Statistic)
 Border = tuple[object, object]
 """It holds `pad_mode` and `pad_value`."""
 NanOptions = tuple[object, object]
@@ -78,6 +79,35 @@ def lp_pool(
     return _with_border(op, *border)
 
 
+def statistic(
+    operands: Sequence[Layout],
+    border: Border,
+    nans: NanOptions,
+    dtype: str | None,
+    reduction: Kind,
+    parameter: object,
+    kernel_size: object,
+    *arguments: object,
+) -> Statistic | Bordered:
+    (x,), shape = operands, operands[0].shape
+    check.dtype_among(DTYPES, x, f"{reduction}_pool")
+    window = pool.checked_window(shape, kernel_size, *arguments, is_bordered=_has_pad_mode(border))
+    if math.prod([axis.extent for axis in window.axes]) > check.MAX_WINDOW:
+        problem = f"spans more than the limit of {check.MAX_WINDOW} elements"
+        raise ValueError(check.complaint("kernel_size", kernel_size, shape, problem))
+    if reduction in ("var", "std"):
+        number = check.real("ddof", parameter, shape)
+        result = _result_type(x, dtype or (x.dtype if x.dtype in FLOATS else "float64"), FLOATS)
+    else:
+        number = check.real("q", parameter, shape, least=0)
+        result = _result_type(x, dtype or x.dtype, FLOATS if x.dtype in FLOATS else (*FLOATS, *INTEGERS, x.dtype))
+        if number > 1:
+            raise ValueError(check.complaint("q", parameter, shape, "must be from 0 to 1"))
+    op = Statistic(window, x.dtype, axis_order(shape, x.strides), reduction, number, result)
+    least = _min_count(_with_border(op, *border), result, *nans)
+    return _with_border(replace(op, min_count=least), *border)
+
+
 def depthwise_conv(operands: Sequence[Layout], border: Border, *arguments: object) -> Conv | Bordered:
     return _with_border(conv.depthwise(operands, *arguments), *border)
 
@@ -94,37 +124,44 @@ def _bool_as_uint8(operands: Sequence[Layout], dtype: str | None) -> Sequence[La
 
 
 def _with_result_type(op: Pool, x: Layout, dtype: str | None) -> Pool:
-    allowed = FLOATS if x.dtype in FLOATS else FLOATS + INTEGERS
-    if dtype is not None and dtype not in allowed:
-        problem = f"cannot be the result's for an input of {x.dtype}, which takes {', '.join(allowed)}"
+    if dtype is None:
+        return op
+    result = _result_type(x, dtype, FLOATS if x.dtype in FLOATS else FLOATS + INTEGERS)
+    return op if result == x.dtype else replace(op, dtype=x.dtype, result=result)
+
+
+def _result_type(x: Layout, dtype: str, allowed: Sequence[DType]) -> DType:
+    if dtype not in allowed:
+        problem = f"cannot be the result's for an input of {x.dtype}, which takes {', '.join(dict.fromkeys(allowed))}"
         raise TypeError(check.complaint("dtype", dtype, x.shape, problem))
-    return op if dtype is None or dtype == x.dtype else replace(op, dtype=x.dtype, result=cast(DType, dtype))
+    return cast(DType, dtype)
 
 
 def _with_border_and_nans(op: Pool, border: Border, nans: NanOptions) -> Pool | Bordered:
     bordered = _with_border(op, *border)
-    if not isinstance(bordered, Bordered):
-        return _with_nan_options(op, op.window, *nans)
-    skipping = _with_nan_options(op, bordered.on_padded.window, *nans)
-    return replace(bordered, inner=replace(skipping, count_include_pad=True))  # a border is input, and counts
+    least, (skipna, _) = _min_count(bordered, op.result_type, *nans), nans
+    if least is not None:
+        op = replace(op, min_count=least)
+    if isinstance(bordered, Bordered):
+        return replace(bordered, inner=replace(op, count_include_pad=True))  # a border is input, and counts
+    return replace(op, count_include_pad=False) if skipna and least is None else op
 
 
-def _with_nan_options(op: Pool, window: Window, skipna: object, min_count: object) -> Pool:
-    """Only the padding of `window` is left out."""
-    shape = op.window.shape
+def _min_count(op: Pool | Statistic | Bordered, result: DType, skipna: object, min_count: object) -> int | None:
+    """Returns None if no window's values need counting. A border's elements are values, and default padding is not."""
+    (x,), window = op.inputs(), op.on_padded.window if isinstance(op, Bordered) else op.window
+    dtype, shape = x.dtype, x.shape
     least = int(check.integer("min_count", min_count, shape, least=0))
     if not check.flag("skipna", skipna, shape):
         if least != 1:
             raise ValueError(check.complaint("min_count", min_count, shape, "needs skipna=True"))
-        return op
-    if op.dtype in FLOATS:
-        return replace(op, min_count=least)
-    if least <= math.prod(map(_fewest_real_taps, window.axes)):
-        return replace(op, count_include_pad=False)
-    if op.result_type not in FLOATS:
-        problem = f"is more than some windows hold, and a result of {op.result_type} cannot be NaN"
+        return None
+    if dtype not in FLOATS and least <= math.prod(map(_fewest_real_taps, window.axes)):
+        return None
+    if result not in FLOATS:
+        problem = f"is more than some windows hold, and a result of {result} cannot be NaN"
         raise ValueError(check.complaint("min_count", min_count, shape, problem))
-    return replace(op, min_count=least)
+    return least
 
 
 def _fewest_real_taps(axis: Axis) -> int:
@@ -166,5 +203,6 @@ EXTREME_POOL = Function(extreme_pool, ("x",), symbolic=("kernel_size",))
 SUM_POOL = Function(sum_pool, ("x",), symbolic=("kernel_size",))
 AVG_POOL = Function(avg_pool, ("x",), symbolic=("kernel_size",))
 LP_POOL = Function(lp_pool, ("x",), symbolic=("kernel_size",))
+STATISTIC = Function(statistic, ("x",), symbolic=("kernel_size",), on_cuda=False)
 ADAPTIVE_AVG_POOL = Function(adaptive_avg_pool, ("x",), symbolic=("output_size",))
 DEPTHWISE = Function(depthwise_conv, ("x", "weight", "bias"), follows_autocast=True)

@@ -393,7 +393,15 @@ def fixed_pool(
 ) -> Pool:
     (x,), shape = operands, operands[0].shape
     check.dtype_among(reduction_named(reduction).dtypes, x, f"{reduction}_pool")
-    argmax = _argmax(return_indices, shape)
+    argmax, arguments = _argmax(return_indices, shape), (stride, padding, dilation, ceil_mode, axes, channel_axis)
+    window = checked_window(shape, kernel_size, *arguments, is_bordered=is_bordered, argmax=argmax)
+    return Pool(window, x.dtype, axis_order(shape, x.strides), reduction, argmax)
+
+
+def checked_window(
+    shape: Shape, kernel_size: object, *arguments: object, is_bordered: bool, argmax: DType | None = None
+) -> Window:
+    stride, padding, dilation, ceil_mode, axes, channel_axis = arguments
     dims = check.window_dims("kernel_size", kernel_size, axes, channel_axis, shape)
     _refuse_empty(shape, dims)
     sizes = check.positive_per_axis("kernel_size", kernel_size, len(dims), shape)
@@ -410,7 +418,7 @@ def fixed_pool(
     )
     window = _within_max_axes(window, argmax, axes, "kernel_size", kernel_size)
     check.result_size(window.out_shape, shape, "padding", padding)
-    return Pool(window, x.dtype, axis_order(shape, x.strides), reduction, argmax)
+    return window
 
 
 def avg_pool(

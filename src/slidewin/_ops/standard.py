@@ -59,13 +59,17 @@ def _power(x: Tensor, exponent: float) -> Tensor:
     return x.masked_fill(is_zero, 1).pow(exponent).masked_fill(is_zero, 0)
 
 
+def root(x: Tensor) -> Tensor:
+    return _power(x, 0.5)
+
+
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "where": torch.where,
     "at_least": torch.clamp_min,
     "at_most": torch.clamp_max,
     "multiply_add": lambda a, b, c: a * b + c,
     "exp": torch.exp,
-    "sqrt": lambda x: _power(x, 0.5),
+    "sqrt": root,
     "power": _power,
     "normal_cdf": torch.special.ndtr,
 }
@@ -115,6 +119,15 @@ def _zero_padded_patches(x: Tensor, dim: int, axis: Axis, outputs: Integers) -> 
     patches, count = _patches(x, dim, axis, outputs), axis.real_taps(outputs)[1]
     is_real = counting(max(1, count.max())) < count[:, None]
     return patches if is_real.all() else torch.where(along(is_real, dim, patches), patches, 0)
+
+
+def all_taps(window: Window, x: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns each window's taps along one more axis, the last, and which of them lie inside the input."""
+    is_real = x.new_ones([size if dim in window.dims else 1 for dim, size in enumerate(x.shape)], dtype=torch.bool)
+    for dim, axis, outputs in each_axis(window):
+        x = _patches(x, dim, axis, outputs).movedim(dim + 1, -1)
+        is_real = _zero_padded_patches(is_real, dim, axis, outputs).bool().movedim(dim + 1, -1)
+    return x.flatten(len(window.shape)), is_real.flatten(len(window.shape))
 
 
 def window_sums(window: Window, x: Tensor) -> Tensor:

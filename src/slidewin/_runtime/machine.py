@@ -59,6 +59,8 @@ class Target(NamedTuple):
     """This is what inline assembly calls a vector register, if the CPU has them that wide."""
     string_fill: str | None = None
     """This assembly takes an address, a number of bytes and their value. LLVM assembles only for the host."""
+    deposit_bits: str | None = None
+    """This intrinsic spreads bits over those of a mask. Some CPUs with AVX2 take hundreds of cycles for theirs."""
 
     def for_threads(self, threads: int) -> Target:
         return _with_threads(self, max(threads, FEW_THREADS))
@@ -117,6 +119,7 @@ TARGETS = {
         masked_load_from=1,
         has_masks=True,
         converts_float16=True,
+        deposit_bits="x86.bmi.pdep.64",
     ),
     # AVX2 has masked stores too, but they take tens of cycles on AMD.
     "avx2": Target(

@@ -60,7 +60,8 @@ def filtered(read: Reader, input: ArrayLike, output: Output, cval: float, *argum
     call = FilterCall(input, output, cval)
     recipe = read(call, *arguments)
     if key and key[1] and key[1] == cache.exact_key((cval, *arguments)) and call.is_plain:
-        cache.find_or_add(key, lambda: _Known(recipe, sum([len(each.values or b"") for each in recipe.passes])))
+        nbytes = sum([len(each.values or b"") + len(each.footprint or b"") for each in recipe.passes])
+        cache.find_or_add(key, lambda: _Known(recipe, nbytes))
     return call.run(recipe)
 
 
@@ -69,21 +70,21 @@ class FilterCall:
 
     def __init__(self, input: ArrayLike, output: Output, cval: float) -> None:
         dask_array = sys.modules.get("dask.array")
-        self._is_lazy = dask_array is not None and isinstance(input, dask_array.Array)
-        if self._is_lazy:
+        self.is_lazy = dask_array is not None and isinstance(input, dask_array.Array)
+        if self.is_lazy:
             from slidewin._arrays.chunked.calls import check_known
 
             check_known("input", cast("dask.array.Array", input))
-            self._x = cast(Array, input)
+            self.x = cast(Array, input)
         else:
-            self._x = ndarrays.as_array("input", unmasked("input", input))
-        self.shape: Shape = self._x.shape
-        self.dtype = _dtype_name("input", self._x.dtype)
-        self._out: Array | None = None
-        self._result_type = self._x.dtype.newbyteorder("=") if output is None else self._checked_output(output)
-        self.result = _dtype_name("output", self._result_type)
+            self.x = ndarrays.as_array("input", unmasked("input", input))
+        self.shape: Shape = self.x.shape
+        self.dtype = _dtype_name("input", self.x.dtype)
+        self.out: Array | None = None
+        self.result_type = self.x.dtype.newbyteorder("=") if output is None else self._checked_output(output)
+        self.result = _dtype_name("output", self.result_type)
         self.cval = _constant(cval)
-        self.is_plain = self._x is input and bool(self.shape)
+        self.is_plain = self.x is input and bool(self.shape)
         """Whether kernels can read the input as it was given."""
 
     def _checked_output(self, output: Output) -> np.dtype[np.generic]:
@@ -92,12 +93,12 @@ class FilterCall:
             if isinstance(output, str) and dtype.kind not in "iufc":
                 raise RuntimeError(f"output={output!r} must name a numeric dtype")
             return dtype
-        if self._is_lazy:
+        if self.is_lazy:
             raise TypeError("the result for a Dask array is lazy, so output can only be a dtype")
-        self._out = unmasked("output", output)
-        if self._out.shape != self.shape:
-            raise RuntimeError(f"output shape not correct: {self._out.shape}, for an input of shape {self.shape}")
-        return self._out.dtype
+        self.out = unmasked("output", output)
+        if self.out.shape != self.shape:
+            raise RuntimeError(f"output shape not correct: {self.out.shape}, for an input of shape {self.shape}")
+        return self.out.dtype
 
     def axes(self, axes: Axes) -> Shape:
         if axes is None:
@@ -145,13 +146,13 @@ class FilterCall:
         return self.recipe(kind, [window], [Pass((window.dim,), values=weights)])
 
     def zeros(self) -> Array:
-        if self._is_lazy:  # the chunks of Dask's own zeros are read-only views of one element
-            broadcast = cast("dask.array.Array", np.zeros_like(self._x, self._result_type))
-            return cast(Array, broadcast.map_blocks(np.copy, order="C", dtype=self._result_type))
-        if self._out is None:
-            return np.zeros(self.shape, self._result_type)
-        self._out[...] = 0
-        return self._out
+        if self.is_lazy:  # the chunks of Dask's own zeros are read-only views of one element
+            broadcast = cast("dask.array.Array", np.zeros_like(self.x, self.result_type))
+            return cast(Array, broadcast.map_blocks(np.copy, order="C", dtype=self.result_type))
+        if self.out is None:
+            return np.zeros(self.shape, self.result_type)
+        self.out[...] = 0
+        return self.out
 
     def recipe(self, kind: Kind, windows: Sequence[AxisWindow], passes: Sequence[Pass]) -> FilterRecipe:
         if not self.shape:  # an array without axes has a window of one tap
@@ -159,18 +160,18 @@ class FilterCall:
         return FilterRecipe(tuple(sorted(windows)), self.dtype, self.result, repr(self.cval), kind, tuple(passes))
 
     def run(self, recipe: FilterRecipe) -> Array:
-        x = self._x if self.shape else self._x[None]
-        if self._is_lazy:
+        x = self.x if self.shape else self.x[None]
+        if self.is_lazy:
             from slidewin._arrays.chunked import windows
 
             op = recipe.for_shape(x.shape)
             y = cast(Array, windows.filtered(op, cast("dask.array.Array", x))) if x.size else x.astype(op.result)
-        elif self._out is None:
+        elif self.out is None:
             y = ndarrays.run_filter(recipe, x)
         else:
-            ndarrays.run_filter(recipe, x, self._out if self.shape else self._out[None])
-            return self._out
-        return (y if self.shape else y.reshape(())).astype(self._result_type, copy=False)
+            ndarrays.run_filter(recipe, x, self.out if self.shape else self.out[None])
+            return self.out
+        return (y if self.shape else y.reshape(())).astype(self.result_type, copy=False)
 
 
 def _dtype_name(name: str, dtype: np.dtype[np.generic]) -> DType:

@@ -12,11 +12,11 @@ from numpy.typing import ArrayLike
 from slidewin._arrays.masks import unmasked
 from slidewin._core import FLOATS
 from slidewin._core.dtypes import wrapped
-from slidewin._ops.filter import Pass
+from slidewin._ops.filter import FilterRecipe, Pass
 from slidewin.ndimage._call import Array, Axes, FilterCall, Output, PerAxis, filtered, mirrored, per_axis
 
 
-class _Element(NamedTuple):
+class Element(NamedTuple):
     """A structuring element is the window as its caller describes it."""
 
     size: PerAxis[int] | None
@@ -70,7 +70,7 @@ def maximum_filter(
     axes: Axes = None,
 ) -> Array:
     """Returns the largest element of each window, which is a box of `size` or the true taps of a `footprint`."""
-    return _extreme("max", input, output, _checked(_Element(size, footprint, None, mode, cval, origin, axes)))
+    return _extreme("max", input, output, checked(Element(size, footprint, None, mode, cval, origin, axes)))
 
 
 def minimum_filter(
@@ -85,7 +85,7 @@ def minimum_filter(
     axes: Axes = None,
 ) -> Array:
     """Returns the smallest element of each window, which is a box of `size` or the true taps of a `footprint`."""
-    return _extreme("min", input, output, _checked(_Element(size, footprint, None, mode, cval, origin, axes)))
+    return _extreme("min", input, output, checked(Element(size, footprint, None, mode, cval, origin, axes)))
 
 
 def grey_erosion(
@@ -101,7 +101,7 @@ def grey_erosion(
     axes: Axes = None,
 ) -> Array:
     """Returns the least, over each window, of its elements less the heights in `structure`."""
-    return _eroded(input, output, _checked(_Element(size, footprint, structure, mode, cval, origin, axes)))
+    return _eroded(input, output, checked(Element(size, footprint, structure, mode, cval, origin, axes)))
 
 
 def grey_dilation(
@@ -117,7 +117,7 @@ def grey_dilation(
     axes: Axes = None,
 ) -> Array:
     """Returns the greatest, over each window turned round, of its elements plus the heights in `structure`."""
-    return _dilated(input, output, _checked(_Element(size, footprint, structure, mode, cval, origin, axes)))
+    return _dilated(input, output, checked(Element(size, footprint, structure, mode, cval, origin, axes)))
 
 
 def grey_opening(
@@ -133,7 +133,7 @@ def grey_opening(
     axes: Axes = None,
 ) -> Array:
     """Erodes and then dilates, which removes bright spots that the window does not fit into."""
-    element = _checked(_Element(size, footprint, structure, mode, cval, origin, axes))
+    element = checked(Element(size, footprint, structure, mode, cval, origin, axes))
     return _dilated(_eroded(input, None, element), output, element)
 
 
@@ -150,11 +150,11 @@ def grey_closing(
     axes: Axes = None,
 ) -> Array:
     """Dilates and then erodes, which fills dark spots that the window does not fit into."""
-    element = _checked(_Element(size, footprint, structure, mode, cval, origin, axes))
+    element = checked(Element(size, footprint, structure, mode, cval, origin, axes))
     return _eroded(_dilated(input, None, element), output, element)
 
 
-def _checked(element: _Element) -> _Element:
+def checked(element: Element) -> Element:
     if element.footprint is None and element.structure is None:
         return element
     if element.size is not None and element.footprint is not None:
@@ -164,50 +164,66 @@ def _checked(element: _Element) -> _Element:
     return element._replace(footprint=footprint, structure=structure)
 
 
-def _check_given(element: _Element) -> None:
+def _check_given(element: Element) -> None:
     if element.size is None and element.footprint is None and element.structure is None:
         raise ValueError("size, footprint, or structure must be specified")
 
 
-def _eroded(input: ArrayLike, output: Output, element: _Element) -> Array:
+def _eroded(input: ArrayLike, output: Output, element: Element) -> Array:
+    return _extreme("min", input, output, eroding(element))
+
+
+def _dilated(input: ArrayLike, output: Output, element: Element) -> Array:
+    return _extreme("max", input, output, dilating(element, FilterCall(input, None, 0.0)))
+
+
+def eroding(element: Element) -> Element:
+    """Returns the window whose minimum is the erosion."""
     _check_given(element)
-    structure = None if element.structure is None else -np.asarray(element.structure, np.float64)
-    return _extreme("min", input, output, element._replace(structure=structure))
+    return element._replace(structure=None if element.structure is None else -np.asarray(element.structure, np.float64))
 
 
-def _dilated(input: ArrayLike, output: Output, element: _Element) -> Array:
+def dilating(element: Element, call: FilterCall) -> Element:
+    """Returns the window whose maximum is the dilation."""
     _check_given(element)
     footprint, structure = (None if each is None else np.flip(each) for each in (element.footprint, element.structure))
-    rank = len(FilterCall(input, None, 0.0).axes(element.axes))
+    rank = len(call.axes(element.axes))
     taps = structure if footprint is None else footprint
     sizes: list[int] = per_axis(cast(PerAxis[int], element.size) if taps is None else taps.shape, rank)
     origins = list(map(mirrored, per_axis(element.origin, rank), sizes))
-    return _extreme("max", input, output, element._replace(footprint=footprint, structure=structure, origin=origins))
+    return element._replace(footprint=footprint, structure=structure, origin=origins)
 
 
-def _extreme(kind: Literal["max", "min"], input: ArrayLike, output: Output, element: _Element) -> Array:
+def _extreme(kind: Literal["max", "min"], input: ArrayLike, output: Output, element: Element) -> Array:
     size, footprint, structure, mode, cval, origin, axes = element
+    if footprint is None and structure is None and size is not None:
+        return filtered(FilterCall.box, input, output, cval, kind, axes, size, origin, mode)
+    call = FilterCall(input, output, cval)
+    return call.run(extreme_recipe(call, kind, element))
+
+
+def extreme_recipe(call: FilterCall, kind: Literal["max", "min"], element: Element) -> FilterRecipe:
+    size, footprint, structure, mode, _, origin, axes = element
     if footprint is None and structure is None:
         if size is None:
             raise RuntimeError("no footprint provided: give size or footprint")
-        return filtered(FilterCall.box, input, output, cval, kind, axes, size, origin, mode)
-    call = FilterCall(input, output, cval)
+        return call.box(kind, axes, size, origin, mode)
     heights = None if structure is None else np.asarray(structure, np.float64)
     mask = np.ones_like(heights, np.bool_) if footprint is None else np.asarray(footprint, np.bool_)
     if not mask.any():
         raise ValueError("All-zero footprint is not supported.")
     if heights is None and mask.all():
-        return call.run(call.box(kind, axes, mask.shape, origin, mode))
+        return call.box(kind, axes, mask.shape, origin, mode)
     windows = call.windows_of(call.axes(axes), mask.shape, origin, mode, "footprint")
     if heights is not None and heights.shape != mask.shape:
         raise RuntimeError(f"structure array has incorrect shape: {heights.shape}, beside a footprint of {mask.shape}")
     values = heights.tobytes() if heights is not None and heights.any() else None
     dims = tuple([each.dim for each in windows])
-    call.cval = _cval_in_input_type(call)
-    return call.run(call.recipe(kind, windows, [Pass(dims, mask.tobytes(), values)]))
+    recipe = call.recipe(kind, windows, [Pass(dims, mask.tobytes(), values)])
+    return recipe._replace(constant=repr(cval_in_input_type(call)))
 
 
-def _cval_in_input_type(call: FilterCall) -> float:
+def cval_in_input_type(call: FilterCall) -> float:
     """With a footprint, SciPy first converts `cval` to the type of the input."""
     if call.dtype == "float32":
         with np.errstate(over="ignore"):

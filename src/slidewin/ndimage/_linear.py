@@ -123,7 +123,7 @@ def gaussian_filter(
     >>> gaussian_filter([0.0, 0.0, 1.0, 0.0, 0.0], 0.5).round(3)
     array([0.   , 0.106, 0.787, 0.106, 0.   ])
     """
-    return filtered(_gaussian, input, output, cval, axes, sigma, order, mode, radius, truncate)
+    return filtered(gaussian_recipe, input, output, cval, axes, sigma, order, mode, radius, truncate)
 
 
 def uniform_filter1d(
@@ -174,7 +174,7 @@ def _weighted(call: FilterCall, windows: list[AxisWindow], weights: NDArray[np.f
     return call.run(call.recipe("weighted", windows, [Pass(dims, footprint.tobytes(), weights.tobytes())]))
 
 
-def _gaussian(
+def gaussian_recipe(
     call: FilterCall,
     axes: Axes,
     sigma: PerAxis[float],

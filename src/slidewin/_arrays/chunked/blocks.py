@@ -20,6 +20,7 @@ from slidewin._ops.filter import Filter
 from slidewin._ops.norm import Norm
 from slidewin._ops.pool import Pool
 from slidewin._ops.shuffle import Shuffle
+from slidewin._ops.statistics import Statistic
 from slidewin._ops.unpool import Unpool
 from slidewin._runtime.threads import single_threaded
 
@@ -101,7 +102,9 @@ def on_joined(
     return function(block, joined, *parameters)
 
 
-def run(op: Pool | Conv | Bordered | Unpool | Norm | Shuffle | Filter, x: Array, *others: Array) -> ndarrays.Returned:
+def run(
+    op: Pool | Conv | Statistic | Bordered | Unpool | Norm | Shuffle | Filter, x: Array, *others: Array
+) -> ndarrays.Returned:
     """The scheduler runs a task on every core, and accounts for memory. So this takes one thread, and keeps none.
 
     The result is laid out as x is, except that a filter's keeps the order that the filter names.

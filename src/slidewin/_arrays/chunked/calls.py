@@ -19,6 +19,7 @@ from slidewin._ops.norm import Norm
 from slidewin._ops.options import ADAPTIVE_AVG_POOL
 from slidewin._ops.pool import ADAPTIVE_POOL, Pool
 from slidewin._ops.shuffle import Shuffle
+from slidewin._ops.statistics import Statistic
 from slidewin._ops.unpool import Unpool
 
 
@@ -41,7 +42,7 @@ def call(
         return shuffles.shuffle(function.check.__name__, op, x)
     if isinstance(op, Unpool):
         return windows.unpool(op, x, others["indices"])
-    assert isinstance(op, (Pool, Conv, Bordered))
+    assert isinstance(op, (Pool, Conv, Statistic, Bordered))
     inner = op.inner if isinstance(op, Bordered) else op
     if isinstance(inner, Conv):
         return windows.slide("conv_transpose" if inner.transposed else "conv", op, x, others)

@@ -27,9 +27,10 @@ from slidewin._ops.bordered import Bordered
 from slidewin._ops.conv import Conv
 from slidewin._ops.filter import Filter
 from slidewin._ops.pool import Pool
+from slidewin._ops.statistics import Statistic
 from slidewin._ops.unpool import Unpool
 
-Windowed = Pool | Conv | Bordered | Filter
+Windowed = Pool | Conv | Statistic | Bordered | Filter
 
 
 def slide(function: str, op: Windowed, x: da.Array, named: dict[str, da.Array]) -> da.Array | tuple[da.Array, da.Array]:

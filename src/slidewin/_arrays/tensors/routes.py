@@ -29,6 +29,7 @@ from slidewin._ops.bordered import Bordered
 from slidewin._ops.conv import Conv
 from slidewin._ops.pool import Pool
 from slidewin._ops.standard import in_order
+from slidewin._ops.statistics import Statistic
 
 Returned = Tensor | tuple[Tensor, ...]
 
@@ -118,7 +119,7 @@ def _with_checked_window_axes(op: Differentiable, x: Tensor) -> Tensor:
 
     The standard operators hold those sizes as constants, and `jit.trace` has no guards that would notice.
     """
-    if isinstance(op, (Pool, Conv, Bordered)):
+    if isinstance(op, (Pool, Conv, Statistic, Bordered)):
         shape = op.inputs()[0].shape
         for dim in op.window.dims:
             (x,) = x.split_with_sizes([shape[dim]], dim)

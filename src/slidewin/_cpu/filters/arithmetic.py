@@ -39,6 +39,8 @@ _FLOAT64_DIGITS = 53
 _CANCELLED = 2.0**-20
 """Where weights add up to less than this share of their magnitudes, a flat area leaves little but rounding."""
 _SHORTFALL = 2.0**-30
+_LEAST_TAPS_PER_RUN, _LEAST_RUN_TAPS = 5, 60
+"""With runs so long on average, and so many taps, a footprint of equal weights is added up run by run."""
 
 
 class Arithmetic(NamedTuple):
@@ -60,6 +62,8 @@ class Arithmetic(NamedTuple):
     counts_inside: bool = False
     """Whether the divisor is each window's number of taps inside the input."""
     completion: Completion | None = None
+    adds_runs: bool = False
+    """Whether the one pass has equal weights, and is put together from sums of neighbours."""
 
     @property
     def adds_integers(self) -> bool:
@@ -109,6 +113,8 @@ def of_filter(op: Filter, passes: Sequence[Pass], source: DType) -> Arithmetic:
     constant = number_in(op.constant) if "constant" in modes else None
     if not passes:  # any reducer that keeps elements as they are
         return Arithmetic(Extreme(source, largest=True), source, op.result, constant, source)
+    if op.kind == "weighted" and (by_runs := _by_runs(source, op.result, constant, passes[0])):
+        return by_runs
     if op.kind == "weighted":
         weighted = _weighted_floats if op.result in FLOATS else _weighted_integers
         return weighted(source, op.result, constant, passes)
@@ -175,6 +181,20 @@ def _weights_of(each: Pass) -> Floats:
     return np.frombuffer(each.values or b"")
 
 
+def _by_runs(source: DType, result: DType, constant: float | None, only: Pass) -> Arithmetic | None:
+    """Returns the arithmetic for a large footprint of equal weights, as in the mean over a disk."""
+    mask = np.frombuffer(only.footprint or b"", np.int8)
+    taps, runs = int(mask.sum()), int((np.diff(mask, prepend=0) > 0).sum())
+    if taps < max(_LEAST_RUN_TAPS, _LEAST_TAPS_PER_RUN * runs):
+        return None
+    weights = _weights_of(only)[mask > 0]
+    is_checkable = _is_short(source, constant) and max(abs(weights[0]), 1) * taps * 2.0 ** BITS[source] < 2**31
+    if not ((weights == weights[0]).all() and math.isfinite(weights[0]) and (result in FLOATS or is_checkable)):
+        return None
+    method: Method = "fused" if result in FLOATS else "checked"
+    return Arithmetic(PlainSum("float64", "float64"), source, result, constant, method=method, adds_runs=True)
+
+
 def _weighted_floats(source: DType, result: DType, constant: float | None, passes: Sequence[Pass]) -> Arithmetic:
     """A pass would change any constant but 0, which the next one must find as it was."""
     first, *later = passes
@@ -231,6 +251,12 @@ def _weighted_integers(source: DType, result: DType, constant: float | None, pas
         rounds_passes=True,
         chains=chains,
     )
+
+
+def tolerance_in_float64(dtype: DType, weights: Floats) -> float:
+    """Returns the most by which two orders of a weighted sum of integers differ. Whole weights round nothing."""
+    bound = 2.0 ** BITS[dtype] * float(np.abs(weights).sum())
+    return 2 * len(weights) * bound * 2.0**-_FLOAT64_DIGITS if (weights % 1).any() else 0.0
 
 
 def tolerance(dtype: DType, weights: Floats, taps: Integers | int = 1) -> float:

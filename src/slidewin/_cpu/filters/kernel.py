@@ -18,10 +18,13 @@ from slidewin._ops.formulas import Formula
 
 
 def filter_tiles(k: Builder, frame: Frame, schedule: FilterSchedule, args: Arguments) -> None:
-    stager, scratch = Stager(k, frame, schedule, args), frame.scratch.of(schedule.reducer.compute)
-    rank, order = len(args.staged), list(range(len(args.staged)))
+    stager, scratch = (
+        Stager(k, frame, schedule.staging, args.staging, args.grid),
+        frame.scratch.of(schedule.reducer.compute),
+    )
+    rank, order = len(args.staging.staged), list(range(len(args.staging.staged)))
     row_bytes = 8 * (len(StepRow._fields) + 2 * (rank + 1))
-    if args.running is not None:  # a tile then follows the one above it
+    if args.staging.running is not None:  # a tile then follows the one above it
         order.append(order.pop(-2))
     with each_tile(k, frame, args.grid, order) as tile:
         stager.load(tile)
@@ -58,13 +61,13 @@ def _finisher(k: Builder, schedule: FilterSchedule, args: Arguments, step: StepR
     reducer, divisor = schedule.reducer, _divisor_of(schedule, step)
 
     def rounded(total: Value) -> Value:
-        return widen(cast(reducer.finalize(total, divisor, args.numbers[0]), schedule.result), reducer.compute)
+        return widen(cast(reducer.finalize(total, divisor, args.staging.numbers[0]), schedule.result), reducer.compute)
 
     def rounded_at_the_end(total: Value) -> Value:
         return k.branch(step.divisor > 0, lambda: [rounded(total)], lambda: [total])[0]
 
     if not schedule.rounds_passes:
-        return unchanged
+        return (lambda total: total.to(reducer.compute)) if schedule.method == "checked" else unchanged
     return rounded if schedule.is_weighted else rounded_at_the_end  # a weighted step is a whole pass
 
 
@@ -81,19 +84,21 @@ def _write_tile(
 ) -> None:
     """Runs the last step, which also prefetches the next tile's source, and the result's next row."""
     reducer, lanes, (*outer, columns) = schedule.reducer, schedule.lanes, args.grid.dims
-    taps, divisor, parameter = StepTaps(k, schedule, args, step), _divisor_of(schedule, step), args.numbers[0]
+    taps, divisor, parameter = StepTaps(k, schedule, args, step), _divisor_of(schedule, step), args.staging.numbers[0]
     starts = [
         frame.scratch.of(reducer.compute),
-        frame.pointer(SOURCE, schedule.source) + tile.upcoming.offset(SOURCE) + args.lookahead,
+        frame.pointer(SOURCE, schedule.staging.source) + tile.upcoming.offset(SOURCE) + args.lookahead,
         frame.pointer(DESTINATION, schedule.result) + tile.offset(DESTINATION),
     ]
     if schedule.completion is not None:
         starts.append(frame.pointer(COUNTS, schedule.completion[0]) + tile.offset(COUNTS))
     rows: list[Level] = [
-        (tile.size(number), [args.staged[number].pitch, *dim.strides]) for number, dim in enumerate(outer)
+        (tile.size(number), [args.staging.staged[number].pitch, *dim.strides]) for number, dim in enumerate(outer)
     ]
-    run = (tile.size(-1) * args.channels).held()
-    ahead = quotient(abs(columns.strides[SOURCE]) * lanes, args.channels) * k.select(columns.strides[SOURCE] < 0, -1, 1)
+    run = (tile.size(-1) * args.staging.channels).held()
+    ahead = quotient(abs(columns.strides[SOURCE]) * lanes, args.staging.channels) * k.select(
+        columns.strides[SOURCE] < 0, -1, 1
+    )
     spare = k.spill([k.value(0, schedule.result, lanes)])
     with k.nest(starts, *rows) as (indices, (staged, upcoming, row, *counts)):
         with k.loop(run, (upcoming, ahead), step=lanes) as (done, line):
@@ -103,10 +108,10 @@ def _write_tile(
                 k.prefetch(row.at(done) + offset + outer[-1].strides[DESTINATION])
             first = k.maximum(k.minimum(done, run - lanes), 0)  # the last block steps back, if the row is that long
             if args.counted is not None:
-                divisor = _counting_divisor(k, schedule, args.counted, args.channels, tile, indices, first)
+                divisor = _counting_divisor(k, schedule, args.counted, args.staging.channels, tile, indices, first)
             y = reducer.finalize(taps.total(staged.at(first)), divisor, parameter)
             if schedule.completion is not None:
-                y = _completed(schedule.completion[1], y, k.load(counts[0].at(first), lanes), args.numbers)
+                y = _completed(schedule.completion[1], y, k.load(counts[0].at(first), lanes), args.staging.numbers)
             place = Pointer(k.select(run >= lanes, row.at(first).address, spare.address), row.dtype)
             k.store(place, cast(y, schedule.result))
         with k.when(run < lanes):

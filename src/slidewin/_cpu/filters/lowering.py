@@ -21,7 +21,7 @@ from slidewin._cpu.loops.pieces import PieceLowering
 from slidewin._cpu.rows.copy import lower_copy
 from slidewin._graph import cutter
 from slidewin._graph.step import Step
-from slidewin._ops.bordered import Bordered, without_border
+from slidewin._ops.bordered import NO_BORDER, Bordered, without_border
 from slidewin._ops.filter import Filter, Pass
 from slidewin._ops.pool import Pool
 
@@ -34,7 +34,6 @@ _LONG_ROW = 32
 _SMALL_PLANE_WINDOW, _SHORT_ROW = 25, 16
 """These take the place of those two on a small plane, where a second launch would cost a large share of the time."""
 _MOST_COLOURS = 8
-_NO_BORDER: tuple[Mode, None] = "constant", None
 
 WindowStep = Step[Filter | Pool | Bordered]
 
@@ -64,7 +63,7 @@ def lower_pool_as_filter(
 ) -> None:
     """The pool has a stride and a dilation of 1, and no argmax. A `completion` reads the step's one operand."""
     op, (x,) = without_border(step.op), step.inputs
-    mode, constant = step.op.border if isinstance(step.op, Bordered) else _NO_BORDER
+    mode, constant = step.op.border if isinstance(step.op, Bordered) else NO_BORDER
     window = op.window.without_identities()
     dims = [dim for dim in axis_order(x.shape, x.strides) if dim in window.dims]
 

@@ -22,7 +22,7 @@ from slidewin._core import (
     round_up,
 )
 from slidewin._core.dtypes import wrapped
-from slidewin._cpu.filters.arithmetic import Arithmetic, Floats, as_elements
+from slidewin._cpu.filters.arithmetic import Arithmetic, Floats, as_elements, tolerance_in_float64
 from slidewin._cpu.filters.geometry import DESTINATION, SOURCE, Dimension, FilterGeometry
 from slidewin._cpu.filters.kernel import filter_tiles
 from slidewin._cpu.filters.schedule import (
@@ -33,13 +33,15 @@ from slidewin._cpu.filters.schedule import (
     RowCopy,
     RunningSum,
     Staged,
+    StagingArguments,
+    StagingSchedule,
     StepRow,
 )
 from slidewin._cpu.filters.steps import TileStep, running_rows, shortcuts_for, steps_for
 from slidewin._cpu.filters.tiles import CYCLES_PER_STAGED_VECTOR, FilterTiles
 from slidewin._cpu.jit import LINE, KernelPlan, Target
 from slidewin._cpu.jit.frame import Numbers, length_of, table_of_offsets
-from slidewin._cpu.jit.values import BITS
+from slidewin._cpu.jit.values import BITS, is_float
 from slidewin._cpu.loops.grid import Dim, Grid
 from slidewin._cpu.reducers.partial import whole_of
 from slidewin._cpu.reducers.sums import RoundedMean
@@ -96,22 +98,26 @@ class FilterPlan:
         slots = self._tiles.slots(self._sizes)
         buffer_bytes, *pitches = self._tiles.pitches(self._sizes)
         grid = self._grid(slots)
-        taps = [step.taps for step in self._steps]
+        taps = [step.taps for step in self._steps] + [step.exact for step in self._steps if step.exact]
         places = np.concatenate([np.column_stack([each.buffers, each.offsets]) for each in taps])
         values = np.concatenate([np.zeros(0), *[each.values for each in taps if each.values is not None]])
         firsts = accumulate([len(each.buffers) for each in taps], initial=0)
         rows = [self._row_of(*each, buffer_bytes, pitches) for each in zip(self._steps, firsts, strict=False)]
         row_table = round_up(self._tiles.scratch(self._sizes), LINE)
         numbers = arithmetic.completion.numbers if arithmetic.completion else ()
-        arguments: FilterArguments[int, Numbers] = FilterArguments(
-            grid=grid,
-            staged=tuple(map(_staged, dimensions, grid.dims, slots, pitches)),
+        staging: StagingArguments[int, Numbers] = StagingArguments(
+            staged=tuple(map(staged_along, dimensions, grid.dims, slots, pitches)),
             channels=self._channels,
             channel_stride=self._geometry.channels.strides[SOURCE],
             row_table=row_table,
             running=RunningSum(self._running_rows, self._tiles.buffers * buffer_bytes) if self._running_rows else None,
             constant=as_elements([0 if arithmetic.constant is None else arithmetic.constant], arithmetic.constant_type),
             constant_terms=0 if arithmetic.constant is None else arithmetic.constant_terms,
+            numbers=np.array([arithmetic.parameter, *numbers], np.float64),
+        )
+        arguments: FilterArguments[int, Numbers] = FilterArguments(
+            grid=grid,
+            staging=staging,
             step_count=len(rows),
             steps=list(chain(*rows)),
             offsets=table_of_offsets(places, (buffer_bytes, *pitches)),
@@ -119,7 +125,6 @@ class FilterPlan:
             exact_values=values,
             lookahead=sum([(axis.size - 1 - axis.before) * strides[SOURCE] for axis, _, strides, _ in dimensions]),
             counted=tuple([_counted(each, whole) for each in dimensions]) if arithmetic.counts_inside else None,
-            numbers=np.array([arithmetic.parameter, *numbers], np.float64),
         )
         listed = math.prod(slots[:-1]) * (2 if self._running_rows else 1) + self._running_rows
         scratch = row_table + 8 * len(RowCopy._fields) * (listed + ROWS_AHEAD)
@@ -143,7 +148,6 @@ class FilterPlan:
             loops[-1:] = self._along_row(pixels)
         else:
             loops = [(1, 0), *loops[: step.along], *loops[step.along + 1 :], loops[step.along]]
-        tolerance = step.taps.tolerance(self._arithmetic.source) if self._arithmetic.method == "checked" else 0.0
         row = StepRow(
             first_tap=first_tap,
             twins=step.taps.twins,
@@ -155,9 +159,21 @@ class FilterPlan:
             scan=step.scan,
             scans_row=int(step.scans_row),
             divisor=step.divisor,
-            tolerance_bits=int(np.float64(tolerance).view(np.int64)),
+            tolerance_bits=int(np.float64(self._tolerance(step)).view(np.int64)),
+            first_exact_tap=first_tap + (len(step.taps.buffers) if step.exact else 0),
+            exact_singles=(step.exact or step.taps).singles,
         )
         return [*row, *[number for loop in loops for number in loop]]
+
+    def _tolerance(self, step: TileStep) -> float:
+        """Only the last step of a sum by runs is rounded at all."""
+        arithmetic = self._arithmetic
+        if arithmetic.method != "checked" or (arithmetic.adds_runs and step.exact is None):
+            return 0.0
+        if step.exact is None:
+            return step.taps.tolerance(arithmetic.source)
+        assert step.exact.values is not None
+        return tolerance_in_float64(arithmetic.source, step.exact.values)
 
     def _along_row(self, pixels: int) -> list[tuple[int, int]]:
         """Prefix sums go through a row in order. Otherwise each vector of a stretch of pixels has a scan of its own."""
@@ -178,27 +194,24 @@ class FilterPlan:
 
     def _schedule(self) -> FilterSchedule:
         arithmetic, geometry, completion = self._arithmetic, self._geometry, self._arithmetic.completion
-        itemsize, divisor = ITEMSIZE[arithmetic.source], arithmetic.divisor
+        reducer, divisor, lanes = arithmetic.reducer, arithmetic.divisor, self._tiles.lanes
+        adds_floats = is_float(reducer.compute) and not reducer.overlap
+        cleared_lanes = lanes if adds_floats or arithmetic.method not in ("combine", "heights") else 0
         return FilterSchedule(
-            reducer=arithmetic.reducer,
+            staging=StagingSchedule.of(geometry, arithmetic.source, reducer, arithmetic.constant_type, cleared_lanes),
             method=arithmetic.method,
-            source=arithmetic.source,
             result=arithmetic.result,
-            constant_type=arithmetic.constant_type,
-            lanes=self._tiles.lanes,
+            lanes=lanes,
             shortcuts=self._shortcuts,
-            pixel=geometry.pixel(itemsize),
-            is_dense=geometry.is_dense(SOURCE, itemsize),
-            has_dense_pixels=geometry.channels.strides[SOURCE] == itemsize,
             completion=None if completion is None else (completion.count_type, completion.formula),
             rounds_passes=arithmetic.rounds_passes,
             needs_no_correction=isinstance(whole_of(arithmetic.reducer), RoundedMean) and divisor % 2 == 1,
         )
 
 
-def _staged(dimension: Dimension, dim: Dim[int], slots: int, pitch: int) -> Staged[int, Numbers]:
+def staged_along(dimension: Dimension, dim: Dim[int], slots: int, pitch: int) -> Staged[int, Numbers]:
     axis = dimension.axis
-    end = (dim.tiles - 1) * dim.size + maximum(slots, dim.size + axis.size - 1)
+    end = (dim.tiles - 1) * dim.size * axis.stride + maximum(slots, (dim.size - 1) * axis.stride + axis.extent)
     span = -axis.before, end - axis.before, axis.length, dimension.mode
     near = borders.near_runs(*span)
     if near is None:

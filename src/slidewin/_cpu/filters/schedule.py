@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from typing import Generic, Literal, NamedTuple
 
-from slidewin._core import DType
-from slidewin._cpu.filters.geometry import PixelLayout
+from slidewin._core import ITEMSIZE, DType
+from slidewin._cpu.filters.geometry import SOURCE, FilterGeometry, PixelLayout
 from slidewin._cpu.jit import Int, Pointer, Table, Value
-from slidewin._cpu.jit.values import is_float
 from slidewin._cpu.loops.grid import Grid
 from slidewin._cpu.reducers.base import Reducer
 from slidewin._ops.formulas import Formula
@@ -25,7 +24,7 @@ Method = Literal["combine", "heights", "fused", "unfused", "checked"]
     heights  by the reducer, once each tap's height has been added
     fused    as a weighted sum, with multiply-adds
     unfused  as a weighted sum, with SciPy's own roundings
-    checked  as "fused" in float32, and again as "unfused" wherever that could truncate to another integer
+    checked  as "fused", and again as "unfused" wherever that could truncate to another integer
 """
 
 
@@ -44,21 +43,36 @@ class Shortcuts(NamedTuple):
     """
 
 
-class FilterSchedule(NamedTuple):
-    """The fields that `Arithmetic` also has mean what they do there."""
-
+class StagingSchedule(NamedTuple):
     reducer: Reducer
-    method: Method
+    """It maps the source's elements to what is staged."""
     source: DType
-    result: DType
     constant_type: DType
-    lanes: int
-    """A block has so many."""
-    shortcuts: Shortcuts
     pixel: PixelLayout | None
     is_dense: bool
     has_dense_pixels: bool
     """Whether a row of the source is one run of elements, and whether a pixel is."""
+    cleared_lanes: int
+    """If not 0, rows are padded with zeros to a multiple of so many lanes."""
+
+    @staticmethod
+    def of(
+        geometry: FilterGeometry, source: DType, reducer: Reducer, constant_type: DType, cleared_lanes: int
+    ) -> StagingSchedule:
+        itemsize = ITEMSIZE[source]
+        density = geometry.is_dense(SOURCE, itemsize), geometry.channels.strides[SOURCE] == itemsize
+        return StagingSchedule(reducer, source, constant_type, geometry.pixel(itemsize), *density, cleared_lanes)
+
+
+class FilterSchedule(NamedTuple):
+    """The fields that `Arithmetic` also has mean what they do there."""
+
+    staging: StagingSchedule
+    method: Method
+    result: DType
+    lanes: int
+    """A block has so many."""
+    shortcuts: Shortcuts
     completion: tuple[DType, Formula] | None
     """These are the type of the counts and the formula of a `Completion`."""
     rounds_passes: bool
@@ -70,8 +84,8 @@ class FilterSchedule(NamedTuple):
         return self.method not in ("combine", "heights")
 
     @property
-    def adds_floats(self) -> bool:
-        return is_float(self.reducer.compute) and not self.reducer.overlap
+    def reducer(self) -> Reducer:
+        return self.staging.reducer
 
 
 class Staged(NamedTuple, Generic[Int, Table]):
@@ -132,10 +146,12 @@ class StepRow(NamedTuple, Generic[Int]):
     scans_row: Int
     divisor: Int
     tolerance_bits: Int
+    first_exact_tap: Int
+    exact_singles: Int
+    """A checked sum is taken again over these taps. They differ from its own only if that adds up runs."""
 
 
-class FilterArguments(NamedTuple, Generic[Int, Table]):
-    grid: Grid[Int]
+class StagingArguments(NamedTuple, Generic[Int, Table]):
     staged: tuple[Staged[Int, Table], ...]
     channels: Int
     channel_stride: Int
@@ -145,6 +161,13 @@ class FilterArguments(NamedTuple, Generic[Int, Table]):
     constant: Table
     constant_terms: Int
     """A constant border holds so many times the constant. If this is 0, it holds the identity."""
+    numbers: Table
+    """The reducer's parameter comes first, and then the numbers of any completion."""
+
+
+class FilterArguments(NamedTuple, Generic[Int, Table]):
+    grid: Grid[Int]
+    staging: StagingArguments[Int, Table]
     step_count: Int
     steps: Table
     offsets: Table
@@ -154,8 +177,6 @@ class FilterArguments(NamedTuple, Generic[Int, Table]):
     lookahead: Int
     """The first element that earlier tiles do not read lies so many bytes from a tile's corner in the source."""
     counted: tuple[Counted[Int], ...] | None
-    numbers: Table
-    """The reducer's parameter comes first, and then the numbers of any completion."""
 
 
 Arguments = FilterArguments[Value, Pointer]

@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 from slidewin._core.borders import CONSTANT, Run
 from slidewin._cpu.filters.geometry import DESTINATION, SOURCE, PixelLayout
-from slidewin._cpu.filters.schedule import ROWS_AHEAD, Arguments, FilterSchedule, RowCopy, RunningSum
+from slidewin._cpu.filters.schedule import ROWS_AHEAD, RowCopy, RunningSum, StagingArguments, StagingSchedule
 from slidewin._cpu.jit import LINE, Builder, Frame, Operand, Pointer, Value, access, tree_reduce
 from slidewin._cpu.jit.permute import permute
-from slidewin._cpu.loops.grid import Place
+from slidewin._cpu.loops.grid import Grid, Place
 from slidewin._cpu.reducers.partial import whole_of
 
 _CONSTANT_ROW = 0
@@ -38,8 +38,15 @@ class TileRun(NamedTuple):
 
 
 class Stager:
-    def __init__(self, k: Builder, frame: Frame, schedule: FilterSchedule, args: Arguments) -> None:
-        self.k, self.schedule, self.args = k, schedule, args
+    def __init__(
+        self,
+        k: Builder,
+        frame: Frame,
+        schedule: StagingSchedule,
+        args: StagingArguments[Value, Pointer],
+        grid: Grid[Value],
+    ) -> None:
+        self.k, self.schedule, self.args, self._grid = k, schedule, args, grid
         reducer = schedule.reducer
         self._source = frame.pointer(SOURCE, schedule.source)
         self._buffer = frame.scratch.of(reducer.compute)
@@ -57,8 +64,8 @@ class Stager:
     def load(self, tile: Place) -> None:
         k, args = self.k, self.args
         rows = self._list_rows(tile) if args.running is None else self._list_running_rows(tile, args.running)
-        stride = args.grid.dims[-1].strides[SOURCE].held()
-        if self.schedule.is_weighted or self.schedule.adds_floats:
+        stride = self._grid.dims[-1].strides[SOURCE].held()
+        if self.schedule.cleared_lanes:
             self._clear_ends(rows, args.staged[-2].pitch.held())
         with self._each_run(-1, tile.origin(-1), args.staged[-1].slots) as run:
             start = self._buffer.at(run.slot * self._channels)
@@ -96,7 +103,7 @@ class Stager:
         with ExitStack() as nest:
             for number, span in enumerate([*spans, (top, height)]):
                 run = nest.enter_context(self._each_run(number, *span))
-                stride = args.grid.dims[number].strides[SOURCE]
+                stride = self._grid.dims[number].strides[SOURCE]
                 cursor = address + run.first * stride, run.step * stride
                 _, address = nest.enter_context(k.loop(run.length, cursor))
                 is_constant |= run.is_constant
@@ -120,7 +127,7 @@ class Stager:
         k, rows, top = self.k, self.args.staged[-2], tile.origin(-2)
         corner, state, halo = tile.offset(DESTINATION), running.state, running.rows - 1
         starting = k.select(corner.equals(self._tile_below.value) & (top > 0), 0, halo)
-        self._tile_below.value = corner + self.args.grid.dims[-2].advances[DESTINATION]
+        self._tile_below.value = corner + self._grid.dims[-2].advances[DESTINATION]
         with k.when(starting > 0):
             access.zero(k, self._buffer.of("uint8") + state, 2 * rows.pitch)
             with self._each_row(tile, top, halo) as (number, address):
@@ -138,8 +145,8 @@ class Stager:
         Under weights it would decay to denormals, which are slow. In a sum it would grow until it overflowed, which
         a pool takes for a sign that some results are spoilt.
         """
-        k, zeros = self.k, self.k.value(0, self._buffer.dtype, self.schedule.lanes)
-        block_bytes = self.schedule.lanes * self._buffer.itemsize
+        k, zeros = self.k, self.k.value(0, self._buffer.dtype, self.schedule.cleared_lanes)
+        block_bytes = self.schedule.cleared_lanes * self._buffer.itemsize
         whole = self.args.staged[-1].slots * self.args.staged[-1].pitch & -block_bytes
         with k.loop(pitch - whole, step=block_bytes) as (offset,):
             with k.loop(rows, (self._buffer + whole + offset, pitch)) as (_, place):
@@ -211,7 +218,7 @@ class Stager:
                 for number, vector in enumerate(_load_pixels(k, source.at(first * pixel.step), pixel, count)):
                     self._put(place.at(first * pixel.channels + number * count), vector)
             return
-        cursors = (source, run.step * args.grid.dims[-1].strides[SOURCE]), (place, args.staged[-1].pitch)
+        cursors = (source, run.step * self._grid.dims[-1].strides[SOURCE]), (place, args.staged[-1].pitch)
         with k.loop(run.length, *cursors) as (_, read, written):
             if self.schedule.has_dense_pixels:
                 self._copy_run(read, written, self._channels)

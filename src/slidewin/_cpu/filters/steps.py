@@ -11,6 +11,7 @@ A step reads its taps at offsets that are never negative, so it can overwrite th
 | a sum of integers along a row | prefix sums, and their differences |
 | a sum of integers, first and across rows | none: staging keeps a running sum |
 | a footprint | windows of a few lengths, each in a buffer of its own, and then those that cover each run of taps |
+| a footprint of equal weights | the same, with sums, which must not overlap |
 """
 
 from __future__ import annotations
@@ -86,6 +87,8 @@ class TileStep(NamedTuple):
     """If not 0, the step is a scan, in place, that joins so many rows or vectors."""
     divisor: int = 0
     """If not 0, the step ends a pass, and its results are finalized with this."""
+    exact: TapList | None = None
+    """If the step's taps are sums of runs, and its results are checked, these are the single taps."""
 
     @property
     def cycles(self) -> float:
@@ -236,29 +239,45 @@ class _StepList:
         offsets = np.zeros((np.count_nonzero(mask), len(self._halo)), np.int64)
         offsets[:, numbers] = np.argwhere(mask)
         along = max(numbers, default=self._row)
-        if window.values is None:
-            taps = self._covering(offsets, along)
-        else:
-            taps = TapList(np.zeros(len(offsets), np.int64), offsets, np.frombuffer(window.values)[mask.ravel()])
+        weights = None if window.values is None else np.frombuffer(window.values)[mask.ravel()]
+        taps, exact = TapList(np.zeros(len(offsets), np.int64), offsets, weights), None
+        if weights is None:
+            taps = self._covering(offsets, along, may_overlap=True)
+        elif self._arithmetic.adds_runs:
+            exact = taps if self._arithmetic.method == "checked" else None
+            taps = self._weighed_runs(self._covering(offsets, along, may_overlap=False), weights[0])
         self._halo = (0,) * len(self._halo)
-        self._append(taps, along, divisor=1)
+        self.steps.append(TileStep(taps, self._buffer, self._halo, along, divisor=1, exact=exact))
 
-    def _covering(self, offsets: Integers, along: int) -> TapList:
-        """Appends steps that grow windows, and returns those that cover each run of taps. They may overlap."""
+    def _covering(self, offsets: Integers, along: int, may_overlap: bool) -> TapList:
+        """Appends steps that grow windows, and returns those that cover each run of taps."""
         starts, lengths = _runs_of(offsets, along)
-        windows = _best_windows(lengths)
+        windows = _best_windows(lengths, may_overlap)
         for buffer, (window, grown) in enumerate(pairwise(windows)):
             taps = self._line(along, [(buffer, offset) for offset in range(0, grown, window)])
             halo = with_sizes(self._halo, (along,), (self._halo[along] + 1 - grown,))
             self.steps.append(TileStep(taps, buffer + 1, halo, along))
-        buffers = np.searchsorted(windows, lengths, "right") - 1
+        counts = _parts_of(lengths, windows, may_overlap)
+        run, buffers = np.divmod(np.repeat(counting(counts.size), counts.ravel()), len(windows))
         sizes = integers(windows)[buffers]
-        counts = -(-lengths // sizes)
-        run = np.repeat(counting(len(counts)), counts)
-        part = counting(len(run)) - (np.cumsum(counts) - counts)[run]
+        before = np.cumsum(sizes) - sizes
         covering = starts[run]
-        covering[:, along] += np.minimum(part * sizes[run], (lengths - sizes)[run])
-        return TapList(buffers[run], covering)
+        covering[:, along] += np.minimum(before - before[np.searchsorted(run, run)], lengths[run] - sizes)
+        return TapList(buffers, covering)
+
+    def _weighed_runs(self, covering: TapList, weight: float) -> TapList:
+        """Floats are weighed as they are read, so that no sum overflows. Integers are weighed last, and stay exact."""
+        weighs_first = self._arithmetic.method == "fused"
+
+        def weighed(taps: TapList, is_last: bool) -> TapList:
+            return taps._replace(
+                values=np.where(
+                    taps.buffers == 0 if weighs_first else np.full(len(taps.buffers), is_last, np.bool_), weight, 1.0
+                )
+            )
+
+        self.steps = [step._replace(taps=weighed(step.taps, is_last=False)) for step in self.steps]
+        return weighed(covering, is_last=True)
 
     def _line(self, along: int, places: Sequence[tuple[int, int]]) -> TapList:
         """Returns taps along one dimension. Each place is a buffer and an offset."""
@@ -308,13 +327,21 @@ def _runs_of(offsets: Integers, along: int) -> tuple[Integers, Integers]:
     return offsets[firsts], np.diff(np.append(firsts, len(offsets)))
 
 
-def _best_windows(lengths: Integers) -> list[int]:
+def _parts_of(lengths: Integers, windows: Sequence[int], may_overlap: bool) -> Integers:
+    """Returns how many of each window cover each run: only the longest that fits, or else the length's digits."""
+    runs, sizes = lengths[:, None], integers(windows)
+    following = np.append(sizes[1:], lengths.max() + 1)
+    if may_overlap:
+        return np.where((sizes <= runs) & (runs < following), -(-runs // sizes), 0)
+    return runs % following // sizes
+
+
+def _best_windows(lengths: Integers, may_overlap: bool) -> list[int]:
     """Returns the powers of a radix that cover runs of these lengths most cheaply."""
 
     def cycles(windows: list[int]) -> float:
-        sizes = integers(windows)[np.searchsorted(windows, lengths, "right") - 1]
         growing = [_cycles(grown // window) + _CYCLES_PER_BUFFER for window, grown in pairwise(windows)]
-        return sum(growing) + _cycles(int((-(-lengths // sizes)).sum()))
+        return sum(growing) + _cycles(int(_parts_of(lengths, windows, may_overlap).sum()))
 
     longest, choices = int(lengths.max()), [[1]]
     for radix in _RADICES:

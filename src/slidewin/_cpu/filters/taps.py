@@ -14,7 +14,7 @@ from slidewin._cpu.jit.values import BITS, is_float
 
 class StepTaps:
     def __init__(self, k: Builder, schedule: FilterSchedule, args: Arguments, step: StepRow[Value]) -> None:
-        self.k, self.schedule, self.step = k, schedule, step
+        self.k, self.schedule, self._args, self.step = k, schedule, args, step
         self._offsets = args.offsets.at(step.first_tap)
         self._values = args.values.of(schedule.reducer.compute).at(step.first_tap)
         self._exact_values = args.exact_values.at(step.first_tap)
@@ -104,16 +104,19 @@ class StepTaps:
 
     def _checked(self, place: Pointer, total: Value) -> Value:
         """Truncates the sums. A vector with one within the tolerance of an integer is summed again, in float64."""
-        k = self.k
-        tolerance = self.step.tolerance_bits.bits_as("float64").to("float32")
+        k, step = self.k, self.step
+        tolerance = step.tolerance_bits.bits_as("float64").to(total.dtype)
         low, high = (total - tolerance).to("int32"), (total + tolerance).to("int32")
 
         def exactly() -> list[Value]:
             lanes = min(total.lanes, k.target.vector_bytes // 4)
+            taps = StepTaps(
+                k, self.schedule, self._args, step._replace(first_tap=step.first_exact_tap, singles=step.exact_singles)
+            )
             lows, highs = k.spill([low]), k.spill([high])
             with k.loop(total.lanes, step=lanes) as (first,):
                 with k.when(k.any(k.load(lows.at(first), lanes).differs(k.load(highs.at(first), lanes)))):
-                    exact = self._weighted(place.at(first), lanes, self._exact_values, fuses=False)
+                    exact = taps._weighted(place.at(first), lanes, taps._exact_values, fuses=False)
                     k.store(lows.at(first), exact.to("int32"))
             return [k.load(lows, total.lanes)]
 

@@ -57,6 +57,16 @@ def narrow(value: Value, dtype: Scalar) -> Value:
     return value.to(dtype)
 
 
+def rounded_once(value: Value, dtype: Scalar) -> Value:
+    """Rounds a float64 to any float. On the way to 16 bits, an inexact float32 is made odd, so that it is no tie."""
+    if BITS[dtype] > 16:
+        return value.to(dtype)
+    near = value.to("float32")
+    back = near.to("float64")
+    towards_zero = near.bits_as("uint32") - (abs(back) > abs(value)).to("uint32")
+    return narrow(with_plain_nans((towards_zero | back.differs(value).to("uint32")).bits_as("float32")), dtype)
+
+
 def with_plain_nans(value: Value) -> Value:
     """Clears the low bits of NaNs, which `narrow` could carry into the sign as it rounds to bfloat16."""
     return value.k.select(value.is_nan(), math.nan, value)

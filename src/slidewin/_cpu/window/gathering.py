@@ -23,6 +23,7 @@ from slidewin._ops.bordered import Bordered, Inner
 from slidewin._ops.conv import Conv
 from slidewin._ops.filter import Filter
 from slidewin._ops.pool import Pool
+from slidewin._ops.statistics import Statistic
 
 _PIECE_BYTES = 4 << 20
 _MOST_PIECES = 512
@@ -88,7 +89,7 @@ def gathering(
     return PieceLowering(program, lower_piece)
 
 
-def _padding(op: Pool | Conv | Bordered, x: Buffer, dtype: DType) -> Filter:
+def _padding(op: Pool | Conv | Statistic | Bordered, x: Buffer, dtype: DType) -> Filter:
     """Returns the filter that copies what `op` reads of x and of its border."""
     if not isinstance(op, Bordered):
         return Filter(Window(x.shape, (), ()), x.dtype, views.order_of(x), dtype, (), "0")

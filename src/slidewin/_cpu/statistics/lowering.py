@@ -1,0 +1,147 @@
+"""From a rank filter or a `Statistic` to launches, and the choice among the kernels for ranks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import cast
+
+from slidewin._core import FLOATS, ITEMSIZE, Buffer, DType, Form, Window, axis_order, ceil_div
+from slidewin._core.borders import Mode
+from slidewin._cpu.filters.arithmetic import holds
+from slidewin._cpu.filters.geometry import DESTINATION, FilterGeometry, geometry_of
+from slidewin._cpu.jit import CpuProgram, KernelPlan, Target
+from slidewin._cpu.rows.copy import lower_copy
+from slidewin._cpu.statistics import network
+from slidewin._cpu.statistics.footprints import Footprint
+from slidewin._cpu.statistics.histogram import plan_histogram
+from slidewin._cpu.statistics.keys import Selection, Wanted, keys_of
+from slidewin._cpu.statistics.sliding import plan_sliding
+from slidewin._cpu.statistics.spread import Values, plan_spread
+from slidewin._cpu.statistics.tiles import Staging
+from slidewin._cpu.window.gathering import gathering, pieces_of
+from slidewin._graph import cutter
+from slidewin._graph.step import Step
+from slidewin._ops.bordered import NO_BORDER, Bordered, without_border
+from slidewin._ops.filter import RankFilter, number_in
+from slidewin._ops.statistics import Statistic
+
+_OUTPUTS_PER_SQUARED_TAP = 4
+"""Each footprint has a network of its own. With fewer outputs than this, compiling that would never pay."""
+_LEAST_INTERIOR = 0.5
+"""A box that has this share of the outputs, and reads no padding, gets a launch of its own and so a faster kernel."""
+
+
+def lower_rank_filter(program: CpuProgram, step: Step[RankFilter]) -> None:
+    op, (only,) = step.op, step.op.passes
+    constant = number_in(op.constant) if "constant" in op.modes else 0
+    compared: DType = op.dtype if op.dtype in FLOATS or holds(op.dtype, constant) else "float64"
+    selection = Selection(keys_of(compared), op.result, "filter")
+
+    def plan(geometry: FilterGeometry) -> KernelPlan:
+        footprint, staging = (
+            Footprint.of(geometry, only.footprint),
+            Staging(geometry, op.dtype, op.result, selection.keys, constant),
+        )
+        return _cheapest(program.target, staging, selection, Wanted(footprint.size, only.rank, 0.0, 0.0, 1), footprint)
+
+    _launch(program, op.window, dict(zip(op.window.dims, op.modes, strict=True)), step.inputs[0], step.output, plan)
+
+
+def lower_statistic(program: CpuProgram, step: Step[Statistic | Bordered]) -> None:
+    op = without_border(step.op)
+    if isinstance(step.op, Bordered) and any([axis.passes_padding for axis in op.window.axes]):
+        # A tile has only one kind of border, and here padding that is left out follows another.
+        lower = gathering(program, _lower_without_border, op.dtype, gathers_all=False)
+        for piece in pieces_of(step, op.dtype, cuts_all=False):
+            lower(piece.step)
+    elif isinstance(step.op, Bordered) or op.is_spread or op.skips_nan or op.window.taps > network.MOST_TAPS:
+        _lower_whole(program, step)
+    else:
+        for piece in _interior_and_frame(cutter.whole(step)):
+            _lower_whole(program, piece.step)
+
+
+def _lower_without_border(program: CpuProgram, step: Step[Statistic]) -> None:
+    _lower_whole(program, cast("Step[Statistic | Bordered]", step))
+
+
+def _interior_and_frame(whole: cutter.Piece[Statistic | Bordered]) -> list[cutter.Piece[Statistic | Bordered]]:
+    window = whole.step.op.window
+    interiors = {
+        dim: (max(0, ceil_div(axis.before, axis.stride)), (axis.length + axis.before - axis.extent) // axis.stride + 1)
+        for dim, axis in zip(window.dims, window.axes, strict=True)
+        if axis.before > 0 or axis.overhang
+    }
+    shares = [max(0, stop - start) / window.axis_along(dim).outputs for dim, (start, stop) in interiors.items()]
+    if math.prod(shares) <= _LEAST_INTERIOR:
+        return [whole]
+    interior, frame = whole, []
+    for dim, edges in interiors.items():
+        pieces = cutter.cut(interior, dim, edges)
+        interior = max(pieces, key=lambda each: each.step.output.shape[dim])
+        frame += [each for each in pieces if each is not interior]
+    return [interior, *frame]
+
+
+def _lower_whole(program: CpuProgram, step: Step[Statistic | Bordered]) -> None:
+    op = without_border(step.op)
+    mode, constant = step.op.border if isinstance(step.op, Bordered) else NO_BORDER
+    plan = partial(_plan_statistic, program.target, op, constant)
+    _launch(program, op.window, dict.fromkeys(op.window.dims, mode), step.inputs[0], step.output, plan)
+
+
+def _plan_statistic(target: Target, op: Statistic, constant: float | None, geometry: FilterGeometry) -> KernelPlan:
+    reducer = Values(op.dtype, op.skips_nan) if op.is_spread else keys_of(op.dtype)
+    staging = Staging(geometry, op.dtype, op.result, reducer, constant)
+    if op.is_spread:
+        return plan_spread(target, staging, op)
+    footprint = Footprint.of(geometry, None)
+    rank, fraction = divmod((footprint.size - 1) * op.parameter, 1)
+    is_counted = op.skips_nan or staging.leaves_out_padding or op.fewest_values > footprint.size
+    selection = Selection(
+        keys_of(op.dtype),
+        op.result,
+        "median" if op.reduction == "median" else "quantile",
+        is_counted or fraction > 0,
+        is_counted,
+        op.skips_nan,
+    )
+    wanted = Wanted(footprint.size, int(rank), fraction, op.parameter, min(op.fewest_values, footprint.size + 1))
+    return _cheapest(target, staging, selection, wanted, footprint)
+
+
+def _cheapest(
+    target: Target, staging: Staging, selection: Selection, wanted: Wanted[int, float], footprint: Footprint
+) -> KernelPlan:
+    plans = [
+        plan_sliding(target, staging, selection, wanted, footprint),
+        plan_histogram(target, staging, selection, wanted),
+    ]
+    geometry = staging.geometry
+    outputs = math.prod([each.axis.outputs for each in geometry.dimensions]) * geometry.channels.extent
+    is_small = wanted.taps <= network.MOST_TAPS and outputs >= _OUTPUTS_PER_SQUARED_TAP * wanted.taps**2
+    if is_small and selection.is_counted == selection.skips_nan:
+        taps = tuple(map(tuple, footprint.taps().tolist()))
+        plans.append(network.plan_network(target, staging, selection, wanted, taps))
+    return min(filter(None, plans), key=lambda plan: plan.cycles)
+
+
+def _launch(
+    program: CpuProgram,
+    window: Window,
+    modes: Mapping[int, Mode],
+    x: Buffer,
+    y: Buffer,
+    plan: Callable[[FilterGeometry], KernelPlan],
+) -> None:
+    """The kernels work in x's order of axes, and write only dense rows. If y has none in that order, a copy follows."""
+    order, destination = axis_order(x.shape, x.strides), y
+    geometry = geometry_of(window, modes, [x, y], order)
+    if not geometry.is_dense(DESTINATION, ITEMSIZE[y.dtype]):
+        destination = program.temporary(Form(y.dtype, y.shape, order))
+        geometry = geometry_of(window, modes, [x, destination], order)
+    program.launch(plan(geometry), x, destination)
+    if destination is not y:
+        lower_copy(program, destination, y)

@@ -1,0 +1,124 @@
+"""Top-hats, and the morphological gradient and Laplacian: differences between erosions, dilations and the input."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from slidewin._core import DType
+from slidewin._ops.filter import FilterRecipe
+from slidewin.ndimage._call import Array, Axes, FilterCall, Output, PerAxis
+from slidewin.ndimage._extremes import Element, checked, dilating, eroding, extreme_recipe
+from slidewin.ndimage._terms import Term, combined
+
+
+def white_tophat(
+    input: ArrayLike,
+    size: PerAxis[int] | None = None,
+    footprint: ArrayLike | None = None,
+    structure: ArrayLike | None = None,
+    output: Output = None,
+    mode: PerAxis[str] = "reflect",
+    cval: float = 0.0,
+    origin: PerAxis[int] = 0,
+    *,
+    axes: Axes = None,
+) -> Array:
+    """Returns the input less its opening: the bright spots that the window does not fit into.
+
+    >>> white_tophat([5, 5, 9, 5, 5], 3)
+    array([0, 0, 4, 0, 0])
+    """
+    call = FilterCall(input, output, cval)
+    erosion, dilation = _erosion_and_dilation(
+        call, checked(Element(size, footprint, structure, mode, cval, origin, axes))
+    )
+    return combined(call, [[], _chained(erosion, dilation)], _subtract_or_xor)
+
+
+def black_tophat(
+    input: ArrayLike,
+    size: PerAxis[int] | None = None,
+    footprint: ArrayLike | None = None,
+    structure: ArrayLike | None = None,
+    output: Output = None,
+    mode: PerAxis[str] = "reflect",
+    cval: float = 0.0,
+    origin: PerAxis[int] = 0,
+    *,
+    axes: Axes = None,
+) -> Array:
+    """Returns the closing less the input: the dark spots that the window does not fit into."""
+    call = FilterCall(input, output, cval)
+    erosion, dilation = _erosion_and_dilation(
+        call, checked(Element(size, footprint, structure, mode, cval, origin, axes))
+    )
+    return combined(call, [_chained(dilation, erosion), []], _subtract_or_xor)
+
+
+def morphological_gradient(
+    input: ArrayLike,
+    size: PerAxis[int] | None = None,
+    footprint: ArrayLike | None = None,
+    structure: ArrayLike | None = None,
+    output: Output = None,
+    mode: PerAxis[str] = "reflect",
+    cval: float = 0.0,
+    origin: PerAxis[int] = 0,
+    *,
+    axes: Axes = None,
+) -> Array:
+    """Returns the dilation less the erosion. As in SciPy, an `output` that is no array is ignored."""
+    call = FilterCall(input, output if isinstance(output, np.ndarray) else None, cval)
+    erosion, dilation = _erosion_and_dilation(
+        call, checked(Element(size, footprint, structure, mode, cval, origin, axes))
+    )
+    return combined(call, [[_keeping_type(dilation)], [erosion]], _subtract)
+
+
+def morphological_laplace(
+    input: ArrayLike,
+    size: PerAxis[int] | None = None,
+    footprint: ArrayLike | None = None,
+    structure: ArrayLike | None = None,
+    output: Output = None,
+    mode: PerAxis[str] = "reflect",
+    cval: float = 0.0,
+    origin: PerAxis[int] = 0,
+    *,
+    axes: Axes = None,
+) -> Array:
+    """Returns the dilation plus the erosion, less twice the input. An `output` that is no array is ignored."""
+    call = FilterCall(input, output if isinstance(output, np.ndarray) else None, cval)
+    erosion, dilation = _erosion_and_dilation(
+        call, checked(Element(size, footprint, structure, mode, cval, origin, axes))
+    )
+    return combined(call, [[_keeping_type(dilation)], [erosion], []], _add_and_subtract_twice)
+
+
+def _erosion_and_dilation(call: FilterCall, element: Element) -> tuple[FilterRecipe, FilterRecipe]:
+    return extreme_recipe(call, "min", eroding(element)), extreme_recipe(call, "max", dilating(element, call))
+
+
+def _keeping_type(recipe: FilterRecipe) -> FilterRecipe:
+    return recipe._replace(result=recipe.dtype)
+
+
+def _chained(first: FilterRecipe, second: FilterRecipe) -> Term:
+    """SciPy's bools are bytes, so between the two filters they can hold the sum of a bool and a height."""
+    between: DType = "uint8" if first.dtype == "bool" else first.dtype
+    return first._replace(result=between), second._replace(dtype=between)
+
+
+def _subtract(out: Array, a: Array, b: Array) -> None:
+    np.subtract(a, b, out=out)
+
+
+def _subtract_or_xor(out: Array, a: Array, b: Array) -> None:
+    (np.bitwise_xor if a.dtype == b.dtype == np.bool_ else np.subtract)(a, b, out=out)
+
+
+def _add_and_subtract_twice(out: Array, a: Array, b: Array, x: Array) -> None:
+    np.add(a, b, out=out)
+    np.subtract(out, x, out=out)
+    np.subtract(out, x, out=out)

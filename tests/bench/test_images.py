@@ -17,8 +17,8 @@ def shrunk(name):
 @pytest.fixture
 def measure(bench, monkeypatch):
     def run(case):
-        monkeypatch.setattr(suites, "image_cases", lambda: [case])
-        _, (row,), _ = bench(f"large -k {case.name} --dtype {case.dtypes[0]}")
+        monkeypatch.setattr(suites, "image_cases", lambda: [case._replace(dtypes=case.dtypes[:1])])
+        _, (row,), _ = bench(f"large -k {case.name}")
         return row
 
     return run

@@ -117,23 +117,40 @@ def call(function: Function, arguments: tuple[object, ...], operands: tuple[Arra
 
 def run(op: Operation, *inputs: Array, reuses_memory: bool = True) -> list[Array]:
     """Runs an operation that was made before its inputs were."""
-    threads = own_team().size
+    return _program_of(op, inputs, None).run(inputs, None, reuses_memory)
+
+
+def run_into(out: Array, op: Operation, *inputs: Array) -> None:
+    _check_writable("out", out)
+    if _takes_results(out):
+        _program_of(op, inputs, np.asarray(out)).run(inputs, out)
+    else:
+        _copied_into(out, run(op, *inputs))
+
+
+def _program_of(op: Operation, inputs: Sequence[Array], out: Array | None) -> ArrayProgram:
+    threads, count = own_team().size, len(inputs)
 
     def plan(op: Operation, layouts: Sequence[Layout]) -> ArrayProgram:
-        check_forms(op.inputs(), layouts)
-        return ArrayProgram.of(op, layouts, None)
+        check_forms(op.inputs(), layouts[:count])
+        return ArrayProgram.of(op, layouts[:count], layouts[count] if layouts[count:] else None)
 
     def make() -> ArrayProgram:
-        return patterns.for_operation((ArrayProgram, threads), op, plan, list(map(layout_of, inputs)))
+        layouts = [layout_of(each) for each in (*inputs, out) if each is not None]
+        return patterns.for_operation((ArrayProgram, threads), op, plan, layouts)
 
-    return cache.find_or_add((op, threads, _signature(inputs, None)), make).run(inputs, None, reuses_memory)
+    return cache.find_or_add((op, threads, _signature(inputs, out)), make)
+
+
+def _takes_results(out: Array) -> bool:
+    return _kernels_can_write(out) and not may_overlap_itself(out.shape, out.strides, out.itemsize)
 
 
 def run_filter(recipe: FilterRecipe, x: Array, out: Array | None = None) -> Array:
     """Filters a plain array. Any `out` has the result's shape and type."""
     if out is not None:
         _check_writable("out", out)
-        if not _kernels_can_write(out) or may_overlap_itself(out.shape, out.strides, out.itemsize):
+        if not _takes_results(out):
             return _copied_into(out, [run_filter(recipe, x)])[0]
         out = np.asarray(out)
     key = (recipe, own_team().size), _signature([x], out)

@@ -22,7 +22,7 @@ _RANKED_IMAGE, _RANKED_VOLUME = (512, 1024), (32, 128, 128)
 _WINDOWS = 3, 5, 15, 51, 201, 1001
 _SHARE_OF_NANS = 0.01
 _THREE_TYPES = "uint8", "uint16", "float32"
-_CONTENTS = ("random", None), ("photo", "hubble_deep_field"), ("flat", "phantom")
+_CONTENTS = ("random", None), ("photo", "hubble_deep_field"), ("flat", "shepp_logan_phantom")
 """The photograph is a noisy dark sky, and the phantom has large areas of one level."""
 
 

@@ -73,7 +73,7 @@ def _contenders(case: ImageCase, has_peer: bool, threads: int, row: ResultRow) -
 
 def _photograph(case: ImageCase) -> Array:
     """Returns its middle, mirrored to fill the shape if need be. A volume's planes are shifted copies."""
-    grey = function_named(f"skimage.data:{case.photograph}")() / 255
+    grey = function_named("skimage:img_as_float")(function_named(f"skimage.data:{case.photograph}")())
     grey = grey.mean(axis=2) if grey.ndim == 3 else grey
     planes, rows, columns = (1, *case.shape)[-3:]
     grey = np.pad(

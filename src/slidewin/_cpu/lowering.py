@@ -21,12 +21,12 @@ from slidewin._cpu.rows.sums import lower_sums
 from slidewin._cpu.statistics.lowering import lower_rank_filter, lower_statistic
 from slidewin._cpu.window.pool.choice import lower_pool_gradient, lower_unpool, lower_unpool_gradient, lower_winners
 from slidewin._cpu.window.pool.lowering import lower_pool
-from slidewin._graph.step import Step
+from slidewin._graph.step import Fusion, Step
 from slidewin._ops.base import Operation
 from slidewin._ops.bits import BitMorphology
 from slidewin._ops.bordered import Bordered
 from slidewin._ops.conv import Conv, ConvGradient, WeightGradient
-from slidewin._ops.elementary import Copy, Fill, Pointwise, Sum
+from slidewin._ops.elementary import Combination, Copy, Fill, Pointwise, Sum
 from slidewin._ops.filter import Filter, RankFilter
 from slidewin._ops.layer_norm import LayerNorm
 from slidewin._ops.norm import Norm, NormGradient
@@ -61,6 +61,9 @@ LOWERINGS: dict[type[Operation], Callable[[CpuProgram, Step], None]] = {
     Fill: lower_fill,
     Copy: lambda program, step: lower_copy(program, step.inputs[0], step.output),
     Pointwise: lambda program, step: lower_pointwise(program, step.compute, step.output, step.fusion),
+    Combination: lambda program, step: lower_pointwise(
+        program, step.op.dtype, step.output, Fusion(step.op.formula, step.inputs)
+    ),
     Sum: lambda program, step: lower_sums(program, step.compute, step.outputs, step.fusion),
 }
 """Each function appends a step's launches to a program."""

@@ -66,3 +66,14 @@ class Fill(_Elementwise):
 
     def inputs(self) -> tuple[Form, ...]:
         return ()
+
+
+@dataclass(frozen=True, slots=True)
+class Combination(OnShape):
+    """It is a formula of so many inputs of one shape and type, in that type's own arithmetic, outside any network."""
+
+    formula: Formula
+    count: int
+
+    def inputs(self) -> tuple[Form, ...]:
+        return self.results() * self.count

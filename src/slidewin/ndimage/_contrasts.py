@@ -7,9 +7,12 @@ from numpy.typing import ArrayLike
 
 from slidewin._core import DType
 from slidewin._ops.filter import FilterRecipe
+from slidewin._ops.formulas import Formula, operand
 from slidewin.ndimage._call import Array, Axes, FilterCall, Output, PerAxis
 from slidewin.ndimage._extremes import Element, checked, dilating, eroding, extreme_recipe
 from slidewin.ndimage._terms import Term, combined
+
+_A, _B, _C = map(operand, range(3))
 
 
 def white_tophat(
@@ -33,7 +36,7 @@ def white_tophat(
     erosion, dilation = _erosion_and_dilation(
         call, checked(Element(size, footprint, structure, mode, cval, origin, axes))
     )
-    return combined(call, [[], _chained(erosion, dilation)], _subtract_or_xor)
+    return combined(call, [[], _chained(erosion, dilation)], _difference(call))
 
 
 def black_tophat(
@@ -53,7 +56,7 @@ def black_tophat(
     erosion, dilation = _erosion_and_dilation(
         call, checked(Element(size, footprint, structure, mode, cval, origin, axes))
     )
-    return combined(call, [_chained(dilation, erosion), []], _subtract_or_xor)
+    return combined(call, [_chained(dilation, erosion), []], _difference(call))
 
 
 def morphological_gradient(
@@ -73,7 +76,7 @@ def morphological_gradient(
     erosion, dilation = _erosion_and_dilation(
         call, checked(Element(size, footprint, structure, mode, cval, origin, axes))
     )
-    return combined(call, [[_keeping_type(dilation)], [erosion]], _subtract)
+    return combined(call, [[_keeping_type(dilation)], [erosion]], _A - _B)
 
 
 def morphological_laplace(
@@ -93,7 +96,7 @@ def morphological_laplace(
     erosion, dilation = _erosion_and_dilation(
         call, checked(Element(size, footprint, structure, mode, cval, origin, axes))
     )
-    return combined(call, [[_keeping_type(dilation)], [erosion], []], _add_and_subtract_twice)
+    return combined(call, [[_keeping_type(dilation)], [erosion], []], _A + _B - _C - _C)
 
 
 def _erosion_and_dilation(call: FilterCall, element: Element) -> tuple[FilterRecipe, FilterRecipe]:
@@ -110,15 +113,6 @@ def _chained(first: FilterRecipe, second: FilterRecipe) -> Term:
     return first._replace(result=between), second._replace(dtype=between)
 
 
-def _subtract(out: Array, a: Array, b: Array) -> None:
-    np.subtract(a, b, out=out)
-
-
-def _subtract_or_xor(out: Array, a: Array, b: Array) -> None:
-    (np.bitwise_xor if a.dtype == b.dtype == np.bool_ else np.subtract)(a, b, out=out)
-
-
-def _add_and_subtract_twice(out: Array, a: Array, b: Array, x: Array) -> None:
-    np.add(a, b, out=out)
-    np.subtract(out, x, out=out)
-    np.subtract(out, x, out=out)
+def _difference(call: FilterCall) -> Formula:
+    """That of two bools is whether they differ."""
+    return (_A < _B) | (_A > _B) if call.dtype == call.result == "bool" else _A - _B

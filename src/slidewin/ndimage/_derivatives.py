@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
 from typing import TypedDict, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from slidewin._ops.filter import FilterRecipe, Pass
+from slidewin._ops.formulas import Formula, operand, sqrt
 from slidewin.ndimage._call import Array, Axes, FilterCall, Output, PerAxis, axis_window, filtered, per_axis
 from slidewin.ndimage._linear import gaussian_recipe
-from slidewin.ndimage._terms import Combine, Term, combined
+from slidewin.ndimage._terms import Term, combined
 
 
 class GaussianOptions(TypedDict, total=False):
@@ -119,20 +122,16 @@ def _gaussian_derivatives(
     ]
 
 
-def _over_axes(call: FilterCall, terms: Sequence[Term], combine: Combine) -> Array:
+def _over_axes(call: FilterCall, terms: Sequence[Term], combine: Callable[[list[Formula]], Formula]) -> Array:
     """Without an axis, SciPy copies the input."""
-    return combined(call, terms, combine) if terms else call.run(call.recipe("max", [], []))
+    if not terms:
+        return call.run(call.recipe("max", [], []))
+    return combined(call, terms, combine(list(map(operand, range(len(terms))))))
 
 
-def _add_up(out: Array, total: Array, *others: Array) -> None:
-    if not others:
-        out[...] = total
-    for term in others:
-        total = np.add(total, term, out=out)
+def _add_up(terms: list[Formula]) -> Formula:
+    return reduce(operator.add, terms)
 
 
-def _take_length(out: Array, first: Array, *others: Array) -> None:
-    np.multiply(first, first, out=out)
-    for term in others:
-        out += term * term
-    np.sqrt(out, out=out, casting="unsafe")
+def _take_length(terms: list[Formula]) -> Formula:
+    return sqrt(_add_up([term * term for term in terms]))

@@ -1,20 +1,25 @@
-"""Results that combine several filters of one input, element by element.
+"""Results that are a formula of several filters of one input, element by element.
 
-They are made a band at a time, so that the terms stay in the cache. The terms are combined by NumPy's own arithmetic in
-the result's type, as in SciPy, so integers wrap round alike.
+They are made a band at a time, so that the terms stay in the cache. As in SciPy, the formula has NumPy's arithmetic in
+the terms' own types, so integers wrap round.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial, reduce
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
 from slidewin._arrays import ndarrays
-from slidewin._core import axis_order, reuse
-from slidewin._ops.filter import FilterRecipe
+from slidewin._core import borders, ceil_div, reuse
+from slidewin._core.dtypes import INTEGERS
+from slidewin._core.segments import segment_of
+from slidewin._ops.elementary import Combination
+from slidewin._ops.filter import Filter, FilterRecipe
+from slidewin._ops.formulas import Formula, evaluate
+from slidewin._runtime.threads import own_team, single_threaded
 from slidewin.ndimage._call import Array, FilterCall
 
 if TYPE_CHECKING:
@@ -22,76 +27,87 @@ if TYPE_CHECKING:
 
 Term = Sequence[FilterRecipe]
 """A term is the input after these filters, one after the other."""
-Combine = Callable[..., object]
-"""It takes the array for the result, and then the terms, which it does not change."""
 
 _BAND_BYTES = 1 << 20
-_LEAST_ROWS_PER_HALO = 8
+"""A band has so many for each thread."""
+_LEAST_ROWS_PER_HALO = 4
 
 
-def combined(call: FilterCall, terms: Sequence[Term], combine: Combine) -> Array:
+def combined(call: FilterCall, terms: Sequence[Term], formula: Formula) -> Array:
+    """The formula's operands are the terms."""
     x, dtype = call.x if call.shape else call.x[None], call.result_type
-    combine(np.empty(0, dtype), *[np.empty(0, _type_of(term, call)) for term in terms])  # which may refuse the types
+    types = [dtype if term and term[-1].result == call.result else x.dtype for term in terms]
+    _in_numpy(formula, np.empty(0, dtype), *[np.empty(0, each) for each in types])  # which may refuse the types
     if call.is_lazy:
-        return _lazily(cast("dask.array.Array", x), terms, combine, dtype).reshape(call.shape)
-    out = call.out
-    is_direct = out is not None and not np.may_share_memory(out, x)
-    y = cast(Array, out).reshape(x.shape) if is_direct and call.shape else _new_array(x.shape, dtype)
-    dim = axis_order(x.shape, x.strides)[0]
-    for band, read in _bands(x, dim, terms):
-        inside = (slice(None),) * dim + (slice(band.start - read.start, band.stop - read.start),)
-        slab = x[(slice(None),) * dim + (read,)]
-        values = [reduce(lambda array, recipe: ndarrays.run_filter(recipe, array), term, slab) for term in terms]
-        with np.errstate(all="ignore"):
-            combine(y[(slice(None),) * dim + (band,)], *[each[inside] for each in values])
-    if out is None:
-        return y.reshape(call.shape)
-    if not (is_direct and call.shape):
-        out[...] = y.reshape(call.shape)
-    return out
+        return _lazily(cast("dask.array.Array", x), terms, formula, dtype).reshape(call.shape)
+    out = None if call.out is None else np.atleast_1d(call.out)
+    y = _new_array(x, dtype) if out is None or np.may_share_memory(out, x) else out
+    if len(bands := _bands(x, terms)) <= 1:
+        _combine(formula, y, *[reduce(lambda x, recipe: ndarrays.run_filter(recipe, x), term, x) for term in terms])
+    else:
+        filters = [[recipe.for_shape(x.shape) for recipe in term] for term in terms]
+        for band in bands:
+            _combine(formula, y[band.start : band.stop], *[_rows_of(term, x, band) for term in filters])
+    if out is not None and y is not out:
+        out[...] = y
+    return y.reshape(call.shape) if call.out is None else call.out
 
 
-def _type_of(term: Term, call: FilterCall) -> np.dtype[np.generic]:
-    return call.result_type if term and term[-1].result == call.result else call.x.dtype
+def _new_array(like: Array, dtype: np.dtype[np.generic]) -> Array:
+    nbytes = like.size * dtype.itemsize
+    return np.ndarray(like.shape, dtype, reuse.allocate_bytes(nbytes) if nbytes >= reuse.REUSED_FROM else None)
 
 
-def _new_array(shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array:
-    nbytes = int(np.prod(shape)) * dtype.itemsize
-    return (
-        np.empty(shape, dtype) if nbytes < reuse.REUSED_FROM else np.ndarray(shape, dtype, reuse.allocate_bytes(nbytes))
-    )
+def _bands(x: Array, terms: Sequence[Term]) -> list[range]:
+    """Cuts the first axis, which is the outermost in a new result."""
+    halo = max([sum([each.size - 1 for recipe in term for each in recipe.windows if each.dim == 0]) for term in terms])
+    least = max(1, _LEAST_ROWS_PER_HALO * halo, len(x) * _BAND_BYTES * own_team().size // max(1, x.nbytes))
+    rows = max(1, ceil_div(len(x), max(1, len(x) // least)))
+    return [range(start, min(start + rows, len(x))) for start in range(0, len(x), rows)]
 
 
-def _bands(x: Array, dim: int, terms: Sequence[Term]) -> list[tuple[slice, slice]]:
-    """Returns each band along a dimension, and what it reads. A false border reaches only what lies between the two."""
-    length = x.shape[dim]
-    windows = [[each for recipe in term for each in recipe.windows if each.dim == dim] for term in terms]
-    if x.nbytes <= _BAND_BYTES or any([each.mode == "wrap" for chain in windows for each in chain]):
-        return [(slice(0, length), slice(0, length))]
-    halo = max([sum([max(each.before, each.size - 1 - each.before) for each in chain]) for chain in windows])
-    count = max(1, length // max(1, _LEAST_ROWS_PER_HALO * 2 * halo, length * _BAND_BYTES // x.nbytes))
-    rows = -(-length // count)
-    bands = [slice(start, min(start + rows, length)) for start in range(0, length, rows)]
-    return [(band, slice(max(0, band.start - halo), min(length, band.stop + halo))) for band in bands]
+def _rows_of(filters: Sequence[Filter], x: Array, rows: range) -> Array:
+    """Returns these rows of x after the filters. Each filter gives only the rows that the next one reads."""
+    if not filters:
+        return x[rows.start : rows.stop]
+    *earlier, last = filters
+    whole, _, border, *_ = last.dependence(0)
+    segment = segment_of(whole, rows.start, rows.stop)
+    first, axis = borders.with_repeated(segment, len(x), border) if border else segment
+    return ndarrays.run(last.resized(0, axis), _rows_of(earlier, x, range(first, first + axis.length)))[0]
 
 
-def _lazily(x: dask.array.Array, terms: Sequence[Term], combine: Combine, dtype: np.dtype[np.generic]) -> Array:
+def _combine(formula: Formula, out: Array, *terms: Array) -> None:
+    """A kernel serves where it has NumPy's arithmetic, which leaves out mixed types and the roots of integers."""
+    dtype = ndarrays.dtype_name(out.dtype)
+    is_plain = dtype in ("float32", "float64") or (dtype in INTEGERS and formula.name != "sqrt")
+    if is_plain and all([each.dtype == out.dtype for each in terms]):
+        ndarrays.run_into(out, Combination(out.shape, dtype, tuple(range(out.ndim)), formula, len(terms)), *terms)
+    else:
+        _in_numpy(formula, out, *terms)
+
+
+def _in_numpy(formula: Formula, out: Array, *terms: Array) -> None:
+    with np.errstate(all="ignore"):
+        value = evaluate(formula, {"sqrt": np.sqrt}, *terms)
+        np.copyto(out, value, "unsafe" if formula.name == "sqrt" else "same_kind")
+
+
+def _lazily(x: dask.array.Array, terms: Sequence[Term], formula: Formula, dtype: np.dtype[np.generic]) -> Array:
     import dask.array
 
     from slidewin._arrays.chunked import windows
 
     if not x.size:
         return cast(Array, x.astype(dtype))
-    values = [
-        reduce(lambda array, recipe: windows.filtered(recipe.for_shape(x.shape), array), term, x) for term in terms
-    ]
+    values = [reduce(lambda x, recipe: windows.filtered(recipe.for_shape(x.shape), x), term, x) for term in terms]
     dims, meta = tuple(range(x.ndim)), np.empty((0,) * x.ndim, dtype)
     operands = [part for each in values for part in (each, dims)]
-    return cast(Array, dask.array.blockwise(partial(_combine_blocks, combine, dtype), dims, *operands, meta=meta))
+    return cast(Array, dask.array.blockwise(partial(_combine_blocks, formula, dtype), dims, *operands, meta=meta))
 
 
-def _combine_blocks(combine: Combine, dtype: np.dtype[np.generic], *blocks: Array) -> Array:
+def _combine_blocks(formula: Formula, dtype: np.dtype[np.generic], *blocks: Array) -> Array:
     out = np.empty(blocks[0].shape, dtype)
-    with np.errstate(all="ignore"):
-        combine(out, *blocks)
+    with single_threaded():
+        _combine(formula, out, *[ndarrays.as_array("input", each) for each in blocks])
     return out

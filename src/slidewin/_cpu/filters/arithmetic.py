@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from slidewin._core import FLOATS, ITEMSIZE, DType
 from slidewin._core.dtypes import integer_range
 from slidewin._core.window import Integers
+from slidewin._cpu.filters.nested_runs import chains_of
 from slidewin._cpu.filters.schedule import Completion, Method
 from slidewin._cpu.jit import Value
 from slidewin._cpu.jit.numerics import Divisor
@@ -39,8 +40,8 @@ _FLOAT64_DIGITS = 53
 _CANCELLED = 2.0**-20
 """Where weights add up to less than this share of their magnitudes, a flat area leaves little but rounding."""
 _SHORTFALL = 2.0**-30
-_LEAST_TAPS_PER_RUN, _LEAST_RUN_TAPS = 5, 60
-"""With runs so long on average, and so many taps, a footprint of equal weights is added up run by run."""
+_LEAST_SAVING = 2.5
+"""A footprint of equal weights is added up by nested runs if it has so many times more taps than they take steps."""
 
 
 class Arithmetic(NamedTuple):
@@ -63,7 +64,7 @@ class Arithmetic(NamedTuple):
     """Whether the divisor is each window's number of taps inside the input."""
     completion: Completion | None = None
     adds_runs: bool = False
-    """Whether the one pass has equal weights, and is put together from sums of neighbours."""
+    """Whether the one pass has equal weights, and is added up by `nested_runs`."""
 
     @property
     def adds_integers(self) -> bool:
@@ -113,7 +114,7 @@ def of_filter(op: Filter, passes: Sequence[Pass], source: DType) -> Arithmetic:
     constant = number_in(op.constant) if "constant" in modes else None
     if not passes:  # any reducer that keeps elements as they are
         return Arithmetic(Extreme(source, largest=True), source, op.result, constant, source)
-    if op.kind == "weighted" and (by_runs := _by_runs(source, op.result, constant, passes[0])):
+    if op.kind == "weighted" and (by_runs := _by_runs(op, constant)):
         return by_runs
     if op.kind == "weighted":
         weighted = _weighted_floats if op.result in FLOATS else _weighted_integers
@@ -181,18 +182,26 @@ def _weights_of(each: Pass) -> Floats:
     return np.frombuffer(each.values or b"")
 
 
-def _by_runs(source: DType, result: DType, constant: float | None, only: Pass) -> Arithmetic | None:
+def _by_runs(op: Filter, constant: float | None) -> Arithmetic | None:
     """Returns the arithmetic for a large footprint of equal weights, as in the mean over a disk."""
-    mask = np.frombuffer(only.footprint or b"", np.int8)
-    taps, runs = int(mask.sum()), int((np.diff(mask, prepend=0) > 0).sum())
-    if taps < max(_LEAST_RUN_TAPS, _LEAST_TAPS_PER_RUN * runs):
+    only, source, result = op.passes[0], op.dtype, op.result
+    sizes = [axis.size for axis in op.window.axes if axis.size > 1]
+    if only.footprint is None or len(sizes) < 2:
         return None
-    weights = _weights_of(only)[mask > 0]
-    is_checkable = _is_short(source, constant) and max(abs(weights[0]), 1) * taps * 2.0 ** BITS[source] < 2**31
+    mask = np.frombuffer(only.footprint, np.bool_)
+    weights = _weights_of(only)[mask]
+    taps = len(weights)
+    bound = max(abs(weights[0]), 1) * taps * 2.0 ** BITS[source]
+    is_checkable = _is_short(source, constant) and bound < 2**31
     if not ((weights == weights[0]).all() and math.isfinite(weights[0]) and (result in FLOATS or is_checkable)):
         return None
+    if taps < _LEAST_SAVING * len(chains_of(np.argwhere(mask.reshape(sizes)), len(sizes) - 1).buffers):
+        return None
     method: Method = "fused" if result in FLOATS else "checked"
-    return Arithmetic(PlainSum("float64", "float64"), source, result, constant, method=method, adds_runs=True)
+    compute: DType = (
+        "float32" if method == "checked" and BITS[source] == 8 and bound < 2**_FLOAT32_DIGITS else "float64"
+    )
+    return Arithmetic(PlainSum(compute, compute), source, result, constant, method=method, adds_runs=True)
 
 
 def _weighted_floats(source: DType, result: DType, constant: float | None, passes: Sequence[Pass]) -> Arithmetic:
@@ -253,10 +262,11 @@ def _weighted_integers(source: DType, result: DType, constant: float | None, pas
     )
 
 
-def tolerance_in_float64(dtype: DType, weights: Floats) -> float:
-    """Returns the most by which two orders of a weighted sum of integers differ. Whole weights round nothing."""
-    bound = 2.0 ** BITS[dtype] * float(np.abs(weights).sum())
-    return 2 * len(weights) * bound * 2.0**-_FLOAT64_DIGITS if (weights % 1).any() else 0.0
+def tolerance_of_runs(arithmetic: Arithmetic, weights: Floats) -> float:
+    """Returns the most by which an exact sum, weighed once, differs from SciPy's. Whole weights round nothing."""
+    digits = _FLOAT32_DIGITS if arithmetic.reducer.compute == "float32" else _FLOAT64_DIGITS
+    share = 4 * 2.0**-digits + 2 * len(weights) * 2.0**-_FLOAT64_DIGITS
+    return share * 2.0 ** BITS[arithmetic.source] * float(np.abs(weights).sum()) if (weights % 1).any() else 0.0
 
 
 def tolerance(dtype: DType, weights: Floats, taps: Integers | int = 1) -> float:

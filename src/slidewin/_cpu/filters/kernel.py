@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from slidewin._core import FLOATS, DType
 from slidewin._cpu.filters.geometry import COUNTS, DESTINATION, SOURCE
+from slidewin._cpu.filters.nested_runs import add_chains
 from slidewin._cpu.filters.scans import Finish, run_scan, unchanged
 from slidewin._cpu.filters.schedule import Arguments, Counted, FilterSchedule, StepRow
 from slidewin._cpu.filters.staging import Stager
@@ -30,7 +31,9 @@ def filter_tiles(k: Builder, frame: Frame, schedule: FilterSchedule, args: Argum
         stager.load(tile)
         with k.loop(args.step_count - 1, (args.steps, row_bytes)) as (_, row):
             step, loops = _read_step(row, rank + 1)
-            if schedule.is_weighted:
+            if args.links is not None:
+                _add_nested_runs(k, schedule, args, scratch, step, loops)
+            elif schedule.is_weighted:
                 _run_step(k, schedule, args, scratch, step, loops)
             elif schedule.method == "combine":
                 with k.either(step.scan > 0) as (scans, joins):
@@ -67,7 +70,7 @@ def _finisher(k: Builder, schedule: FilterSchedule, args: Arguments, step: StepR
         return k.branch(step.divisor > 0, lambda: [rounded(total)], lambda: [total])[0]
 
     if not schedule.rounds_passes:
-        return (lambda total: total.to(reducer.compute)) if schedule.method == "checked" else unchanged
+        return unchanged
     return rounded if schedule.is_weighted else rounded_at_the_end  # a weighted step is a whole pass
 
 
@@ -77,6 +80,18 @@ def _run_step(
     taps, finish = StepTaps(k, schedule, args, step), _finisher(k, schedule, args, step)
     with k.nest([scratch], *loops) as (_, (place,)):
         k.store(place + step.destination, finish(taps.total(place)))
+
+
+def _add_nested_runs(
+    k: Builder, schedule: FilterSchedule, args: Arguments, scratch: Pointer, step: StepRow[Value], loops: list[Level]
+) -> None:
+    sums, span = scratch + step.destination, k.value(schedule.lanes * scratch.itemsize)
+    for dim, staged in zip(args.grid.dims, args.staging.staged, strict=True):
+        span += (dim.size - 1) * staged.pitch
+    span += args.staging.staged[-1].pitch - scratch.itemsize
+    access.zero(k, sums.of("uint8"), span)
+    with k.nest([scratch], *loops) as (_, (place,)):
+        add_chains(k, place, schedule.lanes, args, sums, span)
 
 
 def _write_tile(

@@ -22,7 +22,8 @@ from slidewin._core import (
     round_up,
 )
 from slidewin._core.dtypes import wrapped
-from slidewin._cpu.filters.arithmetic import Arithmetic, Floats, as_elements, tolerance_in_float64
+from slidewin._core.window import integers
+from slidewin._cpu.filters.arithmetic import Arithmetic, Floats, as_elements, tolerance_of_runs
 from slidewin._cpu.filters.geometry import DESTINATION, SOURCE, Dimension, FilterGeometry
 from slidewin._cpu.filters.kernel import filter_tiles
 from slidewin._cpu.filters.schedule import (
@@ -104,6 +105,7 @@ class FilterPlan:
         firsts = accumulate([len(each.buffers) for each in taps], initial=0)
         rows = [self._row_of(*each, buffer_bytes, pitches) for each in zip(self._steps, firsts, strict=False)]
         row_table = round_up(self._tiles.scratch(self._sizes), LINE)
+        links = self._steps[0].links
         numbers = arithmetic.completion.numbers if arithmetic.completion else ()
         staging: StagingArguments[int, Numbers] = StagingArguments(
             staged=tuple(map(staged_along, dimensions, grid.dims, slots, pitches)),
@@ -123,6 +125,7 @@ class FilterPlan:
             offsets=table_of_offsets(places, (buffer_bytes, *pitches)),
             values=self._in_arithmetic(values),
             exact_values=values,
+            links=(len(links), integers(links)) if links else None,
             lookahead=sum([(axis.size - 1 - axis.before) * strides[SOURCE] for axis, _, strides, _ in dimensions]),
             counted=tuple([_counted(each, whole) for each in dimensions]) if arithmetic.counts_inside else None,
         )
@@ -166,14 +169,13 @@ class FilterPlan:
         return [*row, *[number for loop in loops for number in loop]]
 
     def _tolerance(self, step: TileStep) -> float:
-        """Only the last step of a sum by runs is rounded at all."""
         arithmetic = self._arithmetic
-        if arithmetic.method != "checked" or (arithmetic.adds_runs and step.exact is None):
+        if arithmetic.method != "checked" or step.links:
             return 0.0
         if step.exact is None:
             return step.taps.tolerance(arithmetic.source)
         assert step.exact.values is not None
-        return tolerance_in_float64(arithmetic.source, step.exact.values)
+        return tolerance_of_runs(arithmetic, step.exact.values)
 
     def _along_row(self, pixels: int) -> list[tuple[int, int]]:
         """Prefix sums go through a row in order. Otherwise each vector of a stretch of pixels has a scan of its own."""

@@ -174,6 +174,8 @@ class FilterArguments(NamedTuple, Generic[Int, Table]):
     values: Table
     exact_values: Table
     """These are the taps' weights or heights again, in float64."""
+    links: tuple[Int, Table] | None
+    """If the first step adds up nested runs, these are the number of its links and their table."""
     lookahead: Int
     """The first element that earlier tiles do not read lies so many bytes from a tile's corner in the source."""
     counted: tuple[Counted[Int], ...] | None

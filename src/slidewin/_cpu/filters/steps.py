@@ -11,7 +11,7 @@ A step reads its taps at offsets that are never negative, so it can overwrite th
 | a sum of integers along a row | prefix sums, and their differences |
 | a sum of integers, first and across rows | none: staging keeps a running sum |
 | a footprint | windows of a few lengths, each in a buffer of its own, and then those that cover each run of taps |
-| a footprint of equal weights | the same, with sums, which must not overlap |
+| a footprint of equal weights | one that adds up `nested_runs`, and one that writes the sums |
 """
 
 from __future__ import annotations
@@ -28,6 +28,7 @@ from slidewin._core import FLOATS, ITEMSIZE, DType, Shape, ceil_div, with_sizes
 from slidewin._core.window import Integers, counting, integers
 from slidewin._cpu.filters.arithmetic import Arithmetic, Floats, tolerance
 from slidewin._cpu.filters.geometry import FilterGeometry
+from slidewin._cpu.filters.nested_runs import Link, chains_of, runs_of
 from slidewin._cpu.filters.schedule import Shortcuts
 from slidewin._ops.filter import Pass
 
@@ -87,8 +88,10 @@ class TileStep(NamedTuple):
     """If not 0, the step is a scan, in place, that joins so many rows or vectors."""
     divisor: int = 0
     """If not 0, the step ends a pass, and its results are finalized with this."""
+    links: Sequence[Link] = ()
+    """If there are any, the step adds up nested runs."""
     exact: TapList | None = None
-    """If the step's taps are sums of runs, and its results are checked, these are the single taps."""
+    """If the step's one tap is such a sum, and its results are checked, these are the taps of the whole footprint."""
 
     @property
     def cycles(self) -> float:
@@ -239,45 +242,43 @@ class _StepList:
         offsets = np.zeros((np.count_nonzero(mask), len(self._halo)), np.int64)
         offsets[:, numbers] = np.argwhere(mask)
         along = max(numbers, default=self._row)
-        weights = None if window.values is None else np.frombuffer(window.values)[mask.ravel()]
-        taps, exact = TapList(np.zeros(len(offsets), np.int64), offsets, weights), None
-        if weights is None:
-            taps = self._covering(offsets, along, may_overlap=True)
-        elif self._arithmetic.adds_runs:
-            exact = taps if self._arithmetic.method == "checked" else None
-            taps = self._weighed_runs(self._covering(offsets, along, may_overlap=False), weights[0])
+        if window.values is None:
+            taps = self._covering(offsets, along)
+        else:
+            taps = TapList(np.zeros(len(offsets), np.int64), offsets, np.frombuffer(window.values)[mask.ravel()])
+        if self._arithmetic.adds_runs:
+            self._by_nested_runs(taps, along)
+            return
         self._halo = (0,) * len(self._halo)
-        self.steps.append(TileStep(taps, self._buffer, self._halo, along, divisor=1, exact=exact))
+        self._append(taps, along, divisor=1)
 
-    def _covering(self, offsets: Integers, along: int, may_overlap: bool) -> TapList:
-        """Appends steps that grow windows, and returns those that cover each run of taps."""
-        starts, lengths = _runs_of(offsets, along)
-        windows = _best_windows(lengths, may_overlap)
+    def _by_nested_runs(self, taps: TapList, along: int) -> None:
+        """Floats are weighed as they are read, so that no sum overflows. Integers are weighed last, and stay exact."""
+        assert taps.values is not None
+        is_checked, (links, buffers, offsets) = self._arithmetic.method == "checked", chains_of(taps.offsets, along)
+        first, last = (1.0, taps.values[0]) if is_checked else (taps.values[0], 1.0)
+        chained = TapList(buffers, offsets, np.full(len(buffers), first, np.float64))
+        across = max([number for number, halo in enumerate(self._halo) if halo and number != along], default=along)
+        self.steps.append(TileStep(chained, 1, with_sizes(self._halo, (along,), (0,)), across, links=links))
+        sums = self._line(along, [(1, 0)])._replace(values=np.full(1, last, np.float64))
+        self.steps.append(TileStep(sums, 1, (0,) * len(self._halo), along, exact=taps if is_checked else None))
+
+    def _covering(self, offsets: Integers, along: int) -> TapList:
+        """Appends steps that grow windows, and returns those that cover each run of taps. They may overlap."""
+        starts, lengths = runs_of(offsets, along)
+        windows = _best_windows(lengths)
         for buffer, (window, grown) in enumerate(pairwise(windows)):
             taps = self._line(along, [(buffer, offset) for offset in range(0, grown, window)])
             halo = with_sizes(self._halo, (along,), (self._halo[along] + 1 - grown,))
             self.steps.append(TileStep(taps, buffer + 1, halo, along))
-        counts = _parts_of(lengths, windows, may_overlap)
-        run, buffers = np.divmod(np.repeat(counting(counts.size), counts.ravel()), len(windows))
+        buffers = np.searchsorted(windows, lengths, "right") - 1
         sizes = integers(windows)[buffers]
-        before = np.cumsum(sizes) - sizes
+        counts = -(-lengths // sizes)
+        run = np.repeat(counting(len(counts)), counts)
+        part = counting(len(run)) - (np.cumsum(counts) - counts)[run]
         covering = starts[run]
-        covering[:, along] += np.minimum(before - before[np.searchsorted(run, run)], lengths[run] - sizes)
-        return TapList(buffers, covering)
-
-    def _weighed_runs(self, covering: TapList, weight: float) -> TapList:
-        """Floats are weighed as they are read, so that no sum overflows. Integers are weighed last, and stay exact."""
-        weighs_first = self._arithmetic.method == "fused"
-
-        def weighed(taps: TapList, is_last: bool) -> TapList:
-            return taps._replace(
-                values=np.where(
-                    taps.buffers == 0 if weighs_first else np.full(len(taps.buffers), is_last, np.bool_), weight, 1.0
-                )
-            )
-
-        self.steps = [step._replace(taps=weighed(step.taps, is_last=False)) for step in self.steps]
-        return weighed(covering, is_last=True)
+        covering[:, along] += np.minimum(part * sizes[run], (lengths - sizes)[run])
+        return TapList(buffers[run], covering)
 
     def _line(self, along: int, places: Sequence[tuple[int, int]]) -> TapList:
         """Returns taps along one dimension. Each place is a buffer and an offset."""
@@ -318,30 +319,13 @@ def _growths_along_row(size: int, may_overlap: bool, lanes: int) -> tuple[Growth
     return min(_growths(size, may_overlap), scanning, key=_cycles_of)
 
 
-def _runs_of(offsets: Integers, along: int) -> tuple[Integers, Integers]:
-    """Returns the first tap and the length of each run of neighbours."""
-    others = [offsets[:, number] for number in reversed(range(offsets.shape[1])) if number != along]
-    offsets = offsets[np.lexsort([offsets[:, along], *others])]
-    neighbour = counting(offsets.shape[1]) == along
-    firsts = np.flatnonzero(np.append(True, (np.diff(offsets, axis=0) != neighbour).any(axis=1)))
-    return offsets[firsts], np.diff(np.append(firsts, len(offsets)))
-
-
-def _parts_of(lengths: Integers, windows: Sequence[int], may_overlap: bool) -> Integers:
-    """Returns how many of each window cover each run: only the longest that fits, or else the length's digits."""
-    runs, sizes = lengths[:, None], integers(windows)
-    following = np.append(sizes[1:], lengths.max() + 1)
-    if may_overlap:
-        return np.where((sizes <= runs) & (runs < following), -(-runs // sizes), 0)
-    return runs % following // sizes
-
-
-def _best_windows(lengths: Integers, may_overlap: bool) -> list[int]:
+def _best_windows(lengths: Integers) -> list[int]:
     """Returns the powers of a radix that cover runs of these lengths most cheaply."""
 
     def cycles(windows: list[int]) -> float:
+        sizes = integers(windows)[np.searchsorted(windows, lengths, "right") - 1]
         growing = [_cycles(grown // window) + _CYCLES_PER_BUFFER for window, grown in pairwise(windows)]
-        return sum(growing) + _cycles(int(_parts_of(lengths, windows, may_overlap).sum()))
+        return sum(growing) + _cycles(int((-(-lengths // sizes)).sum()))
 
     longest, choices = int(lengths.max()), [[1]]
     for radix in _RADICES:

@@ -109,7 +109,8 @@ class StepTaps:
         low, high = (total - tolerance).to("int32"), (total + tolerance).to("int32")
 
         def exactly() -> list[Value]:
-            lanes = min(total.lanes, k.target.vector_bytes // 4)
+            # Chains leave so many taps that four sums must run side by side.
+            lanes = min(total.lanes, k.target.vector_bytes // (2 if self._args.links else 4))
             taps = StepTaps(
                 k, self.schedule, self._args, step._replace(first_tap=step.first_exact_tap, singles=step.exact_singles)
             )

@@ -51,9 +51,9 @@ class _WindowCounts:
 
     def level_of(self, rank: Value) -> Value:
         k, upper = self._k, self._upper.value
-        lower, bound = self._both.value - (upper << 8), (rank + 1).to("uint16")
-        below = ((lower - bound) >> 15) + ((upper - bound) >> 15)
-        return k.compute(k.call("i16", f"vector.reduce.add.v{_LEVELS // 2}i16", below), "uint16").to("uint8")
+        counts = self._both.value - (upper << 8), upper
+        below = [k.intrinsic("ctpop", (each.to("int16") <= rank).bits_as("int128")).to("uint8") for each in counts]
+        return below[0] + below[1]
 
 
 def rank_by_histogram(

@@ -15,7 +15,7 @@ from slidewin._cpu.statistics.tile_search import Costs
 from slidewin._cpu.statistics.tiles import Staging, TileArguments, TilePlan, TileSchedule, each_staged_tile
 
 MOST_TAPS = 230
-_MOST_WIRES = 4500
+_MOST_WIRES = 8000
 """A network of so many compiles in about a second."""
 _HEIGHTS = 4, 2, 1
 _CYCLES_PER_WIRE = 0.7

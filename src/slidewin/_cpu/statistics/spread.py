@@ -142,6 +142,7 @@ def spread(k: Builder, frame: Frame, schedule: SpreadSchedule, args: SpreadArgum
                 if number < len(args.axes):
                     _store(k, summarised, offset, window.parts)
                 else:
+                    tile.prefetch(offset)
                     k.store(tile.staged.at(offset), _finished(window.parts, args, schedule.takes_root))
             source = summarised
         tile.write([tile.staged], lambda value: rounded_once(value, schedule.tiles.result))

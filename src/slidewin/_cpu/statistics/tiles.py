@@ -129,6 +129,14 @@ class StagedTile:
         """Returns the loops over the outputs along these dimensions, for one cursor that counts elements."""
         return [(self.sizes[dim], [self.steps[dim]]) for dim in dims]
 
+    def prefetch(self, element: Value) -> None:
+        """Asks for this place along the first row, in the next tile's source and in this one's result."""
+        frame, tile, row = self._frame, self._tile, self._args.grid.dims[-1]
+        halo = (self._args.staging.staged[-1].slots - row.size) * row.strides[SOURCE]
+        source = frame.pointer(SOURCE, self._schedule.staging.source) + tile.upcoming.offset(SOURCE) + halo
+        self._k.prefetch(source.at(element))
+        self._k.prefetch((frame.pointer(DESTINATION, self._schedule.result) + tile.offset(DESTINATION)).at(element))
+
     def write(self, buffers: Sequence[Pointer], result_of: Callable[..., Value]) -> None:
         """Stores what `result_of` makes of a vector from each buffer."""
         k, schedule, lanes = self._k, self._schedule, self._schedule.lanes

@@ -1,8 +1,8 @@
 """A sum over a footprint of equal weights, such as a disk, whose runs of taps mostly lie inside one another.
 
-      x x x        Each place in the input sums the shortest run, and adds that to the outputs that have such a run
-    x x x x x      there. It then takes in the taps by which the next run is longer, and so on. A disk of radius r costs
-      x x x        about 4r additions. Nothing is subtracted, so a NaN or a huge value stays in its own windows.
+  x x x        Each place in the input sums the shortest run, and adds that to the outputs that have such a run
+x x x x x      there. It then takes in the taps by which the next run is longer, and so on. A disk of radius r costs
+  x x x        about 4r additions. Nothing is subtracted, so a NaN or a huge value stays in its own windows.
 """
 
 from __future__ import annotations

@@ -100,6 +100,11 @@ class Found:
         for buffer, value in zip(self._buffers, values, strict=True):
             self._k.store(buffer.at(offset), value)
 
+    def raise_by(self, offset: Value, *amounts: Value) -> None:
+        """Adds to the keys that have been stored."""
+        for buffer, amount in zip(self._buffers, amounts, strict=True):
+            buffer[offset] += amount
+
     def write(self, tile: StagedTile) -> None:
         tile.write(self._buffers, self._result)
 

@@ -9,7 +9,7 @@ from typing import Generic, NamedTuple
 from slidewin._core import pinned
 from slidewin._cpu.jit import Builder, Float, Frame, Int, KernelPlan, Pointer, Table, Target, Value, tree_reduce
 from slidewin._cpu.jit.values import BITS
-from slidewin._cpu.statistics.comparisons import Network, Tap, Wire, network_for, rows_of, windows_below
+from slidewin._cpu.statistics.comparisons import Tap, Wire, network_for, rows_of, windows_below
 from slidewin._cpu.statistics.keys import FloatKeys, Found, KeyBuffers, Selection, Wanted, bytes_per_input
 from slidewin._cpu.statistics.tile_search import Costs
 from slidewin._cpu.statistics.tiles import Staging, TileArguments, TilePlan, TileSchedule, each_staged_tile
@@ -17,7 +17,7 @@ from slidewin._cpu.statistics.tiles import Staging, TileArguments, TilePlan, Til
 MOST_TAPS = 230
 _MOST_WIRES = 8000
 """A network of so many compiles in about a second."""
-_HEIGHTS = 4, 2, 1
+_HEIGHTS = 8, 4, 2, 1
 _CYCLES_PER_WIRE = 0.7
 _SLOW_COMPARISONS = 3
 """Without masks, x86 takes so many instructions to compare integers of 64 bits."""
@@ -131,17 +131,15 @@ class _Block:
             self._wires[larger] = a ^ b ^ self._wires[smaller] if has_shortcut else k.maximum(a, b)
 
 
-def _wires_for_each_window(network: Network) -> float:
-    return len(network.needed) / len(network.results)
-
-
 @lru_cache(maxsize=256)
-def _best_height(taps: tuple[Tap, ...], ranks: range, stride: int) -> tuple[int, float] | None:
+def _best_height(taps: tuple[Tap, ...], ranks: range, stride: int, is_counted: bool) -> tuple[int, float] | None:
     """Returns the most rows whose network is not too large, and its wires for each."""
     shares_rows = len({tap[-2] for tap in taps}) > stride
     for height in _HEIGHTS if shares_rows else [1]:
-        if len((network := network_for(taps, ranks, height, stride)).needed) <= _MOST_WIRES:
-            return height, _wires_for_each_window(network)
+        wires = len(network_for(taps, ranks, height, stride).needed)
+        wires += height * (3 * len(ranks) + len(taps)) * is_counted
+        if wires <= _MOST_WIRES:
+            return height, wires / height
     return None
 
 
@@ -152,11 +150,10 @@ def plan_network(
     *_, rows, pixels = [each.axis for each in staging.geometry.dimensions]
     stop = min(wanted.taps, wanted.rank + 1 + selection.interpolates)
     ranks, row_stride = range(0 if selection.is_counted else wanted.rank, stop), pinned(rows.stride)
-    if (best := _best_height(taps, ranks, row_stride)) is None:
+    if (best := _best_height(taps, ranks, row_stride, selection.is_counted)) is None:
         return None
     (height, wires), bits = best, BITS[selection.keys.compute]
     lanes = 8 * target.vector_bytes // bits
-    wires += 3 * len(ranks) + len(taps) if selection.is_counted else 0
     per_vector = wires * _CYCLES_PER_WIRE * (_SLOW_COMPARISONS if bits == 64 and not target.has_masks else 1)
     per_output = (per_vector * pinned(pixels.stride) + _CYCLES_PER_WRITTEN_VECTOR) / lanes
     costs = Costs(

@@ -41,10 +41,15 @@ def test_any_axis_of_any_layout(axis):
         np.testing.assert_allclose(called(view, axis), reference(view, axis), rtol=2e-6)
 
 
-def test_infinities_nans_and_the_ends_of_the_range():
-    x = np.zeros((6, 21), "float32")
+@pytest.mark.parametrize("order", "CF")
+def test_infinities_nans_and_the_ends_of_the_range(order):
+    x = np.zeros((9, 21), "float32", order)
     x[0, ::2], x[1], x[2, 20], x[3, 17], x[4, :2], x[5] = -math.inf, -math.inf, math.inf, math.nan, (3e38, -3e38), -3e38
+    x[6], x[6, 3] = -math.inf, math.nan
     np.testing.assert_allclose(called(x, 1), reference(x, 1), rtol=1e-6)
+    safe, logs = (caller_for(x)(SOFTMAX, (1, kind), (x,), None) for kind in ("safe", "log"))
+    np.testing.assert_allclose(safe, np.where(np.arange(9)[:, None] == 1, 0, reference(x, 1)), rtol=1e-6)
+    np.testing.assert_allclose(logs, torch.tensor(x).log_softmax(1), rtol=1e-6)
 
 
 def test_the_smallest_shares_are_not_zero():
@@ -65,10 +70,13 @@ def test_it_takes_an_epilogue(dim, dtype, backend, monkeypatch):
     assert ("softmax", "mul", "add") in [step.names for step in backend.steps]
 
 
-def test_an_axis_that_is_not_contiguous_is_left_to_pytorch(backend):
-    backend.check(nn.Sequential(nn.Conv2d(3, 21, 3), nn.Softmax(1)), torch.randn(4, 3, 9, 8), left={"softmax"})
+@pytest.mark.parametrize("channels", [2, 21])
+@pytest.mark.parametrize("softmax", [nn.Softmax, nn.LogSoftmax])
+def test_along_the_channels(softmax, channels, backend):
+    backend.check(nn.Sequential(nn.Conv2d(3, channels, 3), softmax(1)), torch.randn(4, 3, 9, 40))
 
 
-def test_a_training_step(backend):
-    model = nn.Sequential(nn.Conv2d(3, 21, 3), nn.Softmax(-1), nn.Conv2d(21, 4, 1))
-    backend.check_training(model, torch.randn(4, 3, 9, 8), left={"softmax_backward_data"})
+@pytest.mark.parametrize("softmax", [nn.Softmax, nn.LogSoftmax])
+def test_a_training_step(softmax, backend):
+    model = nn.Sequential(nn.Conv2d(3, 21, 3), softmax(-1), nn.Conv2d(21, 4, 1), softmax(1))
+    backend.check_training(model, torch.randn(4, 3, 9, 8))

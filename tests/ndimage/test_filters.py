@@ -85,7 +85,7 @@ def test_dask_has_the_borders_of_the_whole(name, seed):
     options = random_options(rng, name, x)
     lazy = da.from_array(x, [geometry.between(rng, -(-size // 3), size) for size in x.shape])
     y = getattr(ndimage, name)(lazy, **options)
-    assert y.chunks == lazy.chunks or name.startswith("binary")  # whose iterations may need longer chunks
+    assert y.chunks == lazy.chunks
     assert_as_scipy(name, x, options, y.compute(scheduler="synchronous"))
 
 

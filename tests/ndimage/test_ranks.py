@@ -64,6 +64,13 @@ def test_a_constant_that_the_input_cannot_hold(shape, cval, output):
     accuracy.assert_exact(ndimage.median_filter(x, **options), scipy.ndimage.median_filter(x, **options))
 
 
+@pytest.mark.parametrize("axes", [(2, 0, 1), (2, 0)])
+def test_the_lowest_rank_takes_a_mode_for_each_axis(axes):
+    x, count = geometry.values(geometry.generator(), (6, 7, 8), "uint8"), len(axes)
+    options = {"size": (3, 5, 4)[:count], "mode": ["wrap", "nearest", "constant"][:count], "origin": (1, 0, -1)[:count]}
+    accuracy.assert_exact(*[each.rank_filter(x, 0, axes=axes, **options) for each in (ndimage, scipy.ndimage)])
+
+
 def test_a_window_past_the_limit_is_refused_at_once():
     with pytest.raises(ValueError, match="exceeds the limit"):
         ndimage.median_filter(np.ones((4, 4)), 10**6)

@@ -101,6 +101,19 @@ def test_the_slow_axis_of_a_cube_and_a_very_long_window():
     accuracy.assert_exact(y[::9999], np.median(sliding_window_view(series, 100_001)[::9999], -1))
 
 
+@pytest.mark.parametrize(("name", "peer"), [("median_pool", np.median), ("std_pool", np.std)])
+def test_a_long_window_over_many_channels_takes_little_memory(name, peer):
+    x = geometry.values(geometry.generator(), (20_100, 64), "float32")
+    getattr(slidewin, name)(x[:-1], 20_001, 1, axes=0)
+    slidewin.release_memory()
+    tracemalloc.start()
+    y = getattr(slidewin, name)(x, 20_001, 1, axes=0)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < (4 << 20) * (1 + slidewin.get_num_threads())
+    np.testing.assert_allclose(y[::33], peer(sliding_window_view(x.astype(float), 20_001, 0)[::33], -1), rtol=2**-23)
+
+
 @pytest.mark.parametrize("options", [{}, {"pad_mode": "reflect"}, {"skipna": True, "min_count": 0}])
 @pytest.mark.parametrize("name", NAMES)
 def test_gradients(name, options):

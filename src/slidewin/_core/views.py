@@ -21,6 +21,11 @@ def permuted(array: Buffer, dims: Sequence[int]) -> Buffer:
     return _view(array, shape, strides)
 
 
+def transposed(array: Buffer) -> Buffer:
+    """Exchanges the last two axes."""
+    return permuted(array, (*range(len(array.shape) - 2), -1, -2))
+
+
 def _moving_strides(array: Buffer) -> list[int]:
     return [stride if size > 1 else 0 for size, stride in zip(array.shape, array.strides, strict=True)]
 

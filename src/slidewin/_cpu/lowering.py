@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 
 from slidewin._core import Layout
 from slidewin._cpu.convolution import lower_conv, lower_conv_gradient, lower_weight_gradient
+from slidewin._cpu.dense.attention import lower_attention
+from slidewin._cpu.dense.lowering import lower_batched_product
 from slidewin._cpu.filters.lowering import lower_filter
 from slidewin._cpu.jit import CpuProgram
 from slidewin._cpu.rows.bits import lower_bit_morphology
@@ -22,6 +24,7 @@ from slidewin._cpu.statistics.lowering import lower_rank_filter, lower_statistic
 from slidewin._cpu.window.pool.choice import lower_pool_gradient, lower_unpool, lower_unpool_gradient, lower_winners
 from slidewin._cpu.window.pool.lowering import lower_pool
 from slidewin._graph.step import Fusion, Step
+from slidewin._ops.attention import Attention, BatchedProduct
 from slidewin._ops.base import Operation
 from slidewin._ops.bits import BitMorphology
 from slidewin._ops.bordered import Bordered
@@ -56,6 +59,8 @@ LOWERINGS: dict[type[Operation], Callable[[CpuProgram, Step], None]] = {
     NormGradient: lower_norm_gradient,
     LayerNorm: lower_layer_norm,
     Softmax: lower_softmax,
+    BatchedProduct: lower_batched_product,
+    Attention: lower_attention,
     Resample: lower_resample,
     Shuffle: lower_shuffle,
     Fill: lower_fill,

@@ -66,7 +66,7 @@ def _clamp(x: Formula, min: Term | None = None, max: Term | None = None) -> Form
     return x
 
 
-def _exp(x: Formula) -> Formula:
+def exponential(x: Formula) -> Formula:
     """As a square, it reaches the largest and the smallest floats."""
     return exp(x * 0.5) * exp(x * 0.5)
 
@@ -147,8 +147,8 @@ ARITHMETIC: dict[str, Callable[..., Formula]] = {
     "sqrt": sqrt,
     "rsqrt": lambda x: 1 / sqrt(x),
     "pow": _power,
-    "exp": _exp,
-    "expm1": lambda x: where(x > _EXP_NEARLY_OVERFLOWS, _exp(x), expm1(x)),
+    "exp": exponential,
+    "expm1": lambda x: where(x > _EXP_NEARLY_OVERFLOWS, exponential(x), expm1(x)),
     "log": log,
     "log1p": _log1p,
     "erf": erf,

@@ -76,6 +76,8 @@ class Operation(ABC):
     sums_formula: ClassVar[bool] = False
     """Whether its step's formula gives the terms of a sum, and so has the shape of the operands."""
     is_copy: ClassVar[bool] = False
+    multiplies_matrices: ClassVar[bool] = False
+    """Whether it gives the product of its two inputs, whose last two axes are matrices."""
 
     def __init_subclass__(cls) -> None:
         OPERATIONS[cls.__name__] = cls
@@ -150,6 +152,11 @@ class Operation(ABC):
     def averages_channels(self) -> bool:
         """Whether such means of its input are all that it gives."""
         return False
+
+    @property
+    def softmax_along(self) -> tuple[int, bool] | None:
+        """If it is a softmax, this has its dimension, and whether it gives zeros where all is -inf."""
+        return None
 
 
 def are_floats(dtypes: Sequence[DType]) -> bool:

@@ -13,7 +13,7 @@ BLOCK_BYTES = 256
 
 @dataclass(frozen=True, slots=True)
 class BitMorphology(Operation):
-    """Reads the bits, and those that may change. Gives the bits after the last step, and after any step before that.
+    """Reads the bits, and those that may change. Gives the bits after the last step, and after any last but one.
 
     In a step, a bit becomes the `and` of the bits at its taps, or their `or` if the operation `grows`.
     """

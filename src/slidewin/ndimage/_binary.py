@@ -169,11 +169,12 @@ def _lazily(morphology: Morphology, x: dask.array.Array, mask: Array | None) -> 
     if morphology.iterations < 1:
         check_whole_planes("morphology until nothing changes", x, tuple(np.flatnonzero(reaches).tolist()))
     depths = [max(0, morphology.iterations) * reach for reach in reaches]
+    chunks = x.chunks
     x = x.rechunk({dim: -1 for dim, depth in enumerate(depths) if depth >= x.shape[dim] > 0})
     depth = {dim: each if x.numblocks[dim] > 1 else 0 for dim, each in enumerate(depths)}
     masks = [] if mask is None else [dask.array.asarray(mask).rechunk(x.chunks)]
     run, meta = partial(_on_one_thread, morphology), np.empty((0,) * x.ndim, np.bool_)
-    return cast(Array, dask.array.map_overlap(run, x, *masks, depth=depth, boundary="none", meta=meta))
+    return cast(Array, dask.array.map_overlap(run, x, *masks, depth=depth, boundary="none", meta=meta).rechunk(chunks))
 
 
 def _on_one_thread(morphology: Morphology, x: Array, mask: Array | None = None) -> Array:

@@ -119,16 +119,17 @@ def _check_extent(sizes: tuple[int, ...]) -> None:
 
 def _rank_at(percentile: float, taps: int) -> int:
     share = percentile + 100.0 if percentile < 0 else percentile
-    if not 0 <= share <= 100:
+    if share < 0 or share > 100:
         raise RuntimeError(f"invalid percentile: {percentile} is not from -100 to 100")
     return taps - 1 if share == 100 else int(float(taps) * share / 100.0)
 
 
 def _in_order(element: Element, dims: tuple[int, ...], call: FilterCall) -> Element:
     """A footprint's axes stand for `dims` in ascending order. Only with fewer than all do origins follow `axes`."""
-    order = sorted(range(len(dims)), key=dims.__getitem__) if len(dims) < len(call.shape) else range(len(dims))
+    ascending = sorted(range(len(dims)), key=dims.__getitem__)
+    order = ascending if len(dims) < len(call.shape) else range(len(dims))
     origins, modes = per_axis(element.origin, len(dims)), element.mode
     if not isinstance(modes, str):
         listed: list[str] = per_axis(modes, len(dims))
-        modes = [listed[number] for number in order]
+        modes = [listed[number] for number in ascending]
     return element._replace(size=None, mode=modes, origin=[origins[number] for number in order], axes=sorted(dims))

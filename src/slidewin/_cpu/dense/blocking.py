@@ -45,7 +45,8 @@ def groups_to_fill_lanes(problem: Correlation) -> int:
         for image, channels in ((problem.x, problem.channels), (problem.y, problem.filters))
         if problem.is_channels_last(image, channels) and 0 < channels < _MOST_SET_CHANNELS
     ]
-    if not narrow or problem.groups == 1:
+    x = problem.x.strides
+    if not narrow or problem.groups == 1 or x.group != problem.channels * x.channel:
         return 1
     exact = problem.lanes // math.gcd(problem.lanes, *narrow)
     return min(problem.groups, exact, max(1, _MOST_SET_CHANNELS // max(narrow)))

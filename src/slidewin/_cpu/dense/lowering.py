@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import product
 
-from slidewin._core import ITEMSIZE, Axis, Buffer, Form, arithmetic_type, contiguous
+from slidewin._core import ITEMSIZE, Axis, Buffer, Form, Loop, arithmetic_type, contiguous
+from slidewin._core.loops import merged
+from slidewin._cpu.dense.few_rows import plan_few_rows
 from slidewin._cpu.dense.forward_plan import plan_forward
+from slidewin._cpu.dense.padding import without_padded_taps
 from slidewin._cpu.dense.phases import Subproblem, backwards
 from slidewin._cpu.dense.problem import BATCH, NO_PHASES, UNIT_AXIS, Correlation, Image, Strides, WeightStrides
 from slidewin._cpu.dense.weight_gradient_plan import launch_weight_gradient
 from slidewin._cpu.jit import CpuProgram, KernelPlan, Target
 from slidewin._cpu.loops.channel_sums import partial_sums_of
-from slidewin._graph.step import Fusion
+from slidewin._graph.step import Fusion, Step
+from slidewin._ops.attention import BatchedProduct
 from slidewin._ops.conv import Conv
 
 Pack = Callable[[KernelPlan, Sequence[Buffer], Form], Buffer]
@@ -29,22 +34,73 @@ def lower_correlation(
     outputs = [destination, *fusion.operands]
     problem = _correlation(program.target, op, source, weight, outputs, fusion)
     pieces = backwards(problem) if op.transposed else [Subproblem(problem, 0, [0] * len(outputs))]
-    can_sum = op.gives_means and not op.transposed and bool(partial_sums_of(destination, problem.compute, tiles=1))
-    partial_sums = None
+    pieces = [part for piece in pieces for part in without_padded_taps(piece)]
+    can_sum = op.gives_means and not op.transposed and len(pieces) == 1
+    sums_channels = can_sum and bool(partial_sums_of(destination, problem.compute, tiles=1))
     for piece in pieces:
-        simple = piece.problem.simplified()
-        sums_channels = can_sum and simple.axes[BATCH] == problem.axes[BATCH]
-        plan = plan_forward(program.target, simple, packs_once=pack_once is not None, sums_channels=sums_channels)
-        if plan.summed_tiles and (form := partial_sums_of(destination, problem.compute, plan.summed_tiles)):
-            partial_sums = program.temporary(form)
-        weights = weight._replace(offset=weight.offset + piece.weight_offset)
-        if pack_once and plan.packing:
-            packing, nbytes = plan.packing
-            weights = pack_once(packing, [weights], contiguous("uint8", (nbytes,)))
-        offsets = zip(outputs, piece.output_offsets, strict=True)
-        moved = [each._replace(offset=each.offset + offset) for each, offset in offsets]
-        program.launch(plan.kernel, source, fusion.x_scale, weights, partial_sums, *moved)
+        partial_sums = _launch(program, piece, (source, fusion.x_scale, weight, *outputs), pack_once, sums_channels)
     return partial_sums
+
+
+def _launch(
+    program: CpuProgram,
+    piece: Subproblem,
+    arrays: tuple[Buffer, Buffer | None, Buffer, *tuple[Buffer, ...]],
+    pack_once: Pack | None,
+    sums_channels: bool,
+) -> Buffer | None:
+    """`arrays` are the source, its scale, the weight and the outputs."""
+    source, scale, weight, *outputs = arrays
+    problem, partial_sums = piece.problem.simplified(), None
+    weight = weight._replace(offset=weight.offset + piece.weight_offset)
+    offsets = zip(outputs, piece.output_offsets, strict=True)
+    outputs = [each._replace(offset=each.offset + offset) for each, offset in offsets]
+    if pack_once in (None, program.pack_once) and (kernel := plan_few_rows(program.target, problem)):
+        program.launch(kernel, source, weight, *outputs)
+        return None
+    sums_channels &= problem.axes[BATCH] == piece.problem.axes[BATCH]
+    plan = plan_forward(program.target, problem, packs_once=pack_once is not None, sums_channels=sums_channels)
+    if plan.summed_tiles and (form := partial_sums_of(outputs[0], problem.compute, plan.summed_tiles)):
+        partial_sums = program.temporary(form)
+    if pack_once and plan.packing:
+        packing, nbytes = plan.packing
+        weight = pack_once(packing, [weight], contiguous("uint8", (nbytes,)))
+    program.launch(plan.kernel, source, scale, weight, partial_sums, *outputs)
+    return partial_sums
+
+
+def lower_batched_product(program: CpuProgram, step: Step[BatchedProduct]) -> None:
+    """The longest run of the batch becomes a correlation's groups. Each index along any other takes a launch."""
+    op, (a, b), outputs = step.op, step.inputs, [step.output, *step.operands]
+    arrays, compute, (rows, columns) = [a, b, *outputs], arithmetic_type(op.dtype), op.shape[-2:]
+    batch = [Loop(size, tuple([each.strides[dim] for each in arrays])) for dim, size in enumerate(op.shape[:-2])]
+    *others, groups = sorted(merged(batch), key=lambda loop: loop.extent) or [Loop(1, (0,) * len(arrays))]
+
+    def image(array: Buffer, by_group: int) -> Image:
+        return Image(array.dtype, Strides(by_group, array.strides[-1], (0, 0, 0, array.strides[-2]), NO_PHASES))
+
+    problem = Correlation(
+        axes=(*[UNIT_AXIS] * 3, Axis(rows, rows)),
+        groups=groups.extent,
+        filters=columns,
+        channels=op.terms,
+        x=image(a, groups.strides[0]),
+        weight_dtype=op.dtype,
+        weight=WeightStrides(groups.strides[1], b.strides[-1], b.strides[-2], (0, 0, 0), NO_PHASES),
+        outputs=tuple(map(image, outputs, groups.strides[2:])),
+        compute=compute,
+        lanes=program.target.vector_bytes // ITEMSIZE[compute],
+        epilogue=step.formula,
+        sizes_vary=op.sizes_vary,
+    )
+    with program.set_aside() as launches:
+        _launch(program, Subproblem(problem, 0, [0] * len(outputs)), (a, None, b, *outputs), None, False)
+    ((kernel, operands),) = launches
+    for index in product(*[range(loop.extent) for loop in others]):
+        moves = iter(
+            [sum([at * loop.strides[n] for at, loop in zip(index, others, strict=True)]) for n in range(len(arrays))]
+        )
+        program.launch(kernel, *[each and each._replace(offset=each.offset + next(moves)) for each in operands])
 
 
 def lower_dense_weight_gradient(program: CpuProgram, op: Conv, x: Buffer, dy: Buffer, result: Buffer) -> None:

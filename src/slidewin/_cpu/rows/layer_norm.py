@@ -22,7 +22,7 @@ _CYCLES_PER_VECTOR = 6
 
 def layer_norm(k: Builder, frame: Frame, schedule: RowSchedule, args: tuple[Grid[Value], Value, Value]) -> None:
     grid, eps, inverse_length = args
-    x, lanes, epilogue = schedule
+    x, lanes, epilogue, _ = schedule
     compute = arithmetic_type(x.dtype)
     with walk.each_row(k, frame, grid, walk.pointers_to(frame, schedule.arrays), schedule.arrays) as row:
         mean, variance = _moments(k, row.starts[-1], row.length, lanes, inverse_length)

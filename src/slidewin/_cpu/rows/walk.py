@@ -15,7 +15,7 @@ from slidewin._cpu.loops.grid import Dim, Grid, each_tile
 from slidewin._cpu.loops.moves import spacing_of, steps_of
 from slidewin._ops.formulas import Formula
 
-_TILE_ELEMENTS = 4096
+TILE_ELEMENTS = 4096
 _LEAST_LOOPS = 4
 """A nest gets loops of one turn up to this depth, so that shapes share kernels."""
 
@@ -39,15 +39,20 @@ def deepened(loops: Sequence[Loop], arrays: int) -> list[Loop]:
 
 
 def grid_of_rows(
-    loops: Sequence[Loop], cycles: float, threads: int, cuts_rows: bool = True, least_rows: int = 1
+    loops: Sequence[Loop],
+    cycles: float,
+    threads: int,
+    cuts_rows: bool = True,
+    least_rows: int = 1,
+    elements: int = TILE_ELEMENTS,
 ) -> Grid[int]:
     """A tile is a piece of a long row, or some short ones."""
     *outer, rows, columns = loops
     width = columns.extent
     if cuts_rows:
-        piece = round_up(ceil_div(width, ceil_div(width, _TILE_ELEMENTS)), LINE)
-        width = select(width > _TILE_ELEMENTS, piece, width)
-    height = round_up(ceil_div(rows.extent, ceil_div(rows.extent * width, _TILE_ELEMENTS)), least_rows)
+        piece = round_up(ceil_div(width, ceil_div(width, elements)), LINE)
+        width = select(width > elements, piece, width)
+    height = round_up(ceil_div(rows.extent, ceil_div(rows.extent * width, elements)), least_rows)
     return Grid.of([*map(Dim.cut, outer), Dim.cut(rows, height), Dim.cut(columns, width)], cycles, threads)
 
 

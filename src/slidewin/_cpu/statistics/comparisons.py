@@ -26,7 +26,7 @@ class Wire(NamedTuple):
     """This is the tap, or whether the wire is the larger result."""
 
 
-class Network(NamedTuple):
+class SortingNetwork(NamedTuple):
     comparisons: list[tuple[Wire, Wire]]
     results: list[list[Wire]]
     """Each window has its wanted ranks here, in ascending order."""
@@ -82,7 +82,7 @@ def windows_below(taps: Iterable[Tap], height: int, stride: int) -> list[frozens
 
 
 @lru_cache(maxsize=8)
-def network_for(taps: tuple[Tap, ...], ranks: range, height: int, stride: int) -> Network:
+def network_for(taps: tuple[Tap, ...], ranks: range, height: int, stride: int) -> SortingNetwork:
     builder = _Builder()
     results = builder.selected(windows_below(taps, height, stride), ranks, core=())
     comparisons = list(builder.numbers)
@@ -90,4 +90,4 @@ def network_for(taps: tuple[Tap, ...], ranks: range, height: int, stride: int) -
     for number in reversed(range(len(comparisons))):
         if Wire(number, False) in needed or Wire(number, True) in needed:
             needed.update(comparisons[number])
-    return Network(comparisons, results, frozenset(needed))
+    return SortingNetwork(comparisons, results, frozenset(needed))

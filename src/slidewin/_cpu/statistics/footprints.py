@@ -13,7 +13,7 @@ from slidewin._core.window import Integers, integers
 from slidewin._cpu.filters.geometry import FilterGeometry
 
 
-class Footprint(NamedTuple):
+class WindowTaps(NamedTuple):
     sizes: Shape
     dilations: Shape
     mask: bytes | None
@@ -21,10 +21,10 @@ class Footprint(NamedTuple):
     dims: Shape
 
     @staticmethod
-    def of(geometry: FilterGeometry, mask: bytes | None) -> Footprint:
+    def of(geometry: FilterGeometry, mask: bytes | None) -> WindowTaps:
         axes = [each.axis for each in geometry.dimensions]
         sizes, dilations = pinned((tuple([axis.size for axis in axes]), tuple([axis.dilation for axis in axes])))
-        return Footprint(sizes, dilations, mask, tuple([each.dim or 0 for each in geometry.dimensions]))
+        return WindowTaps(sizes, dilations, mask, tuple([each.dim or 0 for each in geometry.dimensions]))
 
     @property
     def size(self) -> int:

@@ -14,7 +14,7 @@ from slidewin._cpu.jit import Builder, Float, Frame, Int, KernelPlan, Pointer, T
 from slidewin._cpu.jit.values import BITS
 from slidewin._cpu.statistics.keys import Found, KeyBuffers, Selection, Wanted, bytes_per_input
 from slidewin._cpu.statistics.tile_search import Costs
-from slidewin._cpu.statistics.tiles import StagedTile, Staging, TileArguments, TilePlan, TileSchedule, each_staged_tile
+from slidewin._cpu.statistics.tiles import StagedTile, TileArguments, TilePlan, TileSchedule, TileWork, each_staged_tile
 
 _LEVELS = 256
 _MOST_GROUP, _MOST_GROUP_VECTORS = 128, 4
@@ -68,6 +68,7 @@ def rank_by_histogram(
     found, group = Found(frame, selection, args.wanted, args.buffers), _group_for(k.target)
     with each_staged_tile(k, frame, tiles, args.tiles) as tile:
         lowest, highest = _range_of_keys(k, tile, args.tiles, tiles.lanes)
+        # Keys become signed distances from the lowest, which lies at -128. Each output starts as the lowest.
         outermost = args.tiles.staging.staged[0]
         with k.loop(outermost.slots * outermost.pitch, step=tiles.lanes) as (offset,):
             k.store(tile.staged.at(offset), k.load(tile.staged.at(offset), tiles.lanes) - (lowest + _LEVELS // 2))
@@ -142,7 +143,7 @@ def _group_for(target: Target) -> int:
 
 
 def plan_histogram(
-    target: Target, staging: Staging, selection: Selection, wanted: Wanted[int, float]
+    target: Target, staging: TileWork, selection: Selection, wanted: Wanted[int, float]
 ) -> KernelPlan | None:
     """Returns None unless the window is a box of neighbouring pixels in two dimensions, which slides by one."""
     *outer, rows, pixels = [each.axis for each in staging.geometry.dimensions]

@@ -146,7 +146,10 @@ def _between(a: Value, b: Value, fraction: Value, is_median: bool) -> Value:
 
 
 def _between_integers(a: Value, b: Value, fraction: Value) -> Value:
-    """A float64 would lose the last bits of these integers, so it holds only their distance from an even one."""
+    """A float64 would lose the last bits of these integers, so it holds only their distance from an even one.
+
+    Between 7 and 12 at a half, the even one is 6, the distance 1 + 2.5 rounds to 4, and the result is 10.
+    """
     k, odd, gap = a.k, (a & 1).to("uint64"), (b - a).to("uint64")
     share = _to_even(odd.to("float64") + gap.to("float64") * k.select(fraction > 0, fraction, 0))
     rise = k.minimum(k.minimum(share, 2.0**64 - 2.0**11).to("uint64"), k.maximum(gap, gap + odd)) - odd

@@ -7,19 +7,19 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import cast
 
-from slidewin._core import FLOATS, ITEMSIZE, Buffer, DType, Form, Window, axis_order, ceil_div
+from slidewin._core import FLOATS, ITEMSIZE, Buffer, DType, Form, Shape, Window, axis_order, ceil_div
 from slidewin._core.borders import Mode
 from slidewin._cpu.filters.arithmetic import holds
 from slidewin._cpu.filters.geometry import DESTINATION, FilterGeometry, geometry_of
 from slidewin._cpu.jit import CpuProgram, KernelPlan, Target
 from slidewin._cpu.rows.copy import lower_copy
 from slidewin._cpu.statistics import network
-from slidewin._cpu.statistics.footprints import Footprint
+from slidewin._cpu.statistics.footprints import WindowTaps
 from slidewin._cpu.statistics.histogram import plan_histogram
 from slidewin._cpu.statistics.keys import Selection, Wanted, keys_of
 from slidewin._cpu.statistics.sliding import plan_sliding
 from slidewin._cpu.statistics.spread import Values, plan_spread
-from slidewin._cpu.statistics.tiles import Staging
+from slidewin._cpu.statistics.tiles import TileWork
 from slidewin._cpu.window.gathering import gathering, pieces_of
 from slidewin._graph import cutter
 from slidewin._graph.step import Step
@@ -29,6 +29,8 @@ from slidewin._ops.statistics import Statistic
 
 _OUTPUTS_PER_SQUARED_TAP = 4
 """Each footprint has a network of its own. With fewer outputs than this, compiling that would never pay."""
+_WIDEST_ROW, _MOST_STAGED = 64, 1 << 18
+"""A staged row has at least a vector, or a pixel, of up to so many elements. A window may take so many of those."""
 _LEAST_INTERIOR = 0.5
 """A box that has this share of the outputs, and reads no padding, gets a launch of its own and so a faster kernel."""
 
@@ -41,10 +43,16 @@ def lower_rank_filter(program: CpuProgram, step: Step[RankFilter]) -> None:
 
     def plan(geometry: FilterGeometry) -> KernelPlan:
         footprint, staging = (
-            Footprint.of(geometry, only.footprint),
-            Staging(geometry, op.dtype, op.result, selection.keys, constant),
+            WindowTaps.of(geometry, only.footprint),
+            TileWork(geometry, op.dtype, op.result, selection.keys, constant),
         )
-        return _cheapest(program.target, staging, selection, Wanted(footprint.size, only.rank, 0.0, 0.0, 1), footprint)
+        return _cheapest(
+            program.target,
+            staging,
+            selection,
+            Wanted(footprint.size, only.rank, fraction=0.0, q=0.0, fewest_values=1),
+            footprint,
+        )
 
     _launch(program, op.window, dict(zip(op.window.dims, op.modes, strict=True)), step.inputs[0], step.output, plan)
 
@@ -94,26 +102,26 @@ def _lower_whole(program: CpuProgram, step: Step[Statistic | Bordered]) -> None:
 
 def _plan_statistic(target: Target, op: Statistic, constant: float | None, geometry: FilterGeometry) -> KernelPlan:
     reducer = Values(op.dtype, op.skips_nan) if op.is_spread else keys_of(op.dtype)
-    staging = Staging(geometry, op.dtype, op.result, reducer, constant)
+    staging = TileWork(geometry, op.dtype, op.result, reducer, constant)
     if op.is_spread:
         return plan_spread(target, staging, op)
-    footprint = Footprint.of(geometry, None)
+    footprint = WindowTaps.of(geometry, None)
     rank, fraction = divmod((footprint.size - 1) * op.parameter, 1)
     is_counted = op.skips_nan or staging.leaves_out_padding or op.fewest_values > footprint.size
     selection = Selection(
         keys_of(op.dtype),
         op.result,
         "median" if op.reduction == "median" else "quantile",
-        is_counted or fraction > 0,
-        is_counted,
-        op.skips_nan,
+        interpolates=is_counted or fraction > 0,
+        is_counted=is_counted,
+        skips_nan=op.skips_nan,
     )
     wanted = Wanted(footprint.size, int(rank), fraction, op.parameter, min(op.fewest_values, footprint.size + 1))
     return _cheapest(target, staging, selection, wanted, footprint)
 
 
 def _cheapest(
-    target: Target, staging: Staging, selection: Selection, wanted: Wanted[int, float], footprint: Footprint
+    target: Target, staging: TileWork, selection: Selection, wanted: Wanted[int, float], footprint: WindowTaps
 ) -> KernelPlan:
     plans = [
         plan_sliding(target, staging, selection, wanted, footprint),
@@ -122,10 +130,21 @@ def _cheapest(
     geometry = staging.geometry
     outputs = math.prod([each.axis.outputs for each in geometry.dimensions]) * geometry.channels.extent
     is_small = wanted.taps <= network.MOST_TAPS and outputs >= _OUTPUTS_PER_SQUARED_TAP * wanted.taps**2
-    if is_small and selection.is_counted == selection.skips_nan:
+    tells_nans_from_padding = selection.is_counted and not selection.skips_nan  # which a network cannot
+    if is_small and not tells_nans_from_padding:
         taps = tuple(map(tuple, footprint.taps().tolist()))
         plans.append(network.plan_network(target, staging, selection, wanted, taps))
     return min(filter(None, plans), key=lambda plan: plan.cycles)
+
+
+def _order_for(window: Window, x: Buffer) -> Shape:
+    """Returns x's own order, unless a large window would have to be staged for many channels or a whole vector."""
+    order, extents = axis_order(x.shape, x.strides), [window.axis_along(dim).extent for dim in range(len(x.shape))]
+    last = next((dim for dim in reversed(order) if x.shape[dim] > 1), order[-1])
+    row = min(_WIDEST_ROW, max(_WIDEST_ROW // 4, x.shape[last]))
+    if extents[last] >= row or math.prod(extents) // extents[last] * row <= _MOST_STAGED:
+        return order
+    return tuple(sorted(order, key=extents.__getitem__))
 
 
 def _launch(
@@ -136,8 +155,8 @@ def _launch(
     y: Buffer,
     plan: Callable[[FilterGeometry], KernelPlan],
 ) -> None:
-    """The kernels work in x's order of axes, and write only dense rows. If y has none in that order, a copy follows."""
-    order, destination = axis_order(x.shape, x.strides), y
+    """The kernels write only dense rows. If y has none in their order of axes, a copy follows."""
+    order, destination = _order_for(window, x), y
     geometry = geometry_of(window, modes, [x, y], order)
     if not geometry.is_dense(DESTINATION, ITEMSIZE[y.dtype]):
         destination = program.temporary(Form(y.dtype, y.shape, order))

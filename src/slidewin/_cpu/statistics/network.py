@@ -12,7 +12,7 @@ from slidewin._cpu.jit.values import BITS
 from slidewin._cpu.statistics.comparisons import Tap, Wire, network_for, rows_of, windows_below
 from slidewin._cpu.statistics.keys import FloatKeys, Found, KeyBuffers, Selection, Wanted, bytes_per_input
 from slidewin._cpu.statistics.tile_search import Costs
-from slidewin._cpu.statistics.tiles import Staging, TileArguments, TilePlan, TileSchedule, each_staged_tile
+from slidewin._cpu.statistics.tiles import TileArguments, TilePlan, TileSchedule, TileWork, each_staged_tile
 
 MOST_TAPS = 230
 _MOST_WIRES = 8000
@@ -144,7 +144,7 @@ def _best_height(taps: tuple[Tap, ...], ranks: range, stride: int, is_counted: b
 
 
 def plan_network(
-    target: Target, staging: Staging, selection: Selection, wanted: Wanted[int, float], taps: tuple[Tap, ...]
+    target: Target, staging: TileWork, selection: Selection, wanted: Wanted[int, float], taps: tuple[Tap, ...]
 ) -> KernelPlan | None:
     """Returns None if the network would be too large. A counted selection must be one that skips NaNs."""
     *_, rows, pixels = [each.axis for each in staging.geometry.dimensions]

@@ -19,10 +19,10 @@ from slidewin._cpu.jit import Builder, Float, Frame, Int, KernelPlan, Pointer, T
 from slidewin._cpu.jit.frame import Numbers
 from slidewin._cpu.jit.values import BITS
 from slidewin._cpu.statistics import radix_sort
-from slidewin._cpu.statistics.footprints import Footprint
+from slidewin._cpu.statistics.footprints import WindowTaps
 from slidewin._cpu.statistics.keys import FloatKeys, Found, KeyBuffers, Selection, Wanted, bytes_per_input
 from slidewin._cpu.statistics.tile_search import Costs
-from slidewin._cpu.statistics.tiles import StagedTile, Staging, TileArguments, TilePlan, TileSchedule, each_staged_tile
+from slidewin._cpu.statistics.tiles import StagedTile, TileArguments, TilePlan, TileSchedule, TileWork, each_staged_tile
 
 _BLOCK = 64
 """The pivot moves by so many ordinals, whose bytes make one word of bits."""
@@ -256,7 +256,7 @@ class _Snake:
 
 
 def plan_sliding(
-    target: Target, staging: Staging, selection: Selection, wanted: Wanted[int, float], footprint: Footprint
+    target: Target, staging: TileWork, selection: Selection, wanted: Wanted[int, float], footprint: WindowTaps
 ) -> KernelPlan:
     axes = [each.axis for each in staging.geometry.dimensions]
     strides = pinned(tuple([axis.stride for axis in axes]))

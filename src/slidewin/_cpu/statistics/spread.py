@@ -20,7 +20,7 @@ from slidewin._cpu.jit import Builder, Float, Frame, Int, KernelPlan, Pointer, S
 from slidewin._cpu.jit.numerics import rounded_once, widen
 from slidewin._cpu.reducers.base import Reducer
 from slidewin._cpu.statistics.tile_search import Costs
-from slidewin._cpu.statistics.tiles import Staging, TileArguments, TilePlan, TileSchedule, each_staged_tile
+from slidewin._cpu.statistics.tiles import TileArguments, TilePlan, TileSchedule, TileWork, each_staged_tile
 from slidewin._ops.statistics import Statistic
 
 # These are for a vector, as measured on Ice Lake.
@@ -174,7 +174,7 @@ def _finished(summary: list[Value], args: SpreadArguments[Value, Value, Pointer]
     return k.intrinsic("sqrt", variance) if takes_root else variance
 
 
-def plan_spread(target: Target, staging: Staging, op: Statistic) -> KernelPlan:
+def plan_spread(target: Target, staging: TileWork, op: Statistic) -> KernelPlan:
     geometry, lanes = staging.geometry, target.vector_bytes // 8
     axes = {dim: each.axis for dim, each in enumerate(geometry.dimensions) if each.axis.size > 1}
     axes = axes or {0: geometry.dimensions[0].axis}

@@ -27,7 +27,7 @@ from slidewin._cpu.reducers.base import Reducer
 from slidewin._cpu.statistics.tile_search import Costs, best_tile
 
 
-class Staging(NamedTuple):
+class TileWork(NamedTuple):
     """This is what a launch reads and writes, and how it stages that."""
 
     geometry: FilterGeometry
@@ -62,7 +62,7 @@ class TileArguments(NamedTuple, Generic[Int, Table]):
 
 
 class TilePlan:
-    def __init__(self, target: Target, staging: Staging, costs: Costs) -> None:
+    def __init__(self, target: Target, staging: TileWork, costs: Costs) -> None:
         self.target, self.staging = target, staging
         self.axes = [each.axis for each in staging.geometry.dimensions]
         self.channels = pinned(staging.geometry.channels.extent)

@@ -15,6 +15,7 @@ from torch.fx import GraphModule
 from torch.utils._pytree import tree_leaves
 
 from slidewin._core.locks import fork_safe_lock
+from slidewin.torch._backend.attention_rules import keep_batches_whole
 from slidewin.torch._backend.decompositions import DECOMPOSITIONS
 from slidewin.torch._backend.formats import correct_formats, keep_instance_norms_whole
 from slidewin.torch._backend.freezing import Arguments, FrozenGraph, frozen_places
@@ -79,6 +80,7 @@ class _Graph:
 
     def __init__(self, module: GraphModule, examples: Sequence[object], options: Options = _DEFAULTS) -> None:
         self._boxed_call = True  # it takes a list. Dynamo's wrappers copy only an instance's attributes
+        keep_batches_whole(module.graph)
         module.graph.eliminate_dead_code()
         if not options.winograd:
             keep_plain_sums(module.graph)

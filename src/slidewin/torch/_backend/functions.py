@@ -40,3 +40,8 @@ def max_pool_backward(pool: str, dy: Tensor, x: Tensor, *options: object) -> Ten
 def in_order(tensor: Tensor, order: Sequence[int]) -> Tensor:
     """Returns a dense copy, whose axes lie in this order from the outermost on."""
     return torch.empty_permuted(tensor.shape, tuple(order), dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+
+
+def batched_product(a: Tensor, b: Tensor) -> Tensor:
+    """The two have the same batch, along any number of axes."""
+    return torch.matmul(a, b).contiguous()

@@ -12,12 +12,11 @@ from slidewin._core import Buffer, DType
 from slidewin._graph import layers
 from slidewin._ops.conv import Conv
 from slidewin._ops.pool import Pool
-from slidewin._ops.softmax import softmax
 from slidewin._runtime.machine import host_target
 from slidewin.torch import _aten
 from slidewin.torch._aten import ConvOptions, Sizes, require
 from slidewin.torch._backend import functions
-from slidewin.torch._backend.rules import LAYERS, Site, add_operation, aten, dim_of, rule_for
+from slidewin.torch._backend.rules import LAYERS, Site, aten, dim_of, rule_for
 
 BackwardOptions = tuple[Sizes, Sizes, Sizes, bool, Sizes, int, Sequence[bool]]
 PoolReader = Callable[..., Pool]
@@ -26,7 +25,7 @@ _PLAIN_SUM = "slidewin_plain_sum"
 """A convolution's node has this key in its `meta` if Winograd's method is ruled out."""
 
 
-def _require_faster_products(dtype: DType) -> None:
+def require_faster_products(dtype: DType) -> None:
     is_outrun = dtype in host_target().multiplies_natively
     require(not is_outrun, f"this CPU multiplies {dtype} itself, which only PyTorch's kernels use")
 
@@ -34,7 +33,7 @@ def _require_faster_products(dtype: DType) -> None:
 def _conv_of(x: Buffer, weight: Buffer, bias: Buffer | None, *options: *ConvOptions) -> Conv:
     op = _aten.convolution(x.layout(), weight.layout(), bias and bias.layout(), *options)
     if not op.runs_depthwise:
-        _require_faster_products(op.dtype)
+        require_faster_products(op.dtype)
     return op
 
 
@@ -65,7 +64,7 @@ def _matrix_product(site: Site, a: Buffer, b: Buffer) -> Buffer:
 @rule_for(aten.addmm.default, among=LAYERS)
 def _linear(site: Site, bias: Buffer | None, a: Buffer, b: Buffer, beta: float = 1, alpha: float = 1) -> Buffer:
     require(beta == alpha == 1, "it scales its terms")
-    _require_faster_products(a.dtype)
+    require_faster_products(a.dtype)
     return layers.matrix_product(site.builder, a, b, bias)
 
 
@@ -125,4 +124,3 @@ rule_for(aten.sum.dim_IntList, aten.sum.default)(partial(_reduce, "sum"))
 rule_for(aten.mean.dim, aten.mean.default)(partial(_reduce, "avg"))
 rule_for(aten.amax.default)(partial(_reduce, "max"))
 rule_for(aten.amin.default)(partial(_reduce, "min"))
-add_operation(aten._softmax.default, softmax, arguments=1)

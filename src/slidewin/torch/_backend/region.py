@@ -31,7 +31,14 @@ from slidewin._runtime.executable import Executable
 from slidewin._runtime.linker import link
 from slidewin._runtime.machine import host_target
 from slidewin.torch._aten import Declined, require
-from slidewin.torch._backend import interpolation_rules, layer_rules, norm_rules, pointwise_rules, view_rules  # noqa: F401 (they register their rules)
+from slidewin.torch._backend import (  # noqa: F401 (they register their rules)
+    attention_rules,
+    interpolation_rules,
+    layer_rules,
+    norm_rules,
+    pointwise_rules,
+    view_rules,
+)
 from slidewin.torch._backend.rules import (
     Value,
     apply_rule,

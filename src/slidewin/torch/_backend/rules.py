@@ -73,11 +73,11 @@ def rule_for(*operators: object, among: set[object] | None = None) -> Callable[[
     return register
 
 
-def add_operation(target: OpOverload, check: Callable[..., Operation], arguments: int | None = None) -> None:
-    """Takes an operator of one tensor. Its other arguments, or the first so many of them, go to one of our checks."""
+def add_operation(target: OpOverload, check: Callable[..., Operation]) -> None:
+    """Takes an operator of one tensor. Its other arguments go to one of our checks."""
 
     def rule(site: Site, x: Buffer, *options: object) -> Buffer:
-        op = checked(check, [x.layout()], *options[:arguments])
+        op = checked(check, [x.layout()], *options)
         traced, dim = traced_layout(tensors_of(cast(Node, site.node.args[0]))[0]), op.contiguous_dim
         # PyTorch's lanes run across such rows, which beats transposing them.
         require(dim is None or views.is_contiguous_along(traced, dim), "its axis is not contiguous")

@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from torch.optim.sgd import sgd
 
+from slidewin._cpu import constants
 from slidewin._cpu.constants import ConstantMemory
 from slidewin.torch._backend import freezing
 
@@ -218,3 +219,19 @@ def test_a_weight_that_loses_its_memory_later_is_an_error(backend):
     model[1].running_mean.untyped_storage().resize_(0)
     with torch.no_grad(), pytest.raises(RuntimeError, match="its storage holds only 0"):
         compiled(image())
+
+
+def test_the_graphs_of_several_shapes_share_their_packed_weights(backend, monkeypatch):
+    packings, run_packing = [], constants._run_packing
+    monkeypatch.setattr(constants, "_run_packing", lambda *arguments: packings.append(run_packing(*arguments)))
+    model = nn.Sequential(nn.Conv2d(3, 64, 1), nn.Conv2d(64, 96, 3), nn.Conv2d(96, 128, 3, 2))
+    compiled, inputs = (
+        backend.compile(model, freeze=True, dynamic=False),
+        [torch.randn(1, 3, n, n) for n in (20, 31, 44)],
+    )
+    for change in range(1, 3):
+        for x in inputs:
+            backend.compare(compiled, model, x)
+        assert len(packings) == 3 * change
+        with torch.no_grad():
+            model[1].weight.normal_()

@@ -15,6 +15,7 @@ from fence import Fence
 from networks import check_every_kernel
 from slidewin._core.memory import Layout
 from slidewin._cpu import convolution
+from slidewin._cpu.dense.winograd import choice
 from slidewin._cpu.dense.winograd import lowering as winograd
 from slidewin._runtime.linker import link
 from slidewin._runtime.machine import host_target
@@ -58,8 +59,8 @@ def transforms(monkeypatch):
     ],
 )
 def test_winograd_at_every_edge(shape, filters, groups, padding, size, transforms, backend, monkeypatch):
-    monkeypatch.setattr(winograd, "TILE_SIZES", [size])
-    monkeypatch.setattr(winograd, "_MOST_COST", math.inf)
+    monkeypatch.setattr(choice, "TILE_SIZES", [size])
+    monkeypatch.setattr(choice, "_MOST_COST", math.inf)
     model, x = Residual(shape[-1], filters, groups, padding), torch.randn(shape)
     parameters = [each.double().numpy() for each in model.parameters()]
     sums = reference.conv(x.double().numpy(), *parameters, padding=padding, groups=groups, channel_axis=-1)

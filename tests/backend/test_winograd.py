@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 from slidewin._cpu import convolution
+from slidewin._cpu.dense.winograd import choice, tiles, weight_gradient
 from slidewin._cpu.dense.winograd import lowering as winograd
 from slidewin._ops.formulas import X
 from slidewin.torch._backend import region
@@ -41,8 +42,8 @@ def plain_sums(x, weight, groups, padding):
 class Frozen:
     """A compiled layer, and its reference in float64."""
 
-    def __init__(self, backend, weight, groups, padding):
-        self.compiled = backend.compile(Layer(weight, groups, padding), freeze=True)
+    def __init__(self, backend, weight, groups, padding, freeze):
+        self.compiled = backend.compile(Layer(weight, groups, padding), freeze=freeze)
         self.weight, self.options = weight.double().numpy(), {"groups": groups, "padding": padding}
 
     def check(self, x, residual=0.0):
@@ -70,10 +71,10 @@ def frozen(request, backend, monkeypatch):
         winograd.lower_winograd(*arguments)
 
     monkeypatch.setattr(convolution, "lower_winograd", lower)
-    monkeypatch.setattr(winograd, "TILE_SIZES", [request.param])
-    monkeypatch.setattr(winograd, "_MOST_COST", math.inf)
+    monkeypatch.setattr(choice, "TILE_SIZES", [request.param])
+    monkeypatch.setattr(choice, "_MOST_COST", math.inf)
     monkeypatch.setattr(region.Region, "_in_pytorch", None)
-    yield lambda weight, groups=1, padding=(1, 1): Frozen(backend, weight, groups, padding)
+    yield lambda weight, groups=1, padding=(1, 1), freeze=True: Frozen(backend, weight, groups, padding, freeze)
     assert set(sizes) == {request.param}
 
 
@@ -132,7 +133,7 @@ def test_a_weight_whose_transform_is_not_finite(value, frozen):
 
 
 def test_windows_in_the_padding_and_pieces_of_rows(frozen, monkeypatch):
-    monkeypatch.setattr(winograd, "_PIECE_BYTES", 0)
+    monkeypatch.setattr(tiles, "_PIECE_BYTES", 0)
     layer = frozen(torch.randn(7, 9, 3, 3), padding=(4, 0))
     for patched in with_patches(torch.randn(5, 13, 19, 9), -1e9):
         layer.check(patched.flip(0))
@@ -141,16 +142,85 @@ def test_windows_in_the_padding_and_pieces_of_rows(frozen, monkeypatch):
 
 def test_ordinary_data_is_not_summed_plainly(frozen, monkeypatch):
     """The plain sum gives NaN here, so any tile that took it would be wrong."""
-    plain_sum = winograd._Planner.plain_sum
+    plain_sum = winograd.plan_plain_sum
 
-    def poisoned(planner, piece):
-        plan = plain_sum(planner, piece)
+    def poisoned(*arguments):
+        plan = plain_sum(*arguments)
         epilogue = plan.schedule.epilogue._replace(formula=X * math.inf * 0)
         return plan._replace(schedule=plan.schedule._replace(epilogue=epilogue))
 
-    monkeypatch.setattr(winograd._Planner, "plain_sum", poisoned)
+    monkeypatch.setattr(winograd, "plan_plain_sum", poisoned)
     layer, x = frozen(torch.randn(32, 32, 3, 3)), torch.randn(2, 13, 14, 32)
     for ordinary in x, x.relu(), x[:, :1, :1].relu().expand_as(x).contiguous(), 0 * x, 1e-20 * x, 1e20 * x:
         layer.check(ordinary)
     with pytest.raises(AssertionError):
         layer.check(x.index_fill(1, torch.tensor(3), -1e9))
+
+
+@pytest.mark.parametrize("format", [torch.contiguous_format, torch.channels_last])
+def test_weights_that_are_not_frozen(format, frozen, monkeypatch):
+    monkeypatch.setattr(tiles, "_PIECE_BYTES", 0)
+    weight = torch.randn(70, 35, 3, 3).contiguous(memory_format=format)
+    layer, x = frozen(weight, groups=2, freeze=False), torch.randn(3, 23, 14, 70)
+    for patched in x, *with_patches(x, 1e9):
+        layer.check(patched)
+        layer.weight[:] = weight.normal_().double().numpy()
+
+
+@pytest.fixture(params=[2, 4])
+def gradients(request, backend, monkeypatch):
+    """Gives the gradients of x and of the weight: ours, by Winograd's method, and those in float64."""
+    sizes = []
+    for name in "lower_winograd", "lower_winograd_weight_gradient":
+        lower = getattr(convolution, name)
+        monkeypatch.setattr(convolution, name, lambda *given, lower=lower: sizes.append(given[-1]) or lower(*given))
+    monkeypatch.setattr(choice, "TILE_SIZES", [request.param])
+    monkeypatch.setattr(choice, "_MOST_COST", math.inf)
+
+    def backward(dy, x, weight, padding):
+        images, options = (each.permute(0, 3, 1, 2) for each in (dy, x)), ([1, 1], padding, [1, 1], False, [0, 0], 1)
+        return torch.ops.aten.convolution_backward(*images, weight, None, *options, [True, True, False])[:2]
+
+    compiled = backend.compile(backward)
+    yield lambda *arrays, padding=(1, 1): (
+        compiled(*arrays, padding),
+        backward(*map(torch.Tensor.double, arrays), padding),
+    )
+    assert len(sizes) >= 2 and set(sizes) == {request.param}
+
+
+@pytest.mark.parametrize(
+    ("shape", "filters", "padding"),
+    [((2, 13, 14, 17), 35, (1, 1)), ((7, 9, 40, 64), 7, (0, 2)), ((1, 70, 5, 3), 16, (4, 1))],
+)
+def test_both_gradients(shape, filters, padding, gradients, monkeypatch):
+    monkeypatch.setattr(tiles, "_PIECE_BYTES", 0)
+    sizes = [size + 2 * each - 2 for size, each in zip(shape[1:3], padding, strict=True)]
+    arrays = torch.randn(shape[0], *sizes, filters), torch.randn(shape), torch.randn(filters, shape[-1], 3, 3)
+    for ours, exact in zip(*gradients(*arrays, padding=padding), strict=True):
+        assert (ours - exact).norm() < 2e-6 * exact.norm()
+
+
+@pytest.mark.parametrize("value", [-1e9, 1e30, math.inf])
+def test_a_masked_value_reaches_no_gradient(value, gradients):
+    """Where x is huge the loss is masked, and the other way round. An infinity spoils what it does in plain sums."""
+    x, dy, weight = torch.randn(2, 13, 14, 17), torch.randn(2, 13, 14, 35), torch.randn(35, 17, 3, 3)
+    for huge, masked in (x, dy), (dy, x):
+        huge[1, 5:7, 6, 3], masked[1, 4:8, 5:8] = value, 0
+        (dx, dweight), (exact_dx, exact) = gradients(dy, x, weight)
+        torch.testing.assert_close(dweight.double(), exact, rtol=0, atol=1e-3, equal_nan=True)
+        torch.testing.assert_close(dx.double(), exact_dx, rtol=1e-3, atol=1e-3, equal_nan=True)
+        huge.normal_(), masked.normal_()
+
+
+def test_an_ordinary_gradient_is_not_summed_plainly(gradients, monkeypatch):
+    def poisoned(k, frame, schedule, *_):
+        return [k.value(math.nan, schedule.dtype, schedule.lanes)] * 9
+
+    finish = weight_gradient.finish_weight_gradient
+    monkeypatch.setattr(weight_gradient, "_summed_plainly", poisoned)
+    monkeypatch.setattr(weight_gradient, "finish_weight_gradient", lambda *arguments: finish(*arguments))
+    x, dy, weight = torch.randn(2, 13, 14, 32), torch.randn(2, 13, 14, 32), torch.randn(32, 32, 3, 3)
+    for ordinary in x, (x - 1.5).relu(), x + 5, 0 * x, 1e-9 * x:
+        assert gradients(1e-6 * dy, ordinary, weight)[0][1].isfinite().all()
+    assert gradients(dy, 1e30 * x, weight)[0][1].isnan().all()

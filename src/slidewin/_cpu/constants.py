@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import weakref
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from typing import cast
 
-import numpy as np
-from numpy.typing import NDArray
-
-from slidewin._core import Buffer, Layout, Program, opaque, round_up
+from slidewin._core import Program, opaque, round_up
 from slidewin._core.locks import fork_safe_lock
 from slidewin._core.memory import address_of
 from slidewin._core.reuse import Bytes, fresh_bytes
@@ -27,13 +24,26 @@ from slidewin._runtime.threads import Team
 _lock = fork_safe_lock()
 
 
+@dataclass(frozen=True, eq=False)
+class _Filled:
+    """This is an array that has been copied or packed. It keeps alive its own memory, and that of its sources."""
+
+    address: int
+    owners: tuple[object, ...]
+
+
+SharedArrays = weakref.WeakValueDictionary[Hashable, _Filled]
+"""The graphs of one model find each other's arrays here, by their sources' addresses, while those stay unchanged."""
+
+
 class ConstantMemory:
     """It must outlive every run of a program that has its addresses."""
 
     def __init__(self, constants: Constants, locate: Callable[[int], int], team: Callable[[], Team]) -> None:
         """`locate` gives the address of one of the front end's own constants, which it has just checked."""
         self._constants, self._locate, self._team = constants, locate, team
-        self._addresses: dict[ConstantSource, int] = {}
+        self.shared: SharedArrays = weakref.WeakValueDictionary()
+        self._filled: dict[ConstantSource, _Filled] = {}
         self._folded: dict[int, int] = {}
         self._blocks: list[Bytes] = []
 
@@ -51,18 +61,22 @@ class ConstantMemory:
     def _addresses_of(self, sources: Sequence[ConstantSource], target: Target) -> tuple[int, ...]:
         """New arrays share a block, in the order of their use."""
         with _lock:
-            with suppress(KeyError):
-                return tuple([self._addresses[each] for each in sources])
-            new = [each for each in dict.fromkeys(sources) if each not in self._addresses]
-            addresses = self._allocate(list(map(self._nbytes_of, new)))
-            for source, address in zip(new, addresses, strict=True):
+            new: dict[ConstantSource, tuple[tuple[LoadedPacking | int, ...], list[int]]] = {}
+            for source in [each for each in sources if each not in self._filled]:
                 starts = [self._address_of(constant, target, self._team()) for constant in source.constants]
+                key = *starts, source.packing or self._nbytes_of(source)
+                if found := self.shared.get(key):
+                    self._filled[source] = found
+                else:
+                    new[source] = key, starts
+            addresses = self._allocate(list(map(self._nbytes_of, new)))
+            for (source, (key, starts)), address in zip(new.items(), addresses, strict=True):
                 if source.packing is None:
                     ctypes.memmove(address, starts[0], self._nbytes_of(source))
                 else:
                     _run_packing(source.packing, starts, address, self._team())
-            self._addresses.update(zip(new, addresses, strict=True))
-            return tuple([self._addresses[each] for each in sources])
+                self._filled[source] = self.shared[key] = _Filled(address, (self._blocks, self._locate))
+            return tuple([self._filled[each].address for each in sources])
 
     def _nbytes_of(self, source: ConstantSource) -> int:
         constants, packing = source
@@ -113,15 +127,6 @@ def _addresses_in(
 def _run_packing(packing: LoadedPacking, constants: Sequence[int], address: int, team: Team) -> None:
     addresses = [start + parameter.offset for start, parameter in zip(constants, packing.parameters, strict=True)]
     layouts = [parameter.layout() for parameter in packing.parameters]
-    if packing.transform is not None:
-        transformed = packing.transform(_array_at(addresses[0], packing.parameters[0]))
-        addresses = [address_of(transformed)]
-        layouts = [Layout(layouts[0].dtype, transformed.shape, transformed.strides)]
     program = Program[LoadedPlan](layouts, [packing.result.layout()])
     program.launch(packing.plan, *program.inputs, *program.results)
     link(program).run(team, [*addresses, address])
-
-
-def _array_at(address: int, array: Buffer) -> NDArray[np.generic]:
-    memory = (ctypes.c_char * array.layout().bounds[1]).from_address(address)
-    return np.ndarray(array.shape, array.dtype, memoryview(memory), strides=array.strides)

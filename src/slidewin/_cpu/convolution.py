@@ -8,7 +8,9 @@ from dataclasses import replace
 
 from slidewin._core import Buffer, Form, arithmetic_type
 from slidewin._cpu.dense.lowering import lower_correlation, lower_dense_weight_gradient
-from slidewin._cpu.dense.winograd.lowering import best_tile_size, lower_winograd
+from slidewin._cpu.dense.winograd.choice import best_tile_size
+from slidewin._cpu.dense.winograd.lowering import lower_winograd
+from slidewin._cpu.dense.winograd.weight_gradient import lower_winograd_weight_gradient
 from slidewin._cpu.jit import CpuProgram
 from slidewin._cpu.loops.epilogue import activation_of
 from slidewin._cpu.rows.clear import lower_clear
@@ -66,7 +68,8 @@ def _lower_sums(program: CpuProgram, op: Conv, inputs: Sequence[Buffer], y: Buff
         formula = substituted(fusion.formula, {X: X + operand(len(fusion.operands))})
         operands = *fusion.operands, bias[0]._replace(shape=y.shape, strides=strides)
         fusion = fusion._replace(formula=formula, operands=operands)
-    if program.is_constant(weight) and (size := best_tile_size(program.target, op, x, y, fusion)):
+    size = best_tile_size(program.target, op, (x, y), "frozen" if program.is_constant(weight) else "changing")
+    if size and fusion.x_scale is None:
         lower_winograd(program, Step(replace(op, has_bias=False, gives_means=False), (x, weight), (y,), fusion), size)
         return None
     return lower_correlation(program, op, (x, weight, y), fusion)
@@ -100,4 +103,7 @@ def lower_weight_gradient(program: CpuProgram, step: Step[WeightGradient]) -> No
     lower = lower_depthwise_weight_gradient if conv.runs_depthwise else lower_dense_weight_gradient
     if conv.transposed:
         conv, dy, x = conv.adjoint(), x, dy
-    lower(program, conv, x, dy, step.output)
+    if size := best_tile_size(program.target, conv, (x, dy), "gradient"):
+        lower_winograd_weight_gradient(program, conv, x, dy, step.output, size)
+    else:
+        lower(program, conv, x, dy, step.output)

@@ -25,8 +25,8 @@ class LoadedPacking:
     def __init__(self, packing: Packing) -> None:
         self.plan: LoadedPlan = pinned(loaded(packing.kernel))
         self.parameters = pinned(tuple([each._replace(number=0) for each in packing.parameters]))
-        self.result, self.transform = pinned(packing.result), packing.transform
-        self._key = self.plan.kernel.source, self.plan.words, self.parameters, self.transform
+        self.result = pinned(packing.result)
+        self._key = self.plan.kernel.source, self.plan.words, self.parameters
         self._hash = hash(self._key)
 
     def __hash__(self) -> int:

@@ -51,8 +51,8 @@ class Conv(Differentiable):
     transposed: bool = False
     sizes_vary: bool = False
     """Whether it will meet other sizes, which should share its kernels rather than each have the best."""
-    is_plain_sum: bool = False
-    """Whether Winograd's method is ruled out."""
+    is_plain_sum: bool = True
+    """Whether Winograd's method is ruled out, as it is outside a network."""
     gives_means: bool = False
     """Whether a second result holds the mean of each channel of each sample of y."""
 

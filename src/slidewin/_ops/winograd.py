@@ -18,7 +18,6 @@ windows holds, in the channels that this filter reads. Elsewhere the tile must b
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
@@ -88,27 +87,3 @@ def _factored_output(matrix: Matrix) -> tuple[Matrix, Matrix]:
         split[pair, pair] = [[1, 1], [1, -1]]
         powers[:, pair] = matrix[:, pair] @ split[pair, pair] / 2
     return split, powers
-
-
-@dataclass(frozen=True)
-class WeightTransform:
-    size: int
-
-    def __call__(self, weight: NDArray[np.generic]) -> NDArray[np.generic]:
-        """Turns filters, channels and 3x3 taps into products, filters and channels. The last product is the margin."""
-        matrix = transforms(self.size).weight
-        taps = weight.reshape(-1, TAPS * TAPS).astype(np.float64)
-        with np.errstate(all="ignore"):  # what is not finite here is summed plainly
-            products = [np.einsum("wt,t->w", taps, row).astype(weight.dtype) for row in np.kron(matrix, matrix)]
-            return np.stack([*products, _margin_weights(taps.reshape(*weight.shape[:2], -1)).astype(weight.dtype)])
-
-
-def _margin_weights(weight: Matrix) -> Matrix:
-    """Turns filters, channels and taps into the |w| of each filter's channels, end to end.
-
-    A filter that skips a tap in all its channels, as a cross or a causal mask does, has a smaller window than the
-    margin assumes. It gets NaN, and so is always summed plainly.
-    """
-    is_read = (weight != 0).any(axis=1)
-    skips_taps = is_read.any(axis=1) & ~is_read.all(axis=1)
-    return np.where(skips_taps[:, None], np.nan, np.abs(weight).max(axis=2)).ravel()

@@ -14,7 +14,7 @@ from slidewin._core import ITEMSIZE, Shape, ceil_div, maximum, minimum, round_up
 from slidewin._core.reuse import PAGE
 from slidewin._cpu.dense import blocking, weights
 from slidewin._cpu.dense.blocking import MANY, even_part, few_or_many
-from slidewin._cpu.dense.micro import MOST_COLUMNS, RegisterTile, best_tile
+from slidewin._cpu.dense.micro import MOST_COLUMNS, RegisterTile, best_tile, with_best_rows
 from slidewin._cpu.dense.problem import BATCH, Correlation, D, H, W
 from slidewin._cpu.dense.tiles import TileSpace, pixel_step
 from slidewin._cpu.dense.views import ViewPlan, compact_view, flat_view, is_aliasing, view_in_place
@@ -172,7 +172,11 @@ class Chooser:
         widest = min(MOST_COLUMNS, max(_NARROW, kept_columns))
         if self.pixels == 1 or (not self.problem.sizes_vary and self.pixels < _FEW_PIXELS):
             return best_tile(self.target, self.pixels, vectors, _NARROW if vectors > 2 * _NARROW else 1)
-        return best_tile(self.target, few_or_many(self.pixels) if self.has_one_size else MANY, vectors, widest)
+        tile = best_tile(self.target, MANY, vectors, widest)
+        if not self.has_one_size:
+            return tile
+        # The columns decide how the weights are packed, which all sizes of a model should share.
+        return with_best_rows(self.target, tile.columns, few_or_many(self.pixels), vectors)
 
     def _tile_pixels(self, panels: Panels[int], per_block: int) -> int:
         """Returns the pixels of a tile, where lanes are filters."""

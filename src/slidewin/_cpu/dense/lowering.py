@@ -32,7 +32,7 @@ def lower_correlation(
     source, weight, destination = arrays
     pack_once = pack or (program.pack_once if program.is_constant(weight) else None)
     outputs = [destination, *fusion.operands]
-    problem = _correlation(program.target, op, source, weight, outputs, fusion)
+    problem = correlation_of(program.target, op, source, weight, outputs, fusion)
     pieces = backwards(problem) if op.transposed else [Subproblem(problem, 0, [0] * len(outputs))]
     pieces = [part for piece in pieces for part in without_padded_taps(piece)]
     can_sum = op.gives_means and not op.transposed and len(pieces) == 1
@@ -103,13 +103,17 @@ def lower_batched_product(program: CpuProgram, step: Step[BatchedProduct]) -> No
         program.launch(kernel, *[each and each._replace(offset=each.offset + next(moves)) for each in operands])
 
 
-def lower_dense_weight_gradient(program: CpuProgram, op: Conv, x: Buffer, dy: Buffer, result: Buffer) -> None:
-    """The window slides over `x`, and `dy` has a channel for each filter."""
-    problem = _correlation(program.target, op, x, result, [dy], Fusion()).simplified()
+def lower_dense_weight_gradient(
+    program: CpuProgram, op: Conv, x: Buffer, dy: Buffer, result: Buffer, group_stride: int | None = None
+) -> None:
+    """The window slides over `x`, and `dy` has a channel for each filter. Groups may lie apart in the result."""
+    problem = correlation_of(program.target, op, x, result, [dy], Fusion()).simplified()
+    if group_stride is not None:
+        problem = problem._replace(weight=problem.weight._replace(group=group_stride))
     launch_weight_gradient(program, problem, x, dy, result)
 
 
-def _correlation(
+def correlation_of(
     target: Target, op: Conv, source: Buffer, weight: Buffer, outputs: Sequence[Buffer], fusion: Fusion
 ) -> Correlation:
     """If `op` is transposed, the axes are still those of the plain convolution, which `backwards` turns round."""

@@ -84,6 +84,15 @@ def best_tile(
     return min(tiles, key=lambda tile: tile.cost(rows, vectors) + extra * ceil_div(rows, tile.rows))
 
 
+@lru_cache(maxsize=1024)
+def with_best_rows(target: Target, columns: int, rows: int, vectors: int) -> RegisterTile:
+    tallest = MOST_ROWS if columns == 1 else MOST_ROWS - 1
+    heights = [
+        each for each in range(1, tallest + 1) if most_columns(target, each, each <= 4 or vectors == 3) >= columns
+    ]
+    return min([RegisterTile(height, columns) for height in heights], key=lambda tile: tile.cost(rows, vectors))
+
+
 class Accumulators:
     def __init__(self, k: Builder, rows: int, columns: int, dtype: Scalar, lanes: int) -> None:
         self._k = k

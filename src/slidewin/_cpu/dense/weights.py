@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Generic, NamedTuple
 
 from slidewin._core import ITEMSIZE, DType, ceil_div, round_up
-from slidewin._cpu.dense.problem import Correlation, D, WeightStrides
+from slidewin._cpu.dense.problem import NO_PHASES, Correlation, D, WeightStrides
 from slidewin._cpu.dense.tiles import digits, offset_of
 from slidewin._cpu.jit import Builder, Frame, Int, KernelPlan, Pointer, Target, Value
 from slidewin._cpu.jit.builder import Level
@@ -116,6 +116,10 @@ class PanelIndex(NamedTuple):
     panel: Value
     phases: Sequence[Value]
     chunk: Value
+
+    @staticmethod
+    def without_phases(group: Value, panel: Value, chunk: Value) -> PanelIndex:
+        return PanelIndex(group, panel, [chunk.k.value(0)] * len(NO_PHASES), chunk)
 
     def number(self, panels: Panels[Value]) -> Value:
         number = self.group * panels.per_group + self.panel

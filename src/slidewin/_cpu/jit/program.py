@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
 
 from slidewin._core import Buffer, Form, Layout, Program
 from slidewin._cpu.jit.kernel import KernelPlan
 from slidewin._runtime.machine import Target
-
-Transform = Callable[[NDArray[np.generic]], NDArray[np.generic]]
 
 
 class Packing(NamedTuple):
@@ -23,8 +18,6 @@ class Packing(NamedTuple):
     """They are the kernel's first operands."""
     result: Form
     """It is the kernel's last operand."""
-    transform: Transform | None
-    """If there is one, the kernel reads the contiguous array that it makes of the one parameter."""
 
 
 class CpuProgram(Program[KernelPlan]):
@@ -40,11 +33,9 @@ class CpuProgram(Program[KernelPlan]):
     def is_constant(self, *arrays: Buffer) -> bool:
         return all([array.number in self.constants for array in arrays])
 
-    def pack_once(
-        self, kernel: KernelPlan, parameters: Sequence[Buffer], form: Form, transform: Transform | None = None
-    ) -> Buffer:
+    def pack_once(self, kernel: KernelPlan, parameters: Sequence[Buffer], form: Form) -> Buffer:
         """Returns the array that the kernel will have made of these constants."""
         packed = self.temporary(form)
         self.constants.add(packed.number)
-        self.packings[packed.number] = Packing(kernel, tuple(parameters), form, transform)
+        self.packings[packed.number] = Packing(kernel, tuple(parameters), form)
         return packed

@@ -30,10 +30,9 @@ from slidewin.torch._backend.training import forward_and_backward
 class Options(NamedTuple):
     freeze: bool = False
     winograd: bool = True
-    """Whether a frozen graph may use that method."""
+    """Whether 3x3 convolutions may use that method."""
 
 
-_DEFAULTS = Options()
 _lock = fork_safe_lock()
 
 patch_pytorch()
@@ -51,8 +50,8 @@ def compile_graph(
             part.recompile()
     compiler = aot_autograd(
         inference_compiler=partial(_Graph, options=chosen),
-        fw_compiler=_forward_graph,
-        bw_compiler=_Graph,
+        fw_compiler=partial(_forward_graph, options=chosen._replace(freeze=False)),
+        bw_compiler=partial(_Graph, options=chosen._replace(freeze=False)),
         partition_fn=forward_and_backward,
         decompositions=DECOMPOSITIONS,
         keep_inference_input_mutations=True,
@@ -78,7 +77,7 @@ def _checked_options(options: Mapping[str, object], mode: str) -> Options:
 class _Graph:
     """It is functional, but for its last operators, which store the new values of inputs that the model changes."""
 
-    def __init__(self, module: GraphModule, examples: Sequence[object], options: Options = _DEFAULTS) -> None:
+    def __init__(self, module: GraphModule, examples: Sequence[object], options: Options) -> None:
         self._boxed_call = True  # it takes a list. Dynamo's wrappers copy only an instance's attributes
         keep_batches_whole(module.graph)
         module.graph.eliminate_dead_code()
@@ -100,12 +99,12 @@ class _Graph:
             return self._run
 
 
-def _forward_graph(module: GraphModule, examples: Sequence[object]) -> _Graph:
+def _forward_graph(module: GraphModule, examples: Sequence[object], options: Options) -> _Graph:
     """AOTAutograd need not refuse `retain_graph`: with it, our backward pass overwrites nothing that is saved."""
     facts = torch._guards.TracingContext.get().fw_metadata
     if facts is not None and facts.bw_donated_idxs:
         facts.bw_donated_idxs.clear()
-    return _Graph(module, examples)
+    return _Graph(module, examples, options)
 
 
 def _without_second_derivatives(compiled: Callable[..., object], *arguments: object) -> object:

@@ -20,7 +20,9 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from slidewin._core.locks import fork_safe_lock
+from slidewin._cpu.constants import SharedArrays
 from slidewin.torch._backend.partition import partitioned
+from slidewin.torch._backend.region import Region
 from slidewin.torch._backend.rules import VIEWS, name_of, tensors_of
 from slidewin.torch._backend.timeline import run_graph
 from slidewin.torch._backend.watching import Watch, can_be_watched
@@ -34,6 +36,10 @@ _RETRY_CALLS = 1000
 """After so many calls such a weight is frozen again, in case it has come to rest."""
 
 _lock = fork_safe_lock()
+_frozen_models: weakref.WeakValueDictionary[tuple[int, ...], weakref.WeakSet[_FrozenModel]] = (
+    weakref.WeakValueDictionary()
+)
+"""The keys are the identities of the frozen tensors. Each set lasts as long as its members."""
 
 
 class _Frozen(NamedTuple):
@@ -55,8 +61,19 @@ class _FrozenModel:
         self._watch = Watch(self._tensors(arguments))
         whole = folded(module, dict(zip(places, self._tensors(arguments), strict=True)))
         self._module = partitioned(whole)
+        self._share_packed_weights(self._tensors(arguments))
         self.weak_weights: list[weakref.ref[object]] = []
         weakref.finalize(self, _drop_contents, whole, self._module).atexit = False
+
+    def _share_packed_weights(self, tensors: Sequence[Tensor]) -> None:
+        """Each shape of input may have a graph of its own. Those that froze the same values share one copy."""
+        self._siblings = _frozen_models.setdefault(tuple(map(id, tensors)), weakref.WeakSet())
+        twin = next((each for each in self._siblings if each._watch.is_current(tensors)), None)
+        self._shared: SharedArrays = weakref.WeakValueDictionary() if twin is None else twin._shared
+        self._siblings.add(self)
+        for region in self._module.children():
+            if isinstance(region, Region):
+                region.memory.shared = self._shared
 
     def __call__(self, arguments: Arguments) -> object:
         self._calls += 1

@@ -30,30 +30,33 @@ def require_faster_products(dtype: DType) -> None:
     require(not is_outrun, f"this CPU multiplies {dtype} itself, which only PyTorch's kernels use")
 
 
-def _conv_of(x: Buffer, weight: Buffer, bias: Buffer | None, *options: *ConvOptions) -> Conv:
+def _conv_of(site: Site, x: Buffer, weight: Buffer, bias: Buffer | None, *options: *ConvOptions) -> Conv:
     op = _aten.convolution(x.layout(), weight.layout(), bias and bias.layout(), *options)
     if not op.runs_depthwise:
         require_faster_products(op.dtype)
-    return op
+    return replace(op, is_plain_sum=op.runs_depthwise or _PLAIN_SUM in site.node.meta)
 
 
 @rule_for(aten.convolution.default, among=LAYERS)
 def _convolution(site: Site, x: Buffer, weight: Buffer, bias: Buffer | None, *options: *ConvOptions) -> Buffer:
-    op = replace(_conv_of(x, weight, bias, *options), is_plain_sum=_PLAIN_SUM in site.node.meta)
+    op = _conv_of(site, x, weight, bias, *options)
     return layers.convolve(site.builder, op, x, *filter(None, [weight, bias]))
 
 
 def keep_plain_sums(graph: Graph) -> None:
-    """Rules out Winograd's method for the graph's convolutions."""
-    for node in graph.find_nodes(op="call_function", target=aten.convolution.default):
-        node.meta[_PLAIN_SUM] = True
+    """Rules out Winograd's method for the graph's convolutions, and for their gradients."""
+    for node in graph.nodes:
+        if node.target in (aten.convolution.default, aten.convolution_backward.default):
+            node.meta[_PLAIN_SUM] = True
 
 
 @rule_for(aten.convolution_backward.default, among=LAYERS)
 def _convolution_backward(
     site: Site, dy: Buffer, x: Buffer, weight: Buffer, bias_shape: Sizes | None, *options: *BackwardOptions
 ) -> Sequence[Buffer | None]:
-    return layers.conv_gradients(site.builder, _conv_of(x, weight, None, *options[:-1]), dy, x, weight, options[-1])
+    return layers.conv_gradients(
+        site.builder, _conv_of(site, x, weight, None, *options[:-1]), dy, x, weight, options[-1]
+    )
 
 
 @rule_for(aten.mm.default, among=LAYERS)

@@ -1,1 +1,1 @@
-"""Winograd's method for frozen 3x3 convolutions."""
+"""Winograd's method for the 3x3 convolutions of a network, and for their gradients."""

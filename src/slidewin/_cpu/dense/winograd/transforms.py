@@ -11,7 +11,8 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Generic, NamedTuple
+from functools import reduce
+from typing import Generic, Literal, NamedTuple
 
 from slidewin._core import DType
 from slidewin._cpu.jit import Builder, Frame, Int, Operand, Pointer, Value, access, quotient, tree_reduce
@@ -21,6 +22,9 @@ from slidewin._ops.winograd import BLOCK, MOST_CONTRAST, Matrix, points_of, tran
 ROWS, IMAGE = range(2)
 """These are a launch's operands. Those of the epilogue follow the image."""
 
+Role = Literal["x and margin", "x and energy", "dy and energy"]
+"""This says which tiles an input's transform takes, and what it adds to guard them."""
+
 
 class TransformSchedule(NamedTuple):
     size: int
@@ -28,6 +32,7 @@ class TransformSchedule(NamedTuple):
     dtype: DType
     lanes: int
     epilogue: Epilogue | None = None
+    role: Role = "x and margin"
 
 
 class TileRows(NamedTuple, Generic[Int]):
@@ -117,6 +122,14 @@ def _transformed(k: Builder, matrices: Sequence[Matrix], vectors: list[Value]) -
     return vectors
 
 
+def transformed_tile(k: Builder, matrices: Sequence[Matrix], tile: Sequence[Value]) -> Iterator[Value]:
+    """Applies the matrices along both axes of a square, row by row."""
+    side = math.isqrt(len(tile))
+    columns = [_transformed(k, matrices, list(tile[across::side])) for across in range(side)]
+    for row in zip(*columns, strict=True):
+        yield from _transformed(k, matrices, list(row))
+
+
 def _weighted_sum(k: Builder, vectors: Sequence[Value], factors: Sequence[float]) -> Value:
     """The sum starts from a term whose factor is 1, if there is one, which saves a multiplication."""
     terms = [(vector, float(factor)) for vector, factor in zip(vectors, factors, strict=True) if factor]
@@ -161,6 +174,21 @@ class _Margin:
         return self._k.multiply_add(self._quietest, MOST_CONTRAST * points_of(self._size) / BLOCK**2, -self._tile)
 
 
+class _Energy:
+    """Computes the sum of a tile's squares, for a vector of channels."""
+
+    def __init__(self, k: Builder) -> None:
+        self._k, self._columns = k, list[Value]()
+
+    def add_column(self, across: int, pixels: Sequence[Value]) -> None:
+        first, *others = pixels
+        squares = reduce(lambda total, pixel: self._k.multiply_add(pixel, pixel, total), others, first * first)
+        self._columns = [tree_reduce(Value.__add__, [*self._columns, squares])]
+
+    def factor(self) -> Value:
+        return self._columns[0]
+
+
 def _block_starts(size: int) -> range:
     """Returns where the blocks begin, along either axis of a tile."""
     return range(1, size, BLOCK)
@@ -175,8 +203,10 @@ def _handicaps(k: Builder, schedule: TransformSchedule, outputs: Sequence[Value]
 
 def transform_input(k: Builder, frame: Frame, schedule: TransformSchedule, args: InputArguments[Value]) -> None:
     """Its scratch holds a pixel of zeros."""
-    (size, dtype, lanes, _), piece = schedule, args.piece
-    matrices, side, zeros = transforms(size).input, range(size + 2), frame.scratch.of(dtype)
+    (size, dtype, lanes, _, role), piece, zeros = schedule, args.piece, frame.scratch.of(schedule.dtype)
+    matrices, side = list(transforms(size).input), range(size + 2)
+    if role == "dy and energy":
+        matrices, side = [each.T for each in reversed(transforms(size).output)], range(size)
     access.zero(k, zeros, args.channels)
     with (
         frame.tasks() as task,
@@ -187,7 +217,8 @@ def transform_input(k: Builder, frame: Frame, schedule: TransformSchedule, args:
         windows = PaddedWindows(k, frame.pointer(IMAGE, dtype), args.source, corner, zeros)
         pixels = [[windows.at(down, across) for down in side] for across in side]
         with k.loop(args.channels, step=lanes) as (channel,):
-            count, columns, margin = k.minimum(args.channels - channel, lanes), [], _Margin(k, size, handicaps)
+            count, columns = k.minimum(args.channels - channel, lanes), []
+            margin = _Margin(k, size, handicaps) if role == "x and margin" else _Energy(k)
             for across, column in enumerate(pixels):
                 loaded = access.load_each(k, [pixel.at(channel) for pixel in column], lanes, count, None)
                 columns.append(_transformed(k, matrices, loaded))
@@ -196,12 +227,14 @@ def transform_input(k: Builder, frame: Frame, schedule: TransformSchedule, args:
             access.store(k, factors.at(channel) + pitch * points_of(size), margin.factor(), count)
             places = k.ladder(factors.at(channel), pitch, range(points_of(size)))
             for row in zip(*columns, strict=True):
-                access.store_each(k, [next(places) for _ in side], _transformed(k, matrices, list(row)), count, None)
+                access.store_each(
+                    k, [next(places) for _ in range(size + 2)], _transformed(k, matrices, list(row)), count, None
+                )
 
 
 def transform_output(k: Builder, frame: Frame, schedule: TransformSchedule, args: OutputArguments[Value]) -> None:
     """Where a sum is not finite, it makes the tile's margins negative: the plain sum might not overflow."""
-    (size, dtype, lanes, epilogue), piece = schedule, args.piece
+    (size, dtype, lanes, epilogue, _), piece = schedule, args.piece
     assert epilogue is not None
     matrices, side = transforms(size).output, size + 2
     with (

@@ -1,0 +1,155 @@
+"""The weight's gradient by Winograd's method, in which the tile of dy takes the part of the filter.
+
+    dweight = WEIGHTᵀ Σ_tiles (OUTPUTᵀ dy) * (INPUT x)
+
+The sum over the tiles is a matrix product for each point. One more sums the tiles' *energies*, Σ dy² Σ x², whose
+root says how large the rounding errors are. Gradients that are far smaller, as where a huge x lies beside a masked dy,
+are summed plainly instead. So are those that are not finite.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial, reduce
+from typing import Generic, NamedTuple
+
+from slidewin._core import ITEMSIZE, Buffer, Form, Loop, ceil_div
+from slidewin._cpu.dense.lowering import lower_dense_weight_gradient
+from slidewin._cpu.dense.winograd import tiles
+from slidewin._cpu.dense.winograd.transforms import (
+    PaddedImage,
+    PaddedWindows,
+    Position,
+    TransformSchedule,
+    transformed_tile,
+)
+from slidewin._cpu.jit import Builder, CpuProgram, Frame, Int, KernelPlan, Target, Value, access, tree_reduce
+from slidewin._cpu.loops.grid import Dim, Grid, each_tile
+from slidewin._cpu.loops.pieces import PieceLowering
+from slidewin._cpu.rows.clear import lower_clear
+from slidewin._cpu.rows.copy import lower_copy
+from slidewin._graph.step import Step
+from slidewin._ops.conv import Conv
+from slidewin._ops.winograd import TAPS, points_of, transforms
+
+SUMS, RESULT, X, DY = range(4)
+"""These are the last launch's operands."""
+
+_LEAST_SHARE = 2.0**-10
+"""A vector of gradients must have this share of the energy that independent x and dy would give it."""
+_CYCLES_PER_VECTOR = 4
+"""This is for each one that is read."""
+
+
+class FinishArguments(NamedTuple, Generic[Int]):
+    grid: Grid[Int]
+    """It covers the channels."""
+    filters: Int
+    point_pitch: Int
+    tap_pitch: Int
+    samples: Int
+    x: PaddedImage[Int]
+    dy: PaddedImage[Int]
+
+
+def finish_weight_gradient(k: Builder, frame: Frame, schedule: TransformSchedule, args: FinishArguments[Value]) -> None:
+    """Adds a piece's gradient to the result. Lanes are filters, and its scratch holds a zero."""
+    size, dtype, lanes = schedule.size, schedule.dtype, schedule.lanes
+    frame.scratch.of(dtype)[0] = 0
+    with each_tile(k, frame, args.grid) as tile, k.loop(args.filters, step=lanes) as (first,):
+        sums, result = (frame.pointer(each, dtype).at(first) + tile.offset(each) for each in (SUMS, RESULT))
+        count, places = (
+            k.minimum(args.filters - first, lanes),
+            k.ladder(sums, args.point_pitch, range(points_of(size) + 1)),
+        )
+        *products, energy = access.load_each(k, list(places), lanes, count, None)
+        taps = list(transformed_tile(k, [transforms(size).weight.T], products))
+        squares = _total(k, reduce(lambda total, tap: k.multiply_add(tap, tap, total), taps[1:], taps[0] * taps[0]))
+        least = _total(k, energy) * (_LEAST_SHARE * TAPS * TAPS / points_of(size))
+        is_zero = k.any(tree_reduce(operator.or_, [tap.bits_as("int32") for tap in taps]) << 1).equals(0)
+        is_safe = (squares >= least) & (squares < math.inf) & ((least > 0) | is_zero)
+        plainly = partial(_summed_plainly, k, frame, schedule, args, tile.origin(0), first, count)
+        taps = k.branch(is_safe, partial(list, taps), plainly, likely=True)
+        targets = list(k.ladder(result, args.tap_pitch, range(TAPS * TAPS)))
+        totals = map(Value.__add__, access.load_each(k, targets, lanes, count, None), taps)
+        access.store_each(k, targets, list(totals), count, None)
+
+
+def _total(k: Builder, vector: Value) -> Value:
+    return k.reduce_each(lambda a, b: (a[0] + b[0],), [(vector,)])[0]
+
+
+def _summed_plainly(
+    k: Builder,
+    frame: Frame,
+    schedule: TransformSchedule,
+    args: FinishArguments[Value],
+    channel: Value,
+    first_filter: Value,
+    count: Value,
+) -> Sequence[Value]:
+    """Each row is summed apart, so that errors stay small."""
+    dtype, lanes, (height, width) = schedule.dtype, schedule.lanes, args.dy.lengths
+    x, dy = frame.pointer(X, dtype).at(channel), frame.pointer(DY, dtype).at(first_filter)
+    totals = [k.variable(0, dtype, lanes) for _ in range(TAPS * TAPS)]
+    with k.loop(args.samples) as (sample,), k.loop(height) as (top,):
+        sums = [k.variable(0, dtype, lanes) for _ in totals]
+        with k.loop(width) as (left,):
+            pixel = Position(sample, top, left)
+            gradient = access.load(k, pixel.place_in(dy, args.dy.strides), lanes, count)
+            windows = PaddedWindows(k, x, args.x, pixel, frame.scratch.of(dtype))
+            for tap, each in enumerate(sums):
+                each.value = k.multiply_add(gradient, k.load(windows.at(*divmod(tap, TAPS))), each.value)
+        for total, each in zip(totals, sums, strict=True):
+            total.value += each.value
+    return [total.value for total in totals]
+
+
+def lower_winograd_weight_gradient(
+    program: CpuProgram, op: Conv, x: Buffer, dy: Buffer, result: Buffer, size: int
+) -> None:
+    """A large step goes in the pieces that its convolution would have, each of which adds to the total."""
+    target, products = program.target, tiles.products_of(size)
+    pieces = tiles.pieces_of(Step(replace(op, gives_means=False), (x, result), (dy,)), size)
+    all_factors, all_gradients = (tiles.rows_for(program, pieces, size, each.shape[1]) for each in (x, dy))
+    total = program.temporary(Form(op.dtype, op.weight_shape, (1, 2, 3, 0)))
+    sums = program.temporary(Form(op.dtype, (products, op.filters, op.channels, 1), (3, 0, 2, 1)))
+    lower_clear(program, total)
+
+    def lower_piece(program: CpuProgram, piece: Step[Conv]) -> None:
+        (x, _), dy, count = piece.inputs, piece.output, tiles.count_in(piece.output, size)
+        factors, gradients = (rows.narrowed(0, 0, count) for rows in (all_factors, all_gradients))
+        source, gradient = tiles.padded_image(piece), PaddedImage(dy.shape[2:], (0, 0), dy.strides)
+        program.launch(
+            tiles.plan_input_transform(target, dy, size, factors, source, x.shape[1], "x and energy"), factors, x
+        )
+        program.launch(
+            tiles.plan_input_transform(target, dy, size, gradients, gradient, dy.shape[1], "dy and energy"),
+            gradients,
+            dy,
+        )
+        lower_dense_weight_gradient(
+            program, tiles.products(op, count, size), factors, gradients, sums_by_filter, sums.strides[0]
+        )
+        program.launch(_plan_finish(target, size, sums, total, dy.shape[0], source, gradient), sums, total, x, dy)
+
+    sums_by_filter = sums._replace(shape=(products * op.filters, *sums.shape[2:]), strides=sums.strides[1:])
+    lower = PieceLowering(program, lower_piece)
+    for piece in pieces:
+        lower(piece)
+    lower_copy(program, total, result)
+
+
+def _plan_finish(
+    target: Target, size: int, sums: Buffer, total: Buffer, samples: int, x: PaddedImage[int], dy: PaddedImage[int]
+) -> KernelPlan:
+    products, filters, channels, _ = sums.shape
+    lanes = target.vector_bytes // ITEMSIZE[sums.dtype]
+    cycles = products * channels * ceil_div(filters, lanes) * _CYCLES_PER_VECTOR
+    grid = Grid.of([Dim.cut(Loop(channels, (sums.strides[2], total.strides[1])))], cycles, target.threads)
+    arguments = FinishArguments(grid, filters, sums.strides[0], total.strides[3], samples, x, dy)
+    schedule = TransformSchedule(size, sums.dtype, lanes)
+    return KernelPlan(target, finish_weight_gradient, schedule, arguments, target.vector_bytes, grid.tasks, cycles)

@@ -26,6 +26,12 @@ def test_a_seed_grows_through_its_mask_until_nothing_changes(width):
         accuracy.assert_exact(ndimage.binary_dilation(da.from_array(seed), **options).compute(), expected)
 
 
+@pytest.mark.parametrize("name", ["sobel", "prewitt", "laplace"])
+def test_the_edges_of_a_mask(name):
+    mask = geometry.generator(name).random((30, 70)) < 0.4
+    assert_as_scipy(name, mask, {}, getattr(ndimage, name)(mask))
+
+
 def test_iterations_that_never_end_are_an_error():
     with pytest.raises(RuntimeError, match="cycle"):
         ndimage.binary_dilation([0, 1, 0, 0], [1, 0, 1], iterations=0)

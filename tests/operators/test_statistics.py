@@ -122,6 +122,34 @@ def test_gradients(name, options):
     assert torch.autograd.gradcheck(lambda x: getattr(slidewin, name)(x, (3, 2), 1, (1, 0), **options), x)
 
 
+@pytest.mark.parametrize("options", [{}, {"pad_mode": "edge"}])
+def test_one_graph_serves_all_sizes_in_training(options):
+    def both(x):
+        return slidewin.median_pool(x, 3, 1, 1, **options) + slidewin.std_pool(x, 3, 1, 1, **options)
+
+    torch.compiler.reset()
+    compiled = torch.compile(both, dynamic=True, fullgraph=True, backend="aot_eager")
+    for size in range(9, 13):
+        x = torch.randn(size, size + 12, requires_grad=True)
+        with torch.compiler.set_stance("fail_on_recompile" if size > 9 else "default"):
+            torch.testing.assert_close(*[torch.autograd.grad(each(x).sum(), x) for each in (compiled, both)])
+
+
+@pytest.mark.parametrize("seed", geometry.seeds(3))
+@pytest.mark.parametrize("name", ["median_pool", "var_pool"])
+def test_large_dilations(name, seed):
+    rng = geometry.generator("dilations", name, seed)
+    x = geometry.hard_values(rng, (geometry.between(rng, 30, 60), 47, 2), geometry.pick(rng, ("float32", "uint8")))
+    options = {
+        "kernel_size": (3, 2),
+        "stride": (1, 1),
+        "dilation": tuple(rng.integers(4, 15, 2).tolist()),
+        "axes": (0, 1),
+    }
+    options["padding"] = geometry.pick(rng, ("same", "causal", 0)), tuple(rng.integers(0, 40, 2).tolist())
+    check(name, x, options, getattr(slidewin, name)(Fence(at_end=seed % 2).array(x), **options))
+
+
 def test_a_flat_window_and_a_skipped_nan_have_no_gradient():
     x = torch.tensor([2.0, 2, 2, torch.nan, 1, 3], requires_grad=True)
     slidewin.std_pool(x, 3, skipna=True).sum().backward()

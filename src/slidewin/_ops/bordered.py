@@ -79,8 +79,6 @@ class Bordered(Differentiable):
     def gradients(self, run: Runner, needed: Sequence[bool], dy: Tensor, *saved: Tensor) -> Gradients:
         if self._selecting:
             return self._selecting.gradients(run, needed, dy, *saved)
-        if isinstance(self.inner, Statistic):
-            return self.standard_gradients(needed, dy, *saved)
         inner, (x, *parameters) = self.on_padded, saved
         if isinstance(inner, Pool) and inner.is_linear:
             dx, *others = inner.gradients(run, needed, dy)

@@ -29,10 +29,15 @@ def gradients_of(
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # One input may be computed from another. Aliases keep that path out of these partial derivatives.
-        aliases = [tensor.view_as(tensor) if need else tensor for tensor, need in zip(inputs, needed, strict=True)]
+        aliases = [_alias(tensor) if need else tensor for tensor, need in zip(inputs, needed, strict=True)]
         wanted = [alias for alias, need in zip(aliases, needed, strict=True) if need]
         found = iter(torch.autograd.grad(function(*aliases), wanted, dy, create_graph=create_graph))
     return [next(found) if need else None for need in needed]
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    """A tensor that a kernel has made in the backward pass has no history."""
+    return tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_()
 
 
 def widened(x: Tensor) -> Tensor:
@@ -124,10 +129,17 @@ def _zero_padded_patches(x: Tensor, dim: int, axis: Axis, outputs: Integers) -> 
 def all_taps(window: Window, x: Tensor) -> tuple[Tensor, Tensor]:
     """Returns each window's taps along one more axis, the last, and which of them lie inside the input."""
     is_real = x.new_ones([size if dim in window.dims else 1 for dim, size in enumerate(x.shape)], dtype=torch.bool)
-    for dim, axis, outputs in each_axis(window):
-        x = _patches(x, dim, axis, outputs).movedim(dim + 1, -1)
-        is_real = _zero_padded_patches(is_real, dim, axis, outputs).bool().movedim(dim + 1, -1)
+    for dim, axis in zip(window.dims, window.axes, strict=True):
+        x, is_real = _unfolded(x, dim, axis), _unfolded(is_real, dim, axis)
     return x.flatten(len(window.shape)), is_real.flatten(len(window.shape))
+
+
+def _unfolded(x: Tensor, dim: int, axis: Axis) -> Tensor:
+    """Adds a last axis of taps, with zeros for the padding. The length may be symbolic."""
+    padded = functional.pad(x, [*[0, 0] * (x.ndim - 1 - dim), axis.before, axis.overhang]).narrow(dim, 0, axis.span)
+    starts, taps = (torch.arange(count, device=x.device) for count in (axis.outputs, axis.size))
+    picked = padded.index_select(dim, (starts[:, None] * axis.stride + taps * axis.dilation).flatten())
+    return picked.reshape(*x.shape[:dim], axis.outputs, axis.size, *x.shape[dim + 1 :]).movedim(dim + 1, -1)
 
 
 def window_sums(window: Window, x: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache, reduce
 from itertools import pairwise
 from typing import NamedTuple
@@ -50,6 +51,12 @@ class _Work(NamedTuple):
 
 def lower_filter(program: CpuProgram, step: Step[Filter]) -> None:
     op = step.op
+    if op.result == "bool" and op.kind == "weighted" and len(op.passes) > 1:  # SciPy's bools are bytes between passes
+        sums = program.temporary(Form("uint8", step.output.shape, op.order))
+        lower_filter(program, Step(replace(op, result="uint8"), step.inputs, (sums,)))
+        copy = Filter(Window(sums.shape, (), ()), "uint8", op.order, "bool", (), "0")
+        lower_filter(program, Step(copy, (sums,), step.outputs))
+        return
 
     def arithmetic_of(start: int, stop: int) -> Arithmetic:
         return arithmetic.of_filter(op, op.passes[start:stop], op.result if start else op.dtype)

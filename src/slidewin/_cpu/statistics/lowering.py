@@ -17,6 +17,7 @@ from slidewin._cpu.statistics import network
 from slidewin._cpu.statistics.footprints import WindowTaps
 from slidewin._cpu.statistics.histogram import plan_histogram
 from slidewin._cpu.statistics.keys import Selection, Wanted, keys_of
+from slidewin._cpu.statistics.phases import without_dilation
 from slidewin._cpu.statistics.sliding import plan_sliding
 from slidewin._cpu.statistics.spread import Values, plan_spread
 from slidewin._cpu.statistics.tiles import TileWork
@@ -64,18 +65,20 @@ def lower_statistic(program: CpuProgram, step: Step[Statistic | Bordered]) -> No
         lower = gathering(program, _lower_without_border, op.dtype, gathers_all=False)
         for piece in pieces_of(step, op.dtype, cuts_all=False):
             lower(piece.step)
-    elif isinstance(step.op, Bordered) or op.is_spread or op.skips_nan or op.window.taps > network.MOST_TAPS:
+    elif isinstance(step.op, Bordered):
         _lower_whole(program, step)
     else:
-        for piece in _interior_and_frame(cutter.whole(step)):
-            _lower_whole(program, piece.step)
+        is_framed = not (op.is_spread or op.skips_nan) and op.window.taps <= network.MOST_TAPS
+        for part in without_dilation(Step(op, step.inputs, step.outputs)):
+            for piece in _interior_and_frame(cutter.whole(part)) if is_framed else [cutter.whole(part)]:
+                _lower_without_border(program, piece.step)
 
 
 def _lower_without_border(program: CpuProgram, step: Step[Statistic]) -> None:
     _lower_whole(program, cast("Step[Statistic | Bordered]", step))
 
 
-def _interior_and_frame(whole: cutter.Piece[Statistic | Bordered]) -> list[cutter.Piece[Statistic | Bordered]]:
+def _interior_and_frame(whole: cutter.Piece[Statistic]) -> list[cutter.Piece[Statistic]]:
     window = whole.step.op.window
     interiors = {
         dim: (max(0, ceil_div(axis.before, axis.stride)), (axis.length + axis.before - axis.extent) // axis.stride + 1)

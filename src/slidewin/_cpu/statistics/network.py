@@ -15,8 +15,10 @@ from slidewin._cpu.statistics.tile_search import Costs
 from slidewin._cpu.statistics.tiles import TileArguments, TilePlan, TileSchedule, TileWork, each_staged_tile
 
 MOST_TAPS = 230
-_MOST_WIRES = 8000
+_MOST_WIRES = 6500
 """A network of so many compiles in about a second."""
+_WIRES_PER_ROW = 5
+"""The address of each row of taps takes the compiler as long as so many."""
 _HEIGHTS = 8, 4, 2, 1
 _CYCLES_PER_WIRE = 0.7
 _SLOW_COMPARISONS = 3
@@ -137,6 +139,7 @@ def _best_height(taps: tuple[Tap, ...], ranks: range, stride: int, is_counted: b
     shares_rows = len({tap[-2] for tap in taps}) > stride
     for height in _HEIGHTS if shares_rows else [1]:
         wires = len(network_for(taps, ranks, height, stride).needed)
+        wires += _WIRES_PER_ROW * len(rows_of(taps))
         wires += height * (3 * len(ranks) + len(taps)) * is_counted
         if wires <= _MOST_WIRES:
             return height, wires / height

@@ -7,12 +7,14 @@ from functools import partial
 
 from slidewin._bench.networks.cases import KINDS, PACKED, PEER_TITLES, SETUP, TRAINING_TITLES, WEIGHTS, WORST
 from slidewin._bench.peers import PEERS
-from slidewin._bench.results import BEYOND, OURS, OURS_OUT, OURS_UNFROZEN, PASSES, REPEATED, ResultRow
+from slidewin._bench.results import BEYOND, OURS, OURS_OUT, OURS_PROGRAM, OURS_UNFROZEN, PASSES, REPEATED, ResultRow
 from slidewin._bench.table import Table, figure, mean_ratio, milliseconds
 
 Rows = Sequence[ResultRow]
 Cell = Callable[[ResultRow], str]
 Summary = Callable[[Rows], str]
+
+_RUNTIMES = "onnxruntime", "openvino"
 
 
 def listing(title: str, rows: Iterable[ResultRow], *columns: str | tuple[str, Cell]) -> Table:
@@ -49,6 +51,10 @@ def _quotient(above: str, below: str, row: ResultRow) -> float | None:
     return row.seconds[above] / row.seconds[below] if above in row.seconds and below in row.seconds else None
 
 
+def _lead_of_program(row: ResultRow) -> float | None:
+    return min(filter(None, [_quotient(name, OURS_PROGRAM, row) for name in _RUNTIMES]), default=None)
+
+
 def _milliseconds(name: str, row: ResultRow) -> str:
     return milliseconds(row.seconds.get(name))
 
@@ -72,7 +78,8 @@ RATIOS: dict[str, Callable[[ResultRow], float | None]] = {
     **{f"vs {peer.title}": partial(_lead, [name]) for name, peer in PEERS.items()},
     **{f"vs {title}": partial(_lead, [name]) for name, title in PEER_TITLES.items()},
     **dict.fromkeys(("vs fastest", "lead", "speed-up"), lambda row: row.lead),
-    "vs best runtime": partial(_lead, ["onnxruntime", "openvino"]),
+    "vs best runtime": partial(_lead, _RUNTIMES),
+    "program vs best runtime": _lead_of_program,
     "not frozen vs eager": partial(_quotient, "torch", OURS_UNFROZEN),
     "times out=": partial(_quotient, OURS, OURS_OUT),
 }
@@ -89,6 +96,7 @@ CELLS: dict[str, Cell] = {
     **dict.fromkeys(("PyTorch ms", "eager ms"), partial(_milliseconds, "torch")),
     **{title: partial(_milliseconds, name) for name, title in (PEER_TITLES | TRAINING_TITLES).items()},
     "out= ms": partial(_milliseconds, OURS_OUT),
+    "program alone": partial(_milliseconds, OURS_PROGRAM),
     "not frozen": partial(_milliseconds, OURS_UNFROZEN),
     "repeated ms": partial(_milliseconds, REPEATED),
     "beyond its run, mean ms": lambda row: milliseconds(row.seconds[OURS] - row.seconds[REPEATED]),

@@ -15,7 +15,8 @@ from slidewin._bench.peers import PEERS
 OURS = "slidewin"
 OURS_OUT = "slidewin out="
 OURS_UNFROZEN = "slidewin, not frozen"
-OUR_CONTENDERS = (OURS, OURS_OUT, OURS_UNFROZEN)
+OURS_PROGRAM = "slidewin, program alone"
+OUR_CONTENDERS = (OURS, OURS_OUT, OURS_UNFROZEN, OURS_PROGRAM)
 AGAINST = "against"
 """The other version of slidewin goes by this name in notes and among the versions."""
 EAGER_LAST = "torch, channels-last"

@@ -16,6 +16,7 @@ from slidewin._bench.job import Job, Request
 from slidewin._bench.layers import drop_in_jobs, layer_jobs
 from slidewin._bench.networks import cases as networks
 from slidewin._bench.networks import jobs as network_jobs
+from slidewin._bench.networks.single_layers import layer_sweep_cases, layer_sweep_jobs
 from slidewin._bench.overheads import overhead_jobs, startup_cases, stream_cases
 from slidewin._bench.scaling import jobs as scaling
 from slidewin._bench.sweeps import conv_sweep_cases, sweep_cases
@@ -86,6 +87,12 @@ SUITES = {
         "60 seeded random calls like those of conv, forward and backward",
         lambda request: conv_sweep_cases(request.seed),
         seconds=0.05,
+    ),
+    "layer-sweep": Suite(
+        "conv-sweep, rarer convolutions, attention and products under the back end, beside eager PyTorch",
+        layer_sweep_cases,
+        layer_sweep_jobs,
+        seconds=0.1,
     ),
     "drop-in": Suite(
         "the calls of both sweeps that the drop-in takes, off and on",

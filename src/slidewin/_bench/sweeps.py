@@ -163,6 +163,8 @@ class _Kind(NamedTuple):
     dilations: tuple[int, ...] = (1,)
     ranks: tuple[int, ...] = (2,)
     op: str = "conv"
+    sides: tuple[int, int] | None = None
+    """If given, the sides lie between these, even if the window is larger."""
 
 
 _UPSAMPLING = ((2, 2), (3, 2), (4, 2), (4, 2), (8, 4))
@@ -185,12 +187,27 @@ _KINDS = {
 }
 
 
+_RARER_KINDS = {
+    "atrous": _Kind(inputs=(128, 256, 960, 2048), outputs=(128, 256), dilations=(12, 24, 36), sides=(20, 65)),
+    "up-volume-few-outputs": _Kind(((2, 2), (3, 2), (3, 2)), (16, 32, 64), (1, 2, 4), ranks=(3,), op="conv_transpose"),
+}
+
+
 def conv_sweep_cases(seed: int = 0) -> list[Case]:
     """Returns dense, grouped and transposed convolutions. The kinds alternate, and so do the layouts within a kind."""
     rng = Random(seed)
     return [
         replace(_convolution(rng, _KINDS[kind]), name=f"{kind}-{number // len(_KINDS)}", layouts=(layout,))
         for number, kind, layout in zip(range(_CONVOLUTIONS), itertools.cycle(_KINDS), itertools.cycle(_LAYOUTS))
+    ]
+
+
+def rarer_conv_cases(seed: int = 0) -> list[Case]:
+    rng = Random(seed)
+    return [
+        replace(_convolution(rng, kind), name=f"{name}-{number}", layouts=(layout,))
+        for name, kind in _RARER_KINDS.items()
+        for number, layout in enumerate(_LAYOUTS * 3)
     ]
 
 
@@ -203,9 +220,13 @@ def _convolution(rng: Random, kind: _Kind) -> Case:
     if kind.op == "conv_transpose":
         window["output_padding"] = (size - stride) % 2  # so that sizes grow by the stride
     while True:
-        groups, inputs, side = rng.choice(kind.groups), rng.choice(kind.inputs), _log_uniform(rng, *_SIDES[rank])
+        groups, inputs, side = (
+            rng.choice(kind.groups),
+            rng.choice(kind.inputs),
+            _log_uniform(rng, *kind.sides or _SIDES[rank]),
+        )
         sides = [side if rng.random() < 0.7 else _log_uniform(rng, side / 2, side) for _ in range(rank)]
-        if min(sides) < size * dilation:
+        if min(sides) < size * dilation and not kind.sides:
             continue
         shape = (rng.choice((1, 1, 1, 2, 4, 8)), groups * inputs, *sides)
         outputs = rng.choice(kind.outputs) if kind.outputs else inputs

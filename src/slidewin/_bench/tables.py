@@ -76,12 +76,12 @@ def _layers(results: Results) -> Sections:
     return cases, [means, _losses("Cases lost", _by_lead(rows, below=1))]
 
 
-def _drop_in(results: Results) -> Sections:
+def _beside_eager(counted: str, results: Results) -> Sections:
     means = summary(
         "Geometric means",
         grouped(results.measured, _group).values(),
         ("group", lambda rows: _group(rows[0])),
-        ("calls taken", _count),
+        (counted, _count),
         "vs PyTorch",
         ("least", lambda rows: figure(_by_lead(rows)[0].lead, "x")),
         (f"below {_LEAST_TAKEN_LEAD}x", lambda rows: _count(_by_lead(rows, _LEAST_TAKEN_LEAD))),
@@ -124,9 +124,11 @@ def _networks(results: Results) -> Sections:
         columns: list[str | tuple[str, Summary]] = ["input", ("networks", _count), "vs eager"]
         if direction == "forward":
             work, title = "Inference", "Geometric means (the best runtime is the faster of ONNX Runtime and OpenVINO)"
-            best, unfrozen = "vs best runtime", "not frozen vs eager"
-            headings = [*PEER_TITLES.values(), "slidewin", "not frozen", "vs eager", best, unfrozen]
-            columns += "vs Inductor", best, (f"worst {best}", partial(_worst, best)), unfrozen, _mobile(unfrozen)
+            best, program, unfrozen = "vs best runtime", "program vs best runtime", "not frozen vs eager"
+            headings = [*PEER_TITLES.values(), "slidewin", "program alone", "not frozen", "vs eager"]
+            headings += best, program, unfrozen
+            columns += "vs Inductor", best, (f"worst {best}", partial(_worst, best))
+            columns += program, ("its worst", partial(_worst, program)), unfrozen, _mobile(unfrozen)
         else:
             work, title, best = "A training step", "Geometric means in training", "vs fastest"
             headings = [*TRAINING_TITLES.values(), "slidewin", "vs eager", best]
@@ -206,7 +208,8 @@ def _against(results: Results) -> Sections:
 
 
 _TABLES: dict[str, Callable[[Results], Sections]] = {
-    "drop-in": _drop_in,
+    "drop-in": partial(_beside_eager, "calls taken"),
+    "layer-sweep": partial(_beside_eager, "layers"),
     "models": _models,
     "startup": _startup,
     "streams": _streams,

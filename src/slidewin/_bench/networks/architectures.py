@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torchvision import models
 
-from slidewin._bench.networks.cases import UNET
+from slidewin._bench.networks.cases import UNETS
 
 _TIMM = "timm/"  # before a name, asks for timm's model even if torchvision has one
 _SIDE, _DETECTOR_SIDE, _FRAMES = 224, 320, 16
@@ -31,16 +31,17 @@ class Architecture:
         return torch.randn(batch, *self.sample_shape)
 
 
-class _UNet3d(nn.Module):
+class _UNet(nn.Module):
     """This U-Net with instance norm is what medical segmentation uses. Neither torchvision nor timm has one."""
 
-    def __init__(self) -> None:
+    def __init__(self, rank: int) -> None:
         super().__init__()
-        levels = list(pairwise((16, 32, 64, 128)))
-        self.stem, self.head = _stage(1, 16), nn.Conv3d(16, 4, 1)
-        self.encoder = nn.ModuleList([_stage(narrow, wide, stride=2) for narrow, wide in levels])
-        self.upsampling = nn.ModuleList([nn.ConvTranspose3d(wide, narrow, 2, 2) for narrow, wide in levels[::-1]])
-        self.decoder = nn.ModuleList([_stage(2 * narrow, narrow) for narrow, _ in levels[::-1]])
+        widths = (32, 64, 128, 256) if rank == 2 else (16, 32, 64, 128)
+        levels, transposed = list(pairwise(widths)), getattr(nn, f"ConvTranspose{rank}d")
+        self.stem, self.head = _stage(rank, 1, widths[0]), _CONVOLUTIONS[rank - 1](widths[0], 4, 1)
+        self.encoder = nn.ModuleList([_stage(rank, narrow, wide, stride=2) for narrow, wide in levels])
+        self.upsampling = nn.ModuleList([transposed(wide, narrow, 2, 2) for narrow, wide in levels[::-1]])
+        self.decoder = nn.ModuleList([_stage(rank, 2 * narrow, narrow) for narrow, _ in levels[::-1]])
 
     def forward(self, x: Tensor) -> Tensor:
         x, skipped = self.stem(x), []
@@ -52,10 +53,11 @@ class _UNet3d(nn.Module):
         return self.head(x)
 
 
-def _stage(channels: int, filters: int, stride: int = 1) -> nn.Sequential:
+def _stage(rank: int, channels: int, filters: int, stride: int = 1) -> nn.Sequential:
     layers: list[nn.Module] = []
-    for conv in nn.Conv3d(channels, filters, 3, stride, 1), nn.Conv3d(filters, filters, 3, 1, 1):
-        layers += conv, nn.InstanceNorm3d(filters, affine=True), nn.LeakyReLU(inplace=True)
+    convolution, norm = _CONVOLUTIONS[rank - 1], getattr(nn, f"InstanceNorm{rank}d")
+    for conv in convolution(channels, filters, 3, stride, 1), convolution(filters, filters, 3, 1, 1):
+        layers += conv, norm(filters, affine=True), nn.LeakyReLU(inplace=True)
     return nn.Sequential(*layers)
 
 
@@ -63,7 +65,7 @@ def check_name(name: str) -> None:
     """Raises ValueError unless `build` knows the name."""
     if name in models.list_models(models.optical_flow):
         raise ValueError(f"{name} takes pairs of frames; only models of one input are supported")
-    if name == UNET or name in models.list_models():
+    if name in UNETS or name in models.list_models():
         return
     if not find_spec("timm"):
         raise ValueError(f"torchvision has no model {name!r}, and timm is not installed")
@@ -77,8 +79,8 @@ def build(name: str) -> Architecture:
     """Returns the same network at every call. Nothing is downloaded."""
     check_name(name)
     torch.manual_seed(0)
-    if name == UNET:
-        network = Architecture(_UNet3d(), (1, 32, 32, 32))
+    if name in UNETS:
+        network = Architecture(_UNet(UNETS[name]), {2: (1, 128, 128), 3: (1, 32, 32, 32)}[UNETS[name]])
     else:
         network = _from_torchvision(name) if name in models.list_models() else _from_timm(name.removeprefix(_TIMM))
     network.model.eval()

@@ -10,8 +10,9 @@ NETWORK_SUITES = ("networks", "network-costs", "zoo")
 
 MOBILE = ("mobilenet_v2", "mobilenet_v3_large", "efficientnet_b0", "shufflenet_v2_x1_0", "regnet_y_800mf")
 NETWORKS = (*MOBILE, "resnet18", "googlenet", "convnext_tiny")
-UNET = "unet_3d"  # which is defined in architectures.py
-TRAINED = (*MOBILE[:4], "resnet18", "convnext_tiny", UNET)
+UNETS = {"unet_2d": 2, "unet_3d": 3}
+"""architectures.py defines these, with so many spatial axes."""
+TRAINED = (*MOBILE[:4], "resnet18", "convnext_tiny", *UNETS)
 
 ZOO = {
     "classic": ("alexnet", "vgg11_bn", "squeezenet1_1", "resnet18", "resnet50", "resnext26ts", "regnet_x_400mf"),

@@ -8,6 +8,7 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.fx import GraphModule
 
 import slidewin.torch
 from slidewin._bench import peers
@@ -15,21 +16,44 @@ from slidewin._bench.job import Request
 from slidewin._bench.networks import architectures, training
 from slidewin._bench.networks.agreement import Reference, difference
 from slidewin._bench.networks.cases import PEER_TITLES, TRAINING_TITLES, NetworkCase
-from slidewin._bench.results import EAGER_LAST, OURS, OURS_UNFROZEN, ResultRow
+from slidewin._bench.results import EAGER_LAST, OURS, OURS_PROGRAM, OURS_UNFROZEN, ResultRow
 from slidewin._bench.timing import Contender
+from slidewin.torch._backend.timeline import TIMELINE, Timeline
 
 
 def compiled(model: nn.Module, *, freeze: bool, dynamic: bool | None = None) -> Callable[[Tensor], object]:
     return torch.compile(model, backend="slidewin", options={"freeze": True} if freeze else None, dynamic=dynamic)
 
 
+class _Recorder(Timeline):
+    def __init__(self) -> None:
+        self.graphs: list[Callable[[], object]] = []
+
+    def run(self, module: GraphModule, arguments: Sequence[object]) -> object:
+        self.graphs.append(partial(module.forward, *arguments))
+        return self.graphs[-1]()
+
+
+def without_dynamo(call: Callable[[], object]) -> Callable[[], object]:
+    """Returns what runs the back end's graphs of a compiled call, and none of the Python around them."""
+    token = TIMELINE.set(recorder := _Recorder())
+    try:
+        call()
+    finally:
+        TIMELINE.reset(token)
+    return lambda: [graph() for graph in recorder.graphs]
+
+
 def in_inference(
     case: NetworkCase, peer_names: Sequence[str], row: ResultRow, unfrozen_too: bool = True
 ) -> Iterator[Contender]:
-    """Yields our back end, frozen and not, and each peer. One whose result differs is timed all the same."""
+    """Yields our contenders and the peers. A peer whose result differs is timed all the same."""
     model, reference = _prepare(case)
-    yield _ours(model, reference, freeze=True)
+    yield (frozen := _ours(model, reference, freeze=True))
     if unfrozen_too:
+        with torch.inference_mode():
+            program = without_dynamo(frozen.call)
+        yield replace(frozen, name=OURS_PROGRAM, call=program, turns=[])
         yield _ours(model, reference, freeze=False)
     for name in peer_names:
         with row.noting_failure(PEER_TITLES[name]):

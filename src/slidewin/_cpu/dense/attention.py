@@ -16,7 +16,7 @@ from typing import Generic, NamedTuple
 
 from slidewin._core import ITEMSIZE, Buffer, DType, Form, Loop, arithmetic_type, ceil_div, views
 from slidewin._cpu.dense.micro import Accumulators, MicroKernel, rows_of
-from slidewin._cpu.jit import Builder, CpuProgram, Frame, Int, KernelPlan, Pointer, Value, access, quotient
+from slidewin._cpu.jit import LINE, Builder, CpuProgram, Frame, Int, KernelPlan, Pointer, Value, access, quotient
 from slidewin._cpu.jit.formulas import emit
 from slidewin._cpu.jit.numerics import exp, log
 from slidewin._cpu.loops import moves
@@ -143,6 +143,7 @@ class _Queries:
         rows = [Pointer(k.opaque(row.address), row.dtype) for row in rows]
         with k.loop(steps, (k.value(0), stride.held()), (vectors, self._pitch)) as (_, offset, place):
             moved = k.opaque(offset)
+            k.prefetch(rows[0] + moved + 2 * LINE)
             sums.step((k.load(row + moved) for row in rows), self._load(place, columns))
         return sums
 

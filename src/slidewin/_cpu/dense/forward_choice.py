@@ -42,6 +42,9 @@ _FEW_PIXELS = 4
 """With fewer pixels, fetching the weights is all the work, which narrow panels share out."""
 _PIXELS_TO_REPAY_PACKING = 400
 _FILTERS_TO_REPAY_STAGING = 512
+_FAR_TAPS = 6
+"""Taps so far apart share little of x, so that a staged tile must serve many filters to repay its staging."""
+_FAR_FILTERS, _FAR_CHUNK_TERMS = 128, 288
 _FEW_PLANES = 8
 """So many planes never crowd a set of the cache."""
 
@@ -90,7 +93,13 @@ class ForwardChoice(NamedTuple):
         return self.groups_per_set * minimum(self.panels.filters, self.panels_per_block * self.panels.width)
 
 
+def _has_far_taps(problem: Correlation) -> bool:
+    return any([axis.dilation >= _FAR_TAPS for axis in problem.axes[:W]]) and problem.depth > _CHUNK_TERMS
+
+
 def _most_chunk_channels(problem: Correlation) -> int:
+    if _has_far_taps(problem):
+        return max(problem.lanes, _FAR_CHUNK_TERMS // problem.taps)
     reads_planes = problem.taps > 1 and not problem.is_channels_last(problem.x, problem.channels)
     if not reads_planes or problem.depth <= _PLANAR_CHUNK_TERMS:
         return _CHUNK_TERMS // problem.taps
@@ -169,7 +178,7 @@ class Chooser:
 
     def _filter_tile(self, vectors: int) -> RegisterTile:
         kept_columns = self.kept_bytes // (max(1, self.depth) * self.phases * self.target.vector_bytes)
-        widest = min(MOST_COLUMNS, max(_NARROW, kept_columns))
+        widest = MOST_COLUMNS if _has_far_taps(self.problem) else min(MOST_COLUMNS, max(_NARROW, kept_columns))
         if self.pixels == 1 or (not self.problem.sizes_vary and self.pixels < _FEW_PIXELS):
             return best_tile(self.target, self.pixels, vectors, _NARROW if vectors > 2 * _NARROW else 1)
         tile = best_tile(self.target, MANY, vectors, widest)
@@ -253,6 +262,8 @@ class Chooser:
         So b blocks on T threads cost `b * staging + T / b * packing`, which is least at `b = √(T packing / staging)`.
         """
         problem = self.problem
+        if _has_far_taps(problem):
+            return even_part(panels.per_group, ceil_div(_FAR_FILTERS, panels.width))
         x_elements = problem.channels * math.prod([minimum(a.length, a.outputs * a.size) for a in problem.axes])
         staging = staging_cost * x_elements + 1
         packing = packing_cost * problem.filters * self.depth * self.phases

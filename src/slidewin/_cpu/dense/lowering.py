@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from itertools import product
 
-from slidewin._core import ITEMSIZE, Axis, Buffer, Form, Loop, arithmetic_type, contiguous
+from slidewin._core import ITEMSIZE, Axis, Buffer, Form, Loop, arithmetic_type, contiguous, views
 from slidewin._core.loops import merged
 from slidewin._cpu.dense.few_rows import plan_few_rows
 from slidewin._cpu.dense.forward_plan import plan_forward
@@ -15,6 +15,7 @@ from slidewin._cpu.dense.problem import BATCH, NO_PHASES, UNIT_AXIS, Correlation
 from slidewin._cpu.dense.weight_gradient_plan import launch_weight_gradient
 from slidewin._cpu.jit import CpuProgram, KernelPlan, Target
 from slidewin._cpu.loops.channel_sums import partial_sums_of
+from slidewin._cpu.rows.copy import lower_copy
 from slidewin._graph.step import Fusion, Step
 from slidewin._ops.attention import BatchedProduct
 from slidewin._ops.conv import Conv
@@ -34,10 +35,14 @@ def lower_correlation(
     outputs = [destination, *fusion.operands]
     problem = correlation_of(program.target, op, source, weight, outputs, fusion)
     pieces = backwards(problem) if op.transposed else [Subproblem(problem, 0, [0] * len(outputs))]
-    pieces = [part for piece in pieces for part in without_padded_taps(piece)]
-    can_sum = op.gives_means and not op.transposed and len(pieces) == 1
+    parts = [part for piece in pieces for part in without_padded_taps(piece)]
+    if len(parts) > len(pieces) and not views.is_contiguous_along(source, op.channel_dim):  # their rows are short
+        copy = program.temporary(Form(source.dtype, source.shape, views.order_with_innermost(source, op.channel_dim)))
+        lower_copy(program, source, copy)
+        return lower_correlation(program, op, (copy, weight, destination), fusion, pack)
+    can_sum = op.gives_means and not op.transposed and len(parts) == 1
     sums_channels = can_sum and bool(partial_sums_of(destination, problem.compute, tiles=1))
-    for piece in pieces:
+    for piece in parts:
         partial_sums = _launch(program, piece, (source, fusion.x_scale, weight, *outputs), pack_once, sums_channels)
     return partial_sums
 
@@ -55,7 +60,7 @@ def _launch(
     weight = weight._replace(offset=weight.offset + piece.weight_offset)
     offsets = zip(outputs, piece.output_offsets, strict=True)
     outputs = [each._replace(offset=each.offset + offset) for each, offset in offsets]
-    if pack_once in (None, program.pack_once) and (kernel := plan_few_rows(program.target, problem)):
+    if pack_once in (None, program.pack_once) and (kernel := plan_few_rows(program.target, problem, bool(pack_once))):
         program.launch(kernel, source, weight, *outputs)
         return None
     sums_channels &= problem.axes[BATCH] == piece.problem.axes[BATCH]

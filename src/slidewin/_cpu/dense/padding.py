@@ -15,7 +15,7 @@ from slidewin._core.window import counting
 from slidewin._cpu.dense.phases import Subproblem
 from slidewin._cpu.dense.problem import BATCH, D
 
-_LEAST_PADDED_SHARE = 1 / 16
+_LEAST_PADDED_SHARE = 1 / 6
 """An axis is looked at only if its padding is this share of its length."""
 _PIXELS_PER_FETCH = 25
 """Each box fetches its taps' weights again, which costs as much as so many pixels do."""

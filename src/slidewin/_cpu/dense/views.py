@@ -2,7 +2,7 @@
 
 That is x itself where it can be. Otherwise the part that a tile reads is staged in scratch, which converts the dtype,
 applies any scale, writes the padding, and splits a stride's phases so that neighbouring pixels are neighbours there.
-Taps over padding are thus multiplied like any others, which costs most where a window is nearly as large as its input.
+Taps over padding are thus multiplied like any others, unless `padding` has left them out.
 """
 
 from __future__ import annotations

@@ -108,13 +108,9 @@ def lower_batched_product(program: CpuProgram, step: Step[BatchedProduct]) -> No
         program.launch(kernel, *[each and each._replace(offset=each.offset + next(moves)) for each in operands])
 
 
-def lower_dense_weight_gradient(
-    program: CpuProgram, op: Conv, x: Buffer, dy: Buffer, result: Buffer, group_stride: int | None = None
-) -> None:
-    """The window slides over `x`, and `dy` has a channel for each filter. Groups may lie apart in the result."""
+def lower_dense_weight_gradient(program: CpuProgram, op: Conv, x: Buffer, dy: Buffer, result: Buffer) -> None:
+    """The window slides over `x`, and `dy` has a channel for each filter."""
     problem = correlation_of(program.target, op, x, result, [dy], Fusion()).simplified()
-    if group_stride is not None:
-        problem = problem._replace(weight=problem.weight._replace(group=group_stride))
     launch_weight_gradient(program, problem, x, dy, result)
 
 

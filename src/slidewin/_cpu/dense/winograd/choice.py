@@ -19,7 +19,7 @@ _SUM_COST = 10
 """This is what it costs to start and to store a vector of sums."""
 _WEIGHT_BYTE_COST = 0.25
 """A network's weights come from memory. Both were measured on Zen 4."""
-_REWRITING_COST = {"frozen": 0, "changing": 14, "gradient": 20}
+_REWRITING_COST = {"frozen": 0, "changing": 28, "gradient": 50}
 """This is for each vector of transformed weights that a call writes."""
 _LEAST_GROUP = 32
 """With fewer channels in a group, each product is too short for the task that it takes."""

@@ -16,8 +16,8 @@ from dataclasses import replace
 from functools import partial, reduce
 from typing import Generic, NamedTuple
 
-from slidewin._core import ITEMSIZE, Buffer, Form, Loop, ceil_div
-from slidewin._cpu.dense.lowering import lower_dense_weight_gradient
+from slidewin._core import ITEMSIZE, Buffer, Form, Loop, ceil_div, contiguous, views
+from slidewin._cpu.dense.lowering import lower_batched_product
 from slidewin._cpu.dense.winograd import tiles
 from slidewin._cpu.dense.winograd.transforms import (
     PaddedImage,
@@ -32,6 +32,7 @@ from slidewin._cpu.loops.pieces import PieceLowering
 from slidewin._cpu.rows.clear import lower_clear
 from slidewin._cpu.rows.copy import lower_copy
 from slidewin._graph.step import Step
+from slidewin._ops.attention import BatchedProduct
 from slidewin._ops.conv import Conv
 from slidewin._ops.winograd import TAPS, points_of, transforms
 
@@ -116,7 +117,7 @@ def lower_winograd_weight_gradient(
     pieces = tiles.pieces_of(Step(replace(op, gives_means=False), (x, result), (dy,)), size)
     all_factors, all_gradients = (tiles.rows_for(program, pieces, size, each.shape[1]) for each in (x, dy))
     total = program.temporary(Form(op.dtype, op.weight_shape, (1, 2, 3, 0)))
-    sums = program.temporary(Form(op.dtype, (products, op.filters, op.channels, 1), (3, 0, 2, 1)))
+    sums = program.temporary(contiguous(op.dtype, (products, op.channels, op.filters)))
     lower_clear(program, total)
 
     def lower_piece(program: CpuProgram, piece: Step[Conv]) -> None:
@@ -131,25 +132,31 @@ def lower_winograd_weight_gradient(
             gradients,
             dy,
         )
-        lower_dense_weight_gradient(
-            program, tiles.products(op, count, size), factors, gradients, sums_by_filter, sums.strides[0]
-        )
+        by_point = [_by_point(rows, products) for rows in (factors, gradients)]
+        product = BatchedProduct(sums.shape, op.dtype, (0, 1, 2), count, op.sizes_vary)
+        lower_batched_product(program, Step(product, (views.transposed(by_point[0]), by_point[1]), (sums,)))
         program.launch(_plan_finish(target, size, sums, total, dy.shape[0], source, gradient), sums, total, x, dy)
 
-    sums_by_filter = sums._replace(shape=(products * op.filters, *sums.shape[2:]), strides=sums.strides[1:])
     lower = PieceLowering(program, lower_piece)
     for piece in pieces:
         lower(piece)
     lower_copy(program, total, result)
 
 
+def _by_point(rows: Buffer, products: int) -> Buffer:
+    (count, length), (pitch, itemsize) = rows.shape, rows.strides
+    return rows._replace(
+        shape=(products, count, length // products), strides=(length // products * itemsize, pitch, itemsize)
+    )
+
+
 def _plan_finish(
     target: Target, size: int, sums: Buffer, total: Buffer, samples: int, x: PaddedImage[int], dy: PaddedImage[int]
 ) -> KernelPlan:
-    products, filters, channels, _ = sums.shape
+    products, channels, filters = sums.shape
     lanes = target.vector_bytes // ITEMSIZE[sums.dtype]
     cycles = products * channels * ceil_div(filters, lanes) * _CYCLES_PER_VECTOR
-    grid = Grid.of([Dim.cut(Loop(channels, (sums.strides[2], total.strides[1])))], cycles, target.threads)
+    grid = Grid.of([Dim.cut(Loop(channels, (sums.strides[1], total.strides[1])))], cycles, target.threads)
     arguments = FinishArguments(grid, filters, sums.strides[0], total.strides[3], samples, x, dy)
     schedule = TransformSchedule(size, sums.dtype, lanes)
     return KernelPlan(target, finish_weight_gradient, schedule, arguments, target.vector_bytes, grid.tasks, cycles)

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only
 
 from slidewin._core import reuse
 from slidewin._graph import verifier
-from slidewin._graph.passes import depth_first
+from slidewin._graph.passes import bands, depth_first
 from slidewin._graph.passes import order as passes
 from slidewin._runtime.machine import host_target
 from slidewin.torch._backend import entry, freezing, partition, region, saved
@@ -195,3 +195,11 @@ def small_turns(monkeypatch):
     monkeypatch.setattr(depth_first, "TURN_SHARE", 256 / host_target().cache_budget)
     monkeypatch.setattr(depth_first, "_MOST_PARAMETER_SHARE", math.inf)
     monkeypatch.setattr(depth_first, "_MOST_SLOTS", math.inf)
+
+
+@pytest.fixture
+def small_bands(monkeypatch):
+    """Even the smallest image runs in bands, whatever that costs."""
+    monkeypatch.setattr(bands, "_SPILLED_SHARE", 0)
+    monkeypatch.setattr(bands, "_MULTIPLY_ADDS_PER_BYTE", 1e9)
+    monkeypatch.setattr(bands, "_LEAST_TURNS", 2)

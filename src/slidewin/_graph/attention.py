@@ -8,6 +8,7 @@ from dataclasses import replace
 from slidewin._core import FLOATS, Buffer, Shape, arithmetic_type, views
 from slidewin._graph.builder import NetworkBuilder, require
 from slidewin._graph.elementwise import exponential
+from slidewin._graph.step import Fusion
 from slidewin._ops.arguments import MAX_RESULT
 from slidewin._ops.attention import LEAST_QUERIES, Attention, BatchedProduct
 from slidewin._ops.formulas import Formula, X, operand, substituted, where
@@ -57,6 +58,16 @@ def attention(
     op = Attention((*q.shape[:-1], v.shape[-1]), q.dtype, _order_like(q), k.shape[-2], q.shape[-1], score, types)
     y, *logs = builder.apply(replace(op, is_causal=is_causal, is_safe=True, gives_logs=gives_logs), q, k, v, *masks)
     return builder.reshape(y, shape), *[builder.reshape(each, shape[:-1]) for each in logs]
+
+
+def attention_of(q: Buffer, v: Buffer, y: Buffer, score: Fusion, is_safe: bool) -> Attention | None:
+    """Returns the operation that gives y, or None if there are too few queries to fill its vectors."""
+    if y.shape[-2] < LEAST_QUERIES:
+        return None
+    types = tuple([each.dtype for each in score.operands])
+    return Attention(
+        y.shape, v.dtype, views.order_of(y), v.shape[-2], q.shape[-1], score.formula, types, is_safe=is_safe
+    )
 
 
 def _by_products(

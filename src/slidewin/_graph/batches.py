@@ -25,6 +25,11 @@ class Batching(NamedTuple):
         batched = [(array.number, array.shape[0] * array.strides[0]) for array in self.batched]
         return batched + [(array.number, 0) for array in self.shared]
 
+    @property
+    def has_samples_apart(self) -> bool:
+        """Whether each part of the batch has a stretch of every array's storage to itself."""
+        return all(map(_has_samples_apart, self.batched))
+
 
 def batching_of(step: Step) -> Batching:
     uncut = Batching(1, step.reads + step.outputs)
@@ -39,8 +44,6 @@ def batching_of(step: Step) -> Batching:
         shared += step.outputs
     else:
         batched += step.outputs
-    if not all(map(_has_samples_apart, batched)):
-        return uncut
     return Batching(dependence.axis.outputs, batched, shared, accumulates=dependence.sums > 0)
 
 

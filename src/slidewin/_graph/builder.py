@@ -60,8 +60,7 @@ class _Made(Generic[Item]):
 
 class NetworkBuilder:
     def __init__(self, constants: Constants | None = None, sizes_vary: bool = False) -> None:
-        """If `sizes_vary`, the model will meet other sizes, whose networks should share their kernels."""
-        self.network, self.sizes_vary = Network(), sizes_vary
+        self.network, self.sizes_vary = Network(sizes_vary=sizes_vary), sizes_vary
         self.names: tuple[str, ...] = ()
         """The next step gets these names."""
         self._constants = constants or Constants()

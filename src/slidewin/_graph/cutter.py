@@ -36,6 +36,13 @@ def whole(step: Step[Op]) -> Piece[Op]:
     return Piece(step, (0,) * len((step.reads or step.outputs)[0].shape))
 
 
+def part(step: Step[Op], dim: int, outputs: range) -> Step[Op]:
+    """Returns the step that gives these outputs along a dimension that has no border."""
+    dependence = step.op.dependence(dim)
+    assert dependence is not None
+    return _narrowed(step, dim, dependence, outputs.start, segment_of(dependence.axis, outputs.start, outputs.stop))
+
+
 def first_part(step: Step[Op], dim: int, parts: int) -> Step[Op]:
     """Returns the first of so many equal parts along a dimension."""
     dependence = step.op.dependence(dim)

@@ -32,9 +32,11 @@ class Network:
     results: list[int] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
     loops: list[BatchLoop] = field(default_factory=list)
-    """Only the last pass makes any."""
+    """Only the last two passes make any."""
     cache_bytes: int = 1 << 20
     """A core of the device can reuse so many bytes cheaply."""
+    sizes_vary: bool = False
+    """Whether the model will meet other sizes, whose networks should share their kernels."""
 
     def add_storage(self, layout: Layout) -> Buffer:
         self.storages.append(layout)

@@ -7,9 +7,9 @@ transposed.
 from __future__ import annotations
 
 from slidewin._core import arithmetic_type, views
+from slidewin._graph.attention import attention_of
 from slidewin._graph.network import Network, Rewrite
 from slidewin._graph.step import MOST_FUSED_OPERANDS, Fusion, Step
-from slidewin._ops.attention import LEAST_QUERIES, Attention
 
 
 def fuse_attention(network: Network) -> Network:
@@ -43,16 +43,15 @@ def _attention(scoring: Step, softmax: Step, weighing: Step) -> Step | None:
     # This is what the second product would read if there were no softmax.
     unnormalised = views.Correspondence(shares, scores).of(read)
     matching = [each for each in (scoring, _transposed(scoring)) if views.canonical(each.output) == unnormalised]
-    if not matching or read.shape[-2] < LEAST_QUERIES:
+    if not matching:
         return None
     (q, keys), (formula, operands, _), y = matching[0].inputs, matching[0].fusion, weighing.output
     has_one_type = q.dtype == v.dtype and scoring.compute == arithmetic_type(v.dtype) == arithmetic_type(shares.dtype)
     if not has_one_type or len(operands) + len(weighing.operands) > MOST_FUSED_OPERANDS:
         return None
-    types = tuple([each.dtype for each in operands])
-    op = Attention(y.shape, v.dtype, views.order_of(y), read.shape[-1], q.shape[-1], formula, types, is_safe=is_safe)
+    op = attention_of(q, v, y, Fusion(formula, operands), is_safe)
     names = scoring.names + softmax.names + weighing.names
-    return weighing._replace(op=op, inputs=(q, views.transposed(keys), v, *operands), names=names)
+    return op and weighing._replace(op=op, inputs=(q, views.transposed(keys), v, *operands), names=names)
 
 
 def _transposed(product: Step) -> Step:

@@ -72,7 +72,7 @@ class _OpenLoop:
 
     def _try_to_join(self, step: Step, batching: Batching, nbytes: int, is_small: bool) -> bool:
         batch, largest = gcd(self._batch, batching.size), maximum(self._largest, nbytes)
-        if batch == 1 or (not is_small and nbytes * _MOST_SHRINKING < largest):
+        if batch == 1 or not batching.has_samples_apart or (not is_small and nbytes * _MOST_SHRINKING < largest):
             return False
         parameters = maximum(self._parameters, _largest_nbytes(batching.shared))
         turns, spans = _turns(batch, largest, parameters, self._turn_bytes), dict(self._spans)

@@ -79,14 +79,21 @@ class ArrayProgram:
             dtype = inputs[like].dtype if isinstance(like, int) else like
             if size < _ALIGN_FROM:
                 result = np.ndarray(shape, dtype, None, 0, strides if size else None)
-            else:  # NumPy aligns to 16 bytes, which would split every vector store
-                memory = (reuse.allocate_bytes if reuses_memory else reuse.fresh_bytes)(size + _ALIGNMENT)
-                result = np.ndarray(shape, dtype, memory, -address_of(memory) % _ALIGNMENT, strides)
+            else:
+                result = aligned_array(shape, dtype, strides, size, reuses_memory)
             addresses.append(address_of(result))
             results.append(result)
         if self.executable.run(own_team(), addresses) and self.op:
             self.op.check_values(*inputs)
         return results
+
+
+def aligned_array(
+    shape: Shape, dtype: np.dtype[np.generic], strides: Shape, nbytes: int, reuses_memory: bool = True
+) -> Array:
+    """NumPy aligns to 16 bytes, which would split every vector store."""
+    memory = (reuse.allocate_bytes if reuses_memory else reuse.fresh_bytes)(nbytes + _ALIGNMENT)
+    return np.ndarray(shape, dtype, memory, -address_of(memory) % _ALIGNMENT, strides)
 
 
 def _dtype_or_input(name: DType, inputs: Sequence[Layout]) -> np.dtype[np.generic] | int:

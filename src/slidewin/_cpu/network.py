@@ -30,7 +30,7 @@ class Lowered:
     """The program has the network's inputs and results. Its `constants` must be filled before it runs."""
 
     def __init__(self, network: Network, target: Target) -> None:
-        self._network, self._target = network, target
+        self.network, self._target = network, target
         layouts = ([network.storages[storage] for storage in each] for each in (network.inputs, network.results))
         self.program = NetworkProgram(*layouts)
         self.step_of_launch: list[int] = []
@@ -46,18 +46,18 @@ class Lowered:
     def _in_program(self, array: Buffer) -> Buffer:
         storage = array.number
         if storage not in self._numbers:
-            self._numbers[storage] = number = self.program.bytes_for(self._network.storages[storage].bounds[1])
-            if storage in self._network.constants:
-                self.program.constants[number] = ConstantSource((self._network.constants[storage],))
+            self._numbers[storage] = number = self.program.bytes_for(self.network.storages[storage].bounds[1])
+            if storage in self.network.constants:
+                self.program.constants[number] = ConstantSource((self.network.constants[storage],))
         return array._replace(number=self._numbers[storage])
 
     def _lower_each(self, places: range) -> None:
         for place in places:
-            self._lower(place, self._network.steps[place].with_arrays(self._in_program), self._target)
+            self._lower(place, self.network.steps[place].with_arrays(self._in_program), self._target)
 
     def _lower_loop(self, loop: BatchLoop) -> None:
         """The first turn is planned. The others repeat its launches, further on in each array."""
-        program, steps = self.program, {place: self._network.steps[place] for place in loop.places}
+        program, steps = self.program, {place: self.network.steps[place] for place in loop.places}
         spans = dict([span for step in steps.values() for span in batching_of(step).spans])
         first_launch, first_number, advances = len(program.launches), program.array_count, {}
         for storage, span in spans.items():
@@ -65,7 +65,7 @@ class Lowered:
             if span and self._uses.is_temporary(storage) and users <= steps.keys():
                 self._numbers[storage] = program.bytes_for(span // loop.turns)
             else:
-                advances[self._in_program(self._network.whole(storage)).number] = span // loop.turns
+                advances[self._in_program(self.network.whole(storage)).number] = span // loop.turns
         totals: dict[int, Step] = {}
         for place, step in steps.items():
             part = cutter.first_part(step, 0, loop.turns).with_arrays(self._in_program)
@@ -93,7 +93,7 @@ class Lowered:
 
     @cached_property
     def _uses(self) -> Uses:
-        return Uses(self._network)
+        return Uses(self.network)
 
     def _lower(self, place: int, step: Step, target: Target) -> None:
         append_step(self.program, target, step)

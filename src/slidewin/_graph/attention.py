@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from slidewin._core import FLOATS, Buffer, Shape, arithmetic_type, views
+from slidewin._core import FLOATS, Buffer, Shape, arithmetic_type, maximum, views
 from slidewin._graph.builder import NetworkBuilder, require
 from slidewin._graph.elementwise import exponential
+from slidewin._graph.layers import matrix_product
+from slidewin._graph.shapes import expand
 from slidewin._graph.step import Fusion
 from slidewin._ops.arguments import MAX_RESULT
 from slidewin._ops.attention import LEAST_QUERIES, Attention, BatchedProduct
@@ -28,6 +30,22 @@ def batched_product(builder: NetworkBuilder, a: Buffer, b: Buffer) -> Buffer:
     require(math.prod(shape) <= MAX_RESULT, "its result is too large")
     order = tuple(range(len(shape)))
     return builder.apply(BatchedProduct(shape, a.dtype, order, a.shape[-1], builder.sizes_vary), a, b)[0]
+
+
+def matmul(builder: NetworkBuilder, a: Buffer, b: Buffer) -> Buffer:
+    """Multiplies as `numpy.matmul` does: a vector counts as a matrix, and the batches are broadcast."""
+    require(a.shape and b.shape)
+    rows, columns = a.shape[-2:-1], b.shape[-1:] if len(b.shape) > 1 else ()
+    a = a if rows else builder.reshape(a, (1, *a.shape))
+    b = b if columns else builder.reshape(b, (*b.shape, 1))
+    rank = max(len(a.shape), len(b.shape))
+    batch = tuple(map(maximum, *[((1,) * rank + each.shape)[-rank:-2] for each in (a, b)]))
+    if math.prod(b.shape[:-2]) == 1 and (len(b.shape) == 2 or b.number in builder.network.constants):
+        a, b = builder.reshape(a, (math.prod(a.shape[:-1]), a.shape[-1])), builder.reshape(b, b.shape[-2:])
+        product = matrix_product(builder, a, b)
+    else:
+        product = batched_product(builder, *[expand(each, (*batch, *each.shape[-2:])) for each in (a, b)])
+    return builder.reshape(product, (*batch, *rows, *columns))
 
 
 def attention(

@@ -64,7 +64,7 @@ class NetworkBuilder:
         self.names: tuple[str, ...] = ()
         """The next step gets these names."""
         self._constants = constants or Constants()
-        self._concatenations, self._copies = _Made[Buffer](), _Made[Buffer]()
+        self._concatenations, self._copies, self._reshapes = _Made[Buffer](), _Made[Buffer](), _Made[Buffer]()
         self._numbers: list[tuple[float, Buffer]] = []
         self._paddings = _Made[_Padding]()
 
@@ -191,12 +191,19 @@ class NetworkBuilder:
     def reshape(self, array: Buffer, shape: Shape) -> Buffer:
         """If it takes a copy, the axes that are joined come together where the outermost of them was."""
         require(math.prod(shape) == math.prod(array.shape))
-        if view := views.reshaped(array, shape):
+        original = self.before_reshape(array)
+        if view := views.reshaped(original, shape) or views.reshaped(array, shape):
             return view
         groups = [joined for joined, _ in views.reshape_groups(array.shape, shape)]
         groups.sort(key=lambda joined: -max([array.strides[dim] for dim in joined]))
         single = [dim for dim, size in enumerate(array.shape) if size == 1]
-        return self.reshape(self.in_order(array, (*single, *[dim for joined in groups for dim in joined])), shape)
+        copy = self.reshape(self.in_order(array, (*single, *[dim for joined in groups for dim in joined])), shape)
+        self._reshapes.add(original, (copy,))
+        return copy
+
+    def before_reshape(self, array: Buffer) -> Buffer:
+        """If a reshape has copied this array from another, returns that one. A copy that goes unread is dropped."""
+        return self._reshapes.find((array,)) or array
 
     def in_order(self, array: Buffer, order: Shape) -> Buffer:
         """Returns a dense copy whose axes lie in this order."""

@@ -22,8 +22,14 @@ class Constants:
         """The first constants have these layouts, and the front end knows where they lie."""
         self.layouts = list(layouts)
         self.recipes: dict[int, Step] = {}
-        """Each later constant is the result of a step, whose operands have the numbers of earlier constants."""
+        """Each other constant is the result of a step, whose operands have the numbers of earlier constants."""
         self._numbers: dict[Step, int] = {}
+
+    def add(self, layout: Layout) -> int:
+        """Returns the number of one more constant of the front end's."""
+        with _lock:
+            self.layouts.append(layout)
+            return len(self.layouts) - 1
 
     def folded(self, step: Step) -> int:
         """Returns the number of the step's result. Equal steps share one."""

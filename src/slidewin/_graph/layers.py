@@ -9,7 +9,7 @@ from dataclasses import replace
 from slidewin._core import FLOATS, Buffer, contiguous, views
 from slidewin._graph.builder import NetworkBuilder, require
 from slidewin._graph.shapes import squeeze
-from slidewin._ops.arguments import MAX_RESULT
+from slidewin._ops.arguments import MAX_AXES, MAX_RESULT
 from slidewin._ops.conv import Conv, WeightGradient, conv
 from slidewin._ops.formulas import operand
 from slidewin._ops.pool import Pool, PoolGradient, adaptive_pool
@@ -79,10 +79,14 @@ def pool_gradient(builder: NetworkBuilder, op: Pool, dy: Buffer, x: Buffer) -> B
 
 
 def reduce(builder: NetworkBuilder, reduction: str, x: Buffer, dims: Sequence[int], keeps_dims: bool) -> Buffer:
-    """It is a pool whose one window is the whole of these axes."""
-    require(1 <= len(dims) <= min(3, len(x.shape)), "it reduces more than three axes, or none")
+    """It is a pool whose one window is the whole of these axes. The extreme of many axes takes a few at a time."""
     require(x.dtype in FLOATS, "it reduces a mask")
-    y = pool(builder, adaptive_pool([x.layout()], reduction, (1,) * len(dims), tuple(sorted(dims))), x)
+    require(1 <= len(dims) <= len(x.shape), "it reduces no axis")
+    require(len(dims) <= MAX_AXES or reduction in ("max", "min"), "it reduces more than three axes")
+    y, ordered = x, sorted(dims)
+    while ordered:
+        ordered, last = ordered[:-MAX_AXES], tuple(ordered[-MAX_AXES:])
+        y = pool(builder, adaptive_pool([y.layout()], reduction, (1,) * len(last), last), y)
     return y if keeps_dims else squeeze(builder, y, dims)
 
 

@@ -15,8 +15,10 @@ from typing import NamedTuple
 
 from slidewin._core import FLOATS, Buffer, DType, arithmetic_type, views
 from slidewin._graph.builder import NetworkBuilder, require
-from slidewin._ops.formulas import Formula, Term, at_least, multiply_add, operand, pair, sqrt
+from slidewin._graph.layers import pool
+from slidewin._ops.formulas import Formula, Term, at_least, exp, log, multiply_add, operand, pair, sqrt
 from slidewin._ops.layer_norm import LayerNorm
+from slidewin._ops.pool import avg_pool
 
 
 def _map(builder: NetworkBuilder, dtype: DType, formula: Callable[..., Formula], *arrays: Buffer) -> Buffer:
@@ -126,6 +128,15 @@ def layer_norm(
     y = builder.reshape(builder.apply(op, rows)[0], x.shape)
     formula = multiply_add if weight and bias else Formula.__mul__ if weight else Formula.__add__
     return _map(builder, x.dtype, formula, y, *affine) if affine else y
+
+
+def local_response_norm(
+    builder: NetworkBuilder, x: Buffer, size: int, alpha: float, beta: float, bias: float
+) -> Buffer:
+    """Divides x by (bias + alpha * mean)^beta, for the mean square of so many neighbouring channels."""
+    squares = _map(builder, arithmetic_type(x.dtype), lambda x: x * x, x)
+    means = pool(builder, avg_pool([squares.layout()], True, None, (size,), 1, "same", 1, False, (1,)), squares)
+    return _map(builder, x.dtype, lambda x, mean: x * exp(log(mean * alpha + bias) * -beta), x, means)
 
 
 class SavedNorm(NamedTuple):

@@ -18,6 +18,14 @@ def squeeze(builder: NetworkBuilder, x: Buffer, dims: Sequence[int]) -> Buffer:
     return builder.reshape(x, tuple([size for dim, size in enumerate(x.shape) if size > 1 or dim not in dims]))
 
 
+def expand(x: Buffer, shape: Shape) -> Buffer:
+    """Broadcasts x to this shape."""
+    pairs = zip(x.shape[::-1], shape[::-1], strict=False)
+    require(len(x.shape) <= len(shape) and all([own in (1, size) for own, size in pairs]))
+    require(all([size > 0 for size in shape]), "a tensor is empty")
+    return views.broadcast(x, shape)
+
+
 def cast(builder: NetworkBuilder, x: Buffer, dtype: DType) -> Buffer:
     """A cast to a narrower float rounds, and no fusion skips that."""
     if x.dtype == dtype:

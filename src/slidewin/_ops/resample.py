@@ -60,7 +60,7 @@ class Resample(OnShape):
         return are_floats(dtypes)
 
 
-def _picking(dim: int, indices: Integers) -> Taps:
+def picking(dim: int, indices: Integers) -> Taps:
     return Taps.of(dim, indices[None], np.ones((1, len(indices)), np.float64))
 
 
@@ -83,7 +83,7 @@ def transposed(forward: Taps, length: int) -> Taps | None:
 
 @opaque
 def repeating_edges(dim: int, length: int, before: int, after: int, reflects: bool) -> Taps:
-    return _picking(dim, sources(counting(-before, length + after), length, "reflect" if reflects else "edge"))
+    return picking(dim, sources(counting(-before, length + after), length, "reflect" if reflects else "edge"))
 
 
 @opaque
@@ -95,7 +95,7 @@ def interpolation(
     numbers = counting(outputs).astype(real)
     if mode in ("nearest", "nearest-exact"):
         places = (numbers + real(0.5 * (mode == "nearest-exact"))) * real(step)
-        return _picking(dim, np.minimum(places.astype(np.float32).astype(np.int64), length - 1))
+        return picking(dim, np.minimum(places.astype(np.float32).astype(np.int64), length - 1))
     if aligns_corners:
         places = numbers * (real(length - 1) / real(max(1, outputs - 1))) * (outputs > 1)
     else:
@@ -114,7 +114,11 @@ def _taps_around(lower: Integers, taps: int) -> Integers:
 
 
 def _cubic_weights(fraction: Floats) -> Floats:
-    a, distances = _CUBIC_SHARPNESS, np.stack([1 + fraction, fraction, 1 - fraction, 2 - fraction])
+    return cubic_filter(np.stack([1 + fraction, fraction, 1 - fraction, 2 - fraction]), _CUBIC_SHARPNESS)
+
+
+def cubic_filter(distances: Floats, a: float) -> Floats:
+    """Returns Keys's kernel with the parameter `a`."""
     near = ((a + 2) * distances - (a + 3)) * distances**2 + 1
     far = a * (((distances - 5) * distances + 8) * distances - 4)
-    return np.where(distances <= 1, near, far)
+    return np.where(distances <= 1, near, np.where(distances <= 2, far, 0))

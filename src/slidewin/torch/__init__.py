@@ -8,12 +8,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from slidewin._core.locks import fork_safe_lock
+from slidewin._explain.table import Explanation, Step
 from slidewin.torch._dropin import compatibility as _compatibility
 from slidewin.torch._dropin import report as _report
 from slidewin.torch._dropin.dispatch import Installation
 from slidewin.torch._dropin.kernel import Settings
 from slidewin.torch._dropin.report import Record, Report
-from slidewin.torch._explanation import Explanation, Step
 
 __all__ = ["Explanation", "Record", "Report", "Step", "disable", "enable", "enabled", "explain", "report"]
 
@@ -109,9 +109,9 @@ def explain(model: Callable[..., object], *inputs: object, freeze: bool = False)
     those of the backward pass are among them.
 
     >>> import torch
-    >>> model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.ReLU(), torch.nn.LogSoftmax(1)).eval()
+    >>> model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.ReLU(), torch.nn.LogSigmoid()).eval()
     >>> [(step.operators, step.reason) for step in explain(model, torch.zeros(1, 3, 8, 8))[1:-1]]
-    [(('convolution', 'relu'), ''), (('log_softmax',), 'no kernel for this operator')]
+    [(('convolution', 'relu'), ''), (('log_sigmoid_forward',), 'no kernel for this operator')]
     """
     from slidewin.torch._backend.timeline import explain_model  # which imports PyTorch's compiler
 

@@ -51,7 +51,7 @@ def _attention(scoring: Step, softmax: Step, weighing: Step) -> Step | None:
         return None
     op = attention_of(q, v, y, Fusion(formula, operands), is_safe)
     names = scoring.names + softmax.names + weighing.names
-    return op and weighing._replace(op=op, inputs=(q, views.transposed(keys), v, *operands), names=names)
+    return weighing._replace(op=op, inputs=(q, views.transposed(keys), v, *operands), names=names) if op else None
 
 
 def _transposed(product: Step) -> Step:

@@ -68,8 +68,7 @@ def _squeeze(site: Site, x: Buffer, dim: Sequence[int] | int | None = None) -> B
 def _expand(site: Site, x: Buffer, sizes: Sequence[int], implicit: bool = False) -> Buffer:
     old = (1,) * (len(sizes) - len(x.shape)) + x.shape
     shape = tuple([own if size == -1 else size for own, size in zip(old, sizes, strict=True)])
-    require(all([own in (1, size) for own, size in zip(old, shape, strict=True)]), "the shapes do not fit")
-    return views.broadcast(x, shape)
+    return shapes.expand(x, shape)
 
 
 @rule_for(aten.permute.default, among=VIEWS)

@@ -1,0 +1,63 @@
+"""Runs one node in NumPy: by a few lines of our own if there are any, and otherwise by `onnx.reference`.
+
+We have lines for what a model needs at every load or size, since the reference takes long to import and to call, and
+for the operators that it computes in Python's loops or only in part.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+
+import numpy as np
+from onnx import NodeProto, TypeProto, helper
+
+from slidewin.onnx._graph import ModelError, Node, Value
+from slidewin.onnx._numpy import boxes, indexing, layers, recurrent, tensors
+
+LINES: dict[str, Callable[..., Value]] = tensors.LINES | indexing.LINES | layers.LINES | boxes.LINES | recurrent.LINES
+"""Each takes the node, its inputs and its attributes. It gives a value or a tuple of them, or else `NotImplemented`."""
+
+_references: weakref.WeakKeyDictionary[Node, dict[Hashable, Callable[..., list[Value]]]] = weakref.WeakKeyDictionary()
+
+
+def in_numpy(node: Node, inputs: Sequence[Value]) -> list[Value]:
+    """Returns a value for each output. No input is changed, but an output may be a view of one."""
+    line = node.function_in(LINES)
+    with node.blamed(), np.errstate(all="ignore"):
+        results = line(node, *inputs, **node.attributes) if line else NotImplemented
+        if results is NotImplemented:
+            results = _by_reference(node, inputs)
+        results = list(results) if isinstance(results, tuple) else [results]
+        if len(results) < len(node.outputs):
+            raise ValueError(f"it gives only {len(results)} outputs")
+    return [np.asarray(each) if isinstance(each, np.generic) else each for each in results[: len(node.outputs)]]
+
+
+def _by_reference(node: Node, inputs: Sequence[Value]) -> tuple[Value, ...]:
+    feeds = {name: value for name, value in zip(node.inputs, inputs, strict=True) if name}
+    key = tuple([(each.dtype, each.ndim) if isinstance(each, np.ndarray) else None for each in feeds.values()])
+    known = _references.setdefault(node, {})
+    if key not in known:
+        known[key] = reference_for(node, feeds)
+    results = iter(known[key](None, feeds))
+    return tuple([next(results) if name else None for name in node.outputs])
+
+
+def reference_for(node: Node, feeds: dict[str, Value]) -> Callable[..., list[Value]]:
+    """An operator that the standard defines by others may need the types of its inputs."""
+    from onnx.reference import ReferenceEvaluator
+
+    def type_of(value: Value) -> TypeProto:
+        if not isinstance(value, np.ndarray):
+            return TypeProto()
+        return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), [None] * value.ndim)
+
+    proto = NodeProto.FromString(node.serialised)
+    inputs = [helper.make_value_info(name, type_of(value)) for name, value in feeds.items()]
+    outputs = [helper.make_value_info(name, TypeProto()) for name in node.outputs if name]
+    try:
+        graph = helper.make_graph([proto], "node", inputs, outputs)
+        return ReferenceEvaluator(graph, opsets={"": node.opset, proto.domain: node.opset}).run  # type: ignore[return-value]
+    except NotImplementedError as error:
+        raise ModelError(f"{node} is not one of the standard's operators, and cannot run") from error

@@ -1,0 +1,91 @@
+"""What detectors do with boxes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from slidewin.onnx._graph import Array, Node, Value
+from slidewin.onnx._numpy.tensors import within_limit
+
+
+def _survivors(low: Array, high: Array, most: int, threshold: float) -> list[int]:
+    """The boxes have these corners, and the best comes first. Returns those that no better one overlaps too much."""
+    areas, waiting, kept = np.prod(high - low, axis=0), np.arange(low.shape[1]), list[int]()
+    while len(waiting) and len(kept) < most:
+        best, waiting = waiting[0], waiting[1:]
+        kept.append(best)
+        sides = np.minimum(high[:, waiting], high[:, best, None]) - np.maximum(low[:, waiting], low[:, best, None])
+        shared = np.maximum(sides[0], 0) * np.maximum(sides[1], 0)
+        waiting = waiting[~(shared / (areas[waiting] + areas[best] - shared) > threshold)]
+    return kept
+
+
+def _non_max_suppression(
+    _: Node,
+    boxes: Array,
+    scores: Array,
+    most: Array | None = None,
+    overlap: Array | None = None,
+    least_score: Array | None = None,
+    center_point_box: int = 0,
+) -> Array:
+    if boxes.shape != (scores.shape[0], scores.shape[2], 4):
+        raise ValueError(f"boxes of shape {boxes.shape} do not fit scores of shape {scores.shape}")
+    first, second = np.moveaxis(boxes[..., :2], 1, 2), np.moveaxis(boxes[..., 2:], 1, 2)
+    if center_point_box:
+        first, second = first - second / 2, first + second / 2
+    low, high = np.minimum(first, second), np.maximum(first, second)
+    count, threshold = (0 if each is None else each.item() for each in (most, overlap))
+    are_good = np.ones(scores.shape, bool) if least_score is None else scores > least_score.item()
+    selected = []
+    for sample, kind in np.argwhere(are_good.any(axis=2)):
+        (good,) = np.nonzero(are_good[sample, kind])
+        ranked = good[np.argsort(-scores[sample, kind, good], kind="stable")]
+        kept = _survivors(low[sample][:, ranked], high[sample][:, ranked], count, threshold)
+        selected += [(sample, kind, box) for box in ranked[kept]]
+    return np.array(selected, np.int64).reshape(-1, 3)
+
+
+def _bin_weights(start: Array, extent: Array, bins: int, ratio: int, length: int) -> tuple[slice, Array]:
+    """Returns a stretch of one axis, and the share of each of its elements in the average of each bin."""
+    samples = ratio if ratio > 0 else max(0, math.ceil(extent / bins))
+    within_limit((bins, samples, length))
+    steps = np.arange(bins)[:, None] + (np.arange(samples) + 0.5) / max(1, samples)
+    places = start + steps.astype(start.dtype) * (extent / bins)
+    is_inside, places = (places >= -1) & (places <= length), places.clip(0, length - 1)
+    first, last = int(places.min(initial=length - 1)), math.ceil(places.max(initial=0))
+    weights = np.maximum(1 - np.abs(places[..., None] - np.arange(first, last + 1, dtype=places.dtype)), 0)
+    return slice(first, max(first, last + 1)), (weights * is_inside[..., None]).sum(axis=1) / max(1, samples)
+
+
+def _roi_align(
+    node: Node,
+    x: Array,
+    boxes: Array,
+    samples: Array,
+    mode: str = "avg",
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1,
+    coordinate_transformation_mode: str = "half_pixel",
+) -> Value:
+    """An average of bilinear samples is separable: a matrix for the rows, and one for the columns."""
+    if mode != "avg":
+        return NotImplemented
+    is_centred = node.opset >= 16 and coordinate_transformation_mode == "half_pixel"
+    corners = boxes.astype(np.promote_types(x.dtype, np.float32)) * spatial_scale - 0.5 * is_centred
+    pixels = np.ascontiguousarray(np.moveaxis(x, 1, -1), corners.dtype)
+    y = np.empty(within_limit((len(boxes), output_height, output_width, x.shape[1])), x.dtype)
+    for box, sample, result in zip(corners, samples, y, strict=True):
+        width, height = box[2:] - box[:2] if is_centred else np.maximum(box[2:] - box[:2], 1)
+        rows, by_row = _bin_weights(box[1], height, output_height, sampling_ratio, x.shape[2])
+        columns, by_column = _bin_weights(box[0], width, output_width, sampling_ratio, x.shape[3])
+        result[...] = by_column @ np.tensordot(by_row, pixels[sample, rows, columns], 1)
+    return np.moveaxis(y, -1, 1)
+
+
+LINES: dict[str, Callable[..., Value]] = {"NonMaxSuppression": _non_max_suppression, "RoiAlign": _roi_align}

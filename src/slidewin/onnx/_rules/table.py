@@ -1,0 +1,73 @@
+"""A rule writes one of ONNX's operators into a network, or says why it cannot.
+
+It gets the node's inputs and then its attributes, by name. So `axes` may be either, as it is in different opsets. A
+node with an attribute that its rule does not name runs in NumPy.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple, TypeVar
+
+from slidewin._core import Buffer, DType, Shape
+from slidewin._graph.builder import NetworkBuilder
+from slidewin.onnx._graph import Node
+
+Sizes = Sequence[int]
+Function = Callable[..., Buffer | Sequence[Buffer]]
+SomeFunction = TypeVar("SomeFunction", bound=Function)
+Integers = Literal["declined", "moved", "read"]
+"""A rule may take 8-bit integers, which are carried as float32, and either only move them or know what they are."""
+
+ALL = sys.maxsize
+
+
+class Site(NamedTuple):
+    """This is where a rule is applied."""
+
+    builder: NetworkBuilder
+    node: Node
+    shapes: Sequence[Shape | None]
+    literals: Sequence[float | None]
+    """An input that is one round number has it here. Any other number would take a kernel of its own."""
+    carried: dict[str, DType]
+    """These values are integers of these types, in arrays of float32."""
+
+
+class Rule(NamedTuple):
+    arrays: int
+    """So many of the first inputs come as arrays. The others must be known, and come as tuples of numbers."""
+    is_layer: bool
+    """Whether it runs on our kernels even for small or constant tensors."""
+    integers: Integers
+
+
+FUNCTIONS: dict[str, Function] = {}
+RULES: dict[str, Rule] = {}
+
+
+def rule_for(
+    *operators: str, arrays: int = ALL, is_layer: bool = False, integers: Integers = "declined"
+) -> Callable[[SomeFunction], SomeFunction]:
+    def register(function: SomeFunction) -> SomeFunction:
+        FUNCTIONS.update(dict.fromkeys(operators, function))
+        RULES.update(dict.fromkeys(operators, Rule(arrays, is_layer, integers)))
+        return function
+
+    return register
+
+
+def dim_of(x: Buffer, axis: int, extra: int = 0) -> int:
+    """Returns the axis counted from the front, in the array with so many `extra` axes."""
+    rank = len(x.shape) + extra
+    if not -rank <= axis < rank:
+        raise ValueError(f"the axis {axis} is out of range for a tensor of shape {x.shape}")
+    return axis % rank
+
+
+def dims_of(x: Buffer, axes: Sizes, extra: int = 0) -> list[int]:
+    dims = [dim_of(x, axis, extra) for axis in axes]
+    if len(set(dims)) < len(dims):
+        raise ValueError(f"the axes {tuple(axes)} repeat one")
+    return dims

@@ -1,4 +1,4 @@
-"""The `slidewin` command: `bench`, `report` and `info`."""
+"""The `slidewin` command: `bench`, `report`, `explain` and `info`."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from typing import Any
 import slidewin
 from slidewin._bench import chart, machine, peers, runner, suites
 from slidewin._bench.case import OPTIONS, Case, parse_case
+from slidewin._bench.feeds import random_feeds
 from slidewin._bench.job import Request
 from slidewin._bench.networks.cases import NETWORK_SUITES
 from slidewin._bench.report import refreshed, render
@@ -136,10 +137,20 @@ def _report(options: argparse.Namespace) -> int:
     return stale
 
 
+def _explain(options: argparse.Namespace) -> int:
+    if not find_spec("onnx"):
+        raise ValueError("explain needs the onnx package: pip install 'slidewin[onnx]'")
+    from slidewin.onnx import InferenceSession, SessionOptions
+
+    session = InferenceSession(options.model, SessionOptions(intra_op_num_threads=options.threads or 0))
+    print(session.explain(random_feeds(session.get_inputs(), options.shape)))
+    return 0
+
+
 def _info(options: argparse.Namespace) -> int:
     facts = {"slidewin": slidewin.__version__, "Python": platform.python_version(), "processor": machine.processor()}
     facts |= describe_cpu() if find_spec("llvmlite") else {"CPU kernels": "need llvmlite"}
-    facts |= {name: machine.package_version(name) for name in ("numpy", "llvmlite", "torch", "triton", "dask")}
+    facts |= {name: machine.package_version(name) for name in ("numpy", "llvmlite", "torch", "triton", "onnx", "dask")}
     facts["CUDA"] = machine.cuda_obstacle() or machine.gpu()
     facts["peers"] = ", ".join(name for name in peers.PEERS if peers.installed(name)) or "none"
     width = max(map(len, facts))
@@ -232,6 +243,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--update", **many, type=Path, metavar="PAGE", help="rewrite the marked regions of these Markdown pages")
     add("--check", **many, type=Path, metavar="PAGE", help="fail if --update would change these pages")
     add("--chart", type=Path, metavar="FILE", help="draw the leads: by case for one file, by kind for several")
+
+    explain = commands.add_parser("explain", help="time each step of an ONNX model, on random inputs")
+    explain.set_defaults(action=_explain)
+    add = explain.add_argument
+    add("model", type=Path, metavar="MODEL", help="an .onnx file")
+    add("--shape", **many, metavar="NAME=SIZES", help="for an input whose sizes are symbolic: x=1x3x640x640")
+    add("--threads", type=_positive(int), help="default: all cores")
 
     commands.add_parser("info", help="show the CPU target, threads, cache and back ends").set_defaults(action=_info)
     return parser

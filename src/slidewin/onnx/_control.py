@@ -7,7 +7,7 @@ from itertools import count, repeat
 
 import numpy as np
 
-from slidewin.onnx._graph import Array, Graph, Value
+from slidewin.onnx._graph import Array, Graph, Node, Value
 from slidewin.onnx._signature import sizes_of
 
 Run = Callable[..., list[Value]]
@@ -73,3 +73,8 @@ CONTROL_FLOW: dict[str, Callable[..., list[Value]]] = {
     "Scan": _scan,
     "SequenceMap": _sequence_map,
 }
+
+
+def is_control_flow(node: Node) -> bool:
+    """Any other node with a subgraph is the reference implementation's. The first Scan had a batch."""
+    return node.operator in CONTROL_FLOW and (node.operator != "Scan" or node.opset > 8)

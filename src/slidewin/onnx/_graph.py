@@ -45,10 +45,15 @@ class Node:
     """An optional input or output that is left out has an empty name."""
     outputs: tuple[str, ...]
     attributes: Mapping[str, Any]
-    opset: int
+    opsets: Mapping[str, int]
+    """Each domain has its version here."""
     serialised: bytes
     """The reference implementation is made from this."""
     name: str = ""
+
+    @property
+    def opset(self) -> int:
+        return self.opsets[""]
 
     @cached_property
     def subgraphs(self) -> dict[str, Graph]:

@@ -5,7 +5,8 @@ The weights' part of that is folded when the model is loaded, and the rest fuses
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from onnx import TensorProto, helper
@@ -97,16 +98,18 @@ def _in_floats(product: Node, graph: Graph) -> list[Node] | None:
     return spelling.finish(spelling.add("Conv" if is_conv else "MatMul", *operands, **product.attributes))
 
 
-def without_quantised_layers(graph: Graph) -> Iterator[Node]:
+def without_quantised_layers(graph: Graph) -> Graph:
     """A product of integers stays exact, and in NumPy, unless it is only ever cast to float32."""
-    exact = set(graph.outputs)
+    exact, nodes, types = set(graph.outputs), [], dict(graph.types)
     for node in graph.nodes:
         if node.operator != "Cast" or node.attributes.get("to") != TensorProto.FLOAT:
             exact.update(node.reads)
     for node in graph.nodes:
         with node.blamed():
-            if node.operator in ("ConvInteger", "MatMulInteger") and node.outputs[0] not in exact:
-                nodes = _in_floats(node, graph) or [node]
+            is_product = node.operator in ("ConvInteger", "MatMulInteger") and node.outputs[0] not in exact
+            if is_product and (in_floats := _in_floats(node, graph)):
+                types.pop(node.outputs[0], None)
+                nodes += in_floats
             else:
-                nodes = _spelled_out(node)
-        yield from nodes
+                nodes += _spelled_out(node)
+    return replace(graph, nodes=nodes, types=types)

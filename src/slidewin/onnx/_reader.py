@@ -5,7 +5,9 @@ from __future__ import annotations
 import graphlib
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -79,9 +81,7 @@ def _checked(proto: ModelProto, path: Path | None, fixed_sizes: Mapping[str, int
     proto.ir_version = max(proto.ir_version, onnx.IR_VERSION_2019_1_22)  # before that, each constant was an input
     _check(proto)
     proto = inline_local_functions(proto) if proto.functions else proto
-    for graph in _all_graphs(proto.graph):
-        _forget_shapes(graph)
-    proto = onnx.shape_inference.infer_shapes(proto, check_type=True, strict_mode=True)
+    proto = _inferred(proto)
     opsets = {opset.domain: opset.version for opset in proto.opset_import}
     signature = signature_of(*declared, proto.graph.output, defaults)
     whole = _graph_of(proto.graph, opsets)
@@ -178,11 +178,16 @@ def _check(proto: ModelProto) -> None:
     onnx.checker.check_model(checked)
 
 
-def _forget_shapes(graph: GraphProto) -> None:
-    """The shapes that an exporter noted go stale when users make an input's sizes symbolic."""
-    for value in *graph.value_info, *graph.output:
-        if value.type.HasField("tensor_type"):
-            value.type.tensor_type.ClearField("shape")
+def _inferred(proto: ModelProto) -> ModelProto:
+    """The shapes that an exporter noted go stale when users change an input's sizes. They are then left out."""
+    infer = partial(onnx.shape_inference.infer_shapes, check_type=True, strict_mode=True)
+    with suppress(onnx.shape_inference.InferenceError):
+        return infer(proto)
+    for graph in _all_graphs(proto.graph):
+        for value in *graph.value_info, *graph.output:
+            if value.type.HasField("tensor_type"):
+                value.type.tensor_type.ClearField("shape")
+    return infer(proto)
 
 
 def _graph_of(proto: GraphProto, opsets: Mapping[str, int]) -> Graph:
@@ -201,7 +206,7 @@ def node_of(proto: NodeProto, opsets: Mapping[str, int]) -> Node:
     serialised = proto.SerializeToString()
     attributes = {attribute.name: _attribute_of(attribute, opsets) for attribute in proto.attribute}
     inputs, outputs = (_without_trailing_blanks(list(names)) for names in (proto.input, proto.output))
-    return Node(_operator_of(proto), inputs, outputs, attributes, opsets[proto.domain], serialised, proto.name)
+    return Node(_operator_of(proto), inputs, outputs, attributes, opsets, serialised, proto.name)
 
 
 def _without_trailing_blanks(names: list[str]) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ from slidewin._explain.clocked import Clocked
 from slidewin._explain.stopwatch import LeftStep, Stopwatch
 from slidewin._runtime.executable import Team
 from slidewin._runtime.threads import running_on
-from slidewin.onnx._control import CONTROL_FLOW
+from slidewin.onnx._control import CONTROL_FLOW, is_control_flow
 from slidewin.onnx._graph import Graph, Node, Value
 from slidewin.onnx._numpy import in_numpy
 from slidewin.onnx._region import Call, Declined, Region, RegionProgram
@@ -57,11 +57,15 @@ class Runner:
 
     def __init__(self, graph: Graph, weights: Weights) -> None:
         self.graph, self._weights, self._sized = graph, weights, sized_values(graph)
-        self._subgraphs = {each: Runner(each, weights) for node in graph.nodes for each in node.subgraphs.values()}
+        self._subgraphs = {
+            each: Runner(each, weights)
+            for node in filter(is_control_flow, graph.nodes)
+            for each in node.subgraphs.values()
+        }
         self._splits: dict[tuple[Region, Declined], list[_Part]] = {}
         self._parts: list[tuple[_Part, list[str]]] = []
         """Each has the names that nothing needs after it."""
-        needed = set(graph.outputs)
+        needed = {*graph.outputs, *graph.constants}
         for nodes, reasons in reversed(stages_of(graph, self._sized)):
             for part in reversed(list(map(_InNumPy, nodes, reasons))) if reasons else self._regions(nodes, needed):
                 reads = part.inputs if isinstance(part, Region) else part.node.reads
@@ -136,11 +140,11 @@ class Runner:
             feeds = {name: values[name] for name in graph.captured} | dict(zip(graph.inputs, arguments, strict=True))
             return self._subgraphs[graph].run(feeds, timeline if node.operator == "If" else None)
 
-        if node.subgraphs:
+        if is_control_flow(node):
             with node.blamed():
                 results = CONTROL_FLOW[node.operator](run_subgraph, *inputs, **node.attributes)
         else:
-            results = in_numpy(node, inputs)
+            results = in_numpy(node, inputs, values)
         values.update(zip(node.outputs, results, strict=False))
         if timeline and node.operator != "If":
             step = LeftStep(node.operator, getattr(results[0], "shape", None), part.reason)

@@ -15,6 +15,7 @@ import numpy as np
 
 from slidewin._arrays.ndarrays import dtype_name
 from slidewin._core import FLOATS, DType
+from slidewin.onnx._control import is_control_flow
 from slidewin.onnx._graph import Array, Graph, Node
 from slidewin.onnx._numpy import in_numpy, reference_for
 from slidewin.onnx._quantised import without_quantised_layers
@@ -30,16 +31,17 @@ _UNFOLDED = ("Random", "Multinomial", "Bernoulli", "Dropout", "Sequence", "Split
 
 
 def can_be_folded(node: Node) -> bool:
-    is_layer = node.operator in RULES and RULES[node.operator].is_layer
+    """A norm that is training is how PyTorch exports the standardisation of a weight."""
+    is_layer = node.operator in RULES and RULES[node.operator].is_layer and not node.attributes.get("training_mode")
     return not (is_layer or node.subgraphs or node.operator.startswith(_UNFOLDED))
 
 
 def simplified(graph: Graph, outer: Mapping[str, Array]) -> Graph:
     """Computes what follows from constants, which may be those of the `outer` graphs, and drops what nothing needs."""
     visible = {name: array for name, array in outer.items() if name not in graph.inputs} | dict(graph.constants)
-    nodes = []
-    for node in _needed(list(without_quantised_layers(replace(graph, constants=visible))), graph.outputs):
-        if node.subgraphs:
+    graph, nodes = without_quantised_layers(replace(graph, constants=visible)), []
+    for node in _needed(graph.nodes, graph.outputs):
+        if is_control_flow(node):
             subgraphs = {name: simplified(each, visible) for name, each in node.subgraphs.items()}
             node = replace(node, attributes={**node.attributes, **subgraphs})
         if can_be_folded(node) and all([name in visible for name in node.reads]):

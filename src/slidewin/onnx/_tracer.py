@@ -7,12 +7,14 @@ from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import cast
 
+import numpy as np
+
 from slidewin._arrays.ndarrays import dtype_name
-from slidewin._core import FLOATS, Buffer, DType, Layout, contiguous
+from slidewin._core import FLOATS, Buffer, DType, Layout, contiguous, views
 from slidewin._graph.builder import NetworkBuilder, UnsupportedError, require
 from slidewin._runtime.machine import host_target
 from slidewin.onnx import _known
-from slidewin.onnx._graph import Array, ModelError, Node
+from slidewin.onnx._graph import DTYPES, Array, ModelError, Node
 from slidewin.onnx._known import Known
 from slidewin.onnx._numpy.tensors import within_limit
 from slidewin.onnx._rules.table import FUNCTIONS, RULES, Site
@@ -24,6 +26,9 @@ Scope = MutableMapping[str, Traced]
 
 _MOST_NUMBERS = 4096
 """An input that a rule takes as numbers, such as the indices of a Gather, may have so many."""
+
+
+_BY_SAMPLE = {name for name, rule in RULES.items() if rule.is_layer} - {"MatMul", "Gemm", "Attention"}
 
 
 class _Constants(dict[str, Traced]):
@@ -83,7 +88,17 @@ class Tracer:
         are_known = all([each is None or (isinstance(each, Known) and each.content is not None) for each in inputs])
         if are_known and can_be_folded(node):
             return _known.evaluated(node, cast(Sequence[Known], inputs))
+        if node.operator in _BY_SAMPLE and inputs[0] and inputs[0].shape[:1] == (0,):
+            return self._without_samples(node, inputs[0], inputs[1:])
         return self._by_rule(node, inputs)
+
+    def _without_samples(self, node: Node, x: Traced, others: Sequence[Traced | None]) -> list[Known]:
+        """A detector that finds nothing has an empty batch. One sample, which is never computed, tells the shapes."""
+        dtype = x.dtype if isinstance(x, Buffer) else dtype_name(x.dtype)
+        require(dtype in FLOATS, "a tensor is empty")
+        sample = views.broadcast(self.builder.number(0, dtype), (1, *x.shape[1:]))
+        results = self._by_rule(node, [sample, *others])
+        return [Known(DTYPES[dtype], (0, *each.shape[1:]), np.empty(0, DTYPES[dtype])) for each in results]
 
     def _branch(self, node: Node, condition: object, scope: Scope) -> list[Traced]:
         graph = node.subgraphs["then_branch" if condition else "else_branch"]

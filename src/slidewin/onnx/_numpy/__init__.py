@@ -7,7 +7,7 @@ for the operators that it computes in Python's loops or only in part.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import numpy as np
 from onnx import NodeProto, TypeProto, helper
@@ -21,21 +21,25 @@ LINES: dict[str, Callable[..., Value]] = tensors.LINES | indexing.LINES | layers
 _references: weakref.WeakKeyDictionary[Node, dict[Hashable, Callable[..., list[Value]]]] = weakref.WeakKeyDictionary()
 
 
-def in_numpy(node: Node, inputs: Sequence[Value]) -> list[Value]:
-    """Returns a value for each output. No input is changed, but an output may be a view of one."""
+def in_numpy(node: Node, inputs: Sequence[Value], outer: Mapping[str, Value] | None = None) -> list[Value]:
+    """Returns a value for each output. No input is changed, but an output may be a view of one.
+
+    A node with subgraphs finds among the `outer` values what those read.
+    """
     line = node.function_in(LINES)
     with node.blamed(), np.errstate(all="ignore"):
         results = line(node, *inputs, **node.attributes) if line else NotImplemented
         if results is NotImplemented:
-            results = _by_reference(node, inputs)
+            results = _by_reference(node, inputs, outer or {})
         results = list(results) if isinstance(results, tuple) else [results]
         if len(results) < len(node.outputs):
             raise ValueError(f"it gives only {len(results)} outputs")
     return [np.asarray(each) if isinstance(each, np.generic) else each for each in results[: len(node.outputs)]]
 
 
-def _by_reference(node: Node, inputs: Sequence[Value]) -> tuple[Value, ...]:
+def _by_reference(node: Node, inputs: Sequence[Value], outer: Mapping[str, Value]) -> tuple[Value, ...]:
     feeds = {name: value for name, value in zip(node.inputs, inputs, strict=True) if name}
+    feeds |= {name: outer[name] for name in node.reads if name not in feeds}
     key = tuple([(each.dtype, each.ndim) if isinstance(each, np.ndarray) else None for each in feeds.values()])
     known = _references.setdefault(node, {})
     if key not in known:
@@ -58,6 +62,6 @@ def reference_for(node: Node, feeds: dict[str, Value]) -> Callable[..., list[Val
     outputs = [helper.make_value_info(name, TypeProto()) for name in node.outputs if name]
     try:
         graph = helper.make_graph([proto], "node", inputs, outputs)
-        return ReferenceEvaluator(graph, opsets={"": node.opset, proto.domain: node.opset}).run  # type: ignore[return-value]
+        return ReferenceEvaluator(graph, opsets=dict(node.opsets)).run  # type: ignore[return-value]
     except NotImplementedError as error:
         raise ModelError(f"{node} is not one of the standard's operators, and cannot run") from error

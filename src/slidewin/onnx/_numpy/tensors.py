@@ -114,4 +114,7 @@ LINES: dict[str, Callable[..., Value]] = {
     "Equal": lambda _, a, b: np.equal(a, b),
     "Where": lambda _, mask, a, b: np.where(mask, a, b),
     "DequantizeLinear": _dequantise,
+    "Optional": lambda _, x=None, type=None: x,
+    "OptionalGetElement": lambda _, x: x,
+    "OptionalHasElement": lambda _, x=None: np.array(x is not None),
 }

@@ -16,8 +16,8 @@ from slidewin.onnx._rules import RULES
 OVERHANG = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 AS_ONNX_RUNTIME = re.compile(rf"{OVERHANG}|test_resize_downsample_scales_\w+_align_corners")
 """Here the standard's expected values differ from ONNX Runtime's and PyTorch's, which we give."""
-UNCHECKED = re.compile(r"test_bernoulli|test_\w+(float16|fp16).*_expanded")
-"""These results are random, or were computed in more bits than the expanded model has."""
+UNCHECKED = re.compile(r"test_bernoulli|test_scan_sum$|test_\w+(float16|fp16).*_expanded")
+"""These are random, of opset 8's Scan, or were computed in more bits than the expanded model has."""
 
 
 @cache

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 Kind = Literal["plain", "safe", "log"]
 """A safe softmax gives zeros where all of x is -inf, and the others NaN. The last gives the logarithm."""
 
+_SHORT_ROW = 24
+"""Reducing the vectors of a row this short takes longer than transposing it."""
 _LEAST_LANES = 8
 """With so many neighbours along another axis, vectors run along that one, and nothing is transposed."""
 
@@ -52,7 +54,9 @@ def softmax(operands: Sequence[Layout], axis: object, kind: Kind = "plain") -> S
     dim = check.dimension("axis", axis, x.shape)
     others = [each for each in views.order_of(x) if each != dim and x.shape[each] > 1]
     if views.is_contiguous_along(x, dim) and x.shape[dim] > 1:
-        across = [each for each in others if x.shape[dim] < _LEAST_LANES <= x.shape[each] // x.shape[dim]]
+        across = [
+            each for each in others if x.shape[dim] <= _SHORT_ROW and x.shape[each] // x.shape[dim] >= _LEAST_LANES
+        ]
     else:
         across = [each for each in others if x.shape[each] >= _LEAST_LANES]
     return Softmax(x.shape, x.dtype, views.order_with_innermost(x, across[-1] if across else dim), dim, kind)

@@ -7,7 +7,7 @@ from itertools import count, repeat
 
 import numpy as np
 
-from slidewin.onnx._graph import Array, Graph, Node, Value
+from slidewin.onnx._graph import Array, Graph, ModelError, Node, Value
 from slidewin.onnx._signature import sizes_of
 
 Run = Callable[..., list[Value]]
@@ -76,5 +76,7 @@ CONTROL_FLOW: dict[str, Callable[..., list[Value]]] = {
 
 
 def is_control_flow(node: Node) -> bool:
-    """Any other node with a subgraph is the reference implementation's. The first Scan had a batch."""
-    return node.operator in CONTROL_FLOW and (node.operator != "Scan" or node.opset > 8)
+    """Any other node with a subgraph is the reference implementation's."""
+    if node.operator == "Scan" and node.opset < 9:
+        raise ModelError(f"{node} has the form of opset 8, with a batch, which is not supported")
+    return node.operator in CONTROL_FLOW

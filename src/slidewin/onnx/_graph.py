@@ -101,6 +101,10 @@ class Graph:
         read = [*[name for node in self.nodes for name in node.reads], *self.outputs]
         return tuple([name for name in dict.fromkeys(read) if name not in defined])
 
+    def rank_of(self, name: str) -> int | None:
+        tensor = self.types.get(name, TypeProto()).tensor_type
+        return len(tensor.shape.dim) if tensor.HasField("shape") else None
+
     def dtype_of(self, name: str) -> np.dtype[Any] | None:
         """Returns None if nothing is known, and `object` for what is no tensor."""
         if name in self.constants:

@@ -12,9 +12,6 @@ from slidewin._runtime.thread_pool import MAX_THREADS
 CPU = "CPUExecutionProvider"
 Provider = str | tuple[str, Mapping[str, object]]
 
-_REFUSED_ENTRIES = {"session.set_denormal_as_zero": "1", "session.load_model_format": "ORT"}
-"""With these values, a configuration entry asks for what we cannot do."""
-
 
 class GraphOptimizationLevel(enum.IntEnum):
     ORT_DISABLE_ALL = 0
@@ -37,7 +34,7 @@ class ExecutionOrder(enum.IntEnum):
 
 @dataclass(slots=True)
 class SessionOptions:
-    """Only the threads and the sizes that are overridden have any effect. A misspelt attribute is an error."""
+    """Only the threads, the overridden sizes and the entry on denormals have any effect."""
 
     intra_op_num_threads: int = 0
     """With 0, a call uses `slidewin.get_num_threads()`."""
@@ -63,12 +60,14 @@ class SessionOptions:
     _entries: dict[str, str] = field(default_factory=dict)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
-        if _REFUSED_ENTRIES.get(key) == value:
-            raise ValueError(f"slidewin cannot honour the configuration entry {key}={value}")
         self._entries[key] = value
 
     def get_session_config_entry(self, key: str) -> str:
         return self._entries[key]
+
+    @property
+    def zeroes_denormals(self) -> bool:
+        return self._entries.get("session.set_denormal_as_zero") == "1"
 
     def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
         if not isinstance(size, int) or size < 0:

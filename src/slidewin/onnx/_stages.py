@@ -16,6 +16,7 @@ import numpy as np
 from slidewin._arrays.ndarrays import dtype_name
 from slidewin._core import FLOATS, DType
 from slidewin.onnx._control import is_control_flow
+from slidewin.onnx._gelu import with_whole_gelus
 from slidewin.onnx._graph import Array, Graph, Node
 from slidewin.onnx._numpy import in_numpy, reference_for
 from slidewin.onnx._quantised import without_quantised_layers
@@ -39,7 +40,7 @@ def can_be_folded(node: Node) -> bool:
 def simplified(graph: Graph, outer: Mapping[str, Array]) -> Graph:
     """Computes what follows from constants, which may be those of the `outer` graphs, and drops what nothing needs."""
     visible = {name: array for name, array in outer.items() if name not in graph.inputs} | dict(graph.constants)
-    graph, nodes = without_quantised_layers(replace(graph, constants=visible)), []
+    graph, nodes = with_whole_gelus(without_quantised_layers(replace(graph, constants=visible))), []
     for node in _needed(graph.nodes, graph.outputs):
         if is_control_flow(node):
             subgraphs = {name: simplified(each, visible) for name, each in node.subgraphs.items()}

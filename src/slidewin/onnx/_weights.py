@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import numpy as np
+
 from slidewin._arrays.ndarrays import dtype_name
 from slidewin._core import DType, contiguous
 from slidewin._core.locks import fork_safe_lock
@@ -17,8 +19,8 @@ _lock = fork_safe_lock()
 
 
 class Weights:
-    def __init__(self, team: Callable[[], Team]) -> None:
-        self.team, self.numbered = team, Constants()
+    def __init__(self, team: Callable[[], Team], zeroes_denormals: bool) -> None:
+        self.team, self.numbered, self._zeroes_denormals = team, Constants(), zeroes_denormals
         self._known: dict[int, tuple[int, Array, Array]] = {}
         """Each array's identity leads to its number, and to itself as given and as kernels read it."""
         self._addresses: dict[int, int] = {}
@@ -29,6 +31,8 @@ class Weights:
         with _lock:
             if id(array) not in self._known:
                 converted = array if dtype_name(array.dtype) == dtype else array.astype(dtype)
+                if self._zeroes_denormals and dtype == "float32":
+                    converted = np.where(np.abs(converted) < np.finfo(np.float32).tiny, np.float32(0), converted)
                 number = self.numbered.add(contiguous(dtype, array.shape).layout())
                 self._known[id(array)], self._addresses[number] = (number, array, converted), address_of(converted)
             return self._known[id(array)][0]

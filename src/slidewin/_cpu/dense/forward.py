@@ -15,7 +15,7 @@ from slidewin._cpu.dense.micro import Accumulators, MicroKernel, TableWalk, colu
 from slidewin._cpu.dense.problem import D, Strides, W
 from slidewin._cpu.dense.scratch import ScratchCache, ScratchParts
 from slidewin._cpu.dense.tiles import TileBounds, TileSpace, fill_pixel_table, offset_of, tile_at
-from slidewin._cpu.dense.viewer import TAG_WORDS, Viewer, ViewIndex, fill_tap_table
+from slidewin._cpu.dense.viewer import TAG_WORDS, Viewer, ViewIndex, fill_tap_table, pair_up
 from slidewin._cpu.dense.views import ViewArguments, ViewSchedule
 from slidewin._cpu.dense.weights import PanelFormat, PanelIndex, Panels, pack
 from slidewin._cpu.jit import Builder, Frame, Int, Pointer, Value
@@ -113,6 +113,8 @@ class _ForwardKernel:
         self.viewer = Viewer(frame, X, schedule.view, args.view, views)
         self.lookahead = Lookahead(k, words + parts.queue)
         fill_tap_table(k, self.tap_table, args.view, args.panels.chunk, args.flipped)
+        if self.micro.takes_pairs:
+            pair_up(k, self.tap_table, args.panels.chunk, args.taps, args.panels.pitch)
         if isinstance(schedule.weights, PanelFormat):
             memory, tags = scratch + parts.panels, words + parts.panel_tags
             self.panel_cache = ScratchCache(memory, args.panels.nbytes, tags, tag_words=1, entries=args.cached_panels)
@@ -188,10 +190,11 @@ class _ForwardKernel:
         ):
             weights, step = self._weights(PanelIndex(task.first_group + group, panel, task.phases, chunk))
             with k.loop(k.maximum(terms, 1), step=PIECE_TERMS) as (done,):
+                stride = step * args.taps if self.micro.takes_pairs else step
                 part = _Pass(
                     x,
                     weights + done * step,
-                    TableWalk(self.tap_table.at(done), k.minimum(terms - done, PIECE_TERMS), step, self.lookahead),
+                    TableWalk(self.tap_table.at(done), k.minimum(terms - done, PIECE_TERMS), stride, self.lookahead),
                     first_filter=group * panels.filters + first_filter,
                     filters=k.minimum(panels.width, task.filters - first_filter),
                     is_first=(chunk | done).equals(0),

@@ -9,7 +9,7 @@ from slidewin._cpu.dense import blocking, forward, lookahead, weights
 from slidewin._cpu.dense.forward_balance import for_many_threads
 from slidewin._cpu.dense.forward_choice import Chooser, ForwardChoice
 from slidewin._cpu.dense.lookahead import Footprint, footprint_of, x_footprint
-from slidewin._cpu.dense.micro import MicroKernel
+from slidewin._cpu.dense.micro import MicroKernel, most_columns
 from slidewin._cpu.dense.problem import BATCH, Correlation, W
 from slidewin._cpu.dense.scratch import laid_out
 from slidewin._cpu.dense.tiles import TileSpace, tile_space
@@ -22,6 +22,8 @@ from slidewin._runtime.machine import FEW_THREADS
 
 _LEAST_DIRECT_Y_BYTES = 8 << 20
 """A smaller y is not prefetched if its stores come straight from the registers: they overlap with the next sums."""
+_LEAST_PAIRED_LANES, _LEAST_PAIRED_TERMS = 8, 24
+"""Pairs were only measured on x86's wide vectors. A shorter sum would not repay adding up each pair of lanes."""
 _CYCLES_PER_WEIGHT_BYTE = 0.5
 """A network's weights come from memory, or at best from the last cache."""
 
@@ -81,9 +83,8 @@ def plan_forward(target: Target, problem: Correlation, packs_once: bool, sums_ch
         pixel_table_bytes=table_bytes,
         sum_pitch=sum_pitch,
     )
-    widths = choice.tile.widths(ceil_div(problem.filters, problem.lanes) if choice.along_filters else None)
     schedule = forward.ForwardSchedule(
-        MicroKernel(problem.compute, problem.lanes, choice.along_filters, choice.tile.rows, widths),
+        _micro_kernel(target, problem, choice),
         choice.view.schedule,
         weights=source,
         epilogue=_epilogue(problem, chooser.y_is_channels_last),
@@ -96,6 +97,22 @@ def plan_forward(target: Target, problem: Correlation, packs_once: bool, sums_ch
     kernel = KernelPlan(target, forward.correlate, schedule, arguments, scratch=end, tasks=tasks.total, cycles=cycles)
     packing = weights.plan_packing(target, chooser.packing, panels) if packs_once else None
     return ForwardPlan(kernel, packing, summed_tiles)
+
+
+def _micro_kernel(target: Target, problem: Correlation, choice: ForwardChoice) -> MicroKernel:
+    rows, chunk = choice.tile.rows, choice.panels.chunk
+    widths = choice.tile.widths(ceil_div(problem.filters, problem.lanes) if choice.along_filters else None)
+    is_narrow = choice.along_filters and problem.compute == "float32" and problem.filters <= problem.lanes
+    takes_pairs = bool(
+        is_narrow
+        and problem.lanes >= _LEAST_PAIRED_LANES
+        and _LEAST_PAIRED_TERMS <= chunk * problem.taps <= forward.PIECE_TERMS
+        and problem.channels % 2 == chunk % 2 == 0
+        and choice.view.arguments.channel_pitch == ITEMSIZE[problem.compute]
+    )
+    while takes_pairs and most_columns(target, rows, is_tight=True) < 2:
+        rows -= 1
+    return MicroKernel(problem.compute, problem.lanes, choice.along_filters, rows, widths, takes_pairs)
 
 
 def _epilogue(problem: Correlation, along_channels: bool) -> Epilogue:

@@ -103,6 +103,11 @@ class Accumulators:
     def values(self) -> list[list[Value]]:
         return [[register.value for register in row] for row in self._registers]
 
+    def set(self, values: Sequence[Sequence[Value]]) -> None:
+        for registers, row in zip(self._registers, values, strict=True):
+            for register, value in zip(registers, row, strict=True):
+                register.value = value
+
     def step(self, rows: Iterator[Value], columns: Sequence[Value]) -> None:
         """A row is loaded only when its turn comes, and broadcast if it is a scalar."""
         k = self._k
@@ -125,7 +130,10 @@ class Accumulators:
 
 
 class TableWalk(NamedTuple):
-    """For so many steps x moves to each offset in a table, and the other operand by a constant stride."""
+    """For so many steps x moves to each offset in a table, and the other operand by a constant stride.
+
+    In a walk by pairs, the stride leads from the weights of a pair's first channel to those of its second.
+    """
 
     table: Pointer
     steps: Value
@@ -143,11 +151,15 @@ class MicroKernel(NamedTuple):
     rows: int
     widths: tuple[int, ...]
     """A register tile may have any of these numbers of columns, which descend."""
+    takes_pairs: bool = False
+    """Whether each step takes two neighbouring channels. The walk's table has then been through `pair_up`."""
 
     def outer_product(
         self, k: Builder, rows: Sequence[Pointer], first: Pointer, width: int, walk: TableWalk
     ) -> Accumulators:
         """Rows are scalars, and columns are the vectors from `first` on. Where lanes are filters, the rows are x."""
+        if self.takes_pairs:
+            return self._by_pairs(k, rows, first, walk)
         sums = Accumulators(k, len(rows), width, self.dtype, self.lanes)
         rows = [Pointer(k.opaque(row.address), row.dtype) for row in rows]
         entry = k.variable(walk.table.address)
@@ -164,6 +176,32 @@ class MicroKernel(NamedTuple):
                 vectors = [k.load(column.at(number * self.lanes), self.lanes) for number in range(width)]
                 sums.step((k.load(row + offset) for row in rows), vectors)
                 moved.value = k.opaque(moved.value + stride)
+        return sums
+
+    def _by_pairs(self, k: Builder, rows: Sequence[Pointer], first: Pointer, walk: TableWalk) -> Accumulators:
+        """One vector of filters would take a load for each multiply-add. A pair of channels is one load for two.
+
+        The two vectors of weights are interleaved, so that each filter has a lane for the even channels and one for the
+        odd. Those are added at the end. No lane leaves its quartet, which keeps the shuffles cheap.
+        """
+        lanes, quartets = self.lanes, range(0, self.lanes, 4)
+        halves = Accumulators(k, len(rows), 2, self.dtype, lanes)
+        rows = [Pointer(k.opaque(row.address), "float64") for row in rows]
+        entry, partner = k.variable(walk.table.address), Pointer(k.opaque((first + walk.stride).address), first.dtype)
+        for steps, prefetch in walk.lookahead.stretches(walk.steps >> 1):
+            with _until(k, entry, walk.table.at(2 * steps).address, 16) as place:
+                offset, term = Pointer(place, "int64")[0], Pointer(place, "int64")[1]
+                prefetch()
+                weights = [k.load(each + term, lanes) for each in (first, partner)]
+                columns = [
+                    k.shuffle(weights, [at + half + n // 2 + n % 2 * lanes for at in quartets for n in range(4)])
+                    for half in (0, 2)
+                ]
+                pairs = (k.value(k.load(row + offset), "float64", lanes // 2).bits_as(self.dtype) for row in rows)
+                halves.step(pairs, columns)
+        sums = Accumulators(k, len(rows), 1, self.dtype, lanes)
+        evens = [at + n % 2 * 2 + n // 2 * lanes for at in quartets for n in range(4)]
+        sums.set([[k.shuffle(row, evens) + k.shuffle(row, [lane + 1 for lane in evens])] for row in halves.values])
         return sums
 
     def each_width(self, k: Builder, remaining: Value) -> Iterator[int]:

@@ -37,6 +37,18 @@ def fill_tap_table(k: Builder, table: Pointer, view: ViewArguments[Value], chann
             place[0] = moved
 
 
+def pair_up(k: Builder, table: Pointer, channels: Value, taps: Value, pitch: Value) -> None:
+    """Turns a table of taps into one for pairs of channels, of the same size.
+
+    Each tap of a pair has two entries: its offset in x, and that of its first channel's weights in a panel.
+    """
+    with k.loop(channels, step=2) as (channel,), k.loop(taps) as (count,):
+        tap = taps - 1 - count  # from the last, so that no entry is overwritten before it is read
+        first = table.at(channel * taps)
+        first.at(2 * tap)[0] = first.at(tap)[0]
+        first.at(2 * tap)[1] = (channel * taps + tap) * pitch
+
+
 class ViewIndex(NamedTuple):
     """The view with this number shows what a tile reads, from one channel of one group on."""
 

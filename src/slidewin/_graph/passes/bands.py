@@ -31,6 +31,8 @@ _MOST_BAND_SHARE = 4
 """A band of a huge array still gains if it takes so many times a core's cache, since the last cache holds it."""
 _MULTIPLY_ADDS_PER_BYTE = 3
 """To write a byte beyond the cache and read it again takes as long as so many multiply-adds."""
+_SLOWDOWN = 1 / 16
+"""Arithmetic takes this much longer in bands, whose tiles fit less well."""
 _MULTIPLY_ADDS_PER_STEP = 600_000
 """A step's launches for the top and the bottom band take as long as so many."""
 
@@ -118,7 +120,7 @@ def _bandings(chain: _Chain, cache_bytes: int) -> Iterator[_Banding]:
         start = interior.start + (len(interior) - turns * rows) // 2
         band = chain.band(range(start, start + rows))
         repeated = (turns + 1) * (_work(band.steps) - _work(chain.steps) * rows / chain.height)
-        cost = max(0, repeated) + _MULTIPLY_ADDS_PER_STEP * len(chain.steps)
+        cost = max(0, repeated) + _SLOWDOWN * _work(chain.steps) + _MULTIPLY_ADDS_PER_STEP * len(chain.steps)
         saving = spilled * _MULTIPLY_ADDS_PER_BYTE * (1 if rows * row_bytes <= cache_bytes else 1 / 2)
         if _advances_evenly(band, chain.band(range(start + rows, start + 2 * rows))):
             yield _Banding(chain, range(start, start + turns * rows, rows), saving - cost)

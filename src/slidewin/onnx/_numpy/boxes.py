@@ -7,20 +7,49 @@ from collections.abc import Callable
 
 import numpy as np
 
+from slidewin._core import ceil_div
 from slidewin.onnx._graph import Array, Node, Value
 from slidewin.onnx._numpy.tensors import within_limit
 
+_BLOCK, _MOST_PAIRS = 256, 1 << 17
+"""So many boxes are compared with each other at once, and so many pairs stay in the cache."""
 
-def _survivors(low: Array, high: Array, most: int, threshold: float) -> list[int]:
-    """The boxes have these corners, and the best comes first. Returns those that no better one overlaps too much."""
-    areas, waiting, kept = np.prod(high - low, axis=0), np.arange(low.shape[1]), list[int]()
+
+def _overlap_too_much(a: Array, b: Array, threshold: float) -> Array:
+    """Compares each box of `a` with each of `b`. Their rows are the two lower and the two upper coordinates."""
+    first, second = a[:, :, None], b[:, None]
+    sides = np.maximum(np.minimum(first[2:], second[2:]) - np.maximum(first[:2], second[:2]), 0)
+    shared, areas = sides[0] * sides[1], [np.prod(each[2:] - each[:2], axis=0) for each in (first, second)]
+    return shared / (areas[0] + areas[1] - shared) > threshold
+
+
+def _survivors(corners: Array, waiting: Array, most: int, threshold: float) -> list[int]:
+    """The best of the `waiting` boxes comes first. Returns those that no better survivor overlaps too much."""
+    kept: list[int] = []
     while len(waiting) and len(kept) < most:
-        best, waiting = waiting[0], waiting[1:]
-        kept.append(best)
-        sides = np.minimum(high[:, waiting], high[:, best, None]) - np.maximum(low[:, waiting], low[:, best, None])
-        shared = np.maximum(sides[0], 0) * np.maximum(sides[1], 0)
-        waiting = waiting[~(shared / (areas[waiting] + areas[best] - shared) > threshold)]
+        block, waiting = waiting[:_BLOCK], waiting[_BLOCK:]
+        overlaps = np.triu(_overlap_too_much(corners.take(block, 1), corners.take(block, 1), threshold), 1)
+        is_dropped = np.zeros(len(block), bool)
+        for place in np.flatnonzero(overlaps.any(axis=1)):
+            if not is_dropped[place]:
+                is_dropped |= overlaps[place]
+        kept += (block := block[~is_dropped]).tolist()
+        if len(waiting) and len(kept) < most:
+            parts = np.array_split(waiting, ceil_div(len(waiting) * len(block), _MOST_PAIRS))
+            hit = [
+                _overlap_too_much(corners.take(block, 1), corners.take(part, 1), threshold).any(axis=0)
+                for part in parts
+            ]
+            waiting = waiting[~np.concatenate(hit)]
     return kept
+
+
+def _clusters(corners: Array) -> list[Array]:
+    """Returns the numbers of boxes that lie apart from all others, as those of each class are made to."""
+    order = np.argsort(corners[0])
+    are_apart = np.maximum.accumulate(corners[2, order])[:-1] < corners[0, order[1:]]
+    cuts = np.flatnonzero(are_apart) + 1
+    return list(map(np.sort, np.split(order, cuts[np.diff(cuts // _BLOCK, prepend=0) > 0])))
 
 
 def _non_max_suppression(
@@ -37,15 +66,16 @@ def _non_max_suppression(
     first, second = np.moveaxis(boxes[..., :2], 1, 2), np.moveaxis(boxes[..., 2:], 1, 2)
     if center_point_box:
         first, second = first - second / 2, first + second / 2
-    low, high = np.minimum(first, second), np.maximum(first, second)
+    all_corners = np.concatenate([np.minimum(first, second), np.maximum(first, second)], axis=1)
     count, threshold = (0 if each is None else each.item() for each in (most, overlap))
     are_good = np.ones(scores.shape, bool) if least_score is None else scores > least_score.item()
     selected = []
     for sample, kind in np.argwhere(are_good.any(axis=2)):
         (good,) = np.nonzero(are_good[sample, kind])
         ranked = good[np.argsort(-scores[sample, kind, good], kind="stable")]
-        kept = _survivors(low[sample][:, ranked], high[sample][:, ranked], count, threshold)
-        selected += [(sample, kind, box) for box in ranked[kept]]
+        corners = np.ascontiguousarray(all_corners[sample][:, ranked])
+        kept = [box for cluster in _clusters(corners) for box in _survivors(corners, cluster, count, threshold)]
+        selected += [(sample, kind, box) for box in ranked[sorted(kept)[: max(0, count)]].tolist()]
     return np.array(selected, np.int64).reshape(-1, 3)
 
 

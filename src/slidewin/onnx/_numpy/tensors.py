@@ -97,6 +97,7 @@ LINES: dict[str, Callable[..., Value]] = {
     "Identity": lambda _, x: x,
     "Shape": lambda _, x, start=0, end=None: np.array(x.shape[start:end], np.int64),
     "Reshape": lambda _, x, shape, allowzero=0: x.reshape(reshaped(x.shape, integers(shape), allowzero)),
+    "Flatten": lambda _, x, axis=1: x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:])),
     "Squeeze": lambda _, x, axes=(): np.squeeze(x, integers(() if axes is None else axes) or None),
     "Unsqueeze": lambda _, x, axes: np.expand_dims(x, integers(axes)),
     "Transpose": lambda _, x, perm=None: x.transpose(perm),

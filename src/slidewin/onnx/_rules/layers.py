@@ -253,7 +253,7 @@ def _attention(
 
 rule_for("MaxPool", is_layer=True, integers="moved")(_pool)
 rule_for("AveragePool", "LpPool", is_layer=True)(_pool)
-rule_for("GlobalAveragePool")(partial(_global_pool, "avg"))
+rule_for("GlobalAveragePool", is_layer=True)(partial(_global_pool, "avg"))
 rule_for("GlobalMaxPool", is_layer=True)(partial(_global_pool, "max"))
 rule_for("Softmax", is_layer=True)(partial(_softmax, "plain"))
 rule_for("LogSoftmax", is_layer=True)(partial(_softmax, "log"))

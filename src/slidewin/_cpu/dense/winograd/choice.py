@@ -44,6 +44,8 @@ def best_tile_size(target: Target, op: Conv, images: Sequence[Buffer], use: Use)
         return None
     filters, channels = (op.channels, op.filters) if op.transposed else (op.filters, op.channels)
     lanes = target.vector_bytes // itemsize
+    if filters <= lanes and channels < _LEAST_GROUP:  # plain sums then take the channels in pairs
+        return None
     columns, fetching = ceil_div(filters, lanes), filters * channels * itemsize * _WEIGHT_BYTE_COST
     per_point = columns * (channels + _SUM_COST) + (columns + channels / lanes) * TRANSFORM_COST
     per_product = fetching + columns * channels * _REWRITING_COST[use]

@@ -56,7 +56,8 @@ def matrix_product(builder: NetworkBuilder, a: Buffer, b: Buffer, bias: Buffer |
     require(a.dtype == b.dtype and a.dtype in FLOATS and a.shape[1] == b.shape[0])
     shape = a.shape[0], b.shape[1]
     require(math.prod(shape) <= MAX_RESULT, "its result is too large")
-    if (views.lane_dim(a), views.lane_dim(b)) == (0, 1) and min(a.shape) > 1:
+    is_packed = b.number in builder.network.constants
+    if not is_packed and (views.lane_dim(a), views.lane_dim(b)) == (0, 1) and min(a.shape) > 1:
         op = conv([b.layout(), contiguous(a.dtype, (*shape, 1)).layout()], channel_axis=-1)
         product = builder.reshape(_weight_gradient(builder, op, views.permuted(a, (1, 0)), b), shape)
     else:

@@ -17,8 +17,8 @@ from slidewin._core import Shape, opaque, pinned
 from slidewin.onnx._graph import Array, Node
 from slidewin.onnx._numpy import in_numpy
 
-MOST_ITEMS = 32
-"""A tensor of up to so many elements may be a shape, or another argument of an operator."""
+MOST_ITEMS = 8
+"""A tensor of up to so many elements may be a shape."""
 INT64 = np.dtype(np.int64)
 
 _ON_ITEMS = frozenset(["Identity", "Gather", "Slice", "Concat", "Squeeze", "Unsqueeze", "Reshape", "Add", "Sub", "Mul"])
@@ -44,7 +44,9 @@ class Known(NamedTuple):
 
     def numbers(self) -> tuple[Any, ...]:
         """Returns all its elements, as Python's integers or floats."""
-        return self.content if isinstance(self.content, tuple) else pinned(_elements(self))
+        if isinstance(self.content, tuple):
+            return self.content
+        return _elements(self) if self.dtype.kind == "i" else pinned(_elements(self))
 
 
 def has_items(array: Array) -> bool:

@@ -22,7 +22,7 @@ from slidewin._runtime.executable import Executable, Team
 from slidewin._runtime.linker import link
 from slidewin._runtime.machine import host_target
 from slidewin.onnx._graph import DTYPES, Array, Graph, Node, Value
-from slidewin.onnx._known import MOST_ITEMS, Known, has_items
+from slidewin.onnx._known import Known, has_items
 from slidewin.onnx._rules import RULES
 from slidewin.onnx._signature import sizes_of
 from slidewin.onnx._stages import CARRIED, KERNEL_TYPES
@@ -31,6 +31,8 @@ from slidewin.onnx._weights import Weights
 
 LEAST_ELEMENTS = 1 << 14
 """A region without a layer runs in NumPy if its inputs have fewer elements, as those of a detector's last steps do."""
+_MOST_BY_VALUE = 32
+"""An input of up to so many elements may be an operator's argument, whose value planning must know."""
 
 
 class Declined(NamedTuple):
@@ -136,7 +138,7 @@ class Region:
             return None
         outline, signature, numbers, arrays = list[Hashable](), list[object](), list[int](), []
         for name, array in zip(self.inputs, inputs, strict=True):
-            if name in self._by_value and array.size <= MOST_ITEMS and not array.dtype.hasobject:
+            if name in self._by_value and array.size <= _MOST_BY_VALUE and not array.dtype.hasobject:
                 outline.append((array.dtype, array.shape, None if has_items(array) else array.tobytes()))
                 numbers += array.ravel().tolist() if has_items(array) else ()
                 continue

@@ -43,7 +43,12 @@ def separate(function: Callable[calls.Parameters, Plan]) -> Callable[calls.Param
         if not symbols:
             return function(*outline)  # type: ignore[call-arg]
         pattern = pattern_of((function, _key_of(outline)))
-        return calls.called(_plan_separately, pattern, partial(_filled_in, function, outline), *symbols.values())
+        made, key = next(iter(symbols.values())).recording.calls, (pattern, *symbols)
+        if key not in made:  # a network repeats its blocks
+            made[key] = calls.called(
+                _plan_separately, pattern, partial(_filled_in, function, outline), *symbols.values()
+            )
+        return made[key]
 
     call.__doc__ = function.__doc__
     return call  # type: ignore[return-value]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from slidewin._core.recording import bounds
@@ -32,6 +32,8 @@ class Recording:
         self.lines: list[Line] = []
         self.constants: dict[str, object] = {}
         self.is_over = False
+        self.calls: dict[Hashable, Any] = {}
+        """Each call of a `separate` function has its result here, for an equal call to share."""
         self._symbols: dict[tuple[str, ...], Symbol] = {}
         self._guarded: set[str] = set()
 
@@ -70,6 +72,7 @@ class Recording:
     def end(self) -> None:
         self.is_over = True
         self._symbols.clear()
+        self.calls.clear()
 
     def _check_not_over(self) -> None:
         if self.is_over:

@@ -90,7 +90,9 @@ def _storages_written(step: Step) -> list[int]:
 
 
 def run_depth_first(network: Network) -> Network:
-    if all([batching_of(step).size == 1 for step in network.steps]):
+    """Where sizes vary, the rows of matrices alone start no loop: each number of rows would need a plan of its own."""
+    steps = [step for step in network.steps if len(step.output.shape) > 2] if network.sizes_vary else network.steps
+    if all([batching_of(step).size == 1 for step in steps]):
         return network
     turn_bytes = int(TURN_SHARE * network.cache_bytes)
     if all([_largest_nbytes([step.output]) <= turn_bytes for step in network.steps]):

@@ -204,7 +204,7 @@ def test_graph_breaks_attention_and_randomness(freeze, backend):
             torch.manual_seed(1)
             results.append([run(x), run(x)])
     backend.assert_same(*results)
-    assert len(backend.networks) >= 4
+    assert len(backend.networks) == 2
 
 
 @both_ways

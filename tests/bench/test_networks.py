@@ -32,7 +32,7 @@ def test_networks_run_at_each_batch_size(bench, tiny):
     status, rows, printed = bench("networks --model resnet18 --batch 1 3 --peers torch")
     assert status == 0
     assert [row["what"] for row in rows] == ["batch 1", "batch 3"]
-    assert all(row["seconds"].keys() == {"slidewin", "slidewin, not frozen", "torch"} for row in rows)
+    assert all(row["seconds"].keys() == {OURS, OURS_PROGRAM, OURS_UNFROZEN, "torch"} for row in rows)
     assert "not frozen vs eager" in printed.out
 
 

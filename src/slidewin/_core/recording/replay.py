@@ -18,8 +18,8 @@ MOST_BYTES = 32 << 20
 _BYTES_PER_PATTERN = 4 << 10
 _MOST_MISSES = 32
 
-_FREE_RECORDINGS, _FREE_BYTES = 8, 1 << 20
-"""A pattern's first paths are recorded on trust, up to either limit. The bytes stand for about half a second."""
+_FREE_RECORDINGS, _FREE_BYTES = 8, 4 << 20
+"""A pattern's first paths are recorded on trust, up to either limit. The bytes stand for about two seconds."""
 
 # Later ones must be paid for by replays. These sums count the time of planning once without a path.
 _RECORDING_COST = 8

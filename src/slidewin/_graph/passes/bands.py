@@ -111,7 +111,8 @@ class _Banding(NamedTuple):
 def _bandings(chain: _Chain, cache_bytes: int) -> Iterator[_Banding]:
     """Yields bands that fit the cache, and then taller ones, which compute fewer rows twice."""
     spilled = sum([_nbytes(array) for array in chain.inner.values() if _spills(array, cache_bytes)])
-    if not spilled:
+    fixed_cost = _SLOWDOWN * _work(chain.steps) + _MULTIPLY_ADDS_PER_STEP * len(chain.steps)
+    if spilled * _MULTIPLY_ADDS_PER_BYTE <= fixed_cost:
         return
     interior, row_bytes = chain.interior(), max(map(_nbytes, chain.inner.values())) / chain.height
     rows = max(1, min(int(_BAND_SHARE * cache_bytes / row_bytes), len(interior) // _LEAST_TURNS))
@@ -120,10 +121,9 @@ def _bandings(chain: _Chain, cache_bytes: int) -> Iterator[_Banding]:
         start = interior.start + (len(interior) - turns * rows) // 2
         band = chain.band(range(start, start + rows))
         repeated = (turns + 1) * (_work(band.steps) - _work(chain.steps) * rows / chain.height)
-        cost = max(0, repeated) + _SLOWDOWN * _work(chain.steps) + _MULTIPLY_ADDS_PER_STEP * len(chain.steps)
         saving = spilled * _MULTIPLY_ADDS_PER_BYTE * (1 if rows * row_bytes <= cache_bytes else 1 / 2)
         if _advances_evenly(band, chain.band(range(start + rows, start + 2 * rows))):
-            yield _Banding(chain, range(start, start + turns * rows, rows), saving - cost)
+            yield _Banding(chain, range(start, start + turns * rows, rows), saving - fixed_cost - max(0, repeated))
         rows *= 2
 
 

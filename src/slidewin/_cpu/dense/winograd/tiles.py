@@ -28,6 +28,8 @@ TRANSFORM_COST = 9
 """This is what a transform costs for each vector of a tile's row, in multiply-adds of vectors."""
 _PIECE_BYTES = 2 << 20
 """A piece's transformed rows take about so much, and stay in the caches. They may take twice its weights."""
+_MOST_UNCUT_BYTES = 16 << 20
+"""Where sizes vary, a step of up to this size stays whole, since each number of pieces needs a path of its own."""
 _COST_PER_TASK = 10_000
 
 
@@ -48,7 +50,10 @@ def pieces_of(step: Step[Conv], size: int) -> list[Step[Conv]]:
     """A large step goes in pieces of whole tiles, which share their temporaries."""
     (x, weight), y, per_channel = step.inputs, step.output, points_of(size) * ITEMSIZE[step.op.dtype]
     piece_bytes = maximum(_PIECE_BYTES, 2 * math.prod(weight.shape[:2]) * per_channel)
-    room = cutter.elements_read(step) * piece_bytes // (count_in(y, size) * (x.shape[1] + y.shape[1]) * per_channel)
+    nbytes = count_in(y, size) * (x.shape[1] + y.shape[1]) * per_channel
+    if step.op.sizes_vary and nbytes <= _MOST_UNCUT_BYTES:
+        return [step]
+    room = cutter.elements_read(step) * piece_bytes // nbytes
     return [piece.step for piece in cutter.bounded(cutter.whole(step), (0, 2, 3), room, multiple=size)]
 
 

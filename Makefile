@@ -22,11 +22,11 @@ else
 endif
 
 test: $(VENV)/test.installed
-	$(BIN)/python -m pytest -n $(WORKERS) -m 'not (slow or emulated or triton or huge or network)' $(ARGS)
+	$(BIN)/python -m pytest -n $(WORKERS) -m 'not (slow or emulated or triton or huge or network or zoo)' $(ARGS)
 
 # Long sweeps, and tests that start many processes.
 test-slow: $(VENV)/test.installed
-	$(BIN)/python -m pytest -n $(WORKERS) -m 'slow and not (emulated or triton or huge or network)' $(ARGS)
+	$(BIN)/python -m pytest -n $(WORKERS) -m 'slow and not (emulated or triton or huge or network or zoo)' $(ARGS)
 
 # Other CPUs and systems under qemu and Wine, and the CUDA kernels. See docs/platforms.md.
 test-emulated: $(VENV)/test.installed
@@ -35,7 +35,7 @@ test-emulated: $(VENV)/test.installed
 # The quick, slow and CUDA tests, on the newest release of every dependency, in an environment of their own.
 test-newest: $(UV)
 	$(UV) pip install --python $(NEWEST)/bin/python --upgrade --editable '.[test]'
-	$(NEWEST)/bin/python -m pytest -n $(WORKERS) -m 'not (emulated or huge or network)' $(ARGS)
+	$(NEWEST)/bin/python -m pytest -n $(WORKERS) -m 'not (emulated or huge or network or zoo)' $(ARGS)
 
 # Moves every pin to the newest release that constraints.in allows, for all platforms and Python versions at once.
 constraints: $(UV)

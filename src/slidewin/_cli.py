@@ -17,7 +17,7 @@ from slidewin._bench import chart, machine, peers, runner, suites
 from slidewin._bench.case import OPTIONS, Case, parse_case
 from slidewin._bench.feeds import random_feeds
 from slidewin._bench.job import Request
-from slidewin._bench.networks.cases import NETWORK_SUITES
+from slidewin._bench.networks.cases import NETWORK_SUITES, is_file
 from slidewin._bench.report import refreshed, render
 from slidewin._bench.results import PASSES, Results
 from slidewin._runtime import disk_cache
@@ -46,8 +46,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _bench(options: argparse.Namespace) -> int:
     _check_outputs(options.chart, options.json)
-    own = _own_case(options)
-    implied = "own" if own else "models" if options.model else "workloads" if options.device == "cuda" else "stem"
+    has_files = any(map(is_file, options.model))
+    own = None if has_files else _own_case(options)
+    implied = (
+        "own"
+        if own
+        else "networks"
+        if has_files
+        else "models"
+        if options.model
+        else "workloads"
+        if options.device == "cuda"
+        else "stem"
+    )
     suite = options.suite or implied
     if (suite == "own") != bool(own) and suite != "scaling":
         raise ValueError("a case of your own needs --shape, and no other suite but scaling")
@@ -75,6 +86,7 @@ def _bench(options: argparse.Namespace) -> int:
         seed=options.seed,
         models=options.model,
         batches=options.batch,
+        shapes=options.shape.split(",") if has_files and options.shape else (),
         compiled=options.compile,
         against=options.against or "",
         simulated=options.simulate,
@@ -210,7 +222,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--chart", type=Path, metavar="FILE", help=f"draw the leads, as {', '.join(_CHART_FORMATS)}")
     add = bench.add_argument_group("a case of your own").add_argument
     add("--op", choices=OPTIONS, metavar="OP", help="of %(choices)s (default: max_pool)")
-    add("--shape", default="", help="NxC and 1 to 3 sizes (a norm: 0 to 3), whatever the layout: 1x64x112x112")
+    add(
+        "--shape",
+        default="",
+        help="NxC and 1 to 3 sizes (a norm: 0 to 3), in any layout: 1x64x112x112; for a file x=1x3x64x64,y=1x9",
+    )
     add(
         "--kernel",
         default="",
@@ -226,7 +242,12 @@ def _parser() -> argparse.ArgumentParser:
         "training=True activation=gelu, num_groups=32, groups=2 or factor=2",
     )
     add = bench.add_argument_group(f"whole models: the suites models, {', '.join(_SUITES_OF_MODELS)}").add_argument
-    add("--model", **many, metavar="NAME", help="any of torchvision's or timm's; timm/NAME where both have the name")
+    add(
+        "--model",
+        **many,
+        metavar="NAME",
+        help="any of torchvision's or timm's (timm/NAME where both have the name), or an .onnx file",
+    )
     add(
         "--batch",
         **many,

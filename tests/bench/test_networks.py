@@ -7,9 +7,11 @@ import pytest
 import torch
 from torch import nn
 
+from onnx_models import small_network
 from slidewin._bench import peers, suites
 from slidewin._bench.bench import Worker
 from slidewin._bench.networks import architectures, cases, costs, speed
+from slidewin._bench.results import OURS, OURS_PROGRAM, OURS_SESSION, OURS_UNFROZEN
 from slidewin.torch._backend import rules
 
 SMALL = "--model squeezenet1_1 --batch 1"
@@ -34,6 +36,34 @@ def test_networks_run_at_each_batch_size(bench, tiny):
     assert [row["what"] for row in rows] == ["batch 1", "batch 3"]
     assert all(row["seconds"].keys() == {OURS, OURS_PROGRAM, OURS_UNFROZEN, "torch"} for row in rows)
     assert "not frozen vs eager" in printed.out
+
+
+@pytest.mark.slow
+def test_a_network_also_runs_as_a_session(bench, tiny):
+    status, (row,), printed = bench(f"networks {SMALL} --peers onnxruntime")
+    assert status == 0 and {OURS_SESSION, "onnxruntime"} <= row["seconds"].keys()
+    assert "session vs best runtime" in printed.out
+
+
+def test_an_onnx_file_is_checked_and_timed(bench, tiny, tmp_path, monkeypatch):
+    (path := tmp_path / "small.onnx").write_bytes(small_network().SerializeToString())
+    status, (row,), printed = bench(f"--model {path} --shape x=2x3x9x10 --peers onnxruntime")
+    assert (status, row["name"], row["what"], set(row["seconds"])) == (0, "small", "2x3x9x10", {OURS, "onnxruntime"})
+    assert "ONNX files as sessions" in printed.out
+    monkeypatch.setattr("slidewin.onnx.InferenceSession.run", lambda *_: [torch.zeros(2, 20, 10).numpy()])
+    status, _, printed = bench(f"--model {path} --shape 2x3x9x10 --peers none")
+    assert status == 1 and "off by 1 of its norm" in printed.out
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="memory is read from /proc")
+def test_the_costs_of_an_onnx_file(bench, tmp_path, monkeypatch):
+    monkeypatch.setattr("slidewin._bench.networks.sessions._STARTS", 1)
+    (path := tmp_path / "small.onnx").write_bytes(small_network().SerializeToString())
+    status, (start, sizes), printed = bench(f"network-costs --model {path} --shape x=1x3x8x24")
+    assert status == 0 and start["seconds"].keys() == {OURS, "onnxruntime", cases.EMPTY_CACHE}
+    assert min(start["memory"].values()) > 1 << 20 and len(sizes["seconds"]) == 4
+    assert "first result" in printed.out and "lead in the later half" in printed.out
 
 
 @pytest.mark.parametrize("wrong_if_frozen", [True, False])

@@ -133,6 +133,15 @@ def check_gradients(channels_last):
     return sorted({"depthwise_conv", *(name for name, *_ in POOLS)})
 
 
+def run_session(sizes):
+    """Needs onnx. Returns the small network's results at these sizes."""
+    from onnx_models import normal, small_network
+    from slidewin.onnx import InferenceSession
+
+    session = InferenceSession(small_network().SerializeToString())
+    return [session.run(None, {"x": normal(1, 3, *size)})[0].tolist() for size in sizes]
+
+
 def check_thread_counts(counts):
     """Every count must give the same bits. Returns how many threads the process had after each."""
     rng = geometry.generator("threads")

@@ -1,9 +1,11 @@
 """The installed package, with its compiler, linker, cache and threads, under Wine and under qemu."""
 
+import numpy as np
 import pytest
 
 import geometry
 import slidewin
+from onnx_models import assert_close, normal, runtime_session, small_network
 
 pytestmark = pytest.mark.emulated
 
@@ -37,6 +39,14 @@ def test_every_function(guest, channels_last):
 def test_gradients_where_numpys_default_integer_has_32_bits(guest, channels_last):
     checked = guest.run("check_gradients", channels_last, also=["windows-torch"])
     assert {"depthwise_conv", *geometry.POOL_DTYPES} == set(checked)
+
+
+@pytest.mark.parametrize("guest", ["windows-newest", "arm-newest"], indirect=True)
+def test_an_onnx_session(guest):
+    sizes, theirs = [(9, 12), (10, 37)], runtime_session(small_network().SerializeToString())
+    results = guest.run("run_session", sizes, also=[guest.packages.name.replace("newest", "onnx")])
+    for size, result in zip(sizes, results, strict=True):
+        assert_close([np.array(result, np.float32)], theirs.run(None, {"x": normal(1, 3, *size)}))
 
 
 @everywhere

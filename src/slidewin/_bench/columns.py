@@ -5,9 +5,29 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
-from slidewin._bench.networks.cases import KINDS, PACKED, PEER_TITLES, SETUP, TRAINING_TITLES, WEIGHTS, WORST
+from slidewin._bench.networks.cases import (
+    EMPTY_CACHE,
+    KINDS,
+    LATER,
+    PACKED,
+    PEER_TITLES,
+    SETUP,
+    TRAINING_TITLES,
+    WEIGHTS,
+    WORST,
+)
 from slidewin._bench.peers import PEERS
-from slidewin._bench.results import BEYOND, OURS, OURS_OUT, OURS_PROGRAM, OURS_UNFROZEN, PASSES, REPEATED, ResultRow
+from slidewin._bench.results import (
+    BEYOND,
+    OURS,
+    OURS_OUT,
+    OURS_PROGRAM,
+    OURS_SESSION,
+    OURS_UNFROZEN,
+    PASSES,
+    REPEATED,
+    ResultRow,
+)
 from slidewin._bench.table import Table, figure, mean_ratio, milliseconds
 
 Rows = Sequence[ResultRow]
@@ -51,8 +71,8 @@ def _quotient(above: str, below: str, row: ResultRow) -> float | None:
     return row.seconds[above] / row.seconds[below] if above in row.seconds and below in row.seconds else None
 
 
-def _lead_of_program(row: ResultRow) -> float | None:
-    return min(filter(None, [_quotient(name, OURS_PROGRAM, row) for name in _RUNTIMES]), default=None)
+def _over_best_runtime(ours: str, row: ResultRow) -> float | None:
+    return min(filter(None, [_quotient(name, ours, row) for name in _RUNTIMES]), default=None)
 
 
 def _milliseconds(name: str, row: ResultRow) -> str:
@@ -79,7 +99,9 @@ RATIOS: dict[str, Callable[[ResultRow], float | None]] = {
     **{f"vs {title}": partial(_lead, [name]) for name, title in PEER_TITLES.items()},
     **dict.fromkeys(("vs fastest", "lead", "speed-up"), lambda row: row.lead),
     "vs best runtime": partial(_lead, _RUNTIMES),
-    "program vs best runtime": _lead_of_program,
+    "program vs best runtime": partial(_over_best_runtime, OURS_PROGRAM),
+    "session vs best runtime": partial(_over_best_runtime, OURS_SESSION),
+    "lead in the later half": partial(_quotient, f"onnxruntime, {LATER}", f"{OURS}, {LATER}"),
     "not frozen vs eager": partial(_quotient, "torch", OURS_UNFROZEN),
     "times out=": partial(_quotient, OURS, OURS_OUT),
 }
@@ -97,6 +119,12 @@ CELLS: dict[str, Cell] = {
     **{title: partial(_milliseconds, name) for name, title in (PEER_TITLES | TRAINING_TITLES).items()},
     "out= ms": partial(_milliseconds, OURS_OUT),
     "program alone": partial(_milliseconds, OURS_PROGRAM),
+    "session": partial(_milliseconds, OURS_SESSION),
+    "later half ms": partial(_milliseconds, f"{OURS}, {LATER}"),
+    "ONNX Runtime s": lambda row: figure(row.seconds.get("onnxruntime")),
+    "with an empty cache, s": lambda row: figure(row.seconds.get(EMPTY_CACHE)),
+    "peak MB": partial(_megabytes, f"{OURS}, peak"),
+    "ONNX Runtime's peak MB": partial(_megabytes, "onnxruntime, peak"),
     "not frozen": partial(_milliseconds, OURS_UNFROZEN),
     "repeated ms": partial(_milliseconds, REPEATED),
     "beyond its run, mean ms": lambda row: milliseconds(row.seconds[OURS] - row.seconds[REPEATED]),

@@ -14,7 +14,10 @@ if TYPE_CHECKING:
     from slidewin.onnx import NodeArg
 
 
-def random_feeds(inputs: Sequence[NodeArg], shapes: Sequence[str], batch: int = 1) -> dict[str, NDArray[np.generic]]:
+Feeds = dict[str, NDArray[np.generic]]
+
+
+def random_feeds(inputs: Sequence[NodeArg], shapes: Sequence[str], batch: int = 1) -> Feeds:
     """Each of the `shapes` is written as `x=1x3x640x640`. A symbolic first size needs none, and is the `batch`.
 
     Floats are normal, and any other tensor is all ones.

@@ -30,6 +30,8 @@ class Request:
     seed: int = 0
     models: Sequence[str] = ()
     batches: Sequence[int] = ()
+    shapes: Sequence[str] = ()
+    """The inputs of the models that are ONNX files have these sizes."""
     compiled: bool = False
     against: str = ""
     """If another version of slidewin is named here, only our own contenders are needed."""

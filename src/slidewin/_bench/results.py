@@ -16,6 +16,7 @@ OURS = "slidewin"
 OURS_OUT = "slidewin out="
 OURS_UNFROZEN = "slidewin, not frozen"
 OURS_PROGRAM = "slidewin, program alone"
+OURS_SESSION = "slidewin, ONNX session"
 OUR_CONTENDERS = (OURS, OURS_OUT, OURS_UNFROZEN, OURS_PROGRAM)
 AGAINST = "against"
 """The other version of slidewin goes by this name in notes and among the versions."""

@@ -7,7 +7,15 @@ from collections.abc import Callable
 from functools import partial
 
 from slidewin._bench.columns import CELLS, RATIOS, Rows, Summary, listing, megabytes, summary
-from slidewin._bench.networks.cases import FIRST_CALL, MOBILE, NEW_SIZES, PEAK_MEMORY, PEER_TITLES, TRAINING_TITLES
+from slidewin._bench.networks.cases import (
+    FILE,
+    FIRST_CALL,
+    MOBILE,
+    NEW_SIZES,
+    PEAK_MEMORY,
+    PEER_TITLES,
+    TRAINING_TITLES,
+)
 from slidewin._bench.peers import PEERS
 from slidewin._bench.results import AGAINST, BEYOND, MULTIPLY, OURS, OURS_OUT, PASSES, ResultRow, Results
 from slidewin._bench.scaling.report import scaling_tables
@@ -119,23 +127,32 @@ def _streams(results: Results) -> Sections:
 
 def _networks(results: Results) -> Sections:
     cases, means = [], []
-    for direction, measured in grouped(results.measured, lambda row: row.direction).items():
+    files, modules = _files_and_modules(results)
+    for direction, measured in grouped(modules, lambda row: row.direction).items():
         batches = grouped(measured, CELLS["input"])
         columns: list[str | tuple[str, Summary]] = ["input", ("networks", _count), "vs eager"]
         if direction == "forward":
             work, title = "Inference", "Geometric means (the best runtime is the faster of ONNX Runtime and OpenVINO)"
-            best, program, unfrozen = "vs best runtime", "program vs best runtime", "not frozen vs eager"
-            headings = [*PEER_TITLES.values(), "slidewin", "program alone", "not frozen", "vs eager"]
-            headings += best, program, unfrozen
+            best, unfrozen = "vs best runtime", "not frozen vs eager"
+            program, session = f"program {best}", f"session {best}"
+            headings = [*PEER_TITLES.values(), "slidewin", "program alone", "session", "not frozen", "vs eager"]
+            headings += best, program, session, unfrozen
             columns += "vs Inductor", best, (f"worst {best}", partial(_worst, best))
-            columns += program, ("its worst", partial(_worst, program)), unfrozen, _mobile(unfrozen)
+            columns += program, ("the program's worst", partial(_worst, program))
+            columns += session, ("the session's worst", partial(_worst, session)), unfrozen, _mobile(unfrozen)
         else:
             work, title, best = "A training step", "Geometric means in training", "vs fastest"
             headings = [*TRAINING_TITLES.values(), "slidewin", "vs eager", best]
             columns += best, _mobile(best), (f"worst {best}", partial(_worst, best))
         cases += [listing(f"{work} at {batch}, in ms", rows, "network", *headings) for batch, rows in batches.items()]
         means.append(summary(title, batches.values(), *columns))
-    return cases, means
+    headings = ["network", "input", "ONNX Runtime", "OpenVINO", "slidewin", "vs best runtime"]
+    return cases, [*means, listing("ONNX files as sessions, in ms", files, *headings)]
+
+
+def _files_and_modules(results: Results) -> tuple[Rows, Rows]:
+    files, modules = ([row for row in results.measured if (row.layout == FILE) == wanted] for wanted in (True, False))
+    return files, modules
 
 
 def _zoo(results: Results) -> Sections:
@@ -174,10 +191,26 @@ _COST_TABLES = {
 }
 
 
+_FILE_COST_TABLES = {
+    FIRST_CALL: (
+        "From a process's start to a session's first result",
+        ("s", "ONNX Runtime s", "with an empty cache, s", "peak MB", "ONNX Runtime's peak MB"),
+    ),
+    NEW_SIZES: (
+        "A session's mean call, each at a new width up to the input's",
+        ("ms", "ONNX Runtime", "lead", "later half ms", "lead in the later half"),
+    ),
+}
+
+
 def _costs(results: Results) -> Sections:
-    found = []
+    files, modules = _files_and_modules(results)
+    found = [
+        listing(title, [row for row in files if row.family == cost], "network", "input", *columns)
+        for cost, (title, columns) in _FILE_COST_TABLES.items()
+    ]
     for (cost, direction), (title, columns) in _COST_TABLES.items():
-        rows = [row for row in results.measured if (row.family, row.direction) == (cost, direction)]
+        rows = [row for row in modules if (row.family, row.direction) == (cost, direction)]
         found.append(listing(title, rows, "network", "input", *columns))
         for line, row in zip(found[-1].rows, rows, strict=True) if cost == NEW_SIZES else ():
             line |= {f"MB after {count}": megabytes(size) for count, size in row.memory.items()}

@@ -8,7 +8,7 @@ import hashlib
 import os
 import re
 import sys
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from itertools import count
@@ -44,6 +44,10 @@ class Kernel:
         self._library, self.source = library, source
         self.address: int = library[ENTRY]
         self.call = ctypes.CFUNCTYPE(None, FRAME_POINTER)(self.address)
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if is_finalizing():  # llvmlite's modules may be gone, and it learns that only from an exit handler
+            self._library.detach()
 
 
 _loaded: dict[Source, Kernel] = {}

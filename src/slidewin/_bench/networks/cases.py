@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import NamedTuple
 
 from slidewin._bench.results import EAGER_LAST, ResultRow
@@ -46,9 +47,18 @@ WEIGHTS, PACKED = "weights", "packed"
 SETUP = "setup"
 """In a row's `memory`, this follows a contender's name for what its first training step leaves behind."""
 
+EMPTY_CACHE, LATER = "empty cache", "later"
+"""In a session's `seconds`, these name its start without a kernel cache, and the later half of its new sizes."""
+FILE = "onnx"
+"""The rows of a model that is given as a file have this for their layout."""
+
 PEER_TITLES = {"torch": "eager", "compile": "Inductor", "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
 """These peers run whole networks. We are a torch.compile too, so that peer goes by its back end's name."""
 TRAINING_TITLES = {"torch": "eager", EAGER_LAST: "channels-last", "compile": "Inductor"}
+
+
+def is_file(model: str) -> bool:
+    return model.lower().endswith(".onnx")
 
 
 class NetworkCase(NamedTuple):
@@ -60,6 +70,12 @@ class NetworkCase(NamedTuple):
     """Inference is "forward", and a training step is "both"."""
     layout: str = ""
     """Only the models suite chooses a layout."""
+    shapes: tuple[str, ...] = ()
+    """The inputs of an ONNX file have these sizes, each as in `x=1x3x640x640`."""
+
+    @property
+    def is_file(self) -> bool:
+        return is_file(self.model)
 
     @property
     def name(self) -> str:
@@ -74,6 +90,8 @@ class NetworkCase(NamedTuple):
         return f"{self.name}, batch {self.batch}{', training' * self.trains}"
 
     def row(self) -> ResultRow:
+        if self.is_file:
+            return ResultRow(Path(self.model).stem, "", FILE, "float32", self.direction, family=self.cost)
         return ResultRow(self.model, f"batch {self.batch}", self.layout, "float32", self.direction, family=self.cost)
 
 

@@ -8,8 +8,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 
+from slidewin._bench import peers
 from slidewin._bench.job import Job, Request
+from slidewin._bench.networks import sessions
 from slidewin._bench.networks.cases import (
     COSTS,
     FIRST_CALL,
@@ -20,6 +23,7 @@ from slidewin._bench.networks.cases import (
     PEER_TITLES,
     TRAINED,
     NetworkCase,
+    is_file,
 )
 from slidewin._bench.timing import duel
 
@@ -68,16 +72,22 @@ def model_jobs(request: Request, case: NetworkCase) -> Iterator[Job]:
 
 def network_jobs(request: Request, case: NetworkCase) -> Iterator[Job]:
     _check_model(request, case)
+    peer_names = [name for name in request.peers_for("forward") if name in PEER_TITLES]
+    if case.is_file:
+        yield Job(str(case), [case.row()], partial(sessions.in_inference, case, peer_names))
+        return
     from slidewin._bench.networks.speed import in_inference, in_training
 
-    peer_names = [name for name in request.peers_for("forward") if name in PEER_TITLES]
     yield Job(str(case), [case.row()], partial(in_training if case.trains else in_inference, case, peer_names))
 
 
 def cost_jobs(request: Request, case: NetworkCase) -> Iterator[Job]:
     _check_model(request, case)
-    if platform.libc_ver()[0] != "glibc" and case.cost != FIRST_CALL:
-        raise ValueError(f"memory is measured only on Linux with glibc; -k {FIRST_CALL} runs anywhere")
+    if platform.libc_ver()[0] != "glibc" and (case.cost == FIRST_CALL) == case.is_file:
+        raise ValueError(f"memory is measured only on Linux with glibc; -k {FIRST_CALL} runs anywhere for a module")
+    if case.is_file:
+        yield Job(str(case), [case.row()], partial(sessions.measure_cost, request, case))
+        return
     from slidewin._bench.networks.costs import measure_cost
 
     yield Job(str(case), [case.row()], partial(measure_cost, request, case, request.peers_for("forward")))
@@ -92,7 +102,13 @@ def zoo_jobs(request: Request, case: NetworkCase) -> Iterator[Job]:
 
 def _cases(request: Request, names: Sequence[str], batches: Sequence[int], cost: str = "") -> list[NetworkCase]:
     """Returns these networks at these batch sizes, unless the request names others."""
-    return [NetworkCase(name, batch, cost) for batch in request.batches or batches for name in request.models or names]
+    names, batches = request.models or names, request.batches or batches
+    modules = [NetworkCase(name, batch, cost) for batch in batches for name in names if not is_file(name)]
+    files = [name for name in names if is_file(name) and cost != PEAK_MEMORY]  # that of a file's first call is given
+    shapes = tuple(request.shapes)
+    return modules + [
+        NetworkCase(name, batch, cost, shapes=shapes) for batch in request.batches or [1] for name in files
+    ]
 
 
 def _with_training(request: Request, inference: list[NetworkCase], training: list[NetworkCase]) -> list[NetworkCase]:
@@ -109,6 +125,12 @@ def _check_options(request: Request, work: str, directions: set[str]) -> None:
 
 
 def _check_model(request: Request, case: NetworkCase) -> None:
+    if case.is_file:
+        if request.suite not in ("networks", "network-costs") or case.trains:
+            raise ValueError("an ONNX file runs only forward, in the suites networks and network-costs")
+        if not (Path(case.model).is_file() and peers.installed("onnxruntime")):
+            raise ValueError(f"{case.model} must be a file, and needs onnx, and onnxruntime to check it against")
+        return
     if request.device != "cpu" or not find_spec("torchvision"):
         raise ValueError(f"the {request.suite} suite needs PyTorch's tensors and torchvision")
     from slidewin._bench.networks.architectures import check_name

@@ -16,7 +16,9 @@ from slidewin._bench.job import Request
 from slidewin._bench.networks import architectures, training
 from slidewin._bench.networks.agreement import Reference, difference
 from slidewin._bench.networks.cases import PEER_TITLES, TRAINING_TITLES, NetworkCase
-from slidewin._bench.results import EAGER_LAST, OURS, OURS_PROGRAM, OURS_UNFROZEN, ResultRow
+from slidewin._bench.networks.sessions import session_of
+from slidewin._bench.peers.exporting import exported
+from slidewin._bench.results import EAGER_LAST, OURS, OURS_PROGRAM, OURS_SESSION, OURS_UNFROZEN, ResultRow
 from slidewin._bench.timing import Contender
 from slidewin.torch._backend.timeline import TIMELINE, Timeline
 
@@ -55,6 +57,9 @@ def in_inference(
             program = without_dynamo(frozen.call)
         yield replace(frozen, name=OURS_PROGRAM, call=program, turns=[])
         yield _ours(model, reference, freeze=False)
+        if "onnxruntime" in peer_names:
+            with row.noting_failure(OURS_SESSION):
+                yield _as_session(model, reference)
     for name in peer_names:
         with row.noting_failure(PEER_TITLES[name]):
             for variant in peers.network_contenders(name, model, reference.inputs[-1], torch.get_num_threads()):
@@ -95,6 +100,14 @@ def _prepare(case: NetworkCase) -> tuple[nn.Module, Reference]:
     inputs = network.input(case.batch), network.input(case.batch)
     with torch.inference_mode():
         return network.model, Reference(network.model, *inputs)
+
+
+def _as_session(model: nn.Module, reference: Reference) -> Contender:
+    """Runs the very file that ONNX Runtime gets."""
+    session = session_of(exported(model, reference.inputs[-1]))
+    with torch.inference_mode():
+        reference.check(lambda x: session.run(None, {"x": x.numpy()}), "as an ONNX session")
+    return Contender(OURS_SESSION, partial(session.run, None, {"x": reference.inputs[-1].numpy()}), OURS_SESSION)
 
 
 def _ours(model: nn.Module, reference: Reference, *, freeze: bool) -> Contender:

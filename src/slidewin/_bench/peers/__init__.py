@@ -12,6 +12,7 @@ from importlib.util import find_spec
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, NamedTuple
 
+from slidewin._bench.feeds import Feeds
 from slidewin._bench.timing import Contender
 from slidewin._bench.trial import Trial
 
@@ -30,13 +31,17 @@ class Peer(NamedTuple):
     """This function yields a call for each setting worth trying on a trial. Without it, `images.py` has the calls."""
     network_calls: str = ""
     """This function does the same for a PyTorch model, its input and a number of threads."""
+    file_calls: str = ""
+    """This function does the same for an ONNX model, its feeds and a number of threads."""
 
 
 PEERS = {
     "torch": Peer("PyTorch", ("torch",), False, "pytorch:eager", "pytorch:eager_network"),
     "compile": Peer("torch.compile", ("torch",), False, "pytorch:compiled", "pytorch:compiled_network"),
-    "onnxruntime": Peer("ONNX Runtime", ("onnxruntime", "onnx"), True, "onnx_runtime:calls", "onnx_runtime:network"),
-    "openvino": Peer("OpenVINO", ("openvino",), True, "open_vino:calls", "open_vino:network"),
+    "onnxruntime": Peer(
+        "ONNX Runtime", ("onnxruntime", "onnx"), True, "onnx_runtime:calls", "onnx_runtime:network", "onnx_runtime:file"
+    ),
+    "openvino": Peer("OpenVINO", ("openvino",), True, "open_vino:calls", "open_vino:network", "open_vino:file"),
     "opencv": Peer("OpenCV", ("cv2",), True, "filters:opencv"),
     "scipy": Peer("SciPy", ("scipy",), True, "filters:scipy"),
     "bottleneck": Peer("bottleneck", ("bottleneck",)),
@@ -82,6 +87,13 @@ def contenders(name: str, trial: Trial) -> Iterator[Contender]:
     for form in [trial, trial.as_2d()] if trial.case.rank == 1 else [trial]:
         for call in calls(form):
             yield Contender(name, call, name if peer.reuses_buffers else "pytorch")
+
+
+def file_contenders(name: str, path: str, feeds: Feeds, threads: int) -> Iterator[Contender]:
+    prepare_environment()
+    calls = PEERS[name].file_calls
+    for number, call in enumerate(resolve_name(f"{__name__}.{calls}")(path, feeds, threads) if calls else ()):
+        yield Contender(name, call, f"{name} {number}")
 
 
 def network_contenders(name: str, model: nn.Module, x: Tensor, threads: int) -> Iterator[Contender]:

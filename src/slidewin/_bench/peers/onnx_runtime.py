@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import io
-import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnxruntime as ort
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
+from slidewin._bench.feeds import Feeds
 from slidewin._bench.peers.buffers import Buffers, buffers, is_global, is_uneven, window_attributes
+from slidewin._bench.peers.exporting import exported
 from slidewin._bench.trial import Trial
 
 if TYPE_CHECKING:
@@ -39,28 +38,16 @@ def calls(trial: Trial) -> Iterator[Callable[[], object]]:
 
 
 def network(model: nn.Module, x: Tensor, threads: int) -> Iterator[Callable[[], object]]:
+    return file(exported(model, x), {"x": x.numpy()}, threads)
+
+
+def file(model: str | bytes, feeds: Feeds, threads: int) -> Iterator[Callable[[], object]]:
     """Yields calls with its blocked layout and without."""
-    exported, levels = _exported(model, x), ort.GraphOptimizationLevel
-    for level in (levels.ORT_ENABLE_ALL, levels.ORT_ENABLE_EXTENDED):
-        yield partial(_session(exported, level, threads).run, None, {"x": x.numpy()})
+    for level in ort.GraphOptimizationLevel.ORT_ENABLE_ALL, ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED:
+        yield partial(_session(model, level, threads).run, None, feeds)
 
 
-def _exported(model: nn.Module, x: Tensor) -> bytes:
-    """Uses PyTorch's default exporter, or its older one where the package that the default needs is missing."""
-    import torch
-
-    export = partial(torch.onnx.export, model, (x,), input_names=["x"], verbose=False)
-    with warnings.catch_warnings(action="ignore"):
-        if find_spec("onnxscript"):
-            program = export(dynamo=True)
-            assert program is not None
-            return bytes(program.model_proto.SerializeToString())
-        file = io.BytesIO()
-        export(file, dynamo=False)  # type: ignore[arg-type]
-        return file.getvalue()
-
-
-def _session(model: bytes, level: ort.GraphOptimizationLevel, threads: int) -> ort.InferenceSession:
+def _session(model: str | bytes, level: ort.GraphOptimizationLevel, threads: int) -> ort.InferenceSession:
     ort.disable_telemetry_events()
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.graph_optimization_level, options.log_severity_level = threads, level, 3

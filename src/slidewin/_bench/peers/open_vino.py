@@ -14,6 +14,7 @@ import openvino.opset14 as ops
 from numpy.typing import NDArray
 
 from slidewin._bench.case import Case
+from slidewin._bench.feeds import Feeds
 from slidewin._bench.peers.buffers import Buffers, buffers, is_global, is_uneven, window_attributes
 from slidewin._bench.trial import Trial
 
@@ -59,6 +60,16 @@ def network(model: nn.Module, x: Tensor, threads: int) -> Iterator[Callable[[], 
         source = model if hasattr(torch.jit, "trace") else torch.export.export(model, (x,))
         converted = ov.convert_model(source, example_input=x, input=list(x.shape))
     request = _request(converted, x.numpy(), threads)
+    yield lambda: request.infer(share_outputs=True).to_tuple()
+
+
+def file(path: str, feeds: Feeds, threads: int) -> Iterator[Callable[[], object]]:
+    """The model is compiled for the shapes of these feeds."""
+    model = _core().read_model(path)
+    model.reshape({name: list(array.shape) for name, array in feeds.items()})
+    request = _core().compile_model(model, "CPU", _SETTINGS | {"INFERENCE_NUM_THREADS": threads}).create_infer_request()
+    for name, array in feeds.items():
+        request.set_tensor(name, ov.Tensor(array, shared_memory=True))
     yield lambda: request.infer(share_outputs=True).to_tuple()
 
 

@@ -14,7 +14,7 @@ from slidewin._runtime import compiler, linker
 from slidewin.torch._backend import region
 
 KERNELS = {"pointwise", "layer_norm", "resample", "transform_input", "transform_output", "pack_all"}
-KERNELS |= {"sums", "store_number", "sum_plainly"}
+KERNELS |= {"sums", "store_number", "sum_plainly", "attend", "multiply_few_rows", "softmax", "softmax_across"}
 
 
 class EveryKernel(nn.Module):
@@ -33,6 +33,9 @@ class EveryKernel(nn.Module):
         y = functional.elu(self.batch_norm(self.depthwise(functional.pad(y, (0, 1, 2, 0)))))
         y = self.project(y * self.excite(y.mean((2, 3), keepdim=True)).sigmoid())
         y = self.norm(self.in_training(functional.interpolate(y, (7, 9), mode="bicubic")).permute(0, 2, 3, 1))
+        y = functional.scaled_dot_product_attention(y, y, y, is_causal=True) + y.log_softmax(1)
+        rows = y.flatten(1)
+        y = y + (rows @ rows.T).softmax(1).sum() + rows.softmax(1).view(y.shape)
         return functional.softplus(y) + y.erf() + y.sum(3, keepdim=True)
 
 

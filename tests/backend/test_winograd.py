@@ -213,6 +213,16 @@ def test_a_masked_value_reaches_no_gradient(value, gradients):
         huge.normal_(), masked.normal_()
 
 
+def test_one_filters_mask_and_one_taps_zeros_hold_beside_the_others(gradients):
+    x, dy, weight = torch.randn(2, 13, 14, 17), torch.randn(2, 13, 14, 35), torch.randn(35, 17, 3, 3)
+    x[:, 5, 6], dy[:, 4:7, 5:8, 3] = 1e7, 0
+    (_, dweight), (_, exact) = gradients(dy, x, weight)
+    torch.testing.assert_close(dweight[3].double(), exact[3], rtol=0, atol=1e-3)
+    dy[:, 1:] = 0
+    (_, dweight), _ = gradients(dy, x.normal_(), weight)
+    assert not dweight[:, :, 0].any()
+
+
 def test_an_ordinary_gradient_is_not_summed_plainly(gradients, monkeypatch):
     def poisoned(k, frame, schedule, *_):
         return [k.value(math.nan, schedule.dtype, schedule.lanes)] * 9

@@ -329,6 +329,22 @@ def test_layers_that_outgrow_the_cache(sizes, options, channels_last):
     torch.testing.assert_close(ours, with_gradients(pytorch_peer.same_conv, operands, options, dy), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(
+    ("channels", "filters", "kernel", "options"),
+    [
+        (24, 7, (1, 1), {}),
+        (6, 16, (3, 2), {"padding": 1, "stride": 2}),
+        (166, 15, (3, 3), {"padding": 2, "dilation": 2}),
+        (48, 24, (3, 3), {"padding": 1, "groups": 3}),
+        (16, 14, (4, 4), {"stride": 2, "transposed": True}),
+    ],
+)
+def test_one_vector_of_filters_takes_channels_in_pairs(channels, filters, kernel, options):
+    case, rng = layer((2, channels, 9, 11), filters, kernel, True, **options), geometry.generator(channels)
+    trials.conv(rng, *case, "float32", "dense")
+    trials.conv_backward(rng, *case, "float32", "dense")
+
+
 def test_positional_arguments_are_in_pytorchs_order():
     x, weight, bias = leaves(layer((2, 6, 9, 11), 6, (3, 3), False, groups=3), geometry.coarse_values)
     assert torch.equal(slidewin.conv(x, weight, bias, 1, 4, 2, 3), torch.conv2d(x, weight, bias, 1, 4, 2, 3))

@@ -46,7 +46,7 @@ def of_unknown_rank(model):
 
 def in_a_function(model):
     relu = next(node for node in model.graph.node if node.op_type == "Relu")
-    body = [helper.make_node("Relu", ["a"], ["b"])]
+    body = [helper.make_node("Constant", [], ["zero"], value_float=0.0), helper.make_node("Max", ["a", "zero"], ["b"])]
     model.functions.append(helper.make_function("own", "Rectify", ["a"], ["b"], body, model.opset_import))
     model.opset_import.append(helper.make_opsetid("own", 1))
     relu.op_type, relu.domain = "Rectify", "own"
@@ -189,12 +189,26 @@ def test_inconsistent_models_are_refused_at_load():
     (model := small_network()).graph.node[1].domain = "own"
     model.opset_import.append(helper.make_opsetid("own", 1))
     refused(model, "own.Relu")
+    s = Sketch()
+    refused(s.proto(s.Resize(s.input("x", ("n", 2)), "", [1.0, 2.0], mode="bilinear")), "mode='bilinear'")
+    s = Sketch()
+    refused(s.proto(s.BatchNormalization(s.input("x", (1, 2, 3)), *[normal(1)] * 4)), "shapes|Dimension")
+
+
+@pytest.mark.parametrize("length", [6, 100_000])
+def test_parts_that_do_not_add_up_are_refused(length):
+    s = Sketch()
+    session = InferenceSession(s.model(*s.Split(s.input("x", ("n",)), [1, 2], outputs=2)))
+    with pytest.raises(ModelError, match="cannot be split"):
+        session.run(None, {"x": normal(length)})
 
 
 @pytest.mark.parametrize("operator", ["Expand", "Tile", "Pad", "Resize", "ConstantOfShape", "Conv"])
-def test_a_size_past_the_limit_is_refused_at_once(operator):
+@pytest.mark.parametrize("is_in_region", [False, True])
+def test_a_size_past_the_limit_is_refused_at_once(operator, is_in_region):
     s, huge = Sketch(), [1, 1, 2**20, 2**20]
-    x = s.Conv(s.input("x", ("n", 1, 1, 1)), normal(1, 1, 1, 1))
+    x = s.input("x", ("n", 1, 1, 1))
+    x = s.Conv(x, normal(1, 1, 1, 1)) if is_in_region else x
     y = {
         "Pad": lambda: s.Pad(x, huge * 2),
         "Resize": lambda: s.Resize(x, "", "", huge),

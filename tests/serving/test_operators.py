@@ -152,6 +152,54 @@ def test_bytes_wrap_round(kernels):
     check(s.model(s.Add(x, x), s.Mul(x, x)), {"x": np.arange(300).astype(np.uint8)})
 
 
+@pytest.mark.parametrize("rows", [8000, 20000])
+def test_small_and_large_tensors_saturate_and_sum_alike(rows):
+    s, feeds = (
+        Sketch(),
+        {"x": np.resize(np.float32([np.inf, 3e38, -1e8, 1]), rows), "y": np.ones((rows, 2), np.float16)},
+    )
+    total = s.ReduceSum(s.input("y", (rows, 2), np.float16), [0])
+    check(s.model(total), {"y": feeds["y"]}, tolerance=0)
+    check(s.model(s.QuantizeLinear(s.input("x", (rows,)), 0.02)), feeds, tolerance=0)
+
+
+def test_edges_at_which_we_follow_onnx_runtime(kernels):
+    s = Sketch()
+    x = s.input("x", (1, 2, 7, 1))
+    pools = [getattr(s, name)(x, kernel_shape=[3, 2], strides=[3, 2]) for name in ("MaxPool", "AveragePool")]
+    backwards = s.Slice(x, [-1], [2**63 - 1], [2], [-1])
+    check(s.model(*pools, backwards, backwards), {"x": normal(1, 2, 7, 1)})
+
+
+def test_operators_that_the_reference_lacks():
+    s, x = Sketch(12), (normal(2, 3, 9, 8) * 50).astype(np.int32)
+    boxes = np.float32([[0, 1, 2, 9, 12], [1, -3, 4, 5, 5], [1, 30, 30, 40, 41]])
+    how = {"coordinate_transformation_mode": "tf_half_pixel_for_nn"}
+    resized = s.Resize(s.input("x", x.shape, np.int32), np.float32([]), [1.0, 1.0, 1.5, 0.5], **how)
+    pooled = s.MaxRoiPool(s.Cast("x", to=TensorProto.FLOAT), boxes, pooled_shape=[2, 3], spatial_scale=0.5)
+    check(s.model(resized, pooled), {"x": x})
+    (draws,) = InferenceSession(s.model(s.Multinomial(np.log(np.float32([[1, 3]])), sample_size=4000, seed=1.0))).run(
+        None, {"x": x}
+    )
+    assert draws.dtype == np.int32 and abs(draws.mean() - 0.75) < 0.03
+
+
+def test_a_branch_that_is_not_taken_may_be_wrong():
+    s, taken, wrong = Sketch(), Sketch(prefix="a"), Sketch(prefix="b")
+    branches = {"then_branch": taken.graph(taken.Neg("x")), "else_branch": wrong.graph(wrong.Gather(normal(2), [7]))}
+    s.input("x", (1,))
+    check(s.model(s.If(s.input("c", (), bool), **branches)), {"c": np.array(True), "x": normal(1)})
+
+
+def test_spelled_out_gelu_is_one_operator_and_a_lookalike_is_not(kernels):
+    s = Sketch()
+    x = s.input("x", (3, 40))
+    gates = [s.Add(s.Erf(s.Div(x, root)), 1.0) for root in (2**0.5, 1.5)]
+    check(s.model(s.Mul(s.Mul(x, gates[0]), 0.5), s.Mul(s.Mul(x, 0.5), gates[1])), {"x": normal(3, 40)})
+    names = [name for step in kernels.networks[0].steps for name in step.names]
+    assert (names.count("Gelu"), names.count("Erf")) == (1, 1)
+
+
 def test_an_empty_batch(kernels):
     s = Sketch()
     y = s.Relu(s.Conv(s.input("x", ("n", 4, 7, 7)), normal(8, 4, 3, 3), normal(8), pads=[1] * 4))

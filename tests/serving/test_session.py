@@ -46,10 +46,11 @@ def test_it_describes_the_model_as_onnx_runtime_does():
         ({"x": X[0]}, ValueError, "'x' has 3 dimensions"),
         ({"x": X[:, :2]}, ValueError, "'x' has size 2 along axis 1, but the model takes 3"),
         ({"x": X.astype(float)}, TypeError, "'x' has dtype float64, but the model takes float32"),
+        ({"x": [[1], [2, 3]]}, ValueError, "'x' is a list that makes no array"),
         ({"x": None}, TypeError, "'x' must be a NumPy array"),
         ({"x": np.ma.masked_less(X, 0)}, TypeError, "'x' is a masked array"),
         ([X], TypeError, "must be a dict"),
-        ({"x": X[:, :, :1]}, ort.ModelError, "MaxPool"),
+        ({"x": X[:, :, :0]}, ort.ModelError, "node"),
     ],
 )
 def test_a_bad_feed_is_named(session, feeds, error, message):
@@ -120,6 +121,14 @@ def test_a_setting_that_cannot_be_honoured_is_an_error(setting):
         ort.InferenceSession(MODEL, ort.SessionOptions(**setting))
 
 
+def test_denormal_weights_count_unless_asked():
+    s, options, x = Sketch(), ort.SessionOptions(), np.full((1, 4, 5, 5), 1e30, np.float32)
+    model = s.model(s.Conv(s.input("x", x.shape), np.full((8, 4, 1, 1), 1e-40, np.float32)))
+    np.testing.assert_allclose(ort.InferenceSession(model, options).run(None, {"x": x})[0], 4e-10, rtol=1e-4)
+    options.add_session_config_entry("session.set_denormal_as_zero", "1")
+    assert not ort.InferenceSession(model, options).run(None, {"x": x})[0].any()
+
+
 def test_threads_share_a_session_while_it_plans():
     session, theirs = ort.InferenceSession(MODEL), runtime_session(MODEL)
     all_feeds = [{"x": normal(1, 3, 20, 30 + number % 23, seed=number)} for number in range(120)]
@@ -151,14 +160,16 @@ def test_weights_are_packed_once_and_programs_stay_bounded(monkeypatch):
 
 
 def test_a_session_that_is_dropped_frees_its_weights():
-    session = ort.InferenceSession(MODEL)
+    s = Sketch()
+    y = s.Conv(s.input("x", (1, 3, 8, "w")), normal(8, 3, 1, 1))
+    session = ort.InferenceSession(s.model(s.Add(y, s.Slice(normal(500), [0], s.Shape(y, start=3)))))
     for width in range(20, 30):
         session.run(None, {"x": normal(1, 3, 8, width)})
     constants = session._runners[frozenset()].graph.constants
-    references = [weakref.ref(session._weights.memory), weakref.ref(constants["c0"])]
+    references = [weakref.ref(session._weights.memory), weakref.ref(constants["c0"]), weakref.ref(constants["c1"])]
     del session, constants
     gc.collect()
-    assert [reference() for reference in references] == [None, None]
+    assert [reference() for reference in references] == [None] * 3
 
 
 def test_explain_lists_steps_and_what_numpy_runs():

@@ -23,6 +23,9 @@ from slidewin._ops.formulas import Formula, parts_of
 _LEAST_TRANSPOSED = 64
 """An operand of so many elements is worth a copy into the output's layout. Fewer are gathered."""
 
+MISFIT = "the shapes do not fit"
+"""For this reason, no other library could do it either."""
+
 Item = TypeVar("Item")
 
 
@@ -30,7 +33,7 @@ class UnsupportedError(ValueError):
     """No network of ours can do this. The message gives the reason."""
 
 
-def require(condition: object, reason: str = "the shapes do not fit") -> None:
+def require(condition: object, reason: str = MISFIT) -> None:
     if not condition:
         raise UnsupportedError(reason)
 

@@ -7,6 +7,7 @@ the usual arithmetic on them is recorded too. Any other node is a call that each
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -72,7 +73,7 @@ def evaluated(node: Node, inputs: Sequence[Known | None]) -> list[Known]:
     are_items = given and all([isinstance(each.content, tuple) for each in given])
     if are_items and (result := _on_items(node, inputs, given[0])):
         return [result]
-    return [each._replace(dtype=pinned(each.dtype)) for each in _on_arrays(node, inputs)]
+    return [each._replace(dtype=pinned(each.dtype)) for each in _on_arrays(node, list(map(_weakly, inputs)))]
 
 
 def _on_items(node: Node, inputs: Sequence[Known | None], first: Known) -> Known | None:
@@ -91,7 +92,13 @@ def _on_items(node: Node, inputs: Sequence[Known | None], first: Known) -> Known
     return Known(first.dtype, items.shape, tuple(items.ravel().tolist()))
 
 
+def _weakly(known: Known | None) -> Known | weakref.ref[Array] | None:
+    """A recorded path holds the arguments of its calls, and must not keep a model's weights alive."""
+    is_array = known and known.is_constant and isinstance(known.content, np.ndarray)
+    return weakref.ref(known.content) if known and is_array else known  # type: ignore[arg-type]
+
+
 @opaque
-def _on_arrays(node: Node, inputs: Sequence[Known | None]) -> tuple[Known, ...]:
-    results = in_numpy(node, [each and each.array() for each in inputs])
+def _on_arrays(node: Node, inputs: Sequence[Known | weakref.ref[Array] | None]) -> tuple[Known, ...]:
+    results = in_numpy(node, [each.array() if isinstance(each, Known) else each and each() for each in inputs])
     return tuple([Known.of(np.zeros(0) if each is None else each) for each in results])

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from onnx import TensorProto, helper
 
@@ -55,6 +55,27 @@ class _Spelling:
         return self.nodes
 
 
+class _Layer(NamedTuple):
+    """These are the inputs of a quantised convolution. Its bias has the product of the first two scales."""
+
+    x: str
+    x_scale: str
+    x_zero: str
+    weight: str
+    weight_scale: str
+    weight_zero: str
+    y_scale: str
+    y_zero: str
+    bias: str
+
+    def operands(self, spelling: _Spelling, filter_axis: int) -> list[str]:
+        x = spelling.real(self.x, self.x_scale, self.x_zero)
+        weight = spelling.real(self.weight, self.weight_scale, self.weight_zero, axis=filter_axis)
+        if not self.bias:
+            return [x, weight]
+        return [x, weight, spelling.real(self.bias, spelling.add("Mul", self.x_scale, self.weight_scale), axis=-1)]
+
+
 def _spelled_out(node: Node) -> list[Node]:
     spelling, inputs, attributes = _Spelling(node), node.inputs + ("",) * 9, dict(node.attributes)
     name = node.operator.removeprefix(_CONTRIBUTED)
@@ -63,16 +84,18 @@ def _spelled_out(node: Node) -> list[Node]:
     if name in ("QuantizeLinear", "DequantizeLinear", "Gelu") and name != node.operator:
         spelling.add(name, *node.inputs, output=node.outputs[0], **attributes)
         return spelling.nodes
-    if name in ("QLinearConv", "QGemm"):
-        is_conv = name == "QLinearConv"
-        bias, result = (inputs[8], inputs[6:8]) if is_conv else (inputs[6], inputs[7:9])
-        filter_axis = 0 if is_conv or attributes.get("transB") else 1
-        operands = [spelling.real(*inputs[:3]), spelling.real(*inputs[3:6], axis=filter_axis)]
-        if bias:
-            operands.append(spelling.real(bias, spelling.add("Mul", inputs[1], inputs[4]), axis=-1))
-        if not is_conv:
-            attributes["beta"] = attributes.get("alpha", 1.0)
-        return spelling.finish(spelling.add("Conv" if is_conv else "Gemm", *operands, **attributes), *result)
+    if name == "QLinearConv":
+        given = _Layer(*inputs[:9])
+        return spelling.finish(
+            spelling.add("Conv", *given.operands(spelling, 0), **attributes), given.y_scale, given.y_zero
+        )
+    if name == "QGemm":
+        bias, y_scale, y_zero = inputs[6:9]
+        operands = _Layer._make([*inputs[:6], y_scale, y_zero, bias]).operands(
+            spelling, 0 if attributes.get("transB") else 1
+        )
+        attributes["beta"] = attributes.get("alpha", 1.0)
+        return spelling.finish(spelling.add("Gemm", *operands, **attributes), y_scale, y_zero)
     if name == "QLinearConcat":
         parts = [spelling.real(*inputs[first : first + 3]) for first in range(2, len(node.inputs), 3)]
         return spelling.finish(spelling.add("Concat", *parts, **attributes), *inputs[:2])

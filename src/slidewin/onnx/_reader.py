@@ -85,7 +85,11 @@ def _checked(proto: ModelProto, path: Path | None, fixed_sizes: Mapping[str, int
     opsets = {opset.domain: opset.version for opset in proto.opset_import}
     signature = signature_of(*declared, proto.graph.output, defaults)
     whole = _graph_of(proto.graph, opsets)
-    return Model(replace(whole, inputs=tuple(signature.inputs), constants=constants), signature, metadata_of(proto))
+    return Model(
+        replace(whole, inputs=tuple(signature.inputs), constants={**whole.constants, **constants}),
+        signature,
+        metadata_of(proto),
+    )
 
 
 def _taken_constants(graph: GraphProto, path: Path | None) -> dict[str, Array]:

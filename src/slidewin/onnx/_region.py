@@ -24,8 +24,8 @@ from slidewin._runtime.machine import host_target
 from slidewin.onnx._graph import DTYPES, Array, Graph, Node, Value
 from slidewin.onnx._known import Known, has_items
 from slidewin.onnx._rules import RULES
+from slidewin.onnx._rules.table import CARRIED, KERNEL_TYPES
 from slidewin.onnx._signature import sizes_of
-from slidewin.onnx._stages import CARRIED, KERNEL_TYPES
 from slidewin.onnx._tracer import Tracer
 from slidewin.onnx._weights import Weights
 

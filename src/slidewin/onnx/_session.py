@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 
@@ -21,7 +22,7 @@ from slidewin.onnx._weights import Weights
 class InferenceSession:
     """It runs one model, for any number of threads at once, and in any process that is forked from this one.
 
-    A model whose sizes are all fixed is compiled now. Any other is compiled for each size at its first call.
+    If its sizes are all fixed and it begins with a region, that is compiled now. All else waits for a call.
     """
 
     def __init__(
@@ -30,6 +31,7 @@ class InferenceSession:
         sess_options: SessionOptions | None = None,
         providers: Sequence[Provider] | None = None,
         provider_options: Sequence[Mapping[str, object]] | None = None,
+        disabled_optimizers: object = None,
     ) -> None:
         self._options = SessionOptions() if sess_options is None else sess_options
         check_options(self._options)
@@ -37,7 +39,7 @@ class InferenceSession:
         graph, self._signature, self._metadata = read(path_or_bytes, self._options.fixed_sizes)
         threads = int(self._options.intra_op_num_threads)
         self._weights = Weights(partial(pool_team, threads) if threads else own_team, self._options.zeroes_denormals)
-        self._runners = {frozenset[str](): Runner(simplified(graph, {}), self._weights)}
+        self._runners = {frozenset[str](): Runner(simplified(graph), self._weights)}
         """There is one for each set of initializers that calls have replaced."""
         self._as_read = graph if self._signature.defaults else None
         del graph  # and with it the constants that have been folded into others
@@ -59,7 +61,8 @@ class InferenceSession:
         feeds = self._signature.checked(input_feed)
         runner = self._runner_for(feeds)
         results = dict(zip(runner.graph.outputs, runner.run(feeds, owned=True), strict=True))
-        return [results[name] for name in output_names or outputs]
+        names = list(output_names or runner.graph.outputs)
+        return [deepcopy(results[name]) if name in names[:place] else results[name] for place, name in enumerate(names)]
 
     def explain(self, input_feed: Mapping[str, object]) -> Explanation:
         """Returns where the time of a call goes, and what is left to NumPy, as a list that prints as a table."""
@@ -78,7 +81,7 @@ class InferenceSession:
             assert self._as_read is not None
             constants = {name: array for name, array in self._as_read.constants.items() if name not in replaced}
             graph = replace(self._as_read, inputs=tuple(feeds), constants=constants)
-            self._runners[replaced] = Runner(simplified(graph, {}), self._weights)
+            self._runners[replaced] = Runner(simplified(graph), self._weights)
         return self._runners[replaced]
 
     def get_inputs(self) -> list[NodeArg]:

@@ -104,12 +104,20 @@ class _Expectation:
         shape = cast(list[int], self._sizes)
         if math.prod(shape) > MAX_RESULT:
             raise ModelError(f"the input {self._name!r} has shape {shape}, past the limit of {MAX_RESULT} elements")
-        return np.zeros(shape, self._dtype)
+        try:
+            return np.zeros(shape, self._dtype)
+        except MemoryError as error:
+            raise ModelError(f"the input {self._name!r} has shape {shape}: {error}") from None
 
     def _tensor(self, feed: object) -> Array:
         name = self._name
         if isinstance(feed, list):
-            feed = np.array(feed, self._dtype)
+            try:
+                feed = np.array(feed, self._dtype)
+            except (ValueError, TypeError, OverflowError) as error:
+                raise ValueError(
+                    f"the input {name!r} is a list that makes no array of {self._dtype}: {error}"
+                ) from None
         if not isinstance(feed, (np.ndarray, np.generic)):
             raise TypeError(f"the input {name!r} must be a NumPy array, not {type(feed).__name__}")
         array = as_array(f"the input {name!r}", feed)

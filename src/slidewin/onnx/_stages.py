@@ -8,25 +8,36 @@ alone belongs to a region, whose planning computes it.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from slidewin._arrays.ndarrays import dtype_name
-from slidewin._core import FLOATS, DType
+from slidewin._ops import resize
 from slidewin.onnx._control import is_control_flow
 from slidewin.onnx._gelu import with_whole_gelus
-from slidewin.onnx._graph import Array, Graph, Node
-from slidewin.onnx._numpy import in_numpy, reference_for
+from slidewin.onnx._graph import Array, Graph, ModelError, Node
+from slidewin.onnx._numpy import check_known, in_numpy
 from slidewin.onnx._quantised import without_quantised_layers
 from slidewin.onnx._rules import RULES
-from slidewin.onnx._rules.table import FUNCTIONS
+from slidewin.onnx._rules.table import FUNCTIONS, KERNEL_TYPES
 
-CARRIED: tuple[DType, ...] = ("int8", "uint8")
-"""Kernels compute with these as float32."""
-KERNEL_TYPES = (*FLOATS, "bool", *CARRIED)
-
+_CHOICES = {
+    "auto_pad": ("", "NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"),
+    "direction": ("forward", "reverse", "bidirectional", "LEFT", "RIGHT"),
+    "keep_aspect_ratio_policy": ("stretch", "not_larger", "not_smaller"),
+    "nearest_mode": tuple(resize.NEAREST),
+    "padding_mode": ("zeros", "border", "reflection"),
+    "Gelu.approximate": ("none", "tanh"),
+    "GridSample.mode": ("nearest", "linear", "bilinear", "cubic", "bicubic"),
+    "Pad.mode": ("constant", "reflect", "edge", "wrap", "symmetric"),
+    "Resize.coordinate_transformation_mode": (*resize.TRANSFORMATIONS, "tf_crop_and_resize"),
+    "Resize.mode": ("nearest", *resize.RADII),
+    "Upsample.mode": ("nearest", *resize.RADII),
+}
+"""ONNX's checker does not look at these attributes' values."""
 _UNFOLDED = ("Random", "Multinomial", "Bernoulli", "Dropout", "Sequence", "SplitToSequence", "Optional", "ai.onnx.ml")
 """The operators that begin like this give something else at each call, or no tensor."""
 
@@ -37,23 +48,32 @@ def can_be_folded(node: Node) -> bool:
     return not (is_layer or node.subgraphs or node.operator.startswith(_UNFOLDED))
 
 
-def simplified(graph: Graph, outer: Mapping[str, Array]) -> Graph:
+def simplified(graph: Graph, outer: Mapping[str, Array] | None = None) -> Graph:
     """Computes what follows from constants, which may be those of the `outer` graphs, and drops what nothing needs."""
-    visible = {name: array for name, array in outer.items() if name not in graph.inputs} | dict(graph.constants)
+    visible = {name: array for name, array in (outer or {}).items() if name not in graph.inputs} | dict(graph.constants)
     graph, nodes = with_whole_gelus(without_quantised_layers(replace(graph, constants=visible))), []
     for node in _needed(graph.nodes, graph.outputs):
+        _check_choices(node)
         if is_control_flow(node):
             subgraphs = {name: simplified(each, visible) for name, each in node.subgraphs.items()}
             node = replace(node, attributes={**node.attributes, **subgraphs})
+        elif node.function_in(FUNCTIONS) is None and node.operator != "Size":
+            check_known(node)
         if can_be_folded(node) and all([name in visible for name in node.reads]):
-            results = in_numpy(node, [visible[name] if name else None for name in node.inputs])
-            visible |= {name: np.asarray(each, order="C") for name, each in zip(node.outputs, results, strict=True)}
-        else:
-            nodes.append(node)
-            if "." in node.operator:
-                reference_for(node, dict.fromkeys(node.reads))  # which refuses an operator that it does not know
+            with nullcontext() if outer is None else suppress(ModelError):  # a subgraph may never run
+                results = in_numpy(node, [visible[name] if name else None for name in node.inputs])
+                visible |= {name: np.asarray(each, order="C") for name, each in zip(node.outputs, results, strict=True)}
+                continue
+        nodes.append(node)
     read = {*graph.outputs, *[name for node in nodes for name in node.reads]}
     return replace(graph, nodes=nodes, constants={name: visible[name] for name in read & visible.keys()})
+
+
+def _check_choices(node: Node) -> None:
+    for name, value in node.attributes.items():
+        choices = _CHOICES.get(f"{node.operator}.{name}") or _CHOICES.get(name)
+        if choices and value not in choices:
+            raise ModelError(f"{node} has {name}={value!r}, which is not one of {choices}")
 
 
 def _needed(nodes: Sequence[Node], outputs: Sequence[str]) -> list[Node]:
@@ -99,21 +119,25 @@ class Stage(NamedTuple):
     """Each node that runs in NumPy has its reason here. A region has none."""
 
 
+def _is_region(stage: int) -> bool:
+    return stage % 2 == 1
+
+
 def stages_of(graph: Graph, sized: set[str]) -> list[Stage]:
-    """Stages of even number run in NumPy."""
+    """Stages of even number run in NumPy, and those of odd number are regions."""
     reasons = {node: _reason_for_numpy(node, graph, sized) for node in graph.nodes}
     numbers: dict[Node, int] = {}
     ready: dict[str, int] = {}
-    for node in graph.nodes:
+    for node in graph.nodes:  # each goes to the first stage of its kind in which its inputs are ready
         earliest = max([ready.get(name, 0) for name in node.reads], default=0)
-        numbers[node] = earliest + (earliest % 2 == bool(reasons[node]))
+        numbers[node] = earliest if _is_region(earliest) != bool(reasons[node]) else earliest + 1
         ready |= dict.fromkeys(node.outputs, numbers[node])
     last = max(numbers.values(), default=0)
     needed: dict[str, int] = {}
-    for node in reversed(graph.nodes):
+    for node in reversed(graph.nodes):  # and a region's node then moves on to the last before its results are needed
         if not reasons[node]:
             latest = min([needed.get(name, last) for name in node.outputs])
-            numbers[node] = latest - (latest % 2 == 0)
+            numbers[node] = latest if _is_region(latest) else latest - 1
         needed |= {name: min(needed.get(name, last), numbers[node]) for name in node.reads}
     stages = [Stage([], []) for _ in range(last + 1)]
     for node in graph.nodes:

@@ -11,14 +11,14 @@ import numpy as np
 
 from slidewin._arrays.ndarrays import dtype_name
 from slidewin._core import FLOATS, Buffer, DType, Layout, contiguous, views
-from slidewin._graph.builder import NetworkBuilder, UnsupportedError, require
+from slidewin._graph.builder import MISFIT, NetworkBuilder, UnsupportedError, require
 from slidewin._runtime.machine import host_target
 from slidewin.onnx import _known
 from slidewin.onnx._graph import DTYPES, Array, ModelError, Node
 from slidewin.onnx._known import Known
 from slidewin.onnx._numpy.tensors import within_limit
-from slidewin.onnx._rules.table import FUNCTIONS, RULES, Site
-from slidewin.onnx._stages import CARRIED, KERNEL_TYPES, can_be_folded
+from slidewin.onnx._rules.table import CARRIED, FUNCTIONS, KERNEL_TYPES, RULES, Site
+from slidewin.onnx._stages import can_be_folded
 from slidewin.onnx._weights import Weights
 
 Traced = Buffer | Known
@@ -72,8 +72,11 @@ class Tracer:
         try:
             inputs = [scope[name] if name else None for name in node.inputs]
             results = self._results_of(node, inputs, scope)
-        except (UnsupportedError, ModelError):
-            raise
+        except UnsupportedError as error:
+            if str(error) != MISFIT:
+                raise
+            shapes = [scope[name].shape for name in node.inputs if name]
+            raise ModelError(f"{node} cannot take inputs of the shapes {shapes}") from None
         except Exception:
             with node.blamed():
                 raise

@@ -68,7 +68,7 @@ def multiply_few_rows(k: Builder, frame: Frame, schedule: FewRowsSchedule, args:
         x, weight = frame.pointer(X, schedule.x.dtype) + tile.offset(X), frame.pointer(WEIGHT, schedule.weight)
         filters, stride = tile.size(-1), filter_strides[WEIGHT] if schedule.dot_rows else weight_step
         with k.loop(args.rows) as (row,):
-            access.zero(k, sums.at(row * _ROW), filters + zeros.lanes - 1 & -zeros.lanes)
+            access.zero(k, sums.at(row * _ROW), (filters + zeros.lanes - 1) & -zeros.lanes)
         with k.loop(args.terms, step=_CHUNK) as (first,):
             terms = k.minimum(args.terms - first, _CHUNK)
             levels = (

@@ -100,7 +100,7 @@ def lower_batched_product(program: CpuProgram, step: Step[BatchedProduct]) -> No
     )
     with program.set_aside() as launches:
         _launch(program, Subproblem(problem, 0, [0] * len(outputs)), (a, None, b, *outputs), None, False)
-    ((kernel, operands),) = launches
+    ((kernel, operands),) = launches  # nothing is packed beforehand, and those that are given are the `arrays`
     for index in product(*[range(loop.extent) for loop in others]):
         moves = iter(
             [sum([at * loop.strides[n] for at, loop in zip(index, others, strict=True)]) for n in range(len(arrays))]

@@ -159,6 +159,7 @@ class MicroKernel(NamedTuple):
     ) -> Accumulators:
         """Rows are scalars, and columns are the vectors from `first` on. Where lanes are filters, the rows are x."""
         if self.takes_pairs:
+            assert width == 1
             return self._by_pairs(k, rows, first, walk)
         sums = Accumulators(k, len(rows), width, self.dtype, self.lanes)
         rows = [Pointer(k.opaque(row.address), row.dtype) for row in rows]

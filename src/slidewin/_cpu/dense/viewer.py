@@ -38,7 +38,7 @@ def fill_tap_table(k: Builder, table: Pointer, view: ViewArguments[Value], chann
 
 
 def pair_up(k: Builder, table: Pointer, channels: Value, taps: Value, pitch: Value) -> None:
-    """Turns a table of taps into one for pairs of channels, of the same size.
+    """Turns a table of taps of an even number of channels into one for their pairs, of the same size.
 
     Each tap of a pair has two entries: its offset in x, and that of its first channel's weights in a panel.
     """

@@ -117,7 +117,8 @@ def _bandings(chain: _Chain, cache_bytes: int) -> Iterator[_Banding]:
     interior, row_bytes = chain.interior(), max(map(_nbytes, chain.inner.values())) / chain.height
     rows = max(1, min(int(_BAND_SHARE * cache_bytes / row_bytes), len(interior) // _LEAST_TURNS))
     while rows * _LEAST_TURNS <= len(interior) and rows * row_bytes <= _MOST_BAND_SHARE * cache_bytes:
-        turns = len(interior) // rows // 2 * 2
+        turns = len(interior) // rows
+        turns -= turns % 2  # cores come in even numbers, and the bands must not depend on how many there are
         start = interior.start + (len(interior) - turns * rows) // 2
         band = chain.band(range(start, start + rows))
         repeated = (turns + 1) * (_work(band.steps) - _work(chain.steps) * rows / chain.height)
@@ -178,7 +179,8 @@ def _images_of(step: Step) -> int:
 def _as_batch(network: Network, chain: _Chain, firsts: range) -> list[Step]:
     """Returns steps whose samples are the bands that begin at these rows. The chain's temporaries hold only those."""
     turns = len(firsts)
-    band, following = (chain.band(range(first, first + firsts.step)) for first in (firsts[0], firsts[:2][-1]))
+    band = chain.band(range(firsts[0], firsts[0] + firsts.step))
+    following = chain.band(range(firsts[1], firsts[1] + firsts.step)) if turns > 1 else band
     homes: dict[int, tuple[Buffer, int]] = {}
     """Each temporary has its new array here, and the offset of that one's first row in the old."""
     steps = []
@@ -219,12 +221,13 @@ def run_in_bands(network: Network) -> Network:
         result.steps += steps
 
     while place < len(network.steps):
-        bandings = [each for chain in _chains(network, uses, place) for each in _bandings(chain, network.cache_bytes)]
-        best = max(bandings, key=lambda banding: banding.gain, default=None)
         if place in loops:
             add_loop([network.steps[each] for each in loops[place].places], loops[place].turns)
             place = loops[place].places.stop
-        elif best is None or best.gain <= 0:
+            continue
+        bandings = [each for chain in _chains(network, uses, place) for each in _bandings(chain, network.cache_bytes)]
+        best = max(bandings, key=lambda banding: banding.gain, default=None)
+        if best is None or best.gain <= 0:
             result.steps.append(network.steps[place])
             place += 1
         else:

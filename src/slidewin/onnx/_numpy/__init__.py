@@ -13,10 +13,17 @@ import numpy as np
 from onnx import NodeProto, TypeProto, helper
 
 from slidewin.onnx._graph import ModelError, Node, Value
-from slidewin.onnx._numpy import boxes, indexing, layers, recurrent, tensors
+from slidewin.onnx._numpy import boxes, indexing, layers, recurrent, resize, tensors
 
-LINES: dict[str, Callable[..., Value]] = tensors.LINES | indexing.LINES | layers.LINES | boxes.LINES | recurrent.LINES
+LINES: dict[str, Callable[..., Value]] = {
+    name: line
+    for module in (tensors, indexing, layers, resize, boxes, recurrent)
+    for name, line in module.LINES.items()
+}
 """Each takes the node, its inputs and its attributes. It gives a value or a tuple of them, or else `NotImplemented`."""
+
+_SUMMING = ("Reduce", "CumSum", "Sum", "Mean", "Einsum", "LpNormalization", "RMSNormalization", "GlobalLpPool")
+"""The reference would keep the running sums of the operators that begin like this in 16 bits."""
 
 _references: weakref.WeakKeyDictionary[Node, dict[Hashable, Callable[..., list[Value]]]] = weakref.WeakKeyDictionary()
 
@@ -38,17 +45,32 @@ def in_numpy(node: Node, inputs: Sequence[Value], outer: Mapping[str, Value] | N
 
 
 def _by_reference(node: Node, inputs: Sequence[Value], outer: Mapping[str, Value]) -> tuple[Value, ...]:
+    first = getattr(next(iter(inputs), None), "dtype", None)
+    if node.operator.startswith(_SUMMING) and first is not None and first.name in ("float16", "bfloat16"):
+        widened = [each.astype(np.float32) if getattr(each, "dtype", None) == first else each for each in inputs]
+        return tuple([each.astype(first) for each in _by_reference(node, widened, outer)])
     feeds = {name: value for name, value in zip(node.inputs, inputs, strict=True) if name}
     feeds |= {name: outer[name] for name in node.reads if name not in feeds}
     key = tuple([(each.dtype, each.ndim) if isinstance(each, np.ndarray) else None for each in feeds.values()])
     known = _references.setdefault(node, {})
     if key not in known:
-        known[key] = reference_for(node, feeds)
+        known[key] = _reference_for(node, feeds)
     results = iter(known[key](None, feeds))
     return tuple([next(results) if name else None for name in node.outputs])
 
 
-def reference_for(node: Node, feeds: dict[str, Value]) -> Callable[..., list[Value]]:
+def check_known(node: Node) -> None:
+    """Raises ModelError if nothing can run the node. Any other trouble may come only from its lack of inputs."""
+    if node.function_in(LINES) is None:
+        try:
+            _reference_for(node, dict.fromkeys(node.reads))
+        except ModelError:
+            raise
+        except Exception:
+            return
+
+
+def _reference_for(node: Node, feeds: dict[str, Value]) -> Callable[..., list[Value]]:
     """An operator that the standard defines by others may need the types of its inputs."""
     from onnx.reference import ReferenceEvaluator
 
@@ -64,4 +86,4 @@ def reference_for(node: Node, feeds: dict[str, Value]) -> Callable[..., list[Val
         graph = helper.make_graph([proto], "node", inputs, outputs)
         return ReferenceEvaluator(graph, opsets=dict(node.opsets)).run  # type: ignore[return-value]
     except NotImplementedError as error:
-        raise ModelError(f"{node} is not one of the standard's operators, and cannot run") from error
+        raise ModelError(f"{node} cannot run: neither slidewin nor onnx.reference has its operator") from error

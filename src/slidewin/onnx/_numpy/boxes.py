@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -118,4 +119,27 @@ def _roi_align(
     return np.moveaxis(y, -1, 1)
 
 
-LINES: dict[str, Callable[..., Value]] = {"NonMaxSuppression": _non_max_suppression, "RoiAlign": _roi_align}
+def _max_roi_pool(_: Node, x: Array, boxes: Array, pooled_shape: Sequence[int], spatial_scale: float = 1) -> Array:
+    """Each box begins with the number of its sample. A bin that lies outside the image gives 0."""
+
+    def bins(first: int, last: int, count: int) -> list[slice]:
+        edges = np.arange(count + 1, dtype=np.float32) * (np.float32(max(last - first + 1, 1)) / np.float32(count))
+        return [
+            slice(max(0, first + math.floor(low)), max(0, first + math.ceil(high))) for low, high in pairwise(edges)
+        ]
+
+    y = np.zeros(within_limit((len(boxes), x.shape[1], *pooled_shape)), x.dtype)
+    for box, result in zip(boxes, y, strict=True):
+        left, top, right, bottom = [int(each + math.copysign(0.5, each)) for each in box[1:] * spatial_scale]
+        rows, columns = bins(top, bottom, pooled_shape[0]), bins(left, right, pooled_shape[1])
+        for row, column in np.ndindex(*pooled_shape):
+            window = x[int(box[0]), :, rows[row], columns[column]]
+            result[:, row, column] = window.max(axis=(1, 2)) if window.size else 0
+    return y
+
+
+LINES: dict[str, Callable[..., Value]] = {
+    "NonMaxSuppression": _non_max_suppression,
+    "RoiAlign": _roi_align,
+    "MaxRoiPool": _max_roi_pool,
+}

@@ -14,7 +14,9 @@ _REDUCTIONS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np
 def _scattered(x: Array, index: tuple[Array, ...], updates: Array, reduction: str) -> Value:
     if reduction not in ("none", *_REDUCTIONS):
         return NotImplemented
-    y = x.copy()
+    y, shape = x.copy(), (*np.broadcast_shapes(*map(np.shape, index)), *x.shape[len(index) :])
+    if updates.shape != shape:
+        raise ValueError(f"its updates have shape {updates.shape}, but its indices select {shape}")
     if reduction == "none":
         y[index] = updates
     else:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate, zip_longest
 from typing import SupportsIndex
 
 import numpy as np
 from onnx import helper
 
-from slidewin._core import Shape
+from slidewin._core import Shape, ceil_div
 from slidewin._ops.arguments import MAX_RESULT
 from slidewin.onnx._graph import Array, Node, Value
 
@@ -37,9 +38,39 @@ def reshaped(old: Shape, sizes: Sequence[int], allowzero: int) -> Shape:
     return tuple(shape)
 
 
-def sliced(length: int, start: int, end: int, step: int) -> range:
-    """Unlike Python, the standard moves a start before the first element onto it, also for a negative step."""
-    return range(length)[max(start, -length) : end : step]
+def sliced(length: int, start: int, end: int, step: int) -> slice:
+    """Unlike Python, the standard moves a start before the first element onto it, also for a negative step.
+
+    As in ONNX Runtime, the largest integer as the end means "all the way" in either direction.
+    """
+    return slice(max(start, -length), None if end in (2**31 - 1, 2**63 - 1) else end, step)
+
+
+def split_sizes(length: int, sizes: Sequence[int] | None, parts: int) -> Sequence[int]:
+    """Without sizes, the parts are equal but for the last."""
+    even = ceil_div(length, parts)
+    sizes = sizes or [*[even] * (parts - 1), length - even * (parts - 1)]
+    if sum(sizes) != length or any([size < 0 for size in sizes]):
+        raise ValueError(f"an axis of {length} elements cannot be split into {tuple(sizes)}")
+    return sizes
+
+
+def _split(node: Node, x: Array, split: Integers = (), axis: int = 0, num_outputs: int = 0) -> tuple[Array, ...]:
+    sizes = split_sizes(x.shape[axis], integers(split), num_outputs or len(node.outputs))
+    return tuple(np.split(x, list(accumulate(sizes))[:-1], axis))
+
+
+def _tile(_: Node, x: Array, repeats: Array) -> Array:
+    within_limit(tuple([size * count for size, count in zip(x.shape, integers(repeats), strict=True)]))
+    return np.tile(x, integers(repeats))
+
+
+def _pad(_: Node, x: Array, pads: Integers, *others: Value, **attributes: object) -> Value:
+    """This only checks the size, roughly if only some axes are padded."""
+    sides = integers(pads)
+    added = [max(0, before + after) for before, after in zip(sides, sides[len(sides) // 2 :], strict=False)]
+    within_limit(tuple(map(sum, zip_longest(x.shape[::-1], added[::-1], fillvalue=0))))
+    return NotImplemented
 
 
 def _slice(
@@ -48,7 +79,7 @@ def _slice(
     index, count = [slice(None)] * x.ndim, len(integers(starts))
     columns = range(count) if axes is None else axes, starts, ends, [1] * count if steps is None else steps
     for axis, start, end, step in zip(*map(integers, columns), strict=True):
-        index[axis] = slice(max(start, -x.shape[axis]), end, step)
+        index[axis] = sliced(x.shape[axis], start, end, step)
     return x[tuple(index)]
 
 
@@ -82,15 +113,32 @@ def _range(_: Node, *bounds: Array) -> Array:
     return (start + np.arange(*within_limit((count,)), dtype=np.int64) * delta).astype(bounds[0].dtype)
 
 
+def _spread(values: Array, x: Array, axis: int) -> Array:
+    """Shapes a scale or a zero point against x, in float32."""
+    shape = (-1, *[1] * (x.ndim - 1 - range(x.ndim)[axis])) if values.size > 1 else ()
+    return values.astype(np.float32).reshape(shape)
+
+
 def _dequantise(_: Node, x: Array, scale: Array, zero: Array | None = None, axis: int = 1) -> Value:
     if x.dtype.kind not in "iu" or scale.ndim > 1:
         return NotImplemented
+    centred = x.astype(np.float32) - (0 if zero is None else _spread(zero, x, axis))
+    return (centred * _spread(scale, x, axis)).astype(scale.dtype)
 
-    def spread(values: Array) -> Array:
-        return values.reshape(-1, *[1] * (x.ndim - 1 - range(x.ndim)[axis])) if values.size > 1 else values.reshape(())
 
-    centred = x.astype(np.float32) if zero is None else x.astype(np.float32) - spread(zero).astype(np.float32)
-    return (centred * spread(scale).astype(np.float32)).astype(scale.dtype)
+def _quantise(_: Node, x: Array, scale: Array, zero: Array | None = None, axis: int = 1, saturate: int = 1) -> Value:
+    zero = np.zeros((), np.uint8) if zero is None else zero
+    if zero.dtype.kind not in "iu" or scale.ndim > 1 or x.dtype != np.float32:
+        return NotImplemented
+    rounded, limits = np.rint(x / _spread(scale, x, axis)) + _spread(zero, x, axis), np.iinfo(zero.dtype)
+    return rounded.clip(limits.min, limits.max).astype(zero.dtype)
+
+
+def _multinomial(_: Node, logits: Array, dtype: int = 6, sample_size: int = 1, seed: float | None = None) -> Array:
+    """The largest of the logits plus Gumbel noise is a draw from their softmax."""
+    generator = np.random.default_rng(None if seed is None else abs(hash(seed)))
+    noise = generator.gumbel(size=within_limit((len(logits), sample_size, logits.shape[1])))
+    return (logits[:, None] + noise).argmax(axis=2).astype(helper.tensor_dtype_to_np_dtype(dtype))
 
 
 LINES: dict[str, Callable[..., Value]] = {
@@ -104,6 +152,9 @@ LINES: dict[str, Callable[..., Value]] = {
     "Concat": lambda _, *parts, axis: np.concatenate(parts, axis),
     "Gather": lambda _, x, indices, axis=0: np.asarray(np.take(x, indices.astype(np.int64), axis), x.dtype),
     "Slice": _slice,
+    "Split": _split,
+    "Tile": _tile,
+    "Pad": _pad,
     "Expand": _expand,
     "ConstantOfShape": _constant_of_shape,
     "Range": _range,
@@ -114,6 +165,8 @@ LINES: dict[str, Callable[..., Value]] = {
     "Div": _divide,
     "Equal": lambda _, a, b: np.equal(a, b),
     "Where": lambda _, mask, a, b: np.where(mask, a, b),
+    "Multinomial": _multinomial,
+    "QuantizeLinear": _quantise,
     "DequantizeLinear": _dequantise,
     "Optional": lambda _, x=None, type=None: x,
     "OptionalGetElement": lambda _, x: x,

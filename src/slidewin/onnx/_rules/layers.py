@@ -11,7 +11,7 @@ from slidewin._core import FLOATS, Buffer, arithmetic_type, views
 from slidewin._graph import attention, layers, norms, shapes
 from slidewin._graph.builder import require
 from slidewin._ops import conv, norm, pool
-from slidewin._ops.arguments import MAX_AXES
+from slidewin._ops.arguments import MAX_AXES, positive_per_axis
 from slidewin._ops.softmax import Kind, softmax
 from slidewin.onnx._numpy.layers import padding_of
 from slidewin.onnx._rules.pointwise import apply
@@ -77,6 +77,19 @@ def _conv_transpose(
     return _convolve(site, conv.conv_transpose(layouts, strides, padding, extras, group, dilations), x, *parameters)
 
 
+def _with_one_window(
+    x: Buffer, sizes: Sizes, strides: Sizes | int, pads: Sizes, dilations: Sizes | int
+) -> list[tuple[int, int]]:
+    """Returns a pool's padding. As in ONNX Runtime, an axis that is short by less than a stride has an output."""
+    rank, padding = len(sizes), []
+    steps, spacings = (positive_per_axis("strides or dilations", each, rank, x.shape) for each in (strides, dilations))
+    for dim in range(rank):
+        before, after = pads[dim::rank] or (0, 0)
+        missing = (sizes[dim] - 1) * spacings[dim] + 1 - (x.shape[2 + dim] + before + after)
+        padding.append((before, after + missing if 0 < missing < steps[dim] else after))
+    return padding
+
+
 def _pool(
     site: Site,
     x: Buffer,
@@ -91,7 +104,10 @@ def _pool(
     strides: Sizes | int = 1,
 ) -> Buffer:
     _check_window(x, kernel_shape)
-    window = kernel_shape, strides, padding_of(auto_pad, pads), dilations, bool(ceil_mode)
+    padding = padding_of(auto_pad, pads)
+    if not ceil_mode and auto_pad in ("NOTSET", "VALID"):
+        padding = _with_one_window(x, kernel_shape, strides, () if auto_pad == "VALID" else pads, dilations)
+    window = kernel_shape, strides, padding, dilations, bool(ceil_mode)
     if site.node.operator == "AveragePool":
         return layers.pool(site.builder, pool.avg_pool([x.layout()], bool(count_include_pad), None, *window), x)
     if site.node.operator == "LpPool":
@@ -129,7 +145,7 @@ def _gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Buffer:
-    require(len(a.shape) == len(b.shape) == 2)
+    require(len(a.shape) == len(b.shape) == 2, "an input is no matrix")
     a, b = views.transposed(a) if transA else a, views.transposed(b) if transB else b
     y = layers.matrix_product(site.builder, a, b)
     y = y if alpha == 1 else apply(site, "mul", y, alpha)
@@ -242,7 +258,8 @@ def _attention(
 
     if not has_heads:
         q, k, v = by_head(q, q_num_heads), by_head(k, kv_num_heads), by_head(v, kv_num_heads)
-    require(len(k.shape) == 4 and (mask is None or mask.shape[-1:] == k.shape[2:3]))
+    require(len(k.shape) == 4)
+    require(q.dtype == v.dtype and (mask is None or mask.shape[-1:] == k.shape[2:3]), "it converts v or pads its mask")
     mask = mask and shapes.expand(mask, (*q.shape[:3], k.shape[2]))
     factor = 1 / math.sqrt(q.shape[3]) if scale is None else scale
     (y,) = attention.attention(builder, q, k, v, factor, mask, bool(is_causal))

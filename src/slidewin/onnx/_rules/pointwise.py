@@ -128,7 +128,7 @@ def _quantise_dynamically(site: Site, x: Buffer) -> Sequence[Buffer]:
 
 for _operator, _function in _OF_ARRAYS.items():
     rule_for(_operator)(partial(_of_arrays, _function))
-for _operator, _function in {"Max": "clamp", "Min": "minimum", "Sum": "add"}.items():
+for _operator, _function in {"Max": "clamp", "Min": "minimum", "Sum": "add"}.items():  # a clamp's first bound is below
     rule_for(_operator)(partial(_of_many, _function))
 rule_for("Erf", is_layer=True)(partial(_of_arrays, "erf"))
 rule_for("Gelu", is_layer=True)(lambda site, x, approximate="none": apply(site, "gelu", x, approximate))

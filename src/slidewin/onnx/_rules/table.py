@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, TypeVar
 
-from slidewin._core import Buffer, DType, Shape
+from slidewin._core import FLOATS, Buffer, DType, Shape
 from slidewin._graph.builder import NetworkBuilder
 from slidewin.onnx._graph import Node
 
@@ -21,6 +21,9 @@ Integers = Literal["declined", "moved", "read"]
 """A rule may take 8-bit integers, which are carried as float32, and either only move them or know what they are."""
 
 ALL = sys.maxsize
+CARRIED: tuple[DType, ...] = ("int8", "uint8")
+"""Kernels compute with these as float32."""
+KERNEL_TYPES = (*FLOATS, "bool", *CARRIED)
 
 
 class Site(NamedTuple):

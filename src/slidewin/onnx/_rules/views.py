@@ -8,18 +8,18 @@ from itertools import accumulate
 
 import numpy as np
 
-from slidewin._core import Buffer, ceil_div, opaque, views, with_sizes
+from slidewin._core import Buffer, opaque, views, with_sizes
 from slidewin._core.window import integers
 from slidewin._graph import shapes
-from slidewin._graph.builder import require
+from slidewin._graph.builder import UnsupportedError, require
 from slidewin._graph.elementwise import constant
-from slidewin._ops import resize
 from slidewin._ops.resample import Taps, picking, repeating_edges
-from slidewin.onnx._numpy.tensors import reshaped, sliced, within_limit
+from slidewin.onnx._numpy.resize import tables_of
+from slidewin.onnx._numpy.tensors import reshaped, sliced, split_sizes, within_limit
 from slidewin.onnx._rules.table import Site, Sizes, dim_of, dims_of, rule_for
 
-_MOST_STRETCH = 64
-"""An antialiased resize may shrink an axis so many times. Its kernel has every tap written out."""
+_MOST_TAPS = 256
+"""A resize's kernel has every tap written out."""
 _LONGEST_TABLE = 1 << 26
 
 
@@ -78,17 +78,15 @@ def _concat(site: Site, *parts: Buffer, axis: int) -> Buffer:
 
 @rule_for("Split", arrays=1, integers="moved")
 def _split(site: Site, x: Buffer, split: Sizes | None = None, axis: int = 0, num_outputs: int = 0) -> list[Buffer]:
-    dim, count = dim_of(x, axis), len(site.node.outputs)
-    size = ceil_div(x.shape[dim], num_outputs or count)
-    sizes = split or [*[size] * (count - 1), x.shape[dim] - size * (count - 1)]
-    require(sum(sizes) == x.shape[dim] and all([size > 0 for size in sizes]))
+    dim = dim_of(x, axis)
+    sizes = split_sizes(x.shape[dim], split, num_outputs or len(site.node.outputs))
     return [x.narrowed(dim, end - size, size) for size, end in zip(sizes, accumulate(sizes), strict=True)]
 
 
 @opaque
 def _taken(length: int, start: int, end: int, step: int) -> tuple[int, int]:
     """Returns the first index of a slice, and how many it has."""
-    taken = sliced(length, start, end, step)
+    taken = range(length)[sliced(length, start, end, step)]
     return taken.start, len(taken)
 
 
@@ -170,53 +168,12 @@ def _space_to_depth(site: Site, x: Buffer, blocksize: int) -> Buffer:
     return _regrouped(site, x, (n, c, h, b, w, b), (0, 3, 5, 1, 2, 4), (n, c * b * b, h, w))
 
 
-@opaque
-def _scaled(length: int, scale: float) -> int:
-    return int(np.float32(length) * np.float32(scale))
-
-
-@rule_for("Resize", arrays=1, is_layer=True, integers="moved")
-def _resize(
-    site: Site,
-    x: Buffer,
-    roi: Sequence[float] | None = None,
-    scales: Sequence[float] | None = None,
-    sizes: Sizes | None = None,
-    antialias: int = 0,
-    axes: Sizes | None = None,
-    coordinate_transformation_mode: str = "half_pixel",
-    cubic_coeff_a: float = -0.75,
-    exclude_outside: int = 0,
-    extrapolation_value: float = 0,
-    keep_aspect_ratio_policy: str = "stretch",
-    mode: str = "nearest",
-    nearest_mode: str = "round_prefer_floor",
-) -> Buffer:
-    transformation = coordinate_transformation_mode
-    if site.node.opset < 11:  # it was Upsample, which has only scales
-        scales, transformation = scales or roi, "asymmetric"
-    require(transformation in resize.TRANSFORMATIONS, "it crops")
-    require(mode == "nearest" or site.node.inputs[0] not in site.carried, "it interpolates integers")
-    dims = dims_of(x, range(len(x.shape)) if axes is None else axes)
-    lengths = [x.shape[dim] for dim in dims]
-    if sizes:
-        scales = [size / length for size, length in zip(sizes, lengths, strict=True)]
-        if keep_aspect_ratio_policy != "stretch":
-            scales = [{"not_larger": min, "not_smaller": max}[keep_aspect_ratio_policy](scales)] * len(dims)
-            sizes = [math.floor(length * scales[0] + 0.5) for length in lengths]
-    else:
-        pairs = zip(lengths, scales or (), strict=True)
-        sizes = [length * int(scale) if scale % 1 == 0 else _scaled(length, scale) for length, scale in pairs]
-    within_limit(with_sizes(x.shape, tuple(dims), sizes))
-    tables = []
-    for dim, length, outputs, scale in zip(dims, lengths, sizes, scales or (), strict=True):
-        if outputs == length and scale == 1:
-            continue
-        rounding = nearest_mode if site.node.opset >= 11 else "floor" if scale > 1 else "ceil"
-        how = resize.Resizing(mode, transformation, rounding, cubic_coeff_a, bool(exclude_outside), bool(antialias))
-        require(0 < outputs < _LONGEST_TABLE and how.stretch(scale) <= _MOST_STRETCH, "its scale is extreme")
-        tables.append(resize.resizing_taps(dim, length, outputs, scale, how))
+@rule_for("Resize", "Upsample", arrays=1, is_layer=True, integers="moved")
+def _resize(site: Site, x: Buffer, *arguments: Sequence[float] | None, **attributes: object) -> Buffer:
+    tables = tables_of(site.node, x.shape, arguments)
+    if tables is None:
+        raise UnsupportedError("it crops, or a tensor is empty")
+    require(all([taps.terms <= _MOST_TAPS for taps in tables]), "it shrinks an axis very much")
+    is_exact = attributes.get("mode", "nearest") == "nearest"
+    require(is_exact or site.node.inputs[0] not in site.carried, "it interpolates integers")
     return shapes.resample(site.builder, x, tables)
-
-
-rule_for("Upsample", arrays=1, is_layer=True, integers="moved")(_resize)

@@ -34,6 +34,7 @@ def _batched_product(site: Site, a: Buffer, b: Buffer) -> Buffer:
 def _scaled_product(site: Site, addend: Buffer, a: Buffer, b: Buffer, beta: float = 1, alpha: float = 1) -> Buffer:
     """With a `beta` of 0, the addend is not read, and may hold anything."""
     require(not any([isinstance(each, Node) for each in site.node.kwargs.values()]), "a number in it varies")
+    require(alpha != 0, "it ignores its product")
     product = _batched_product(site, a, b)
     formula = operand(0) * float(alpha) + operand(1) * float(beta) if beta else operand(0) * float(alpha)
     return site.builder.pointwise(formula, [product, addend][: 1 + bool(beta)], a.dtype)

@@ -23,6 +23,8 @@ _REWRITING_COST = {"frozen": 0, "changing": 28, "gradient": 50}
 """This is for each vector of transformed weights that a call writes."""
 _LEAST_GROUP = 32
 """With fewer channels in a group, each product is too short for the task that it takes."""
+_PAIRED_SHARE = 0.75
+"""Plain sums for one vector of filters take their channels in pairs, which the method's short products cannot."""
 _MOST_COST = 0.85
 """The method is used if it costs at most this share of the plain convolution."""
 _TYPICAL_IMAGE = 1, 28, 28
@@ -44,8 +46,6 @@ def best_tile_size(target: Target, op: Conv, images: Sequence[Buffer], use: Use)
         return None
     filters, channels = (op.channels, op.filters) if op.transposed else (op.filters, op.channels)
     lanes = target.vector_bytes // itemsize
-    if filters <= lanes and channels < _LEAST_GROUP:  # plain sums then take the channels in pairs
-        return None
     columns, fetching = ceil_div(filters, lanes), filters * channels * itemsize * _WEIGHT_BYTE_COST
     per_point = columns * (channels + _SUM_COST) + (columns + channels / lanes) * TRANSFORM_COST
     per_product = fetching + columns * channels * _REWRITING_COST[use]
@@ -57,6 +57,7 @@ def best_tile_size(target: Target, op: Conv, images: Sequence[Buffer], use: Use)
     true = images[1].shape[0], *images[1].shape[2:]
     image = _TYPICAL_IMAGE if op.sizes_vary and use == "frozen" else true
     plain = TAPS * TAPS * max(math.prod(image) * columns * channels, fetching)
+    plain *= _PAIRED_SHARE if columns == 1 else 1
     if min([cost(size, *image) for size in TILE_SIZES]) >= _MOST_COST * plain:
         return None
     return min(TILE_SIZES, key=lambda size: cost(size, *(true if filters * channels >= _MANY_WEIGHTS else image)))

@@ -13,7 +13,7 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial, reduce
+from functools import partial
 from typing import Generic, NamedTuple
 
 from slidewin._core import ITEMSIZE, Buffer, Form, Loop, ceil_div, contiguous, views
@@ -40,7 +40,7 @@ SUMS, RESULT, X, DY = range(4)
 """These are the last launch's operands."""
 
 _LEAST_SHARE = 2.0**-10
-"""A vector of gradients must have this share of the energy that independent x and dy would give it."""
+"""Each filter's gradients, and each tap's, must have this share of the energy that independent x and dy would give."""
 _CYCLES_PER_VECTOR = 4
 """This is for each one that is read."""
 
@@ -68,15 +68,25 @@ def finish_weight_gradient(k: Builder, frame: Frame, schedule: TransformSchedule
         )
         *products, energy = access.load_each(k, list(places), lanes, count, None)
         taps = list(transformed_tile(k, [transforms(size).weight.T], products))
-        squares = _total(k, reduce(lambda total, tap: k.multiply_add(tap, tap, total), taps[1:], taps[0] * taps[0]))
-        least = _total(k, energy) * (_LEAST_SHARE * TAPS * TAPS / points_of(size))
-        is_zero = k.any(tree_reduce(operator.or_, [tap.bits_as("int32") for tap in taps]) << 1).equals(0)
-        is_safe = (squares >= least) & (squares < math.inf) & ((least > 0) | is_zero)
+        is_safe = _are_precise(k, taps, energy * (_LEAST_SHARE / points_of(size)))
         plainly = partial(_summed_plainly, k, frame, schedule, args, tile.origin(0), first, count)
         taps = k.branch(is_safe, partial(list, taps), plainly, likely=True)
         targets = list(k.ladder(result, args.tap_pitch, range(TAPS * TAPS)))
         totals = map(Value.__add__, access.load_each(k, targets, lanes, count, None), taps)
         access.store_each(k, targets, list(totals), count, None)
+
+
+def _are_precise(k: Builder, taps: Sequence[Value], least: Value) -> Value:
+    """Whether the squares reach `least` in the mean: those of each filter's taps, and those of each tap's filters.
+
+    Where `least` is 0 it may have underflowed, and only zeros pass.
+    """
+    squares = [tap * tap for tap in taps]
+    by_filter = tree_reduce(operator.add, squares)
+    is_zero = tree_reduce(k.maximum, list(map(abs, taps))).equals(0)
+    is_good = (by_filter >= least * len(taps)) & (by_filter < math.inf) & ((least > 0) | is_zero)
+    weakest_tap = tree_reduce(k.minimum, [_total(k, each) for each in squares])
+    return ~k.any(~is_good) & (weakest_tap >= _total(k, least))
 
 
 def _total(k: Builder, vector: Value) -> Value:
@@ -114,7 +124,8 @@ def lower_winograd_weight_gradient(
 ) -> None:
     """A large step goes in the pieces that its convolution would have, each of which adds to the total."""
     target, products = program.target, tiles.products_of(size)
-    pieces = tiles.pieces_of(Step(replace(op, gives_means=False), (x, result), (dy,)), size)
+    forward = Step(replace(op, gives_means=False), (x, result), (dy,))  # the gradient has the weight's shape
+    pieces = tiles.pieces_of(forward, size)
     all_factors, all_gradients = (tiles.rows_for(program, pieces, size, each.shape[1]) for each in (x, dy))
     total = program.temporary(Form(op.dtype, op.weight_shape, (1, 2, 3, 0)))
     sums = program.temporary(contiguous(op.dtype, (products, op.channels, op.filters)))

@@ -184,6 +184,56 @@ def test_operators_that_the_reference_lacks():
     assert draws.dtype == np.int32 and abs(draws.mean() - 0.75) < 0.03
 
 
+@pytest.mark.parametrize("padding_mode", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+def test_grid_sample(mode, padding_mode):
+    s = Sketch(20)
+    x, how = s.input("x", (2, 3, 6, 7)), {"mode": mode, "padding_mode": padding_mode}
+    results = [s.GridSample(x, normal(2, 9, 8, 2), align_corners=align, **how) for align in (0, 1)]
+    check(s.model(*results), {"x": normal(2, 3, 6, 7)})
+
+
+def test_a_deformable_convolution_agrees_with_torchvision():
+    import torch
+    from torchvision.ops import deform_conv2d
+
+    s, x, window = Sketch(19), normal(2, 12, 9, 10), {"strides": [2, 1], "pads": [1, 2, 1, 2], "dilations": [1, 2]}
+    weight, offsets, bias, mask = normal(4, 6, 3, 2), normal(2, 36, 5, 12), normal(4), normal(2, 18, 5, 12)
+    y = s.DeformConv(s.input("x", x.shape), weight, offsets, bias, mask, group=2, offset_group=3, **window)
+    expected = deform_conv2d(*map(torch.tensor, (x, offsets, weight, bias)), (2, 1), (1, 2), (1, 2), torch.tensor(mask))
+    assert_close(InferenceSession(s.model(y)).run(None, {"x": x}), [expected.numpy()])
+
+
+def test_what_the_reference_or_the_checker_gets_wrong(kernels):
+    s = Sketch(18)
+    x, integers = s.input("x", (2, 4, 3, 5)), s.input("n", (3,), np.int32)
+    sequence = s.SequenceInsert(s.SequenceInsert(s.SequenceEmpty(), x, 0), s.Neg(x), 1)
+    wrapped = s.Mul(s.Cast(s.Shape(x), to=TensorProto.INT32), np.int32(2**30))
+    outputs = [
+        s.ConcatFromSequence(sequence, axis=0),
+        s.Cast(wrapped, to=TensorProto.INT64),
+        s.ReduceSumSquare(integers),
+        s.CumSum(integers, [0], exclusive=1, reverse=1),
+        s.OneHot(s.Cast(integers, to=TensorProto.INT64), [4], [0.5, 2.0], axis=0),
+        s.GroupNormalization(x, normal(2), normal(2, seed=1), num_groups=2),
+        s.MeanVarianceNormalization(x),
+        s.Pad(s.Slice(x, [0], [0]), [0, 0, 1, 1] * 2, mode="reflect"),
+    ]
+    check(s.model(*outputs), {"x": normal(2, 4, 3, 5), "n": np.int32([1, -1, 7])})
+
+
+def test_a_quantised_lstm_is_near_onnx_runtimes(tmp_path):
+    from onnx import save, shape_inference
+    from onnxruntime import quantization
+
+    s, path = Sketch(), tmp_path / "lstm.onnx"
+    y = s.LSTM(s.input("x", (4, 1, 5)), normal(1, 24, 5) / 3, normal(1, 24, 6) / 3, normal(1, 48), hidden_size=6)
+    save(shape_inference.infer_shapes(s.proto(y)), path)
+    quantization.quantize_dynamic(path, path, reduce_range=True)
+    assert b"DynamicQuantizeLSTM" in path.read_bytes()
+    check(str(path), {"x": normal(4, 1, 5)}, tolerance=0.03)  # we do not round its activations to 8 bits
+
+
 def test_a_branch_that_is_not_taken_may_be_wrong():
     s, taken, wrong = Sketch(), Sketch(prefix="a"), Sketch(prefix="b")
     branches = {"then_branch": taken.graph(taken.Neg("x")), "else_branch": wrong.graph(wrong.Gather(normal(2), [7]))}

@@ -81,7 +81,8 @@ class Node:
         except ModelError:
             raise
         except Exception as error:
-            raise ModelError(f"{self} failed: {str(error) or type(error).__name__}") from error
+            cause = error.__cause__ or error  # the reference wraps what went wrong in a list of types
+            raise ModelError(f"{self} failed: {str(cause) or type(cause).__name__}") from error
 
 
 @dataclass(frozen=True, eq=False)

@@ -79,9 +79,7 @@ def evaluated(node: Node, inputs: Sequence[Known | None]) -> list[Known]:
 def _on_items(node: Node, inputs: Sequence[Known | None], first: Known) -> Known | None:
     """Returns None unless NumPy can do this on an array of Python's objects."""
     if node.operator == "Cast" and node.attributes["to"] in _INDEX_TYPES:
-        dtype = _INDEX_TYPES[node.attributes["to"]]
-        fits = dtype == INT64 or all([-(2**31) <= item < 2**31 for item in first.numbers()])
-        return Known(dtype, first.shape, first.content) if fits else None
+        return _if_in_range(Known(_INDEX_TYPES[node.attributes["to"]], first.shape, first.content))
     if node.operator == "Div":
         if not all([item >= 0 for each in inputs if each for item in each.numbers()]):
             return None
@@ -89,7 +87,14 @@ def _on_items(node: Node, inputs: Sequence[Known | None], first: Known) -> Known
         return None
     (result,) = in_numpy(node, [each and np.array(each.content, object).reshape(each.shape) for each in inputs])
     items = np.asarray(result, object)
-    return Known(first.dtype, items.shape, tuple(items.ravel().tolist()))
+    known = Known(first.dtype, items.shape, tuple(items.ravel().tolist()))
+    return _if_in_range(known) if node.operator in ("Add", "Sub", "Mul") else known
+
+
+def _if_in_range(known: Known) -> Known | None:
+    """Python's integers would not wrap round."""
+    limits = np.iinfo(known.dtype)
+    return known if all([limits.min <= item <= limits.max for item in known.numbers()]) else None
 
 
 def _weakly(known: Known | None) -> Known | weakref.ref[Array] | None:

@@ -75,10 +75,10 @@ def _checked(proto: ModelProto, path: Path | None, fixed_sizes: Mapping[str, int
     _declare(proto.graph, constants, defaults)
     for graph in _all_graphs(proto.graph):
         _sort(graph)
-        _embed_tensors(graph, path)
+        _normalise(graph, path)
     for opset in proto.opset_import:
         opset.domain = "" if opset.domain == "ai.onnx" else opset.domain
-    proto.ir_version = max(proto.ir_version, onnx.IR_VERSION_2019_1_22)  # before that, each constant was an input
+    proto.ir_version = onnx.IR_VERSION  # an older one allows less, and tools that edit a model forget to raise it
     _check(proto)
     proto = inline_local_functions(proto) if proto.functions else proto
     proto = _inferred(proto)
@@ -160,20 +160,26 @@ def _sort(graph: GraphProto) -> None:
     graph.node.extend(nodes)
 
 
-def _embed_tensors(graph: GraphProto, path: Path | None) -> None:
-    """Reads the external data of subgraphs and attributes, and writes the standard's domain in one way."""
+def _normalise(graph: GraphProto, path: Path | None) -> None:
+    """Reads the external data of subgraphs and attributes, and spells nodes in one way."""
     tensors = [attribute.t for node in graph.node for attribute in node.attribute if attribute.HasField("t")]
     for tensor in *graph.initializer, *tensors:
         if tensor.data_location == TensorProto.EXTERNAL:
             tensor.CopyFrom(numpy_helper.from_array(array_of(tensor, path), tensor.name))
     for node in graph.node:
         node.domain = "" if node.domain == "ai.onnx" else node.domain
+        if node.op_type == "MeanVarianceNormalization" and not node.attribute:  # inference would lose the default
+            node.attribute.append(helper.make_attribute("axes", [0, 2, 3]))
 
 
 def _check(proto: ModelProto) -> None:
-    """The checker refuses an input of unknown rank and a graph without a name, which runtimes accept."""
+    """The checker sees a copy without what it refuses and runtimes accept, such as an input of unknown rank."""
     checked = copied(proto)
     checked.graph.name = "model"
+    del checked.metadata_props[:]
+    checked.opset_import.append(helper.make_opsetid("deprecated", 1))
+    for node in [node for graph in _all_graphs(checked.graph) for node in graph.node]:
+        node.domain = "deprecated" if node.op_type == "GroupNormalization" else node.domain
     for value in *checked.graph.input, *checked.graph.output:
         if value.type.WhichOneof("value") in ("tensor_type", None) and value in checked.graph.output:
             value.type.tensor_type.elem_type = value.type.tensor_type.elem_type or TensorProto.FLOAT

@@ -13,17 +13,17 @@ import numpy as np
 from onnx import NodeProto, TypeProto, helper
 
 from slidewin.onnx._graph import ModelError, Node, Value
-from slidewin.onnx._numpy import boxes, indexing, layers, recurrent, resize, tensors
+from slidewin.onnx._numpy import boxes, indexing, layers, recurrent, resize, sampling, tensors
 
 LINES: dict[str, Callable[..., Value]] = {
     name: line
-    for module in (tensors, indexing, layers, resize, boxes, recurrent)
+    for module in (tensors, indexing, layers, resize, sampling, boxes, recurrent)
     for name, line in module.LINES.items()
 }
 """Each takes the node, its inputs and its attributes. It gives a value or a tuple of them, or else `NotImplemented`."""
 
-_SUMMING = ("Reduce", "CumSum", "Sum", "Mean", "Einsum", "LpNormalization", "RMSNormalization", "GlobalLpPool")
-"""The reference would keep the running sums of the operators that begin like this in 16 bits."""
+_SUMMING = ("Reduce", "Sum", "Mean", "Einsum", "LpNormalization", "GlobalLpPool")
+"""The operators that begin like this add many terms, and give the type of their first input."""
 
 _references: weakref.WeakKeyDictionary[Node, dict[Hashable, Callable[..., list[Value]]]] = weakref.WeakKeyDictionary()
 
@@ -37,18 +37,25 @@ def in_numpy(node: Node, inputs: Sequence[Value], outer: Mapping[str, Value] | N
     with node.blamed(), np.errstate(all="ignore"):
         results = line(node, *inputs, **node.attributes) if line else NotImplemented
         if results is NotImplemented:
-            results = _by_reference(node, inputs, outer or {})
+            is_summing = node.operator.startswith(_SUMMING)
+            results = _in_wide_type(node, inputs) if is_summing else _by_reference(node, inputs, outer or {})
         results = list(results) if isinstance(results, tuple) else [results]
         if len(results) < len(node.outputs):
             raise ValueError(f"it gives only {len(results)} outputs")
     return [np.asarray(each) if isinstance(each, np.generic) else each for each in results[: len(node.outputs)]]
 
 
+def _in_wide_type(node: Node, inputs: Sequence[Value]) -> tuple[Value, ...]:
+    """The reference would keep its running sums in 16 bits, and take no logarithm of integers."""
+    dtype = wide = inputs[0].dtype
+    if dtype.name in ("float16", "bfloat16") or (dtype.kind in "iu" and "Log" in node.operator):
+        wide = np.float64
+    alike = len(inputs) if node.operator in ("Sum", "Mean", "Einsum") else 1
+    widened = [*[each.astype(wide, copy=False) for each in inputs[:alike]], *inputs[alike:]]
+    return tuple([np.asarray(each, dtype) for each in _by_reference(node, widened, {})])
+
+
 def _by_reference(node: Node, inputs: Sequence[Value], outer: Mapping[str, Value]) -> tuple[Value, ...]:
-    first = getattr(next(iter(inputs), None), "dtype", None)
-    if node.operator.startswith(_SUMMING) and first is not None and first.name in ("float16", "bfloat16"):
-        widened = [each.astype(np.float32) if getattr(each, "dtype", None) == first else each for each in inputs]
-        return tuple([each.astype(first) for each in _by_reference(node, widened, outer)])
     feeds = {name: value for name, value in zip(node.inputs, inputs, strict=True) if name}
     feeds |= {name: outer[name] for name in node.reads if name not in feeds}
     key = tuple([(each.dtype, each.ndim) if isinstance(each, np.ndarray) else None for each in feeds.values()])

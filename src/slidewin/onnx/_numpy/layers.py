@@ -1,10 +1,9 @@
-"""Pools that give or take indices, and sampling at places that a tensor gives."""
+"""Pools that give or take indices, and the old Hardmax."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from itertools import product
 
 import numpy as np
 
@@ -64,36 +63,6 @@ def _max_unpool(
     return y
 
 
-def _places(grid: Array, length: int, padding_mode: str, align_corners: int) -> Array:
-    """Turns coordinates from -1 to 1 into those of the elements."""
-    places = (grid + 1) / 2 * (length - 1) if align_corners else ((grid + 1) * length - 1) / 2
-    if padding_mode == "reflection":
-        low, span = (0, max(1, length - 1)) if align_corners else (-0.5, length)
-        places = low + span - np.abs((places - low) % (2 * span) - span)
-    return places.clip(-2, length + 1) if padding_mode == "zeros" else places.clip(0, length - 1)
-
-
-def _grid_sample(
-    _: Node, x: Array, grid: Array, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
-) -> Value:
-    if "cubic" in mode:
-        return NotImplemented
-    taps_by_axis, grid = [], grid.astype(np.promote_types(grid.dtype, np.float32))
-    for length, coordinates in zip(x.shape[2:], np.moveaxis(grid, -1, 0)[::-1], strict=True):
-        places = _places(coordinates, length, padding_mode, align_corners)
-        lower = np.rint(places) if mode == "nearest" else np.floor(places)
-        fraction, first = places - lower, lower.astype(np.int64)
-        taps = [(first, 1)] if mode == "nearest" else [(first, 1 - fraction), (first + 1, fraction)]
-        taps_by_axis.append([(index.clip(-1, length) + 1, weight) for index, weight in taps])
-    pixels = np.pad(np.moveaxis(x, 1, -1), [(0, 0), *[(1, 1)] * (x.ndim - 2), (0, 0)])
-    samples = np.arange(len(grid), dtype=np.int64).reshape(-1, *[1] * (x.ndim - 2))
-    total = np.zeros((*grid.shape[:-1], x.shape[1]), np.promote_types(x.dtype, grid.dtype))
-    for corner in product(*taps_by_axis):
-        indices, weights = zip(*corner, strict=True)
-        total += pixels[(samples, *indices)] * np.asarray(math.prod(weights))[..., None].astype(grid.dtype)
-    return np.moveaxis(total, -1, 1).astype(x.dtype, copy=False)
-
-
 def _hardmax(node: Node, x: Array, axis: int = 1) -> Value:
     """Before opset 13, all axes from `axis` on count as one."""
     if node.opset >= 13 or not x.size:
@@ -105,6 +74,5 @@ def _hardmax(node: Node, x: Array, axis: int = 1) -> Value:
 LINES: dict[str, Callable[..., Value]] = {
     "MaxPool": _max_pool,
     "MaxUnpool": _max_unpool,
-    "GridSample": _grid_sample,
     "Hardmax": _hardmax,
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -122,4 +123,19 @@ def _layer(
     return tuple([each.astype(dtype, copy=False) for each in results])
 
 
-LINES: dict[str, Callable[..., Value]] = dict.fromkeys(_USUAL, _layer)
+def _quantised_lstm(node: Node, x: Array, *inputs: Value, **attributes: Value) -> tuple[Array, ...]:
+    """ONNX Runtime's quantiser writes this. The weights are transposed, and their scales and zero points come last."""
+
+    def real(matrices: Array, scale: Array, zero: Array) -> Array:
+        shape = len(matrices), 1, -1
+        return ((matrices.astype(np.float32) - zero.reshape(shape)) * scale.reshape(shape)).swapaxes(1, 2)
+
+    weights, recurrences, *others, weight_scale, weight_zero, recurrence_scale, recurrence_zero = inputs
+    matrices = real(weights, weight_scale, weight_zero), real(recurrences, recurrence_scale, recurrence_zero)
+    return _layer(replace(node, operator="LSTM"), x, *matrices, *others, **attributes)
+
+
+LINES: dict[str, Callable[..., Value]] = {
+    **dict.fromkeys(_USUAL, _layer),
+    "com.microsoft.DynamicQuantizeLSTM": _quantised_lstm,
+}

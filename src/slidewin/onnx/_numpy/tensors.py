@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from itertools import accumulate, zip_longest
+from itertools import accumulate
 from typing import SupportsIndex
 
 import numpy as np
@@ -65,12 +65,49 @@ def _tile(_: Node, x: Array, repeats: Array) -> Array:
     return np.tile(x, integers(repeats))
 
 
-def _pad(_: Node, x: Array, pads: Integers, *others: Value, **attributes: object) -> Value:
-    """This only checks the size, roughly if only some axes are padded."""
-    sides = integers(pads)
-    added = [max(0, before + after) for before, after in zip(sides, sides[len(sides) // 2 :], strict=False)]
-    within_limit(tuple(map(sum, zip_longest(x.shape[::-1], added[::-1], fillvalue=0))))
-    return NotImplemented
+def _pad(
+    _: Node,
+    x: Array,
+    pads: Integers,
+    constant_value: Array | None = None,
+    axes: Array | None = None,
+    mode: str = "constant",
+    value: float = 0,
+) -> Array:
+    """Negative padding crops first."""
+    dims, sides, widths = range(x.ndim) if axes is None else integers(axes), integers(pads), [(0, 0)] * x.ndim
+    for dim, before, after in zip(dims, sides[: len(dims)], sides[len(dims) :], strict=True):
+        widths[dim] = before, after
+    shape = within_limit(tuple([size + sum(both) for size, both in zip(x.shape, widths, strict=True)]))
+    kept = x[(*[slice(max(0, -before), min(0, after) or None) for before, after in widths], ...)]  # type: ignore[arg-type]
+    filling = value if constant_value is None else constant_value.item()
+    if mode == "constant" and not kept.size:
+        return np.full(shape, filling, x.dtype)
+    options: dict[str, Value] = {"mode": mode, **({"constant_values": filling} if mode == "constant" else {})}
+    return np.pad(kept, np.maximum(widths, 0), **options) if x.ndim else x
+
+
+def _cumulative_sum(_: Node, x: Array, axis: Array, exclusive: int = 0, reverse: int = 0) -> Array:
+    order = slice(None, None, -1 if reverse else 1)
+    terms = np.moveaxis(x, axis.item(), 0)[order]
+    sums = np.cumsum(terms, 0, np.float32 if x.dtype.name in ("float16", "bfloat16") else x.dtype).astype(x.dtype)
+    if exclusive:
+        sums = np.concatenate([np.zeros_like(sums[:1]), sums[:-1]])
+    return np.moveaxis(sums[order], 0, axis.item())
+
+
+def _one_hot(_: Node, indices: Array, depth: Array, values: Array, axis: int = -1) -> Array:
+    count, numbers = int(depth.item()), indices.astype(np.int64)[..., None]
+    within_limit((*indices.shape, count))
+    is_hot = np.where(numbers < 0, numbers + count, numbers) == np.arange(count, dtype=np.int64)
+    return values[np.moveaxis(is_hot, -1, axis).astype(np.intp)]
+
+
+def _sequence_insert(_: Node, sequence: list[Array], tensor: Array, position: Array | None = None) -> list[Array]:
+    place = len(sequence) if position is None else position.item()
+    if abs(place) > len(sequence):
+        raise ValueError(f"a sequence of {len(sequence)} tensors has no position {place}")
+    return [*sequence[:place], tensor, *sequence[place:]]
 
 
 def _slice(
@@ -155,6 +192,10 @@ LINES: dict[str, Callable[..., Value]] = {
     "Split": _split,
     "Tile": _tile,
     "Pad": _pad,
+    "CumSum": _cumulative_sum,
+    "OneHot": _one_hot,
+    "SequenceInsert": _sequence_insert,
+    "Softsign": lambda _, x: x / (np.abs(x) + x.dtype.type(1)),
     "Expand": _expand,
     "ConstantOfShape": _constant_of_shape,
     "Range": _range,

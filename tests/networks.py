@@ -36,6 +36,7 @@ class EveryKernel(nn.Module):
         y = functional.scaled_dot_product_attention(y, y, y, is_causal=True) + y.log_softmax(1)
         rows = y.flatten(1)
         y = y + (rows @ rows.T).softmax(1).sum() + rows.softmax(1).view(y.shape)
+        y = y + (rows[:1] @ rows.T).tanh().sum()
         return functional.softplus(y) + y.erf() + y.sum(3, keepdim=True)
 
 

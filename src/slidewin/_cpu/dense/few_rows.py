@@ -121,9 +121,11 @@ def _add_dot_products(k: Builder, chunk: _Chunk, rows: int) -> None:
 
         access.each_vector(k, chunk.terms, chunk.lanes, step)
         for row, vectors in enumerate(sums.values):
-            (totals,) = k.reduce_each(lambda a, b: (a[0] + b[0],), [(vector,) for vector in vectors])
-            place = chunk.sums.at(row * _ROW + first)
-            k.store(place, k.load(place, width) + totals)
+            for start in range(0, width, chunk.lanes):  # a vector of totals holds only so many
+                some = [(vector,) for vector in vectors[start : start + chunk.lanes]]
+                (totals,) = k.reduce_each(lambda a, b: (a[0] + b[0],), some)
+                place = chunk.sums.at(row * _ROW + first + start)
+                k.store(place, k.load(place, len(some)) + totals)
 
 
 def _add_weight_rows(k: Builder, chunk: _Chunk) -> None:

@@ -231,6 +231,7 @@ class Builder(FunctionText):
     def reduce_each(self, combine: Callable[[Item, Item], Item], items: Sequence[Item]) -> Item:
         """Lane i of the result combines all lanes of `items[i]`. Both counts are powers of two."""
         wanted = len(items)
+        assert wanted <= items[0][0].lanes
 
         def every_other(pair: Sequence[Item], first: int, width: int) -> Item:
             return tuple(self.shuffle(part, range(first, width, 2)) for part in zip(*pair, strict=True))

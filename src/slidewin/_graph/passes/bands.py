@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import NamedTuple
 
-from slidewin._core import ITEMSIZE, Axis, Buffer, Form, views, with_sizes
+from slidewin._core import ITEMSIZE, Axis, Buffer, Form, round_up, views, with_sizes
 from slidewin._graph import cutter
 from slidewin._graph.network import BatchLoop, Network, Uses
 from slidewin._graph.step import Step
@@ -25,8 +25,8 @@ _LONGEST_CHAIN = 6
 _LEAST_TURNS = 4
 _BAND_SHARE = 3 / 4
 """A band of the largest array should take about this share of the cache."""
-_SPILLED_SHARE = 3 / 2
-"""An array of less than this share of one core's cache stays in the caches of the few that write it."""
+_SPILLED_SHARE = 1
+"""An array that takes more than this share of the cache is worth cutting."""
 _MOST_BAND_SHARE = 4
 """A band of a huge array still gains if it takes so many times a core's cache, since the last cache holds it."""
 _MULTIPLY_ADDS_PER_BYTE = 3
@@ -117,15 +117,16 @@ def _bandings(chain: _Chain, cache_bytes: int) -> Iterator[_Banding]:
     interior, row_bytes = chain.interior(), max(map(_nbytes, chain.inner.values())) / chain.height
     rows = max(1, min(int(_BAND_SHARE * cache_bytes / row_bytes), len(interior) // _LEAST_TURNS))
     while rows * _LEAST_TURNS <= len(interior) and rows * row_bytes <= _MOST_BAND_SHARE * cache_bytes:
-        turns = len(interior) // rows
-        turns -= turns % 2  # cores come in even numbers, and the bands must not depend on how many there are
+        turns = round_up(len(interior) // rows, 2)  # cores come in even numbers, and bands must not depend on them
+        rows = len(interior) // turns or 1
+        turns = min(turns, len(interior))
         start = interior.start + (len(interior) - turns * rows) // 2
         band = chain.band(range(start, start + rows))
         repeated = (turns + 1) * (_work(band.steps) - _work(chain.steps) * rows / chain.height)
         saving = spilled * _MULTIPLY_ADDS_PER_BYTE * (1 if rows * row_bytes <= cache_bytes else 1 / 2)
         if _advances_evenly(band, chain.band(range(start + rows, start + 2 * rows))):
             yield _Banding(chain, range(start, start + turns * rows, rows), saving - fixed_cost - max(0, repeated))
-        rows *= 2
+        rows = 2 * rows + 1
 
 
 def _work(steps: Sequence[Step]) -> int:

@@ -263,7 +263,8 @@ class Chooser:
         """
         problem = self.problem
         if _has_far_taps(problem):
-            return even_part(panels.per_group, ceil_div(_FAR_FILTERS, panels.width))
+            filters = select(self.pixels > _PIXELS_TO_REPAY_PACKING, _FAR_FILTERS, _FAR_FILTERS // 2)  # for two tasks
+            return even_part(panels.per_group, ceil_div(filters, panels.width))
         x_elements = problem.channels * math.prod([minimum(a.length, a.outputs * a.size) for a in problem.axes])
         staging = staging_cost * x_elements + 1
         packing = packing_cost * problem.filters * self.depth * self.phases

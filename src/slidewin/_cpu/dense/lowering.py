@@ -40,6 +40,12 @@ def lower_correlation(
         copy = program.temporary(Form(source.dtype, source.shape, views.order_with_innermost(source, op.channel_dim)))
         lower_copy(program, source, copy)
         return lower_correlation(program, op, (copy, weight, destination), fusion, pack)
+    has_taps_inside = not any([views.is_contiguous_along(weight, dim) for dim in (0, 1)])
+    if len(parts) > len(pieces) and not pack_once and has_taps_inside:
+        order = views.order_with_innermost(weight, int(op.transposed))  # the filters' axis
+        copy = program.temporary(Form(weight.dtype, weight.shape, order))
+        lower_copy(program, weight, copy)  # or each part would gather its taps as it packs
+        return lower_correlation(program, op, (source, copy, destination), fusion, pack)
     can_sum = op.gives_means and not op.transposed and len(parts) == 1
     sums_channels = can_sum and bool(partial_sums_of(destination, problem.compute, tiles=1))
     for piece in parts:

@@ -29,11 +29,15 @@ def package_version(name: str) -> str:
 
 def cuda_obstacle() -> str | None:
     """Returns why our CUDA kernels cannot run, if they cannot."""
-    if not (find_spec("torch") and find_spec("triton")):
+    if not find_spec("torch"):
         return "needs PyTorch and Triton"
     import torch
 
-    return None if torch.cuda.is_available() else "no device"
+    from slidewin._cuda.support import obstacle
+
+    if not torch.cuda.is_available():
+        return "no device"
+    return obstacle() and f"slidewin has no kernels {obstacle()}"
 
 
 def gpu() -> str:

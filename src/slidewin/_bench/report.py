@@ -27,7 +27,7 @@ def render(results: Results, markdown: bool = False, view: str = "all") -> str:
         command = escaped(command) if re.search("[`<\r\n]", command) else f"`{command}`"
         origin = escaped(origin)
     texts = [table.markdown() if markdown else table.text() for table in [*shown, _notes(results)] if table.rows]
-    return "\n\n".join([f"{command} {origin}", *texts])
+    return "\n\n".join([f"{command} {origin}", *map(escaped if markdown else str, results.remarks), *texts])
 
 
 def _notes(results: Results) -> Table:

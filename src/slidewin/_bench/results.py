@@ -126,6 +126,8 @@ class Results:
     hardware: str
     versions: dict[str, str]
     rows: list[ResultRow]
+    remarks: list[str] = field(default_factory=list)
+    """They concern the whole run, such as how much of it was completed."""
 
     @property
     def measured(self) -> list[ResultRow]:
@@ -134,6 +136,8 @@ class Results:
     def save(self, path: Path) -> None:
         """Writes JSON with a row to a line, four significant digits and no empty fields."""
         content = _rounded(asdict(self))
+        if not self.remarks:
+            del content["remarks"]
         rows = [
             {key: value for key, value in row.items() if value or isinstance(value, float)}  # a share may be 0.0
             for row in content.pop("rows")

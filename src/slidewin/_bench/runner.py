@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -21,10 +21,16 @@ from slidewin._bench.table import figure
 
 
 def run(request: Request, command: str) -> Results:
+    *_, results = run_by_jobs(request, command)
+    return results
+
+
+def run_by_jobs(request: Request, command: str) -> Iterator[Results]:
+    """Yields the results so far: before the first job, and after each."""
     bench = Bench(request)
     versions = {"slidewin": slidewin.__version__}
     measure: Callable[[int], list[ResultRow]] = bench.measure
-    rows = []
+    rows: list[ResultRow] = []
     with ExitStack() as cleanup:
         if request.against:
             both = Versions(request, cleanup)
@@ -35,6 +41,7 @@ def run(request: Request, command: str) -> Results:
             cleanup.callback(worker.stop)
             measure = partial(worker.call, Bench.measure)
         for number, job in enumerate(bench.jobs):
+            yield _results(request, command, versions, rows)
             print(f"[{number + 1}/{len(bench.jobs)}] {job.label}: ", end="", file=sys.stderr, flush=True)
             try:
                 measured = measure(number)
@@ -42,6 +49,11 @@ def run(request: Request, command: str) -> Results:
                 measured = [replace(row, notes={OURS: str(error)}) for row in job.rows]
             print("; ".join(map(_progress, measured)) or "left to PyTorch", file=sys.stderr, flush=True)
             rows += measured
+    yield _results(request, command, versions, rows)
+
+
+def _results(request: Request, command: str, ours: dict[str, str], rows: list[ResultRow]) -> Results:
+    versions = dict(ours)
     if request.suite in NETWORK_SUITES:
         versions["PyTorch"] = peers.version("torch")
         versions |= {name: machine.package_version(name) for name in ("torchvision", "timm") if find_spec(name)}
@@ -50,7 +62,7 @@ def run(request: Request, command: str) -> Results:
             versions[peer.title] = peers.version(name)
     if request.device == "cuda":
         versions["Triton"] = machine.package_version("triton")
-    return Results(request.suite, command, machine.hardware(request.device, request.threads), versions, rows)
+    return Results(request.suite, command, machine.hardware(request.device, request.threads), versions, list(rows))
 
 
 def _progress(row: ResultRow) -> str:

@@ -17,7 +17,7 @@ from slidewin._cuda.geometry import MULTIPLIER, conv_geometry
 from slidewin._cuda.lanes import Lanes, lanes_over, locate, vector_at
 from slidewin._cuda.launch import THREADS, CudaProgram, KernelCall, fixed
 from slidewin._cuda.tiles import cursor_at, filled, load_row, source_corner, store_row, target_corner
-from slidewin._cuda.tiling import RegisterTiling, choose_tiles
+from slidewin._cuda.tiling import RegisterTiling, backward_register_limit, choose_tiles
 from slidewin._cuda.values import sum_type
 from slidewin._cuda.weights import WeightLayout, correlate, load_weights, packed, weight_layout
 from slidewin._graph.step import Step
@@ -26,6 +26,8 @@ from slidewin._ops.conv import Conv
 
 MAX_FLOAT32_TAPS = 4096
 """A larger window is summed in float64, so that errors do not pile up."""
+WEIGHT_REGISTERS = 80
+"""A thread keeps so many weights. See `Schedule.narrows_vectors` for windows that have more."""
 
 
 @triton.jit
@@ -99,7 +101,7 @@ def lower_correlation(
     else:
         geometry = conv_geometry(op, (source,), (target, dy))
         strides = map(geometry.strides, (geometry.inputs[0], geometry.outputs[1], geometry.outputs[0]))
-    tiles = choose_tiles(geometry, 32, backward=backward, per_tap=1)
+    tiles = choose_tiles(geometry, 32, program.schedule, backward=backward, tap_registers=WEIGHT_REGISTERS)
     lanes, copies = tiles.lanes, fixed(1)
     if backward and op.filters > 1:
         order = [axis for axis in geometry.order if axis != MULTIPLIER]
@@ -113,7 +115,8 @@ def lower_correlation(
     weight = packed(program, parameters[0], geometry.channels_last)
     bias = packed(program, parameters[1]) if op.has_bias and not backward else None
     reach = max(tiles.reach, op.window.taps * op.out_channels)
-    program.add(KernelCall(conv_kernel, (source, weight, bias, dy, target), arguments, lanes.blocks, reach))
+    operands, limit = (source, weight, bias, dy, target), backward_register_limit(geometry) if backward else None
+    program.add(KernelCall(conv_kernel, operands, arguments, lanes.blocks, reach, most_registers=limit))
 
 
 def lower_conv(program: CudaProgram, step: Step[Conv]) -> None:

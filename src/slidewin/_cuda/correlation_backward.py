@@ -16,12 +16,13 @@ import triton
 import triton.language as tl
 
 from slidewin._core import Buffer, Form, arithmetic_type, ceil_div, contiguous
-from slidewin._cuda.correlation import lower_correlation
+from slidewin._cuda.correlation import WEIGHT_REGISTERS, lower_correlation
 from slidewin._cuda.elementwise import lower_fill
-from slidewin._cuda.geometry import CHANNEL, DEPTH, HEIGHT, MULTIPLIER, WIDTH, conv_geometry
+from slidewin._cuda.geometry import CHANNEL, DEPTH, HEIGHT, MULTIPLIER, WIDTH, WindowGeometry, conv_geometry
 from slidewin._cuda.lanes import Lanes, block_number, lanes_over, unravel
 from slidewin._cuda.launch import WARP, CudaProgram, KernelCall, fixed, next_power_of_two
-from slidewin._cuda.slots import lower_add_slots
+from slidewin._cuda.schedule import Schedule
+from slidewin._cuda.slots import entry_count, lower_add_slots
 from slidewin._cuda.tiles import (
     columns_inside,
     cursor_at,
@@ -33,7 +34,16 @@ from slidewin._cuda.tiles import (
     target_corner,
     zip_columns,
 )
-from slidewin._cuda.tiling import TAP_REGISTERS, Patch, RegisterTiling, choose_tiles, patch, unrolled_taps
+from slidewin._cuda.tiling import (
+    SMALL_WINDOW,
+    Patch,
+    RegisterTiling,
+    TileGrid,
+    backward_register_limit,
+    choose_tiles,
+    patch,
+    unrolled_taps,
+)
 from slidewin._cuda.values import multiply_add, sum_type
 from slidewin._cuda.weights import WeightLayout, correlate, load_weights, packed, tap_number, weight_layout
 from slidewin._graph.step import Step
@@ -41,6 +51,8 @@ from slidewin._ops.conv import Conv, ConvGradient
 
 MAX_WARPS = 4096
 """Slots are added until this many warps have work, which bounds the scratch whatever the batch."""
+TAP_REGISTERS = 40
+"""The sums of a weight's gradient may take so many registers, together with any weights for dx."""
 LINE_BYTES = 128
 """With channels last, a warp spans at most one cache line of channels, and takes several tiles at once."""
 SLOT = MULTIPLIER + 1
@@ -59,6 +71,15 @@ class WarpWalk(NamedTuple):
     channels: int
     warp_width: tl.constexpr
     padded_taps: tl.constexpr
+
+
+class SlotLayout(NamedTuple):
+    """A slot has `size` entries: any sums for the weight, and from `bias_first` on any for the bias."""
+
+    size: int
+    bias_first: int
+    has_weight: tl.constexpr
+    has_bias: tl.constexpr
 
 
 @triton.jit
@@ -114,8 +135,7 @@ def conv_backward_kernel(
     x: tl.tensor,
     weight: tl.tensor,
     dx: tl.tensor,
-    weight_slots: tl.tensor,
-    bias_slots: tl.tensor,
+    slots: tl.tensor,
     dy_strides: tl.tuple,
     x_strides: tl.tuple,
     dx_strides: tl.tuple,
@@ -123,6 +143,7 @@ def conv_backward_kernel(
     tiling: RegisterTiling,
     bias_patch: Patch,
     layout: WeightLayout,
+    in_slot: SlotLayout,
     total_type: tl.constexpr,
 ) -> None:
     """`bias_patch` is a tile's share of dy for the bias: the shares cover dy once, while the sources overlap."""
@@ -145,7 +166,7 @@ def conv_backward_kernel(
         tile = (place[0], place[1], place[2], group, copy, place[5])
         corner = target_corner(tile, tiling)
         dy_reader = cursor_at(dy, dy_strides, tile, source_corner(tile, rounds, tiling), live, tiling.source)
-        if weight_slots is not None:
+        if in_slot.has_weight:
             x_reader = cursor_at(x, x_strides, tile, corner, live, tiling.target)
             inputs = [load_row(x_reader, at, tiling.target, 0) for at in tiling.target.rows]
             rows_real = [row_inside(x_reader, at, tiling.target) for at in tiling.target.rows]
@@ -158,7 +179,7 @@ def conv_backward_kernel(
             dy_row = load_row(dy_reader, tiling.source.rows[row], tiling.source, 0)
             if dx is not None:
                 dx_sums = correlate(dx_sums, dy_row, weights, tiling.row_taps[row], tiling.column_sources)
-            if weight_slots is not None:
+            if in_slot.has_weight:
                 row_real = row_inside(dy_reader, tiling.source.rows[row], tiling.source)
                 updated: tl.tuple = ()
                 for tap in tl.static_range(len(weight_sums)):
@@ -172,7 +193,7 @@ def conv_backward_kernel(
                     updated += (sums,)
                 weight_sums = updated
 
-        if bias_slots is not None:
+        if in_slot.has_bias:
             share = [tile[axis] * tiling.axes[axis].step for axis in (0, 1, 2)]
             bias_reader = cursor_at(dy, dy_strides, tile, share, live, bias_patch)
             for row in tl.static_range(len(bias_patch.rows)):
@@ -185,17 +206,37 @@ def conv_backward_kernel(
                 store_row(writer, tiling.target.rows[row], tiling.target, dx_sums[row])
 
     channel = channel_set * walk.warp_width * vector + tl.arange(0, walk.warp_width * vector)[:, None]
-    entry, out_channels = channel * layout.multiplier + copy, walk.channels * layout.multiplier
-    if weight_slots is not None:
+    entries = slots + slot * in_slot.size + channel * layout.multiplier + copy
+    if in_slot.has_weight:
         unrolled = tl.arange(0, walk.padded_taps)[None, :]
         taps = tap_number(rounds, unrolled // tiling.axes[2].taps, unrolled % tiling.axes[2].taps, tiling, layout)
-        taps += slot * layout.sizes[0] * layout.sizes[1] * layout.sizes[2]
         mask = (channel < walk.channels) & (unrolled < len(weight_sums) * tiling.axes[2].taps)
-        pointers = weight_slots + taps * out_channels + entry
+        pointers = entries + taps * (walk.channels * layout.multiplier)
         tl.store(pointers, _weight_totals(weight_sums, walk.warp_width, walk.padded_taps), mask)
-    if bias_slots is not None:
+    if in_slot.has_bias:
         in_first_round = (channel < walk.channels) & (depth + height + width == 0)
-        tl.store(bias_slots + slot * out_channels + entry, _sum_over_threads(bias_sum, walk.warp_width), in_first_round)
+        tl.store(entries + in_slot.bias_first, _sum_over_threads(bias_sum, walk.warp_width), in_first_round)
+
+
+def _can_fuse_dx(op: Conv, geometry: WindowGeometry) -> bool:
+    """Whether a thread can hold every weight beside its gradient. With channels first, a warp shares its weights."""
+    taps = math.prod(unrolled_taps(geometry.axes, backward=True))
+    registers = 2 * taps if geometry.channels_last else taps
+    return op.filters == 1 and taps == op.window.taps and registers <= TAP_REGISTERS
+
+
+def _parameter_tiles(op: Conv, geometry: WindowGeometry) -> TileGrid:
+    """These tiles decide the order of the sums, so they are the same whether or not dx is fused."""
+    taps = math.prod(unrolled_taps(geometry.axes, backward=True))
+    is_small = taps <= SMALL_WINDOW
+    if geometry.channels_last and not is_small:  # each row of the window then has its own warps, and whole vectors
+        targets, tap_registers = 16, WEIGHT_REGISTERS
+    else:
+        takes_more = geometry.channels_last or geometry.itemsize == 2  # for addresses, or for values still packed
+        targets = 16 if taps <= (9 if takes_more else SMALL_WINDOW) else 8
+        tap_registers = TAP_REGISTERS // 2 if _can_fuse_dx(op, geometry) else TAP_REGISTERS
+    schedule = Schedule(narrows_vectors=is_small)
+    return choose_tiles(geometry, targets, schedule, backward=True, tap_registers=tap_registers, min_threads=0)
 
 
 def _lower_parameter_gradients(program: CudaProgram, step: Step[ConvGradient], dy: Buffer, dx: Buffer | None) -> None:
@@ -203,10 +244,8 @@ def _lower_parameter_gradients(program: CudaProgram, step: Step[ConvGradient], d
     op = step.op.conv
     x, weight = step.inputs[1:3]
     _, dweight, dbias = step.op.arrange(step.outputs)
-    geometry = conv_geometry(op, (x, dx), (dy,))
-    targets = 16 if math.prod(unrolled_taps(geometry.axes, backward=True)) <= 25 else 8
-    per_tap = 1 if dx is None else 2  # the weight's gradient, and for dx the weight
-    tiles = choose_tiles(geometry, targets, backward=True, per_tap=per_tap, min_threads=0)
+    geometry = conv_geometry(op, (x, step.output if step.op.wants_x else None), (dy,))
+    tiles = _parameter_tiles(op, geometry)
     tiling, vector, channels = tiles.tiling, tiles.vector, geometry.others[0]
 
     shares = [along.step.value for along in tiling.axes]
@@ -227,29 +266,22 @@ def _lower_parameter_gradients(program: CudaProgram, step: Step[ConvGradient], d
     blocks = lanes_over((*per_slot, slots), [*inner, CHANNEL, SLOT])
 
     padded_taps = next_power_of_two(op.window.taps // math.prod(rounds))
-    wide = arithmetic_type(op.dtype)
-    weight_slots = dweight and program.temporary(contiguous(wide, (slots, math.prod(dweight.shape))))
-    bias_slots = dbias and program.temporary(contiguous(wide, (slots, op.out_channels)))
-    operands = (dy, x, dx and packed(program, weight, geometry.channels_last), dx, weight_slots, bias_slots)
+    in_slot = SlotLayout(entry_count(dweight) + entry_count(dbias), entry_count(dweight), bool(dweight), bool(dbias))
+    sums = program.temporary(contiguous(arithmetic_type(op.dtype), (slots, in_slot.size)))
+    operands = (dy, x, dx and packed(program, weight, geometry.channels_last), dx, sums)
     arguments = (
-        *map(geometry.strides, (*geometry.outputs, *geometry.inputs)),
+        *map(geometry.strides, (geometry.outputs[0], geometry.inputs[0], dx and geometry.inputs[1])),
         WarpWalk(blocks, lanes, walk_steps, channels, fixed(warp_width), fixed(padded_taps)),
         tiling,
         bias_patch,
         weight_layout(op, geometry, tiling),
+        in_slot,
         sum_type(x.dtype),
     )
-    reach = max(tiles.reach, slots * op.window.taps * channels * op.filters, slots * walk_steps * WARP)
-    program.add(KernelCall(conv_backward_kernel, operands, arguments, blocks.total, reach, warps=1))
-    for partial_sums, gradient in ((weight_slots, dweight), (bias_slots, dbias)):
-        if partial_sums and gradient:
-            lower_add_slots(program, partial_sums, gradient)
-
-
-def _fuses_dx(op: Conv) -> bool:
-    """Whether a thread can hold every weight beside its gradient."""
-    unrolled = math.prod(unrolled_taps(op.window.axes, backward=True))
-    return op.filters == 1 and unrolled == op.window.taps and 2 * unrolled <= TAP_REGISTERS
+    reach = max(tiles.reach, slots * in_slot.size, slots * walk_steps * WARP)
+    limit = backward_register_limit(geometry)
+    program.add(KernelCall(conv_backward_kernel, operands, arguments, blocks.total, reach, 1, most_registers=limit))
+    lower_add_slots(program, sums, dweight, dbias)
 
 
 def lower_conv_gradient(program: CudaProgram, step: Step[ConvGradient]) -> None:
@@ -266,7 +298,8 @@ def lower_conv_gradient(program: CudaProgram, step: Step[ConvGradient]) -> None:
         lower_correlation(program, conv, x, parameters, dz, dy=dy)
     dx = step.output if op.wants_x else None
     wants_parameters = op.wants_weight or op.wants_bias
-    if dx is not None and not (wants_parameters and _fuses_dx(conv)):
+    may_fuse = wants_parameters and program.schedule.fuses_dx
+    if dx is not None and not (may_fuse and _can_fuse_dx(conv, conv_geometry(conv, (x, dx), (dz,)))):
         lower_correlation(program, conv, dz, parameters, dx, backward=True)
         dx = None
     if wants_parameters:

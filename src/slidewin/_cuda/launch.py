@@ -7,17 +7,19 @@ everything else, `fixed` integers included, is compiled in.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import textwrap
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias, cast
+from functools import cached_property
+from typing import TypeAlias
 
-import torch
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
-from slidewin._core import ITEMSIZE, Buffer, DType, Program, Shape
+from slidewin._core import ITEMSIZE, Buffer, DType, Layout, Program, Shape
+from slidewin._cuda.schedule import Schedule
 
 Integer: TypeAlias = int | tl.constexpr
 """An `int` is passed to a kernel at run time, and a constant is compiled in."""
@@ -37,8 +39,15 @@ _POINTERS: dict[DType, str] = {
     "uint8": "*u8", "uint16": "*u16", "uint32": "*u32", "uint64": "*u64",
 }  # fmt: skip
 
-_loaded: dict[tuple[int, str, int], CompiledKernel] = {}
-"""The variants are filed by device, source and warps, since many programs share one."""
+Start: TypeAlias = Callable[[int, list[int | None]], None]
+"""It takes a stream and the addresses of a launch's operands."""
+
+_loaded: dict[tuple[int, str], CompiledKernel] = {}
+"""The kernels are filed by device and variant, since many programs share one."""
+
+
+class BuildError(RuntimeError):
+    """Triton could not compile or load a kernel on this machine."""
 
 
 def element_strides(buffer: Buffer) -> Shape:
@@ -80,12 +89,17 @@ class KernelCall:
     reach: int
     """This bounds every offset and position that the kernel computes, and so decides between 32 and 64 bits."""
     warps: int = WARPS
+    most_registers: int | None = None
 
     def __post_init__(self) -> None:
         self.arguments = _map_leaves(lambda leaf: leaf if type(leaf) is int else fixed(leaf), self.arguments)
         self.integers = [leaf for _, leaf in _leaves(self.arguments) if type(leaf) is int]
         self.wide = max(self.reach, *map(abs, self.integers)) >= NARROW_LIMIT
-        self._starters: dict[int, Callable[..., None]] = {}
+
+    @cached_property
+    def variant(self) -> str:
+        """Returns a name that is the same for launches which share their compiled code."""
+        return f"{self.source().hash()}-{self.warps}-{self.most_registers}"
 
     def source(self) -> ASTSource:
         """Returns what Triton compiles. Launches that differ only in run-time arguments have equal sources."""
@@ -103,26 +117,40 @@ class KernelCall:
 
     def compile(self, target: GPUTarget | None = None) -> CompiledKernel:
         """Compiles the kernel, for the current device unless a target is given."""
-        options = {"num_warps": self.warps, "num_stages": 1, "sanitize_overflow": False, "enable_fp_fusion": True}
+        # The compiler would fuse a product with a sum in some variants of a kernel and not in others.
+        options = {"num_warps": self.warps, "num_stages": 1, "sanitize_overflow": False, "enable_fp_fusion": False}
+        if self.most_registers:
+            options["maxnreg"] = self.most_registers
         return triton.compile(self.source(), target, options)
 
-    def __call__(self, *tensors: torch.Tensor | None) -> None:
-        """Starts the kernel on the current stream of the first tensor's device. That tensor is never absent."""
-        device = cast(torch.Tensor, tensors[0]).get_device()
-        if device != torch.cuda.current_device():
-            with torch.cuda.device(device):
-                return self(*tensors)
-        start = self._starters.get(device) or self._load(device)
-        start(*tensors, *self.arguments)
+    def load(self, device: int) -> Start:
+        """Returns what starts the kernel on `device`, which must be the current one then and now."""
+        key = device, self.variant
+        if key not in _loaded:
+            _loaded.setdefault(key, self._built())
+        kernel, blocks, arguments = _loaded[key], self.blocks, self.arguments
+        launcher, function, metadata = kernel.run, kernel.function, kernel.packed_metadata
 
-    def _load(self, device: int) -> Callable[..., None]:
-        variant = (device, self.source().hash(), self.warps)
-        if variant not in _loaded:
-            _loaded.setdefault(variant, self.compile())
-        return self._starters.setdefault(device, _loaded[variant][self.blocks, 1, 1])
+        def start(stream: int, pointers: list[int | None]) -> None:
+            # The three None stand for a profiler's hooks. Addresses spare the launcher asking the driver about each.
+            launcher(blocks, 1, 1, stream, function, metadata, None, None, None, *pointers, *arguments)
+
+        return start
+
+    def _built(self) -> CompiledKernel:
+        try:
+            kernel = self.compile()
+            kernel[self.blocks, 1, 1]  # which loads it
+        except Exception as error:  # Triton has no one type for a missing C compiler, an old GPU or an old driver
+            raise BuildError(f"{type(error).__name__}: {textwrap.shorten(str(error), 300)}") from error
+        return kernel
 
 
 class CudaProgram(Program[KernelCall]):
+    def __init__(self, inputs: Sequence[Layout], results: Sequence[Layout], schedule: Schedule) -> None:
+        super().__init__(inputs, results)
+        self.schedule = schedule
+
     def add(self, call: KernelCall) -> None:
         self.launch(call, *call.operands)
 

@@ -9,6 +9,7 @@ from slidewin._cuda.correlation import lower_conv
 from slidewin._cuda.correlation_backward import lower_conv_gradient
 from slidewin._cuda.launch import CudaProgram
 from slidewin._cuda.pooling import lower_pool, lower_pool_gradient
+from slidewin._cuda.schedule import DEFAULT, Schedule
 from slidewin._cuda.unpooling import lower_unpool
 from slidewin._graph.step import Step
 from slidewin._ops.base import Operation
@@ -26,9 +27,11 @@ LOWERINGS: dict[type[Operation], Callable[[CudaProgram, Step], None]] = {
 """Each function appends a step's launches to a program. A convolution must be depthwise, and no step has a fusion."""
 
 
-def lower(op: Operation, inputs: Sequence[Layout], results: Sequence[Layout]) -> CudaProgram:
+def lower(
+    op: Operation, inputs: Sequence[Layout], results: Sequence[Layout], schedule: Schedule = DEFAULT
+) -> CudaProgram:
     """Returns the program of a single call."""
-    program = CudaProgram(inputs, results)
+    program = CudaProgram(inputs, results, schedule)
     if any(0 not in result.shape for result in results):
         LOWERINGS[type(op)](program, Step(op, tuple(program.inputs), tuple(program.results)))
     return program

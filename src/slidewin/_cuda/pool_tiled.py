@@ -106,7 +106,7 @@ def lower(program: CudaProgram, op: Pool, geometry: WindowGeometry) -> None:
     # A thread has 32 registers for its partial results, and 64 for the sources under them.
     has_pairs = accumulator.with_argmax or accumulator.combine == "mean"
     targets = min(16 if has_pairs else 32, 64 // (sources_per_target * geometry.axes[0].size))
-    tiles = choose_tiles(geometry, targets, backward=False)
+    tiles = choose_tiles(geometry, targets, program.schedule, backward=False)
     operands = (x, y, argmax)
     window = device_window(geometry, argmax, unrolled=True)
     arguments = (*map(geometry.strides, operands), tiles.lanes, tiles.tiling, window, accumulator)

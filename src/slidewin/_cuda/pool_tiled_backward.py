@@ -114,7 +114,7 @@ def pool_tiled_backward_kernel(
 def lower(program: CudaProgram, op: Pool, geometry: WindowGeometry) -> None:
     geometry = geometry.with_batch_as_rows()
     (dx,), (dy, argmax) = geometry.inputs, geometry.outputs
-    tiles = choose_tiles(geometry, 32 if op.window.taps <= 9 else 16, backward=True)
+    tiles = choose_tiles(geometry, 32 if op.window.taps <= 9 else 16, program.schedule, backward=True)
     operands = (dy, argmax, dx)
     strides = map(geometry.strides, operands)
     window = device_window(geometry, argmax, unrolled=True)

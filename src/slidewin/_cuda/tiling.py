@@ -26,14 +26,16 @@ from slidewin._cuda.launch import (
     fixed,
     next_power_of_two,
 )
+from slidewin._cuda.schedule import Schedule
 
 MAX_UNROLLED = 49
 MAX_UNROLLED_AXIS = 32
 """A round unrolls so many taps in all and along one axis, since compile time grows with the square of the code."""
 MAX_PHASES = 4
 """A backward tile can hold the pattern of taps of a stride up to this."""
-TAP_REGISTERS = 80
-"""Weights and their gradients may take so many registers. A larger window gets a narrower vector of channels."""
+SMALL_WINDOW = 25
+BACKWARD_REGISTERS = 128
+"""The gradients of windows with up to so many taps are held to these, which leave 16 warps on a multiprocessor."""
 SECTOR_BYTES = 32
 ENOUGH_THREADS = 132 * 8 * WARP
 """These are eight warps on each multiprocessor of an H100. Smaller problems get smaller tiles."""
@@ -163,7 +165,7 @@ def _runs(columns: Sequence[int], alignment: int) -> tuple[tuple[int, int], ...]
 
 
 def patch(lengths: Shape, offsets: Sequence[Sequence[int]], alignment: int, vector: int) -> Patch:
-    """Returns the patch that holds every combination of the three axes' `offsets`."""
+    """Returns the patch that holds every combination of the three axes' `offsets`, its rows in the order given."""
     rows = tuple(itertools.product(*offsets[:WIDTH]))
     return Patch(lengths[:3], *fixed((rows, _runs(offsets[WIDTH], alignment), alignment, vector)))
 
@@ -187,7 +189,8 @@ def _tile(geometry: WindowGeometry, taps: Shape, backward: bool, run: int, budge
         whole_sectors = geometry.others[0] * geometry.itemsize >= SECTOR_BYTES
         if whole_sectors:
             grow(WIDTH, columns)
-        grow(HEIGHT, 4 if taps[WIDTH] <= 8 or taps[HEIGHT] > 1 else 1)
+        is_long_row = taps[WIDTH] > 8 or geometry.axes[HEIGHT].size > 1  # a round of one row gains only from columns
+        grow(HEIGHT, 1 if taps[HEIGHT] == 1 and is_long_row else 4)
         if whole_sectors:
             grow(WIDTH, 16)
     else:
@@ -212,23 +215,47 @@ def _reach(geometry: WindowGeometry, sources: Operands) -> int:
     )
 
 
+def _taps_and_vector(
+    geometry: WindowGeometry, vector: int, registers: float, backward: bool, narrows: bool
+) -> tuple[Shape, int]:
+    """Returns the taps of a round and the channels of a vector, such that a value for each fits in the `registers`."""
+    taps = unrolled_taps(geometry.axes, backward)
+
+    def fits() -> bool:
+        return vector * ceil_div(geometry.itemsize, 4) * math.prod(taps) <= registers
+
+    if vector > 1 and not (fits() or narrows) and taps[WIDTH] == geometry.axes[WIDTH].size:
+        taps = 1, 1, taps[WIDTH]
+    while vector > 1 and not fits():
+        vector //= 2
+    return taps, vector
+
+
+def backward_register_limit(geometry: WindowGeometry) -> int | None:
+    is_small = math.prod(axis.size for axis in geometry.axes) <= SMALL_WINDOW
+    return BACKWARD_REGISTERS if is_small and geometry.itemsize <= 4 else None
+
+
 def choose_tiles(
-    geometry: WindowGeometry, registers: int, *, backward: bool, per_tap: int = 0, min_threads: int = ENOUGH_THREADS
+    geometry: WindowGeometry,
+    registers: int,
+    schedule: Schedule,
+    *,
+    backward: bool,
+    tap_registers: float = math.inf,
+    min_threads: int = ENOUGH_THREADS,
 ) -> TileGrid:
     """Returns tiles for a geometry. The choice rests on a few thresholds, so that all sizes share a few variants.
 
     A thread has so many 32-bit `registers` for its targets, or half of them if fewer than `min_threads` would start.
-    It also keeps `per_tap` values for each unrolled tap.
+    A convolution has `tap_registers` more for a value of each unrolled tap and channel.
     """
     sources, targets = (geometry.outputs, geometry.inputs) if backward else (geometry.inputs, geometry.outputs)
     source_shape, target_shape = present(sources)[0].shape, present(targets)[0].shape
-    taps = unrolled_taps(geometry.axes, backward)
     words = ceil_div(geometry.itemsize, 4)
     widest = ACCESS_BYTES // max(ITEMSIZE[operand.dtype] for operand in present(sources))
-
     vector = min(geometry.channel_width(), widest)
-    while vector > 1 and vector * words * per_tap * math.prod(taps) > TAP_REGISTERS:
-        vector //= 2
+    taps, vector = _taps_and_vector(geometry, vector, tap_registers, backward, schedule.narrows_vectors)
     source_run, target_run = 1, 1
     if not geometry.channels_last:
         source_run = min(geometry.access_width(WIDTH, sources), widest)
@@ -237,6 +264,7 @@ def choose_tiles(
     budget = registers // words
     if math.prod(target_shape) < budget * min_threads:
         budget //= 2
+    budget //= schedule.shrinks_tiles_by
     run = max(target_run, source_run // (1 if backward else next_power_of_two(geometry.axes[WIDTH].stride)))
     tile = _tile(geometry, taps, backward, run, max(1, budget // vector))
 
@@ -246,6 +274,8 @@ def choose_tiles(
     ]
     axes, offsets, alignments = zip(*along_axes, strict=True)
     reached = [sorted({offset for row in table for offset in row if offset is not None}) for table in offsets]
+    if backward:  # so that each target meets its rows of taps in ascending order, as it does from round to round
+        reached[:WIDTH] = [each[::-1] for each in reached[:WIDTH]]
     source = patch(source_shape, reached, alignments[WIDTH], vector)
     target = patch(target_shape, [range(size) for size in tile], math.gcd(target_run, tile[WIDTH]), vector)
     unit_stride = not geometry.channels_last and all(element_strides(each)[WIDTH] == 1 for each in present(targets))

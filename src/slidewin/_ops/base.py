@@ -99,6 +99,10 @@ class Operation(ABC):
         """Whether CUDA has kernels for it. If not, CUDA tensors take standard operators."""
         return True
 
+    def standard(self, *inputs: Tensor) -> Tensors:
+        """Returns the results in standard operators. Every operation that has kernels on CUDA is checked by this."""
+        raise NotImplementedError
+
     @property
     def checks_values(self) -> bool:
         return type(self).check_values is not Operation.check_values

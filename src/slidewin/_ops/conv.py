@@ -213,6 +213,15 @@ class ConvGradient(ParameterGradients):
     def resized(self, dim: int, axis: Axis) -> ConvGradient:
         return replace(self, conv=self.conv.resized(dim, axis))
 
+    def standard(self, *inputs: Tensor) -> Tensors:
+        dy, x, weight, *bias = inputs
+        conv = self.conv
+        if self.wants_bias and not bias:  # the drop-in asks for this gradient without giving the bias
+            conv, bias = replace(conv, has_bias=True), [weight.new_zeros(conv.out_channels)]
+        needed = (self.wants_x, self.wants_weight, self.wants_bias)[: 2 + len(bias)]
+        gradients = conv.standard_gradients(needed, dy, x, weight, *bias)
+        return [gradient for gradient in gradients if gradient is not None]
+
 
 @dataclass(frozen=True, slots=True)
 class WeightGradient(Operation):

@@ -6,7 +6,7 @@ import math
 import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
 
@@ -272,7 +272,21 @@ class Pool(Differentiable):
             total = total.masked_fill(is_missing, math.nan)
             argmax = [each.masked_fill(is_missing, -1) for each in argmax]
         y = standard.evaluate(reduction.finalize, x=total, p=self.p).to(result)
-        return (y, *argmax) if self.argmax else (y,)
+        if self.argmax is None:
+            return (y,)
+        return y, argmax[0] if self.argmax == "int64" else self._as_taps(argmax[0])
+
+    def _as_taps(self, indices: Tensor) -> Tensor:
+        """Returns the narrow argmax that names the same elements as these flat indices."""
+        import torch
+
+        from slidewin._ops.standard import along, each_axis
+
+        taps, pitch, rest = indices.new_zeros(()), 1, indices
+        for dim, axis, outputs in each_axis(self.window):
+            taps = taps + (rest % axis.length - along(axis.starts(outputs), dim, indices)) // axis.dilation * pitch
+            rest, pitch = rest // axis.length, pitch * axis.size
+        return taps.masked_fill(indices < 0, -1).to(getattr(torch, str(self.argmax)))
 
     @property
     def fewest_values(self) -> int:
@@ -332,6 +346,8 @@ class PoolGradient(Linear):
         from slidewin._ops.standard import gradients_of
 
         dy, *argmax = inputs
+        if self.pool.reduction in NORMS:
+            return cast("Tensors", self.pool.standard_gradients([True], dy, inputs[-1]))
         x = torch.zeros(self.pool.window.shape, dtype=dy.dtype, device=dy.device, requires_grad=True)  # any x will do
         (dx,) = gradients_of(lambda x: self.adjoint().standard(x, *argmax)[0], [x], [True], dy)
         assert dx is not None

@@ -54,13 +54,14 @@ def _decode(code: object, sizes: Iterator[int]) -> object:
     return Window._make(fields) if name == "Window" else OPERATIONS[name](*fields)
 
 
-def _operation(text: str, sizes: Sequence[int]) -> Operation:
+def operation(text: str, sizes: Sequence[int]) -> Operation:
+    """Returns the operation that these arguments of our operator stand for."""
     op = _decode(json.loads(text), iter(sizes))
     assert isinstance(op, Operation)
     return op
 
 
-_concrete_operation = lru_cache(maxsize=1024)(_operation)
+_concrete_operation = lru_cache(maxsize=1024)(operation)
 
 
 @hidden_from_dynamo
@@ -71,7 +72,7 @@ def _kernel(text: str, sizes: list[int], inputs: list[Tensor]) -> list[Tensor]:
 def _empty_results(text: str, sizes: list[int], inputs: list[Tensor]) -> list[Tensor]:
     return [
         inputs[0].new_empty_strided(form.shape, dense_strides(form.shape, form.order), dtype=DTYPES[form.dtype])
-        for form in _operation(text, sizes).results()
+        for form in operation(text, sizes).results()
     ]
 
 

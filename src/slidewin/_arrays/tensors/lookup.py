@@ -1,8 +1,7 @@
 """These functions find the program for some tensors in the cache. A `label` tells apart all else but the threads.
 
 Asking each tensor for its shape, strides and dtype costs more than a small kernel. So a call that comes a second time
-leaves a guard of PyTorch's, which checks all that at once, and also which transforms and tracers are active. CUDA
-tensors leave none, since a guard cannot check the alignment that their programs depend on.
+leaves a guard of PyTorch's, which checks all that at once, and also which transforms and tracers are active.
 """
 
 from __future__ import annotations
@@ -19,6 +18,7 @@ from slidewin._arrays.tensors.kinds import ORDINARY, check_storage, describe, sp
 from slidewin._arrays.tensors.threads import team
 from slidewin._core import cache
 from slidewin._core.cache import Cached
+from slidewin._core.memory import WIDEST_ALIGNMENT
 from slidewin._runtime.threads import override
 
 _MOST_GUARDS = 8
@@ -29,6 +29,8 @@ class _Guard(NamedTuple):
     fits: Callable[..., bool]
     extents: list[tuple[int, int, int]]
     """Each tensor has its number, its item size, and the bytes that its storage must hold from its offset on."""
+    remainders: list[int] | None
+    """A CUDA program depends on these, of the addresses by the widest alignment."""
     entry: Callable[[], cache.Entry | None]
     """This reference is weak, so that the cache alone decides what is kept."""
 
@@ -48,8 +50,9 @@ def recall(label: Hashable, tensors: Sequence[Tensor]) -> tuple[Any, list[int]] 
     except RuntimeError:  # it has no storage
         return None
     threads = override.team.size if override.team else get_num_threads()  # which is quicker than asking the team
-    for fits, extents, entry in _guards.get((label, len(tensors), tensors[0].numel(), threads), ()):
-        if fits(*tensors) and (found := entry()) is not None:
+    for fits, extents, remainders, entry in _guards.get((label, len(tensors), tensors[0].numel(), threads), ()):
+        is_aligned_alike = remainders is None or remainders == _remainders(addresses)
+        if is_aligned_alike and fits(*tensors) and (found := entry()) is not None:
             for number, itemsize, span in extents:
                 tensor = tensors[number]
                 if tensor.untyped_storage().nbytes() - tensor.storage_offset() * itemsize < span:
@@ -76,9 +79,13 @@ def look_up(
     entry: Cached | None = cache.find(key)
     if entry is None:
         return cache.find_or_add(key, make), addresses
-    if all([tensor.is_cpu for tensor in tensors]) and all(addresses):
+    if all(addresses):
         _leave_guard(label, tensors, read, entry)
     return entry, addresses
+
+
+def _remainders(addresses: list[int]) -> list[int]:
+    return [address % WIDEST_ALIGNMENT for address in addresses]
 
 
 def _leave_guard(label: Hashable, tensors: Sequence[Tensor], read: Sequence[Tensor], entry: cache.Entry) -> None:
@@ -88,7 +95,9 @@ def _leave_guard(label: Hashable, tensors: Sequence[Tensor], read: Sequence[Tens
     if len(others) >= _MOST_GUARDS or has_duplicates or recall(label, tensors) is not None:
         return
     extents = [(number, tensor.itemsize, span_of(tensor)) for number, tensor in enumerate(read)]
-    guard = _Guard(guard_for(*tensors), extents, weakref.ref(entry, partial(_drop_orphans, _guards, key)))
+    on_cpu = all([tensor.is_cpu for tensor in tensors])
+    remainders = None if on_cpu else _remainders([tensor.data_ptr() for tensor in tensors])
+    guard = _Guard(guard_for(*tensors), extents, remainders, weakref.ref(entry, partial(_drop_orphans, _guards, key)))
     _guards[key] = [guard, *_guards.get(key, [])]
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Self
 
 import torch
@@ -24,7 +25,10 @@ from slidewin._runtime.executable import Executable
 from slidewin._runtime.linker import link
 
 if TYPE_CHECKING:
-    from slidewin._cuda.executable import CudaExecutable
+    from slidewin._cuda.tuning import TunedProgram
+
+Lower = Callable[[Operation, Sequence[Layout], Sequence[Layout]], "Executable | TunedProgram"]
+"""It takes the layouts of the inputs and those of the results."""
 
 
 @dataclass(slots=True, weakref_slot=True)
@@ -37,13 +41,15 @@ class TensorProgram(ABC):
     returned: int
     updated: tuple[int, ...]
     """It writes to these inputs. Any other that the operation updates has its new value among the last results."""
-    executable: Executable | CudaExecutable
+    executable: Executable | TunedProgram
     fresh: list[Blueprint]
     overlaps: list[tuple[int, range]] | None
     """It is None unless the last tensor receives the first result."""
 
     @classmethod
-    def of(cls, op: Operation, layouts: Sequence[Layout], has_out: bool, trains: bool, in_place: bool) -> Self:
+    def of(
+        cls, op: Operation, layouts: Sequence[Layout], plan: Lower, has_out: bool, trains: bool, in_place: bool
+    ) -> Self:
         updated = op.updated if in_place else ()
         returned = len(op.results()) - len(updated)
         if trains and isinstance(op, Differentiable):
@@ -51,7 +57,7 @@ class TensorProgram(ABC):
         inputs, outs = (layouts[:-1], layouts[-1:]) if has_out else (layouts, [])
         forms = op.results()
         forms = forms[len(outs) : len(forms) - len(updated)]
-        executable = cls._lower(op, inputs, [*outs, *[form.layout() for form in forms]])
+        executable = plan(op, inputs, [*outs, *[form.layout() for form in forms]])
         overlaps = overlaps_with(outs[0], inputs) if has_out else None
         return cls(op, trains, returned, updated, executable, list(map(Blueprint.of, forms)), overlaps)
 
@@ -73,10 +79,6 @@ class TensorProgram(ABC):
         increment_version((out,))
         return results
 
-    @staticmethod
-    @abstractmethod
-    def _lower(op: Operation, inputs: Sequence[Layout], results: Sequence[Layout]) -> Executable | CudaExecutable: ...
-
     @abstractmethod
     def _launch(self, inputs: Sequence[Tensor], results: list[Tensor], addresses: list[int]) -> list[Tensor]:
         """`results` holds any `out`, and gets the fresh ones appended."""
@@ -85,10 +87,6 @@ class TensorProgram(ABC):
 class _OnCpu(TensorProgram):
     __slots__ = ()
     executable: Executable
-
-    @staticmethod
-    def _lower(op: Operation, inputs: Sequence[Layout], results: Sequence[Layout]) -> Executable:
-        return link(lower(op, inputs, results, team().size))
 
     def _launch(self, inputs: Sequence[Tensor], results: list[Tensor], addresses: list[int]) -> list[Tensor]:
         if results:  # a kernel finds a bad value only when it has begun to write
@@ -104,19 +102,21 @@ class _OnCpu(TensorProgram):
 
 class _OnCuda(TensorProgram):
     __slots__ = ()
-    executable: CudaExecutable
-
-    @staticmethod
-    def _lower(op: Operation, inputs: Sequence[Layout], results: Sequence[Layout]) -> CudaExecutable:
-        from slidewin._cuda import executable, lowering  # which need Triton
-
-        return executable.CudaExecutable(lowering.lower(op, inputs, results))
+    executable: TunedProgram
 
     def _launch(self, inputs: Sequence[Tensor], results: list[Tensor], addresses: list[int]) -> list[Tensor]:
-        check_values(self.op, inputs)  # a kernel skips a bad one, and cannot report it
-        results += [inputs[0].new_empty_strided(shape, strides, dtype=dtype) for shape, strides, dtype, _ in self.fresh]
-        self.executable(*inputs, *results)
+        if self.op.checks_values:  # a kernel skips a bad one, and cannot report it
+            check_values(self.op, inputs)
+        for shape, strides, dtype, _ in self.fresh:
+            result = inputs[0].new_empty_strided(shape, strides, dtype=dtype)
+            addresses.append(result.data_ptr())
+            results.append(result)
+        self.executable.run((*inputs, *results), addresses)
         return results
+
+
+def _lower_for_cpu(op: Operation, inputs: Sequence[Layout], results: Sequence[Layout]) -> Executable:
+    return link(lower(op, inputs, results, team().size))
 
 
 def new_program(
@@ -124,10 +124,15 @@ def new_program(
 ) -> TensorProgram:
     options = has_out, trains, in_place
     if not runs_on_cpu(tensors[0]):
-        return _OnCuda.of(op, [layout_of(tensor, tensor.data_ptr()) for tensor in tensors], *options)
+        from slidewin._cuda.tuning import TunedProgram  # which needs Triton
+
+        layouts = [layout_of(tensor, tensor.data_ptr()) for tensor in tensors]
+        return _OnCuda.of(op, layouts, partial(TunedProgram, device=tensors[0].get_device()), *options)
     layouts = list(map(layout_of, tensors))
     key = options, team().size
-    return patterns.for_operation(key, op, lambda op, layouts: _OnCpu.of(op, layouts, *options), layouts)
+    return patterns.for_operation(
+        key, op, lambda op, layouts: _OnCpu.of(op, layouts, _lower_for_cpu, *options), layouts
+    )
 
 
 def program_for_call(
@@ -136,7 +141,8 @@ def program_for_call(
     """Checks and plans a call on the CPU that has no `out`. The `literals` stand for its arguments."""
 
     def plan(layouts: Sequence[Layout], _: object) -> TensorProgram:
-        return _OnCpu.of(function.check(layouts, *arguments), layouts, has_out=False, trains=trains, in_place=True)
+        op = function.check(layouts, *arguments)
+        return _OnCpu.of(op, layouts, _lower_for_cpu, has_out=False, trains=trains, in_place=True)
 
     layouts = list(map(layout_of, inputs))
     weight = function.has_weight and layouts[1].shape

@@ -24,6 +24,7 @@ from slidewin._arrays.tensors.programs import (
 )
 from slidewin._core import cache
 from slidewin._core.dtypes import INTEGERS
+from slidewin._cuda.support import obstacle
 from slidewin._ops.base import Differentiable, Function
 from slidewin._ops.bordered import Bordered
 from slidewin._ops.conv import Conv
@@ -36,10 +37,8 @@ Returned = Tensor | tuple[Tensor, ...]
 _CONCRETE_TYPES = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
 
-class _NoKernels:
-    """The cache holds this for a call on CUDA whose options take it to standard operators."""
-
-    nbytes = 0
+class _NoKernels(Exception):
+    """The options of a call on CUDA take it to standard operators."""
 
 
 def route(function: Function, arguments: tuple[object, ...], out: Tensor | None, *operands: Tensor) -> Returned:
@@ -53,18 +52,21 @@ def route(function: Function, arguments: tuple[object, ...], out: Tensor | None,
 
     literals = cache.exact_key(arguments)
 
-    def make() -> TensorProgram | _NoKernels:
+    def make() -> TensorProgram:
         if literals and out is None and not function.constants and runs_on_cpu(inputs[0]):
             return program_for_call(function, arguments, literals, inputs, trains)
         op = _checked(function, arguments, inputs, out)
         if inputs[0].is_cuda and not op.has_cuda_kernels:
-            return _NoKernels()
+            raise _NoKernels
         return new_program(op, tensors, has_out=out is not None, trains=trains)
 
-    has_kernels = function.on_cuda or not inputs[0].is_cuda
+    has_kernels = not inputs[0].is_cuda or (function.on_cuda and obstacle() is None)
     if has_kernels and not kinds.is_observed(tensors):
-        found = look_up(literals and (function, literals, out is None, torch.is_grad_enabled()), tensors, make)
-        if found and isinstance(found[0], TensorProgram):
+        try:
+            found = look_up(literals and (function, literals, out is None, torch.is_grad_enabled()), tensors, make)
+        except _NoKernels:
+            found = None
+        if found:
             return finish(found[0], tensors, found[1])
 
     op = _checked(function, _specialised(function, arguments), inputs, out)

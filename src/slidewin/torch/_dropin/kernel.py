@@ -12,13 +12,24 @@ from slidewin._arrays.tensors.kinds import is_observed
 from slidewin._arrays.tensors.lookup import look_up, recall
 from slidewin._arrays.tensors.programs import TensorProgram, new_program
 from slidewin._core import cache
+from slidewin._cuda.standard import this_thread
+from slidewin._cuda.support import obstacle
 from slidewin.torch._aten import TOO_SMALL, Declined
-from slidewin.torch._dropin import thresholds
+from slidewin.torch._dropin import contest, thresholds
 from slidewin.torch._dropin.overrides import Arguments, Override
 from slidewin.torch._dropin.report import TAKEN, counts
-from slidewin.torch._dropin.rules import AMBIGUOUS, HOOKED, MIXED_DEVICES, NOT_PLAIN, OBSERVED, RELAYOUT
+from slidewin.torch._dropin.rules import (
+    AMBIGUOUS,
+    HOOKED,
+    IN_PARTS,
+    MIXED_DEVICES,
+    NOT_PLAIN,
+    OBSERVED,
+    RELAYOUT,
+    UNTIMED,
+)
 
-_UNSEEN_BY_GATES = (RELAYOUT, MIXED_DEVICES, NOT_PLAIN, OBSERVED, HOOKED)
+_UNSEEN_BY_GATES = (RELAYOUT, MIXED_DEVICES, NOT_PLAIN, OBSERVED, HOOKED, UNTIMED, IN_PARTS)
 """These reasons rest on more than a fingerprint holds. So does `AMBIGUOUS`, where an override has a context."""
 _has_names = getattr(Tensor, "has_names", None)  # named tensors are gone from later versions
 
@@ -60,6 +71,8 @@ def kernel_for(
 
     @hidden_from_dynamo
     def kernel(*args: object) -> object:
+        if settings.cuda and this_thread.is_in_standard_operators:
+            return original(*args)
         tensors, absent = _given(pick_tensors(args))
         if composite and is_observed(tensors):
             return pass_on(OBSERVED, args)
@@ -67,7 +80,11 @@ def kernel_for(
         label = override, chosen, absent, literals, composite and is_grad_enabled(), context and context()
         found = recall(label, tensors)
         if found is None and literals is not None and not (_has_names and any(map(_has_names, tensors))):
-            found = look_up(label, tensors, lambda: _decide(override, chosen, args, tensors), unread)
+            try:
+                found = look_up(label, tensors, lambda: _decide(override, chosen, args, tensors, original), unread)
+            except contest.PassedOnOnce as once:
+                counts[name, str(once)] += 1
+                return original(*args)
         if found is None:
             return pass_on(NOT_PLAIN, args)
         program, addresses = found
@@ -97,7 +114,7 @@ def _given(optional: Sequence[Tensor | None]) -> tuple[list[Tensor], tuple[int, 
 
 
 def _decide(
-    override: Override, settings: Settings, args: Arguments, tensors: Sequence[Tensor]
+    override: Override, settings: Settings, args: Arguments, tensors: Sequence[Tensor], original: Callable[..., object]
 ) -> TensorProgram | PassedOn:
     x: Tensor = args[override.parameters.index("x")]
     if len({tensor.device for tensor in tensors}) > 1:
@@ -106,16 +123,25 @@ def _decide(
         return PassedOn(f"device {x.device.type}")
     if x.is_cuda and not settings.cuda:
         return PassedOn("CUDA, without enable(cuda=True)")
+    if x.is_cuda and (reason := obstacle()):
+        return PassedOn(reason)
     if not all(map(Tensor.numel, tensors)):
         return PassedOn(NOT_PLAIN)
-    if not settings.force and thresholds.is_small_global_average(override.name, x, args[1:]):
+    has_thresholds = x.is_cpu and not settings.force
+    if has_thresholds and thresholds.is_small_global_average(override.name, x, args[1:]):
         return PassedOn(TOO_SMALL)
     try:
         op = override.rule(*args)
     except Declined as declined:
         return PassedOn(str(declined))
-    if not settings.force and (reason := thresholds.reason_to_pass_on(override.name, op, x)):
+    if has_thresholds and (reason := thresholds.reason_to_pass_on(override.name, op, x)):
         return PassedOn(reason)
     inputs = tensors[: len(tensors) - len(override.unread)]
     trains = override.composite and is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
-    return new_program(op, inputs, trains=trains)
+    if x.is_cpu or settings.force:
+        return new_program(op, inputs, trains=trains)
+    if trains:  # a race would see only the forward pass
+        return PassedOn(IN_PARTS)
+    program = new_program(op, inputs)
+    reason = contest.reason_to_pass_on(override, program, inputs, lambda: original(*args))
+    return PassedOn(reason) if reason else program

@@ -28,6 +28,8 @@ NOT_PLAIN = "an empty, meta, fake, negated or subclassed tensor"
 OBSERVED = "under a trace, transform or dispatch mode"
 HOOKED = "under saved-tensor hooks, as in checkpointing"
 MIXED_DEVICES = "tensors on different devices"
+UNTIMED = "on CUDA, and not timed"
+IN_PARTS = "on CUDA, and timed by its forward and backward parts"
 
 Forward = TypeVar("Forward", Pool, Conv, Norm, Shuffle)
 

@@ -1,0 +1,123 @@
+"""The first call of a kind lets the user's GPU choose among the schedules, and checks the kernels' result there.
+
+Calls are of one *kind* if they run the same compiled kernels on the same model of GPU, and each of their operands has
+a size between the same two powers of two. A kind's verdict names the kernels that won, or says that they are wrong.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property, partial
+
+import torch
+import triton
+from torch import Tensor
+from triton.testing import do_bench
+
+from slidewin._core import Layout
+from slidewin._core.version import __version__
+from slidewin._cuda import samples, verdicts
+from slidewin._cuda.executable import CudaExecutable
+from slidewin._cuda.launch import BuildError, CudaProgram
+from slidewin._cuda.lowering import lower
+from slidewin._cuda.schedule import SCHEDULES
+from slidewin._cuda.standard import run_standard
+from slidewin._ops.base import Operation
+
+Run = Callable[[Sequence[Tensor], list[int]], None]
+"""It takes the inputs and then the results, and their addresses."""
+
+_WRONG = "wrong"
+_WARM_UP_MS, _TIMED_MS = 5, 25
+_BYTES_PER_LAUNCH = 16 << 10
+"""The cache counts this for the Python objects of a launch. Compiled kernels are shared, and not counted."""
+
+
+class TunedProgram:
+    """It runs an operation on certain layouts. Its first call puts what the verdict names in the place of `run`."""
+
+    def __init__(self, op: Operation, inputs: Sequence[Layout], results: Sequence[Layout], device: int) -> None:
+        self._op, self._inputs, self._results, self.device = op, inputs, results, device
+        self._default = lower(op, inputs, results)
+        self.nbytes = _BYTES_PER_LAUNCH * max(1, len(self._default.launches))
+        self.run: Run = self._run_first if self._default.launches else lambda tensors, addresses: None
+        self.has_failed = False
+
+    @cached_property
+    def kind(self) -> str:
+        sizes = [math.prod(layout.shape).bit_length() for layout in (*self._inputs, *self._results)]
+        versions = __version__, torch.__version__, triton.__version__
+        return repr((torch.cuda.get_device_name(self.device), versions, _name_of(self._default), sizes))
+
+    def candidates(self) -> Iterator[CudaProgram]:
+        """Yields the programs of those schedules whose kernels differ, the default's first."""
+        yield self._default
+        names = {_name_of(self._default)}
+        for schedule in SCHEDULES[1:]:
+            program = lower(self._op, self._inputs, self._results, schedule)
+            if _name_of(program) not in names:
+                names.add(_name_of(program))
+                yield program
+
+    def _run_first(self, tensors: Sequence[Tensor], addresses: list[int]) -> None:
+        is_empty = any(0 in layout.shape for layout in self._inputs)
+        try:
+            verdict = None if is_empty else verdicts.settle(self.kind, self.device, partial(self._measure, tensors))
+            if verdict == _WRONG:
+                run = self._fall_back("gave another result than standard operators")
+            else:
+                named = (program for program in self.candidates() if verdict in (None, _name_of(program)))
+                run = CudaExecutable(next(named, self._default), self.device)
+        except BuildError as error:
+            verdict, run = _WRONG, self._fall_back(f"could not be built ({error})")
+        if verdict is not None or not verdicts.may_change(self.device):
+            self.run = run
+        run(tensors, addresses)
+
+    def _fall_back(self, problem: str) -> Run:
+        op, count = self._op, len(self._inputs)
+        message = f"slidewin's kernels for {type(op).__name__} {problem} on this GPU, so standard operators run instead"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        self.has_failed = True
+        return lambda tensors, _: run_standard(op, tensors[:count], tensors[count:])
+
+    @torch.no_grad()
+    def _measure(self, tensors: Sequence[Tensor]) -> str:
+        """Returns the verdict. The call's own results serve as scratch, since it has yet to write them."""
+        inputs = samples.sample_inputs(self._op, tensors[: len(self._inputs)])
+        results = tensors[len(inputs) :]
+        operands = [*inputs, *results]
+
+        def started(program: CudaProgram) -> Callable[[], None]:
+            """Returns a call of the program, which has run once, over results that were poisoned."""
+            call = partial(CudaExecutable(program, self.device), operands, [each.data_ptr() for each in operands])
+            for result in results:
+                samples.bits(result).fill_(-1)
+            call()
+            return call
+
+        default, *others = self.candidates()
+        calls = {_name_of(default): started(default)}
+        expected = [torch.empty_like(result) for result in results]
+        run_standard(self._op, inputs, expected)
+        if not all(map(samples.are_close, results, expected)):
+            return _WRONG
+        for kept, result in zip(expected, results, strict=True):
+            kept.copy_(result)
+        for program in others:
+            with suppress(BuildError):
+                call = started(program)
+                if all(map(samples.have_same_bits, results, expected)):
+                    calls[_name_of(program)] = call
+        if len(calls) == 1:
+            return _name_of(default)
+        return min(calls, key=lambda name: do_bench(calls[name], _WARM_UP_MS, _TIMED_MS, return_mode="median"))
+
+
+def _name_of(program: CudaProgram) -> str:
+    """Returns a digest of a program's compiled kernels."""
+    return hashlib.sha256(" ".join(call.variant for call, _ in program.launches).encode()).hexdigest()

@@ -11,7 +11,7 @@ INSTALL := $(BIN)/pip install --disable-pip-version-check --constraint constrain
 NEWEST := .venv-newest
 UV := $(NEWEST)/bin/uv
 
-.PHONY: bench test test-slow test-emulated test-newest constraints lint clean
+.PHONY: bench gpu test test-slow test-emulated test-newest constraints lint clean
 
 bench: $(VENV)/bench.installed
 ifdef ARGS
@@ -20,6 +20,13 @@ else
 	$(BIN)/slidewin bench stem
 	$(BIN)/slidewin bench networks --model resnet18 --batch 1 --peers torch onnxruntime openvino
 endif
+
+# Tests and times the CUDA kernels on a GPU, with the PyTorch and the Triton that $(PYTHON) has. See docs/cuda.md.
+gpu: export PYTHONPATH := $(CURDIR)/src:$(CURDIR)/.gpu-tools:$(PYTHONPATH)
+gpu:
+	-$(PYTHON) -c 'import ml_dtypes, numpy, pytest, xdist' 2>/dev/null || \
+		timeout 60 $(PYTHON) -m pip install --quiet --target .gpu-tools ml_dtypes pytest pytest-xdist
+	timeout 540 $(PYTHON) benchmarks/gpu.py $(ARGS)
 
 test: $(VENV)/test.installed
 	$(BIN)/python -m pytest -n $(WORKERS) -m 'not (slow or emulated or triton or huge or network or zoo)' $(ARGS)
@@ -48,7 +55,7 @@ lint: $(VENV)/test.installed
 	$(BIN)/mypy
 
 clean:
-	rm -rf $(VENV) $(NEWEST) dist .mypy_cache .pytest_cache .ruff_cache
+	rm -rf $(VENV) $(NEWEST) .gpu-tools dist .mypy_cache .pytest_cache .ruff_cache
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -1,14 +1,14 @@
-"""Runs the CUDA kernels on a GPU if there is one, and otherwise their compiled PTX on CPU tensors: see `ptx`."""
+"""Runs the CUDA kernels on a GPU if there is one, and otherwise their compiled PTX on CPU tensors: see `stand_in`."""
 
-import ctypes
 import os
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-sys.path.append(str(Path(__file__).parent))  # for `ptx`
+sys.path.append(str(Path(__file__).parent))  # for `ptx` and `stand_in`
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -21,49 +21,40 @@ def triton_cache(tmp_path_factory):
 
 
 @pytest.fixture
-def device(monkeypatch):
+def stand_in(monkeypatch):
+    """A stand-in for a GPU. A process cannot have both that and the real driver."""
+    torch = pytest.importorskip("torch")
+    if torch.cuda.is_available():
+        pytest.skip("there is a GPU")
+    from stand_in import StandIn
+
+    return StandIn(monkeypatch)
+
+
+@pytest.fixture
+def device(request):
     """The device on which `slidewin._cuda` works during this test."""
     torch = pytest.importorskip("torch")
     if torch.cuda.is_available():
         return "cuda"
-    monkeypatch.setattr("slidewin._cuda.launch.KernelCall.__call__", launch_on_the_cpu)
+    request.getfixturevalue("stand_in")
     return "cpu"
 
 
-def launch_on_the_cpu(launch, *tensors):
-    """Stands in for `KernelCall.__call__`. This is all that connects the executor to slidewin."""
-    import ptx
-    import torch
-    from triton.backends.compiler import GPUTarget
+@pytest.fixture
+def public(request, device, monkeypatch, tmp_path):
+    """The public functions take the CUDA back end, from empty caches. A fall back to standard operators is an error."""
+    from slidewin._core import cache
 
-    from slidewin._cuda.launch import WARP
-
-    for tensor, operand in zip(tensors, launch.operands, strict=True):
-        assert (tensor is None) == (operand is None)
-        assert tensor is None or (
-            tensor.dtype == getattr(torch, operand.dtype) and tensor.data_ptr() % operand.alignment == 0
-        )
-    tensors = [tensor for tensor in tensors if tensor is not None]
-
-    pointers = [tensor.data_ptr() for tensor in tensors]
-    scratch = [0, 0]  # Triton appends two pointers of its own, which these kernels never follow
-    kernel = launch.compile(GPUTarget("cuda", 90, WARP))
-    ptx.run(
-        kernel.asm["ptx"],
-        pointers + launch.integers + scratch,
-        [bytes_under(tensor) for tensor in tensors],
-        programs=launch.blocks,
-        threads=launch.warps * WARP,
-        shared_bytes=kernel.metadata.shared,
-    )
-
-
-def bytes_under(tensor):
-    """A writable view of a CPU tensor's memory, from its first element to its last."""
-    from slidewin._core.memory import reach
-
-    size = reach(tensor.shape, tensor.stride())[1] * tensor.element_size()
-    return np.frombuffer((ctypes.c_uint8 * size).from_address(tensor.data_ptr()), np.uint8)
+    if device == "cpu":
+        request.getfixturevalue("stand_in").own_all_tensors()
+    monkeypatch.setenv("SLIDEWIN_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr("slidewin._cuda.verdicts._known", {})
+    cache.clear()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "slidewin's kernels")
+        yield
+    cache.clear()
 
 
 @pytest.fixture
@@ -75,12 +66,13 @@ def run(device):
     from slidewin._arrays.tensors.kinds import layout_of
     from slidewin._cuda.executable import CudaExecutable
     from slidewin._cuda.lowering import lower
+    from slidewin._cuda.schedule import DEFAULT
 
-    def ran(op, *tensors):
+    def ran(op, *tensors, schedule=DEFAULT):
         tensors = [tensor for tensor in tensors if tensor is not None]
         layouts = [layout_of(tensor, tensor.data_ptr()) for tensor in tensors]
-        program = lower(op, layouts[: len(op.inputs())], layouts[len(op.inputs()) :])
-        CudaExecutable(program)(*tensors)
+        program = lower(op, layouts[: len(op.inputs())], layouts[len(op.inputs()) :], schedule)
+        CudaExecutable(program, 0)(tensors, [tensor.data_ptr() for tensor in tensors])
         return program
 
     return ran

@@ -3,7 +3,6 @@
 Run as a script, it prints the figures of docs/cuda.md: `python tests/cuda/test_compilation.py [dtype [layer ...]]`.
 """
 
-import contextlib
 import random
 import re
 import subprocess
@@ -12,7 +11,6 @@ import tempfile
 from collections import Counter, defaultdict
 from dataclasses import replace
 from pathlib import Path
-from unittest import mock
 
 import pytest
 
@@ -27,7 +25,6 @@ sys.path.append(str(Path(__file__).parents[1]))  # for `operations`, when this i
 
 from operations import conv_op, pool_op
 from slidewin._cuda import correlation_backward
-from slidewin._cuda.launch import KernelCall
 from slidewin._cuda.lowering import lower
 from slidewin._ops.conv import ConvGradient
 from slidewin._ops.pool import PoolGradient
@@ -206,43 +203,41 @@ def test_the_weight_gradients_scratch_does_not_grow_with_the_batch():
         assert launch.blocks <= correlation_backward.MAX_WARPS
 
 
-def test_a_launch_loads_each_variant_once_per_device(monkeypatch):
-    """With a mock for the driver: the kernel gets its grid, and its arguments in the order of its signature."""
-    kernel, current = mock.MagicMock(), [0]
-    monkeypatch.setattr("slidewin._cuda.launch._loaded", {})
-    monkeypatch.setattr(KernelCall, "compile", mock.Mock(return_value=kernel))
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: current[-1])
+@pytest.mark.parametrize(
+    ("name", "dtype", "last"),
+    [("conv 3x3", "float32", True), ("conv 5x5", "float32", False), ("conv 5x5", "float16", True)],
+)
+def test_the_gradients_of_small_windows_leave_16_warps_on_a_multiprocessor(name, dtype, last):
+    for launch in LAYERS[name](dtype, last, True):
+        kernel = compiled(launch)
+        assert registers(kernel) <= 128
+        assert spills(instructions(kernel)) == 0
 
-    @contextlib.contextmanager
-    def switched(device):
-        current.append(device)
-        yield
-        current.pop()
 
-    monkeypatch.setattr(torch.cuda, "device", switched)
-    for height, device, compilations in ((40, 0, 1), (44, 0, 1), (44, 1, 2)):
-        (launch,) = pool("max", (2, 3, height, 32), (2, 2))("float32", False, False)
-        x = mock.Mock(get_device=mock.Mock(return_value=device))
-        launch(x, x, None)
-        assert KernelCall.compile.call_count == compilations
-        kernel.__getitem__.assert_called_with((launch.blocks, 1, 1))
-        assert len(kernel[0].call_args.args) == len(launch.kernel.arg_names)
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_7x7_with_channels_last_loads_16_bytes_at_a_time(dtype):
+    launches = LAYERS["conv 7x7"](dtype, True, False) + LAYERS["conv 7x7"](dtype, True, True)
+    convolutions = [launch for launch in launches if launch.kernel.__name__.startswith("conv")]
+    assert [set(accesses(compiled(launch), "ld")) for launch in convolutions] == [{16}] * 3
+
+
+def test_adding_the_slots_occupies_the_gpu():
+    _, groups, total = conv((32, 32, 112, 112), (3, 3), padding=1)("float32", True, True)
+    assert groups.blocks >= 8 * 132
+    assert total.operands[0].shape[0] <= 128
 
 
 def print_table(names, dtypes):
     def listed(counts):
         return " + ".join(f"{count} x {size}" for size, count in sorted(counts.items(), reverse=True))
 
-    print(
-        "| Layer | dtype | Channels | Kernel | Targets | Loads | Stores | Instructions | Registers | Spills | Shared |"
-    )
-    print("|---" * 11 + "|")
+    titles = "Layer dtype Channels Kernel Blocks Targets Loads Stores Instructions Registers Spills Shared"
+    print("|", titles.replace(" ", " | "), "|")
+    print("|---" * 12 + "|")
     for name in names:
         for dtype in dtypes:
             for last in (False, True):
                 for launch in LAYERS[name](dtype, last, False) + LAYERS[name](dtype, last, True):
-                    if launch.kernel.__name__ == "add_slots_kernel":
-                        continue
                     kernel = compiled(launch)
                     opcodes = instructions(kernel)
                     cells = (
@@ -250,6 +245,7 @@ def print_table(names, dtypes):
                         dtype,
                         "last" if last else "first",
                         kernel.name.removesuffix("_kernel"),
+                        launch.blocks,
                         targets_per_thread(launch) or "",
                         listed(accesses(kernel, "ld")),
                         listed(accesses(kernel, "st")),

@@ -13,6 +13,7 @@ import accuracy
 import geometry
 from operations import conv_op
 from slidewin._cuda import correlation_backward, launch, slots
+from slidewin._cuda.schedule import SCHEDULES
 from slidewin._ops.conv import ConvGradient
 
 pytestmark = pytest.mark.triton
@@ -76,6 +77,7 @@ def test_random_geometry(check, seed):
         ((1, 8, 8, 16), (3, 3), "bfloat16", dict(stride=2, padding=1, activation="silu")),
         ((1, 2, 6, 16), (5, 5), "float16", dict(padding=2)),
         ((1, 2, 7, 8), (7, 7), "float32", dict(padding=3)),
+        ((1, 8, 5, 9), (7, 7), "float16", dict(padding=3)),
         ((1, 2, 2, 4), (11, 11), "float32", dict(padding=5)),
         ((3, 8, 24), (4,), "float16", dict(padding=3)),
         ((1, 2, 40), (34,), "float32", dict(stride=2, padding="causal")),
@@ -116,9 +118,39 @@ def test_a_warp_walks_over_many_tiles(check, monkeypatch):
     check(*operands((5, 1, 20, 36), (1, 1, 2, 2)), {})
 
 
-def test_more_slots_than_are_added_at_once(check, monkeypatch):
+@pytest.mark.parametrize("length", [601, 3001], ids=["one level", "two levels"])
+def test_more_slots_than_are_added_at_once(check, monkeypatch, length):
     monkeypatch.setattr(slots, "SLOTS_AT_ONCE", 2)
-    check(*operands((1, 1, 601), (1, 1, 2)), {})
+    check(*operands((1, 12, length), (12, 1, 2)), {})
+
+
+@pytest.mark.parametrize(
+    ("shape", "kernel", "dtype", "options", "channels_last"),
+    [
+        ((2, 2, 9, 16), (3, 3), "float32", dict(padding=1, activation="silu"), False),
+        ((1, 4, 9, 9), (5, 5), "float32", dict(padding=2), True),
+        ((1, 8, 7, 9), (3, 5), "float16", dict(stride=2, padding=2), True),
+    ],
+)
+def test_every_schedule_gives_the_same_bits(run, place, blank, shape, kernel, dtype, options, channels_last):
+    rng = geometry.generator(shape)
+    x, weight, bias = operands(shape, (shape[1], 1, *kernel), dtype, channels_last)
+    op = conv_op(shape, weight.shape, dtype, options)
+    for array in (x, weight):
+        array[...] = geometry.values(rng, array.shape, dtype)
+    inputs = [place(array) for array in (x, weight, bias)]
+    dy = blank(op.out_shape, dtype, inputs[0]).copy_(place(geometry.values(rng, op.out_shape, dtype)))
+    outcomes, variants = [], set()
+    for schedule in SCHEDULES:
+        y, *gradients = [blank(like.shape, dtype, like) for like in (dy, *inputs)]
+        programs = [run(op, *inputs, y, schedule=schedule)]
+        programs.append(run(ConvGradient(op, True, True, True), dy, *inputs, *gradients, schedule=schedule))
+        variants.add(tuple(call.variant for program in programs for call, _ in program.launches))
+        outcomes.append([y, *gradients])
+    assert len(variants) >= 3
+    for outcome in outcomes[1:]:
+        for actual, expected in zip(outcome, outcomes[0], strict=True):
+            accuracy.assert_same_bits(actual, expected)
 
 
 @pytest.mark.parametrize(("far", "rows"), [("x", 2047), ("dy", 2049)])

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -16,20 +17,10 @@ import geometry
 import reference
 import slidewin
 from slidewin._arrays.tensors import programs
-from slidewin._core import cache
+from slidewin._cuda import support
 
-pytestmark = pytest.mark.triton
+pytestmark = [pytest.mark.triton, pytest.mark.usefixtures("public")]
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
-
-@pytest.fixture(autouse=True)
-def through_cuda(device, monkeypatch):
-    """Every tensor gets a CUDA program, even one on the CPU, and no such program outlives the test."""
-    monkeypatch.setattr(programs, "runs_on_cpu", lambda tensor: False)
-    monkeypatch.setattr(programs, "lower", mock.Mock(side_effect=AssertionError("lowered for the CPU")))
-    cache.clear()
-    yield
-    cache.clear()
 
 
 @pytest.fixture
@@ -110,19 +101,56 @@ def test_values_are_not_read_while_a_graph_is_captured(monkeypatch, capturing):
     assert op.check_values.called != capturing
 
 
-def test_cuda_needs_no_llvmlite():
-    script = """
+def test_cuda_needs_no_llvmlite(device):
+    script = f"""
 import sys
 sys.modules["llvmlite"] = None
-import torch, slidewin
-from slidewin._arrays.tensors import programs
-from slidewin._cuda.launch import KernelCall
-programs.runs_on_cpu = lambda tensor: False
-KernelCall.__call__ = lambda call, *tensors: print(call.kernel.__name__)
-slidewin.max_pool(torch.ones(1, 1, 4, 4, requires_grad=True), 2).sum().backward()
+import pytest, torch, slidewin
+if not torch.cuda.is_available():
+    sys.path.append({str(Path(__file__).parent)!r})
+    from stand_in import StandIn
+    StandIn(pytest.MonkeyPatch()).own_all_tensors()
+x = torch.arange(4.0, device={device!r}, requires_grad=True)
+slidewin.max_pool(x, 2).sum().backward()
+print(x.grad.tolist())
 """
-    finished = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert finished.stdout.split() == ["pool_tiled_kernel", "pool_tiled_backward_kernel"], finished.stderr
+    finished = subprocess.run(
+        [sys.executable, "-W", "error::RuntimeWarning", "-c", script], capture_output=True, text=True
+    )
+    assert finished.stdout.strip() == "[0.0, 1.0, 0.0, 1.0]", finished.stderr
+
+
+@pytest.mark.parametrize("missing", ["Triton", "an NVIDIA GPU"])
+def test_standard_operators_serve_where_the_kernels_cannot(leaf, monkeypatch, request, missing):
+    if missing == "Triton":
+        monkeypatch.setattr(support, "find_spec", lambda name: None)
+    else:
+        monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setitem(sys.modules, "slidewin._cuda.tuning", None)
+    support.obstacle.cache_clear()
+    request.addfinalizer(support.obstacle.cache_clear)
+    x, weight, bias = leaf(1, 2, 4, 8), leaf(2, 1, 3, 3), leaf(2)
+    y = slidewin.depthwise_conv(x, weight, bias, padding=1)
+    y.sum().backward()
+    accuracy.check_conv_backward(x, weight, bias, dict(padding=1), torch.ones_like(y), x.grad, weight.grad, bias.grad)
+    for _ in range(3):
+        accuracy.check_pool("max_pool", x, dict(kernel_size=(2, 2)), slidewin.max_pool(x, (2, 2)))
+
+
+def test_options_without_kernels_take_standard_operators_every_time(leaf):
+    x = leaf(2, 8).detach()
+    for _ in range(3):
+        assert torch.equal(slidewin.sum_pool(x, (2,)), x[:, ::2] + x[:, 1::2])
+
+
+def test_a_repeated_call_is_recognised_only_at_the_same_alignment(leaf, monkeypatch):
+    memory = leaf(65).detach()
+    aligned, shifted = memory[:64].view(4, 16), memory[1:].view(4, 16)
+    for x in (aligned, aligned, aligned, shifted, shifted):
+        accuracy.check_pool("max_pool", x, dict(kernel_size=(2,)), slidewin.max_pool(x, (2,)))
+    monkeypatch.setattr("slidewin._arrays.tensors.calls.route", mock.Mock(side_effect=AssertionError("looked up")))
+    for x in (aligned, shifted):
+        accuracy.check_pool("max_pool", x, dict(kernel_size=(2,)), slidewin.max_pool(x, (2,)))
 
 
 @needs_gpu

@@ -10,6 +10,7 @@ import argparse
 import itertools
 import multiprocessing
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -41,6 +42,8 @@ TESTS = Path(__file__).parents[1] / "tests" / "cuda"
 LAYOUTS, DTYPES, DIRECTIONS = ("first", "last"), ("float32", "float16"), ("forward", "backward")
 TESTED_BY, COMPILED_BY, LAST_START = 0.3, 0.5, 0.93
 """Each step ends by this share of the time limit."""
+NEED_HARDWARE = "not (test_compilation or test_executor or test_make_gpu)"
+"""The other tests would show nothing new on a GPU."""
 MOST_TEST_WORKERS = 12
 """Each holds a context on the GPU, of about half a gigabyte."""
 
@@ -55,19 +58,23 @@ def cores() -> int:
 
 
 def run_tests(selection: str, seconds: float) -> tuple[bool, list[str]]:
-    """Returns whether all passed, and the lines of pytest's summary."""
+    """Returns whether all passed, and remarks that count the outcomes and name the failures."""
     workers = str(min(cores(), MOST_TEST_WORKERS))
-    command = [sys.executable, "-m", "pytest", TESTS, "-n", workers, "-q", "--tb=no", "-rfE", "-k", selection]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+    command = [sys.executable, "-u", "-m", "pytest", TESTS, "-n", workers, "-v", "--tb=line", "-k", selection]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(command, **pipes, text=True, process_group=0) as process:
         try:
             output = process.communicate(timeout=seconds)[0]
+            ending = output.strip().splitlines()[-1].strip("= ")
         except subprocess.TimeoutExpired:
-            process.send_signal(signal.SIGINT)  # on which pytest sums up what it has run
-            output = process.communicate()[0] + "The time for tests ran out."
-    lines = output.strip().splitlines()
-    failures = [line for line in lines if line.startswith(("FAILED", "ERROR"))]
-    summary = [line for line in lines[-2:] if "%]" not in line and line not in failures]
-    return process.returncode == 0, [f"Tests: {line}" for line in (*failures, *summary)]
+            os.killpg(process.pid, signal.SIGKILL)
+            output, ending = process.communicate()[0], "their time ran out"
+    outcomes = re.findall(r"%\] (PASSED|SKIPPED|FAILED|ERROR) (.*)", output)
+    failures = [f"{outcome} {test.strip()}" for outcome, test in outcomes if outcome in ("FAILED", "ERROR")]
+    if failures:
+        print(output.partition("= FAILURES =")[2], file=sys.stderr)
+    passed = sum(outcome == "PASSED" for outcome, _ in outcomes)
+    return process.returncode == 0, [f"{passed} tests passed and {len(failures)} failed ({ending}).", *failures]
 
 
 class Launches(TorchDispatchMode):
@@ -124,7 +131,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", type=Path, default=Path("gpu.json"), help="default: %(default)s")
     parser.add_argument("--seconds", type=float, default=530, help="the time limit (default: %(default)s)")
-    parser.add_argument("--tests", default="not test_compilation and not test_executor", help="as for pytest -k")
+    parser.add_argument("--tests", default=NEED_HARDWARE, help="as for pytest -k")
     parser.add_argument("--only", nargs="+", choices=[case.name for case in cases()], metavar="CASE")
     options = parser.parse_args(arguments)
     start, limit = time.monotonic(), options.seconds

@@ -57,7 +57,9 @@ def test_it_tests_compiles_and_times(command, monkeypatch):
     )
     status, results = command("--tests", "test_temporaries_lie_apart")
     assert status == 0
-    assert "1 passed" in results.remarks[0] and results.remarks[-1] == "8 of 8 cases were run."
+    assert (
+        results.remarks[0].startswith("1 tests passed and 0 failed") and results.remarks[-1] == "8 of 8 cases were run."
+    )
     assert len({(row.layout, row.dtype, row.direction) for row in results.rows}) == 8
     assert all(row.seconds.keys() == row.launch.keys() == {"slidewin", "torch", "copy"} for row in results.rows)
     assert compiled_late and not any(compiled_late)
@@ -66,4 +68,4 @@ def test_it_tests_compiles_and_times(command, monkeypatch):
 def test_it_says_what_the_time_limit_cut_short(command):
     status, results = command("--seconds", "1")
     assert (status, results.rows) == (1, [])
-    assert results.remarks[-2:] == ["Tests: The time for tests ran out.", "0 of 8 cases were run."]
+    assert results.remarks == ["0 tests passed and 0 failed (their time ran out).", "0 of 8 cases were run."]

@@ -25,9 +25,9 @@ pytestmark = pytest.mark.slow
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX permissions and limits")
 
-WORKER = 1
+WORKER = 2
 ALL = WORKER + 2
-"""The kernels of `use`: the one that runs every program, and one for each pool."""
+"""The kernels of `use`: the two that run every program and claim its tasks, and one for each pool."""
 AVERAGE = 2
 """The kernels of an average: the pool, and the one that mends an overflow."""
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from slidewin._core import Shape
+from slidewin._bench.case import Shape
 
 if TYPE_CHECKING:
     from slidewin.onnx import NodeArg

@@ -23,9 +23,11 @@ endif
 
 # Tests and times the CUDA kernels on a GPU, with the PyTorch and the Triton that $(PYTHON) has. See docs/cuda.md.
 gpu: export PYTHONPATH := $(CURDIR)/src:$(CURDIR)/.gpu-tools:$(PYTHONPATH)
+gpu: FETCH = timeout 18 $(PYTHON) -m pip install --quiet --target .gpu-tools
 gpu:
-	-$(PYTHON) -c 'import ml_dtypes, numpy, pytest, xdist' 2>/dev/null || \
-		timeout 60 $(PYTHON) -m pip install --quiet --target .gpu-tools ml_dtypes pytest pytest-xdist
+	-$(PYTHON) -c 'import numpy' 2>/dev/null || $(FETCH) numpy
+	-$(PYTHON) -c 'import ml_dtypes' 2>/dev/null || $(FETCH) --no-deps ml_dtypes
+	-$(PYTHON) -c 'import pytest, xdist' 2>/dev/null || $(FETCH) pytest pytest-xdist
 	timeout 540 $(PYTHON) benchmarks/gpu.py $(ARGS)
 
 test: $(VENV)/test.installed

@@ -15,6 +15,8 @@ import signal
 import subprocess
 import sys
 import time
+import traceback
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -44,8 +46,8 @@ TESTED_BY, COMPILED_BY, LAST_START = 0.3, 0.5, 0.93
 """Each step ends by this share of the time limit."""
 NEED_HARDWARE = "not (test_compilation or test_executor or test_make_gpu)"
 """The other tests would show nothing new on a GPU."""
-MOST_TEST_WORKERS = 12
-"""Each holds a context on the GPU, of about half a gigabyte."""
+MOST_WORKERS = 12
+"""Each holds a gigabyte of memory, and in the tests half a gigabyte of the GPU's."""
 
 
 def cases() -> list[Case]:
@@ -53,14 +55,13 @@ def cases() -> list[Case]:
     return tables + listed_cases("max", "pool")
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0))
+def workers() -> int:
+    return min(len(os.sched_getaffinity(0)), MOST_WORKERS)
 
 
 def run_tests(selection: str, seconds: float) -> tuple[bool, list[str]]:
     """Returns whether all passed, and remarks that count the outcomes and name the failures."""
-    workers = str(min(cores(), MOST_TEST_WORKERS))
-    command = [sys.executable, "-u", "-m", "pytest", TESTS, "-n", workers, "-v", "--tb=line", "-k", selection]
+    command = [sys.executable, "-u", "-m", "pytest", TESTS, "-n", str(workers()), "-v", "--tb=line", "-k", selection]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen(command, **pipes, text=True, process_group=0) as process:
         try:
@@ -107,8 +108,9 @@ def compile_case(target: GPUTarget, job: tuple[str, Case, str]) -> None:
 def compile_cases(chosen: Sequence[Case], seconds: float) -> None:
     target = triton.runtime.driver.active.get_current_target()
     jobs = list(itertools.product(LAYOUTS, chosen, DTYPES))
-    with multiprocessing.get_context("spawn").Pool(cores()) as pool:
-        pool.map_async(partial(compile_case, target), jobs, chunksize=1).wait(seconds)
+    with multiprocessing.get_context("spawn").Pool(workers()) as pool:
+        compiling = pool.map_async(partial(compile_case, target), jobs, 1, error_callback=traceback.print_exception)
+        compiling.wait(seconds)  # the first call of a case compiles whatever is left
 
 
 def time_cases(requests: Sequence[Request], results: Results, path: Path, deadline: float) -> Results:
@@ -138,6 +140,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if obstacle := machine.cuda_obstacle():
         parser.error(obstacle)
     peers.prepare_environment()
+    os.environ.setdefault("TRITON_CACHE_DIR", triton.knobs.cache.dir)  # or each worker of the tests would have its own
+    warnings.filterwarnings("error", "slidewin's kernels")  # so that standard operators are never timed as ours
 
     passed, remarks = run_tests(options.tests, TESTED_BY * limit)
     results = Results("workloads", "make gpu", machine.gpu(), {}, [], remarks)

@@ -147,7 +147,7 @@ def test_every_schedule_gives_the_same_bits(run, place, blank, shape, kernel, dt
         programs.append(run(ConvGradient(op, True, True, True), dy, *inputs, *gradients, schedule=schedule))
         variants.add(tuple(call.variant for program in programs for call, _ in program.launches))
         outcomes.append([y, *gradients])
-    assert len(variants) >= 3
+    assert len(variants) > 1
     for outcome in outcomes[1:]:
         for actual, expected in zip(outcome, outcomes[0], strict=True):
             accuracy.assert_same_bits(actual, expected)

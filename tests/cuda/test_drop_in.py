@@ -1,17 +1,21 @@
 """The drop-in on CUDA takes the kinds of call that won a race."""
 
+from unittest import mock
+
 import pytest
 
 pytest.importorskip("torch")
 pytest.importorskip("triton", reason="the CUDA kernels need Triton")
 
 import torch
+from torch.autograd import forward_ad
 from torch.nn import functional
 
 import slidewin.torch
 from slidewin._core import cache
-from slidewin._cuda import support, verdicts
+from slidewin._cuda import launch, support, verdicts
 from slidewin.torch._dropin import contest
+from slidewin.torch._dropin.rules import FAILED
 
 pytestmark = [pytest.mark.triton, pytest.mark.usefixtures("public")]
 SIZES = iter(range(1, 100))
@@ -82,7 +86,30 @@ def test_wrong_kernels_are_not_taken(stand_in, pytorch_takes, x):
     pytorch_takes(100)
     stand_in.after_launch = lambda call, buffers: buffers[1][:4].fill(0)
     with pytest.warns(RuntimeWarning, match="another result"):
-        assert outcomes(lambda: functional.avg_pool2d(x, 2)) == {("avg_pool2d", "PyTorch is as fast"): 3}
+        assert outcomes(lambda: functional.avg_pool2d(x, 2)) == {("avg_pool2d", FAILED): 3}
+
+
+def test_a_win_counts_for_nothing_in_a_process_that_cannot_build_the_kernels(pytorch_takes, monkeypatch, x):
+    pytorch_takes(100)
+    assert outcomes(lambda: functional.avg_pool2d(x, 2)) == {("avg_pool2d", "taken"): 3}
+    cache.clear()
+    monkeypatch.setattr(launch, "_loaded", {})
+    monkeypatch.setattr(launch.KernelCall, "compile", mock.Mock(side_effect=RuntimeError("no C compiler")))
+    assert outcomes(lambda: functional.avg_pool2d(x, 2)) == {("avg_pool2d", FAILED): 3}
+
+
+def test_the_operators_that_pytorchs_kernel_is_made_of_are_not_taken_in_a_race(pytorch_takes, x):
+    pytorch_takes(100)
+    assert outcomes(lambda: functional.max_pool2d(x, 2)) == {("max_pool2d", "taken"): 3}
+
+
+def test_a_stray_index_does_not_condemn_the_kernels(device, x):
+    x = x.to(device)
+    y, indices = functional.max_pool2d(x, 2, return_indices=True)
+    indices[..., -1, -1] = 0
+    with slidewin.torch.enabled(cuda=True, force=True):
+        dx = torch.ops.aten.max_pool2d_with_indices_backward(torch.ones_like(y), x, 2, 2, 0, 1, False, indices)
+    assert dx.sum() == y.numel() - y[..., 0, 0].numel()
 
 
 def test_without_triton_nothing_is_taken(monkeypatch, request, device, x):
@@ -91,6 +118,25 @@ def test_without_triton_nothing_is_taken(monkeypatch, request, device, x):
     request.addfinalizer(support.obstacle.cache_clear)
     x = x.to(device)
     assert outcomes(lambda: functional.avg_pool2d(x, 2), force=True) == {("avg_pool2d", "on CUDA, without Triton"): 3}
+
+
+def test_batched_gradients_are_checked_too(device, x):
+    x = x[0, 0, :2, :4][None].to(device)
+    taken = outcomes(lambda: torch.autograd.functional.jacobian(torch.nn.AvgPool2d(2), x, vectorize=True), force=True)
+    assert ("avg_pool2d_backward", "taken") in taken
+
+
+def test_standard_operators_serve_forward_mode(device, monkeypatch, x):
+    monkeypatch.setattr(launch, "_loaded", {})
+    monkeypatch.setattr(launch.KernelCall, "compile", mock.Mock(side_effect=RuntimeError("no C compiler")))
+    x, weight = x.to(device), torch.ones(2, 1, 1, 2, device=device)
+
+    def tangent():
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(functional.conv2d(forward_ad.make_dual(x, x), weight, groups=2)).tangent
+
+    with pytest.warns(RuntimeWarning, match="could not be built"):
+        outcomes(tangent, force=True)
 
 
 def training_step(x, weight, bias):

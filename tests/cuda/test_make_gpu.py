@@ -1,7 +1,6 @@
 """The whole path of `make gpu`, on the stand-in and with one small case."""
 
 import importlib
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,6 +11,7 @@ pytest.importorskip("triton", reason="the CUDA kernels need Triton")
 import triton
 
 from slidewin._bench import machine, suites
+from slidewin._bench.case import parse_case
 from slidewin._bench.results import Results
 from slidewin._bench.trial import Storage
 
@@ -26,8 +26,8 @@ def script(monkeypatch):
 
 @pytest.fixture
 def command(script, monkeypatch, tmp_path):
-    """Runs the script on a small table-7, and returns its exit status and its file."""
-    (small,) = [replace(case, shape=(1, 4, 1, 8), gpu_batch=0) for case in script.cases() if case.name == "table-7"]
+    """Runs the script on a small case, and returns its exit status and its file."""
+    small = parse_case("small", "depthwise_conv", "1x4x8", "3", "1", "1", "")
     monkeypatch.setattr(script, "cases", lambda: [small])
     monkeypatch.setitem(suites.SUITES, "workloads", suites.SUITES["workloads"]._replace(cases=lambda request: [small]))
     monkeypatch.setattr(machine, "cuda_obstacle", lambda: None)
@@ -66,6 +66,6 @@ def test_it_tests_compiles_and_times(command, monkeypatch):
 
 
 def test_it_says_what_the_time_limit_cut_short(command):
-    status, results = command("--seconds", "1")
+    status, results = command("--seconds", "0")
     assert (status, results.rows) == (1, [])
     assert results.remarks == ["0 tests passed and 0 failed (their time ran out).", "0 of 8 cases were run."]

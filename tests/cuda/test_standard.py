@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 pytest.importorskip("torch")
+pytest.importorskip("triton", reason="the stand-in needs Triton")
 
 import torch
 
@@ -19,7 +20,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 @pytest.fixture(autouse=True)
-def small_pieces(monkeypatch):
+def small_pieces(device, monkeypatch):
     monkeypatch.setattr(standard, "MOST_ELEMENTS", 30)
 
 

@@ -11,8 +11,10 @@ import torch
 
 import accuracy
 import slidewin
+from operations import conv_op, pool_op
 from slidewin._core import cache
-from slidewin._cuda import launch, samples, verdicts
+from slidewin._cuda import launch, samples, standard, tuning, verdicts
+from slidewin._ops.pool import PoolGradient
 
 pytestmark = [pytest.mark.triton, pytest.mark.usefixtures("public")]
 OPTIONS = dict(kernel_size=(2, 2))
@@ -96,6 +98,45 @@ def test_a_call_goes_on_if_measuring_runs_out_of_memory(stand_in, monkeypatch):
     monkeypatch.setattr(samples, "sample_inputs", exhausted)
     assert pooled(stand_in, image()) == [2]
     assert not verdicts._known
+
+
+def test_a_call_goes_on_if_standard_operators_refuse_it(stand_in, monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("not deterministic")
+
+    monkeypatch.setattr(tuning, "run_standard", refuse)
+    with pytest.warns(RuntimeWarning, match="could not be checked .not deterministic"):
+        assert pooled(stand_in, image())[-1] == 2
+    assert not verdicts._known
+
+
+def test_a_check_that_would_take_gigabytes_is_left_out(stand_in, monkeypatch):
+    long = pool_op("max_pool", (10**7,), "float32", dict(kernel_size=(501,), stride=1))
+    many = pool_op("max_pool", (10**4, 10**3), "float32", dict(kernel_size=(501,), stride=1))
+    assert standard.is_affordable(many) and not standard.is_affordable(long)
+    monkeypatch.setattr(standard, "_MOST_PATCH_ELEMENTS", 100)
+    assert pooled(stand_in, image()) == [2]
+
+
+def test_results_that_are_all_subnormal_may_differ_by_a_step():
+    expected = torch.full((4,), 3 * 2.0**-24, dtype=torch.float16)
+    op = PoolGradient(pool_op("avg_pool", (4,), "float16", dict(kernel_size=(4,))))
+    assert samples.are_close(op, expected + 2.0**-24, expected)
+    assert not samples.are_close(op, expected * 10, expected)
+
+
+def test_a_result_in_an_activations_tail_raises_no_alarm():
+    op = conv_op((1, 1, 3), (1, 1, 3), "float32", dict(activation="gelu"))
+    assert samples.are_close(op, torch.zeros(1), torch.tensor([-2e-9]))
+    assert not samples.are_close(op, torch.zeros(1), torch.tensor([-0.01]))
+
+
+def test_the_check_saves_nothing_through_the_callers_hooks(device):
+    x, saved = image().to(device).requires_grad_(), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
+        slidewin.avg_pool(x, **OPTIONS).sum().backward()
+    assert (saved, len(verdicts._known)) == ([], 2)
+    assert (x.grad == 0.25).all()
 
 
 def test_wrong_kernels_give_way_to_standard_operators_in_every_process(stand_in):

@@ -42,8 +42,8 @@ _POINTERS: dict[DType, str] = {
 Start: TypeAlias = Callable[[int, list[int | None]], None]
 """It takes a stream and the addresses of a launch's operands."""
 
-_loaded: dict[tuple[int, str], CompiledKernel] = {}
-"""The kernels are filed by device and variant, since many programs share one."""
+_loaded: dict[tuple[int, str], CompiledKernel | str] = {}
+"""The kernels are filed by device and variant, since many programs share one. A text tells why one failed."""
 
 
 class BuildError(RuntimeError):
@@ -129,6 +129,8 @@ class KernelCall:
         if key not in _loaded:
             _loaded.setdefault(key, self._built())
         kernel, blocks, arguments = _loaded[key], self.blocks, self.arguments
+        if isinstance(kernel, str):
+            raise BuildError(kernel)
         launcher, function, metadata = kernel.run, kernel.function, kernel.packed_metadata
 
         def start(stream: int, pointers: list[int | None]) -> None:
@@ -137,12 +139,13 @@ class KernelCall:
 
         return start
 
-    def _built(self) -> CompiledKernel:
+    def _built(self) -> CompiledKernel | str:
+        """Returns the loaded kernel, or what went wrong."""
         try:
             kernel = self.compile()
             kernel[self.blocks, 1, 1]  # which loads it
         except Exception as error:  # Triton has no one type for a missing C compiler, an old GPU or an old driver
-            raise BuildError(f"{type(error).__name__}: {textwrap.shorten(str(error), 300)}") from error
+            return f"{type(error).__name__}: {textwrap.shorten(str(error), 300)}"
         return kernel
 
 

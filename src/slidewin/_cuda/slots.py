@@ -19,8 +19,10 @@ from slidewin._core.memory import reach as span
 from slidewin._cuda.lanes import Lanes, block_number, dot, lanes_over, unravel
 from slidewin._cuda.launch import WARP, CudaProgram, KernelCall, element_strides, fixed
 
+ENTRIES = tl.constexpr(WARP)
+"""A thread block takes so many entries of each slot."""
 SLOTS_AT_ONCE = 32
-"""A thread block adds so many slots in each step, for a warp's width of entries. They make one group."""
+"""A thread block adds so many slots in each step. They make one group."""
 MOST_STEPS = 4
 """The second level adds so many groups of slots sooner than a first level could be launched."""
 
@@ -44,7 +46,7 @@ def _load_group(slots: tl.tensor, shape: tl.tuple, first: tl.tensor, entry: tl.t
 @triton.jit
 def add_groups_kernel(slots: tl.tensor, groups: tl.tensor, shape: tl.tuple, blocks: Lanes, size: tl.constexpr) -> None:
     group, part = unravel(block_number(blocks), blocks)
-    entry = part * 32 + tl.arange(0, 32)
+    entry = part * ENTRIES + tl.arange(0, ENTRIES)
     totals = tl.sum(_load_group(slots, shape, group * size, entry, size), 0)
     tl.store(groups + group * shape[1] + entry, totals, entry < shape[1])
 
@@ -70,8 +72,8 @@ def add_slots_kernel(
     of_bias: Gradient,
     size: tl.constexpr,
 ) -> None:
-    entry = tl.program_id(0).to(shape[1].dtype) * 32 + tl.arange(0, 32)  # type: ignore[attr-defined]
-    sums = tl.full((size, 32), 0, tl.float64)
+    entry = tl.program_id(0).to(shape[1].dtype) * ENTRIES + tl.arange(0, ENTRIES)  # type: ignore[attr-defined]
+    sums = tl.full((size, ENTRIES), 0, tl.float64)
     for first in range(0, shape[0], size):
         sums += _load_group(slots, shape, first, entry, size)
     totals = tl.sum(sums, 0)
@@ -88,7 +90,7 @@ def entry_count(gradient: Buffer | None) -> int:
 def lower_add_slots(program: CudaProgram, slots: Buffer, dweight: Buffer | None, dbias: Buffer | None) -> None:
     """Sets the gradients to the sums of the rows of `slots`."""
     count, entries = slots.shape
-    parts, size = ceil_div(entries, WARP), fixed(SLOTS_AT_ONCE)
+    parts, size = ceil_div(entries, ENTRIES.value), fixed(SLOTS_AT_ONCE)
     ends = [span(each.shape, element_strides(each))[1] for each in (dweight, dbias) if each]
     reach = max((count + SLOTS_AT_ONCE) * entries, *ends)
     if count > MOST_STEPS * SLOTS_AT_ONCE:

@@ -25,7 +25,7 @@ from slidewin._cuda.executable import CudaExecutable
 from slidewin._cuda.launch import BuildError, CudaProgram
 from slidewin._cuda.lowering import lower
 from slidewin._cuda.schedule import SCHEDULES
-from slidewin._cuda.standard import run_standard
+from slidewin._cuda.standard import is_affordable, on_a_new_thread, run_standard
 from slidewin._ops.base import Operation
 
 Run = Callable[[Sequence[Tensor], list[int]], None]
@@ -45,7 +45,6 @@ class TunedProgram:
         self._default = lower(op, inputs, results)
         self.nbytes = _BYTES_PER_LAUNCH * max(1, len(self._default.launches))
         self.run: Run = self._run_first if self._default.launches else lambda tensors, addresses: None
-        self.has_failed = False
 
     @cached_property
     def kind(self) -> str:
@@ -63,32 +62,54 @@ class TunedProgram:
                 names.add(_name_of(program))
                 yield program
 
-    def _run_first(self, tensors: Sequence[Tensor], addresses: list[int]) -> None:
-        is_empty = any(0 in layout.shape for layout in self._inputs)
+    def has_failed(self) -> bool:
+        """Whether the kernels are known to be wrong on this GPU, or cannot be built in this process."""
         try:
-            verdict = None if is_empty else verdicts.settle(self.kind, self.device, partial(self._measure, tensors))
-            if verdict == _WRONG:
-                run = self._fall_back("gave another result than standard operators")
-            else:
-                named = (program for program in self.candidates() if verdict in (None, _name_of(program)))
-                run = CudaExecutable(next(named, self._default), self.device)
+            CudaExecutable(self._default, self.device)
+        except BuildError:
+            return True
+        return verdicts.recall(self.kind) == _WRONG
+
+    def _run_first(self, tensors: Sequence[Tensor], addresses: list[int]) -> None:
+        try:
+            run = self._run_for(verdicts.settle(self.kind, self.device, partial(self._try_measuring, tensors)))
         except BuildError as error:
-            verdict, run = _WRONG, self._fall_back(f"could not be built ({error})")
-        if verdict is not None or not verdicts.may_change(self.device):
+            run = self._fall_back(f"could not be built ({error})")
+        if verdicts.recall(self.kind) or not verdicts.is_postponed(self.device):
             self.run = run
         run(tensors, addresses)
 
+    def _run_for(self, verdict: str | None) -> Run:
+        """At another size of the kind, the winning schedule may give kernels that were never tried. They do not run."""
+        if verdict == _WRONG:
+            return self._fall_back("gave another result than standard operators")
+        winners = (program for program in self.candidates() if verdict in (None, _name_of(program)))
+        return CudaExecutable(next(winners, self._default), self.device)
+
     def _fall_back(self, problem: str) -> Run:
         op, count = self._op, len(self._inputs)
-        message = f"slidewin's kernels for {type(op).__name__} {problem} on this GPU, so standard operators run instead"
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
-        self.has_failed = True
+        self._warn(f"{problem} on this GPU, so standard operators run instead")
         return lambda tensors, _: run_standard(op, tensors[:count], tensors[count:])
+
+    def _warn(self, predicate: str) -> None:
+        warnings.warn(f"slidewin's kernels for {type(self._op).__name__} {predicate}", RuntimeWarning, stacklevel=3)
+
+    def _try_measuring(self, tensors: Sequence[Tensor]) -> str | None:
+        """A call does not fail because standard operators cannot check it."""
+        if any(0 in layout.shape for layout in self._inputs) or not is_affordable(self._op):
+            return None
+        try:
+            return self._measure(tensors)
+        except (BuildError, torch.OutOfMemoryError):
+            raise
+        except RuntimeError as error:
+            self._warn(f"could not be checked ({error})")
+            return None
 
     @torch.no_grad()
     def _measure(self, tensors: Sequence[Tensor]) -> str:
         """Returns the verdict. The call's own results serve as scratch, since it has yet to write them."""
-        inputs = samples.sample_inputs(self._op, tensors[: len(self._inputs)])
+        inputs = on_a_new_thread(partial(samples.sample_inputs, self._op, tensors[: len(self._inputs)]), self.device)
         results = tensors[len(inputs) :]
         operands = [*inputs, *results]
 
@@ -104,7 +125,7 @@ class TunedProgram:
         calls = {_name_of(default): started(default)}
         expected = [torch.empty_like(result) for result in results]
         run_standard(self._op, inputs, expected)
-        if not all(map(samples.are_close, results, expected)):
+        if not all(map(partial(samples.are_close, self._op), results, expected)):
             return _WRONG
         for kept, result in zip(expected, results, strict=True):
             kept.copy_(result)

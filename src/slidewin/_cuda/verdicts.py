@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 
 import torch
 
@@ -25,8 +26,8 @@ def recall(kind: str) -> str | None:
     return _known.get(kind)
 
 
-def settle(kind: str, device: int, measure: Callable[[], str]) -> str | None:
-    """Returns the verdict, from `measure` if there is none yet. It is None if nothing may be measured now.
+def settle(kind: str, device: int, measure: Callable[[], str | None]) -> str | None:
+    """Returns the verdict, from `measure` if there is none yet. It is None if none can be had now.
 
     Measuring waits for the device, which the capture of a graph forbids. Without the memory for it, a call goes on.
     """
@@ -35,15 +36,18 @@ def settle(kind: str, device: int, measure: Callable[[], str]) -> str | None:
             return recall(kind)
         with _measuring:
             if recall(kind) is None:
-                try:
-                    _known[kind] = measure()
-                except torch.OutOfMemoryError:
-                    return None
-                disk_cache.write(kind, _known[kind].encode())
-    return _known[kind]
+                with suppress(torch.OutOfMemoryError):
+                    _remember(kind, measure())
+    return recall(kind)
 
 
-def may_change(device: int) -> bool:
-    """Whether a later call may get the verdict that `settle` has just withheld, and so should ask again."""
+def _remember(kind: str, verdict: str | None) -> None:
+    if verdict is not None:
+        _known[kind] = verdict
+        disk_cache.write(kind, verdict.encode())
+
+
+def is_postponed(device: int) -> bool:
+    """Whether only the capture of a graph stands in the way of measuring, so that a later call should ask again."""
     with torch.cuda.device(device):
         return torch.cuda.is_current_stream_capturing() and not is_switched_off()

@@ -22,7 +22,7 @@ TRITONS_POINTERS = [0, 0]
 """Triton appends two pointers to scratch of its own, which these kernels do not have."""
 TORCH_CUDA = (
     "current_device", "device", "get_device_name", "get_device_capability", "is_current_stream_capturing", "Stream",
-    "current_stream", "set_stream", "synchronize", "empty_cache", "Event", "CUDAGraph", "graph",
+    "current_stream", "set_stream", "stream", "synchronize", "empty_cache", "Event", "CUDAGraph", "graph",
 )  # fmt: skip
 
 
@@ -55,7 +55,7 @@ class StandIn:
     def own_all_tensors(self):
         """Makes every tensor say that it is on CUDA, in the terms that slidewin asks."""
         for name, value in (("is_cuda", True), ("is_cpu", False)):
-            self._monkeypatch.setattr(torch.Tensor, name, value, raising=False)
+            self._monkeypatch.setattr(torch.Tensor, name, property(lambda tensor, value=value: value), raising=False)
         self._monkeypatch.setattr(torch.Tensor, "get_device", lambda tensor: 0, raising=False)
 
     def kernel_names(self):
@@ -120,11 +120,16 @@ class StandIn:
     def _default_stream(self):
         return SimpleNamespace(cuda_stream=0, synchronize=self.synchronize)
 
-    def current_stream(self):
+    def current_stream(self, device=None):
         return self._streams.get(self.current_device(), self._default_stream)
 
     def set_stream(self, stream):
         self._streams[self.current_device()] = stream
+
+    def stream(self, stream):
+        """All threads share the current stream here, and slidewin only hands it from one to another."""
+        assert stream.cuda_stream == self.current_stream().cuda_stream
+        return contextlib.nullcontext()
 
     def synchronize(self):
         assert self._capture is None, "waiting is forbidden during a capture"

@@ -11,8 +11,9 @@ from torch import Tensor
 from slidewin._arrays.tensors.kinds import describe
 from slidewin._arrays.tensors.programs import TensorProgram
 from slidewin._cuda import verdicts
+from slidewin._cuda.standard import pytorch_only
 from slidewin.torch._dropin.overrides import Override
-from slidewin.torch._dropin.rules import NO_GAIN, UNTIMED
+from slidewin.torch._dropin.rules import FAILED, NO_GAIN, UNTIMED
 
 if TYPE_CHECKING:
     from slidewin._cuda.tuning import TunedProgram
@@ -32,20 +33,22 @@ def reason_to_pass_on(
 ) -> str | None:
     """Returns None for a call that gains. `theirs` makes the call with PyTorch's own kernel."""
     tuned = cast("TunedProgram", program.executable)
-    kind = repr((tuned.kind, override.name, override.context and override.context()))
+    cudnn = torch.backends.cudnn
+    kind = repr((tuned.kind, override.name, override.context and (cudnn.enabled, cudnn.benchmark, cudnn.deterministic)))
     if known := verdicts.recall(kind):
-        return None if known == _OURS else NO_GAIN
+        return NO_GAIN if known == _THEIRS else FAILED if tuned.has_failed() else None
 
     def ours() -> object:
         described = describe(inputs)  # which stands for the lookup that a call makes
         assert described is not None
         return override.run(program, inputs, described[1])
 
-    def race() -> str:
+    @pytorch_only()
+    def race() -> str | None:
         theirs()
-        ours()
-        if tuned.has_failed:
-            return _THEIRS
+        ours()  # which tunes and checks the kernels
+        if tuned.has_failed() or verdicts.recall(tuned.kind) is None:
+            return None
         rounds = [(_milliseconds(ours), _milliseconds(theirs)) for _ in range(_ROUNDS)]
         our_best, their_best = map(min, zip(*rounds, strict=True))
         return _OURS if our_best * _LEAST_LEAD < their_best else _THEIRS
@@ -53,9 +56,11 @@ def reason_to_pass_on(
     verdict = verdicts.settle(kind, tuned.device, race)
     if verdict == _THEIRS:  # the race has sent other calls through the gates, which would remember the last of those
         raise PassedOnOnce(NO_GAIN)
-    if verdict is None and verdicts.may_change(tuned.device):
+    if verdict == _OURS:
+        return None
+    if verdicts.is_postponed(tuned.device):
         raise PassedOnOnce(UNTIMED)
-    return None if verdict == _OURS else UNTIMED
+    return FAILED if not verdicts.is_switched_off() and tuned.has_failed() else UNTIMED
 
 
 def _milliseconds(call: Callable[[], object]) -> float:

@@ -20,6 +20,7 @@ from slidewin.torch._dropin.overrides import Arguments, Override
 from slidewin.torch._dropin.report import TAKEN, counts
 from slidewin.torch._dropin.rules import (
     AMBIGUOUS,
+    FAILED,
     HOOKED,
     IN_PARTS,
     MIXED_DEVICES,
@@ -29,7 +30,7 @@ from slidewin.torch._dropin.rules import (
     UNTIMED,
 )
 
-_UNSEEN_BY_GATES = (RELAYOUT, MIXED_DEVICES, NOT_PLAIN, OBSERVED, HOOKED, UNTIMED, IN_PARTS)
+_UNSEEN_BY_GATES = (RELAYOUT, MIXED_DEVICES, NOT_PLAIN, OBSERVED, HOOKED, UNTIMED, FAILED, IN_PARTS)
 """These reasons rest on more than a fingerprint holds. So does `AMBIGUOUS`, where an override has a context."""
 _has_names = getattr(Tensor, "has_names", None)  # named tensors are gone from later versions
 
@@ -71,7 +72,7 @@ def kernel_for(
 
     @hidden_from_dynamo
     def kernel(*args: object) -> object:
-        if settings.cuda and this_thread.is_in_standard_operators:
+        if settings.cuda and this_thread.wants_pytorch:
             return original(*args)
         tensors, absent = _given(pick_tensors(args))
         if composite and is_observed(tensors):

@@ -29,6 +29,7 @@ OBSERVED = "under a trace, transform or dispatch mode"
 HOOKED = "under saved-tensor hooks, as in checkpointing"
 MIXED_DEVICES = "tensors on different devices"
 UNTIMED = "on CUDA, and not timed"
+FAILED = "on CUDA, where the kernels have failed"
 IN_PARTS = "on CUDA, and timed by its forward and backward parts"
 
 Forward = TypeVar("Forward", Pool, Conv, Norm, Shuffle)

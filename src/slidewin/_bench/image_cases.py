@@ -147,7 +147,7 @@ def _beside_bottleneck() -> Iterator[ImageCase]:
     def with_nans(x: Array) -> Array:
         return np.where(np.random.default_rng(1).random(x.shape) < _SHARE_OF_NANS, x.dtype.type(math.nan), x)
 
-    case = partial(ImageCase, dtypes=("float64", "float32"), prepare=with_nans)
+    case = partial(ImageCase, dtypes=("float64", "float32"), prepare=with_nans, peer_drifts=True)
     pools = ("mean", "avg_pool"), ("max", "max_pool"), ("median", "median_pool"), ("std", "std_pool")
     for (name, pool), size in itertools.product(pools, (10, 100, 1000, 10_000)):
         what = f"move_{name} {joined(_SERIES)} k{size}, {_SHARE_OF_NANS:.0%} NaN"

@@ -39,6 +39,8 @@ class ImageCase(NamedTuple):
     prepare: Callable[[Array], Array] = np.asarray
     photograph: str | None = None
     """This names an image of scikit-image's, whose grey levels take the place of random ones."""
+    peer_drifts: bool = False
+    """Whether the peer's running sums drift in float32, so that the answer must come from its run in float64."""
 
 
 def image_jobs(request: Request, case: ImageCase) -> Iterator[Job]:
@@ -64,7 +66,7 @@ def _contenders(case: ImageCase, has_peer: bool, threads: int, row: ResultRow) -
         yield Contender(name, partial(case.ours, x, out), "slidewin")
     if has_peer:
         theirs = partial(case.theirs, x, np.empty_like(y))
-        expected = theirs().astype(np.float64)
+        expected = (case.theirs(x.astype(np.float64), None) if case.peer_drifts else theirs()).astype(np.float64)
         if not np.allclose(y, expected, rtol=0, atol=_FLOAT_TOLERANCE if is_float else case.levels, equal_nan=True):
             raise WrongResult(f"it differs from the peer's result by {np.nanmax(abs(y - expected)):.3g}")
         yield Contender(case.peer, theirs, "slidewin" if case.peer == "copying" else case.peer)

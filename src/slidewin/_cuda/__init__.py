@@ -1,1 +1,4 @@
-"""The CUDA back end is in Triton: `lowering` makes a program, and `executable` runs it. See docs/cuda.md."""
+"""The CUDA back end is in Triton. See docs/cuda.md.
+
+`lowering` makes a program for each schedule, `tuning` chooses one on the user's GPU, and `executable` runs it.
+"""

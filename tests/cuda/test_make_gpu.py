@@ -2,12 +2,14 @@
 
 import importlib
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 pytest.importorskip("torch")
 pytest.importorskip("triton", reason="the CUDA kernels need Triton")
 
+import torch
 import triton
 
 from slidewin._bench import machine, suites
@@ -32,8 +34,8 @@ def command(script, monkeypatch, tmp_path):
     monkeypatch.setitem(suites.SUITES, "workloads", suites.SUITES["workloads"]._replace(cases=lambda request: [small]))
     monkeypatch.setattr(machine, "cuda_obstacle", lambda: None)
     monkeypatch.setattr("slidewin._bench.peers.keep_freed_memory", lambda: None)
-    monkeypatch.setattr("torch.backends.cudnn.benchmark", False)
-    monkeypatch.setattr("torch.backends.cudnn.allow_tf32", True)
+    backends = SimpleNamespace(cudnn=SimpleNamespace())  # PyTorch's own test helpers freeze the real flags
+    monkeypatch.setattr("slidewin._bench.gpu.torch", SimpleNamespace(cuda=torch.cuda, backends=backends))
     adopt = Storage.adopt
     monkeypatch.setattr(Storage, "adopt", lambda self, *values: adopt(Storage("cpu", self.layout), *values))
 

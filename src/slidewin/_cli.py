@@ -48,18 +48,7 @@ def _bench(options: argparse.Namespace) -> int:
     _check_outputs(options.chart, options.json)
     has_files = any(map(is_file, options.model))
     own = None if has_files else _own_case(options)
-    implied = (
-        "own"
-        if own
-        else "networks"
-        if has_files
-        else "models"
-        if options.model
-        else "workloads"
-        if options.device == "cuda"
-        else "stem"
-    )
-    suite = options.suite or implied
+    suite = options.suite or ("own" if own else _implied_suite(options))
     if (suite == "own") != bool(own) and suite != "scaling":
         raise ValueError("a case of your own needs --shape, and no other suite but scaling")
     if (own or suite not in ("models", *_SUITES_OF_MODELS)) and (options.model or options.batch):
@@ -98,6 +87,12 @@ def _bench(options: argparse.Namespace) -> int:
     if options.chart:
         chart.draw([results], options.chart)
     return any(row.failed for row in results.rows)
+
+
+def _implied_suite(options: argparse.Namespace) -> str:
+    if options.model:
+        return "networks" if any(map(is_file, options.model)) else "models"
+    return "workloads" if options.device == "cuda" else "stem"
 
 
 def _own_case(options: argparse.Namespace) -> Case | None:

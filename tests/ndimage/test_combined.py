@@ -76,6 +76,32 @@ def test_equal_weights_are_added_by_runs(dtype, is_mean, any_plan):
     assert_as_scipy("correlate", x, options | {"output": "f4"}, ndimage.correlate(x, output="f4", **options))
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "uint16", "int16"])
+def test_the_mean_of_flat_areas_is_truncated_as_in_scipy(dtype, any_plan):
+    rng, weights = geometry.generator(dtype), disk(9) / disk(9).sum()
+    levels = rng.integers(0, 4, (4, 8)) * 64 + rng.integers(1, 9, (4, 8))  # many share a slot of the kernel's memory
+    x = levels.astype(dtype).repeat(40, 0).repeat(47, 1)
+    x[20::80, 21::47] += 1  # these leave the sums whole, though the areas are not flat
+    x[20::80, 23::47] -= 1
+    y = ndimage.correlate(x, weights)
+    assert_as_scipy("correlate", x, {"weights": weights}, y)
+    assert len(np.unique(y[60::80, 23::47] == x[60::80, 23::47])) == 2
+
+
+@pytest.mark.parametrize("shape", [(300,), (3, 200), (130, 67), (90, 70, 3), (20, 30, 65)])
+@pytest.mark.parametrize("dtype", ["uint8", "int32", "float32"])
+def test_terms_that_share_a_tile_are_each_rounded_as_in_scipy(shape, dtype, any_plan):
+    rng = geometry.generator(shape, dtype)
+    x, modes = geometry.values(rng, shape, dtype), [geometry.pick(rng, list(MODES)) for _ in shape]
+    if dtype == "int32":
+        x >>= 3
+    for view in x, x.T, x[::-1]:
+        accuracy.assert_exact(ndimage.laplace(view, mode=modes), scipy.ndimage.laplace(view, mode=modes), x.dtype)
+    options = {"sigma": [0.8, 2, 0][: len(shape)], "mode": modes[0], "output": "float32"}
+    for name in "gaussian_laplace", "gaussian_gradient_magnitude":
+        assert_as_scipy(name, x, options, getattr(ndimage, name)(x, **options))
+
+
 def test_a_mean_over_a_disk_keeps_markers_and_nans_in_their_windows():
     x, weights = np.ones((60, 90)), disk(8) / disk(8).sum()
     x[:25, :25], x[40, 60] = -1e308, np.nan

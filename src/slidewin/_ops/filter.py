@@ -14,12 +14,13 @@ from typing import Literal, NamedTuple
 from slidewin._core import Axis, DType, Form, Shape, Window
 from slidewin._core.borders import Mode
 from slidewin._ops.base import Dependence, Operation
+from slidewin._ops.formulas import Formula
 
 Kind = Literal["max", "min", "mean", "weighted", "rank"]
 
 
 class Pass(NamedTuple):
-    """A pass slides over these dimensions, which ascend and belong to no other pass. Its taps are row-major."""
+    """A pass slides over these dimensions, which ascend and have no other pass in its term. Its taps are row-major."""
 
     dims: Shape
     footprint: bytes | None = None
@@ -28,6 +29,17 @@ class Pass(NamedTuple):
     """This has a float64 for each tap: its weight or its height."""
     rank: int = 0
     """A rank filter gives the tap that has so many below it."""
+
+
+class Terms(NamedTuple):
+    """A Laplacian is a formula of several terms, each of which is x after some weighted passes of its own.
+
+    The windows are centred, and the formula has the arithmetic of the result's type.
+    """
+
+    formula: Formula
+    number: int
+    """Each term takes an equal share of the filter's passes, in their order."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +54,7 @@ class Filter(Operation):
     """`number_in` reads the border's constant from this text."""
     kind: Kind = "max"
     passes: tuple[Pass, ...] = ()
+    terms: Terms | None = None
 
     def inputs(self) -> tuple[Form, ...]:
         return (Form(self.dtype, self.window.shape, self.order),)
@@ -81,6 +94,7 @@ class FilterRecipe(NamedTuple):
     constant: str
     kind: Kind
     passes: tuple[Pass, ...]
+    terms: Terms | None = None
 
     def for_shape(self, shape: Shape) -> Filter:
         axes = [
@@ -90,7 +104,9 @@ class FilterRecipe(NamedTuple):
         window = Window(shape, tuple([each.dim for each in self.windows]), tuple(axes))
         modes, order = tuple([each.mode for each in self.windows]), tuple(range(len(shape)))
         operation = RankFilter if self.kind == "rank" else Filter
-        return operation(window, self.dtype, order, self.result, modes, self.constant, self.kind, self.passes)
+        return operation(
+            window, self.dtype, order, self.result, modes, self.constant, self.kind, self.passes, self.terms
+        )
 
 
 def number_in(text: str) -> float:

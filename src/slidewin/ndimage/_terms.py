@@ -1,11 +1,12 @@
 """Results that are a formula of several filters of one input, element by element.
 
-They are made a band at a time, so that the terms stay in the cache. As in SciPy, the formula has NumPy's arithmetic in
-the terms' own types, so integers wrap round.
+Where the terms can share a staged tile, they are one filter. Others are made a band at a time, so that they stay in the
+cache. As in SciPy, the formula has NumPy's arithmetic in the terms' own types, so integers wrap round.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import partial, reduce
 from typing import TYPE_CHECKING, cast
@@ -13,11 +14,11 @@ from typing import TYPE_CHECKING, cast
 import numpy as np
 
 from slidewin._arrays import ndarrays
-from slidewin._core import borders, ceil_div, reuse
+from slidewin._core import ITEMSIZE, DType, borders, ceil_div, reuse
 from slidewin._core.dtypes import INTEGERS
 from slidewin._core.segments import segment_of
 from slidewin._ops.elementary import Combination
-from slidewin._ops.filter import Filter, FilterRecipe
+from slidewin._ops.filter import Filter, FilterRecipe, Terms
 from slidewin._ops.formulas import Formula, evaluate
 from slidewin._runtime.threads import own_team, single_threaded
 from slidewin.ndimage._call import Array, FilterCall
@@ -31,10 +32,14 @@ Term = Sequence[FilterRecipe]
 _BAND_BYTES = 1 << 20
 """A band has so many for each thread."""
 _LEAST_ROWS_PER_HALO = 4
+_MOST_SHARED_ROWS = 128
+"""A window that spans more rows needs a launch for each of its outer axes, or its tiles would be mostly halo."""
 
 
 def combined(call: FilterCall, terms: Sequence[Term], formula: Formula) -> Array:
     """The formula's operands are the terms."""
+    if recipe := _as_one_filter(call, terms, formula):
+        return call.run(recipe)
     x, dtype = call.x if call.shape else call.x[None], call.result_type
     types = [dtype if term and term[-1].result == call.result else x.dtype for term in terms]
     _in_numpy(formula, np.empty(0, dtype), *[np.empty(0, each) for each in types])  # which may refuse the types
@@ -51,6 +56,28 @@ def combined(call: FilterCall, terms: Sequence[Term], formula: Formula) -> Array
     if out is not None and y is not out:
         out[...] = y
     return y.reshape(call.shape) if call.out is None else call.out
+
+
+def _as_one_filter(call: FilterCall, terms: Sequence[Term], formula: Formula) -> FilterRecipe | None:
+    """The terms must find the same borders, which no pass changes, and float64 must hold their values."""
+    if not all([len(term) == 1 and term[0].kind == "weighted" and term[0].passes for term in terms]):
+        return None
+    recipes = [recipe for (recipe,) in terms]
+    assert len({len(recipe.passes) for recipe in recipes}) == 1
+    windows = sorted({window for recipe in recipes for window in recipe.windows})
+    has_same_borders = len({window.dim for window in windows}) == len(windows)
+    keeps_borders = call.cval == 0 or all([window.mode != "constant" for window in windows])
+    is_held = call.result not in INTEGERS or (call.dtype == call.result and ITEMSIZE[call.result] <= 4)
+    fits = math.prod([window.size for window in windows[:-1]]) <= _MOST_SHARED_ROWS
+    if not (has_same_borders and keeps_borders and is_held and fits and _suits_kernels(formula, call.result)):
+        return None
+    passes = [each for recipe in recipes for each in recipe.passes]
+    return call.recipe("weighted", windows, passes)._replace(terms=Terms(formula, len(terms)))
+
+
+def _suits_kernels(formula: Formula, dtype: DType) -> bool:
+    """Returns whether kernels have NumPy's arithmetic, which leaves out short floats and the roots of integers."""
+    return dtype in ("float32", "float64") or (dtype in INTEGERS and formula.name != "sqrt")
 
 
 def _new_array(like: Array, dtype: np.dtype[np.generic]) -> Array:
@@ -78,10 +105,8 @@ def _rows_of(filters: Sequence[Filter], x: Array, rows: range) -> Array:
 
 
 def _combine(formula: Formula, out: Array, *terms: Array) -> None:
-    """A kernel serves where it has NumPy's arithmetic, which leaves out mixed types and the roots of integers."""
     dtype = ndarrays.dtype_name(out.dtype)
-    is_plain = dtype in ("float32", "float64") or (dtype in INTEGERS and formula.name != "sqrt")
-    if is_plain and all([each.dtype == out.dtype for each in terms]):
+    if _suits_kernels(formula, dtype) and all([each.dtype == out.dtype for each in terms]):
         ndarrays.run_into(out, Combination(out.shape, dtype, tuple(range(out.ndim)), formula, len(terms)), *terms)
     else:
         _in_numpy(formula, out, *terms)

@@ -27,7 +27,7 @@ from slidewin._cpu.reducers.choice import reducer_for
 from slidewin._cpu.reducers.extremes import BitwiseExtreme, Extreme
 from slidewin._cpu.reducers.partial import PartialReducer, between_launches
 from slidewin._cpu.reducers.sums import Count, Mean, PlainSum, digits_of_sum, truncated_mean
-from slidewin._ops.filter import Filter, Pass, number_in
+from slidewin._ops.filter import Filter, Pass, Terms, number_in
 from slidewin._ops.pool import Pool
 
 Floats = NDArray[np.float64]
@@ -65,6 +65,7 @@ class Arithmetic(NamedTuple):
     completion: Completion | None = None
     adds_runs: bool = False
     """Whether the one pass has equal weights, and is added up by `nested_runs`."""
+    terms: Terms | None = None
 
     @property
     def adds_integers(self) -> bool:
@@ -118,7 +119,7 @@ def of_filter(op: Filter, passes: Sequence[Pass], source: DType) -> Arithmetic:
         return by_runs
     if op.kind == "weighted":
         weighted = _weighted_floats if op.result in FLOATS else _weighted_integers
-        return weighted(source, op.result, constant, passes)
+        return weighted(source, op.result, constant, passes)._replace(terms=op.terms)
     if op.kind == "mean":
         return _mean(source, op.result, constant, [axis.size for axis in op.window.along(dims).axes])
     return _extreme(source, op.result, constant, op.kind == "max", passes[0])

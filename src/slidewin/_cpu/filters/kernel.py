@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from slidewin._core import FLOATS, DType
+from slidewin._cpu.filters.flat_areas import FlatAreas
 from slidewin._cpu.filters.geometry import COUNTS, DESTINATION, SOURCE
 from slidewin._cpu.filters.nested_runs import add_chains
 from slidewin._cpu.filters.scans import Finish, run_scan, unchanged
@@ -25,11 +26,12 @@ def filter_tiles(k: Builder, frame: Frame, schedule: FilterSchedule, args: Argum
     )
     rank, order = len(args.staging.staged), list(range(len(args.staging.staged)))
     row_bytes = 8 * (len(StepRow._fields) + 2 * (rank + 1))
+    terms = schedule.terms.number if schedule.terms else 1
     if args.staging.running is not None:  # a tile then follows the one above it
         order.append(order.pop(-2))
     with each_tile(k, frame, args.grid, order) as tile:
         stager.load(tile)
-        with k.loop(args.step_count - 1, (args.steps, row_bytes)) as (_, row):
+        with k.loop(args.step_count - terms, (args.steps, row_bytes)) as (_, row):
             step, loops = _read_step(row, rank + 1)
             if args.links is not None:
                 _add_nested_runs(k, schedule, args, scratch, step, loops)
@@ -43,8 +45,8 @@ def filter_tiles(k: Builder, frame: Frame, schedule: FilterSchedule, args: Argum
                             run_scan(k, schedule, step, place, loops[-1], finish)
                     with joins:
                         _run_step(k, schedule, args, scratch, step, loops)
-        last, _ = _read_step(args.steps + (args.step_count - 1) * row_bytes, 0)
-        _write_tile(k, frame, schedule, args, tile, last)
+        last_rows = [args.steps + (args.step_count - terms + term) * row_bytes for term in range(terms)]
+        _write_tile(k, frame, schedule, args, tile, [_read_step(row, 0)[0] for row in last_rows])
 
 
 def _read_step(row: Pointer, depth: int) -> tuple[StepRow[Value], list[Level]]:
@@ -95,11 +97,13 @@ def _add_nested_runs(
 
 
 def _write_tile(
-    k: Builder, frame: Frame, schedule: FilterSchedule, args: Arguments, tile: Tile, step: StepRow[Value]
+    k: Builder, frame: Frame, schedule: FilterSchedule, args: Arguments, tile: Tile, steps: list[StepRow[Value]]
 ) -> None:
-    """Runs the last step, which also prefetches the next tile's source, and the result's next row."""
+    """Runs the last step of each term. It also prefetches the next tile's source, and the result's next row."""
     reducer, lanes, (*outer, columns) = schedule.reducer, schedule.lanes, args.grid.dims
-    taps, divisor, parameter = StepTaps(k, schedule, args, step), _divisor_of(schedule, step), args.staging.numbers[0]
+    flat_areas = None if args.run_ends is None else FlatAreas(k, args)
+    terms = [StepTaps(k, schedule, args, step, flat_areas) for step in steps]
+    divisor, parameter = _divisor_of(schedule, steps[0]), args.staging.numbers[0]
     starts = [
         frame.scratch.of(reducer.compute),
         frame.pointer(SOURCE, schedule.staging.source) + tile.upcoming.offset(SOURCE) + args.lookahead,
@@ -124,7 +128,11 @@ def _write_tile(
             first = k.maximum(k.minimum(done, run - lanes), 0)  # the last block steps back, if the row is that long
             if args.counted is not None:
                 divisor = _counting_divisor(k, schedule, args.counted, args.staging.channels, tile, indices, first)
-            y = reducer.finalize(taps.total(staged.at(first)), divisor, parameter)
+            values = (reducer.finalize(taps.total(staged.at(first)), divisor, parameter) for taps in terms)
+            if schedule.terms is None:
+                (y,) = values
+            else:
+                y = emit(schedule.terms.formula, *[cast(value, schedule.result) for value in values])
             if schedule.completion is not None:
                 y = _completed(schedule.completion[1], y, k.load(counts[0].at(first), lanes), args.staging.numbers)
             place = Pointer(k.select(run >= lanes, row.at(first).address, spare.address), row.dtype)

@@ -47,6 +47,8 @@ class _Work(NamedTuple):
     passes: Sequence[Pass]
     arithmetic_of: Callable[[int, int], Arithmetic]
     """It gives the arithmetic for a launch of the passes from the first number up to the second."""
+    has_terms: bool = False
+    """Terms all read one staged tile, and so share a launch."""
 
 
 def lower_filter(program: CpuProgram, step: Step[Filter]) -> None:
@@ -62,7 +64,7 @@ def lower_filter(program: CpuProgram, step: Step[Filter]) -> None:
         return arithmetic.of_filter(op, op.passes[start:stop], op.result if start else op.dtype)
 
     modes = dict(zip(op.window.dims, op.modes, strict=True))
-    _lower(program, _Work(modes, op.passes, arithmetic_of), step)
+    _lower(program, _Work(modes, op.passes, arithmetic_of, op.terms is not None), step)
 
 
 def lower_pool_as_filter(
@@ -138,7 +140,7 @@ class _Launches:
         if work.passes and not self._counts:
             self._order = _colours_as_planes(self._order, self._window)
         self._launch, count = cache(self._planned), len(work.passes)
-        cuts = [0, count] if count <= 1 or self._is_small() else self._cheapest_cuts()
+        cuts = [0, count] if count <= 1 or work.has_terms or self._is_small() else self._cheapest_cuts()
         self._launches = [self._launch(start, stop) for start, stop in pairwise(cuts)]
         self.temporary_bytes = reduce(maximum, [form.nbytes for _, form in self._launches if form is not None], 0)
 

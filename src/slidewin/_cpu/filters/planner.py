@@ -100,6 +100,8 @@ class FilterPlan:
         buffer_bytes, *pitches = self._tiles.pitches(self._sizes)
         grid = self._grid(slots)
         taps = [step.taps for step in self._steps] + [step.exact for step in self._steps if step.exact]
+        ends, listed_taps = self._steps[-1].run_ends, sum([len(each.buffers) for each in taps])
+        taps += [ends] if ends else []
         places = np.concatenate([np.column_stack([each.buffers, each.offsets]) for each in taps])
         values = np.concatenate([np.zeros(0), *[each.values for each in taps if each.values is not None]])
         firsts = accumulate([len(each.buffers) for each in taps], initial=0)
@@ -107,12 +109,14 @@ class FilterPlan:
         row_table = round_up(self._tiles.scratch(self._sizes), LINE)
         links = self._steps[0].links
         numbers = arithmetic.completion.numbers if arithmetic.completion else ()
+        term_buffers = range(1, self._tiles.buffers) if arithmetic.terms else ()
         staging: StagingArguments[int, Numbers] = StagingArguments(
             staged=tuple(map(staged_along, dimensions, grid.dims, slots, pitches)),
             channels=self._channels,
             channel_stride=self._geometry.channels.strides[SOURCE],
             row_table=row_table,
             running=RunningSum(self._running_rows, self._tiles.buffers * buffer_bytes) if self._running_rows else None,
+            term_buffers=tuple([buffer * buffer_bytes for buffer in term_buffers]),
             constant=as_elements([0 if arithmetic.constant is None else arithmetic.constant], arithmetic.constant_type),
             constant_terms=0 if arithmetic.constant is None else arithmetic.constant_terms,
             numbers=np.array([arithmetic.parameter, *numbers], np.float64),
@@ -126,6 +130,7 @@ class FilterPlan:
             values=self._in_arithmetic(values),
             exact_values=values,
             links=(len(links), integers(links)) if links else None,
+            run_ends=(len(ends.buffers) // 2, listed_taps) if ends else None,
             lookahead=sum([(axis.size - 1 - axis.before) * strides[SOURCE] for axis, _, strides, _ in dimensions]),
             counted=tuple([_counted(each, whole) for each in dimensions]) if arithmetic.counts_inside else None,
         )
@@ -206,6 +211,7 @@ class FilterPlan:
             lanes=lanes,
             shortcuts=self._shortcuts,
             completion=None if completion is None else (completion.count_type, completion.formula),
+            terms=arithmetic.terms,
             rounds_passes=arithmetic.rounds_passes,
             needs_no_correction=isinstance(whole_of(arithmetic.reducer), RoundedMean) and divisor % 2 == 1,
         )

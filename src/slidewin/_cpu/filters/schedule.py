@@ -9,6 +9,7 @@ from slidewin._cpu.filters.geometry import SOURCE, FilterGeometry, PixelLayout
 from slidewin._cpu.jit import Int, Pointer, Table, Value
 from slidewin._cpu.loops.grid import Grid
 from slidewin._cpu.reducers.base import Reducer
+from slidewin._ops.filter import Terms
 from slidewin._ops.formulas import Formula
 
 SLACK = 256
@@ -75,6 +76,7 @@ class FilterSchedule(NamedTuple):
     shortcuts: Shortcuts
     completion: tuple[DType, Formula] | None
     """These are the type of the counts and the formula of a `Completion`."""
+    terms: Terms | None
     rounds_passes: bool
     needs_no_correction: bool
     """Whether multiplying by the divisor's reciprocal rounds as dividing does."""
@@ -163,6 +165,8 @@ class StagingArguments(NamedTuple, Generic[Int, Table]):
     """A constant border holds so many times the constant. If this is 0, it holds the identity."""
     numbers: Table
     """The reducer's parameter comes first, and then the numbers of any completion."""
+    term_buffers: tuple[Int, ...] = ()
+    """Terms have further buffers at these offsets in scratch."""
 
 
 class FilterArguments(NamedTuple, Generic[Int, Table]):
@@ -176,6 +180,8 @@ class FilterArguments(NamedTuple, Generic[Int, Table]):
     """These are the taps' weights or heights again, in float64."""
     links: tuple[Int, Table] | None
     """If the first step adds up nested runs, these are the number of its links and their table."""
+    run_ends: tuple[Int, Int] | None
+    """If their sums are checked, there are so many runs, and `offsets` lists their ends from this entry on."""
     lookahead: Int
     """The first element that earlier tiles do not read lies so many bytes from a tile's corner in the source."""
     counted: tuple[Counted[Int], ...] | None

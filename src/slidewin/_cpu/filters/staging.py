@@ -148,9 +148,11 @@ class Stager:
         k, zeros = self.k, self.k.value(0, self._buffer.dtype, self.schedule.cleared_lanes)
         block_bytes = self.schedule.cleared_lanes * self._buffer.itemsize
         whole = self.args.staged[-1].slots * self.args.staged[-1].pitch & -block_bytes
+        buffers: list[Operand] = [0, *self.args.term_buffers]
         with k.loop(pitch - whole, step=block_bytes) as (offset,):
             with k.loop(rows, (self._buffer + whole + offset, pitch)) as (_, place):
-                k.store(place, zeros)
+                for buffer in buffers:
+                    k.store(place + buffer, zeros)
 
     def _covering(self, count: Operand, widths: Sequence[int]) -> Iterator[tuple[Value, int]]:
         """Yields a position and a width inside a loop for each width. At run time, the first that fits is taken.

@@ -12,6 +12,7 @@ A step reads its taps at offsets that are never negative, so it can overwrite th
 | a sum of integers, first and across rows | none: staging keeps a running sum |
 | a footprint | windows of a few lengths, each in a buffer of its own, and then those that cover each run of taps |
 | a footprint of equal weights | one that adds up `nested_runs`, and one that writes the sums |
+| several terms | each term's own, in a buffer of its own; their last steps run together, and write the result |
 """
 
 from __future__ import annotations
@@ -92,6 +93,8 @@ class TileStep(NamedTuple):
     """If there are any, the step adds up nested runs."""
     exact: TapList | None = None
     """If the step's one tap is such a sum, and its results are checked, these are the taps of the whole footprint."""
+    run_ends: TapList | None = None
+    """These are then the first and the last tap of each of the footprint's runs."""
 
     @property
     def cycles(self) -> float:
@@ -139,6 +142,9 @@ def steps_for(
 ) -> list[TileStep]:
     """Returns the steps that follow staging, which sums so many `running` rows. The last step is no scan."""
     plan = _StepList(geometry, arithmetic, shortcuts)
+    if arithmetic.terms is not None:
+        plan.terms(passes, arithmetic.terms.number)
+        return plan.steps
     if running:
         plan.summed_in_staging(running)
     for each in passes[1:] if running else passes:
@@ -167,6 +173,23 @@ class _StepList:
         self._halo = tuple([each.axis.size - 1 for each in geometry.dimensions])
         self._row, self._channels = len(self._halo) - 1, geometry.channels.extent
         self._buffer = 0
+
+    def terms(self, passes: Sequence[Pass], number: int) -> None:
+        """Along a dimension that only other terms filter, a term reads the middle of each window."""
+        length, staged_halo, last_steps = len(passes) // number, self._halo, []
+        for term in range(number):
+            own = passes[term * length :][:length]
+            filtered = {self._numbers.get(each.dims[0]) for each in own}
+            self._halo = tuple([halo * (along in filtered) for along, halo in enumerate(staged_halo)])
+            self._buffer = number - 1 - term if length > 1 else 0  # the last may overwrite the staged tile
+            middle, first = (integers(staged_halo) - self._halo) // 2, len(self.steps)
+            for each in own:
+                self.weighted_line(each.dims[0], np.frombuffer(each.values or b""))
+            taps = self.steps[first].taps
+            taps = taps._replace(buffers=0 * taps.buffers, offsets=taps.offsets + middle)
+            self.steps[first] = self.steps[first]._replace(taps=taps)
+            last_steps.append(self.steps.pop())
+        self.steps += last_steps
 
     def _append(self, taps: TapList, along: int, scan: int = 0, divisor: int = 0) -> None:
         self.steps.append(TileStep(taps, self._buffer, self._halo, along, scan, divisor))
@@ -261,7 +284,10 @@ class _StepList:
         across = max([number for number, halo in enumerate(self._halo) if halo and number != along], default=along)
         self.steps.append(TileStep(chained, 1, with_sizes(self._halo, (along,), (0,)), across, links=links))
         sums = self._line(along, [(1, 0)])._replace(values=np.full(1, last, np.float64))
-        self.steps.append(TileStep(sums, 1, (0,) * len(self._halo), along, exact=taps if is_checked else None))
+        writing = TileStep(sums, 1, (0,) * len(self._halo), along)
+        if is_checked:
+            writing = writing._replace(exact=taps, run_ends=_run_ends(taps.offsets, self._row))
+        self.steps.append(writing)
 
     def _covering(self, offsets: Integers, along: int) -> TapList:
         """Appends steps that grow windows, and returns those that cover each run of taps. They may overlap."""
@@ -287,12 +313,25 @@ class _StepList:
         return TapList(buffers, offsets)
 
 
+def _run_ends(offsets: Integers, along: int) -> TapList:
+    starts, lengths = runs_of(offsets, along)
+    ends = np.repeat(starts, 2, axis=0)
+    ends[1::2, along] += lengths - 1
+    return TapList(np.zeros(len(ends), np.int64), ends)
+
+
 def _twins_first(count: int, lag: int) -> tuple[Integers, int]:
-    """Returns an order for so many pairs that starts with twins, `lag` pairs apart, and the number of twins."""
-    pairs = counting(count)
-    outer = pairs[(pairs // lag % 2 == 0) & (pairs + lag < count)]
-    twins = np.stack([outer, outer + lag], axis=1).ravel()
-    return np.append(twins, np.delete(pairs, twins)), len(outer)
+    """Returns an order for so many pairs that starts with twins, and the number of twins.
+
+    A pair's twin has its taps `lag` further in. They may have passed the middle, and so have changed sides.
+    """
+    single, twins = dict.fromkeys(range(count)), list[int]()
+    for outer in range(count):
+        inner = count - abs(count - outer - lag)
+        if outer != inner and outer in single and inner in single:
+            twins += outer, inner
+            del single[outer], single[inner]
+    return integers([*twins, *single]), len(twins) // 2
 
 
 def _cycles_of(growths: Sequence[Growth]) -> float:

@@ -7,17 +7,26 @@ from collections.abc import Callable
 from functools import cache
 
 from slidewin._core import FLOATS
+from slidewin._cpu.filters.flat_areas import FlatAreas
 from slidewin._cpu.filters.schedule import Arguments, FilterSchedule, StepRow
 from slidewin._cpu.jit import Builder, Pointer, Value
 from slidewin._cpu.jit.values import BITS, is_float
 
 
 class StepTaps:
-    def __init__(self, k: Builder, schedule: FilterSchedule, args: Arguments, step: StepRow[Value]) -> None:
+    def __init__(
+        self,
+        k: Builder,
+        schedule: FilterSchedule,
+        args: Arguments,
+        step: StepRow[Value],
+        flat_areas: FlatAreas | None = None,
+    ) -> None:
         self.k, self.schedule, self._args, self.step = k, schedule, args, step
         self._offsets = args.offsets.at(step.first_tap)
         self._values = args.values.of(schedule.reducer.compute).at(step.first_tap)
         self._exact_values = args.exact_values.at(step.first_tap)
+        self._flat_areas = flat_areas
 
     def total(self, place: Pointer) -> Value:
         method, lanes = self.schedule.method, self.schedule.lanes
@@ -116,9 +125,15 @@ class StepTaps:
             )
             lows, highs = k.spill([low]), k.spill([high])
             with k.loop(total.lanes, step=lanes) as (first,):
-                with k.when(k.any(k.load(lows.at(first), lanes).differs(k.load(highs.at(first), lanes)))):
-                    exact = taps._weighted(place.at(first), lanes, taps._exact_values, fuses=False)
-                    k.store(lows.at(first), exact.to("int32"))
+                least = k.load(lows.at(first), lanes)
+                is_doubtful, windows = least.differs(k.load(highs.at(first), lanes)), place.at(first)
+
+                def summed() -> Value:
+                    return taps._weighted(windows, lanes, taps._exact_values, fuses=False).to("int32")
+
+                with k.when(k.any(is_doubtful)):
+                    exact = self._flat_areas.results(windows, is_doubtful, summed) if self._flat_areas else summed()
+                    k.store(lows.at(first), k.select(is_doubtful, exact, least))
             return [k.load(lows, total.lanes)]
 
         return k.branch(k.are_equal(low, high), lambda: [low], exactly, likely=True)[0]

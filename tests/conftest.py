@@ -41,3 +41,25 @@ def any_statistics_plan(request, monkeypatch):
     cache.clear()
     request.addfinalizer(cache.clear)
     return request.param
+
+
+@pytest.fixture
+def spread_plans(request, monkeypatch):
+    """Gives `spread` every gradient of a pool that it can serve, and lists the schedules that are planned."""
+    from slidewin._core import cache
+    from slidewin._cpu.window.pool import choice
+    from slidewin._cpu.window.pool.spread_plan import SpreadPlan
+
+    schedules, kernel_plan = [], SpreadPlan.kernel_plan
+
+    def listing(self):
+        plan = kernel_plan(self)
+        schedules.append(plan.schedule)
+        return plan
+
+    monkeypatch.setattr(SpreadPlan, "cycles", 0.0)
+    monkeypatch.setattr(SpreadPlan, "kernel_plan", listing)
+    monkeypatch.setattr(choice, "_has_large_cells", lambda target, problem: True)
+    cache.clear()
+    request.addfinalizer(cache.clear)
+    return schedules

@@ -100,6 +100,22 @@ def test_pools(fence, name, seed):
         run_pool(fence, rng, name, size, options, dtype)
 
 
+@pytest.mark.parametrize("name", ["max_pool", "avg_pool", "adaptive_max_pool"])
+@pytest.mark.parametrize("seed", geometry.seeds(2))
+def test_gradients_that_are_spread(fence, name, seed, spread_plans):
+    rng = geometry.generator("fence", "spread", name, seed)
+    shape, axes = geometry.in_layout((2, pick(rng, (3, 19)), 9, 13, 37), seed % 2 == 1 and name != "avg_pool")
+    fixed = {"kernel_size": (3, 4, 5), "stride": (2, 3, pick(rng, (1, 6)) if "max" in name else 6), "padding": 1}
+    options = ({"output_size": (4, 5, 6)} if "adaptive" in name else fixed) | {"axes": axes}
+    dtype = pick(rng, geometry.FLOATS)
+    op, x = pool_op(name, shape, dtype, options).for_training(), geometry.to_tensor(geometry.values(rng, shape, dtype))
+    _, *argmax = programs.run_program(op, [x])
+    dy, dx = fence.tensor(geometry.values(rng, op.out_shape, dtype)), fence.result(shape, dtype)
+    run(PoolGradient(op), [dy, *(fence.tensor(to_array(each)) for each in argmax)], [dx])
+    accuracy.check_pool_backward(name, x, options, dy, dx)
+    assert spread_plans
+
+
 @pytest.mark.parametrize("seed", geometry.seeds(6))
 def test_convolution(fence, seed):
     rng = geometry.generator("fence", seed)

@@ -21,7 +21,7 @@ from targets.symbols import undefined_symbols
 
 torch = pytest.importorskip("torch")
 
-FAMILIES = {"pool", "max_backward", "box_pool", "box_backward", "scatter", "gather", "transposed"}
+FAMILIES = {"pool", "max_backward", "box_pool", "box_backward", "scatter", "gather", "transposed", "spread"}
 FAMILIES |= {"convolve", "weight_gradient", "clear", "add_partial_sums"}
 NORMS_AND_SHUFFLES = {"norm", "norm_backward", "copy"}
 ROUTINES = [worker.work, claims.claim, thread_pool.lead, thread_pool.serve, clock.read_clock]
@@ -84,6 +84,16 @@ def exercise_floats(dtype):
         options = {"stride": stride, "padding": size // 2, "activation": activation, "channel_axis": channel}
         trials.conv_backward(rng, shape, (shape[channel], 1, size, size), options, dtype, "dense")
     trials.conv_backward(rng, (2, 19, 6, 1), (19, 1, 3, 1), {"padding": "same"}, dtype, "dense")  # across planes
+    for sizes, kernel in ((1, 19, 6, 7, 21), (4, 4, 3)), ((1, 16, 16, 32), (2, 2)):  # spread, and by the tile engine
+        shape, axes = geometry.in_layout(sizes, first % 2 == 1)
+        x, options = (
+            to_tensor(geometry.hard_values(rng, shape, dtype)),
+            {"kernel_size": kernel, "stride": 1, "axes": axes},
+        )
+        y = slidewin.max_pool(x.requires_grad_(), **options)
+        y.backward(dy := to_tensor(geometry.values(rng, y.shape, dtype)))
+        accuracy.check_pool_backward("max_pool", x, options, dy, x.grad)
+    trials.pool_backward(rng, "avg_pool", (2, 3, 9, 8), {"kernel_size": (9, 8)}, dtype, "dense")  # as one box
     trials.pool_backward(rng, "max_pool", (3, 7, 20, 1), {"kernel_size": (3, 1), "stride": 1}, dtype, "dense")
 
 
@@ -248,6 +258,8 @@ def test_no_kernel_needs_a_symbol(compile_only, name, triple):
         slidewin.max_pool(x.bfloat16(), **STEM),
         slidewin.adaptive_max_pool(x, 2),
         slidewin.adaptive_avg_pool(x, 2),
+        slidewin.adaptive_avg_pool(x, 1),
+        slidewin.max_pool(x.repeat(1, 1, 4, 4), (2, 2), 1),
     ):
         y.sum().backward()
     slidewin.lp_pool(x.detach(), 2, p=3)

@@ -45,6 +45,8 @@ REDUCTIONS = {
     "l2": Reduction("sum", map=X * X, finalize=sqrt(X)),
     "linf": Reduction("max", map=abs(X)),
 }
+SMALL_POWERS = (2, 3, 4)
+"""Such a p-norm's powers take a few multiplications, which lose so little that its gradient needs no float64."""
 NORMS = ("lp", "l1", "l2", "linf")
 
 _SOME_POWERS = (0.5, 1.0, 3.0)

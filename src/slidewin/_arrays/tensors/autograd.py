@@ -10,8 +10,9 @@ from torch import Tensor, is_grad_enabled
 
 from slidewin._arrays.operands import check_forms
 from slidewin._arrays.tensors import programs
-from slidewin._arrays.tensors.internals import PLACEHOLDERS, dispatch_modes, hidden_from_dynamo
+from slidewin._arrays.tensors.internals import PLACEHOLDERS, dispatch_modes, forward_mode, hidden_from_dynamo
 from slidewin._arrays.tensors.kinds import ORDINARY, check_memory, layout_of, needs_standard_operators
+from slidewin._arrays.tensors.lookup import recall
 from slidewin._arrays.tensors.versions import private_names
 from slidewin._ops.base import Differentiable, Operation
 
@@ -66,12 +67,29 @@ class Slidewin(torch.autograd.Function):
             return (None,) * len(ctx.needs_input_grad)
         op, needed, saved = ctx.op, ctx.needs_input_grad[1:], ctx.saved_tensors
         kind = op.gradient_kind
+        if not (kind == "composite" or is_grad_enabled() or dispatch_modes() or forward_mode._current_level >= 0):
+            try:
+                return None, *op.gradients(_run_recalled, needed, dy, *saved)
+            except _NotRecalled:
+                pass
         is_standard = (is_grad_enabled() and kind != "linear") or needs_standard_operators((dy, *saved))
         if is_standard or kind == "composite":  # a kernel's lookup makes the same checks
             _check_saved(op, dy, saved)
         if is_standard:
             return None, *op.standard_gradients(needed, dy, *saved)
         return None, *op.gradients(_run_linear if kind == "linear" else run_kernels, needed, dy, *saved)
+
+
+class _NotRecalled(Exception):
+    """No guard knows these tensors, so they need all the checks."""
+
+
+def _run_recalled(op: Operation, *inputs: Tensor) -> Sequence[Tensor]:
+    """Inside autograd's engine the caches are cold, and each call of Python's costs as much as a small kernel."""
+    found = recall(op, inputs)
+    if found is None:
+        raise _NotRecalled
+    return found[0].run(inputs, found[1])
 
 
 def _run_linear(op: Operation, *inputs: Tensor) -> Sequence[Tensor]:

@@ -6,8 +6,9 @@ from slidewin._core import FLOATS, DType
 from slidewin._cpu.reducers import sums
 from slidewin._cpu.reducers.base import Reducer
 from slidewin._cpu.reducers.extremes import BitwiseExtreme, Extreme
-from slidewin._cpu.reducers.mapped import Mapped, WidePowers, powers_may_leave_range
+from slidewin._cpu.reducers.mapped import Mapped, SmallPowers, WidePowers, powers_may_leave_range
 from slidewin._ops.pool import Pool
+from slidewin._ops.reductions import SMALL_POWERS
 
 _FLOAT32_DIGITS = 24
 
@@ -21,7 +22,10 @@ def reducer_for(op: Pool) -> Reducer:
             return BitwiseExtreme(op.dtype, largest, with_argmax, op.skips_nan)
         return Extreme(op.dtype, largest, with_argmax)
     if not reduction.is_plain:
-        return (WidePowers if powers_may_leave_range(op) else Mapped)(op.dtype, reduction)
+        if powers_may_leave_range(op):
+            return WidePowers(op.dtype, reduction)
+        has_small_power = op.reduction == "lp" and op.p in SMALL_POWERS
+        return SmallPowers(op.dtype, reduction, int(op.p)) if has_small_power else Mapped(op.dtype, reduction)
     if op.dtype not in FLOATS:
         return _of_integers(op)
     compute = op.float_arithmetic

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import operator
 from dataclasses import dataclass
+from functools import reduce
 
 from slidewin._cpu.jit import Scalar, Value
 from slidewin._cpu.jit.formulas import emit
@@ -51,6 +53,16 @@ class Mapped(Reducer):
         if self.divides and divisor is not None:
             total = divide(total, divisor)
         return emit(self.reduction.finalize, x=total, p=parameter)
+
+
+@dataclass(frozen=True)
+class SmallPowers(Mapped):
+    """This p-norm multiplies its elements, in place of taking their logarithms."""
+
+    p: int
+
+    def map(self, element: Value, parameter: Value) -> Value:
+        return reduce(operator.mul, [abs(widen(element, "float64"))] * self.p)
 
 
 @dataclass(frozen=True)

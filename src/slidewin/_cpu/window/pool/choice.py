@@ -2,6 +2,7 @@
 
 Windows that overlap go to the tile engine (`kernel`, `max_backward`), and those that barely do are read as `boxes`.
 Either runs on `transposed` planes where rows are short. `long_pool` and `separable` take two launches or more.
+A gradient whose window has many taps or large strides is `spread` along one axis at a time, or goes to `scatter`.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from slidewin._core import Array, Loop, arithmetic_type, ceil_div, minimum, views
+from slidewin._core import ITEMSIZE, Array, Loop, arithmetic_type, ceil_div, minimum, views
 from slidewin._cpu.jit import LINE, CpuProgram, KernelPlan, Target
 from slidewin._cpu.loops.pieces import PieceLowering
 from slidewin._cpu.loops.problem import Problem, axes_of, canonical
@@ -29,9 +30,11 @@ from slidewin._cpu.window.pool.mend import lower_mend, mending
 from slidewin._cpu.window.pool.norm_backward import lower_shares, lower_slopes
 from slidewin._cpu.window.pool.scatter import plan_scatter, scatter, scatter_cycles
 from slidewin._cpu.window.pool.separable import SeparablePool
+from slidewin._cpu.window.pool.spread import spread
+from slidewin._cpu.window.pool.spread_plan import SpreadPlan
 from slidewin._cpu.window.stencil.planner import StencilPlan
 from slidewin._cpu.window.stencil.tile_search import MOST_SCRATCH
-from slidewin._cpu.window.stencil.traversal import MOST_SHUFFLED_STRIDE, Requirements
+from slidewin._cpu.window.stencil.traversal import MOST_BAND_UPSAMPLING, MOST_SHUFFLED_STRIDE, Requirements
 from slidewin._cpu.window.transposed import plan_transposed
 from slidewin._graph import cutter
 from slidewin._graph.step import Step
@@ -52,6 +55,8 @@ _MOST_MAPPED_REREADS = 2
 """Staging pays beyond so many reads of an element: in vectors under a cache line, with an argmax, or with a map."""
 _CYCLES_PER_BOX = 20
 _CYCLES_PER_BOX_TAP = 0.25
+_FAR_SCATTER_SLOWDOWN = 2
+"""Channels-last, each value of a large sample goes to a cache line of its own."""
 
 # These bounds say where boxes are preferred. "Sharing" is the number of windows that hold an element.
 _MOST_BOX_SHARING = 2
@@ -114,7 +119,7 @@ def lower_pool_gradient(program: CpuProgram, step: Step[PoolGradient]) -> None:
 def lower_unpool(program: CpuProgram, step: Step[Unpool]) -> None:
     """The kernel fails if an index is out of range."""
     arrays = step.inputs[0], step.output, step.inputs[1]
-    program.launch(plan_scatter(program.target, arrays, step.op.dims, window=None), *arrays)
+    program.launch(plan_scatter(program.target, arrays, step.op.dims, window=None, adds=False), *arrays)
 
 
 def lower_unpool_gradient(program: CpuProgram, step: Step[UnpoolGradient]) -> None:
@@ -162,7 +167,7 @@ def _groups_to_transpose(target: Target, problem: PoolProblem, arrays: Sequence[
     window = problem.op.window
     last = window.axes[-1]
     run = problem.arrays[1].shape[window.dims[-1]]
-    if _prefers_boxes(target, problem.moving):
+    if _prefers_boxes(target, problem.moving) and not _spreads_average(target, problem):
         run = last.size if last.outputs > 1 else window.taps
     reads_once = not problem.backward and (last.adaptive or last.size <= last.stride)  # so transposing weighs double
     return grouped(target, window, arrays, run, BUSY_LANES / 2 if reads_once else BUSY_LANES)
@@ -174,7 +179,10 @@ def _transposing_if_faster(planner: Planner, target: Target, problem: PoolProble
         op = replace(problem.op, window=groups.window)
         inner = planner(target, PoolProblem(op, groups.arrays, problem.backward))
         if inner.generator is not scatter:  # it gains nothing from lanes, and groups that overlap would add twice
-            return plan_transposed(groups, inner, written=(1,) if problem.backward else (1, 2))
+            plan = plan_transposed(groups, inner, written=(1,) if problem.backward else (1, 2))
+            if inner.generator is not spread:
+                return plan
+            return min(plan, planner(target, problem), key=lambda each: each.cycles)
     return planner(target, problem)
 
 
@@ -202,8 +210,10 @@ def _plan_forward(target: Target, problem: PoolProblem, epilogue: PoolEpilogue |
 
 def _plan_average_gradient(target: Target, problem: PoolProblem) -> KernelPlan:
     op, compute = problem.op, arithmetic_type(problem.op.dtype)
+    if spreading := _spreads_average(target, problem):
+        return spreading.kernel_plan()
     undilated = all(axis.dilation == 1 for axis in op.window.axes)
-    if not (op.window.adaptive or (undilated and _prefers_boxes(target, problem.moving))):
+    if not (op.window.adaptive or (undilated and _has_large_cells(target, problem.moving))):
         rereads = 0 if op.divisor_varies else math.inf
         requirements = Requirements(compute, rereads=rereads, folds=not op.divisor_varies, streamed=(1,))
         plan = StencilPlan(target, problem.whole, requirements)
@@ -214,18 +224,47 @@ def _plan_average_gradient(target: Target, problem: PoolProblem) -> KernelPlan:
     return plan_box_backward(target, problem.moving, op)
 
 
+def _spreads_average(target: Target, problem: PoolProblem) -> SpreadPlan | None:
+    """Returns a plan for an average's gradient whose boxes would cut each row of a plane into several short stores."""
+    op, moving = problem.op, problem.moving
+    if not problem.backward or op.argmax or not moving.planar or len(moving.slides) < 2:
+        return None
+    if moving.slides[-1].axis.outputs == 1 or not _has_large_cells(target, moving):
+        return None
+    plan = SpreadPlan(target, moving, op)
+    return plan if plan.is_possible else None
+
+
+def _has_large_cells(target: Target, problem: Problem) -> bool:
+    """Returns whether a gradient is the same over large boxes. The tile engine would stage rows of zeros for those."""
+    skips_rows = any([slide.axis.stride > MOST_BAND_UPSAMPLING for slide in problem.slides[:-1]])
+    return skips_rows or _prefers_boxes(target, problem)
+
+
 def _plan_max_gradient(target: Target, problem: PoolProblem) -> KernelPlan:
-    op, window = problem.op, problem.op.window
+    """The tile engine compares every tap for a vector of inputs. A scatter takes a few cycles for each output."""
+    op, window, spreading = problem.op, problem.op.window, SpreadPlan(target, problem.moving, problem.op)
+    scattering = scatter_cycles(math.prod(op.out_shape), math.prod(window.shape), op.dtype, _may_collide(op))
+    plane_bytes = math.prod([axis.length for axis in window.axes]) * problem.moving.inner.extent * ITEMSIZE[op.dtype]
+    if not problem.moving.planar and plane_bytes > target.cache_bytes:
+        scattering *= _FAR_SCATTER_SLOWDOWN
+    spreads = spreading.is_possible and spreading.cycles < scattering
     is_narrow = op.argmax == "uint8" and not window.adaptive
     if is_narrow and all(axis.stride <= MOST_SHUFFLED_STRIDE for axis in window.axes):
-        # The tile engine compares every tap for a vector of inputs. A scatter takes a few cycles for each output.
         compute = arithmetic_type(op.dtype)
         requirements = Requirements(compute, inputs=(0, 2), weighted=True, rereads=math.inf, streamed=(1,))
         plan = StencilPlan(target, problem.whole, requirements)
-        is_cheaper = plan.busy_cycles < scatter_cycles(math.prod(op.out_shape), math.prod(window.shape), op.dtype)
-        if is_cheaper and plan.scratch.nbytes <= MOST_SCRATCH:
+        if plan.busy_cycles < (spreading.cycles if spreads else scattering) and plan.scratch.nbytes <= MOST_SCRATCH:
             return plan_max_backward(plan)
-    return plan_scatter(target, problem.arrays, window.dims, window)
+    if spreads:
+        return spreading.kernel_plan()
+    return plan_scatter(target, problem.arrays, window.dims, window, adds=_may_collide(op))
+
+
+def _may_collide(op: Pool) -> bool:
+    """Returns whether two gradients may go to one place. Indices can name any, but a tap lies in its own window."""
+    overlaps = [axis.adaptive or (axis.outputs > 1 and axis.extent > axis.stride) for axis in op.window.axes]
+    return op.argmax == "int64" or any(overlaps)
 
 
 def _rereads(target: Target, reducer: Reducer, with_argmax: bool) -> float:

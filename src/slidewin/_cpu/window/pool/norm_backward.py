@@ -9,6 +9,8 @@ elements of dx that `mend` must compute again.
 from __future__ import annotations
 
 import math
+import operator
+from functools import reduce
 
 from slidewin._core import Buffer
 from slidewin._cpu.jit import CpuProgram
@@ -16,6 +18,7 @@ from slidewin._cpu.rows.number import number_like
 from slidewin._cpu.rows.pointwise import lower_pointwise
 from slidewin._graph.step import Fusion
 from slidewin._ops.formulas import Formula, equals, exp, log, operand, where
+from slidewin._ops.reductions import SMALL_POWERS
 
 _SAFE_RANGE = {"float32": (2.0**-124, 2.0**90), "float64": (2.0**-1020, 2.0**980)}
 """A factor must lie in this range, whose upper end leaves room for any sum of shares."""
@@ -24,7 +27,7 @@ _EXPONENT = operand(2)
 
 def lower_shares(program: CpuProgram, p: float, dy: Buffer, y: Buffer, shares: Buffer) -> None:
     gradient, norm = operand(0), operand(1)
-    power = norm if p == 2 else exp(log(norm) * _EXPONENT)
+    power = _power(norm, p)
     share = gradient / power
     is_unsafe = _is_unsafe(abs(share), shares) if p == 2 else _is_unsafe(abs(share), shares) | _is_unsafe(power, shares)
     marked = where(is_unsafe, where(equals(gradient, 0), 0, math.inf), share)
@@ -36,9 +39,14 @@ def lower_slopes(program: CpuProgram, p: float, totals: Buffer, x: Buffer, dx: B
     if p == 2:
         product = total * element
     else:
-        power = exp(log(abs(element)) * _EXPONENT)
+        power = _power(abs(element), p)
         product = where(_is_unsafe(power, dx), math.inf, total * where(element < 0, -power, power))
     _lower_formula(program, p, where(equals(total, 0) | equals(element, 0), 0, product), totals, x, dx)
+
+
+def _power(magnitude: Formula, p: float) -> Formula:
+    """Returns the magnitude to the power of p - 1."""
+    return reduce(operator.mul, [magnitude] * int(p - 1)) if p in SMALL_POWERS else exp(log(magnitude) * _EXPONENT)
 
 
 def _is_unsafe(magnitude: Formula, result: Buffer) -> Formula:
@@ -47,6 +55,6 @@ def _is_unsafe(magnitude: Formula, result: Buffer) -> Formula:
 
 
 def _lower_formula(program: CpuProgram, p: float, formula: Formula, first: Buffer, second: Buffer, y: Buffer) -> None:
-    """The exponent is an operand, so that every p but 2 shares one kernel."""
-    exponents = () if p == 2 else (number_like(program, p - 1, y.dtype, y),)
+    """The exponent is an operand, so that every p but the smallest shares one kernel."""
+    exponents = () if p in SMALL_POWERS else (number_like(program, p - 1, y.dtype, y),)
     lower_pointwise(program, y.dtype, y, Fusion(formula, (first, second, *exponents)))

@@ -47,7 +47,7 @@ _SPARSE_FROM = 16
 _SCRATCH_SHARE = 1 / 4
 """A tile that is built in scratch aims at this share of the cache."""
 
-_CYCLES_PER_VALUE = 7
+_CYCLES_PER_ADDED_VALUE, _CYCLES_PER_COPIED_VALUE = 7, 5
 _CYCLES_PER_PLACE = 0.2
 _CYCLES_PER_CONVERTED_PLACE = 0.45
 _BYTES_PER_CYCLE = 12
@@ -143,14 +143,15 @@ def _write_out(
             access.each_vector(k, run, lanes, move)
 
 
-def scatter_cycles(values: int, places: int, dtype: DType) -> float:
-    per_place = _CYCLES_PER_PLACE if dtype == arithmetic_type(dtype) else _CYCLES_PER_CONVERTED_PLACE
-    return _CYCLES_PER_VALUE * values + places * per_place
+def scatter_cycles(values: int, places: int, dtype: DType, adds: bool) -> float:
+    is_converted = adds and dtype != arithmetic_type(dtype)
+    per_value = _CYCLES_PER_ADDED_VALUE if adds else _CYCLES_PER_COPIED_VALUE
+    return per_value * values + places * (_CYCLES_PER_CONVERTED_PLACE if is_converted else _CYCLES_PER_PLACE)
 
 
-def plan_scatter(target: Target, arrays: Sequence[Array], dims: Shape, window: Window | None) -> KernelPlan:
-    """The arrays are the values, the result and the argmax. With a `window`, values add up, as in its gradient."""
-    adds, dtype = window is not None, arrays[PLANE_ARRAY].dtype
+def plan_scatter(target: Target, arrays: Sequence[Array], dims: Shape, window: Window | None, adds: bool) -> KernelPlan:
+    """The arrays are the values, the result and the argmax. A narrow argmax names the taps of the `window`."""
+    dtype = arrays[PLANE_ARRAY].dtype
     compute = arithmetic_type(dtype) if adds else UNSIGNED[8 * ITEMSIZE[dtype]]
     runs = Runs(arrays, dims, window)
     size, values, plane = ITEMSIZE[compute], runs.values_per_plane, runs.pixels_per_plane
@@ -160,7 +161,7 @@ def plan_scatter(target: Target, arrays: Sequence[Array], dims: Shape, window: W
     direct = ITEMSIZE[dtype] == size and destinations.number == 1 and lane_stride == size
     # Results do not depend on how a plane is shared out. Its stretches suit only values that are few, or whose
     # rows are known to land nearby, since each stretch goes through the rest in vain.
-    cycles = planes * inner.extent * (scatter_cycles(values, plane, dtype) + plane * size / _BYTES_PER_CYCLE)
+    cycles = planes * inner.extent * (scatter_cycles(values, plane, dtype, adds) + plane * size / _BYTES_PER_CYCLE)
     wanted = ceil_div(minimum(_MOST_SHARES, maximum(_LEAST_SHARES, math.trunc(cycles / _CYCLES_PER_SHARE))), planes)
     is_local = runs.arguments.taps is not None and runs.arguments.rows.number > 1
     stretches = 1

@@ -13,6 +13,9 @@ import accuracy
 import geometry
 from ndimage.calls import MODES, assert_as_scipy, disk
 from slidewin import ndimage
+from slidewin._arrays import ndarrays
+from slidewin._core import Layout
+from slidewin._cpu.lowering import lower
 
 
 @pytest.mark.parametrize("width", [1, 7, 8, 63, 64, 65, 2100])
@@ -100,6 +103,22 @@ def test_terms_that_share_a_tile_are_each_rounded_as_in_scipy(shape, dtype, any_
     options = {"sigma": [0.8, 2, 0][: len(shape)], "mode": modes[0], "output": "float32"}
     for name in "gaussian_laplace", "gaussian_gradient_magnitude":
         assert_as_scipy(name, x, options, getattr(ndimage, name)(x, **options))
+
+
+@pytest.mark.parametrize(("sigma", "order"), [((15, 100), "C"), ((15, 500), "C"), ((200, 1), "F")])
+def test_the_scratch_of_terms_stays_bounded(sigma, order, monkeypatch):
+    scratch = []
+
+    def lower_only(recipe, x, *_):
+        op = recipe.for_shape(x.shape)
+        program = lower(op, [Layout(recipe.dtype, x.shape, x.strides)], [form.layout() for form in op.results()])
+        scratch.extend(launch.kernel.scratch for launch in program.launches)
+        raise InterruptedError
+
+    monkeypatch.setattr(ndarrays, "run_filter", lower_only)
+    with pytest.raises(InterruptedError):
+        ndimage.gaussian_laplace(np.empty((64, 256, 256), "float32", order), sigma, axes=(0, 1))
+    assert max(scratch) <= 32 << 20
 
 
 def test_a_mean_over_a_disk_keeps_markers_and_nans_in_their_windows():

@@ -225,3 +225,11 @@ def test_the_steps_of_a_network_that_takes_a_few_samples_at_a_time(monkeypatch):
     for actual, expected in zip(torch.compile(model, backend="slidewin")(x), model(x.double()), strict=True):
         torch.testing.assert_close(actual.double(), expected, rtol=1e-5, atol=0)
     assert any(program.repeats for program in programs)
+
+
+@pytest.mark.parametrize("p", [3, 4])
+@pytest.mark.parametrize("value", [1e-45, 1e-30, 1, 1e30, 3e38])
+def test_the_gradient_of_a_small_power_at_any_scale(p, value):
+    x = torch.full((1, 1, 3, 3), value, dtype=torch.float32, requires_grad=True)
+    slidewin.lp_pool(x, (3, 3), p=p).backward(torch.ones(1, 1, 1, 1))
+    torch.testing.assert_close(x.grad, torch.full_like(x, 9 ** (1 / p - 1)))

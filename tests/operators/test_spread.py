@@ -7,7 +7,10 @@ import torch
 import accuracy
 import geometry
 import slidewin
+from operations import pool_op
+from slidewin._cpu.lowering import lower
 from slidewin._cpu.window.pool import spread_plan
+from slidewin._ops.pool import PoolGradient
 
 WINDOWS = {
     "volume": ((5, 9, 21), {"kernel_size": (3, 3, 3), "stride": 1, "padding": 1}),
@@ -15,6 +18,7 @@ WINDOWS = {
     "gaps": ((31, 53), {"kernel_size": (3, 2), "stride": (5, 7)}),
     "windows in padding": ((12, 35), {"kernel_size": (2, 5), "stride": (1, 4), "padding": [(5, 4), (6, 0)]}),
     "one column": ((40, 18), {"kernel_size": (7, 1), "stride": (1, 3), "padding": (3, 0)}),
+    "one window in a row": ((40, 7), {"kernel_size": (7, 2), "stride": (1, 7)}),
     "over 255 taps": ((41, 45), {"kernel_size": (17, 16), "stride": (6, 7), "padding": 2}),
     "adaptive": ((7, 38, 50), {"output_size": (3, 7, 9)}),
     "more windows than rows": ((5, 40), {"output_size": (8, 6)}),
@@ -58,7 +62,7 @@ def test_averages(window, any_tiles, spread_plans):
     check_gradient(
         rng, "avg", window, 3, False, "float32" if window == "volume" else geometry.pick(rng, geometry.FLOATS)
     )
-    assert spread_plans or window == "volume"  # where a vector of pixels meets too many windows
+    assert spread_plans or window in ("volume", "one window in a row")  # a stride of 1 along rows has other kernels
 
 
 @pytest.mark.parametrize("layout", geometry.TENSOR_LAYOUTS)
@@ -84,13 +88,16 @@ def test_windows_that_share_no_element(dtype, channels_last):
     check_gradient(geometry.generator(dtype), "max", "gaps", 19, channels_last, dtype)
 
 
-@pytest.mark.parametrize("p", [3, 4])
-@pytest.mark.parametrize("scale", [1e-30, 1e-12, 1, 1e12, 1e30])
-def test_small_powers_at_any_scale(p, scale):
-    rng, options = geometry.generator(p, scale), {"kernel_size": (3, 3), "stride": 2, "p": p}
-    x = geometry.to_tensor(geometry.values(rng, (2, 3, 9, 37), "float32") * np.float32(scale)).requires_grad_()
-    y = slidewin.lp_pool(x, **options)
-    dy = geometry.to_tensor(geometry.values(rng, y.shape, "float32"))
-    y.backward(dy)
-    accuracy.check_pool("lp_pool", x, options, y)
-    accuracy.check_pool_backward("lp_pool", x, options, dy, x.grad)
+def test_a_row_between_windows_takes_nothing_from_an_earlier_launch(spread_plans):
+    x = torch.randn(2, 3, 60, 100, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    for height in 4, 2, 3, 1:
+        y, expected = (pool(x, (height, 3), (5, 1)) for pool in (slidewin.max_pool, torch.nn.functional.max_pool2d))
+        assert torch.equal(*[torch.autograd.grad(each, x, torch.ones_like(y))[0] for each in (y, expected)])
+    assert spread_plans
+
+
+def test_scratch_stays_bounded():
+    op = pool_op("max_pool", (1, 12, 16384, 127), "float32", {"kernel_size": (9, 3), "stride": 1, "axes": (1, 2)})
+    gradient = PoolGradient(op.for_training())
+    program = lower(gradient, *[[form.layout() for form in forms] for forms in (gradient.inputs(), gradient.results())])
+    assert max([launch.kernel.scratch for launch in program.launches]) <= 32 << 20

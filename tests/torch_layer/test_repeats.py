@@ -85,6 +85,20 @@ def test_a_graph_that_is_recorded_later(pre_dispatch):
     assert_close(make_fx(lambda x: pool(x), pre_dispatch=pre_dispatch)(x)(-x), F.avg_pool2d(-x, 2))
 
 
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+def test_a_backward_pass_that_is_recorded_later(pre_dispatch):
+    x = images().requires_grad_()
+    y, expected = pool(x), F.avg_pool2d(x, 2)
+
+    def gradient(y, dy):
+        return torch.autograd.grad(y, x, dy, retain_graph=True)[0]
+
+    dy = torch.randn_like(y)
+    gradient(y, dy)
+    recorded = make_fx(lambda dy: gradient(y, dy), pre_dispatch=pre_dispatch)(dy)
+    assert_close(recorded(-dy), gradient(expected, -dy))
+
+
 def test_the_strides_of_a_unit_axis_are_told_apart():
     x = torch.randn(2, 1, 6, 6)
     twin = x.as_strided(x.shape, (36, 1, 6, 1))

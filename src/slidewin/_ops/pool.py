@@ -15,7 +15,7 @@ from slidewin._core.window import Integers, adaptive_axis
 from slidewin._ops import arguments as check
 from slidewin._ops.base import Dependence, Differentiable, Function, Linear, Operand, Runner, are_floats
 from slidewin._ops.formulas import Formula, X
-from slidewin._ops.reductions import NORMS, SMALL_POWERS, Reduction, norm_name, reduction_named
+from slidewin._ops.reductions import NORMS, Reduction, norm_name, reduction_named
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -224,7 +224,7 @@ class Pool(Differentiable):
         if self.p == 1:
             (total,) = run(PoolGradient(self.as_sum()), dy)
             return total.mul_(x.sign()).masked_fill_(x == 0, 0)
-        wide = replace(self, dtype=arithmetic_type(self.dtype) if self.p in SMALL_POWERS else "float64")
+        wide = replace(self, dtype=arithmetic_type(self.dtype) if self.p == 2 else "float64")
         x = x.to(getattr(torch, wide.dtype))
         (y,) = run(wide, x)
         return run(PoolGradient(wide), dy.to(x.dtype), y, x)[0].to(dy.dtype)

@@ -46,7 +46,7 @@ REDUCTIONS = {
     "linf": Reduction("max", map=abs(X)),
 }
 SMALL_POWERS = (2, 3, 4)
-"""Such a p-norm's powers take a few multiplications, which lose so little that its gradient needs no float64."""
+"""Such a p-norm's powers are multiplied out."""
 NORMS = ("lp", "l1", "l2", "linf")
 
 _SOME_POWERS = (0.5, 1.0, 3.0)

@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING, cast
 import numpy as np
 
 from slidewin._arrays import ndarrays
-from slidewin._core import ITEMSIZE, DType, borders, ceil_div, reuse
+from slidewin._core import ITEMSIZE, DType, axis_order, borders, ceil_div, reuse
 from slidewin._core.dtypes import INTEGERS
 from slidewin._core.segments import segment_of
 from slidewin._ops.elementary import Combination
-from slidewin._ops.filter import Filter, FilterRecipe, Terms
+from slidewin._ops.filter import AxisWindow, Filter, FilterRecipe, Terms
 from slidewin._ops.formulas import Formula, evaluate
 from slidewin._runtime.threads import own_team, single_threaded
 from slidewin.ndimage._call import Array, FilterCall
@@ -32,8 +32,10 @@ Term = Sequence[FilterRecipe]
 _BAND_BYTES = 1 << 20
 """A band has so many for each thread."""
 _LEAST_ROWS_PER_HALO = 4
-_MOST_SHARED_ROWS = 128
-"""A window that spans more rows needs a launch for each of its outer axes, or its tiles would be mostly halo."""
+_MOST_SHARED_ROWS, _MOST_SHARED_TAPS = 128, 1 << 14
+"""A window that spans more rows of memory, or has more taps, needs several launches, or its tiles are mostly halo."""
+_MOST_COLOURS = 4
+"""An axis of up to this size is too short for rows to run along it."""
 
 
 def combined(call: FilterCall, terms: Sequence[Term], formula: Formula) -> Array:
@@ -59,7 +61,7 @@ def combined(call: FilterCall, terms: Sequence[Term], formula: Formula) -> Array
 
 
 def _as_one_filter(call: FilterCall, terms: Sequence[Term], formula: Formula) -> FilterRecipe | None:
-    """The terms must find the same borders, which no pass changes, and float64 must hold their values."""
+    """Returns None unless the terms find the same borders, which no pass changes, and float64 holds their values."""
     if not all([len(term) == 1 and term[0].kind == "weighted" and term[0].passes for term in terms]):
         return None
     recipes = [recipe for (recipe,) in terms]
@@ -68,11 +70,18 @@ def _as_one_filter(call: FilterCall, terms: Sequence[Term], formula: Formula) ->
     has_same_borders = len({window.dim for window in windows}) == len(windows)
     keeps_borders = call.cval == 0 or all([window.mode != "constant" for window in windows])
     is_held = call.result not in INTEGERS or (call.dtype == call.result and ITEMSIZE[call.result] <= 4)
-    fits = math.prod([window.size for window in windows[:-1]]) <= _MOST_SHARED_ROWS
+    fits = _fit_one_tile(call, windows)
     if not (has_same_borders and keeps_borders and is_held and fits and _suits_kernels(formula, call.result)):
         return None
     passes = [each for recipe in recipes for each in recipe.passes]
     return call.recipe("weighted", windows, passes)._replace(terms=Terms(formula, len(terms)))
+
+
+def _fit_one_tile(call: FilterCall, windows: Sequence[AxisWindow]) -> bool:
+    order = range(len(call.shape)) if call.is_lazy else axis_order(call.shape, call.x.strides)
+    along_rows = [dim for dim in order if call.shape[dim] > _MOST_COLOURS][-1:]
+    rows = math.prod([window.size for window in windows if window.dim not in along_rows])
+    return rows <= _MOST_SHARED_ROWS and math.prod([window.size for window in windows]) <= _MOST_SHARED_TAPS
 
 
 def _suits_kernels(formula: Formula, dtype: DType) -> bool:

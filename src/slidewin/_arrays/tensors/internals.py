@@ -17,7 +17,6 @@ with private_names():
     from torch._subclasses.functional_tensor import FunctionalTensor
 
     dispatch_modes = torch._C._len_torch_dispatch_stack
-    has_function_modes = torch._C._is_torch_function_mode_enabled
     has_transforms = torch._C._are_functorch_transforms_active
     is_tracing = torch._C._is_tracing
     is_any_autocast_enabled = torch._C._is_any_autocast_enabled
@@ -51,7 +50,7 @@ def has_saved_tensor_hooks() -> bool:
 
 
 def is_before_dispatch() -> bool:
-    """Whether a tracer sits above the dispatcher, as `make_fx(pre_dispatch=True)` does. It has a function mode too."""
+    """Returns whether a tracer sits above the dispatcher, as `make_fx(pre_dispatch=True)` does."""
     return _is_key_included(_PRE_DISPATCH)
 
 

@@ -14,7 +14,6 @@ from slidewin._arrays.tensors.internals import (
     PLACEHOLDERS,
     dispatch_modes,
     forward_mode,
-    has_function_modes,
     has_storage,
     has_tangent,
     has_transforms,
@@ -115,7 +114,7 @@ def is_observed(tensors: Sequence[Tensor], by_modes: bool = True) -> bool:
         (by_modes and dispatch_modes())
         or has_transforms()
         or is_tracing()
-        or (has_function_modes() and is_before_dispatch())
+        or is_before_dispatch()
         or (forward_mode._current_level >= 0 and any(map(has_tangent, tensors)))
     )
 

@@ -14,9 +14,12 @@ from slidewin._cpu.jit import Builder, Pointer, Value, access
 _LEVELS = 64
 """So many levels are remembered, each in the slot that its lowest bits name."""
 _NO_LEVEL = 1 << 30
+"""An empty slot holds this, which no element of 16 bits can be."""
 
 
 class FlatAreas:
+    """This is one tile's memory of levels and their results."""
+
     def __init__(self, k: Builder, args: Arguments) -> None:
         assert args.run_ends is not None
         self._k, (self._runs, first_end) = k, args.run_ends

@@ -175,7 +175,10 @@ class _StepList:
         self._buffer = 0
 
     def terms(self, passes: Sequence[Pass], number: int) -> None:
-        """Along a dimension that only other terms filter, a term reads the middle of each window."""
+        """A term's first step reads the staged tile, in buffer 0, and any others work in a buffer of the term's own.
+
+        Along a dimension that only other terms filter, it reads the middle of each window.
+        """
         length, staged_halo, last_steps = len(passes) // number, self._halo, []
         for term in range(number):
             own = passes[term * length :][:length]
@@ -186,7 +189,7 @@ class _StepList:
             for each in own:
                 self.weighted_line(each.dims[0], np.frombuffer(each.values or b""))
             taps = self.steps[first].taps
-            taps = taps._replace(buffers=0 * taps.buffers, offsets=taps.offsets + middle)
+            taps = taps._replace(buffers=np.zeros_like(taps.buffers), offsets=taps.offsets + middle)
             self.steps[first] = self.steps[first]._replace(taps=taps)
             last_steps.append(self.steps.pop())
         self.steps += last_steps

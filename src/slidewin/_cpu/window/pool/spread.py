@@ -6,7 +6,9 @@ An argmax is separable too. Two windows that differ only along D, and choose the
 So each stage adds up the gradients whose leading digit of the argmax fits, and hands the other digits on. A 3x3x3
 window takes 9 comparisons in place of 27, and a large stride takes none for the gaps that it leaves.
 
-It must read dy and any argmax, and write dx, once. Between the stages, a few rows lie in scratch.
+It must read dy and any argmax, and write dx, once. Between the stages, a few rows lie in scratch: *short* ones
+with the width of dy, and then *wide* ones with that of dx. A *place* is what a stage computes at once: a slice, a row,
+or along W a pixel, a vector of pixels or the whole row. A *digit* is the part of a tap's number that one axis adds.
 """
 
 from __future__ import annotations
@@ -77,18 +79,18 @@ class SpreadArguments(NamedTuple, Generic[Int, Table]):
     """A wide row has so many `places` along W, of so many bytes."""
     batch: Int
     """So many rows go through the first two stages together."""
-    narrow: Rows[Int]
-    """These rows have the width of dy, and zeros between them."""
+    short: Rows[Int]
+    """Zeros lie between these."""
     wide: Rows[Int]
     ring_mask: Int
-    """These have the width of dx. They form a ring, whose size is one more than this."""
-    twin: Int
+    """The wide rows form a ring, whose size is one more than this."""
+    to_digits: Int
     """So many bytes lie between a gradient in scratch and what is left of its argmax."""
 
 
 def spread(k: Builder, frame: Frame, schedule: SpreadSchedule, args: SpreadArguments[Value, Pointer]) -> None:
-    for buffer in range(len(schedule.dtypes) - 1):
-        access.zero(k, frame.scratch + buffer * args.twin, args.wide.start)
+    """Brings a batch of rows into the ring, writes each row of dx that needs no later one, and goes on."""
+    access.zero(k, frame.scratch, args.to_digits * (len(schedule.dtypes) - 1))  # a place in a gap reads unwritten rows
     with each_tile(k, frame, args.grid) as tile:
         stages, row, bottom = (
             _Stages(frame, schedule, args, tile),
@@ -115,7 +117,7 @@ class _Stages:
     ) -> None:
         self._k, self._schedule, self._args, self._tile = frame.k, schedule, args, tile
         k, dims = frame.k, args.grid.dims
-        self._scratch, self._twin = frame.scratch.of(arithmetic_type(schedule.dtypes[DY])), args.twin.held()
+        self._scratch, self._to_digits = frame.scratch.of(arithmetic_type(schedule.dtypes[DY])), args.to_digits.held()
         self._has_argmax = args.divisors is None
         self._corners = [
             Pointer(k.opaque((frame.pointer(array, dtype) + tile.offset(array)).address), dtype)
@@ -125,7 +127,7 @@ class _Stages:
         self._steps = list(map(access.step_of, schedule.spacings, strides, [each.itemsize for each in self._corners]))
 
     def along_depth(self, top: Value, height: Value) -> None:
-        """Reads so many rows of dy, from each slice that the tile meets, into narrow rows."""
+        """Reads so many rows of dy, from each slice that the tile meets, into short rows."""
         k, args, lanes, dims = self._k, self._args, self._schedule.lanes, self._args.grid.dims
         meetings, arrays = self._meetings(0, self._tile.origin(DEPTH)), [DY, ARGMAX][: 1 + self._has_argmax]
         slice_taps, column_step = (k.value(each, "uint32", lanes) for each in (args.slice_taps, args.column_step))
@@ -153,21 +155,21 @@ class _Stages:
             total, *rest = _added_up(k, terms, slice_taps)
             self._store(destination, (total, *[each * column_step for each in rest]))
 
-        rows = height, [args.narrow.pitch.held(), *[dims[ROWS].strides[array].held() for array in arrays]]
+        rows = height, [args.short.pitch.held(), *[dims[ROWS].strides[array].held() for array in arrays]]
         run = self._run_of(args.source_width)
-        with k.nest([self._scratch + args.narrow.start, *starts], rows) as ((row,), places):
+        with k.nest([self._scratch + args.short.start, *starts], rows) as ((row,), places):
             self._each_vector(places, arrays, args.source_width, run, partial(one_vector, row))
 
     def along_columns(self, top: Value, height: Value) -> None:
-        """Makes wide rows of the narrow ones. A place's last vector may run over into the next, which follows."""
+        """Makes wide rows of the short ones. A place's last vector may run over into the next, which follows."""
         k, args, lanes, broadcasts = self._k, self._args, self._schedule.lanes, self._schedule.broadcasts
         span, vector_bytes = k.value(args.column_span, "uint32", lanes), lanes * self._scratch.itemsize
-        narrow_rows = self._scratch + args.narrow.start, args.narrow.pitch.held()
+        short_rows = self._scratch + args.short.start, args.short.pitch.held()
+        vectors = 1 if broadcasts else (args.place_bytes + (vector_bytes - 1)) // vector_bytes
         with k.loop(args.places, (self._scratch + args.wide.start, args.place_bytes)) as (place, column):
             meetings = self._meetings(2, place, lanes if broadcasts else 1)
-            with k.loop(height, (top, 1), narrow_rows) as (_, row, narrow_row):
-                starts = [narrow_row, column + (row & args.ring_mask) * args.wide.pitch]
-                vectors = 1 if broadcasts else (args.place_bytes + (vector_bytes - 1)) >> vector_bytes.bit_length() - 1
+            with k.loop(height, (top, 1), short_rows) as (_, row, short_row):
+                starts = [short_row, column + (row & args.ring_mask) * args.wide.pitch]
                 with k.nest(starts, (vectors, [vector_bytes] * 2)) as (_, (source, destination)):
                     terms = [(self._load(source + at, 1 if broadcasts else lanes), digit) for at, digit in meetings]
                     self._store(destination, _added_up(k, terms, span))
@@ -225,12 +227,13 @@ class _Stages:
         gradient = k.value(k.load(place, count), place.dtype, lanes)
         if not self._has_argmax:
             return (gradient,)
-        return gradient, k.value(k.load(place.of(UNSIGNED[8 * place.itemsize]) + self._twin, count), "uint32", lanes)
+        digits = k.load(place.of(UNSIGNED[8 * place.itemsize]) + self._to_digits, count)
+        return gradient, k.value(digits, "uint32", lanes)
 
     def _store(self, place: Pointer, item: Item) -> None:
         self._k.store(place, item[0])
         if self._has_argmax:
-            self._k.store(place + self._twin, item[1].to(UNSIGNED[8 * place.itemsize]))
+            self._k.store(place + self._to_digits, item[1].to(UNSIGNED[8 * place.itemsize]))
 
 
 def _added_up(k: Builder, terms: Sequence[tuple[Item, Value]], span: Value | None) -> Item:

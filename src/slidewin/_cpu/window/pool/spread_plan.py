@@ -35,7 +35,9 @@ from slidewin._ops.pool import Pool, TapCounting
 _MOST_SHARING = 9
 """Each window that a place meets keeps a pointer and a digit in registers."""
 _LONGEST_AXIS = 1 << 14
-"""The tables grow with each axis, and scratch holds whole rows."""
+"""The tables grow with each axis."""
+_MOST_ROW_ELEMENTS = 1 << 16
+"""Scratch holds up to 17 whole rows."""
 _ROW_ELEMENTS = 1024
 """Channels are cut, and short rows go in batches, so that about so many elements pass through a stage at a time."""
 _LEAST_CHANNELS = 64
@@ -49,11 +51,13 @@ _PER_VECTOR, _PER_TERM, _PER_LAST_TERM, _PER_ROW = 3.5, 3.5, 1.75, 4.0
 _LONG_ROW_SLOWDOWN = 1.5
 """A row of more than twice `_ROW_ELEMENTS` outgrows the first-level cache, or is read in short runs of channels."""
 _BYTES_PER_CYCLE = 12
+_NO_DIGIT = 2**31
+"""No narrow argmax comes near this."""
 
 Columns = Literal["shifted", "pixels", "broadcast"]
 """The stage along W takes one of these forms.
 
-    shifted     the stride is 1, so a whole row is one place, and each tap reads the narrow row at an offset
+    shifted     the stride is 1, so a whole row is one place, and each tap reads the short row at an offset
     pixels      a place is a pixel, and lanes are its channels
     broadcast   a place is a vector of pixels, to all of which each window offers its gradient
 """
@@ -84,7 +88,7 @@ class SpreadPlan:
             ]
         ):
             return False
-        if any([count > _MOST_SHARING for count in self._sharing]) or self._axes[2].outputs > _LONGEST_AXIS:
+        if any([count > _MOST_SHARING for count in self._sharing]) or self._widest_row() > _MOST_ROW_ELEMENTS:
             return False
         if op.argmax is None:
             return self._problem.planar
@@ -98,9 +102,9 @@ class SpreadPlan:
     def cycles(self) -> float:
         """Returns the time of computing, without that of memory."""
         (depth, rows, columns), channels = self._axes, self._problem.inner.extent
-        narrow, wide = (ceil_div(width * channels, self._lanes) for width in (columns.outputs, columns.length))
+        short, wide = (ceil_div(width * channels, self._lanes) for width in (columns.outputs, columns.length))
         spread = columns.length * ceil_div(channels, self._lanes) if self._form == "pixels" else wide
-        first = narrow * (_PER_VECTOR + _PER_TERM * self._sharing[0]) + _PER_ROW
+        first = short * (_PER_VECTOR + _PER_TERM * self._sharing[0]) + _PER_ROW
         second = spread * (_PER_VECTOR + _PER_TERM * self._sharing[2]) + _PER_ROW
         last = wide * (_PER_VECTOR + _PER_LAST_TERM * self._sharing[1]) + _PER_ROW
         slices = self._problem.planes // channels * depth.length
@@ -119,18 +123,17 @@ class SpreadPlan:
 
         lead = round_up((columns.size - 1) * channels, lanes) if self._form == "shifted" else 0
         size, batch = ITEMSIZE[self._compute], maximum(1, minimum(_MOST_BATCH, _ROW_ELEMENTS // width))
-        narrow = Rows(lead * size, (round_up(2 * lead + columns.outputs * channels, lanes) + 2 * lanes) * size)
-        wide = Rows(batch * narrow.pitch, (round_up(width, lanes) + lanes) * size)
+        read = self._widest_row() if self._form == "shifted" else columns.outputs * channels
+        short = Rows(lead * size, (lead + round_up(read, lanes) + lanes) * size)
+        wide = Rows(batch * short.pitch, (round_up(width, lanes) + lanes) * size)
         ring = _power_of_two_from(batch + sharing[1] - 1)
-        twin = wide.start + ring * wide.pitch
+        gradient_bytes = wide.start + ring * wide.pitch
 
-        # The taps of a row are `column_step` apart, so those of the next row begin past 2³², at `row_step`.
-        column_step = 2**32 // columns.size + 1
-        row_step = column_step * columns.size - 2**32
+        column_step, row_step = _transposing_steps(columns.size)
         slice_taps, column_span = rows.size * columns.size, rows.size * row_step
-        source_rows, row_digits = self._meetings(rows, sharing[1], row_step, never=column_span)
+        source_rows, row_digits = self._meetings(rows, sharing[1], row_step, never=_NO_DIGIT)
         meetings = (
-            self._meetings(depth, sharing[0], slice_taps, never=2**31),
+            self._meetings(depth, sharing[0], slice_taps, never=_NO_DIGIT),
             Meetings(_in_ring(source_rows, ring, wide), row_digits),
             self._meetings_along_row(channels * size, sharing[2], column_step, never=column_span),
         )
@@ -148,13 +151,18 @@ class SpreadPlan:
             places=places,
             place_bytes=place_size * size,
             batch=batch,
-            narrow=narrow,
+            short=short,
             wide=wide,
             ring_mask=ring - 1,
-            twin=twin,
+            to_digits=gradient_bytes,
         )
-        scratch = twin * (2 if self._op.argmax else 1)
+        scratch = gradient_bytes * (2 if self._op.argmax else 1)
         return KernelPlan(self._target, spread, self._schedule(channels), arguments, scratch, grid.tasks, cycles)
+
+    def _widest_row(self) -> int:
+        """Returns the elements of a row in scratch. A shifted row is also read beyond its last window."""
+        columns = self._axes[2]
+        return maximum(columns.outputs, columns.before + columns.length) * self._channels_of_a_tile()
 
     def _channels_of_a_tile(self) -> int:
         channels = self._problem.inner.extent
@@ -206,6 +214,17 @@ class SpreadPlan:
             has_dense_rows=has_no_gaps and bool(channels == inner.extent),
             broadcasts=self._form == "broadcast",
         )
+
+
+def _transposing_steps(width: int) -> tuple[int, int]:
+    """A slice's taps are numbered by rows, but the stage along W needs the column as their leading digit.
+
+    One multiplication that wraps round at 2³² does that. With a width of 3, the first step is 1,431,655,766, and three
+    of those are 2³² + 2. So tap 3 r + c becomes c * 1,431,655,766 + 2 r, and the second step is 2. A window has fewer
+    than 2¹⁵ taps, so the rows of one column never reach the next.
+    """
+    column_step = 2**32 // width + 1
+    return column_step, column_step * width - 2**32
 
 
 def _sharing(axis: Axis, span: int) -> int:

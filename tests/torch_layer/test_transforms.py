@@ -43,14 +43,21 @@ def test_transforms_match_pytorch(call, transform):
     assert_close(transform(call.ours)(*call.inputs()), transform(call.theirs)(*call.inputs()))
 
 
+@pytest.mark.parametrize("transform", ["vmap", "jvp", "vmap_of_grad", "functionalize"])
 @pytest.mark.parametrize("name", ["max", "avg", "l2", "unpool", "conv", "batch_norm", "group_norm", "pixel_shuffle"])
-def test_vmap_over_the_backward_pass_of_an_ordinary_call(name):
-    def rows(function):
+def test_transforms_of_the_backward_pass_of_an_ordinary_call(name, transform):
+    def transformed(function):
         inputs = CALLS[name].inputs()
         y = function(*inputs)
-        return func.vmap(lambda dy: torch.autograd.grad(y, inputs, dy))(torch.stack([y, y.cos()]).detach())
+        create_graph = "grad" in transform or transform == "jvp"  # PyTorch's SiLU needs that in forward mode
 
-    assert_close(rows(CALLS[name].ours), rows(CALLS[name].theirs))
+        def backward(dy):
+            gradients = torch.autograd.grad(y, inputs, dy, create_graph=create_graph)
+            return torch.cat([gradient.flatten() for gradient in gradients])
+
+        return TRANSFORMS[transform](backward)(y.detach().cos())
+
+    assert_close(transformed(CALLS[name].ours), transformed(CALLS[name].theirs))
 
 
 @pytest.mark.parametrize("seed", geometry.seeds(40))

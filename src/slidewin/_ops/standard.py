@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import compress
 
 import numpy as np
 import torch
@@ -27,11 +28,18 @@ def gradients_of(
 ) -> list[Tensor | None]:
     """Returns the `needed` gradients of `function(*inputs)`, themselves differentiable if gradients are enabled."""
     create_graph = torch.is_grad_enabled()
+
+    def of_wanted(*wanted: Tensor) -> Tensor:
+        given = iter(wanted)
+        return function(*[next(given) if need else tensor for tensor, need in zip(inputs, needed, strict=True)])
+
     with torch.enable_grad():
         # One input may be computed from another. Aliases keep that path out of these partial derivatives.
-        aliases = [_alias(tensor) if need else tensor for tensor, need in zip(inputs, needed, strict=True)]
-        wanted = [alias for alias, need in zip(aliases, needed, strict=True) if need]
-        found = iter(torch.autograd.grad(function(*aliases), wanted, dy, create_graph=create_graph))
+        aliases = [_alias(tensor) for tensor in compress(inputs, needed)]
+        if (y := of_wanted(*aliases)).requires_grad:
+            found = iter(torch.autograd.grad(y, aliases, dy, create_graph=create_graph))
+        else:  # a transform of `torch.func` hides the history of tensors from outside it
+            found = iter(torch.func.vjp(of_wanted, *aliases)[1](dy, create_graph=create_graph))
     return [next(found) if need else None for need in needed]
 
 

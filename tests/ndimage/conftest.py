@@ -15,6 +15,7 @@ def any_plan(request, monkeypatch):
         monkeypatch.setattr(tiles, "_SLOWDOWNS", ((2048, 1), (4096, 1e3), (np.inf, 1e6)))
     elif request.param == "a launch for each axis":
         monkeypatch.setattr(lowering._Launches, "_is_small", lambda self: False)
+        monkeypatch.setattr(lowering, "_SMALL_VOLUME", 0)
         monkeypatch.setattr(lowering._Launches, "_cheapest_cuts", lambda self: range(len(self._work.passes) + 1))
         monkeypatch.setattr(lowering, "_BAND_BYTES", 1024)
         monkeypatch.setattr(lowering, "_LEAST_OUTPUTS_PER_HALO", 0)

@@ -139,6 +139,16 @@ def test_a_common_stream_needs_few_paths(name, channels_last, no_kernels, replay
     assert not replays["dropped"]
 
 
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("sigma", [1, 2.5, (0, 1, 0), (1, 1, 0)], ids=str)
+def test_a_stream_of_small_volumes_needs_few_paths(sigma, order, replays):
+    rng = geometry.generator("volumes", order)
+    for shape in rng.integers(18, 40, (60, 3)).tolist():
+        x = np.asarray(geometry.values(rng, shape, "float32"), order=order)
+        assert_as_scipy("gaussian_filter", x, {"sigma": sigma}, ndimage.gaussian_filter(x, sigma))
+    assert replays["replayed"] >= 40
+
+
 def test_replayed_programs_are_right(replays):
     rng = geometry.generator("replayed values")
     weight = geometry.values(rng, (5, 1, 3, 3), "float32")

@@ -34,6 +34,8 @@ _SMALL_WINDOW = 16
 _LONG_ROW = 32
 _SMALL_PLANE_WINDOW, _SHORT_ROW = 25, 16
 """These take the place of those two on a small plane, where a second launch would cost a large share of the time."""
+_SMALL_VOLUME = 1 << 19
+"""A volume of so many elements takes less time to filter than its launches take to search for."""
 _MOST_COLOURS = 8
 
 WindowStep = Step[Filter | Pool | Bordered]
@@ -140,7 +142,10 @@ class _Launches:
         if work.passes and not self._counts:
             self._order = _colours_as_planes(self._order, self._window)
         self._launch, count = cache(self._planned), len(work.passes)
-        cuts = [0, count] if count <= 1 or work.has_terms or self._is_small() else self._cheapest_cuts()
+        if count <= 1 or work.has_terms or self._is_small():
+            cuts = [0, count]
+        else:
+            cuts = self._cuts_of_small_volume() or self._cheapest_cuts()
         self._launches = [self._launch(start, stop) for start, stop in pairwise(cuts)]
         self.temporary_bytes = reduce(maximum, [form.nbytes for _, form in self._launches if form is not None], 0)
 
@@ -164,6 +169,19 @@ class _Launches:
         if staged <= SMALL_PLANE and (has_channels or row.length >= _SHORT_ROW):
             return row.size <= _SMALL_PLANE_WINDOW or 2 * row.size <= row.length
         return (has_channels or row.length >= _LONG_ROW) and all(map(_is_short, window.axes))
+
+    def _cuts_of_small_volume(self) -> list[int] | None:
+        """The pass across the slices has a launch of its own, whose rows are whole slices. Short others share one."""
+        window, dims = self._window, [each.dims for each in self._work.passes]
+        if len(dims) != 3 or len(window.shape) != 3 or math.prod(window.shape) > _SMALL_VOLUME:
+            return None
+        if any([window.shape[dim] <= _MOST_COLOURS for dim in self._order[1:]]):
+            return None
+        if any([axis.size > _SMALL_WINDOW for axis in window.axes]):
+            return [0, 1, 2, 3]
+        if dims[0] == self._order[:1] and self._work.arithmetic_of(1, 3).chains:
+            return [0, 1, 3]
+        return [0, 2, 3] if dims[2] == self._order[:1] and self._work.arithmetic_of(0, 2).chains else None
 
     def _cheapest_cuts(self) -> list[int]:
         cycles, cuts = {0: 0.0}, {0: [0]}  # of the cheapest way to run the first so many passes

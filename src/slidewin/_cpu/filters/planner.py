@@ -65,7 +65,7 @@ class FilterPlan:
         self._target, self._geometry, self._arithmetic = target, geometry, arithmetic
         self._itemsize = BITS[arithmetic.reducer.compute] // 8
         vector = max(2, target.vector_bytes // self._itemsize)
-        self._channels = pinned(geometry.channels.extent)
+        self._channels = geometry.channels.extent
         self._shortcuts = shortcuts_for(arithmetic, self._channels, vector)
         self._running_rows = running_rows(geometry, passes, arithmetic)
         self._steps = steps_for(geometry, passes, arithmetic, self._shortcuts, self._running_rows)

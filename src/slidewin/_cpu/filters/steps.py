@@ -17,7 +17,6 @@ A step reads its taps at offsets that are never negative, so it can overwrite th
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import pairwise
@@ -25,7 +24,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slidewin._core import FLOATS, ITEMSIZE, DType, Shape, ceil_div, with_sizes
+from slidewin._core import FLOATS, ITEMSIZE, DType, Shape, ceil_div, gcd, pinned, with_sizes
 from slidewin._core.window import Integers, counting, integers
 from slidewin._cpu.filters.arithmetic import Arithmetic, Floats, tolerance
 from slidewin._cpu.filters.geometry import FilterGeometry
@@ -122,10 +121,10 @@ def _cycles(taps: int) -> float:
 
 def shortcuts_for(arithmetic: Arithmetic, channels: int, lanes: int) -> Shortcuts:
     if arithmetic.method == "fused" and ITEMSIZE[arithmetic.result] < 8:
-        lag = math.lcm(lanes, channels)
-        return Shortcuts(lanes, twin_lag=lag if lag <= _MOST_TWIN_VECTORS * lanes else 0)
+        lag = lanes * channels // gcd(lanes, channels)
+        return Shortcuts(lanes, twin_lag=pinned(lag) if lag <= _MOST_TWIN_VECTORS * lanes else 0)
     if arithmetic.adds_integers:
-        return Shortcuts(lanes, prefix_channels=channels if channels <= _MOST_PREFIX_CHANNELS else 0)
+        return Shortcuts(lanes, prefix_channels=pinned(channels) if channels <= _MOST_PREFIX_CHANNELS else 0)
     return Shortcuts(max(lanes, _LEAST_SCAN_LANES))
 
 

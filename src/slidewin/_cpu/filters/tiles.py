@@ -9,7 +9,7 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
-from slidewin._core import Shape, ceil_div, minimum, opaque, round_up, select
+from slidewin._core import Shape, ceil_div, gcd, minimum, opaque, round_up, select
 from slidewin._cpu.loops.grid import SEARCHED_FROM, rounded_for_search
 
 SMALL_PLANE = 1 << 16
@@ -124,7 +124,7 @@ class FilterTiles(NamedTuple):
     def _evened(self, sizes: Shape) -> Shape:
         """Returns sizes for no more tiles than these give, all about as large, with rows of whole blocks."""
         *outer, row = [ceil_div(count, ceil_div(count, size)) for count, size in zip(self.outputs, sizes, strict=True)]
-        return *outer, minimum(self.outputs[-1], round_up(row, self.lanes // math.gcd(self.lanes, self.channels)))
+        return *outer, minimum(self.outputs[-1], round_up(row, self.lanes // gcd(self.lanes, self.channels)))
 
     def _count(self, sizes: Shape) -> int:
         return math.prod(map(ceil_div, self.outputs, sizes))

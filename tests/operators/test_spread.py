@@ -88,11 +88,23 @@ def test_windows_that_share_no_element(dtype, channels_last):
     check_gradient(geometry.generator(dtype), "max", "gaps", 19, channels_last, dtype)
 
 
+@pytest.mark.parametrize("p", [3, 4])
+def test_small_powers(p):
+    rng, options = geometry.generator(p), {"kernel_size": (3, 3), "stride": 2, "p": p}
+    x = geometry.to_tensor(geometry.values(rng, (2, 3, 9, 37), "float32")).requires_grad_()
+    y = slidewin.lp_pool(x, **options)
+    y.backward(dy := geometry.to_tensor(geometry.values(rng, y.shape, "float32")))
+    accuracy.check_pool("lp_pool", x, options, y)
+    accuracy.check_pool_backward("lp_pool", x, options, dy, x.grad)
+
+
 def test_a_row_between_windows_takes_nothing_from_an_earlier_launch(spread_plans):
     x = torch.randn(2, 3, 60, 100, generator=torch.Generator().manual_seed(0), requires_grad=True)
-    for height in 4, 2, 3, 1:
-        y, expected = (pool(x, (height, 3), (5, 1)) for pool in (slidewin.max_pool, torch.nn.functional.max_pool2d))
-        assert torch.equal(*[torch.autograd.grad(each, x, torch.ones_like(y))[0] for each in (y, expected)])
+    results = [slidewin.max_pool(x, (height, 3), (5, 1)) for height in (4, 2, 3, 1)]
+    expected = [torch.nn.functional.max_pool2d(x, (height, 3), (5, 1)) for height in (4, 2, 3, 1)]
+    slidewin.set_num_threads(1)  # so that each launch finds the scratch of the one before
+    gradients = [[torch.autograd.grad(y, x, torch.ones_like(y))[0] for y in each] for each in (results, expected)]
+    assert all(map(torch.equal, *gradients))
     assert spread_plans
 
 

@@ -146,7 +146,9 @@ def test_a_stream_of_small_volumes_needs_few_paths(sigma, order, replays):
     for shape in rng.integers(18, 40, (60, 3)).tolist():
         x = np.asarray(geometry.values(rng, shape, "float32"), order=order)
         assert_as_scipy("gaussian_filter", x, {"sigma": sigma}, ndimage.gaussian_filter(x, sigma))
-    assert replays["replayed"] >= 40
+        assert_as_scipy("maximum_filter", x, {"size": 3}, ndimage.maximum_filter(x, 3))
+    assert replays["replayed"] >= 90
+    assert not replays["dropped"]
 
 
 def test_replayed_programs_are_right(replays):

@@ -35,7 +35,7 @@ _LONG_ROW = 32
 _SMALL_PLANE_WINDOW, _SHORT_ROW = 25, 16
 """These take the place of those two on a small plane, where a second launch would cost a large share of the time."""
 _SMALL_VOLUME = 1 << 19
-"""A volume of so many elements takes less time to filter than its launches take to search for."""
+"""A volume of so many elements takes less time to filter than to search for its best launches."""
 _MOST_COLOURS = 8
 
 WindowStep = Step[Filter | Pool | Bordered]
@@ -171,7 +171,10 @@ class _Launches:
         return (has_channels or row.length >= _LONG_ROW) and all(map(_is_short, window.axes))
 
     def _cuts_of_small_volume(self) -> list[int] | None:
-        """The pass across the slices has a launch of its own, whose rows are whole slices. Short others share one."""
+        """Returns None if the cuts must be searched for.
+
+        The pass across the slices has a launch of its own, and the other two share one if their windows are short.
+        """
         window, dims = self._window, [each.dims for each in self._work.passes]
         if len(dims) != 3 or len(window.shape) != 3 or math.prod(window.shape) > _SMALL_VOLUME:
             return None

@@ -37,7 +37,7 @@ _MOST_SHARING = 9
 _LONGEST_AXIS = 1 << 14
 """The tables grow with each axis."""
 _MOST_ROW_ELEMENTS = 1 << 16
-"""Scratch holds up to 17 whole rows."""
+"""Scratch holds whole rows: a short one, a ring of up to 16 wide ones, and as many again for an argmax."""
 _ROW_ELEMENTS = 1024
 """Channels are cut, and short rows go in batches, so that about so many elements pass through a stage at a time."""
 _LEAST_CHANNELS = 64
@@ -52,7 +52,7 @@ _LONG_ROW_SLOWDOWN = 1.5
 """A row of more than twice `_ROW_ELEMENTS` outgrows the first-level cache, or is read in short runs of channels."""
 _BYTES_PER_CYCLE = 12
 _NO_DIGIT = 2**31
-"""No narrow argmax comes near this."""
+"""No argmax of 8 or 16 bits comes near this."""
 
 Columns = Literal["shifted", "pixels", "broadcast"]
 """The stage along W takes one of these forms.
@@ -220,8 +220,8 @@ def _transposing_steps(width: int) -> tuple[int, int]:
     """A slice's taps are numbered by rows, but the stage along W needs the column as their leading digit.
 
     One multiplication that wraps round at 2³² does that. With a width of 3, the first step is 1,431,655,766, and three
-    of those are 2³² + 2. So tap 3 r + c becomes c * 1,431,655,766 + 2 r, and the second step is 2. A window has fewer
-    than 2¹⁵ taps, so the rows of one column never reach the next.
+    of those are 2³² + 2. So the tap in row r and column c becomes c * 1,431,655,766 + 2 r, and the second step is 2.
+    A window has fewer than 2¹⁵ taps, so the rows of one column never reach the next.
     """
     column_step = 2**32 // width + 1
     return column_step, column_step * width - 2**32

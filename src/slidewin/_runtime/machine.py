@@ -61,6 +61,10 @@ class Target(NamedTuple):
     """This assembly takes an address, a number of bytes and their value. LLVM assembles only for the host."""
     deposit_bits: str | None = None
     """This intrinsic spreads bits over those of a mask. Some CPUs with AVX2 take hundreds of cycles for theirs."""
+    multiplies_pairs: bool = False
+    """Whether dense kernels multiply bfloat16 in pairs. That pays only with an instruction; otherwise they widen."""
+    rounds_to_bfloat16: bool = False
+    """Whether the user has allowed them to round float32 operands for that."""
 
     def for_threads(self, threads: int) -> Target:
         return _with_threads(self, max(threads, FEW_THREADS))
@@ -84,10 +88,16 @@ class Target(NamedTuple):
         return has_matrix_unit and dtype in ("float32", "float64") and multiply_adds >= _LARGE_PRODUCT
 
     @property
-    def multiplies_natively(self) -> list[str]:
-        """Returns the 16-bit floats for whose products the CPU has instructions. No kernel here uses those."""
+    def matrix_unit_types(self) -> list[str]:
+        """Returns the 16-bit floats that the CPU multiplies in a matrix unit, which no kernel here uses."""
         features = self.features.split(",")
-        return [dtype for dtype, feature in _SHORT_PRODUCTS if feature in features]
+        return [dtype for dtype, feature in _MATRIX_UNITS if feature in features]
+
+    @property
+    def dot_of_pairs(self) -> str | None:
+        """Returns the intrinsic that adds two products of bfloat16s to each float32 of a vector, if there is one."""
+        feature, intrinsic = _DOTS_OF_PAIRS.get(self.name, ("", None))
+        return intrinsic if feature in self.features.split(",") else None
 
     def shuffle_bytes(self, itemsize: int) -> int:
         """Returns the widest vectors whose lanes of this size can be rearranged at will, in a few instructions."""
@@ -106,7 +116,11 @@ _LARGE_PRODUCT = 1 << 25
 """NEON takes most of a millisecond for so many multiply-adds, far more than it costs to leave our program."""
 _CACHE_SIZES = 256 << 10, 512 << 10, 1 << 20, 2 << 20
 """A cache is taken to have the largest of these sizes that it reaches, so that like machines have like plans."""
-_SHORT_PRODUCTS = ("bfloat16", "+avx512bf16"), ("float16", "+amx-fp16")
+_MATRIX_UNITS = ("bfloat16", "+amx-bf16"), ("float16", "+amx-fp16")
+_DOTS_OF_PAIRS = {
+    "avx512": ("+avx512bf16", "x86.avx512bf16.dpbf16ps.512"),
+    "neon": ("+bf16", "aarch64.neon.bfdot.v4f32.v8bf16"),
+}
 _X86 = "x86_64-unknown-linux-gnu"
 _REP_STOSB = '{i64, i64} asm sideeffect "rep stosb", "={di},={cx},0,1,{ax},~{memory}"'
 TARGETS = {
@@ -168,11 +182,14 @@ def described(target: Target, found: Hardware) -> Target:
     """Returns the target with what the system has said in the place of what is typical."""
     cache_bytes = max([size for size in _CACHE_SIZES if size <= found.cache_bytes], default=target.cache_bytes)
     arm_features = found.arm_features if target.name == "neon" else ()  # an Arm CPU may be emulating x86
-    return target._replace(
+    target = target._replace(
         cache_bytes=cache_bytes,
         line_bytes=max(found.line_bytes, target.line_bytes),
         features=",".join([target.features, *[f"+{name}" for name in arm_features]]),
     )
+    # Apple's cores, and Intel's that have AMX, are reported to start half as many dot products as multiply-adds.
+    is_slow = (target.name == "neon" and "apple" in target.triple) or "bfloat16" in target.matrix_unit_types
+    return target._replace(multiplies_pairs=target.dot_of_pairs is not None and not is_slow)
 
 
 def _instruction_set() -> Target:

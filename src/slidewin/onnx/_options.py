@@ -34,12 +34,12 @@ class ExecutionOrder(enum.IntEnum):
 
 @dataclass(slots=True)
 class SessionOptions:
-    """Only the threads, the overridden sizes and the entry on denormals have any effect."""
+    """Only the threads, the precision, the overridden sizes and the entry on denormals have any effect."""
 
     intra_op_num_threads: int = 0
     """With 0, a call uses `slidewin.get_num_threads()`."""
     precision: str | None = None
-    """With None, arithmetic is as wide as the model says."""
+    """With None, arithmetic is as wide as the model says. With "bfloat16", dense products may round their operands."""
     inter_op_num_threads: int = 0
     graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
     execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
@@ -94,8 +94,8 @@ def check_options(options: SessionOptions) -> None:
     threads = options.intra_op_num_threads
     if not hasattr(threads, "__index__") or not 0 <= threads <= MAX_THREADS:
         raise ValueError(f"intra_op_num_threads={threads!r} must be an integer from 0 to {MAX_THREADS}")
-    if options.precision not in (None, "float32"):
-        raise ValueError(f"precision={options.precision!r} is not available: arithmetic is as wide as the model says")
+    if options.precision not in (None, "float32", "bfloat16"):
+        raise ValueError(f"precision={options.precision!r} must be None, 'float32' or 'bfloat16'")
     if options.enable_profiling:
         raise ValueError("enable_profiling is not available; session.explain(feeds) times each step")
     if options.optimized_model_filepath:

@@ -205,7 +205,7 @@ class Region:
                 known.append((name, _table_of(value, False)))
         if not results:
             return RegionProgram(None, (), (), tuple(known)), None
-        lowered = Lowered(optimised(builder.network), host_target().for_threads(team.size))
+        lowered = Lowered(optimised(builder.network), self._weights.target.for_threads(team.size))
         tables = tuple([_table_of(each, True) for each in tracer.tables])
         executable = link(lowered.program, self._addresses_for(lowered))
         return RegionProgram(executable, tables, tuple(results), tuple(known)), lowered

@@ -38,7 +38,8 @@ class InferenceSession:
         check_providers(providers)
         graph, self._signature, self._metadata = read(path_or_bytes, self._options.fixed_sizes)
         threads = int(self._options.intra_op_num_threads)
-        self._weights = Weights(partial(pool_team, threads) if threads else own_team, self._options.zeroes_denormals)
+        team = partial(pool_team, threads) if threads else own_team
+        self._weights = Weights(team, self._options.zeroes_denormals, self._options.precision == "bfloat16")
         self._runners = {frozenset[str](): Runner(simplified(graph), self._weights)}
         """There is one for each set of initializers that calls have replaced."""
         self._as_read = graph if self._signature.defaults else None

@@ -13,13 +13,18 @@ from slidewin._core.memory import address_of
 from slidewin._cpu.constants import ConstantMemory
 from slidewin._graph.constants import Constants
 from slidewin._runtime.executable import Team
+from slidewin._runtime.machine import host_target
 from slidewin.onnx._graph import Array
 
 _lock = fork_safe_lock()
 
 
 class Weights:
-    def __init__(self, team: Callable[[], Team], zeroes_denormals: bool) -> None:
+    def __init__(self, team: Callable[[], Team], zeroes_denormals: bool, allows_bfloat16: bool) -> None:
+        self.target = host_target()
+        """The weights are packed for this target, and so the session's programs are planned for it."""
+        if allows_bfloat16 and self.target.multiplies_pairs:
+            self.target = self.target._replace(rounds_to_bfloat16=True)
         self.team, self.numbered, self._zeroes_denormals = team, Constants(), zeroes_denormals
         self._known: dict[int, tuple[int, Array, Array]] = {}
         """Each array's identity leads to its number, and to itself as given and as kernels read it."""

@@ -16,9 +16,10 @@ from typing import Generic, NamedTuple
 
 from slidewin._core import ITEMSIZE, Buffer, DType, Form, Loop, arithmetic_type, ceil_div, views
 from slidewin._cpu.dense.micro import Accumulators, MicroKernel, rows_of
+from slidewin._cpu.dense.pairs import in_pairs, multiplies_in_pairs
 from slidewin._cpu.jit import LINE, Builder, CpuProgram, Frame, Int, KernelPlan, Pointer, Value, access, quotient
 from slidewin._cpu.jit.formulas import emit
-from slidewin._cpu.jit.numerics import exp, log
+from slidewin._cpu.jit.numerics import PAIR, as_pairs, exp, log
 from slidewin._cpu.loops import moves
 from slidewin._cpu.loops.epilogue import Epilogue, Output, finish
 from slidewin._cpu.loops.grid import Dim, Grid, Tile, each_tile
@@ -65,6 +66,7 @@ class AttentionArguments(NamedTuple, Generic[Int]):
     queries: Int
     keys: Int
     depth: Int
+    """A query has so many elements, or pairs."""
     width: Int
     strides: tuple[tuple[Int, ...], ...]
     """Each operand has the strides of its matrices' rows and columns here."""
@@ -108,8 +110,8 @@ class _Queries:
         self._staged = [
             self._scores + (1 + number) * _KEYS * self._pitch for number in range(len(schedule.score_operands))
         ]
-        self._queries = self._scores + (1 + len(self._staged)) * _KEYS * self._pitch
-        self._sums = self._queries + args.depth * self._pitch
+        self._queries = self._scores.of(self._micro.operands) + (1 + len(self._staged)) * _KEYS * self._pitch
+        self._sums = self._queries.of(scratch.dtype) + args.depth * self._pitch
         self._zeros = frame.k.value(0, scratch.dtype, schedule.micro.lanes)
 
     def _matrix(self, number: int, dtype: DType) -> Pointer:
@@ -120,7 +122,8 @@ class _Queries:
         k, (by_query, by_column) = self._k, self._args.strides[number]
         source = self._matrix(number, read.dtype) + self._first * by_query + first * by_column
         levels = (count, (by_column, self._pitch)), (self.count, (by_query, place.itemsize))
-        moves.move(k, read.style, [source, place], levels, self._zeros, lambda value, at, _: k.store(at[0], value))
+        vector = k.value(0, place.dtype, self._micro.lanes)
+        moves.move(k, read.style, [source, place], levels, vector, lambda value, at, _: k.store(at[0], value))
 
     def start(self) -> None:
         k = self._k
@@ -153,18 +156,17 @@ class _Queries:
         with k.loop(keys, step=_KEYS) as (first,):
             count = k.minimum(keys - first, _KEYS)
             (by_key, by_depth), (by_value, by_column) = args.strides[K], args.strides[V]
-            block, values = (
-                self._matrix(K, micro.dtype) + first * by_key,
-                self._matrix(V, micro.dtype) + first * by_value,
-            )
+            block, values = self._matrix(K, micro.operands) + first * by_key, self._matrix(V, micro.operands)
+            values += (first >> 1 if micro.operands == PAIR else first) * by_value
             with rows_of(k, count, micro.rows) as rows:
                 scores = self._product(
                     [block + row * by_key for row in rows], by_depth, args.depth, self._queries, columns
                 )
                 scores.store([self._scores + row * self._pitch for row in rows])
             shrinking = k.spill(self._to_exponentials(self._finish_scores(first, count, columns), count))
+            shares, steps = self._to_pairs(count, columns) if micro.operands == PAIR else (self._scores, count)
             with rows_of(k, args.width, micro.rows) as rows:
-                sums = self._product([values + row * by_column for row in rows], by_value, count, self._scores, columns)
+                sums = self._product([values + row * by_column for row in rows], by_value, steps, shares, columns)
                 places, factors = [self._sums + row * self._pitch for row in rows], self._load(shrinking, columns)
                 totals = [
                     list(map(k.multiply_add, self._load(place, columns), factors, new))
@@ -205,6 +207,15 @@ class _Queries:
         self._store(self._totals, list(map(k.multiply_add, earlier, factors, [total.value for total in totals])))
         return factors
 
+    def _to_pairs(self, count: Value, columns: int) -> tuple[Pointer, Value]:
+        """Joins each two rows of exponentials, in place. Returns the rows of pairs, and their number."""
+        k, pairs, steps = self._k, self._scores.of(PAIR), (count + 1) >> 1
+        with k.when(count < 2 * steps):
+            self._store(self._scores + count * self._pitch, [self._zeros] * columns)
+        with k.loop(steps, (self._scores, 2 * self._pitch), (pairs, self._pitch)) as (_, row, place):
+            self._store(place, list(map(as_pairs, self._load(row, columns), self._load(row + self._pitch, columns))))
+        return pairs, steps
+
     def write(self) -> None:
         k, schedule, args, lanes = self._k, self._schedule, self._args, self._micro.lanes
         with k.loop(self.count, step=lanes) as (query,):
@@ -235,6 +246,11 @@ def lower_attention(program: CpuProgram, step: Step[Attention]) -> None:
     op, (q, k, v, *operands), y, target = step.op, step.inputs, step.output, program.target
     compute, (*_, queries, width) = arithmetic_type(op.dtype), op.shape
     lanes = target.vector_bytes // ITEMSIZE[compute]
+    if multiplies_in_pairs(target, q.dtype, k.dtype, v.dtype) and op.depth and op.terms:
+        rows, columns = len(op.shape) - 2, len(op.shape) - 1
+        q, k, v = in_pairs(program, q, columns), in_pairs(program, k, columns), in_pairs(program, v, rows)
+    else:
+        k, v = _widened(program, k), _widened(program, v)
 
     def read(array: Buffer) -> Read:
         *_, by_query, by_column = array.strides
@@ -244,7 +260,7 @@ def lower_attention(program: CpuProgram, step: Step[Attention]) -> None:
     lane_strides = [each.strides[-2 if stores_queries else -1] for each in outputs]
     spacings = [spacing_of(stride, ITEMSIZE[each.dtype]) for each, stride in zip(outputs, lane_strides, strict=True)]
     schedule = AttentionSchedule(
-        MicroKernel(compute, lanes, False, rows=target.registers // 4, widths=tuple(range(_COLUMNS, 0, -1))),
+        MicroKernel(compute, k.dtype, lanes, False, rows=target.registers // 4, widths=tuple(range(_COLUMNS, 0, -1))),
         read(q),
         op.score,
         tuple(map(read, operands)),
@@ -254,13 +270,13 @@ def lower_attention(program: CpuProgram, step: Step[Attention]) -> None:
         Epilogue(step.formula, tuple(map(Output, [each.dtype for each in outputs], spacings))),
         stores_queries,
     )
-    arrays = [q, _widened(program, k), _widened(program, v), step.outputs[-1], *operands, *outputs]
+    arrays = [q, k, v, step.outputs[-1], *operands, *outputs]
     tiles = Loop(ceil_div(queries, _COLUMNS * lanes), (0,) * len(arrays))
     batch = [Loop(size, tuple([each.strides[dim] for each in arrays])) for dim, size in enumerate(op.shape[:-2])]
     cycles = op.multiply_adds / lanes * (0.5 + _CYCLES_PER_SCORE / (op.depth + width))
     grid = Grid.of(list(map(Dim.cut, [*batch, tiles])), cycles, target.threads)
     arguments = AttentionArguments(
-        grid, queries, op.terms, op.depth, width, tuple([each.strides[-2:] for each in arrays])
+        grid, queries, op.terms, q.shape[-1], width, tuple([each.strides[-2:] for each in arrays])
     )
     scratch = (2 + (1 + len(operands)) * _KEYS + op.depth + width) * _COLUMNS * target.vector_bytes
     program.launch(KernelPlan(target, attend, schedule, arguments, scratch, grid.tasks, cycles), *arrays)

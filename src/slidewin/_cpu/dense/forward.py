@@ -15,7 +15,7 @@ from slidewin._cpu.dense.micro import Accumulators, MicroKernel, TableWalk, colu
 from slidewin._cpu.dense.problem import D, Strides, W
 from slidewin._cpu.dense.scratch import ScratchCache, ScratchParts
 from slidewin._cpu.dense.tiles import TileBounds, TileSpace, fill_pixel_table, offset_of, tile_at
-from slidewin._cpu.dense.viewer import TAG_WORDS, Viewer, ViewIndex, fill_tap_table, pair_up
+from slidewin._cpu.dense.viewer import TAG_WORDS, Viewer, ViewIndex, fill_tap_table, interleave_table
 from slidewin._cpu.dense.views import ViewArguments, ViewSchedule
 from slidewin._cpu.dense.weights import PanelFormat, PanelIndex, Panels, pack
 from slidewin._cpu.jit import Builder, Frame, Int, Pointer, Value
@@ -105,16 +105,16 @@ def correlate(k: Builder, frame: Frame, schedule: ForwardSchedule, args: Forward
 class _ForwardKernel:
     def __init__(self, k: Builder, frame: Frame, schedule: ForwardSchedule, args: ForwardArguments[Value]) -> None:
         self.k, self.frame, self.schedule, self.micro, self.args = k, frame, schedule, schedule.micro, args
-        scratch, words, parts = frame.scratch.of(self.micro.dtype), frame.scratch.of("int64"), args.scratch
-        self.sums, self.tap_table = scratch + parts.sums, words + parts.tap_table
+        scratch, words, parts = frame.scratch.of(self.micro.operands), frame.scratch.of("int64"), args.scratch
+        self.sums, self.tap_table = scratch.of(self.micro.dtype) + parts.sums, words + parts.tap_table
         views = ScratchCache(
             scratch + parts.views, args.view.nbytes, words + parts.view_tags, TAG_WORDS, args.cached_views
         )
         self.viewer = Viewer(frame, X, schedule.view, args.view, views)
         self.lookahead = Lookahead(k, words + parts.queue)
         fill_tap_table(k, self.tap_table, args.view, args.panels.chunk, args.flipped)
-        if self.micro.takes_pairs:
-            pair_up(k, self.tap_table, args.panels.chunk, args.taps, args.panels.pitch)
+        if self.micro.interleaves:
+            interleave_table(k, self.tap_table, args.panels.chunk, args.taps, args.panels.pitch)
         if isinstance(schedule.weights, PanelFormat):
             memory, tags = scratch + parts.panels, words + parts.panel_tags
             self.panel_cache = ScratchCache(memory, args.panels.nbytes, tags, tag_words=1, entries=args.cached_panels)
@@ -190,7 +190,7 @@ class _ForwardKernel:
         ):
             weights, step = self._weights(PanelIndex(task.first_group + group, panel, task.phases, chunk))
             with k.loop(k.maximum(terms, 1), step=PIECE_TERMS) as (done,):
-                stride = step * args.taps if self.micro.takes_pairs else step
+                stride = step * args.taps if self.micro.interleaves else step
                 part = _Pass(
                     x,
                     weights + done * step,
@@ -204,7 +204,7 @@ class _ForwardKernel:
 
     def _weight_source(self, index: PanelIndex) -> Pointer:
         weights, panels = self.schedule.weights, self.args.panels
-        weight = self.frame.pointer(WEIGHT, weights.dtype if isinstance(weights, PanelFormat) else self.micro.dtype)
+        weight = self.frame.pointer(WEIGHT, weights.dtype if isinstance(weights, PanelFormat) else self.micro.operands)
         if weights == "packed":
             return weight + index.number(panels) * panels.nbytes
         return index.source(weight, panels)

@@ -133,7 +133,9 @@ class Chooser:
         self.packing = weights.packing_of(problem, terms)
         self.packing_cost = 1 if is_packed else self.packing.style.cost(lanes)
         self.weight_step = terms.stride
-        self.is_weight_linear = problem.weight_dtype == problem.compute and terms.length == self.depth and terms.by_taps
+        self.is_weight_linear = (
+            problem.weight_dtype == problem.operands and terms.length == self.depth and terms.by_taps
+        )
 
     def best(self) -> ForwardChoice:
         filters = self.problem.filters
@@ -299,7 +301,7 @@ class Chooser:
     def _can_read_in_place(self) -> bool:
         """Whether x needs no converting, scaling or padding, and has no pitch that would crowd the cache."""
         problem, x = self.problem, self.problem.x
-        if x.dtype != problem.compute or problem.x_scale is not None or problem.is_padded:
+        if x.dtype != problem.operands or problem.x_scale is not None or problem.is_padded:
             return False
         if problem.channels <= _FEW_PLANES:
             return True

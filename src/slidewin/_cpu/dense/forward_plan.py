@@ -22,8 +22,8 @@ from slidewin._runtime.machine import FEW_THREADS
 
 _LEAST_DIRECT_Y_BYTES = 8 << 20
 """A smaller y is not prefetched if its stores come straight from the registers: they overlap with the next sums."""
-_LEAST_PAIRED_LANES, _LEAST_PAIRED_TERMS = 8, 24
-"""Pairs were only measured on x86's wide vectors. A shorter sum would not repay adding up each pair of lanes."""
+_LEAST_INTERLEAVED_LANES, _LEAST_INTERLEAVED_TERMS = 8, 24
+"""Interleaving was only measured on x86's wide vectors. A shorter sum would not repay adding up its lanes."""
 _CYCLES_PER_WEIGHT_BYTE = 0.5
 """A network's weights come from memory, or at best from the last cache."""
 
@@ -102,17 +102,19 @@ def plan_forward(target: Target, problem: Correlation, packs_once: bool, sums_ch
 def _micro_kernel(target: Target, problem: Correlation, choice: ForwardChoice) -> MicroKernel:
     rows, chunk = choice.tile.rows, choice.panels.chunk
     widths = choice.tile.widths(ceil_div(problem.filters, problem.lanes) if choice.along_filters else None)
-    is_narrow = choice.along_filters and problem.compute == "float32" and problem.filters <= problem.lanes
-    takes_pairs = bool(
+    is_narrow = choice.along_filters and problem.operands == "float32" and problem.filters <= problem.lanes
+    interleaves = bool(
         is_narrow
-        and problem.lanes >= _LEAST_PAIRED_LANES
-        and _LEAST_PAIRED_TERMS <= chunk * problem.taps <= forward.PIECE_TERMS
+        and problem.lanes >= _LEAST_INTERLEAVED_LANES
+        and _LEAST_INTERLEAVED_TERMS <= chunk * problem.taps <= forward.PIECE_TERMS
         and problem.channels % 2 == chunk % 2 == 0
         and choice.view.arguments.channel_pitch == ITEMSIZE[problem.compute]
     )
-    while takes_pairs and most_columns(target, rows, is_tight=True) < 2:
+    while interleaves and most_columns(target, rows, is_tight=True) < 2:
         rows -= 1
-    return MicroKernel(problem.compute, problem.lanes, choice.along_filters, rows, widths, takes_pairs)
+    return MicroKernel(
+        problem.compute, problem.operands, problem.lanes, choice.along_filters, rows, widths, interleaves
+    )
 
 
 def _epilogue(problem: Correlation, along_channels: bool) -> Epilogue:

@@ -60,7 +60,7 @@ def footprint_of(loops: Sequence[tuple[int, int]], itemsize: int, is_wanted: boo
 
 def x_footprint(problem: Correlation, extents: Shape, channels: int, is_wanted: bool) -> Footprint[int]:
     """Returns what a tile of these extents reads of x."""
-    loops = [(channels, problem.x.strides.channel)]
+    loops = [(channels, problem.x.strides.channel), (2, problem.x.strides.partner)]
     for axis, outputs, step in zip(problem.axes, extents, problem.x.strides.positions, strict=True):
         span = minimum(axis.length, (outputs - 1) * axis.stride + axis.extent)
         loops.append((outputs, axis.stride * step) if axis.size == 1 else (span, step))

@@ -10,6 +10,7 @@ from slidewin._core.loops import merged
 from slidewin._cpu.dense.few_rows import plan_few_rows
 from slidewin._cpu.dense.forward_plan import plan_forward
 from slidewin._cpu.dense.padding import without_padded_taps
+from slidewin._cpu.dense.pairs import with_paired_channels, with_paired_pixels
 from slidewin._cpu.dense.phases import Subproblem, backwards
 from slidewin._cpu.dense.problem import BATCH, NO_PHASES, UNIT_AXIS, Correlation, Image, Strides, WeightStrides
 from slidewin._cpu.dense.weight_gradient_plan import launch_weight_gradient
@@ -69,6 +70,8 @@ def _launch(
     if pack_once in (None, program.pack_once) and (kernel := plan_few_rows(program.target, problem, bool(pack_once))):
         program.launch(kernel, source, weight, *outputs)
         return None
+    if pack_once in (None, program.pack_once):  # the caller's own packing is in the type of the sums
+        problem = with_paired_channels(program.target, problem)
     sums_channels &= problem.axes[BATCH] == piece.problem.axes[BATCH]
     plan = plan_forward(program.target, problem, packs_once=pack_once is not None, sums_channels=sums_channels)
     if plan.summed_tiles and (form := partial_sums_of(outputs[0], problem.compute, plan.summed_tiles)):
@@ -100,6 +103,7 @@ def lower_batched_product(program: CpuProgram, step: Step[BatchedProduct]) -> No
         weight=WeightStrides(groups.strides[1], b.strides[-1], b.strides[-2], (0, 0, 0), NO_PHASES),
         outputs=tuple(map(image, outputs, groups.strides[2:])),
         compute=compute,
+        operands=compute,
         lanes=program.target.vector_bytes // ITEMSIZE[compute],
         epilogue=step.formula,
         sizes_vary=op.sizes_vary,
@@ -117,7 +121,7 @@ def lower_batched_product(program: CpuProgram, step: Step[BatchedProduct]) -> No
 def lower_dense_weight_gradient(program: CpuProgram, op: Conv, x: Buffer, dy: Buffer, result: Buffer) -> None:
     """The window slides over `x`, and `dy` has a channel for each filter."""
     problem = correlation_of(program.target, op, x, result, [dy], Fusion()).simplified()
-    launch_weight_gradient(program, problem, x, dy, result)
+    launch_weight_gradient(program, with_paired_pixels(program.target, problem), x, dy, result)
 
 
 def correlation_of(
@@ -147,6 +151,7 @@ def correlation_of(
         weight=WeightStrides(by_group, by_filter, by_channel, (*[0] * missing, *by_tap), NO_PHASES),
         outputs=tuple([image(output, filters) for output in outputs]),
         compute=compute,
+        operands=compute,
         lanes=target.vector_bytes // ITEMSIZE[compute],
         epilogue=fusion.formula,
         x_scale=fusion.x_scale and image(fusion.x_scale, channels),

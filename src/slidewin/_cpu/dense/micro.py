@@ -18,6 +18,7 @@ from slidewin._core import DType, as_float, ceil_div, maximum
 from slidewin._cpu.dense.lookahead import Lookahead
 from slidewin._cpu.jit import Builder, Pointer, Scalar, Target, Value, access, quotient
 from slidewin._cpu.jit.builder import Variable
+from slidewin._cpu.jit.numerics import PAIR, dot_pairs
 
 MOST_ROWS = 8
 """Each row takes a general register for its address, and x86 has few."""
@@ -111,10 +112,11 @@ class Accumulators:
     def step(self, rows: Iterator[Value], columns: Sequence[Value]) -> None:
         """A row is loaded only when its turn comes, and broadcast if it is a scalar."""
         k = self._k
+        add_products = dot_pairs if columns[0].dtype == PAIR else k.multiply_add
         for row, registers in zip(rows, self._registers, strict=True):
             value = k.value(row, columns[0].dtype, columns[0].lanes)
             for register, column in zip(registers, columns, strict=True):
-                register.value = k.in_own_register(k.multiply_add(value, column, register.value))
+                register.value = k.in_own_register(add_products(value, column, register.value))
             k.keep_order()  # and so few registers are live that none has to move
 
     def add_from(self, places: Sequence[Pointer]) -> None:
@@ -132,7 +134,7 @@ class Accumulators:
 class TableWalk(NamedTuple):
     """For so many steps x moves to each offset in a table, and the other operand by a constant stride.
 
-    In a walk by pairs, the stride leads from the weights of a pair's first channel to those of its second.
+    In an interleaved walk, the stride leads from the weights of an even channel to those of the next.
     """
 
     table: Pointer
@@ -145,22 +147,25 @@ class MicroKernel(NamedTuple):
     """A kernel's schedule holds one of these, whose methods emit the loops over register tiles and their steps."""
 
     dtype: DType
+    """The sums have this type."""
+    operands: DType
+    """The rows and the columns have this one. With pairs, each step adds two terms."""
     lanes: int
     along_filters: bool
     """Whether lanes are filters. Otherwise they are pixels."""
     rows: int
     widths: tuple[int, ...]
     """A register tile may have any of these numbers of columns, which descend."""
-    takes_pairs: bool = False
-    """Whether each step takes two neighbouring channels. The walk's table has then been through `pair_up`."""
+    interleaves: bool = False
+    """Whether each step takes two float32 channels. The walk's table has then been through `interleave_table`."""
 
     def outer_product(
         self, k: Builder, rows: Sequence[Pointer], first: Pointer, width: int, walk: TableWalk
     ) -> Accumulators:
         """Rows are scalars, and columns are the vectors from `first` on. Where lanes are filters, the rows are x."""
-        if self.takes_pairs:
+        if self.interleaves:
             assert width == 1
-            return self._by_pairs(k, rows, first, walk)
+            return self._interleaved(k, rows, first, walk)
         sums = Accumulators(k, len(rows), width, self.dtype, self.lanes)
         rows = [Pointer(k.opaque(row.address), row.dtype) for row in rows]
         entry = k.variable(walk.table.address)
@@ -179,8 +184,8 @@ class MicroKernel(NamedTuple):
                 moved.value = k.opaque(moved.value + stride)
         return sums
 
-    def _by_pairs(self, k: Builder, rows: Sequence[Pointer], first: Pointer, walk: TableWalk) -> Accumulators:
-        """One vector of filters would take a load for each multiply-add. A pair of channels is one load for two.
+    def _interleaved(self, k: Builder, rows: Sequence[Pointer], first: Pointer, walk: TableWalk) -> Accumulators:
+        """One vector of filters would take a load for each multiply-add. Two channels are one load for two.
 
         The two vectors of weights are interleaved, so that each filter has a lane for the even channels and one for the
         odd. Those are added at the end. No lane leaves its quartet, which keeps the shuffles cheap.
@@ -198,8 +203,8 @@ class MicroKernel(NamedTuple):
                     k.shuffle(weights, [at + half + n // 2 + n % 2 * lanes for at in quartets for n in range(4)])
                     for half in (0, 2)
                 ]
-                pairs = (k.value(k.load(row + offset), "float64", lanes // 2).bits_as(self.dtype) for row in rows)
-                halves.step(pairs, columns)
+                doubles = (k.value(k.load(row + offset), "float64", lanes // 2).bits_as(self.dtype) for row in rows)
+                halves.step(doubles, columns)
         sums = Accumulators(k, len(rows), 1, self.dtype, lanes)
         evens = [at + n % 2 * 2 + n // 2 * lanes for at in quartets for n in range(4)]
         sums.set([[k.shuffle(row, evens) + k.shuffle(row, [lane + 1 for lane in evens])] for row in halves.values])
@@ -219,11 +224,16 @@ class MicroKernel(NamedTuple):
 
 
 def dot_products(
-    k: Builder, rows: Sequence[Pointer], columns: Sequence[Pointer], lanes: int, count: Value, lookahead: Lookahead
+    k: Builder,
+    micro: MicroKernel,
+    rows: Sequence[Pointer],
+    columns: Sequence[Pointer],
+    count: Value,
+    lookahead: Lookahead,
 ) -> Accumulators:
     """Rows and columns are both runs of `count` elements. The lanes of each sum have yet to be added."""
-    dtype, itemsize = rows[0].dtype, rows[0].itemsize
-    sums = Accumulators(k, len(rows), len(columns), dtype, lanes)
+    dtype, itemsize, lanes = micro.operands, rows[0].itemsize, micro.lanes
+    sums = Accumulators(k, len(rows), len(columns), micro.dtype, lanes)
     rows, columns = ([Pointer(k.opaque(each.address), dtype) for each in side] for side in (rows, columns))
 
     def step(offset: Value, taken: Value | None) -> None:

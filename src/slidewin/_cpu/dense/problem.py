@@ -24,6 +24,8 @@ class Strides(NamedTuple, Generic[Int]):
     channel: Int
     positions: tuple[Int, ...]
     phases: tuple[Int, ...]
+    partner: Int = 0  # type: ignore[assignment]
+    """This leads from the first term of one of `pairs` to the second."""
 
 
 NO_STRIDES = Strides(0, 0, (0, 0, 0, 0), NO_PHASES)
@@ -47,6 +49,7 @@ class WeightStrides(NamedTuple, Generic[Int]):
     taps: tuple[Int, ...]
     """The taps run along D, H and W."""
     phases: tuple[Int, ...]
+    partner: Int = 0  # type: ignore[assignment]
 
 
 class Correlation(NamedTuple):
@@ -61,6 +64,9 @@ class Correlation(NamedTuple):
     outputs: tuple[Image, ...]
     """They are y, and then each operand of the epilogue, which has stride 0 wherever it is broadcast against y."""
     compute: DType
+    """The sums have this type."""
+    operands: DType
+    """Views and panels have this one, which is the same or else `pairs`."""
     lanes: int
     epilogue: Formula = X
     """The epilogue is a formula of those operands, and of the sum, which it calls x."""

@@ -13,7 +13,7 @@ from slidewin._cpu.dense.tiles import TileBounds, offset_of
 from slidewin._cpu.dense.views import AxisView, ViewArguments, ViewSchedule
 from slidewin._cpu.jit import Builder, Frame, Pointer, Value, access, quotient
 from slidewin._cpu.jit.builder import Level
-from slidewin._cpu.jit.numerics import widen
+from slidewin._cpu.jit.numerics import PAIR, as_pairs, terms_of_pairs
 from slidewin._cpu.loops import moves
 
 _NUMBER, _PADDING, TAG_WORDS = 0, 1, 4
@@ -37,10 +37,10 @@ def fill_tap_table(k: Builder, table: Pointer, view: ViewArguments[Value], chann
             place[0] = moved
 
 
-def pair_up(k: Builder, table: Pointer, channels: Value, taps: Value, pitch: Value) -> None:
-    """Turns a table of taps of an even number of channels into one for their pairs, of the same size.
+def interleave_table(k: Builder, table: Pointer, channels: Value, taps: Value, pitch: Value) -> None:
+    """Turns a table of taps of an even number of channels into one that takes them two by two, of the same size.
 
-    Each tap of a pair has two entries: its offset in x, and that of its first channel's weights in a panel.
+    Each tap has two entries: its offset in x, and that of the even channel's weights in a panel.
     """
     with k.loop(channels, step=2) as (channel,), k.loop(taps) as (count,):
         tap = taps - 1 - count  # from the last, so that no entry is overwritten before it is read
@@ -124,7 +124,7 @@ class Viewer:
 
     def _copy(self, places: Sequence[Pointer], levels: Sequence[Level], by_channel: Level) -> None:
         k, schedule, memory = self._k, self._schedule, self._cache.memory
-        lanes = k.target.vector_bytes // memory.itemsize
+        vector = k.value(0, memory.dtype, k.target.vector_bytes // memory.itemsize)
         assert schedule.staging is not None
         if schedule.staging.transposes:
             *outer, row = moves.joined(k, levels, keep_strides=True)
@@ -137,11 +137,11 @@ class Viewer:
         def write(value: Value, at: Sequence[Pointer], count: Value | None) -> None:
             if schedule.scale is not None:
                 (_, spacing), (_, (*_, lane_stride)) = schedule.scale, nest[-1]
-                (scale,) = moves.load_each(k, at[1:], lanes, count, spacing, lane_stride)
-                value *= widen(scale, memory.dtype)
+                (scale,) = moves.read_each(at[1:], vector, count, spacing, lane_stride, self._args.scale_partner)
+                value = _product(value, scale)
             access.store(k, at[0], value, count)
 
-        moves.move(k, schedule.staging, places, nest, k.value(0, memory.dtype, lanes), write)
+        moves.move(k, schedule.staging, places, nest, vector, write, self._args.source_partner)
 
     def _write_padding(self, memory: Pointer, tag: Pointer, tile: TileBounds) -> None:
         """Tiles with the same padding overwrite the same elements, so the zeros of one serve the next.
@@ -160,6 +160,12 @@ class Viewer:
             tag[word] = padding
         with k.when((has_padding & has_changed) | tag[_NUMBER].equals(EMPTY)):
             access.zero(k, memory.of("uint8"), self._args.nbytes)
+
+
+def _product(a: Value, b: Value) -> Value:
+    if a.dtype != PAIR:
+        return a * b
+    return as_pairs(*map(Value.__mul__, terms_of_pairs(a), terms_of_pairs(b)))
 
 
 def _steps_to(k: Builder, distance: Value, axis: AxisView[Value]) -> Value:

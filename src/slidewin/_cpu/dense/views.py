@@ -78,6 +78,8 @@ class ViewArguments(NamedTuple, Generic[Int]):
     source_channel: Int
     scale_group: Int
     scale_channel: Int
+    source_partner: Int
+    scale_partner: Int
     nbytes: Int
     """The view takes this much scratch."""
 
@@ -191,7 +193,8 @@ def _arguments(
             problem.axes, all_runs, pitches, copy_pitches, source.positions, scale.positions, strict=True
         )
     ]
-    return ViewArguments(tuple(axes), channel_pitch, source.group, source.channel, scale.group, scale.channel, nbytes)
+    strides = source.group, source.channel, scale.group, scale.channel, source.partner, scale.partner
+    return ViewArguments(tuple(axes), channel_pitch, *strides, nbytes)
 
 
 def is_aliasing(pitch: int) -> bool:

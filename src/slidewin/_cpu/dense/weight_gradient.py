@@ -66,13 +66,13 @@ def sum_products(k: Builder, frame: Frame, schedule: GradientSchedule, args: Gra
 class _GradientKernel:
     def __init__(self, k: Builder, frame: Frame, schedule: GradientSchedule, args: GradientArguments[Value]) -> None:
         self.k, self.frame, self.schedule, self.micro, self.args = k, frame, schedule, schedule.micro, args
-        scratch, words, parts = frame.scratch.of(self.micro.dtype), frame.scratch.of("int64"), args.scratch
+        scratch, words, parts = frame.scratch.of(self.micro.operands), frame.scratch.of("int64"), args.scratch
         self.viewers = []
         for image, memory, tags in (X, parts.views, parts.view_tags), (DY, parts.panels, parts.panel_tags):
             cache = ScratchCache(scratch + memory, args.views[image].nbytes, words + tags, TAG_WORDS, k.value(1))
             self.viewers.append(Viewer(frame, image, schedule.views[image], args.views[image], cache))
         self.lookahead = Lookahead(k, words + parts.queue)
-        self.sums = scratch + parts.sums
+        self.sums = scratch.of(self.micro.dtype) + parts.sums
         self.tap_table, self.pixel_table = words + parts.tap_table, words + parts.pixel_tables
         fill_tap_table(k, self.tap_table, args.views[X], args.tasks.extents[-1], flipped=k.value(0))
         if self.micro.along_filters:
@@ -142,7 +142,7 @@ class _GradientKernel:
         with rows_of(k, filters, width) as own_filters, rows_of(k, terms, micro.rows) as own_terms:
             rows = [x + self.tap_table[term] for term in own_terms]
             columns = [dy + column * self.args.views[DY].channel_pitch for column in own_filters]
-            products = dot_products(k, rows, columns, micro.lanes, pixels, self.lookahead)
+            products = dot_products(k, micro, rows, columns, pixels, self.lookahead)
             totals = [sums.at(own_filters[0]) + term * self.args.sum_pitch for term in own_terms]
             earlier = [k.load(total, width) for total in totals]
             for total, before, row in zip(totals, earlier, products.values, strict=True):
@@ -162,4 +162,4 @@ class _GradientKernel:
             moves.store_each(k, at, [narrow(value, result.dtype)], count, result.style.spacing, lane_stride)
 
         reading = Style("unit", result.style.transposes)
-        moves.move(k, reading, [sums, weight], nest, k.value(0, result.compute, result.lanes), write)
+        moves.move(k, reading, [sums, weight], nest, k.value(0, sums.dtype, result.lanes), write)

@@ -116,7 +116,7 @@ def _x_view(problem: Correlation, extents: Shape, channels: int, along_filters: 
 
 def _can_read_x_in_place(problem: Correlation, extents: Shape, along_filters: bool) -> bool:
     x = problem.x
-    if x.dtype != problem.compute or problem.is_padded:
+    if x.dtype != problem.operands or problem.is_padded:
         return False
     steps = tuple([axis.stride * step for axis, step in zip(problem.axes, x.strides.positions, strict=True)])
     if along_filters:
@@ -133,7 +133,7 @@ def _dy_view(exchanged: Correlation, extents: Shape, filters: int, along_filters
         is_in_place = has_whole_vectors and step is not None and step % _ALIASING_PIXELS != 0
     else:
         is_in_place = step == dy.itemsize
-    if is_in_place and dy.dtype == exchanged.compute:
+    if is_in_place and dy.dtype == exchanged.operands:
         return views.view_in_place(exchanged)
     all_runs = [views.AxisRuns(1, 1, extent) for extent in extents]
     staged_filters = round_up(filters, lanes) if along_filters else filters
@@ -238,7 +238,9 @@ def _plan(target: Target, choice: _GradientChoice, slots: int) -> KernelPlan:
     )
     vectors = ceil_div(problem.filters, problem.lanes) if choice.along_filters else choice.tile.columns
     widths = choice.tile.widths(vectors)
-    micro = MicroKernel(problem.compute, problem.lanes, choice.along_filters, choice.tile.rows, widths)
+    micro = MicroKernel(
+        problem.compute, problem.operands, problem.lanes, choice.along_filters, choice.tile.rows, widths
+    )
     schedule = weight_gradient.GradientSchedule(micro, (x_view.schedule, dy_view.schedule), _result_format(problem))
     cycles = choice.cost * blocking.CYCLES_PER_COST
     return KernelPlan(target, weight_gradient.sum_products, schedule, arguments, end, arguments.tasks.total, cycles)

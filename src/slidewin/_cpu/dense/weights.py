@@ -22,10 +22,10 @@ _PACKED_BYTES_PER_CYCLE = 8
 
 
 class PanelFormat(NamedTuple):
-    """The format says how a weight of this `dtype` is moved into panels of the type `compute`, or out of them."""
+    """The format says how a weight of this `dtype` is moved into panels of the type `operands`, or out of them."""
 
     dtype: DType
-    compute: DType
+    operands: DType
     lanes: int
     style: Style
     by_taps: bool
@@ -97,7 +97,7 @@ def packing_of(problem: Correlation, terms: TermRun) -> PanelFormat:
     style = moves.style_of(
         ITEMSIZE[problem.weight_dtype], problem.weight.filter, terms.stride, terms.length, problem.lanes
     )
-    return PanelFormat(problem.weight_dtype, problem.compute, problem.lanes, style, terms.by_taps)
+    return PanelFormat(problem.weight_dtype, problem.operands, problem.lanes, style, terms.by_taps)
 
 
 def terms_of(
@@ -140,15 +140,17 @@ def pack(
     filters = k.minimum(panels.width, panels.filters - index.panel * panels.width)
     by_filter: Level = filters, (panels.strides.filter, to.itemsize)
     levels = [*terms_of(k, panels.strides, panels.taps, channels, panels.pitch, packing.by_taps), by_filter]
-    starts, vector = [index.source(weight, panels), to], k.value(0, packing.compute, packing.lanes)
-    moves.move(k, packing.style, starts, levels, vector, lambda value, at, _: k.store(at[0], value))
+    starts, vector = [index.source(weight, panels), to], k.value(0, packing.operands, packing.lanes)
+    moves.move(
+        k, packing.style, starts, levels, vector, lambda value, at, _: k.store(at[0], value), panels.strides.partner
+    )
 
 
 def pack_weights(k: Builder, frame: Frame, packing: PanelFormat, panels: Panels[Value]) -> None:
     """Its operands are the weight and the packed panels."""
     with frame.tasks() as number:
         group, panel, *phases, chunk = digits(number, [panels.groups, panels.per_group, *panels.phases, panels.chunks])
-        place = frame.pointer(1, packing.compute) + number * panels.nbytes
+        place = frame.pointer(1, packing.operands) + number * panels.nbytes
         pack(k, packing, panels, PanelIndex(group, panel, phases, chunk), frame.pointer(0, packing.dtype), place)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 import numpy as np
 
@@ -24,6 +24,8 @@ _FORMATS = {
     "float32": _Format(23, 127, [1, 0.999999707, 0.499991492, 0.166676366, 0.0418979777, 0.00829030718], 10),
     "float64": _Format(52, 1023, [1 / math.factorial(n) for n in range(14)], 23),
 }
+PAIR: Final = "uint32"
+"""A pair is two bfloat16s in one word, with the first in its low half."""
 _TAIL_KNEE, _TAIL_END = 4.0, 37.0
 _LN2_HIGH, _LN2_LOW = 0.693145751953125, 1.4286068203094173e-06
 """These add up to ln(2). The first is short, so that its product with an exponent is exact."""
@@ -85,6 +87,28 @@ def cast(value: Value, dtype: Scalar) -> Value:
     if is_float(value.dtype) and dtype == "uint32":
         value = value.to("int64")
     return narrow(value, dtype)
+
+
+def as_pairs(first: Value, second: Value) -> Value:
+    """Returns each two floats as the bfloat16s of a `PAIR`."""
+    return cast(first, "bfloat16").to(PAIR) | cast(second, "bfloat16").to(PAIR) << 16
+
+
+def terms_of_pairs(pairs: Value) -> tuple[Value, Value]:
+    """Returns the first and the second bfloat16 of each `PAIR`, in float32."""
+    return (pairs << 16).bits_as("float32"), (pairs & 0xFFFF_0000).bits_as("float32")
+
+
+def dot_pairs(a: Value, b: Value, sums: Value) -> Value:
+    """Adds the products of two pairs' terms to each float32 sum. The CPUs' own instructions take denormals for 0."""
+    k, intrinsic = sums.k, sums.k.target.dot_of_pairs
+    if intrinsic is None:
+        for a_term, b_term in zip(terms_of_pairs(a), terms_of_pairs(b), strict=True):
+            sums = k.multiply_add(a_term, b_term, sums)
+        return sums
+    halves = f"<{2 * sums.lanes} x bfloat>"
+    operands = [f"{halves} {k.assign(f'bitcast {each} to {halves}')}" for each in (a, b)]
+    return k.compute(k.call(sums.type, intrinsic, sums, *operands), sums.dtype, sums.lanes)
 
 
 def _half_type(lanes: int) -> str:

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Literal, NamedTuple
 
 from slidewin._core import ITEMSIZE, DType
 from slidewin._cpu.jit import Builder, Operand, Pointer, Value, access
 from slidewin._cpu.jit.builder import Level
-from slidewin._cpu.jit.numerics import widen
+from slidewin._cpu.jit.numerics import PAIR, as_pairs, widen
 from slidewin._cpu.jit.transpose import transposed
 
 Spacing = access.Spacing | Literal["double"]
 """A "double" stride is two elements, so that two loads and a shuffle read a vector."""
 Write = Callable[[Value, Sequence[Pointer], Value | None], None]
 """A writer takes a vector, where it belongs in each array after the source, and how many of its lanes count."""
+_Read = Callable[..., list[Value]]
 
 # Each is the cost of reading one vector, in multiply-adds of vectors.
 COPY_COST = 3
@@ -66,6 +68,17 @@ def load_each(
     return [k.shuffle(pair, range(0, 2 * lanes, 2)) for pair in zip(*halves, strict=True)]
 
 
+def read_each(
+    places: Sequence[Pointer], vector: Value, count: Value | None, spacing: Spacing, stride: Operand, partner: Operand
+) -> list[Value]:
+    """Reads vectors like `vector`. For pairs, each float is joined with the one that lies `partner` bytes on."""
+    values = load_each(vector.k, places, vector.lanes, count, spacing, stride)
+    if vector.dtype != PAIR or places[0].dtype == PAIR:
+        return [widen(value, vector.dtype) for value in values]
+    partners = load_each(vector.k, [place + partner for place in places], vector.lanes, count, spacing, stride)
+    return list(map(as_pairs, values, partners))
+
+
 def store_each(
     k: Builder,
     places: Sequence[Pointer],
@@ -109,15 +122,20 @@ def joined(k: Builder, levels: Sequence[Level], keep_strides: bool = False) -> l
 
 
 def move(
-    k: Builder, style: Style, starts: Sequence[Pointer], levels: Sequence[Level], vector: Value, write: Write
+    k: Builder,
+    style: Style,
+    starts: Sequence[Pointer],
+    levels: Sequence[Level],
+    vector: Value,
+    write: Write,
+    partner: Operand = 0,
 ) -> None:
-    """Reads the first of `starts` as vectors like `vector`. The last two levels are the rows and the columns."""
+    """Reads the first of `starts` as `read_each` does. The last two levels are the rows and the columns."""
     *outer, rows, columns = [(k.value(count).held(), [_held(step) for step in steps]) for count, steps in levels]
+    lane_stride = (rows if style.transposes else columns)[1][0]
+    read = partial(read_each, vector=vector, spacing=style.spacing, stride=lane_stride, partner=partner)
     with k.nest(starts, *outer) as (_, corners):
-        if style.transposes:
-            _transpose(k, corners, rows, columns, vector, write)
-        else:
-            _copy(k, style.spacing, corners, rows, columns, vector, write)
+        (_transpose if style.transposes else _copy)(k, corners, rows, columns, vector.lanes, read, write)
 
 
 def _held(stride: Operand) -> Operand:
@@ -129,15 +147,15 @@ def _moved(places: Sequence[Pointer], strides: Sequence[Operand], steps: Operand
 
 
 def _copy(
-    k: Builder, spacing: Spacing, corners: Sequence[Pointer], rows: Level, columns: Level, vector: Value, write: Write
+    k: Builder, corners: Sequence[Pointer], rows: Level, columns: Level, lanes: int, read: _Read, write: Write
 ) -> None:
-    count, strides, lanes = k.value(columns[0]), columns[1], vector.lanes
+    count, strides = k.value(columns[0]), columns[1]
     whole, rest = count >> (lanes.bit_length() - 1), count & (lanes - 1)
     advances = [stride * lanes for stride in strides]
 
     def one_vector(places: Sequence[Pointer], taken: Value | None) -> None:
-        (value,) = load_each(k, places[:1], lanes, taken, spacing, strides[0])
-        write(widen(value, vector.dtype), places[1:], taken)
+        (value,) = read(places[:1], count=taken)
+        write(value, places[1:], taken)
 
     tails = [advance * whole for advance in advances]
     with k.nest(corners, rows) as (_, row):
@@ -148,9 +166,9 @@ def _copy(
 
 
 def _transpose(
-    k: Builder, corners: Sequence[Pointer], rows: Level, columns: Level, vector: Value, write: Write
+    k: Builder, corners: Sequence[Pointer], rows: Level, columns: Level, lanes: int, read: _Read, write: Write
 ) -> None:
-    (row_count, row_strides), (column_count, column_strides), lanes = rows, columns, vector.lanes
+    (row_count, row_strides), (column_count, column_strides) = rows, columns
     with k.loop(column_count, step=lanes) as (left,), k.loop(row_count, step=lanes) as (top,):
         height, width = k.minimum(row_count - top, lanes), k.minimum(column_count - left, lanes)
         source, *places = _moved(_moved(corners, row_strides, top), column_strides, left)
@@ -158,8 +176,7 @@ def _transpose(
         for column in range(1, lanes):  # past the edge, the last column is read again
             address = k.select(width > column, (sources[-1] + column_strides[0]).address, last.address)
             sources.append(Pointer(address, source.dtype))
-        square = [widen(value, vector.dtype) for value in access.load_each(k, sources, lanes, height, None)]
-        for row, value in enumerate(transposed(k, square)):
+        for row, value in enumerate(transposed(k, read(sources, count=height))):
             with k.when(height > row):
                 write(value, places, width)
             places = [Pointer(k.opaque(place.address), place.dtype) for place in _moved(places, row_strides[1:], 1)]

@@ -26,8 +26,8 @@ _PLAIN_SUM = "slidewin_plain_sum"
 
 
 def require_faster_products(dtype: DType) -> None:
-    is_outrun = dtype in host_target().multiplies_natively
-    require(not is_outrun, f"this CPU multiplies {dtype} itself, which only PyTorch's kernels use")
+    is_outrun = dtype in host_target().matrix_unit_types
+    require(not is_outrun, f"this CPU multiplies {dtype} in a matrix unit, which only PyTorch's kernels use")
 
 
 def _conv_of(site: Site, x: Buffer, weight: Buffer, bias: Buffer | None, *options: *ConvOptions) -> Conv:

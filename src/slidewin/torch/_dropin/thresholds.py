@@ -81,7 +81,7 @@ def reason_to_pass_on_convolution(op: Conv | ConvGradient) -> str | None:
         return TOO_SMALL
     if conv.channels == conv.filters == 1 or kind == "depthwise":
         return None
-    if conv.dtype not in ("float32", "float64"):  # we widen, where PyTorch may have instructions for 16 bits
+    if conv.dtype == "float16" or conv.dtype in host_target().matrix_unit_types:  # PyTorch may not have to widen
         return NO_GAIN
     if kind == "pointwise" and host_target().is_outrun_in_product(conv.dtype, conv.multiply_adds // conv.groups):
         return NO_GAIN

@@ -47,7 +47,7 @@ def lower_winograd(program: CpuProgram, step: Step[Conv], size: int) -> None:
         return packed[kernels.index(kernel)]
 
     def lower_products(program: CpuProgram, products: Step[Conv]) -> None:
-        transformed = Buffer(weight.number, *contiguous(weight.dtype, products.op.weight_shape).layout())
+        transformed = Buffer(weight.number, *contiguous(products.op.dtype, products.op.weight_shape).layout())
         lower_correlation(program, products.op, (products.inputs[0], transformed, products.output), Fusion(), pack)
 
     def lower_piece(program: CpuProgram, piece: Step[Conv]) -> None:

@@ -12,7 +12,7 @@ import math
 from collections.abc import Sequence
 from typing import Generic, NamedTuple
 
-from slidewin._core import Shape, ceil_div
+from slidewin._core import ITEMSIZE, Shape, ceil_div
 from slidewin._cpu.dense import weights
 from slidewin._cpu.dense.micro import Accumulators
 from slidewin._cpu.dense.problem import Correlation
@@ -29,6 +29,7 @@ from slidewin._cpu.dense.winograd.transforms import (
     each_row,
 )
 from slidewin._cpu.jit import Builder, Frame, Int, KernelPlan, Pointer, Target, Value, access, tree_reduce
+from slidewin._cpu.jit.numerics import widen
 from slidewin._cpu.loops.epilogue import Epilogue, finish
 from slidewin._ops.winograd import TAPS
 
@@ -64,12 +65,12 @@ class PlainArguments(NamedTuple, Generic[Int]):
 def sum_plainly(k: Builder, frame: Frame, schedule: PlainSchedule, args: PlainArguments[Value]) -> None:
     """Its scratch holds a panel, and then a pixel of zeros."""
     panels, packing = args.panels, schedule.packing
-    packed = frame.scratch.of(packing.dtype)
+    packed = frame.scratch.of(packing.operands)
     access.zero(k, packed + panels.nbytes, panels.channels)
     with frame.tasks() as task:
         part, group, number = digits(task, [args.parts, panels.groups, panels.per_group])
         panel, is_packed = _PanelSum(k, frame, schedule, args, group, number), k.variable(0)
-        margins = frame.pointer(MARGINS, packing.dtype).at(panel.first_filter)
+        margins = frame.pointer(MARGINS, packing.operands).at(panel.first_filter)
         with each_row(k, margins, args.piece, part, args.parts) as (tile, row), k.when(panel.needs_plain_sum(row)):
             with k.when(is_packed.value.equals(0)):
                 index, is_packed.value = PanelIndex.without_phases(group, number, k.value(0)), 1
@@ -115,8 +116,9 @@ class _PanelSum:
     def _sum(self, pixels: Sequence[Position]) -> list[Pointer]:
         """Returns where each pixel's sums lie. Each tap is summed apart, so that errors stay small in a deep sum."""
         k, frame, panels, (_, packing, flipped, columns, _) = self._k, self._frame, self._args.panels, self._schedule
-        dtype, lanes = packing.dtype, packing.lanes
-        x, zeros = frame.pointer(X, dtype).at(self._group * panels.channels), frame.scratch.of(dtype) + panels.nbytes
+        dtype, lanes = packing.operands, packing.lanes
+        x = frame.pointer(X, packing.dtype).at(self._group * panels.channels)
+        zeros = frame.scratch.of(packing.dtype) + panels.nbytes
         windows = [PaddedWindows(k, x, self._args.source, pixel, zeros) for pixel in pixels]
         totals = [k.spill([k.value(0, dtype, lanes)] * columns) for _ in pixels]
         with k.loop(TAPS) as (down,), k.loop(TAPS) as (across,):
@@ -126,7 +128,7 @@ class _PanelSum:
             sums = Accumulators(k, len(pixels), columns, dtype, lanes)
             with k.loop(panels.channels, (panel, TAPS * TAPS * columns * lanes * panel.itemsize)) as (channel, place):
                 vectors = [k.load(place.at(column * lanes), lanes) for column in range(columns)]
-                sums.step((row[channel] for row in rows), vectors)
+                sums.step((widen(row[channel], dtype) for row in rows), vectors)
             sums.add_from(totals)
             sums.store(totals)
         return totals
@@ -164,7 +166,7 @@ def plan_plain_sum(
     parts = ceil_div(piece.tiles * transform.size**2, _PIXELS_PER_TASK)
     schedule = PlainSchedule(transform.size, packing, problem.flipped, columns, transform.epilogue)
     arguments = PlainArguments(parts, piece, panels, source, strides)
-    scratch, count = panels.nbytes + problem.channels * problem.x.itemsize, panels.groups * panels.per_group
+    scratch, count = panels.nbytes + problem.channels * ITEMSIZE[problem.compute], panels.groups * panels.per_group
     return KernelPlan(
         target, sum_plainly, schedule, arguments, scratch, parts * count, piece.tiles * count * columns * TRANSFORM_COST
     )

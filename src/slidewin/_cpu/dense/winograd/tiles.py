@@ -10,6 +10,7 @@ from functools import reduce
 from slidewin._core import ITEMSIZE, Axis, Buffer, Shape, Window, ceil_div, contiguous, maximum, minimum
 from slidewin._cpu.dense.views import spread_out
 from slidewin._cpu.dense.winograd.transforms import (
+    ARITHMETIC,
     InputArguments,
     PaddedImage,
     Role,
@@ -48,7 +49,7 @@ def count_in(y: Buffer, size: int) -> int:
 
 def pieces_of(step: Step[Conv], size: int) -> list[Step[Conv]]:
     """A large step goes in pieces of whole tiles, which share their temporaries."""
-    (x, weight), y, per_channel = step.inputs, step.output, points_of(size) * ITEMSIZE[step.op.dtype]
+    (x, weight), y, per_channel = step.inputs, step.output, points_of(size) * ITEMSIZE[ARITHMETIC]
     piece_bytes = maximum(_PIECE_BYTES, 2 * math.prod(weight.shape[:2]) * per_channel)
     nbytes = count_in(y, size) * (x.shape[1] + y.shape[1]) * per_channel
     if step.op.sizes_vary and nbytes <= _MOST_UNCUT_BYTES:
@@ -58,9 +59,9 @@ def pieces_of(step: Step[Conv], size: int) -> list[Step[Conv]]:
 
 
 def rows_for(program: CpuProgram, pieces: Sequence[Step[Conv]], size: int, channels: int) -> Buffer:
-    dtype, length = pieces[0].op.dtype, products_of(size) * channels
+    itemsize, length = ITEMSIZE[ARITHMETIC], products_of(size) * channels
     most_tiles = reduce(maximum, [count_in(piece.output, size) for piece in pieces])
-    rows = program.temporary(contiguous(dtype, (most_tiles, spread_out(length * ITEMSIZE[dtype]) // ITEMSIZE[dtype])))
+    rows = program.temporary(contiguous(ARITHMETIC, (most_tiles, spread_out(length * itemsize) // itemsize)))
     return rows.narrowed(1, 0, length)
 
 
@@ -84,7 +85,7 @@ def plan_input_transform(
     target: Target, y: Buffer, size: int, rows: Buffer, source: PaddedImage[int], channels: int, role: Role
 ) -> KernelPlan:
     (tasks, cost), itemsize = tasks_and_cost(target, rows), ITEMSIZE[rows.dtype]
-    schedule = TransformSchedule(size, rows.dtype, target.vector_bytes // itemsize, role=role)
+    schedule = TransformSchedule(size, y.dtype, target.vector_bytes // itemsize, role=role)
     arguments = InputArguments(tasks, tile_rows(y, size, rows), channels, source)
     return KernelPlan(target, transform_input, schedule, arguments, channels * itemsize, tasks, cost)
 
@@ -93,4 +94,4 @@ def products(op: Conv, tiles: int, size: int) -> Conv:
     """They are a convolution of one tap along the tiles, with the groups of `op` for each product."""
     groups = products_of(size) * op.groups
     window = Window((tiles, groups * op.channels), (0,), (Axis(tiles, tiles),))
-    return replace(op, window=window, order=(0, 1), groups=groups, gives_means=False)
+    return replace(op, dtype=ARITHMETIC, window=window, order=(0, 1), groups=groups, gives_means=False)

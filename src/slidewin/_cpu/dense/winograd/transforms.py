@@ -12,15 +12,19 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import reduce
-from typing import Generic, Literal, NamedTuple
+from typing import Final, Generic, Literal, NamedTuple
 
 from slidewin._core import DType
 from slidewin._cpu.jit import Builder, Frame, Int, Operand, Pointer, Value, access, quotient, tree_reduce
+from slidewin._cpu.jit.numerics import widen
 from slidewin._cpu.loops.epilogue import Epilogue, finish
 from slidewin._ops.winograd import BLOCK, MOST_CONTRAST, Matrix, points_of, transforms
 
 ROWS, IMAGE = range(2)
 """These are a launch's operands. Those of the epilogue follow the image."""
+
+ARITHMETIC: Final = "float32"
+"""The rows have this type, also for images of 16 bits. In bfloat16, the method would magnify errors too much."""
 
 Role = Literal["x and margin", "x and energy", "dy and energy"]
 """This says which tiles an input's transform takes, and what it adds to guard them."""
@@ -30,6 +34,7 @@ class TransformSchedule(NamedTuple):
     size: int
     """A tile of y is so many pixels high and wide."""
     dtype: DType
+    """The images have this type."""
     lanes: int
     epilogue: Epilogue | None = None
     role: Role = "x and margin"
@@ -196,7 +201,7 @@ def _block_starts(size: int) -> range:
 
 def _handicaps(k: Builder, schedule: TransformSchedule, outputs: Sequence[Value]) -> dict[tuple[int, int], Value]:
     """Returns infinity for each block that lies past the `outputs` that are left down and across y, and else 0."""
-    starts, zero = _block_starts(schedule.size), k.value(0, schedule.dtype)
+    starts, zero = _block_starts(schedule.size), k.value(0, ARITHMETIC)
     _first, *others = itertools.product(starts, starts)
     return {(top, left): k.select((outputs[0] >= top) & (outputs[1] >= left), zero, math.inf) for top, left in others}
 
@@ -210,7 +215,7 @@ def transform_input(k: Builder, frame: Frame, schedule: TransformSchedule, args:
     access.zero(k, zeros, args.channels)
     with (
         frame.tasks() as task,
-        each_row(k, frame.pointer(ROWS, dtype), piece, task, args.tasks) as (number, factors),
+        each_row(k, frame.pointer(ROWS, ARITHMETIC), piece, task, args.tasks) as (number, factors),
     ):
         corner = corner_of(piece, number, size)
         handicaps = _handicaps(k, schedule, (piece.lengths[0] - corner.top, piece.lengths[1] - corner.left))
@@ -221,9 +226,10 @@ def transform_input(k: Builder, frame: Frame, schedule: TransformSchedule, args:
             margin = _Margin(k, size, handicaps) if role == "x and margin" else _Energy(k)
             for across, column in enumerate(pixels):
                 loaded = access.load_each(k, [pixel.at(channel) for pixel in column], lanes, count, None)
+                loaded = [widen(vector, ARITHMETIC) for vector in loaded]
                 columns.append(_transformed(k, matrices, loaded))
                 margin.add_column(across, loaded)
-            pitch = args.channels * zeros.itemsize
+            pitch = args.channels * factors.itemsize
             access.store(k, factors.at(channel) + pitch * points_of(size), margin.factor(), count)
             places = k.ladder(factors.at(channel), pitch, range(points_of(size)))
             for row in zip(*columns, strict=True):
@@ -234,12 +240,12 @@ def transform_input(k: Builder, frame: Frame, schedule: TransformSchedule, args:
 
 def transform_output(k: Builder, frame: Frame, schedule: TransformSchedule, args: OutputArguments[Value]) -> None:
     """Where a sum is not finite, it makes the tile's margins negative: the plain sum might not overflow."""
-    (size, dtype, lanes, epilogue, _), piece = schedule, args.piece
+    (size, _, lanes, epilogue, _), piece = schedule, args.piece
     assert epilogue is not None
     matrices, side = transforms(size).output, size + 2
     with (
         frame.tasks() as task,
-        each_row(k, frame.pointer(ROWS, dtype), piece, task, args.tasks) as (number, products),
+        each_row(k, frame.pointer(ROWS, ARITHMETIC), piece, task, args.tasks) as (number, products),
     ):
         corner = corner_of(piece, number, size)
         corners = [
@@ -249,7 +255,7 @@ def transform_output(k: Builder, frame: Frame, schedule: TransformSchedule, args
         height, last = k.minimum(piece.lengths[0] - corner.top, size), piece.lengths[1] - corner.left - 1
         # A column past the edge goes to the last one's place, before that one does.
         lefts = [k.minimum(last, column) for column in reversed(range(size))]
-        probe = k.variable(0, dtype, lanes)
+        probe = k.variable(0, ARITHMETIC, lanes)
         with k.loop(args.channels, step=lanes) as (channel,):
             count, rows = k.minimum(args.channels - channel, lanes), []
             sources = k.ladder(products.at(channel), args.channels * products.itemsize, range(points_of(size)))
@@ -270,4 +276,4 @@ def transform_output(k: Builder, frame: Frame, schedule: TransformSchedule, args
                 finish(k, epilogue, values, places, [strides[1] for strides in args.strides], count)
         with k.when(k.any(~(abs(probe.value) < math.inf))), k.loop(args.channels, step=lanes) as (channel,):
             margins = products.at(args.channels * points_of(size) + channel)
-            access.store(k, margins, k.value(-1, dtype, lanes), k.minimum(args.channels - channel, lanes))
+            access.store(k, margins, k.value(-1, ARITHMETIC, lanes), k.minimum(args.channels - channel, lanes))

@@ -20,6 +20,7 @@ from slidewin._core import ITEMSIZE, Buffer, Form, Loop, ceil_div, contiguous, v
 from slidewin._cpu.dense.lowering import lower_batched_product
 from slidewin._cpu.dense.winograd import tiles
 from slidewin._cpu.dense.winograd.transforms import (
+    ARITHMETIC,
     PaddedImage,
     PaddedWindows,
     Position,
@@ -27,13 +28,16 @@ from slidewin._cpu.dense.winograd.transforms import (
     transformed_tile,
 )
 from slidewin._cpu.jit import Builder, CpuProgram, Frame, Int, KernelPlan, Target, Value, access, tree_reduce
+from slidewin._cpu.jit.numerics import widen
 from slidewin._cpu.loops.grid import Dim, Grid, each_tile
 from slidewin._cpu.loops.pieces import PieceLowering
 from slidewin._cpu.rows.clear import lower_clear
 from slidewin._cpu.rows.copy import lower_copy
-from slidewin._graph.step import Step
+from slidewin._cpu.rows.pointwise import lower_pointwise
+from slidewin._graph.step import Fusion, Step
 from slidewin._ops.attention import BatchedProduct
 from slidewin._ops.conv import Conv
+from slidewin._ops.formulas import operand
 from slidewin._ops.winograd import TAPS, points_of, transforms
 
 SUMS, RESULT, X, DY = range(4)
@@ -58,10 +62,10 @@ class FinishArguments(NamedTuple, Generic[Int]):
 
 def finish_weight_gradient(k: Builder, frame: Frame, schedule: TransformSchedule, args: FinishArguments[Value]) -> None:
     """Adds a piece's gradient to the result. Lanes are filters, and its scratch holds a zero."""
-    size, dtype, lanes = schedule.size, schedule.dtype, schedule.lanes
-    frame.scratch.of(dtype)[0] = 0
+    size, lanes = schedule.size, schedule.lanes
+    frame.scratch.of(ARITHMETIC)[0] = 0
     with each_tile(k, frame, args.grid) as tile, k.loop(args.filters, step=lanes) as (first,):
-        sums, result = (frame.pointer(each, dtype).at(first) + tile.offset(each) for each in (SUMS, RESULT))
+        sums, result = (frame.pointer(each, ARITHMETIC).at(first) + tile.offset(each) for each in (SUMS, RESULT))
         count, places = (
             k.minimum(args.filters - first, lanes),
             k.ladder(sums, args.point_pitch, range(points_of(size) + 1)),
@@ -105,15 +109,16 @@ def _summed_plainly(
     """Each row is summed apart, so that errors stay small."""
     dtype, lanes, (height, width) = schedule.dtype, schedule.lanes, args.dy.lengths
     x, dy = frame.pointer(X, dtype).at(channel), frame.pointer(DY, dtype).at(first_filter)
-    totals = [k.variable(0, dtype, lanes) for _ in range(TAPS * TAPS)]
+    totals = [k.variable(0, ARITHMETIC, lanes) for _ in range(TAPS * TAPS)]
     with k.loop(args.samples) as (sample,), k.loop(height) as (top,):
-        sums = [k.variable(0, dtype, lanes) for _ in totals]
+        sums = [k.variable(0, ARITHMETIC, lanes) for _ in totals]
         with k.loop(width) as (left,):
             pixel = Position(sample, top, left)
-            gradient = access.load(k, pixel.place_in(dy, args.dy.strides), lanes, count)
+            gradient = widen(access.load(k, pixel.place_in(dy, args.dy.strides), lanes, count), ARITHMETIC)
             windows = PaddedWindows(k, x, args.x, pixel, frame.scratch.of(dtype))
             for tap, each in enumerate(sums):
-                each.value = k.multiply_add(gradient, k.load(windows.at(*divmod(tap, TAPS))), each.value)
+                element = widen(k.load(windows.at(*divmod(tap, TAPS))), ARITHMETIC)
+                each.value = k.multiply_add(gradient, element, each.value)
         for total, each in zip(totals, sums, strict=True):
             total.value += each.value
     return [total.value for total in totals]
@@ -127,8 +132,8 @@ def lower_winograd_weight_gradient(
     forward = Step(replace(op, gives_means=False), (x, result), (dy,))  # the gradient has the weight's shape
     pieces = tiles.pieces_of(forward, size)
     all_factors, all_gradients = (tiles.rows_for(program, pieces, size, each.shape[1]) for each in (x, dy))
-    total = program.temporary(Form(op.dtype, op.weight_shape, (1, 2, 3, 0)))
-    sums = program.temporary(contiguous(op.dtype, (products, op.channels, op.filters)))
+    total = program.temporary(Form(ARITHMETIC, op.weight_shape, (1, 2, 3, 0)))
+    sums = program.temporary(contiguous(ARITHMETIC, (products, op.channels, op.filters)))
     lower_clear(program, total)
 
     def lower_piece(program: CpuProgram, piece: Step[Conv]) -> None:
@@ -144,13 +149,17 @@ def lower_winograd_weight_gradient(
             dy,
         )
         by_point = [_by_point(rows, products) for rows in (factors, gradients)]
-        product = BatchedProduct(sums.shape, op.dtype, (0, 1, 2), count, op.sizes_vary)
+        product = BatchedProduct(sums.shape, ARITHMETIC, (0, 1, 2), count, op.sizes_vary)
         lower_batched_product(program, Step(product, (views.transposed(by_point[0]), by_point[1]), (sums,)))
-        program.launch(_plan_finish(target, size, sums, total, dy.shape[0], source, gradient), sums, total, x, dy)
+        program.launch(_plan_finish(target, size, sums, total, dy, source, gradient), sums, total, x, dy)
 
     lower = PieceLowering(program, lower_piece)
     for piece in pieces:
         lower(piece)
+    if result.dtype != total.dtype:
+        rounded = program.temporary(Form(result.dtype, op.weight_shape, views.order_of(total)))
+        lower_pointwise(program, ARITHMETIC, rounded, Fusion(operand(0), (total,)))
+        total = rounded
     lower_copy(program, total, result)
 
 
@@ -162,12 +171,12 @@ def _by_point(rows: Buffer, products: int) -> Buffer:
 
 
 def _plan_finish(
-    target: Target, size: int, sums: Buffer, total: Buffer, samples: int, x: PaddedImage[int], dy: PaddedImage[int]
+    target: Target, size: int, sums: Buffer, total: Buffer, images: Buffer, x: PaddedImage[int], dy: PaddedImage[int]
 ) -> KernelPlan:
     products, channels, filters = sums.shape
     lanes = target.vector_bytes // ITEMSIZE[sums.dtype]
     cycles = products * channels * ceil_div(filters, lanes) * _CYCLES_PER_VECTOR
     grid = Grid.of([Dim.cut(Loop(channels, (sums.strides[1], total.strides[1])))], cycles, target.threads)
-    arguments = FinishArguments(grid, filters, sums.strides[0], total.strides[3], samples, x, dy)
-    schedule = TransformSchedule(size, sums.dtype, lanes)
+    arguments = FinishArguments(grid, filters, sums.strides[0], total.strides[3], images.shape[0], x, dy)
+    schedule = TransformSchedule(size, images.dtype, lanes)
     return KernelPlan(target, finish_weight_gradient, schedule, arguments, target.vector_bytes, grid.tasks, cycles)

@@ -36,14 +36,14 @@ def transform_weights(k: Builder, frame: Frame, schedule: WeightSchedule, args: 
     margin assumes. It gets NaN there, and so is always summed plainly.
     """
     (size, packing, flipped), (plain, products), lanes = schedule, args, schedule.packing.lanes
-    block = frame.scratch.of(packing.compute)
+    block = frame.scratch.of(packing.operands)
     taps_read, point_pitch = (
         (block + plain.nbytes).of("int32"),
         plain.groups * products.per_group * products.chunks * products.nbytes,
     )
     with frame.tasks() as task:
         group, panel = digits(task, [plain.groups, plain.per_group])
-        first_panel = frame.pointer(1, packing.compute) + task * products.chunks * products.nbytes
+        first_panel = frame.pointer(1, packing.operands) + task * products.chunks * products.nbytes
         filters = k.minimum(plain.width, plain.filters - panel * plain.width)
         access.zero(k, taps_read.of("uint8"), plain.pitch)
         with k.loop(plain.chunks) as (chunk,):

@@ -44,6 +44,27 @@ def any_statistics_plan(request, monkeypatch):
 
 
 @pytest.fixture
+def pairs(request, monkeypatch):
+    """Multiplies bfloat16 in pairs, by the plain expansion if this CPU has no instruction. Lists the planned kernels."""
+    from slidewin._core import cache
+    from slidewin._cpu import lowering
+    from slidewin._cpu.jit import CpuProgram
+    from slidewin._runtime.machine import host_target
+    from slidewin.onnx import _weights
+    from slidewin.torch._backend import layer_rules, region
+    from slidewin.torch._dropin import thresholds
+
+    host, plans, launch = host_target(), [], CpuProgram.launch
+    target = host._replace(multiplies_pairs=True, features=host.features.replace("+amx-", "-amx-"))
+    for module in lowering, _weights, layer_rules, region, thresholds:
+        monkeypatch.setattr(module, "host_target", lambda: target)
+    monkeypatch.setattr(CpuProgram, "launch", lambda self, plan, *rest: plans.append(plan) or launch(self, plan, *rest))
+    cache.clear()
+    request.addfinalizer(cache.clear)
+    return plans
+
+
+@pytest.fixture
 def spread_plans(request, monkeypatch):
     """Gives `spread` every gradient of a pool that it can serve, and lists the schedules that are planned."""
     from slidewin._core import cache

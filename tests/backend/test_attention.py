@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.functional import scaled_dot_product_attention as attention
 
 import geometry
+import pair_trials
 from geometry import between, pick
 from slidewin._ops.attention import Attention
 from slidewin.torch._backend import region
@@ -53,6 +54,19 @@ def test_random_attention(seed, backend):
     y = backend.check(model, q, k, v, mask, left=None)(q, k, v, mask)
     assert not [name for name, _ in backend.left if "attention" in name]
     backend.assert_same(y, torch.empty_like(y).copy_(naive(q, k, v, mask, is_causal)))
+
+
+@pytest.mark.parametrize(("queries", "keys", "depth"), [(5, 1, 1), (49, 97, 7), (97, 192, 16), (33, 195, 40)])
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_attention_in_pairs(queries, keys, depth, is_causal, backend, pairs):
+    rng = geometry.generator(queries, is_causal)
+    q, k, v = (
+        shuffled(rng, 2, 3, size, depth, dtype=torch.bfloat16, keeps_last=True) for size in (queries, keys, keys)
+    )
+    k = k[:1].expand_as(k)
+    y, exact = backend.compile(attention)(q, k, v, is_causal=is_causal), naive(q, k, v, is_causal=is_causal)
+    assert (y - exact).norm() <= 1.1 * (attention(q, k, v, is_causal=is_causal) - exact).norm()
+    assert pair_trials.in_pairs(pairs) == {"attend"}
 
 
 def test_scores_that_are_huge_nan_or_all_masked(backend):

@@ -201,6 +201,15 @@ def test_both_gradients(shape, filters, padding, gradients, monkeypatch):
         assert (ours - exact).norm() < 2e-6 * exact.norm()
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("value", [1, 3e4], ids=["ordinary", "summed plainly"])
+def test_16_bits_are_rounded_once(value, dtype, gradients, pairs):
+    x, dy, weight = (torch.randn(shape).to(dtype) for shape in [(2, 13, 14, 17), (2, 13, 14, 35), (35, 17, 3, 3)])
+    x[1, 5, 6, 3], dy[1, 4:7, 5:8], dy[0, 2, 2] = value, 0, dy[0, 2, 2] * value**0.5
+    for ours, exact in zip(*gradients(dy, x, weight), strict=True):
+        torch.testing.assert_close(ours.double(), exact, rtol=torch.finfo(dtype).eps / 2, atol=5e-3)
+
+
 @pytest.mark.parametrize("value", [-1e9, 1e30, math.inf])
 def test_a_masked_value_reaches_no_gradient(value, gradients):
     """Where x is huge the loss is masked, and the other way round. An infinity spoils what it does in plain sums."""

@@ -8,6 +8,7 @@ import torch
 
 import accuracy
 import geometry
+import pair_trials
 import pytorch_peer
 import reference
 import slidewin
@@ -44,6 +45,33 @@ def test_random_geometry(transposed, channels_last, seed):
     dtype = geometry.FLOATS[(seed + channels_last) % 4]
     trials.conv(rng, *case, dtype)
     trials.conv_backward(rng, *case, dtype)
+
+
+def test_bfloat16_in_pairs(pairs):
+    pair_trials.check_convolutions()
+    assert pair_trials.in_pairs(pairs) == {"correlate", "sum_products"}
+
+
+@pytest.mark.slow
+@both_ways
+@pytest.mark.parametrize("seed", geometry.seeds(3))
+def test_pairs_in_any_layout(transposed, channels_last, seed, pairs):
+    rng = geometry.generator("pairs", transposed, channels_last, seed)
+    inputs, filters = (2 * geometry.pick(rng, LANE_SIZES) for _ in range(2))
+    options = {"stride": geometry.between(rng, 1, 2), "padding": 1} | ({"output_padding": 0} if transposed else {})
+    case = layer((2, inputs, 5, geometry.pick(rng, LANE_SIZES) + 2), filters, (3, 2), channels_last, **options)
+    trials.conv(rng, *case, "bfloat16")
+    trials.conv_backward(rng, *case, "bfloat16")
+    assert pair_trials.in_pairs(pairs) == {"correlate", "sum_products"}
+
+
+def test_a_nan_stays_out_of_its_partners_sums(channels_last, pairs):
+    x, weight = torch.ones(2, 4, 6, 6).bfloat16(), torch.ones(4, 2, 3, 3).bfloat16()
+    x[1, 1, 2, 2] = torch.nan
+    x = x.contiguous(memory_format=torch.channels_last if channels_last else torch.contiguous_format)
+    expected = torch.nn.functional.conv2d(x.double(), weight.double(), padding=1, groups=2)
+    torch.testing.assert_close(slidewin.conv(x, weight, padding=1, groups=2).double(), expected, equal_nan=True)
+    assert pair_trials.in_pairs(pairs)
 
 
 @pytest.mark.slow

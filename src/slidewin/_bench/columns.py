@@ -20,6 +20,7 @@ from slidewin._bench.peers import PEERS
 from slidewin._bench.results import (
     BEYOND,
     OURS,
+    OURS_FLOAT32,
     OURS_OUT,
     OURS_PROGRAM,
     OURS_SESSION,
@@ -103,6 +104,9 @@ RATIOS: dict[str, Callable[[ResultRow], float | None]] = {
     "session vs best runtime": partial(_over_best_runtime, OURS_SESSION),
     "lead in the later half": partial(_quotient, f"onnxruntime, {LATER}", f"{OURS}, {LATER}"),
     "not frozen vs eager": partial(_quotient, "torch", OURS_UNFROZEN),
+    "vs our float32": partial(_quotient, OURS_FLOAT32, OURS),
+    "session vs OpenVINO": partial(_quotient, "openvino", OURS_SESSION),
+    "error over eager's": lambda row: row.errors[OURS] / row.errors["torch"],
     "times out=": partial(_quotient, OURS, OURS_OUT),
 }
 
@@ -119,6 +123,7 @@ CELLS: dict[str, Cell] = {
     **{title: partial(_milliseconds, name) for name, title in (PEER_TITLES | TRAINING_TITLES).items()},
     "out= ms": partial(_milliseconds, OURS_OUT),
     "program alone": partial(_milliseconds, OURS_PROGRAM),
+    "in float32": partial(_milliseconds, OURS_FLOAT32),
     "session": partial(_milliseconds, OURS_SESSION),
     "later half ms": partial(_milliseconds, f"{OURS}, {LATER}"),
     "ONNX Runtime s": lambda row: figure(row.seconds.get("onnxruntime")),

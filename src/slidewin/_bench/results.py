@@ -17,6 +17,7 @@ OURS_OUT = "slidewin out="
 OURS_UNFROZEN = "slidewin, not frozen"
 OURS_PROGRAM = "slidewin, program alone"
 OURS_SESSION = "slidewin, ONNX session"
+OURS_FLOAT32 = "slidewin, float32"
 OUR_CONTENDERS = (OURS, OURS_OUT, OURS_UNFROZEN, OURS_PROGRAM)
 AGAINST = "against"
 """The other version of slidewin goes by this name in notes and among the versions."""
@@ -67,6 +68,8 @@ class ResultRow:
     against: dict[str, float] = field(default_factory=dict)
     """The other version of slidewin has these `figures`."""
     scaling: Scaling = field(default_factory=dict)
+    errors: dict[str, float] = field(default_factory=dict)
+    """A result differs from float64's by this share of its norm, by contender."""
 
     @contextmanager
     def noting_failure(self, name: str) -> Iterator[None]:

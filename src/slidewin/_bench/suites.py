@@ -112,6 +112,14 @@ SUITES = {
         seconds=2,
         runs_apart=True,
     ),
+    "bfloat16": Suite(
+        "the same networks in bfloat16, beside themselves in float32, eager PyTorch and OpenVINO",
+        network_jobs.bfloat16_cases,
+        network_jobs.bfloat16_jobs,
+        peers=("torch", "openvino"),
+        seconds=2,
+        runs_apart=True,
+    ),
     "network-costs": Suite(
         "the back end's first call, new image sizes, and memory",
         network_jobs.cost_cases,

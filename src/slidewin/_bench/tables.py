@@ -150,6 +150,14 @@ def _networks(results: Results) -> Sections:
     return cases, [*means, listing("ONNX files as sessions, in ms", files, *headings)]
 
 
+def _bfloat16(results: Results) -> Sections:
+    rows, title = results.measured, "Inference in bfloat16, in ms (OpenVINO has its default precision)"
+    ratios = "vs eager", "vs our float32", "vs OpenVINO", "session vs OpenVINO", "error over eager's"
+    cases = listing(title, rows, "network", "input", "eager", "OpenVINO", "slidewin", "in float32", "session", *ratios)
+    means = summary("Geometric means", grouped(rows, CELLS["input"]).values(), "input", ("networks", _count), *ratios)
+    return [cases], [means]
+
+
 def _files_and_modules(results: Results) -> tuple[Rows, Rows]:
     files, modules = ([row for row in results.measured if (row.layout == FILE) == wanted] for wanted in (True, False))
     return files, modules
@@ -249,6 +257,7 @@ _TABLES: dict[str, Callable[[Results], Sections]] = {
     "networks": _networks,
     "network-costs": _costs,
     "zoo": _zoo,
+    "bfloat16": _bfloat16,
     "scaling": lambda results: scaling_tables(results.measured),
 }
 

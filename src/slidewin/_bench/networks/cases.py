@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from slidewin._bench.results import EAGER_LAST, ResultRow
 
-NETWORK_SUITES = ("networks", "network-costs", "zoo")
+NETWORK_SUITES = ("networks", "network-costs", "zoo", "bfloat16")
 
 MOBILE = ("mobilenet_v2", "mobilenet_v3_large", "efficientnet_b0", "shufflenet_v2_x1_0", "regnet_y_800mf")
 NETWORKS = (*MOBILE, "resnet18", "googlenet", "convnext_tiny")

@@ -55,6 +55,12 @@ def zoo_cases(request: Request) -> list[NetworkCase]:
     return _cases(request, list(KINDS), [1])
 
 
+def bfloat16_cases(request: Request) -> list[NetworkCase]:
+    if set(request.directions) - {"forward"} or set(request.dtypes) - {"bfloat16"} or set(request.layouts) - {"first"}:
+        raise ValueError("the bfloat16 suite runs inference under autocast, from a channels-first input")
+    return _cases(request, NETWORKS, [1])
+
+
 def model_jobs(request: Request, case: NetworkCase) -> Iterator[Job]:
     _check_model(request, case)
     from slidewin._bench.networks.drop_in import off_and_on
@@ -98,6 +104,14 @@ def zoo_jobs(request: Request, case: NetworkCase) -> Iterator[Job]:
     from slidewin._bench.networks.speed import beside_eager
 
     yield Job(str(case), [case.row()], partial(beside_eager, request, case), partial(duel, rounds=_ZOO_ROUNDS))
+
+
+def bfloat16_jobs(request: Request, case: NetworkCase) -> Iterator[Job]:
+    _check_model(request, case)
+    from slidewin._bench.networks.bfloat16 import in_bfloat16
+
+    row = replace(case.row(), dtype="bfloat16")
+    yield Job(str(case), [row], partial(in_bfloat16, case, request.peers_for("forward")))
 
 
 def _cases(request: Request, names: Sequence[str], batches: Sequence[int], cost: str = "") -> list[NetworkCase]:

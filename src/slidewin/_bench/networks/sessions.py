@@ -29,10 +29,10 @@ _STARTS = 5
 _MODULES = {OURS: "slidewin.onnx", "onnxruntime": "onnxruntime"}
 
 
-def session_of(model: str | bytes) -> InferenceSession:
+def session_of(model: str | bytes, precision: str | None = None) -> InferenceSession:
     from slidewin.onnx import InferenceSession, SessionOptions
 
-    return InferenceSession(model, SessionOptions(intra_op_num_threads=slidewin.get_num_threads()))
+    return InferenceSession(model, SessionOptions(intra_op_num_threads=slidewin.get_num_threads(), precision=precision))
 
 
 def _difference(actual: Sequence[object], expected: Sequence[object]) -> str | None:

@@ -24,10 +24,11 @@ if TYPE_CHECKING:
 _SETTINGS = {
     "PERFORMANCE_HINT": "LATENCY",
     "NUM_STREAMS": "1",
-    "INFERENCE_PRECISION_HINT": "f32",  # the default is bfloat16 where the CPU has it
     "ENABLE_HYPER_THREADING": True,  # or it would use fewer threads than it is given
     "ENABLE_CPU_PINNING": False,  # nobody else's threads are pinned
 }
+_FLOAT32 = {"INFERENCE_PRECISION_HINT": "f32"}
+"""The default is bfloat16 where the CPU has it."""
 _ACTIVATIONS: dict[str | None, Callable[[ov.Node], ov.Node]] = {
     None: lambda y: y,
     "relu": ops.relu,
@@ -52,14 +53,14 @@ def calls(trial: Trial) -> Iterator[Callable[[], object]]:
         yield _bound_call(bound, partial(_reduce, case), trial.threads)
 
 
-def network(model: nn.Module, x: Tensor, threads: int) -> Iterator[Callable[[], object]]:
+def network(model: nn.Module, x: Tensor, threads: int, in_float32: bool = True) -> Iterator[Callable[[], object]]:
     """The model is converted for this one shape. OpenVINO traces a module with `jit.trace`, where PyTorch has that."""
     import torch
 
     with warnings.catch_warnings(action="ignore"):
         source = model if hasattr(torch.jit, "trace") else torch.export.export(model, (x,))
         converted = ov.convert_model(source, example_input=x, input=list(x.shape))
-    request = _request(converted, x.numpy(), threads)
+    request = _request(converted, x.numpy(), threads, in_float32)
     yield lambda: request.infer(share_outputs=True).to_tuple()
 
 
@@ -67,15 +68,19 @@ def file(path: str, feeds: Feeds, threads: int) -> Iterator[Callable[[], object]
     """The model is compiled for the shapes of these feeds."""
     model = _core().read_model(path)
     model.reshape({name: list(array.shape) for name, array in feeds.items()})
-    request = _core().compile_model(model, "CPU", _SETTINGS | {"INFERENCE_NUM_THREADS": threads}).create_infer_request()
+    request = _compiled(model, threads)
     for name, array in feeds.items():
         request.set_tensor(name, ov.Tensor(array, shared_memory=True))
     yield lambda: request.infer(share_outputs=True).to_tuple()
 
 
-def _request(model: ov.Model, source: NDArray[np.generic], threads: int) -> ov.InferRequest:
-    settings = _SETTINGS | {"INFERENCE_NUM_THREADS": threads}
-    request = _core().compile_model(model, "CPU", settings).create_infer_request()
+def _compiled(model: ov.Model, threads: int, in_float32: bool = True) -> ov.InferRequest:
+    settings = _SETTINGS | {"INFERENCE_NUM_THREADS": threads} | (_FLOAT32 if in_float32 else {})
+    return _core().compile_model(model, "CPU", settings).create_infer_request()
+
+
+def _request(model: ov.Model, source: NDArray[np.generic], threads: int, in_float32: bool = True) -> ov.InferRequest:
+    request = _compiled(model, threads, in_float32)
     request.set_input_tensor(ov.Tensor(source, shared_memory=True))
     return request
 

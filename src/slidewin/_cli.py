@@ -172,6 +172,7 @@ def describe_cpu() -> dict[str, str]:
         "target": f"{target.name} ({target.cpu}; {target.registers} registers of {8 * target.vector_bytes} bits)",
         "CPU cache": f"planned for {target.cache_bytes >> 10} KB a core, in lines of {target.line_bytes} bytes",
         **({"features": " ".join(hardware().arm_features) or "neon only"} if target.name == "neon" else {}),
+        "bfloat16": "multiplied in pairs" if target.multiplies_pairs else "widened to float32",
         "threads": str(slidewin.get_num_threads()),
         "cache": f"{disk_cache.directory()} ({len(files)} kernels, {megabytes:.1f} of {disk_cache.MAX_BYTES >> 20} MB)",
     }

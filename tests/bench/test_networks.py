@@ -102,6 +102,13 @@ def test_the_zoo_takes_a_kind_and_gives_the_share_left(bench, tiny):
     assert all(0 <= row["share_left"] <= 1 for row in rows)
 
 
+def test_bfloat16_is_raced_against_float32_and_judged_by_eagers_error(bench, tiny):
+    status, (row,), _ = bench("bfloat16 --model resnet18 --peers torch")
+    assert status == 0
+    assert row["seconds"].keys() >= {"torch", "slidewin", "slidewin, float32"}
+    assert row["errors"]["slidewin, float32"] < 1e-5 < row["errors"]["slidewin"]
+
+
 def test_every_name_in_the_zoo_exists():
     pytest.importorskip("timm")
     for name in cases.KINDS:

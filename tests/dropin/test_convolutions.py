@@ -179,16 +179,17 @@ def test_errors_are_pytorchs_own(call):
     assert not ran()
 
 
-def test_without_force_the_size_and_the_dtype_decide(idle_kernels):
+def test_without_force_the_size_and_the_dtype_decide(idle_kernels, pairs):
     x, weight = torch.ones(1, 32, 28, 28), torch.ones(32, 32, 1, 1)
     slidewin.torch.enable()
     for _ in range(2):
         F.conv2d(x, weight)
         F.conv2d(x[..., :1, :1], weight)
         F.conv2d(x.bfloat16(), weight.bfloat16())
-        F.conv2d(x.bfloat16(), weight[:, :1].bfloat16(), groups=32)
+        F.conv2d(x.half(), weight.half())
+        F.conv2d(x.half(), weight[:, :1].half(), groups=32)
     assert slidewin.torch.report() == [
-        Record("convolution", True, "", 4),
+        Record("convolution", True, "", 6),
         Record("convolution", False, "PyTorch is as fast", 2),
         Record("convolution", False, "too small to gain", 2),
     ]

@@ -6,7 +6,7 @@
 PYTHON ?= python3
 WORKERS ?= 2
 VENV := .venv
-BIN := $(VENV)/bin
+BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 INSTALL := $(BIN)/pip install --disable-pip-version-check --constraint constraints.txt
 NEWEST := .venv-newest
 UV := $(NEWEST)/bin/uv

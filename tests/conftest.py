@@ -45,7 +45,7 @@ def any_statistics_plan(request, monkeypatch):
 
 @pytest.fixture
 def pairs(request, monkeypatch):
-    """Multiplies bfloat16 in pairs, by the plain expansion if this CPU has no instruction. Lists the planned kernels."""
+    """Multiplies bfloat16 in pairs, by the expansion if this CPU has no instruction. Lists the planned kernels."""
     from slidewin._core import cache
     from slidewin._cpu import lowering
     from slidewin._cpu.jit import CpuProgram

@@ -45,7 +45,7 @@ def without_loading(unloaded, plan):
         return linker.loaded(plan)
 
 
-def _run_networks_with(monkeypatch, target, run):
+def run_networks_with(monkeypatch, target, run):
     """`run(program, addresses, resident)` takes the place of the native call. Gives the plans of the kernels."""
     plans = []
 
@@ -77,8 +77,9 @@ def _run_networks_with(monkeypatch, target, run):
     return plans
 
 
-def check_products_in_bfloat16(monkeypatch, target, run):
-    plans = _run_networks_with(monkeypatch, target, run)
+def check_products_in_bfloat16():
+    torch.compiler.reset()
+    torch.manual_seed(0)
     weight, x = torch.randn(3 * 18, 22).div(5).bfloat16(), torch.randn(1, 2, 101, 22).bfloat16()
 
     def model(x, weight):
@@ -86,11 +87,10 @@ def check_products_in_bfloat16(monkeypatch, target, run):
 
     actual = torch.compile(model, backend="slidewin")(x, weight)
     torch.testing.assert_close(actual.double(), model(x.double(), weight.double()), rtol=0, atol=0.03)
-    return plans
 
 
 def check_every_kernel(monkeypatch, target, run, width=67):
-    plans = _run_networks_with(monkeypatch, target, run)
+    plans = run_networks_with(monkeypatch, target, run)
     model, x = EveryKernel(width), torch.randn(2, 3, 11, 13)
     actual = torch.compile(model, backend="slidewin", options={"freeze": True})(x)
     torch.testing.assert_close(actual.double(), model.double()(x.double()), rtol=0, atol=1e-4)

@@ -69,6 +69,13 @@ def test_attention_in_pairs(queries, keys, depth, is_causal, backend, pairs):
     assert pair_trials.in_pairs(pairs) == {"attend"}
 
 
+def test_no_pair_holds_a_value_after_the_last_query(backend, pairs):
+    q, k, v = (torch.randn(1, 2, length, 16).bfloat16() for length in (21, 30, 30))
+    expected = naive(q, k, v, is_causal=True).bfloat16()
+    v[:, :, 21:] = math.nan
+    backend.assert_same(backend.compile(attention)(q, k, v, is_causal=True).contiguous(), expected)
+
+
 def test_scores_that_are_huge_nan_or_all_masked(backend):
     q, k, v = (torch.randn(1, 1, length, 8) for length in (20, 300, 300))
     mask = torch.zeros(20, 300)

@@ -7,6 +7,8 @@ import torch
 from torch import nn
 
 import pair_trials
+from slidewin._runtime.machine import host_target
+from slidewin.torch._backend import layer_rules
 
 
 class Gated(nn.Module):
@@ -38,6 +40,12 @@ def test_inference_under_autocast(freeze, backend, pairs):
     assert len(backend.networks) == 1 and not backend.left
     assert any([step.fusion.x_scale for step in backend.steps])
     assert pair_trials.in_pairs(pairs) == {"correlate"}
+
+
+def test_a_matrix_unit_is_left_to_pytorch(backend, monkeypatch):
+    monkeypatch.setattr(layer_rules, "host_target", lambda: host_target()._replace(features="+amx-bf16"))
+    backend.check(Gated().bfloat16(), torch.randn(3, 4, 19, 23).bfloat16(), left=None)
+    assert "convolution" in [name for name, reason in backend.left if "matrix unit" in reason]
 
 
 def test_training_under_autocast(backend, pairs):

@@ -65,7 +65,7 @@ def test_pairs_in_any_layout(transposed, channels_last, seed, pairs):
     assert pair_trials.in_pairs(pairs) == {"correlate", "sum_products"}
 
 
-def test_a_nan_stays_out_of_its_partners_sums(channels_last, pairs):
+def test_pairs_keep_groups_samples_and_windows_apart(channels_last, pairs):
     x, weight = torch.ones(2, 4, 6, 6).bfloat16(), torch.ones(4, 2, 3, 3).bfloat16()
     x[1, 1, 2, 2] = torch.nan
     x = x.contiguous(memory_format=torch.channels_last if channels_last else torch.contiguous_format)

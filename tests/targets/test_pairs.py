@@ -12,10 +12,11 @@ import torch
 import geometry
 import pair_trials
 import slidewin
-from networks import check_products_in_bfloat16
+from networks import check_products_in_bfloat16, run_networks_with
 from slidewin._runtime import compiler
 from slidewin._runtime.machine import TARGETS, described, host_target
 from slidewin._runtime.system import Hardware
+from slidewin.torch._backend import region
 from targets.symbols import undefined_symbols
 
 BF16 = Hardware(arm_features=("bf16",))
@@ -40,25 +41,31 @@ def test_arms_instruction_under_qemu(emulate):
 
 @pytest.mark.emulated
 def test_a_network_under_qemu(emulator_for, monkeypatch):
-    plans = check_products_in_bfloat16(monkeypatch, GRAVITON, emulator_for(GRAVITON, "max").run)
+    plans = run_networks_with(monkeypatch, GRAVITON, emulator_for(GRAVITON, "max").run)
+    check_products_in_bfloat16()
     assert pair_trials.in_pairs(plans) == {"correlate", "attend"}
 
 
 @pytest.mark.emulated
-def test_the_x86_instruction_in_a_trap(use_target, tmp_path):
+def test_the_x86_instruction_in_a_trap(use_target, pairs, monkeypatch, tmp_path):
     host = host_target()
     if platform.system() != "Linux" or host.name != "avx512" or host.dot_of_pairs:
         pytest.skip("needs Linux, and AVX-512 without the instruction")
     source, built = Path(__file__).with_name("dot_pairs.c"), tmp_path / "dot_pairs.so"
     subprocess.run(["gcc", "-O2", "-mfma", "-shared", "-fPIC", source, "-o", built, "-lm"], check=True)
     emulator = ctypes.CDLL(built)
-    use_target(host._replace(features=f"{host.features},+avx512bf16", multiplies_pairs=True))
+    target = host._replace(features=f"{host.features},+avx512bf16", multiplies_pairs=True)
+    use_target(target)
+    monkeypatch.setattr(region, "host_target", lambda: target)
     emulator.start()
     try:
         pair_trials.check_convolutions()
+        check_products_in_bfloat16()
     finally:
         emulator.stop()
     assert ctypes.c_long.in_dll(emulator, "emulated").value > 10_000
+    emulated = [plan for plan in pairs if plan.target.dot_of_pairs]
+    assert pair_trials.in_pairs(emulated) == {"correlate", "sum_products", "attend"}
 
 
 @pytest.mark.slow

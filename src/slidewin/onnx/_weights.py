@@ -22,7 +22,7 @@ _lock = fork_safe_lock()
 class Weights:
     def __init__(self, team: Callable[[], Team], zeroes_denormals: bool, allows_bfloat16: bool) -> None:
         self.target = host_target()
-        """The weights are packed for this target, and so the session's programs are planned for it."""
+        """The session's programs are planned for this target."""
         if allows_bfloat16 and self.target.multiplies_pairs:
             self.target = self.target._replace(rounds_to_bfloat16=True)
         self.team, self.numbered, self._zeroes_denormals = team, Constants(), zeroes_denormals

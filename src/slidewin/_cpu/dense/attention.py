@@ -14,7 +14,7 @@ import math
 from collections.abc import Sequence
 from typing import Generic, NamedTuple
 
-from slidewin._core import ITEMSIZE, Buffer, DType, Form, Loop, arithmetic_type, ceil_div, views
+from slidewin._core import ITEMSIZE, Buffer, DType, Form, Loop, arithmetic_type, ceil_div, minimum, views
 from slidewin._cpu.dense.micro import Accumulators, MicroKernel, rows_of
 from slidewin._cpu.dense.pairs import in_pairs, multiplies_in_pairs
 from slidewin._cpu.jit import LINE, Builder, CpuProgram, Frame, Int, KernelPlan, Pointer, Value, access, quotient
@@ -248,6 +248,8 @@ def lower_attention(program: CpuProgram, step: Step[Attention]) -> None:
     lanes = target.vector_bytes // ITEMSIZE[compute]
     if multiplies_in_pairs(target, q.dtype, k.dtype, v.dtype) and op.depth and op.terms:
         rows, columns = len(op.shape) - 2, len(op.shape) - 1
+        if op.is_causal:  # or the last value that a query reads could be paired with one that none may
+            v = v.narrowed(rows, 0, minimum(queries, op.terms))
         q, k, v = in_pairs(program, q, columns), in_pairs(program, k, columns), in_pairs(program, v, rows)
     else:
         k, v = _widened(program, k), _widened(program, v)

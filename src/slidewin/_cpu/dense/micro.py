@@ -149,7 +149,7 @@ class MicroKernel(NamedTuple):
     dtype: DType
     """The sums have this type."""
     operands: DType
-    """The rows and the columns have this one. With pairs, each step adds two terms."""
+    """The rows and the columns have this type. If it is `PAIR`, each step adds two terms."""
     lanes: int
     along_filters: bool
     """Whether lanes are filters. Otherwise they are pixels."""

@@ -89,6 +89,7 @@ class JoiningArguments(NamedTuple, Generic[Int]):
     """Its last two dimensions are the rows and the columns of matrices."""
     partner: Int
     kept_bits: Int
+    """The other bits of each pair are cleared."""
 
 
 def join_pairs(k: Builder, frame: Frame, schedule: JoiningSchedule, args: JoiningArguments[Value]) -> None:

@@ -25,7 +25,7 @@ class Strides(NamedTuple, Generic[Int]):
     positions: tuple[Int, ...]
     phases: tuple[Int, ...]
     partner: Int = 0  # type: ignore[assignment]
-    """This leads from the first term of one of `pairs` to the second."""
+    """The second term of a pair lies so many bytes after the first. This is 0 unless pairs have yet to be joined."""
 
 
 NO_STRIDES = Strides(0, 0, (0, 0, 0, 0), NO_PHASES)
@@ -41,6 +41,11 @@ class Image(NamedTuple):
     def itemsize(self) -> int:
         return ITEMSIZE[self.dtype]
 
+    @property
+    def operand_bytes(self) -> int:
+        """Returns the bytes that are read for one operand of the micro-kernel."""
+        return self.itemsize * (2 if self.strides.partner else 1)
+
 
 class WeightStrides(NamedTuple, Generic[Int]):
     group: Int
@@ -50,6 +55,7 @@ class WeightStrides(NamedTuple, Generic[Int]):
     """The taps run along D, H and W."""
     phases: tuple[Int, ...]
     partner: Int = 0  # type: ignore[assignment]
+    """It means what it does in `Strides`."""
 
 
 class Correlation(NamedTuple):
@@ -66,7 +72,7 @@ class Correlation(NamedTuple):
     compute: DType
     """The sums have this type."""
     operands: DType
-    """Views and panels have this one, which is the same or else `pairs`."""
+    """Views and panels have this type, which is that of the sums or else `PAIR`."""
     lanes: int
     epilogue: Formula = X
     """The epilogue is a formula of those operands, and of the sum, which it calls x."""
@@ -97,12 +103,12 @@ class Correlation(NamedTuple):
 
     @property
     def x_bytes(self) -> int:
-        return self.groups * self.channels * math.prod([axis.length for axis in self.axes]) * self.x.itemsize
+        return self.groups * self.channels * math.prod([axis.length for axis in self.axes]) * self.x.operand_bytes
 
     @property
     def y_bytes(self) -> int:
         """Returns the bytes that one phase writes."""
-        return self.groups * self.filters * self.pixels * self.y.itemsize
+        return self.groups * self.filters * self.pixels * self.y.operand_bytes
 
     @property
     def is_padded(self) -> bool:

@@ -174,6 +174,7 @@ def test_random_products(seed, backend):
     backend.check(lambda a, b, addend: (a @ b + addend).relu(), a, b, addend)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("rows", [1, 2, 5])
 @pytest.mark.parametrize("is_transposed", [False, True])
@@ -182,6 +183,7 @@ def test_a_few_rows_read_the_weight_in_place(is_transposed, rows, dtype, backend
     backend.check(lambda x, weight: (x @ weight).relu(), x, weight if is_transposed else weight.contiguous())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("freeze", [False, True])
 @pytest.mark.parametrize(("dilation", "padding", "stride"), [(36, 36, 1), (12, 12, 1), (9, 20, 2), (24, 24, 3)])
 def test_taps_that_lie_in_padding(dilation, padding, stride, freeze, backend):

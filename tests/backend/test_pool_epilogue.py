@@ -53,6 +53,7 @@ def with_everything(pool, x, last):
     return lambda x, a, b, c: (pool(x) * a + b + c).relu(), x, scale.clone(), shift.clone(), residual
 
 
+@pytest.mark.slow
 @each_pool
 @each_layout
 def test_sizes_around_a_vector(name, last, backend):

@@ -24,6 +24,7 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("seed", seeds)
 
 
+@pytest.mark.slow
 def test_agrees_with_eager(seed, backend, request):
     kind = KINDS[seed % len(KINDS)]
     if kind == "training":

@@ -74,6 +74,7 @@ def test_layer_norms(dtype, backend):
     backend.check(model, *[torch.randn(shape, dtype=dtype) for shape in [(3, 5, 33), 33, 33]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear", "bicubic"])
 def test_interpolation(mode, channels_last, backend):

@@ -102,6 +102,7 @@ def test_the_zoo_takes_a_kind_and_gives_the_share_left(bench, tiny):
     assert all(0 <= row["share_left"] <= 1 for row in rows)
 
 
+@pytest.mark.slow
 def test_bfloat16_is_raced_against_float32_and_judged_by_eagers_error(bench, tiny):
     status, (row,), _ = bench("bfloat16 --model resnet18 --peers torch")
     assert status == 0

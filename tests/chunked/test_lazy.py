@@ -97,6 +97,7 @@ def test_any_groups_over_any_chunking(transposed, seed):
     accuracy.check_conv(x, weight, bias, case.options, computed(y))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("padding", [0, 1, (0, 5), (5, 0), "same"], ids=str)
 @pytest.mark.parametrize(("size", "stride", "dilation"), [(4, 1, 1), (3, 2, 3), (2, 5, 1)], ids=str)
 def test_halo_and_phase_of_a_transposed_convolution(size, stride, dilation, padding):
@@ -245,6 +246,7 @@ def with_query_planning():
     return len(pairs)
 
 
+@pytest.mark.slow
 def test_query_planning():
     assert fresh.run(with_query_planning, DASK_ARRAY__QUERY_PLANNING=True) == 12
 

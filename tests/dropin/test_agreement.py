@@ -54,6 +54,7 @@ def random_call(rng, family, rank, dtypes):
     return call
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", [1, 2, 3])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_dtypes_strides_and_errors(family, rank, idle_kernels):

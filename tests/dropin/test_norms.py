@@ -61,6 +61,7 @@ def step(module, x, dy_layout="first", call=lambda module, x: module(x)):
     return y, torch.autograd.grad(y, [x, *module.parameters()], dy), list(module.buffers())
 
 
+@pytest.mark.slow
 @each_layer
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_values_strides_and_statistics(name, layout):

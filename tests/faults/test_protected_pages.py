@@ -17,6 +17,7 @@ import pytest
 import accuracy
 import fresh
 import geometry
+import pair_trials
 import reference
 import slidewin
 import trials
@@ -90,6 +91,7 @@ def run_conv(fence, rng, shape, weight_shape, options, dtype):
     accuracy.check_conv_backward(*operands, options, dy, *gradients)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", geometry.POOL_DTYPES)
 @pytest.mark.parametrize("seed", geometry.seeds(4))
 def test_pools(fence, name, seed):
@@ -125,6 +127,7 @@ def test_convolution(fence, seed):
         run_conv(fence, rng, size, weight_shape, options, dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transposed", [False, True], ids=["conv", "conv_transpose"])
 @pytest.mark.parametrize("seed", geometry.seeds(2))
 def test_convolution_of_any_groups(fence, transposed, seed):
@@ -160,6 +163,15 @@ def test_convolution_of_any_groups(fence, transposed, seed):
 def test_convolution_layers(fence, sizes, options, channels_last):
     case = geometry.layer(*sizes, channels_last, **options)
     run_conv(fence, geometry.generator(case), *case, "float32")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("channels_last", [False, True], ids=["first", "last"])
+def test_convolutions_in_pairs(fence, channels_last, pairs):
+    for *sizes, options in pair_trials.LAYERS:
+        case = geometry.layer(*sizes, channels_last, **options)
+        run_conv(fence, geometry.generator(case), *case, "bfloat16")
+    assert pair_trials.in_pairs(pairs) == {"correlate", "sum_products"}
 
 
 @pytest.mark.slow
@@ -252,6 +264,7 @@ def fenced_results(fence, monkeypatch):
     monkeypatch.setattr(programs, "new_tensor", empty)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("fenced_results")
 @pytest.mark.parametrize("channels_last", [False, True], ids=["first", "last"])
 @pytest.mark.parametrize("options", [{}, {"training": True}, {"num_groups": 1}, {"num_groups": 3}], ids=str)

@@ -91,6 +91,7 @@ def test_the_mean_of_flat_areas_is_truncated_as_in_scipy(dtype, any_plan):
     assert len(np.unique(y[60::80, 23::47] == x[60::80, 23::47])) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(300,), (3, 200), (130, 67), (90, 70, 3), (20, 30, 65)])
 @pytest.mark.parametrize("dtype", ["uint8", "int32", "float32"])
 def test_terms_that_share_a_tile_are_each_rounded_as_in_scipy(shape, dtype, any_plan):

@@ -77,6 +77,7 @@ def test_weights_that_are_symmetric_only_to_rounding(taps):
     assert_as_scipy("correlate1d", x, options, ndimage.correlate1d(x, **options))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", geometry.seeds(2))
 @pytest.mark.parametrize("name", FILTERS)
 def test_dask_has_the_borders_of_the_whole(name, seed):

@@ -31,6 +31,7 @@ def test_any_type_and_footprint(dtype, any_statistics_plan):
     accuracy.assert_exact(ndimage.rank_filter(x, wanted, footprint=footprint, mode=mode), expected, x.dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["uint8", "uint16", "float32"])
 @pytest.mark.parametrize(
     ("shape", "footprint"),

@@ -30,6 +30,7 @@ def test_random_geometry(dtype, rank, channels_last, seed):
     trials.conv_backward(rng, *call, dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", [(1, 1), (6, 1), (1, 6), (4, 4), (5, 5), (7, 7), (31, 31), (4,), (31,)], ids=str)
 def test_kernel_sizes(kernel, channels_last):
     rng = geometry.generator(kernel, channels_last)
@@ -37,6 +38,7 @@ def test_kernel_sizes(kernel, channels_last):
     trials.conv_backward(rng, *call, "float32", "dense")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stride", [1, 2])
 def test_sizes_at_the_lanes_edges(stride, channels_last):
     rng = geometry.generator(stride, channels_last)

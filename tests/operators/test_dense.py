@@ -136,12 +136,14 @@ TRANSPOSED_LAYERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LAYERS)
 def test_layers(name, channels_last):
     *sizes, options = LAYERS[name]
     step(layer(*sizes, channels_last, **options))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TRANSPOSED_LAYERS)
 def test_transposed_layers(name, channels_last):
     *sizes, options = TRANSPOSED_LAYERS[name]

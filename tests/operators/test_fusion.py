@@ -48,6 +48,7 @@ def run_fused(arrays, options, packs_once):
     link(program).run(own_team(), list(map(address_of, arrays)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("packs_once", [False, True], ids=["read anew", "packed once"])
 @pytest.mark.parametrize("name", LAYERS)
 def test_scales_a_shift_and_a_residual_into_a_slice_of_channels(name, packs_once, channels_last):

@@ -114,6 +114,7 @@ def test_dask_has_the_borders_of_the_whole(name, seed):
     Pooled(name, x, options).check(*computed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", geometry.seeds(4))
 @pytest.mark.parametrize("name", POOLS)
 def test_gradients_and_standard_operators(name, seed):

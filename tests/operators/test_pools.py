@@ -24,6 +24,7 @@ def test_every_dtype(name, dtype, seed):
     trials.pool(rng, name, *geometry.pool_case(rng, name), dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", geometry.POOL_DTYPES)
 @pytest.mark.parametrize("rank", [1, 2, 3])
 @pytest.mark.parametrize("seed", geometry.seeds(1))
@@ -40,6 +41,7 @@ def test_gradients(name, dtype, channels_last, seed):
     trials.pool_backward(rng, name, *geometry.pool_case(rng, name, channels_last=channels_last), dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["max_pool", "avg_pool"])
 @pytest.mark.parametrize("layout", geometry.LAYOUTS)
 def test_every_stride_pattern(name, layout, channels_last):
@@ -53,6 +55,7 @@ def test_every_stride_pattern(name, layout, channels_last):
         trials.pool_backward(rng, name, shape, options, "float32", layout)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "window"), [("max_pool", "3/2"), ("avg_pool", "3/1")])
 def test_sizes_at_the_lanes_edges(name, window, channels_last):
     rng = geometry.generator(name, window, channels_last)

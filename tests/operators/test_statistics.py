@@ -26,6 +26,7 @@ def test_the_defining_examples():
     assert slidewin.std_pool([1e9, 1.0, 1.0, 1.0], 3, 1)[-1] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", geometry.seeds(4))
 @pytest.mark.parametrize("name", NAMES)
 def test_random_calls(name, seed, any_statistics_plan):
@@ -122,6 +123,7 @@ def test_gradients(name, options):
     assert torch.autograd.gradcheck(lambda x: getattr(slidewin, name)(x, (3, 2), 1, (1, 0), **options), x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"pad_mode": "edge"}])
 def test_one_graph_serves_all_sizes_in_training(options):
     def both(x):

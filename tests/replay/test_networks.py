@@ -45,6 +45,7 @@ def images(count, batch=1, least=70, most=110):
         yield torch.randn(batch, 3, height, width + 41)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch", [1, pytest.param(4, marks=pytest.mark.slow)])
 def test_a_frozen_network(batch, replays):
     model = Segmenter().eval()

@@ -48,6 +48,7 @@ def with_gradients(function, *arrays):
     return [y, *torch.autograd.grad(y, tensors, y.detach())]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", geometry.seeds(2))
 @pytest.mark.parametrize("name", ["max_pool", "avg_pool", "lp_pool", "adaptive_avg_pool"])
 def test_pools(name, seed):
@@ -59,6 +60,7 @@ def test_pools(name, seed):
     assert any(finer) or name.startswith("adaptive")  # whose few cells may be tasks already
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", geometry.seeds(2))
 @pytest.mark.parametrize("name", ["depthwise_conv", "conv", "conv_transpose"])
 def test_convolutions(name, seed):

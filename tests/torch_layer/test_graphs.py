@@ -48,6 +48,7 @@ def test_one_dynamic_graph_serves_every_size():
     assert counter.frame_count == 1
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(shutil.which("g++") is None, reason="Inductor needs a C++ compiler")
 def test_inductor():
     def block(x, weight):

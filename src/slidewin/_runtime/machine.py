@@ -70,8 +70,8 @@ class Target(NamedTuple):
         return _with_threads(self, max(threads, FEW_THREADS))
 
     def for_code(self) -> Target:
-        """Returns the target for which kernels are compiled, so that all numbers of threads share them."""
-        return _with_threads(self, FEW_THREADS)
+        """Returns the target for which kernels are compiled. All numbers of threads and both precisions share it."""
+        return _for_code(self)
 
     @property
     def cache_budget(self) -> int:
@@ -110,6 +110,11 @@ class Target(NamedTuple):
 @cache
 def _with_threads(target: Target, threads: int) -> Target:
     return target._replace(threads=threads)
+
+
+@cache
+def _for_code(target: Target) -> Target:
+    return target._replace(threads=FEW_THREADS, rounds_to_bfloat16=False)
 
 
 _LARGE_PRODUCT = 1 << 25

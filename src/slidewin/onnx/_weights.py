@@ -21,10 +21,8 @@ _lock = fork_safe_lock()
 
 class Weights:
     def __init__(self, team: Callable[[], Team], zeroes_denormals: bool, allows_bfloat16: bool) -> None:
-        self.target = host_target()
+        self.target = host_target()._replace(rounds_to_bfloat16=allows_bfloat16)
         """The session's programs are planned for this target."""
-        if allows_bfloat16 and self.target.multiplies_pairs:
-            self.target = self.target._replace(rounds_to_bfloat16=True)
         self.team, self.numbered, self._zeroes_denormals = team, Constants(), zeroes_denormals
         self._known: dict[int, tuple[int, Array, Array]] = {}
         """Each array's identity leads to its number, and to itself as given and as kernels read it."""

@@ -67,10 +67,11 @@ def _launch(
     weight = weight._replace(offset=weight.offset + piece.weight_offset)
     offsets = zip(outputs, piece.output_offsets, strict=True)
     outputs = [each._replace(offset=each.offset + offset) for each, offset in offsets]
-    if pack_once in (None, program.pack_once) and (kernel := plan_few_rows(program.target, problem, bool(pack_once))):
+    has_plain_weight = pack_once in (None, program.pack_once)  # a caller's own packing gives panels in the sums' type
+    if has_plain_weight and (kernel := plan_few_rows(program.target, problem, bool(pack_once))):
         program.launch(kernel, source, weight, *outputs)
         return None
-    if pack_once in (None, program.pack_once):  # the caller's own packing is in the type of the sums
+    if has_plain_weight:
         problem = with_paired_channels(program.target, problem)
     sums_channels &= problem.axes[BATCH] == piece.problem.axes[BATCH]
     plan = plan_forward(program.target, problem, packs_once=pack_once is not None, sums_channels=sums_channels)

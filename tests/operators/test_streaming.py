@@ -25,8 +25,9 @@ def everything_is_huge(monkeypatch):
     for module in (norms, copy):
         monkeypatch.setattr(module, "STREAM_FROM", 0)
         monkeypatch.setattr(module, "PREFETCH_FROM", 0)
-    for name, value in {"_STREAMED_FROM": 0, "_MOST_STREAMED_CYCLES": np.inf, "PREFETCH_FROM": 0}.items():
-        monkeypatch.setattr(planner, name, value)
+    for name in ("_STREAMED_FROM", "_STREAMED_TRAFFIC", "PREFETCH_FROM", "IN_PLACE_PREFETCH_FROM"):
+        monkeypatch.setattr(planner, name, 0)
+    monkeypatch.setattr(planner, "_MOST_STREAMED_CYCLES", np.inf)
     cache.clear()
     yield
     cache.clear()

@@ -75,7 +75,6 @@ class ScatterArguments(NamedTuple, Generic[Int, Table]):
 
 def scatter(k: Builder, frame: Frame, schedule: ScatterSchedule, args: ScatterArguments[Value, Pointer]) -> None:
     compute = arithmetic_type(schedule.dtype) if schedule.adds else schedule.dtype
-    size = ITEMSIZE[compute]
     with each_tile(k, frame, args.grid) as tile:
         source, result, argmax = (
             frame.pointer(array, dtype) + tile.offset(array)
@@ -83,6 +82,7 @@ def scatter(k: Builder, frame: Frame, schedule: ScatterSchedule, args: ScatterAr
         )
         first, pixels = tile.origin(PIXELS), tile.size(PIXELS)
         plane = result if schedule.direct else frame.scratch.of(compute)
+        size = plane.itemsize
         channels = 1 if schedule.runs.planar else tile.size(INNER)
         pitch = size if schedule.runs.planar else args.pixel_pitch.held()
         zeroed, ahead = k.variable(0), k.variable(0)
@@ -101,7 +101,13 @@ def scatter(k: Builder, frame: Frame, schedule: ScatterSchedule, args: ScatterAr
 
         def put(item: Indexed) -> None:
             place, value = (plane + item.index_in_plane * pitch).at(item.channel), k.load(item.value)
-            k.store(place, k.load(place) + widen(value, compute) if schedule.adds else value)
+            if not schedule.adds:
+                k.store(place, value)
+            elif plane.dtype == compute:
+                k.store(place, k.load(place) + widen(value, compute))
+            else:
+                total = frame.scratch.of(compute).at(item.index_in_plane * channels + item.channel)
+                _add_and_round(k, place, total, value)
 
         def zero_and_put(item: Indexed) -> None:
             index = item.index_in_plane
@@ -117,6 +123,18 @@ def scatter(k: Builder, frame: Frame, schedule: ScatterSchedule, args: ScatterAr
         zero_up_to(pixels)
         if not schedule.direct:
             _write_out(k, schedule, args, plane, result, channels)
+
+
+def _add_and_round(k: Builder, place: Pointer, total: Pointer, value: Value) -> None:
+    """Adds to a 16-bit place, whose unrounded `total` lies in scratch. Nothing need zero that, as the place is 0."""
+    with k.either(k.load(place.of("uint16")).equals(0), likely=True) as (first, later):
+        with first:
+            k.store(total, widen(value, total.dtype))
+            k.store(place, value)
+        with later:
+            summed = k.load(total) + widen(value, total.dtype)
+            k.store(total, summed)
+            k.store(place, narrow(summed, place.dtype))
 
 
 def _write_out(
@@ -158,27 +176,32 @@ def plan_scatter(target: Target, arrays: Sequence[Array], dims: Shape, window: W
     destinations, inner = indexed.plane_rows(runs.plane_loops, 1), runs.inner
     planes = math.prod(loop.extent for loop in runs.outer)
     lane_stride = destinations.strides[0] if runs.schedule.planar else inner.strides[PLANE_ARRAY]
-    direct = ITEMSIZE[dtype] == size and destinations.number == 1 and lane_stride == size
+    itemsize, is_sparse = ITEMSIZE[dtype], _SPARSE_FROM * values <= plane
+    direct = (itemsize == size or is_sparse) and destinations.number == 1 and lane_stride == itemsize
+    uses_scratch = not direct or itemsize < size
     # Results do not depend on how a plane is shared out. Its stretches suit only values that are few, or whose
     # rows are known to land nearby, since each stretch goes through the rest in vain.
     cycles = planes * inner.extent * (scatter_cycles(values, plane, dtype, adds) + plane * size / _BYTES_PER_CYCLE)
     wanted = ceil_div(minimum(_MOST_SHARES, maximum(_LEAST_SHARES, math.trunc(cycles / _CYCLES_PER_SHARE))), planes)
     is_local = runs.arguments.taps is not None and runs.arguments.rows.number > 1
     stretches = 1
-    if direct and (is_local or _SPARSE_FROM * values <= plane):
+    if direct and (is_local or is_sparse):
         stretches = minimum(wanted, ceil_div(plane * inner.extent, _LEAST_STRETCH_ELEMENTS))
-    most_bytes = int(_SCRATCH_SHARE * target.cache_budget)
-    shares = ceil_div(wanted, stretches) if direct else ceil_div(plane * inner.extent * size, most_bytes)
-    channels = minimum(inner.extent, round_up(ceil_div(inner.extent, shares), LINE // size))
+    shares = ceil_div(wanted, stretches) if direct else 1
+    if uses_scratch:
+        most_bytes = int(_SCRATCH_SHARE * target.cache_budget)
+        shares = maximum(shares, ceil_div(ceil_div(plane, stretches) * inner.extent * size, most_bytes))
+    plane_itemsize = itemsize if direct else size
+    channels = minimum(inner.extent, round_up(ceil_div(inner.extent, shares), LINE // plane_itemsize))
     pitch = destinations.strides[0] if direct else channels * size
 
     cuts = Dim.cut(Loop(plane, (0, pitch, 0)), ceil_div(plane, stretches)), Dim.cut(inner, channels)
     grid = Grid.of([*map(Dim.cut, runs.outer), *cuts], cycles, target.threads)
-    packed = not direct or (pitch == channels * size and channels == inner.extent)
+    packed = not direct or (pitch == channels * itemsize and channels == inner.extent)
     spacing = "unit" if direct else access.spacing_of(lane_stride, ITEMSIZE[dtype])
     stored = dtype if adds else compute
     schedule = ScatterSchedule(stored, arrays[ARGMAX].dtype, adds, runs.schedule, direct, packed, spacing)
-    pixels_ahead = ceil_div(_BYTES_ZEROED_AHEAD, channels * size)
+    pixels_ahead = ceil_div(_BYTES_ZEROED_AHEAD, channels * plane_itemsize)
     arguments = ScatterArguments(grid, runs.arguments, destinations, pitch, pixels_ahead)
-    scratch = 0 if direct else plane * pitch + LINE
+    scratch = ceil_div(plane, stretches) * channels * size + LINE if uses_scratch else 0
     return KernelPlan(target, scatter, schedule, arguments, scratch, grid.tasks, cycles)

@@ -18,6 +18,9 @@ _FEW_HEIGHTS = (8, 7, 4, 2, 1)
 """Flat rows, and staged calls that share their kernels, choose among these heights and the tallest that fits."""
 _MOST_STAGED_HEIGHT = 8
 """Taller blocks need tiles that outgrow the first-level cache."""
+_LONG_ROW = 29
+_MOST_LONG_ROW_HEIGHT, _MOST_STRIDED_POOL_HEIGHT = 8, 4
+"""In place, a light block along a long row waits for memory. The lower it is, the nearer it keeps to memory's order."""
 _MOST_UNROLLED = 5
 """A staged pool's loop over entries is unrolled if it has at most so many."""
 _MOST_LIGHT_TAPS = 16
@@ -146,6 +149,10 @@ def _heights(traversal: Traversal, vectors: int, effort: Effort) -> list[int]:
     is_heavy = traversal.requirements.weighted and rows.size * columns.size > _MOST_LIGHT_TAPS
     if traversal.flat and not is_heavy and (vectors > _HEIGHTS[0] or effort != "tailored"):
         heights = [height for height in heights if height <= _MOST_STAGED_HEIGHT]
+    if traversal.in_place and not is_heavy and vectors * rows.stride >= _LONG_ROW:
+        is_strided_pool = rows.stride > 1 and not traversal.requirements.weighted
+        most = _MOST_STRIDED_POOL_HEIGHT if is_strided_pool else _MOST_LONG_ROW_HEIGHT
+        heights = [height for height in heights if height <= most]
     if traversal.flat or (effort != "tailored" and not traversal.in_place):
         heights = [height for height in heights if height in _FEW_HEIGHTS or height == heights[0]]
     common = heights[:2]

@@ -12,7 +12,7 @@ from collections.abc import Hashable, Sequence
 
 from slidewin._core import Loop, Shape, Window, ceil_div, minimum
 from slidewin._cpu.jit import KernelPlan, Target
-from slidewin._cpu.jit.access import PREFETCH_FROM
+from slidewin._cpu.jit.access import IN_PLACE_PREFETCH_FROM, PREFETCH_FROM
 from slidewin._cpu.jit.frame import Numbers
 from slidewin._cpu.jit.kernel import Generator
 from slidewin._cpu.loops.balance import finer_cut
@@ -25,19 +25,17 @@ from slidewin._cpu.window.stencil.placement import is_vertical
 from slidewin._cpu.window.stencil.schedule import FoldedSource, Reach, StencilArguments, StencilSchedule
 from slidewin._cpu.window.stencil.scratch import Scratch
 from slidewin._cpu.window.stencil.tile_layout import slots_of
-from slidewin._cpu.window.stencil.tile_search import choose_tile, spans_of
+from slidewin._cpu.window.stencil.tile_search import WAITING_SHARE, choose_tile, shortened, spans_of
 from slidewin._cpu.window.stencil.traversal import Requirements, Traversal
 from slidewin._cpu.window.stencil.write_back import WriteBackPlan, plan_write_back
 from slidewin._runtime.machine import FEW_THREADS
 
 _BYTES_PER_CYCLE = 12
 """Memory is taken to move so many bytes in a cycle, where a call's work is shared out in tasks."""
-_STREAMED_FROM = 20 << 20
-"""A result of so many bytes may go past the caches. It is then copied once more, so it must be well beyond them."""
+_STREAMED_FROM, _STREAMED_TRAFFIC = 20 << 20, 48 << 20
+"""A result may go past the caches from so many bytes, and so many of the whole call. It is then copied once more."""
 _MOST_STREAMED_CYCLES = 0.25
 """With more cycles of computing for each byte that is read or written, memory does not set the pace."""
-_WAITING_SHARE = 1 / 4
-"""A tile that is prefetched, or waits to be written back, stays in the cache if it takes at most this share of it."""
 _MOST_COMMON_TAPS = 49
 """Larger windows are rare enough to have kernels of their own."""
 _TAILORED_FROM = 1 << 25
@@ -69,6 +67,11 @@ class StencilPlan:
         traffic = read * traversal.input_bytes + outputs * traversal.output_bytes
         self.busy_cycles = cycles * outer_steps
         self.cycles = self.busy_cycles + traffic / _BYTES_PER_CYCLE
+        streamed = []
+        if traffic >= _STREAMED_TRAFFIC and self.busy_cycles < traffic * _MOST_STREAMED_CYCLES:
+            streamed = [at for at in requirements.streamed if outputs * traversal.itemsizes[at] >= _STREAMED_FROM]
+        if streamed:
+            tile = shortened(self.blocking, tile)
         # One thread runs all of a group of planes, and a kernel that sums its outputs has a slot for each task.
         threads = FEW_THREADS if in_plane_groups or requirements.sums_outputs else target.threads
         if threads > FEW_THREADS:
@@ -86,16 +89,15 @@ class StencilPlan:
         self.channel_dims = [] if channel is None else [dim for dim, each in enumerate(self.strides) if each[channel]]
         """The weights change along these dimensions."""
 
-        self._stays_in_cache = traffic * (1 if in_plane_groups else pieces) < PREFETCH_FROM
+        prefetch_from = IN_PLACE_PREFETCH_FROM if traversal.in_place else PREFETCH_FROM
+        self._stays_in_cache = traffic * (1 if in_plane_groups else pieces) < prefetch_from
         self._prefetches_staging = any(traversal.folded) and not self._stays_in_cache
         self.scratch_bytes = self.scratch.nbytes
         """Staging and write-backs take so many bytes. What a kernel needs for itself comes after."""
-        self._most_waiting_bytes = int(_WAITING_SHARE * target.cache_budget)
+        self._most_waiting_bytes = int(WAITING_SHARE * target.cache_budget)
         self._write_backs: dict[int, WriteBackPlan] = {}
-        is_memory_bound = self.busy_cycles < traffic * _MOST_STREAMED_CYCLES
-        for array in requirements.streamed:
-            if outputs * traversal.itemsizes[array] >= _STREAMED_FROM and is_memory_bound:
-                self._plan_write_back(array)
+        for array in streamed:
+            self._plan_write_back(array)
         self.grid = Grid.of(self._dims(), self.cycles, threads)
 
     def _plan_write_back(self, array: int) -> None:
@@ -162,7 +164,7 @@ class StencilPlan:
         if self._stays_in_cache:
             return (0,) * len(arrays), prefetch.NO_REQUESTS
         per_block = 1 if self.blocking.bands.unrolled else sum(each.number for each in self.scratch.entries)
-        varies_with_size = not self.traversal.in_place and self._effort != "tailored"
+        varies_with_size = self._effort != "tailored"
         return prefetch.plan_requests(
             tuple(map(self._box_of_a_tile, arrays)), self.blocks_per_tile * per_block, varies_with_size
         )

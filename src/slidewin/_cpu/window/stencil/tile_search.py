@@ -19,6 +19,7 @@ from slidewin._cpu.window.stencil.blocking import Blocking
 from slidewin._cpu.window.stencil.placement import Placement
 from slidewin._cpu.window.stencil.remembering import remembered
 from slidewin._cpu.window.stencil.tile_cost import SizeClass, estimate
+from slidewin._cpu.window.stencil.tile_layout import slots_of
 from slidewin._cpu.window.stencil.traversal import Traversal
 
 MOST_SCRATCH = 32 << 20
@@ -34,10 +35,16 @@ _HALO_SHARE = 0.3
 _CUT_RUN_VECTORS = 0.3
 """Cutting a run of memory in two costs as much as so many vectors of it."""
 
+WAITING_SHARE = 1 / 4
+"""A tile that is prefetched, or waits to be written back, stays in the cache if it takes at most this share of it."""
+_SHORT_TILE_BYTES = 8 << 10
+"""A tile that writes so many bytes fits the first-level cache together with its input and the next tile's."""
+
 # These size the tiles that are read in place.
 _CHANNEL_BYTES = 768
-_ROW_TILE_BYTES = 32 << 10
+_LONG_RUN_BYTES = 8 << 10
 _SMALL_PLANE = 256
+_LEAST_TILES = 16
 
 
 def choose_tile(blocking: Blocking, placement: Placement, exact: bool, is_vertical: bool) -> tuple[Shape, float]:
@@ -46,7 +53,7 @@ def choose_tile(blocking: Blocking, placement: Placement, exact: bool, is_vertic
     if traversal.in_place:
         planes, depth, rows, columns, channels = extents
         blocks = planes * depth * ceil_div(rows, blocking.height) * columns * ceil_div(channels, traversal.lanes)
-        return _tile_in_place(blocking, extents, is_vertical), blocks * blocking.cycles
+        return _tile_in_place(blocking, placement, is_vertical), blocks * blocking.cycles
     size_class = _size_class(blocking, placement, exact)
     sizes, cycles = _cheapest_staged(blocking, size_class)
     evened = [
@@ -75,27 +82,48 @@ def spans_of(blocking: Blocking, extents: Shape, tile: Shape) -> list[Span]:
     ]
 
 
-def _tile_in_place(blocking: Blocking, extents: Shape, is_vertical: bool) -> Shape:
-    """Returns a tile of some tens of kilobytes, in runs that are long enough to stream."""
-    traversal, (rows, columns, channels) = blocking.traversal, extents[2:]
+def shortened(blocking: Blocking, tile: Shape) -> Shape:
+    """Returns a part of a tile, for a result that goes past the caches. Its writes then follow the reads closely."""
+    traversal, units, sizes = blocking.traversal, _units(blocking), list(tile)
+    if traversal.uses_passes or traversal.requirements.sums_channels:  # which follow the tile's layout
+        return tile
+    for dim in PLANES, ROWS:
+        bytes_per_unit = math.prod(sizes) // sizes[dim] * units[dim] * traversal.output_bytes
+        sizes[dim] = minimum(sizes[dim], maximum(1, _SHORT_TILE_BYTES // bytes_per_unit) * units[dim])
+    return tuple(sizes)
+
+
+def _tile_in_place(blocking: Blocking, placement: Placement, is_vertical: bool) -> Shape:
+    """Returns a tile whose runs of memory are long enough for the hardware to prefetch them."""
+    traversal, (rows, columns, channels) = blocking.traversal, placement.extents[2:]
+    runs_overlap = is_vertical or any([each.extent > each.stride for each in traversal.stencils[::2]])
     if columns == 1:
-        sides, run_bytes = (1, 4 * blocking.height, 1), 4 * _CHANNEL_BYTES
-    elif all(each.extent <= each.stride for each in traversal.stencils) and not traversal.backward:
-        # Windows share nothing, so memory is read in its own order.
-        run_bytes = 4 * _CHANNEL_BYTES
-        window_bytes = min(channels * traversal.itemsize, run_bytes) * traversal.listed_taps
-        sides = 1, round_up(ceil_div(_ROW_TILE_BYTES, window_bytes), blocking.height), 1
+        sides, run_bytes = (1, 4 * blocking.height, 1), _LONG_RUN_BYTES
+    elif not (runs_overlap or traversal.backward):  # so memory is read in its own order
+        sides, run_bytes = (1, _long_side(blocking, placement, 1), 1), _LONG_RUN_BYTES
     elif traversal.stencils[0].size > 1:
         sides, run_bytes = (4, blocking.height, 4), _CHANNEL_BYTES // 2
     elif is_vertical:
         sides, run_bytes = (1, blocking.height, 16), _CHANNEL_BYTES
     else:
         is_small = rows * columns <= _SMALL_PLANE  # such a plane is one tile, of fewer channels the larger it is
-        sides = 1, select(is_small, _SMALL_PLANE, 2 * blocking.height), select(is_small, _SMALL_PLANE, 4)
+        sides = 1, select(is_small, _SMALL_PLANE, _long_side(blocking, placement, 4)), select(is_small, _SMALL_PLANE, 4)
         run_bytes = select(is_small, _CHANNEL_BYTES // 4 * (_SMALL_PLANE // (rows * columns)), _CHANNEL_BYTES)
     run = round_up(ceil_div(channels, ceil_div(channels * traversal.itemsize, run_bytes)), LINE // traversal.itemsize)
     whole_strides = [round_up(side, each.upsampling) for side, each in zip(sides, traversal.stencils, strict=True)]
     return 1, *whole_strides, minimum(run, channels)
+
+
+def _long_side(blocking: Blocking, placement: Placement, columns: int) -> int:
+    """Returns the rows of a tile of so many columns: all that can be prefetched, if that leaves enough tiles."""
+    traversal, height = blocking.traversal, blocking.height
+    (depth, rows, across), (*_, length, _, channels) = traversal.stencils, placement.extents
+    read = slots_of(depth, 1) * rows.stride * slots_of(across, columns) * traversal.input_bytes
+    row_bytes = channels * max(read // (rows.upsampling * across.upsampling), columns * traversal.output_bytes)
+    pixels = math.prod([loop.extent for loop in placement.outer[:-1]]) * math.prod(placement.extents[:-1])
+    most = minimum(int(WAITING_SHARE * traversal.target.cache_budget) // row_bytes, pixels // (columns * _LEAST_TILES))
+    parts = ceil_div(length, maximum(most, 2 * height))
+    return round_up(ceil_div(length, parts), height)
 
 
 def _size_class(blocking: Blocking, placement: Placement, exact: bool) -> SizeClass:

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from slidewin._ops.base import GradientKind, Gradients, Tensors
 
 MAX_DIVISOR = 2**31 - 1
+_MOST_FLOAT32_POWER = 8
+"""Beyond this p, the terms of a p-norm's gradient would often leave the range of float32."""
 _NEUTRAL = {"max": -math.inf, "min": math.inf, "avg": 0.0}
 """A pool's own padding behaves as if it held this value."""
 
@@ -224,10 +226,13 @@ class Pool(Differentiable):
         if self.p == 1:
             (total,) = run(PoolGradient(self.as_sum()), dy)
             return total.mul_(x.sign()).masked_fill_(x == 0, 0)
-        wide = replace(self, dtype=arithmetic_type(self.dtype) if self.p == 2 else "float64")
-        x = x.to(getattr(torch, wide.dtype))
-        (y,) = run(wide, x)
-        return run(PoolGradient(wide), dy.to(x.dtype), y, x)[0].to(dy.dtype)
+        is_moderate = self.p == 2 or (x.is_cpu and self.p <= _MOST_FLOAT32_POWER)
+        pool = replace(self, dtype=arithmetic_type(self.dtype) if is_moderate else "float64")
+        if self.p != 2 and pool.dtype != "float64":
+            pool = replace(pool, result="float64")  # since the power would magnify the rounding of y
+        x = x.to(getattr(torch, pool.dtype))
+        (y,) = run(pool, x)
+        return run(PoolGradient(pool), dy.to(x.dtype), y, x)[0].to(dy.dtype)
 
     # In standard operators
 
@@ -324,7 +329,8 @@ class PoolGradient(Linear):
 
     def inputs(self) -> tuple[Form, ...]:
         if self.pool.reduction in NORMS:
-            return *self.pool.results(), *self.pool.results(), *self.pool.inputs()
+            (y,), (x,) = self.pool.results(), self.pool.inputs()
+            return y._replace(dtype=x.dtype), y, x
         return self.pool.results()
 
     def results(self) -> tuple[Form, ...]:

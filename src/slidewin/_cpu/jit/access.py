@@ -18,7 +18,7 @@ PREFETCH_FROM = 12 << 20
 The last level is shared, in a virtual machine with strangers too, so its size would say little.
 """
 IN_PLACE_PREFETCH_FROM = 32 << 20
-"""Where blocks read long runs as they lie, the hardware keeps up with the last level, and prefetching gets in its way."""
+"""Where blocks read long runs as they lie, the hardware keeps up with the last level. Prefetching gets in its way."""
 STREAM_FROM = 24 << 20
 """If a kernel reads and writes more bytes, no cache would hold the result beside the inputs."""
 _LONG_FILL = 2048

@@ -108,11 +108,11 @@ def lower_pool_gradient(program: CpuProgram, step: Step[PoolGradient]) -> None:
             planner = _plan_max_gradient if op.argmax else _plan_average_gradient
             _launch_in_bounded_scratch(program, planner, _problem_of(step), step)
         return
-    (dy, y, x), shares = step.inputs, program.temporary(op.results()[0])
-    summing = Step(PoolGradient(op.as_sum()), (shares,), (dx,))
+    (dy, y, x), shares = step.inputs, program.temporary(step.op.inputs()[0])
+    summing = Step(PoolGradient(replace(op.as_sum(), result=None)), (shares,), (dx,))
     lower_shares(program, op.p, dy, y, shares)
     _launch_in_bounded_scratch(program, _plan_average_gradient, _problem_of(summing), summing)
-    lower_slopes(program, op.p, dx, x, dx)
+    lower_slopes(program, op.p, y.dtype, dx, x)
     lower_mend(program, op, "slopes", (dy, dx, y, x), program.launches[-1].kernel.tasks, backward=True)
 
 

@@ -12,7 +12,7 @@ import math
 import operator
 from functools import reduce
 
-from slidewin._core import Buffer
+from slidewin._core import Buffer, DType
 from slidewin._cpu.jit import CpuProgram
 from slidewin._cpu.rows.number import number_like
 from slidewin._cpu.rows.pointwise import lower_pointwise
@@ -26,22 +26,28 @@ _EXPONENT = operand(2)
 
 
 def lower_shares(program: CpuProgram, p: float, dy: Buffer, y: Buffer, shares: Buffer) -> None:
+    """Computes in the dtype of y, which may be wider than that of the shares."""
     gradient, norm = operand(0), operand(1)
     power = _power(norm, p)
     share = gradient / power
-    is_unsafe = _is_unsafe(abs(share), shares) if p == 2 else _is_unsafe(abs(share), shares) | _is_unsafe(power, shares)
+    is_unsafe = _is_unsafe(abs(share), shares.dtype)
+    if p != 2:
+        is_unsafe |= _is_unsafe(power, y.dtype)
     marked = where(is_unsafe, where(equals(gradient, 0), 0, math.inf), share)
-    _lower_formula(program, p, where(equals(norm, 0) | equals(norm, math.inf), 0, marked), dy, y, shares)
+    formula = where(equals(norm, 0) | equals(norm, math.inf), 0, marked)
+    lower_pointwise(program, y.dtype, shares, Fusion(formula, (dy, y, *_exponents(program, p, y.dtype, y))))
 
 
-def lower_slopes(program: CpuProgram, p: float, totals: Buffer, x: Buffer, dx: Buffer) -> None:
+def lower_slopes(program: CpuProgram, p: float, compute: DType, dx: Buffer, x: Buffer) -> None:
+    """Turns the sums of the shares, which lie in dx, into the gradient."""
     total, element = operand(0), operand(1)
     if p == 2:
         product = total * element
     else:
         power = _power(abs(element), p)
-        product = where(_is_unsafe(power, dx), math.inf, total * where(element < 0, -power, power))
-    _lower_formula(program, p, where(equals(total, 0) | equals(element, 0), 0, product), totals, x, dx)
+        product = where(_is_unsafe(power, compute), math.inf, total * where(element < 0, -power, power))
+    formula = where(equals(total, 0) | equals(element, 0), 0, product)
+    lower_pointwise(program, compute, dx, Fusion(formula, (dx, x, *_exponents(program, p, compute, x))))
 
 
 def _power(magnitude: Formula, p: float) -> Formula:
@@ -49,12 +55,11 @@ def _power(magnitude: Formula, p: float) -> Formula:
     return reduce(operator.mul, [magnitude] * int(p - 1)) if p in SMALL_POWERS else exp(log(magnitude) * _EXPONENT)
 
 
-def _is_unsafe(magnitude: Formula, result: Buffer) -> Formula:
-    lowest, highest = _SAFE_RANGE[result.dtype]
+def _is_unsafe(magnitude: Formula, dtype: DType) -> Formula:
+    lowest, highest = _SAFE_RANGE[dtype]
     return (magnitude < lowest) | (magnitude > highest)
 
 
-def _lower_formula(program: CpuProgram, p: float, formula: Formula, first: Buffer, second: Buffer, y: Buffer) -> None:
-    """The exponent is an operand, so that every p but the smallest shares one kernel."""
-    exponents = () if p in SMALL_POWERS else (number_like(program, p - 1, y.dtype, y),)
-    lower_pointwise(program, y.dtype, y, Fusion(formula, (first, second, *exponents)))
+def _exponents(program: CpuProgram, p: float, dtype: DType, like: Buffer) -> tuple[Buffer, ...]:
+    """Returns the exponent as an operand, so that every p but the smallest shares one kernel."""
+    return () if p in SMALL_POWERS else (number_like(program, p - 1, dtype, like),)

@@ -24,7 +24,6 @@ OFFSETS = (0, 1, 4, 16, 32)
 def everything_is_huge(monkeypatch):
     for module in (norms, copy):
         monkeypatch.setattr(module, "STREAM_FROM", 0)
-        monkeypatch.setattr(module, "PREFETCH_FROM", 0)
     for name in ("_STREAMED_FROM", "_STREAMED_TRAFFIC", "PREFETCH_FROM", "IN_PLACE_PREFETCH_FROM"):
         monkeypatch.setattr(planner, name, 0)
     monkeypatch.setattr(planner, "_MOST_STREAMED_CYCLES", np.inf)

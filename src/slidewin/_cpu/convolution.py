@@ -6,12 +6,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from slidewin._core import Buffer, Form, arithmetic_type
+from slidewin._core import ITEMSIZE, Buffer, Form, arithmetic_type
 from slidewin._cpu.dense.lowering import lower_correlation, lower_dense_weight_gradient
 from slidewin._cpu.dense.winograd.choice import best_tile_size
 from slidewin._cpu.dense.winograd.lowering import lower_winograd
 from slidewin._cpu.dense.winograd.weight_gradient import lower_winograd_weight_gradient
-from slidewin._cpu.jit import CpuProgram
+from slidewin._cpu.jit import CpuProgram, Target
 from slidewin._cpu.loops.epilogue import activation_of
 from slidewin._cpu.rows.clear import lower_clear
 from slidewin._cpu.rows.sums import lower_sums
@@ -29,6 +29,8 @@ from slidewin._ops.bordered import Bordered, without_border
 from slidewin._ops.conv import Conv, ConvGradient, WeightGradient
 from slidewin._ops.formulas import X, operand, substituted
 from slidewin._ops.pool import adaptive_pool
+
+_LARGE_WINDOW = 25
 
 
 def lower_conv(program: CpuProgram, step: Step[Conv | Bordered]) -> None:
@@ -60,7 +62,7 @@ def _lower_with_means(program: CpuProgram, step: Step[Conv]) -> None:
 
 def _lower_sums(program: CpuProgram, op: Conv, inputs: Sequence[Buffer], y: Buffer, fusion: Fusion) -> Buffer | None:
     """`fusion` takes the place of the activation. Returns the partial sums of y's channels, if the kernel left any."""
-    if op.runs_depthwise:
+    if op.runs_depthwise or (fusion.x_scale is None and _starves_dense_kernel(program.target, op, (inputs[0], y))):
         return lower_depthwise(program, op, inputs, y, fusion)
     x, weight, *bias = inputs
     if bias:
@@ -73,6 +75,17 @@ def _lower_sums(program: CpuProgram, op: Conv, inputs: Sequence[Buffer], y: Buff
         lower_winograd(program, Step(replace(op, has_bias=False, gives_means=False), (x, weight), (y,), fusion), size)
         return None
     return lower_correlation(program, op, (x, weight, y), fusion)
+
+
+def _starves_dense_kernel(target: Target, op: Conv, arrays: Sequence[Buffer]) -> bool:
+    """Whether a channel's filters fill at most one vector, so that the dense kernel loads x for each multiply-add.
+
+    Over a large window the depthwise kernel shares those loads between rows, which repays its copies of each channel.
+    """
+    is_channels_last = all([each.strides[op.channel_dim] == ITEMSIZE[each.dtype] for each in arrays])
+    has_multiplier = op.channels == 1 < op.groups and not op.transposed
+    fills_one_vector = op.filters * ITEMSIZE[arithmetic_type(op.dtype)] <= target.vector_bytes
+    return has_multiplier and fills_one_vector and op.window.taps >= _LARGE_WINDOW and is_channels_last
 
 
 def lower_conv_gradient(program: CpuProgram, step: Step[ConvGradient]) -> None:

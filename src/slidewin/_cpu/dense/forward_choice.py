@@ -23,12 +23,14 @@ from slidewin._cpu.jit import LINE, Target
 from slidewin._cpu.loops import moves
 from slidewin._runtime.machine import FEW_THREADS
 
-_KEPT_SHARE = 3 / 8
-"""A thread keeps packed panels in up to this share of the cache, and staged views in as much, for its later tasks."""
+_KEPT_SHARE, _LEAST_KEPT_BYTES = 5 / 8, 384 << 10
+"""A thread keeps packed panels, or staged views, in up to this share of its second-level cache for its later tasks."""
+_PIXELS_TO_KEEP_MORE = 128
+"""With fewer pixels, packing the panels is much of the work, and wider ones would only share it out worse."""
 _CHUNK_TERMS = 640
 """Channels are summed in chunks of so many terms, whose panel stays in the second-level cache beside a tile of x."""
 _PLANAR_CHUNK_TERMS = 224
-"""A window over planes takes fewer, since each plane adds lines of its own to what the first-level cache must hold."""
+"""A chunk of planes has fewer, since each plane adds lines of its own to what the first-level cache must hold."""
 _MOST_SUM_BYTES = 128 << 10
 _LIKELY_THREADS = 4
 """Filters and pixels are cut so that this many threads have a share each, even in a plan for fewer."""
@@ -58,6 +60,8 @@ _LEAST_PLANE_VECTORS = 6
 """A tile spans several planes only if one has fewer vectors, and so would leave many lanes empty."""
 _DEEP, _DEEP_SLOWDOWN = 64, 1.08
 """From so many terms on, the vectors of x that a register tile reads outgrow the first-level cache."""
+_FAR_TERM_BYTES = 512
+"""A weight whose terms lie so far apart is packed, since reading it in place would crowd the cache."""
 _NEAR_BEST = 1.3
 """If pixel lanes cost at most so many times the bare arithmetic, filter lanes are not tried."""
 
@@ -100,7 +104,7 @@ def _has_far_taps(problem: Correlation) -> bool:
 def _most_chunk_channels(problem: Correlation) -> int:
     if _has_far_taps(problem):
         return max(problem.lanes, _FAR_CHUNK_TERMS // problem.taps)
-    reads_planes = problem.taps > 1 and not problem.is_channels_last(problem.x, problem.channels)
+    reads_planes = not problem.is_channels_last(problem.x, problem.channels)
     if not reads_planes or problem.depth <= _PLANAR_CHUNK_TERMS:
         return _CHUNK_TERMS // problem.taps
     most = max(1, _PLANAR_CHUNK_TERMS // problem.taps)
@@ -115,7 +119,9 @@ def most_pixels(panels: Panels[int], per_block: int) -> int:
 class Chooser:
     def __init__(self, target: Target, problem: Correlation, is_packed: bool, sums_channels: bool) -> None:
         self.target, self.problem, self.is_packed = target, problem, is_packed
-        self.kept_bytes = int(_KEPT_SHARE * target.cache_budget)
+        self.kept_bytes = _LEAST_KEPT_BYTES
+        if is_packed or problem.pixels >= _PIXELS_TO_KEEP_MORE:
+            self.kept_bytes = max(int(_KEPT_SHARE * target.cache_bytes), _LEAST_KEPT_BYTES)
         self.itemsize = ITEMSIZE[problem.compute]
         self.lanes = lanes = problem.lanes
         self.pixels, self.depth = problem.pixels, problem.depth
@@ -133,14 +139,13 @@ class Chooser:
         self.packing = weights.packing_of(problem, terms)
         self.packing_cost = 1 if is_packed else self.packing.style.cost(lanes)
         self.weight_step = terms.stride
-        self.is_weight_linear = (
-            problem.weight_dtype == problem.operands and terms.length == self.depth and terms.by_taps
-        )
+        is_one_run = terms.length == self.depth and terms.by_taps and abs(terms.stride) < _FAR_TERM_BYTES
+        self.is_weight_linear = problem.weight_dtype == problem.operands and is_one_run
 
     def best(self) -> ForwardChoice:
         filters = self.problem.filters
         is_filled = self.y_is_channels_last and filters >= _WELL_FILLED * round_up(filters, self.lanes)
-        if is_filled and (ceil_div(filters, self.lanes) >= _NARROW or self.depth < _DEEP or self.is_packed):
+        if is_filled and (filters >= self.lanes or self.depth < _DEEP or self.is_packed):
             return self._filter_lanes()
         choices = [self._pixel_lanes(with_gaps=False)]
         may_span_rows = math.prod(choices[0].tiles.extents[:W]) > 1 or filters < self.lanes
@@ -294,7 +299,8 @@ class Chooser:
         tiles = self.pixels / math.prod(choice.tiles.extents)
         stagings = select(self.keeps_views(choice), minimum(blocks, FEW_THREADS), blocks)
         packings = select(self.keeps(choice.panels, choice.panels_per_block), maximum(1.0, FEW_THREADS / blocks), tiles)
-        staging = choice.view.cost * choice.panels.chunks * ceil_div(problem.groups, choice.groups_per_set)
+        chunks = problem.channels / choice.panels.chunk  # of which the last may be short
+        staging = choice.view.cost * chunks * ceil_div(problem.groups, choice.groups_per_set)
         packing = self.repeats * self.depth * ceil_div(problem.filters, self.lanes) * packing_cost
         return choice._replace(cost=tiles * (self.repeats * tile_cost + stagings * staging) + packings * packing)
 

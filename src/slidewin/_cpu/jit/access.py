@@ -20,7 +20,10 @@ The last level is shared, in a virtual machine with strangers too, so its size w
 IN_PLACE_PREFETCH_FROM = 32 << 20
 """Where blocks read long runs as they lie, the hardware keeps up with the last level. Prefetching gets in its way."""
 STREAM_FROM = 24 << 20
-"""If a kernel reads and writes more bytes, no cache would hold the result beside the inputs."""
+"""If a kernel reads and writes more bytes, no cache would hold the result beside the inputs.
+
+Copies and norms read memory in order, and prefetch only from here on.
+"""
 _LONG_FILL = 2048
 """From so many bytes on, a string instruction repays its slow start."""
 

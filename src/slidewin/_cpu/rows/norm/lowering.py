@@ -21,7 +21,7 @@ from slidewin._core import (
 )
 from slidewin._core.loops import loops_of
 from slidewin._cpu.jit import CpuProgram, KernelPlan, Target
-from slidewin._cpu.jit.access import PREFETCH_FROM, STREAM_FROM
+from slidewin._cpu.jit.access import STREAM_FROM
 from slidewin._cpu.rows.clear import lower_clear
 from slidewin._cpu.rows.copy import lower_copy
 from slidewin._cpu.rows.norm.backward import norm_backward
@@ -126,8 +126,9 @@ def _prefetched_and_streamed(op: Norm, buffers: Buffers) -> tuple[tuple[int, ...
     present = tuple([int(name) for name in ARRAYS if name in buffers])
     traffic = len(present) * math.prod(op.shape) * ITEMSIZE[op.dtype]
     is_written_once = Operands.RESULT in buffers and _arrays(buffers).count(buffers[Operands.RESULT]) == 1
-    streamed = Operands.RESULT if is_written_once and traffic >= STREAM_FROM else None
-    return present if traffic >= PREFETCH_FROM else (), streamed
+    if traffic < STREAM_FROM:
+        return (), None
+    return present, Operands.RESULT if is_written_once else None
 
 
 def _sweeps_of_channels(target: Target, op: Norm, buffers: Buffers) -> SweepPlanner:

@@ -23,10 +23,10 @@ from slidewin._cpu.jit import LINE, Target
 from slidewin._cpu.loops import moves
 from slidewin._runtime.machine import FEW_THREADS
 
-_KEPT_SHARE, _LEAST_KEPT_BYTES = 5 / 8, 384 << 10
-"""A thread keeps packed panels, or staged views, in up to this share of its second-level cache for its later tasks."""
-_PIXELS_TO_KEEP_MORE = 128
-"""With fewer pixels, packing the panels is much of the work, and wider ones would only share it out worse."""
+_KEPT_SHARE = 3 / 8
+"""A thread keeps packed panels in up to this share of the cache, and staged views in as much, for its later tasks."""
+_REPACKED_SHARE, _LEAST_REPACKED_PIXELS = 5 / 8, 128
+"""Weights that each call packs for so many pixels may fill more of the second level, which allows wider panels."""
 _CHUNK_TERMS = 640
 """Channels are summed in chunks of so many terms, whose panel stays in the second-level cache beside a tile of x."""
 _PLANAR_CHUNK_TERMS = 224
@@ -119,9 +119,9 @@ def most_pixels(panels: Panels[int], per_block: int) -> int:
 class Chooser:
     def __init__(self, target: Target, problem: Correlation, is_packed: bool, sums_channels: bool) -> None:
         self.target, self.problem, self.is_packed = target, problem, is_packed
-        self.kept_bytes = _LEAST_KEPT_BYTES
-        if is_packed or problem.pixels >= _PIXELS_TO_KEEP_MORE:
-            self.kept_bytes = max(int(_KEPT_SHARE * target.cache_bytes), _LEAST_KEPT_BYTES)
+        self.kept_bytes = int(_KEPT_SHARE * target.cache_budget)
+        if not is_packed and problem.pixels >= _LEAST_REPACKED_PIXELS:
+            self.kept_bytes = max(self.kept_bytes, int(_REPACKED_SHARE * target.cache_bytes))
         self.itemsize = ITEMSIZE[problem.compute]
         self.lanes = lanes = problem.lanes
         self.pixels, self.depth = problem.pixels, problem.depth

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from slidewin._core import Axis, Shape, ceil_div
+from slidewin._core import ITEMSIZE, Axis, Shape, ceil_div
+from slidewin._cpu.jit.access import STREAM_FROM
 from slidewin._cpu.jit.transpose import MOST_SIDE
 from slidewin._ops.base import Operation
 from slidewin._ops.conv import Conv, ConvGradient
@@ -31,6 +32,8 @@ MIN_LONE_CONV_WORK = {"one-channel": 32_768, "dense": 131_072, "pointwise": 393_
 """For one sample and one group, PyTorch has a route with little overhead."""
 MIN_WIDE_GROUP = 16  # channels
 MIN_WIDE_CONV_REACH, MIN_NARROW_CONV_REACH = 0.72, 0.15
+EVEN_FILTERS, LEAST_EVEN_WORK = range(32, 128, 16), 16_000_000
+"""With AVX-512, PyTorch's channels-last kernels keep up with ours for so many filters and multiply-adds."""
 MOST_CONV_LAUNCHES = 64
 MOST_TRANSPOSED_PLANE = 16_384
 
@@ -40,7 +43,8 @@ MIN_CHANNELS_LAST_TRAINING_BATCH_NORM_SIZE = 524_288  # an (N, C) input is chann
 MIN_GROUP_NORM_SIZE = 1_048_576
 MIN_GROUP_NORM_PLANE = 256
 MIN_INSTANCE_NORM_SIZE = 4_096
-MIN_CHANNEL_SHUFFLE_SIZE = 2_097_152  # within the caches, PyTorch runs this as fast as a copy
+MIN_CHANNEL_SHUFFLE_BYTES = STREAM_FROM // 2  # PyTorch runs this as fast as a copy, until ours passes the caches by
+MIN_CHANNEL_SHUFFLE_SIZE = MIN_CHANNEL_SHUFFLE_BYTES // 8
 MIN_PIXEL_SHUFFLE_SIZE = 8_192
 MIN_CHANNELS_LAST_PIXEL_SHUFFLE_SIZE = 131_072
 
@@ -85,6 +89,8 @@ def reason_to_pass_on_convolution(op: Conv | ConvGradient) -> str | None:
         return NO_GAIN
     if kind == "pointwise" and host_target().is_outrun_in_product(conv.dtype, conv.multiply_adds // conv.groups):
         return NO_GAIN
+    if kind == "dense" and op is conv and _suits_pytorch(conv):
+        return NO_GAIN
     backwards = op.wants_x and not conv.transposed if isinstance(op, ConvGradient) else conv.transposed
     axes, is_wide = conv.window.axes, min(conv.channels, conv.filters) >= MIN_WIDE_GROUP
     reach = math.prod(map(_share_inside, axes))
@@ -95,6 +101,14 @@ def reason_to_pass_on_convolution(op: Conv | ConvGradient) -> str | None:
         spread = [axis for axis in axes if is_wide or axis.outputs > 1 or axis.dilation > 1]
         reach *= math.prod([min(1.0, axis.outputs * axis.stride / axis.length) for axis in spread])
     return NO_GAIN if reach < (MIN_WIDE_CONV_REACH if is_wide else MIN_NARROW_CONV_REACH) else None
+
+
+def _suits_pytorch(conv: Conv) -> bool:
+    """Whether oneDNN reads x in place and fills its vectors, so that both sides run at the CPU's limit."""
+    is_channels_last = conv.order[-1] == conv.channel_dim and len(conv.window.axes) > 1
+    is_large = conv.channels >= MIN_WIDE_GROUP and conv.multiply_adds >= LEAST_EVEN_WORK
+    fills_vectors = host_target().name == "avx512" and conv.dtype == "float32" and conv.filters in EVEN_FILTERS
+    return is_channels_last and is_large and fills_vectors
 
 
 def _share_inside(axis: Axis) -> float:
@@ -141,7 +155,7 @@ def _forward_of(op: Operation) -> Operation:
 
 def _least_size(operator: str, op: Norm | Shuffle, channels_last: bool) -> float:
     if operator == "channel_shuffle":
-        return MIN_CHANNEL_SHUFFLE_SIZE
+        return max(MIN_CHANNEL_SHUFFLE_SIZE, MIN_CHANNEL_SHUFFLE_BYTES // ITEMSIZE[op.dtype])
     if isinstance(op, Shuffle):
         return MIN_CHANNELS_LAST_PIXEL_SHUFFLE_SIZE if channels_last else MIN_PIXEL_SHUFFLE_SIZE
     if operator == "instance_norm":

@@ -8,6 +8,7 @@ import numpy as np
 
 from slidewin._core import ceil_div, minimum, opaque, pinned
 from slidewin._core.window import counting
+from slidewin._cpu.jit import LINE
 from slidewin._cpu.window.stencil.placement import Stencil
 from slidewin._cpu.window.stencil.remembering import remembered
 from slidewin._cpu.window.stencil.schedule import AxisSteps, Band, Borders
@@ -19,8 +20,8 @@ _FEW_HEIGHTS = (8, 7, 4, 2, 1)
 _MOST_STAGED_HEIGHT = 8
 """Taller blocks need tiles that outgrow the first-level cache."""
 _LONG_ROW = 29
-_MOST_LONG_ROW_HEIGHT, _MOST_STRIDED_POOL_HEIGHT = 8, 4
-"""In place, a light block along a long row waits for memory. The lower it is, the nearer it keeps to memory's order."""
+_MOST_LONG_ROW_HEIGHT, _MOST_STRIDED_HEIGHT = 8, 4
+"""In place, a light or strided block waits for memory. The lower it is, the nearer it keeps to memory's order."""
 _MOST_UNROLLED = 5
 """A staged pool's loop over entries is unrolled if it has at most so many."""
 _MOST_LIGHT_TAPS = 16
@@ -149,9 +150,9 @@ def _heights(traversal: Traversal, vectors: int, effort: Effort) -> list[int]:
     is_heavy = traversal.requirements.weighted and rows.size * columns.size > _MOST_LIGHT_TAPS
     if traversal.flat and not is_heavy and (vectors > _HEIGHTS[0] or effort != "tailored"):
         heights = [height for height in heights if height <= _MOST_STAGED_HEIGHT]
-    if traversal.in_place and not is_heavy and vectors * rows.stride >= _LONG_ROW:
-        is_strided_pool = rows.stride > 1 and not traversal.requirements.weighted
-        most = _MOST_STRIDED_POOL_HEIGHT if is_strided_pool else _MOST_LONG_ROW_HEIGHT
+    if traversal.in_place and vectors * rows.stride >= _LONG_ROW and (rows.stride > 1 or not is_heavy):
+        needs_sums = traversal.requirements.weighted and traversal.target.vector_bytes < LINE  # to hide their latency
+        most = _MOST_STRIDED_HEIGHT if rows.stride > 1 and not needs_sums else _MOST_LONG_ROW_HEIGHT
         heights = [height for height in heights if height <= most]
     if traversal.flat or (effort != "tailored" and not traversal.in_place):
         heights = [height for height in heights if height in _FEW_HEIGHTS or height == heights[0]]

@@ -100,6 +100,12 @@ def test_pages_are_updated_and_checked(results, tmp_path):
     assert _cli.main(["report", str(page)]) == 2
 
 
+def test_the_view_of_the_means_lists_no_case(results):
+    page = refreshed("<!-- bench max means -->\n<!-- /bench -->", {"max": results})
+    assert f"`{results.command}`" in page and "| vs PyTorch |" in page and "| lost |" in page
+    assert "beaten" not in page and results.hardware not in page
+
+
 @pytest.mark.parametrize(
     "page",
     [

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import geometric_mean
 
 from slidewin._bench.results import ResultRow
@@ -17,6 +17,11 @@ class Table:
 
     title: str
     rows: list[dict[str, str]]
+    lists_losses: bool = False
+
+    def without(self, *headings: str) -> Table:
+        rows = [{heading: cell for heading, cell in row.items() if heading not in headings} for row in self.rows]
+        return replace(self, rows=rows)
 
     def text(self) -> str:
         columns = []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from slidewin._bench.columns import CELLS, RATIOS, Rows, Summary, listing, megabytes, summary
@@ -274,7 +275,7 @@ def _by_lead(rows: Rows, below: float = float("inf")) -> list[ResultRow]:
 def _losses(title: str, rows: Rows) -> Table:
     if len(rows) > _MOST_LOSSES:
         title += f" (the worst {_MOST_LOSSES} of {len(rows)})"
-    return listing(title, rows[:_MOST_LOSSES], *_LOSS_COLUMNS)
+    return replace(listing(title, rows[:_MOST_LOSSES], *_LOSS_COLUMNS), lists_losses=True)
 
 
 def _launch_costs(row: ResultRow) -> dict[str, str]:

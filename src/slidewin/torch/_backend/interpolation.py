@@ -29,6 +29,15 @@ MODES: dict[str, Interpolation] = {
     "trilinear": "linear",
     "bicubic": "cubic",
 }
+_ATEN_NAMES = {
+    **{("nearest", rank): f"upsample_nearest{rank}d" for rank in (1, 2, 3)},
+    **{("nearest-exact", rank): f"_upsample_nearest_exact{rank}d" for rank in (1, 2, 3)},
+    ("linear", 1): "upsample_linear1d",
+    ("bilinear", 2): "upsample_bilinear2d",
+    ("trilinear", 3): "upsample_trilinear3d",
+    ("bicubic", 2): "upsample_bicubic2d",
+}
+"""Each mode and rank has its own operator in ATen, and another for its gradient."""
 _SIGNATURE = inspect.signature(functional.interpolate)
 _Arguments = tuple[Argument, ...]
 """These are the arguments of `interpolate`, in its order."""
@@ -51,15 +60,7 @@ _SPELLINGS: dict[object, Callable[..., _Arguments]] = {
     functional.upsample: _from_function,
     functional.upsample_nearest: _from_function,
     functional.upsample_bilinear: partial(_from_function, mode="bilinear", align_corners=True),
-    **{getattr(aten, f"upsample_nearest{rank}d").vec: partial(_from_operator, "nearest") for rank in (1, 2, 3)},
-    **{
-        getattr(aten, f"_upsample_nearest_exact{rank}d").vec: partial(_from_operator, "nearest-exact")
-        for rank in (1, 2, 3)
-    },
-    aten.upsample_linear1d.vec: partial(_from_operator, "linear"),
-    aten.upsample_bilinear2d.vec: partial(_from_operator, "bilinear"),
-    aten.upsample_trilinear3d.vec: partial(_from_operator, "trilinear"),
-    aten.upsample_bicubic2d.vec: partial(_from_operator, "bicubic"),
+    **{getattr(aten, name).vec: partial(_from_operator, mode) for (mode, _), name in _ATEN_NAMES.items()},
 }
 """These are the functions that interpolate, each with what reads its arguments."""
 
@@ -88,24 +89,13 @@ INTERPOLATE = _define(
     functional.interpolate,
 )
 
-_BACKWARDS: dict[tuple[Interpolation, int], torch._ops.OpOverload] = {
-    **{("nearest", rank): getattr(aten, f"upsample_nearest{rank}d_backward").default for rank in (1, 2, 3)},
-    **{
-        ("nearest-exact", rank): getattr(aten, f"_upsample_nearest_exact{rank}d_backward").default for rank in (1, 2, 3)
-    },
-    ("linear", 1): aten.upsample_linear1d_backward.default,
-    ("linear", 2): aten.upsample_bilinear2d_backward.default,
-    ("linear", 3): aten.upsample_trilinear3d_backward.default,
-    ("cubic", 2): aten.upsample_bicubic2d_backward.default,
-}
-"""Each mode and rank has its own operator."""
-
 
 def _backward_in_pytorch(
     dy: Tensor, shape: Sequence[int], mode: str, align: bool, scales: Sequence[float] | None
 ) -> Tensor:
     corners = [] if mode.startswith("nearest") else [align]
-    dx = _BACKWARDS[MODES[mode], dy.ndim - 2](dy, dy.shape[2:], shape, *corners, *(scales or ()))
+    backward = getattr(aten, f"{_ATEN_NAMES[mode, dy.ndim - 2]}_backward").default
+    dx = backward(dy, dy.shape[2:], shape, *corners, *(scales or ()))
     return dx.contiguous(memory_format=suggest_memory_format(dy))
 
 

@@ -61,13 +61,8 @@ def _can_be_banded(step: Step) -> bool:
     return max(rows.axis.before, rows.axis.overhang) < rows.axis.extent  # so every window holds a row
 
 
-class _Band(NamedTuple):
-    steps: list[Step]
-    """They are the chain's steps, cut down to what the band needs."""
-
-    @property
-    def reads_padding(self) -> bool:
-        return any([axis.before > 0 or axis.overhang > 0 for axis in map(_rows_of, self.steps)])
+def _reads_padding(band: Sequence[Step]) -> bool:
+    return any([axis.before > 0 or axis.overhang > 0 for axis in map(_rows_of, band)])
 
 
 class _Chain:
@@ -77,8 +72,8 @@ class _Chain:
         self.steps, self.height = steps, steps[-1].output.shape[_ROWS]
         self.inner = {step.output.number: step.output for step in steps[:-1]}
 
-    def band(self, rows: range) -> _Band:
-        """Works back from these rows of the last step, to the rows that each earlier one must give."""
+    def band(self, rows: range) -> list[Step]:
+        """Returns the steps, each cut down to the rows that these rows of the last step need of it."""
         needed, parts = {self.steps[-1].output.number: rows}, []
         for step in reversed(self.steps):
             parts.append(cutter.part(step, _ROWS, needed[step.output.number]))
@@ -88,15 +83,15 @@ class _Chain:
                     stop = first + array.shape[_ROWS]
                     known = needed.get(array.number, range(first, stop))
                     needed[array.number] = range(min(first, known.start), max(stop, known.stop))
-        return _Band(parts[::-1])
+        return parts[::-1]
 
     def interior(self) -> range:
         """Returns the rows of the result that depend on no padding."""
         middle = self.height // 2
-        if self.band(range(middle, middle + 1)).reads_padding:
+        if _reads_padding(self.band(range(middle, middle + 1))):
             return range(0)
-        first = next(row for row in count() if not self.band(range(row, middle + 1)).reads_padding)
-        stop = next(row for row in count(self.height, -1) if not self.band(range(middle, row)).reads_padding)
+        first = next(row for row in count() if not _reads_padding(self.band(range(row, middle + 1))))
+        stop = next(row for row in count(self.height, -1) if not _reads_padding(self.band(range(middle, row))))
         return range(first, stop)
 
 
@@ -122,7 +117,7 @@ def _bandings(chain: _Chain, cache_bytes: int) -> Iterator[_Banding]:
         turns = min(turns, len(interior))
         start = interior.start + (len(interior) - turns * rows) // 2
         band = chain.band(range(start, start + rows))
-        repeated = (turns + 1) * (_work(band.steps) - _work(chain.steps) * rows / chain.height)
+        repeated = (turns + 1) * (_work(band) - _work(chain.steps) * rows / chain.height)
         saving = spilled * _MULTIPLY_ADDS_PER_BYTE * (1 if rows * row_bytes <= cache_bytes else 1 / 2)
         if _advances_evenly(band, chain.band(range(start + rows, start + 2 * rows))):
             yield _Banding(chain, range(start, start + turns * rows, rows), saving - fixed_cost - max(0, repeated))
@@ -140,12 +135,12 @@ def _advances(step: Step, following: Step) -> dict[Buffer, int]:
     return {array: later.offset - array.offset for array, later in pairs}
 
 
-def _advances_evenly(band: _Band, following: _Band) -> bool:
+def _advances_evenly(band: Sequence[Step], following: Sequence[Step]) -> bool:
     """Whether all views of a storage move alike, as a loop requires."""
     by_storage: dict[int, int] = {}
     return all(
         by_storage.setdefault(array.number, advance) == advance
-        for step, later in zip(band.steps, following.steps, strict=True)
+        for step, later in zip(band, following, strict=True)
         for array, advance in _advances(step, later).items()
     )
 
@@ -185,7 +180,7 @@ def _as_batch(network: Network, chain: _Chain, firsts: range) -> list[Step]:
     homes: dict[int, tuple[Buffer, int]] = {}
     """Each temporary has its new array here, and the offset of that one's first row in the old."""
     steps = []
-    for step, later in zip(band.steps, following.steps, strict=True):
+    for step, later in zip(band, following, strict=True):
         y, advances = step.output, _advances(step, later)
         if y.number in chain.inner:
             order = 0, *[dim for dim in views.order_of(chain.inner[y.number]) if dim]

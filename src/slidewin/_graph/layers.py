@@ -37,7 +37,7 @@ def conv_gradients(
         dweight = _weight_gradient(builder, op, dy, x)
     if wants_bias:
         builder.names = (f"{name} (bias)",)
-        dbias = total(builder, dy, [dim for dim in range(len(dy.shape)) if dim != op.channel_dim], keeps_dims=False)
+        dbias = _total(builder, dy, [dim for dim in range(len(dy.shape)) if dim != op.channel_dim], keeps_dims=False)
     if wants_x:
         builder.names = (name,)
         dx = convolve(builder, op.adjoint(), dy, weight)
@@ -80,7 +80,12 @@ def pool_gradient(builder: NetworkBuilder, op: Pool, dy: Buffer, x: Buffer) -> B
 
 
 def reduce(builder: NetworkBuilder, reduction: str, x: Buffer, dims: Sequence[int], keeps_dims: bool) -> Buffer:
-    """It is a pool whose one window is the whole of these axes. The extreme of many axes takes a few at a time."""
+    """A sum is a step of its own. Any other reduction is a pool whose one window is the whole of these axes.
+
+    A pool has at most three axes, so the maximum or minimum over more takes several pools.
+    """
+    if reduction == "sum":
+        return _total(builder, x, dims, keeps_dims)
     require(x.dtype in FLOATS, "it reduces a mask")
     require(1 <= len(dims) <= len(x.shape), "it reduces no axis")
     require(len(dims) <= MAX_AXES or reduction in ("max", "min"), "it reduces more than three axes")
@@ -91,7 +96,7 @@ def reduce(builder: NetworkBuilder, reduction: str, x: Buffer, dims: Sequence[in
     return y if keeps_dims else squeeze(builder, y, dims)
 
 
-def total(builder: NetworkBuilder, x: Buffer, dims: Sequence[int], keeps_dims: bool) -> Buffer:
+def _total(builder: NetworkBuilder, x: Buffer, dims: Sequence[int], keeps_dims: bool) -> Buffer:
     require(x.dtype in FLOATS and x.shape, "it sums a mask or a number")
     (sums,) = builder.sums(operand(0), [x], dims, x.dtype)
     return sums if keeps_dims else squeeze(builder, sums, dims)

@@ -123,10 +123,7 @@ def _reduce(
     reduction: str, site: Site, x: Buffer, axes: Sizes | None = None, keepdims: int = 1, noop_with_empty_axes: int = 0
 ) -> Buffer:
     require(axes or not noop_with_empty_axes, "it reduces no axis")
-    dims = dims_of(x, axes or range(len(x.shape)))
-    if reduction == "sum":
-        return layers.total(site.builder, x, dims, bool(keepdims))
-    return layers.reduce(site.builder, reduction, x, dims, bool(keepdims))
+    return layers.reduce(site.builder, reduction, x, dims_of(x, axes or range(len(x.shape))), bool(keepdims))
 
 
 @rule_for("MatMul", is_layer=True)

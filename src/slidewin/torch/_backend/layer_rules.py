@@ -110,8 +110,6 @@ def _reduce(
 ) -> Buffer:
     require(x.dtype == site.dtype, "it changes the dtype")
     dims = [dim_of(x, each) for each in dim or range(len(x.shape))]
-    if reduction == "sum":
-        return layers.total(site.builder, x, dims, keepdim)
     return layers.reduce(site.builder, reduction, x, dims, keepdim)
 
 

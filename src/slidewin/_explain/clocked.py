@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Sequence
 from itertools import groupby
 
 import numpy as np
@@ -12,7 +11,6 @@ from numpy.typing import NDArray
 from slidewin._core import Buffer
 from slidewin._core.memory import address_of
 from slidewin._cpu.network import Lowered
-from slidewin._graph.step import Step
 from slidewin._runtime import clock
 from slidewin._runtime.linker import link, loaded
 from slidewin._runtime.machine import host_target
@@ -21,8 +19,8 @@ from slidewin._runtime.machine import host_target
 class Clocked:
     """A step without a name, such as the arithmetic on a norm's statistics, counts toward the one before it."""
 
-    def __init__(self, steps: Sequence[Step], lowered: Lowered, constants: dict[int, int]) -> None:
-        self.steps, program = steps, lowered.program
+    def __init__(self, lowered: Lowered, constants: dict[int, int]) -> None:
+        self.steps, program = lowered.network.steps, lowered.program
         self._listed = [place for place, step in enumerate(self.steps) if step.names or step.op.is_copy] or [0]
         self._segments: list[tuple[list[int], NDArray[np.int64]]] = []
         """Each has the places of its steps, and a row of readings for each turn."""

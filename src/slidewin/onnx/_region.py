@@ -166,7 +166,7 @@ class Region:
         program, lowered = self._program(traced, team)
         if lowered is None:
             return program, None
-        clocked = Clocked(lowered.network.steps, lowered, self._addresses_for(lowered))
+        clocked = Clocked(lowered, self._addresses_for(lowered))
         return replace(program, executable=clocked.executable), clocked
 
     def _traced(self, outline: Sequence[Any], layouts: Sequence[Layout], numbers: Sequence[int]) -> Tracer | Declined:

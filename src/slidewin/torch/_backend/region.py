@@ -115,7 +115,7 @@ class RegionNetwork:
         self.results.add(form, is_saved=keeps_order and SAVED in node.meta)
 
 
-def _described(argument: Argument) -> Described:
+def _described(argument: Argument | Layout) -> Described:
     if not isinstance(argument, Tensor):
         return argument
     require(describe([argument]) is not None, "a tensor is not plain")
@@ -191,12 +191,9 @@ class Region(torch.nn.Module):
         found = recall(label, tensors) or look_up(label, tensors, partial(self._compile, arguments, dict(donated)))
         return None if found is None or found[0].executable is None else found
 
-    def lower(self, arguments: Sequence[Argument]) -> tuple[RegionNetwork, Lowered, dict[int, int]]:
-        """Also gives the addresses of the program's constants."""
-        return self._lower(list(map(_described, arguments)))
-
-    def _lower(self, arguments: Sequence[Described]) -> tuple[RegionNetwork, Lowered, dict[int, int]]:
-        built, target = RegionNetwork(self.graph, self._numbered, arguments), host_target()
+    def lower(self, arguments: Sequence[Argument | Layout]) -> tuple[RegionNetwork, Lowered, dict[int, int]]:
+        """Returns the network for these arguments, its program, and the addresses of that program's constants."""
+        built, target = RegionNetwork(self.graph, self._numbered, list(map(_described, arguments))), host_target()
         lowered = Lowered(built.network, target.for_threads(team().size))
         return built, lowered, self.memory.addresses_for(lowered.program, target)
 
@@ -205,7 +202,7 @@ class Region(torch.nn.Module):
         numbers = cast(Sequence[int], arguments[self._tensor_count :])
 
         def plan(layouts: Sequence[Layout], sizes: Sequence[int]) -> tuple[Executable, ResultAllocator, list[Value]]:
-            built, lowered, constants = self._lower([*layouts, *sizes[: len(numbers)]])
+            built, lowered, constants = self.lower([*layouts, *sizes[: len(numbers)]])
             offsets = dict(zip(donated, sizes[len(numbers) :], strict=True))
             places = places_in_donated_inputs(lowered.program, offsets, SPACING) if donated else {}
             return link(lowered.program, constants, places), built.results, built.numbers

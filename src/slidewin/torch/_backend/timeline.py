@@ -58,7 +58,7 @@ class Timeline(Stopwatch):
         compiled, addresses = found
         if compiled not in self._clocked:
             built, lowered, constants = region.lower(arguments)
-            clocked = Clocked(built.network.steps, lowered, constants)
+            clocked = Clocked(lowered, constants)
             self._clocked[compiled] = clocked, RegionProgram(clocked.executable, built.results, built.numbers)
         clocked, program = self._clocked[compiled]
         with self.clocking(clocked):

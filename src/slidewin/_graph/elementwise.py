@@ -214,7 +214,6 @@ def constant(number: object) -> float:
 
 def elementwise(builder: NetworkBuilder, name: str, dtype: DType, *arguments: object, **options: object) -> Buffer:
     """Applies a function to arrays and numbers, of which the first is an array, and gives a result of this dtype."""
-    require(isinstance(arguments[0], Buffer), "its first argument is a number")
     dtypes = {array.dtype for array in arguments if isinstance(array, Buffer)}
     if name in COMPARISONS:  # a fused 16-bit value has not been rounded, and would compare otherwise
         require(dtypes in ({"float32"}, {"float64"}), "it compares other types than float32 or float64")

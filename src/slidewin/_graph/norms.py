@@ -118,10 +118,8 @@ def layer_norm(
     builder: NetworkBuilder, x: Buffer, axes: int, weight: Buffer | None, bias: Buffer | None, eps: float
 ) -> Buffer:
     """Normalises over so many of the last axes."""
-    rows, affine = (
-        builder.reshape(x, (*x.shape[:-axes], math.prod(x.shape[-axes:]))),
-        list(filter(None, [weight, bias])),
-    )
+    rows = builder.reshape(x, (*x.shape[:-axes], math.prod(x.shape[-axes:])))
+    affine = list(filter(None, [weight, bias]))
     require(rows.shape[-1] > 1 and x.dtype in FLOATS, "it normalises single elements")
     order = views.order_with_innermost(rows, len(rows.shape) - 1)
     op = LayerNorm(rows.shape, x.dtype, order, eps, arithmetic_type(x.dtype) if affine else x.dtype)

@@ -124,12 +124,11 @@ class Runner:
         if (region, declined) not in self._splits:
             before, (node, *after) = region.nodes[: declined.place], region.nodes[declined.place :]
             later = {*region.kept, *[name for each in (node, *after) for name in each.reads]}
-            parts = (
+            self._splits[region, declined] = [
                 *self._regions(before, later),
                 _InNumPy(node, declined.reason),
                 *self._regions(after, set(region.kept)),
-            )
-            self._splits[region, declined] = list(parts)
+            ]
         return self._splits[region, declined]
 
     def _run_node(self, part: _InNumPy, values: dict[str, Value], timeline: Timeline | None) -> None:

@@ -32,11 +32,9 @@ _OURS = "slidewin_block"
 
 def restore_traced_order(node: Node) -> None:
     """Copies an input that may have `ANY_ORDER` into its traced order, if PyTorch is to read it after all."""
-    users = list(node.users)
-    with node.graph.inserting_before(min(users)):
+    with node.graph.inserting_before(min(node.users)):
         restored = node.graph.call_function(in_order, (node, traced_order(tensors_of(node)[0])))
-    for user in users:
-        user.replace_input_with(node, restored)
+    node.replace_all_uses_with(restored, lambda user: user is not restored)
 
 
 @dataclass(slots=True)

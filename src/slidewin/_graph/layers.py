@@ -49,7 +49,7 @@ def _weight_gradient(builder: NetworkBuilder, op: Conv, dy: Buffer, x: Buffer) -
 
 
 def matrix_product(builder: NetworkBuilder, a: Buffer, b: Buffer, bias: Buffer | None = None) -> Buffer:
-    """It is a convolution of one tap along the rows of `a`.
+    """Returns `a @ b + bias`, computed as a convolution of one tap along the rows of `a`.
 
     If the terms of a sum lie in separate rows of both, as a batch's samples do, it is such a layer's weight gradient.
     """

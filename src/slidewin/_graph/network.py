@@ -101,7 +101,7 @@ class Rewrite(Uses):
         self.steps[place] = step
 
     def replace_all(self, steps: Mapping[int, Step | None]) -> bool:
-        """Whether it did. If any step is None, nothing changes."""
+        """Replaces the steps at these places and returns True. If any new step is None, it replaces none of them."""
         found = {place: step for place, step in steps.items() if step is not None}
         if len(found) < len(steps):
             return False

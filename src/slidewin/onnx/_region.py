@@ -107,7 +107,11 @@ class Call(NamedTuple):
     """This is all that planning may know of a region's inputs, and the arrays that its kernels will read."""
 
     outline: tuple[Hashable, ...]
-    """Each input has an entry: None if it is in the signature, and else all of its value but the `numbers`."""
+    """An input that planning knows by its value has its dtype, shape and bytes here, and any other has None.
+
+    For a few integers, such as a shape, the bytes are None and the values are in `numbers`, so that calls which
+    differ only in those can share a recorded plan.
+    """
     signature: patterns.Signature
     numbers: tuple[int, ...]
     arrays: list[Array]
@@ -117,7 +121,7 @@ class Region:
     def __init__(
         self, nodes: Sequence[Node], kept: Collection[str], graph: Graph, sized: set[str], weights: Weights
     ) -> None:
-        """The values that are `kept` are needed afterwards."""
+        """`kept` names the values that are needed after the region, and `sized` those that follow from sizes alone."""
         self.nodes, self.kept, self._graph, self._weights = nodes, kept, graph, weights
         made = dict.fromkeys([name for node in nodes for name in node.outputs])
         read = dict.fromkeys([name for node in nodes for name in node.reads])

@@ -53,7 +53,7 @@ def _copied(value: Value) -> Value:
 
 
 class Runner:
-    """It holds nothing of a call, so threads may share it."""
+    """A runner runs one graph's regions and NumPy nodes in order. It keeps no call's state, so threads share it."""
 
     def __init__(self, graph: Graph, weights: Weights) -> None:
         self.graph, self._weights, self._sized = graph, weights, sized_values(graph)
@@ -64,7 +64,7 @@ class Runner:
         }
         self._splits: dict[tuple[Region, Declined], list[_Part]] = {}
         self._parts: list[tuple[_Part, list[str]]] = []
-        """Each has the names that nothing needs after it."""
+        """Each part comes with the names of the values that can be freed once it has run."""
         needed = {*graph.outputs, *graph.constants}
         for nodes, reasons in reversed(stages_of(graph, self._sized)):
             for part in reversed(list(map(_InNumPy, nodes, reasons))) if reasons else self._regions(nodes, needed):

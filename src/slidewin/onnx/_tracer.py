@@ -42,7 +42,7 @@ class _Constants(dict[str, Traced]):
 
 
 def _literal(value: Traced | None) -> float | None:
-    """Returns the value if it is a constant number as round as those of activations are."""
+    """Returns the value if it is a constant, small multiple of 1/8, as the 6 and the 0.5 of activations are."""
     if not isinstance(value, Known) or not value.is_constant or math.prod(value.shape) != 1:
         return None
     (number,) = value.numbers() if dtype_name(value.dtype) in FLOATS else (None,)

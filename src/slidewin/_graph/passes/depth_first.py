@@ -21,7 +21,7 @@ _SMALL_SHARE = 0.25
 _MOST_PARAMETER_SHARE = 0.5
 """Each turn fetches and packs a step's weights again, so they may be only this share of its largest array."""
 _MOST_SLOTS = 2
-"""Each turn has a slot for every weight's gradient. Together they may take so many of its largest array."""
+"""Each turn keeps a partial sum of every weight's gradient. All may take so many times the loop's largest array."""
 _MOST_SHRINKING = 6
 """A step whose arrays are so many times smaller than the loop's largest would lose by being cut as finely."""
 

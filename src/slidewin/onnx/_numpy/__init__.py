@@ -20,7 +20,10 @@ LINES: dict[str, Callable[..., Value]] = {
     for module in (tensors, indexing, layers, resize, sampling, boxes, recurrent)
     for name, line in module.LINES.items()
 }
-"""Each takes the node, its inputs and its attributes. It gives a value or a tuple of them, or else `NotImplemented`."""
+"""These are our own NumPy functions, by operator. Each takes the node, its inputs and its attributes.
+
+It returns a value or a tuple of them, or `NotImplemented` to leave the node to the reference.
+"""
 
 _SUMMING = ("Reduce", "Sum", "Mean", "Einsum", "LpNormalization", "GlobalLpPool")
 """The operators that begin like this add many terms, and give the type of their first input."""

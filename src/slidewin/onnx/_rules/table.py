@@ -18,7 +18,11 @@ Sizes = Sequence[int]
 Function = Callable[..., Buffer | Sequence[Buffer]]
 SomeFunction = TypeVar("SomeFunction", bound=Function)
 Integers = Literal["declined", "moved", "read"]
-"""A rule may take 8-bit integers, which are carried as float32, and either only move them or know what they are."""
+"""This says what a rule does with inputs of 8-bit integers, which a network holds as float32.
+
+"declined" leaves the node to NumPy. With "moved", the results are integers of the same type, as those of a reshape
+are. With "read", the rule sees to the types itself, as a cast does.
+"""
 
 ALL = sys.maxsize
 CARRIED: tuple[DType, ...] = ("int8", "uint8")
@@ -27,13 +31,16 @@ KERNEL_TYPES = (*FLOATS, "bool", *CARRIED)
 
 
 class Site(NamedTuple):
-    """This is where a rule is applied."""
+    """A site is what a rule gets besides its arguments: the builder, the node, and what is known of its inputs."""
 
     builder: NetworkBuilder
     node: Node
     shapes: Sequence[Shape | None]
     literals: Sequence[float | None]
-    """An input that is one round number has it here. Any other number would take a kernel of its own."""
+    """An input that is a constant, small multiple of 1/8 has its value here, and a rule may write it into a formula.
+
+    Other numbers stay arrays, since each distinct formula compiles a kernel of its own.
+    """
     carried: dict[str, DType]
     """These values are integers of these types, in arrays of float32."""
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def scale_and_shift(inverse_deviation: Tensor, weight: Tensor | None, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Both are new tensors, so that a backward pass that uses them does not depend on the bias staying as it is."""
+    """Returns a batch norm's scale and shift as new tensors, so that the backward pass does not need the bias."""
     zeros = torch.zeros_like(inverse_deviation)
     return inverse_deviation * (1 if weight is None else weight), zeros if bias is None else zeros + bias
 
@@ -17,7 +17,7 @@ def scale_and_shift(inverse_deviation: Tensor, weight: Tensor | None, bias: Tens
 def folded_scale_and_shift(
     weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
-    """These two stand for a batch norm in eval."""
+    """Returns the scale and the shift for which `x * scale + shift` is a batch norm in eval mode."""
     wide = torch.promote_types(mean.dtype, torch.float32)
     scale, shift = scale_and_shift(torch.rsqrt(variance.to(wide) + eps), weight, bias)
     return scale, shift - mean * scale

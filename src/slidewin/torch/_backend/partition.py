@@ -35,7 +35,7 @@ REASON = "slidewin_reason"
 _UNLISTED = ""
 """The reason for what is no operator of the model's, such as arithmetic on sizes."""
 LEAST_ELEMENTS = 1 << 14
-"""That a region without a layer must write to be worth its call."""
+"""A region without a layer is worth its call only if its operators give at least so many elements."""
 _DEEPEST_VIEW = 64
 """Chains of views are followed by recursion, which this bounds."""
 
@@ -118,7 +118,10 @@ def _reason_to_keep_in_place(node: Node) -> str | None:
 
 
 def _faster_product(node: Node) -> str | None:
-    """The traced sizes decide. A rule would be asked again at each new size, and might then lose its whole region."""
+    """Returns the reason to leave a matrix product to PyTorch, if that is faster at the traced sizes.
+
+    The product's rule cannot decide this: it is asked again at each new size, and would then decline its whole region.
+    """
     if node.target not in (aten.mm.default, aten.addmm.default):
         return None
     a, b = (traced_layout(tensors_of(cast(Node, each))[0]) for each in node.args[-2:])

@@ -140,7 +140,7 @@ def _returned(graph: Graph, forward_outputs: int) -> set[Node]:
 def _repeatable(forward: Sequence[Node], backward: Sequence[Node], returned: set[Node]) -> set[Node]:
     """Returns the nodes that the backward pass may compute again. What it compares is saved, even in a checkpoint."""
     compared = _compared(backward)
-    exact = compared | {node for node in forward if node.target in POINTWISE and _has_exacting_reader(node)}
+    exact = compared | {node for node in forward if node.target in POINTWISE and _needs_exact_bits(node)}
     for node in compared:
         if "recompute" in node.meta:
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
@@ -173,7 +173,7 @@ def _compared(backward: Sequence[Node]) -> set[Node]:
     return {_base(node) for node in reached} - later
 
 
-def _has_exacting_reader(node: Node) -> bool:
+def _needs_exact_bits(node: Node) -> bool:
     """Whether a gradient may count on its very bits, as those of `logsumexp` and of `exp(x - x.amax())` do."""
     readers = [each for each in _readers(node) if each.op != "output" and each.meta.get(_PASS) == "is_forward"]
     return any([each.target in _EXTREMES or reason_to_decline(each) is not None for each in readers])

@@ -48,6 +48,13 @@ def test_random_windows(operator, seed, kernels):
     assert not kernels.in_numpy
 
 
+@pytest.mark.parametrize("auto_pad", ["", "NOTSET", "VALID"])
+def test_a_pool_whose_input_is_short_by_less_than_a_stride(auto_pad):
+    s, x = Sketch(19), normal(1, 3, 4, 9)
+    y = s.MaxPool(s.input("x", x.shape), kernel_shape=[5, 2], strides=[3, 2], auto_pad=auto_pad)
+    check(s.model(y), {"x": x})
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_resizes(seed, kernels):
     rng = random.Random(seed)

@@ -105,7 +105,7 @@ def _pool(
 ) -> Buffer:
     _check_window(x, kernel_shape)
     padding = padding_of(auto_pad, pads)
-    if not ceil_mode and auto_pad in ("NOTSET", "VALID"):
+    if not ceil_mode and auto_pad in ("", "NOTSET", "VALID"):
         padding = _with_one_window(x, kernel_shape, strides, () if auto_pad == "VALID" else pads, dilations)
     window = kernel_shape, strides, padding, dilations, bool(ceil_mode)
     if site.node.operator == "AveragePool":

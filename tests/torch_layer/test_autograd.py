@@ -137,6 +137,24 @@ def test_an_empty_batch_has_zero_weight_gradients():
     assert value_and_gradients(CALLS["max"].ours, (x[:0],))[1].shape == x[:0].shape
 
 
+@pytest.mark.parametrize(
+    ("function", "shape", "weight_shape"),
+    [
+        (slidewin.conv, (0, 3, 6, 6), (4, 3, 3, 3)),
+        (slidewin.conv_transpose, (0, 3, 6, 6), (3, 2, 3, 3)),
+        (slidewin.depthwise_conv, (0, 3, 6, 6), (6, 1, 3, 3)),
+        (slidewin.depthwise_conv, (2, 0, 6, 6), (0, 1, 3, 3)),
+    ],
+)
+@pytest.mark.parametrize("channel_axis", [1, -1])
+def test_an_empty_convolution_has_zero_second_derivatives(function, shape, weight_shape, channel_axis):
+    x, weight = torch.ones(shape).movedim(1, channel_axis).requires_grad_(), torch.ones(weight_shape).requires_grad_()
+    y = function(x, weight, channel_axis=channel_axis)
+    dx, dweight = torch.autograd.grad(y, (x, weight), torch.ones_like(y), create_graph=True)
+    second = torch.autograd.grad(dx.sum() + dweight.sum(), (x, weight))
+    assert_close((dx, dweight, *second), (torch.zeros_like(x), torch.zeros_like(weight)) * 2)
+
+
 def test_changing_a_saved_input_is_an_error():
     x, weight, bias = CALLS["conv"].inputs()
     x = x.clone()

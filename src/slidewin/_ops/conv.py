@@ -153,6 +153,8 @@ class Conv(Differentiable):
         x, weight, *bias = map(widened, inputs)
         first = x.ndim - len(self.window.axes) - 1
         convolve = self._standard_transposed if self.transposed else self._standard_sums
+        if any([type(size) is int and size == 0 for size in x.shape]):  # a traced or symbolic size may be another later
+            convolve = self._standard_empty
         with nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False):
             y = convolve(x.movedim(self.channel_dim, first), weight)
         if bias:
@@ -160,6 +162,11 @@ class Conv(Differentiable):
         if self.activation is not None:
             y = getattr(functional, self.activation)(y)
         return (y.movedim(first, self.channel_dim).to(inputs[0].dtype),)
+
+    def _standard_empty(self, x: Tensor, weight: Tensor) -> Tensor:
+        """PyTorch's convolution refuses an x without channels, and drops an empty x from its second derivative."""
+        first = x.ndim - len(self.window.axes) - 1
+        return (x.sum() * weight.sum()).expand(self.out_shape).movedim(self.channel_dim, first)
 
     def _standard_sums(self, x: Tensor, weight: Tensor) -> Tensor:
         from torch.nn import functional

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import dataclass
 
-from slidewin._core import Axis, DType, Form, Shape, arithmetic_type, contiguous, with_sizes
-from slidewin._ops.base import Dependence, Operation, are_floats
+from slidewin._core import DType, Form, arithmetic_type, contiguous
+from slidewin._ops.base import Dependence, OnShape, are_floats
 from slidewin._ops.formulas import Formula, X
 
 LEAST_QUERIES = 6
@@ -16,25 +15,16 @@ LEAST_QUERIES = 6
 
 
 @dataclass(frozen=True, slots=True)
-class _OnMatrices(Operation):
-    shape: Shape
-    """The result has this shape, and its axes lie in this `order`."""
-    dtype: DType
-    order: Shape
+class _OnMatrices(OnShape):
+    """The `shape` is that of the result."""
+
     terms: int
     """Each element of the result is a sum of so many."""
 
     output_layouts = "any_lanes"
 
-    def results(self) -> tuple[Form, ...]:
-        return (Form(self.dtype, self.shape, self.order),)
-
     def dependence(self, dim: int) -> Dependence | None:
-        size = self.shape[dim]
-        return Dependence(Axis(size, size), is_batch=True) if dim < len(self.shape) - 2 else None
-
-    def resized(self, dim: int, axis: Axis) -> Self:
-        return replace(self, shape=with_sizes(self.shape, (dim,), (axis.length,)))
+        return self.index_for_index(dim) if dim < len(self.shape) - 2 else None
 
     def takes_epilogue(self, formula: Formula, dtypes: Sequence[DType]) -> bool:
         return are_floats(dtypes)
@@ -86,10 +76,8 @@ class Attention(_OnMatrices):
         return q, k, v, *operands
 
     def results(self) -> tuple[Form, ...]:
-        y, logs = (
-            Form(self.dtype, self.shape, self.order),
-            self._matrices(self.shape[-2], 1, arithmetic_type(self.dtype)),
-        )
+        y = Form(self.dtype, self.shape, self.order)
+        logs = self._matrices(self.shape[-2], 1, arithmetic_type(self.dtype))
         return (y, logs) if self.gives_logs else (y,)
 
     @property

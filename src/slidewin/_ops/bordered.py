@@ -32,9 +32,7 @@ class Bordered(Differentiable):
     mode: Mode
     constant: str
 
-    @property
-    def has_cuda_kernels(self) -> bool:
-        return False
+    has_cuda_kernels = False
 
     @property
     def window(self) -> Window:

@@ -23,7 +23,7 @@ from slidewin._ops.formulas import Formula
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from slidewin._ops.base import GradientKind, Gradients, OutputLayouts, Tensors
+    from slidewin._ops.base import Gradients, OutputLayouts, Tensors
 
 DENSE_FROM, CHANNELS_LAST_DENSE_FROM = 8, 9
 """From these multipliers on, each channel of a depthwise convolution fills vectors as a dense one."""
@@ -55,6 +55,8 @@ class Conv(Differentiable):
     """Whether Winograd's method is ruled out, as it is outside a network."""
     gives_means: bool = False
     """Whether a second result holds the mean of each channel of each sample of y."""
+
+    gradient_kind = "kernel"
 
     @property
     def runs_depthwise(self) -> bool:
@@ -135,10 +137,6 @@ class Conv(Differentiable):
     def adjoint(self) -> Conv:
         """Returns the convolution that gives the gradient of x, from that of the sums and from the weight."""
         return replace(self, has_bias=False, activation=None, transposed=not self.transposed)
-
-    @property
-    def gradient_kind(self) -> GradientKind:
-        return "kernel"
 
     def gradients(self, run: Runner, needed: Sequence[bool], dy: Tensor, *saved: Tensor) -> Gradients:
         op = ConvGradient(self, needed[0], needed[1], self.has_bias and needed[2])

@@ -23,7 +23,7 @@ from slidewin._ops.formulas import Formula
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from slidewin._ops.base import GradientKind, Gradients, Tensors
+    from slidewin._ops.base import Gradients, Tensors
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +50,9 @@ class Norm(Differentiable):
     """Whether the statistics are those of x, and not the running ones."""
     momentum: float = 0.0
     statistics_dtype: DType | None = None
-    """If they are among the results."""
+    """If given, the mean and the inverse deviation are among the results, in this type."""
+
+    gradient_kind = "kernel"
 
     @property
     def channels(self) -> int:
@@ -104,10 +106,6 @@ class Norm(Differentiable):
 
     def saved(self, inputs: Sequence[Operand], results: Sequence[Operand]) -> Sequence[Operand]:
         return inputs[0], *results[1:3], *self._affine(inputs)
-
-    @property
-    def gradient_kind(self) -> GradientKind:
-        return "kernel"
 
     def gradients(self, run: Runner, needed: Sequence[bool], dy: Tensor, *saved: Tensor) -> Gradients:
         wants_weight = self.has_weight and self._affine(needed)[0]

@@ -166,7 +166,6 @@ _X86_NEEDS = {
     "avx2": ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe"),
     "sse2": (),
 }
-_ALIASES = {"baseline": "sse2", "x86-64": "sse2", "generic": "sse2"}
 
 
 @cache
@@ -199,7 +198,6 @@ def described(target: Target, found: Hardware) -> Target:
 
 def _instruction_set() -> Target:
     cap = os.environ.get("SLIDEWIN_TARGET", "").strip().lower()
-    cap = _ALIASES.get(cap, cap)
     if cap and cap not in TARGETS:
         raise ValueError(f"SLIDEWIN_TARGET={cap!r} is not one of {', '.join(TARGETS)}")
     triple = binding().get_process_triple()

@@ -153,7 +153,7 @@ def _windows(call: FilterCall, options: _Options, grows: bool) -> tuple[Sequence
 
 
 def _checked_mask(call: FilterCall, mask: ArrayLike) -> Array:
-    checked = FilterCall(mask, None, 0.0) if call.is_lazy else FilterCall(unmasked("mask", mask), None, 0.0)
+    checked = FilterCall(mask if call.is_lazy else unmasked("mask", mask), None, 0.0)
     if checked.shape != call.shape:
         raise RuntimeError(f"mask and input must have equal sizes, but have {checked.shape} and {call.shape}")
     return checked.x if checked.dtype == "bool" else checked.x != 0

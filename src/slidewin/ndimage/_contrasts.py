@@ -33,9 +33,8 @@ def white_tophat(
     array([0, 0, 4, 0, 0])
     """
     call = FilterCall(input, output, cval)
-    erosion, dilation = _erosion_and_dilation(
-        call, checked(Element(size, footprint, structure, mode, cval, origin, axes))
-    )
+    element = checked(Element(size, footprint, structure, mode, cval, origin, axes))
+    erosion, dilation = _erosion_and_dilation(call, element)
     return combined(call, [[], _chained(erosion, dilation)], _difference(call))
 
 
@@ -53,9 +52,8 @@ def black_tophat(
 ) -> Array:
     """Returns the closing less the input: the dark spots that the window does not fit into."""
     call = FilterCall(input, output, cval)
-    erosion, dilation = _erosion_and_dilation(
-        call, checked(Element(size, footprint, structure, mode, cval, origin, axes))
-    )
+    element = checked(Element(size, footprint, structure, mode, cval, origin, axes))
+    erosion, dilation = _erosion_and_dilation(call, element)
     return combined(call, [_chained(dilation, erosion), []], _difference(call))
 
 
@@ -73,9 +71,8 @@ def morphological_gradient(
 ) -> Array:
     """Returns the dilation less the erosion. As in SciPy, an `output` that is no array is ignored."""
     call = FilterCall(input, output if isinstance(output, np.ndarray) else None, cval)
-    erosion, dilation = _erosion_and_dilation(
-        call, checked(Element(size, footprint, structure, mode, cval, origin, axes))
-    )
+    element = checked(Element(size, footprint, structure, mode, cval, origin, axes))
+    erosion, dilation = _erosion_and_dilation(call, element)
     return combined(call, [[_keeping_type(dilation)], [erosion]], _A - _B)
 
 
@@ -93,9 +90,8 @@ def morphological_laplace(
 ) -> Array:
     """Returns the dilation plus the erosion, less twice the input. An `output` that is no array is ignored."""
     call = FilterCall(input, output if isinstance(output, np.ndarray) else None, cval)
-    erosion, dilation = _erosion_and_dilation(
-        call, checked(Element(size, footprint, structure, mode, cval, origin, axes))
-    )
+    element = checked(Element(size, footprint, structure, mode, cval, origin, axes))
+    erosion, dilation = _erosion_and_dilation(call, element)
     return combined(call, [[_keeping_type(dilation)], [erosion], []], _A + _B - _C - _C)
 
 

@@ -20,10 +20,8 @@ from slidewin._ops.formulas import Formula
 
 
 def filter_tiles(k: Builder, frame: Frame, schedule: FilterSchedule, args: Arguments) -> None:
-    stager, scratch = (
-        Stager(k, frame, schedule.staging, args.staging, args.grid),
-        frame.scratch.of(schedule.reducer.compute),
-    )
+    stager = Stager(k, frame, schedule.staging, args.staging, args.grid)
+    scratch = frame.scratch.of(schedule.reducer.compute)
     rank, order = len(args.staging.staged), list(range(len(args.staging.staged)))
     row_bytes = 8 * (len(StepRow._fields) + 2 * (rank + 1))
     terms = schedule.terms.number if schedule.terms else 1

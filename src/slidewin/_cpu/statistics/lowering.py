@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import cast
 
 from slidewin._core import FLOATS, ITEMSIZE, Buffer, DType, Form, Shape, Window, axis_order, ceil_div
 from slidewin._core.borders import Mode
@@ -43,17 +42,10 @@ def lower_rank_filter(program: CpuProgram, step: Step[RankFilter]) -> None:
     selection = Selection(keys_of(compared), op.result, "filter")
 
     def plan(geometry: FilterGeometry) -> KernelPlan:
-        footprint, staging = (
-            WindowTaps.of(geometry, only.footprint),
-            TileWork(geometry, op.dtype, op.result, selection.keys, constant),
-        )
-        return _cheapest(
-            program.target,
-            staging,
-            selection,
-            Wanted(footprint.size, only.rank, fraction=0.0, q=0.0, fewest_values=1),
-            footprint,
-        )
+        footprint = WindowTaps.of(geometry, only.footprint)
+        staging = TileWork(geometry, op.dtype, op.result, selection.keys, constant)
+        wanted = Wanted(footprint.size, only.rank, fraction=0.0, q=0.0, fewest_values=1)
+        return _cheapest(program.target, staging, selection, wanted, footprint)
 
     _launch(program, op.window, dict(zip(op.window.dims, op.modes, strict=True)), step.inputs[0], step.output, plan)
 
@@ -62,7 +54,7 @@ def lower_statistic(program: CpuProgram, step: Step[Statistic | Bordered]) -> No
     op = without_border(step.op)
     if isinstance(step.op, Bordered) and any([axis.passes_padding for axis in op.window.axes]):
         # A tile has only one kind of border, and here padding that is left out follows another.
-        lower = gathering(program, _lower_without_border, op.dtype, gathers_all=False)
+        lower = gathering(program, _lower_whole, op.dtype, gathers_all=False)
         for piece in pieces_of(step, op.dtype, cuts_all=False):
             lower(piece.step)
     elif isinstance(step.op, Bordered):
@@ -71,11 +63,7 @@ def lower_statistic(program: CpuProgram, step: Step[Statistic | Bordered]) -> No
         is_framed = not (op.is_spread or op.skips_nan) and op.window.taps <= network.MOST_TAPS
         for part in without_dilation(Step(op, step.inputs, step.outputs)):
             for piece in _interior_and_frame(cutter.whole(part)) if is_framed else [cutter.whole(part)]:
-                _lower_without_border(program, piece.step)
-
-
-def _lower_without_border(program: CpuProgram, step: Step[Statistic]) -> None:
-    _lower_whole(program, cast("Step[Statistic | Bordered]", step))
+                _lower_whole(program, piece.step)
 
 
 def _interior_and_frame(whole: cutter.Piece[Statistic]) -> list[cutter.Piece[Statistic]]:

@@ -69,19 +69,16 @@ class _Block:
         self._network = network_for(schedule.taps, schedule.ranks, schedule.height, schedule.row_stride)
         self._wires: dict[Wire, Value] = {}
         self._row_start = cache(self._start_of_row)
-        self._largest, self._missing = (
-            self._by_row(k.maximum, lambda key: key),
-            self._by_row(Value.__add__, self._is_nan),
-        )
+        self._largest = self._by_row(k.maximum, lambda key: key)
+        self._missing = self._by_row(Value.__add__, self._is_nan)
 
     def keys_of(self, window: int, rows: Sequence[tuple[Tap, ...]]) -> list[Value]:
         """Returns what `Found.store` takes."""
         k, selection = self._k, self._schedule.selection
         keys = list(map(self._value, self._network.results[window]))
         if selection.is_counted:
-            return self._picked(
-                keys, len(self._schedule.taps) - tree_reduce(Value.__add__, [*map(self._missing, rows)])
-            )
+            missing = tree_reduce(Value.__add__, [*map(self._missing, rows)])
+            return self._picked(keys, len(self._schedule.taps) - missing)
         if isinstance(selection.keys, FloatKeys):
             largest = tree_reduce(k.maximum, list(map(self._largest, rows)))
             keys[0] = k.select(largest > selection.keys.infinity, largest, keys[0])

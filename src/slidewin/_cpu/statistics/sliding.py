@@ -93,10 +93,8 @@ class _Plane:
         self._keys = (frame.scratch + scratch.keys).of(keys.compute)
         self.ordinals, self.held = (frame.scratch + scratch.ordinals).of("uint32"), frame.scratch + scratch.held
         count, numbers, real = k.variable(0), k.variable(0), k.variable(0)
-        with k.nest([corner], *[(staged[dim].slots, [staged[dim].pitch]) for dim in sorted(schedule.dims)]) as (
-            _,
-            (at,),
-        ):
+        loops = [(staged[dim].slots, [staged[dim].pitch]) for dim in sorted(schedule.dims)]
+        with k.nest([corner], *loops) as (_, (at,)):
             self._keys[count.value] = key = at[0]
             count.value += 1
             if isinstance(keys, FloatKeys):
@@ -164,10 +162,8 @@ def rank_by_sliding(
     with each_staged_tile(k, frame, schedule.tiles, args.tiles) as tile:
         others = [dim for dim in range(len(tile.sizes)) if dim not in schedule.dims]
         with k.nest([k.value(0)], *tile.levels(others), (tile.channels, [1])) as (indices, (corner,)):
-            plane, outputs = (
-                _Plane(frame, schedule, args, tile.staged.at(corner)),
-                dict(zip(others, indices, strict=False)),
-            )
+            plane = _Plane(frame, schedule, args, tile.staged.at(corner))
+            outputs = dict(zip(others, indices, strict=False))
 
             def slide(counts_nans: bool) -> None:
                 _Snake(k, schedule, args, tile, found, plane, counts_nans).run(corner, outputs)
@@ -237,9 +233,8 @@ class _Snake:
             return k.minimum(quotient(k.maximum(limit - start, 0) + dilation - 1, dilation), size)
 
         is_inside = (start >= 0) & (start + (size - 1) * dilation < length)
-        return k.branch(is_inside, lambda: [size.held()], lambda: [taps_before(length) - taps_before(0)], likely=True)[
-            0
-        ]
+        taps = k.branch(is_inside, lambda: [size.held()], lambda: [taps_before(length) - taps_before(0)], likely=True)
+        return taps[0]
 
     def _select(self, offset: Value, count: Value) -> None:
         k, selection, window, wanted = self._k, self._schedule.selection, self._window, self._args.wanted
@@ -272,10 +267,8 @@ def plan_sliding(
         for leaving, entering in [changes[dim]]
     ]
     sizes = elements * plan.itemsize, 8 * elements, 8 * elements, radix_sort.TALLY_BYTES, _ORDINAL_BYTES * elements
-    buffers, scratch = (
-        KeyBuffers.reserved(plan, selection),
-        PlaneScratch(*map(plan.reserve, (*sizes, elements + _BLOCK))),
-    )
+    buffers = KeyBuffers.reserved(plan, selection)
+    scratch = PlaneScratch(*map(plan.reserve, (*sizes, elements + _BLOCK)))
     insides = [Inside(axis.length, axis.size, axis.stride, axis.dilation, axis.before) for axis in axes]
     taps = offsets_of(footprint.taps(), pitches)
     arguments = SlidingArguments(plan.arguments(), wanted, buffers, scratch, taps, tuple(moves), tuple(insides))

@@ -34,8 +34,8 @@ _BAND_BYTES = 1 << 20
 _LEAST_ROWS_PER_HALO = 4
 _MOST_SHARED_ROWS, _MOST_SHARED_TAPS = 128, 1 << 14
 """A window that spans more rows of memory, or has more taps, needs several launches, or its tiles are mostly halo."""
-_MOST_COLOURS = 4
-"""An axis of up to this size is too short for rows to run along it."""
+_MOST_PIXEL_CHANNELS = 4
+"""In estimating the rows that a window spans, an axis of up to this size is taken for the channels of a pixel."""
 
 
 def combined(call: FilterCall, terms: Sequence[Term], formula: Formula) -> Array:
@@ -79,7 +79,7 @@ def _as_one_filter(call: FilterCall, terms: Sequence[Term], formula: Formula) ->
 
 def _fit_one_tile(call: FilterCall, windows: Sequence[AxisWindow]) -> bool:
     order = range(len(call.shape)) if call.is_lazy else axis_order(call.shape, call.x.strides)
-    along_rows = [dim for dim in order if call.shape[dim] > _MOST_COLOURS][-1:]
+    along_rows = [dim for dim in order if call.shape[dim] > _MOST_PIXEL_CHANNELS][-1:]
     rows = math.prod([window.size for window in windows if window.dim not in along_rows])
     return rows <= _MOST_SHARED_ROWS and math.prod([window.size for window in windows]) <= _MOST_SHARED_TAPS
 

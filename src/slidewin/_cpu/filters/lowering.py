@@ -37,6 +37,7 @@ _SMALL_PLANE_WINDOW, _SHORT_ROW = 25, 16
 _SMALL_VOLUME = 1 << 19
 """A volume of so many elements takes less time to filter than to search for its best launches."""
 _MOST_COLOURS = 8
+"""An inner axis of up to this size would make rows too short to fill vectors, so the pixels make the rows instead."""
 
 WindowStep = Step[Filter | Pool | Bordered]
 

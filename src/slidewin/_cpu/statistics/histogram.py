@@ -143,10 +143,10 @@ def _group_for(target: Target) -> int:
 
 
 def plan_histogram(
-    target: Target, staging: TileWork, selection: Selection, wanted: Wanted[int, float]
+    target: Target, work: TileWork, selection: Selection, wanted: Wanted[int, float]
 ) -> KernelPlan | None:
     """Returns None unless the window is a box of neighbouring pixels in two dimensions, which slides by one."""
-    *outer, rows, pixels = [each.axis for each in staging.geometry.dimensions]
+    *outer, rows, pixels = [each.axis for each in work.geometry.dimensions]
     is_plain = all([axis.stride == axis.dilation == 1 for axis in (rows, pixels)]) and not selection.is_counted
     is_box = wanted.taps == rows.size * pixels.size and all([axis.size == 1 for axis in outer])
     fits = BITS[selection.keys.compute] == 8 and rows.size <= _MOST_ROWS and wanted.taps <= _MOST_TAPS
@@ -155,7 +155,7 @@ def plan_histogram(
     vectors = _LEVELS // target.vector_bytes
     per_input, per_output = vectors * _CYCLES_PER_INPUT, vectors * _CYCLES_PER_OUTPUT
     costs = Costs(per_input, per_output, bytes_per_input(selection), _CACHED_BYTES, bytes_per_column=_group_for(target))
-    plan = TilePlan(target, staging, costs)
+    plan = TilePlan(target, work, costs)
     buffers, columns = KeyBuffers.reserved(plan, selection), plan.reserve(plan.slots[-1] * _group_for(target))
     arguments = HistogramArguments(plan.arguments(), wanted, buffers, columns, rows.size, pixels.size)
     return plan.kernel(rank_by_histogram, (plan.schedule(), selection), arguments)

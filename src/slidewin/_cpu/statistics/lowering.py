@@ -43,9 +43,9 @@ def lower_rank_filter(program: CpuProgram, step: Step[RankFilter]) -> None:
 
     def plan(geometry: FilterGeometry) -> KernelPlan:
         footprint = WindowTaps.of(geometry, only.footprint)
-        staging = TileWork(geometry, op.dtype, op.result, selection.keys, constant)
+        work = TileWork(geometry, op.dtype, op.result, selection.keys, constant)
         wanted = Wanted(footprint.size, only.rank, fraction=0.0, q=0.0, fewest_values=1)
-        return _cheapest(program.target, staging, selection, wanted, footprint)
+        return _cheapest(program.target, work, selection, wanted, footprint)
 
     _launch(program, op.window, dict(zip(op.window.dims, op.modes, strict=True)), step.inputs[0], step.output, plan)
 
@@ -93,12 +93,12 @@ def _lower_whole(program: CpuProgram, step: Step[Statistic | Bordered]) -> None:
 
 def _plan_statistic(target: Target, op: Statistic, constant: float | None, geometry: FilterGeometry) -> KernelPlan:
     reducer = Values(op.dtype, op.skips_nan) if op.is_spread else keys_of(op.dtype)
-    staging = TileWork(geometry, op.dtype, op.result, reducer, constant)
+    work = TileWork(geometry, op.dtype, op.result, reducer, constant)
     if op.is_spread:
-        return plan_spread(target, staging, op)
+        return plan_spread(target, work, op)
     footprint = WindowTaps.of(geometry, None)
     rank, fraction = divmod((footprint.size - 1) * op.parameter, 1)
-    is_counted = op.skips_nan or staging.leaves_out_padding or op.fewest_values > footprint.size
+    is_counted = op.skips_nan or work.leaves_out_padding or op.fewest_values > footprint.size
     selection = Selection(
         keys_of(op.dtype),
         op.result,
@@ -108,23 +108,23 @@ def _plan_statistic(target: Target, op: Statistic, constant: float | None, geome
         skips_nan=op.skips_nan,
     )
     wanted = Wanted(footprint.size, int(rank), fraction, op.parameter, min(op.fewest_values, footprint.size + 1))
-    return _cheapest(target, staging, selection, wanted, footprint)
+    return _cheapest(target, work, selection, wanted, footprint)
 
 
 def _cheapest(
-    target: Target, staging: TileWork, selection: Selection, wanted: Wanted[int, float], footprint: WindowTaps
+    target: Target, work: TileWork, selection: Selection, wanted: Wanted[int, float], footprint: WindowTaps
 ) -> KernelPlan:
     plans = [
-        plan_sliding(target, staging, selection, wanted, footprint),
-        plan_histogram(target, staging, selection, wanted),
+        plan_sliding(target, work, selection, wanted, footprint),
+        plan_histogram(target, work, selection, wanted),
     ]
-    geometry = staging.geometry
+    geometry = work.geometry
     outputs = math.prod([each.axis.outputs for each in geometry.dimensions]) * geometry.channels.extent
     is_small = wanted.taps <= network.MOST_TAPS and outputs >= _OUTPUTS_PER_SQUARED_TAP * wanted.taps**2
     tells_nans_from_padding = selection.is_counted and not selection.skips_nan  # which a network cannot
     if is_small and not tells_nans_from_padding:
         taps = tuple(map(tuple, footprint.taps().tolist()))
-        plans.append(network.plan_network(target, staging, selection, wanted, taps))
+        plans.append(network.plan_network(target, work, selection, wanted, taps))
     return min(filter(None, plans), key=lambda plan: plan.cycles)
 
 

@@ -144,10 +144,10 @@ def _best_height(taps: tuple[Tap, ...], ranks: range, stride: int, is_counted: b
 
 
 def plan_network(
-    target: Target, staging: TileWork, selection: Selection, wanted: Wanted[int, float], taps: tuple[Tap, ...]
+    target: Target, work: TileWork, selection: Selection, wanted: Wanted[int, float], taps: tuple[Tap, ...]
 ) -> KernelPlan | None:
     """Returns None if the network would be too large. A counted selection must be one that skips NaNs."""
-    *_, rows, pixels = [each.axis for each in staging.geometry.dimensions]
+    *_, rows, pixels = [each.axis for each in work.geometry.dimensions]
     stop = min(wanted.taps, wanted.rank + 1 + selection.interpolates)
     ranks, row_stride = range(0 if selection.is_counted else wanted.rank, stop), pinned(rows.stride)
     if (best := _best_height(taps, ranks, row_stride, selection.is_counted)) is None:
@@ -159,7 +159,7 @@ def plan_network(
     costs = Costs(
         _CYCLES_PER_STAGED_VECTOR / lanes, per_output, bytes_per_input(selection), _CACHED_BYTES, height=height
     )
-    plan = TilePlan(target, staging, costs._replace(per_row=per_vector / 2))
+    plan = TilePlan(target, work, costs._replace(per_row=per_vector / 2))
     buffers = KeyBuffers.reserved(plan, selection)
     schedule = NetworkSchedule(plan.schedule(), selection, taps, ranks, height, row_stride, plan.channels)
     return plan.kernel(rank_by_network, schedule, NetworkArguments(plan.arguments(), wanted, buffers))

@@ -251,14 +251,14 @@ class _Snake:
 
 
 def plan_sliding(
-    target: Target, staging: TileWork, selection: Selection, wanted: Wanted[int, float], footprint: WindowTaps
+    target: Target, work: TileWork, selection: Selection, wanted: Wanted[int, float], footprint: WindowTaps
 ) -> KernelPlan:
-    axes = [each.axis for each in staging.geometry.dimensions]
+    axes = [each.axis for each in work.geometry.dimensions]
     strides = pinned(tuple([axis.stride for axis in axes]))
     changes = {dim: footprint.changes(dim, strides[dim]) for dim, axis in enumerate(axes) if axis.size > 1}
     # Along a dimension of one output the window never moves.
     dims = sorted(changes, key=lambda dim: -len(changes[dim][0]) if axes[dim].outputs > 1 else -math.inf)
-    plan = TilePlan(target, staging, _costs(selection, wanted.taps, len(changes[dims[-1]][0]) if dims else 0))
+    plan = TilePlan(target, work, _costs(selection, wanted.taps, len(changes[dims[-1]][0]) if dims else 0))
     slots = [plan.slots[dim] if dim in changes else 1 for dim in range(len(axes))]
     pitches, elements = [_ORDINAL_BYTES * math.prod(slots[dim + 1 :]) for dim in range(len(axes))], math.prod(slots)
     moves: list[Move[int, Numbers]] = [
@@ -272,7 +272,7 @@ def plan_sliding(
     insides = [Inside(axis.length, axis.size, axis.stride, axis.dilation, axis.before) for axis in axes]
     taps = offsets_of(footprint.taps(), pitches)
     arguments = SlidingArguments(plan.arguments(), wanted, buffers, scratch, taps, tuple(moves), tuple(insides))
-    schedule = SlidingSchedule(plan.schedule(), selection, tuple(dims), staging.leaves_out_padding)
+    schedule = SlidingSchedule(plan.schedule(), selection, tuple(dims), work.leaves_out_padding)
     return plan.kernel(rank_by_sliding, schedule, arguments)
 
 

@@ -174,8 +174,8 @@ def _finished(summary: list[Value], args: SpreadArguments[Value, Value, Pointer]
     return k.intrinsic("sqrt", variance) if takes_root else variance
 
 
-def plan_spread(target: Target, staging: TileWork, op: Statistic) -> KernelPlan:
-    geometry, lanes = staging.geometry, target.vector_bytes // 8
+def plan_spread(target: Target, work: TileWork, op: Statistic) -> KernelPlan:
+    geometry, lanes = work.geometry, target.vector_bytes // 8
     axes = {dim: each.axis for dim, each in enumerate(geometry.dimensions) if each.axis.size > 1}
     axes = axes or {0: geometry.dimensions[0].axis}
     row, cycles = len(geometry.dimensions) - 1, float(_CYCLES_PER_RESULT)
@@ -187,7 +187,7 @@ def plan_spread(target: Target, staging: TileWork, op: Statistic) -> KernelPlan:
         groups[dim] = group if by_scan < size * per_tap else 0
         cycles += min(by_scan, size * per_tap)
     has_buffers = any(groups.values()), len(axes) > 1
-    plan = TilePlan(target, staging, Costs(cycles / lanes, 0, 8 + 32 * sum(has_buffers), _CACHED_BYTES))
+    plan = TilePlan(target, work, Costs(cycles / lanes, 0, 8 + 32 * sum(has_buffers), _CACHED_BYTES))
     scanned, summarised = (tuple([plan.reserve(8 * plan.elements * has) for _ in range(4)]) for has in has_buffers)
 
     outputs = sum([(slots - 1) * pitch for slots, pitch in zip(plan.slots, plan.pitches, strict=True)]) + plan.channels

@@ -62,11 +62,11 @@ class TileArguments(NamedTuple, Generic[Int, Table]):
 
 
 class TilePlan:
-    def __init__(self, target: Target, staging: TileWork, costs: Costs) -> None:
-        self.target, self.staging = target, staging
-        self.axes = [each.axis for each in staging.geometry.dimensions]
-        self.channels = pinned(staging.geometry.channels.extent)
-        self.itemsize = BITS[staging.reducer.compute] // 8
+    def __init__(self, target: Target, work: TileWork, costs: Costs) -> None:
+        self.target, self._work = target, work
+        self.axes = [each.axis for each in work.geometry.dimensions]
+        self.channels = pinned(work.geometry.channels.extent)
+        self.itemsize = BITS[work.reducer.compute] // 8
         self.lanes = target.vector_bytes // self.itemsize
         self.cycles, self.sizes = best_tile(self.axes, self.channels, costs)
         self.slots = [(size - 1) * axis.stride + axis.extent for size, axis in zip(self.sizes, self.axes, strict=True)]
@@ -78,7 +78,7 @@ class TilePlan:
         self.scratch = 0
         self.reserve(self.elements * self.itemsize)
         self._row_table = self.reserve(8 * len(RowCopy._fields) * (math.prod(self.slots[:-1]) + ROWS_AHEAD))
-        loops = [Loop(each.axis.outputs, each.strides) for each in staging.geometry.dimensions]
+        loops = [Loop(each.axis.outputs, each.strides) for each in work.geometry.dimensions]
         self.grid = Grid.of(list(map(Dim.cut, loops, self.sizes)), self.cycles, target.threads)
 
     def reserve(self, nbytes: int) -> int:
@@ -91,12 +91,12 @@ class TilePlan:
         return KernelPlan(self.target, generator, schedule, arguments, self.scratch, self.grid.tasks, self.cycles)
 
     def schedule(self, clears_gaps: bool = False) -> TileSchedule:
-        geometry, source, result, reducer, _ = self.staging
+        geometry, source, result, reducer, _ = self._work
         staging = StagingSchedule.of(geometry, source, reducer, reducer.dtype, self.lanes if clears_gaps else 0)
         return TileSchedule(staging, result, self.lanes, skips_pixels=self.axes[-1].stride > 1)
 
     def arguments(self) -> TileArguments[int, Numbers]:
-        geometry, _, _, reducer, constant = self.staging
+        geometry, _, _, reducer, constant = self._work
         byte_pitches = [pitch * self.itemsize for pitch in self.pitches]
         staging: StagingArguments[int, Numbers] = StagingArguments(
             staged=tuple(map(staged_along, geometry.dimensions, self.grid.dims, self.slots, byte_pitches)),

@@ -26,7 +26,7 @@ class Arena(NamedTuple):
     offsets: tuple[int, ...]
     nbytes: int
     private_areas: tuple[tuple[int, int], ...]
-    """Each repeat has here the start and the size of one turn's temporaries. Each further thread's copy follows."""
+    """For each repeat, this is the start and the size of one turn's temporaries. Other threads' copies follow them."""
 
     def size_for(self, turns_at_once: Sequence[int]) -> int:
         ends = [
@@ -36,7 +36,7 @@ class Arena(NamedTuple):
 
 
 def lay_out_temporaries(program: Program[Kernel], elsewhere: Container[int] = ()) -> Arena:
-    """The buffers whose numbers are in `elsewhere` need no place."""
+    """Returns the offset of each temporary in one block. Those whose numbers are in `elsewhere` get no place there."""
     if not program.temporaries:
         return Arena((), 0, ((0, 0),) * len(program.repeats))
     sizes = _sizes(program)
@@ -112,7 +112,7 @@ def _lowest_gaps(
 def _gaps_for(
     arrays: Sequence[tuple[int, ...]], in_use: Sequence[tuple[int, int, int]], limit: float
 ) -> tuple[int | None, ...]:
-    """Each array has its first and its last launch, and its size."""
+    """Returns each offset, or None beyond the limit. An array is given by its first launch, its last and its size."""
     offsets: list[int | None] = []
     for first, last, size in arrays:
         in_use = [each for each in in_use if each[2] >= first]

@@ -9,7 +9,7 @@ _locks: list[threading.RLock] = []
 
 
 def fork_safe_lock() -> threading.RLock:
-    """A fork waits for it. It is reentrant, since a finaliser may make a call on a thread that holds it."""
+    """Returns a lock that a fork waits for. It is reentrant, since a finaliser may run while its thread holds it."""
     lock = threading.RLock()
     if hasattr(os, "register_at_fork"):
         renew = lock._at_fork_reinit  # type: ignore[attr-defined]
@@ -19,6 +19,9 @@ def fork_safe_lock() -> threading.RLock:
 
 
 def hold_all() -> None:
-    """For the exiting thread, before daemons are stopped. Upper layers make their locks later, and take them first."""
+    """Takes every lock for good. The exiting thread calls this, so that no daemon is stopped while it holds one.
+
+    The newest lock goes first: upper layers make theirs later, and take them before those of lower layers.
+    """
     for lock in reversed(_locks):
         lock.acquire()

@@ -55,7 +55,7 @@ class Repeat(NamedTuple):
 
 
 class Program(Generic[Kernel]):
-    """It writes every element of its results, which overlap neither themselves nor an input.
+    """A program writes every element of its results, which overlap neither themselves nor an input.
 
     Its last launches may update inputs, which the others have then read.
 

@@ -130,8 +130,8 @@ def fixed_axis(
 
     If it `is_bordered`, its padding counts as input, where a window may start.
     """
-    room = length + before + after - (size - 1) * dilation - 1
-    outputs = (ceil_div(room, stride) if ceil_mode else room // stride) + 1
+    last_start = length + before + after - (size - 1) * dilation - 1
+    outputs = (ceil_div(last_start, stride) if ceil_mode else last_start // stride) + 1
     if ceil_mode and (outputs - 1) * stride >= length + before + after * is_bordered:
         outputs -= 1
     # A step that is never taken may be of any size; 1 keeps all later arithmetic small.
@@ -173,7 +173,7 @@ class Window(NamedTuple):
         return Window(self.shape, tuple([self.dims[at] for at in kept]), tuple([self.axes[at] for at in kept]))
 
     def without_identities(self) -> Window:
-        """One axis stays, even if it does nothing."""
+        """Returns the window without the axes that only copy their input. If all do that, the last stays."""
         moving = [dim for dim, axis in zip(self.dims, self.axes, strict=True) if not axis.is_identity]
         return self.along(moving or self.dims[-1:])
 

@@ -46,7 +46,7 @@ OutputLayouts = Literal["as_planned", "same_lanes", "any_lanes", "any_dense"]
 
 OPERATIONS: dict[str, Callable[..., Operation]] = {}
 FUNCTIONS: dict[str, Function] = {}
-"""This is both by name, for graphs, which hold only constants."""
+"""These two tables find an operation's class or a function by its name, since a graph can hold only constants."""
 
 
 class Dependence(NamedTuple):

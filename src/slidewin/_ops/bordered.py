@@ -51,7 +51,7 @@ class Bordered(Differentiable):
 
     @property
     def on_padded(self) -> Pool | Conv | Statistic:
-        """What gives the same values from a padded x."""
+        """Returns the operation without a border that gives the same values from a padded x."""
         window = self.inner.window
         return replace(self.inner, window=window.with_axes(list(map(borders.padded, window.axes))))
 

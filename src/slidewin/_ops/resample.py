@@ -66,7 +66,7 @@ def picking(dim: int, indices: Integers) -> Taps:
 
 @opaque
 def transposed(forward: Taps, length: int) -> Taps | None:
-    """What gives the gradient of an input of this length. None if some element has no taps, or very many.
+    """Returns the taps for the gradient of an input of this length, or None if an element has none or very many.
 
     An element with fewer taps than the others repeats its last, whose weight is shared out by halving. A weight of 0
     would turn an infinity into a NaN.

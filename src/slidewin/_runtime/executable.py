@@ -47,8 +47,8 @@ class Team(ABC):
         return threads, self.starter(threads) if threads > 1 else executable.worker.call
 
 
-class _Staffing(NamedTuple):
-    """This is how a program runs on one team."""
+class _RunSettings(NamedTuple):
+    """These settings say how a program runs on one team: on how many threads, and with how much memory."""
 
     team: Team
     threads: int
@@ -80,15 +80,15 @@ class Executable:
     """No more threads than these can be busy at once."""
     cycles: int
     worker: compiler.Kernel
-    staffing: _Staffing | None = field(default=None, compare=False)
-    """This is how it ran last."""
+    settings: _RunSettings | None = field(default=None, compare=False)
+    """The settings of the last run serve again for as long as the team stays the same."""
 
     def run(self, team: Team, addresses: Sequence[int]) -> int:
         """Takes the addresses of the inputs and the results. Returns non-zero if a kernel met a bad index."""
-        staffing = self.staffing
-        if staffing is None or staffing.team is not team:
-            staffing = self.staffing = self._staffed_by(team)
-        _, threads, start, layout, temporaries, needed = staffing
+        settings = self.settings
+        if settings is None or settings.team is not team:
+            settings = self.settings = self._settings_for(team)
+        _, threads, start, layout, temporaries, needed = settings
         workspaces = reuse.workspaces
         try:
             workspace = workspaces.pop()
@@ -105,13 +105,13 @@ class Executable:
             workspaces.append(workspace)
         return call[_FAILED_BYTE]
 
-    def _staffed_by(self, team: Team) -> _Staffing:
+    def _settings_for(self, team: Team) -> _RunSettings:
         threads, start = team.enlist(self)
         temporaries = (
             self.arena.size_for([min(turns, threads) for turns in self.turns]) if self.turns else self.arena.nbytes
         )
         layout = _call_layout(self.arrays, self.pitch, threads, self.turns)
-        return _Staffing(team, threads, start, layout, temporaries, temporaries + threads * self.scratch)
+        return _RunSettings(team, threads, start, layout, temporaries, temporaries + threads * self.scratch)
 
 
 def counters_offset(arrays: int) -> int:

@@ -110,5 +110,5 @@ def _chained(first: FilterRecipe, second: FilterRecipe) -> Term:
 
 
 def _difference(call: FilterCall) -> Formula:
-    """That of two bools is whether they differ."""
+    """Returns the formula that subtracts two terms. The difference of two bools is whether they differ."""
     return (_A < _B) | (_A > _B) if call.dtype == call.result == "bool" else _A - _B

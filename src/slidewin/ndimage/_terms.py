@@ -30,7 +30,7 @@ Term = Sequence[FilterRecipe]
 """A term is the input after these filters, one after the other."""
 
 _BAND_BYTES = 1 << 20
-"""A band has so many for each thread."""
+"""A band holds about so many bytes of the input for each thread."""
 _LEAST_ROWS_PER_HALO = 4
 _MOST_SHARED_ROWS, _MOST_SHARED_TAPS = 128, 1 << 14
 """A window that spans more rows of memory, or has more taps, needs several launches, or its tiles are mostly halo."""

@@ -121,7 +121,7 @@ class Pattern:
 
 
 def _follow(branches: dict[Hashable, Path], sizes: Sequence[object]) -> tuple[dict[Hashable, Path], Hashable, Any]:
-    """Returns the plan last, or None and before it the place where a path for these sizes belongs."""
+    """Runs paths until one gives a plan. Returns the table and the key where a further path belongs, and any plan."""
     way_out = plan = None
     while plan is None and (path := branches.get(way_out)):
         branches, (way_out, plan) = path.branches, path.run(*sizes)

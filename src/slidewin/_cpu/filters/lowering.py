@@ -33,7 +33,7 @@ _SMALL_WINDOW = 16
 """Two passes up to this size share a launch without a search, if a row is long enough to fill vectors."""
 _LONG_ROW = 32
 _SMALL_PLANE_WINDOW, _SHORT_ROW = 25, 16
-"""These take the place of those two on a small plane, where a second launch would cost a large share of the time."""
+"""These replace `_SMALL_WINDOW` and `_LONG_ROW` on a small plane, where a second launch would cost much of the time."""
 _SMALL_VOLUME = 1 << 19
 """A volume of so many elements takes less time to filter than to search for its best launches."""
 _MOST_COLOURS = 8

@@ -72,7 +72,7 @@ class FilterSchedule(NamedTuple):
     method: Method
     result: DType
     lanes: int
-    """A block has so many."""
+    """A block has so many elements."""
     shortcuts: Shortcuts
     completion: tuple[DType, Formula] | None
     """These are the type of the counts and the formula of a `Completion`."""

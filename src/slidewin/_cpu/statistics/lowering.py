@@ -54,7 +54,7 @@ def lower_statistic(program: CpuProgram, step: Step[Statistic | Bordered]) -> No
     op = without_border(step.op)
     if isinstance(step.op, Bordered) and any([axis.passes_padding for axis in op.window.axes]):
         # A tile has only one kind of border, and here padding that is left out follows another.
-        lower = gathering(program, _lower_whole, op.dtype, gathers_all=False)
+        lower = gathering(program, _lower_without_border, op.dtype, gathers_all=False)
         for piece in pieces_of(step, op.dtype, cuts_all=False):
             lower(piece.step)
     elif isinstance(step.op, Bordered):
@@ -63,7 +63,12 @@ def lower_statistic(program: CpuProgram, step: Step[Statistic | Bordered]) -> No
         is_framed = not (op.is_spread or op.skips_nan) and op.window.taps <= network.MOST_TAPS
         for part in without_dilation(Step(op, step.inputs, step.outputs)):
             for piece in _interior_and_frame(cutter.whole(part)) if is_framed else [cutter.whole(part)]:
-                _lower_whole(program, piece.step)
+                _lower_without_border(program, piece.step)
+
+
+def _lower_without_border(program: CpuProgram, step: Step[Statistic]) -> None:
+    """`gathering` needs a function of this narrower type."""
+    _lower_whole(program, step)
 
 
 def _interior_and_frame(whole: cutter.Piece[Statistic]) -> list[cutter.Piece[Statistic]]:

@@ -61,6 +61,13 @@ def test_broadcast_operands_and_gradient(channels_last):
         trials.conv_backward(geometry.generator(seed), *call, "float32", "broadcast")
 
 
+@pytest.mark.parametrize(("multiplier", "dtype"), [(12, "float32"), (16, "bfloat16")])
+def test_a_multiplier_of_one_vector_over_a_large_window(multiplier, dtype):
+    """With AVX-512 the depthwise kernel runs this forwards, and the dense ones give the gradients."""
+    call = case((2, 3, 9, 11), (5, 5), channels_last=True, multiplier=multiplier, padding=2, activation="relu")
+    trials.conv_backward(geometry.generator(multiplier), *call, dtype, "dense")
+
+
 @pytest.mark.parametrize("activation", [name for name in reference.ACTIVATIONS if name])
 def test_activations(activation, channels_last):
     call = case((2, 9, 6, 19), (3, 3), channels_last, multiplier=2, padding=1, activation=activation)

@@ -5,8 +5,10 @@ import pytest
 
 import accuracy
 import geometry
+import reference
 import slidewin
 import trials
+from slidewin._cpu.window.pool import choice
 
 FOLDED = {
     "rows": ((2, 3, 13, 37), {"kernel_size": (3, 3), "stride": 2, "padding": 1, "ceil_mode": True}),
@@ -62,3 +64,28 @@ def test_one_large_integer_among_small_ones_is_averaged_exactly(dtype, large):
         changed = x.copy()
         changed.flat[place] = large
         accuracy.check_pool("avg_pool", changed, options, slidewin.avg_pool(changed, **options))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_sparse_16_bit_gradients_that_collide_are_rounded_once(dtype, channels_last, monkeypatch):
+    """A few peaks each win many windows. Small caches cut the channels, and the plane is cut into stretches."""
+    schedules, plan_scatter = [], choice.plan_scatter
+
+    def watched(target, *arguments, **options):
+        plan = plan_scatter(target, *arguments, **options)
+        schedules.append(plan.schedule)
+        return plan
+
+    monkeypatch.setattr(choice, "plan_scatter", watched)
+    rng, (shape, axes) = geometry.generator(dtype), geometry.in_layout((1, 37, 101, 93), channels_last)
+    options = {"kernel_size": (13, 13), "stride": 5, "axes": axes}
+    x = geometry.to_tensor(geometry.values(rng, shape, dtype)).requires_grad_()
+    y, _ = slidewin.max_pool(x, **options, return_indices=True)
+    # Sums of these often cancel, and often need more digits than 16 bits have.
+    dy = rng.choice([2048, -2048, 1, -1, 0.0, -0.0], y.shape)
+    dy.flat[::97] = np.nan
+    dy = geometry.to_tensor(dy.astype(geometry.dtype_of(dtype)))
+    y.backward(dy)
+    exact = reference.pool_backward("max_pool", geometry.to_array(x), geometry.to_array(dy), **options)
+    accuracy.assert_exact(x.grad, exact.astype(geometry.dtype_of(dtype)))
+    assert [(schedule.adds, schedule.direct) for schedule in schedules] == [(True, True)]

@@ -31,6 +31,7 @@ from slidewin._ops.formulas import X, operand, substituted
 from slidewin._ops.pool import adaptive_pool
 
 _LARGE_WINDOW = 25
+"""From so many taps on, the depthwise kernel beats a dense one that has only one vector of filters."""
 
 
 def lower_conv(program: CpuProgram, step: Step[Conv | Bordered]) -> None:

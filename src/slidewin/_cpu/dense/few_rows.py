@@ -53,9 +53,9 @@ class FewRowsArguments(NamedTuple, Generic[Int]):
     rows: Int
     terms: Int
     term_strides: tuple[Int, Int]
-    """These are those of x and of the weight."""
+    """The terms of a sum lie so many bytes apart in x and in the weight."""
     row_strides: tuple[Int, ...]
-    """These are those of x and of each output."""
+    """The rows lie so many bytes apart in x and in each output."""
 
 
 def multiply_few_rows(k: Builder, frame: Frame, schedule: FewRowsSchedule, args: FewRowsArguments[Value]) -> None:

@@ -26,7 +26,7 @@ from slidewin._runtime.machine import FEW_THREADS
 _KEPT_SHARE = 3 / 8
 """A thread keeps packed panels in up to this share of the cache, and staged views in as much, for its later tasks."""
 _REPACKED_SHARE, _LEAST_REPACKED_PIXELS = 5 / 8, 128
-"""Weights that each call packs for so many pixels may fill more of the second level, which allows wider panels."""
+"""A call that packs its own weights, for at least so many pixels, keeps this larger share. That allows wider panels."""
 _CHUNK_TERMS = 640
 """Channels are summed in chunks of so many terms, whose panel stays in the second-level cache beside a tile of x."""
 _PLANAR_CHUNK_TERMS = 224
@@ -134,7 +134,7 @@ class Chooser:
         self.weight_bytes = weight_bytes = self.repeats * problem.filters * self.depth * self.itemsize
         self.splits_pixels = is_packed and self.y_is_channels_last and weight_bytes < problem.x_bytes + problem.y_bytes
         self.has_one_size = is_packed and not problem.sizes_vary
-        """Otherwise a register tile that suits the pixels would have new sizes compile kernel after kernel."""
+        """Whether the register tile may be fitted to the pixels. If sizes vary, each would then compile a kernel."""
         terms = weights.closest_run(problem)
         self.packing = weights.packing_of(problem, terms)
         self.packing_cost = 1 if is_packed else self.packing.style.cost(lanes)

@@ -55,7 +55,7 @@ class WeightStrides(NamedTuple, Generic[Int]):
     """The taps run along D, H and W."""
     phases: tuple[Int, ...]
     partner: Int = 0  # type: ignore[assignment]
-    """It means what it does in `Strides`."""
+    """The second term of a pair lies so many bytes after the first, as in `Strides`."""
 
 
 class Correlation(NamedTuple):

@@ -75,7 +75,7 @@ def padded_image(piece: Step[Conv]) -> PaddedImage[int]:
 
 
 def tasks_and_cost(target: Target, rows: Buffer) -> tuple[int, float]:
-    """These are of a transform that reads or writes the rows."""
+    """Returns the number of tasks and the cost of a transform that reads or writes these rows."""
     cost = math.prod(rows.shape) * ITEMSIZE[rows.dtype] / target.vector_bytes * TRANSFORM_COST
     tasks = maximum(math.trunc(cost // _COST_PER_TASK), tasks_for_threads(target.threads, cost))
     return minimum(rows.shape[0], tasks), cost
@@ -91,7 +91,7 @@ def plan_input_transform(
 
 
 def products(op: Conv, tiles: int, size: int) -> Conv:
-    """They are a convolution of one tap along the tiles, with the groups of `op` for each product."""
+    """Returns the matrix products as one convolution of one tap along the tiles, with `op`'s groups for each."""
     groups = products_of(size) * op.groups
     window = Window((tiles, groups * op.channels), (0,), (Axis(tiles, tiles),))
     return replace(op, dtype=ARITHMETIC, window=window, order=(0, 1), groups=groups, gives_means=False)

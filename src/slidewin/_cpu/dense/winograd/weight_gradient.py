@@ -46,7 +46,7 @@ SUMS, RESULT, X, DY = range(4)
 _LEAST_SHARE = 2.0**-10
 """Each filter's gradients, and each tap's, must have this share of the energy that independent x and dy would give."""
 _CYCLES_PER_VECTOR = 4
-"""This is for each one that is read."""
+"""Transforming the gradient back takes so many cycles for each vector that it reads."""
 
 
 class FinishArguments(NamedTuple, Generic[Int]):

@@ -16,7 +16,7 @@ from slidewin._cpu.jit import Builder, Frame, Int, KernelPlan, Target, Value, ac
 from slidewin._ops.winograd import TAPS, points_of, transforms
 
 _CYCLES_PER_VECTOR = 6
-"""This is for each one that is written."""
+"""Transforming the weights takes so many cycles for each vector that it writes."""
 
 
 class WeightSchedule(NamedTuple):

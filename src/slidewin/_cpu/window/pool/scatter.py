@@ -59,7 +59,10 @@ class ScatterSchedule(NamedTuple):
     adds: bool
     runs: RunSchedule
     direct: bool
-    """Whether values go straight to the result. Otherwise a plane is built in scratch, and then written out."""
+    """Whether values go straight to the result. Otherwise a plane is built in scratch, and then written out.
+
+    Direct sums of a 16-bit type still keep their unrounded totals in scratch.
+    """
     packed: bool
     """Whether the tile's channels of neighbouring pixels are neighbours too."""
     spacing: access.Spacing
@@ -126,7 +129,10 @@ def scatter(k: Builder, frame: Frame, schedule: ScatterSchedule, args: ScatterAr
 
 
 def _add_and_round(k: Builder, place: Pointer, total: Pointer, value: Value) -> None:
-    """Adds to a 16-bit place, whose unrounded `total` lies in scratch. Nothing need zero that, as the place is 0."""
+    """Adds a value to a 16-bit place, by way of its float32 `total` in scratch, so that the sum is rounded once.
+
+    Scratch is never cleared. A place that holds +0 is new, or its values have cancelled, so its total starts afresh.
+    """
     with k.either(k.load(place.of("uint16")).equals(0), likely=True) as (first, later):
         with first:
             k.store(total, widen(value, total.dtype))

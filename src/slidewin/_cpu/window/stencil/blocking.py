@@ -20,6 +20,7 @@ _FEW_HEIGHTS = (8, 7, 4, 2, 1)
 _MOST_STAGED_HEIGHT = 8
 """Taller blocks need tiles that outgrow the first-level cache."""
 _LONG_ROW = 29
+"""A row is long if its outputs times its stride come to so many pixels."""
 _MOST_LONG_ROW_HEIGHT, _MOST_STRIDED_HEIGHT = 8, 4
 """In place, a light or strided block waits for memory. The lower it is, the nearer it keeps to memory's order."""
 _MOST_UNROLLED = 5
@@ -82,7 +83,7 @@ def _vertical_band(traversal: Traversal) -> Band:
 
 
 class Blocking:
-    """This has all that follows from a traversal and a block's height."""
+    """A blocking is the shape, the steps and the cost of a block of this `height` in this traversal."""
 
     def __init__(self, traversal: Traversal, height: int) -> None:
         self.traversal, self.height, self.bands = traversal, height, bands_of(traversal)

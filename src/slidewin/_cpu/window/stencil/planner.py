@@ -33,7 +33,7 @@ from slidewin._runtime.machine import FEW_THREADS
 _BYTES_PER_CYCLE = 12
 """Memory is taken to move so many bytes in a cycle, where a call's work is shared out in tasks."""
 _STREAMED_FROM, _STREAMED_TRAFFIC = 20 << 20, 48 << 20
-"""A result may go past the caches from so many bytes, and so many of the whole call. It is then copied once more."""
+"""Streaming stores cost one more copy, so they need a result of the first size, in a call that moves the second."""
 _MOST_STREAMED_CYCLES = 0.25
 """With more cycles of computing for each byte that is read or written, memory does not set the pace."""
 _MOST_COMMON_TAPS = 49

@@ -83,7 +83,7 @@ def spans_of(blocking: Blocking, extents: Shape, tile: Shape) -> list[Span]:
 
 
 def shortened(blocking: Blocking, tile: Shape) -> Shape:
-    """Returns a part of a tile, for a result that goes past the caches. Its writes then follow the reads closely."""
+    """Returns the tile with fewer planes and rows, so that a streamed result is written soon after it is computed."""
     traversal, units, sizes = blocking.traversal, _units(blocking), list(tile)
     if traversal.uses_passes or traversal.requirements.sums_channels:  # which follow the tile's layout
         return tile
@@ -115,7 +115,7 @@ def _tile_in_place(blocking: Blocking, placement: Placement, is_vertical: bool) 
 
 
 def _long_side(blocking: Blocking, placement: Placement, columns: int) -> int:
-    """Returns the rows of a tile of so many columns: all that can be prefetched, if that leaves enough tiles."""
+    """Returns the rows of a tile of so many columns: as many as stay in the cache, if that leaves enough tiles."""
     traversal, height = blocking.traversal, blocking.height
     (depth, rows, across), (*_, length, _, channels) = traversal.stencils, placement.extents
     read = slots_of(depth, 1) * rows.stride * slots_of(across, columns) * traversal.input_bytes

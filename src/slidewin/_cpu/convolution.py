@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from slidewin._core import ITEMSIZE, Buffer, Form, arithmetic_type
+from slidewin._core import ITEMSIZE, Buffer, Form, arithmetic_type, views
 from slidewin._cpu.dense.lowering import lower_correlation, lower_dense_weight_gradient
 from slidewin._cpu.dense.winograd.choice import best_tile_size
 from slidewin._cpu.dense.winograd.lowering import lower_winograd
@@ -83,7 +83,7 @@ def _starves_dense_kernel(target: Target, op: Conv, arrays: Sequence[Buffer]) ->
 
     Over a large window the depthwise kernel shares those loads between rows, which repays its copies of each channel.
     """
-    is_channels_last = all([each.strides[op.channel_dim] == ITEMSIZE[each.dtype] for each in arrays])
+    is_channels_last = all([views.is_contiguous_along(each, op.channel_dim) for each in arrays])
     has_multiplier = op.channels == 1 < op.groups and not op.transposed
     fills_one_vector = op.filters * ITEMSIZE[arithmetic_type(op.dtype)] <= target.vector_bytes
     return has_multiplier and fills_one_vector and op.window.taps >= _LARGE_WINDOW and is_channels_last

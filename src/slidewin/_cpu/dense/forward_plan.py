@@ -92,8 +92,7 @@ def plan_forward(target: Target, problem: Correlation, packs_once: bool, sums_ch
         is_direct=choice.is_direct,
         sums_channels=sums_channels,
     )
-    fetched = chooser.weight_bytes
-    cycles = maximum(choice.cost * blocking.CYCLES_PER_COST, fetched * _CYCLES_PER_WEIGHT_BYTE)
+    cycles = maximum(choice.cost * blocking.CYCLES_PER_COST, chooser.weight_bytes * _CYCLES_PER_WEIGHT_BYTE)
     kernel = KernelPlan(target, forward.correlate, schedule, arguments, scratch=end, tasks=tasks.total, cycles=cycles)
     packing = weights.plan_packing(target, chooser.packing, panels) if packs_once else None
     return ForwardPlan(kernel, packing, summed_tiles)

@@ -68,6 +68,14 @@ def test_a_multiplier_of_one_vector_over_a_large_window(multiplier, dtype):
     trials.conv_backward(geometry.generator(multiplier), *call, dtype, "dense")
 
 
+def test_a_weights_gradient_over_long_rows_is_summed_in_blocks():
+    """Equal terms round alike, so the error grows with the length of a sum in float32."""
+    x, weight = torch.full((1, 16, 8192, 16), 1.1), torch.ones(16, 1, 1, 3, requires_grad=True)
+    y = slidewin.depthwise_conv(x, weight, channel_axis=-1)
+    y.backward(torch.full_like(y, 1.3))
+    np.testing.assert_allclose(weight.grad, 16 * 8190 * 1.1 * 1.3, rtol=8e-6)
+
+
 @pytest.mark.parametrize("activation", [name for name in reference.ACTIVATIONS if name])
 def test_activations(activation, channels_last):
     call = case((2, 9, 6, 19), (3, 3), channels_last, multiplier=2, padding=1, activation=activation)

@@ -68,7 +68,7 @@ def test_one_large_integer_among_small_ones_is_averaged_exactly(dtype, large):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_sparse_16_bit_gradients_that_collide_are_rounded_once(dtype, channels_last, monkeypatch):
-    """A few peaks each win many windows. Small caches cut the channels, and the plane is cut into stretches."""
+    """A few peaks each win many windows. The plane is large enough to be cut, and has an odd number of channels."""
     schedules, plan_scatter = [], choice.plan_scatter
 
     def watched(target, *arguments, **options):

@@ -55,6 +55,24 @@ def test_a_pool_whose_input_is_short_by_less_than_a_stride(auto_pad):
     check(s.model(y), {"x": x})
 
 
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+def test_an_integer_maximum_of_padding_alone_is_the_lowest_value(dtype):
+    s, x = Sketch(19), np.full((1, 2, 2, 4), 7, dtype)
+    y = s.MaxPool(s.input("x", x.shape, dtype), kernel_shape=[2, 1], dilations=[3, 1], pads=[1, 0, 1, 0])
+    (result,) = InferenceSession(s.model(y)).run(None, {"x": x})
+    assert result.dtype == dtype and result.size and (result == np.iinfo(dtype).min).all()
+
+
+@pytest.mark.parametrize("exponent", [0.5, -0.5])
+def test_a_root_by_pow_ignores_the_sign_of_infinity_and_zero(exponent, kernels):
+    s, x = Sketch(19), np.resize(np.float32([-np.inf, np.inf, -0.0, 0.0, 4, -4]), (1, 2, 6, 6))
+    y = s.Pow(s.MaxPool(s.input("x", x.shape), kernel_shape=[1, 1]), np.float32(exponent))
+    (result,) = InferenceSession(s.model(y)).run(None, {"x": x})
+    expected = [np.inf, np.inf, 0, 0, 2, np.nan] if exponent > 0 else [0, 0, np.inf, np.inf, 0.5, np.nan]
+    np.testing.assert_array_equal(result, np.resize(expected, x.shape))
+    assert not kernels.in_numpy
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_resizes(seed, kernels):
     rng = random.Random(seed)

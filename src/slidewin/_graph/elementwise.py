@@ -6,7 +6,7 @@ import math
 import operator
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar, cast
+from typing import Literal, TypeVar, cast
 
 import numpy as np
 
@@ -123,7 +123,10 @@ def _elu_backward(dy: Formula, alpha: float, scale: float, input_scale: float, i
     return where(x > 0, _times(dy, scale), below_zero * _times(dy, input_scale))
 
 
-def _power(x: Formula, exponent: float) -> Formula:
+def _power(x: Formula, exponent: float, convention: Literal["pytorch", "c"] = "pytorch") -> Formula:
+    """PyTorch's root is a plain square root. C's, which ONNX follows, ignores the sign of an infinity or a zero."""
+    if convention == "c" and abs(exponent) == 0.5:
+        x = where(equals(x, -math.inf) | equals(x, 0), abs(x), x)
     powers = {1: x, 2: x * x, 3: x * x * x, 4: (x * x) * (x * x), 0.5: sqrt(x)}
     require(abs(exponent) in powers, f"no kernel for the exponent {exponent}")
     return powers[exponent] if exponent > 0 else 1 / powers[-exponent]

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from slidewin._core import FLOATS, Buffer, arithmetic_type, views
 from slidewin._graph import attention, layers, norms, shapes
 from slidewin._graph.builder import require
@@ -112,7 +114,10 @@ def _pool(
         return layers.pool(site.builder, pool.avg_pool([x.layout()], bool(count_include_pad), None, *window), x)
     if site.node.operator == "LpPool":
         return layers.pool(site.builder, pool.lp_pool([x.layout()], p, *window), x)
-    return layers.pool(site.builder, pool.fixed_pool([x.layout()], "max", *window), x)
+    largest = layers.pool(site.builder, pool.fixed_pool([x.layout()], "max", *window), x)
+    if integers := site.carried.get(site.node.inputs[0]):  # a dilated window may hold only padding, and give -inf
+        return apply(site, "clamp", largest, int(np.iinfo(integers).min), None)
+    return largest
 
 
 def _global_pool(reduction: str, site: Site, x: Buffer) -> Buffer:

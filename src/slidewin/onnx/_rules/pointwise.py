@@ -60,7 +60,7 @@ def _clip(site: Site, x: Buffer, min: Buffer | float | None = None, max: Buffer 
 @rule_for("Pow", arrays=1)
 def _power(site: Site, x: Buffer, exponent: Sequence[float]) -> Buffer:
     require(len(exponent) == 1 and len(site.shapes[1] or ()) <= len(x.shape), "it has several exponents")
-    return apply(site, "pow", x, exponent[0])
+    return apply(site, "pow", x, exponent[0], "c")
 
 
 @rule_for("HardSigmoid")

@@ -22,7 +22,7 @@ from slidewin.torch._dropin.rules import NO_GAIN, RELAYOUT
 
 MIN_MAX_POOL_WORK = 32_768  # from an eighth of this it gains forward, but less than its Python backward loses
 MIN_1D_MAX_POOL_WORK = 131_072  # PyTorch vectorises this, unless it needs a gradient
-MIN_AVG_POOL_WORK = 16_384
+MIN_AVG_POOL_WORK, MIN_3D_AVG_POOL_WORK = 16_384, 65_536
 MIN_GLOBAL_AVG_POOL_WORK = 1_048_576  # PyTorch runs this as `mean`, which is fast
 MIN_CHANNELS_LAST_MAX_POOL_WORK = 262_144  # PyTorch vectorises these, and not the channels-first ones
 MIN_CHANNELS_LAST_AVG_POOL_WORK = 2_097_152
@@ -174,4 +174,4 @@ def _least_work(op: Pool, channels_last: bool) -> int:
         return MIN_CHANNELS_LAST_MAX_POOL_WORK if op.reduction == "max" else MIN_CHANNELS_LAST_AVG_POOL_WORK
     if op.reduction == "max":
         return MIN_1D_MAX_POOL_WORK if len(op.window.axes) == 1 else MIN_MAX_POOL_WORK
-    return MIN_AVG_POOL_WORK
+    return MIN_3D_AVG_POOL_WORK if len(op.window.axes) == 3 else MIN_AVG_POOL_WORK

@@ -45,3 +45,13 @@ def test_the_gradient_of_a_norm(run, place, blank, dtype, p):
     run(op, place(x), y)
     run(PoolGradient(op), place(dy), y, place(x), dx)
     range_trials.check_norm_gradient(x, options, dy, dx)
+
+
+@pytest.mark.parametrize(("p", "beside"), [(0.5, np.inf), (2, 0), (2.5, 0)])
+def test_an_infinite_element_shows_in_the_gradient_of_a_norm(run, place, blank, p, beside):
+    x = np.float32([[np.inf, 1, np.inf, 0, 2]])
+    op = pool_op("lp_pool", x.shape, "float32", {"kernel_size": (2,), "stride": 3, "axes": (1,), "p": p})
+    y, dx = blank(op.out_shape, "float32", place(x)), blank(x.shape, "float32", place(x))
+    run(op, place(x), y)
+    run(PoolGradient(op), place(np.ones(op.out_shape, np.float32)), y, place(x), dx)
+    np.testing.assert_allclose(dx.cpu(), [[np.nan, beside, 0, 0, 1]], rtol=1e-5)

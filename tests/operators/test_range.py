@@ -200,6 +200,14 @@ def test_the_gradient_of_a_norm_when_dy_is_at_the_other_end_of_the_range(scale):
     torch.testing.assert_close(dx, torch.tensor([0.6 / scale, -0.8 / scale]), rtol=1e-6, atol=0)
 
 
+@pytest.mark.parametrize(("p", "beside"), [(0.5, np.inf), (2, 0), (2.5, 0), (9, 0)])
+def test_an_infinite_element_shows_in_the_gradient_of_a_norm(p, beside):
+    """A check for overflow, such as a gradient scaler's, must see it. The second infinity lies in no window."""
+    x = torch.tensor([np.inf, 1, np.inf, 0, 2], requires_grad=True)
+    slidewin.lp_pool(x, 2, 3, p=p).sum().backward()
+    np.testing.assert_allclose(x.grad, [np.nan, beside, 0, 0, 1], rtol=1e-6)
+
+
 def test_the_gradient_of_an_average(channels_last):
     shape, axes = geometry.in_layout((2, 19, 11, 33), channels_last)
     x, options = torch.zeros(shape, requires_grad=True), {**STEM, "axes": axes}

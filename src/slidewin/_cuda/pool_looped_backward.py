@@ -104,7 +104,7 @@ def pool_looped_backward_kernel(
                 gradient = tl.load(element_at(dy, output, place, dy_strides, vector), hits, 0).to(total_type)
                 if x is not None:
                     norm = tl.load(element_at(y, output, place, y_strides, vector), hits, 0)
-                    has_slope = (element != 0) & (norm != 0) & (norm != float("inf"))
+                    has_slope = (element != 0) & (norm != 0)
                     total += tl.where(has_slope, gradient * _norm_slope(element, norm, p), 0)
                 elif argmax is None:
                     total += tl.where(hits, gradient * reciprocal_of(output, window, divisor, total_type), 0)

@@ -193,7 +193,7 @@ def _norm_gradient(taps: WindowTaps, x: Value, p: Value) -> Value:
         is_normal = ratio >= _LEAST_NORMAL["float64"]
         found = numerics.log(k.select(is_normal, ratio, y))
         root = numerics.exp(k.select(is_normal, found, logarithm - found) * ((p - 1) * 0.5))
-        total.value += k.select(y.equals(0) | y.equals(math.inf), 0, dy * root * root)
+        total.value += k.select(y.equals(0), 0, dy * root * root)
     return k.select(x < 0, -total.value, total.value)
 
 

@@ -3,7 +3,7 @@
     share = dy / y^(p - 1)        dx = sign(x) |x|^(p - 1) times the sum of the shares of the windows that hold x
 
 Either factor may leave its range where their product does not. An infinity then takes its place, and marks the
-elements of dx that `mend` must compute again.
+elements of dx that `mend` must compute again. So does an infinite element, whose gradient is NaN if a window holds it.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ def lower_shares(program: CpuProgram, p: float, dy: Buffer, y: Buffer, shares: B
     if p != 2:
         is_unsafe |= _is_unsafe(power, y.dtype)
     marked = where(is_unsafe, where(equals(gradient, 0), 0, math.inf), share)
-    formula = where(equals(norm, 0) | equals(norm, math.inf), 0, marked)
+    formula = where(equals(norm, 0), 0, where(equals(norm, math.inf), 0 if p > 1 else math.inf, marked))
     lower_pointwise(program, y.dtype, shares, Fusion(formula, (dy, y, *_exponents(program, p, y.dtype, y))))
 
 
@@ -46,7 +46,7 @@ def lower_slopes(program: CpuProgram, p: float, compute: DType, dx: Buffer, x: B
     else:
         power = _power(abs(element), p)
         product = where(_is_unsafe(power, compute), math.inf, total * where(element < 0, -power, power))
-    formula = where(equals(total, 0) | equals(element, 0), 0, product)
+    formula = where(equals(abs(element), math.inf), math.inf, where(equals(total, 0) | equals(element, 0), 0, product))
     lower_pointwise(program, compute, dx, Fusion(formula, (dx, x, *_exponents(program, p, compute, x))))
 
 

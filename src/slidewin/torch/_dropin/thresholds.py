@@ -30,6 +30,8 @@ MIN_VECTOR_CHANNELS = 8  # with fewer, PyTorch's channels-last pools are as slow
 MIN_CONV_WORK = 4_096  # multiply-adds
 MIN_LONE_CONV_WORK = {"one-channel": 32_768, "dense": 131_072, "pointwise": 393_216}
 """For one sample and one group, PyTorch has a route with little overhead."""
+MOST_PLAIN_PRODUCT_SIZE = 20_480  # up to this size of x, that route for a pointwise layer is one matrix product
+MIN_CHANNELS_LAST_PRODUCT_PIXELS = 16
 MIN_WIDE_GROUP = 16  # channels
 MIN_WIDE_CONV_REACH, MIN_NARROW_CONV_REACH = 0.72, 0.15
 EVEN_FILTERS, LEAST_EVEN_WORK = range(32, 128, 16), 16_000_000
@@ -91,6 +93,8 @@ def reason_to_pass_on_convolution(op: Conv | ConvGradient) -> str | None:
         return NO_GAIN
     if kind == "dense" and op is conv and _suits_pytorch(conv):
         return NO_GAIN
+    if kind == "pointwise" and op is conv and is_lone and _is_small_product(conv):
+        return TOO_SMALL
     backwards = op.wants_x and not conv.transposed if isinstance(op, ConvGradient) else conv.transposed
     axes, is_wide = conv.window.axes, min(conv.channels, conv.filters) >= MIN_WIDE_GROUP
     reach = math.prod(map(_share_inside, axes))
@@ -101,6 +105,13 @@ def reason_to_pass_on_convolution(op: Conv | ConvGradient) -> str | None:
         spread = [axis for axis in axes if is_wide or axis.outputs > 1 or axis.dilation > 1]
         reach *= math.prod([min(1.0, axis.outputs * axis.stride / axis.length) for axis in spread])
     return NO_GAIN if reach < (MIN_WIDE_CONV_REACH if is_wide else MIN_NARROW_CONV_REACH) else None
+
+
+def _is_small_product(conv: Conv) -> bool:
+    if conv.dtype != "float32" or math.prod(conv.in_shape) > MOST_PLAIN_PRODUCT_SIZE:
+        return False
+    pixels = math.prod([axis.outputs for axis in conv.window.axes])
+    return conv.order[-1] != conv.channel_dim or pixels < MIN_CHANNELS_LAST_PRODUCT_PIXELS
 
 
 def _suits_pytorch(conv: Conv) -> bool:

@@ -151,7 +151,7 @@ def _heights(traversal: Traversal, vectors: int, effort: Effort) -> list[int]:
     is_heavy = traversal.requirements.weighted and rows.size * columns.size > _MOST_LIGHT_TAPS
     if traversal.flat and not is_heavy and (vectors > _HEIGHTS[0] or effort != "tailored"):
         heights = [height for height in heights if height <= _MOST_STAGED_HEIGHT]
-    if traversal.in_place and vectors * rows.stride >= _LONG_ROW and (rows.stride > 1 or not is_heavy):
+    if traversal.has_long_runs and vectors * rows.stride >= _LONG_ROW and (rows.stride > 1 or not is_heavy):
         needs_sums = traversal.requirements.weighted and traversal.target.vector_bytes < LINE  # to hide their latency
         most = _MOST_STRIDED_HEIGHT if rows.stride > 1 and not needs_sums else _MOST_LONG_ROW_HEIGHT
         heights = [height for height in heights if height <= most]

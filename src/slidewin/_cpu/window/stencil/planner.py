@@ -89,7 +89,7 @@ class StencilPlan:
         self.channel_dims = [] if channel is None else [dim for dim, each in enumerate(self.strides) if each[channel]]
         """The weights change along these dimensions."""
 
-        prefetch_from = IN_PLACE_PREFETCH_FROM if traversal.in_place else PREFETCH_FROM
+        prefetch_from = IN_PLACE_PREFETCH_FROM if traversal.has_long_runs else PREFETCH_FROM
         self._stays_in_cache = traffic * (1 if in_plane_groups else pieces) < prefetch_from
         self._prefetches_staging = any(traversal.folded) and not self._stays_in_cache
         self.scratch_bytes = self.scratch.nbytes

@@ -45,8 +45,6 @@ _CHANNEL_BYTES = 768
 _LONG_RUN_BYTES = 8 << 10
 _SMALL_PLANE = 256
 _LEAST_TILES = 16
-_MOST_SUMMED_PIXELS = 1024
-"""A weight's gradient adds up a whole tile in float32, so a larger one would lose digits."""
 
 
 def choose_tile(blocking: Blocking, placement: Placement, exact: bool, is_vertical: bool) -> tuple[Shape, float]:
@@ -119,13 +117,13 @@ def _tile_in_place(blocking: Blocking, placement: Placement, is_vertical: bool) 
 def _long_side(blocking: Blocking, placement: Placement, columns: int) -> int:
     """Returns the rows of a tile of so many columns: as many as stay in the cache, if that leaves enough tiles."""
     traversal, height = blocking.traversal, blocking.height
+    if not traversal.has_long_runs:
+        return 2 * height
     (depth, rows, across), (*_, length, _, channels) = traversal.stencils, placement.extents
     read = slots_of(depth, 1) * rows.stride * slots_of(across, columns) * traversal.input_bytes
     row_bytes = channels * max(read // (rows.upsampling * across.upsampling), columns * traversal.output_bytes)
     pixels = math.prod([loop.extent for loop in placement.outer[:-1]]) * math.prod(placement.extents[:-1])
     most = minimum(int(WAITING_SHARE * traversal.target.cache_budget) // row_bytes, pixels // (columns * _LEAST_TILES))
-    if traversal.requirements.sums_outputs:
-        most = minimum(most, _MOST_SUMMED_PIXELS // columns)
     parts = ceil_div(length, maximum(most, 2 * height))
     return round_up(ceil_div(length, parts), height)
 

@@ -91,6 +91,8 @@ class Traversal:
     def __post_init__(self) -> None:
         requirements = self.requirements
         self.in_place = self.kind == "channels_in_place"
+        self.has_long_runs = self.in_place and not requirements.sums_outputs
+        """Whether tiles follow memory along whole rows. Those whose outputs are added up in float32 must stay small."""
         self.flat = self.kind in FLAT_KINDS
         self.wide = self.kind == "staged_strips"
         self.planar = self.channels == 1

@@ -14,9 +14,10 @@ from torch.nn import functional as F
 import geometry
 import slidewin.torch
 from dropin.on_and_off import assert_same_on_and_off, forms, laid_out, outcome, ran, reasons
+from slidewin._runtime.machine import TARGETS
 from slidewin.torch import Record
 from slidewin.torch._aten import Declined
-from slidewin.torch._dropin import conv_rules
+from slidewin.torch._dropin import conv_rules, thresholds
 
 aten = torch.ops.aten
 BOTH = {"convolution", "convolution_backward"}
@@ -206,6 +207,27 @@ def test_a_wide_convolution_that_is_mostly_padding_is_passed_on(idle_kernels):
         Record("convolution", True, "", 2),
         Record("convolution", False, "PyTorch is as fast", 2),
     ]
+
+
+def test_a_small_product_of_one_sample_is_passed_on(idle_kernels):
+    slidewin.torch.enable()
+    weight = torch.ones(512, 320, 1, 1)
+    F.conv2d(torch.ones(1, 320, 4, 4), weight)
+    F.conv2d(torch.ones(1, 320, 9, 9), weight)
+    assert slidewin.torch.report() == [
+        Record("convolution", True, "", 1),
+        Record("convolution", False, "too small to gain", 1),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("target", "filters", "is_taken"), [("avx512", 32, False), ("avx512", 24, True), ("avx2", 32, True)]
+)
+def test_channels_last_filters_that_fill_pytorchs_vectors_are_passed_on(target, filters, is_taken, monkeypatch):
+    monkeypatch.setattr(thresholds, "host_target", lambda: TARGETS[target])
+    x = torch.ones(1, 32, 40, 40).to(memory_format=torch.channels_last)
+    op = conv_rules.convolution(x, torch.ones(filters, 32, 5, 5), None, [1], [2], [1], False, [0], 1)
+    assert (thresholds.reason_to_pass_on_convolution(op) is None) == is_taken
 
 
 def test_a_transposed_convolution_that_we_would_waste_work_on_is_passed_on(idle_kernels):

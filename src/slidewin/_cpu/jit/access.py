@@ -22,10 +22,15 @@ IN_PLACE_PREFETCH_FROM = 32 << 20
 STREAM_FROM = 24 << 20
 """If a kernel reads and writes more bytes, no cache would hold the result beside the inputs.
 
-Copies and norms read memory in order, and prefetch only from here on.
+Copies and norms read memory in order, and with vectors of a whole line prefetch only from here on.
 """
 _LONG_FILL = 2048
 """From so many bytes on, a string instruction repays its slow start."""
+
+
+def prefetch_limit(vector_bytes: int, limit: int) -> int:
+    """Returns the bytes from which a kernel that reads in order prefetches. Vectors under a line need it sooner."""
+    return limit if vector_bytes == LINE else min(limit, PREFETCH_FROM)
 
 
 def spacing_of(stride: int, itemsize: int) -> Spacing:

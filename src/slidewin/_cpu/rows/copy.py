@@ -15,7 +15,7 @@ from typing import Generic, NamedTuple
 from slidewin._core import ITEMSIZE, Buffer, DType, Loop, Shape, ceil_div, maximum, minimum, opaque, pinned
 from slidewin._core.loops import loops_of, merged
 from slidewin._cpu.jit import LINE, Builder, CpuProgram, Frame, Int, KernelPlan, Pointer, Target, Value, access
-from slidewin._cpu.jit.access import STREAM_FROM
+from slidewin._cpu.jit.access import STREAM_FROM, prefetch_limit
 from slidewin._cpu.jit.permute import permute
 from slidewin._cpu.jit.values import UNSIGNED
 from slidewin._cpu.loops.balance import tasks_for_threads
@@ -131,7 +131,7 @@ def plan_copy(target: Target, dtype: DType, loops: Sequence[Loop]) -> KernelPlan
         lanes,
         extents=tuple([steps[axis] for axis in boxed]),
         contiguous=(in_source, in_destination),
-        prefetches=2 * nbytes >= STREAM_FROM,
+        prefetches=2 * nbytes >= prefetch_limit(target.vector_bytes, STREAM_FROM),
         streams=2 * nbytes >= STREAM_FROM and _gains_by_streaming(loops, steps, runs[DESTINATION], word),
     )
 

@@ -159,8 +159,8 @@ def conv_backward_kernel(
     weight_sums = filled(zero, tiling.axes[0].taps * tiling.axes[1].taps, tiling.axes[2].taps)
     bias_sum = zero
 
-    for step in range(walk.steps):
-        number = (slot * walk.steps + step) * (32 // walk.warp_width) + thread // walk.warp_width
+    for step in range(slot * walk.steps, (slot + 1) * walk.steps):
+        number = step * (32 // walk.warp_width) + thread // walk.warp_width
         live = has_channel & (number < walk.tiles.total)
         place = unravel(number, walk.tiles)
         tile = (place[0], place[1], place[2], group, copy, place[5])
@@ -193,17 +193,17 @@ def conv_backward_kernel(
                     updated += (sums,)
                 weight_sums = updated
 
-        if in_slot.has_bias:
+        if dx is not None:
+            writer = cursor_at(dx, dx_strides, tile, corner, live, tiling.target)
+            for row in tl.static_range(len(dx_sums)):
+                store_row(writer, tiling.target.rows[row], tiling.target, dx_sums[row])
+        if in_slot.has_bias:  # this comes last, when the registers of dx are free again
             share = [tile[axis] * tiling.axes[axis].step for axis in (0, 1, 2)]
             bias_reader = cursor_at(dy, dy_strides, tile, share, live, bias_patch)
             for row in tl.static_range(len(bias_patch.rows)):
                 dy_share = load_row(bias_reader, bias_patch.rows[row], bias_patch, 0)
                 for column in tl.static_range(len(dy_share)):
                     bias_sum += dy_share[column]
-        if dx is not None:
-            writer = cursor_at(dx, dx_strides, tile, corner, live, tiling.target)
-            for row in tl.static_range(len(dx_sums)):
-                store_row(writer, tiling.target.rows[row], tiling.target, dx_sums[row])
 
     channel = channel_set * walk.warp_width * vector + tl.arange(0, walk.warp_width * vector)[:, None]
     entries = slots + slot * in_slot.size + channel * layout.multiplier + copy

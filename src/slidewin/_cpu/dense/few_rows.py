@@ -1,7 +1,8 @@
 """A product of a few rows and a matrix, as in a classifier at batch 1. It must read the weight once, where it lies.
 
 Lanes follow the weight's memory. If they are terms, each sum is a dot product. If they are filters, a few of the
-weight's rows at a time are added to sums that wait in the first-level cache.
+weight's rows at a time are added to sums that wait in the first-level cache. A pointwise layer of a few
+filters, such as the last one of a segmentation network, is the same product with x in the weight's part.
 """
 
 from __future__ import annotations
@@ -10,9 +11,9 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Generic, NamedTuple
 
-from slidewin._core import ITEMSIZE, DType, Loop, ceil_div, minimum, pinned, round_up
+from slidewin._core import ITEMSIZE, Axis, DType, Loop, ceil_div, maximum, minimum, pinned, round_up
 from slidewin._cpu.dense.micro import Accumulators
-from slidewin._cpu.dense.problem import UNIT_AXIS, Correlation, W
+from slidewin._cpu.dense.problem import NO_PHASES, UNIT_AXIS, Correlation, Image, Strides, W
 from slidewin._cpu.jit import Builder, Frame, Int, KernelPlan, Pointer, Target, Value, access
 from slidewin._cpu.jit.builder import Level
 from slidewin._cpu.jit.numerics import widen
@@ -26,12 +27,16 @@ X, WEIGHT, Y = range(3)
 
 _MOST_ROWS, _MOST_UNPACKED_ROWS = 5, 24
 """The second holds where lanes are filters, for a weight that would otherwise be packed in each call."""
+_LEAST_TERMS_PER_FILTER = 16
+"""Shorter dot products would not repay adding up their lanes."""
 _CHUNK = 1024
 """So many terms are staged and summed at a time."""
 _STREAMS = 8
 """So many of the weight's rows are read side by side, which keeps enough lines in flight."""
 _DOT_FILTERS, _MOST_FILTERS = 64, 1024
 """A task has so many filters, where lanes are terms and where they are filters."""
+_DOT_TERMS = 256
+"""A task with shorter dot products has more of them."""
 _CYCLES_PER_BYTE = 0.25
 _SUM_BYTES = 24 << 10
 _ROW = _CHUNK + 16
@@ -150,13 +155,40 @@ def _add_weight_rows(k: Builder, chunk: _Chunk) -> None:
         add(term, 1)
 
 
+def with_filters_as_rows(problem: Correlation) -> Correlation | None:
+    """Exchanges x and the weight in a product of a few filters and many pixels. Returns None for any other problem.
+
+    Its pixels are then read as a weight's rows are, where a vector of filters would have most of its lanes empty.
+    """
+    x, weight = problem.x.strides, problem.weight
+    has_long_sums = x.channel == problem.x.itemsize and problem.channels >= _LEAST_TERMS_PER_FILTER * problem.filters
+    if not (_is_product(problem) and problem.filters <= _MOST_ROWS < problem.pixels and has_long_sums):
+        return None
+
+    def by_rows(dtype: DType, group: int, channel: int, row: int) -> Image:
+        return Image(dtype, Strides(group, channel, (0, 0, 0, row), NO_PHASES))
+
+    return problem._replace(
+        axes=(*problem.axes[:W], Axis(problem.filters, problem.filters)),
+        filters=problem.pixels,
+        x=by_rows(problem.weight_dtype, weight.group, weight.channel, weight.filter),
+        weight_dtype=problem.x.dtype,
+        weight=weight._replace(group=x.group, filter=x.positions[W], channel=x.channel),
+        outputs=tuple([by_rows(dtype, y.group, y.positions[W], y.channel) for dtype, y in problem.outputs]),
+    )
+
+
+def _is_product(problem: Correlation) -> bool:
+    is_pointwise = problem.taps == 1 and problem.phases == (1, 1, 1) and problem.axes[W].is_identity
+    return is_pointwise and problem.axes[:W] == (UNIT_AXIS,) * W and problem.x_scale is None
+
+
 def plan_few_rows(target: Target, problem: Correlation, is_constant: bool) -> KernelPlan | None:
     """Returns None unless the problem is such a product, and its weight has whole vectors along one of its axes."""
     rows, weight, itemsize = problem.axes[W], problem.weight, ITEMSIZE[problem.weight_dtype]
-    is_product = problem.taps == 1 and problem.phases == (1, 1, 1) and problem.x_scale is None
     along_filters = weight.filter == itemsize and problem.filters >= problem.lanes // 2
     most_rows = _MOST_UNPACKED_ROWS if along_filters and not is_constant else _MOST_ROWS
-    if not is_product or problem.pixels > most_rows or problem.axes[:W] != (UNIT_AXIS,) * W or not rows.is_identity:
+    if not _is_product(problem) or problem.pixels > most_rows:
         return None
     if not along_filters and not (weight.channel == itemsize and problem.channels >= problem.lanes // 2):
         return None
@@ -167,7 +199,7 @@ def plan_few_rows(target: Target, problem: Correlation, is_constant: bool) -> Ke
         * problem.channels
         * (itemsize * _CYCLES_PER_BYTE + rows.outputs / problem.lanes)
     )
-    width = _DOT_FILTERS
+    width = _DOT_FILTERS * maximum(1, _DOT_TERMS // problem.channels)
     if along_filters:  # long runs of the weight stream best
         most = minimum(_MOST_FILTERS, _SUM_BYTES // (rows.outputs * target.vector_bytes) * problem.lanes)
         tiles = ceil_div(problem.filters * problem.groups, most * target.threads) * target.threads

@@ -58,11 +58,13 @@ _RUN_VIEW_BYTES = 96 << 10
 _PIXEL_LANE_PANEL = 48
 _LEAST_PLANE_VECTORS = 6
 """A tile spans several planes only if one has fewer vectors, and so would leave many lanes empty."""
+_LARGE_PLANE, _MOST_PLANES = 384, 1024
+"""A pointwise layer with planes of at least so many pixels, and at most so many of them, always has pixel lanes."""
 _DEEP, _DEEP_SLOWDOWN = 64, 1.08
 """From so many terms on, the vectors of x that a register tile reads outgrow the first-level cache."""
 _FAR_TERM_BYTES = 512
 """A weight whose terms lie so far apart is packed, since reading it in place would crowd the cache."""
-_NEAR_BEST = 1.3
+_NEAR_BEST = 1.28
 """If pixel lanes cost at most so many times the bare arithmetic, filter lanes are not tried."""
 
 
@@ -148,12 +150,21 @@ class Chooser:
         if is_filled and (filters >= self.lanes or self.depth < _DEEP or self.is_packed):
             return self._filter_lanes()
         choices = [self._pixel_lanes(with_gaps=False)]
+        if self._is_product_of_planes():
+            return choices[0]
         may_span_rows = math.prod(choices[0].tiles.extents[:W]) > 1 or filters < self.lanes
         if self.problem.axes[W].size > 1 and may_span_rows:
             choices.append(self._pixel_lanes(with_gaps=True))
         if choices[0].cost > _NEAR_BEST * self.least_cost:
             choices.append(self._filter_lanes())
         return choices[blocking.cheapest([(choice.view, choice.cost) for choice in choices])]
+
+    def _is_product_of_planes(self) -> bool:
+        """Whether x and y are large planes, and there is one tap. Pixel lanes then need no transposing at all."""
+        problem = self.problem
+        is_planar = not (self.y_is_channels_last or problem.is_channels_last(problem.x, problem.channels))
+        is_pointwise = problem.taps == self.phases == 1 and self.depth <= _MOST_PLANES
+        return is_planar and is_pointwise and self.pixels >= _LARGE_PLANE * problem.axes[BATCH].outputs
 
     def _filter_lanes(self) -> ForwardChoice:
         problem, vectors = self.problem, ceil_div(self.problem.filters, self.lanes)
@@ -203,7 +214,8 @@ class Chooser:
 
     def _pixel_lanes(self, with_gaps: bool) -> ForwardChoice:
         problem, lanes, is_deep = self.problem, self.lanes, self.depth >= _DEEP
-        tile = best_tile(self.target, few_or_many(problem.filters), MANY, far_columns=is_deep)
+        rows, is_split = few_or_many(problem.filters), is_deep and problem.taps > 1
+        tile = best_tile(self.target, rows, MANY, far_columns=is_deep, split_columns=is_split)
         width = round_up(even_part(problem.filters, _PIXEL_LANE_PANEL), tile.rows)
         panels = weights.panels_of(problem, width, self.chunk)
         packing_cost = 1 if self.is_weight_linear else self.packing_cost

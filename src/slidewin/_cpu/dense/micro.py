@@ -25,7 +25,7 @@ MOST_ROWS = 8
 MOST_COLUMNS = 6
 _LATENCY = 8.0
 """A step takes as long as so many multiply-adds at least, since each waits for that of the step before."""
-_STEP_COST, _LOAD_COST, _FAR_COLUMN_COST = 0.5, 0.25, 0.3
+_STEP_COST, _LOAD_COST, _FAR_COLUMN_COST = 0.5, 0.25, 0.2
 """These costs are in multiply-adds. Loop control and loads overlap with those, but not for nothing."""
 
 
@@ -70,12 +70,17 @@ def most_columns(target: Target, rows: int, is_tight: bool = False) -> int:
 
 @lru_cache(maxsize=1024)
 def best_tile(
-    target: Target, rows: int, vectors: int, widest: int = MOST_COLUMNS, far_columns: bool = False
+    target: Target,
+    rows: int,
+    vectors: int,
+    widest: int = MOST_COLUMNS,
+    far_columns: bool = False,
+    split_columns: bool = False,
 ) -> RegisterTile:
-    """`far_columns` straddle lines or come from the second-level cache, so that a taller tile is better."""
-    tallest = MOST_ROWS if far_columns or min(vectors, widest) == 1 else MOST_ROWS - 1  # the last takes a spill
+    """`far_columns` come from the second-level cache, and `split_columns` straddle lines. Both favour a taller tile."""
+    tallest = MOST_ROWS if split_columns or min(vectors, widest) == 1 else MOST_ROWS - 1  # the last takes a spill
     heights = range(min(rows, 4), min(rows, tallest) + 1)
-    is_tight = rows <= 4 or vectors == 3  # with 16 registers, the third would else be a tile of its own
+    is_tight = far_columns or rows <= 4 or vectors == 3  # with 16 registers, this allows a third column
     tiles = [
         RegisterTile(height, columns)
         for height in heights

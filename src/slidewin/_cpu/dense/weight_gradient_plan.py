@@ -25,8 +25,8 @@ from slidewin._runtime.machine import FEW_THREADS
 
 _BLOCK_TERMS, _BLOCK_FILTERS = 288, 128
 """The sums of a block of the weight stay in the second-level cache, beside the views of a tile."""
-_TILE_PIXELS = 160
-"""A tile has so many pixels where lanes are filters."""
+_TILE_PIXELS, _CHANNELS_LAST_TILE_PIXELS = 160, 64
+"""A tile has so many pixels where lanes are filters. Channels-last, each takes a line of the first-level cache."""
 _MOST_RUN, _LEAST_RUN = 2048, 400
 """Where lanes are pixels, a run must be long enough to repay adding up the lanes of each sum."""
 _RUN_VIEW_BYTES = 128 << 10
@@ -64,7 +64,8 @@ def _choose(target: Target, problem: Correlation, along_filters: bool) -> _Gradi
     if along_filters:
         tile = best_tile(target, few_or_many(terms), ceil_div(problem.filters, lanes))
         filters = minimum(problem.filters, round_up(even_part(problem.filters, _BLOCK_FILTERS), tile.columns * lanes))
-        pixels, multiple = _TILE_PIXELS, 1
+        pixels = _CHANNELS_LAST_TILE_PIXELS if x_is_channels_last and problem.channels >= lanes else _TILE_PIXELS
+        multiple = 1
     else:
         tile = _dot_tile(target, terms, problem.filters, lanes)
         filters = even_part(problem.filters, _BLOCK_FILTERS, lanes)

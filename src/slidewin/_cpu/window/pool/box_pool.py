@@ -192,7 +192,9 @@ def plan_box_pool(
     sums_floats = op.dtype in FLOATS and not reducer.overlap
     blocked = sums_floats and op.window.taps > _SHORT_SUM * (lanes // 2 if planar else 1)
     elements = problem.planes * math.prod([slide.axis.length for slide in slides])
-    prefetch_from = access.prefetch_limit(target.vector_bytes, access.IN_PLACE_PREFETCH_FROM)
+    prefetch_from = access.IN_PLACE_PREFETCH_FROM
+    if not all([is_whole(slide.axis) for slide in slides]):  # the hardware follows a global pool with any vectors
+        prefetch_from = access.prefetch_limit(target.vector_bytes, prefetch_from)
     is_cached = elements * ITEMSIZE[problem.dtypes[0]] < prefetch_from
     most_chains = target.registers // (8 if with_argmax or blocked else 4)
     if is_cached and not with_argmax and (not planar or slides[2].axis.outputs == 1):

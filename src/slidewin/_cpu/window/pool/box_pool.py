@@ -7,7 +7,7 @@ end, for a few planes at a time. Long sums move from their lanes to float64 tota
 from __future__ import annotations
 
 import math
-from functools import reduce
+from functools import partial, reduce
 from typing import Generic, NamedTuple
 
 import numpy as np
@@ -62,6 +62,8 @@ class BoxSchedule(NamedTuple):
     blocked: bool
     """Whether sums move to float64 totals every few terms."""
     argmax_type: Scalar | None
+    ascends: bool
+    """Whether an argmax meets its taps in ascending order, so that a tie needs no comparing of their numbers."""
     epilogue: PoolEpilogue | None
 
 
@@ -114,9 +116,11 @@ def _reduce_box(
 ) -> list[Item]:
     reducer, lanes, chains = schedule.reducer, schedule.lanes, range(schedule.chains)
     nothing = [k.value(reducer.identity, reducer.compute, lanes)]
+    first_tap = box.cells[0][FIRST_TAP] + box.cells[1][FIRST_TAP] + box.cells[2][FIRST_TAP]
     if schedule.argmax_type:
-        nothing.append(k.value(-1, schedule.argmax_type, lanes))
-    running = Fold(k, reducer.merge, [tuple(nothing) for _ in chains])
+        is_empty = reduce(k.minimum, [cell[COUNT] for cell in box.cells]) < 1
+        nothing.append(k.value(k.select(is_empty, -1, first_tap), schedule.argmax_type, lanes))  # if none beats it
+    running = Fold(k, partial(reducer.merge, ordered=schedule.ascends), [tuple(nothing) for _ in chains])
     totals = [k.variable(0, "float64", lanes) for _ in chains]
     added = k.variable(0)
     source += box.offsets[0]
@@ -136,11 +140,11 @@ def _reduce_box(
             total.value += part.to("float64")
         running.restart([tuple(nothing) for _ in chains])
 
-    def take(place: Pointer, first_tap: Value, tail: Value | None = None) -> None:
+    def take(place: Pointer, tap: Value, tail: Value | None = None) -> None:
         argmax, items = [], []
         if schedule.argmax_type:
             taps_per_lane = args.argmax_steps[2] if schedule.planar else 0
-            argmax = [k.iota(lanes, schedule.argmax_type) * taps_per_lane + first_tap]
+            argmax = [k.iota(lanes, schedule.argmax_type) * taps_per_lane + tap]
         for offset, count in zip(offsets, counts, strict=True):
             if args.prefetch_distance is not None:
                 k.prefetch(place + offset + args.prefetch_distance)
@@ -160,7 +164,6 @@ def _reduce_box(
         (cell[COUNT], (stride, tap_step))
         for cell, stride, tap_step in zip(box.cells, args.tap_strides, args.argmax_steps, strict=True)
     ]
-    first_tap = box.cells[0][FIRST_TAP] + box.cells[1][FIRST_TAP] + box.cells[2][FIRST_TAP]
     with k.nest([source, first_tap], *levels[: 2 if schedule.planar else 3]) as (_, (place, tap)):
         if schedule.planar:
             width = levels[2][0]
@@ -196,8 +199,8 @@ def plan_box_pool(
     if not all([is_whole(slide.axis) for slide in slides]):  # the hardware follows a global pool with any vectors
         prefetch_from = access.prefetch_limit(target.vector_bytes, prefetch_from)
     is_cached = elements * ITEMSIZE[problem.dtypes[0]] < prefetch_from
-    most_chains = target.registers // (8 if with_argmax or blocked else 4)
-    if is_cached and not with_argmax and (not planar or slides[2].axis.outputs == 1):
+    most_chains = target.registers // (8 if blocked else 4)
+    if is_cached and (not planar or (slides[2].axis.outputs == 1 and not with_argmax)):
         most_chains = target.registers // 2  # from memory, a prefetch of the next run would then come too early
     chains = _chains(problem, lanes, most_chains)
     run = chains * (1 if planar else lanes)
@@ -212,8 +215,10 @@ def plan_box_pool(
         plane = reduce(maximum, [slide.index_step * slide.axis.length for slide in slides])
         argmax_type = "uint32" if plane < 2**31 else "uint64"
     ragged = not planar and channels % run > 0
+    dims = [slide.dim for slide in problem.slides]
+    ascends = with_argmax and dims == sorted(dims)
     schedule = BoxSchedule(
-        reducer, problem.dtypes, spacings, planar, lanes, chains, ragged, blocked, argmax_type, epilogue
+        reducer, problem.dtypes, spacings, planar, lanes, chains, ragged, blocked, argmax_type, ascends, epilogue
     )
     prefetch_distance = None if is_cached else _prefetch_distance(problem, run, strides[0])
     arguments = BoxArguments(grid, tuple(tables), tap_strides, argmax_steps, prefetch_distance, op.p)

@@ -110,7 +110,7 @@ def test_a_call_that_differs_from_a_declined_one_is_judged_afresh(with_and_witho
         F.avg_pool2d(x, 2)
         F.avg_pool2d(x, 2, 1)
         F.avg_pool2d(x.long(), 2)
-        F.avg_pool2d(x.repeat(2, 1, 1, 1), 2)
+        F.avg_pool2d(x.repeat(3, 1, 1, 1), 2)
         F.avg_pool2d(x.contiguous(memory_format=torch.channels_last), 2, 1)
     assert {record.reason: record.count for record in slidewin.torch.report()} == {
         "": 4,

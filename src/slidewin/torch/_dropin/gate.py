@@ -38,7 +38,7 @@ _SMALL = 0
 _MULTIPLIER = 0x2545F4914F6CDD1D
 _ORDINARY_KEYS = ("CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "ADInplaceOrView", "BackendSelect")
 _QUERIES = ("aoti_torch_get_dim", "aoti_torch_get_dtype", "aoti_torch_get_sizes", "aoti_torch_get_strides")
-_SIZE_QUERY = "aoti_torch_get_numel"
+_SIZE_QUERY, _GRAD_MODE_QUERY = "aoti_torch_get_numel", "aoti_torch_grad_mode_is_enabled"
 
 
 def gate(k: Builder, *_: object) -> None:
@@ -82,7 +82,7 @@ def _is_small(k: Builder, state: Pointer, first: Pointer) -> Value:
 
 
 def _fingerprint(k: Builder, seed: Value, first: Pointer, end: Value) -> Value:
-    """Returns a hash of the shapes, strides, dtypes and numbers among the arguments, or 0 if there is anything else."""
+    """Hashes the grad mode and the arguments' shapes, strides, dtypes and numbers. Anything else among them gives 0."""
     total, is_readable = k.variable(seed), k.variable(1, "mask")
 
     def mix(word: Value) -> None:
@@ -105,6 +105,7 @@ def _fingerprint(k: Builder, seed: Value, first: Pointer, end: Value) -> Value:
             mix(Pointer(answers[2], "int64")[dim])
             mix(Pointer(answers[3], "int64")[dim])
 
+    mix(k.call_address(k.symbol(_GRAD_MODE_QUERY)) & 1)
     with k.loop(end - first.address, step=abi.VALUE_BYTES) as (offset,):
         value = first + offset
         tag = _tag(value)
@@ -152,7 +153,9 @@ class Gate:
         self._reason_numbers = {TOO_SMALL: _SMALL}
         self._unused_numbers = count(_SMALL + 1)
         self._drained: dict[int, int] = {}
-        symbols = {name: abi.address_of(name) for name in (*_QUERIES, _SIZE_QUERY, "pthread_setspecific")}
+        symbols = {
+            name: abi.address_of(name) for name in (*_QUERIES, _SIZE_QUERY, _GRAD_MODE_QUERY, "pthread_setspecific")
+        }
         symbols |= {"state": self._state.ctypes.data, "undefined": abi.address_of(abi.UNDEFINED_TENSOR)}
         self._code = compiler.link(_object_code(), symbols)
 

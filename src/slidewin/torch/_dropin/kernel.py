@@ -135,10 +135,11 @@ def _decide(
         op = override.rule(*args)
     except Declined as declined:
         return PassedOn(str(declined))
-    if has_thresholds and (reason := thresholds.reason_to_pass_on(override.name, op, x)):
+    may_train = override.composite and is_grad_enabled()  # a gate sees this, and not which tensors require a gradient
+    if has_thresholds and (reason := thresholds.reason_to_pass_on(override.name, op, x, may_train)):
         return PassedOn(reason)
     inputs = tensors[: len(tensors) - len(override.unread)]
-    trains = override.composite and is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
+    trains = may_train and any(tensor.requires_grad for tensor in inputs)
     if x.is_cpu or settings.force:
         return new_program(op, inputs, trains=trains)
     if trains:  # a race would see only the forward pass

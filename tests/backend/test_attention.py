@@ -183,6 +183,11 @@ def test_a_few_rows_read_the_weight_in_place(is_transposed, rows, dtype, backend
     backend.check(lambda x, weight: (x @ weight).relu(), x, weight if is_transposed else weight.contiguous())
 
 
+def test_a_few_columns_for_each_head(backend):
+    """The batch's two axes do not merge, so that each sample takes a launch of its own."""
+    backend.check(lambda a, b: a.transpose(1, 2) @ b, torch.randn(2, 40, 3, 64), torch.randn(2, 3, 64, 2))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("freeze", [False, True])
 @pytest.mark.parametrize(("dilation", "padding", "stride"), [(36, 36, 1), (12, 12, 1), (9, 20, 2), (24, 24, 3)])

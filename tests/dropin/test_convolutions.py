@@ -221,12 +221,13 @@ def test_a_small_product_of_one_sample_is_passed_on(idle_kernels):
 
 
 @pytest.mark.parametrize(
-    ("target", "filters", "is_taken"), [("avx512", 32, False), ("avx512", 24, True), ("avx2", 32, True)]
+    ("target", "filters", "stride", "is_taken"),
+    [("avx512", 32, 1, False), ("avx512", 24, 1, True), ("avx2", 32, 1, True), ("avx2", 32, 2, False)],
 )
-def test_channels_last_filters_that_fill_pytorchs_vectors_are_passed_on(target, filters, is_taken, monkeypatch):
+def test_channels_last_filters_that_fill_pytorchs_vectors_are_passed_on(target, filters, stride, is_taken, monkeypatch):
     monkeypatch.setattr(thresholds, "host_target", lambda: TARGETS[target])
-    x = torch.ones(1, 32, 40, 40).to(memory_format=torch.channels_last)
-    op = conv_rules.convolution(x, torch.ones(filters, 32, 5, 5), None, [1], [2], [1], False, [0], 1)
+    x = torch.ones(1, 32, 60, 60).to(memory_format=torch.channels_last)
+    op = conv_rules.convolution(x, torch.ones(filters, 32, 5, 5), None, [stride], [2], [1], False, [0], 1)
     assert (thresholds.reason_to_pass_on_convolution(op) is None) == is_taken
 
 

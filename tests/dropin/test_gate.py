@@ -122,6 +122,16 @@ def test_a_call_that_differs_from_a_declined_one_is_judged_afresh(with_and_witho
     assert slidewin.torch.report() == [Record("avg_pool2d", True, "", 1)]
 
 
+def test_a_call_is_judged_afresh_in_the_other_grad_mode(with_and_without_gates):
+    x = torch.ones(1, 16, 64, 64, requires_grad=True)
+    slidewin.torch.enable()
+    for is_enabled in (True, False, True, False, True):
+        with torch.set_grad_enabled(is_enabled):
+            assert F.max_pool2d(x, 8).requires_grad == is_enabled
+    counts = {record.reason: record.count for record in slidewin.torch.report() if record.op == "max_pool2d"}
+    assert counts == {"": 2, "too small to gain": 3}
+
+
 def test_calls_that_differ_only_in_a_float_are_told_apart(with_and_without_gates):
     x = torch.randn(2, 8, 4, 4)
     slidewin.torch.enable(force=True)

@@ -267,3 +267,23 @@ def test_a_channels_last_pool_of_few_channels_is_taken():
     with slidewin.torch.enabled():
         torch.nn.functional.max_pool2d(torch.zeros(1, 3, 256, 256).contiguous(memory_format=torch.channels_last), 2)
     assert list(slidewin.torch.report()) == [Record("max_pool2d", True, "", 1)]
+
+
+def test_calls_that_pytorch_runs_as_fast_as_a_copy_are_passed_on():
+    def channels_last(*shape):
+        return torch.ones(shape).to(memory_format=torch.channels_last)
+
+    slidewin.torch.enable()
+    F.adaptive_avg_pool2d(torch.ones(1, 16, 256, 256), 1)
+    F.pixel_shuffle(channels_last(1, 256, 32, 32), 2)
+    F.pixel_shuffle(channels_last(1, 64, 64, 64), 2)
+    F.max_pool2d(channels_last(4, 64, 56, 56), 2, return_indices=True)
+    F.adaptive_max_pool2d(torch.ones(1, 64, 56, 56, requires_grad=True), 1).sum().backward()
+    assert {(record.op, record.reason): record.count for record in slidewin.torch.report()} == {
+        ("adaptive_avg_pool2d", "PyTorch is as fast"): 1,
+        ("pixel_shuffle", ""): 1,
+        ("pixel_shuffle", "too small to gain"): 1,
+        ("max_pool2d_with_indices", "too small to gain"): 1,
+        ("adaptive_max_pool2d", ""): 1,
+        ("adaptive_max_pool2d_backward", "too small to gain"): 1,
+    }

@@ -380,3 +380,18 @@ def test_positional_arguments_are_in_pytorchs_order():
     assert torch.equal(slidewin.conv(x, weight, bias, 1, 4, 2, 3), torch.conv2d(x, weight, bias, 1, 4, 2, 3))
     arguments = x, weight, bias, 2, 0, 1, 3, 4
     assert torch.equal(slidewin.conv_transpose(*arguments), torch.conv_transpose2d(*arguments))
+
+
+@pytest.mark.parametrize(("filters", "dtype"), [(1, "float32"), (2, "bfloat16"), (3, "float64"), (5, "float32")])
+def test_a_few_filters_take_dot_products(filters, dtype, pairs):
+    rng = geometry.generator("few filters", filters)
+    for channels, pixels, groups in (80, 6, 1), (97, 65, 2), (111, 1031, 1), (1041, 17, 1):
+        case = layer((1, groups * channels, pixels), groups * filters, (1,), True, groups=groups, activation="relu")
+        trials.conv(rng, *case, dtype, "dense")
+    assert {plan.generator.__name__ for plan in pairs} == {"multiply_few_rows"}
+    trials.conv(rng, *case, dtype)
+
+
+@pytest.mark.parametrize(("rows", "channels"), [(2, 15), (5, 8)])
+def test_a_few_rows_of_short_sums_with_many_filters(rows, channels):
+    trials.conv(geometry.generator(rows), *layer((rows, channels, 1), 4100, (1,), False), "float32", "dense")

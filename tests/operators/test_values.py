@@ -68,6 +68,18 @@ def test_indices(make, dtype, function, x, options, values, indices):
     accuracy.assert_exact(found[1], np.array(indices), np.int64)
 
 
+@pytest.mark.parametrize("order", [(0, 1, 2), (1, 2, 0), (0, 2, 1), (2, 1, 0)], ids=str)
+def test_ties_in_a_large_window_follow_the_logical_order_in_any_layout(order):
+    x = np.full((20, 19, 37), -inf, np.float32)
+    x[1, 3, 30] = x[1, 4, 2] = x[1, 18, 36] = 5
+    x[2, 3, 30] = x[2, 4, 2] = nan
+    x[2, 18, 36] = x[3, 18, 36] = inf
+    x = np.ascontiguousarray(x.transpose(order)).transpose(np.argsort(order))
+    values, indices = slidewin.adaptive_max_pool(x, (1, 1), return_indices=True)
+    accuracy.assert_exact(values.ravel(), np.array([-inf, 5, nan, inf] + [-inf] * 16))
+    assert indices.ravel().tolist() == [0, 3 * 37 + 30, 4 * 37 + 2, 18 * 37 + 36] + [0] * 16
+
+
 def test_a_dilated_window_can_step_over_the_whole_input():
     y, indices = max_pool([7], 2, 1, 2, 3, return_indices=True)
     assert (y.tolist(), indices.tolist()) == ([np.iinfo(y.dtype).min] * 2, [-1, -1])

@@ -2,7 +2,7 @@
 
 Lanes follow the weight's memory. If they are terms, each sum is a dot product. If they are filters, a few of the
 weight's rows at a time are added to sums that wait in the first-level cache. A pointwise layer of a few
-filters, such as the last one of a segmentation network, is the same product with x in the weight's part.
+filters, such as the last one of a segmentation network, is the same product once x and the weight swap roles.
 """
 
 from __future__ import annotations
@@ -33,10 +33,10 @@ _CHUNK = 1024
 """So many terms are staged and summed at a time."""
 _STREAMS = 8
 """So many of the weight's rows are read side by side, which keeps enough lines in flight."""
-_DOT_FILTERS, _MOST_FILTERS = 64, 1024
-"""A task has so many filters, where lanes are terms and where they are filters."""
-_DOT_TERMS = 256
-"""A task with shorter dot products has more of them."""
+_MOST_FILTERS = _CHUNK
+"""A task has at most so many filters, since their sums must fit in a row of scratch."""
+_DOT_FILTERS, _DOT_TERMS = 64, 256
+"""Where lanes are terms, a task has so many filters. For fewer terms than these it has more, to repay its overhead."""
 _CYCLES_PER_BYTE = 0.25
 _SUM_BYTES = 24 << 10
 _ROW = _CHUNK + 16
@@ -50,6 +50,8 @@ class FewRowsSchedule(NamedTuple):
     x: Output
     weight: DType
     epilogue: Epilogue
+    swaps_operands: bool
+    """Whether the launch's weight has the role of x here, and its x that of the weight."""
 
 
 class FewRowsArguments(NamedTuple, Generic[Int]):
@@ -69,8 +71,10 @@ def multiply_few_rows(k: Builder, frame: Frame, schedule: FewRowsSchedule, args:
     zeros = k.value(0, schedule.compute, k.target.vector_bytes // staged.itemsize)
     sums, filter_strides = staged.at(args.rows * _ROW), args.grid.dims[-1].strides
     add_chunk = partial(_add_dot_products, rows=schedule.dot_rows) if schedule.dot_rows else _add_weight_rows
+    x_operand, weight_operand = (WEIGHT, X) if schedule.swaps_operands else (X, WEIGHT)
     with each_tile(k, frame, args.grid) as tile:
-        x, weight = frame.pointer(X, schedule.x.dtype) + tile.offset(X), frame.pointer(WEIGHT, schedule.weight)
+        x = frame.pointer(x_operand, schedule.x.dtype) + tile.offset(X)
+        weight = frame.pointer(weight_operand, schedule.weight)
         filters, stride = tile.size(-1), filter_strides[WEIGHT] if schedule.dot_rows else weight_step
         with k.loop(args.rows) as (row,):
             access.zero(k, sums.at(row * _ROW), (filters + zeros.lanes - 1) & -zeros.lanes)
@@ -155,15 +159,23 @@ def _add_weight_rows(k: Builder, chunk: _Chunk) -> None:
         add(term, 1)
 
 
-def with_filters_as_rows(problem: Correlation) -> Correlation | None:
-    """Exchanges x and the weight in a product of a few filters and many pixels. Returns None for any other problem.
-
-    Its pixels are then read as a weight's rows are, where a vector of filters would have most of its lanes empty.
-    """
-    x, weight = problem.x.strides, problem.weight
-    has_long_sums = x.channel == problem.x.itemsize and problem.channels >= _LEAST_TERMS_PER_FILTER * problem.filters
-    if not (_is_product(problem) and problem.filters <= _MOST_ROWS < problem.pixels and has_long_sums):
+def plan_few_rows(target: Target, problem: Correlation, is_constant: bool) -> KernelPlan | None:
+    """Returns None unless the problem is a product of a few rows, or of a few filters with long sums."""
+    is_pointwise = problem.taps == 1 and problem.phases == (1, 1, 1) and problem.axes[W].is_identity
+    if not is_pointwise or problem.axes[:W] != (UNIT_AXIS,) * W or problem.x_scale is not None:
         return None
+    if plan := _plan(target, problem, is_constant, swaps_operands=False):
+        return plan
+    are_terms_adjacent = problem.x.strides.channel == problem.x.itemsize
+    has_long_sums = are_terms_adjacent and problem.channels >= _LEAST_TERMS_PER_FILTER * problem.filters
+    if has_long_sums and problem.filters <= _MOST_ROWS < problem.pixels:
+        return _plan(target, _with_filters_as_rows(problem), is_constant=False, swaps_operands=True)
+    return None
+
+
+def _with_filters_as_rows(problem: Correlation) -> Correlation:
+    """Pixels are then read as a weight's rows are. A vector of so few filters would have most of its lanes empty."""
+    x, weight = problem.x.strides, problem.weight
 
     def by_rows(dtype: DType, group: int, channel: int, row: int) -> Image:
         return Image(dtype, Strides(group, channel, (0, 0, 0, row), NO_PHASES))
@@ -178,17 +190,12 @@ def with_filters_as_rows(problem: Correlation) -> Correlation | None:
     )
 
 
-def _is_product(problem: Correlation) -> bool:
-    is_pointwise = problem.taps == 1 and problem.phases == (1, 1, 1) and problem.axes[W].is_identity
-    return is_pointwise and problem.axes[:W] == (UNIT_AXIS,) * W and problem.x_scale is None
-
-
-def plan_few_rows(target: Target, problem: Correlation, is_constant: bool) -> KernelPlan | None:
-    """Returns None unless the problem is such a product, and its weight has whole vectors along one of its axes."""
+def _plan(target: Target, problem: Correlation, is_constant: bool, swaps_operands: bool) -> KernelPlan | None:
+    """Returns None unless the rows are few, and the weight has whole vectors along one of its axes."""
     rows, weight, itemsize = problem.axes[W], problem.weight, ITEMSIZE[problem.weight_dtype]
     along_filters = weight.filter == itemsize and problem.filters >= problem.lanes // 2
     most_rows = _MOST_UNPACKED_ROWS if along_filters and not is_constant else _MOST_ROWS
-    if not _is_product(problem) or problem.pixels > most_rows:
+    if problem.pixels > most_rows:
         return None
     if not along_filters and not (weight.channel == itemsize and problem.channels >= problem.lanes // 2):
         return None
@@ -199,7 +206,7 @@ def plan_few_rows(target: Target, problem: Correlation, is_constant: bool) -> Ke
         * problem.channels
         * (itemsize * _CYCLES_PER_BYTE + rows.outputs / problem.lanes)
     )
-    width = _DOT_FILTERS * maximum(1, _DOT_TERMS // problem.channels)
+    width = minimum(_MOST_FILTERS, _DOT_FILTERS * maximum(1, _DOT_TERMS // problem.channels))
     if along_filters:  # long runs of the weight stream best
         most = minimum(_MOST_FILTERS, _SUM_BYTES // (rows.outputs * target.vector_bytes) * problem.lanes)
         tiles = ceil_div(problem.filters * problem.groups, most * target.threads) * target.threads
@@ -212,7 +219,7 @@ def plan_few_rows(target: Target, problem: Correlation, is_constant: bool) -> Ke
     ]
     epilogue = Epilogue(problem.epilogue, tuple(described[1:]))
     dot_rows = 0 if along_filters else pinned(rows.outputs)
-    schedule = FewRowsSchedule(dot_rows, problem.compute, described[0], problem.weight_dtype, epilogue)
+    schedule = FewRowsSchedule(dot_rows, problem.compute, described[0], problem.weight_dtype, epilogue, swaps_operands)
     row_strides = tuple([each.positions[W] for each in (x, *outputs)])
     arguments = FewRowsArguments(grid, rows.outputs, problem.channels, (x.channel, weight.channel), row_strides)
     scratch = 2 * rows.outputs * _ROW * ITEMSIZE[problem.compute]

@@ -58,8 +58,8 @@ _RUN_VIEW_BYTES = 96 << 10
 _PIXEL_LANE_PANEL = 48
 _LEAST_PLANE_VECTORS = 6
 """A tile spans several planes only if one has fewer vectors, and so would leave many lanes empty."""
-_LARGE_PLANE, _MOST_PLANES = 384, 1024
-"""A pointwise layer with planes of at least so many pixels, and at most so many of them, always has pixel lanes."""
+_LARGE_PLANE, _MOST_PLANAR_CHANNELS = 384, 1024
+"""A pointwise layer has pixel lanes if a plane has at least so many pixels, and x at most so many channels."""
 _DEEP, _DEEP_SLOWDOWN = 64, 1.08
 """From so many terms on, the vectors of x that a register tile reads outgrow the first-level cache."""
 _FAR_TERM_BYTES = 512
@@ -163,7 +163,7 @@ class Chooser:
         """Whether x and y are large planes, and there is one tap. Pixel lanes then need no transposing at all."""
         problem = self.problem
         is_planar = not (self.y_is_channels_last or problem.is_channels_last(problem.x, problem.channels))
-        is_pointwise = problem.taps == self.phases == 1 and self.depth <= _MOST_PLANES
+        is_pointwise = problem.taps == self.phases == 1 and self.depth <= _MOST_PLANAR_CHANNELS
         return is_planar and is_pointwise and self.pixels >= _LARGE_PLANE * problem.axes[BATCH].outputs
 
     def _filter_lanes(self) -> ForwardChoice:

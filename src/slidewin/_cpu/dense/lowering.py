@@ -7,7 +7,7 @@ from itertools import product
 
 from slidewin._core import ITEMSIZE, Axis, Buffer, Form, Loop, arithmetic_type, contiguous, views
 from slidewin._core.loops import merged
-from slidewin._cpu.dense.few_rows import plan_few_rows, with_filters_as_rows
+from slidewin._cpu.dense.few_rows import plan_few_rows
 from slidewin._cpu.dense.forward_plan import plan_forward
 from slidewin._cpu.dense.padding import without_padded_taps
 from slidewin._cpu.dense.pairs import with_paired_channels, with_paired_pixels
@@ -70,10 +70,6 @@ def _launch(
     has_plain_weight = pack_once in (None, program.pack_once)  # a caller's own packing gives panels in the sums' type
     if has_plain_weight and (kernel := plan_few_rows(program.target, problem, bool(pack_once))):
         program.launch(kernel, source, weight, *outputs)
-        return None
-    exchanged = with_filters_as_rows(problem) if has_plain_weight else None
-    if exchanged and (kernel := plan_few_rows(program.target, exchanged, is_constant=False)):
-        program.launch(kernel, weight, source, *outputs)
         return None
     if has_plain_weight:
         problem = with_paired_channels(program.target, problem)

@@ -77,7 +77,7 @@ def best_tile(
     far_columns: bool = False,
     split_columns: bool = False,
 ) -> RegisterTile:
-    """`far_columns` come from the second-level cache, and `split_columns` straddle lines. Both favour a taller tile."""
+    """`far_columns` come from the second-level cache. `split_columns` straddle lines, which repays one more row."""
     tallest = MOST_ROWS if split_columns or min(vectors, widest) == 1 else MOST_ROWS - 1  # the last takes a spill
     heights = range(min(rows, 4), min(rows, tallest) + 1)
     is_tight = far_columns or rows <= 4 or vectors == 3  # with 16 registers, this allows a third column

@@ -26,7 +26,7 @@ from slidewin._runtime.machine import FEW_THREADS
 _BLOCK_TERMS, _BLOCK_FILTERS = 288, 128
 """The sums of a block of the weight stay in the second-level cache, beside the views of a tile."""
 _TILE_PIXELS, _CHANNELS_LAST_TILE_PIXELS = 160, 64
-"""A tile has so many pixels where lanes are filters. Channels-last, each takes a line of the first-level cache."""
+"""Where lanes are filters, a tile has so many pixels. Channels-last, more would crowd the first-level cache."""
 _MOST_RUN, _LEAST_RUN = 2048, 400
 """Where lanes are pixels, a run must be long enough to repay adding up the lanes of each sum."""
 _RUN_VIEW_BYTES = 128 << 10

@@ -86,7 +86,7 @@ def reason_to_pass_on(operator: str, op: Operation, x: Tensor, may_train: bool) 
     elif is_too_small(operator, op, x) or (may_train and _is_too_small_to_train(op, x)):
         reason = TOO_SMALL
     else:
-        reason = NO_GAIN if not may_train and _is_fast_mean(operator, op, x) else None
+        reason = NO_GAIN if _is_fast_mean(operator, op, x) else None
     return reason or (RELAYOUT if transposes_slowly(op, x.stride()) else None)
 
 
@@ -162,7 +162,7 @@ def _is_too_small_to_train(op: Operation, x: Tensor) -> bool:
 
 
 def _is_fast_mean(operator: str, op: Operation, x: Tensor) -> bool:
-    """Whether PyTorch runs a global average as fast as memory allows. Only its gradient would gain."""
+    """Whether PyTorch runs a global average as fast as memory allows."""
     if not (isinstance(op, Pool) and operator.startswith("adaptive_avg_pool") and ITEMSIZE[op.dtype] >= 4):
         return False
     has_long_runs = op.window.taps >= LONG_MEAN and (x.stride(1) != 1 or x.shape[1] >= LONG_MEAN)

@@ -117,9 +117,9 @@ def _reduce_box(
     reducer, lanes, chains = schedule.reducer, schedule.lanes, range(schedule.chains)
     nothing = [k.value(reducer.identity, reducer.compute, lanes)]
     first_tap = box.cells[0][FIRST_TAP] + box.cells[1][FIRST_TAP] + box.cells[2][FIRST_TAP]
-    if schedule.argmax_type:
+    if schedule.argmax_type:  # a box that holds only the identity reports its first tap, and an empty one -1
         is_empty = reduce(k.minimum, [cell[COUNT] for cell in box.cells]) < 1
-        nothing.append(k.value(k.select(is_empty, -1, first_tap), schedule.argmax_type, lanes))  # if none beats it
+        nothing.append(k.value(k.select(is_empty, -1, first_tap), schedule.argmax_type, lanes))
     running = Fold(k, partial(reducer.merge, ordered=schedule.ascends), [tuple(nothing) for _ in chains])
     totals = [k.variable(0, "float64", lanes) for _ in chains]
     added = k.variable(0)

@@ -395,3 +395,7 @@ def test_a_few_filters_take_dot_products(filters, dtype, pairs):
 @pytest.mark.parametrize(("rows", "channels"), [(2, 15), (5, 8)])
 def test_a_few_rows_of_short_sums_with_many_filters(rows, channels):
     trials.conv(geometry.generator(rows), *layer((rows, channels, 1), 4100, (1,), False), "float32", "dense")
+
+
+def test_a_few_rows_that_no_tap_reaches():
+    step(layer((1, 32, 2), 32, (1,), True, transposed=True, stride=2))

@@ -206,11 +206,12 @@ def _plan(target: Target, problem: Correlation, is_constant: bool, swaps_operand
         * problem.channels
         * (itemsize * _CYCLES_PER_BYTE + rows.outputs / problem.lanes)
     )
-    width = minimum(_MOST_FILTERS, _DOT_FILTERS * maximum(1, _DOT_TERMS // problem.channels))
     if along_filters:  # long runs of the weight stream best
         most = minimum(_MOST_FILTERS, _SUM_BYTES // (rows.outputs * target.vector_bytes) * problem.lanes)
         tiles = ceil_div(problem.filters * problem.groups, most * target.threads) * target.threads
         width = minimum(most, round_up(ceil_div(problem.filters * problem.groups, tiles), 4 * problem.lanes))
+    else:
+        width = minimum(_MOST_FILTERS, _DOT_FILTERS * maximum(1, _DOT_TERMS // problem.channels))
     groups = Loop(problem.groups, (x.group, weight.group, *[each.group for each in outputs]))
     filters = Loop(problem.filters, (0, weight.filter, *[each.channel for each in outputs]))
     grid = Grid.of([Dim.cut(groups), Dim.cut(filters, width)], cycles, target.threads)

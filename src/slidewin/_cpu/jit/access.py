@@ -22,7 +22,7 @@ IN_PLACE_PREFETCH_FROM = 32 << 20
 STREAM_FROM = 24 << 20
 """If a kernel reads and writes more bytes, no cache would hold the result beside the inputs.
 
-Copies and norms read memory in order, and with vectors of a whole line prefetch only from here on.
+Copies and most norms read memory in order, and with vectors of a whole line prefetch only from here on.
 """
 _LONG_FILL = 2048
 """From so many bytes on, a string instruction repays its slow start."""

@@ -21,7 +21,7 @@ from slidewin._core import (
 )
 from slidewin._core.loops import loops_of
 from slidewin._cpu.jit import CpuProgram, KernelPlan, Target
-from slidewin._cpu.jit.access import STREAM_FROM, prefetch_limit
+from slidewin._cpu.jit.access import PREFETCH_FROM, STREAM_FROM, prefetch_limit
 from slidewin._cpu.rows.clear import lower_clear
 from slidewin._cpu.rows.copy import lower_copy
 from slidewin._cpu.rows.norm.backward import norm_backward
@@ -59,7 +59,7 @@ def lower_norm(program: CpuProgram, step: Step[Norm]) -> None:
     sweeps = _sweeps_of_channels(program.target, op, buffers)
     partition, parts = partition_norm(op, sweeps, sums=op.training, sums_samples=False)
     channels = partition.groups_per_block * partition.group_size
-    prefetched, streamed = _prefetched_and_streamed(program.target, op, buffers, parts)
+    prefetched, streamed = _prefetched_and_streamed(sweeps, op, buffers, parts)
     summing = None
     if op.training:
         by_groups = _sweeps_of_groups(program.target, op, buffers[Operands.X])
@@ -87,7 +87,7 @@ def lower_norm_gradient(program: CpuProgram, step: Step[NormGradient]) -> None:
     sums = op.training or wants_parameters
     partition, parts = partition_norm(op, sweeps, sums, sums_samples=wants_parameters)
     channels = partition.groups_per_block * partition.group_size
-    prefetched, streamed = _prefetched_and_streamed(program.target, op, buffers, parts)
+    prefetched, streamed = _prefetched_and_streamed(sweeps, op, buffers, parts)
     stores_dz = sums and gradient.wants_x and _has_costly_activation(op) and _result_can_hold_dz(buffers)
     sweep = sweeps.plan(channels, parts, prefetched, None if stores_dz else streamed, bool(op.activation))
     summing, writing = sweep if sums else None, sweep if gradient.wants_x else None
@@ -122,15 +122,16 @@ def _arrays(buffers: Buffers) -> list[Buffer]:
 
 
 def _prefetched_and_streamed(
-    target: Target, op: Norm, buffers: Buffers, parts: int
+    sweeps: SweepPlanner, op: Norm, buffers: Buffers, parts: int
 ) -> tuple[tuple[int, ...], int | None]:
     """Returns the numbers of the arrays to prefetch, and that of the one to write past the caches."""
     present = tuple([int(name) for name in ARRAYS if name in buffers])
     traffic = len(present) * math.prod(op.shape) * ITEMSIZE[op.dtype]
     is_written_once = Operands.RESULT in buffers and _arrays(buffers).count(buffers[Operands.RESULT]) == 1
     streamed = Operands.RESULT if is_written_once and traffic >= STREAM_FROM else None
-    reads_twice = op.training and parts > 1  # the second launch finds x where the first one has left it
-    prefetch_from = STREAM_FROM if reads_twice else prefetch_limit(target.vector_bytes, STREAM_FROM)
+    prefetch_from = prefetch_limit(sweeps.target.vector_bytes, STREAM_FROM)
+    if op.training and parts > 1:  # two launches read x, which the hardware follows along runs but not along rows
+        prefetch_from = STREAM_FROM if sweeps.plane is None else PREFETCH_FROM
     return present if traffic >= prefetch_from else (), streamed
 
 
